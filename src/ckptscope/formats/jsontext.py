@@ -1,0 +1,44 @@
+"""JSON from a file that may be anything."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from ckptscope.model.errors import malformed, over_limit
+from ckptscope.model.limits import MAX_DEPTH
+
+
+def json_object(
+    data: bytes,
+    where: object,
+    make_object: Callable[[list[tuple[str, Any]]], dict[str, Any]] | None = None,
+) -> dict[str, Any]:
+    try:
+        document = json.loads(data.decode("utf-8-sig"), object_pairs_hook=make_object)
+    except RecursionError:
+        raise over_limit(where, "its JSON nests too deeply") from None
+    except ValueError as error:
+        raise malformed(where, f"its JSON is not valid ({error})") from None
+    if not isinstance(document, dict):
+        raise malformed(where, "its JSON is not an object")
+    return document
+
+
+def bounded(document: Any, where: object) -> Any:
+    """A parsed JSON or YAML document as plain data, proven shallow and of modest size."""
+    budget = 2_000_000
+
+    def plain(value: Any, depth: int) -> Any:
+        nonlocal budget
+        budget -= 1 + (len(value) >> 5 if isinstance(value, str) else 0)
+        if budget < 0 or depth > MAX_DEPTH:
+            raise over_limit(where, "its entries nest too deeply or multiply")
+        if isinstance(value, dict):
+            return {str(plain(key, depth)): plain(item, depth + 1) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [plain(item, depth + 1) for item in value]
+        if isinstance(value, int) and value.bit_length() > 256:
+            return f"<integer of {value.bit_length():,} bits>"
+        return value if value is None or isinstance(value, str | int | float) else str(value)
+
+    return plain(document, 0)

@@ -1,0 +1,67 @@
+"""Weights that an ONNX model keeps in files beside it."""
+
+from collections import defaultdict
+from math import prod
+
+from ckptscope.formats.contents import Contents
+from ckptscope.formats.lookalikes import explain
+from ckptscope.model.dtypes import DType
+from ckptscope.model.errors import DamageError, NotFoundError
+from ckptscope.model.layout import Shape
+from ckptscope.model.tensors import Address, Storage
+from ckptscope.model.words import clip, plural
+from ckptscope.sources.base import Source
+
+
+class ExternalData:
+    def __init__(self, contents: Contents) -> None:
+        self._contents = contents
+        self._opened: dict[str, Source | DamageError | NotFoundError] = {}
+        self._needed: dict[str, int] = defaultdict(int)
+        self._users: dict[str, list[str]] = defaultdict(list)
+
+    def storage(self, name: str, keys: dict[str, str], dtype: DType, shape: Shape) -> Storage:
+        location, size = keys.get("location", ""), dtype.bytes_for(prod(shape))
+        offset, length = (_number(keys.get(key, "0")) for key in ("offset", "length"))
+        if offset is None or length is None or 0 < length < size:
+            self._contents.flag("malformed", "an impossible external range", name)
+            return Storage(Address(location), 0, size, missing=size)
+        size = size or length
+        self._needed[location] = max(self._needed[location], offset + max(size, length))
+        self._users[location].append(name)
+        source = self._open(location)
+        if isinstance(source, Source):
+            return self._contents.raw(source, offset, size)
+        return Storage(Address(location), offset, size, missing=size)
+
+    def report(self) -> None:
+        contents = self._contents
+        for location, opened in self._opened.items():
+            needed, users = self._needed[location], self._users[location]
+            if isinstance(opened, DamageError):
+                contents.findings.append(opened.finding._replace(tensors=tuple(users)))
+            elif isinstance(opened, NotFoundError):
+                message = (
+                    f"{contents.label} keeps {plural(len(users), 'tensor')} in {clip(location)}, "
+                    f"which is missing and must have {needed:,} bytes"
+                )
+                contents.report("missing-external-data", message, opened.hint, users)
+            elif needed > opened.size:
+                impostor = explain(opened.read_some(0, 4096), opened).finding
+                if impostor.code == "unknown-format":
+                    contents.report_cut(opened, needed)
+                else:
+                    contents.findings.append(impostor._replace(tensors=tuple(users)))
+
+    def _open(self, location: str) -> Source | DamageError | NotFoundError:
+        if location not in self._opened:
+            try:
+                source = self._opened[location] = self._contents.open_sibling(location)
+                self._contents.keep(source)
+            except (DamageError, NotFoundError) as error:
+                self._opened[location] = error
+        return self._opened[location]
+
+
+def _number(text: str) -> int | None:
+    return int(text) if text.isascii() and text.isdigit() and len(text) < 20 else None

@@ -1,0 +1,115 @@
+"""ModelProto: the facts about a model, and its tensors with their roles and names."""
+
+from collections import Counter
+from typing import Any
+
+from ckptscope.formats.contents import Contents
+from ckptscope.formats.onnx.graph import Graph
+from ckptscope.formats.onnx.recovery import recover
+from ckptscope.formats.onnx.uses import Uses
+from ckptscope.formats.onnx.wire import DELIMITED, MODEL_MESSAGES, VARINT, Wire, signed
+from ckptscope.model.errors import DamageError, truncated
+from ckptscope.model.tensors import GraphFacts, Role, Tensor
+from ckptscope.sources.base import Source
+
+_TEXT_FIELDS = {2: "producer_name", 3: "producer_version", 4: "domain", 6: "doc_string"}
+_NUMBER_FIELDS = {1: "ir_version", 5: "model_version"}
+
+
+def read_model(source: Source, contents: Contents) -> None:
+    model = _Model(source, contents)
+    damage = None
+    try:
+        model.read()
+    except DamageError as error:
+        damage = error
+    _list_tensors(model.graph, contents)
+    contents.details |= model.details()
+    model.graph.tensors.external.report()
+    if damage is None:
+        return
+    if model.is_whole:
+        contents.report_trailing(source, source.size - model.end, ", but onnx will refuse the file")
+    elif damage.finding.code == "truncated":
+        contents.partial = True
+        contents.report_cut(source, max(model.declared_end, source.size + 1), exact=False)
+    else:
+        raise damage
+
+
+class _Model:
+    def __init__(self, source: Source, contents: Contents) -> None:
+        self._wire = Wire(source)
+        self._metadata = contents.metadata
+        self._opsets: dict[str, int] = {}
+        self._has_graph = False
+        self.graph = Graph(self._wire, contents)
+        self.end = 0  # of the last field that was read whole
+        self.declared_end = 0
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether what made no sense lies after a complete model."""
+        return self._has_graph and bool(self._opsets) and self.declared_end <= self.end
+
+    def read(self) -> None:
+        wire = self._wire
+        for number, kind, first, last in wire.fields(0, None):
+            if kind == VARINT and number in _NUMBER_FIELDS:
+                self._metadata[_NUMBER_FIELDS[number]] = signed(first)
+            elif kind == DELIMITED and number in MODEL_MESSAGES:
+                self.declared_end = last
+                self._read_message(number, first, last)
+                self.end = last
+        # Operator sets follow the graph, so a file cut just there would still parse.
+        if not self._opsets and self._metadata.get("ir_version", 0) >= 3:
+            raise truncated(wire.source, wire.source.size + 1, wire.source.size)
+
+    def _read_message(self, number: int, first: int, last: int) -> None:
+        wire = self._wire
+        if number == 7:
+            self.graph.read_graph(first, last)
+            self._has_graph = True
+        elif number == 25:
+            self.graph.read_function(first, last)
+        elif number == 8:
+            fields = {field[0]: field[2:] for field in wire.fields(first, last)}
+            self._opsets[wire.text(*fields.get(1, (0, 0))) or "ai.onnx"] = fields.get(2, (0, 0))[0]
+        elif number == 14:
+            self._metadata.update([wire.pair(first, last)])
+        elif number in _TEXT_FIELDS and (text := wire.text(first, last)):
+            self._metadata[_TEXT_FIELDS[number]] = text
+
+    def details(self) -> dict[str, Any]:
+        graph = self.graph
+        stored = {held.tensor.name for held in graph.held}
+        producer = (self._metadata.get(key) for key in ("producer_name", "producer_version"))
+        return {
+            "opsets": self._opsets,
+            "producer": " ".join(map(str, filter(None, producer))) or None,
+            "inputs": [port for port in graph.inputs if port["name"] not in stored],
+            "outputs": graph.outputs,
+            "operators": dict(Counter(node.op for node in graph.nodes).most_common()),
+        }
+
+
+def _list_tensors(graph: Graph, contents: Contents) -> None:
+    uses = Uses(graph)
+    roles = [uses.classify(held) for held in graph.held]
+    weights = [
+        held.tensor
+        for held, (role, _) in zip(graph.held, roles, strict=True)
+        if role in (Role.WEIGHT, Role.BUFFER) and uses.stored[held.tensor.name] is held.tensor
+    ]
+    recovered = recover(uses, weights)
+    for (tensor, site), (role, anonymous) in zip(graph.held, roles, strict=True):
+        names = recovered.get(tensor.name, ()) if uses.stored[tensor.name] is tensor else ()
+        facts = GraphFacts(site, anonymous, names, _unpacked(tensor, uses))
+        contents.add(tensor._replace(role=role, graph=facts))
+
+
+def _unpacked(tensor: Tensor, uses: Uses) -> int | None:
+    for node, position, _, _ in uses.of(tensor.name)[:8]:
+        if node.op in ("MatMulNBits", "MatMulBnb4") and position == 1:
+            return max(0, int(node.facts.get("K", 0) * node.facts.get("N", 0))) or None
+    return None

@@ -1,0 +1,202 @@
+"""Recovers the names and layouts that torch's exporters took from a model's parameters."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+from ckptscope.formats.onnx import scopes
+from ckptscope.formats.onnx.graph import Node
+from ckptscope.formats.onnx.recurrent import recurrent_weight
+from ckptscope.formats.onnx.uses import QUANTIZED_SUFFIX, RECURRENT, Use, Uses
+from ckptscope.model.layout import Rearrangement, excerpt, transposition
+from ckptscope.model.tensors import Parameter, Recovered, Tensor
+
+_WEIGHT_THEN_BIAS = {1: "weight", 2: "bias"}
+_MATMULS = {
+    "MatMul": 1, "FusedMatMul": 1, "MatMulInteger": 1, "MatMulIntegerToFloat": 1,
+    "DynamicQuantizeMatMul": 1, "QLinearMatMul": 3, "MatMulNBits": 1, "MatMulBnb4": 1,
+}  # fmt: skip
+_PACKED_MATMULS = ("MatMulNBits", "MatMulBnb4")  # their weights are already [out, in]
+
+# For an operator, the parameter at each input, and a pattern for the module classes that emit it.
+_PARAMETERS: dict[str, tuple[dict[int, str], str]] = {
+    **{op: ({position: "weight"}, "Linear") for op, position in _MATMULS.items()},
+    "Gemm": (_WEIGHT_THEN_BIAS, "Linear"),
+    "Add": ({0: "bias", 1: "bias"}, "Linear"),
+    "Gather": ({0: "weight"}, "Embedding"),
+    "Conv": (_WEIGHT_THEN_BIAS, r"Conv\dd"),
+    "ConvTranspose": (_WEIGHT_THEN_BIAS, r"ConvTranspose\dd"),
+    "ConvInteger": ({1: "weight"}, r"Conv\dd"),
+    "QLinearConv": ({3: "weight", 8: "bias"}, r"Conv\dd"),
+    "PRelu": ({1: "weight"}, "PReLU"),
+    "LayerNormalization": (_WEIGHT_THEN_BIAS, "LayerNorm"),
+    "BatchNormalization": (
+        _WEIGHT_THEN_BIAS | {3: "running_mean", 4: "running_var"},
+        r"BatchNorm\dd",
+    ),
+}
+_ATTENTION_PARAMETERS = {("Add", 1): "in_proj_bias", ("Gemm", 2): "out_proj.bias"}
+# Without its class, only these operators prove that their module has such a parameter.
+_TELLING = (*_MATMULS, "Gemm", "Conv", "ConvTranspose", "ConvInteger", "QLinearConv", "PRelu")
+_PARAMETER_NAME = re.compile(r"\w\.\w|^(weight|bias)")
+
+
+def recover(uses: Uses, tensors: list[Tensor]) -> dict[str, tuple[Recovered, ...]]:
+    """For each tensor's stored name, the names that it had. Contested names go to nobody."""
+    detective = _Detective(uses)
+    found = {tensor.name: detective.names_of(tensor) for tensor in tensors}
+    claims = Counter(item.name for items in found.values() for item in items)
+    recovered = {}
+    for name, items in found.items():
+        kept = [
+            item
+            for item in items
+            if item.name == name or (claims[item.name] == 1 and item.name not in uses.stored)
+        ]
+        if any(item.name != name for item in kept):
+            recovered[name] = tuple(kept)
+    return recovered | dict(_companions(uses, recovered))
+
+
+def _companions(
+    uses: Uses, recovered: dict[str, tuple[Recovered, ...]]
+) -> Iterator[tuple[str, tuple[Recovered, ...]]]:
+    """Scales and zero points take the name of the weight that they belong to."""
+    weights = {QUANTIZED_SUFFIX.sub("", name): name for name in recovered}
+    for name in uses.stored:
+        suffix = QUANTIZED_SUFFIX.search(name)
+        if suffix and name not in recovered and (weight := weights.get(name[: suffix.start()])):
+            names = [QUANTIZED_SUFFIX.sub("", item.name) + suffix[0] for item in recovered[weight]]
+            if not any(new in uses.stored for new in names):
+                yield name, tuple(_whole(new, f"belongs to {weight}") for new in names)
+
+
+def _whole(name: str, evidence: str, rearrangement: Rearrangement | None = None) -> Recovered:
+    return Recovered(name, evidence, (Parameter(name, rearrangement),))
+
+
+class _Detective:
+    def __init__(self, uses: Uses) -> None:
+        self._uses = uses
+        nodes = uses.graph.nodes
+        self._parents = scopes.parents_among(
+            {
+                scopes.module_of(node) or ""
+                for node in {n.name.rpartition("/")[0]: n for n in nodes}.values()
+            }
+        )
+        self._layers: dict[Node, int] = {}
+        counts: Counter[str | None] = Counter()
+        for node in nodes:
+            if node.op in RECURRENT:
+                self._layers[node] = counts[scopes.module_of(node)]
+                counts[scopes.module_of(node)] += 1
+
+    def names_of(self, tensor: Tensor) -> list[Recovered]:
+        anonymous = self._uses.is_anonymous(tensor.name)
+        names = [] if anonymous else [_whole(tensor.name, "its stored name")]
+        for use in self._uses.of(tensor.name):
+            for found in self._from_use(tensor, use, anonymous):
+                module = found.name.rpartition(".")[0]
+                if len(names) < 1000 and not any(
+                    found.name == known.name
+                    or (anonymous and found.name.endswith(known.name.rpartition(".")[2])
+                        and scopes.is_repeated_call(module, known.name.rpartition(".")[0]))
+                    for known in names
+                ):  # fmt: skip
+                    names.append(found)
+        return names
+
+    def _from_use(self, tensor: Tensor, use: Use, anonymous: bool) -> Iterator[Recovered]:
+        node = use.node
+        if use.rearranged:
+            return
+        if node.op == "Identity" and node.outputs:
+            # The legacy exporter merges equal parameters, and an Identity gives the lost name.
+            if not anonymous and _PARAMETER_NAME.search(node.outputs[0]):
+                if not self._uses.is_anonymous(node.outputs[0]):
+                    yield _whole(node.outputs[0], f"an Identity node repeats {tensor.name}")
+        elif node.op in RECURRENT:
+            if anonymous and (found := self._recurrent(tensor, use)):
+                yield found
+        elif node.op in _PARAMETERS:
+            suffix = QUANTIZED_SUFFIX.search(tensor.name)
+            rearrangement = _undoing(tensor, use) if anonymous else None
+            for name, evidence in self._evidence(tensor, use, anonymous):
+                yield _whole(name + (suffix[0] if suffix else ""), evidence, rearrangement)
+
+    def _evidence(self, tensor: Tensor, use: Use, anonymous: bool) -> Iterator[tuple[str, str]]:
+        node = use.node
+        by_input, classes = _PARAMETERS[node.op]
+        parameter = by_input.get(use.input)
+        if parameter is None:
+            return
+        module, module_class = scopes.module_of(node), scopes.class_of(node)
+        folded = self._folded_parameters(tensor) if node.op in _TELLING else []
+        if len(folded) == 1:
+            yield folded[0], "the exporter's folded_from record"
+        if module is not None and module_class:
+            if module_class == "MultiheadAttention" and not anonymous:
+                if inner := _ATTENTION_PARAMETERS.get((node.op, use.input)):
+                    yield _within(module, inner), f"the module scope of {node.name}"
+            elif re.fullmatch(classes, module_class) and (folded or not anonymous):
+                yield _within(module, parameter), f"the module scope of {node.name}"
+        elif anonymous and not folded and node.op in _TELLING:
+            yield from self._from_neighbours(node, module, parameter)
+
+    def _from_neighbours(
+        self, node: Node, module: str | None, parameter: str
+    ) -> Iterator[tuple[str, str]]:
+        bias = self._bias_of(node) if parameter == "weight" else None
+        if bias and (module is None or scopes.is_abridgement(module, bias.rpartition(".")[0])):
+            if module is not None or len(self._uses.consumers[bias]) == 1:
+                yield bias.removesuffix("bias") + "weight", f"its bias is {bias}"
+        elif module is not None:
+            # A product in a module's own code, among its children, is no Linear layer.
+            is_layer = module not in self._parents and not re.search(
+                r"_\d+(_\w+)?$", node.name.rpartition("/")[2]
+            )
+            if is_layer or node.op not in _MATMULS:
+                yield _within(module, parameter), f"the scope of {node.name}"
+
+    def _bias_of(self, node: Node) -> str | None:
+        candidates = node.inputs[2:3] if node.op not in _MATMULS else []
+        for follower, _ in (
+            self._uses.consumers.get(node.outputs[0], ())[:8] if node.outputs else ()
+        ):
+            if follower.op == "Add" and node.op in _MATMULS:
+                candidates += follower.inputs[:2]
+        named = (name for name in candidates if not self._uses.is_anonymous(name))
+        return next((name for name in named if name.endswith("bias")), None)
+
+    def _folded_parameters(self, tensor: Tensor) -> list[str]:
+        sources = self._uses.graph.folded_from.get(tensor.name, [])
+        if len(sources) == 1 and not self._uses.is_anonymous(sources[0]):
+            return sources
+        return [name for name in sources if _PARAMETER_NAME.search(name)]
+
+    def _recurrent(self, tensor: Tensor, use: Use) -> Recovered | None:
+        module, layer = scopes.module_of(use.node), self._layers[use.node]
+        evidence = f"the scope of {use.node.name}"
+        for name in self._folded_parameters(tensor)[:1]:
+            if stated := re.fullmatch(r"(?:(.*)\.)?\w+_l(\d{1,6})(_reverse)?", name):
+                module, layer = stated[1] or "", int(stated[2])
+                evidence = "the exporter's folded_from record"
+        if module is None:
+            return None
+        return recurrent_weight(tensor, use, _within(module, ""), layer, evidence)
+
+
+def _within(module: str, name: str) -> str:
+    return f"{module}.{name}" if module else name
+
+
+def _undoing(tensor: Tensor, use: Use) -> Rearrangement | None:
+    """What gives an anonymous weight its shape in torch again."""
+    op = use.node.op
+    if op == "PRelu" and len(tensor.shape) > 1 and tensor.elements in tensor.shape:
+        return excerpt("flatten", (tensor.elements,))
+    takes_in_by_out = (op in _MATMULS and op not in _PACKED_MATMULS) or (
+        op == "Gemm" and use.input == 1 and not use.node.facts.get("transB")
+    )
+    return transposition(tensor.shape) if takes_in_by_out and len(tensor.shape) == 2 else None

@@ -1,0 +1,53 @@
+"""The torch module that a node came from, as each of torch's exporters records it."""
+
+import re
+from collections.abc import Iterable
+
+from ckptscope.formats.onnx.graph import Node
+
+_LONGEST_NAME = 2000
+
+
+def module_of(node: Node) -> str | None:
+    """The module's dotted path; the root's is empty."""
+    if scopes := node.facts.get("scopes"):
+        return str(scopes[-2]) if len(scopes) > 1 else None
+    if not node.name.startswith("/") or len(node.name) > _LONGEST_NAME:
+        return None
+    path: list[str] = []
+    for scope in node.name.split("/")[1:-1]:
+        # A numbered child repeats its parent's name: /mlp/mlp.0/
+        if path and re.fullmatch(re.escape(path[-1]) + r"(\.\d+)+(_\d+)?", scope):
+            path.pop()
+        path.append(scope)
+    return ".".join(path)
+
+
+def class_of(node: Node) -> str:
+    """The module's class, which only the dynamo exporter records."""
+    classes = node.facts.get("classes", ())
+    return str(classes[-2]).rpartition(".")[2] if len(classes) > 1 else ""
+
+
+def parents_among(modules: Iterable[str]) -> set[str]:
+    return {
+        ".".join(parts[:depth])
+        for parts in (module.split(".", 100) for module in modules if module)
+        for depth in range(len(parts))
+    }
+
+
+def is_repeated_call(module: str, earlier: str) -> bool:
+    """A module's second call is recorded as `name_1`."""
+    parts, earlier_parts = module.split("."), earlier.split(".")
+    return len(parts) == len(earlier_parts) and all(
+        first in (part, re.sub(r"_\d+$", "", part))
+        for part, first in zip(parts, earlier_parts, strict=True)
+    )
+
+
+def is_abridgement(module: str, full: str) -> bool:
+    """Scopes leave out the modules whose `forward` was not called, such as a ModuleDict."""
+    parts, full_parts = module.split("."), full.split(".")
+    remaining = iter(full_parts)
+    return parts[-1] == full_parts[-1] and all(part in remaining for part in parts)

@@ -1,0 +1,127 @@
+"""Who uses each tensor of a graph, and so what it is for."""
+
+import re
+from collections import defaultdict
+from typing import NamedTuple
+
+from ckptscope.formats.onnx.graph import Graph, Held, Node
+from ckptscope.model.dtypes import Kind
+from ckptscope.model.tensors import Role, Tensor
+
+_PLUMBING_ELEMENTS = 16
+_MOST_STEPS = 4096  # followed from one tensor
+
+_ANONYMOUS = re.compile(
+    r"onnx::|^/|_output_\d|^\d+(_\w+)?$|^val_\d|^_v_\d|^(const|scalar_tensor|ortshared)(_|$)"
+    r"|(^|[/_])Constant|^$"
+)
+QUANTIZED_SUFFIX = re.compile(r"(_quantized|_scales?|_zero_points?|_Q\d|_Bnb4|_absmax)$")
+RECURRENT = ("LSTM", "GRU", "RNN", "DynamicQuantizeLSTM")
+
+# Operators that hand their first input on, still the same weight.
+_CARRIERS = frozenset(
+    {"Identity", "Cast", "CastLike", "DequantizeLinear", "QuantizeLinear", "Transpose", "Reshape",
+     "Unsqueeze", "Squeeze"}
+)  # fmt: skip
+_WEIGHT_INPUTS = {
+    "MatMul": (0, 1), "FusedMatMul": (0, 1), "MatMulInteger": (0, 1), "Einsum": (0, 1),
+    "Gemm": (0, 1, 2), "FusedGemm": (0, 1, 2), "QGemm": (3, 6), "QLinearMatMul": (3,),
+    "MatMulIntegerToFloat": (1, 6), "DynamicQuantizeMatMul": (1, 4),
+    "MatMulNBits": (1, 5), "MatMulBnb4": (1,), "Attention": (1, 2), "QAttention": (1, 2),
+    "Conv": (1, 2), "FusedConv": (1, 2), "ConvTranspose": (1, 2), "ConvInteger": (1,),
+    "QLinearConv": (3, 8), "DeformConv": (1, 3), "PRelu": (1,),
+    "LayerNormalization": (1, 2), "GroupNormalization": (1, 2), "InstanceNormalization": (1, 2),
+    "RMSNormalization": (1,), "SimplifiedLayerNormalization": (1,),
+    "SkipLayerNormalization": (2, 3, 4), "BatchNormalization": (1, 2, 3, 4),
+    **dict.fromkeys(RECURRENT, (1, 2, 3, 7)),
+}  # fmt: skip
+_QUANTIZATION_INPUTS = {
+    "DequantizeLinear": (1, 2), "QuantizeLinear": (1, 2), "MatMulInteger": (2, 3),
+    "ConvInteger": (2, 3), "QLinearMatMul": (1, 2, 4, 5, 6, 7), "QLinearConv": (1, 2, 4, 5, 6, 7),
+    "QGemm": (1, 2, 4, 5, 7, 8), "MatMulIntegerToFloat": (2, 3, 4, 5),
+    "DynamicQuantizeMatMul": (2, 3), "MatMulNBits": (2, 3, 4), "MatMulBnb4": (2,),
+    "GatherBlockQuantized": (2, 3), "DynamicQuantizeLSTM": (8, 9, 10, 11),
+}  # fmt: skip
+_STATE_INPUTS = (5, 6)  # of a recurrent layer
+
+
+class Use(NamedTuple):
+    node: Node
+    input: int
+    value: str  # the name under which the node takes it
+    rearranged: bool  # on the way there
+
+
+class Uses:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.consumers: dict[str, list[tuple[Node, int]]] = defaultdict(list)
+        self.producers = {output: node for node in graph.nodes for output in node.outputs}
+        for node in graph.nodes:
+            for position, name in enumerate(node.inputs):
+                self.consumers[name].append((node, position))
+        self.consumers.pop("", None)
+        self.stored = {held.tensor.name: held.tensor for held in graph.held}
+        self._followed: dict[str, list[Use]] = {}
+        self._steps = 64 * _MOST_STEPS + 8 * sum(len(node.inputs) for node in graph.nodes)
+
+    def of(self, name: str) -> list[Use]:
+        """The nodes that take a value, directly or through carriers."""
+        if name in self._followed:
+            return self._followed[name]
+        uses = self._followed[name] = []
+        queue, seen = [(name, False)], {name}
+        for value, rearranged in queue:
+            for node, position in self.consumers.get(value, ())[:_MOST_STEPS]:
+                self._steps -= 1
+                if self._steps < 0:
+                    return uses
+                uses.append(Use(node, position, value, rearranged))
+                if position == 0 and node.op in _CARRIERS and node.outputs[:1]:
+                    moves = node.op in ("Transpose", "Reshape", "Unsqueeze", "Squeeze")
+                    if node.outputs[0] not in seen:
+                        seen.add(node.outputs[0])
+                        queue.append((node.outputs[0], rearranged or moves))
+        return uses
+
+    def is_anonymous(self, name: str) -> bool:
+        return name in self.graph.folded_from or _ANONYMOUS.search(name) is not None
+
+    def classify(self, held: Held) -> tuple[Role, bool]:
+        """A tensor's role, and whether its name says nothing."""
+        tensor = held.tensor
+        whole_numbers = not tensor.dtype.holds_reals
+        producer = self.producers.get(tensor.name)
+        anonymous = self.is_anonymous(tensor.name) or (whole_numbers and producer is not None)
+        uses = self.of(tensor.name)
+        if self._is_bookkeeping(tensor, uses):
+            return Role.QUANTIZATION, anonymous
+        if any(use.node.op == "BatchNormalization" and use.input >= 3 for use in uses):
+            return Role.BUFFER, anonymous
+        if any(self._is_weight_input(tensor, use) for use in uses):
+            return Role.WEIGHT, anonymous
+        if anonymous and tensor.elements <= _PLUMBING_ELEMENTS:
+            return Role.PLUMBING, True
+        is_state = any(use.node.op in RECURRENT and use.input in _STATE_INPUTS for use in uses)
+        if is_state or tensor.dtype in ("int64", "bool") or tensor.dtype.kind is Kind.STRING:
+            return Role.BUFFER, anonymous
+        return Role.CONSTANT if anonymous else Role.WEIGHT, anonymous
+
+    def _is_bookkeeping(self, tensor: Tensor, uses: list[Use]) -> bool:
+        stem, _, suffix = tensor.name.rpartition("_")
+        if suffix == "scale" and f"{stem}_quantized" in self.stored:
+            return True
+        return any(use.input in _QUANTIZATION_INPUTS.get(use.node.op, ()) for use in uses)
+
+    def _is_weight_input(self, tensor: Tensor, use: Use) -> bool:
+        node = use.node
+        if use.input in _WEIGHT_INPUTS.get(node.op, ()):
+            return True
+        if node.op in ("Gather", "GatherBlockQuantized"):  # an embedding
+            return use.input == 0 and len(tensor.shape) == 2 and tensor.dtype != "int64"
+        if node.op == "Exp":  # a learned log-scale
+            return tensor.elements > 1
+        if node.op == "Add" and len(tensor.shape) == 1 and tensor.dtype.holds_reals:  # a bias
+            makers = (self.producers.get(name) for name in node.inputs[:2])
+            return any(maker and maker.op == "MatMul" for maker in makers)
+        return False

@@ -1,0 +1,131 @@
+"""`torch.distributed.checkpoint`: a pickled index, and files of small `torch.save` archives."""
+
+from collections.abc import Callable
+from functools import partial
+from math import prod
+from typing import Any
+
+from ckptscope.formats.contents import Checksum, Contents, checked_shape
+from ckptscope.formats.pytorch.archive import checksums_of
+from ckptscope.formats.pytorch.opcodes import Pickle
+from ckptscope.formats.pytorch.records import Record, attributes_of, fields_of, pairs_of
+from ckptscope.formats.pytorch.storages import named_dtype, natural
+from ckptscope.formats.pytorch.walk import NONSENSE
+from ckptscope.model.errors import DamageError, NotFoundError, malformed
+from ckptscope.model.layout import Shape
+from ckptscope.model.tensors import Address, Encoding, Storage, Tensor, Tiled
+from ckptscope.sources import zip
+from ckptscope.sources.base import Slice, Source
+
+
+def read_distributed(
+    index: Pickle, open_sibling: Callable[[str], Source], contents: Contents
+) -> None:
+    contents.details["container"] = "distributed checkpoint"
+    attributes = attributes_of(index.root)
+    files = _DataFiles(open_sibling, contents)
+    try:
+        places = {
+            (attributes_of(key)["fqn"], _size(attributes_of(key).get("offset"), index)): place
+            for key, place in pairs_of(attributes["storage_data"])
+            if type(attributes_of(key)["fqn"]) is str
+        }
+        described = fields_of(attributes["state_dict_metadata"])
+    except NONSENSE:
+        raise malformed(index.source, "it is not a whole index of a checkpoint") from None
+
+    for name, description in described.items():
+        if "size" not in attributes_of(description):
+            contents.metadata[name] = "<pickled in a data file>"
+            continue
+        try:
+            contents.add(_tensor(name, attributes_of(description), places, files, index))
+        except NONSENSE:
+            contents.flag("malformed", "an impossible index entry", name)
+    # Saving flattens nested dictionaries, and the planner remembers their keys.
+    for path in fields_of(attributes.get("planner_data")).values():
+        if type(path) is tuple and len(path) > 1 and type(path[0]) is str:
+            contents.entries.add(path[0])
+    files.report()
+    if len(contents.tensors) < len(described):
+        message = f"{contents.label} has pickles in its data files, which were not examined"
+        contents.report("not-checked", message)
+
+
+def _size(value: Any, index: Pickle) -> Shape:
+    return checked_shape(value.args[0] if type(value) is Record else value or (), index.source)
+
+
+def _tensor(
+    name: str,
+    description: dict[str, Any],
+    places: dict[tuple[str, Shape], Any],
+    files: "_DataFiles",
+    index: Pickle,
+) -> Tensor:
+    properties = description["properties"]
+    dtype = named_dtype(attributes_of(properties).get("dtype") or properties.state[0])
+    shape = _size(description["size"], index)
+    tiles, origins = [], []
+    for chunk in map(attributes_of, description["chunks"]):
+        origin, extent = _size(chunk["offsets"], index), _size(chunk["sizes"], index)
+        if any(a + b > size for a, b, size in zip(origin, extent, shape, strict=True)):
+            raise ValueError
+        storage = files.storage(attributes_of(places[name, origin]), dtype.bytes_for(prod(extent)))
+        tiles.append(Tensor(name, dtype, extent, storage))
+        origins.append(origin)
+    if len(tiles) == 1 and tiles[0].shape == shape:
+        return tiles[0]
+    if sum(tile.elements for tile in tiles) < prod(shape):
+        files.contents.flag("missing-shard", "parts that no rank's file holds", name)
+    return Tensor(name, dtype, shape, assembly=Tiled(tuple(tiles), tuple(origins)))
+
+
+class _DataFiles:
+    def __init__(self, open_sibling: Callable[[str], Source], contents: Contents) -> None:
+        self.contents = contents
+        self._open_sibling = open_sibling
+        self._sources: dict[str, Source | None] = {}
+        self._needed: dict[str, int] = {}
+
+    def storage(self, place: dict[str, Any], size: int) -> Storage:
+        name, offset, length = (
+            place["relative_path"],
+            natural(place["offset"]),
+            natural(place["length"]),
+        )
+        if type(name) is not str:
+            raise ValueError
+        source = self._open(name)
+        self._needed[name] = max(self._needed.get(name, 0), offset + length)
+        whole = source is not None and offset + length <= source.size
+        if source and whole:
+            self.contents.checksums.append(partial(self._checksums, source, offset, length))
+        address = source.address if source else Address(name)
+        return Storage(
+            address, offset, size, 0 if whole else size, False, Encoding.TORCH_ARCHIVE, length
+        )
+
+    def report(self) -> None:
+        for name, source in self._sources.items():
+            if source and self._needed[name] > source.size:
+                self.contents.report_cut(source, self._needed[name])
+
+    def _open(self, name: str) -> Source | None:
+        if name not in self._sources:
+            self._sources[name] = None
+            try:
+                source = self._sources[name] = self._open_sibling(name)
+                self.contents.keep(source)
+            except NotFoundError:
+                self.contents.report(
+                    "missing-shard", f"{self.contents.label} lacks its file {name}"
+                )
+            except DamageError as error:
+                self.contents.findings.append(error.finding)
+        return self._sources[name]
+
+    def _checksums(self, source: Source, offset: int, length: int) -> list[Checksum]:
+        archive = Slice(source, offset, length, source.member_address(f"archive at {offset}"))
+        index = zip.read_index(archive)
+        return checksums_of(archive, index.entries if index else [])

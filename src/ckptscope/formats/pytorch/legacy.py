@@ -1,0 +1,158 @@
+"""What `torch.save` wrote before zip archives: a stream of pickles, and before that a tar."""
+
+from contextlib import suppress
+from struct import Struct
+from typing import Any
+
+from ckptscope.formats.pytorch.opcodes import Pickle
+from ckptscope.formats.pytorch.rebuild import view
+from ckptscope.formats.pytorch.records import Persistent
+from ckptscope.formats.pytorch.storages import (
+    Resolver,
+    StorageId,
+    TypedStorage,
+    natural,
+    storage_bytes,
+    storage_dtype,
+    storage_id,
+    storage_key,
+)
+from ckptscope.formats.pytorch.walk import NONSENSE, Unpickling
+from ckptscope.model.errors import malformed
+from ckptscope.model.limits import MAX_RANK
+from ckptscope.sources.base import Source
+from ckptscope.sources.cursor import Cursor
+
+MAGIC = 0x1950A86A20F9469CFC6C
+_COUNT = Struct("<Q")
+_RANK = Struct("<I4x")
+
+
+def read_pickles(source: Source, unpickling: Unpickling) -> None:
+    """A legacy stream, or else a plain pickle."""
+    contents = unpickling.contents
+    first = unpickling.load(source)
+    if type(first.root) is int and first.root == MAGIC:
+        contents.details["container"] = "legacy stream"
+        main, resolve, end = _read_stream(source, first.end, unpickling)
+    else:
+        contents.details["container"] = "plain pickle"
+        main, resolve, end = first, lambda reference: None, first.end
+    unpickling.walk(main, resolve)
+    if main.damage:
+        raise main.damage
+    if end > source.size:
+        contents.report_cut(source, end)
+    elif end < source.size:
+        contents.report_trailing(source, source.size - end)
+        unpickling.load(source, end)  # a second pickle could hide its imports here
+
+
+def read_nested_storage(unpickling: Unpickling, source: Source, start: int) -> Any:
+    first = _whole(unpickling.load(source, start))
+    main, resolve, end = _read_stream(source, first.end, unpickling)
+    if type(_whole(main).root) is not Persistent or end > source.size:
+        raise malformed(source, "a storage inside its pickle is damaged")
+    try:
+        return resolve(main.root.key)
+    except NONSENSE:
+        return None
+
+
+def _whole(pickle: Pickle) -> Pickle:
+    if pickle.damage:
+        raise pickle.damage
+    return pickle
+
+
+def declared_storages(pickle: Pickle) -> dict[str, StorageId]:
+    declared: dict[str, StorageId] = {}
+    for reference in pickle.persistent:
+        with suppress(*NONSENSE):  # the tensor that uses it reports it
+            if found := storage_id(reference.key):
+                declared.setdefault(found.key, found)
+    return declared
+
+
+def _read_stream(
+    source: Source, start: int, unpickling: Unpickling
+) -> tuple[Pickle, Resolver, int]:
+    """The main pickle, its storages, and where they end. Only the pickle knows their sizes."""
+    version = _whole(unpickling.load(source, start))
+    system = _whole(unpickling.load(source, version.end))
+    main = unpickling.load(source, system.end)
+    declared = declared_storages(main)
+    listing = main if main.damage else unpickling.load(source, main.end)
+    main.damage = listing.damage
+    try:
+        keys = list(declared) if main.damage else [storage_key(key) for key in listing.root]
+        sizes = [declared[key].size for key in keys]
+    except NONSENSE:
+        raise malformed(source, "its list of storages disagrees with its tensors") from None
+
+    storages = {}
+    end = source.size if main.damage else listing.end
+    for key, size in zip(keys, sizes, strict=True):
+        storages[key] = unpickling.contents.raw(source, end + _COUNT.size, size)
+        end += _COUNT.size + size
+
+    def resolve(reference: Any) -> TypedStorage | None:
+        found = storage_id(reference)
+        return found and TypedStorage(storages[found.key], found.dtype, found.offset)
+
+    return main, resolve, end
+
+
+def read_tar_members(members: dict[str, Source], unpickling: Unpickling) -> None:
+    unpickling.contents.details["container"] = "legacy tar"
+    objects: dict[str, Any] = {}
+    try:
+        _read_tar_storages(members["storages"], objects, unpickling)
+        if "tensors" in members:
+            _read_tar_tensors(members["tensors"], objects, unpickling)
+    except NONSENSE:
+        raise malformed(members["storages"], "its tables make no sense") from None
+
+    def resolve(reference: Any) -> Any:
+        if found := storage_id(reference):
+            return objects[found.key]
+        return None if type(reference) is tuple else objects[storage_key(reference)]
+
+    main = unpickling.load(members["pickle"])
+    unpickling.walk(main, resolve)
+    _whole(main)
+
+
+def _next_value(cursor: Cursor, unpickling: Unpickling) -> Any:
+    pickle = _whole(unpickling.load(cursor.source, cursor.position))
+    cursor.position = pickle.end
+    return pickle.root
+
+
+def _read_tar_storages(source: Source, objects: dict[str, Any], unpickling: Unpickling) -> None:
+    cursor = Cursor(source)
+    unpickling.contents.keep(source)
+    for _ in range(natural(_next_value(cursor, unpickling))):
+        key, _, storage_class = _next_value(cursor, unpickling)
+        dtype = storage_dtype(storage_class)
+        size = storage_bytes(dtype, cursor.unpack(_COUNT)[0])
+        storage = unpickling.contents.raw(source, cursor.position, size)
+        objects[storage_key(key)] = TypedStorage(storage, dtype)
+        cursor.skip(size)
+    if cursor.position < source.size:
+        for key, root, offset, _ in _next_value(cursor, unpickling):
+            objects[storage_key(key)] = objects[storage_key(root)]._replace(offset=natural(offset))
+
+
+def _read_tar_tensors(source: Source, objects: dict[str, Any], unpickling: Unpickling) -> None:
+    cursor = Cursor(source)
+    for _ in range(natural(_next_value(cursor, unpickling))):
+        key, storage, _ = _next_value(cursor, unpickling)
+        (rank,) = cursor.unpack(_RANK)
+        base = objects[storage_key(storage)]
+        if rank > MAX_RANK or type(base) is not TypedStorage:
+            raise ValueError
+        *numbers, offset = cursor.unpack(Struct(f"<{2 * rank + 1}q"))
+        # That torch had no scalars: no dimensions meant no elements.
+        shape, strides = (numbers[:rank], numbers[rank:]) if rank else ([0], [1])
+        objects[storage_key(key)] = view("", base, offset, shape, strides)

@@ -1,0 +1,308 @@
+"""Walks an unpickled object: tensors go to the list, and everything else to the metadata."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ckptscope.formats.contents import Contents
+from ckptscope.formats.pytorch.arrays import Embedded, numpy_function, payload, scalar_value
+from ckptscope.formats.pytorch.imports import Imports
+from ckptscope.formats.pytorch.opcodes import Pickle
+from ckptscope.formats.pytorch.rebuild import Rebuilder
+from ckptscope.formats.pytorch.records import (
+    DICT,
+    Blob,
+    Global,
+    Persistent,
+    Record,
+    attributes_of,
+    fields_of,
+    pairs_of,
+    text_of,
+)
+from ckptscope.formats.pytorch.storages import Resolver
+from ckptscope.model.errors import over_limit
+from ckptscope.model.limits import FREE_VISITS, MAX_DEPTH
+from ckptscope.model.tensors import Role
+from ckptscope.model.words import clip, some_of
+from ckptscope.sources.base import Source
+
+NONSENSE = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
+_NOTHING: Any = object()  # stands for a value that held only tensors
+_LONGEST_TEXT = 64 << 20
+
+# Calls whose result is, for our purpose, their first argument.
+_TRANSPARENT = (
+    "torch.jit._pickle.", "torch.Size", "builtins.set", "builtins.frozenset", "builtins.list",
+    "builtins.tuple",
+)  # fmt: skip
+# OmegaConf keeps a config's values under these attributes, amid its own bookkeeping.
+_CONFIG_PAYLOADS = ("_content", "_val")
+# Quantized modules keep their weights here, outside `_parameters`.
+_PACKED_WEIGHTS = "_packed_params"
+
+
+class Unpickling:
+    """What all the pickles of one file share."""
+
+    def __init__(self, contents: Contents, read_nested: Callable[["Unpickling", Source, int], Any]):
+        self.contents = contents
+        self.imports = Imports()
+        self.embedded = Embedded(contents)
+        self.script_parameters: Callable[[str], set[str] | None] = lambda class_name: None
+        self._read_nested = read_nested
+        self._nested: dict[int, Any] = {}
+        self._nesting = 0
+
+    def load(self, source: Source, start: int = 0) -> Pickle:
+        pickle = self.imports.add(Pickle(source, start))
+        if "torch.storage._load_from_bytes" in pickle.globals:
+            # torch unpickles these bytes without restriction, whether or not anything uses them.
+            for call in pickle.calls:
+                if call.name == "torch.storage._load_from_bytes" and call.args:
+                    with self.contents.surviving_damage():
+                        self.nested_storage(call, payload(call.args[0]), source)
+        return pickle
+
+    def nested_storage(self, call: Record, data: bytes | Blob | None, within: Source) -> Any:
+        """The storage that a plain pickle holds as the bytes of a whole legacy file."""
+        if data is not None and id(call) not in self._nested:
+            if self._nesting > 2:
+                raise over_limit(within, "pickles within pickles within pickles")
+            self._nested[id(call)] = call, None
+            self._nesting += 1
+            try:
+                self._nested[id(call)] = (
+                    call,
+                    self._read_nested(self, *self.embedded.open(data, within)),
+                )
+            finally:
+                self._nesting -= 1
+        return self._nested.get(id(call), (call, None))[1]
+
+    def walk(self, pickle: Pickle, resolve: Resolver, prefix: str = "") -> None:
+        walk = _Walk(self, pickle, resolve)
+        rest = walk.visit(pickle.root, prefix)
+        if rest is not _NOTHING and rest is not None:
+            plain = isinstance(rest, dict) and not prefix
+            self.contents.metadata |= rest if plain else {prefix or "value": rest}
+        if walk.cycles:
+            message = (
+                f"{pickle.source} has reference cycles, not followed at {some_of(walk.cycles)}"
+            )
+            self.contents.report("not-checked", message)
+
+
+class _Walk:
+    def __init__(self, unpickling: Unpickling, pickle: Pickle, resolve: Resolver) -> None:
+        self._unpickling = unpickling
+        self._contents = unpickling.contents
+        self._source = pickle.source
+        self._is_cut = pickle.damage is not None
+        self._rebuilder = Rebuilder(unpickling, pickle.source, resolve)
+        self._budget = FREE_VISITS + 2 * pickle.opcode_bytes + (pickle.end >> 5)
+        self._ancestors: set[int] = set()
+        self._instances: dict[int, str] = {}
+        self._inside_module = False
+        self.cycles: list[str] = []
+
+    def visit(self, value: Any, path: str, role: Role | None = Role.WEIGHT) -> Any:
+        """The value as plain data. With no role, its tensors are no part of the checkpoint."""
+        self._spend(1 + (len(path) >> 5))
+        kind = type(value)
+        if kind is Record or kind is Persistent:
+            if self._take_tensor(value, path, role) or kind is Persistent:
+                return _NOTHING
+        elif kind is not list and kind is not tuple:
+            return self._leaf(value)
+        if id(value) in self._ancestors:
+            if role:
+                self.cycles.append(path)
+            return "<cycle>"
+        if len(self._ancestors) >= MAX_DEPTH:
+            raise over_limit(self._source, f"entries nested more than {MAX_DEPTH} deep")
+        self._ancestors.add(id(value))
+        try:
+            return (
+                self._record(value, path, role) if kind is Record else self._list(value, path, role)
+            )
+        finally:
+            self._ancestors.remove(id(value))
+
+    def _spend(self, cost: int) -> None:
+        self._budget -= cost
+        if self._budget < 0:
+            raise over_limit(self._source, "repeated references multiply its entries")
+
+    def _take_tensor(self, value: Record | Persistent, path: str, role: Role | None) -> bool:
+        name = path or "tensor"
+        try:
+            tensor = self._rebuilder.tensor(value, name)
+        except NONSENSE as error:
+            if not self._is_cut:
+                problem = (
+                    str(error) if type(error) is ValueError else "arguments that make no sense"
+                )
+                self._contents.flag("malformed", clip(problem, 60), name)
+            self._contents.partial = True
+            return True
+        if tensor is None:
+            return False
+        if tensor.assembly:
+            self._spend(8 * len(tensor.storages))
+        if not tensor.dtype.block_bytes:
+            self._contents.flag("unknown-dtype", f"unknown dtype {tensor.dtype}", name)
+        if role:
+            self._contents.add(tensor if role is Role.WEIGHT else tensor._replace(role=role))
+        return True
+
+    def _leaf(self, value: Any) -> Any:
+        if type(value) is Blob:
+            if not value.is_text and value.size > 4096 or value.size > _LONGEST_TEXT:  # noqa: RUF021
+                return f"<{value.size:,} bytes>"
+            value = value.open().read_all()
+        if type(value) is bytes:
+            try:
+                value = value.decode()
+            except UnicodeError:
+                return f"<{len(value):,} bytes>"
+        if type(value) is Global:
+            value = value.qualified
+        if type(value) is str:
+            self._spend(len(value) >> 5)
+        elif type(value) is int and value.bit_length() > 256:
+            return f"<integer of {value.bit_length():,} bits>"
+        return value
+
+    def _list(self, values: Iterable[Any], path: str, role: Role | None) -> Any:
+        rest = self._entries(enumerate(values), path, role)
+        return rest if rest is _NOTHING else list(rest.values())
+
+    def _entries(self, pairs: Iterable[tuple[Any, Any]], path: str, role: Role | None) -> Any:
+        if path and not self._inside_module:
+            self._contents.entries.add(path)
+        rest: dict[str, Any] = {}
+        prefix = f"{path}." if path else ""
+        empty = True
+        for key, value in pairs:
+            empty = False
+            name = key if type(key) is str else self._key(key)
+            plain = self.visit(value, prefix + name, role)
+            if plain is not _NOTHING:
+                rest[name] = plain
+        return rest if rest or empty else _NOTHING
+
+    def _key(self, key: Any) -> str:
+        plain = self.visit(key, "", None)
+        return "<tensor>" if plain is _NOTHING else clip(str(plain))
+
+    def _record(self, record: Record, path: str, role: Role | None) -> Any:
+        self._spend(len(record.pairs or ()) >> 3)
+        if record.callee is DICT:
+            return self._entries(pairs_of(record), path, role)
+        name, args = record.name, record.args
+        if name == "copyreg._reconstructor" and len(args) == 3:  # protocols 0 and 1
+            name = args[0].qualified if type(args[0]) is Global else ""
+            args = () if args[2] is None else args[2:]
+        if pairs := pairs_of(record):
+            return self._entries(pairs, path, role)
+        if record.items is not None or (name.startswith(_TRANSPARENT) and not args):
+            return self._list(record.items or (), path, role)
+        if name.startswith(_TRANSPARENT):
+            return self.visit(args[0], path, role)
+        if numpy_function(record) == "scalar":
+            return scalar_value(record)
+        if (data := payload(record)) is not None:
+            return f"<{len(data) if isinstance(data, bytes) else data.size:,} bytes>"
+        if name.startswith("pathlib.") and all(type(part) is str for part in args):
+            return self._leaf("/".join(args).replace("//", "/"))
+        if name.startswith("collections.") and name.lower().endswith("dict"):
+            return {}
+        return self._instance(record, clip(name) or "<unnamed>", args, path, role)
+
+    def _instance(
+        self, record: Record, name: str, args: tuple[Any, ...], path: str, role: Role | None
+    ) -> Any:
+        attributes = attributes_of(record)
+        self._spend(len(attributes) >> 2)
+        if name.startswith("omegaconf."):
+            for key in _CONFIG_PAYLOADS:
+                if key in attributes:
+                    return self.visit(attributes[key], path, role)
+        is_module = "_modules" in attributes and "_parameters" in attributes
+        if role and (is_module or name.startswith("__torch__.")):
+            return self._module(record, name, attributes, path, is_module)
+        # Trainers and callbacks all refer to each other, so each is shown once.
+        if id(record) in self._instances:
+            return f"<{name}, as at {self._instances[id(record)] or 'the root'}>"
+        if attributes:
+            self._instances[id(record)] = path
+            rest = self._entries(attributes.items(), path, role)
+        elif record.state is not None:
+            rest = self.visit(record.state, path, role)
+        else:
+            rest = self._list(args, path, role)
+        return self._described(name, rest)
+
+    def _described(self, name: str, rest: Any) -> Any:
+        if rest is _NOTHING or isinstance(rest, dict):
+            return {"__class__": name, **({} if rest is _NOTHING else rest)}
+        values = rest if isinstance(rest, list) else [rest]
+        if len(values) <= 4 and not any(isinstance(value, list | dict) for value in values):
+            return f"{name}({', '.join(map(repr, values))})"
+        return {"__class__": name, "values": values}
+
+    def _module(
+        self, record: Record, name: str, attributes: dict[str, Any], path: str, is_eager: bool
+    ) -> Any:
+        """A pickled or scripted module, under the names that its state dict would have."""
+        outermost = not self._inside_module
+        if outermost and path:
+            self._contents.entries.add(path)
+        if outermost and is_eager:
+            self._unpickling.imports.modules[name] = None
+        members = _eager_members(attributes) if is_eager else self._script_members(name, attributes)
+        self._inside_module = True
+        try:
+            if not attributes:
+                return self.visit(record.state, path)
+            rest = {
+                key: self.visit(value, f"{path}.{key}" if path else key, role)
+                for key, value, role in members
+            }
+        finally:
+            self._inside_module = not outermost
+        return {"__class__": name} | {
+            key: item for key, item in rest.items() if item is not _NOTHING
+        }
+
+    def _script_members(
+        self, class_name: str, attributes: dict[str, Any]
+    ) -> Iterable[tuple[str, Any, Role | None]]:
+        parameters = self._unpickling.script_parameters(class_name)
+        for key, value in attributes.items():
+            is_child = type(value) is Record and value.name.startswith("__torch__.")
+            if is_child or parameters is None or key in parameters or key == _PACKED_WEIGHTS:
+                yield key, value, Role.WEIGHT
+            elif key != "_is_full_backward_hook":
+                yield key, value, Role.BUFFER
+
+
+def _eager_members(attributes: dict[str, Any]) -> Iterable[tuple[str, Any, Role | None]]:
+    transient = attributes.get("_non_persistent_buffers_set")
+    skipped = set()
+    if type(transient) is Record:
+        listed = transient.items or (transient.args[0] if transient.args else ())
+        skipped = set(map(text_of, listed)) if type(listed) is list else set()
+    for key, value in attributes.items():
+        if key == _PACKED_WEIGHTS:
+            yield key, value, Role.WEIGHT
+        elif not key.startswith("_") and key != "training":
+            yield key, value, None
+    for table, role in (
+        ("_parameters", Role.WEIGHT),
+        ("_buffers", Role.BUFFER),
+        ("_modules", Role.WEIGHT),
+    ):
+        for key, value in fields_of(attributes.get(table)).items():
+            if value is not None and not (role is Role.BUFFER and key in skipped):
+                yield key, value, role

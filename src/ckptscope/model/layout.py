@@ -1,0 +1,52 @@
+"""Arithmetic on shapes and strides."""
+
+from math import prod
+from typing import NamedTuple
+
+Shape = tuple[int, ...]
+
+
+def row_major(shape: Shape) -> Shape:
+    return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def is_row_major(shape: Shape, strides: Shape) -> bool:
+    expected = 1
+    for size, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if size != 1 and stride != expected:
+            return 0 in shape
+        expected *= size
+    return True
+
+
+def span(shape: Shape, strides: Shape) -> int:
+    """The elements from a view's first to its last."""
+    if 0 in shape:
+        return 0
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+class Window(NamedTuple):
+    """A strided view of a flat run of elements."""
+
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+
+
+class Rearrangement(NamedTuple):
+    """New positions for a tensor's elements: its windows, read one after another, fill `shape`."""
+
+    label: str
+    shape: Shape
+    windows: tuple[Window, ...]
+
+
+def transposition(shape: Shape) -> Rearrangement:
+    rows, columns = shape
+    return Rearrangement("transpose", (columns, rows), (Window((columns, rows), (1, columns)),))
+
+
+def excerpt(label: str, shape: Shape, offset: int = 0) -> Rearrangement:
+    """The elements from `offset` on, in their order, under another shape."""
+    return Rearrangement(label, shape, (Window(shape, row_major(shape), offset),))

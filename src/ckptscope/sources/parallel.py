@@ -1,0 +1,40 @@
+"""Work on threads, with results in order and memory bounded."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+_BYTES_IN_FLIGHT = 48 << 20
+
+
+def in_parallel(
+    work: Callable[[Task], Result],
+    tasks: Iterable[Task],
+    jobs: int,
+    memory: Callable[[Task], int] = lambda task: 0,
+) -> Iterator[tuple[Task, Result]]:
+    """Each task with its result. `memory` gives the bytes that a task holds until then."""
+    if jobs == 1:
+        yield from ((task, work(task)) for task in tasks)
+        return
+    from concurrent.futures import Future, ThreadPoolExecutor
+
+    pending: deque[tuple[Task, Future[Result]]] = deque()
+    held = 0
+    pool = ThreadPoolExecutor(jobs)
+    try:
+        for task in tasks:
+            held += memory(task)
+            while pending and (held > _BYTES_IN_FLIGHT or len(pending) >= 8 * jobs):
+                done, future = pending.popleft()
+                yield done, future.result()
+                held -= memory(done)
+            pending.append((task, pool.submit(work, task)))
+        while pending:
+            done, future = pending.popleft()
+            yield done, future.result()
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,64 @@
+"""What the steps of one job share."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from ckptscope.sources.local import LocalPath
+from ckptscope.sources.location import Location
+
+if TYPE_CHECKING:
+    from ckptscope.sources.remote import Network
+
+Target = str | os.PathLike[str]
+Advance = Callable[[int], None]
+Progress = Callable[[str, int], AbstractContextManager[Advance]]
+
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+
+
+@contextmanager
+def no_progress(label: str, total: int) -> Iterator[Advance]:
+    yield lambda done: None
+
+
+class Session:
+    """Threads, progress, messages and connections. A hub repository stays at one commit in it.
+
+    `progress(label, total_bytes)` is a context manager that gives a function to call with each
+    number of bytes done. `notify` is given remarks, such as which file of a folder was taken.
+    """
+
+    def __init__(
+        self,
+        jobs: int | None = None,
+        progress: Progress = no_progress,
+        notify: Callable[[str], None] = lambda message: None,
+    ) -> None:
+        self.jobs = jobs or _usable_cores()
+        self.progress = progress
+        self.notify = notify
+
+    def locate(self, target: Target) -> Location:
+        path = os.fspath(target)
+        return self._network.locate(path) if _URL.match(path) else LocalPath(path)
+
+    @property
+    def traffic(self) -> tuple[int, int]:
+        """The requests made for files' bytes so far, and the bytes that they fetched."""
+        return self._network.traffic.totals if "_network" in vars(self) else (0, 0)
+
+    @cached_property
+    def _network(self) -> "Network":
+        from ckptscope.sources.remote import Network
+
+        return Network()
+
+
+def _usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
