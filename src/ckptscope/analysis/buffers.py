@@ -1,0 +1,47 @@
+"""Tensors that are no parameters, going by their names and shapes."""
+
+import re
+from functools import lru_cache
+
+from ckptscope.model.tensors import Role, Tensor
+
+_BUFFER = re.compile(
+    r"running_(mean|var)|moving_(mean|variance)|num_batches_tracked"  # running statistics
+    r"|(causal|attn|attention|future|subsequent)_mask|masked_bias|tril"  # masks
+    r"|position_ids|token_type_ids|relative_position_index|relative_coords_table"
+    r"|(original_)?inv_freq|_?(cos|sin)_cached|freqs_(cis|cos|sin)|rope_(freqs|factors_\w+)"  # rotary
+    r"|_float_tensor|_extra_state|n_averaged|_baked_embedding_[TD]|\w+_embedding_len"
+)
+_SOMETIMES = ("bias", "mask", "weight")
+_OPTIMIZER = re.compile(
+    r"optim\w*|\w*_(opt|optim|optimizer)(_\w+)?|opt(_\w+)?|opt[A-Z]\w*"
+    r"|exp_avg\w*|max_exp_avg_sq|momentum_buffer|square_avg"
+)
+_EMA = re.compile(r"(\w*_)?ema(_\w*)?|swa\w*", re.I)
+
+
+@lru_cache(maxsize=4096)
+def _may_be_buffer(leaf: str) -> bool:
+    return leaf in _SOMETIMES or _BUFFER.fullmatch(leaf) is not None
+
+
+def looks_like_buffer(tensor: Tensor) -> bool:
+    stem, _, leaf = tensor.name.rpartition(".")
+    if leaf == "weight":  # GGUF gives every tensor this suffix
+        return stem.startswith("rope_f") and _may_be_buffer(stem)
+    if leaf in _SOMETIMES:  # GPT-2 calls its causal mask a bias
+        shape = tensor.shape
+        return len(shape) == 4 and shape[:2] == (1, 1) and shape[2] == shape[3] > 1
+    return _may_be_buffer(leaf)
+
+
+def is_buffer(tensor: Tensor) -> bool:
+    return tensor.role is Role.BUFFER or looks_like_buffer(tensor)
+
+
+def training_part(name: str) -> str | None:
+    """`optimizer` or `ema`, for a name from a file's root."""
+    segments = name.split(".", 100)
+    if any(_OPTIMIZER.fullmatch(segment) for segment in (segments[0], segments[-1])):
+        return "optimizer"
+    return "ema" if any(_EMA.fullmatch(segment) for segment in segments[:-1][:4]) else None

@@ -1,0 +1,82 @@
+"""From stored elements to parameters, one explained step at a time."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from ckptscope.analysis.buffers import looks_like_buffer, training_part
+from ckptscope.analysis.packing import Packed, ReadScalars, packed_weights
+from ckptscope.model.manifest import Adjustment, Recount, Totals
+from ckptscope.model.tensors import Role, Tensor
+
+_DESCRIPTIONS = {
+    "tied": "tied weights, counted once",
+    "buffer": "buffers",
+    "quantization": "quantization scales and bookkeeping",
+    "plumbing": "graph plumbing",
+    "optimizer": "optimizer state",
+    "ema": "averaged (EMA) copies",
+}
+_STILL_PACKED = "counted as stored: no config.json gives their bits"
+
+
+def recount(
+    tensors: Sequence[Tensor], config: Mapping[str, Any], read: ReadScalars, whole_run: bool
+) -> dict[str, Recount]:
+    """`whole_run` says that the tensors include a trainer's state beside the weights."""
+    schemes = list(packed_weights(tensors, config, read))
+    packed = {scheme.name: scheme for scheme in schemes if scheme.name}
+    companions = {name for scheme in schemes for name in scheme.companions}
+    recounts = {}
+    for tensor in tensors:
+        if tensor.alias_of is not None:
+            recounts[tensor.name] = Recount("tied", 0, inferred=False)
+        elif whole_run and (part := training_part(tensor.name)):
+            recounts[tensor.name] = Recount(part, 0, inferred=True)
+        elif tensor.name in companions:
+            recounts[tensor.name] = Recount("quantization", 0, inferred=True)
+        elif (
+            found := _unpacked(tensor, packed[tensor.name])
+            if tensor.name in packed
+            else _alone(tensor)
+        ):
+            recounts[tensor.name] = found
+    return recounts
+
+
+def _unpacked(tensor: Tensor, packed: Packed) -> Recount | None:
+    if packed.parameters is None:
+        return Recount("packed", tensor.elements, True, f"{packed.scheme} weights, {_STILL_PACKED}")
+    if packed.parameters == tensor.elements:
+        return None
+    return Recount("packed", packed.parameters, True, f"{packed.scheme} weights, unpacked")
+
+
+def _alone(tensor: Tensor) -> Recount | None:
+    """What can be told without a look at other tensors."""
+    if tensor.role not in (Role.WEIGHT, Role.CONSTANT):
+        return Recount(tensor.role.value, 0, inferred=tensor.graph is not None)
+    if tensor.graph and tensor.graph.unpacked:
+        return Recount("packed", tensor.graph.unpacked, False, "MatMulNBits weights, unpacked")
+    if tensor.dtype == "float4_e2m1fn_x2":
+        return Recount("packed", 2 * tensor.elements, False, "float4 pairs, unpacked")
+    return Recount("buffer", 0, inferred=True) if looks_like_buffer(tensor) else None
+
+
+def total(tensors: Sequence[Tensor], recounts: Mapping[str, Recount], partial: bool) -> Totals:
+    steps: dict[Recount, list[int]] = {}
+    for tensor in tensors if recounts else ():
+        if found := recounts.get(tensor.name):
+            steps.setdefault(found._replace(parameters=0), []).append(
+                found.parameters - tensor.elements
+            )
+    adjustments = tuple(
+        Adjustment(kind, description or _DESCRIPTIONS[kind], sum(changes), len(changes), inferred)
+        for (kind, _, inferred, description), changes in steps.items()
+    )
+    elements = sum(tensor.elements for tensor in tensors)
+    parameters = elements + sum(step.elements for step in adjustments)
+    return Totals(len(tensors), elements, stored_bytes(tensors), parameters, adjustments, partial)
+
+
+def stored_bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(storage.size for storage in {part for tensor in tensors for part in tensor.storages})

@@ -1,0 +1,1 @@
+"""Findings and verdicts about a checkpoint, one module for each subject."""

@@ -1,0 +1,83 @@
+"""Signs, in the headers alone, of how a checkpoint was saved."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from ckptscope.model.findings import Finding, finding
+from ckptscope.model.tensors import Storage, Tensor
+from ckptscope.model.words import plural, size_text, some_of
+
+WRAPPERS = {
+    "module.": "DistributedDataParallel",
+    "_orig_mod.": "torch.compile",
+    "_fsdp_wrapped_module.": "FullyShardedDataParallel",
+    "_checkpoint_wrapped_module.": "activation checkpointing",
+    "_forward_module.": "Lightning Fabric",
+}
+_LEADING_WRAPPERS = re.compile(f"({'|'.join(map(re.escape, WRAPPERS))})+")
+_LEAST_WASTE = 4096
+
+
+def observe(label: str, weights: Sequence[Tensor], whole: Sequence[Tensor]) -> Iterator[Finding]:
+    yield from _wrapper_prefix(label, weights)
+    yield from _empty_tensors(label, weights)
+    yield from _oversized_storages(label, whole)
+
+
+def _wrapper_prefix(label: str, tensors: Sequence[Tensor]) -> Iterator[Finding]:
+    leading = _LEADING_WRAPPERS.match(tensors[0].name) if tensors else None
+    if leading and all(tensor.name.startswith(leading[0]) for tensor in tensors):
+        makers = " and ".join(
+            maker for prefix, maker in WRAPPERS.items() if f".{prefix}" in f".{leading[0]}"
+        )
+        message = f"{label}: every name starts with `{leading[0]}`, which {makers} adds"
+        yield finding(
+            "wrapper-prefix", message, f"`ckptscope convert --strip-prefix {leading[0]}` removes it"
+        )
+        return
+    names = "\n".join([tensor.name for tensor in tensors])
+    for prefix, maker in WRAPPERS.items():
+        if prefix.startswith("_") and prefix in names:
+            wrapped = [tensor.name for tensor in tensors if prefix in tensor.name]
+            message = (
+                f"{label}: `{prefix}`, which {maker} adds, is in {plural(len(wrapped), 'name')}"
+            )
+            yield finding(
+                "wrapper-prefix", message, "`ckptscope convert --map` can rename them", wrapped
+            )
+
+
+def _empty_tensors(label: str, tensors: Sequence[Tensor]) -> Iterator[Finding]:
+    empty = [tensor.name for tensor in tensors if tensor.shape == (0,) and tensor.graph is None]
+    if any(name.endswith("weight") for name in empty) or 2 * len(empty) > max(2, len(tensors)):
+        message = (
+            f"{label}: {len(empty):,} of {plural(len(tensors), 'tensor')} are empty "
+            f"({some_of(empty)}); probably a sharded save, such as ZeRO-3, that was not gathered"
+        )
+        yield finding("empty-tensors", message, tensors=empty)
+
+
+def _oversized_storages(label: str, tensors: Sequence[Tensor]) -> Iterator[Finding]:
+    suspects = {
+        tensor.storage
+        for tensor in tensors
+        if tensor.storage
+        and tensor.storage.size > _LEAST_WASTE
+        and 2 * tensor.bytes < tensor.storage.size
+    }
+    views: dict[Storage, list[Tensor]] = defaultdict(list)
+    for tensor in tensors if suspects else ():
+        if tensor.storage and tensor.storage in suspects:
+            views[tensor.storage].append(tensor)
+    used = {
+        storage: sum({(view.offset, view.bytes): view.bytes for view in group}.values())
+        for storage, group in views.items()
+    }
+    if wasteful := [storage for storage in views if 2 * used[storage] < storage.size]:
+        names = [tensor.name for storage in wasteful for tensor in views[storage]]
+        message = (
+            f"{label}: slices ({some_of(names)}) use {size_text(sum(used[s] for s in wasteful))} "
+            f"of the {size_text(sum(storage.size for storage in wasteful))} stored for them"
+        )
+        yield finding("oversized-storage", message, tensors=names)

@@ -1,0 +1,123 @@
+"""NaN, Inf and weights that are all zero."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ckptscope.diagnostics.outcome import Outcome
+from ckptscope.diagnostics.zeros import zero_findings
+from ckptscope.model.dtypes import Kind
+from ckptscope.model.findings import Finding, finding
+from ckptscope.model.tensors import Role, Tensor, Wrapped
+from ckptscope.model.words import plural, size_text, some_of
+from ckptscope.sources.session import Session
+from ckptscope.values.blocks import Dequantized
+from ckptscope.values.lazy import Values
+from ckptscope.values.numbers import Bits, to_numbers
+from ckptscope.values.store import Store
+from ckptscope.values.sweep import Sweep
+
+# Masks, a trainer's best score so far, and quantization observers that have seen nothing yet.
+_INFINITE_BY_DESIGN = re.compile(
+    r"(^|[._/])(mask|masked_bias|(min|max)_vals?|kth_value)(_\d+)?$"
+    r"|(^|\.)(\w+_)?best(_(\w+_)?(score|loss|metric|value|models|val|acc\w*)(\..*)?)?$"
+)
+_INFINITY_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0x7F800000}
+
+
+class Scan(NamedTuple):
+    nan: int = 0
+    inf: int = 0
+    nonzero: bool = False
+
+    def merged(self, other: "Scan") -> "Scan":
+        return Scan(self.nan + other.nan, self.inf + other.inf, self.nonzero or other.nonzero)
+
+
+def check_numbers(label: str, whole: Sequence[Tensor], store: Store, session: Session) -> Outcome:
+    tensors = list(_scannable(whole))
+    sweep = Sweep(store, session)
+    scans: dict[str, Scan] = {}
+    for tensor, found in sweep.run("checking values", tensors, _scan):
+        scans[tensor.name] = found.merged(scans.get(tensor.name, Scan()))
+    read = [
+        tensor for tensor in tensors if tensor.name in scans and tensor.name not in sweep.failures
+    ]
+
+    suspects = [tensor for tensor in read if scans[tensor.name].nan or scans[tensor.name].inf]
+    faulty = [tensor for tensor in suspects if not _is_by_design(tensor, scans[tensor.name])]
+    blank = [tensor for tensor in read if scans[tensor.name] == Scan()]
+    checked = []
+    if read:
+        size = size_text(sum(tensor.bytes for tensor in read))
+        checked.append(
+            f"NaN, Inf and zeroed weights in {plural(len(read), 'floating tensor')} ({size})"
+        )
+    if len(suspects) > len(faulty):
+        names = dict.fromkeys(
+            tensor.name for tensor in suspects if _is_by_design(tensor, scans[tensor.name])
+        )
+        checked.append(f"infinities that are there by design: {some_of(names)}")
+    findings = [*_non_finite(label, faulty, scans), *zero_findings(label, blank, read, store)]
+    return Outcome(checked, findings + sweep.findings(label))
+
+
+def _scannable(tensors: Sequence[Tensor]) -> Iterator[Tensor]:
+    """Integers are always finite, and a tied tensor is read once."""
+    for tensor in tensors:
+        if isinstance(tensor.assembly, Wrapped) and tensor.assembly.parts:
+            parts = tensor.assembly.parts
+            yield from _scannable(
+                [part._replace(name=f"{tensor.name}.{part.name}") for part in parts]
+            )
+        elif tensor.alias_of is None and tensor.elements:
+            if tensor.dtype.holds_reals or tensor.dtype.kind is Kind.OPAQUE:
+                yield tensor
+
+
+def _scan(tensor: Tensor, values: Values, piece: range) -> Scan:
+    if isinstance(values, Dequantized):
+        scales = values.scales(piece)
+        if np.isfinite(scales).all():
+            return Scan(nonzero=bool(scales.any()))
+    scan = Scan()
+    for start in range(piece.start, piece.stop, values.step):
+        scan = scan.merged(
+            _scan_bits(values.read(start, min(start + values.step, piece.stop)), values)
+        )
+    return scan
+
+
+def _scan_bits(bits: Bits, values: Values) -> Scan:
+    if infinity := _INFINITY_BITS.get(values.dtype):
+        # As integers, the largest signed pattern is the largest positive number, and the largest
+        # unsigned one is the most negative: two quick passes that allocate nothing.
+        sign = 1 << 8 * bits.itemsize - 1
+        positive = int(bits.view(f"i{bits.itemsize}").max())
+        negative = int(bits.view(f"u{bits.itemsize}").max()) - sign
+        if max(positive, negative) < infinity:
+            return Scan(nonzero=max(positive, negative) > 0)
+    numbers = to_numbers(bits, values.dtype)
+    nan = int(np.count_nonzero(np.isnan(numbers)))
+    return Scan(nan, int(np.count_nonzero(~np.isfinite(numbers))) - nan, bool(numbers.any()))
+
+
+def _is_by_design(tensor: Tensor, scan: Scan) -> bool:
+    if tensor.role is Role.PLUMBING:
+        return True
+    is_graph_value = tensor.graph is not None and (
+        tensor.role in (Role.CONSTANT, Role.BUFFER) or tensor.elements == 1
+    )
+    is_square_bias = tensor.name.endswith("bias") and len(tensor.shape) > 2
+    return not scan.nan and (
+        is_graph_value or is_square_bias or bool(_INFINITE_BY_DESIGN.search(tensor.name))
+    )
+
+
+def _non_finite(label: str, tensors: list[Tensor], scans: dict[str, Scan]) -> Iterator[Finding]:
+    for tensor in tensors:
+        nan, inf, _ = scans[tensor.name]
+        message = f"{label}: {tensor.name} has {nan:,} NaN and {inf:,} Inf among {plural(tensor.elements, 'value')}"
+        yield finding("non-finite", message, tensors=[tensor.name])

@@ -1,0 +1,1 @@
+"""From a target to open checkpoints: folders, shards and model configs."""

@@ -1,0 +1,146 @@
+"""A model config as a target: the manifest of the model that it describes."""
+
+import contextlib
+import os
+import re
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ckptscope.formats.contents import Contents
+from ckptscope.formats.jsontext import bounded, json_object
+from ckptscope.loading.files import stem_and_extension
+from ckptscope.model.dtypes import DTYPES, DType
+from ckptscope.model.errors import CkptscopeError, DamageError, UsageError, missing_package
+from ckptscope.model.manifest import File
+from ckptscope.model.tensors import Address, Encoding, Role, Storage, Tensor
+from ckptscope.model.words import clip
+from ckptscope.sources.local import LocalPath
+from ckptscope.sources.location import Location
+
+_MM_KEY = re.compile(rb"""^\s*["']?(model|_base_)["']?\s*[:=]|read_base|["']model["']\s*:""", re.M)
+# These would have transformers fetch or run something.
+_NOT_ARCHITECTURE = re.compile(
+    r"auto_map|custom_pipelines|quantization_config|_?attn_implementation\w*|_?experts_implementation\w*"
+    r"|trust_remote_code|_name_or_path"
+)
+
+
+def read_config(location: Location, trusted: bool) -> Contents | None:
+    """None where the file is no model config."""
+    try:
+        data = location.read()
+        is_json = stem_and_extension(location.name)[1] == ".json"
+        document = bounded(json_object(data, location), location) if is_json else {}
+    except DamageError:
+        return None
+    contents = Contents(str(location))
+    contents.format = "config"
+    contents.files.append(File(str(location), len(data)))
+    if isinstance(document.get("model_type"), str):
+        contents.metadata |= document
+        contents.details["architecture"] = document["model_type"]
+        with _building(location, "transformers"):
+            _list_tensors(_transformers_model(document, location), contents)
+    elif _MM_KEY.search(data):
+        if not isinstance(location, LocalPath):
+            raise UsageError(
+                f"{location} is an mmpretrain config, which runs code", "download and read it first"
+            )
+        if not trusted:
+            message = f"{location} is an mmpretrain config, and building its model runs its code"
+            raise UsageError(message, "pass --trust-config if you trust it")
+        with _building(location, "mmpretrain"):
+            _list_tensors(_mmpretrain_model(location.path, contents), contents)
+    else:
+        return None
+    return contents
+
+
+@contextlib.contextmanager
+def _building(location: Location, library: str) -> Iterator[None]:
+    """Keeps a library's chatter off stdout, and its failures from being tracebacks."""
+    try:
+        with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"):
+            yield
+    except CkptscopeError:
+        raise
+    except ModuleNotFoundError as error:
+        raise missing_package(f"{location} needs {error.name}", f"'ckptscope[{library}]'") from None
+    except Exception as error:
+        reason = clip(" ".join(f"{type(error).__name__}: {error}".split()), 300)
+        hint = f"check the config, and that your {library} knows this model"
+        raise UsageError(f"{library} can't build the model of {location}: {reason}", hint) from None
+
+
+def _transformers_model(document: dict[str, Any], location: Location) -> Any:
+    import torch
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    if document["model_type"] not in transformers.CONFIG_MAPPING:
+        message = f"{location} describes a {clip(document['model_type'])!r} model, unknown to transformers"
+        raise UsageError(
+            message, "remote code is never run; upgrade transformers, or name the weights"
+        )
+    config = transformers.CONFIG_MAPPING[document["model_type"]].from_dict(
+        _architecture_only(document)
+    )
+    named = (getattr(transformers, str(name), None) for name in document.get("architectures") or ())
+    classes = [
+        item
+        for item in named
+        if isinstance(item, type) and issubclass(item, transformers.PreTrainedModel)
+    ]
+    build: Callable[..., Any] = classes[0] if classes else transformers.AutoModel.from_config
+    with torch.device("meta"):
+        model = build(config)
+    dtype = getattr(config, "dtype", None)  # a model is built as float32, whatever the config says
+    return model.to(dtype) if isinstance(dtype, torch.dtype) and dtype.is_floating_point else model
+
+
+def _architecture_only(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    kept = {
+        key: _architecture_only(item)
+        for key, item in value.items()
+        if not _NOT_ARCHITECTURE.fullmatch(key)
+    }
+    return kept | {key: False for key in kept if key == "use_pretrained_backbone"}
+
+
+def _mmpretrain_model(path: str, contents: Contents) -> Any:
+    from mmengine import Config
+    from mmpretrain import get_model
+
+    config = Config.fromfile(os.fspath(path))
+    parts = {key: config[key] for key in ("model", "data_preprocessor") if key in config}
+    if "model" not in parts:
+        raise UsageError(f"{path} describes no model", "name a config that has a `model` entry")
+    contents.metadata |= bounded(config.to_dict(), path)
+    model = get_model(Config(parts), device="cpu")  # the meta device fails
+    contents.details["architecture"] = type(getattr(model, "backbone", model)).__name__
+    return model
+
+
+def _list_tensors(model: Any, contents: Contents) -> None:
+    parameters = {id(parameter) for parameter in model.parameters()}
+    storages: dict[int, Storage] = {}
+    for name, value in model.state_dict(keep_vars=True).items():
+        if hasattr(value, "shape"):
+            dtype_name = str(value.dtype).removeprefix("torch.")
+            dtype = DTYPES.get(dtype_name) or DType(dtype_name)
+            address = Address(contents.label, embedded=len(storages))
+            storage = Storage(address, 0, dtype.bytes_for(value.numel()), encoding=Encoding.ABSENT)
+            role = Role.WEIGHT if id(value) in parameters else Role.BUFFER
+            contents.add(
+                Tensor(
+                    name,
+                    dtype,
+                    tuple(value.shape),
+                    storages.setdefault(id(value), storage),
+                    role=role,
+                )
+            )

@@ -1,0 +1,77 @@
+"""Reads one file, and keeps hold of it and of the files that it names."""
+
+import posixpath
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from ckptscope import formats
+from ckptscope.formats.contents import Contents
+from ckptscope.formats.jsontext import json_object
+from ckptscope.model.errors import AccessError, DamageError, NotFoundError
+from ckptscope.model.manifest import File
+from ckptscope.sources.base import Source
+from ckptscope.sources.location import Location
+
+
+class OpenFiles:
+    def __init__(self) -> None:
+        self._sources: list[Source] = []
+
+    def close(self) -> None:
+        for source in self._sources:
+            source.close()
+
+    def read(self, location: Location) -> Contents:
+        """Raises AccessError where the file can't be had. Damage ends up in the findings."""
+        opened: dict[str, Source] = {}
+
+        def open_at(place: Location) -> Source:
+            if str(place) not in opened:
+                source = opened[str(place)] = place.open()
+                self._sources.append(source)
+                contents.files.append(File(str(place), source.size))
+            return opened[str(place)]
+
+        def open_sibling(relative: str) -> Source:
+            sibling = location.beside(relative)
+            try:
+                return open_at(sibling)
+            except NotFoundError as error:
+                raise NotFoundError(error.message, _similar_file(sibling)) from None
+
+        contents = Contents(str(location), open_sibling)
+        with contents.surviving_damage():
+            formats.read(open_at(location), contents)
+        return contents
+
+
+def names_beside(location: Location) -> list[str]:
+    with suppress(AccessError):
+        return location.parent.files(recursive=False) if location.listable else []
+    return []
+
+
+def _similar_file(missing: Location) -> str:
+    import difflib
+
+    others = [name for name in names_beside(missing) if not name.endswith(".onnx")]
+    similar = difflib.get_close_matches(missing.name, others, 1, 0.75)
+    return f"{similar[0]} lies there: if it is that file, rename it" if similar else ""
+
+
+def config_beside(location: Location) -> Mapping[str, Any]:
+    """The `config.json` that describes a checkpoint, or nothing. Exports keep theirs one level up."""
+    if not location.listable:
+        return {}
+    folder = location.parent
+    for place in (folder, folder.parent) if folder.name == "onnx" else (folder,):
+        config = place.child("config.json")
+        with suppress(AccessError, DamageError):
+            return json_object(config.read(), config)
+    return {}
+
+
+def stem_and_extension(name: str) -> tuple[str, str]:
+    stem, extension = posixpath.splitext(name)
+    return stem, extension.lower()

@@ -1,0 +1,176 @@
+"""Shards are one checkpoint, whichever of its files is named."""
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from ckptscope.analysis.parameters import stored_bytes
+from ckptscope.formats.contents import Contents
+from ckptscope.formats.jsontext import bounded, json_object
+from ckptscope.loading.files import OpenFiles, names_beside
+from ckptscope.model.errors import AccessError, DamageError, NotFoundError, malformed, over_limit
+from ckptscope.model.manifest import File
+from ckptscope.model.words import natural_order, plural, some_of
+from ckptscope.sources.location import Location
+from ckptscope.sources.parallel import in_parallel
+
+NUMBERED = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5,6})(?P<extension>\.\w+)")
+INDEX_NAME = re.compile(r".*\.(safetensors|bin|pt|pth)\.index(\.\w+)?\.json")
+_MOST_SHARDS = 20_000
+_REMOTE_READS = 8
+
+
+class ShardIndex(NamedTuple):
+    weight_map: dict[str, str]
+    metadata: dict[str, Any]
+    size: int
+
+
+def read_index(location: Location) -> ShardIndex:
+    data = location.read()
+    document = json_object(data, location)
+    weight_map, metadata = document.get("weight_map"), document.get("metadata")
+    if (
+        not isinstance(weight_map, dict)
+        or not weight_map
+        or set(map(type, weight_map.values())) != {str}
+    ):
+        raise malformed(location, "it has no weight_map from tensor names to files")
+    return ShardIndex(
+        weight_map, bounded(metadata, location) if isinstance(metadata, dict) else {}, len(data)
+    )
+
+
+def index_of(shard: Location) -> Location | None:
+    """The index beside a file that lists it."""
+    numbered = NUMBERED.fullmatch(shard.name)
+    if shard.name.endswith((".gguf", ".onnx", ".ckpt")):
+        return None
+    if shard.listable:
+        names = list(filter(INDEX_NAME.fullmatch, names_beside(shard)))
+    else:
+        names = [f"{numbered['stem']}{numbered['extension']}.index.json"] if numbered else []
+    for index in map(shard.parent.child, sorted(names)):
+        with suppress(AccessError, DamageError):
+            if shard.name in read_index(index).weight_map.values():
+                return index
+    return None
+
+
+def read_indexed(location: Location, files: OpenFiles) -> Contents:
+    merged = Contents(str(location))
+    with merged.surviving_damage():
+        index = read_index(location)
+        merged.files.append(File(str(location), index.size))
+        merged.metadata |= index.metadata
+        listed: dict[str, list[str]] = {}
+        for tensor, shard in index.weight_map.items():
+            listed.setdefault(shard, []).append(tensor)
+        shards = _read_shards(
+            location, dict(sorted(listed.items(), key=lambda x: natural_order(x[0]))), files, merged
+        )
+        merged.format = merged.format or (
+            "safetensors" if ".safetensors" in location.name else "pytorch"
+        )
+        for name, shard in shards.items():
+            _compare_with_index(set(listed[name]), shard, merged)
+        _compare_total_size(index, merged)
+    return merged
+
+
+def read_numbered(location: Location, numbered: re.Match[str], files: OpenFiles) -> Contents:
+    """`model-00002-of-00003.gguf` and its kin, which need no index."""
+    stem, _, count, extension = numbered.groups()
+    names = [f"{stem}-{number:05}-of-{count}{extension}" for number in range(1, int(count) + 1)]
+    if location.name not in names:
+        return files.read(location)
+    merged = Contents(str(location))
+    with merged.surviving_damage():
+        shards = _read_shards(location, {name: [] for name in names}, files, merged)
+        for number, name in enumerate(names):
+            stated = shards[name].metadata.get("split.no", number) if name in shards else number
+            if stated != number:
+                merged.report(
+                    "index-mismatch",
+                    f"{shards[name].label} says that it is another part of the split",
+                )
+        expected = merged.metadata.get("split.tensors.count", len(merged.tensors))
+        if not merged.partial and expected != len(merged.tensors):
+            message = f"{location}: the split should have {expected} tensors, and has {len(merged.tensors)}"
+            merged.report("index-mismatch", message)
+    return merged
+
+
+def report_lone_split(contents: Contents) -> None:
+    count = contents.metadata.get("split.count")
+    if contents.format == "gguf" and type(count) is int and count > 1:
+        contents.partial = True
+        message = (
+            f"{contents.label} is one of {count} parts, and its name doesn't lead to the others"
+        )
+        contents.report(
+            "missing-shard", message, f"name the parts NAME-00001-of-{count:05}.gguf and so on"
+        )
+
+
+def _read_shards(
+    location: Location, expected: dict[str, list[str]], files: OpenFiles, merged: Contents
+) -> dict[str, Contents]:
+    """Merges the shards, and gives those whose tensors could all be listed."""
+    if len(expected) > _MOST_SHARDS:
+        raise over_limit(location, f"more than {_MOST_SHARDS:,} shards")
+
+    def read(name: str) -> Contents | DamageError | None:
+        try:
+            return files.read(location.beside(name))
+        except NotFoundError:
+            return None
+        except DamageError as error:
+            return error
+
+    whole, missing = {}, []
+    for name, shard in in_parallel(read, expected, _REMOTE_READS if location.remote else 1):
+        if shard is None or (isinstance(shard, Contents) and shard.has("missing-file")):
+            missing.append(name)
+        elif isinstance(shard, DamageError):
+            merged.findings.append(shard.finding)
+        else:
+            merged.absorb(shard)
+            if not shard.partial:
+                whole[name] = shard
+    merged.partial |= len(whole) < len(expected)
+    merged.details["shards"] = len(expected)
+    if missing:
+        lost = [tensor for name in missing for tensor in expected[name]]
+        message = f"{location} lacks {len(missing):,} of {plural(len(expected), 'shard')} ({some_of(missing)})"
+        message += f", with {plural(len(lost), 'tensor')}" if lost else ""
+        merged.report("missing-shard", message + "; the totals are partial", tensors=lost)
+    merged.finish()
+    return whole
+
+
+def _compare_with_index(listed: set[str], shard: Contents, merged: Contents) -> None:
+    held = {tensor.name for tensor in shard.tensors}
+
+    def report(names: Iterable[str], problem: str) -> None:
+        if found := sorted(names):
+            message = f"{shard.label} {problem}: {some_of(found)}"
+            merged.report("index-mismatch", message, tensors=found)
+
+    report(listed - held, "lacks tensors that the index puts in it")
+    report(held - listed, "has tensors that the index doesn't put in it")
+
+
+def _compare_total_size(index: ShardIndex, merged: Contents) -> None:
+    stated = index.metadata.get("total_size")
+    if type(stated) is not int or merged.partial or merged.has("index-mismatch"):
+        return
+    # Writers differ in whether ties count twice, and whether headers count.
+    actual = stored_bytes(merged.tensors)
+    by_name = sum(tensor.bytes for tensor in merged.tensors)
+    if stated not in (0, actual, by_name, sum(file.bytes for file in merged.files[1:])):
+        message = (
+            f"{merged.label} gives a total_size of {stated:,} bytes, and the shards hold {actual:,}"
+        )
+        merged.report("index-mismatch", message)

@@ -1,0 +1,1 @@
+"""A tensor's data, in chunks and on threads. Only `store` and `scalars` load without NumPy."""

@@ -1,0 +1,102 @@
+"""Between stored bits and numbers.
+
+Chunks travel as `Bits`: NumPy's own dtype where it has one, else unsigned integers that hold the
+bit patterns, one element each. Importing ml_dtypes takes several times as long as NumPy does, so
+bfloat16, which most models use, is handled without it.
+"""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ckptscope.model.dtypes import DType, Kind
+
+Array = NDArray[Any]
+Bits = Array
+
+
+@cache
+def bits_dtype(dtype: DType) -> np.dtype[Any]:
+    if dtype.kind is Kind.STRING:
+        return np.dtype(object)
+    if is_native(dtype):
+        return np.dtype(dtype.name)
+    return np.dtype(f"uint{max(8, int(dtype.bits))}")
+
+
+def is_native(dtype: DType) -> bool:
+    if dtype.kind is Kind.FLOAT:
+        return dtype in ("float16", "float32", "float64")
+    return dtype.bits >= 8 and dtype != "complex32"
+
+
+def to_array(bits: Bits, dtype: DType) -> Array:
+    """The same values under their own dtype, from ml_dtypes where NumPy has none."""
+    if dtype == "complex32":
+        return to_numbers(bits, dtype)
+    return bits if dtype.kind is Kind.STRING or is_native(dtype) else bits.view(_extension(dtype))
+
+
+def to_numbers(bits: Bits, dtype: DType) -> Array:
+    """The same values exactly, in a dtype that NumPy computes with quickly."""
+    if dtype == "bfloat16":
+        return np.left_shift(bits, 16, dtype=np.uint32).view(np.float32)
+    if dtype == "float16":
+        return _table(dtype).take(bits.view(np.uint16))
+    if dtype == "complex32":
+        return np.ascontiguousarray(bits).view(np.float16).astype(np.float32).view(np.complex64)
+    return bits if dtype.kind is Kind.STRING or is_native(dtype) else _table(dtype).take(bits)
+
+
+def rounded(numbers: Array, dtype: DType) -> Bits:
+    """Numbers as another float type, rounded as torch does: by way of float32, ties to even."""
+    with np.errstate(all="ignore"):
+        if dtype == "float64":
+            return numbers.astype(np.float64, copy=False)
+        single = numbers.astype(np.float32, copy=False)
+        if dtype == "bfloat16":
+            wide = single.view(np.uint32)
+            bits = ((wide + (0x7FFF + (wide >> 16 & 1))) >> 16).astype(np.uint16)
+            bits[np.isnan(single)] = 0x7FC0
+            return bits
+        if is_native(dtype):
+            return single.astype(dtype.name, copy=False)
+        return single.astype(_extension(dtype)).view(bits_dtype(dtype))
+
+
+def unpack(data: bytes, dtype: DType) -> Bits:
+    """Elements of under eight bits, lowest bits first, as one byte each."""
+    width = int(dtype.bits)
+    blocks = np.frombuffer(data + bytes(-len(data) % dtype.block_bytes), np.uint8)
+    words: Array = blocks
+    if dtype.block_bytes == 3:
+        words = blocks.reshape(-1, 3) @ np.array([1, 1 << 8, 1 << 16], np.uint32)
+    unpacked = np.empty((len(words), dtype.block_elements), np.uint8)
+    for place in range(dtype.block_elements):
+        unpacked[:, place] = words >> place * width & (1 << width) - 1
+    return unpacked.ravel()
+
+
+def pack(bits: Bits, dtype: DType) -> Bits:
+    planes = np.unpackbits(bits[:, None], axis=1, count=int(dtype.bits), bitorder="little")
+    return np.packbits(planes.ravel(), bitorder="little")
+
+
+def _extension(dtype: DType) -> np.dtype[Any]:
+    import ml_dtypes
+
+    extension: np.dtype[Any] = np.dtype(getattr(ml_dtypes, dtype))
+    return extension
+
+
+@cache
+def _table(dtype: DType) -> Array:
+    """The number for each bit pattern."""
+    with np.errstate(invalid="ignore"):
+        if dtype == "float16":
+            return np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+        patterns = np.arange(256, dtype=np.uint8) & (1 << int(dtype.bits)) - 1
+        wider = {Kind.FLOAT: np.float32, Kind.INT: np.int8, Kind.UINT: np.uint8}[dtype.kind]
+        return patterns.view(_extension(dtype)).astype(wider)
