@@ -1,0 +1,80 @@
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+import ckptscope
+from ckptscope.cli import options as shared
+from ckptscope.cli.output import finish
+from ckptscope.model.errors import UsageError
+
+
+def command(
+    source: Annotated[
+        str | None, Argument(metavar="SOURCE", help="Any checkpoint, or a folder of ONNX graphs.")
+    ] = None,
+    output: Annotated[
+        str | None,
+        Option("--output", "-o", metavar="OUT", help="A .safetensors, .npz or .npy file."),
+    ] = None,
+    preset: Annotated[
+        str | None, Option(metavar="NAME|FILE", help="Rules in TOML. Built in: supertonic.")
+    ] = None,
+    layout: Annotated[
+        Literal["torch", "stored"] | None,
+        Option(help="How recovered ONNX weights are laid out. By default, as in torch."),
+    ] = None,
+    dtype: Annotated[
+        str | None, Option(metavar="T", help="Cast floating tensors, to bfloat16 for one.")
+    ] = None,
+    strip_prefix: Annotated[
+        list[str] | None,
+        Option(metavar="TEXT", help="Remove this from the start of names. Repeatable."),
+    ] = None,
+    name_map: Annotated[
+        str | None,
+        Option(
+            "--map",
+            metavar="FILE",
+            help="Renames: JSON, TOML, or an old and a new name on each line.",
+        ),
+    ] = None,
+    max_shard_size: Annotated[
+        str | None, Option(metavar="N", help="Write shards and an index, as in 2GB or 500MiB.")
+    ] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="List each change, with its evidence, and write nothing.")
+    ] = False,
+    force: Annotated[bool, Option("--force", help="Replace an existing output.")] = False,
+    onnx_dir: Annotated[str | None, Option(metavar="DIR", help="The same as SOURCE.")] = None,
+    output_dir: Annotated[
+        str | None,
+        Option(metavar="DIR", help="Where to put the preset's file, or model.safetensors."),
+    ] = None,
+    state_key: shared.StateKey = None,
+    everything: shared.All = False,
+    include: shared.Include = None,
+    exclude: shared.Exclude = None,
+    jobs: shared.Jobs = None,
+    as_json: shared.AsJson = False,
+) -> None:
+    """Write any checkpoint as clean safetensors, or NumPy.
+
+    \b
+    Examples:
+      ckptscope convert last.ckpt -o model.safetensors --strip-prefix module.
+      ckptscope convert model.onnx -o model.safetensors --dry-run
+      ckptscope convert --preset supertonic --onnx-dir onnx --output-dir ggml
+    """
+    from ckptscope.render.conversion import print_conversion
+
+    if source and onnx_dir:
+        raise UsageError("both a source and --onnx-dir were given", "give one of them")
+    options = shared.selection(state_key, everything, include, exclude, jobs=jobs)
+    conversion = ckptscope.convert(
+        source or onnx_dir, output, output_dir=output_dir, preset=preset, layout=layout, dtype=dtype,
+        strip_prefix=strip_prefix or (), name_map=name_map, max_shard_size=max_shard_size,
+        dry_run=dry_run, force=force, **options,
+    )  # fmt: skip
+    finish(
+        conversion, options["session"], as_json, lambda screen: print_conversion(screen, conversion)
+    )

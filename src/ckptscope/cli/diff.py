@@ -1,0 +1,68 @@
+from typing import Annotated
+
+from typer import Argument, Option
+
+import ckptscope
+from ckptscope.cli import options as shared
+from ckptscope.cli.output import finish
+
+
+def command(
+    a: Annotated[str, Argument(metavar="A", help="The reference: any target.")],
+    b: Annotated[str, Argument(metavar="B", help="What to compare with it.")],
+    structure: Annotated[
+        bool,
+        Option("--structure", help="Compare names, shapes and dtypes, from the headers alone."),
+    ] = False,
+    tolerance: Annotated[
+        float, Option(min=0, metavar="X", help="The relative L2 error that still counts as equal.")
+    ] = 0,
+    strict: Annotated[bool, Option("--strict", help="Exit 0 only if they are identical.")] = False,
+    expect_same: Annotated[
+        list[str] | None,
+        Option(
+            metavar="GLOB",
+            help="Exit 0 if these tensors are unchanged, whatever else is. Repeatable.",
+        ),
+    ] = None,
+    name_map: Annotated[
+        str | None,
+        Option(
+            "--map",
+            metavar="FILE",
+            help="Renames: JSON, TOML, or an old and a new name on each line.",
+        ),
+    ] = None,
+    state_key_a: Annotated[
+        str | None, Option(metavar="KEY", help="--state-key, for A alone.")
+    ] = None,
+    state_key_b: Annotated[
+        str | None, Option(metavar="KEY", help="--state-key, for B alone.")
+    ] = None,
+    state_key: shared.StateKey = None,
+    everything: shared.All = False,
+    include: shared.Include = None,
+    exclude: shared.Exclude = None,
+    trust_config: shared.TrustConfig = False,
+    jobs: shared.Jobs = None,
+    as_json: shared.AsJson = False,
+) -> None:
+    """Compare two checkpoints of any formats, and name the cause.
+
+    \b
+    Examples:
+      ckptscope diff config.json model.ckpt
+      ckptscope diff base/ finetuned/ --expect-same 'encoder.*'
+      ckptscope diff model.safetensors Q4_K_M.gguf
+      ckptscope diff last.ckpt last.ckpt --state-key-b ema_state_dict
+    """
+    from ckptscope.render.comparison import print_comparison
+
+    options = shared.selection(state_key, everything, include, exclude, trust_config, jobs)
+    comparison = ckptscope.diff(
+        a, b, structure=structure, tolerance=tolerance, strict=strict, expect_same=expect_same or (),
+        name_map=name_map, state_key_a=state_key_a, state_key_b=state_key_b, **options,
+    )  # fmt: skip
+    finish(
+        comparison, options["session"], as_json, lambda screen: print_comparison(screen, comparison)
+    )

@@ -1,0 +1,36 @@
+from typing import Annotated
+
+from typer import Argument
+
+import ckptscope
+from ckptscope.cli import options as shared
+from ckptscope.cli.output import finish, new_session
+
+
+def command(
+    target: shared.OptionalTarget = ".",
+    key: Annotated[
+        str | None, Argument(metavar="[KEY]", help="Print this value, bare and whole.")
+    ] = None,
+    trust_config: shared.TrustConfig = False,
+    as_json: shared.AsJson = False,
+) -> None:
+    """Print metadata, hyper-parameters and other entries.
+
+    \b
+    Examples:
+      ckptscope meta last.ckpt
+      ckptscope meta last.ckpt hyper_parameters.lr
+      ckptscope meta model.gguf tokenizer.chat_template > template.jinja
+    """
+    from ckptscope.render.metadata import print_metadata
+
+    session = new_session()
+    metadata = ckptscope.meta(target, key, trust_config=trust_config, session=session)
+    finish(
+        metadata,
+        session,
+        as_json,
+        lambda screen: print_metadata(screen, metadata),
+        aside=metadata.manifest.findings,
+    )

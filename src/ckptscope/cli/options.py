@@ -1,0 +1,64 @@
+"""Arguments and options that several commands take."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from ckptscope.cli.output import new_session
+from ckptscope.loading.options import Options
+
+_TARGET = "A file, folder, shard index, model config, URL or hf://owner/repo."
+
+Target = Annotated[str, Argument(metavar="TARGET", help=_TARGET)]
+OptionalTarget = Annotated[
+    str,
+    Argument(
+        metavar="[TARGET]", help=f"{_TARGET} By default, the current folder.", show_default=False
+    ),
+]
+Targets = Annotated[
+    list[str] | None,
+    Argument(metavar="[TARGET]...", help=f"{_TARGET} By default, the current folder."),
+]
+
+AsJson = Annotated[bool, Option("--json", help="Print one JSON document.")]
+Collapse = Annotated[bool, Option("--collapse", help="Fold repeated layers into one row.")]
+Jobs = Annotated[
+    int | None,
+    Option("--jobs", "-j", min=1, metavar="N", help="Threads. By default, one for each core."),
+]
+
+StateKey = Annotated[
+    str | None,
+    Option(
+        "--state-key", metavar="KEY", help="The entry that holds the weights; may be a dotted path."
+    ),
+]
+All = Annotated[bool, Option("--all", help="Every tensor, optimizer and EMA included.")]
+Include = Annotated[
+    list[str] | None, Option("--include", metavar="GLOB", help="Only these tensors. Repeatable.")
+]
+Exclude = Annotated[
+    list[str] | None, Option("--exclude", metavar="GLOB", help="Not these tensors. Repeatable.")
+]
+TrustConfig = Annotated[
+    bool, Option("--trust-config", help="Let an mmpretrain config run its code.")
+]
+
+
+def selection(
+    state_key: str | None,
+    everything: bool,
+    include: list[str] | None,
+    exclude: list[str] | None,
+    trust_config: bool = False,
+    jobs: int | None = None,
+) -> Options:
+    return Options(
+        state_key=state_key,
+        all=everything,
+        include=include or (),
+        exclude=exclude or (),
+        trust_config=trust_config,
+        session=new_session(jobs),
+    )

@@ -1,0 +1,104 @@
+"""How every command ends: its result, its messages and its exit code."""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from functools import wraps
+from typing import Any, NoReturn, ParamSpec, Protocol
+
+import typer
+
+from ckptscope.model.errors import CkptscopeError, from_os_error
+from ckptscope.model.findings import Finding
+from ckptscope.model.words import plural, size_text
+from ckptscope.render.screen import Screen, dim
+from ckptscope.sources.session import Session, no_progress
+
+P = ParamSpec("P")
+YES, NO, COULD_NOT_RUN = 0, 1, 2
+
+
+class Result(Protocol):
+    @property
+    def ok(self) -> bool: ...
+
+    def to_json(self) -> dict[str, Any]: ...
+
+
+def new_session(jobs: int | None = None) -> Session:
+    progress = no_progress
+    if sys.stderr.isatty():
+        from ckptscope.render.progress import progress_bar
+
+        progress = progress_bar
+    return Session(jobs, progress, _remark)
+
+
+def finish(
+    result: Result,
+    session: Session,
+    as_json: bool,
+    show: Callable[[Screen], None],
+    *,
+    aside: Iterable[Finding] = (),
+    failures: Sequence[CkptscopeError] = (),
+) -> NoReturn:
+    """`aside` are findings for stderr, where stdout is data for another program."""
+    try:
+        if as_json:
+            indent = 2 if sys.stdout.isatty() else None
+            print(
+                json.dumps(result.to_json(), indent=indent, allow_nan=False, check_circular=False)
+            )
+        else:
+            show(Screen(sys.stdout))
+        sys.stdout.flush()
+    except OSError as error:
+        # What is still buffered must not fail again as Python exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):
+            raise from_os_error(error, "the output", "write") from None
+    if not as_json and (serious := [item for item in aside if item.severity != "note"]):
+        from ckptscope.render.common import print_findings
+
+        print_findings(Screen(sys.stderr), serious)
+    for failure in failures:
+        _print_error(failure.message, failure.hint)
+    requests, fetched = session.traffic
+    if requests:
+        _remark(f"fetched {size_text(fetched)} in {plural(requests, 'request')}")
+    raise typer.Exit(COULD_NOT_RUN if failures else YES if result.ok else NO)
+
+
+def guarded(command: Callable[P, None]) -> Callable[P, None]:
+    """No failure of a command reaches the user as a traceback."""
+
+    @wraps(command)
+    def run(*args: P.args, **kwargs: P.kwargs) -> None:
+        try:
+            return command(*args, **kwargs)
+        except typer.Exit:
+            raise
+        except CkptscopeError as error:
+            _print_error(error.message, error.hint)
+        except MemoryError:
+            _print_error("out of memory", "select fewer tensors, or lower --jobs")
+        except Exception as error:
+            if os.environ.get("CKPTSCOPE_TRACEBACK"):
+                raise
+            hint = "this is a bug in ckptscope; CKPTSCOPE_TRACEBACK=1 shows where"
+            _print_error(f"unexpected {type(error).__name__}: {error}", hint)
+        raise typer.Exit(COULD_NOT_RUN)
+
+    return run
+
+
+def _remark(message: str) -> None:
+    Screen(sys.stderr).line(dim(message))
+
+
+def _print_error(message: str, hint: str) -> None:
+    from ckptscope.render.common import print_message
+
+    print_message(Screen(sys.stderr), "error", message, hint)

@@ -1,0 +1,48 @@
+from typing import Annotated
+
+from typer import Option
+
+import ckptscope
+from ckptscope.cli import options as shared
+from ckptscope.cli.output import finish
+
+
+def command(
+    target: shared.OptionalTarget = ".",
+    depth: Annotated[
+        int | None, Option(min=0, metavar="N", help="Levels below the node; 0 prints it alone.")
+    ] = None,
+    node: Annotated[str | None, Option(metavar="A.B", help="Start from this subtree.")] = None,
+    shape: Annotated[bool, Option("--shape", help="Add each tensor's shape.")] = False,
+    full_name: Annotated[
+        bool, Option("--full-name", help="Print dotted names from the root.")
+    ] = False,
+    number: Annotated[bool, Option("--number", help="Number the displayed leaves from 0.")] = False,
+    collapse: shared.Collapse = False,
+    state_key: shared.StateKey = None,
+    everything: shared.All = False,
+    include: shared.Include = None,
+    exclude: shared.Exclude = None,
+    trust_config: shared.TrustConfig = False,
+    as_json: shared.AsJson = False,
+) -> None:
+    """Draw a checkpoint's names as a tree.
+
+    \b
+    Examples:
+      ckptscope tree --depth 3 --node backbone.layers
+      ckptscope tree model.gguf --collapse --shape
+      ckptscope tree resnet18.py --trust-config
+    """
+    from ckptscope.render.hierarchy import TreeStyle, print_tree
+
+    options = shared.selection(state_key, everything, include, exclude, trust_config)
+    tree = ckptscope.tree(target, depth=depth, node=node, collapse=collapse, **options)
+    style = TreeStyle(shape, full_name, number)
+    finish(
+        tree,
+        options["session"],
+        as_json,
+        lambda screen: print_tree(screen, tree, style),
+        aside=tree.manifest.findings,
+    )

@@ -1,0 +1,41 @@
+from typing import Annotated
+
+from typer import Argument, Option
+
+import ckptscope
+from ckptscope.cli import options as shared
+from ckptscope.cli.output import finish, new_session
+
+
+def command(
+    folder: Annotated[
+        str,
+        Argument(
+            metavar="DIR",
+            show_default=False,
+            help="The folder to verify. By default, the current one.",
+        ),
+    ] = ".",
+    against: Annotated[
+        str | None,
+        Option(
+            metavar="FILE|hf://REPO",
+            help="A hash record, a checksum list or a hub repository. By default, the folder's SHA256SUMS.",
+        ),
+    ] = None,
+    jobs: shared.Jobs = None,
+    as_json: shared.AsJson = False,
+) -> None:
+    """Hold a folder against recorded or published hashes.
+
+    \b
+    Examples:
+      ckptscope verify model/
+      ckptscope verify model/ --against model.hashes.json
+      ckptscope verify gpt2/ --against hf://openai-community/gpt2
+    """
+    from ckptscope.render.integrity import print_verification
+
+    session = new_session(jobs)
+    verification = ckptscope.verify(folder, against=against, session=session)
+    finish(verification, session, as_json, lambda screen: print_verification(screen, verification))

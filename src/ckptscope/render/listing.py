@@ -1,0 +1,146 @@
+"""The views of `manifest`: a table, and CSV."""
+
+import csv
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ckptscope.analysis.collapse import Group
+from ckptscope.model.documents import location_json
+from ckptscope.model.manifest import Manifest
+from ckptscope.model.tensors import Role, Tensor
+from ckptscope.model.words import count_text, plural, shape_text, size_text
+from ckptscope.render import common
+from ckptscope.render.screen import Screen, bold, dim, text_of
+from ckptscope.render.table import Column, Row, number, print_table
+from ckptscope.reports.listing import Listed, Listing
+
+_TENSOR_COLUMNS = [
+    Column("Tensor"),
+    Column("Dtype"),
+    Column("Shape"),
+    number("Elements", 2),
+    number("Size", 1),
+    Column(""),
+]
+_GROUP_COLUMNS = [
+    Column("Tensor"),
+    number("Count"),
+    Column("Dtype"),
+    Column("Shape"),
+    number("Elements", 1),
+    Column(""),
+]
+
+
+def print_listing(screen: Screen, listing: Listing, show_plumbing: bool) -> None:
+    for position, listed in enumerate(listing.checkpoints):
+        if position:
+            screen.line()
+        if not listed.manifest.unreadable:
+            _print_checkpoint(screen, listed, show_plumbing)
+        common.print_findings(screen, listed.manifest.findings)
+    if len(listing.checkpoints) > 1:
+        totals = listing.totals
+        count = sum(not listed.manifest.unreadable for listed in listing.checkpoints)
+        screen.line()
+        screen.text(
+            bold(
+                f"Total{' (partial)' if totals['partial'] else ''}: {plural(totals['parameters'], 'parameter')} in "
+                f"{plural(totals['tensors'], 'tensor')} · {size_text(totals['bytes'])} · {plural(count, 'checkpoint')}"
+            )
+        )
+
+
+def _print_checkpoint(screen: Screen, listed: Listed, show_plumbing: bool) -> None:
+    manifest = listed.manifest
+    common.print_heading(screen, manifest)
+    if listed.groups is None:
+        shown = (t for t in manifest.tensors if show_plumbing or t.role is not Role.PLUMBING)
+        print_table(screen, _TENSOR_COLUMNS, (_tensor_row(tensor, manifest) for tensor in shown))
+    else:
+        print_table(
+            screen,
+            _GROUP_COLUMNS,
+            (row for group in listed.groups for row in _group_rows(group, manifest)),
+        )
+    common.print_graph_legend(screen, manifest.tensors, listed.groups is None and not show_plumbing)
+    totals = manifest.totals
+    elements = f" ({totals.elements:,} elements)" if totals.adjustments else ""
+    entry = f" · in `{manifest.state_key}`" if manifest.state_key else ""
+    screen.text(f"{common.totals_text(manifest)}{elements} · {size_text(totals.bytes)}{entry}")
+
+
+def _tensor_row(tensor: Tensor, manifest: Manifest) -> Row:
+    return (
+        common.tensor_name(tensor),
+        tensor.dtype,
+        shape_text(tensor.shape),
+        f"{tensor.elements:,}",
+        size_text(tensor.bytes),
+        common.remark(tensor, manifest),
+    )
+
+
+def _group_rows(group: Group, manifest: Manifest) -> Iterator[Row]:
+    count, variants = len(group.members), group.variants
+    name = common.name_cell(group.label, group.inferred)
+    times = f"×{count:,}" if count > 1 else ""
+    remarks = (
+        {common.remark(tensor, manifest) for tensor in group.members}
+        if manifest.recounts or not manifest.ok
+        else {""}
+    )
+    remark = remarks.pop() if len(remarks) == 1 else ""
+    if lost := 0 if manifest.ok else sum(not tensor.complete for tensor in group.members):
+        remark = f"{lost:,} incomplete"
+    elif count < group.combinations:
+        remark = dim(f"of {group.combinations:,}")
+    if group.members[0].role is Role.PLUMBING:
+        yield dim(group.label), times, "", "", count_text(group.elements), ""
+    elif len(variants) == 1:
+        ((dtype, shape),) = variants
+        yield name, times, dtype, shape_text(shape), count_text(group.elements), remark
+    else:
+        yield name, times, "", "", count_text(group.elements), remark
+        for (dtype, shape), members in variants.items():
+            yield "", dim(f"×{members:,}"), dtype, shape_text(shape), "", ""
+
+
+def print_csv(screen: Screen, listing: Listing, collapsed: bool) -> None:
+    writer = csv.writer(screen.stream, lineterminator="\n")
+    if collapsed:
+        writer.writerow(["path", "pattern", "names", "count", "dtype", "shape"])
+    else:
+        writer.writerow(
+            [
+                "path",
+                "name",
+                "dtype",
+                "shape",
+                "elements",
+                "bytes",
+                "alias_of",
+                "file",
+                "member",
+                "offset",
+            ]
+        )
+    for listed in listing.checkpoints:
+        for row in _csv_rows(listed):
+            writer.writerow([_inert(cell) if isinstance(cell, str) else cell for cell in row])
+
+
+def _csv_rows(listed: Listed) -> Iterator[Iterable[Any]]:
+    path = listed.manifest.path
+    for group in listed.groups or ():
+        for (dtype, shape), count in group.variants.items():
+            yield path, group.pattern, group.label, count, dtype, list(shape)
+    for t in listed.manifest.tensors if listed.groups is None else ():
+        location = location_json(t)
+        place = location.values() if location else (None, None, None)
+        yield path, t.name, t.dtype, list(t.shape), t.elements, t.bytes, t.alias_of, *place
+
+
+def _inert(text: str) -> str:
+    """A spreadsheet would take these first characters for the start of a formula."""
+    return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + text_of(text)

@@ -1,0 +1,129 @@
+"""`show`: one tensor's values, or some of them."""
+
+from itertools import product
+from math import prod
+from typing import Any, NamedTuple, Unpack
+
+import numpy as np
+
+from ckptscope.loading.options import Options
+from ckptscope.loading.targets import open_main
+from ckptscope.model.documents import Json, document, plain
+from ckptscope.model.errors import UsageError
+from ckptscope.model.layout import Shape, Window, row_major
+from ckptscope.model.manifest import Manifest
+from ckptscope.model.words import shape_text
+from ckptscope.sources.session import Target
+from ckptscope.values.lazy import Values
+from ckptscope.values.numbers import Array, to_numbers
+
+EDGE = 3  # items at each end of an abridged axis
+_MOST_UNABRIDGED = 1000
+_MOST_SLICED = 1_000_000
+
+
+class Excerpt(NamedTuple):
+    manifest: Manifest
+    name: str
+    dtype: str
+    shape: Shape  # of the whole tensor
+    slice: str | None
+    slice_shape: Shape
+    values: Array | None  # when abridged, only the ends of each long axis
+    abridged: bool
+
+    @property
+    def ok(self) -> bool:
+        return self.manifest.ok
+
+    def to_json(self) -> Json:
+        values = self.values
+        if values is not None and values.dtype.kind == "c":
+            values = np.stack([values.real, values.imag], -1)
+        return document(
+            path=self.manifest.path,
+            name=self.name,
+            dtype=self.dtype,
+            shape=list(self.shape),
+            slice=self.slice,
+            slice_shape=list(self.slice_shape),
+            abridged=self.abridged,
+            values=None if values is None else plain(values.tolist(), whole=True),
+            findings=[item.to_json() for item in self.manifest.findings],
+        )
+
+
+def show(
+    target: Target, name: str, *, slice: str | None = None, **options: Unpack[Options]
+) -> Excerpt:
+    """Reads only what is shown. `slice` is written as in NumPy: `0:4,:8`."""
+    with open_main(target, options) as checkpoint:
+        manifest = checkpoint.manifest
+        if manifest.unreadable:
+            return Excerpt(manifest, name, "", (), slice, (), None, False)
+        tensor, _ = checkpoint.find(name)
+        if not tensor.complete:
+            return Excerpt(manifest, name, tensor.dtype, tensor.shape, slice, (), None, False)
+        values = checkpoint.values(name)
+        chosen = _parse_slice(slice or "...", values.shape)
+        axes = [range(axis, axis + 1) if isinstance(axis, int) else axis for axis in chosen]
+        abridged = prod(map(len, axes)) > (_MOST_SLICED if slice else _MOST_UNABRIDGED)
+        ends = [
+            [axis[:EDGE], axis[-EDGE:]] if abridged and len(axis) > 2 * EDGE else [axis]
+            for axis in axes
+        ]
+        numbers = _gather(values, ends)
+    kept = tuple(0 if isinstance(axis, int) else np.s_[:] for axis in chosen)
+    slice_shape = tuple(len(axis) for axis in chosen if isinstance(axis, range))
+    return Excerpt(
+        manifest,
+        name,
+        tensor.dtype,
+        values.shape,
+        slice,
+        slice_shape,
+        numbers[(*kept, ...)],
+        abridged,
+    )
+
+
+def _gather(values: Values, ends: list[list[range]]) -> Array:
+    """The block that some ranges of each axis make."""
+    strides = row_major(values.shape)
+    shape = [sum(map(len, ranges)) for ranges in ends]
+    out = np.empty(shape, to_numbers(values.read(0, 0), values.dtype).dtype)
+    for corner in product(*map(enumerate, ends)) if out.size else ():
+        sides = [side for _, side in corner]
+        window = Window(
+            tuple(map(len, sides)),
+            tuple(abs(side.step) * stride for side, stride in zip(sides, strides, strict=True)),
+            sum(
+                min(side[0], side[-1]) * stride for side, stride in zip(sides, strides, strict=True)
+            ),
+        )
+        block = to_numbers(values.view(window).read(0, prod(window.shape)), values.dtype)
+        place = tuple(np.s_[end * EDGE : end * EDGE + len(side)] for end, side in corner)
+        backwards = tuple(axis for axis, side in enumerate(sides) if side.step < 0)
+        out[place] = np.flip(block.reshape(window.shape), backwards)
+    return out
+
+
+def _parse_slice(text: str, shape: Shape) -> list[int | range]:
+    items = [item.strip() for item in text.strip("[] ").removesuffix(",").split(",")]
+    if "..." not in items:
+        items.append("...")
+    at = items.index("...")
+    items[at : at + 1] = [":"] * (len(shape) - len(items) + 1)
+    try:
+        chosen: list[int | range] = []
+        for item, size in zip(items, shape, strict=True):
+            index: Any = (
+                slice(*(int(n) if n.strip() else None for n in item.split(":")))
+                if ":" in item
+                else int(item)
+            )
+            chosen.append(range(size)[index])
+    except (ValueError, TypeError, IndexError):
+        message = f"the slice {text!r} doesn't fit a tensor of shape {shape_text(shape)}"
+        raise UsageError(message, "write one index or range for each axis, as in 0:4,:8") from None
+    return chosen
