@@ -80,7 +80,7 @@ def _transformers_model(document: dict[str, Any], location: Location) -> Any:
 
     transformers.logging.set_verbosity_error()
     if document["model_type"] not in transformers.CONFIG_MAPPING:
-        message = f"{location} describes a {clip(document['model_type'])!r} model, unknown to transformers"
+        message = f"{location}: transformers has no {clip(document['model_type'])!r} model"
         raise UsageError(
             message, "remote code is never run; upgrade transformers, or name the weights"
         )

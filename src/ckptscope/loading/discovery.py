@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -18,11 +19,70 @@ DISTRIBUTED_INDEX = re.compile(r"(__\d+)?\.metadata")
 _CERTAIN = (*(ending for item in FORMATS for ending in item.extensions), ".pth.tar", ".ckpt.tar")
 _WEIGHTS_BIN = re.compile(r"(?!openvino)(.*model|consolidated).*\.bin")
 _PLAINLY_NOT = frozenset(
-    """.json .jsonl .txt .md .rst .yml .yaml .toml .cfg .ini .xml .html .csv .tsv .log .lock .pdf
-    .py .pyc .ipynb .sh .js .c .h .cpp .so .jinja .model .vocab .tiktoken .sha256
-    .png .jpg .jpeg .gif .webp .svg .wav .mp3 .flac .ogg .mp4 .npy .npz .parquet .arrow
-    .h5 .msgpack .ot .tflite .pb .ort .zip .gz .tgz .xz .zst
-    .onnx_data .data .distcp .incomplete .partial""".split()
+    [
+        ".json",
+        ".jsonl",
+        ".txt",
+        ".md",
+        ".rst",
+        ".yml",
+        ".yaml",
+        ".toml",
+        ".cfg",
+        ".ini",
+        ".xml",
+        ".html",
+        ".csv",
+        ".tsv",
+        ".log",
+        ".lock",
+        ".pdf",
+        ".py",
+        ".pyc",
+        ".ipynb",
+        ".sh",
+        ".js",
+        ".c",
+        ".h",
+        ".cpp",
+        ".so",
+        ".jinja",
+        ".model",
+        ".vocab",
+        ".tiktoken",
+        ".sha256",
+        ".png",
+        ".jpg",
+        ".jpeg",
+        ".gif",
+        ".webp",
+        ".svg",
+        ".wav",
+        ".mp3",
+        ".flac",
+        ".ogg",
+        ".mp4",
+        ".npy",
+        ".npz",
+        ".parquet",
+        ".arrow",
+        ".h5",
+        ".msgpack",
+        ".ot",
+        ".tflite",
+        ".pb",
+        ".ort",
+        ".zip",
+        ".gz",
+        ".tgz",
+        ".xz",
+        ".zst",
+        ".onnx_data",
+        ".data",
+        ".distcp",
+        ".incomplete",
+        ".partial",
+    ]
 )
 _TRAINER_STATE = re.compile(
     r"(optimizer|scheduler|scaler|rng_state|random_states|training_args|sampler|trainer_state)"
@@ -59,6 +119,24 @@ def main_checkpoints(folder: Location) -> list[Location]:
     return [item.location for item in found if not is_outranked(item)]
 
 
+def claims_to_be_weights(name: str) -> bool:
+    is_named_so = name.lower().endswith(_CERTAIN) or _WEIGHTS_BIN.fullmatch(name) is not None
+    return is_named_so and not _TRAINER_STATE.fullmatch(name)
+
+
+def shards_listed(folder: Location, names: Iterable[str]) -> set[str]:
+    """The files that the indexes among these names refer to."""
+    claimed: set[str] = set()
+    for name in filter(INDEX_NAME.fullmatch, names):
+        with suppress(AccessError, DamageError):
+            shards = set(read_index(folder.child(name)).weight_map.values())
+            claimed |= {
+                posixpath.normpath(posixpath.join(posixpath.dirname(name), shard))
+                for shard in shards
+            }
+    return claimed
+
+
 def _family(item: Candidate) -> tuple[str, str]:
     folder, name = posixpath.split(item.relative)
     numbered = NUMBERED.fullmatch(name)
@@ -74,15 +152,7 @@ def _candidates(folder: Location) -> list[Candidate]:
     hidden = tuple(cache + part for cache in caches for part in ("blobs/", "refs/", ".no_exist/"))
     names = [name for name in names if not name.startswith(hidden)]
 
-    claimed: set[str] = set()
-    for name in filter(INDEX_NAME.fullmatch, names):
-        with suppress(AccessError, DamageError):
-            shards = set(read_index(folder.child(name)).weight_map.values())
-            claimed |= {
-                posixpath.normpath(posixpath.join(posixpath.dirname(name), shard))
-                for shard in shards
-            }
-
+    claimed = shards_listed(folder, names)
     candidates, families = [], set()
     for relative in names:
         parent, name = posixpath.split(relative)

@@ -61,7 +61,7 @@ def _similar_file(missing: Location) -> str:
 
 
 def config_beside(location: Location) -> Mapping[str, Any]:
-    """The `config.json` that describes a checkpoint, or nothing. Exports keep theirs one level up."""
+    """A checkpoint's `config.json`, or nothing. Exports keep theirs one level up."""
     if not location.listable:
         return {}
     folder = location.parent

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache
 from typing import Any, NamedTuple
 
 from ckptscope.analysis.parameters import stored_bytes
@@ -65,11 +66,10 @@ def read_indexed(location: Location, files: OpenFiles) -> Contents:
         merged.files.append(File(str(location), index.size))
         merged.metadata |= index.metadata
         listed: dict[str, list[str]] = {}
-        for tensor, shard in index.weight_map.items():
-            listed.setdefault(shard, []).append(tensor)
-        shards = _read_shards(
-            location, dict(sorted(listed.items(), key=lambda x: natural_order(x[0]))), files, merged
-        )
+        order = cache(natural_order)
+        for tensor, name in sorted(index.weight_map.items(), key=lambda item: order(item[1])):
+            listed.setdefault(name, []).append(tensor)
+        shards = _read_shards(location, listed, files, merged)
         merged.format = merged.format or (
             "safetensors" if ".safetensors" in location.name else "pytorch"
         )
@@ -97,7 +97,7 @@ def read_numbered(location: Location, numbered: re.Match[str], files: OpenFiles)
                 )
         expected = merged.metadata.get("split.tensors.count", len(merged.tensors))
         if not merged.partial and expected != len(merged.tensors):
-            message = f"{location}: the split should have {expected} tensors, and has {len(merged.tensors)}"
+            message = f"{location}: the split has {len(merged.tensors)} tensors, not {expected}"
             merged.report("index-mismatch", message)
     return merged
 
@@ -143,7 +143,8 @@ def _read_shards(
     merged.details["shards"] = len(expected)
     if missing:
         lost = [tensor for name in missing for tensor in expected[name]]
-        message = f"{location} lacks {len(missing):,} of {plural(len(expected), 'shard')} ({some_of(missing)})"
+        shards = plural(len(expected), "shard")
+        message = f"{location} lacks {len(missing):,} of {shards} ({some_of(missing)})"
         message += f", with {plural(len(lost), 'tensor')}" if lost else ""
         merged.report("missing-shard", message + "; the totals are partial", tensors=lost)
     merged.finish()

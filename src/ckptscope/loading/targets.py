@@ -44,8 +44,7 @@ def open_main(target: Target, options: Options) -> Checkpoint:
     """Never raises for damage. A selection that leaves nothing is a mistake."""
     first, *equals = main_locations(target, session_of(options))
     if equals:
-        names = some_of([str(location) for location in (first, *equals)], 20)
-        raise UsageError(f"{target} holds several checkpoints: {names}", "name one of them")
+        raise several([first, *equals])
     checkpoint = open_location(first, options)
     include = globs_of(options.get("include"))
     if not checkpoint.manifest.tensors and checkpoint.contents.tensors:
@@ -56,6 +55,11 @@ def open_main(target: Target, options: Options) -> Checkpoint:
             f"no tensor of {first} is selected", f"a glob must match a whole name; {hint}"
         )
     return checkpoint
+
+
+def several(equals: Sequence[Location]) -> UsageError:
+    names = some_of([str(location) for location in equals], 20)
+    return UsageError(f"the folder holds several checkpoints: {names}", "name one of them")
 
 
 def main_locations(target: Target, session: Session) -> list[Location]:

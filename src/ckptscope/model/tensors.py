@@ -122,6 +122,13 @@ class Tensor(NamedTuple):
         return prod(self.shape)
 
     @property
+    def value_shape(self) -> Shape:
+        """The shape once decoded. It differs only for float4, which torch counts in pairs."""
+        if self.dtype == "float4_e2m1fn_x2":
+            return (*self.shape[:-1], 2 * (self.shape or (1,))[-1])
+        return self.shape
+
+    @property
     def bytes(self) -> int:
         """What its own elements take. A slice's storage may be larger."""
         if self.storage is None and self.assembly:
@@ -168,3 +175,10 @@ class Tensor(NamedTuple):
         if storage is None or not storage.missing:
             return True
         return self.byte_range[1] <= storage.size - storage.missing
+
+    def unwrapped(self) -> "list[Tensor]":
+        """Itself; or for a wrapper, whose values we can't know, its parts under dotted names."""
+        if not isinstance(self.assembly, Wrapped) or not self.assembly.parts:
+            return [self]
+        parts = (part._replace(name=f"{self.name}.{part.name}") for part in self.assembly.parts)
+        return [inner for part in parts for inner in part.unwrapped()]

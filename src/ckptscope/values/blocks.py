@@ -13,9 +13,9 @@ from ckptscope.values.numbers import Array, Bits
 
 # Where each block keeps its float16 scales. All else in a block is a small integer.
 _SCALES_AT = {
-    **dict.fromkeys("Q4_0 Q5_0 Q8_0 IQ4_NL IQ4_XS IQ1_S".split(), (0,)),
-    **dict.fromkeys("IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S".split(), (0,)),
-    **dict.fromkeys("Q4_1 Q5_1 Q4_K Q5_K".split(), (0, 2)),
+    **dict.fromkeys(["Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "IQ4_XS", "IQ1_S"], (0,)),
+    **dict.fromkeys(["IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"], (0,)),
+    **dict.fromkeys(["Q4_1", "Q5_1", "Q4_K", "Q5_K"], (0, 2)),
     "Q2_K": (80, 82),
     "Q3_K": (108,),
     "Q6_K": (208,),

@@ -86,9 +86,8 @@ def _viewed(tensor: Tensor, store: Store) -> Values:
     window = Window(tensor.shape, tensor.strides or row_major(tensor.shape), tensor.offset)
     if dtype == "float4_e2m1fn_x2":  # torch counts these in pairs
         pairs = Window((*window.shape, 2), (*(2 * s for s in window.strides), 1), 2 * window.offset)
-        shape = (*tensor.shape[:-1], 2 * (tensor.shape or (1,))[-1])
         singles = _flat(storage, DTYPES["float4_e2m1fn"], pairs, store)
-        return singles.view(Window(shape, row_major(shape)))
+        return singles.view(Window(tensor.value_shape, row_major(tensor.value_shape)))
     if dtype.kind is Kind.OPAQUE:
         dtype = DTYPES[f"uint{8 * dtype.block_bytes}"]
     return _flat(

@@ -48,7 +48,7 @@ def _places(layout: str, shape: Shape, tables: list[Array], entries: Shape) -> A
     if layout in ("rows", "coo"):
         coordinates = tables[0] if layout == "rows" else tables[0].T
         strides = np.array(row_major(shape)[: coordinates.shape[1]], np.int64)
-        return np.add.outer(coordinates @ strides, np.arange(prod(entries[1:])))
+        return np.asarray(np.add.outer(coordinates @ strides, np.arange(prod(entries[1:]))))
 
     compressed, plain = tables
     batch_rank = plain.ndim - 1
