@@ -1,0 +1,1 @@
+"""Hashes of files, and folders held against them."""
