@@ -1,0 +1,148 @@
+"""Finds each tensor's partner. Shape alone never makes a pair."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from math import prod
+
+from ckptscope.comparison import prefixes
+from ckptscope.comparison.operands import Match, operands_of
+from ckptscope.loading.checkpoint import Checkpoint
+from ckptscope.loading.renames import Renames
+from ckptscope.model.layout import transposition
+from ckptscope.model.tensors import Role
+
+TIED = "tied"
+_HEAD = re.compile(r"(.*\.)?(lm_head|output|proj_out|head)\.weight")
+_EMBEDDING = re.compile(
+    r"(.*\.)?(embed_tokens|wte|token_embd|word_embeddings|shared|embed_in)\.weight"
+)
+
+
+class Pairing:
+    """Each step pairs some of what the earlier ones left."""
+
+    def __init__(self, a: Checkpoint, b: Checkpoint) -> None:
+        self.a, self.b = a, b
+        self.left_a, self.left_b = operands_of(a), operands_of(b)
+        self.matches: list[Match] = []
+        self.partly_paired: set[str] = set()  # stacks of which only some parts have a partner
+
+    def by_name(self, renames: Renames) -> None:
+        self._by_map(renames)
+        self.take(
+            Match(self.left_a[key], self.left_b[key]) for key in self.left_a if key in self.left_b
+        )
+        if (self.a.manifest.format == "gguf") != (self.b.manifest.format == "gguf"):
+            self._by_converter()
+        self._by_prefix()
+        self._without_wrappers()
+        self._by_ties()
+
+    def take(self, matches: Iterable[Match]) -> None:
+        for match in list(matches):
+            self.left_a.pop(match.a.key, None)
+            self.left_b.pop(match.b.key, None)
+            if match.a.tensor.role is not Role.PLUMBING or match.a.shape == match.b.shape:
+                self.matches.append(_aligned(match))
+
+    def _by_map(self, renames: Renames) -> None:
+        """A map may be written from A to B, or from B to A."""
+        for mine, theirs in ((self.left_a, self.left_b), (self.left_b, self.left_a)):
+            for operand in list(mine.values()):
+                new = renames.apply(operand.key) or renames.apply(operand.name)
+                if new in theirs:
+                    match = Match(operand, theirs[new], ("name map",))
+                    self.take([match if mine is self.left_a else match.flipped()])
+
+    def _by_converter(self) -> None:
+        from ckptscope.comparison.llama_cpp import converted_matches
+
+        if self.b.manifest.format == "gguf":
+            found = list(converted_matches(self.left_a, self.left_b, self.b.manifest.metadata))
+        else:
+            found = list(converted_matches(self.left_b, self.left_a, self.a.manifest.metadata))
+        covered = Counter[str]()
+        for match in found:
+            covered[match.b.name] += prod(match.b.shape)
+        self.partly_paired = {m.b.name for m in found if covered[m.b.name] < m.b.tensor.elements}
+        self.take(match if self.b.manifest.format == "gguf" else match.flipped() for match in found)
+
+    def _by_prefix(self) -> None:
+        while self.left_a and self.left_b:
+            named_a, named_b = (
+                [key for key, operand in side.items() if not operand.is_anonymous]
+                for side in (self.left_a, self.left_b)
+            )
+            found = prefixes.best_prefixes(named_a, named_b, len(self.matches))
+            if found is None:
+                return
+            from_a, from_b = found
+            how = tuple(
+                f"remove `{prefix}` from {side}"
+                for prefix, side in zip(found, "AB", strict=True)
+                if prefix
+            )
+            partners = (
+                (key, from_b + key[len(from_a) :]) for key in named_a if key.startswith(from_a)
+            )
+            self.take(
+                Match(self.left_a[a], self.left_b[b], how) for a, b in partners if b in self.left_b
+            )
+
+    def _without_wrappers(self) -> None:
+        bare = {prefixes.without_wrappers(key): operand for key, operand in self.left_b.items()}
+        for key, operand in list(self.left_a.items()):
+            if partner := bare.pop(prefixes.without_wrappers(key), None):
+                sides = (("A", key), ("B", partner.key))
+                how = {
+                    f"remove `{word}` from {side}": None
+                    for side, name in sides
+                    for word in prefixes.wrappers_in(name)
+                }
+                self.take([Match(operand, partner, tuple(how))])
+
+    def _by_ties(self) -> None:
+        """One side names a tied tensor twice, and the other stores it once."""
+        for left, other, matches in (
+            (self.left_a, self.b, self.matches),
+            (self.left_b, self.a, [match.flipped() for match in self.matches]),
+        ):
+            partners = {match.a.tensor.alias_of or match.a.name: match.b for match in matches}
+            embedding = next((m.b for m in matches if _EMBEDDING.fullmatch(m.b.key)), None)
+            for operand in list(left.values()):
+                partner = partners.get(operand.tensor.alias_of or operand.name)
+                if partner is None and _HEAD.fullmatch(operand.key) and _ties_its_head(other):
+                    partner = embedding
+                if partner and partner.shape == operand.shape:
+                    match = Match(operand, partner, (TIED,))
+                    self.take([match if left is self.left_a else match.flipped()])
+
+
+def _ties_its_head(checkpoint: Checkpoint) -> bool:
+    """llama.cpp ties the head wherever the file has none; transformers, unless told not to."""
+    if checkpoint.manifest.format == "gguf":
+        return True
+    return bool(checkpoint.config) and checkpoint.config.get("tie_word_embeddings", True) is True
+
+
+def _aligned(match: Match) -> Match:
+    a, b, how = match
+    if (
+        a.steps == b.steps
+        and a.tensor.shape == b.tensor.shape
+        and len(a.steps) == 1
+        and a.steps[0].label == "transpose"
+    ):
+        a, b = a._replace(steps=()), b._replace(steps=())  # two graphs that agree on the layout
+    if a.name != b.name and (a.key != a.name or b.key != b.name):
+        how = ("recovered name", *how)
+    elif a.name == b.name and a.steps == b.steps and a.steps:
+        a, b = (
+            side._replace(steps=tuple(step._replace(label="") for step in side.steps))
+            for side in (a, b)
+        )
+    in_graph = a.tensor.graph or b.tensor.graph
+    if in_graph and len(a.shape) == 2 and a.shape != b.shape == a.shape[::-1]:
+        b = b.then(transposition(b.shape))
+    return Match(a, b, how)
