@@ -7,13 +7,14 @@ from abc import ABC, abstractmethod
 from collections import deque
 from typing import NamedTuple, Self
 
-from ckptscope.model.errors import malformed, over_limit
+from ckptscope.model.errors import AccessError, malformed, over_limit
 from ckptscope.model.limits import FREE_ARCHIVE_INFLATION_BYTES, MAX_INFLATION
 from ckptscope.model.tensors import Address
 from ckptscope.sources.base import CHUNK_BYTES, Source
 
 _LANDMARKS = 128
 _RECENT_STOPS = 8
+_LARGEST_REMOTE_GZIP = 16 << 20
 
 
 class Decoder(ABC):
@@ -117,6 +118,8 @@ class Decoded(Source):
 
 def gunzip(source: Source) -> Source:
     """What a gzip file holds, as far as it goes. Finding the size takes one pass over it."""
+    if source.remote and source.size > _LARGEST_REMOTE_GZIP:
+        raise AccessError(f"{source} is gzipped, so it can't be read in parts", "download it first")
     inflater = Inflater(source, gzip=True)
     size = 0
     while piece := inflater.next_piece():

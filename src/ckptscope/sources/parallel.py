@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from threading import Event
 from typing import TypeVar
 
 Task = TypeVar("Task")
@@ -15,8 +16,12 @@ def in_parallel(
     tasks: Iterable[Task],
     jobs: int,
     memory: Callable[[Task], int] = lambda task: 0,
+    stop: Event | None = None,
 ) -> Iterator[tuple[Task, Result]]:
-    """Each task with its result. `memory` gives the bytes that a task holds until then."""
+    """Each task with its result. `memory` gives the bytes that a task holds until then.
+
+    `stop` is set when no more results are wanted, so that long tasks can end early on Ctrl-C.
+    """
     if jobs == 1:
         yield from ((task, work(task)) for task in tasks)
         return
@@ -37,4 +42,6 @@ def in_parallel(
             done, future = pending.popleft()
             yield done, future.result()
     finally:
+        if stop:
+            stop.set()
         pool.shutdown(cancel_futures=True)

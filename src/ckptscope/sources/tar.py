@@ -43,7 +43,7 @@ def read_tar(source: Source) -> Tar:
     members: dict[str, Source] = {}
     end = 0
     try:
-        with tarfile.TarFile(fileobj=_HeaderReader(source)) as archive:  # type: ignore[arg-type]
+        with tarfile.TarFile(fileobj=_HeaderReader(source)) as archive:
             for number, info in enumerate(archive):
                 if number > MAX_TENSORS:
                     raise over_limit(source, f"more than {MAX_TENSORS:,} members")

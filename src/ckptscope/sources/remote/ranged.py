@@ -1,0 +1,81 @@
+"""A source whose every read costs a round trip."""
+
+import threading
+from abc import abstractmethod
+from collections import deque
+from urllib.parse import SplitResult
+
+from ckptscope.model.errors import AccessError
+from ckptscope.model.tensors import Address
+from ckptscope.sources.base import Source
+
+_LEAST_BYTES = 16 << 10
+_MOST_AHEAD = 1 << 20
+_MOST_PREFETCHED = 64 << 20
+_KEPT_RANGES = 16
+
+
+class Traffic:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self.totals = (0, 0)  # requests, bytes
+
+    def add(self, requests: int, size: int) -> None:
+        with self._lock:
+            self.totals = (self.totals[0] + requests, self.totals[1] + size)
+
+
+def shown_url(parts: SplitResult) -> str:
+    """Without a password or a query, where signatures live."""
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+def changed(shown: object) -> AccessError:
+    return AccessError(f"{shown} changed while it was being read", "try again, or pin a revision")
+
+
+class Ranged(Source):
+    """Small reads fetch ahead, and further while sequential, so neighbours share a request."""
+
+    def __init__(self, shown: str, size: int, head: bytes = b"") -> None:
+        super().__init__(Address(shown), size, remote=True)
+        self._head = (0, head)
+        self._lock = threading.Lock()
+        self._kept: deque[tuple[int, bytes]] = deque(maxlen=_KEPT_RANGES)
+
+    @abstractmethod
+    def _fetch(self, offset: int, length: int) -> bytes: ...
+
+    def prefetch(self, offset: int, length: int) -> None:
+        length = min(length, _MOST_PREFETCHED, self.size - offset)
+        if length > 0 and len(self._held(offset)) < length:
+            self._keep(offset, self._read(offset, length))
+
+    def close(self) -> None:
+        self._kept.clear()
+
+    def _read(self, offset: int, length: int) -> bytes:
+        held = self._held(offset)
+        if len(held) >= length:
+            return bytes(held[:length])
+        start, wanted = offset + len(held), length - len(held)
+        if length < _LEAST_BYTES:
+            last_start, last = self._kept[-1] if self._kept else (0, b"")
+            follows = 0 <= start - (last_start + len(last)) < 1024
+            wanted = max(_LEAST_BYTES, min(2 * len(last) * follows, _MOST_AHEAD))
+        data = bytes(held) + self._fetch(start, min(wanted, self.size - start))
+        if wanted <= _MOST_AHEAD:
+            self._keep(offset, data)
+        return data[:length]
+
+    def _held(self, offset: int) -> memoryview:
+        with self._lock:
+            ranges = [self._head, *self._kept]
+        return max(
+            (memoryview(data)[offset - start :] for start, data in ranges if start <= offset),
+            key=len,
+        )
+
+    def _keep(self, offset: int, data: bytes) -> None:
+        with self._lock:
+            self._kept.append((offset, data))

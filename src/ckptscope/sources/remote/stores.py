@@ -1,0 +1,121 @@
+"""S3, GCS and every other scheme that fsspec knows."""
+
+import posixpath
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+import fsspec
+
+from ckptscope.model.errors import (
+    AccessError,
+    CkptscopeError,
+    NotFoundError,
+    UsageError,
+    missing_package,
+)
+from ckptscope.sources.base import Source
+from ckptscope.sources.local import LocalPath
+from ckptscope.sources.location import Entity, Location, is_ignored_folder
+from ckptscope.sources.remote.ranged import Ranged, Traffic, changed, shown_url
+
+
+def locate_in_store(url: str, traffic: Traffic) -> Location:
+    parts = urlsplit(url)
+    if parts.scheme == "file":
+        return LocalPath(url2pathname(parts.path))
+    if parts.scheme not in fsspec.available_protocols() and parts.scheme not in fsspec.registry:
+        raise UsageError(f"{parts.scheme}:// is no scheme that fsspec knows", "check its spelling")
+    shown = shown_url(parts).rstrip("/")
+    with _translated(shown):
+        try:
+            filesystem, path = fsspec.core.url_to_fs(url)
+        except ImportError as error:
+            package = str(getattr(error.__cause__, "name", None) or parts.scheme).partition(".")[0]
+            raise missing_package(f"{parts.scheme}:// needs {package}", package) from None
+    return StorePath(shown, filesystem, path.rstrip("/"), traffic)
+
+
+@contextmanager
+def _translated(shown: object) -> Iterator[None]:
+    """Each store raises errors of its own, and their text may hold credentials."""
+    try:
+        yield
+    except CkptscopeError:
+        raise
+    except FileNotFoundError:
+        raise NotFoundError(f"{shown} was not found", "check the bucket and the path") from None
+    except Exception as error:
+        kind = type(error).__name__
+        if kind == "FileExpired":
+            raise changed(shown) from None
+        if isinstance(error, PermissionError) or "Credential" in kind:
+            raise AccessError(
+                f"access to {shown} is unauthorized", "check your credentials for that store"
+            ) from None
+        raise AccessError(
+            f"can't read {shown}: {kind}", "check the endpoint and your connection"
+        ) from None
+
+
+class StorePath(Location):
+    remote = True
+
+    def __init__(self, shown: str, filesystem: Any, path: str, traffic: Traffic) -> None:
+        super().__init__(shown)
+        self._filesystem, self._path, self._traffic = filesystem, path, traffic
+
+    @property
+    def parent(self) -> "StorePath":
+        return StorePath(
+            str(self).rpartition("/")[0],
+            self._filesystem,
+            posixpath.dirname(self._path),
+            self._traffic,
+        )
+
+    def child(self, relative: str) -> "StorePath":
+        return StorePath(
+            f"{self}/{relative}", self._filesystem, f"{self._path}/{relative}", self._traffic
+        )
+
+    def entity(self) -> Entity:
+        with _translated(self):
+            is_folder = self._filesystem.info(self._path)["type"] == "directory"
+        return Entity.FOLDER if is_folder else Entity.FILE
+
+    def files(self, recursive: bool = True) -> list[str]:
+        with _translated(self):
+            paths = self._filesystem.find(self._path, maxdepth=None if recursive else 1)
+        names = [path[len(self._path) :].lstrip("/") for path in paths if not path.endswith("/")]
+        return [name for name in names if not any(map(is_ignored_folder, name.split("/")[:-1]))]
+
+    def open(self) -> Source:
+        with _translated(self):
+            file = self._filesystem.open(self._path, "rb", cache_type="none")
+            return _StoreFile(str(self), file, self._traffic)
+
+
+class _StoreFile(Ranged):
+    """Through one open file, since that is where fsspec's stores notice a change midway."""
+
+    def __init__(self, shown: str, file: Any, traffic: Traffic) -> None:
+        super().__init__(shown, file.seek(0, 2))
+        self._file, self._traffic = file, traffic
+        self._position_lock = threading.Lock()
+
+    def _fetch(self, offset: int, length: int) -> bytes:
+        with self._position_lock, _translated(self):
+            self._file.seek(offset)
+            data = bytes(self._file.read(length))
+        self._traffic.add(1, len(data))
+        if len(data) != length:
+            raise changed(self)
+        return data
+
+    def close(self) -> None:
+        super().close()
+        self._file.close()
