@@ -44,7 +44,8 @@ _NAMES_BY_MODULE = {
     "loading.checkpoint": "Checkpoint",
     "loading.targets": "open read_manifest",
     "model.dtypes": "DType",
-    "model.errors": "AccessError CkptscopeError DamageError NotFoundError UndecodableError UsageError",
+    "model.errors": "AccessError CkptscopeError DamageError NotFoundError UndecodableError"
+    " UsageError",
     "model.findings": "Finding",
     "model.manifest": "Manifest",
     "model.tensors": "Tensor",

@@ -9,7 +9,8 @@ _BUFFER = re.compile(
     r"running_(mean|var)|moving_(mean|variance)|num_batches_tracked"  # running statistics
     r"|(causal|attn|attention|future|subsequent)_mask|masked_bias|tril"  # masks
     r"|position_ids|token_type_ids|relative_position_index|relative_coords_table"
-    r"|(original_)?inv_freq|_?(cos|sin)_cached|freqs_(cis|cos|sin)|rope_(freqs|factors_\w+)"  # rotary
+    r"|(original_)?inv_freq|_?(cos|sin)_cached|freqs_(cis|cos|sin)"  # rotary tables
+    r"|rope_(freqs|factors_\w+)"
     r"|_float_tensor|_extra_state|n_averaged|_baked_embedding_[TD]|\w+_embedding_len"
 )
 _SOMETIMES = ("bias", "mask", "weight")

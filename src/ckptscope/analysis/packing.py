@@ -57,6 +57,7 @@ def _gptq_or_awq(stem: str, weight: Tensor, evidence: Evidence) -> Packed | None
     )
     bits = evidence.stated("quantization_config", "bits")
     is_awq = scales is not None and scales.shape[-1:] != weight.shape[-1:]
+    parameters: int | None
     if groups and groups.elements and not is_awq:
         parameters = groups.elements * weight.shape[1]
     elif scales and len(scales.shape) == 2 and is_awq and weight.shape[0] != scales.shape[0]:

@@ -71,10 +71,19 @@ def command(
         raise UsageError("both a source and --onnx-dir were given", "give one of them")
     options = shared.selection(state_key, everything, include, exclude, jobs=jobs)
     conversion = ckptscope.convert(
-        source or onnx_dir, output, output_dir=output_dir, preset=preset, layout=layout, dtype=dtype,
-        strip_prefix=strip_prefix or (), name_map=name_map, max_shard_size=max_shard_size,
-        dry_run=dry_run, force=force, **options,
-    )  # fmt: skip
+        source or onnx_dir,
+        output,
+        output_dir=output_dir,
+        preset=preset,
+        layout=layout,
+        dtype=dtype,
+        strip_prefix=strip_prefix or (),
+        name_map=name_map,
+        max_shard_size=max_shard_size,
+        dry_run=dry_run,
+        force=force,
+        **options,
+    )
     finish(
         conversion, options["session"], as_json, lambda screen: print_conversion(screen, conversion)
     )

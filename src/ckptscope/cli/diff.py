@@ -60,9 +60,17 @@ def command(
 
     options = shared.selection(state_key, everything, include, exclude, trust_config, jobs)
     comparison = ckptscope.diff(
-        a, b, structure=structure, tolerance=tolerance, strict=strict, expect_same=expect_same or (),
-        name_map=name_map, state_key_a=state_key_a, state_key_b=state_key_b, **options,
-    )  # fmt: skip
+        a,
+        b,
+        structure=structure,
+        tolerance=tolerance,
+        strict=strict,
+        expect_same=expect_same or (),
+        name_map=name_map,
+        state_key_a=state_key_a,
+        state_key_b=state_key_b,
+        **options,
+    )
     finish(
         comparison, options["session"], as_json, lambda screen: print_comparison(screen, comparison)
     )

@@ -20,7 +20,7 @@ def command(
         str | None,
         Option(
             metavar="FILE|hf://REPO",
-            help="A hash record, a checksum list or a hub repository. By default, the folder's SHA256SUMS.",
+            help="A hash record, checksum list or hub repository. By default, DIR/SHA256SUMS.",
         ),
     ] = None,
     jobs: shared.Jobs = None,

@@ -55,10 +55,21 @@ def command(
 
     session = new_session(jobs)
     run = ckptscope.verify_run(
-        output_dir=output_dir, run_log=run_log, runtime_bin=runtime_bin, model_dir=model_dir,
-        model_revision=model_revision, input_image=input_image, input_audio=input_audio,
-        merged_wav=merged_wav, report=report, platform_label=platform_label,
-        expected_placement=expected_placement, process_profile=process_profile,
-        round_number=round_number, against=against, preset=preset, session=session,
-    )  # fmt: skip
+        output_dir=output_dir,
+        run_log=run_log,
+        runtime_bin=runtime_bin,
+        model_dir=model_dir,
+        model_revision=model_revision,
+        input_image=input_image,
+        input_audio=input_audio,
+        merged_wav=merged_wav,
+        report=report,
+        platform_label=platform_label,
+        expected_placement=expected_placement,
+        process_profile=process_profile,
+        round_number=round_number,
+        against=against,
+        preset=preset,
+        session=session,
+    )
     finish(run, session, as_json, lambda screen: print_run(screen, run))

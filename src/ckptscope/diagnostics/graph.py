@@ -43,7 +43,7 @@ def check_graph(source: Source) -> Outcome:
 def _set_aside_unknown_operators(model: onnx.ModelProto) -> list[str]:
     local = {(function.domain, function.name) for function in model.functions}
     known = {(schema.domain, schema.name) for schema in onnx.defs.get_all_schemas_with_history()}
-    unknown = {}
+    unknown: dict[str, None] = {}
     owners: list[onnx.ModelProto | onnx.FunctionProto] = [model, *model.functions]
     for owner in owners:
         owner.opset_import.add(domain=_UNKNOWN_DOMAIN, version=1)

@@ -10,7 +10,7 @@ from ckptscope.diagnostics.outcome import Outcome
 from ckptscope.diagnostics.zeros import zero_findings
 from ckptscope.model.dtypes import Kind
 from ckptscope.model.findings import Finding, finding
-from ckptscope.model.tensors import Role, Tensor, Wrapped
+from ckptscope.model.tensors import Role, Tensor
 from ckptscope.model.words import plural, size_text, some_of
 from ckptscope.sources.session import Session
 from ckptscope.values.blocks import Dequantized
@@ -66,14 +66,9 @@ def check_numbers(label: str, whole: Sequence[Tensor], store: Store, session: Se
 
 def _scannable(tensors: Sequence[Tensor]) -> Iterator[Tensor]:
     """Integers are always finite, and a tied tensor is read once."""
-    for tensor in tensors:
-        if isinstance(tensor.assembly, Wrapped) and tensor.assembly.parts:
-            parts = tensor.assembly.parts
-            yield from _scannable(
-                [part._replace(name=f"{tensor.name}.{part.name}") for part in parts]
-            )
-        elif tensor.alias_of is None and tensor.elements:
-            if tensor.dtype.holds_reals or tensor.dtype.kind is Kind.OPAQUE:
+    for whole in tensors:
+        for tensor in whole.unwrapped() if whole.alias_of is None else ():
+            if tensor.elements and (tensor.dtype.holds_reals or tensor.dtype.kind is Kind.OPAQUE):
                 yield tensor
 
 
@@ -119,5 +114,6 @@ def _is_by_design(tensor: Tensor, scan: Scan) -> bool:
 def _non_finite(label: str, tensors: list[Tensor], scans: dict[str, Scan]) -> Iterator[Finding]:
     for tensor in tensors:
         nan, inf, _ = scans[tensor.name]
-        message = f"{label}: {tensor.name} has {nan:,} NaN and {inf:,} Inf among {plural(tensor.elements, 'value')}"
+        values = plural(tensor.elements, "value")
+        message = f"{label}: {tensor.name} has {nan:,} NaN and {inf:,} Inf among {values}"
         yield finding("non-finite", message, tensors=[tensor.name])

@@ -43,10 +43,12 @@ def describe_training(
     """None for a file of weights alone."""
 
     def counter(keys: Sequence[str]) -> int | float | None:
-        for table in (metadata, metadata.get("meta"), metadata.get("trainer_state")):
-            for key in keys if isinstance(table, dict) else ():
-                if type(table.get(key)) in (int, float):  # type: ignore[union-attr]
-                    return table[key]  # type: ignore[index, no-any-return]
+        tables = (metadata, metadata.get("meta"), metadata.get("trainer_state"))
+        for value in (
+            table.get(key) for table in tables if isinstance(table, dict) for key in keys
+        ):
+            if isinstance(value, int | float):
+                return value
         counters = (tensor for tensor in whole if tensor.name in keys and tensor.elements == 1)
         return next(
             (number for tensor in counters for number in read_scalars(tensor, store) or ()), None

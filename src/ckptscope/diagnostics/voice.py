@@ -23,7 +23,8 @@ _MAGPIE = re.compile(r"magpie_?tts|^(decoder|multi_encoder)_context_tts$|^decode
 
 _MEANINGS = {
     "standard": "As a MagpieTTS model, it clones a voice from context audio.",
-    "baked": "As a MagpieTTS model, it always speaks in its baked voices and ignores context audio.",
+    "baked": "As a MagpieTTS model, it always speaks in its baked voices and ignores context "
+    "audio.",
     "both": "Unusual for a MagpieTTS model: the baked voices are used, so the context encoder is "
     "dead weight and can be removed.",
     "neither": "It is another kind of model than MagpieTTS, or a faulty export.",
@@ -129,7 +130,7 @@ def _describe(embedding: Tensor, keys: dict[str, Tensor], store: Store) -> Baked
     frames: int | None
     width: int | None
     if _TABLE in keys:
-        frames, width = ((integers(key) or [None])[0] for key in (_FRAMES, _WIDTH))
+        frames, width = (next(iter(integers(key) or ()), None) for key in (_FRAMES, _WIDTH))
     else:
         frames, width = embedding.shape[-2:] if len(embedding.shape) > 1 else (None, None)
     layout = "table" if _TABLE in keys else "early"
@@ -147,15 +148,15 @@ def _describe(embedding: Tensor, keys: dict[str, Tensor], store: Store) -> Baked
 
 
 def _inconsistencies(baked: Baked, speakers: int, keys: dict[str, Tensor]) -> Iterator[str]:
-    needed = {_LENGTHS: baked.lengths}
+    frames, width = baked.frames, baked.width
+    needed: dict[str, object] = {_LENGTHS: baked.lengths}
     if baked.layout == "table":
-        needed |= {_FRAMES: baked.frames, _WIDTH: baked.width}  # type: ignore[dict-item]
+        needed |= {_FRAMES: baked.frames, _WIDTH: baked.width}
         if len(baked.shape) != 2:
             yield f"{baked.key} is {shape_text(tuple(baked.shape))}, not speakers × T·D"
-        elif baked.frames is not None and baked.width is not None:
-            if baked.frames * baked.width != baked.shape[1]:
-                product = f"{baked.frames} × {baked.width} = {baked.frames * baked.width:,}"
-                yield f"the embedding's width is {baked.shape[1]:,}, but T·D is {product}"
+        elif frames is not None and width is not None and frames * width != baked.shape[1]:
+            product = f"{frames} × {width} = {frames * width:,}"
+            yield f"the embedding's width is {baked.shape[1]:,}, but T·D is {product}"
     for key, value in needed.items():
         if value is None:
             yield f"{key} can't be read" if key in keys else f"{key} is missing, and NeMo needs it"
@@ -178,10 +179,11 @@ def _none_keys(manifest: Manifest) -> list[str]:
 
 
 def _speaker_names(speakers: object) -> list[str]:
-    if isinstance(speakers, dict) and all(type(number) is int for number in speakers.values()):
+    if not isinstance(speakers, dict):
+        return list(map(str, speakers)) if isinstance(speakers, list) else []
+    if all(type(number) is int for number in speakers.values()):
         return sorted(speakers, key=speakers.__getitem__)
-    names = speakers.values() if isinstance(speakers, dict) else speakers
-    return list(map(str, names)) if isinstance(speakers, dict | list) else []  # type: ignore[call-overload]
+    return list(map(str, speakers.values()))
 
 
 def _texts(value: object, depth: int) -> Iterator[str]:

@@ -40,7 +40,7 @@ def zero_findings(
         if names and address.embedded is None:
             message = (
                 f"{source} ends in {size_text(source.size - start)} of zeros, from byte {start:,}, "
-                f"which cover all or part of {plural(len(names), 'weight matrix', 'weight matrices')} ({some_of(names)})"
+                f"which cover all or part of {some_of(names)}"
             )
             hint = "a download that reserved the space and stopped leaves this; download it again"
             yield finding("all-zero", message, hint, names)

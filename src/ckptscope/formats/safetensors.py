@@ -44,7 +44,7 @@ def read(source: Source, contents: Contents) -> None:
     header = _salvaged(text, source) if header_is_cut else _parsed(text, source, contents)
 
     _read_metadata(header.pop("__metadata__", None), source, contents)
-    ranges = []
+    ranges: list[tuple[int, int, int, Tensor]] = []
     for name, entry in header.items():
         try:
             tensor, begin, end = _tensor(name, entry, data_start, source, contents)

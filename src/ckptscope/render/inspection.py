@@ -255,12 +255,14 @@ def _print_voice(screen: Screen, voice: Voice) -> None:
         ("State dict", f"wrapped in `{voice.wrapped_in}`" if voice.wrapped_in else "not wrapped")
     ]
     if encoder:
-        size = f"{plural(encoder.tensors, 'tensor')} · {plural(encoder.parameters, 'parameter')} · {size_text(encoder.bytes)}"
+        counts = f"{plural(encoder.tensors, 'tensor')} · {plural(encoder.parameters, 'parameter')}"
+        size = f"{counts} · {size_text(encoder.bytes)}"
         facts += [("Context encoder", size), *(("", dim(key)) for key in encoder.first_keys)]
     else:
         facts.append(("Context encoder", "none"))
     if baked:
         names = f" ({some_of(voice.speaker_names, 10)})" if voice.speaker_names else ""
+        shape = shape_text(tuple(baked.shape))
         lengths = some_of([str(length) for length in baked.lengths or ()], 16) or "not stored"
         stated = "".join(
             f" · {name} = {n}"
@@ -270,7 +272,7 @@ def _print_voice(screen: Screen, voice: Voice) -> None:
         facts += [
             (
                 "Baked embedding",
-                f"{shape_text(tuple(baked.shape))} · {baked.dtype} · {size_text(baked.bytes)}{stated}",
+                f"{shape} · {baked.dtype} · {size_text(baked.bytes)}{stated}",
             ),
             ("Speakers", f"{voice.speakers}{names}"),
             ("Lengths", lengths),

@@ -43,12 +43,12 @@ def print_listing(screen: Screen, listing: Listing, show_plumbing: bool) -> None
         totals = listing.totals
         count = sum(not listed.manifest.unreadable for listed in listing.checkpoints)
         screen.line()
-        screen.text(
-            bold(
-                f"Total{' (partial)' if totals['partial'] else ''}: {plural(totals['parameters'], 'parameter')} in "
-                f"{plural(totals['tensors'], 'tensor')} · {size_text(totals['bytes'])} · {plural(count, 'checkpoint')}"
-            )
+        label = "Total (partial)" if totals["partial"] else "Total"
+        counts = (
+            f"{plural(totals['parameters'], 'parameter')} in {plural(totals['tensors'], 'tensor')}"
         )
+        size = size_text(totals["bytes"])
+        screen.text(bold(f"{label}: {counts} · {size} · {plural(count, 'checkpoint')}"))
 
 
 def _print_checkpoint(screen: Screen, listed: Listed, show_plumbing: bool) -> None:

@@ -63,7 +63,7 @@ class Screen:
         self.stream.write((text if self._unicode else text.translate(_ASCII)) + "\n")
 
     def paragraph(self, lead: Span, body: Span, indent: int | None = None) -> None:
-        """`body` after `lead`, wrapped at spaces. Later lines hang under the body, or at `indent`."""
+        """`body` after `lead`, wrapped at spaces. Later lines hang under it, or at `indent`."""
         used = width_of(text_of(lead))
         indent = used if indent is None else indent
         style = body.style if isinstance(body, Styled) else ""

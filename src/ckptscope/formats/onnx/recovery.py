@@ -38,6 +38,7 @@ _PARAMETERS: dict[str, tuple[dict[int, str], str]] = {
 _ATTENTION_PARAMETERS = {("Add", 1): "in_proj_bias", ("Gemm", 2): "out_proj.bias"}
 # Without its class, only these operators prove that their module has such a parameter.
 _TELLING = (*_MATMULS, "Gemm", "Conv", "ConvTranspose", "ConvInteger", "QLinearConv", "PRelu")
+_MOST_NAMES = 200  # for one tensor
 _PARAMETER_NAME = re.compile(r"\w\.\w|^(weight|bias)")
 
 
@@ -75,6 +76,13 @@ def _whole(name: str, evidence: str, rearrangement: Rearrangement | None = None)
     return Recovered(name, evidence, (Parameter(name, rearrangement),))
 
 
+def _is_known(name: str, names: list[Recovered], anonymous: bool) -> bool:
+    return any(
+        name == known.name or (anonymous and scopes.is_repeated_call(name, known.name))
+        for known in names
+    )
+
+
 class _Detective:
     def __init__(self, uses: Uses) -> None:
         self._uses = uses
@@ -97,13 +105,7 @@ class _Detective:
         names = [] if anonymous else [_whole(tensor.name, "its stored name")]
         for use in self._uses.of(tensor.name):
             for found in self._from_use(tensor, use, anonymous):
-                module = found.name.rpartition(".")[0]
-                if len(names) < 1000 and not any(
-                    found.name == known.name
-                    or (anonymous and found.name.endswith(known.name.rpartition(".")[2])
-                        and scopes.is_repeated_call(module, known.name.rpartition(".")[0]))
-                    for known in names
-                ):  # fmt: skip
+                if len(names) < _MOST_NAMES and not _is_known(found.name, names, anonymous):
                     names.append(found)
         return names
 
@@ -113,9 +115,9 @@ class _Detective:
             return
         if node.op == "Identity" and node.outputs:
             # The legacy exporter merges equal parameters, and an Identity gives the lost name.
-            if not anonymous and _PARAMETER_NAME.search(node.outputs[0]):
-                if not self._uses.is_anonymous(node.outputs[0]):
-                    yield _whole(node.outputs[0], f"an Identity node repeats {tensor.name}")
+            lost = node.outputs[0]
+            if not (anonymous or self._uses.is_anonymous(lost)) and _PARAMETER_NAME.search(lost):
+                yield _whole(lost, f"an Identity node repeats {tensor.name}")
         elif node.op in RECURRENT:
             if anonymous and (found := self._recurrent(tensor, use)):
                 yield found

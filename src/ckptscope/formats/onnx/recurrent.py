@@ -29,7 +29,7 @@ def recurrent_weight(
         return None
     shape = (rows // len(held), *columns)
     gate_size = prod(shape) // len(gates)
-    parameters = []
+    parameters: list[Parameter] = []
     for direction in ("", "_reverse")[:directions]:
         for name in held:
             start = len(parameters) * prod(shape)

@@ -14,6 +14,7 @@ _INNER = {
     "sparse": {1: "tensor"},
     "tensor": {},
 }
+_LIGHT_BYTES = 256
 _DATA_FIELDS = {*tensors.ENCODING_BY_FIELD, tensors.EXTERNAL_DATA, tensors.DATA_LOCATION}
 # The checker looks for no file at a location that starts with "#".
 _ELSEWHERE = (
@@ -27,7 +28,16 @@ def skeleton(source: Source) -> bytes:
     return _copy(Wire(source), 0, source.size, "model")
 
 
+def _is_light(wire: Wire, start: int, end: int) -> bool:
+    """Small inline tensors stay as they are, and so do strings, which may not be external."""
+    numbers = {field[0] for field in wire.fields(start, end)}
+    is_inline = tensors.EXTERNAL_DATA not in numbers
+    return tensors.STRING_DATA in numbers or (is_inline and end - start <= _LIGHT_BYTES)
+
+
 def _copy(wire: Wire, start: int, end: int, message: str) -> bytes:
+    if message == "tensor" and _is_light(wire, start, end):
+        return wire.data(start, end)
     parts = []
     for number, kind, first, last in wire.fields(start, end):
         if message == "tensor" and number in _DATA_FIELDS:

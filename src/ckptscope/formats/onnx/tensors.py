@@ -21,7 +21,7 @@ _DTYPE_NAMES = """
 """
 _DTYPE_BY_ID = {number: DTYPES[name] for number, name in enumerate(_DTYPE_NAMES.split(), 1)}
 
-DIMS, DATA_TYPE, NAME, RAW_DATA, EXTERNAL_DATA, DATA_LOCATION = 1, 2, 8, 9, 13, 14
+DIMS, DATA_TYPE, STRING_DATA, NAME, RAW_DATA, EXTERNAL_DATA, DATA_LOCATION = 1, 2, 6, 8, 9, 13, 14
 ENCODING_BY_FIELD = {
     RAW_DATA: Encoding.RAW,
     4: Encoding.RAW,  # floats
@@ -29,7 +29,7 @@ ENCODING_BY_FIELD = {
     5: Encoding.VARINTS,
     7: Encoding.VARINTS,
     11: Encoding.VARINTS,
-    6: Encoding.STRINGS,
+    STRING_DATA: Encoding.STRINGS,
 }
 
 

@@ -13,8 +13,8 @@ from ckptscope.formats.pytorch.walk import Unpickling
 from ckptscope.model.errors import damage, malformed
 from ckptscope.model.tensors import Role, Storage
 from ckptscope.model.words import clip, size_text
-from ckptscope.sources import zip
 from ckptscope.sources.base import Source
+from ckptscope.sources.zip import Entry, Salvage, open_header, open_member, read_index
 
 _MARKS = ("data.pkl", "archive_format", "serialized_state_dict.pt")
 _SCRIPT_CLASS = re.compile(r"^class (\w+)\(Module\):\n  __parameters__ = \[(.*)\]", re.M)
@@ -30,7 +30,7 @@ class Archive:
         self._pickles: dict[str, Pickle] = {}
         self._declared: dict[str, int] = {}
         self._lost: dict[str, int] = {}
-        self.index = zip.read_index(source)
+        self.index = read_index(source)
         self._entries = self.index.entries if self.index else self._salvage()
         prefix = self._prefix()
         self.members = {
@@ -45,9 +45,9 @@ class Archive:
 
     def open(self, name: str) -> Source:
         """A member that is to be parsed."""
-        source = zip.open_header(self.source, self.members[name])
+        source = open_header(self.source, self.members[name])
         self.contents.openers[source.address] = partial(
-            zip.open_member, self.source, self.members[name]
+            open_member, self.source, self.members[name]
         )
         return source
 
@@ -59,7 +59,7 @@ class Archive:
         address = self.source.member_address(self._address_prefix + name)
         present = 0
         if entry:
-            self.contents.openers[address] = partial(zip.open_member, self.source, entry)
+            self.contents.openers[address] = partial(open_member, self.source, entry)
             present = entry.size - entry.missing
         if present < size:
             self._lost[name] = size - present
@@ -89,15 +89,15 @@ class Archive:
         if not any(entry.crc for entry in self._entries):
             contents.report("not-checked", f"{source} was saved without CRC checksums")
 
-    def _salvage(self) -> list[zip.Entry]:
+    def _salvage(self) -> list[Entry]:
         """`data.pkl` comes first, and gives the sizes of the members that follow it."""
         entries = []
-        salvage = zip.Salvage(self.source, self._declared.get)
+        salvage = Salvage(self.source, self._declared.get)
         for entry in salvage:
             entries.append(entry)
             folder, _, name = entry.name.rpartition("/")
             if name == "data.pkl" and len(entries) == 1:
-                pickle = self.unpickling.load(zip.open_header(self.source, entry))
+                pickle = self.unpickling.load(open_header(self.source, entry))
                 self.contents.keep(pickle.source)
                 self._pickles[name] = pickle
                 for key, declared in declared_storages(pickle).items():
@@ -138,13 +138,13 @@ class Archive:
         return checksums_of(self.source, self._entries)
 
 
-def checksums_of(source: Source, entries: list[zip.Entry]) -> list[Checksum]:
+def checksums_of(source: Source, entries: list[Entry]) -> list[Checksum]:
     return [
         Checksum(
             source.member_address(entry.name),
             entry.size,
             entry.crc,
-            partial(zip.open_member, source, entry),
+            partial(open_member, source, entry),
         )
         for entry in entries
         if entry.size and not entry.missing

@@ -14,8 +14,8 @@ from ckptscope.formats.pytorch.walk import NONSENSE
 from ckptscope.model.errors import DamageError, NotFoundError, malformed
 from ckptscope.model.layout import Shape
 from ckptscope.model.tensors import Address, Encoding, Storage, Tensor, Tiled
-from ckptscope.sources import zip
 from ckptscope.sources.base import Slice, Source
+from ckptscope.sources.zip import read_index
 
 
 def read_distributed(
@@ -127,5 +127,5 @@ class _DataFiles:
 
     def _checksums(self, source: Source, offset: int, length: int) -> list[Checksum]:
         archive = Slice(source, offset, length, source.member_address(f"archive at {offset}"))
-        index = zip.read_index(archive)
+        index = read_index(archive)
         return checksums_of(archive, index.entries if index else [])

@@ -15,7 +15,7 @@ _LARGEST_CONFIG = 1 << 20  # YAML is slow to parse
 
 
 def weight_members(members: dict[str, Source]) -> dict[str, str]:
-    """Each member that holds weights, and the prefix for its tensors: its rank, if there are many."""
+    """Each member that holds weights, and its prefix: its rank, if there are several."""
     found = [match for name in members if (match := _WEIGHTS.fullmatch(name))]
     return {match[0]: (match[1] or "") if len(found) > 1 else "" for match in found}
 

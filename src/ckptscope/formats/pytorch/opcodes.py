@@ -199,7 +199,7 @@ class Pickle:
         return Blob(self.source, cursor.position - length, length, is_text)
 
     def _quoted(self) -> bytes:
-        return codecs.escape_decode(self._cursor.line()[1:-1], "replace")[0]  # type: ignore[return-value]
+        return codecs.escape_decode(self._cursor.line()[1:-1], "replace")[0]
 
     def _global(self, module: str, name: str) -> Global:
         if type(module) is not str or type(name) is not str:

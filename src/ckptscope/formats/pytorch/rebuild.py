@@ -92,6 +92,8 @@ class Rebuilder:
     def _storage(self, value: Any) -> Any:
         if type(value) is Persistent:
             return self._resolve(value.key)
+        if type(value) is tuple:  # some writers other than torch leave the id unmarked
+            return self._resolve(value)
         if type(value) is Record and value.name == "torch.storage._load_from_bytes":
             return self._unpickling.nested_storage(value, payload(value.args[0]), self._source)
         return None
