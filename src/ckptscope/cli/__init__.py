@@ -27,7 +27,12 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so temporary files are removed
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
+            # Tables are written line by line, which PYTHONUNBUFFERED would make slow.
+            stream.reconfigure(
+                errors="backslashreplace",
+                line_buffering=stream.isatty() or stream is sys.stderr,
+                write_through=False,
+            )
     run(sys.argv[1:])
 
 

@@ -12,6 +12,7 @@ from ckptscope.comparison.pairs import Pair
 from ckptscope.model.dtypes import Kind
 
 _LAYER = re.compile(r"((?:.*?\.)??)(\d{1,4})\.(.+)")
+_EXPERT = re.compile(r"(?<=experts\.)\d+")
 
 
 class Folded(NamedTuple):
@@ -63,7 +64,7 @@ def heat_grids(pairs: Sequence[Pair]) -> list[HeatGrid]:
     stacks: dict[str, dict[str, dict[int, float]]] = defaultdict(lambda: defaultdict(dict))
     for pair in pairs:
         if pair.distance and (found := _LAYER.fullmatch(pair.match.a.key)):
-            row = stacks[found[1]][re.sub(r"(?<![^.])\d+(?![^.])", "*", found[3])]
+            row = stacks[found[1]][_EXPERT.sub("*", found[3])]
             row[int(found[2])] = max(pair.badness, row.get(int(found[2]), -1.0))
     grids = [
         HeatGrid(stack, sorted({layer for row in cells.values() for layer in row}), dict(cells))

@@ -17,7 +17,7 @@ _WILDCARD = re.compile(r"(\*|\{i\})")
 _NAME = r"""("[^"]+"|'[^']+'|[^\s,;"'|]+?)"""
 _PAIR = re.compile(rf"{_NAME}(?:\s*(?:->|=>|→|[=,;|])\s*|:?\s+){_NAME}[\s,;]*(?:\s#.*)?")
 _SPACED_PAIR = re.compile(r"([^\t]+?)\s*(?:\t|->)\s*([^\t]+)")
-_HEADING = re.compile(r"(old|from|source|src|a)([ _]?name)?", re.I)
+_HEADINGS = re.compile(r"(old|from|source|src)([ _]?name)?,(new|to|target|dst)([ _]?name)?", re.I)
 
 
 class Renames:
@@ -109,11 +109,7 @@ def _lines(text: str, where: object) -> Iterator[tuple[str, str]]:
             message = f"{where}, line {number}: {clip(line, 60)!r} is not an old and a new name"
             raise UsageError(message, "write `old -> new`, or start the line with #")
         old, new = (name.strip("\"'").strip() for name in pair.groups())
-        if not (
-            first
-            and _HEADING.fullmatch(old)
-            and re.match(r"(new|to|target|dst|b)([ _]?name)?$", new, re.I)
-        ):
+        if not (first and _HEADINGS.fullmatch(f"{old},{new}")):
             yield old, new
         first = False
 

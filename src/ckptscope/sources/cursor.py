@@ -9,6 +9,7 @@ from ckptscope.model.words import size_text
 from ckptscope.sources.base import Source
 
 _FIRST_WINDOW = 16 << 10
+_NEARBY = 512  # a skip this short, over one string, still counts as sequential
 _LOCAL_WINDOW = 256 << 10
 _REMOTE_WINDOW = 64 << 20
 
@@ -37,7 +38,8 @@ class Cursor:
         if 0 <= index <= held:
             kept = self.buffer[index:]
         else:
-            kept, end, self._run = b"", position, 0
+            self._run = self._run if 0 < index < held + _NEARBY else 0
+            kept, end = b"", position
         widest = _REMOTE_WINDOW if self.source.remote else _LOCAL_WINDOW
         wanted = max(length - len(kept), min(self._run, widest), _FIRST_WINDOW)
         self.buffer, self.start = kept + self.source.read_some(end, wanted), position

@@ -176,7 +176,8 @@ class Salvage:
         if flags & _HAS_DESCRIPTOR:
             known = self._size_of(name) if method == _STORED else None
             crc, stored, size, self.end = self._described(start, known)
-        present = min(size, left) if method == _STORED else size * (stored <= left)
+        is_whole = stored < left  # something always follows a member
+        present = min(size, left) if method == _STORED else size * is_whole
         return Entry(name, offset, size, stored, method, crc, size - present)
 
     def _described(self, start: int, known: int | None) -> tuple[int, int, int, int]:

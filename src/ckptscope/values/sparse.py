@@ -61,4 +61,4 @@ def _places(layout: str, shape: Shape, tables: list[Array], entries: Shape) -> A
     row, column = (major, plain.ravel()) if layout[-1] == "r" else (plain.ravel(), major)
     corners = (batch * rows + row * block[0]) * columns + column * block[1]
     cells = np.add.outer(corners, np.add.outer(np.arange(block[0]) * columns, np.arange(block[1])))
-    return np.add.outer(cells * prod(dense), np.arange(prod(dense)))
+    return np.asarray(np.add.outer(cells * prod(dense), np.arange(prod(dense))))

@@ -46,17 +46,34 @@ def recover(uses: Uses, tensors: list[Tensor]) -> dict[str, tuple[Recovered, ...
     """For each tensor's stored name, the names that it had. Contested names go to nobody."""
     detective = _Detective(uses)
     found = {tensor.name: detective.names_of(tensor) for tensor in tensors}
+    vacated = _yield_to_copies(uses, found)
     claims = Counter(item.name for items in found.values() for item in items)
     recovered = {}
     for name, items in found.items():
         kept = [
             item
             for item in items
-            if item.name == name or (claims[item.name] == 1 and item.name not in uses.stored)
+            if item.name == name
+            or (claims[item.name] == 1 and (item.name not in uses.stored or item.name in vacated))
         ]
         if any(item.name != name for item in kept):
             recovered[name] = tuple(kept)
     return recovered | dict(_companions(uses, recovered))
+
+
+def _yield_to_copies(uses: Uses, found: dict[str, list[Recovered]]) -> set[str]:
+    """A tied embedding is stored under its head's name, beside the head's transposed copy.
+
+    The copy takes that name, where the embedding has one of its own to fall back on.
+    """
+    vacated = set()
+    for copy, sources in uses.graph.folded_from.items():
+        owner = sources[0] if len(sources) == 1 else ""
+        claimed = [item.name for item in found.get(copy, ())]
+        if claimed == [owner] and len(found.get(owner, ())) > 1 and owner not in vacated:
+            found[owner] = [item for item in found[owner] if item.name != owner]
+            vacated.add(owner)
+    return vacated
 
 
 def _companions(

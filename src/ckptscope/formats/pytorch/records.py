@@ -37,7 +37,7 @@ class Record:
     @property
     def name(self) -> str:
         callee = self.callee
-        return callee.qualified if type(callee) is Global else ""
+        return callee.qualified if type(callee) is Global else class_name(callee)
 
 
 class Persistent:
@@ -63,6 +63,12 @@ class Blob:
 
 DICT = Global("builtins", "dict")
 SET = Global("builtins", "set")
+
+
+def class_name(value: object) -> str:
+    """The legacy formats refer to a module's class by a tuple that also holds its source."""
+    named = value.key[:2] if type(value) is Persistent and type(value.key) is tuple else (value,)
+    return next((item.qualified for item in named if type(item) is Global), "")
 
 
 def text_of(value: object) -> str | None:

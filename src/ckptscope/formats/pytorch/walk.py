@@ -15,6 +15,7 @@ from ckptscope.formats.pytorch.records import (
     Persistent,
     Record,
     attributes_of,
+    class_name,
     fields_of,
     pairs_of,
     text_of,
@@ -48,7 +49,7 @@ class Unpickling:
         self.contents = contents
         self.imports = Imports()
         self.embedded = Embedded(contents)
-        self.script_parameters: Callable[[str], set[str] | None] = lambda class_name: None
+        self.script_parameters: Callable[[str], set[str] | None] = lambda name: None
         self._read_nested = read_nested
         self._nested: dict[int, Any] = {}
         self._nesting = 0
@@ -201,7 +202,7 @@ class _Walk:
             return self._entries(pairs_of(record), path, role)
         name, args = record.name, record.args
         if name == "copyreg._reconstructor" and len(args) == 3:  # protocols 0 and 1
-            name = args[0].qualified if type(args[0]) is Global else ""
+            name = class_name(args[0])
             args = () if args[2] is None else args[2:]
         if pairs := pairs_of(record):
             return self._entries(pairs, path, role)
@@ -276,9 +277,9 @@ class _Walk:
         }
 
     def _script_members(
-        self, class_name: str, attributes: dict[str, Any]
+        self, name: str, attributes: dict[str, Any]
     ) -> Iterable[tuple[str, Any, Role | None]]:
-        parameters = self._unpickling.script_parameters(class_name)
+        parameters = self._unpickling.script_parameters(name)
         for key, value in attributes.items():
             is_child = type(value) is Record and value.name.startswith("__torch__.")
             if is_child or parameters is None or key in parameters or key == _PACKED_WEIGHTS:

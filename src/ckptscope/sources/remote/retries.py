@@ -2,10 +2,10 @@
 
 import os
 import re
-import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
+from time import sleep, time
 from typing import TypeVar
 
 import httpx2
@@ -50,7 +50,7 @@ def retrying(shown: object, attempt: Callable[[], Result]) -> Result:
         if tries == _TRIES:
             message = f"can't read {shown}: {fault}, in {_TRIES} tries"
             raise AccessError(message, "check the address and your connection, or try again later")
-        time.sleep(wait)
+        sleep(wait)
 
 
 def _in_words(error: httpx2.TransportError) -> str:
@@ -71,9 +71,5 @@ def _asked_wait(headers: Mapping[str, str]) -> float:
         return int(limit[1]) + 1
     after = headers.get("retry-after", "")
     with suppress(ValueError, TypeError):
-        return (
-            int(after)
-            if after.isdigit()
-            else parsedate_to_datetime(after).timestamp() - time.time()
-        )
+        return int(after) if after.isdigit() else parsedate_to_datetime(after).timestamp() - time()
     return 0

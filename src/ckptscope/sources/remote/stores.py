@@ -32,7 +32,8 @@ def locate_in_store(url: str, traffic: Traffic) -> Location:
     shown = shown_url(parts).rstrip("/")
     with _translated(shown):
         try:
-            filesystem, path = fsspec.core.url_to_fs(url)
+            # A cached filesystem would answer from the listings of an earlier job.
+            filesystem, path = fsspec.core.url_to_fs(url, skip_instance_cache=True)
         except ImportError as error:
             package = str(getattr(error.__cause__, "name", None) or parts.scheme).partition(".")[0]
             raise missing_package(f"{parts.scheme}:// needs {package}", package) from None
