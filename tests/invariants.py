@@ -1,0 +1,87 @@
+"""What must hold for every manifest."""
+
+import json
+
+import numpy as np
+import torch
+
+import ckptscope
+
+SPECIMENS = [
+    "zip",
+    "module",
+    "deflated",
+    "script",
+    "legacy",
+    "pickle",
+    "tar",
+    "nemo",
+    "nemo-gzip",
+    "safetensors",
+    "onnx",
+    "gguf",
+]
+
+
+def read(path, **options):
+    """A manifest, damaged or not, once it has been held to the invariants."""
+    listing = ckptscope.manifest(path, collapse=True, **options)
+    assert not listing.failures, listing.failures
+    ((manifest, groups),) = listing.checkpoints
+    totals = manifest.totals
+    assert len({tensor.name for tensor in manifest.tensors}) == totals.tensors
+    assert totals.elements + sum(step.elements for step in totals.adjustments) == totals.parameters
+    assert sum(len(group.members) for group in groups) == totals.tensors
+    assert sum(group.elements for group in groups) == totals.elements
+    assert sum(group.parameters for group in groups) == totals.parameters
+
+    (listed,) = json.loads(json.dumps(listing.to_json(), allow_nan=False))["checkpoints"]
+    assert [(t["name"], t["dtype"], tuple(t["shape"])) for t in listed["tensors"]] == rows(manifest)
+    sizes = dict(manifest.files)
+    for tensor in manifest.tensors:
+        storage = tensor.storage
+        in_file = storage and storage.address[1:] == (None, None) and storage.encoding == "raw"
+        if in_file and manifest.ok and tensor.elements:
+            assert storage.offset + tensor.byte_range[1] <= sizes[storage.address.file]
+    return manifest
+
+
+def rows(manifest):
+    return [(tensor.name, tensor.dtype, tensor.shape) for tensor in manifest.tensors]
+
+
+def torch_rows(tensors):
+    return [(k, str(v.dtype).removeprefix("torch."), tuple(v.shape)) for k, v in tensors.items()]
+
+
+def codes(manifest, *severities):
+    return {
+        item.code for item in manifest.findings if item.severity in severities or not severities
+    }
+
+
+def message(manifest, code):
+    return "\n".join(
+        f"{item.message} {item.hint}" for item in manifest.findings if item.code == code
+    )
+
+
+def assert_same_bits(actual, expected):
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    as_bytes = [
+        t.detach().resolve_conj().resolve_neg().flatten().contiguous() for t in (actual, expected)
+    ]
+    assert np.array_equal(
+        *(torch.empty(t.shape, dtype=t.dtype).copy_(t).view(torch.uint8) for t in as_bytes)
+    )
+
+
+def assert_holds(path, tensors, **options):
+    """The file has exactly these tensors, with these values."""
+    manifest = read(path, **options)
+    assert not codes(manifest, "error", "warning"), manifest.findings
+    assert sorted(rows(manifest)) == sorted(torch_rows(tensors))
+    with ckptscope.open(path, **options) as checkpoint:
+        for name, expected in tensors.items():
+            assert_same_bits(checkpoint.read_torch(name), expected)
+    return manifest

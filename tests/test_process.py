@@ -1,0 +1,128 @@
+"""What only a process of its own can show: imports, pipes, signals and terminals."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+from builders import FIXTURES, safetensors_file, torch_file
+
+import ckptscope
+from ckptscope.cli import COMMANDS
+
+COMMAND = [sys.executable, "-m", "ckptscope"]
+LONG_NAME = "encoder.bert.albert_layer_groups.0.albert_layers.0.attention.output.dense_projection"
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs signals and a pty")
+
+
+@pytest.mark.parametrize(
+    "name", ["finetuned.ckpt", "voice.ckpt", "model.safetensors", "model.onnx", "llm.gguf"]
+)
+def test_listing_imports_nothing_heavy(name):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", *COMMAND[1:], FIXTURES / name],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    imported = set(re.findall(r"\| +(\w+)", done.stderr))
+    assert "typer" in imported
+    assert not imported & {"numpy", "torch", "onnx", "gguf", "httpx2", "huggingface_hub", "pickle"}
+
+
+@posix_only
+@pytest.mark.parametrize(("ending", "code"), [("closed pipe", 0), ("interrupt", 130)])
+def test_a_closed_pipe_and_ctrl_c_end_quietly(tmp_path, ending, code):
+    path = safetensors_file(
+        tmp_path / "a.safetensors", {f"w.{n}": torch.ones(1) for n in range(10_000)}
+    )
+    with subprocess.Popen(
+        [*COMMAND, "manifest", path],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        process.stdout.readline()
+        if ending == "interrupt":
+            process.send_signal(signal.SIGINT)
+            process.stdout.read()
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", code)
+
+
+def in_terminal(arguments, columns, **settings):
+    import pty
+
+    ours, theirs = pty.openpty()
+    settings = {"COLUMNS": str(columns), "TERM": "xterm", "NO_COLOR": ""} | settings
+    output = b""
+    with (
+        subprocess.Popen([*COMMAND, *arguments], stdout=theirs, env=os.environ | settings),
+        open(ours, "rb", 0) as screen,
+    ):
+        os.close(theirs)
+        try:
+            while data := screen.read(4096):
+                output += data
+        except OSError:  # how Linux says that the other end has closed
+            pass
+    return output.decode()
+
+
+@posix_only
+@pytest.mark.parametrize("columns", [60, 80, 120])
+def test_a_terminal_is_never_overrun_and_a_pipe_is_never_cut(tmp_path, run, columns):
+    path = torch_file(
+        tmp_path / "a.pt", {f"{LONG_NAME}.{n}.weight": torch.ones(3, 5) for n in range(3)}
+    )
+    assert max(map(len, in_terminal([path], columns, NO_COLOR="1").splitlines())) <= columns
+    assert LONG_NAME in run(path).out
+
+
+@posix_only
+def test_colour_and_no_color():
+    arguments = [FIXTURES / "llm.gguf"]
+    assert (
+        "\x1b[" in in_terminal(arguments, 80),
+        "\x1b" in in_terminal(arguments, 80, NO_COLOR="1"),
+    ) == (True, False)
+
+
+def test_an_ascii_locale():
+    done = subprocess.run(
+        [*COMMAND, FIXTURES / "llm.gguf"],
+        env=os.environ | {"PYTHONIOENCODING": "ascii"},
+        capture_output=True,
+        check=True,
+    )
+    assert b"96 x 32" in done.stdout
+
+
+def test_shell_completion():
+    for words, expected in (("ckptscope ma", "manifest"), ("ckptscope tree --fu", "--full-name")):
+        settings = {
+            "_CKPTSCOPE_COMPLETE": "complete_bash",
+            "COMP_WORDS": words,
+            "COMP_CWORD": str(words.count(" ")),
+        }
+        assert subprocess.run(
+            COMMAND, env=os.environ | settings, capture_output=True, text=True
+        ).stdout.split() == [expected]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_has_examples(run, command):
+    assert f"Examples:\n    ckptscope {command} " in run(command, "--help").out
+
+
+def test_version_and_typos(run):
+    assert run("--version").out == f"ckptscope {ckptscope.__version__}\n"
+    outcome = run("manifset", "x")
+    assert (outcome.code, "'manifest'" in outcome.err) == (2, True)
+
+
+def test_every_public_name_exists():
+    assert all(getattr(ckptscope, name).__name__ == name for name in ckptscope.__all__)
