@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from ckptscope.model.tensors import Role, Tensor
 
-_BUFFER = re.compile(
+_BUFFER = (
     r"running_(mean|var)|moving_(mean|variance)|num_batches_tracked"  # running statistics
     r"|(causal|attn|attention|future|subsequent)_mask|masked_bias|tril"  # masks
     r"|position_ids|token_type_ids|relative_position_index|relative_coords_table"
@@ -14,16 +14,16 @@ _BUFFER = re.compile(
     r"|_float_tensor|_extra_state|n_averaged|_baked_embedding_[TD]|\w+_embedding_len"
 )
 _SOMETIMES = ("bias", "mask", "weight")
-_OPTIMIZER = re.compile(
+_OPTIMIZER = (
     r"optim\w*|\w*_(opt|optim|optimizer)(_\w+)?|opt(_\w+)?|opt[A-Z]\w*"
     r"|exp_avg\w*|max_exp_avg_sq|momentum_buffer|square_avg"
 )
-_EMA = re.compile(r"(\w*_)?ema(_\w*)?|swa\w*", re.I)
+_EMA = r"(?i)(\w*_)?ema(_\w*)?|swa\w*"
 
 
 @lru_cache(maxsize=4096)
 def _may_be_buffer(leaf: str) -> bool:
-    return leaf in _SOMETIMES or _BUFFER.fullmatch(leaf) is not None
+    return re.fullmatch(_BUFFER, leaf) is not None
 
 
 def looks_like_buffer(tensor: Tensor) -> bool:
@@ -43,6 +43,6 @@ def is_buffer(tensor: Tensor) -> bool:
 def training_part(name: str) -> str | None:
     """`optimizer` or `ema`, for a name from a file's root."""
     segments = name.split(".", 100)
-    if any(_OPTIMIZER.fullmatch(segment) for segment in (segments[0], segments[-1])):
+    if any(re.fullmatch(_OPTIMIZER, segment) for segment in (segments[0], segments[-1])):
         return "optimizer"
-    return "ema" if any(_EMA.fullmatch(segment) for segment in segments[:-1][:4]) else None
+    return "ema" if any(re.fullmatch(_EMA, segment) for segment in segments[:-1][:4]) else None

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from math import prod
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from ckptscope.analysis.folding import Fold, Pattern, Ranges, fold
 from ckptscope.model.manifest import Manifest
-from ckptscope.model.tensors import Role, Tensor
+from ckptscope.model.tensors import Role, Tensor, elements_in
 
 PLUMBING = "(graph plumbing)"
 
@@ -22,7 +23,7 @@ class Group(NamedTuple):
     @property
     def variants(self) -> Counter[tuple[str, tuple[int, ...]]]:
         """How many members have each dtype and shape."""
-        return Counter([(tensor.dtype, tensor.shape) for tensor in self.members])
+        return Counter(map(attrgetter("dtype", "shape"), self.members))
 
     @property
     def combinations(self) -> int:
@@ -50,18 +51,20 @@ class Group(NamedTuple):
 
 def collapse(manifest: Manifest) -> list[Group]:
     """In the file's order. A graph's plumbing, however it is named, is one group at the end."""
-    plumbing = [tensor for tensor in manifest.tensors if tensor.role is Role.PLUMBING]
-    tensors = [tensor for tensor in manifest.tensors if tensor.role is not Role.PLUMBING]
+    tensors, plumbing = manifest.tensors, []
+    if tensors and tensors[0].graph:
+        plumbing = [tensor for tensor in tensors if tensor.role is Role.PLUMBING]
+        tensors = tuple(tensor for tensor in tensors if tensor.role is not Role.PLUMBING)
 
     def group(found: Fold, members: list[Tensor]) -> Group:
-        elements = sum([prod(tensor.shape) for tensor in members])
+        elements = elements_in(members)
         parameters = sum(map(manifest.parameters_of, members)) if manifest.recounts else elements
         label = members[0].label if len(members) == 1 and members is not plumbing else found.label
         return Group(str(found.pattern), label, found.indexes, members, elements, parameters)
 
     groups = [
         group(found, [tensors[at] for at in found.members])
-        for found in fold(tensor.label for tensor in tensors)
+        for found in fold([tensor.label if tensor.graph else tensor.name for tensor in tensors])
     ]
     if plumbing:
         groups.append(group(Fold(Pattern((PLUMBING,)), [], []), plumbing))

@@ -3,6 +3,8 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from operator import itemgetter
 from typing import NamedTuple
 
 from ckptscope.model.limits import MAX_DEPTH
@@ -10,6 +12,7 @@ from ckptscope.model.limits import MAX_DEPTH
 _WHOLE_NUMBER = re.compile(r"(?<![^./])([0-9]{1,18})(?![^./])")
 _NUMBER = re.compile(r"([0-9]{1,18})")
 _SEGMENT = re.compile(r"[./]*[^./]+[./]*|[./]+")
+_ZEROS = bytes.maketrans(b"123456789", b"000000000")
 _LEAST_SIBLINGS = 4  # fewer are roles, such as fc1 and fc2, not repeats
 _MOST_RUNS = 6
 
@@ -39,28 +42,56 @@ class Fold(NamedTuple):
         return self.pattern.filled(self.indexes)
 
 
+class _Members(NamedTuple):
+    positions: list[int]
+    numbers: list[set[int]]  # those seen in each gap
+
+
 def fold(names: Iterable[str]) -> list[Fold]:
     """In the order of first appearance."""
-    found: dict[tuple[str, ...], list[tuple[int, list[str]]]] = defaultdict(list)
-    for position, name in enumerate(names):
-        parts = _WHOLE_NUMBER.split(name)
-        found[tuple(parts[::2])].append((position, parts))
-
-    folds: dict[tuple[str, ...], tuple[list[int], list[set[int]]]] = {}
+    found = _fold_segments(list(names))
+    folds: dict[tuple[str, ...], _Members] = {}
     for members, (pieces, numbers) in zip(found.values(), _fold_words(list(found)), strict=True):
-        positions, seen = folds.setdefault(pieces, ([], [set() for _ in numbers]))
-        positions += [position for position, _ in members]
-        whole = iter(range(1, 2 * len(numbers), 2))
+        positions, seen = folds.setdefault(pieces, _Members([], [set() for _ in numbers]))
+        positions += members.positions
+        whole = iter(members.numbers)
         for values, number in zip(seen, numbers, strict=True):
-            if number is None:
-                column = next(whole)
-                values.update(map(int, {parts[column] for _, parts in members}))
-            else:
-                values.add(number)
+            values.update(next(whole) if number is None else (number,))
     return [
         Fold(Pattern(pieces), sorted(positions), [as_ranges(values) for values in seen])
-        for pieces, (positions, seen) in folds.items()
+        for pieces, (positions, seen) in sorted(
+            folds.items(), key=lambda item: min(item[1].positions)
+        )
     ]
+
+
+def _fold_segments(names: list[str]) -> dict[tuple[str, ...], _Members]:
+    """Folds the numbers that are whole segments.
+
+    Names that are equal once every digit is 0 have their numbers in the same places, so one
+    search serves them all.
+    """
+    by_mask: dict[bytes, list[int]] = defaultdict(list)
+    for position, name in enumerate(names):
+        by_mask[name.encode("ascii", "replace").translate(_ZEROS)].append(position)
+    found: dict[tuple[str, ...], _Members] = {}
+    for positions in by_mask.values():
+        edges = [
+            0,
+            *(at for number in _WHOLE_NUMBER.finditer(names[positions[0]]) for at in number.span()),
+            None,
+        ]
+        parts = [slice(*pair) for pair in pairwise(edges)]
+        pieces_of = itemgetter(*parts[::2], slice(0))  # the spare one makes it give a tuple
+        by_pieces: dict[tuple[str, ...], list[int]] = defaultdict(list)
+        for position in positions:
+            by_pieces[pieces_of(names[position])].append(position)
+        for pieces, alike in by_pieces.items():
+            members = found.setdefault(pieces[:-1], _Members([], [set() for _ in parts[1::2]]))
+            members.positions.extend(alike)
+            for numbers, part in zip(members.numbers, parts[1::2], strict=True):
+                numbers.update(map(int, {names[position][part] for position in alike}))
+    return found
 
 
 def _fold_words(patterns: list[tuple[str, ...]]) -> list[tuple[tuple[str, ...], list[int | None]]]:

@@ -1,12 +1,12 @@
 """From stored elements to parameters, one explained step at a time."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ckptscope.analysis.buffers import looks_like_buffer, training_part
 from ckptscope.analysis.packing import Packed, ReadScalars, packed_weights
 from ckptscope.model.manifest import Adjustment, Recount, Totals
-from ckptscope.model.tensors import Role, Tensor
+from ckptscope.model.tensors import Role, Tensor, elements_in, storages_of
 
 _DESCRIPTIONS = {
     "tied": "tied weights, counted once",
@@ -27,7 +27,7 @@ def recount(
     packed = {scheme.name: scheme for scheme in schemes if scheme.name}
     companions = {name for scheme in schemes for name in scheme.companions}
     recounts = {}
-    for tensor in tensors:
+    for tensor in tensors if whole_run or schemes else _unusual(tensors):
         if tensor.alias_of is not None:
             recounts[tensor.name] = Recount("tied", 0, inferred=False)
         elif whole_run and (part := training_part(tensor.name)):
@@ -41,6 +41,21 @@ def recount(
         ):
             recounts[tensor.name] = found
     return recounts
+
+
+def _unusual(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Passes quickly over what are plainly ordinary weights, as most tensors are."""
+    weight = Role.WEIGHT
+    return [
+        tensor
+        for tensor in tensors
+        if not tensor.name.endswith(".weight")
+        or "rope_" in tensor.name
+        or tensor.role is not weight
+        or tensor.alias_of is not None
+        or tensor.graph
+        or tensor.dtype == "float4_e2m1fn_x2"
+    ]
 
 
 def _unpacked(tensor: Tensor, packed: Packed) -> Recount | None:
@@ -73,10 +88,10 @@ def total(tensors: Sequence[Tensor], recounts: Mapping[str, Recount], partial: b
         Adjustment(kind, description or _DESCRIPTIONS[kind], sum(changes), len(changes), inferred)
         for (kind, _, inferred, description), changes in steps.items()
     )
-    elements = sum(tensor.elements for tensor in tensors)
+    elements = elements_in(tensors)
     parameters = elements + sum(step.elements for step in adjustments)
     return Totals(len(tensors), elements, stored_bytes(tensors), parameters, adjustments, partial)
 
 
-def stored_bytes(tensors: Iterable[Tensor]) -> int:
-    return sum(storage.size for storage in {part for tensor in tensors for part in tensor.storages})
+def stored_bytes(tensors: Collection[Tensor]) -> int:
+    return sum([storage.size for storage in storages_of(tensors)])

@@ -7,7 +7,7 @@ from typing import Any
 from ckptscope.analysis.folding import fold
 from ckptscope.model.errors import UsageError
 from ckptscope.model.manifest import Manifest
-from ckptscope.model.tensors import Tensor
+from ckptscope.model.tensors import Tensor, elements_in
 from ckptscope.model.words import did_you_mean
 
 Entry = tuple[list[str], Tensor]
@@ -49,10 +49,12 @@ class Node:
 
     @property
     def elements(self) -> int:
-        return sum([tensor.elements for _, tensor in self._entries])
+        return elements_in(self.tensors)
 
     @property
     def parameters(self) -> int:
+        if not self._manifest.recounts:
+            return self.elements
         return sum(map(self._manifest.parameters_of, self.tensors))
 
     @property

@@ -5,6 +5,7 @@ import io
 import os
 import signal
 import sys
+from contextlib import suppress
 from importlib import import_module
 from typing import Annotated
 
@@ -33,7 +34,14 @@ def main() -> None:
                 line_buffering=stream.isatty() or stream is sys.stderr,
                 write_through=False,
             )
-    run(sys.argv[1:])
+    try:
+        run(sys.argv[1:])
+    except SystemExit as ending:
+        # Freeing a large manifest object by object takes a tenth of the time of reading it.
+        with suppress(OSError):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(int(ending.code or 0))
 
 
 def run(arguments: list[str]) -> None:

@@ -16,10 +16,8 @@ _EARLY = "baked_context_embedding"
 _TABLE = "baked_context_embedding.weight"
 _LENGTHS = "baked_context_embedding_len"
 _FRAMES, _WIDTH = "_baked_embedding_T", "_baked_embedding_D"
-_BAKED_KEY = re.compile(
-    rf"(?:^|[./])({'|'.join(map(re.escape, (_EARLY, _TABLE, _LENGTHS, _FRAMES, _WIDTH)))})$"
-)
-_MAGPIE = re.compile(r"magpie_?tts|^(decoder|multi_encoder)_context_tts$|^decoder_ce$", re.I)
+_BAKED_KEY = rf"(?:^|[./])({_EARLY}|{_TABLE}|{_LENGTHS}|{_FRAMES}|{_WIDTH})$"
+_MODEL_TYPES = ("decoder_context_tts", "multi_encoder_context_tts", "decoder_ce")
 
 _MEANINGS = {
     "standard": "As a MagpieTTS model, it clones a voice from context audio.",
@@ -72,11 +70,15 @@ class Voice(NamedTuple):
 
 
 def diagnose_voice(manifest: Manifest, store: Store, config: Mapping[str, Any]) -> Voice:
-    encoder = [tensor for tensor in manifest.tensors if _ENCODER in tensor.label]
+    encoder = [
+        tensor
+        for tensor in manifest.tensors
+        if _ENCODER in (tensor.label if tensor.graph else tensor.name)
+    ]
     keys = {
         found[1]: tensor
         for tensor in manifest.tensors
-        if "baked_" in tensor.name and (found := _BAKED_KEY.search(tensor.name))
+        if "baked_" in tensor.name and (found := re.search(_BAKED_KEY, tensor.name))
     }
     problems = [f"{name} holds None, so it counts as not baked" for name in _none_keys(manifest)]
     problems += [
@@ -98,7 +100,11 @@ def diagnose_voice(manifest: Manifest, store: Store, config: Mapping[str, Any]) 
         problems.append(f"{plural(len(names), 'speaker name')} for {plural(speakers, 'speaker')}")
 
     verdict = ("both" if encoder else "baked") if baked else ("standard" if encoder else "neither")
-    stated = [text for text in _texts([manifest.metadata, config], 6) if _MAGPIE.search(text)]
+    stated = [
+        text
+        for text in _texts([manifest.metadata, config], 6)
+        if text in _MODEL_TYPES or "magpietts" in text.lower().replace("_", "")
+    ]
     is_normal = verdict == "neither" and "decoder_context_tts" in stated
     summary = Encoder(
         len(encoder),
@@ -175,7 +181,7 @@ def _none_keys(manifest: Manifest) -> list[str]:
     for key in manifest.state_key.split(".") if manifest.state_key else ():
         entry = entry.get(key) if isinstance(entry, dict) else None
     entries = entry.items() if isinstance(entry, dict) else ()
-    return [key for key, value in entries if value is None and _BAKED_KEY.search(key)]
+    return [key for key, value in entries if value is None and re.search(_BAKED_KEY, key)]
 
 
 def _speaker_names(speakers: object) -> list[str]:

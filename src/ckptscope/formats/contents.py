@@ -59,6 +59,12 @@ class Contents:
         self.tensors.append(tensor)
         return tensor
 
+    def set_tensors(self, tensors: list[Tensor]) -> None:
+        """Lists all of a file's tensors at once, where their names are known to differ."""
+        if len(tensors) > MAX_TENSORS:
+            raise over_limit(self.label, f"more than {MAX_TENSORS:,} tensors")
+        self.tensors = tensors
+
     def absorb(self, shard: "Contents") -> None:
         """Takes in a shard. Where two state the same fact, the earlier one stands."""
         self.format = self.format or shard.format
@@ -81,11 +87,6 @@ class Contents:
         """Makes a source's bytes available to the tensors stored at its address."""
         self.openers[source.address] = lambda: source
         return source.address
-
-    def raw(self, source: Source, offset: int, size: int, big_endian: bool = False) -> Storage:
-        """A range of a source, which may reach past its end."""
-        missing = min(size, max(0, offset + size - source.size))
-        return Storage(source.address, offset, size, missing, big_endian)
 
     def report(self, code: str, message: str, hint: str = "", tensors: Iterable[str] = ()) -> None:
         self.findings.append(finding(code, message, hint, tensors))
@@ -129,6 +130,12 @@ class Contents:
             what = f"{problem} in {plural(len(names), 'tensor')}"
             self.report(code, f"{self.label}: {what} ({some_of(names)})", tensors=names)
         self._flagged.clear()
+
+
+def raw_range(source: Source, offset: int, size: int, big_endian: bool = False) -> Storage:
+    """A range of a source, which may reach past its end."""
+    beyond = offset + size - source.size
+    return Storage(source.address, offset, size, min(size, beyond) if beyond > 0 else 0, big_endian)
 
 
 def checked_shape(dimensions: object, where: object) -> Shape:

@@ -14,7 +14,7 @@ def json_object(
     make_object: Callable[[list[tuple[str, Any]]], dict[str, Any]] | None = None,
 ) -> dict[str, Any]:
     try:
-        document = json.loads(data.decode("utf-8-sig"), object_pairs_hook=make_object)
+        document = json.loads(data.decode().removeprefix("\ufeff"), object_pairs_hook=make_object)
     except RecursionError:
         raise over_limit(where, "its JSON nests too deeply") from None
     except ValueError as error:

@@ -1,12 +1,15 @@
 """safetensors: a length, a JSON header, then the tensors back to back."""
 
 from collections import Counter
+from math import nan, prod
+from operator import attrgetter
 from typing import Any
 
-from ckptscope.formats.contents import Contents, checked_shape
+from ckptscope.formats.contents import Contents, checked_shape, raw_range
 from ckptscope.formats.jsontext import bounded, json_object
 from ckptscope.model.dtypes import DTYPES, DType
 from ckptscope.model.errors import DamageError, malformed, over_limit
+from ckptscope.model.layout import Shape
 from ckptscope.model.tensors import Tensor
 from ckptscope.model.words import clip
 from ckptscope.sources.base import Source
@@ -44,26 +47,11 @@ def read(source: Source, contents: Contents) -> None:
     header = _salvaged(text, source) if header_is_cut else _parsed(text, source, contents)
 
     _read_metadata(header.pop("__metadata__", None), source, contents)
-    ranges: list[tuple[int, int, int, Tensor]] = []
-    for name, entry in header.items():
-        try:
-            tensor, begin, end = _tensor(name, entry, data_start, source, contents)
-        except DamageError as error:
-            contents.flag(error.finding.code, "an impossible header entry", name)
-            contents.partial = True
-        else:
-            ranges.append((begin, end, len(ranges), tensor))
-    ranges.sort()
-
-    reached = 0
-    for begin, end, _, tensor in ranges:
-        contents.add(tensor)
-        if begin != reached and not (header_is_cut or contents.partial):
-            problem = "a gap before the data" if begin > reached else "overlapping data"
-            contents.flag("malformed", problem, tensor.name)
-        reached = max(reached, end)
-
-    expected = data_start + reached
+    tensors = _tensors(header, data_start, source, contents)
+    contents.set_tensors(tensors)
+    expected = _end_of_data(
+        tensors, data_start, contents, check=not (header_is_cut or contents.partial)
+    )
     if expected > source.size:
         contents.partial |= header_is_cut
         contents.report_cut(source, expected, exact=not header_is_cut)
@@ -81,7 +69,10 @@ def _parsed(text: bytes, source: Source, contents: Contents) -> dict[str, Any]:
             contents.findings.append(malformed(source, why).finding)
         return made
 
-    return json_object(text, source, without_repeats)
+    header = json_object(text, source)
+    keys = len(header) + sum([len(entry) for entry in header.values() if type(entry) is dict])
+    # Each key has a colon, so only with more colons than keys can one have been repeated.
+    return header if text.count(b":") == keys else json_object(text, source, without_repeats)
 
 
 def _salvaged(text: bytes, source: Source) -> dict[str, Any]:
@@ -104,22 +95,59 @@ def _read_metadata(metadata: object, source: Source, contents: Contents) -> None
         contents.findings.append(malformed(source, "its metadata is not all strings").finding)
 
 
-def _tensor(
-    name: str, entry: Any, data_start: int, source: Source, contents: Contents
-) -> tuple[Tensor, int, int]:
-    try:
-        code, shape, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
-    except (KeyError, TypeError, ValueError):
-        raise malformed(source, "an entry lacks a field") from None
-    if not (type(code) is str and type(begin) is int is type(end) and 0 <= begin <= end < 1 << 64):
-        raise malformed(source, "an entry has a field of the wrong type")
-    dtype = DTYPE_BY_CODE.get(code) or DType(clip(code, 40))
-    storage = contents.raw(source, data_start + begin, end - begin)
-    tensor = Tensor(name, dtype, checked_shape(shape, source), storage)
-    if not dtype.block_bytes:
-        contents.flag("unknown-dtype", f"unknown dtype {dtype}, sized by its offsets,", name)
-    elif tensor.elements * dtype.block_bytes != storage.size * dtype.block_elements:
-        contents.flag("malformed", "a shape that disagrees with the data's size", name)
-    if not name.isascii() and any("\ud800" <= letter <= "\udfff" for letter in name):
-        contents.flag("malformed", "a name that is not valid Unicode", name)
-    return tensor, begin, end
+def _tensors(
+    header: dict[str, Any], data_start: int, source: Source, contents: Contents
+) -> list[Tensor]:
+    """In the order of their data."""
+    layouts: dict[str, tuple[DType, Shape, float | None]] = {}  # a model has only a few
+    tensors = []
+    for name, entry in header.items():
+        try:
+            code, dimensions, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
+            key = f"{code!r}{dimensions!r}"
+            dtype, shape, size = layouts.get(key) or layouts.setdefault(
+                key, _layout(code, dimensions, source)
+            )
+            if not (type(begin) is int is type(end) and 0 <= begin <= end < 1 << 64):
+                raise ValueError
+        except (KeyError, TypeError, ValueError, RecursionError, DamageError) as error:
+            code = error.finding.code if isinstance(error, DamageError) else "malformed"
+            contents.flag(code, "an impossible header entry", name)
+            contents.partial = True
+            continue
+        if size is None:
+            contents.flag("unknown-dtype", f"unknown dtype {dtype}, sized by its offsets,", name)
+        elif size != end - begin:
+            contents.flag("malformed", "a shape that disagrees with the data's size", name)
+        if not name.isascii() and any("\ud800" <= letter <= "\udfff" for letter in name):
+            contents.flag("malformed", "a name that is not valid Unicode", name)
+        tensors.append(
+            Tensor(name, dtype, shape, raw_range(source, data_start + begin, end - begin))
+        )
+    return sorted(tensors, key=attrgetter("storage"))
+
+
+def _layout(code: object, dimensions: object, source: Source) -> tuple[DType, Shape, float | None]:
+    """The dtype, the shape and, if the dtype is known, the bytes that they take."""
+    if not isinstance(code, str):
+        raise TypeError
+    dtype, shape = DTYPE_BY_CODE.get(code), checked_shape(dimensions, source)
+    if dtype is None:
+        return DType(clip(code, 40)), shape, None
+    size, spare = divmod(prod(shape) * dtype.block_bytes, dtype.block_elements)
+    return dtype, shape, nan if spare else size
+
+
+def _end_of_data(tensors: list[Tensor], reached: int, contents: Contents, check: bool) -> int:
+    """`check` reports tensors that don't lie back to back."""
+    for tensor in tensors:
+        storage = tensor.storage
+        assert storage
+        if storage.offset == reached:
+            reached += storage.size
+            continue
+        if check:
+            problem = "a gap before the data" if storage.offset > reached else "overlapping data"
+            contents.flag("malformed", problem, tensor.name)
+        reached = max(reached, storage.offset + storage.size)
+    return reached

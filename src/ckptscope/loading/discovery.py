@@ -14,8 +14,7 @@ from ckptscope.model.words import natural_order
 from ckptscope.sources.location import Location
 from ckptscope.sources.parallel import in_parallel
 
-DISTRIBUTED_INDEX = re.compile(r"(__\d+)?\.metadata")
-
+_DISTRIBUTED = re.compile(r"(__\d+)?\.metadata|.*\.distcp")
 _CERTAIN = (*(ending for item in FORMATS for ending in item.extensions), ".pth.tar", ".ckpt.tar")
 _WEIGHTS_BIN = re.compile(r"(?!openvino)(.*model|consolidated).*\.bin")
 _PLAINLY_NOT = frozenset(
@@ -157,7 +156,7 @@ def _candidates(folder: Location) -> list[Candidate]:
     for relative in names:
         parent, name = posixpath.split(relative)
         numbered = NUMBERED.fullmatch(relative)
-        is_distributed = DISTRIBUTED_INDEX.fullmatch(name) or name.endswith(".distcp")
+        is_distributed = _DISTRIBUTED.fullmatch(name)
         family = (
             (numbered["stem"], numbered["count"], numbered["extension"]) if numbered else relative
         )

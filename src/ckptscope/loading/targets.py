@@ -8,7 +8,6 @@ from typing import Unpack
 from ckptscope.formats.contents import Contents
 from ckptscope.loading import shards
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.loading.discovery import DISTRIBUTED_INDEX, checkpoints_in, main_checkpoints
 from ckptscope.loading.files import OpenFiles, config_beside, names_beside, stem_and_extension
 from ckptscope.loading.options import Options, globs_of, session_of
 from ckptscope.model.errors import CkptscopeError, EmptyFolderError, NotFoundError, UsageError
@@ -66,6 +65,8 @@ def main_locations(target: Target, session: Session) -> list[Location]:
     location, entity = locate(target, session)
     if entity is Entity.FILE:
         return [location]
+    from ckptscope.loading.discovery import main_checkpoints
+
     found = main_checkpoints(location) or _none_in(location)
     if len(found) == 1:
         session.notify(f"using {found[0]}")
@@ -80,11 +81,7 @@ def open_each(
     for target in as_list(targets):
         try:
             location, entity = locate(target, session_of(options))
-            found = (
-                [location]
-                if entity is Entity.FILE
-                else checkpoints_in(location) or _none_in(location)
-            )
+            found = [location] if entity is Entity.FILE else _all_in(location)
         except CkptscopeError as error:
             failures.append(error)
             continue
@@ -150,7 +147,9 @@ def _read(location: Location, files: OpenFiles, trust_config: bool, alone: bool)
 
 
 def _read_distributed(part: Location, files: OpenFiles) -> Contents:
-    names = sorted(filter(DISTRIBUTED_INDEX.fullmatch, names_beside(part))) or [".metadata"]
+    names = sorted(name for name in names_beside(part) if name.endswith(".metadata")) or [
+        ".metadata"
+    ]
     try:
         return files.read(part.beside(names[0]))
     except NotFoundError:
@@ -159,6 +158,12 @@ def _read_distributed(part: Location, files: OpenFiles) -> Contents:
         message = f"{part} is part of a distributed checkpoint whose .metadata file is missing"
         contents.report("missing-file", message, "copy it too; `cp *` leaves hidden files behind")
         return contents
+
+
+def _all_in(folder: Location) -> list[Location]:
+    from ckptscope.loading.discovery import checkpoints_in
+
+    return checkpoints_in(folder) or _none_in(folder)
 
 
 def _none_in(folder: Location) -> list[Location]:

@@ -1,7 +1,9 @@
 """A tensor is a view of a storage; ties, slices and transposes follow from that."""
 
+from collections.abc import Collection, Iterable
 from enum import StrEnum
 from math import prod
+from operator import attrgetter
 from typing import NamedTuple
 
 from ckptscope.model.dtypes import DType
@@ -182,3 +184,13 @@ class Tensor(NamedTuple):
             return [self]
         parts = (part._replace(name=f"{self.name}.{part.name}") for part in self.assembly.parts)
         return [inner for part in parts for inner in part.unwrapped()]
+
+
+def elements_in(tensors: Iterable[Tensor]) -> int:
+    return sum(map(prod, map(attrgetter("shape"), tensors)))
+
+
+def storages_of(tensors: Collection[Tensor]) -> set[Storage]:
+    """Each once."""
+    assembled = {storage for tensor in tensors if tensor.assembly for storage in tensor.storages}
+    return assembled.union(filter(None, map(attrgetter("storage"), tensors)))

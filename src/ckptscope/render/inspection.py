@@ -198,7 +198,7 @@ def _print_groups(screen: Screen, groups: list[Group], manifest: Manifest) -> No
     ranked = sorted(weights, key=lambda group: (-group.parameters, -group.elements))
     shown, rest = ranked[:_MOST_GROUPS], ranked[_MOST_GROUPS:]
     whole = manifest.totals.parameters or 1
-    mixed = len({tensor.dtype for group in weights for tensor in group.members}) > 1
+    mixed = len({dtype for group in weights for dtype, _ in group.variants}) > 1
     largest = max(
         sum(group.parameters for group in rest), *(group.parameters for group in shown), 1
     )

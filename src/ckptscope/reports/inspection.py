@@ -1,6 +1,6 @@
 """`inspect`: a checkpoint on one screen."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import NamedTuple, Unpack
 
 from ckptscope.analysis.collapse import Group, collapse
@@ -11,6 +11,7 @@ from ckptscope.loading.options import Options, session_of
 from ckptscope.loading.targets import main_locations, open_location
 from ckptscope.model.documents import Json, checkpoint_json, document, plain
 from ckptscope.model.manifest import Manifest
+from ckptscope.model.tensors import Tensor
 from ckptscope.sources.session import Target
 
 
@@ -57,13 +58,10 @@ def _overview(checkpoint: Checkpoint) -> Overview:
     manifest = checkpoint.manifest
     by_dtype: Counter[str] = Counter()
     weight_bytes = 0  # scales are part of what a weight costs; buffers are not
-    for tensor in manifest.tensors:
-        if tensor.alias_of is None:
-            size, recount = tensor.bytes, manifest.recounts.get(tensor.name)
-            by_dtype[tensor.dtype] += size
-            weight_bytes += (
-                size if recount is None or recount.kind in ("packed", "quantization") else 0
-            )
+    for tensor, count in _alike(manifest):
+        size, recount = tensor.bytes * count, manifest.recounts.get(tensor.name)
+        by_dtype[tensor.dtype] += size
+        weight_bytes += size if recount is None or recount.kind in ("packed", "quantization") else 0
     parameters = manifest.totals.parameters
     training = None
     if manifest.format == "pytorch":
@@ -82,3 +80,16 @@ def _overview(checkpoint: Checkpoint) -> Overview:
         training,
         diagnose_voice(manifest, checkpoint.store, checkpoint.config),
     )
+
+
+def _alike(manifest: Manifest) -> list[tuple[Tensor, int]]:
+    """Each tensor that is no alias. One stands for all the ordinary ones of its dtype and shape."""
+    special = []
+    ordinary: dict[object, list[Tensor]] = defaultdict(list)
+    for tensor in manifest.tensors:
+        if tensor.assembly or not tensor.dtype.block_bytes or tensor.name in manifest.recounts:
+            special.append(tensor)
+        else:
+            ordinary[tensor.dtype, tensor.shape].append(tensor)
+    groups = [[tensor] for tensor in special if tensor.alias_of is None] + list(ordinary.values())
+    return [(group[0], len(group)) for group in groups]

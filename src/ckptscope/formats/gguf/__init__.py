@@ -5,7 +5,7 @@ from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
-from ckptscope.formats.contents import Contents, checked_shape
+from ckptscope.formats.contents import Contents, checked_shape, raw_range
 from ckptscope.formats.gguf.fields import Fields
 from ckptscope.formats.gguf.types import DTYPE_BY_ID, RECIPES
 from ckptscope.model.dtypes import DType
@@ -106,7 +106,7 @@ def _add_tensors(
             contents.flag("unknown-dtype", f"{dtype}, its size estimated from offsets,", row.name)
         else:
             size = dtype.bytes_for(prod(row.shape))
-        storage = contents.raw(source, data_start + row.offset, size, big_endian)
+        storage = raw_range(source, data_start + row.offset, size, big_endian)
         if contents.add(Tensor(row.name, dtype, row.shape, storage)).name != row.name:
             contents.flag("malformed", "a name that is used twice", row.name)
         end = max(end, storage.offset + size)

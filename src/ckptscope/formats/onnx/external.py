@@ -3,7 +3,7 @@
 from collections import defaultdict
 from math import prod
 
-from ckptscope.formats.contents import Contents
+from ckptscope.formats.contents import Contents, raw_range
 from ckptscope.formats.lookalikes import explain
 from ckptscope.model.dtypes import DType
 from ckptscope.model.errors import DamageError, NotFoundError
@@ -31,7 +31,7 @@ class ExternalData:
         self._users[location].append(name)
         source = self._open(location)
         if isinstance(source, Source):
-            return self._contents.raw(source, offset, size)
+            return raw_range(source, offset, size)
         return Storage(Address(location), offset, size, missing=size)
 
     def report(self) -> None:

@@ -4,7 +4,7 @@ import json
 from functools import partial
 from math import prod
 
-from ckptscope.formats.contents import Contents, checked_shape
+from ckptscope.formats.contents import Contents, checked_shape, raw_range
 from ckptscope.formats.onnx.external import ExternalData
 from ckptscope.formats.onnx.wire import DELIMITED, VARINT, Field, Wire, varint
 from ckptscope.model.dtypes import DTYPES, DType, Kind
@@ -102,7 +102,7 @@ class TensorReader:
         """A tensor whose data is in these repeated fields."""
         wire, contents = self._wire, self._contents
         if encoding is not Encoding.STRINGS and len(runs) == 1 and runs[0][1] == DELIMITED:
-            storage = contents.raw(wire.source, runs[0][2], runs[0][3] - runs[0][2])
+            storage = raw_range(wire.source, runs[0][2], runs[0][3] - runs[0][2])
         else:
             storage = self._gathered(runs, encoding)
         size = dtype.bytes_for(prod(shape))

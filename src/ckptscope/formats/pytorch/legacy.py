@@ -4,6 +4,7 @@ from contextlib import suppress
 from struct import Struct
 from typing import Any
 
+from ckptscope.formats.contents import raw_range
 from ckptscope.formats.pytorch.opcodes import Pickle
 from ckptscope.formats.pytorch.rebuild import view
 from ckptscope.formats.pytorch.records import Persistent
@@ -93,7 +94,7 @@ def _read_stream(
     storages = {}
     end = source.size if main.damage else listing.end
     for key, size in zip(keys, sizes, strict=True):
-        storages[key] = unpickling.contents.raw(source, end + _COUNT.size, size)
+        storages[key] = raw_range(source, end + _COUNT.size, size)
         end += _COUNT.size + size
 
     def resolve(reference: Any) -> TypedStorage | None:
@@ -136,7 +137,7 @@ def _read_tar_storages(source: Source, objects: dict[str, Any], unpickling: Unpi
         key, _, storage_class = _next_value(cursor, unpickling)
         dtype = storage_dtype(storage_class)
         size = storage_bytes(dtype, cursor.unpack(_COUNT)[0])
-        storage = unpickling.contents.raw(source, cursor.position, size)
+        storage = raw_range(source, cursor.position, size)
         objects[storage_key(key)] = TypedStorage(storage, dtype)
         cursor.skip(size)
     if cursor.position < source.size:
