@@ -111,3 +111,21 @@ def test_a_trainers_state_is_no_parameter(tmp_path):
         80,
         {"ema": -80, "optimizer": -9},
     )
+
+
+OPTIMIZER = {"state": {0: {"exp_avg": ones(99)}}, "param_groups": [{"lr": 0.1}]}
+
+
+@pytest.mark.parametrize(
+    "state",
+    [
+        {"model": None, "ema": weights(), "optimizer": OPTIMIZER},
+        {"G": weights(), "G_ema": weights(), "whatever": OPTIMIZER},
+        {"app": {"model": weights(), "optim": OPTIMIZER}},
+        {"state_dict": weights() | {f"model_ema.{k}": v for k, v in weights().items()}},
+        {f"opt_model.ema.{name}": value for name, value in weights().items()},
+    ],
+    ids=["only averages", "no usual wrapper", "nested", "flat averages", "modules with such names"],
+)
+def test_the_layouts_of_training_scripts(tmp_path, state):
+    assert read(torch_file(tmp_path / "a.pt", state)).totals.parameters == 80

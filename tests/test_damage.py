@@ -236,6 +236,8 @@ BOMBS = {
     "a deep key": lambda: b"\x80\x02})" + b"\x85" * 500_000 + b"Ns.",
     "a doubling key": lambda: b"\x80\x02})" + b"2\x86" * 60 + b"Ns.",
     "doubling references": lambda: torch_bytes(doubling(60)),
+    "doubling plain data": lambda: b"\x80\x02]" + b"2\x86" * 60 + b".",
+    "open marks": lambda: b"\x80\x02" + b"(" * 1_000_000,
     "repeated text": lambda: pickle.dumps(["x" * 10_000] * 100_000),
     "a huge integer": lambda: b"\x80\x02\x8b" + struct.pack("<I", 10**6) + b"\1" * 10**6 + b".",
     "a deflated pickle": lambda: zip_bytes(
@@ -284,3 +286,12 @@ def test_a_cycle_is_noted_and_the_tensors_are_listed(tmp_path):
 def test_a_tensor_expanded_to_terabytes_is_not_read(tmp_path):
     path = torch_file(tmp_path / "a.pt", {"w": torch.ones(1).expand(10**6, 10**6)})
     assert "expands" in message(ckptscope.stats(path).manifest, "not-checked")
+
+
+def test_data_that_is_merely_shared_is_no_bomb(tmp_path):
+    classes = [f"class {number}" for number in range(1000)]
+    state = {"results": [{"classes": classes} for _ in range(400)], "model": weights()}
+    manifest = read(torch_file(tmp_path / "a.pt", state))
+    assert (len(manifest.tensors), manifest.findings) == (5, ())
+    assert manifest.metadata["results"][1]["classes"] == classes
+    assert manifest.metadata["results"][-1]["classes"] == "<the same as results.0.classes>"

@@ -260,3 +260,23 @@ def test_other_converter_rules(tmp_path):
         {"model.layers.0.self_attn.q_proj.weight": w}, {"blk.0.attn_q.weight": w.T}, "olmo"
     )
     assert "may be a layout change" in unknown.causes[-1]
+
+
+def test_graphs_whose_constants_differ_are_different(tmp_path):
+    a, b = (
+        onnx_file(tmp_path / f"{n}.onnx", {"w": np.ones(20), "onnx::Mul_5": np.ones(n)})
+        for n in (1, 4)
+    )
+    assert ckptscope.diff(a, b).verdict == "different"
+
+
+def test_a_wider_model_has_no_larger_vocabulary(diff):
+    a, b = ({"embed.weight": torch.ones(9, n), "emb_norm.weight": torch.ones(n)} for n in (4, 8))
+    assert diff(a, b).causes[0].startswith("a dimension grew from 4 to 8")
+
+
+def test_a_mixture_of_experts_matches_its_config():
+    assert (
+        ckptscope.diff(PAIRS / "mixtral/hf/config.json", PAIRS / "mixtral/hf").verdict
+        == "identical"
+    )

@@ -40,14 +40,15 @@ def test_hash_lines_and_records(folder, run):
 
 @pytest.mark.skipif(not shutil.which("sha256sum"), reason="needs GNU sha256sum")
 def test_sha256sum_accepts_a_list_that_was_written_into_the_folder(folder):
-    write(folder / "new\nline", b"")
+    for name in ("new\nline", " spaced ", "back\\slash"):
+        write(folder / name, b"")
     with (folder / "sums.txt").open("w") as out:
         subprocess.run([sys.executable, "-m", "ckptscope", "hash", folder], stdout=out, check=True)
     checked = subprocess.run(
         ["sha256sum", "--strict", "-c", "sums.txt"], cwd=folder, capture_output=True, check=True
     )
-    assert checked.stdout.count(b": OK") == 3
-    assert list(statuses(folder, folder / "sums.txt").values()) == ["ok"] * 3
+    assert checked.stdout.count(b": OK") == 5
+    assert list(statuses(folder, folder / "sums.txt").values()) == ["ok"] * 5
 
 
 @pytest.mark.parametrize(

@@ -150,6 +150,9 @@ class Everything(nn.Module):
         super().__init__()
         self.embed = nn.Embedding(20, 8)
         self.layers = nn.ModuleList([Block(), Block()])
+        self.groups = nn.GroupNorm(2, 8)
+        for parameter in self.groups.parameters():
+            nn.init.normal_(parameter)
         self.conv, self.act = nn.Conv1d(8, 8, 3, padding=1), nn.PReLU(8)
         self.lstm = nn.LSTM(8, 6, 2, batch_first=True, bidirectional=True)
         self.gru, self.rnn = nn.GRU(12, 8, batch_first=True), nn.RNN(8, 8, batch_first=True)
@@ -163,7 +166,7 @@ class Everything(nn.Module):
         x = self.embed(tokens)
         for layer in self.layers:
             x = layer(x)
-        x = self.act(self.conv(x.transpose(1, 2))).transpose(1, 2)
+        x = self.act(self.groups(self.conv(x.transpose(1, 2)))).transpose(1, 2)
         x = self.rnn(self.gru(self.lstm(x)[0])[0])[0]
         return self.out(self.pool(self.head(self.attention(x, x, x)[0]).mean(1)))
 
@@ -244,3 +247,33 @@ def test_details_agree_with_onnx(specimens):
     assert details["opsets"] == {"ai.onnx": model.opset_import[0].version}
     assert details["inputs"] == [{"name": "x", "dtype": "float32", "shape": ["batch", 2]}]
     assert details["operators"] == {node.op_type: 1 for node in model.graph.node}
+
+
+class NoLinears(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.proj, self.turned = (
+            nn.Parameter(torch.randn(8, 8).half()),
+            nn.Parameter(torch.randn(8, 8)),
+        )
+        self.cross = nn.MultiheadAttention(8, 2, batch_first=True)
+        self.lstm = nn.LSTM(8, 40)
+
+    def forward(self, x):
+        y = x @ self.proj.to(x.dtype) @ self.turned.T
+        return self.lstm(self.cross(x, y, y + 1)[0])[0]
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_no_name_is_invented_and_no_weight_is_turned_by_mistake(tmp_path, dynamo):
+    model = NoLinears()
+    path = export(model, torch.ones(1, 3, 8), tmp_path / "a.onnx", dynamo)
+    conversion = ckptscope.convert(path, tmp_path / "a.safetensors")
+    converted, state = load_file(tmp_path / "a.safetensors"), model.state_dict()
+    inferred = [
+        entry.name
+        for entry in conversion.tensors
+        if entry.changes.get("renamed", "cleaned") != "cleaned"
+    ]
+    assert "lstm.weight_hh_l0" in inferred
+    assert all(torch.equal(converted[name], state[name].float()) for name in inferred)

@@ -260,7 +260,7 @@ def test_a_distributed_checkpoint(tmp_path):
     dcp.save({"model": state, "step": 3}, checkpoint_id=tmp_path)
     (data_file,) = tmp_path.glob("*.distcp")
     for target in (tmp_path, tmp_path / ".metadata", data_file):
-        assert_holds(target, state)
+        assert assert_holds(target, state).metadata == {"step": 3}
 
     data = bytearray(data_file.read_bytes())
     data[data.index(state["embed.weight"].numpy().tobytes())] ^= 1
@@ -375,6 +375,7 @@ def test_a_pickle_that_would_write_a_file_writes_none(tmp_path, run, protocol):
         b"\x80\x02csocket\nsocket\n)R\xff",
         b"\x80\x02\x82\x01.",
         b"\x80\x02N.\x80\x02csubprocess\nrun\n.",
+        pickle.dumps(torch.fx.symbolic_trace(nn.ReLU())),
         pickle.dumps(Calls(getattr, Path("x"), "write_text")),
         pickle.dumps(Calls(torch.storage._load_from_bytes, b"cos\nsystem\n(S'true'\ntR.")),
     ],

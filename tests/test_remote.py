@@ -304,3 +304,17 @@ def test_gpt2_on_the_hub(tmp_path):
     ):
         pytest.skip(f"the hub can't be reached: {done.stderr}")
     assert json.loads(done.stdout)["checkpoints"][0]["totals"]["parameters"] == 124_439_808
+
+
+def test_a_transposed_tensor_is_fetched_once(tmp_path, server):
+    state = {"w": torch.randn(3000, 3000).T}
+    path = torch_file(server.root / "a.pt", state)
+    ckptscope.convert(f"{server.url}/a.pt", tmp_path / "a.safetensors")
+    assert_holds(tmp_path / "a.safetensors", state)
+    assert server.sent < 1.05 * path.stat().st_size
+
+
+def test_a_url_where_a_path_belongs(server, big, run):
+    for flag in ("-o", "--preset"):
+        outcome = run("convert", big, "--dry-run", flag, f"{server.url}/x.safetensors?sig=SECRET")
+        assert (outcome.code, "SECRET" in outcome.err) == (2, False)

@@ -1,6 +1,7 @@
 import hashlib
 import json
 import os
+import shutil
 import wave
 from pathlib import Path
 
@@ -145,7 +146,17 @@ FAULTS = {
     "more than 120 s": lambda: [wav(n, np.ones(240_000, "<i2")) for n in range(13)],
     "more than 256": lambda: [wav(n) for n in range(257)],
     "silent": lambda: [wav(n, SAMPLES[0] * 0) for n in range(11)],
-    "gap: 2 is missing": lambda: (TEXT / "chunk_2/llm_text.txt").unlink(),
+    "gap: 2 is missing": lambda: shutil.rmtree(TEXT / "chunk_2"),
+    "chunk_10/llm_text.txt does not exist": lambda: (TEXT / "chunk_10/llm_text.txt").unlink(),
+    "last chunk is 12": lambda: write(AUDIO / "generation_done.flag", "done 12\0"),
+    "more audio than": lambda: write(
+        AUDIO / "wav_3.wav", (AUDIO / "wav_3.wav").read_bytes() + bytes(50)
+    ),
+    "Entry not found": lambda: write(ENCODER, "Entry not found"),
+    "nothing but zeros": lambda: write(ENCODER, bytes(5000)),
+    "one of 3 parts": lambda: write(
+        ENCODER, min(FIXTURES.glob("pairs/llama/split/*")).read_bytes()
+    ),
     "are empty": lambda: [write(path, " \n") for path in TEXT.glob("*/*")],
 }
 

@@ -108,6 +108,8 @@ def test_a_folder_is_listed_in_natural_order_past_bad_and_foreign_files(tmp_path
         "voice.bin",
         "._step2.pt",
         ".git/objects/a.pt",
+        "env/pyvenv.cfg",
+        "env/lib/site.pth",
         "notes",
     ):
         write(tmp_path / name, b"\1\2 no checkpoint")

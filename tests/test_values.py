@@ -240,3 +240,32 @@ def test_the_number_of_threads_changes_nothing(tmp_path):
     path = torch_file(tmp_path / "a.pt", {"w": HARD["ordinary"]})
     one, many = (ckptscope.stats(path, session=ckptscope.Session(jobs=n)).tensors for n in (1, 5))
     assert one == many
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "verdict"),
+    [
+        ("message_hub.log_scalars.grad_norm._log_history", [5], "pass"),
+        ("min_val_loss", [], "pass"),
+        ("attn.mask_matrix", [4, 4], "pass"),
+        ("best_models.fc.weight", [4, 4], "fail"),
+        ("rel_pos_bias", [2, 4, 4], "fail"),
+        ("bn.running_var", [4], "fail"),
+        ("mask_token", [4], "fail"),
+    ],
+)
+def test_where_an_infinity_belongs(tmp_path, name, shape, verdict):
+    assert checked(torch_file(tmp_path / "a.pt", {name: torch.full(shape, INF)})).verdict == verdict
+
+
+def test_packed_weights_and_their_scales(tmp_path):
+    def mxfp4(block, scale):
+        tensors = {"z_blocks": torch.full([8, 4, 16], block), "z_scales": torch.full([8, 4], scale)}
+        path = safetensors_file(
+            tmp_path / "a.safetensors", {k: v.byte() for k, v in tensors.items()}
+        )
+        return codes(checked(path).manifest, "warning", "error")
+
+    assert (mxfp4(7, 127), mxfp4(7, 255), mxfp4(0, 0)) == (set(), {"non-finite"}, {"all-zero"})
+    zeroed = {"mask_decoder.fc.weight": torch.zeros(9, 9)}
+    assert checked(safetensors_file(tmp_path / "b.safetensors", zeroed)).verdict == "warn"

@@ -7,18 +7,13 @@ from ckptscope.model.tensors import Role, Tensor
 
 _BUFFER = (
     r"running_(mean|var)|moving_(mean|variance)|num_batches_tracked"  # running statistics
-    r"|(causal|attn|attention|future|subsequent)_mask|masked_bias|tril"  # masks
+    r"|(causal|attn|attention|future|subsequent|weight|bias)_mask|masked_bias|tril"  # masks
     r"|position_ids|token_type_ids|relative_position_index|relative_coords_table"
     r"|(original_)?inv_freq|_?(cos|sin)_cached|freqs_(cis|cos|sin)"  # rotary tables
     r"|rope_(freqs|factors_\w+)"
     r"|_float_tensor|_extra_state|n_averaged|_baked_embedding_[TD]|\w+_embedding_len"
 )
 _SOMETIMES = ("bias", "mask", "weight")
-_OPTIMIZER = (
-    r"optim\w*|\w*_(opt|optim|optimizer)(_\w+)?|opt(_\w+)?|opt[A-Z]\w*"
-    r"|exp_avg\w*|max_exp_avg_sq|momentum_buffer|square_avg"
-)
-_EMA = r"(?i)(\w*_)?ema(_\w*)?|swa\w*"
 
 
 @lru_cache(maxsize=4096)
@@ -38,11 +33,3 @@ def looks_like_buffer(tensor: Tensor) -> bool:
 
 def is_buffer(tensor: Tensor) -> bool:
     return tensor.role is Role.BUFFER or looks_like_buffer(tensor)
-
-
-def training_part(name: str) -> str | None:
-    """`optimizer` or `ema`, for a name from a file's root."""
-    segments = name.split(".", 100)
-    if any(re.fullmatch(_OPTIMIZER, segment) for segment in (segments[0], segments[-1])):
-        return "optimizer"
-    return "ema" if any(re.fullmatch(_EMA, segment) for segment in segments[:-1][:4]) else None

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from ckptscope.analysis.buffers import looks_like_buffer, training_part
+from ckptscope.analysis.buffers import looks_like_buffer
 from ckptscope.analysis.packing import Packed, ReadScalars, packed_weights
 from ckptscope.model.manifest import Adjustment, Recount, Totals
 from ckptscope.model.tensors import Role, Tensor, elements_in, storages_of
@@ -20,18 +20,21 @@ _STILL_PACKED = "counted as stored: no config.json gives their bits"
 
 
 def recount(
-    tensors: Sequence[Tensor], config: Mapping[str, Any], read: ReadScalars, whole_run: bool
+    tensors: Sequence[Tensor],
+    config: Mapping[str, Any],
+    read: ReadScalars,
+    trainers: Mapping[str, str],
 ) -> dict[str, Recount]:
-    """`whole_run` says that the tensors include a trainer's state beside the weights."""
+    """`trainers` gives the kind of each tensor that is a trainer's own."""
     schemes = list(packed_weights(tensors, config, read))
     packed = {scheme.name: scheme for scheme in schemes if scheme.name}
     companions = {name for scheme in schemes for name in scheme.companions}
     recounts = {}
-    for tensor in tensors if whole_run or schemes else _unusual(tensors):
+    for tensor in tensors if trainers or schemes else _unusual(tensors):
         if tensor.alias_of is not None:
             recounts[tensor.name] = Recount("tied", 0, inferred=False)
-        elif whole_run and (part := training_part(tensor.name)):
-            recounts[tensor.name] = Recount(part, 0, inferred=True)
+        elif tensor.name in trainers:
+            recounts[tensor.name] = Recount(trainers[tensor.name], 0, inferred=True)
         elif tensor.name in companions:
             recounts[tensor.name] = Recount("quantization", 0, inferred=True)
         elif (

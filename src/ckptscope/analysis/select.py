@@ -21,7 +21,12 @@ def weights_entry(tensors: Sequence[Tensor], entries: Collection[str]) -> str | 
     def holds_tensors(key: str) -> bool:
         return key in entries and any(tensor.name.startswith(key + ".") for tensor in tensors)
 
+    # A distributed checkpoint often has all of this under one key, such as `app`.
+    root = tensors[0].name.partition(".")[0] if tensors and entries else ""
+    nested = (f"{root}.{key}" for key in _WRAPPERS[:4])
     outer = next(filter(holds_tensors, _WRAPPERS), None)
+    if outer is None and root in entries and all(t.name.startswith(root + ".") for t in tensors):
+        outer = next(filter(holds_tensors, nested), None)
     inner = (f"{outer}.{key}" for key in _WRAPPERS if key.endswith("dict"))
     return outer and next(filter(holds_tensors, inner), outer)
 

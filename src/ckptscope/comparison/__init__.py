@@ -92,12 +92,13 @@ def diff(
             pair_by_content(pairing, session)
         matches, left_a, left_b = _selected(pairing, options)
         pairs = _judged(matches, structure, session)
-        only_a, only_b = (
-            [item for item in left if not _is_ignorable(item)] for left in (left_a, left_b)
+        (only_a, ignored_a), (only_b, ignored_b) = (
+            _sorted_out(left_a, left_b),
+            _sorted_out(left_b, left_a),
         )
         causes = explain(Evidence(first.manifest, second.manifest, pairs, only_a, only_b, session))
 
-    ignored = [item for item in (*left_a, *left_b) if _is_ignorable(item)]
+    ignored = ignored_a + ignored_b
     if only_a or only_b or not all(pair.is_within(tolerance) for pair in pairs):
         verdict = "different"
     else:
@@ -187,8 +188,26 @@ def _judged(matches: list[Match], structure: bool, session: Session) -> list[Pai
     return [judge(match, distances.get(at)) for at, match in enumerate(matches)]
 
 
-def _is_ignorable(operand: Operand) -> bool:
-    return operand.tensor.role is Role.PLUMBING or is_buffer(operand.tensor)
+def _sorted_out(
+    unpaired: list[Operand], others: list[Operand]
+) -> tuple[list[Operand], list[Operand]]:
+    """Those that count, and those to ignore.
+
+    A graph's own constants, such as masks, are ignored unless one could be an unpaired weight.
+    """
+    sizes = {other.tensor.elements for other in others if not is_buffer(other.tensor)}
+    counted: list[Operand] = []
+    ignored: list[Operand] = []
+    for operand in unpaired:
+        tensor = operand.tensor
+        is_constant = tensor.role is Role.CONSTANT and tensor.graph and tensor.graph.used
+        ignorable = (
+            tensor.role is Role.PLUMBING
+            or is_buffer(tensor)
+            or (is_constant and tensor.elements not in sizes)
+        )
+        (ignored if ignorable else counted).append(operand)
+    return counted, ignored
 
 
 def _names(operands: Sequence[Operand]) -> list[str]:

@@ -72,7 +72,8 @@ def _resized(evidence: Evidence) -> Iterator[str]:
             continue
         old, new = change
         rows_of_tokens = any(
-            _VOCABULARY.search(m.a.key)
+            len(m.a.shape) == 2
+            and _VOCABULARY.search(m.a.key)
             and "pos" not in m.a.key
             and (m.a.shape[0], m.b.shape[0]) == change
             for m in matches
@@ -92,7 +93,7 @@ def _ties(evidence: Evidence) -> Iterator[str]:
         for a, b, how in oriented:
             twin = partners.get(a.tensor.alias_of or "")
             if TIED in how and a.name not in partners:
-                stored = "tied" if a.tensor.alias_of else "stored twice"
+                stored = "tied" if a.tensor.alias_of else "stored on its own"
                 found[f"{stored} in {mine}, stored once in {theirs}"].append(a.key)
             elif twin and (twin.tensor.alias_of or twin.name) != (b.tensor.alias_of or b.name):
                 found[f"tied in {mine}, stored twice in {theirs}"].append(a.key)
@@ -221,9 +222,9 @@ def _folded_norms(evidence: Evidence) -> Iterator[str]:
         convolutions = [pair for pair in evidence.changed if len(pair.match.a.shape) > 2]
         if lost and convolutions and "onnx" in (evidence.a.format, evidence.b.format):
             yield (
-                f"the graph lacks {plural(len(lost), 'batch norm')}, and "
-                f"{plural(len(convolutions), 'convolution')} changed: exporters fold the one "
-                "into the other, so this alone is no fault"
+                f"the graph lacks {plural(len(lost), 'batch norm')}, which exporters fold into "
+                f"convolutions: that can explain at most {min(len(lost), len(convolutions)):,} of "
+                f"the {len(convolutions):,} whose weights changed"
             )
 
 

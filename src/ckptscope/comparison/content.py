@@ -20,7 +20,9 @@ _MOST_TRIED = 4
 def pair_by_content(pairing: Pairing, session: Session) -> None:
     for mine, theirs in ((pairing.left_b, pairing.left_a), (pairing.left_a, pairing.left_b)):
         nameless = [
-            o for o in mine.values() if o.is_anonymous and o.tensor.role is not Role.PLUMBING
+            o
+            for o in mine.values()
+            if o.tensor.graph and o.tensor.graph.anonymous and o.tensor.role is not Role.PLUMBING
         ]
         extents = set(map(_extent, nameless))
         candidates: dict[object, list[Operand]] = defaultdict(list)

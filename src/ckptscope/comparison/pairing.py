@@ -10,7 +10,6 @@ from ckptscope.comparison.operands import Match, operands_of
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.renames import Renames
 from ckptscope.model.layout import transposition
-from ckptscope.model.tensors import Role
 
 TIED = "tied"
 _HEAD = re.compile(r"(.*\.)?(lm_head|output|proj_out|head)\.weight")
@@ -43,8 +42,7 @@ class Pairing:
         for match in list(matches):
             self.left_a.pop(match.a.key, None)
             self.left_b.pop(match.b.key, None)
-            if match.a.tensor.role is not Role.PLUMBING or match.a.shape == match.b.shape:
-                self.matches.append(_aligned(match))
+            self.matches.append(_aligned(match))
 
     def _by_map(self, renames: Renames) -> None:
         """A map may be written from A to B, or from B to A."""
@@ -120,10 +118,11 @@ class Pairing:
 
 
 def _ties_its_head(checkpoint: Checkpoint) -> bool:
-    """llama.cpp ties the head wherever the file has none; transformers, unless told not to."""
+    """llama.cpp ties the head wherever the file has none."""
     if checkpoint.manifest.format == "gguf":
         return True
-    return bool(checkpoint.config) and checkpoint.config.get("tie_word_embeddings", True) is True
+    config = checkpoint.config  # transformers leaves the key out when it is true
+    return config.get("tie_word_embeddings", "transformers_version" in config) is True
 
 
 def _aligned(match: Match) -> Match:
@@ -143,6 +142,11 @@ def _aligned(match: Match) -> Match:
             for side in (a, b)
         )
     in_graph = a.tensor.graph or b.tensor.graph
-    if in_graph and len(a.shape) == 2 and a.shape != b.shape == a.shape[::-1]:
+    if (
+        in_graph
+        and not (a.steps or b.steps)
+        and len(a.shape) == 2
+        and a.shape != b.shape == a.shape[::-1]
+    ):
         b = b.then(transposition(b.shape))
     return Match(a, b, how)

@@ -9,7 +9,7 @@ from ckptscope.model.dtypes import DTYPES, DType, Kind
 from ckptscope.model.errors import UsageError
 from ckptscope.model.layout import Shape, excerpt
 from ckptscope.values.lazy import Mapped, Values
-from ckptscope.values.numbers import Bits, rounded, to_numbers
+from ckptscope.values.numbers import Array, Bits, rounded, to_numbers
 
 # What holds each kind exactly, where the output's format lacks a dtype.
 _WIDER = {Kind.FLOAT: "float32", Kind.INT: "int8", Kind.UINT: "uint8", Kind.COMPLEX: "complex64"}
@@ -40,6 +40,11 @@ def fitted(values: Values, name: str, rules: Rules, storable: Container[str]) ->
     return values if shape == values.shape else values.rearranged(excerpt("", shape))
 
 
+def _lost(before: Array, after: Array) -> Array:
+    """Finite values that overflowed, and infinities in a type that has none."""
+    return np.asarray(~np.isfinite(after) & ~np.isnan(before) & (after != before))
+
+
 def _cast(values: Values, dtype: DType, name: str) -> Values:
     def overflow(value: object) -> UsageError:
         message = f"{name} holds {value}, which would overflow {dtype}"
@@ -50,7 +55,7 @@ def _cast(values: Values, dtype: DType, name: str) -> Values:
         if dtype.kind is Kind.FLOAT:
             result = rounded(numbers, dtype)
             finite = np.isfinite(to_numbers(result, dtype))
-            if not finite.all() and (lost := ~finite & np.isfinite(numbers)).any():
+            if not finite.all() and (lost := _lost(numbers, to_numbers(result, dtype))).any():
                 raise overflow(numbers[lost][0])
             return result
         if dtype.kind is not Kind.COMPLEX:

@@ -26,6 +26,8 @@ class Destination:
             raise UsageError("both -o and --output-dir were given", "give one of them")
         if not (output or output_dir or rules.output_dir):
             raise UsageError("no output was named", "add -o model.safetensors")
+        if "://" in os.fspath(output or output_dir or ""):
+            raise UsageError("the output is a URL", "write to a local file, and upload that")
         path = Path(output or output_dir or rules.output_dir)
         is_folder = (
             not output or not path.suffix or os.path.isdir(path) or os.fspath(output)[-1] in "/\\"

@@ -1,14 +1,16 @@
 """NaN, Inf and weights that are all zero."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from ckptscope.analysis.buffers import is_buffer
+from ckptscope.analysis.packing import packed_weights
 from ckptscope.diagnostics.outcome import Outcome
 from ckptscope.diagnostics.zeros import zero_findings
-from ckptscope.model.dtypes import Kind
+from ckptscope.model.dtypes import DTYPES, Kind
 from ckptscope.model.findings import Finding, finding
 from ckptscope.model.tensors import Role, Tensor
 from ckptscope.model.words import plural, size_text, some_of
@@ -19,11 +21,12 @@ from ckptscope.values.numbers import Bits, to_numbers
 from ckptscope.values.store import Store
 from ckptscope.values.sweep import Sweep
 
-# Masks, a trainer's best score so far, and quantization observers that have seen nothing yet.
-_INFINITE_BY_DESIGN = re.compile(
-    r"(^|[._/])(mask|masked_bias|(min|max)_vals?|kth_value)(_\d+)?$"
-    r"|(^|\.)(\w+_)?best(_(\w+_)?(score|loss|metric|value|models|val|acc\w*)(\..*)?)?$"
+# Masks, and quantization observers that have seen nothing yet.
+_MASK = re.compile(r"(mask|tril|triu)(?!_token|_emb|ed_spec)\w*$|(min|max)_vals?$")
+_BEST_SO_FAR = re.compile(
+    r"best|kth_value|(min|max|lowest|highest)\w*(loss|score|metric|error)", re.I
 )
+_LOGGED = re.compile(r"^message_hub\.|history$")  # a loss scaler makes gradient norms overflow
 _INFINITY_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0x7F800000}
 
 
@@ -36,8 +39,14 @@ class Scan(NamedTuple):
         return Scan(self.nan + other.nan, self.inf + other.inf, self.nonzero or other.nonzero)
 
 
-def check_numbers(label: str, whole: Sequence[Tensor], store: Store, session: Session) -> Outcome:
-    tensors = list(_scannable(whole))
+def check_numbers(
+    label: str, whole: Sequence[Tensor], trainers: Mapping[str, str], store: Store, session: Session
+) -> Outcome:
+    schemes = list(packed_weights(whole, {}, lambda tensor: None))
+    exponents = {
+        name for scheme in schemes if scheme.scheme == "MXFP4" for name in scheme.companions
+    }
+    tensors = list(_scannable([_as_exponents(t) if t.name in exponents else t for t in whole]))
     sweep = Sweep(store, session)
     scans: dict[str, Scan] = {}
     for tensor, found in sweep.run("checking values", tensors, _scan):
@@ -48,7 +57,10 @@ def check_numbers(label: str, whole: Sequence[Tensor], store: Store, session: Se
 
     suspects = [tensor for tensor in read if scans[tensor.name].nan or scans[tensor.name].inf]
     faulty = [tensor for tensor in suspects if not _is_by_design(tensor, scans[tensor.name])]
-    blank = [tensor for tensor in read if scans[tensor.name] == Scan()]
+    weights = [tensor for tensor in read if trainers.get(tensor.name) != "optimizer"]
+    blank = [tensor for tensor in weights if scans[tensor.name] == Scan()]
+    packed = {scheme.name for scheme in schemes}
+    weights += [t for t in whole if t.name in packed and t.complete and t.name not in scans]
     checked = []
     if read:
         size = size_text(sum(tensor.bytes for tensor in read))
@@ -59,9 +71,18 @@ def check_numbers(label: str, whole: Sequence[Tensor], store: Store, session: Se
         names = dict.fromkeys(
             tensor.name for tensor in suspects if _is_by_design(tensor, scans[tensor.name])
         )
-        checked.append(f"infinities that are there by design: {some_of(names)}")
-    findings = [*_non_finite(label, faulty, scans), *zero_findings(label, blank, read, store)]
+        checked.append(f"non-finite values that are there by design: {some_of(names)}")
+    findings = [*_non_finite(label, faulty, scans), *zero_findings(label, blank, weights, store)]
     return Outcome(checked, findings + sweep.findings(label))
+
+
+def _as_exponents(scales: Tensor) -> Tensor:
+    """MXFP4's scales are stored as bytes, and 255 among them is NaN."""
+    return (
+        scales._replace(dtype=DTYPES["float8_e8m0fnu"], role=Role.QUANTIZATION)
+        if scales.dtype == "uint8"
+        else scales
+    )
 
 
 def _scannable(tensors: Sequence[Tensor]) -> Iterator[Tensor]:
@@ -100,15 +121,12 @@ def _scan_bits(bits: Bits, values: Values) -> Scan:
 
 
 def _is_by_design(tensor: Tensor, scan: Scan) -> bool:
-    if tensor.role is Role.PLUMBING:
+    name = tensor.name[-200:]
+    if tensor.role is Role.PLUMBING or _LOGGED.search(tensor.name):
         return True
-    is_graph_value = tensor.graph is not None and (
-        tensor.role in (Role.CONSTANT, Role.BUFFER) or tensor.elements == 1
-    )
-    is_square_bias = tensor.name.endswith("bias") and len(tensor.shape) > 2
-    return not scan.nan and (
-        is_graph_value or is_square_bias or bool(_INFINITE_BY_DESIGN.search(tensor.name))
-    )
+    is_mask = bool(_MASK.search(name)) or (is_buffer(tensor) and len(tensor.shape) > 1)
+    is_bound = tensor.elements == 1 and bool(tensor.graph or _BEST_SO_FAR.search(name))
+    return not scan.nan and (tensor.role is Role.CONSTANT or is_mask or is_bound)
 
 
 def _non_finite(label: str, tensors: list[Tensor], scans: dict[str, Scan]) -> Iterator[Finding]:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ckptscope.analysis.buffers import training_part
 from ckptscope.model.tensors import Storage, Tensor
 from ckptscope.values.scalars import read_scalars
 from ckptscope.values.store import Store
@@ -16,9 +15,8 @@ _TRAINERS = {
     "ds_version": "DeepSpeed",
     "checkpoint_version": "Megatron",
 }
-_SWAPPED = (
-    "mmengine's EMA hook swaps them: state_dict holds the averages, ema_state_dict the raw weights"
-)
+# Entries whose presence means that the averages and the trained weights have changed places.
+_SWAPPED = {("mmengine", "ema_state_dict"), ("Lightning", "current_model_state")}
 
 
 class Training(NamedTuple):
@@ -36,6 +34,7 @@ class Training(NamedTuple):
 def describe_training(
     whole: Sequence[Tensor],
     entry: str | None,
+    trainers: Mapping[str, str],
     metadata: Mapping[str, Any],
     file_bytes: int,
     store: Store,
@@ -55,14 +54,12 @@ def describe_training(
         )
 
     epoch, step = counter(_EPOCH_KEYS), counter(_STEP_KEYS)
-    if entry is None and epoch is None and step is None:
+    if entry is None and epoch is None and step is None and not trainers:
         return None
     parts: dict[str, set[Storage]] = {"weights": set(), "optimizer": set(), "ema": set()}
     for tensor in whole:
-        is_weight = entry is not None and tensor.name.startswith(entry + ".")
-        part = (
-            "weights" if is_weight else training_part(tensor.name) or (None if entry else "weights")
-        )
+        is_weight = entry is None or tensor.name.startswith(entry + ".")
+        part = trainers.get(tensor.name, "weights" if is_weight else None)
         if part:
             parts[part].update(tensor.storages)
     sizes, counted = {}, set[Storage]()
@@ -71,5 +68,13 @@ def describe_training(
         counted |= storages
     sizes["other"] = max(0, file_bytes - sum(sizes.values()))
     trainer = next((name for key, name in _TRAINERS.items() if key in metadata), None)
-    swapped = trainer == "mmengine" and any(t.name.startswith("ema_state_dict.") for t in whole)
-    return Training(trainer, entry, epoch, step, sizes, _SWAPPED if swapped else None)
+    swapped = next(
+        (
+            key
+            for maker, key in _SWAPPED
+            if maker == trainer and any(name.startswith(f"{key}.") for name in trainers)
+        ),
+        None,
+    )
+    remark = swapped and f"`state_dict` holds the averages, and `{swapped}` the weights as trained"
+    return Training(trainer, entry, epoch, step, sizes, remark)

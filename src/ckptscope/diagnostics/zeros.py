@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from ckptscope.analysis.buffers import is_buffer, training_part
+from ckptscope.analysis.buffers import is_buffer
 from ckptscope.model.findings import Finding, finding
 from ckptscope.model.tensors import Address, Encoding, Role, Tensor
 from ckptscope.model.words import plural, size_text, some_of
@@ -13,7 +13,8 @@ from ckptscope.values.store import Store
 # Matrices that training starts at zero, or that are no weights.
 _ZERO_BY_DESIGN = re.compile(
     r"lora[._]?(b|up|embedding_a)\b|zero_conv|controlnet_\w*block|input_hint_block\.14"
-    r"|controlnet_cond_embedding\.conv_out|middle_block_out|bias|_token$|mask|cache|(^|\.)(q?zeros|[hc]0)$"
+    r"|controlnet_cond_embedding\.conv_out|middle_block_out"
+    r"|(bias|mask|cache)(_\w+)?$|bias\.weight$|_token$|(^|\.)(q?zeros|[hc]0)$"
     r"|zero_point|token_type_embed|rel_pos_[hw]",
     re.I,
 )
@@ -22,14 +23,14 @@ _SHORTEST_TAIL = 256
 
 
 def zero_findings(
-    label: str, blank: Sequence[Tensor], read: Sequence[Tensor], store: Store
+    label: str, blank: Sequence[Tensor], weights: Sequence[Tensor], store: Store
 ) -> Iterator[Finding]:
     if names := [tensor.name for tensor in blank if _is_weight_matrix(tensor)]:
         what = plural(len(names), "weight matrix is", "weight matrices are")
         yield finding("all-zero", f"{label}: {what} all zero ({some_of(names)})", tensors=names)
 
     by_file: dict[Address, list[Tensor]] = {}
-    for tensor in filter(_is_weight_matrix, read):
+    for tensor in filter(_is_weight_matrix, weights):
         storage = tensor.storage
         if storage and storage.encoding is Encoding.RAW and not storage.address.member:
             by_file.setdefault(storage.address, []).append(tensor)
@@ -51,7 +52,6 @@ def _is_weight_matrix(tensor: Tensor) -> bool:
         tensor.role is Role.WEIGHT
         and sum(size > 1 for size in tensor.shape) > 1
         and not is_buffer(tensor)
-        and training_part(tensor.name) != "optimizer"
         and not _ZERO_BY_DESIGN.search(tensor.label)
     )
 

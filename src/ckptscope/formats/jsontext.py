@@ -5,7 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ckptscope.model.errors import malformed, over_limit
-from ckptscope.model.limits import MAX_DEPTH
+from ckptscope.model.limits import MAX_DEPTH, MAX_TENSORS
+
+_MOST_CONTAINERS = 3 * MAX_TENSORS
 
 
 def json_object(
@@ -13,6 +15,8 @@ def json_object(
     where: object,
     make_object: Callable[[list[tuple[str, Any]]], dict[str, Any]] | None = None,
 ) -> dict[str, Any]:
+    if len(data) > _MOST_CONTAINERS and data.count(b"[") + data.count(b"{") > _MOST_CONTAINERS:
+        raise over_limit(where, f"its JSON has over {_MOST_CONTAINERS:,} lists and objects")
     try:
         document = json.loads(data.decode().removeprefix("\ufeff"), object_pairs_hook=make_object)
     except RecursionError:

@@ -7,7 +7,7 @@ from ckptscope.model.errors import DamageError, damage
 from ckptscope.model.words import clip, plural, size_text, some_of
 from ckptscope.sources.base import Source
 
-_FAILED_DOWNLOAD = "the download failed; check the URL and your access, and fetch it again"
+FAILED_DOWNLOAD = "the download failed or never finished; check the URL and your access"
 _UNPACK = "unpack it, then name the checkpoint inside"
 
 # A pattern for the first bytes, what the file then is, and a remedy.
@@ -49,10 +49,11 @@ _CHECKPOINT_NAME = re.compile(r".*\.(safetensors|gguf|onnx|pt|pth|ckpt|bin|nemo|
 
 def explain(head: bytes, source: Source) -> DamageError:
     if not head:
-        return _unknown(source, "empty", "the download or save never began; do it again")
+        return _unknown(source, "empty", FAILED_DOWNLOAD)
     if not head.strip(b"\0"):
-        hint = "a download reserved the space and never filled it; download it again"
-        return _unknown(source, f"{size_text(source.size)} that start with nothing but zeros", hint)
+        return _unknown(
+            source, f"{size_text(source.size)} that start with nothing but zeros", FAILED_DOWNLOAD
+        )
     for signature, what, hint in _SIGNATURES:
         if re.match(signature, head, re.S):
             return _unknown(source, what, hint)
@@ -89,7 +90,7 @@ def _explain_text(text: str, source: Source) -> DamageError:
         return damage("html-page", f"{source} is an HTML page{titled}, not a checkpoint")
     what = {"<": "an XML document", "{": "a JSON document"}.get(text[0], "text")
     failed = re.search(r"error|denied|not found|invalid|unauthorized|restricted", text[:400], re.I)
-    return _unknown(source, f"{what}: {_one_line(text)}", _FAILED_DOWNLOAD if failed else "")
+    return _unknown(source, f"{what}: {_one_line(text)}", FAILED_DOWNLOAD if failed else "")
 
 
 def _one_line(text: str) -> str:

@@ -31,6 +31,7 @@ class Expected(NamedTuple):
     hex: str
     bytes: int | None = None
     is_git_blob: bool = False
+    verbatim: str = ""  # the path with its odd spaces and backslashes, which a file may really have
 
 
 class Reference(NamedTuple):
@@ -51,7 +52,12 @@ def read_reference(location: Location) -> Reference:
         if path is None:
             message = f"{location} lists {clip(entry.path)!r}, which lies outside the folder"
             raise UsageError(message, "list paths relative to the folder, without `..`")
-        if by_path.setdefault(path, entry._replace(path=path)).hex != entry.hex:
+        if (
+            by_path.setdefault(
+                path, entry._replace(path=path, verbatim=entry.verbatim or entry.path)
+            ).hex
+            != entry.hex
+        ):
             raise UsageError(
                 f"{location} lists {path} twice, with different hashes", "remove the wrong line"
             )
@@ -63,18 +69,20 @@ def read_reference(location: Location) -> Reference:
 
 
 def _lines(text: str, where: Location) -> Iterator[Expected]:
-    for number, line in enumerate(text.split("\n"), 1):
-        line = line.strip(" \t\xa0")
+    for number, whole_line in enumerate(text.split("\n"), 1):
+        line = whole_line.strip(" \t\xa0")
         if _NOT_AN_ENTRY.fullmatch(line):
             continue
         entry = next(filter(None, (style.fullmatch(line) for style in _STYLES)), None)
         if entry is None:
             message = f"{where}, line {number}: {clip(line, 90)!r} is not a SHA-256 and a path"
             raise UsageError(message, "correct the line, or start it with #; only SHA-256 is read")
-        path = entry["path"]
+        paths = [entry["path"], whole_line.partition(entry["hex"])[2][2:]]
         if entry["escaped"]:
-            path = re.sub(r"\\(.)", lambda escape: _ESCAPES.get(escape[1], escape[0]), path)
-        yield Expected(path, entry["hex"].lower())
+            paths = [
+                re.sub(r"\\(.)", lambda found: _ESCAPES.get(found[1], found[0]), p) for p in paths
+            ]
+        yield Expected(paths[0], entry["hex"].lower(), verbatim=paths[1])
 
 
 def _record(text: str, where: Location) -> Reference:
@@ -92,7 +100,7 @@ def _record(text: str, where: Location) -> Reference:
             Expected(file["path"], file["sha256"].lower(), file.get("bytes"))
             for file in record["files"]
         ]
-        for path, digest, size, _ in files:
+        for path, digest, size, *_ in files:
             if not (
                 isinstance(path, str)
                 and re.fullmatch(_HEX, digest)

@@ -1,6 +1,7 @@
 """`verify`: a folder held against a record, a checksum list or the hub."""
 
 import posixpath
+import re
 import unicodedata
 from collections.abc import Sequence
 from contextlib import closing, suppress
@@ -58,7 +59,11 @@ def verify(
     present = {unicodedata.normalize("NFC", name): name for name in root.files()}
     source, reference, from_hub = find_reference(root, against, session)
 
-    expected = {unicodedata.normalize("NFC", entry.path): entry for entry in reference.files}
+    listed = (
+        entry._replace(path=entry.verbatim) if entry.verbatim in present else entry
+        for entry in reference.files
+    )
+    expected = {unicodedata.normalize("NFC", entry.path): entry for entry in listed}
     # A list may name files in folders that the walk passes over.
     present |= {
         key: entry.path
@@ -167,13 +172,21 @@ def _never_downloaded(absent: list[str], held: list[str], root: Location) -> lis
         for found in map(NUMBERED.fullmatch, held)
         if found
     }
-    has_weights = any(claims_to_be_weights(posixpath.basename(path)) for path in held)
+    # A graph whose data lies beside it is no weights on its own.
+    hollow = {
+        found[1] for path in absent if (found := re.fullmatch(r"(.*\.onnx)[._]data(_\d+)?", path))
+    }
+    has_weights = any(
+        claims_to_be_weights(posixpath.basename(path)) for path in held if path not in hollow
+    )
     offers_weights = any(claims_to_be_weights(posixpath.basename(path)) for path in absent)
 
     def verdict(path: str) -> Verified:
         numbered = NUMBERED.fullmatch(path)
         if path in indexed or (numbered and numbered.group("stem", "count", "extension") in begun):
             return Verified(path, "missing", "a shard of a checkpoint that is present")
+        if path.startswith(tuple(hollow.intersection(held))):
+            return Verified(path, "missing", "the external data of a graph that is present")
         is_wanted = claims_to_be_weights(posixpath.basename(path)) or not (offers_weights or held)
         if is_wanted and not has_weights:
             return Verified(path, "missing", "no weights are present at all")

@@ -5,6 +5,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
 from ckptscope.analysis import parameters, select
+from ckptscope.analysis.trainer_state import beside_weights, trainer_state
 from ckptscope.diagnostics.habits import observe
 from ckptscope.formats.contents import Contents
 from ckptscope.loading.files import OpenFiles
@@ -33,6 +34,7 @@ class Checkpoint:
         self.config = config
         self.store = Store(contents.openers)
         self.weights_entry = select.weights_entry(contents.tensors, contents.entries)
+        self.trainer_state = trainer_state(contents.tensors, contents.entries, self.weights_entry)
         self._files = files
         self.manifest = self._select(options)
 
@@ -102,9 +104,9 @@ class Checkpoint:
             entry, weights = None, contents.tensors
         include, exclude = globs_of(options.get("include")), globs_of(options.get("exclude"))
         tensors = select.with_aliases(select.matching(weights, include, exclude))
-        whole_run = bool(options.get("all") and self.weights_entry)
+        trainers = beside_weights(tensors, self.trainer_state, entry)
         read = partial(read_scalars, store=self.store)
-        recounts = parameters.recount(tensors, self.config, read, whole_run)
+        recounts = parameters.recount(tensors, self.config, read, trainers)
         return Manifest(
             path=label,
             format=contents.format,

@@ -42,7 +42,8 @@ def read_config(location: Location, trusted: bool) -> Contents | None:
         contents.metadata |= document
         contents.details["architecture"] = document["model_type"]
         with _building(location, "transformers"):
-            _list_tensors(_transformers_model(document, location), contents)
+            model = _transformers_model(document, location)
+            _list_tensors(model, _as_saved(model), contents)
     elif _MM_KEY.search(data):
         if not isinstance(location, LocalPath):
             raise UsageError(
@@ -52,7 +53,8 @@ def read_config(location: Location, trusted: bool) -> Contents | None:
             message = f"{location} is an mmpretrain config, and building its model runs its code"
             raise UsageError(message, "pass --trust-config if you trust it")
         with _building(location, "mmpretrain"):
-            _list_tensors(_mmpretrain_model(location.path, contents), contents)
+            model = _mmpretrain_model(location.path, contents)
+            _list_tensors(model, model.state_dict(keep_vars=True), contents)
     else:
         return None
     return contents
@@ -100,6 +102,16 @@ def _transformers_model(document: dict[str, Any], location: Location) -> Any:
     return model.to(dtype) if isinstance(dtype, torch.dtype) and dtype.is_floating_point else model
 
 
+def _as_saved(model: Any) -> Any:
+    """transformers stacks experts in memory, and saves them one by one."""
+    state = model.state_dict(keep_vars=True)
+    if not any(".experts." in name for name in state):
+        return state
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return revert_weight_conversion(model, state)
+
+
 def _architecture_only(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
@@ -125,16 +137,16 @@ def _mmpretrain_model(path: str, contents: Contents) -> Any:
     return model
 
 
-def _list_tensors(model: Any, contents: Contents) -> None:
-    parameters = {id(parameter) for parameter in model.parameters()}
+def _list_tensors(model: Any, state: dict[str, Any], contents: Contents) -> None:
+    buffers = {id(buffer) for buffer in model.buffers()}
     storages: dict[int, Storage] = {}
-    for name, value in model.state_dict(keep_vars=True).items():
+    for name, value in state.items():
         if hasattr(value, "shape"):
             dtype_name = str(value.dtype).removeprefix("torch.")
             dtype = DTYPES.get(dtype_name) or DType(dtype_name)
             address = Address(contents.label, embedded=len(storages))
             storage = Storage(address, 0, dtype.bytes_for(value.numel()), encoding=Encoding.ABSENT)
-            role = Role.WEIGHT if id(value) in parameters else Role.BUFFER
+            role = Role.BUFFER if id(value) in buffers else Role.WEIGHT
             contents.add(
                 Tensor(
                     name,

@@ -146,9 +146,12 @@ def _family(item: Candidate) -> tuple[str, str]:
 
 def _candidates(folder: Location) -> list[Candidate]:
     names = sorted(folder.files(), key=natural_order)
-    # In a Hugging Face cache, the snapshots give the blobs their names.
+    # In a Hugging Face cache, the snapshots name the blobs. A virtual environment has .pth files.
     caches = {name.partition("snapshots/")[0] for name in names if "snapshots/" in name}
     hidden = tuple(cache + part for cache in caches for part in ("blobs/", "refs/", ".no_exist/"))
+    hidden += tuple(
+        name.removesuffix("pyvenv.cfg") for name in names if name.endswith("/pyvenv.cfg")
+    )
     names = [name for name in names if not name.startswith(hidden)]
 
     claimed = shards_listed(folder, names)

@@ -1,5 +1,6 @@
 """Every error that ckptscope raises. Each names a cause and a remedy."""
 
+import re
 from collections.abc import Iterable
 
 from ckptscope.model.findings import Finding, finding
@@ -7,8 +8,9 @@ from ckptscope.model.findings import Finding, finding
 
 class CkptscopeError(Exception):
     def __init__(self, message: str, hint: str = "") -> None:
-        super().__init__(message)
-        self.message = message
+        # A URL may turn up where a path was expected, with its password or signature.
+        self.message = re.sub(r"(?<=://)[^\s/]*:[^\s/]*@|(?<=\w)\?\w[\w-]*=\S*", "", message)
+        super().__init__(self.message)
         self.hint = hint
 
     def to_json(self) -> dict[str, str]:

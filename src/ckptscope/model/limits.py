@@ -13,3 +13,4 @@ FREE_ARCHIVE_INFLATION_BYTES = 256 << 20
 
 # References may repeat a pickle's parts, but only so far beyond what the pickle spells out.
 FREE_VISITS = 250_000
+MAX_REACHED = 200_000_000  # for parts without tensors, which are not walked again

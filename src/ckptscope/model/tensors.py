@@ -102,6 +102,7 @@ class GraphFacts(NamedTuple):
     site: str  # initializer, constant, subgraph, function or sparse
     anonymous: bool = False
     recovered: tuple[Recovered, ...] = ()
+    used: bool = False
     unpacked: int | None = None  # the weights packed into it
 
 

@@ -68,6 +68,7 @@ def _overview(checkpoint: Checkpoint) -> Overview:
         training = describe_training(
             checkpoint.contents.tensors,
             checkpoint.weights_entry or manifest.state_key,
+            checkpoint.trainer_state,
             manifest.metadata,
             sum(file.bytes for file in manifest.files),
             checkpoint.store,

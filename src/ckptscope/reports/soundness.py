@@ -108,7 +108,7 @@ def _examinations(checkpoint: Checkpoint, quick: bool, session: Session) -> Iter
     from ckptscope.diagnostics.numerics import check_numbers
 
     tensors = with_aliases(contents.tensors)
-    yield check_numbers(label, tensors, checkpoint.store, session)
+    yield check_numbers(label, tensors, checkpoint.trainer_state, checkpoint.store, session)
     yield check_checksums(
         label, [item for listed in contents.checksums for item in listed()], tensors, session
     )

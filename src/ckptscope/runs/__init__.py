@@ -67,7 +67,9 @@ def verify_run(
         )
 
     given = {"runtime_binary": runtime_bin, "input_image": input_image, "input_audio": input_audio}
-    artifacts = check_artifacts(_local(model_dir), rules.files, against, evidence, session)
+    artifacts = check_artifacts(
+        _local(model_dir), rules.files, against, model_revision, evidence, session
+    )
     hashes = _hash_inputs(given, evidence, session)
     profile = None if process_profile is None else _local(process_profile)
     process = check_process(_local(run_log), profile, rules, expected_placement, evidence)

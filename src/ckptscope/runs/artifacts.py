@@ -3,9 +3,11 @@
 from collections import Counter
 from fnmatch import fnmatchcase
 
+from ckptscope.formats.lookalikes import FAILED_DOWNLOAD
 from ckptscope.integrity.digests import Digest, Job, digest_all
 from ckptscope.integrity.verification import find_reference, mismatch
 from ckptscope.loading.files import OpenFiles
+from ckptscope.loading.shards import report_lone_split
 from ckptscope.model.documents import Json
 from ckptscope.model.words import some_of
 from ckptscope.runs.evidence import Evidence
@@ -17,6 +19,7 @@ def check_artifacts(
     folder: LocalPath,
     wanted: list[str],
     against: Target | None,
+    revision: str,
     evidence: Evidence,
     session: Session,
 ) -> Json:
@@ -25,6 +28,8 @@ def check_artifacts(
     )
     expected = {entry.path: entry for entry in reference.files} if reference else {}
     evidence.inputs += [str(source)] if source else []
+    if reference and reference.revision not in (None, revision):
+        evidence.warnings.append(f"{source} is of revision {reference.revision}, not {revision}")
     paths = _resolve(folder, wanted, evidence)
     artifacts = {}
     for path, digest in zip(
@@ -67,15 +72,15 @@ def _describe(location: LocalPath, evidence: Evidence) -> Json:
         contents = files.read(location)
     finally:
         files.close()
+    report_lone_split(contents)
     has_odd_types = contents.has("unknown-dtype") or contents.has("malformed")
     for item in contents.findings:
-        is_lost = item.code == "truncated" and not has_odd_types
-        if is_lost or (item.severity == "error" and item.code in ("lfs-pointer", "html-page")):
+        is_cut = (item.code == "truncated" and not has_odd_types) or contents.files[0].bytes < 4
+        is_absent = item.code in ("lfs-pointer", "html-page", "missing-shard")
+        if is_cut or is_absent or item.hint == FAILED_DOWNLOAD:
             evidence.fail("model", item.message)
         elif item.severity != "note":
             evidence.warnings.append(item.message)
-    if contents.files[0].bytes == 0:
-        evidence.fail("model", f"{location} is empty")
     sizes = Counter[str]()
     for tensor in contents.tensors:
         sizes[tensor.dtype] += tensor.bytes

@@ -74,23 +74,21 @@ def check_audio(
 def _check_flag(chunks: Chunks, rules: AudioRules, evidence: Evidence) -> None:
     flag = chunks.folder.child(rules.flag)
     try:
-        stated = re.fullmatch(
-            rb"\s*(-?\d{1,18})\s*", evidence.read(flag).removeprefix(b"\xef\xbb\xbf")
-        )
+        stated = list(map(int, re.findall(rb"-?\d{1,18}", evidence.read(flag).replace(b"\0", b""))))
     except NotFoundError:
         evidence.fail("audio", f"the completion flag {flag} is missing, so the run did not finish")
         return
-    if stated and chunks.files and int(stated[1]) != max(chunks.files):
+    if stated and chunks.files and max(chunks.files) not in stated:
         evidence.fail(
             "audio",
-            f"{flag} says that the last chunk is {int(stated[1])}, but it is {max(chunks.files)}",
+            f"{flag} says that the last chunk is {stated[-1]}, but it is {max(chunks.files)}",
         )
 
 
 def _samples(data: bytes, location: LocalPath, rules: AudioRules, evidence: Evidence) -> bytes:
     """In this machine's byte order, as `wave` gives and takes them."""
     try:
-        with wave.open(io.BytesIO(data)) as wav:
+        with wave.open(stream := io.BytesIO(data)) as wav:
             found = (wav.getnchannels(), 8 * wav.getsampwidth(), wav.getframerate())
             declared = wav.getnframes()
             samples: bytes = wav.readframes(min(declared, len(data)))
@@ -109,6 +107,10 @@ def _samples(data: bytes, location: LocalPath, rules: AudioRules, evidence: Evid
     frames = len(samples) // (rules.channels * _SAMPLE_BYTES)
     if frames < declared:
         evidence.fail("audio", f"{location} is truncated: it has {frames:,} of {declared:,} frames")
+    elif not _only_riff_chunks(data[stream.tell() :]):
+        evidence.fail(
+            "audio", f"{location} has more audio than the {declared:,} frames it declares"
+        )
     elif not frames:
         evidence.fail("audio", f"{location} is empty")
     if frames > rules.max_chunk_seconds * rules.sample_rate:
@@ -117,6 +119,15 @@ def _samples(data: bytes, location: LocalPath, rules: AudioRules, evidence: Evid
             f"{location} lasts {_too_long(frames / rules.sample_rate, rules.max_chunk_seconds)}",
         )
     return samples[: frames * rules.channels * _SAMPLE_BYTES]
+
+
+def _only_riff_chunks(rest: bytes) -> bool:
+    """After the samples there may be tags, but no samples that a stale header leaves out."""
+    while re.match(rb"[A-Za-z0-9_ ]{4}", rest) and len(rest) >= (
+        size := 8 + int.from_bytes(rest[4:8], "little")
+    ):
+        rest = rest[size + size % 2 :]
+    return len(rest) < _SAMPLE_BYTES
 
 
 def _too_long(seconds: float, most: float) -> str:

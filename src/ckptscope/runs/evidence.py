@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
+from pathlib import Path
 from typing import NamedTuple
 
 from ckptscope.analysis.folding import as_ranges, ranges_text
@@ -54,7 +55,11 @@ def find_chunks(
     pattern = re.compile(f"{re.escape(prefix)}([0-9]{{1,9}}){re.escape(after)}")
     files: dict[int, LocalPath] = {}
     with evidence.checking(check):
-        for found in filter(None, map(pattern.fullmatch, sorted(folder.files()))):
+        names = set(folder.files())
+        if "/" in after:  # a chunk's folder promises its file
+            inner = after[after.index("/") :]
+            names |= {path.name + inner for path in Path(folder.path).iterdir() if path.is_dir()}
+        for found in filter(None, map(pattern.fullmatch, sorted(names))):
             if int(found[1]) in files:
                 evidence.fail(check, f"{folder} has two chunks numbered {int(found[1])}")
             files[int(found[1])] = folder.child(found[0])

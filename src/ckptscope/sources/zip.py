@@ -16,7 +16,7 @@ from ckptscope.model.limits import (
     MAX_INFLATION,
 )
 from ckptscope.model.words import clip, size_text
-from ckptscope.sources.base import Slice, Source
+from ckptscope.sources.base import Source
 from ckptscope.sources.cursor import Cursor
 from ckptscope.sources.decoded import Decoded, Inflater
 
@@ -108,21 +108,33 @@ def _widened(extra: bytes, *fields: int) -> list[int]:
     return [next(wide) if field == _OVERFLOW else field for field in fields]
 
 
+class _Stored(Source):
+    """A member's bytes. Finding them costs a read, which waits until they are wanted."""
+
+    def __init__(self, archive: Source, entry: Entry) -> None:
+        size = entry.stored_size - (entry.missing if entry.method == _STORED else 0)
+        super().__init__(archive.member_address(entry.name), size, archive.remote)
+        self._archive, self._entry = archive, entry
+        self._start = 0
+
+    def _read(self, offset: int, length: int) -> bytes:
+        if not self._start:
+            # torch pads the local header for alignment, so the index can't say where it ends.
+            at = self._entry.header_offset
+            magic, *_, name_length, extra = _LOCAL.unpack(self._archive.read_at(at, _LOCAL.size))
+            if magic != LOCAL_MAGIC:
+                raise malformed(self, "its zip header is damaged")
+            self._start = at + _LOCAL.size + name_length + extra
+        return self._archive.read_at(self._start + offset, length)
+
+
 def open_member(source: Source, entry: Entry) -> Source:
-    # torch pads the local header for alignment, so the index can't say where the data starts.
-    magic, *_, name_length, extra = _LOCAL.unpack(source.read_at(entry.header_offset, _LOCAL.size))
-    if magic != LOCAL_MAGIC:
-        raise malformed(source, f"the header of its member {clip(entry.name)} is damaged")
-    start = entry.header_offset + _LOCAL.size + name_length + extra
-    address = source.member_address(entry.name)
+    stored = _Stored(source, entry)
     if entry.method == _STORED:
-        return Slice(source, start, entry.size - entry.missing, address)
+        return stored
     if entry.method != _DEFLATED:
-        raise malformed(
-            address, f"it uses compression method {entry.method}, which torch can't read"
-        )
-    stored = Slice(source, start, min(entry.stored_size, source.size - start), address)
-    return Decoded(address, entry.size - entry.missing, Inflater(stored))
+        raise malformed(stored, f"torch can't read its compression method, {entry.method}")
+    return Decoded(stored.address, entry.size - entry.missing, Inflater(stored))
 
 
 def open_header(source: Source, entry: Entry) -> Source:

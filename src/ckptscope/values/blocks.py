@@ -36,6 +36,7 @@ class Dequantized(Values):
         if big_endian and dtype not in _SWAPPABLE:
             raise UndecodableError(f"the layout of big-endian {dtype} is not defined")
         super().__init__(FLOAT32, shape, source.chunk_bytes // 4)
+        self.remote = source.remote
         self._source, self._type, self._big_endian = source, dtype, big_endian
 
     def read(self, start: int, stop: int) -> Bits:

@@ -1,5 +1,8 @@
 """Values that are read only when asked for, any range at a time. Views compose."""
 
+import tempfile
+import threading
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
@@ -21,6 +24,8 @@ Box = tuple[range, ...]
 
 class Values(ABC):
     """A tensor's elements in row-major order. `step` is the best number to read at once."""
+
+    remote = False
 
     def __init__(self, dtype: DType, shape: Shape, step: int = CHUNK_ELEMENTS) -> None:
         self.dtype = dtype
@@ -69,6 +74,9 @@ class Viewed(Values):
             else max(base.step, _REORDERED_BYTES // base.bytes_held(1))
         )
         super().__init__(base.dtype, window.shape, step)
+        self.remote = base.remote and self._contiguous
+        if base.remote and not self._contiguous and self.size > step:
+            self._base = _Spooled(base)
 
     def read(self, start: int, stop: int) -> Bits:
         _, strides, offset = self._window
@@ -92,6 +100,32 @@ class Viewed(Values):
         first, second = np.split(out, [half], axis)
         self._gather(first, offset)
         self._gather(second, offset + half * strides[axis])
+
+
+class _Spooled(Values):
+    """Keeps what was fetched in a temporary file, so that no part is fetched twice."""
+
+    def __init__(self, base: Values) -> None:
+        super().__init__(base.dtype, base.shape, base.step)
+        self._base = base
+        self._lock = threading.Lock()
+        self._held: set[int] = set()
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def read(self, start: int, stop: int) -> Bits:
+        with self._lock:
+            for first in range(start - start % self.step, stop, self.step):
+                if first not in self._held:
+                    self._file.seek(self.bytes_held(first))
+                    self._file.write(
+                        self._base.read(first, min(first + self.step, self.size)).tobytes()
+                    )
+                    self._held.add(first)
+            self._file.seek(self.bytes_held(start))
+            return np.frombuffer(
+                self._file.read(self.bytes_held(stop - start)), bits_dtype(self.dtype)
+            )
 
 
 class Joined(Values):

@@ -16,6 +16,7 @@ class Plain(Values):
         self, source: Source, dtype: DType, shape: Shape, big_endian: bool, packed: bool = True
     ):
         self._source = source
+        self.remote = source.remote
         self._big_endian = big_endian
         self._packed = packed and dtype.block_elements > 1
         super().__init__(dtype, shape, source.chunk_bytes // bits_dtype(dtype).itemsize)

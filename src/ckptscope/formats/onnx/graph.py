@@ -108,7 +108,8 @@ class Graph:
         if node.domain not in ("", "ai.onnx"):  # another domain's operator may hold anything
             for first, last in deferred:
                 self._read_attribute(first, last, node, site, depth)
-        self.nodes.append(node)
+        if node.op or node.outputs:
+            self.nodes.append(node)
 
     def _read_attribute(self, start: int, end: int, node: Node, site: str, depth: int) -> None:
         name = ""

@@ -104,7 +104,9 @@ def _list_tensors(graph: Graph, contents: Contents) -> None:
     recovered = recover(uses, weights)
     for (tensor, site), (role, anonymous) in zip(graph.held, roles, strict=True):
         names = recovered.get(tensor.name, ()) if uses.stored[tensor.name] is tensor else ()
-        facts = GraphFacts(site, anonymous, names, _unpacked(tensor, uses))
+        facts = GraphFacts(
+            site, anonymous, names, bool(uses.of(tensor.name)), _unpacked(tensor, uses)
+        )
         contents.add(tensor._replace(role=role, graph=facts))
 
 

@@ -38,6 +38,8 @@ _PARAMETERS: dict[str, tuple[dict[int, str], str]] = {
 _ATTENTION_PARAMETERS = {("Add", 1): "in_proj_bias", ("Gemm", 2): "out_proj.bias"}
 # Without its class, only these operators prove that their module has such a parameter.
 _TELLING = (*_MATMULS, "Gemm", "Conv", "ConvTranspose", "ConvInteger", "QLinearConv", "PRelu")
+_CAST = r" (_to_copy|to|type_as)(_\d+)?$"
+_TRANSPOSING = r"^(linear|rnn|lstm|gru)| (t|numpy_t|permute|transpose)(_\d+)?$"
 _MOST_NAMES = 200  # for one tensor
 _PARAMETER_NAME = re.compile(r"\w\.\w|^(weight|bias)")
 
@@ -104,12 +106,9 @@ class _Detective:
     def __init__(self, uses: Uses) -> None:
         self._uses = uses
         nodes = uses.graph.nodes
-        self._parents = scopes.parents_among(
-            {
-                scopes.module_of(node) or ""
-                for node in {n.name.rpartition("/")[0]: n for n in nodes}.values()
-            }
-        )
+        one_of_each_scope = {node.name.rpartition("/")[0]: node for node in nodes}.values()
+        self._parents = scopes.parents_among(scopes.module_of(n) or "" for n in one_of_each_scope)
+        self._products = Counter(scopes.module_of(node) for node in nodes if node.op in _MATMULS)
         self._layers: dict[Node, int] = {}
         counts: Counter[str | None] = Counter()
         for node in nodes:
@@ -135,12 +134,23 @@ class _Detective:
             lost = node.outputs[0]
             if not (anonymous or self._uses.is_anonymous(lost)) and _PARAMETER_NAME.search(lost):
                 yield _whole(lost, f"an Identity node repeats {tensor.name}")
+        elif parameter := self._uses.group_norm_parameter(node):
+            if anonymous and (module := scopes.module_of(node)) is not None:
+                flat = excerpt("flatten", (tensor.elements,))
+                yield _whole(_within(module, parameter), f"the scope of {node.name}", flat)
         elif node.op in RECURRENT:
             if anonymous and (found := self._recurrent(tensor, use)):
                 yield found
         elif node.op in _PARAMETERS:
             suffix = QUANTIZED_SUFFIX.search(tensor.name)
             rearrangement = _undoing(tensor, use) if anonymous else None
+            if rearrangement and node.op in _MATMULS and node.facts.get("scopes"):
+                # The dynamo exporter says which of torch's operators it folded.
+                made_by = f"{node.facts['scopes'][-1]} {tensor.name}"
+                if re.search(_CAST, made_by):
+                    rearrangement = None
+                elif not re.search(_TRANSPOSING, made_by):
+                    return
             for name, evidence in self._evidence(tensor, use, anonymous):
                 yield _whole(name + (suffix[0] if suffix else ""), evidence, rearrangement)
 
@@ -171,10 +181,8 @@ class _Detective:
             if module is not None or len(self._uses.consumers[bias]) == 1:
                 yield bias.removesuffix("bias") + "weight", f"its bias is {bias}"
         elif module is not None:
-            # A product in a module's own code, among its children, is no Linear layer.
-            is_layer = module not in self._parents and not re.search(
-                r"_\d+(_\w+)?$", node.name.rpartition("/")[2]
-            )
+            # A product among a module's children, or among other products, is no Linear layer.
+            is_layer = module not in self._parents and self._products[module] == 1
             if is_layer or node.op not in _MATMULS:
                 yield _within(module, parameter), f"the scope of {node.name}"
 

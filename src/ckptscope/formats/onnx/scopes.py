@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from ckptscope.formats.onnx.graph import Node
 
 _LONGEST_NAME = 2000
+_NUMBERS = re.compile(r"(\.\d+)+(_\d+)?")
 
 
 def module_of(node: Node) -> str | None:
@@ -17,7 +18,7 @@ def module_of(node: Node) -> str | None:
     path: list[str] = []
     for scope in node.name.split("/")[1:-1]:
         # A numbered child repeats its parent's name: /mlp/mlp.0/
-        if path and re.fullmatch(re.escape(path[-1]) + r"(\.\d+)+(_\d+)?", scope):
+        if path and scope.startswith(path[-1]) and _NUMBERS.fullmatch(scope, len(path[-1])):
             path.pop()
         path.append(scope)
     return ".".join(path)

@@ -115,6 +115,10 @@ class Uses:
 
     def _is_weight_input(self, tensor: Tensor, use: Use) -> bool:
         node = use.node
+        if self.group_norm_parameter(node):
+            return True
+        if node.op == "InstanceNormalization" and self._made_by(node.inputs[0], "Reshape"):
+            return not self.is_anonymous(tensor.name)  # a group norm's stand-in ones and zeros
         if use.input in _WEIGHT_INPUTS.get(node.op, ()):
             return True
         if node.op in ("Gather", "GatherBlockQuantized"):  # an embedding
@@ -122,6 +126,18 @@ class Uses:
         if node.op == "Exp":  # a learned log-scale
             return tensor.elements > 1
         if node.op == "Add" and len(tensor.shape) == 1 and tensor.dtype.holds_reals:  # a bias
-            makers = (self.producers.get(name) for name in node.inputs[:2])
-            return any(maker and maker.op == "MatMul" for maker in makers)
+            return any(self._made_by(name, "MatMul") for name in node.inputs[:2])
         return False
+
+    def group_norm_parameter(self, node: Node) -> str | None:
+        """A group norm is exported as InstanceNormalization, Reshape, Mul by its weight, Add."""
+        if node.op not in ("Mul", "Add") or not node.inputs:
+            return None
+        step: Node | None = node
+        for op in ("Mul", "Reshape", "InstanceNormalization")[node.op == "Mul" :]:
+            step = self._made_by(step.inputs[0], op) if step and step.inputs else None
+        return {"Mul": "weight", "Add": "bias"}[node.op] if step else None
+
+    def _made_by(self, value: str, op: str) -> Node | None:
+        maker = self.producers.get(value)
+        return maker if maker and maker.op == op else None

@@ -76,7 +76,7 @@ def _read_file(
         index = unpickling.load(source)
         if index.damage:
             raise index.damage
-        read_distributed(index, open_sibling, unpickling.contents)
+        read_distributed(index, open_sibling, unpickling)
     else:
         legacy.read_pickles(source, unpickling)
 

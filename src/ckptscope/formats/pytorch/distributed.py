@@ -2,25 +2,28 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import accumulate
 from math import prod
 from typing import Any
 
 from ckptscope.formats.contents import Checksum, Contents, checked_shape
-from ckptscope.formats.pytorch.archive import checksums_of
+from ckptscope.formats.pytorch.archive import Archive, checksums_of, read_saved
 from ckptscope.formats.pytorch.opcodes import Pickle
 from ckptscope.formats.pytorch.records import Record, attributes_of, fields_of, pairs_of
 from ckptscope.formats.pytorch.storages import named_dtype, natural
-from ckptscope.formats.pytorch.walk import NONSENSE
+from ckptscope.formats.pytorch.walk import NONSENSE, Unpickling
 from ckptscope.model.errors import DamageError, NotFoundError, malformed
 from ckptscope.model.layout import Shape
 from ckptscope.model.tensors import Address, Encoding, Storage, Tensor, Tiled
+from ckptscope.model.words import plural
 from ckptscope.sources.base import Slice, Source
-from ckptscope.sources.zip import read_index
+from ckptscope.sources.zip import LOCAL_MAGIC, read_index
 
 
 def read_distributed(
-    index: Pickle, open_sibling: Callable[[str], Source], contents: Contents
+    index: Pickle, open_sibling: Callable[[str], Source], unpickling: Unpickling
 ) -> None:
+    contents = unpickling.contents
     contents.details["container"] = "distributed checkpoint"
     attributes = attributes_of(index.root)
     files = _DataFiles(open_sibling, contents)
@@ -34,22 +37,35 @@ def read_distributed(
     except NONSENSE:
         raise malformed(index.source, "it is not a whole index of a checkpoint") from None
 
+    unread = 0
     for name, description in described.items():
-        if "size" not in attributes_of(description):
-            contents.metadata[name] = "<pickled in a data file>"
-            continue
         try:
-            contents.add(_tensor(name, attributes_of(description), places, files, index))
+            if "size" in attributes_of(description):
+                contents.add(_tensor(name, attributes_of(description), places, files, index))
+            elif not _read_pickled(
+                name, files.archive(attributes_of(places[name, ()])), unpickling
+            ):
+                contents.metadata[name] = "<not read>"
+                unread += 1
         except NONSENSE:
             contents.flag("malformed", "an impossible index entry", name)
     # Saving flattens nested dictionaries, and the planner remembers their keys.
     for path in fields_of(attributes.get("planner_data")).values():
-        if type(path) is tuple and len(path) > 1 and type(path[0]) is str:
-            contents.entries.add(path[0])
+        keys = [key for key in path[:-1][:4] if type(key) is str] if type(path) is tuple else []
+        contents.entries.update(accumulate(keys, lambda outer, key: f"{outer}.{key}"))
     files.report()
-    if len(contents.tensors) < len(described):
-        message = f"{contents.label} has pickles in its data files, which were not examined"
+    if unread:
+        message = f"{contents.label} has {plural(unread, 'pickle')} in its data files, not examined"
         contents.report("not-checked", message)
+
+
+def _read_pickled(name: str, source: Source | None, unpickling: Unpickling) -> bool:
+    """An entry that is no tensor. There may be thousands, so they are not fetched from afar."""
+    if source is None or source.remote or source.read_some(0, 4) != LOCAL_MAGIC:
+        return False
+    with unpickling.contents.surviving_damage():
+        read_saved(Archive(source, unpickling), name)
+    return True
 
 
 def _size(value: Any, index: Pickle) -> Shape:
@@ -88,23 +104,22 @@ class _DataFiles:
         self._sources: dict[str, Source | None] = {}
         self._needed: dict[str, int] = {}
 
-    def storage(self, place: dict[str, Any], size: int) -> Storage:
-        name, offset, length = (
-            place["relative_path"],
-            natural(place["offset"]),
-            natural(place["length"]),
-        )
-        if type(name) is not str:
-            raise ValueError
+    def archive(self, place: dict[str, Any]) -> Source | None:
+        """The small archive at a place; None where it is lost."""
+        name, offset, length = _place(place)
         source = self._open(name)
         self._needed[name] = max(self._needed.get(name, 0), offset + length)
-        whole = source is not None and offset + length <= source.size
-        if source and whole:
-            self.contents.checksums.append(partial(self._checksums, source, offset, length))
-        address = source.address if source else Address(name)
-        return Storage(
-            address, offset, size, 0 if whole else size, False, Encoding.TORCH_ARCHIVE, length
-        )
+        if source is None or offset + length > source.size:
+            return None
+        return Slice(source, offset, length, source.member_address(f"archive at {offset}"))
+
+    def storage(self, place: dict[str, Any], size: int) -> Storage:
+        name, offset, length = _place(place)
+        if archive := self.archive(place):
+            self.contents.checksums.append(partial(_checksums, archive))
+        source = self._sources[name]
+        address, missing = source.address if source else Address(name), 0 if archive else size
+        return Storage(address, offset, size, missing, False, Encoding.TORCH_ARCHIVE, length)
 
     def report(self) -> None:
         for name, source in self._sources.items():
@@ -125,7 +140,13 @@ class _DataFiles:
                 self.contents.findings.append(error.finding)
         return self._sources[name]
 
-    def _checksums(self, source: Source, offset: int, length: int) -> list[Checksum]:
-        archive = Slice(source, offset, length, source.member_address(f"archive at {offset}"))
-        index = read_index(archive)
-        return checksums_of(archive, index.entries if index else [])
+
+def _place(place: dict[str, Any]) -> tuple[str, int, int]:
+    if type(place["relative_path"]) is not str:
+        raise ValueError
+    return place["relative_path"], natural(place["offset"]), natural(place["length"])
+
+
+def _checksums(archive: Source) -> list[Checksum]:
+    index = read_index(archive)
+    return checksums_of(archive, index.entries if index else [])

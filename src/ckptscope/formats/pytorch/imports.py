@@ -123,6 +123,7 @@ _DANGEROUS_NAMES = re.compile(
     r"|numpy\.(f2py|distutils|ctypeslib)\..*"
     r"|torch\.(\w+\.)*(load|save|load_library|_load|_legacy_load|from_file)"
     r"|torch\.(hub|package|utils\.(collect_env|cpp_extension|bottleneck)|_inductor\.codecache)\..*"
+    r"|torch\.fx\.\w+\.(_?reduce_\w*graph_module|_deserialize_graph_module|_forward_from_src)"
     r"|copyreg\.<extension.*"
 )
 _HARMLESS = re.compile(

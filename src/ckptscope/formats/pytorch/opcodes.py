@@ -22,7 +22,7 @@ _LONGEST_BYTES = 64
 _LONGEST_INTEGER = 1024
 _LOOKAHEAD = 264  # an opcode, a length and up to 255 bytes
 _MOST_BYTES = 1 << 30  # of opcodes, as against the blobs between them
-_MOST_PENDING = 2_000_000
+_MOST_PENDING = 500_000  # writers hand over a thousand items at a time
 
 
 class Pickle:
@@ -60,7 +60,8 @@ class Pickle:
         try:
             while True:
                 self._run_common_opcodes()
-                if self.opcode_bytes > _MOST_BYTES or len(self._stack) > _MOST_PENDING:
+                pending = len(self._stack) + len(self._marks)
+                if self.opcode_bytes > _MOST_BYTES or pending > _MOST_PENDING:
                     raise over_limit(self.source, "its pickle has too many opcodes")
                 opcode = cursor.take(1)
                 if opcode == b".":

@@ -22,13 +22,14 @@ from ckptscope.formats.pytorch.records import (
 )
 from ckptscope.formats.pytorch.storages import Resolver
 from ckptscope.model.errors import over_limit
-from ckptscope.model.limits import FREE_VISITS, MAX_DEPTH
+from ckptscope.model.limits import FREE_VISITS, MAX_DEPTH, MAX_REACHED
 from ckptscope.model.tensors import Role
 from ckptscope.model.words import clip, some_of
 from ckptscope.sources.base import Source
 
 NONSENSE = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
 _NOTHING: Any = object()  # stands for a value that held only tensors
+_WORTH_REMEMBERING = 8
 _LONGEST_TEXT = 64 << 20
 
 # Calls whose result is, for our purpose, their first argument.
@@ -101,6 +102,9 @@ class _Walk:
         self._is_cut = pickle.damage is not None
         self._rebuilder = Rebuilder(unpickling, pickle.source, resolve)
         self._budget = FREE_VISITS + 2 * pickle.opcode_bytes + (pickle.end >> 5)
+        self._reached = 0  # entries, were every reference followed
+        self._repeats_left = FREE_VISITS
+        self._tensor_free: dict[int, tuple[Any, int, str]] = {}
         self._ancestors: set[int] = set()
         self._instances: dict[int, str] = {}
         self._inside_module = False
@@ -121,16 +125,32 @@ class _Walk:
             return "<cycle>"
         if len(self._ancestors) >= MAX_DEPTH:
             raise over_limit(self._source, f"entries nested more than {MAX_DEPTH} deep")
+        if id(value) in self._tensor_free:
+            return self._repeated(*self._tensor_free[id(value)])
+        tensors_before, reached_before = len(self._contents.tensors), self._reached
         self._ancestors.add(id(value))
         try:
-            return (
+            rest = (
                 self._record(value, path, role) if kind is Record else self._list(value, path, role)
             )
         finally:
             self._ancestors.remove(id(value))
+        size = self._reached - reached_before
+        if role and size > _WORTH_REMEMBERING and len(self._contents.tensors) == tensors_before:
+            self._tensor_free[id(value)] = rest, size, path
+        return rest
+
+    def _repeated(self, rest: Any, size: int, first_path: str) -> Any:
+        """Plain data that was met before is repeated for a while, and then only referred to."""
+        self._reached += size
+        if self._reached > MAX_REACHED:
+            raise over_limit(self._source, "repeated references multiply its entries")
+        self._repeats_left -= size
+        return rest if self._repeats_left >= 0 else f"<the same as {clip(first_path)}>"
 
     def _spend(self, cost: int) -> None:
         self._budget -= cost
+        self._reached += cost
         if self._budget < 0:
             raise over_limit(self._source, "repeated references multiply its entries")
 
@@ -259,7 +279,7 @@ class _Walk:
         outermost = not self._inside_module
         if outermost and path:
             self._contents.entries.add(path)
-        if outermost and is_eager:
+        if outermost and is_eager and "." not in path:
             self._unpickling.imports.modules[name] = None
         members = _eager_members(attributes) if is_eager else self._script_members(name, attributes)
         self._inside_module = True
@@ -284,7 +304,7 @@ class _Walk:
             is_child = type(value) is Record and value.name.startswith("__torch__.")
             if is_child or parameters is None or key in parameters or key == _PACKED_WEIGHTS:
                 yield key, value, Role.WEIGHT
-            elif key != "_is_full_backward_hook":
+            elif key not in ("_is_full_backward_hook", "_flat_weights"):
                 yield key, value, Role.BUFFER
 
 

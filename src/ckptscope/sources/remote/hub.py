@@ -109,9 +109,7 @@ def _snapshot(name: HubName) -> Snapshot:
     api = huggingface_hub.HfApi()
     info = _ask(
         name,
-        lambda: api.repo_info(
-            name.repo, revision=name.revision, repo_type=name.kind, timeout=timeout_seconds()
-        ),
+        lambda: api.repo_info(name.repo, revision=name.revision, repo_type=name.kind),
     )
     commit = info.sha or name.revision or "main"
     entries = _ask(
@@ -130,6 +128,9 @@ def _snapshot(name: HubName) -> Snapshot:
 
 def _ask(name: HubName, question: Callable[[], Result]) -> Result:
     def attempt() -> Result:
+        client = huggingface_hub.get_session()
+        # Not every one of the hub's calls takes a time-out of its own.
+        patience, client.timeout = client.timeout, timeout_seconds()
         try:
             return question()
         except errors.HFValidationError:
@@ -145,6 +146,8 @@ def _ask(name: HubName, question: Callable[[], Result]) -> Result:
             raise AccessError(
                 f"the hub's answer about {name} makes no sense", "check HF_ENDPOINT"
             ) from None
+        finally:
+            client.timeout = patience
 
     return retrying(name, attempt)
 
