@@ -42,7 +42,7 @@ def command(
     jobs: shared.Jobs = None,
     as_json: shared.AsJson = False,
 ) -> None:
-    """Check the evidence of a speech model's run, and write its report.
+    """Check a speech model's run, and write its report.
 
     \b
     Examples:

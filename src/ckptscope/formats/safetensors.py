@@ -98,7 +98,6 @@ def _read_metadata(metadata: object, source: Source, contents: Contents) -> None
 def _tensors(
     header: dict[str, Any], data_start: int, source: Source, contents: Contents
 ) -> list[Tensor]:
-    """In the order of their data."""
     layouts: dict[str, tuple[DType, Shape, float | None]] = {}  # a model has only a few
     tensors = []
     for name, entry in header.items():
@@ -124,7 +123,7 @@ def _tensors(
         tensors.append(
             Tensor(name, dtype, shape, raw_range(source, data_start + begin, end - begin))
         )
-    return sorted(tensors, key=attrgetter("storage"))
+    return tensors
 
 
 def _layout(code: object, dimensions: object, source: Source) -> tuple[DType, Shape, float | None]:
@@ -140,7 +139,7 @@ def _layout(code: object, dimensions: object, source: Source) -> tuple[DType, Sh
 
 def _end_of_data(tensors: list[Tensor], reached: int, contents: Contents, check: bool) -> int:
     """`check` reports tensors that don't lie back to back."""
-    for tensor in tensors:
+    for tensor in sorted(tensors, key=attrgetter("storage")):
         storage = tensor.storage
         assert storage
         if storage.offset == reached:

@@ -15,7 +15,7 @@ from ckptscope.render.table import Column, Row, number, print_table
 from ckptscope.reports.inspection import Inspection, Overview
 
 _MOST_GROUPS = 20
-_BAR_WIDTH = 6
+_BAR_WIDTH = 5
 
 Facts = list[tuple[str, Span]]
 
@@ -204,8 +204,11 @@ def _print_groups(screen: Screen, groups: list[Group], manifest: Manifest) -> No
     )
 
     def share(parameters: int) -> list[Span]:
-        bar = Styled(common.bar(parameters / largest, _BAR_WIDTH), "blue")
-        return [count_text(parameters), bar, common.percent(parameters / whole)]
+        bar, percent = (
+            common.bar(parameters / largest, _BAR_WIDTH),
+            common.percent(parameters / whole),
+        )
+        return [count_text(parameters), Styled(f"{bar}{percent:>4}", "blue")]
 
     def row(group: Group) -> Row:
         variants = group.variants
@@ -222,7 +225,7 @@ def _print_groups(screen: Screen, groups: list[Group], manifest: Manifest) -> No
             *(
                 share(group.parameters)
                 if group.parameters or not kind
-                else [dim(kind.kind[:9]), "", ""]
+                else [dim(kind.kind[:9]), ""]
             ),
         ]
 
@@ -235,11 +238,10 @@ def _print_groups(screen: Screen, groups: list[Group], manifest: Manifest) -> No
     columns = [
         Column("Tensor"),
         number("Count"),
-        Column("Shape"),
+        Column("Shape", optional=1),
         Column("Dtype", optional=2),
         number("Params"),
-        Column("", optional=1),
-        number("Share"),
+        Column("Share"),
     ]
     print_table(screen, columns, rows, cut=True)
     common.print_graph_legend(

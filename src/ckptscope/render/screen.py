@@ -26,6 +26,11 @@ def bold(text: str) -> Styled:
     return Styled(text, "bold")
 
 
+def restyled(span: Span, text: str) -> Span:
+    """Other text in the same style."""
+    return span._replace(text=text) if isinstance(span, Styled) else text
+
+
 def text_of(span: Span) -> str:
     """With control and formatting characters spelled out, so that they have no effect."""
     text = span.text if isinstance(span, Styled) else span
@@ -66,15 +71,14 @@ class Screen:
         """`body` after `lead`, wrapped at spaces. Later lines hang under it, or at `indent`."""
         used = width_of(text_of(lead))
         indent = used if indent is None else indent
-        style = body.style if isinstance(body, Styled) else ""
         words: list[str] = []
         for word in text_of(body).split(" "):
             if words and self.width and used + width_of(word) > self.width:
-                self.line(lead, Styled(" ".join(words), style))
+                self.line(lead, restyled(body, " ".join(words)))
                 lead, used, words = " " * indent, indent, []
             words.append(word)
             used += width_of(word) + 1
-        self.line(lead, Styled(" ".join(words), style))
+        self.line(lead, restyled(body, " ".join(words)))
 
     def text(self, body: Span) -> None:
         self.paragraph("", body, 2)
@@ -86,12 +90,12 @@ class Screen:
             self.paragraph(dim(f"{indent}{label:<{widest}}  "), value)
 
     def fit(self, text: str, room: int) -> str:
-        """Cuts the middle from text that is too wide for a terminal."""
+        """Cuts the start from text that is too wide for a terminal."""
         text, room = text_of(text), max(room, 12)
         if self.width is None or width_of(text) <= room:
             return text
         keep = room - 1
-        while width_of(cut := text[: keep // 3] + "…" + text[keep // 3 - keep :]) > room:
+        while width_of(cut := "…" + text[-keep:]) > room:
             keep -= 1
         return cut
 
