@@ -402,3 +402,31 @@ def test_a_view_past_its_storage_is_malformed(tmp_path):
     manifest = read(write(tmp_path / "a.pt", zip_bytes(members)))
     assert "past its storage" in message(manifest, "malformed")
     assert rows(manifest) == [("fine", "float32", (1,))]
+
+
+def test_hundreds_of_like_tensors_with_ties_and_late_dtypes(tmp_path):
+    shapes = [(), (3,), (2, 300), (1, 2, 1, 2)]
+    state = {
+        f"w{n}": torch.randn(shapes[n % 4]).to(torch.float16 if n > 200 else torch.float32)
+        for n in range(300)
+    }
+    state |= {
+        "tied": state["w150"],
+        "view": state["w102"][1],
+        "parameter": nn.Parameter(torch.randn(3)),
+    }
+    manifest = assert_holds(torch_file(tmp_path / "a.pt", state), state)
+    assert [(t.name, t.alias_of) for t in manifest.tensors if t.alias_of] == [("tied", "w150")]
+
+
+def test_a_reference_into_a_tensor_that_was_matched_whole(tmp_path):
+    members = members_of(torch_bytes([torch.ones(3, 2) for _ in range(100)]))
+    data = members["archive/data.pkl"]
+    slot = data.rindex(b"K\x03K\x02\x86r") + 6
+    members["archive/data.pkl"] = data[:-1] + b"j" + data[slot : slot + 4] + b"a."
+    manifest = read(write(tmp_path / "a.pt", zip_bytes(members)))
+    assert (len(manifest.tensors), manifest.metadata, manifest.ok) == (
+        100,
+        {"value": [[3, 2]]},
+        True,
+    )

@@ -1,6 +1,7 @@
 """From stored elements to parameters, one explained step at a time."""
 
 from collections.abc import Collection, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 from ckptscope.analysis.buffers import looks_like_buffer
@@ -97,4 +98,4 @@ def total(tensors: Sequence[Tensor], recounts: Mapping[str, Recount], partial: b
 
 
 def stored_bytes(tensors: Collection[Tensor]) -> int:
-    return sum([storage.size for storage in storages_of(tensors)])
+    return sum(map(attrgetter("size"), storages_of(tensors)))

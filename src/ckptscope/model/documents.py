@@ -1,6 +1,6 @@
 """The JSON forms that all commands share."""
 
-from math import isfinite
+from math import isfinite, prod
 from typing import Any
 
 from ckptscope.model.manifest import LongArray, Manifest
@@ -32,19 +32,20 @@ def checkpoint_json(manifest: Manifest) -> Json:
 
 
 def tensor_json(tensor: Tensor, manifest: Manifest) -> Json:
+    elements, recount = prod(tensor.shape), manifest.recounts.get(tensor.name)
     return {
         "name": tensor.name,
         "dtype": tensor.dtype,
         "shape": list(tensor.shape),
-        "elements": tensor.elements,
-        "parameters": manifest.parameters_of(tensor),
+        "elements": elements,
+        "parameters": recount.parameters if recount else elements,
         "bytes": tensor.bytes,
         "alias_of": tensor.alias_of,
         "location": location_json(tensor),
         "strides": list(tensor.strides) if tensor.strides else None,
-        "role": tensor.role.value,
+        "role": tensor.role,
         "complete": tensor.complete,
-        "recovered_name": tensor.label if tensor.label != tensor.name else None,
+        "recovered_name": tensor.label if tensor.graph and tensor.label != tensor.name else None,
     }
 
 
@@ -55,7 +56,7 @@ def location_json(tensor: Tensor) -> Json | None:
         return None
     file, member, embedded = storage.address
     is_range = embedded is None and storage.encoding is Encoding.RAW and storage is tensor.storage
-    offset = storage.offset + tensor.dtype.bytes_for(tensor.offset)
+    offset = storage.offset + (tensor.offset and tensor.dtype.bytes_for(tensor.offset))
     return {"file": file, "member": member, "offset": offset if is_range else None}
 
 

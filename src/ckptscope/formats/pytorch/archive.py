@@ -1,6 +1,7 @@
 """The zip archive of `torch.save` and of TorchScript."""
 
 import re
+from collections import Counter
 from functools import cache, partial
 from typing import Any
 
@@ -52,7 +53,7 @@ class Archive:
         return source
 
     def load(self, name: str) -> Pickle:
-        return self._pickles.pop(name, None) or self.unpickling.load(self.open(name))
+        return self._pickles.pop(name, None) or self.unpickling.load(self.open(name), twins=True)
 
     def storage(self, name: str, size: int) -> Storage:
         entry = self.members.get(name)
@@ -63,7 +64,7 @@ class Archive:
             present = entry.size - entry.missing
         if present < size:
             self._lost[name] = size - present
-        return Storage(address, 0, size, max(0, size - present), self.big_endian)
+        return Storage(address, 0, size, size - present if present < size else 0, self.big_endian)
 
     def report_damage(self) -> None:
         contents, source = self.contents, self.source
@@ -121,12 +122,11 @@ class Archive:
 
     def _refuse_duplicates(self) -> None:
         """torch ignores letter case, and may pick another of two members than a scanner does."""
-        seen = set()
-        for entry in self._entries:
-            name = entry.name.lower()
-            if name in seen:
-                raise malformed(self.source, f"it has two members named {clip(entry.name)}")
-            seen.add(name)
+        names = Counter([entry.name.lower() for entry in self._entries])
+        if len(names) < len(self._entries):
+            raise malformed(
+                self.source, f"it has two members named {clip(names.most_common(1)[0][0])}"
+            )
 
     def _is_big_endian(self) -> bool:
         if "data.pkl" in self.members:  # one request then brings both

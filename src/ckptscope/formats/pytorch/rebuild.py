@@ -10,11 +10,19 @@ from ckptscope.formats.pytorch.records import (
     Global,
     Persistent,
     Record,
+    Twin,
     fields_of,
     state_fields,
     text_of,
 )
-from ckptscope.formats.pytorch.storages import Resolver, TypedStorage, named_dtype, natural
+from ckptscope.formats.pytorch.storages import (
+    Resolver,
+    StorageId,
+    TypedStorage,
+    named_dtype,
+    natural,
+    storage_id,
+)
 from ckptscope.model.dtypes import FLOAT32, DType
 from ckptscope.model.errors import over_limit
 from ckptscope.model.layout import Shape, is_row_major, span
@@ -63,13 +71,28 @@ class Rebuilder:
         self._source = source
         self._resolve = resolve
         self._calls = 0
+        self._models: dict[Record, tuple[Tensor, StorageId | None]] = {}
 
-    def tensor(self, value: Record | Persistent, name: str) -> Tensor | None:
+    def tensor(self, value: Record | Twin | Persistent, name: str) -> Tensor | None:
         """The tensor that a value stands for, if it stands for one."""
         self._calls = 0
         return self._rebuild(value, name)
 
+    def _twin(self, twin: Twin, name: str) -> Tensor:
+        if twin.model not in self._models:
+            self._models[twin.model] = (
+                self._required(twin.model, ""),
+                storage_id(twin.model.args[0].key),
+            )
+        model, declared = self._models[twin.model]
+        if declared is None:
+            raise ValueError("no storage")
+        storage = self._resolve(StorageId(twin.key, declared.dtype, declared.size, 0)).storage
+        return Tensor(name, model.dtype, model.shape, storage, model.offset, model.strides)
+
     def _rebuild(self, value: Any, name: str) -> Tensor | None:
+        if type(value) is Twin:
+            return self._twin(value, name)
         if type(value) is Record and (rule := _RULES.get(value.name)):
             self._calls += 1
             if self._calls > _MOST_CALLS:

@@ -40,6 +40,15 @@ class Record:
         return callee.qualified if type(callee) is Global else class_name(callee)
 
 
+class Twin:
+    """A tensor that was saved exactly as `model` was, but for its storage's key."""
+
+    __slots__ = ("key", "model")
+
+    def __init__(self, model: Record, key: str) -> None:
+        self.model, self.key = model, key
+
+
 class Persistent:
     """A reference to data outside the pickle: for torch, a storage."""
 

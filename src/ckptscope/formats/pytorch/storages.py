@@ -65,6 +65,8 @@ def storage_key(value: object) -> str:
 
 def storage_id(reference: Any) -> StorageId | None:
     """Reads `("storage", class, key, device, count[, view])`; None for any other reference."""
+    if type(reference) is StorageId:
+        return reference
     if type(reference) is not tuple or len(reference) < 5 or text_of(reference[0]) != "storage":
         return None
     dtype = storage_dtype(reference[1])

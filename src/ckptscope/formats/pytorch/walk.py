@@ -14,6 +14,7 @@ from ckptscope.formats.pytorch.records import (
     Global,
     Persistent,
     Record,
+    Twin,
     attributes_of,
     class_name,
     fields_of,
@@ -55,8 +56,9 @@ class Unpickling:
         self._nested: dict[int, Any] = {}
         self._nesting = 0
 
-    def load(self, source: Source, start: int = 0) -> Pickle:
-        pickle = self.imports.add(Pickle(source, start))
+    def load(self, source: Source, start: int = 0, twins: bool = False) -> Pickle:
+        pickle = Pickle(source, start, twins)
+        pickle = self.imports.add(Pickle(source, start) if twins and pickle.damage else pickle)
         if "torch.storage._load_from_bytes" in pickle.globals:
             # torch unpickles these bytes without restriction, whether or not anything uses them.
             for call in pickle.calls:
@@ -114,8 +116,8 @@ class _Walk:
         """The value as plain data. With no role, its tensors are no part of the checkpoint."""
         self._spend(1 + (len(path) >> 5))
         kind = type(value)
-        if kind is Record or kind is Persistent:
-            if self._take_tensor(value, path, role) or kind is Persistent:
+        if kind is Twin or kind is Record or kind is Persistent:
+            if self._take_tensor(value, path, role) or kind is not Record:
                 return _NOTHING
         elif kind is not list and kind is not tuple:
             return self._leaf(value)
@@ -154,7 +156,7 @@ class _Walk:
         if self._budget < 0:
             raise over_limit(self._source, "repeated references multiply its entries")
 
-    def _take_tensor(self, value: Record | Persistent, path: str, role: Role | None) -> bool:
+    def _take_tensor(self, value: Record | Twin | Persistent, path: str, role: Role | None) -> bool:
         name = path or "tensor"
         try:
             tensor = self._rebuilder.tensor(value, name)
