@@ -163,6 +163,7 @@ def test_renaming(tmp_path, out, run):
         ("a.toml", b'[names]\n"a.w" = "b.w"'),
         ("a.toml", b'a.w = "b.w"'),
         ("a.csv", b'old;new\r\n"a.w";"b.w"\r\n;\r\n'),
+        ("a.csv", b"why,New name,,Old name\nport,b.w,,a.w"),
         ("a.tsv", "# renames\na.w\tb.w\n".encode("utf-16")),
         ("a.yaml", b"a.w: b.w  # why"),
         ("a.txt", b"a.w=b.w"),

@@ -246,3 +246,18 @@ def test_mmpretrain_configs(tmp_path, monkeypatch):
     for path in paths:
         totals = read(path, trust_config=True).totals
         assert (totals.tensors, totals.parameters) == (122, 11_173_962)
+
+
+def test_an_index_that_is_a_pointer(tmp_path):
+    assert codes(read(write(tmp_path / "model.safetensors.index.json", LFS_POINTER))) == {
+        "lfs-pointer"
+    }
+
+
+def test_the_architecture_that_a_file_or_its_config_states(tmp_path):
+    write(tmp_path / "config.json", '{"model_type": "bert"}')
+    paths = [
+        onnx_file(tmp_path / "onnx/a.onnx", weights()),
+        torch_file(tmp_path / "a.pt", {"arch": "vgg", "model": weights()}),
+    ]
+    assert [read(path).details["architecture"] for path in paths] == ["bert", "vgg"]

@@ -77,5 +77,7 @@ def test_a_magpie_config_shows_the_section(tmp_path, run):
         tmp_path / "a.nemo", nemo_bytes(weights(), config="model_type: decoder_context_tts\n")
     )
     assert "normal for model_type" in run(path).out
+    write(tmp_path / "model_config.yaml", "target: nemo.tts.MagpieTTSModel")
+    assert "Voice: neither" in run(torch_file(tmp_path / "model_weights.ckpt", weights())).out
     path = write(tmp_path / "b.nemo", nemo_bytes(TABLE, speakers={"Bo": 1, "Al": 0, "Cy": 2}))
     assert "3 (Al, Bo, Cy)" in run(path).out

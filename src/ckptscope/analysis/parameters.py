@@ -38,12 +38,10 @@ def recount(
             recounts[tensor.name] = Recount(trainers[tensor.name], 0, inferred=True)
         elif tensor.name in companions:
             recounts[tensor.name] = Recount("quantization", 0, inferred=True)
-        elif (
-            found := _unpacked(tensor, packed[tensor.name])
-            if tensor.name in packed
-            else _alone(tensor)
-        ):
-            recounts[tensor.name] = found
+        else:
+            scheme = packed.get(tensor.name)
+            if found := _unpacked(tensor, scheme) if scheme else _alone(tensor):
+                recounts[tensor.name] = found
     return recounts
 
 

@@ -36,6 +36,8 @@ def main() -> None:
             )
     try:
         run(sys.argv[1:])
+    except KeyboardInterrupt:
+        sys.exit(130)
     except SystemExit as ending:
         # Freeing a large manifest object by object takes a tenth of the time of reading it.
         with suppress(OSError):

@@ -126,27 +126,17 @@ def _ties_its_head(checkpoint: Checkpoint) -> bool:
 
 
 def _aligned(match: Match) -> Match:
+    """Settles what a graph on either side means for the pair's layout and its transforms."""
     a, b, how = match
-    if (
-        a.steps == b.steps
-        and a.tensor.shape == b.tensor.shape
-        and len(a.steps) == 1
-        and a.steps[0].label == "transpose"
-    ):
-        a, b = a._replace(steps=()), b._replace(steps=())  # two graphs that agree on the layout
+    if not (a.tensor.graph or b.tensor.graph):
+        return match
     if a.name != b.name and (a.key != a.name or b.key != b.name):
         how = ("recovered name", *how)
-    elif a.name == b.name and a.steps == b.steps and a.steps:
-        a, b = (
-            side._replace(steps=tuple(step._replace(label="") for step in side.steps))
-            for side in (a, b)
-        )
-    in_graph = a.tensor.graph or b.tensor.graph
-    if (
-        in_graph
-        and not (a.steps or b.steps)
-        and len(a.shape) == 2
-        and a.shape != b.shape == a.shape[::-1]
-    ):
+    if a.steps and a.steps == b.steps:  # two graphs that agree on the layout
+        unlisted = tuple(step._replace(label="") for step in a.steps)
+        steps = () if a.steps[0].label == "transpose" else unlisted
+        return Match(a._replace(steps=steps), b._replace(steps=steps), how)
+    is_turned = len(a.shape) == 2 and a.shape != b.shape and a.shape[::-1] == b.shape
+    if is_turned and not (a.steps or b.steps):
         b = b.then(transposition(b.shape))
     return Match(a, b, how)

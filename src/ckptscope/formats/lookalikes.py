@@ -64,6 +64,12 @@ def explain(head: bytes, source: Source) -> DamageError:
     return _unknown(source, f"in no format that we know (it starts with {head[:8].hex(' ')})")
 
 
+def stand_in(source: Source) -> DamageError | None:
+    """The error for a pointer or a web page, which may lie in place of any file."""
+    error = explain(source.read_some(0, 4096), source)
+    return error if error.finding.code in ("lfs-pointer", "html-page") else None
+
+
 def explain_archive(source: Source, kind: str, members: Collection[str]) -> DamageError:
     if wrapped := [name for name in members if _CHECKPOINT_NAME.fullmatch(name)]:
         return _unknown(source, f"a {kind} archive that wraps {some_of(wrapped)}", _UNPACK)

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from typing import NamedTuple
 
-from ckptscope.formats import HEAD_BYTES
-from ckptscope.formats.lookalikes import explain
+from ckptscope.formats.lookalikes import stand_in
 from ckptscope.integrity.digests import Digest, Job, digest_all
 from ckptscope.integrity.lists import LIST_NAMES, Expected, Reference, read_reference
 from ckptscope.loading.discovery import claims_to_be_weights, shards_listed
@@ -150,10 +149,8 @@ def mismatch(expected: Expected, found: Digest | CkptscopeError, location: Locat
     if found.hex == expected.hex and expected.bytes in (None, found.bytes):
         return None
     with closing(location.open()) as source:
-        impostor = explain(source.read_some(0, HEAD_BYTES), source).finding
-    if impostor.code in ("lfs-pointer", "html-page") and not expected.path.endswith(
-        (".html", ".htm")
-    ):
+        impostor = stand_in(source)
+    if impostor and not expected.path.endswith((".html", ".htm")):
         return f"{impostor.message.removeprefix(f'{location} is ')}; {impostor.hint}"
     if expected.bytes is None:
         return "other content; the list gives no size to compare" if found.bytes else "empty"

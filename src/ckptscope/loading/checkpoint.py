@@ -8,6 +8,7 @@ from ckptscope.analysis import parameters, select
 from ckptscope.analysis.trainer_state import beside_weights, trainer_state
 from ckptscope.diagnostics.habits import observe
 from ckptscope.formats.contents import Contents
+from ckptscope.loading.architecture import stated_architecture
 from ckptscope.loading.files import OpenFiles
 from ckptscope.loading.options import Options, globs_of
 from ckptscope.model.errors import DamageError, UndecodableError, UsageError
@@ -107,6 +108,7 @@ class Checkpoint:
         trainers = beside_weights(tensors, self.trainer_state, entry)
         read = partial(read_scalars, store=self.store)
         recounts = parameters.recount(tensors, self.config, read, trainers)
+        architecture = stated_architecture(contents.metadata, self.config)
         return Manifest(
             path=label,
             format=contents.format,
@@ -115,7 +117,7 @@ class Checkpoint:
             totals=parameters.total(tensors, recounts, contents.partial),
             metadata=contents.metadata,
             findings=worst_first(_relative(item, entry) for item in findings),
-            details=_stated_architecture(self.config) | contents.details,
+            details=({"architecture": architecture} if architecture else {}) | contents.details,
             state_key=entry,
             recounts=recounts,
         )
@@ -125,10 +127,3 @@ def _relative(item: Finding, entry: str | None) -> Finding:
     if entry is None:
         return item
     return item._replace(tensors=tuple(name.removeprefix(entry + ".") for name in item.tensors))
-
-
-def _stated_architecture(config: Mapping[str, Any]) -> dict[str, Any]:
-    classes = config.get("architectures")
-    stated = [config.get(key) for key in ("model_type", "architecture", "_class_name")]
-    stated += classes[:1] if isinstance(classes, list) else []
-    return next(({"architecture": clip(name)} for name in stated if isinstance(name, str)), {})

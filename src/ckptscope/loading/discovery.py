@@ -119,8 +119,8 @@ def main_checkpoints(folder: Location) -> list[Location]:
 
 
 def claims_to_be_weights(name: str) -> bool:
-    is_named_so = name.lower().endswith(_CERTAIN) or _WEIGHTS_BIN.fullmatch(name) is not None
-    return is_named_so and not _TRAINER_STATE.fullmatch(name)
+    is_bookkeeping = _TRAINER_STATE.fullmatch(name) or INDEX_NAME.fullmatch(name)
+    return _is_named_as_checkpoint(name) and not is_bookkeeping
 
 
 def shards_listed(folder: Location, names: Iterable[str]) -> set[str]:
@@ -137,52 +137,57 @@ def shards_listed(folder: Location, names: Iterable[str]) -> set[str]:
 
 
 def _family(item: Candidate) -> tuple[str, str]:
+    """Its folder, and its name without shard numbers and extensions."""
     folder, name = posixpath.split(item.relative)
-    numbered = NUMBERED.fullmatch(name)
-    return folder, numbered["stem"] if numbered else stem_and_extension(
-        name.partition(".index.")[0]
-    )[0]
+    if numbered := NUMBERED.fullmatch(name):
+        return folder, numbered["stem"]
+    return folder, stem_and_extension(name.partition(".index.")[0])[0]
 
 
 def _candidates(folder: Location) -> list[Candidate]:
-    names = sorted(folder.files(), key=natural_order)
-    # In a Hugging Face cache, the snapshots name the blobs. A virtual environment has .pth files.
-    caches = {name.partition("snapshots/")[0] for name in names if "snapshots/" in name}
-    hidden = tuple(cache + part for cache in caches for part in ("blobs/", "refs/", ".no_exist/"))
-    hidden += tuple(
-        name.removesuffix("pyvenv.cfg") for name in names if name.endswith("/pyvenv.cfg")
-    )
-    names = [name for name in names if not name.startswith(hidden)]
-
+    """One file of each checkpoint that there may be."""
+    names = _without_machinery(sorted(folder.files(), key=natural_order))
     claimed = shards_listed(folder, names)
-    candidates, families = [], set()
+    candidates: dict[object, Candidate] = {}
     for relative in names:
-        parent, name = posixpath.split(relative)
-        numbered = NUMBERED.fullmatch(relative)
-        is_distributed = _DISTRIBUTED.fullmatch(name)
-        family = (
-            (numbered["stem"], numbered["count"], numbered["extension"]) if numbered else relative
-        )
-        family = f"{parent}/" if is_distributed else family
-        certain = bool(
-            name.lower().endswith(_CERTAIN)
-            or is_distributed
-            or INDEX_NAME.fullmatch(name)
-            or _WEIGHTS_BIN.fullmatch(name)
-        )
-        extension = stem_and_extension(name)[1]
-        possible = extension == ".bin" or not (
-            folder.remote or extension in _PLAINLY_NOT or name[0] == "."
-        )
-        if (
-            (certain or possible)
-            and relative not in claimed
-            and family not in families
-            and name[:2] != "._"
-        ):
-            families.add(family)
-            candidates.append(Candidate(folder.child(relative), relative, certain))
-    return candidates
+        name = posixpath.basename(relative)
+        if relative in claimed or name.startswith("._"):
+            continue
+        certain = _is_named_as_checkpoint(name)
+        if certain or _may_be_checkpoint(name, folder.remote):
+            candidates.setdefault(
+                _whole_of(relative), Candidate(folder.child(relative), relative, certain)
+            )
+    return list(candidates.values())
+
+
+def _without_machinery(names: list[str]) -> list[str]:
+    """Leaves out a hub cache's blobs, which its snapshots name, and virtual environments."""
+    caches = {name.partition("snapshots/")[0] for name in names if "snapshots/" in name}
+    hidden = [cache + part for cache in caches for part in ("blobs/", "refs/", ".no_exist/")]
+    hidden += [name.removesuffix("pyvenv.cfg") for name in names if name.endswith("/pyvenv.cfg")]
+    prefixes = tuple(hidden)
+    return [name for name in names if not name.startswith(prefixes)]
+
+
+def _is_named_as_checkpoint(name: str) -> bool:
+    patterns = (_WEIGHTS_BIN, _DISTRIBUTED, INDEX_NAME)
+    return name.lower().endswith(_CERTAIN) or any(pattern.fullmatch(name) for pattern in patterns)
+
+
+def _may_be_checkpoint(name: str, remote: bool) -> bool:
+    """Whether it is worth a look inside, which for a remote file costs a request."""
+    extension = stem_and_extension(name)[1]
+    return extension == ".bin" or not (remote or extension in _PLAINLY_NOT or name[0] == ".")
+
+
+def _whole_of(relative: str) -> object:
+    """Equal for all the parts of one checkpoint."""
+    parent, name = posixpath.split(relative)
+    if _DISTRIBUTED.fullmatch(name):
+        return f"{parent}/"
+    numbered = NUMBERED.fullmatch(relative)
+    return numbered.group("stem", "count", "extension") if numbered else relative
 
 
 def _confirmed(candidates: list[Candidate]) -> list[Candidate]:

@@ -1,14 +1,11 @@
 """Reads one file, and keeps hold of it and of the files that it names."""
 
 import posixpath
-from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
 
 from ckptscope import formats
 from ckptscope.formats.contents import Contents
-from ckptscope.formats.jsontext import json_object
-from ckptscope.model.errors import AccessError, DamageError, NotFoundError
+from ckptscope.model.errors import AccessError, NotFoundError
 from ckptscope.model.manifest import File
 from ckptscope.sources.base import Source
 from ckptscope.sources.location import Location
@@ -58,18 +55,6 @@ def _similar_file(missing: Location) -> str:
     others = [name for name in names_beside(missing) if not name.endswith(".onnx")]
     similar = difflib.get_close_matches(missing.name, others, 1, 0.75)
     return f"{similar[0]} lies there: if it is that file, rename it" if similar else ""
-
-
-def config_beside(location: Location) -> Mapping[str, Any]:
-    """A checkpoint's `config.json`, or nothing. Exports keep theirs one level up."""
-    if not location.listable:
-        return {}
-    folder = location.parent
-    for place in (folder, folder.parent) if folder.name == "onnx" else (folder,):
-        config = place.child("config.json")
-        with suppress(AccessError, DamageError):
-            return json_object(config.read(), config)
-    return {}
 
 
 def stem_and_extension(name: str) -> tuple[str, str]:

@@ -1,5 +1,6 @@
 """Name maps: a user's own renames, as JSON, TOML, or two names on each line."""
 
+import csv
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -17,7 +18,10 @@ _WILDCARD = re.compile(r"(\*|\{i\})")
 _NAME = r"""("[^"]+"|'[^']+'|[^\s,;"'|]+?)"""
 _PAIR = re.compile(rf"{_NAME}(?:\s*(?:->|=>|→|[=,;|])\s*|:?\s+){_NAME}[\s,;]*(?:\s#.*)?")
 _SPACED_PAIR = re.compile(r"([^\t]+?)\s*(?:\t|->)\s*([^\t]+)")
-_HEADINGS = re.compile(r"(old|from|source|src)([ _]?name)?,(new|to|target|dst)([ _]?name)?", re.I)
+_TITLES = (
+    re.compile(r"(old|from|source|src)([ _]?name)?", re.I),
+    re.compile(r"(new|to|target|dst)([ _]?name)?", re.I),
+)
 
 
 class Renames:
@@ -83,7 +87,7 @@ def read_renames(name_map: NameMap | None, session: Session) -> Renames:
     elif location.name.lower().endswith(".toml"):
         table = parse_toml(text, location)
     else:
-        table = _without_conflicts(list(_lines(text, location)), location)
+        table = _without_conflicts(list(_pairs(text, location)), location)
     if isinstance(table, dict) and isinstance(table.get("names"), dict):
         table = table["names"]
     if not isinstance(table, dict) or not table:
@@ -99,19 +103,51 @@ def _without_conflicts(pairs: list[tuple[str, Any]], where: object) -> dict[str,
     return table
 
 
-def _lines(text: str, where: object) -> Iterator[tuple[str, str]]:
-    first = True
-    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
-        if not line.strip(',; \t"') or line.startswith(("#", "sep=")):
-            continue
-        pair = _PAIR.fullmatch(line) or _SPACED_PAIR.fullmatch(line)
+def _pairs(text: str, where: object) -> Iterator[tuple[str, str]]:
+    lines = [
+        (number, line)
+        for number, line in enumerate(text.split("\n"), 1)
+        if line.strip(',; \t"\xa0') and not line.lstrip().startswith(("#", "sep="))
+    ]
+    table = _table_layout(lines[0][1]) if lines else None
+    for number, line in lines[1:] if table else lines:
+        pair = _from_row(line, *table) if table else _from_line(line.strip())
         if pair is None:
             message = f"{where}, line {number}: {clip(line, 60)!r} is not an old and a new name"
             raise UsageError(message, "write `old -> new`, or start the line with #")
-        old, new = (name.strip("\"'").strip() for name in pair.groups())
-        if not (first and _HEADINGS.fullmatch(f"{old},{new}")):
-            yield old, new
-        first = False
+        yield pair
+
+
+def _from_line(line: str) -> tuple[str, str] | None:
+    found = _PAIR.fullmatch(line) or _SPACED_PAIR.fullmatch(line)
+    return found and (found[1].strip("\"' "), found[2].strip("\"' "))
+
+
+def _table_layout(heading: str) -> tuple[str, int, int] | None:
+    """The delimiter and the two columns, if the line is a spreadsheet's heading."""
+    for delimiter in ",;\t|":
+        titles = _cells(heading, delimiter)
+        old, new = (
+            [at for at, title in enumerate(titles) if word.fullmatch(title)] for word in _TITLES
+        )
+        if len(old) == len(new) == 1:
+            return delimiter, old[0], new[0]
+    return None
+
+
+def _from_row(line: str, delimiter: str, old: int, new: int) -> tuple[str, str] | None:
+    cells = _cells(line, delimiter) + [""] * max(old, new)
+    return (cells[old], cells[new]) if cells[old] and cells[new] else None
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    try:
+        return [
+            cell.strip()
+            for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        ]
+    except csv.Error:
+        return [line]
 
 
 def _flattened(

@@ -12,7 +12,9 @@ from ckptscope.formats.jsontext import bounded, json_object
 from ckptscope.loading.files import OpenFiles, names_beside
 from ckptscope.model.errors import AccessError, DamageError, NotFoundError, malformed, over_limit
 from ckptscope.model.manifest import File
+from ckptscope.model.tensors import Address
 from ckptscope.model.words import natural_order, plural, some_of
+from ckptscope.sources.base import Memory
 from ckptscope.sources.location import Location
 from ckptscope.sources.parallel import in_parallel
 
@@ -30,7 +32,12 @@ class ShardIndex(NamedTuple):
 
 def read_index(location: Location) -> ShardIndex:
     data = location.read()
-    document = json_object(data, location)
+    try:
+        document = json_object(data, location)
+    except DamageError as error:
+        from ckptscope.formats.lookalikes import stand_in
+
+        raise stand_in(Memory(Address(str(location)), data)) or error from None
     weight_map, metadata = document.get("weight_map"), document.get("metadata")
     if (
         not isinstance(weight_map, dict)

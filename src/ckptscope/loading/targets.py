@@ -7,8 +7,9 @@ from typing import Unpack
 
 from ckptscope.formats.contents import Contents
 from ckptscope.loading import shards
+from ckptscope.loading.architecture import config_beside
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.loading.files import OpenFiles, config_beside, names_beside, stem_and_extension
+from ckptscope.loading.files import OpenFiles, names_beside, stem_and_extension
 from ckptscope.loading.options import Options, globs_of, session_of
 from ckptscope.model.errors import CkptscopeError, EmptyFolderError, NotFoundError, UsageError
 from ckptscope.model.manifest import Manifest

@@ -113,6 +113,8 @@ class Decoded(Source):
             parts.append(piece[max(0, offset - start) : end - start])
         with self._lock:
             self._recent.append(_Stop(start, piece, decoder))
+            if end == self.size:  # many finished members may be waiting on threads at once
+                self._recent.clear()
         return b"".join(parts)
 
 

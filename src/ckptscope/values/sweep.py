@@ -10,10 +10,11 @@ from ckptscope.model.words import plural, some_of
 from ckptscope.sources.parallel import in_parallel
 from ckptscope.sources.session import Session
 from ckptscope.values.decode import open_unordered
-from ckptscope.values.lazy import Values
+from ckptscope.values.lazy import CHUNK_ELEMENTS, Values
 from ckptscope.values.store import Store
 
 Result = TypeVar("Result")
+_SCRATCH_BYTES = 16  # for each element of the chunk that is being worked on
 
 
 class _Task(NamedTuple):
@@ -46,7 +47,8 @@ class Sweep:
                 return None
 
         def memory(task: _Task) -> int:
-            return task.values.bytes_held(min(task.values.step, len(task.piece)))
+            count = min(task.values.step, len(task.piece))
+            return task.values.bytes_held(count) + _SCRATCH_BYTES * min(count, CHUNK_ELEMENTS)
 
         wanted = [tensor for tensor in tensors if tensor.name not in self.failures]
         with self._session.progress(label, sum(tensor.bytes for tensor in wanted)) as advance:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from math import prod
 
 from ckptscope.formats.contents import Contents, raw_range
-from ckptscope.formats.lookalikes import explain
+from ckptscope.formats.lookalikes import stand_in
 from ckptscope.model.dtypes import DType
 from ckptscope.model.errors import DamageError, NotFoundError
 from ckptscope.model.layout import Shape
@@ -47,11 +47,10 @@ class ExternalData:
                 )
                 contents.report("missing-external-data", message, opened.hint, users)
             elif needed > opened.size:
-                impostor = explain(opened.read_some(0, 4096), opened).finding
-                if impostor.code == "unknown-format":
-                    contents.report_cut(opened, needed)
+                if impostor := stand_in(opened):
+                    contents.findings.append(impostor.finding._replace(tensors=tuple(users)))
                 else:
-                    contents.findings.append(impostor._replace(tensors=tuple(users)))
+                    contents.report_cut(opened, needed)
 
     def _open(self, location: str) -> Source | DamageError | NotFoundError:
         if location not in self._opened:

@@ -25,7 +25,7 @@ def read_artifacts(members: dict[str, Source], contents: Contents) -> None:
     for name, source in members.items():
         with contents.surviving_damage():
             if name.rpartition("/")[2] == "model_config.yaml":
-                config = contents.metadata["config"] = _yaml(source)
+                config = contents.metadata["config"] = yaml_document(source.read_all(), source)
                 if isinstance(config, dict) and isinstance(config.get("target"), str):
                     contents.details["architecture"] = config["target"].rpartition(".")[2]
             elif name.endswith("speakers.json"):
@@ -37,7 +37,7 @@ def _speakers(source: Source) -> Any:
     return bounded(json_object(b'{"":' + source.read_all() + b"}", source)[""], source)
 
 
-def _yaml(source: Source) -> Any:
+def yaml_document(data: bytes, where: object) -> Any:
     class Inert(yaml.SafeLoader):
         def flatten_mapping(self, node: yaml.MappingNode) -> None:
             """Merges can multiply a document while it loads, so `<<` stays a key."""
@@ -46,11 +46,11 @@ def _yaml(source: Source) -> Any:
                     key.tag = "tag:yaml.org,2002:str"
 
     Inert.add_multi_constructor("", lambda loader, tag, node: f"<{tag}>")
-    if source.size > _LARGEST_CONFIG:
-        return f"<{source.size:,} bytes of YAML>"
+    if len(data) > _LARGEST_CONFIG:
+        return f"<{len(data):,} bytes of YAML>"
     try:
-        return bounded(yaml.load(source.read_all(), Inert), source)
+        return bounded(yaml.load(data, Inert), where)
     except RecursionError:
-        raise over_limit(source, "its YAML nests too deeply") from None
+        raise over_limit(where, "its YAML nests too deeply") from None
     except (yaml.YAMLError, ValueError, TypeError, LookupError, AttributeError, OverflowError):
-        raise malformed(source, "its YAML is not valid") from None
+        raise malformed(where, "its YAML is not valid") from None

@@ -32,6 +32,7 @@ NONSENSE = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
 _NOTHING: Any = object()  # stands for a value that held only tensors
 _WORTH_REMEMBERING = 8
 _LONGEST_TEXT = 64 << 20
+_LONGEST_BYTES = 4096  # shorter ones may be Python 2's text
 
 # Calls whose result is, for our purpose, their first argument.
 _TRANSPARENT = (
@@ -180,7 +181,7 @@ class _Walk:
 
     def _leaf(self, value: Any) -> Any:
         if type(value) is Blob:
-            if not value.is_text and value.size > 4096 or value.size > _LONGEST_TEXT:  # noqa: RUF021
+            if value.size > (_LONGEST_TEXT if value.is_text else _LONGEST_BYTES):
                 return f"<{value.size:,} bytes>"
             value = value.open().read_all()
         if type(value) is bytes:
