@@ -14,6 +14,7 @@ from ckptscope.sources.session import Session, Target
 
 NameMap = Target | Mapping[str, Any]
 
+_MOST_WILDCARDS = 5  # each multiplies the ways that a name can fail to match
 _WILDCARD = re.compile(r"(\*|\{i\})")
 _NAME = r"""("[^"]+"|'[^']+'|[^\s,;"'|]+?)"""
 _PAIR = re.compile(rf"{_NAME}(?:\s*(?:->|=>|→|[=,;|])\s*|:?\s+){_NAME}[\s,;]*(?:\s#.*)?")
@@ -61,6 +62,8 @@ class Renames:
             raise UsageError(
                 f"{where}: {new} has more wildcards than {old}", "give both the same ones"
             )
+        if len(pieces) // 2 > _MOST_WILDCARDS:
+            raise UsageError(f"{where}: {clip(old)} has too many wildcards", f"use at most {_MOST_WILDCARDS}")
         if len(pieces) == 1:
             self._exact[old] = new
         else:
