@@ -176,7 +176,8 @@ def test_name_maps_as_people_save_them(tmp_path, name, data):
 
 
 @pytest.mark.parametrize(
-    "text", ["", "a b c", "a b\na c", '{"a": 1}', '{"a": "b", "a": "c"}', "a -> b*", "*" * 50 + "a -> b"]
+    "text",
+    ["", "a b c", "a b\na c", '{"a": 1}', '{"a": "b", "a": "c"}', "a -> b*", "*" * 50 + "a -> b"],
 )
 def test_name_maps_that_are_mistakes(tmp_path, text):
     with pytest.raises(ckptscope.UsageError, match=r"map\.txt"):

@@ -127,10 +127,7 @@ def test_tree(run, net):
     ]
     assert run("tree", net, "--node", "z.layers", "--collapse", "--depth", 1).out.splitlines()[
         1:
-    ] == [
-        "├── {0..1} ×2  12 params",
-        "└── 2  4 params",
-    ]
+    ] == ["├── {0..1} ×2  12 params", "└── 2  4 params"]
     refusal = run("tree", net, "--node", "z.layer")
     assert (refusal.code, "z.layers" in refusal.err) == (2, True)
 

@@ -85,7 +85,7 @@ RULES: dict[str, dict[str, Change]] = {
 }
 # These have further changes, which are not described here.
 _PARTIAL_RULES: dict[str, dict[str, Change]] = {
-    "qwen3next": {r"(?!.*ssm_norm).*norm\.weight": _add_one, **_MAMBA},
+    "qwen3next": {r"(?!.*ssm_norm).*norm\.weight": _add_one, **_MAMBA}
 }
 
 

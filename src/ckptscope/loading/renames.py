@@ -63,7 +63,9 @@ class Renames:
                 f"{where}: {new} has more wildcards than {old}", "give both the same ones"
             )
         if len(pieces) // 2 > _MOST_WILDCARDS:
-            raise UsageError(f"{where}: {clip(old)} has too many wildcards", f"use at most {_MOST_WILDCARDS}")
+            raise UsageError(
+                f"{where}: {clip(old)} has too many wildcards", f"use at most {_MOST_WILDCARDS}"
+            )
         if len(pieces) == 1:
             self._exact[old] = new
         else:

@@ -1,23 +1,17 @@
 """The view of `inspect`."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping
-from typing import Any
-
 from ckptscope.analysis.collapse import PLUMBING, Group
-from ckptscope.diagnostics.training import Training
-from ckptscope.diagnostics.voice import Voice
 from ckptscope.model.manifest import Manifest
 from ckptscope.model.words import count_text, plural, shape_text, size_text, some_of
 from ckptscope.render import common
-from ckptscope.render.screen import Screen, Span, Styled, bold, dim
+from ckptscope.render.facts import format_facts, training_facts
+from ckptscope.render.screen import Facts, Screen, Span, Styled, dim
 from ckptscope.render.table import Column, Row, number, print_table
+from ckptscope.render.voice import print_voice
 from ckptscope.reports.inspection import Inspection, Overview
 
 _MOST_GROUPS = 20
 _BAR_WIDTH = 5
-
-Facts = list[tuple[str, Span]]
 
 
 def print_inspection(screen: Screen, inspection: Inspection, show_voice: bool) -> None:
@@ -33,7 +27,7 @@ def print_inspection(screen: Screen, inspection: Inspection, show_voice: bool) -
             _print_groups(screen, overview.groups, manifest)
         if show_voice or overview.voice.relevant:
             screen.line()
-            _print_voice(screen, overview.voice)
+            print_voice(screen, overview.voice)
         if manifest.findings:
             screen.line()
     common.print_findings(screen, manifest.findings)
@@ -100,97 +94,11 @@ def _print_summary(screen: Screen, overview: Overview) -> None:
             )
         )
     if overview.training:
-        facts += _training_facts(overview.training)
-    facts += _FORMAT_FACTS.get(manifest.format or "", lambda _: [])(manifest)
+        facts += training_facts(overview.training)
+    facts += format_facts(manifest)
     if facts:
         screen.line()
         screen.facts(facts)
-
-
-def _training_facts(training: Training) -> Iterator[tuple[str, Span]]:
-    counters = (("epoch", training.epoch), ("step", training.step))
-    progress = [
-        training.trainer,
-        *(f"{name} {value:,}" for name, value in counters if value is not None),
-    ]
-    progress.append(training.weights_entry and f"weights in `{training.weights_entry}`")
-    yield "Training", " · ".join(filter(None, progress))
-    whole = sum(training.bytes.values()) or 1
-    yield (
-        "Bytes",
-        " · ".join(
-            f"{part.replace('ema', 'EMA')} {size_text(size)} ({common.percent(size / whole)})"
-            for part, size in training.bytes.items()
-            if size
-        ),
-    )
-    if training.remark:
-        yield "", training.remark
-
-
-def _onnx_facts(manifest: Manifest) -> Facts:
-    def ports(listed: list[Mapping[str, Any]]) -> str:
-        def text(port: Mapping[str, Any]) -> str:
-            dims = port["shape"]
-            shape = (
-                "" if dims is None else f"[{','.join('?' if n is None else str(n) for n in dims)}]"
-            )
-            return f"{port['name']} {port['dtype'] or ''}{shape}".strip()
-
-        return some_of([text(port) for port in listed], 5) or "none"
-
-    details = manifest.details
-    if "operators" not in details:
-        return []
-    opsets = ", ".join(
-        f"{domain} {version}".removeprefix("ai.onnx ")
-        for domain, version in details["opsets"].items()
-    )
-    operators = [f"{name} {count:,}" for name, count in details["operators"].items()]
-    facts: Facts = [
-        (
-            "Opset",
-            (opsets or "not stated")
-            + (f" · produced by {details['producer']}" if details["producer"] else ""),
-        ),
-        ("Inputs", ports(details["inputs"])),
-        ("Outputs", ports(details["outputs"])),
-        (
-            "Operators",
-            f"{plural(sum(details['operators'].values()), 'node')}: {some_of(operators, 6)}",
-        ),
-    ]
-    sites = Counter(t.graph.site for t in manifest.tensors if t.graph and t.role != "plumbing")
-    if set(sites) - {"initializer"}:
-        facts.append(
-            (
-                "Weights in",
-                ", ".join(f"{_SITES[site]} ({count:,})" for site, count in sites.most_common()),
-            )
-        )
-    return facts
-
-
-def _gguf_facts(manifest: Manifest) -> Facts:
-    details = manifest.details
-    stated = [
-        f"version {details['version']}" if "version" in details else None,
-        "big-endian" if details.get("big_endian") else None,
-        f"quantization {details['quantization']}" if "quantization" in details else None,
-        f"context length {details['context_length']:,}" if "context_length" in details else None,
-        f"vocabulary {details['vocabulary_size']:,}" if "vocabulary_size" in details else None,
-    ]
-    return [("GGUF", " · ".join(filter(None, stated)))]
-
-
-_FORMAT_FACTS = {"onnx": _onnx_facts, "gguf": _gguf_facts}
-_SITES = {
-    "initializer": "initializers",
-    "constant": "Constant nodes",
-    "subgraph": "subgraphs",
-    "function": "functions",
-    "sparse": "sparse initializers",
-}
 
 
 def _print_groups(screen: Screen, groups: list[Group], manifest: Manifest) -> None:
@@ -246,41 +154,4 @@ def _print_groups(screen: Screen, groups: list[Group], manifest: Manifest) -> No
     print_table(screen, columns, rows, cut=True)
     common.print_graph_legend(
         screen, (t for group in shown for t in group.members), plumbing_hidden=False
-    )
-
-
-def _print_voice(screen: Screen, voice: Voice) -> None:
-    screen.line(bold(f"Voice: {voice.verdict}"))
-    screen.paragraph("  ", voice.meaning)
-    encoder, baked = voice.encoder, voice.baked
-    facts: Facts = [
-        ("State dict", f"wrapped in `{voice.wrapped_in}`" if voice.wrapped_in else "not wrapped")
-    ]
-    if encoder:
-        counts = f"{plural(encoder.tensors, 'tensor')} · {plural(encoder.parameters, 'parameter')}"
-        size = f"{counts} · {size_text(encoder.bytes)}"
-        facts += [("Context encoder", size), *(("", dim(key)) for key in encoder.first_keys)]
-    else:
-        facts.append(("Context encoder", "none"))
-    if baked:
-        names = f" ({some_of(voice.speaker_names, 10)})" if voice.speaker_names else ""
-        shape = shape_text(tuple(baked.shape))
-        lengths = some_of([str(length) for length in baked.lengths or ()], 16) or "not stored"
-        stated = "".join(
-            f" · {name} = {n}"
-            for name, n in (("T", baked.frames), ("D", baked.width))
-            if n is not None
-        )
-        facts += [
-            (
-                "Baked embedding",
-                f"{shape} · {baked.dtype} · {size_text(baked.bytes)}{stated}",
-            ),
-            ("Speakers", f"{voice.speakers}{names}"),
-            ("Lengths", lengths),
-        ]
-    else:
-        facts.append(("Baked embedding", "none"))
-    screen.facts(
-        facts + [("Inconsistent", Styled(problem, "yellow")) for problem in voice.problems], "  "
     )

@@ -2,7 +2,7 @@
 
 from ckptscope.model.words import plural
 from ckptscope.render.common import print_message
-from ckptscope.render.screen import Screen, Span, Styled
+from ckptscope.render.screen import Facts, Screen, Styled
 from ckptscope.runs import Run
 
 _LEFT_TO_THE_FILE = ("schema", "status", "artifacts", "audio_chunks", "warnings")
@@ -17,7 +17,7 @@ def print_run(screen: Screen, run: Run) -> None:
         screen.facts([(check, message) for check, message in run.failures], "  ")
     else:
         screen.line(Styled(run.report["status"], "bold green"))
-        facts: list[tuple[str, Span]] = [
+        facts: Facts = [
             (key, _brief(key, value))
             for key, value in run.report.items()
             if key not in _LEFT_TO_THE_FILE and value is not None

@@ -16,6 +16,7 @@ class Styled(NamedTuple):
 
 
 Span = str | Styled
+Facts = list[tuple[str, Span]]  # labels and their values
 
 
 def dim(text: str) -> Styled:
@@ -83,7 +84,7 @@ class Screen:
     def text(self, body: Span) -> None:
         self.paragraph("", body, 2)
 
-    def facts(self, facts: list[tuple[str, Span]], indent: str = "") -> None:
+    def facts(self, facts: Facts, indent: str = "") -> None:
         """Labels, and their values in a column."""
         widest = max((len(label) for label, _ in facts), default=0)
         for label, value in facts:

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from ckptscope.render import common
-from ckptscope.render.screen import Screen, Span, Styled, bold
+from ckptscope.render.screen import Facts, Screen, Styled, bold
 from ckptscope.reports.soundness import Check, Checked
 
 _COLOURS = {"pass": "bold green", "warn": "bold yellow", "fail": "bold red"}
@@ -40,7 +40,7 @@ def _print_verdict(screen: Screen, checked: Checked) -> None:
     unchecked = [
         text.removeprefix(f"{path}: ").replace(f"{path} ", "it ", 1) for text in checked.not_checked
     ]
-    facts: list[tuple[str, Span]] = []
+    facts: Facts = []
     for label, texts in (("checked", checked.checked or ["nothing"]), ("not checked", unchecked)):
         facts += [("" if position else label, text) for position, text in enumerate(texts)]
     screen.facts(facts, "  ")

@@ -10,11 +10,7 @@ from struct import error as StructError
 from typing import NamedTuple
 
 from ckptscope.model.errors import DamageError, malformed, over_limit
-from ckptscope.model.limits import (
-    FREE_HEADER_INFLATION_BYTES,
-    MAX_HEADER_BYTES,
-    MAX_INFLATION,
-)
+from ckptscope.model.limits import FREE_HEADER_INFLATION_BYTES, MAX_HEADER_BYTES, MAX_INFLATION
 from ckptscope.model.words import clip, size_text
 from ckptscope.sources.base import Source
 from ckptscope.sources.cursor import Cursor

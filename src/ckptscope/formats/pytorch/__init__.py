@@ -10,7 +10,7 @@ from ckptscope.formats.lookalikes import explain_archive
 from ckptscope.formats.pytorch import legacy
 from ckptscope.formats.pytorch.archive import Archive, read_saved
 from ckptscope.formats.pytorch.opcodes import Pickle
-from ckptscope.formats.pytorch.walk import Unpickling
+from ckptscope.formats.pytorch.unpickling import Unpickling
 from ckptscope.model.errors import NotFoundError, malformed
 from ckptscope.sources.base import Memory, Source
 from ckptscope.sources.decoded import gunzip

@@ -10,7 +10,7 @@ from ckptscope.formats.lookalikes import explain_archive
 from ckptscope.formats.pytorch.legacy import declared_storages
 from ckptscope.formats.pytorch.opcodes import Pickle
 from ckptscope.formats.pytorch.storages import TypedStorage, storage_id
-from ckptscope.formats.pytorch.walk import Unpickling
+from ckptscope.formats.pytorch.unpickling import Unpickling
 from ckptscope.model.errors import damage, malformed
 from ckptscope.model.tensors import Role, Storage
 from ckptscope.model.words import clip, size_text

@@ -9,9 +9,9 @@ from typing import Any
 from ckptscope.formats.contents import Checksum, Contents, checked_shape
 from ckptscope.formats.pytorch.archive import Archive, checksums_of, read_saved
 from ckptscope.formats.pytorch.opcodes import Pickle
-from ckptscope.formats.pytorch.records import Record, attributes_of, fields_of, pairs_of
+from ckptscope.formats.pytorch.records import NONSENSE, Record, attributes_of, fields_of, pairs_of
 from ckptscope.formats.pytorch.storages import named_dtype, natural
-from ckptscope.formats.pytorch.walk import NONSENSE, Unpickling
+from ckptscope.formats.pytorch.unpickling import Unpickling
 from ckptscope.model.errors import DamageError, NotFoundError, malformed
 from ckptscope.model.layout import Shape
 from ckptscope.model.tensors import Address, Encoding, Storage, Tensor, Tiled

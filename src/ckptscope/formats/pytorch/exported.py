@@ -5,8 +5,8 @@ from typing import Any
 from ckptscope.formats.jsontext import json_object
 from ckptscope.formats.pytorch.archive import Archive, read_saved
 from ckptscope.formats.pytorch.rebuild import view
+from ckptscope.formats.pytorch.records import NONSENSE
 from ckptscope.formats.pytorch.storages import TypedStorage
-from ckptscope.formats.pytorch.walk import NONSENSE
 from ckptscope.model.dtypes import DTYPES
 from ckptscope.model.errors import malformed
 from ckptscope.model.layout import span

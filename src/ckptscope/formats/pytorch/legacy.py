@@ -7,7 +7,7 @@ from typing import Any
 from ckptscope.formats.contents import raw_range
 from ckptscope.formats.pytorch.opcodes import Pickle
 from ckptscope.formats.pytorch.rebuild import view
-from ckptscope.formats.pytorch.records import Persistent
+from ckptscope.formats.pytorch.records import NONSENSE, Persistent
 from ckptscope.formats.pytorch.storages import (
     Resolver,
     StorageId,
@@ -18,7 +18,7 @@ from ckptscope.formats.pytorch.storages import (
     storage_id,
     storage_key,
 )
-from ckptscope.formats.pytorch.walk import NONSENSE, Unpickling
+from ckptscope.formats.pytorch.unpickling import Unpickling
 from ckptscope.model.errors import malformed
 from ckptscope.model.limits import MAX_RANK
 from ckptscope.sources.base import Source

@@ -30,7 +30,7 @@ from ckptscope.model.tensors import Affine, Sparse, Tensor, Wrapped
 from ckptscope.sources.base import Source
 
 if TYPE_CHECKING:
-    from ckptscope.formats.pytorch.walk import Unpickling
+    from ckptscope.formats.pytorch.unpickling import Unpickling
 
 Args = tuple[Any, ...]
 _MOST_CALLS = 200  # for one tensor; wrappers nest, but not without end

@@ -4,6 +4,9 @@ from typing import Any
 
 from ckptscope.sources.base import Slice, Source
 
+# What Python raises when a record doesn't have the form that its reader expects.
+NONSENSE = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
+
 # Protocols 0 to 2 write Python 2's names, whichever Python runs.
 _RENAMED_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 

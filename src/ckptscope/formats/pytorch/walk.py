@@ -1,15 +1,14 @@
 """Walks an unpickled object: tensors go to the list, and everything else to the metadata."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
-from ckptscope.formats.contents import Contents
-from ckptscope.formats.pytorch.arrays import Embedded, numpy_function, payload, scalar_value
-from ckptscope.formats.pytorch.imports import Imports
+from ckptscope.formats.pytorch.arrays import numpy_function, payload, scalar_value
 from ckptscope.formats.pytorch.opcodes import Pickle
 from ckptscope.formats.pytorch.rebuild import Rebuilder
 from ckptscope.formats.pytorch.records import (
     DICT,
+    NONSENSE,
     Blob,
     Global,
     Persistent,
@@ -26,9 +25,10 @@ from ckptscope.model.errors import over_limit
 from ckptscope.model.limits import FREE_VISITS, MAX_DEPTH, MAX_REACHED
 from ckptscope.model.tensors import Role
 from ckptscope.model.words import clip, some_of
-from ckptscope.sources.base import Source
 
-NONSENSE = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
+if TYPE_CHECKING:
+    from ckptscope.formats.pytorch.unpickling import Unpickling
+
 _NOTHING: Any = object()  # stands for a value that held only tensors
 _WORTH_REMEMBERING = 8
 _LONGEST_TEXT = 64 << 20
@@ -45,63 +45,12 @@ _CONFIG_PAYLOADS = ("_content", "_val")
 _PACKED_WEIGHTS = "_packed_params"
 
 
-class Unpickling:
-    """What all the pickles of one file share."""
-
-    def __init__(self, contents: Contents, read_nested: Callable[["Unpickling", Source, int], Any]):
-        self.contents = contents
-        self.imports = Imports()
-        self.embedded = Embedded(contents)
-        self.script_parameters: Callable[[str], set[str] | None] = lambda name: None
-        self._read_nested = read_nested
-        self._nested: dict[int, Any] = {}
-        self._nesting = 0
-
-    def load(self, source: Source, start: int = 0, twins: bool = False) -> Pickle:
-        pickle = Pickle(source, start, twins)
-        pickle = self.imports.add(Pickle(source, start) if twins and pickle.damage else pickle)
-        if "torch.storage._load_from_bytes" in pickle.globals:
-            # torch unpickles these bytes without restriction, whether or not anything uses them.
-            for call in pickle.calls:
-                if call.name == "torch.storage._load_from_bytes" and call.args:
-                    with self.contents.surviving_damage():
-                        self.nested_storage(call, payload(call.args[0]), source)
-        return pickle
-
-    def nested_storage(self, call: Record, data: bytes | Blob | None, within: Source) -> Any:
-        """The storage that a plain pickle holds as the bytes of a whole legacy file."""
-        if data is not None and id(call) not in self._nested:
-            if self._nesting > 2:
-                raise over_limit(within, "pickles within pickles within pickles")
-            self._nested[id(call)] = call, None
-            self._nesting += 1
-            try:
-                self._nested[id(call)] = (
-                    call,
-                    self._read_nested(self, *self.embedded.open(data, within)),
-                )
-            finally:
-                self._nesting -= 1
-        return self._nested.get(id(call), (call, None))[1]
-
-    def walk(self, pickle: Pickle, resolve: Resolver, prefix: str = "") -> None:
-        walk = _Walk(self, pickle, resolve)
-        rest = walk.visit(pickle.root, prefix)
-        if rest is not _NOTHING and rest is not None:
-            plain = isinstance(rest, dict) and not prefix
-            self.contents.metadata |= rest if plain else {prefix or "value": rest}
-        if walk.cycles:
-            message = (
-                f"{pickle.source} has reference cycles, not followed at {some_of(walk.cycles)}"
-            )
-            self.contents.report("not-checked", message)
-
-
-class _Walk:
-    def __init__(self, unpickling: Unpickling, pickle: Pickle, resolve: Resolver) -> None:
+class Walk:
+    def __init__(self, unpickling: "Unpickling", pickle: Pickle, resolve: Resolver) -> None:
         self._unpickling = unpickling
         self._contents = unpickling.contents
         self._source = pickle.source
+        self._root = pickle.root
         self._is_cut = pickle.damage is not None
         self._rebuilder = Rebuilder(unpickling, pickle.source, resolve)
         self._budget = FREE_VISITS + 2 * pickle.opcode_bytes + (pickle.end >> 5)
@@ -111,9 +60,20 @@ class _Walk:
         self._ancestors: set[int] = set()
         self._instances: dict[int, str] = {}
         self._inside_module = False
-        self.cycles: list[str] = []
+        self._cycles: list[str] = []
 
-    def visit(self, value: Any, path: str, role: Role | None = Role.WEIGHT) -> Any:
+    def run(self, prefix: str) -> None:
+        rest = self._visit(self._root, prefix)
+        if rest is not _NOTHING and rest is not None:
+            plain = isinstance(rest, dict) and not prefix
+            self._contents.metadata |= rest if plain else {prefix or "value": rest}
+        if self._cycles:
+            message = (
+                f"{self._source} has reference cycles, not followed at {some_of(self._cycles)}"
+            )
+            self._contents.report("not-checked", message)
+
+    def _visit(self, value: Any, path: str, role: Role | None = Role.WEIGHT) -> Any:
         """The value as plain data. With no role, its tensors are no part of the checkpoint."""
         self._spend(1 + (len(path) >> 5))
         kind = type(value)
@@ -124,7 +84,7 @@ class _Walk:
             return self._leaf(value)
         if id(value) in self._ancestors:
             if role:
-                self.cycles.append(path)
+                self._cycles.append(path)
             return "<cycle>"
         if len(self._ancestors) >= MAX_DEPTH:
             raise over_limit(self._source, f"entries nested more than {MAX_DEPTH} deep")
@@ -210,13 +170,13 @@ class _Walk:
         for key, value in pairs:
             empty = False
             name = key if type(key) is str else self._key(key)
-            plain = self.visit(value, prefix + name, role)
+            plain = self._visit(value, prefix + name, role)
             if plain is not _NOTHING:
                 rest[name] = plain
         return rest if rest or empty else _NOTHING
 
     def _key(self, key: Any) -> str:
-        plain = self.visit(key, "", None)
+        plain = self._visit(key, "", None)
         return "<tensor>" if plain is _NOTHING else clip(str(plain))
 
     def _record(self, record: Record, path: str, role: Role | None) -> Any:
@@ -232,7 +192,7 @@ class _Walk:
         if record.items is not None or (name.startswith(_TRANSPARENT) and not args):
             return self._list(record.items or (), path, role)
         if name.startswith(_TRANSPARENT):
-            return self.visit(args[0], path, role)
+            return self._visit(args[0], path, role)
         if numpy_function(record) == "scalar":
             return scalar_value(record)
         if (data := payload(record)) is not None:
@@ -251,7 +211,7 @@ class _Walk:
         if name.startswith("omegaconf."):
             for key in _CONFIG_PAYLOADS:
                 if key in attributes:
-                    return self.visit(attributes[key], path, role)
+                    return self._visit(attributes[key], path, role)
         is_module = "_modules" in attributes and "_parameters" in attributes
         if role and (is_module or name.startswith("__torch__.")):
             return self._module(record, name, attributes, path, is_module)
@@ -262,7 +222,7 @@ class _Walk:
             self._instances[id(record)] = path
             rest = self._entries(attributes.items(), path, role)
         elif record.state is not None:
-            rest = self.visit(record.state, path, role)
+            rest = self._visit(record.state, path, role)
         else:
             rest = self._list(args, path, role)
         return self._described(name, rest)
@@ -288,9 +248,9 @@ class _Walk:
         self._inside_module = True
         try:
             if not attributes:
-                return self.visit(record.state, path)
+                return self._visit(record.state, path)
             rest = {
-                key: self.visit(value, f"{path}.{key}" if path else key, role)
+                key: self._visit(value, f"{path}.{key}" if path else key, role)
                 for key, value, role in members
             }
         finally:

@@ -107,10 +107,7 @@ class HubPath(Location):
 
 def _snapshot(name: HubName) -> Snapshot:
     api = huggingface_hub.HfApi()
-    info = _ask(
-        name,
-        lambda: api.repo_info(name.repo, revision=name.revision, repo_type=name.kind),
-    )
+    info = _ask(name, lambda: api.repo_info(name.repo, revision=name.revision, repo_type=name.kind))
     commit = info.sha or name.revision or "main"
     entries = _ask(
         name,

@@ -1,0 +1,55 @@
+"""What all the pickles of one file share."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ckptscope.formats.contents import Contents
+from ckptscope.formats.pytorch.arrays import Embedded, payload
+from ckptscope.formats.pytorch.imports import Imports
+from ckptscope.formats.pytorch.opcodes import Pickle
+from ckptscope.formats.pytorch.records import Blob, Record
+from ckptscope.formats.pytorch.storages import Resolver
+from ckptscope.formats.pytorch.walk import Walk
+from ckptscope.model.errors import over_limit
+from ckptscope.sources.base import Source
+
+
+class Unpickling:
+    def __init__(self, contents: Contents, read_nested: Callable[["Unpickling", Source, int], Any]):
+        self.contents = contents
+        self.imports = Imports()
+        self.embedded = Embedded(contents)
+        self.script_parameters: Callable[[str], set[str] | None] = lambda name: None
+        self._read_nested = read_nested
+        self._nested: dict[int, Any] = {}
+        self._nesting = 0
+
+    def load(self, source: Source, start: int = 0, twins: bool = False) -> Pickle:
+        pickle = Pickle(source, start, twins)
+        pickle = self.imports.add(Pickle(source, start) if twins and pickle.damage else pickle)
+        if "torch.storage._load_from_bytes" in pickle.globals:
+            # torch unpickles these bytes without restriction, whether or not anything uses them.
+            for call in pickle.calls:
+                if call.name == "torch.storage._load_from_bytes" and call.args:
+                    with self.contents.surviving_damage():
+                        self.nested_storage(call, payload(call.args[0]), source)
+        return pickle
+
+    def nested_storage(self, call: Record, data: bytes | Blob | None, within: Source) -> Any:
+        """The storage that a plain pickle holds as the bytes of a whole legacy file."""
+        if data is not None and id(call) not in self._nested:
+            if self._nesting > 2:
+                raise over_limit(within, "pickles within pickles within pickles")
+            self._nested[id(call)] = call, None
+            self._nesting += 1
+            try:
+                self._nested[id(call)] = (
+                    call,
+                    self._read_nested(self, *self.embedded.open(data, within)),
+                )
+            finally:
+                self._nesting -= 1
+        return self._nested.get(id(call), (call, None))[1]
+
+    def walk(self, pickle: Pickle, resolve: Resolver, prefix: str = "") -> None:
+        Walk(self, pickle, resolve).run(prefix)
