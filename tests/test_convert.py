@@ -187,11 +187,11 @@ def test_name_maps_that_are_mistakes(tmp_path, text):
 def test_a_folder_of_graphs_merges_and_cleaned_names_are_told_apart(tmp_path, out):
     onnx_file(tmp_path / "in/decoder.onnx", {"a/b": np.float32([1]), "a.b": np.float32([2])})
     onnx_file(tmp_path / "in/encoder.onnx", {"a::b": np.float32([3])})
-    ckptscope.convert(tmp_path / "in", out)
+    ckptscope.convert(tmp_path / "in", out, name_map={"encoder": {"a::*": "c.*"}})
     assert {name: value.item() for name, value in load_file(out).items()} == {
         "decoder.a.b.1": 1,
         "decoder.a.b": 2,
-        "encoder.a.b": 3,
+        "encoder.c.b": 3,
     }
 
 
@@ -309,3 +309,19 @@ def test_a_users_preset(tmp_path, out, run):
         "version = 2": "upgrade",
     }.items():
         assert words in run("convert", source, "-o", out, "--preset", write(preset, text)).err
+
+
+def test_a_prefix_is_stripped_once_and_only_whole(tmp_path, out):
+    path = torch_file(
+        tmp_path / "a.pt",
+        {name: torch.ones(1) for name in ("model.model.w", "model_head.w", "b.model.x")},
+    )
+    ckptscope.convert(path, out, strip_prefix=["model", "b."])
+    assert set(load_file(out)) == {"model.w", "model_head.w", "x"}
+
+
+def test_weights_outside_the_usual_entry_are_mentioned(tmp_path, out, run):
+    path = torch_file(tmp_path / "a.pt", {"model": weights(), "head": {"w": torch.ones(2)}})
+    assert "--all adds head.w" in run("convert", path, "-o", out).err
+    assert "--all adds head.w" in run("diff", path, out).err
+    assert not ckptscope.convert(FIXTURES / "finetuned.ckpt", dry_run=True).warnings

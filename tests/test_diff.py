@@ -280,3 +280,17 @@ def test_a_mixture_of_experts_matches_its_config():
         ckptscope.diff(PAIRS / "mixtral/hf/config.json", PAIRS / "mixtral/hf").verdict
         == "identical"
     )
+
+
+def test_a_map_works_either_way_even_where_names_overlap(diff):
+    a, b = ({f"l.{n + shift}": torch.full([2], n) for n in range(3)} for shift in (0, 1))
+    shifted = {f"l.{n}": f"l.{n + 1}" for n in range(3)}
+    assert (diff(a, b, name_map=shifted).ok, diff(b, a, name_map=shifted).ok) == (True, True)
+
+
+def test_nothing_paired_is_no_match(diff):
+    a = weights() | {"bn.running_mean": torch.ones(2)}
+    assert (
+        diff(a, weights(), include=["bn.*"]).ok,
+        diff(a, weights(), expect_same=["bn.*"]).ok,
+    ) == (False, False)

@@ -1,6 +1,7 @@
 import argparse
 import collections
 import enum
+import gzip
 import pickle
 import sys
 import types
@@ -42,6 +43,7 @@ def test_plain_pickles_of_tensors_and_arrays(tmp_path, protocol):
     arrays = {
         "small": np.arange(3, dtype=">i2"),
         "fortran": np.asfortranarray(np.random.default_rng(0).random((90, 70))),
+        "permuted": np.arange(24).reshape(2, 3, 4).transpose(1, 0, 2),
         "empty": np.zeros((0, 2), np.float32),
     }
     state = weights() | {"big": torch.randn(100, 100)[2:]}
@@ -430,3 +432,26 @@ def test_a_reference_into_a_tensor_that_was_matched_whole(tmp_path):
         {"value": [[3, 2]]},
         True,
     )
+
+
+class Stateful:
+    def __getstate__(self):
+        return {"k": 1}, torch.ones(2)
+
+
+class Table(dict):
+    pass
+
+
+def test_tensors_in_odd_places_are_listed(tmp_path):
+    model, table = nn.ReLU(), Table(a=1)
+    model.norm, table.extra = argparse.Namespace(mean=torch.ones(2)), torch.ones(2)
+    state = {"model": model, "norm": model.norm, "stateful": Stateful(), "table": table}
+    listed = rows(read(torch_file(tmp_path / "a.pt", state), all=True))
+    assert [name for name, _, _ in listed] == ["norm.mean", "stateful.1", "table.extra"]
+
+
+def test_a_gzip_of_several_members(tmp_path):
+    data = nemo_bytes(weights())
+    path = write(tmp_path / "a.nemo", gzip.compress(data[:2000]) + gzip.compress(data[2000:]))
+    assert_holds(path, weights())

@@ -318,3 +318,10 @@ def test_a_url_where_a_path_belongs(server, big, run):
     for flag in ("-o", "--preset"):
         outcome = run("convert", big, "--dry-run", flag, f"{server.url}/x.safetensors?sig=SECRET")
         assert (outcome.code, "SECRET" in outcome.err) == (2, False)
+
+
+def test_a_session_sees_a_file_that_was_replaced_between_calls(server):
+    session = ckptscope.Session()
+    for layers in (1, 2):
+        torch_file(server.root / "a.pt", weights(layers))
+        assert_holds(f"{server.url}/a.pt", weights(layers), session=session)

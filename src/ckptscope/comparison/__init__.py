@@ -8,7 +8,7 @@ from ckptscope.analysis.select import glob_matcher
 from ckptscope.comparison.causes import Evidence, explain
 from ckptscope.comparison.content import pair_by_content
 from ckptscope.comparison.measuring import measure
-from ckptscope.comparison.operands import Match, Operand, operands_of
+from ckptscope.comparison.operands import Match, Operand
 from ckptscope.comparison.pairing import Pairing
 from ckptscope.comparison.pairs import Pair, judge
 from ckptscope.comparison.summaries import quantization_costs
@@ -82,6 +82,8 @@ def diff(
             raise UsageError(
                 "--expect-same needs the values", "drop --structure, and name files with weights"
             )
+        for warning in (*first.passed_over(), *second.passed_over()):
+            session.notify(warning)
         pairing = Pairing(first, second)
         pairing.by_name(renames)
         if renames.unused:
@@ -99,7 +101,7 @@ def diff(
         causes = explain(Evidence(first.manifest, second.manifest, pairs, only_a, only_b, session))
 
     ignored = ignored_a + ignored_b
-    if only_a or only_b or not all(pair.is_within(tolerance) for pair in pairs):
+    if only_a or only_b or not pairs or not all(pair.is_within(tolerance) for pair in pairs):
         verdict = "different"
     else:
         is_exact = not ignored and all(
@@ -107,7 +109,7 @@ def diff(
         )
         verdict = "identical" if is_exact else "equivalent"
     expectations = [
-        _expectation(glob, pairs, [*only_a, *only_b], tolerance, strict)
+        _expectation(glob, pairs, [*only_a, *only_b], ignored, tolerance, strict)
         for glob in globs_of(expect_same)
     ]
     ok = verdict == "identical" or (verdict == "equivalent" and not strict)
@@ -157,22 +159,10 @@ def _selected(
             map(excluded, _spellings(*operands))
         )
 
-    def unpaired(left: dict[str, Operand], side: Checkpoint) -> list[Operand]:
-        partly = (
-            operands_of(side) if pairing.partly_paired and side.manifest.format == "gguf" else {}
-        )
-        return list(
-            filter(
-                wanted,
-                [
-                    *left.values(),
-                    *(partly[name] for name in partly if name in pairing.partly_paired),
-                ],
-            )
-        )
-
     matches = [match for match in pairing.matches if wanted(match.a, match.b)]
-    left_a, left_b = unpaired(pairing.left_a, pairing.a), unpaired(pairing.left_b, pairing.b)
+    left_a, left_b = (
+        list(filter(wanted, side.values())) for side in (pairing.left_a, pairing.left_b)
+    )
     if not (matches or left_a or left_b):
         raise UsageError(
             "there are no tensors to compare", "check the files, --include and --exclude"
@@ -215,11 +205,18 @@ def _names(operands: Sequence[Operand]) -> list[str]:
 
 
 def _expectation(
-    glob: str, pairs: list[Pair], unpaired: list[Operand], tolerance: float, strict: bool
+    glob: str,
+    pairs: list[Pair],
+    unpaired: list[Operand],
+    ignored: list[Operand],
+    tolerance: float,
+    strict: bool,
 ) -> Expectation:
     matches = glob_matcher([glob])
     covered = [pair for pair in pairs if any(map(matches, _spellings(pair.match.a, pair.match.b)))]
     lost = [operand for operand in unpaired if any(map(matches, _spellings(operand)))]
+    if not covered and not lost:  # an ignored tensor counts where the glob can mean nothing else
+        lost = [operand for operand in ignored if any(map(matches, _spellings(operand)))]
     if not covered and not lost:
         hint = did_you_mean(glob.strip("*."), (pair.match.a.key for pair in pairs))
         raise UsageError(

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from math import prod
 
 from ckptscope.comparison import prefixes
-from ckptscope.comparison.operands import Match, operands_of
+from ckptscope.comparison.operands import Match, Operand, operands_of
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.renames import Renames
 from ckptscope.model.layout import transposition
@@ -25,7 +25,6 @@ class Pairing:
         self.a, self.b = a, b
         self.left_a, self.left_b = operands_of(a), operands_of(b)
         self.matches: list[Match] = []
-        self.partly_paired: set[str] = set()  # stacks of which only some parts have a partner
 
     def by_name(self, renames: Renames) -> None:
         self._by_map(renames)
@@ -45,26 +44,39 @@ class Pairing:
             self.matches.append(_aligned(match))
 
     def _by_map(self, renames: Renames) -> None:
-        """A map may be written from A to B, or from B to A."""
-        for mine, theirs in ((self.left_a, self.left_b), (self.left_b, self.left_a)):
-            for operand in list(mine.values()):
-                new = renames.apply(operand.key) or renames.apply(operand.name)
-                if new in theirs:
-                    match = Match(operand, theirs[new], ("name map",))
-                    self.take([match if mine is self.left_a else match.flipped()])
+        """A map may be written from A to B or from B to A; the way that pairs more is taken."""
+
+        def mapped(mine: dict[str, Operand], theirs: dict[str, Operand]) -> list[Match]:
+            found = (
+                (item, renames.apply(item.key) or renames.apply(item.name))
+                for item in mine.values()
+            )
+            return [Match(item, theirs[new], ("name map",)) for item, new in found if new in theirs]
+
+        backwards = [match.flipped() for match in mapped(self.left_b, self.left_a)]
+        forwards = mapped(self.left_a, self.left_b)
+        self.take(forwards if len(forwards) >= len(backwards) else backwards)
 
     def _by_converter(self) -> None:
         from ckptscope.comparison.llama_cpp import converted_matches
 
-        if self.b.manifest.format == "gguf":
-            found = list(converted_matches(self.left_a, self.left_b, self.b.manifest.metadata))
-        else:
-            found = list(converted_matches(self.left_b, self.left_a, self.a.manifest.metadata))
+        b_is_gguf = self.b.manifest.format == "gguf"
+        originals, converted = (
+            (self.left_a, self.left_b) if b_is_gguf else (self.left_b, self.left_a)
+        )
+        metadata = (self.b if b_is_gguf else self.a).manifest.metadata
+        found = list(converted_matches(originals, converted, metadata))
         covered = Counter[str]()
         for match in found:
-            covered[match.b.name] += prod(match.b.shape)
-        self.partly_paired = {m.b.name for m in found if covered[m.b.name] < m.b.tensor.elements}
-        self.take(match if self.b.manifest.format == "gguf" else match.flipped() for match in found)
+            covered[match.b.key] += prod(match.b.shape)
+        # A stack of which only some experts have a partner also stays among the unpaired.
+        partly = {
+            key: converted[key]
+            for key, count in covered.items()
+            if count < prod(converted[key].shape)
+        }
+        self.take(match if b_is_gguf else match.flipped() for match in found)
+        converted |= partly
 
     def _by_prefix(self) -> None:
         while self.left_a and self.left_b:

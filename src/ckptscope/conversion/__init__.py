@@ -160,6 +160,7 @@ def _warnings(
         yield from (
             found.message for found in item.checkpoint.manifest.findings if found.severity != "note"
         )
+        yield from item.checkpoint.passed_over()
         for tensor in item.checkpoint.manifest.tensors:
             if tensor.unwrapped() != [tensor]:
                 yield f"{tensor.name} is a tensor subclass, and was written as its parts"
@@ -172,5 +173,5 @@ def _warnings(
     if renames.unused:
         yield f"no tensor matches these names in the map: {some_of(renames.unused, 10)}"
     for prefix in rules.strip_prefix:
-        if not any(prefix in item.tensor.label for item in named):
+        if not any(item.evidence and prefix in item.tensor.label for item in named):
             yield f"no name starts with {prefix}"

@@ -93,15 +93,21 @@ def _renamed(
     name: str, evidence: str, graph: str, rules: Rules, renames: Renames
 ) -> tuple[str, str]:
     """A map may use a name from before or after its prefixes are stripped."""
-    stripped = name
-    while prefix := next(
-        (p for p in rules.strip_prefix if p and stripped.startswith(p) and stripped != p), ""
-    ):
-        stripped = stripped[len(prefix) :].removeprefix(".")
+    stripped = _stripped(name, list(rules.strip_prefix))
     for spelling in (name, stripped):
         if given := renames.apply(spelling, graph) or rules.names.apply(spelling, graph):
             return given, "the name map"
     return stripped, evidence or ("prefix stripped" if stripped != name else "")
+
+
+def _stripped(name: str, prefixes: list[str]) -> str:
+    """Each prefix goes at most once, and never from the middle of a word."""
+    for prefix in prefixes:
+        whole = prefix + "." if prefix[-1:].isalnum() else prefix
+        if name.startswith(whole) and name != whole:
+            prefixes.remove(prefix)
+            return _stripped(name[len(whole) :], prefixes)
+    return name
 
 
 def _told_apart(named: list[Named], in_order: bool) -> list[Named]:

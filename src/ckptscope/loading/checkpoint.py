@@ -1,6 +1,6 @@
 """An open checkpoint: its manifest, and its values on request."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
@@ -16,7 +16,7 @@ from ckptscope.model.findings import Finding, worst_first
 from ckptscope.model.layout import Rearrangement
 from ckptscope.model.manifest import Manifest
 from ckptscope.model.tensors import Tensor
-from ckptscope.model.words import clip, did_you_mean
+from ckptscope.model.words import clip, did_you_mean, some_of
 from ckptscope.values.scalars import read_scalars
 from ckptscope.values.store import Store
 
@@ -81,6 +81,20 @@ class Checkpoint:
         for item in self.manifest.findings:
             if item.is_damage:
                 raise DamageError(item)
+
+    def passed_over(self) -> Iterator[str]:
+        """A warning, where the usual entry was taken and other weights lie outside it."""
+        entry = self.manifest.state_key
+        outside = [
+            tensor.name
+            for tensor in (self.contents.tensors if entry and entry == self.weights_entry else ())
+            if not tensor.name.startswith(f"{entry}.")
+            and tensor.name not in self.trainer_state
+            and tensor.dtype.holds_reals
+            and tensor.elements > 1
+        ]
+        if outside:
+            yield f"only `{entry}` of {self.manifest.path} was taken; --all adds {some_of(outside)}"
 
     @cached_property
     def _by_name(self) -> dict[str, tuple[Tensor, Rearrangement | None]]:

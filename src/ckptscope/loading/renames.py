@@ -44,7 +44,7 @@ class Renames:
                 self._used.add(spelling)
                 return self._exact[spelling]
         for old, pattern, new in self._patterns:
-            if found := pattern.fullmatch(name):
+            if found := pattern.fullmatch(name) or (graph and pattern.fullmatch(f"{graph}.{name}")):
                 self._used.add(old)
                 pieces = _WILDCARD.split(new)
                 pieces[1::2] = found.groups()[: len(pieces) // 2]

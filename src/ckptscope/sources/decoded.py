@@ -12,6 +12,7 @@ from ckptscope.model.limits import FREE_ARCHIVE_INFLATION_BYTES, MAX_INFLATION
 from ckptscope.model.tensors import Address
 from ckptscope.sources.base import CHUNK_BYTES, Source
 
+GZIP_MAGIC = b"\x1f\x8b"
 _LANDMARKS = 128
 _RECENT_STOPS = 8
 _LARGEST_REMOTE_GZIP = 16 << 20
@@ -35,11 +36,12 @@ class Decoder(ABC):
 class Inflater(Decoder):
     def __init__(self, source: Source, gzip: bool = False) -> None:
         super().__init__(source)
+        self._gzip = gzip
         self._zlib = zlib.decompressobj(31 if gzip else -15)
 
     def next_piece(self) -> bytes:
         step = self.source.chunk_bytes // 16
-        while not self._zlib.eof:
+        while not self._zlib.eof or self._start_next_member():
             data = self._zlib.unconsumed_tail
             if not data:
                 data = self.source.read_some(self.consumed, step)
@@ -51,6 +53,14 @@ class Inflater(Decoder):
             if piece or not data:
                 return piece
         return b""
+
+    def _start_next_member(self) -> bool:
+        """Parallel compressors write several gzip files, one after another."""
+        start = self.consumed - len(self._zlib.unused_data)
+        if not self._gzip or self.source.read_some(start, 2) != GZIP_MAGIC:
+            return False
+        self.consumed, self._zlib = start, zlib.decompressobj(31)
+        return True
 
     def copy(self) -> Self:
         twin = super().copy()

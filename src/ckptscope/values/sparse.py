@@ -53,12 +53,12 @@ def _places(layout: str, shape: Shape, tables: list[Array], entries: Shape) -> A
     compressed, plain = tables
     batch_rank = plain.ndim - 1
     rows, columns, *dense = shape[batch_rank:]
-    block = entries[batch_rank + 1 : batch_rank + 3] if layout[0] == "b" else (1, 1)
+    block = entries[batch_rank + 1 : batch_rank + 3] if layout in ("bsr", "bsc") else (1, 1)
     counts = np.diff(compressed).reshape(-1, compressed.shape[-1] - 1)
     if counts.min(initial=0) < 0 or counts.sum() != plain.size:
         raise ValueError
     batch, major = np.divmod(np.repeat(np.arange(counts.size), counts.ravel()), counts.shape[1])
-    row, column = (major, plain.ravel()) if layout[-1] == "r" else (plain.ravel(), major)
+    row, column = (major, plain.ravel()) if layout in ("csr", "bsr") else (plain.ravel(), major)
     corners = (batch * rows + row * block[0]) * columns + column * block[1]
     cells = np.add.outer(corners, np.add.outer(np.arange(block[0]) * columns, np.arange(block[1])))
     return np.asarray(np.add.outer(cells * prod(dense), np.arange(prod(dense))))

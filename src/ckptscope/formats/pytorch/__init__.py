@@ -13,17 +13,16 @@ from ckptscope.formats.pytorch.opcodes import Pickle
 from ckptscope.formats.pytorch.unpickling import Unpickling
 from ckptscope.model.errors import NotFoundError, malformed
 from ckptscope.sources.base import Memory, Source
-from ckptscope.sources.decoded import gunzip
+from ckptscope.sources.decoded import GZIP_MAGIC, gunzip
 from ckptscope.sources.zip import LOCAL_MAGIC
 
-_GZIP_MAGIC = b"\x1f\x8b"
 _DISTRIBUTED_INDEX = re.compile(
     rb".{0,16}torch\.distributed\.checkpoint\.metadata.{1,3}Metadata", re.S
 )
 
 
 def recognises(head: bytes, source: Source) -> bool:
-    if head.startswith(_GZIP_MAGIC):
+    if head.startswith(GZIP_MAGIC):
         try:
             return _is_tar(zlib.decompressobj(31).decompress(head, 512))
         except zlib.error:
@@ -42,7 +41,7 @@ def read(source: Source, contents: Contents) -> None:
     unpickling = Unpickling(contents, legacy.read_nested_storage)
     head = source.read_some(0, 512)
     try:
-        if head.startswith(_GZIP_MAGIC):
+        if head.startswith(GZIP_MAGIC):
             _read_tar(gunzip(source), unpickling)
         elif _is_tar(head) and not head.startswith(LOCAL_MAGIC):
             _read_tar(source, unpickling)

@@ -93,7 +93,9 @@ class Embedded:
         return self._known[id(record)][1]
 
     def _array(self, record: Record, within: Source) -> Tensor | None:
+        axes = None
         if numpy_function(record) == "_frombuffer":
+            axes = record.args[4] if len(record.args) > 4 else None
             given, dtype_record, dimensions, order = record.args[:4]
             fortran = text_of(order) == "F"
         elif type(record.state) is tuple and len(record.state) in (4, 5):
@@ -107,6 +109,11 @@ class Embedded:
             raise ValueError("an array without its data")
         shape = checked_shape(dimensions, within)
         strides = row_major(shape[::-1])[::-1] if fortran == 1 else None
+        if axes is not None:  # stored in its own order, to be transposed by these
+            if sorted(checked_shape(axes, within)) != list(range(len(shape))):
+                raise ValueError("an array with impossible axes")
+            strides = tuple(row_major(shape)[axis] for axis in axes)
+            shape = tuple(shape[axis] for axis in axes)
         size = dtype.bytes_for(prod(shape))
         source, start = self.open(data, within, size)
         storage = Storage(source.address, start, size, big_endian=big_endian)

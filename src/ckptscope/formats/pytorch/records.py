@@ -116,6 +116,10 @@ def attributes_of(value: object) -> dict[str, Any]:
 
 
 def state_fields(state: object) -> dict[str, Any]:
-    if type(state) is tuple and len(state) == 2:
+    if type(state) is tuple and len(state) == 2 and all(map(_is_dictionary_or_none, state)):
         return fields_of(state[0]) | fields_of(state[1])
     return fields_of(state)
+
+
+def _is_dictionary_or_none(value: object) -> bool:
+    return value is None or (type(value) is Record and value.name.lower().endswith("dict"))

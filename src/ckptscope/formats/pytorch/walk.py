@@ -58,7 +58,7 @@ class Walk:
         self._repeats_left = FREE_VISITS
         self._tensor_free: dict[int, tuple[Any, int, str]] = {}
         self._ancestors: set[int] = set()
-        self._instances: dict[int, str] = {}
+        self._instances: dict[tuple[int, bool], str] = {}
         self._inside_module = False
         self._cycles: list[str] = []
 
@@ -188,6 +188,12 @@ class Walk:
             name = class_name(args[0])
             args = () if args[2] is None else args[2:]
         if pairs := pairs_of(record):
+            # A dictionary's subclass may have attributes too, often as a mirror of its items.
+            attributes = attributes_of(record)
+            keys = fields_of(record) if attributes else {}
+            pairs += [
+                item for item in attributes.items() if item[0] not in keys and item[0][:1] != "_"
+            ]
             return self._entries(pairs, path, role)
         if record.items is not None or (name.startswith(_TRANSPARENT) and not args):
             return self._list(record.items or (), path, role)
@@ -216,10 +222,11 @@ class Walk:
         if role and (is_module or name.startswith("__torch__.")):
             return self._module(record, name, attributes, path, is_module)
         # Trainers and callbacks all refer to each other, so each is shown once.
-        if id(record) in self._instances:
-            return f"<{name}, as at {self._instances[id(record)] or 'the root'}>"
+        visit = (id(record), role is not None)
+        if visit in self._instances:
+            return f"<{name}, as at {self._instances[visit] or 'the root'}>"
         if attributes:
-            self._instances[id(record)] = path
+            self._instances[visit] = path
             rest = self._entries(attributes.items(), path, role)
         elif record.state is not None:
             rest = self._visit(record.state, path, role)

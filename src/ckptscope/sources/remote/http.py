@@ -56,13 +56,10 @@ class Http:
         self._client = httpx2.Client(
             timeout=timeout_seconds(), headers={"Accept-Encoding": "identity"}
         )
-        self._files: dict[str, Source] = {}
         weakref.finalize(self, self._client.close)
 
     def open(self, resource: Resource) -> Source:
-        if resource.url not in self._files:
-            self._files[resource.url] = _HttpFile(self, resource)
-        return self._files[resource.url]
+        return _HttpFile(self, resource)
 
     def get(
         self, resource: Resource, offset: int, length: int, url: httpx2.URL | None = None
