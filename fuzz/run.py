@@ -24,6 +24,7 @@ SEEDS = {
     "pickle": ["legacy", "pickle"],
     "zip": ["zip", "module", "deflated", "script"],
     "tar": ["tar", "nemo", "nemo-gzip"],
+    "exports": ["pt2", "distributed"],
     "text": [],
 }
 TEXT_SEEDS = [

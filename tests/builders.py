@@ -14,6 +14,7 @@ import gguf
 import numpy as np
 import onnx
 import torch
+import torch.distributed.checkpoint
 from onnx import helper, numpy_helper
 from safetensors.torch import save_file
 from torch import nn
@@ -187,6 +188,22 @@ class Calls:
         return self.call
 
 
+def exported_bytes(module, example):
+    """A .pt2 of only the members that hold weights."""
+    torch.export.save(torch.export.export(module, (example,)), buffer := io.BytesIO())
+    members = members_of(buffer.getvalue()).items()
+    return zip_bytes({k: v for k, v in members if "/weights/" in k or k.endswith("archive_format")})
+
+
+def distributed_bytes(state, folder):
+    """A distributed checkpoint as one file, in the tar that NeMo puts around it."""
+    with warnings.catch_warnings(action="ignore"):
+        torch.distributed.checkpoint.save(state, checkpoint_id=folder)
+    return tar_bytes(
+        {f"./model_weights/{path.name}": path.read_bytes() for path in sorted(folder.iterdir())}
+    )
+
+
 def specimens(folder):
     """One small file of each container, by name."""
     tensors = weights()
@@ -227,6 +244,11 @@ def specimens(folder):
         "tar": write(folder / "ancient.pt", ancient_tar(tensors["embed.weight"])),
         "nemo": write(folder / "model.nemo", nemo_bytes(tensors, speakers={"a": 0})),
         "nemo-gzip": write(folder / "old.nemo", nemo_bytes(tensors, "w:gz")),
+        "pt2": write(folder / "model.pt2", exported_bytes(nn.Linear(2, 2), torch.ones(2))),
+        "distributed": write(
+            folder / "large.nemo",
+            distributed_bytes({"model": {"w": torch.ones(2)}, "step": 3}, folder / "parts"),
+        ),
         "safetensors": safetensors_file(folder / "model.safetensors", tensors, {"format": "pt"}),
         "onnx": onnx_file(folder / "model.onnx", initializers, graph, [port]),
         "gguf": gguf_file(

@@ -17,6 +17,8 @@ SPECIMENS = [
     "tar",
     "nemo",
     "nemo-gzip",
+    "pt2",
+    "distributed",
     "safetensors",
     "onnx",
     "gguf",

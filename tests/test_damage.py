@@ -121,9 +121,14 @@ def test_a_cut_inside_the_pickle_keeps_the_entries_before_it(tmp_path, legacy):
 def test_a_cut_is_always_called_truncated(tmp_path, specimens, kind):
     data = specimens[kind].read_bytes()
     used = len(data.rstrip(b"\0")) - (80 if kind == "nemo-gzip" else 0)  # what follows is padding
-    for size in range(520 if "nemo" in kind or kind == "tar" else 24, used, max(1, used // 60)):
+    for size in range(
+        520 if kind in ("nemo", "nemo-gzip", "tar", "distributed") else 24, used, max(1, used // 60)
+    ):
         manifest = read(write(tmp_path / "cut", data[:size]), all=True)
-        assert codes(manifest, "error") == {"truncated"}, (size, manifest.findings)
+        assert codes(manifest, "error") - {"missing-shard"} == {"truncated"}, (
+            size,
+            manifest.findings,
+        )
 
 
 @pytest.mark.parametrize("kind", ["zip", "legacy", "safetensors", "onnx", "gguf"])

@@ -214,6 +214,15 @@ def test_quantized_weights_keep_their_scales(tmp_path):
     ]
     torch.testing.assert_close(restored, model[0].weight, atol=0.01, rtol=0)
 
+    torch.save(model.state_dict(), tmp_path / "a.pt")
+    comparison = ckptscope.diff(tmp_path / "a.pt", tmp_path / "q.onnx", tolerance=0.02)
+    (pair,) = (pair for pair in comparison.pairs if pair.a == "0.weight")
+    error = torch.dist(restored, model[0].weight) / model[0].weight.norm()
+    assert (comparison.verdict, pair.rel_l2) == (
+        "equivalent",
+        pytest.approx(error.item(), rel=1e-3),
+    )
+
 
 def test_names_are_inferred_from_a_bias_and_never_contested(tmp_path, run):
     tensors = {f"onnx::MatMul_{n}": W + n for n in range(3)} | {"fc.bias": np.ones(6, np.float32)}

@@ -15,6 +15,7 @@ import torch.distributed.checkpoint as dcp
 from builders import (
     Calls,
     ancient_tar,
+    distributed_bytes,
     members_of,
     nemo_bytes,
     tar_bytes,
@@ -308,11 +309,7 @@ def test_nemo_with_ranks_or_a_distributed_folder(tmp_path):
     assert_holds(
         write(tmp_path / "a.nemo", tar_bytes(ranks)), {f"mp_rank_0{n}.w": one["w"] for n in (0, 1)}
     )
-    dcp.save(one, checkpoint_id=tmp_path / "d")
-    members = {
-        f"./model_weights/{path.name}": path.read_bytes() for path in (tmp_path / "d").iterdir()
-    }
-    assert_holds(write(tmp_path / "b.nemo", tar_bytes(members)), one)
+    assert_holds(write(tmp_path / "b.nemo", distributed_bytes(one, tmp_path / "d")), one)
 
 
 class Mode(enum.Enum):

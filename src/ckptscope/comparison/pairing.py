@@ -7,6 +7,7 @@ from math import prod
 
 from ckptscope.comparison import prefixes
 from ckptscope.comparison.operands import Match, Operand, operands_of
+from ckptscope.comparison.quantized import dequantized
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.renames import Renames
 from ckptscope.model.layout import transposition
@@ -33,6 +34,7 @@ class Pairing:
         )
         if (self.a.manifest.format == "gguf") != (self.b.manifest.format == "gguf"):
             self._by_converter()
+        self._by_quantizer()
         self._by_prefix()
         self._without_wrappers()
         self._by_ties()
@@ -77,6 +79,15 @@ class Pairing:
         }
         self.take(match if b_is_gguf else match.flipped() for match in found)
         converted |= partly
+
+    def _by_quantizer(self) -> None:
+        for mine, theirs in ((self.left_a, self.left_b), (self.left_b, self.left_a)):
+            for name, weight, parts in list(dequantized(mine)):
+                if name in theirs:
+                    match = Match(weight, theirs[name], ("dequantize",))
+                    self.take([match if mine is self.left_a else match.flipped()])
+                    for key in parts:
+                        mine.pop(key, None)
 
     def _by_prefix(self) -> None:
         while self.left_a and self.left_b:

@@ -76,7 +76,7 @@ def judge(match: Match, distance: Distance | None) -> Pair:
     if match.a.shape != match.b.shape:
         return Pair(match, "shape", None, None)
     if distance is None:
-        is_same = a.holds_reals == b.holds_reals
+        is_same = a.holds_reals == b.holds_reals or "dequantize" in match.how
     else:
         steps = (*match.a.steps, *match.b.steps)
         slack = max((step.slack for step in steps if isinstance(step, Arithmetic)), default=0)

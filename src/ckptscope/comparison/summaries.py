@@ -10,6 +10,7 @@ from ckptscope.analysis.folding import fold
 from ckptscope.comparison.distance import Distance
 from ckptscope.comparison.pairs import Pair
 from ckptscope.model.dtypes import Kind
+from ckptscope.model.tensors import Affine
 
 _LAYER = re.compile(r"((?:.*?\.)??)(\d{1,4})\.(.+)")
 _EXPERT = re.compile(r"(?<=experts\.)\d+")
@@ -47,8 +48,10 @@ def folded(pairs: Sequence[Pair]) -> list[Folded]:
 def quantization_costs(pairs: Sequence[Pair]) -> list[QuantizationCost]:
     by_dtype: dict[str, list[Distance]] = defaultdict(list)
     for pair in pairs:
-        dtypes = [side.tensor.dtype for side in (pair.match.a, pair.match.b)]
-        blocks = dict.fromkeys(dtype for dtype in dtypes if dtype.kind is Kind.BLOCK)
+        tensors = (pair.match.a.tensor, pair.match.b.tensor)
+        blocks = dict.fromkeys(
+            t.dtype for t in tensors if t.dtype.kind is Kind.BLOCK or isinstance(t.assembly, Affine)
+        )
         if blocks and pair.distance and pair.distance.differing:
             by_dtype[" to ".join(blocks)].append(pair.distance)
     costs = []

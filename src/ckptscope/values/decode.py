@@ -145,7 +145,7 @@ def _dequantized(integers: Values, affine: Affine, store: Store) -> Values:
         if not isinstance(number, Tensor):
             return np.array([number], np.float32)
         channels = read_array(open_values(number, store)).astype(np.float32).ravel()
-        if (len(channels),) != integers.shape[affine.axis : affine.axis + 1]:
+        if len(channels) != 1 and (len(channels),) != integers.shape[affine.axis : affine.axis + 1]:
             raise UndecodableError("its scales don't match its channels")
         return channels
 

@@ -19,6 +19,8 @@ from ckptscope.model.words import plural
 from ckptscope.sources.base import Slice, Source
 from ckptscope.sources.zip import LOCAL_MAGIC, read_index
 
+_MOST_FETCHED = 32
+
 
 def read_distributed(
     index: Pickle, open_sibling: Callable[[str], Source], unpickling: Unpickling
@@ -60,8 +62,10 @@ def read_distributed(
 
 
 def _read_pickled(name: str, source: Source | None, unpickling: Unpickling) -> bool:
-    """An entry that is no tensor. There may be thousands, so they are not fetched from afar."""
-    if source is None or source.remote or source.read_some(0, 4) != LOCAL_MAGIC:
+    """An entry that is no tensor. There may be thousands, so only a few are fetched from afar."""
+    if source is None or (source.remote and len(unpickling.contents.metadata) >= _MOST_FETCHED):
+        return False
+    if source.read_some(0, 4) != LOCAL_MAGIC:
         return False
     with unpickling.contents.surviving_damage():
         read_saved(Archive(source, unpickling), name)
