@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 HERE = Path(__file__).resolve().parent
 INPUTS = Path(os.environ.get("CKPTSCOPE_BENCHMARK_INPUTS", HERE / "inputs"))
-ROUNDS = int(os.environ.get("CKPTSCOPE_BENCHMARK_ROUNDS", "7"))
+ROUNDS = 5
 OUTPUT = "out.safetensors"
 SHARDS = " ".join(f"shards/model-{n:05}-of-00009.safetensors" for n in range(1, 10))
 

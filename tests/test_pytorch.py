@@ -294,6 +294,10 @@ def test_a_tensor_that_two_ranks_saved_in_halves(tmp_path):
         ckptscope.show(tmp_path, "w", slice="1:3,1:4").values, whole[1:3, 1:4]
     )
 
+    left.properties.dtype = torch.bits8
+    write(tmp_path / ".metadata", pickle.dumps(index))
+    assert "can't be put together" in message(ckptscope.stats(tmp_path).manifest, "not-checked")
+
 
 @pytest.mark.parametrize("mode", ["w", "w:gz"])
 def test_nemo(tmp_path, mode):

@@ -46,6 +46,11 @@ def open_values(tensor: Tensor, store: Store) -> Values:
                 raise UndecodableError("it expands a few stored bytes to gigabytes")
             return Scattered(layout, tensor.shape, [open_values(part, store) for part in parts])
         case Tiled(parts, origins):
+            if (
+                tensor.dtype.kind in (Kind.OPAQUE, Kind.AFFINE)
+                or tensor.value_shape != tensor.shape
+            ):
+                raise UndecodableError(f"parts of dtype {tensor.dtype} can't be put together")
             tiles = [
                 (
                     tuple(range(at, at + n) for at, n in zip(origin, part.shape, strict=True)),
