@@ -5,13 +5,13 @@ bytes can make it allocate gigabytes, and hashing a hostile key can crash or han
 """
 
 import codecs
-import re
 from collections.abc import Callable
 from struct import Struct
 from struct import error as StructError
 from typing import Any
 
-from ckptscope.formats.pytorch.records import DICT, SET, Blob, Global, Persistent, Record, Twin
+from ckptscope.formats.pytorch.records import DICT, SET, Blob, Global, Persistent, Record
+from ckptscope.formats.pytorch.twins import Twins
 from ckptscope.model.errors import DamageError, malformed, over_limit, truncated
 from ckptscope.sources.base import Source
 from ckptscope.sources.cursor import Cursor
@@ -25,24 +25,12 @@ _LOOKAHEAD = 264  # an opcode, a length and up to 255 bytes
 _MOST_BYTES = 1 << 30  # of opcodes, as against the blobs between them
 _MOST_PENDING = 500_000  # writers hand over a thousand items at a time
 
-# The arguments and the call that torch.save writes for a plain tensor, from the first MARK on.
-_SAVED_TENSOR = re.compile(
-    rb"""\(\( (GET GET) X(.)\0\0\0 (\d+) r(....) (GET INT) t PUT Q
-    (INT SIZES) (?:PUT)? (SIZES) (?:PUT)? ([\x88\x89] GET) \)R PUT t PUT R""".replace(
-        b"SIZES", rb"(?: \) | INT{1,3} [\x85-\x87] | \( INT+ t )"
-    )
-    .replace(b"INT", b"(?: K. | M.. | J.... )")
-    .replace(b"GET", b"(?: h. | j.... )")
-    .replace(b"PUT", b"r...."),
-    re.DOTALL | re.VERBOSE,
-)
-
 
 class Pickle:
     """One pickle. After damage, `root` holds what had been built and `damage` says why.
 
     With `twins`, a tensor like an earlier one is matched whole, several times as fast. Its inner
-    parts then stay out of the memo, so a pickle that refers to them seems damaged.
+    parts then stay out of the memo, so a pickle that depends on them seems damaged.
     """
 
     def __init__(self, source: Source, start: int = 0, twins: bool = False) -> None:
@@ -57,8 +45,7 @@ class Pickle:
         self._stack: list[Any] = []
         self._marks: list[list[Any]] = []  # the stacks beneath each mark
         self._memo: dict[int, Any] = {}
-        self._twins = twins
-        self._models: dict[object, Record] = {}
+        self._twins = Twins(self._memo) if twins else None
         try:
             self.root = self._run()
         except DamageError as error:
@@ -101,8 +88,7 @@ class Pickle:
         at = cursor.fill(cursor.position, _LOOKAHEAD)
         data, u32 = cursor.buffer, _U32.unpack_from
         last = len(data) - _LOOKAHEAD
-        likeness: object = None
-        models, tensor_end = self._models, -1
+        twins = self._twins
         try:
             while at <= last:
                 opcode = data[at]
@@ -116,15 +102,9 @@ class Pickle:
                     stack.append(data[at + 1])
                     at += 2
                 elif opcode == 0x28:  # MARK
-                    if saved := self._twins and _SAVED_TENSOR.match(data, at):
-                        before, digits, key, slot, *after = saved.groups()
-                        likeness, tensor_end = (before, *after), saved.end()
-                        model = models.get(likeness)
-                        if model and model.callee is stack[-1] and digits[0] == len(key):
-                            stack[-1] = twin = Twin(model, key.decode())
-                            memo[u32(slot)[0]] = twin.key
-                            at = tensor_end
-                            continue
+                    if twins and (end := twins.take(data, at, stack)) > at:
+                        at = end
+                        continue
                     marks.append(stack)
                     stack = []
                     at += 1
@@ -140,8 +120,8 @@ class Pickle:
                     stack[-1] = record = Record(stack[-1], args)
                     self.calls.append(record)
                     at += 1
-                    if at == tensor_end and record.name == "torch._utils._rebuild_tensor_v2":
-                        models[likeness] = record
+                    if twins:
+                        twins.offer(record, data, at)
                 elif opcode == 0x86:  # TUPLE2
                     second = stack.pop()
                     stack[-1] = (stack[-1], second)
@@ -287,6 +267,11 @@ class Pickle:
     def _remember(self, key: int) -> None:
         self._memo[key] = self._stack[-1]
 
+    def _remember_next(self) -> None:
+        if self._twins:  # their slots are left out, so the count would differ from Python's
+            raise ValueError
+        self._remember(len(self._memo))
+
     def _extension(self, layout: Struct) -> None:
         self._push(self._global("copyreg", f"<extension code {self._number(layout)}>"))
 
@@ -357,7 +342,7 @@ _OPCODES: dict[bytes, Callable[[Pickle], Any]] = {
     b"p": lambda p: p._remember(p._memo_key()),
     b"q": lambda p: p._remember(p._number(_U8)),
     b"r": lambda p: p._remember(p._number(_U32)),
-    b"\x94": lambda p: p._remember(len(p._memo)),
+    b"\x94": Pickle._remember_next,
     b"g": _pushing(lambda p: p._memo[p._memo_key()]),
     b"h": _pushing(lambda p: p._memo[p._number(_U8)]),
     b"j": _pushing(lambda p: p._memo[p._number(_U32)]),
