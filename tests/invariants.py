@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 import ckptscope
+from ckptscope.render.listing_json import json_pieces
 
 SPECIMENS = [
     "zip",
@@ -37,7 +38,9 @@ def read(path, **options):
     assert sum(group.elements for group in groups) == totals.elements
     assert sum(group.parameters for group in groups) == totals.parameters
 
-    (listed,) = json.loads(json.dumps(listing.to_json(), allow_nan=False))["checkpoints"]
+    text = "".join(json_pieces(listing))
+    assert text == json.dumps(listing.to_json(), allow_nan=False)
+    (listed,) = json.loads(text)["checkpoints"]
     assert [(t["name"], t["dtype"], tuple(t["shape"])) for t in listed["tensors"]] == rows(manifest)
     sizes = dict(manifest.files)
     for tensor in manifest.tensors:

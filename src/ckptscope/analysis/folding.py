@@ -73,25 +73,34 @@ def _fold_segments(names: list[str]) -> dict[tuple[str, ...], _Members]:
     """
     by_mask: dict[bytes, list[int]] = defaultdict(list)
     for position, name in enumerate(names):
-        by_mask[name.encode("ascii", "replace").translate(_ZEROS)].append(position)
+        by_mask[name.encode(errors="surrogatepass").translate(_ZEROS)].append(position)
     found: dict[tuple[str, ...], _Members] = {}
     for positions in by_mask.values():
-        edges = [
-            0,
-            *(at for number in _WHOLE_NUMBER.finditer(names[positions[0]]) for at in number.span()),
-            None,
-        ]
-        parts = [slice(*pair) for pair in pairwise(edges)]
-        pieces_of = itemgetter(*parts[::2], slice(0))  # the spare one makes it give a tuple
-        by_pieces: dict[tuple[str, ...], list[int]] = defaultdict(list)
-        for position in positions:
-            by_pieces[pieces_of(names[position])].append(position)
-        for pieces, alike in by_pieces.items():
-            members = found.setdefault(pieces[:-1], _Members([], [set() for _ in parts[1::2]]))
+        edges = (
+            at for number in _WHOLE_NUMBER.finditer(names[positions[0]]) for at in number.span()
+        )
+        parts = [slice(*pair) for pair in pairwise([0, *edges, None])]
+        texts, gaps = parts[::2], parts[1::2]
+        for pieces, alike in _by_pieces(names, positions, texts).items():
+            members = found.setdefault(pieces, _Members([], [set() for _ in gaps]))
             members.positions.extend(alike)
-            for numbers, part in zip(members.numbers, parts[1::2], strict=True):
-                numbers.update(map(int, {names[position][part] for position in alike}))
+            for numbers, gap in zip(members.numbers, gaps, strict=True):
+                numbers.update(map(int, {names[position][gap] for position in alike}))
     return found
+
+
+def _by_pieces(
+    names: list[str], positions: list[int], texts: list[slice]
+) -> dict[tuple[str, ...], list[int]]:
+    """Names of one mask may still differ in the digits within their words."""
+    first = tuple(names[positions[0]][text] for text in texts)
+    if not any(map(_NUMBER.search, first)):
+        return {first: positions}
+    pieces_of = itemgetter(*texts, slice(0))  # the spare one makes it give a tuple
+    found: dict[tuple[str, ...], list[int]] = defaultdict(list)
+    for position in positions:
+        found[pieces_of(names[position])].append(position)
+    return {pieces[:-1]: alike for pieces, alike in found.items()}
 
 
 def _fold_words(patterns: list[tuple[str, ...]]) -> list[tuple[tuple[str, ...], list[int | None]]]:

@@ -34,7 +34,9 @@ def command(
       ckptscope manifest models/ --collapse --expect conds.pt
       ckptscope manifest last.ckpt --all --csv
     """
-    from ckptscope.render.listing import print_csv, print_listing
+    from ckptscope.render.listing import print_listing
+    from ckptscope.render.listing_csv import print_csv
+    from ckptscope.render.listing_json import json_pieces
 
     if as_csv and as_json:
         raise UsageError("both --csv and --json were given", "give one of them")
@@ -55,4 +57,5 @@ def command(
             item for listed in listing.checkpoints if as_csv for item in listed.manifest.findings
         ],
         failures=listing.failures,
+        json_pieces=json_pieces(listing),
     )

@@ -43,14 +43,15 @@ def finish(
     *,
     aside: Iterable[Finding] = (),
     failures: Sequence[CkptscopeError] = (),
+    json_pieces: Iterable[str] | None = None,
 ) -> NoReturn:
-    """`aside` are findings for stderr, where stdout is data for another program."""
+    """`aside` are findings for stderr, where stdout is data for another program.
+
+    `json_pieces` is the result's JSON as a stream, for one that may be large.
+    """
     try:
         if as_json:
-            indent = 2 if sys.stdout.isatty() else None
-            print(
-                json.dumps(result.to_json(), indent=indent, allow_nan=False, check_circular=False)
-            )
+            _print_json(result, json_pieces)
         else:
             show(Screen(sys.stdout))
         sys.stdout.flush()
@@ -92,6 +93,14 @@ def guarded(command: Callable[P, None]) -> Callable[P, None]:
         raise typer.Exit(COULD_NOT_RUN)
 
     return run
+
+
+def _print_json(result: Result, pieces: Iterable[str] | None) -> None:
+    indent = 2 if sys.stdout.isatty() else None
+    if indent or pieces is None:
+        pieces = [json.dumps(result.to_json(), indent=indent, allow_nan=False)]
+    sys.stdout.writelines(pieces)
+    print()
 
 
 def _remark(message: str) -> None:

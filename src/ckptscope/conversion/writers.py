@@ -10,7 +10,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from ckptscope.conversion.plan import Planned
-from ckptscope.formats.safetensors import DTYPE_BY_CODE
+from ckptscope.formats.safetensors.types import DTYPE_BY_CODE
 from ckptscope.model.errors import UsageError
 from ckptscope.sources.parallel import in_parallel
 from ckptscope.sources.session import Advance

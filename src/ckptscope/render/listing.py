@@ -1,16 +1,13 @@
-"""The views of `manifest`: a table, and CSV."""
+"""`manifest` as a table."""
 
-import csv
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 from ckptscope.analysis.collapse import Group
-from ckptscope.model.documents import location_json
 from ckptscope.model.manifest import Manifest
 from ckptscope.model.tensors import Role, Tensor
 from ckptscope.model.words import count_text, plural, shape_text, size_text
 from ckptscope.render import common
-from ckptscope.render.screen import Screen, bold, dim, text_of
+from ckptscope.render.screen import Screen, bold, dim
 from ckptscope.render.table import Column, Row, number, print_table
 from ckptscope.reports.listing import Listed, Listing
 
@@ -104,43 +101,3 @@ def _group_rows(group: Group, manifest: Manifest) -> Iterator[Row]:
         yield name, times, "", "", count_text(group.elements), remark
         for (dtype, shape), members in variants.items():
             yield "", dim(f"×{members:,}"), dtype, shape_text(shape), "", ""
-
-
-def print_csv(screen: Screen, listing: Listing, collapsed: bool) -> None:
-    writer = csv.writer(screen.stream, lineterminator="\n")
-    if collapsed:
-        writer.writerow(["path", "pattern", "names", "count", "dtype", "shape"])
-    else:
-        writer.writerow(
-            [
-                "path",
-                "name",
-                "dtype",
-                "shape",
-                "elements",
-                "bytes",
-                "alias_of",
-                "file",
-                "member",
-                "offset",
-            ]
-        )
-    for listed in listing.checkpoints:
-        for row in _csv_rows(listed):
-            writer.writerow([_inert(cell) if isinstance(cell, str) else cell for cell in row])
-
-
-def _csv_rows(listed: Listed) -> Iterator[Iterable[Any]]:
-    path = listed.manifest.path
-    for group in listed.groups or ():
-        for (dtype, shape), count in group.variants.items():
-            yield path, group.pattern, group.label, count, dtype, list(shape)
-    for t in listed.manifest.tensors if listed.groups is None else ():
-        location = location_json(t)
-        place = location.values() if location else (None, None, None)
-        yield path, t.name, t.dtype, list(t.shape), t.elements, t.bytes, t.alias_of, *place
-
-
-def _inert(text: str) -> str:
-    """A spreadsheet would take these first characters for the start of a formula."""
-    return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + text_of(text)

@@ -25,12 +25,16 @@ class Listed(NamedTuple):
     manifest: Manifest
     groups: list[Group] | None
 
-    def to_json(self) -> Json:
+    def summary_json(self) -> Json:
+        """All but the tensors."""
         fields = checkpoint_json(self.manifest)
-        fields["tensors"] = [tensor_json(tensor, self.manifest) for tensor in self.manifest.tensors]
         if self.groups is not None:
             fields["groups"] = [group.to_json() for group in self.groups]
         return fields
+
+    def to_json(self) -> Json:
+        tensors = [tensor_json(tensor, self.manifest) for tensor in self.manifest.tensors]
+        return self.summary_json() | {"tensors": tensors}
 
 
 class Listing(NamedTuple):
@@ -50,12 +54,13 @@ class Listing(NamedTuple):
         }
         return sums | {"partial": bool(self.failures) or any(totals.partial for totals in each)}
 
+    def summary_json(self) -> Json:
+        """All but the checkpoints."""
+        return document(totals=self.totals, failures=[error.to_json() for error in self.failures])
+
     def to_json(self) -> Json:
-        return document(
-            checkpoints=[listed.to_json() for listed in self.checkpoints],
-            totals=self.totals,
-            failures=[error.to_json() for error in self.failures],
-        )
+        checkpoints = [listed.to_json() for listed in self.checkpoints]
+        return self.summary_json() | {"checkpoints": checkpoints}
 
 
 def manifest(

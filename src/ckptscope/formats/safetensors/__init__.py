@@ -1,49 +1,36 @@
 """safetensors: a length, a JSON header, then the tensors back to back."""
 
 from collections import Counter
-from math import nan, prod
 from operator import attrgetter
 from typing import Any
 
-from ckptscope.formats.contents import Contents, checked_shape, raw_range
+from ckptscope.formats.contents import Contents, raw_range
 from ckptscope.formats.jsontext import bounded, json_object
-from ckptscope.model.dtypes import DTYPES, DType
+from ckptscope.formats.safetensors.compact import read_compact
+from ckptscope.formats.safetensors.types import Layout, layout_of
 from ckptscope.model.errors import DamageError, malformed, over_limit
-from ckptscope.model.layout import Shape
 from ckptscope.model.tensors import Tensor
 from ckptscope.model.words import clip
 from ckptscope.sources.base import Source
 
 MAX_HEADER = 100_000_000  # the format's own limit
 
-DTYPE_BY_CODE = {
-    code: DTYPES[name]
-    for code, name in {
-        "BOOL": "bool",
-        "F4": "float4_e2m1fn",
-        "F6_E2M3": "float6_e2m3fn",
-        "F6_E3M2": "float6_e3m2fn",
-        "F8_E4M3": "float8_e4m3fn",
-        "F8_E4M3FNUZ": "float8_e4m3fnuz",
-        "F8_E5M2": "float8_e5m2",
-        "F8_E5M2FNUZ": "float8_e5m2fnuz",
-        "F8_E8M0": "float8_e8m0fnu",
-        "BF16": "bfloat16",
-        "C64": "complex64",
-        **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
-        **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
-        **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
-    }.items()
-}
-
 
 def read(source: Source, contents: Contents) -> None:
     length = int.from_bytes(source.read_at(0, 8), "little")
     if length > MAX_HEADER:
         raise over_limit(source, f"a header of {length:,} bytes; the format allows {MAX_HEADER:,}")
-    data_start = 8 + length
     text = source.read_some(8, length)
-    header_is_cut = len(text) < length
+    if len(text) == length and (compact := read_compact(text, source)):
+        rest, tensors = compact
+        _read_metadata(_parsed(rest, source, contents).get("__metadata__"), source, contents)
+        contents.set_tensors(tensors)
+    else:
+        _read_any_header(text, 8 + length, source, contents)
+
+
+def _read_any_header(text: bytes, data_start: int, source: Source, contents: Contents) -> None:
+    header_is_cut = data_start > source.size
     header = _salvaged(text, source) if header_is_cut else _parsed(text, source, contents)
 
     _read_metadata(header.pop("__metadata__", None), source, contents)
@@ -98,14 +85,14 @@ def _read_metadata(metadata: object, source: Source, contents: Contents) -> None
 def _tensors(
     header: dict[str, Any], data_start: int, source: Source, contents: Contents
 ) -> list[Tensor]:
-    layouts: dict[str, tuple[DType, Shape, float | None]] = {}  # a model has only a few
+    layouts: dict[str, Layout] = {}  # a model has only a few
     tensors = []
     for name, entry in header.items():
         try:
             code, dimensions, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
             key = f"{code!r}{dimensions!r}"
             dtype, shape, size = layouts.get(key) or layouts.setdefault(
-                key, _layout(code, dimensions, source)
+                key, layout_of(code, dimensions, source)
             )
             if not (type(begin) is int is type(end) and 0 <= begin <= end < 1 << 64):
                 raise ValueError
@@ -124,17 +111,6 @@ def _tensors(
             Tensor(name, dtype, shape, raw_range(source, data_start + begin, end - begin))
         )
     return tensors
-
-
-def _layout(code: object, dimensions: object, source: Source) -> tuple[DType, Shape, float | None]:
-    """The dtype, the shape and, if the dtype is known, the bytes that they take."""
-    if not isinstance(code, str):
-        raise TypeError
-    dtype, shape = DTYPE_BY_CODE.get(code), checked_shape(dimensions, source)
-    if dtype is None:
-        return DType(clip(code, 40)), shape, None
-    size, spare = divmod(prod(shape) * dtype.block_bytes, dtype.block_elements)
-    return dtype, shape, nan if spare else size
 
 
 def _end_of_data(tensors: list[Tensor], reached: int, contents: Contents, check: bool) -> int:
