@@ -15,6 +15,12 @@ def torch_mmap(path):
     torch.load(path, map_location="cpu", weights_only=False, mmap=True)
 
 
+def torch_mmap_safely(path):
+    import torch
+
+    torch.load(path, map_location="cpu", mmap=True)
+
+
 def onnx_load(path):
     import onnx
 

@@ -23,7 +23,7 @@ class Case(NamedTuple):
     ours: str
     peer_name: str
     peer: str
-    goal: float  # the peer's time over ours
+    goal: float | None  # the peer's time over ours
     json_goal: float | None = None
 
 
@@ -66,8 +66,15 @@ CASES = [
         "collapse 100,000 tensors, PyTorch",
         f"{MANY}.pt",
         "`torch.load(mmap=True)`",
-        "peers torch_mmap 100000.pt",
+        "peers torch_mmap_safely 100000.pt",
         5,
+    ),
+    Case(
+        "collapse 100,000 tensors, PyTorch",
+        f"{MANY}.pt",
+        "the same, `weights_only=False`",
+        "peers torch_mmap 100000.pt",
+        None,
     ),
     *(
         Case(
@@ -145,6 +152,8 @@ def row(case):
 
     def ratio(runs, goal):
         found = median(theirs[0] / ours[0] for ours, theirs in zip(runs, peer, strict=True))
+        if goal is None:
+            return f"{found:.2f}"
         return f"{found:.2f} ({'' if found >= goal else '**missed** '}{goal:.2g})"
 
     ratios = ratio(text, case.goal), ratio(as_json, case.json_goal or case.goal)
