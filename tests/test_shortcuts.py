@@ -5,7 +5,15 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from builders import members_of, safetensors_file, torch_bytes, weights, write, zip_bytes
+from builders import (
+    members_of,
+    raw_safetensors,
+    safetensors_file,
+    torch_bytes,
+    weights,
+    write,
+    zip_bytes,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from invariants import message, read, rows, torch_rows
@@ -33,6 +41,13 @@ def assert_safetensors_readers_agree(path):
 def test_what_the_safetensors_library_writes_is_compact(tmp_path, metadata):
     state = weights() | {"scalar": torch.tensor(1), "empty": torch.ones(0, 3)}
     path = safetensors_file(tmp_path / "a.safetensors", state, metadata)
+    assert is_compact(path.read_bytes())
+    assert_safetensors_readers_agree(path)
+
+
+def test_a_header_with_python_s_spaces_is_compact(tmp_path):
+    entry = {"dtype": "U8", "shape": [2, 2], "data_offsets": [0, 4]}
+    path = raw_safetensors(tmp_path / "a", {"__metadata__": {"a": "1"}, "w": entry}, bytes(4))
     assert is_compact(path.read_bytes())
     assert_safetensors_readers_agree(path)
 

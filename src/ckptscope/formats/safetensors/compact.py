@@ -1,4 +1,4 @@
-"""A flawless header in the safetensors library's own spelling, read without a JSON parser.
+"""A flawless header in the order that the safetensors library writes, matched by a pattern.
 
 With many tensors this takes half the time. Any other header is left to the general reader, which
 can say what is wrong with it.
@@ -14,12 +14,13 @@ from ckptscope.model.tensors import Storage, Tensor
 from ckptscope.sources.base import Source
 
 _STRING = r'"(?:[^"\\]++|\\.)*+"'
-_METADATA = re.compile(rf'\{{"__metadata__":\{{(?:{_STRING}:{_STRING},?)*+\}}(?=,)')
+_METADATA = re.compile(rf'(\{{"__metadata__": ?\{{(?:{_STRING}: ?{_STRING},? ?)*+\}}), ?')
 _ENTRY = re.compile(
     r"""
-    "([ !#-\[\]-~]*+)":  # a name in ASCII, with nothing escaped
-    \{ ("dtype":"\w++","shape":\[[0-9,]{0,999}+\]) ,"data_offsets":\[([0-9]++),([0-9]++)\] \}
-    (?: ,(?=") | \}[ ]*+\Z )
+    "([ !#-\[\]-~]*+)":[ ]?  # a name in ASCII, with nothing escaped
+    \{ ("dtype":[ ]?"\w++",[ ]?"shape":[ ]?\[[0-9, ]{0,999}+\]) ,[ ]?
+    "data_offsets":[ ]?\[([0-9]++),[ ]?([0-9]++)\] \}
+    (?: ,[ ]?(?=") | \}[ ]*+\Z )
     """,
     re.ASCII | re.VERBOSE,
 )
@@ -31,11 +32,13 @@ def read_compact(header: bytes, source: Source) -> tuple[bytes, list[Tensor]] | 
         return None
     text = header.decode("latin-1")  # so that positions in the two agree
     metadata = _METADATA.match(text)
-    tensors = _tensors(text, metadata.end() + 1 if metadata else 1, source)
-    names = {tensor.name for tensor in tensors}
-    if not tensors or len(names) < len(tensors) or "__metadata__" in names:
+    rest, start = (header[: metadata.end(1)], metadata.end()) if metadata else (b"{", 1)
+    if text.find('"__metadata__"', start) >= 0:
         return None
-    return header[: metadata.end() if metadata else 1] + b"}", tensors
+    tensors = _tensors(text, start, source)
+    if not tensors or len({tensor.name for tensor in tensors}) < len(tensors):
+        return None
+    return rest + b"}", tensors
 
 
 def _tensors(text: str, at: int, source: Source) -> list[Tensor]:
