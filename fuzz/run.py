@@ -5,11 +5,13 @@ Any input must give a result or a CkptscopeError. Crashing inputs are left in fu
 
 import io
 import json
+import pkgutil
 import shutil
 import subprocess
 import sys
 import tempfile
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 
 import atheris
@@ -22,7 +24,7 @@ SEEDS = {
     "gguf": ["gguf"],
     "onnx": ["onnx"],
     "pickle": ["legacy", "pickle"],
-    "zip": ["zip", "module", "deflated", "script"],
+    "zip": ["zip", "module", "deflated", "script", "twins"],
     "tar": ["tar", "nemo", "nemo-gzip"],
     "exports": ["pt2", "distributed"],
     "text": [],
@@ -33,26 +35,26 @@ TEXT_SEEDS = [
     "old,new\na.{i}.* -> b.{i}.*\n'c' = 'd'\n",
 ]
 MAKE_SPECIMENS = """
-import sys, pathlib, builders
+import sys, pathlib, builders, torch
 for name, path in builders.specimens(pathlib.Path(sys.argv[1])).items():
     path.rename(path.with_name(name))
+alike = builders.members_of(builders.torch_bytes({f"w{n}": torch.ones(2) for n in range(60)}))
+path.with_name("twins").write_bytes(builders.zip_bytes({"a/data.pkl": alike["archive/data.pkl"]}))
 """
 
 with atheris.instrument_imports(include=["ckptscope"], enable_loader_override=False):
     import ckptscope
-    import ckptscope.formats.gguf
-    import ckptscope.formats.lookalikes
-    import ckptscope.formats.onnx.model
-    import ckptscope.formats.pytorch.distributed
-    import ckptscope.formats.pytorch.exported
-    import ckptscope.formats.pytorch.nemo
-    import ckptscope.sources.tar
     from ckptscope.integrity.lists import read_reference
     from ckptscope.loading.renames import read_renames
     from ckptscope.render.inspection import print_inspection
     from ckptscope.render.screen import Screen
     from ckptscope.reports import figures, inspection, soundness
     from ckptscope.sources.local import LocalPath
+
+    # The product imports readers on demand, which would leave them without coverage.
+    for module in pkgutil.walk_packages(ckptscope.__path__, "ckptscope."):
+        if module.name.split(".")[1] in ("formats", "sources", "loading"):
+            import_module(module.name)
 
 
 def read_checkpoint(path):
