@@ -101,24 +101,31 @@ def _ties(evidence: Evidence) -> Iterator[str]:
 
 
 def _extra_layers(evidence: Evidence) -> Iterator[str]:
-    def layer(key: str) -> str | None:
-        found = re.match(r"(.*?\.)?\d+(?=\.)", key)
-        return found and found[0]
-
-    for side, only in (("A", evidence.only_a), ("B", evidence.only_b)):
-        shared = (
-            {layer((pair.match.a if side == "A" else pair.match.b).key) for pair in evidence.pairs}
-            if only
-            else set()
-        )
-        stacks = {name.rpartition(".")[0] for name in shared if name}
-        layers = dict.fromkeys(name for operand in only if (name := layer(operand.key)))
+    """Layers of a stack that both have, with a number that the other side never uses."""
+    matches = [pair.match for pair in evidence.pairs]
+    for side, mine, theirs, oriented in (
+        ("A", evidence.only_a, evidence.only_b, matches),
+        ("B", evidence.only_b, evidence.only_a, [match.flipped() for match in matches]),
+    ):
+        paired = {_layer(match.a): _layer(match.b) for match in oriented if mine}
+        their_stacks = {own[0]: other and other[0] for own, other in paired.items() if own}
+        unpaired = set(map(_layer, theirs))
         extra = [
-            name for name in layers if name not in shared and name.rpartition(".")[0] in stacks
+            stack + number
+            for stack, number in dict.fromkeys(filter(None, map(_layer, mine)))
+            if (stack, number) not in paired
+            and stack in their_stacks
+            and (their_stacks[stack], number) not in unpaired
         ]
         if extra:
             names = some_of([item.label for item in fold(extra)])
             yield f"{side} has {plural(len(extra), 'more layer')}: {names}"
+
+
+def _layer(operand: Operand) -> tuple[str, str] | None:
+    """The name up to its first number, and that number."""
+    found = re.match(r"(|.*?\.)(\d+)\.", operand.key)
+    return (found[1], found[2]) if found else None
 
 
 def _renamed(evidence: Evidence) -> Iterator[str]:
