@@ -194,7 +194,7 @@ def test_anonymous_weights_pair_by_content_and_never_by_shape(tmp_path):
     assert (comparison.only_in_a, comparison.only_in_b) == (["b"], ["onnx::MatMul_2"])
 
 
-@pytest.mark.parametrize("model", ["llama", "mixtral", "gemma2"])
+@pytest.mark.parametrize("model", sorted(path.name for path in PAIRS.iterdir()))
 def test_llama_cpps_own_conversions_are_equivalent(model):
     sides = (PAIRS / model / "hf", PAIRS / model / "BF16.gguf")
     assert (ckptscope.diff(*sides).verdict, ckptscope.diff(*sides[::-1]).verdict) == (
@@ -210,6 +210,15 @@ def test_the_cost_of_quantization(run, reference, name, error):
     document = run("diff", PAIRS / "llama" / reference, PAIRS / f"llama/{name}.gguf", "--json").json
     assert document["pairs"][0]["rel_l2"] == pytest.approx(error, abs=5e-5)
     assert document["by_quantization"][0]["worst"] == document["pairs"][0]["rel_l2"]
+
+
+def test_a_layer_whose_tensors_were_renamed_is_no_extra_layer(tmp_path):
+    state = weights(4)
+    renamed = {name.replace("layers.3.", "layers.3.inner."): w for name, w in state.items()}
+    renamed = {name + "_int8" * ("inner" in name): w for name, w in renamed.items()}
+    sides = torch_file(tmp_path / "a.pt", state), torch_file(tmp_path / "b.pt", renamed)
+    comparison = ckptscope.diff(*sides)
+    assert comparison.only_in_b and not any("more layer" in text for text in comparison.causes)
 
 
 def test_a_missing_permutation_is_found(tmp_path):
@@ -238,13 +247,14 @@ def test_other_converter_rules(tmp_path):
             gguf_file(tmp_path / "b.gguf", converted, architecture),
         )
 
-    assert compare({"h.0.attn.c_proj.weight": w}, {"blk.0.attn_output.weight": w.T}, "gpt2").ok
-    mamba = {
-        "backbone.layers.0.mixer.A_log": w,
-        "backbone.layers.0.mixer.conv1d.weight": w[:, None].clone(),
+    shared = {
+        "model.layers.0.mlp.shared_experts.down_proj.weight": w,
+        "model.layers.0.mlp.gate.e_score_correction_bias": w[0],
     }
-    assert compare(mamba, {"blk.0.ssm_a": -w.exp(), "blk.0.ssm_conv1d.weight": w}, "mamba").ok
-    assert compare({"model.embed_tokens.weight": w}, {"token_embd.weight": w[:3]}, "gemma3").ok
+    converted = {"blk.0.ffn_down_shexp.weight": w, "blk.0.exp_probs_b.bias": w[0]}
+    assert compare(shared, converted, "deepseek2").ok
+    sinks = {"model.layers.0.self_attn.sinks": w[0]}
+    assert compare(sinks, {"blk.0.attn_sinks.weight": w[0]}, "gpt-oss").ok
     split = {
         "blk.0.ffn_gate_exps.weight": experts[:, :3],
         "blk.0.ffn_up_exps.weight": experts[:, 3:],
@@ -257,7 +267,7 @@ def test_other_converter_rules(tmp_path):
     )
     assert one_expert.only_in_b == ["blk.0.ffn_up_exps.weight"]
     unknown = compare(
-        {"model.layers.0.self_attn.q_proj.weight": w}, {"blk.0.attn_q.weight": w.T}, "olmo"
+        {"model.layers.0.self_attn.q_proj.weight": w}, {"blk.0.attn_q.weight": w.T}, "minicpm"
     )
     assert "may be a layout change" in unknown.causes[-1]
 

@@ -13,8 +13,14 @@ from ckptscope.model.layout import Rearrangement, Shape, Window, excerpt, transp
 PERMUTATION = "permute Q/K rows for rotary embedding"
 _MOST_LAYERS = 1000
 _EXPERT = re.compile(r"(.*\.experts)\.(\d{1,6})(\..*)")
-_FUSED_EXPERTS = re.compile(r".*layers\.(\d+)\..*experts\.(gate_up|down)_proj(\.weight)?")
+_FUSED_EXPERTS = re.compile(r".*layers\.(\d+)\.(?:.*\.)?experts\.(gate_up|down)_proj(\.weight)?")
 _OUTER_MODULES = re.compile(r"^(module\.|_orig_mod\.)+|language_model\.")
+# Ends of names that the converter rewrites before it looks them up.
+_RESPELLED = {
+    ".dt_bias": ".dt_proj.bias",
+    ".e_score_correction_bias": ".e_score_correction.bias",
+    ".sinks": ".sinks.weight",
+}
 
 
 class Context(NamedTuple):
@@ -41,6 +47,16 @@ def _interleave(*head_counts: str) -> Change:
     return change
 
 
+def _group_qkv(context: Context) -> Rearrangement | None:
+    """From each head's Q, K and V in turn, to all of Q, then K, then V."""
+    heads = context.settings.get("attention.head_count")
+    if type(heads) is not int or heads < 1 or (context.shape or (1,))[0] % (3 * heads):
+        return None
+    part = prod(context.shape) // (3 * heads)
+    window = Window((3, heads, part), (part, 3 * part, 1))
+    return Rearrangement("group Q, K and V rows", context.shape, (window,))
+
+
 def _add_one(context: Context) -> Arithmetic:
     return Arithmetic("add 1 to norm weights", lambda numbers: numbers + 1)
 
@@ -62,30 +78,43 @@ def _squeeze(context: Context) -> Rearrangement | None:
     )
 
 
+def _reshape(context: Context) -> Rearrangement | None:
+    old, new = context.shape, context.converted_shape
+    return excerpt("reshape", new) if old != new and prod(old) == prod(new) else None
+
+
 def _trim_rows(context: Context) -> Rearrangement | None:
     old, new = context.shape, context.converted_shape
     return excerpt("trim padding rows", new) if old[1:] == new[1:] and new < old else None
 
 
-_GEMMA = {r".*norm\.weight": _add_one}
+_ROTARY = {
+    r".*attn_q\.(weight|bias)": _interleave("attention.head_count"),
+    r".*attn_k\.(weight|bias)": _interleave("attention.head_count_kv", "attention.head_count"),
+}
+_OFFSET_NORMS = {r".*norm\.weight": _add_one}
 _MAMBA = {r".*ssm_a": _negative_exp, r".*ssm_conv1d\.weight": _squeeze}
+_UNCHANGED = (
+    "command-r", "olmo2", "olmoe", "phi2", "phi3", "qwen2", "qwen2moe", "qwen3", "qwen3moe",
+    "starcoder2", "t5",
+)  # fmt: skip
 
 # By architecture, the change to each tensor whose GGUF name matches.
-RULES: dict[str, dict[str, Change]] = {
-    "llama": {
-        r".*attn_q\.(weight|bias)": _interleave("attention.head_count"),
-        r".*attn_k\.(weight|bias)": _interleave("attention.head_count_kv", "attention.head_count"),
-    },
-    "gemma": {**_GEMMA},
-    "gemma2": {**_GEMMA},
-    "gemma3": {**_GEMMA, r"token_embd\.weight": _trim_rows},
+RULES: dict[str, Mapping[str, Change]] = {
+    **dict.fromkeys(("llama", "arcee", "granite", "olmo", "smollm3"), _ROTARY),
+    **dict.fromkeys(("gemma", "gemma2", "nemotron"), _OFFSET_NORMS),
+    **dict.fromkeys(("mamba", "jamba"), _MAMBA),
+    **{architecture: {} for architecture in _UNCHANGED},
+    "bloom": {r".*attn_qkv\.(weight|bias)": _group_qkv},
+    "gemma3": {**_OFFSET_NORMS, r"token_embd\.weight": _trim_rows},
     "gpt2": {r".*(attn_qkv|attn_output|ffn_up|ffn_down)\.weight": _transpose},
-    "mamba": {**_MAMBA},
-    **{architecture: {} for architecture in ("qwen2", "qwen2moe", "qwen3", "qwen3moe")},
+    "lfm2": {r".*shortconv\.conv\.weight": _squeeze},
+    "mamba2": {**_MAMBA, r".*ssm_(a|d|norm\.weight)": _reshape},
 }
 # These have further changes, which are not described here.
-_PARTIAL_RULES: dict[str, dict[str, Change]] = {
-    "qwen3next": {r"(?!.*ssm_norm).*norm\.weight": _add_one, **_MAMBA}
+_PARTIAL_RULES: dict[str, Mapping[str, Change]] = {
+    "granitemoe": _ROTARY,
+    "qwen3next": {r"(?!.*ssm_norm).*norm\.weight": _add_one, **_MAMBA},
 }
 
 
@@ -149,7 +178,8 @@ def _name_map(architecture: str, converted: Mapping[str, Operand]) -> Callable[[
     )
 
     def gguf_name(key: str) -> str | None:
-        key = _OUTER_MODULES.sub("", key)
+        stem, dot, leaf = _OUTER_MODULES.sub("", key).rpartition(".")
+        key = stem + _RESPELLED.get(dot + leaf, dot + leaf)
         spellings = (key, f"model.{key}", f"transformer.{key}", key.partition(".")[2])
         found = (names.get_name(spelling, (".weight", ".bias")) for spelling in spellings)
         return next(filter(None, found), None)
