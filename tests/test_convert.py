@@ -96,9 +96,7 @@ def test_an_overflow_is_an_error_and_an_infinity_is_not(tmp_path, out, run):
 
 
 def test_gguf_is_dequantized_and_says_so(out, run):
-    assert (
-        "dequantized (from Q8_0, from Q4_0)" in run("convert", FIXTURES / "llm.gguf", "-o", out).out
-    )
+    assert "dequantized (from Q8_0, Q4_0)" in run("convert", FIXTURES / "llm.gguf", "-o", out).out
     assert "Q4_0" in safe_open(out, "np").metadata()["dequantized"]
     for tensor in gguf.GGUFReader(FIXTURES / "llm.gguf").tensors:
         np.testing.assert_array_equal(

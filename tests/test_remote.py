@@ -325,3 +325,10 @@ def test_a_session_sees_a_file_that_was_replaced_between_calls(server):
     for layers in (1, 2):
         torch_file(server.root / "a.pt", weights(layers))
         assert_holds(f"{server.url}/a.pt", weights(layers), session=session)
+
+
+@pytest.mark.parametrize("before", [("inspect", "a.pt"), ("tree", "--depth")])
+def test_a_usage_error_keeps_a_signature_secret(run, before):
+    outcome = run(*before, "https://user:SECRET@example.org/a.pt?sig=SECRET")
+    assert (outcome.code, "SECRET" in outcome.err) == (2, False)
+    assert "https://example.org/a.pt" in outcome.err

@@ -3,22 +3,37 @@
 import gc
 import io
 import os
+import re
 import signal
 import sys
 from contextlib import suppress
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import ckptscope
 from ckptscope.cli.output import guarded
+from ckptscope.render.screen import text_of
 
 COMMANDS = (
     "inspect", "manifest", "tree", "meta", "show", "stats", "check", "diff", "convert", "hash",
     "verify", "verify-run",
 )  # fmt: skip
 _OWN_OPTIONS = ("--help", "-h", "--version", "--install-completion", "--show-completion")
+_URL_SECRETS = r"(://)(?:[^/\s]*@)?([^?\s]*)(?:\?[^\s')]*)?"  # all but the groups
+
+
+class _DiscreetGroup(TyperGroup):
+    """A usage error quotes arguments, which may be signed URLs or a stranger's file names."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except typer.TyperException as error:
+            error.message = text_of(re.sub(_URL_SECRETS, r"\1\2", error.message))
+            raise
 
 
 def main() -> None:
@@ -51,6 +66,7 @@ def run(arguments: list[str]) -> None:
         arguments = ["inspect", *arguments]
     asked = arguments[:1] if arguments and arguments[0] in COMMANDS else None
     app = typer.Typer(
+        cls=_DiscreetGroup,
         callback=_root,
         add_completion=not asked,
         no_args_is_help=True,

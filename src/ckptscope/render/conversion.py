@@ -17,16 +17,11 @@ def print_conversion(screen: Screen, conversion: Conversion) -> None:
     what = f"{plural(summary['tensors'], 'tensor')} ({size_text(summary['bytes'])})"
     screen.text(bold(f"{verb} {what} to {where}"))
 
-    counts = []
-    for kind in CHANGES:
-        if summary[kind] or kind in ("renamed", "transposed", "cast"):
-            details = dict.fromkeys(
-                entry.changes[kind] for entry in conversion.tensors if kind in entry.changes
-            )
-            explained = details and kind in ("dequantized", "cast")
-            counts.append(
-                f"{summary[kind]:,} {kind}" + (f" ({some_of(details, 4)})" if explained else "")
-            )
+    counts = [
+        f"{summary[kind]:,} {kind}{_dtypes_of(conversion, kind)}"
+        for kind in CHANGES
+        if summary[kind] or kind in ("renamed", "transposed", "cast")
+    ]
     only_plumbing = conversion.left_out and not any(item.is_weight for item in conversion.left_out)
     counts.append(
         f"{summary['left_out']:,} left out" + (" (graph plumbing)" if only_plumbing else "")
@@ -34,6 +29,13 @@ def print_conversion(screen: Screen, conversion: Conversion) -> None:
     screen.text(" · ".join(counts))
     for warning in conversion.warnings:
         print_message(Screen(sys.stderr), "warning", warning)
+
+
+def _dtypes_of(conversion: Conversion, kind: str) -> str:
+    details = [entry.changes[kind] for entry in conversion.tensors if kind in entry.changes]
+    if not details or kind not in ("dequantized", "cast"):
+        return ""
+    return f" ({some_of(dict.fromkeys(details), 4).replace(', from ', ', ')})"
 
 
 def _print_plan(screen: Screen, conversion: Conversion) -> None:

@@ -21,7 +21,7 @@ _SITES = {
 
 def format_facts(manifest: Manifest) -> Facts:
     describe = {"onnx": _onnx_facts, "gguf": _gguf_facts}.get(manifest.format or "")
-    return describe(manifest) if describe else []
+    return list(describe(manifest)) if describe else []
 
 
 def training_facts(training: Training) -> Iterator[tuple[str, Span]]:
@@ -32,63 +32,42 @@ def training_facts(training: Training) -> Iterator[tuple[str, Span]]:
     ]
     progress.append(training.weights_entry and f"weights in `{training.weights_entry}`")
     yield "Training", " · ".join(filter(None, progress))
-    whole = sum(training.bytes.values()) or 1
-    yield (
-        "Bytes",
-        " · ".join(
-            f"{part.replace('ema', 'EMA')} {size_text(size)} ({common.percent(size / whole)})"
-            for part, size in training.bytes.items()
-            if size
-        ),
-    )
+    whole = sum(training.bytes.values())
+    shares = [
+        f"{part.replace('ema', 'EMA')} {size_text(size)} ({common.percent(size / whole)})"
+        for part, size in training.bytes.items()
+        if size
+    ]
+    yield "Bytes", " · ".join(shares)
     if training.remark:
         yield "", training.remark
 
 
-def _onnx_facts(manifest: Manifest) -> Facts:
-    def ports(listed: list[Mapping[str, Any]]) -> str:
-        def text(port: Mapping[str, Any]) -> str:
-            dims = port["shape"]
-            shape = (
-                "" if dims is None else f"[{','.join('?' if n is None else str(n) for n in dims)}]"
-            )
-            return f"{port['name']} {port['dtype'] or ''}{shape}".strip()
-
-        return some_of([text(port) for port in listed], 5) or "none"
-
+def _onnx_facts(manifest: Manifest) -> Iterator[tuple[str, Span]]:
     details = manifest.details
     if "operators" not in details:
-        return []
-    opsets = ", ".join(
-        f"{domain} {version}".removeprefix("ai.onnx ")
-        for domain, version in details["opsets"].items()
-    )
+        return
+    opsets = (f"{domain} {version}" for domain, version in details["opsets"].items())
+    opset = ", ".join(text.removeprefix("ai.onnx ") for text in opsets) or "not stated"
+    yield "Opset", f"{opset} · produced by {details['producer']}" if details["producer"] else opset
+    for ports in ("inputs", "outputs"):
+        yield ports.title(), some_of(list(map(_port_text, details[ports])), 5) or "none"
+    nodes = plural(sum(details["operators"].values()), "node")
     operators = [f"{name} {count:,}" for name, count in details["operators"].items()]
-    facts: Facts = [
-        (
-            "Opset",
-            (opsets or "not stated")
-            + (f" · produced by {details['producer']}" if details["producer"] else ""),
-        ),
-        ("Inputs", ports(details["inputs"])),
-        ("Outputs", ports(details["outputs"])),
-        (
-            "Operators",
-            f"{plural(sum(details['operators'].values()), 'node')}: {some_of(operators, 6)}",
-        ),
-    ]
+    yield "Operators", f"{nodes}: {some_of(operators, 6)}"
     sites = Counter(t.graph.site for t in manifest.tensors if t.graph and t.role != "plumbing")
     if set(sites) - {"initializer"}:
-        facts.append(
-            (
-                "Weights in",
-                ", ".join(f"{_SITES[site]} ({count:,})" for site, count in sites.most_common()),
-            )
-        )
-    return facts
+        places = (f"{_SITES[site]} ({count:,})" for site, count in sites.most_common())
+        yield "Weights in", ", ".join(places)
 
 
-def _gguf_facts(manifest: Manifest) -> Facts:
+def _port_text(port: Mapping[str, Any]) -> str:
+    sizes = ("?" if size is None else str(size) for size in port["shape"] or ())
+    shape = "" if port["shape"] is None else f"[{','.join(sizes)}]"
+    return f"{port['name']} {port['dtype'] or ''}{shape}".strip()
+
+
+def _gguf_facts(manifest: Manifest) -> Iterator[tuple[str, Span]]:
     details = manifest.details
     stated = [
         f"version {details['version']}" if "version" in details else None,
@@ -97,4 +76,4 @@ def _gguf_facts(manifest: Manifest) -> Facts:
         f"context length {details['context_length']:,}" if "context_length" in details else None,
         f"vocabulary {details['vocabulary_size']:,}" if "vocabulary_size" in details else None,
     ]
-    return [("GGUF", " · ".join(filter(None, stated)))]
+    yield "GGUF", " · ".join(filter(None, stated))
