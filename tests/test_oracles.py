@@ -1,5 +1,7 @@
 """Generated files, read by us and by each format's own library."""
 
+from operator import attrgetter
+
 import gguf
 import numpy as np
 import onnx
@@ -13,6 +15,7 @@ from onnx import helper, numpy_helper
 from safetensors.torch import load_file
 
 import ckptscope
+from ckptscope.formats.onnx import schema
 
 SHARED = "bool uint8 int8 int16 uint16 int32 uint32 int64 uint64 float16 bfloat16 float32 float64"
 SHARED += " complex64 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz float8_e8m0fnu"
@@ -111,3 +114,12 @@ def test_every_ggml_block_type(tmp_path, kind):
     counts = f"{np.isnan(expected).sum():,} NaN and {np.isinf(expected).sum():,} Inf"
     found = [item.message for item in checked.manifest.findings if item.code == "non-finite"]
     assert [counts in text for text in found] == ([] if np.isfinite(expected).all() else [True])
+
+
+def test_onnx_field_numbers():
+    messages = [value for value in vars(schema).values() if isinstance(value, type)]
+    messages += [schema.TypeProto.Tensor, schema.TensorShapeProto.Dimension]
+    for message in messages:
+        fields = attrgetter(message.__qualname__)(onnx).DESCRIPTOR.fields
+        ours = {name: number for name, number in vars(message).items() if name.isupper()}
+        assert ours.items() <= {field.name.upper(): field.number for field in fields}.items()

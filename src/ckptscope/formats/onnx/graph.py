@@ -4,7 +4,15 @@ import re
 from typing import Any, NamedTuple
 
 from ckptscope.formats.contents import Contents
-from ckptscope.formats.onnx.tensors import TensorReader, dtype_of
+from ckptscope.formats.onnx.ports import read_port
+from ckptscope.formats.onnx.schema import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    NodeProto,
+    ValueInfoProto,
+)
+from ckptscope.formats.onnx.tensors import TensorReader
 from ckptscope.formats.onnx.wire import DELIMITED, VARINT, Field, Wire, signed
 from ckptscope.model.dtypes import DTYPES
 from ckptscope.model.errors import over_limit
@@ -17,12 +25,18 @@ _ATTRIBUTES_MATTER = frozenset(
 )
 # A Constant's plain attributes, by field: the dtype, the encoding, and whether it is a list.
 _PLAIN_VALUES = {
-    2: ("float32", Encoding.RAW, False),
-    3: ("int64", Encoding.VARINTS, False),
-    4: ("string", Encoding.STRINGS, False),
-    7: ("float32", Encoding.RAW, True),
-    8: ("int64", Encoding.VARINTS, True),
-    9: ("string", Encoding.STRINGS, True),
+    AttributeProto.F: ("float32", Encoding.RAW, False),
+    AttributeProto.I: ("int64", Encoding.VARINTS, False),
+    AttributeProto.S: ("string", Encoding.STRINGS, False),
+    AttributeProto.FLOATS: ("float32", Encoding.RAW, True),
+    AttributeProto.INTS: ("int64", Encoding.VARINTS, True),
+    AttributeProto.STRINGS: ("string", Encoding.STRINGS, True),
+}
+_TENSOR_ATTRIBUTES = {
+    AttributeProto.T: TensorReader.dense,
+    AttributeProto.TENSORS: TensorReader.dense,
+    AttributeProto.SPARSE_TENSOR: TensorReader.sparse,
+    AttributeProto.SPARSE_TENSORS: TensorReader.sparse,
 }
 _EXPORTER_KEYS = {
     "pkg.torch.onnx.name_scopes": "scopes",
@@ -64,44 +78,45 @@ class Graph:
         for number, kind, first, last in self._wire.fields(start, end):
             if kind != DELIMITED:
                 continue
-            if number == 1:
+            if number == GraphProto.NODE:
                 self._read_node(first, last, site, depth)
-            elif number == 5:
+            elif number == GraphProto.INITIALIZER:
                 self.held.append(Held(self.tensors.dense(first, last), site or "initializer"))
-            elif number == 15:
+            elif number == GraphProto.SPARSE_INITIALIZER:
                 self.held.append(Held(self.tensors.sparse(first, last), site or "sparse"))
-            elif number == 13:
+            elif number == GraphProto.VALUE_INFO:
                 self._read_provenance(first, last)
-            elif number in (11, 12) and not site:
-                (self.inputs if number == 11 else self.outputs).append(self._port(first, last))
+            elif number in (GraphProto.INPUT, GraphProto.OUTPUT) and not site:
+                ports = self.inputs if number == GraphProto.INPUT else self.outputs
+                ports.append(read_port(self._wire, first, last))
             if len(self.nodes) + len(self.held) > 2 * MAX_TENSORS:
                 raise over_limit(self._wire.source, f"over {2 * MAX_TENSORS:,} nodes and tensors")
 
     def read_function(self, start: int, end: int) -> None:
         for number, kind, first, last in self._wire.fields(start, end):
-            if number == 7 and kind == DELIMITED:
+            if number == FunctionProto.NODE and kind == DELIMITED:
                 self._read_node(first, last, "function", 1)
 
     def _read_node(self, start: int, end: int, site: str, depth: int) -> None:
         wire, node = self._wire, Node()
         deferred = []
         for number, kind, first, last in wire.fields(start, end):
-            if number == 1:
+            if number == NodeProto.INPUT:
                 node.inputs.append(wire.text(first, last))
-            elif number == 2:
+            elif number == NodeProto.OUTPUT:
                 node.outputs.append(wire.text(first, last))
-            elif number == 3:
+            elif number == NodeProto.NAME:
                 node.name = wire.text(first, last)
-            elif number == 4:
+            elif number == NodeProto.OP_TYPE:
                 node.op = wire.text(first, last)
-            elif number == 5 and kind == DELIMITED:
+            elif number == NodeProto.ATTRIBUTE and kind == DELIMITED:
                 if node.op in _ATTRIBUTES_MATTER:
                     self._read_attribute(first, last, node, site, depth)
                 else:
                     deferred.append((first, last))
-            elif number == 7:
+            elif number == NodeProto.DOMAIN:
                 node.domain = wire.text(first, last)
-            elif number == 9 and kind == DELIMITED:
+            elif number == NodeProto.METADATA_PROPS and kind == DELIMITED:
                 key, value = wire.pair(first, last)
                 if key in _EXPORTER_KEYS:
                     node.facts[_EXPORTER_KEYS[key]] = _quoted_items(value)
@@ -118,17 +133,17 @@ class Graph:
         output = node.outputs[0] if node.outputs else node.name
         for field in self._wire.fields(start, end):
             number, kind, first, last = field
-            if number == 1:
+            if number == AttributeProto.NAME:
                 name = self._wire.text(first, last)
             elif is_constant and number in _PLAIN_VALUES:
                 runs.append(field)
-            elif number == 3 and kind == VARINT and name in ("transB", "K", "N"):
+            elif number == AttributeProto.I and kind == VARINT and name in ("transB", "K", "N"):
                 node.facts[name] = signed(first)
-            elif number in (6, 11) and kind == DELIMITED:
+            elif number in (AttributeProto.G, AttributeProto.GRAPHS) and kind == DELIMITED:
                 self.read_graph(first, last, site or "subgraph", depth + 1)
-            elif number in (5, 10, 22, 23) and kind == DELIMITED:
-                read = self.tensors.dense if number < 22 else self.tensors.sparse
-                tensor = read(first, last, output if is_constant else f"{output}.{name}")
+            elif number in _TENSOR_ATTRIBUTES and kind == DELIMITED:
+                label = output if is_constant else f"{output}.{name}"
+                tensor = _TENSOR_ATTRIBUTES[number](self.tensors, first, last, label)
                 self.held.append(Held(tensor, site or "constant"))
         if runs:
             self.held.append(Held(self._plain_constant(output, runs), site or "constant"))
@@ -151,37 +166,12 @@ class Graph:
             return
         name = ""
         for number, kind, first, last in wire.fields(start, end):
-            if number == 1:
+            if number == ValueInfoProto.NAME:
                 name = wire.text(first, last)
-            elif number == 4 and kind == DELIMITED:
+            elif number == ValueInfoProto.METADATA_PROPS and kind == DELIMITED:
                 key, value = wire.pair(first, last)
                 if key == _FOLDED_FROM:
                     self.folded_from[name] = _quoted_items(value)
-
-    def _port(self, start: int, end: int) -> dict[str, Any]:
-        """An input or output. Only a tensor has a dtype and a shape."""
-        port: dict[str, Any] = {"name": "", "dtype": None, "shape": None}
-        for _, _, first, last in self._nested(start, end, 1):
-            port["name"] = self._wire.text(first, last)
-        for _, _, element_type, _ in self._nested(start, end, 2, 1, 1):
-            port["dtype"] = dtype_of(element_type)
-        for _, _, first, last in self._nested(start, end, 2, 1, 2):
-            port["shape"] = [self._dimension(*dim[2:]) for dim in self._nested(first, last, 1)]
-        return port
-
-    def _dimension(self, start: int, end: int) -> int | str | None:
-        for number, kind, first, last in self._wire.fields(start, end) if end else ():
-            if number in (1, 2):
-                return signed(first) if kind == VARINT else self._wire.text(first, last)
-        return None
-
-    def _nested(self, start: int, end: int, *numbers: int) -> list[Field]:
-        """The fields at the end of a path of field numbers."""
-        found = [field for field in self._wire.fields(start, end) if field[0] == numbers[0]]
-        if len(numbers) == 1:
-            return found
-        messages = [(first, last) for _, kind, first, last in found if kind == DELIMITED]
-        return [field for message in messages for field in self._nested(*message, *numbers[1:])]
 
 
 def _quoted_items(text: str) -> list[str]:

@@ -6,14 +6,24 @@ from typing import Any
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.onnx.graph import Graph
 from ckptscope.formats.onnx.recovery import recover
+from ckptscope.formats.onnx.schema import (
+    MODEL_MESSAGES,
+    MODEL_NUMBERS,
+    ModelProto,
+    OperatorSetIdProto,
+)
 from ckptscope.formats.onnx.uses import Uses
-from ckptscope.formats.onnx.wire import DELIMITED, MODEL_MESSAGES, VARINT, Wire, signed
+from ckptscope.formats.onnx.wire import DELIMITED, VARINT, Wire, signed
 from ckptscope.model.errors import DamageError, truncated
 from ckptscope.model.tensors import GraphFacts, Role, Tensor
 from ckptscope.sources.base import Source
 
-_TEXT_FIELDS = {2: "producer_name", 3: "producer_version", 4: "domain", 6: "doc_string"}
-_NUMBER_FIELDS = {1: "ir_version", 5: "model_version"}
+_TEXT_FIELDS = {
+    ModelProto.PRODUCER_NAME: "producer_name",
+    ModelProto.PRODUCER_VERSION: "producer_version",
+    ModelProto.DOMAIN: "domain",
+    ModelProto.DOC_STRING: "doc_string",
+}
 
 
 def read_model(source: Source, contents: Contents) -> None:
@@ -55,8 +65,8 @@ class _Model:
     def read(self) -> None:
         wire = self._wire
         for number, kind, first, last in wire.fields(0, None):
-            if kind == VARINT and number in _NUMBER_FIELDS:
-                self._metadata[_NUMBER_FIELDS[number]] = signed(first)
+            if kind == VARINT and number in MODEL_NUMBERS:
+                self._metadata[MODEL_NUMBERS[number]] = signed(first)
             elif kind == DELIMITED and number in MODEL_MESSAGES:
                 self.declared_end = last
                 self._read_message(number, first, last)
@@ -67,15 +77,16 @@ class _Model:
 
     def _read_message(self, number: int, first: int, last: int) -> None:
         wire = self._wire
-        if number == 7:
+        if number == ModelProto.GRAPH:
             self.graph.read_graph(first, last)
             self._has_graph = True
-        elif number == 25:
+        elif number == ModelProto.FUNCTIONS:
             self.graph.read_function(first, last)
-        elif number == 8:
+        elif number == ModelProto.OPSET_IMPORT:
             fields = {field[0]: field[2:] for field in wire.fields(first, last)}
-            self._opsets[wire.text(*fields.get(1, (0, 0))) or "ai.onnx"] = fields.get(2, (0, 0))[0]
-        elif number == 14:
+            domain = wire.text(*fields.get(OperatorSetIdProto.DOMAIN, (0, 0))) or "ai.onnx"
+            self._opsets[domain], _ = fields.get(OperatorSetIdProto.VERSION, (0, 0))
+        elif number == ModelProto.METADATA_PROPS:
             self._metadata.update([wire.pair(first, last)])
         elif number in _TEXT_FIELDS and (text := wire.text(first, last)):
             self._metadata[_TEXT_FIELDS[number]] = text

@@ -1,46 +1,66 @@
 """A model without its weights, for onnx's checker."""
 
-from ckptscope.formats.onnx import tensors
+from ckptscope.formats.onnx.schema import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+)
+from ckptscope.formats.onnx.tensors import ENCODING_BY_FIELD, EXTERNAL
 from ckptscope.formats.onnx.wire import DELIMITED, VARINT, Wire, delimited, varint
 from ckptscope.sources.base import Source
 
 # For each message on the way to a tensor, the fields that hold further messages.
-_INNER = {
-    "model": {7: "graph", 25: "function"},
-    "graph": {1: "node", 5: "tensor", 15: "sparse"},
-    "function": {7: "node", 11: "attribute"},
-    "node": {5: "attribute"},
-    "attribute": {5: "tensor", 10: "tensor", 6: "graph", 11: "graph", 22: "sparse", 23: "sparse"},
-    "sparse": {1: "tensor"},
-    "tensor": {},
+_INNER: dict[type, dict[int, type]] = {
+    ModelProto: {ModelProto.GRAPH: GraphProto, ModelProto.FUNCTIONS: FunctionProto},
+    GraphProto: {
+        GraphProto.NODE: NodeProto,
+        GraphProto.INITIALIZER: TensorProto,
+        GraphProto.SPARSE_INITIALIZER: SparseTensorProto,
+    },
+    FunctionProto: {FunctionProto.NODE: NodeProto, FunctionProto.ATTRIBUTE_PROTO: AttributeProto},
+    NodeProto: {NodeProto.ATTRIBUTE: AttributeProto},
+    AttributeProto: {
+        AttributeProto.T: TensorProto,
+        AttributeProto.TENSORS: TensorProto,
+        AttributeProto.G: GraphProto,
+        AttributeProto.GRAPHS: GraphProto,
+        AttributeProto.SPARSE_TENSOR: SparseTensorProto,
+        AttributeProto.SPARSE_TENSORS: SparseTensorProto,
+    },
+    SparseTensorProto: {SparseTensorProto.VALUES: TensorProto},
+    TensorProto: {},
 }
 _LIGHT_BYTES = 256
-_DATA_FIELDS = {*tensors.ENCODING_BY_FIELD, tensors.EXTERNAL_DATA, tensors.DATA_LOCATION}
+_DATA_FIELDS = {*ENCODING_BY_FIELD, TensorProto.EXTERNAL_DATA, TensorProto.DATA_LOCATION}
 # The checker looks for no file at a location that starts with "#".
 _ELSEWHERE = (
-    delimited(tensors.EXTERNAL_DATA, delimited(1, b"location") + delimited(2, b"#weights"))
-    + varint(tensors.DATA_LOCATION << 3)
-    + varint(1)
+    delimited(TensorProto.EXTERNAL_DATA, delimited(1, b"location") + delimited(2, b"#weights"))
+    + varint(TensorProto.DATA_LOCATION << 3)
+    + varint(EXTERNAL)
 )
 
 
 def skeleton(source: Source) -> bytes:
-    return _copy(Wire(source), 0, source.size, "model")
+    return _copy(Wire(source), 0, source.size, ModelProto)
 
 
 def _is_light(wire: Wire, start: int, end: int) -> bool:
     """Small inline tensors stay as they are, and so do strings, which may not be external."""
     numbers = {field[0] for field in wire.fields(start, end)}
-    is_inline = tensors.EXTERNAL_DATA not in numbers
-    return tensors.STRING_DATA in numbers or (is_inline and end - start <= _LIGHT_BYTES)
+    is_inline = TensorProto.EXTERNAL_DATA not in numbers
+    return TensorProto.STRING_DATA in numbers or (is_inline and end - start <= _LIGHT_BYTES)
 
 
-def _copy(wire: Wire, start: int, end: int, message: str) -> bytes:
-    if message == "tensor" and _is_light(wire, start, end):
+def _copy(wire: Wire, start: int, end: int, message: type) -> bytes:
+    if message is TensorProto and _is_light(wire, start, end):
         return wire.data(start, end)
     parts = []
     for number, kind, first, last in wire.fields(start, end):
-        if message == "tensor" and number in _DATA_FIELDS:
+        if message is TensorProto and number in _DATA_FIELDS:
             continue
         if kind != DELIMITED:
             value = varint(first) if kind == VARINT else wire.data(first, last)
@@ -49,4 +69,4 @@ def _copy(wire: Wire, start: int, end: int, message: str) -> bytes:
             parts.append(delimited(number, _copy(wire, first, last, inner)))
         else:
             parts.append(delimited(number, wire.data(first, last)))
-    return b"".join(parts) + (_ELSEWHERE if message == "tensor" else b"")
+    return b"".join(parts) + (_ELSEWHERE if message is TensorProto else b"")

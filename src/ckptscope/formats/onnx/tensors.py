@@ -6,6 +6,7 @@ from math import prod
 
 from ckptscope.formats.contents import Contents, checked_shape, raw_range
 from ckptscope.formats.onnx.external import ExternalData
+from ckptscope.formats.onnx.schema import SparseTensorProto, TensorProto
 from ckptscope.formats.onnx.wire import DELIMITED, VARINT, Field, Wire, varint
 from ckptscope.model.dtypes import DTYPES, DType, Kind
 from ckptscope.model.errors import DamageError, malformed
@@ -21,15 +22,15 @@ _DTYPE_NAMES = """
 """
 _DTYPE_BY_ID = {number: DTYPES[name] for number, name in enumerate(_DTYPE_NAMES.split(), 1)}
 
-DIMS, DATA_TYPE, STRING_DATA, NAME, RAW_DATA, EXTERNAL_DATA, DATA_LOCATION = 1, 2, 6, 8, 9, 13, 14
+EXTERNAL = 1  # as a data location
 ENCODING_BY_FIELD = {
-    RAW_DATA: Encoding.RAW,
-    4: Encoding.RAW,  # floats
-    10: Encoding.RAW,  # doubles
-    5: Encoding.VARINTS,
-    7: Encoding.VARINTS,
-    11: Encoding.VARINTS,
-    STRING_DATA: Encoding.STRINGS,
+    TensorProto.RAW_DATA: Encoding.RAW,
+    TensorProto.FLOAT_DATA: Encoding.RAW,
+    TensorProto.DOUBLE_DATA: Encoding.RAW,
+    TensorProto.INT32_DATA: Encoding.VARINTS,
+    TensorProto.INT64_DATA: Encoding.VARINTS,
+    TensorProto.UINT64_DATA: Encoding.VARINTS,
+    TensorProto.STRING_DATA: Encoding.STRINGS,
 }
 
 
@@ -54,15 +55,15 @@ class TensorReader:
                 number, kind, first, last = field
                 if number in ENCODING_BY_FIELD:
                     runs.append(field)
-                elif number == DIMS and len(dims) <= MAX_RANK:
+                elif number == TensorProto.DIMS and len(dims) <= MAX_RANK:
                     dims += wire.integers(kind, first, min(last, first + 10 * MAX_RANK))
-                elif number == DATA_TYPE:
+                elif number == TensorProto.DATA_TYPE:
                     type_id = first
-                elif number == NAME:
+                elif number == TensorProto.NAME:
                     name = name or wire.text(first, last)
-                elif number == EXTERNAL_DATA and kind == DELIMITED:
+                elif number == TensorProto.EXTERNAL_DATA and kind == DELIMITED:
                     external.update([wire.pair(first, last)])
-                elif number == DATA_LOCATION:
+                elif number == TensorProto.DATA_LOCATION:
                     location = first
         except DamageError as error:
             # The tensor that a cut falls in is still listed; the enclosing message raises again.
@@ -71,9 +72,9 @@ class TensorReader:
         shape, dtype = checked_shape(dims, wire.source), dtype_of(type_id)
         if type_id not in _DTYPE_BY_ID:
             self._contents.flag("unknown-dtype", str(dtype), name)
-        if location == 1:
+        if location == EXTERNAL:
             return Tensor(name, dtype, shape, self.external.storage(name, external, dtype, shape))
-        if raw := [run for run in runs if run[0] == RAW_DATA]:
+        if raw := [run for run in runs if run[0] == TensorProto.RAW_DATA]:
             runs = raw[-1:]
         encoding = ENCODING_BY_FIELD[runs[0][0]] if runs else Encoding.RAW
         return self.from_runs(name, dtype, shape, runs, encoding)
@@ -82,14 +83,17 @@ class TensorReader:
         parts: dict[int, Tensor] = {}
         dims: list[int] = []
         for number, kind, first, last in self._wire.fields(start, end):
-            if number in (1, 2) and kind == DELIMITED:
+            if (
+                number in (SparseTensorProto.VALUES, SparseTensorProto.INDICES)
+                and kind == DELIMITED
+            ):
                 parts[number] = self.dense(first, last)
-            elif number == 3:
+            elif number == SparseTensorProto.DIMS:
                 dims += self._wire.integers(kind, first, last)
-        if 1 not in parts:
+        values, indexes = parts.get(SparseTensorProto.VALUES), parts.get(SparseTensorProto.INDICES)
+        if values is None:
             raise malformed(self._wire.source, "a sparse tensor has no values")
-        values = parts[1]
-        indexes = parts.get(2) or self.from_runs("", DTYPES["int64"], (0,), [], Encoding.RAW)
+        indexes = indexes or self.from_runs("", DTYPES["int64"], (0,), [], Encoding.RAW)
         assembly = Sparse(
             "rows", (indexes._replace(name="indices"), values._replace(name="values"))
         )

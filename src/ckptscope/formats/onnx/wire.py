@@ -7,7 +7,6 @@ from ckptscope.sources.base import Source
 from ckptscope.sources.cursor import Cursor
 
 VARINT, FIXED64, DELIMITED, FIXED32 = 0, 1, 2, 5
-MODEL_MESSAGES = (2, 3, 4, 6, 7, 8, 14, 20, 25, 26)  # ModelProto's delimited fields
 _LONGEST_PREFIX = 20  # a tag and a length
 
 # The field's number, its wire type, and either a varint's value and 0 or where its bytes start
