@@ -94,20 +94,12 @@ def diff(
             pair_by_content(pairing, session)
         matches, left_a, left_b = _selected(pairing, options)
         pairs = _judged(matches, structure, session)
-        (only_a, ignored_a), (only_b, ignored_b) = (
-            _sorted_out(left_a, left_b),
-            _sorted_out(left_b, left_a),
-        )
+        only_a, ignored_a = _sorted_out(left_a, left_b)
+        only_b, ignored_b = _sorted_out(left_b, left_a)
         causes = explain(Evidence(first.manifest, second.manifest, pairs, only_a, only_b, session))
 
     ignored = ignored_a + ignored_b
-    if only_a or only_b or not pairs or not all(pair.is_within(tolerance) for pair in pairs):
-        verdict = "different"
-    else:
-        is_exact = not ignored and all(
-            pair.status == "same" and not pair.transforms for pair in pairs
-        )
-        verdict = "identical" if is_exact else "equivalent"
+    verdict = "different" if only_a or only_b else _verdict(pairs, tolerance, bool(ignored))
     expectations = [
         _expectation(glob, pairs, [*only_a, *only_b], ignored, tolerance, strict)
         for glob in globs_of(expect_same)
@@ -176,6 +168,13 @@ def _judged(matches: list[Match], structure: bool, session: Session) -> list[Pai
         zip(comparable, measure([matches[at] for at in comparable], session), strict=True)
     )
     return [judge(match, distances.get(at)) for at, match in enumerate(matches)]
+
+
+def _verdict(pairs: list[Pair], tolerance: float, some_ignored: bool) -> str:
+    if not pairs or not all(pair.is_within(tolerance) for pair in pairs):
+        return "different"
+    is_exact = all(pair.status == "same" and not pair.transforms for pair in pairs)
+    return "identical" if is_exact and not some_ignored else "equivalent"
 
 
 def _sorted_out(

@@ -16,7 +16,7 @@ _TRAINERS = {
     "checkpoint_version": "Megatron",
 }
 # Entries whose presence means that the averages and the trained weights have changed places.
-_SWAPPED = {("mmengine", "ema_state_dict"), ("Lightning", "current_model_state")}
+_SWAPPED = {"mmengine": "ema_state_dict", "Lightning": "current_model_state"}
 
 
 class Training(NamedTuple):
@@ -40,41 +40,45 @@ def describe_training(
     store: Store,
 ) -> Training | None:
     """None for a file of weights alone."""
-
-    def counter(keys: Sequence[str]) -> int | float | None:
-        tables = (metadata, metadata.get("meta"), metadata.get("trainer_state"))
-        for value in (
-            table.get(key) for table in tables if isinstance(table, dict) for key in keys
-        ):
-            if isinstance(value, int | float):
-                return value
-        counters = (tensor for tensor in whole if tensor.name in keys and tensor.elements == 1)
-        return next(
-            (number for tensor in counters for number in read_scalars(tensor, store) or ()), None
-        )
-
-    epoch, step = counter(_EPOCH_KEYS), counter(_STEP_KEYS)
+    epoch, step = (_counter(keys, metadata, whole, store) for keys in (_EPOCH_KEYS, _STEP_KEYS))
     if entry is None and epoch is None and step is None and not trainers:
         return None
+    sizes = _bytes_by_part(whole, entry, trainers)
+    sizes["other"] = max(0, file_bytes - sum(sizes.values()))
+    trainer = next((name for key, name in _TRAINERS.items() if key in metadata), None)
+    remark = None
+    if (key := _SWAPPED.get(trainer or "")) and any(
+        name.startswith(f"{key}.") for name in trainers
+    ):
+        remark = f"`state_dict` holds the averages, and `{key}` the weights as trained"
+    return Training(trainer, entry, epoch, step, sizes, remark)
+
+
+def _counter(
+    keys: Sequence[str], metadata: Mapping[str, Any], tensors: Sequence[Tensor], store: Store
+) -> int | float | None:
+    """Stated as a plain number, or else as a tensor of one element."""
+    for table in (metadata, metadata.get("meta"), metadata.get("trainer_state")):
+        for value in map(table.get, keys) if isinstance(table, dict) else ():
+            if isinstance(value, int | float):
+                return value
+    for tensor in tensors:
+        if tensor.name in keys and tensor.elements == 1 and (read := read_scalars(tensor, store)):
+            return read[0]
+    return None
+
+
+def _bytes_by_part(
+    tensors: Sequence[Tensor], entry: str | None, trainers: Mapping[str, str]
+) -> dict[str, int]:
+    """A storage that two parts share counts for the first."""
     parts: dict[str, set[Storage]] = {"weights": set(), "optimizer": set(), "ema": set()}
-    for tensor in whole:
+    for tensor in tensors:
         is_weight = entry is None or tensor.name.startswith(entry + ".")
-        part = trainers.get(tensor.name, "weights" if is_weight else None)
-        if part:
+        if part := trainers.get(tensor.name, "weights" if is_weight else None):
             parts[part].update(tensor.storages)
     sizes, counted = {}, set[Storage]()
     for part, storages in parts.items():
         sizes[part] = sum(storage.size - storage.missing for storage in storages - counted)
         counted |= storages
-    sizes["other"] = max(0, file_bytes - sum(sizes.values()))
-    trainer = next((name for key, name in _TRAINERS.items() if key in metadata), None)
-    swapped = next(
-        (
-            key
-            for maker, key in _SWAPPED
-            if maker == trainer and any(name.startswith(f"{key}.") for name in trainers)
-        ),
-        None,
-    )
-    remark = swapped and f"`state_dict` holds the averages, and `{swapped}` the weights as trained"
-    return Training(trainer, entry, epoch, step, sizes, remark)
+    return sizes

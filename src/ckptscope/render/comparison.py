@@ -20,38 +20,45 @@ _SHADES = (Styled("░", "blue"), Styled("▒", "cyan"), Styled("▓", "yellow")
 
 
 def print_comparison(screen: Screen, comparison: Comparison) -> None:
-    for label, side in (("A", comparison.a), ("B", comparison.b)):
-        rest = f" · {side.format}" + (f" · `{side.state_key}`" if side.state_key else "")
-        screen.line(
-            dim(f"{label}  "), screen.fit(side.path, (screen.width or 0) - len(rest) - 3), dim(rest)
-        )
+    pairs = comparison.pairs
+    _print_side(screen, "A", comparison.a)
+    _print_side(screen, "B", comparison.b)
     screen.line()
-    screen.paragraph(
-        Styled(f"{comparison.verdict}: ", _COLOURS[comparison.verdict]),
-        " · ".join(_tally(comparison)),
-        2,
-    )
+    _print_answer(screen, comparison)
+    _print_unpaired(screen, "Only in A", comparison.only_in_a, comparison.a)
+    _print_unpaired(screen, "Only in B", comparison.only_in_b, comparison.b)
+    _print_folded(screen, [pair for pair in pairs if pair.status == "shape"], reshaped=True)
+    _print_folded(screen, [pair for pair in pairs if pair.status == "changed"], reshaped=False)
+    _print_costs(screen, pairs)
+    for grid in heat_grids(pairs)[:2]:
+        screen.line()
+        _print_grid(screen, grid)
+    if transforms := Counter(name for pair in pairs for name in pair.transforms):
+        applied = " · ".join(f"{name} ({count:,})" for name, count in transforms.items())
+        screen.line()
+        screen.paragraph(dim("Applied: "), dim(applied))
+
+
+def _print_side(screen: Screen, letter: str, side: Manifest) -> None:
+    label = f"{letter}  "
+    rest = f" · {side.format}" + (f" · `{side.state_key}`" if side.state_key else "")
+    room = (screen.width or 0) - len(label) - len(rest)
+    screen.line(dim(label), screen.fit(side.path, room), dim(rest))
+
+
+def _print_answer(screen: Screen, comparison: Comparison) -> None:
+    verdict = Styled(f"{comparison.verdict}: ", _COLOURS[comparison.verdict])
+    screen.paragraph(verdict, " · ".join(_tally(comparison)), 2)
     for cause in comparison.causes:
         screen.paragraph("  - ", cause)
     for glob, count, changed in comparison.expectations:
-        outcome = (
-            f"{len(changed):,} of {count:,} changed: {some_of(changed)}"
-            if changed
-            else f"{count:,} unchanged"
-        )
-        screen.paragraph(
-            Styled(f"expected the same, {glob}: ", "red" if changed else "green"), outcome, 2
-        )
+        label = Styled(f"expected the same, {glob}: ", "red" if changed else "green")
+        failure = f"{len(changed):,} of {count:,} changed: {some_of(changed)}"
+        screen.paragraph(label, failure if changed else f"{count:,} unchanged", 2)
 
-    _print_unpaired(screen, "Only in A", comparison.only_in_a, comparison.a)
-    _print_unpaired(screen, "Only in B", comparison.only_in_b, comparison.b)
-    _print_folded(
-        screen, [pair for pair in comparison.pairs if pair.status == "shape"], reshaped=True
-    )
-    _print_folded(
-        screen, [pair for pair in comparison.pairs if pair.status == "changed"], reshaped=False
-    )
-    if costs := quantization_costs(comparison.pairs):
+
+def _print_costs(screen: Screen, pairs: list[Pair]) -> None:
+    if costs := quantization_costs(pairs):
         columns = [Column("Quantization"), number("Tensors"), number("Rel. L2"), number("Worst")]
         rows = [
             (cost.dtype, f"{cost.tensors:,}", figure(cost.rel_l2), figure(cost.worst))
@@ -59,15 +66,6 @@ def print_comparison(screen: Screen, comparison: Comparison) -> None:
         ]
         screen.line()
         print_table(screen, columns, rows)
-    for grid in heat_grids(comparison.pairs)[:2]:
-        screen.line()
-        _print_grid(screen, grid)
-    if transforms := Counter(name for pair in comparison.pairs for name in pair.transforms):
-        screen.line()
-        screen.paragraph(
-            dim("Applied: "),
-            dim(" · ".join(f"{name} ({count:,})" for name, count in transforms.items())),
-        )
 
 
 def _tally(comparison: Comparison) -> Iterator[str]:

@@ -1,17 +1,13 @@
 """The view of `inspect`."""
 
-from ckptscope.analysis.collapse import PLUMBING, Group
-from ckptscope.model.manifest import Manifest
-from ckptscope.model.words import count_text, plural, shape_text, size_text, some_of
+from ckptscope.model.words import count_text, plural, size_text, some_of
 from ckptscope.render import common
 from ckptscope.render.facts import format_facts, training_facts
-from ckptscope.render.screen import Facts, Screen, Span, Styled, dim
+from ckptscope.render.screen import Facts, Screen, dim
+from ckptscope.render.shares import print_shares
 from ckptscope.render.table import Column, Row, number, print_table
 from ckptscope.render.voice import print_voice
 from ckptscope.reports.inspection import Inspection, Overview
-
-_MOST_GROUPS = 20
-_BAR_WIDTH = 5
 
 
 def print_inspection(screen: Screen, inspection: Inspection, show_voice: bool) -> None:
@@ -24,7 +20,7 @@ def print_inspection(screen: Screen, inspection: Inspection, show_voice: bool) -
         _print_summary(screen, overview)
         if overview.groups:
             screen.line()
-            _print_groups(screen, overview.groups, manifest)
+            print_shares(screen, overview.groups, manifest)
         if show_voice or overview.voice.relevant:
             screen.line()
             print_voice(screen, overview.voice)
@@ -85,73 +81,11 @@ def _print_summary(screen: Screen, overview: Overview) -> None:
         facts.append(("Elements", f"{manifest.totals.elements:,}"))
     for step in manifest.totals.adjustments:
         basis = plural(step.tensors, "tensor") + (", inferred" if step.inferred else "")
-        facts.append(
-            (
-                "",
-                f"{step.elements:+,} {step.description} ({basis})".replace(
-                    "-", "−", step.elements < 0
-                ),
-            )
-        )
+        change = f"{step.elements:+,}".replace("-", "−")
+        facts.append(("", f"{change} {step.description} ({basis})"))
     if overview.training:
         facts += training_facts(overview.training)
     facts += format_facts(manifest)
     if facts:
         screen.line()
         screen.facts(facts)
-
-
-def _print_groups(screen: Screen, groups: list[Group], manifest: Manifest) -> None:
-    weights = [group for group in groups if group.pattern != PLUMBING]
-    ranked = sorted(weights, key=lambda group: (-group.parameters, -group.elements))
-    shown, rest = ranked[:_MOST_GROUPS], ranked[_MOST_GROUPS:]
-    whole = manifest.totals.parameters or 1
-    mixed = len({dtype for group in weights for dtype, _ in group.variants}) > 1
-    largest = max(
-        sum(group.parameters for group in rest), *(group.parameters for group in shown), 1
-    )
-
-    def share(parameters: int) -> list[Span]:
-        bar, percent = (
-            common.bar(parameters / largest, _BAR_WIDTH),
-            common.percent(parameters / whole),
-        )
-        return [count_text(parameters), Styled(f"{bar}{percent:>4}", "blue")]
-
-    def row(group: Group) -> Row:
-        variants = group.variants
-        shapes, dtypes = (
-            {shape: None for _, shape in variants},
-            {dtype: None for dtype, _ in variants},
-        )
-        kind = manifest.recounts.get(group.members[0].name)
-        return [
-            common.name_cell(group.label, group.inferred),
-            f"×{len(group.members):,}" if len(group.members) > 1 else "",
-            shape_text(*shapes) if len(shapes) == 1 else f"{len(shapes)} shapes",
-            ("/".join(dtypes) if len(dtypes) < 3 else f"{len(dtypes)} dtypes") if mixed else "",
-            *(
-                share(group.parameters)
-                if group.parameters or not kind
-                else [dim(kind.kind[:9]), ""]
-            ),
-        ]
-
-    rows = list(map(row, shown))
-    if rest:
-        count = f"×{sum(len(group.members) for group in rest):,}"
-        rows.append(
-            [dim(f"{len(rest):,} more"), count, "", "", *share(sum(g.parameters for g in rest))]
-        )
-    columns = [
-        Column("Tensor"),
-        number("Count"),
-        Column("Shape", optional=1),
-        Column("Dtype", optional=2),
-        number("Params"),
-        Column("Share"),
-    ]
-    print_table(screen, columns, rows, cut=True)
-    common.print_graph_legend(
-        screen, (t for group in shown for t in group.members), plumbing_hidden=False
-    )

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from ckptscope.formats.pytorch.arrays import numpy_function, payload, scalar_value
+from ckptscope.formats.pytorch.modules import eager_members, script_members
 from ckptscope.formats.pytorch.opcodes import Pickle
 from ckptscope.formats.pytorch.rebuild import Rebuilder
 from ckptscope.formats.pytorch.records import (
@@ -18,7 +19,6 @@ from ckptscope.formats.pytorch.records import (
     class_name,
     fields_of,
     pairs_of,
-    text_of,
 )
 from ckptscope.formats.pytorch.storages import Resolver
 from ckptscope.model.errors import over_limit
@@ -41,8 +41,6 @@ _TRANSPARENT = (
 )  # fmt: skip
 # OmegaConf keeps a config's values under these attributes, amid its own bookkeeping.
 _CONFIG_PAYLOADS = ("_content", "_val")
-# Quantized modules keep their weights here, outside `_parameters`.
-_PACKED_WEIGHTS = "_packed_params"
 
 
 class Walk:
@@ -251,7 +249,10 @@ class Walk:
             self._contents.entries.add(path)
         if outermost and is_eager and "." not in path:
             self._unpickling.imports.modules[name] = None
-        members = _eager_members(attributes) if is_eager else self._script_members(name, attributes)
+        if is_eager:
+            members = eager_members(attributes)
+        else:
+            members = script_members(attributes, self._unpickling.script_parameters(name))
         self._inside_module = True
         try:
             if not attributes:
@@ -265,35 +266,3 @@ class Walk:
         return {"__class__": name} | {
             key: item for key, item in rest.items() if item is not _NOTHING
         }
-
-    def _script_members(
-        self, name: str, attributes: dict[str, Any]
-    ) -> Iterable[tuple[str, Any, Role | None]]:
-        parameters = self._unpickling.script_parameters(name)
-        for key, value in attributes.items():
-            is_child = type(value) is Record and value.name.startswith("__torch__.")
-            if is_child or parameters is None or key in parameters or key == _PACKED_WEIGHTS:
-                yield key, value, Role.WEIGHT
-            elif key not in ("_is_full_backward_hook", "_flat_weights"):
-                yield key, value, Role.BUFFER
-
-
-def _eager_members(attributes: dict[str, Any]) -> Iterable[tuple[str, Any, Role | None]]:
-    transient = attributes.get("_non_persistent_buffers_set")
-    skipped = set()
-    if type(transient) is Record:
-        listed = transient.items or (transient.args[0] if transient.args else ())
-        skipped = set(map(text_of, listed)) if type(listed) is list else set()
-    for key, value in attributes.items():
-        if key == _PACKED_WEIGHTS:
-            yield key, value, Role.WEIGHT
-        elif not key.startswith("_") and key != "training":
-            yield key, value, None
-    for table, role in (
-        ("_parameters", Role.WEIGHT),
-        ("_buffers", Role.BUFFER),
-        ("_modules", Role.WEIGHT),
-    ):
-        for key, value in fields_of(attributes.get(table)).items():
-            if value is not None and not (role is Role.BUFFER and key in skipped):
-                yield key, value, role
