@@ -19,7 +19,8 @@ output = subprocess.check_output(
 )
 console = Console(record=True, width=84, file=io.StringIO())
 console.print(Text(f"$ ckptscope {' '.join(ARGUMENTS)}", "green"))
-console.print(Text.from_ansi(output.decode().rstrip()))
+console.print(Text.from_ansi(output.decode().rstrip()), end="\n\n")  # the last line is clipped
 picture = console.export_svg(title="ckptscope", unique_id="ckptscope")
 without_web_fonts = re.sub(r"@font-face \{.*?\}", "", picture, flags=re.S)
-(ROOT / "docs/inspect.svg").write_text(without_web_fonts, "utf-8")
+with_spaces = without_web_fonts.replace("<svg ", '<svg xml:space="preserve" ', 1)
+(ROOT / "docs/inspect.svg").write_text(with_spaces, "utf-8")
