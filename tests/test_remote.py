@@ -103,6 +103,8 @@ def test_the_budget_for_a_pytorch_zip(server, count):
 
 def test_the_budget_for_gguf(server):
     fields = {"tokenizer.ggml.tokens": [f"token number {n}" for n in range(150_000)]}
+    fields["tokenizer.ggml.scores"] = [0.5] * 500_000  # passed over, to beyond what was fetched
+    fields["tokenizer.ggml.merges"] = fields["tokenizer.ggml.tokens"]
     path = gguf_file(server.root / "a.gguf", {"w": np.ones(4 * MB, "f4")}, fields=fields)
     assert read(f"{server.url}/a.gguf").ok
     assert len(server.requests) <= 12
@@ -123,8 +125,24 @@ def test_only_the_tensors_asked_for_are_fetched(tmp_path, server, big):
     assert MB < server.sent < 1.1 * MB
 
 
+@pytest.mark.parametrize("save", [safetensors_file, torch_file])
+@pytest.mark.parametrize("job", ["stats", "check", "convert", "diff"])
+def test_small_neighbours_share_requests(tmp_path, server, save, job):
+    path = save(server.root / "a.bin", {f"w{n:03}": torch.randn(8192) for n in range(200)})
+    others = {"convert": [tmp_path / "out.safetensors"], "diff": [path]}.get(job, [])
+    assert getattr(ckptscope, job)(f"{server.url}/a.bin", *others).ok
+    assert len(server.requests) < 25
+
+
+def test_small_tensors_that_were_not_asked_for_stay_behind(tmp_path, server):
+    state = {f"{n:03}.{role}": torch.randn(8192) for n in range(20) for role in "ab"}
+    safetensors_file(server.root / "a.safetensors", state)
+    ckptscope.convert(f"{server.url}/a.safetensors", tmp_path / "a.npz", include=["*.a"])
+    assert server.sent < 23 * 32768
+
+
 @pytest.mark.parametrize(
-    "fault", ["drop", "stall", (500, {}), (503, {}), (429, {"Retry-After": "7"})]
+    "fault", ["drop", "stall", (500, {}), (503, {}), (524, {}), (429, {"Retry-After": "7"})]
 )
 def test_passing_faults_are_tried_again(server, big, waits, monkeypatch, fault):
     monkeypatch.setenv("CKPTSCOPE_TIMEOUT", "0.25" if fault == "stall" else "15")
@@ -241,6 +259,8 @@ def test_verify_against_the_hub(tmp_path, hub, server):
             f["status"] for f in json.loads(done.stdout)["files"] if f["status"] != "ok"
         )
 
+    one = hub("verify", local / "onnx", "--against", "hf://org/name/onnx/model.onnx", "--json")
+    assert [file["status"] for file in json.loads(one.stdout)["files"]] == ["ok"]
     shutil.rmtree(local / "onnx")
     assert verify() == (0, ["not-downloaded"])
     (local / "model-00001-of-00002.safetensors").unlink()

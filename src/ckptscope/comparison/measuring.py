@@ -1,6 +1,6 @@
 """Compares the values of many pairs on threads. Equal bytes need no decoding."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from ckptscope.comparison.distance import Distance, distance
 from ckptscope.comparison.operands import Match, Operand
@@ -20,6 +20,7 @@ def measure(matches: Sequence[Match], session: Session) -> list[Distance]:
     distances = [Distance()] * len(matches)
     equal = _with_equal_bytes(matches, session)
     decoded = [at for at in range(len(matches)) if at not in equal]
+    _expect(matches[at] for at in decoded)
 
     def tasks() -> Iterator[tuple[int, Values, Values, range]]:
         for at in decoded:
@@ -55,6 +56,12 @@ def measure(matches: Sequence[Match], session: Session) -> list[Distance]:
     return distances
 
 
+def _expect(matches: Iterable[Match]) -> None:
+    for operands in zip(*((match.a, match.b) for match in matches), strict=True):
+        for store in {operand.store for operand in operands}:
+            store.expect(operand.tensor for operand in operands if operand.store is store)
+
+
 def _alike(match: Match) -> bool:
     """Whether equal values would be equal bytes."""
     a, b = match.a.tensor, match.b.tensor
@@ -82,6 +89,7 @@ def _bytes(operand: Operand) -> Source:
 def _with_equal_bytes(matches: Sequence[Match], session: Session) -> set[int]:
     candidates = [at for at, match in enumerate(matches) if _alike(match)]
     equal = set(candidates)
+    _expect(matches[at] for at in candidates)
 
     def tasks() -> Iterator[tuple[int, Source, Source, int]]:
         for at in candidates:

@@ -105,6 +105,8 @@ def convert(
         read = [file.path for item in inputs for file in item.checkpoint.manifest.files]
         destination.claim(read, force or dry_run)
         if not dry_run:
+            for item in inputs:
+                item.checkpoint.store.expect(one.tensor for one in named if one.input is item)
             destination.write(_metadata(inputs, entries, rules, shown), session)
         warnings = list(_warnings(inputs, named, left_out, rules, renames))
     return Conversion(

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
+from contextlib import suppress
 
 from ckptscope.diagnostics.outcome import Outcome
 from ckptscope.formats.contents import Checksum
@@ -22,6 +23,7 @@ def check_checksums(
         hint = "`ckptscope verify` compares it with published hashes"
         return Outcome([], [] if checksums else [finding("not-checked", message, hint)])
 
+    _expect(recorded)
     with session.progress("checking CRCs", sum(checksum.size for checksum in recorded)) as advance:
 
         def matches(checksum: Checksum) -> bool:
@@ -54,6 +56,13 @@ def check_checksums(
         message = f"{label} records no CRC for {plural(len(unrecorded), 'member')}"
         findings.append(finding("not-checked", message))
     return Outcome([f"the CRCs of {plural(len(recorded), 'zip member')}"], findings)
+
+
+def _expect(checksums: Sequence[Checksum]) -> None:
+    with suppress(DamageError):  # reading them will say what is wrong
+        if checksums[0].open().remote:
+            for checksum in checksums:
+                checksum.open().expect(0, checksum.size)
 
 
 def _holders(tensors: Sequence[Tensor]) -> dict[Address, list[str]]:

@@ -108,13 +108,14 @@ def find_reference(
             )
         return source, read_reference(source), False
     source, entity = locate(against, session)
-    if entity is Entity.FILE:
+    if entity is Entity.FILE and not claims_to_be_weights(source.name):
         return source, read_reference(source), False
     from ckptscope.sources.remote.hub import HubPath
 
     if not isinstance(source, HubPath):
+        what = "a folder, which holds" if entity is Entity.FOLDER else "a model, and holds"
         hint = "name a record or a list; the hub's hashes need HF_HUB_OFFLINE unset"
-        raise UsageError(f"{source} is a folder, which holds no hashes to go by", hint)
+        raise UsageError(f"{source} is {what} no hashes to go by", hint)
     files = [
         Expected(path, file.sha256 or file.blob_id, file.size, not file.sha256)
         for path, file in source.published().items()

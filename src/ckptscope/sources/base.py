@@ -48,6 +48,9 @@ class Source(ABC):
     def prefetch(self, offset: int, length: int) -> None:  # noqa: B027
         """Says that this range is about to be read in small pieces."""
 
+    def expect(self, offset: int, length: int) -> None:  # noqa: B027
+        """Says that this range will be read, so that it may share a request with its neighbours."""
+
     def close(self) -> None:  # noqa: B027
         """Lets go of what it holds open."""
 
@@ -67,6 +70,9 @@ class Slice(Source):
 
     def prefetch(self, offset: int, length: int) -> None:
         self._whole.prefetch(self._start + offset, length)
+
+    def expect(self, offset: int, length: int) -> None:
+        self._whole.expect(self._start + offset, length)
 
     def _read(self, offset: int, length: int) -> bytes:
         return self._whole.read_at(self._start + offset, length)

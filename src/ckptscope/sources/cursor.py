@@ -19,27 +19,31 @@ class Cursor:
 
     A header therefore takes few reads and at most twice its bytes, and a jump over weights takes
     one small read. Hot loops use `buffer` and `start` directly, after `fill`.
+
+    With `header_only`, what is skipped is no weights, and reading counts as sequential throughout.
     """
 
-    def __init__(self, source: Source, position: int = 0) -> None:
+    def __init__(self, source: Source, position: int = 0, header_only: bool = False) -> None:
         self.source = source
         self.position = position
         self.buffer = b""
         self.start = position
-        self._run = 0
+        self._header_only = header_only
+        self._run = 0  # bytes read since the last jump
 
     def fill(self, position: int, length: int) -> int:
         """Buffers `length` bytes at `position`, or all that are left; gives their index."""
         index = position - self.start
         held = len(self.buffer)
         end = self.start + held
-        if 0 <= index <= held and (index + length <= held or end == self.source.size):
-            return index
         if 0 <= index <= held:
+            if index + length <= held or end == self.source.size:
+                return index
             kept = self.buffer[index:]
         else:
-            self._run = self._run if 0 < index < held + _NEARBY else 0
             kept, end = b"", position
+            if not (self._header_only or 0 < index < held + _NEARBY):
+                self._run = 0
         widest = _REMOTE_WINDOW if self.source.remote else _LOCAL_WINDOW
         wanted = max(length - len(kept), min(self._run, widest), _FIRST_WINDOW)
         self.buffer, self.start = kept + self.source.read_some(end, wanted), position

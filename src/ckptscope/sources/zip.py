@@ -31,6 +31,7 @@ _EXTRA = Struct("<HH")
 _OVERFLOW = 0xFFFFFFFF
 _STORED, _DEFLATED = 0, 8
 _ENCRYPTED, _HAS_DESCRIPTOR = 1, 8
+_MOST_PADDING = 128  # that torch puts after a local header
 _TAIL_BYTES = 66_000  # the end records and the longest comment
 _REMOTE_SCAN_BYTES = 32 << 20
 
@@ -112,6 +113,11 @@ class _Stored(Source):
         super().__init__(archive.member_address(entry.name), size, archive.remote)
         self._archive, self._entry = archive, entry
         self._start = 0
+
+    def expect(self, offset: int, length: int) -> None:
+        if not offset:  # else the range's place is not yet known
+            header = _LOCAL.size + len(self._entry.name) + _MOST_PADDING
+            self._archive.expect(self._entry.header_offset, header + length)
 
     def _read(self, offset: int, length: int) -> bytes:
         if not self._start:

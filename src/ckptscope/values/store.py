@@ -1,6 +1,7 @@
 """The open bytes behind a checkpoint's storages."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 
 from ckptscope.formats.contents import Opener
 from ckptscope.model.errors import DamageError, UndecodableError, damage
@@ -14,6 +15,18 @@ class Store:
 
     def open(self, address: Address) -> Source:
         return self._openers[address]()
+
+    def expect(self, tensors: Iterable[Tensor]) -> None:
+        """Says which tensors will be read, so that a remote file can fetch neighbours together."""
+        local: set[str] = set()
+        for tensor in tensors:
+            storage = tensor.storage
+            if storage and storage.encoding is Encoding.RAW and storage.address.file not in local:
+                with suppress(KeyError, DamageError):  # reading it will say what is wrong
+                    source, (start, end) = self.bytes_of(storage), tensor.byte_range
+                    source.expect(start, end - start)
+                    if not source.remote and storage.address.embedded is None:
+                        local.add(storage.address.file)
 
     def bytes_of(self, storage: Storage) -> Source:
         """A storage as it is stored, which for some encodings is not yet its elements."""

@@ -51,6 +51,7 @@ class Sweep:
             return task.values.bytes_held(count) + _SCRATCH_BYTES * min(count, CHUNK_ELEMENTS)
 
         wanted = [tensor for tensor in tensors if tensor.name not in self.failures]
+        self._store.expect(wanted)
         with self._session.progress(label, sum(tensor.bytes for tensor in wanted)) as advance:
             for task, result in in_parallel(work, self._tasks(wanted), self._session.jobs, memory):
                 advance(task.tensor.bytes * len(task.piece) // task.values.size)

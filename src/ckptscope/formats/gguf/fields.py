@@ -26,7 +26,7 @@ class Fields:
     """Reads values one after another, in the file's byte order and with its width of counts."""
 
     def __init__(self, source: Source, position: int, order: str, version: int) -> None:
-        self.cursor = Cursor(source, position)
+        self.cursor = Cursor(source, position, header_only=True)
         self._order = order
         self._version = version
         self._count = Struct(order + ("I" if version == 1 else "Q"))

@@ -13,6 +13,7 @@ _LEAST_BYTES = 16 << 10
 _MOST_AHEAD = 1 << 20
 _MOST_PREFETCHED = 64 << 20
 _KEPT_RANGES = 16
+_WIDEST_GAP = 256  # of padding, between ranges that are fetched as one
 
 
 class Traffic:
@@ -42,6 +43,8 @@ class Ranged(Source):
         self._head = (0, head)
         self._lock = threading.Lock()
         self._kept: deque[tuple[int, bytes]] = deque(maxlen=_KEPT_RANGES)
+        self._merging = threading.Lock()
+        self._expected: dict[int, set[tuple[int, int]]] = {}  # by the stretch that they start in
 
     @abstractmethod
     def _fetch(self, offset: int, length: int) -> bytes: ...
@@ -51,11 +54,19 @@ class Ranged(Source):
         if length > 0 and len(self._held(offset)) < length:
             self._keep(offset, self._read(offset, length))
 
+    def expect(self, offset: int, length: int) -> None:
+        if 0 < length <= _MOST_AHEAD // 2:
+            with self._merging:
+                ranges = self._expected.setdefault(offset // _MOST_AHEAD, set())
+                ranges.add((offset, min(offset + length, self.size)))
+
     def close(self) -> None:
         self._kept.clear()
 
     def _read(self, offset: int, length: int) -> bytes:
         held = self._held(offset)
+        if len(held) < length <= _MOST_AHEAD // 2 and self._expected:
+            held = self._with_neighbours(offset, length)
         if len(held) >= length:
             return bytes(held[:length])
         start, wanted = offset + len(held), length - len(held)
@@ -68,6 +79,17 @@ class Ranged(Source):
             self._keep(offset, data)
         return data[:length]
 
+    def _with_neighbours(self, offset: int, length: int) -> memoryview:
+        """Fetches the run of expected ranges that holds an offset. Each run is fetched once."""
+        with self._merging:
+            ranges = self._expected.get(offset // _MOST_AHEAD, set())
+            if len(self._held(offset)) < length:  # another thread may have fetched it meanwhile
+                for start, end in _runs(ranges):
+                    if start <= offset < end:
+                        ranges -= {item for item in ranges if start <= item[0] < end}
+                        self._keep(start, self._fetch(start, end - start))
+            return self._held(offset)
+
     def _held(self, offset: int) -> memoryview:
         with self._lock:
             ranges = [self._head, *self._kept]
@@ -79,3 +101,13 @@ class Ranged(Source):
     def _keep(self, offset: int, data: bytes) -> None:
         with self._lock:
             self._kept.append((offset, data))
+
+
+def _runs(ranges: set[tuple[int, int]]) -> list[tuple[int, int]]:
+    runs: list[tuple[int, int]] = []
+    for start, end in sorted(ranges):
+        if runs and start <= runs[-1][1] + _WIDEST_GAP:
+            runs[-1] = runs[-1][0], max(end, runs[-1][1])
+        else:
+            runs.append((start, end))
+    return runs

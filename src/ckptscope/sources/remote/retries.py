@@ -14,7 +14,7 @@ from ckptscope.model.errors import AccessError
 
 Result = TypeVar("Result")
 
-PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+PASSING_STATUSES = {408, 429, *range(500, 600)} - {501, 505}  # those two will never change
 _TRIES = 5
 _FIRST_WAIT_SECONDS = 0.2
 _LONGEST_WAIT_SECONDS = 120
