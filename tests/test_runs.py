@@ -182,6 +182,13 @@ def test_an_odd_header_is_a_warning_and_another_quant_is_taken(run):
     assert ("MiniCPM-o-4_5-Q8_0.gguf" in report["artifacts"], len(report["warnings"])) == (True, 1)
 
 
+@pytest.mark.parametrize("lost", [("later", [64], 156, 4096), ("cut", [64], 1, 32)])
+def test_an_odd_header_does_not_excuse_a_cut(run, lost):
+    write(ENCODER, raw_gguf([("w", [64], 156, 0), lost], bytes(40)))
+    (failure,) = run(*ARGUMENTS, "--json").json["failures"]
+    assert "is truncated" in failure["message"]
+
+
 def test_placements_and_profiles(run):
     assert (
         len(run(*ARGUMENTS, "--expected-placement", "radeon-hybrid", "--json").json["failures"])

@@ -74,8 +74,14 @@ def _describe(location: LocalPath, evidence: Evidence) -> Json:
         files.close()
     report_lone_split(contents)
     has_odd_types = contents.has("unknown-dtype") or contents.has("malformed")
+    # Under another numbering sizes may be wrong, but offsets and the two float types are not.
+    is_surely_cut = not has_odd_types or any(
+        tensor.storage.offset >= contents.files[0].bytes or tensor.dtype in ("float32", "float16")
+        for tensor in contents.tensors
+        if tensor.storage and not tensor.complete
+    )
     for item in contents.findings:
-        is_cut = (item.code == "truncated" and not has_odd_types) or contents.files[0].bytes < 4
+        is_cut = (item.code == "truncated" and is_surely_cut) or contents.files[0].bytes < 4
         is_absent = item.code in ("lfs-pointer", "html-page", "missing-shard")
         if is_cut or is_absent or item.hint == FAILED_DOWNLOAD:
             evidence.fail("model", item.message)
