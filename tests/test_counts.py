@@ -86,17 +86,20 @@ def test_mlx_without_its_config_is_not_guessed(tmp_path, run):
 
 def test_buffers_are_left_out_and_their_namesakes_are_not(tmp_path):
     buffers = "bn.running_mean bn.num_batches_tracked rotary.inv_freq emb.position_ids"
-    buffers += " dec.causal_mask rope_freqs.weight"
+    buffers += " dec.causal_mask rope_freqs.weight fc.weight_u fc.weight_v"
+    buffers += " codebook.embed codebook.embed_avg codebook.cluster_size codebook.inited"
     tensors = {name: ones(7) for name in buffers.split()} | {"h.0.attn.bias": ones(1, 1, 8, 8)}
     parameters = {
         "h.1.attn.bias": ones(5),
         "mask_token": ones(5),
+        "conv.weight_v": ones(5, 1),
+        "tokens.embed": ones(5),
         "norm.scales": ones(5),
         "layer.scale": ones(5),
     }
     assert (
         read(safetensors_file(tmp_path / "a.safetensors", tensors | parameters)).totals.parameters
-        == 20
+        == 30
     )
 
 
@@ -124,8 +127,18 @@ OPTIMIZER = {"state": {0: {"exp_avg": ones(99)}}, "param_groups": [{"lr": 0.1}]}
         {"app": {"model": weights(), "optim": OPTIMIZER}},
         {"state_dict": weights() | {f"model_ema.{k}": v for k, v in weights().items()}},
         {f"opt_model.ema.{name}": value for name, value in weights().items()},
+        {"average_pool": {"w": ones(30)}, "swarm": {"w": ones(20)}, "body": {"w": ones(30)}},
+        {"decoder": {"w": ones(70)}, "generator": {"w": ones(10)}},
     ],
-    ids=["only averages", "no usual wrapper", "nested", "flat averages", "modules with such names"],
+    ids=[
+        "only averages",
+        "no usual wrapper",
+        "nested",
+        "flat averages",
+        "modules with such names",
+        "entries with such names",
+        "an output layer called generator",
+    ],
 )
 def test_the_layouts_of_training_scripts(tmp_path, state):
     assert read(torch_file(tmp_path / "a.pt", state)).totals.parameters == 80

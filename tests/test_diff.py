@@ -304,3 +304,42 @@ def test_nothing_paired_is_no_match(diff):
         diff(a, weights(), include=["bn.*"]).ok,
         diff(a, weights(), expect_same=["bn.*"]).ok,
     ) == (False, False)
+
+
+def test_training_below_the_old_precision_is_a_change_to_a_frozen_layer(diff):
+    base = {"norm.weight": torch.ones(8, dtype=torch.bfloat16)}
+    widened, trained = ({"norm.weight": torch.full([8], value)} for value in (1.0, 1.0005))
+    assert diff(base, widened, expect_same=["norm.*"]).ok
+    assert not diff(base, trained, expect_same=["norm.*"]).ok
+    assert diff(trained, base, expect_same=["norm.*"]).ok
+
+
+def test_a_peft_state_dict_pairs_with_its_base(diff):
+    wrapped = {
+        f"base_model.model.{name}".replace(".fc.", ".fc.base_layer."): value
+        for name, value in weights().items()
+    }
+    adapter = "base_model.model.layers.0.fc.lora_A.default.weight"
+    comparison = diff(weights(), wrapped | {adapter: torch.ones(2, 4)})
+    assert (changed(comparison), comparison.only_in_a, comparison.only_in_b) == ([], [], [adapter])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("roles", "what"), [("q", ".q.weight"), ("qk", "")])
+def test_a_swap_is_of_layers_only_if_all_of_them_moved(diff, dtype, roles, what):
+    torch.manual_seed(0)
+    a = {f"layers.{n}.{role}.weight": torch.randn(16, 16) for n in range(3) for role in "qk"}
+    b = a | {
+        f"layers.{n}.{r}.weight": a[f"layers.{1 - n}.{r}.weight"] for n in (0, 1) for r in roles
+    }
+    causes = diff(a, {name: value.to(dtype) for name, value in b.items()}).causes
+    assert causes[-1] == f"layers.0{what} and layers.1{what} are swapped in B"
+
+
+def test_a_gguf_that_lost_an_untied_head(tmp_path):
+    w = torch.randn(6, 4)
+    state = {"model.embed_tokens.weight": w, "lm_head.weight": -w}
+    original = safetensors_file(tmp_path / "hf/model.safetensors", state)
+    write(tmp_path / "hf/config.json", '{"tie_word_embeddings": false}')
+    converted = gguf_file(tmp_path / "a.gguf", {"token_embd.weight": w})
+    assert ckptscope.diff(original, converted, structure=True).only_in_a == ["lm_head.weight"]

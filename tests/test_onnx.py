@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+import transformers
 from builders import LFS_POINTER, declared_external, export, external_onnx, onnx_file, write
 from invariants import assert_same_bits, codes, message, read, rows
 from onnx import helper, numpy_helper
@@ -286,3 +287,53 @@ def test_no_name_is_invented_and_no_weight_is_turned_by_mistake(tmp_path, dynamo
     ]
     assert "lstm.weight_hh_l0" in inferred
     assert all(torch.equal(converted[name], state[name].float()) for name in inferred)
+
+
+def test_a_group_norm_with_one_channel_in_each_group(tmp_path):
+    model = nn.Sequential(nn.Conv1d(1, 8, 3), nn.GroupNorm(8, 8))
+    for parameter in model.parameters():
+        nn.init.normal_(parameter)
+    path = export(model, torch.ones(1, 1, 9), tmp_path / "a.onnx", dynamo=True)
+    ckptscope.convert(path, tmp_path / "a.safetensors")
+    torch.testing.assert_close(load_file(tmp_path / "a.safetensors"), dict(model.state_dict()))
+
+
+def test_a_traced_state_of_zeros_is_no_lost_weight(tmp_path):
+    path = export(nn.GRUCell(8, 8), torch.ones(4, 8), tmp_path / "a.onnx", dynamo=False)
+    assert checked(path).verdict == "pass"
+
+
+def language_model(kind, **settings):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4}
+    config = transformers.AutoConfig.for_model(
+        kind, vocab_size=50, num_hidden_layers=1, use_cache=False, **sizes, **settings
+    )
+    auto = (
+        transformers.AutoModelForMaskedLM if kind == "bert" else transformers.AutoModelForCausalLM
+    )
+    torch.manual_seed(0)
+    model = auto.from_config(config, attn_implementation="eager")
+    for parameter in model.parameters():
+        nn.init.normal_(parameter)
+    return model
+
+
+def test_folded_masks_rotary_tables_and_a_tied_head_are_no_parameters(tmp_path):
+    model = language_model("llama", tie_word_embeddings=True)
+    path = export(model, torch.ones(1, 16, dtype=torch.long), tmp_path / "a.onnx", dynamo=True)
+    assert read(path).totals.parameters == sum(p.numel() for p in model.parameters())
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_a_tied_head_and_its_bias_pair_with_an_export(tmp_path, dynamo):
+    model = language_model("bert")
+    model.save_pretrained(tmp_path / "hf")
+    torch.save(model.state_dict(), tmp_path / "a.pt")
+    path = export(model, torch.ones(2, 7, dtype=torch.long), tmp_path / "a.onnx", dynamo)
+    saved, pickled = (ckptscope.diff(tmp_path / name, path) for name in ("hf", "a.pt"))
+    folded = ["bert.embeddings.token_type_embeddings.weight"] if dynamo else []
+    for comparison in (saved, pickled):
+        assert (comparison.only_in_a, comparison.only_in_b) == (folded, [])
+        assert {pair.status for pair in comparison.pairs} == {"same"}
+        assert ("exporter folded 1 weight" in comparison.causes[-1]) == dynamo
+    assert not any("on its own" in cause for cause in pickled.causes)

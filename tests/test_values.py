@@ -229,6 +229,12 @@ def test_a_zero_filled_tail(tmp_path, name):
     assert "of zeros" in message(manifest, "all-zero")
 
 
+@pytest.mark.parametrize(("zeros", "verdict"), [(1000, "warn"), (4096, "pass")])
+def test_a_norm_may_be_all_zeros_but_not_end_in_them(tmp_path, zeros, verdict):
+    data = safetensors_file(tmp_path / "a", {"norm.weight": torch.full([1024], 1.1)}).read_bytes()
+    assert checked(write(tmp_path / "a", data[:-zeros] + bytes(zeros))).verdict == verdict
+
+
 def test_check_gives_a_verdict_for_each_file(run):
     outcome = run("check", FIXTURES / "broken", FIXTURES / "model.onnx")
     verdicts = [line.split()[0] for line in outcome.out.splitlines() if line[:1].isupper()]
@@ -252,6 +258,10 @@ def test_the_number_of_threads_changes_nothing(tmp_path):
         ("rel_pos_bias", [2, 4, 4], "fail"),
         ("bn.running_var", [4], "fail"),
         ("mask_token", [4], "fail"),
+        ("head.mask_proj", [4, 4], "fail"),
+        ("codebook.embed", [8, 4], "fail"),
+        ("val_loss_min", [], "pass"),
+        ("q_proj.input_max", [], "pass"),
     ],
 )
 def test_where_an_infinity_belongs(tmp_path, name, shape, verdict):

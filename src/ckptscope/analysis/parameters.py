@@ -72,6 +72,8 @@ def _alone(tensor: Tensor) -> Recount | None:
     """What can be told without a look at other tensors."""
     if tensor.role not in (Role.WEIGHT, Role.CONSTANT):
         return Recount(tensor.role.value, 0, inferred=tensor.graph is not None)
+    if tensor.graph and tensor.graph.is_copy:
+        return Recount("tied", 0, inferred=True)
     if tensor.graph and tensor.graph.unpacked:
         return Recount("packed", tensor.graph.unpacked, False, "MatMulNBits weights, unpacked")
     if tensor.dtype == "float4_e2m1fn_x2":

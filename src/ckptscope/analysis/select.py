@@ -19,6 +19,8 @@ def weights_entry(tensors: Sequence[Tensor], entries: Collection[str]) -> str | 
     """The usual wrapper that holds the model's weights, if the file has one."""
 
     def holds_tensors(key: str) -> bool:
+        if key == "generator" and "decoder" in entries:  # then it is an output layer, and no GAN
+            return False
         return key in entries and any(tensor.name.startswith(key + ".") for tensor in tensors)
 
     # A distributed checkpoint often has all of this under one key, such as `app`.

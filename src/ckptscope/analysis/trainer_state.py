@@ -8,7 +8,8 @@ from ckptscope.model.tensors import Tensor, elements_in
 # For the last key of a container. A module may have such a name too, but is no container.
 _CONTAINERS = {
     "optimizer": r"(?i)(\w*_)?(opt|optim|optimizers?)(_\w*)?|optimizer\w*|exp_avg\w*",
-    "ema": r"(?i)(\w*_)?ema(_\w*)?|swa\w*|averag\w*|current_model_state",
+    "ema": r"(?i)(\w*_)?ema(_\w*)?|swa(_\w*)?"
+    r"|averaged?(_?(model|param|state|weight)\w*)?|averaging\w*|current_model_state",
 }
 _FLAT_COPIES = ("model_ema.", "ema_model.")  # Stable Diffusion keeps these in its state dict
 _LONGEST_KEY = 60

@@ -222,6 +222,6 @@ def _expectation(
             f"--expect-same {glob} matches no tensor", f"a glob must match a whole name; {hint}"
         )
     changed = [
-        pair.a for pair in covered if not pair.is_within(tolerance) or (strict and pair.cast)
+        pair.a for pair in covered if not pair.is_unchanged(tolerance) or (strict and pair.cast)
     ]
     return Expectation(glob, len(covered) + len(lost), changed + _names(lost))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ckptscope.analysis.folding import fold
 from ckptscope.comparison import llama_cpp
 from ckptscope.comparison.measuring import measure
+from ckptscope.comparison.moves import moved
 from ckptscope.comparison.operands import Match, Operand
 from ckptscope.comparison.pairing import TIED
 from ckptscope.comparison.pairs import Pair, judge
@@ -19,7 +20,6 @@ from ckptscope.sources.session import Session
 _VOCABULARY = re.compile(
     r"embed_tokens|wte|token_embd|word_emb|tok_emb|lm_head|shared\.|(^|\.)emb\w*\.weight$"
 )
-_MOST_RETRIED = 64
 
 
 class Evidence(NamedTuple):
@@ -38,7 +38,7 @@ class Evidence(NamedTuple):
 def explain(evidence: Evidence) -> list[str]:
     causes = (
         _prefixes, _resized, _ties, _extra_layers, _renamed, _casts, _non_finite, _few_elements,
-        _swaps, _missing_permutation, _folded_norms, _unknown_architecture,
+        _swaps, _missing_permutation, _folded_norms, _folded_weights, _unknown_architecture,
     )  # fmt: skip
     return [text for cause in causes for text in cause(evidence)]
 
@@ -90,10 +90,12 @@ def _ties(evidence: Evidence) -> Iterator[str]:
         ("B", "A", [match.flipped() for match in matches]),
     ):
         partners = {match.a.name: match.b for match in oriented if TIED not in match.how}
+        taken = {partner.name for partner in partners.values()}
+        owners = {match.a.tensor.alias_of for match in oriented}
         for a, b, how in oriented:
             twin = partners.get(a.tensor.alias_of or "")
-            if TIED in how and a.name not in partners:
-                stored = "tied" if a.tensor.alias_of else "stored on its own"
+            if TIED in how and a.name not in partners and b.name in taken:
+                stored = "tied" if a.tensor.alias_of or a.name in owners else "stored on its own"
                 found[f"{stored} in {mine}, stored once in {theirs}"].append(a.key)
             elif twin and (twin.tensor.alias_of or twin.name) != (b.tensor.alias_of or b.name):
                 found[f"tied in {mine}, stored twice in {theirs}"].append(a.key)
@@ -168,38 +170,12 @@ def _few_elements(evidence: Evidence) -> Iterator[str]:
 
 
 def _swaps(evidence: Evidence) -> Iterator[str]:
-    """A tensor of B with exactly the length of another of A may be that one, out of place."""
-    by_length = {
-        (p.match.a.shape, f"{p.distance.squares_a:.10e}"): p.match
-        for p in evidence.changed
-        if p.distance
-    }
-    suspects = [
-        (pair.match, other)
-        for pair in evidence.changed
-        if pair.distance and pair.distance.squares_b
-        and (other := by_length.get((pair.match.b.shape, f"{pair.distance.squares_b:.10e}")))
-        and other is not pair.match
-    ][:_MOST_RETRIED]  # fmt: skip
-    distances = measure([Match(other.a, match.b) for match, other in suspects], evidence.session)
-    moves = {
-        _where_they_differ(match.a.key, other.a.key): None
-        for (match, other), distance in zip(suspects, distances, strict=True)
-        if not distance.differing
-    }
+    moves = moved(evidence.pairs, evidence.session)
     for place, origin in moves:
         if (origin, place) not in moves:
             yield f"B's {place} holds the values of A's {origin}"
         elif place < origin:
             yield f"{place} and {origin} are swapped in B"
-
-
-def _where_they_differ(first: str, second: str) -> tuple[str, str]:
-    """Two names without the end that they share: `layers.0` and `layers.1`."""
-    a, b = first.split("."), second.split(".")
-    while min(len(a), len(b)) > 1 and a[-1] == b[-1]:
-        a, b = a[:-1], b[:-1]
-    return ".".join(a), ".".join(b)
 
 
 def _missing_permutation(evidence: Evidence) -> Iterator[str]:
@@ -232,6 +208,16 @@ def _folded_norms(evidence: Evidence) -> Iterator[str]:
                 f"the graph lacks {plural(len(lost), 'batch norm')}, which exporters fold into "
                 f"convolutions: that can explain at most {min(len(lost), len(convolutions)):,} of "
                 f"the {len(convolutions):,} whose weights changed"
+            )
+
+
+def _folded_weights(evidence: Evidence) -> Iterator[str]:
+    for graph, only in ((evidence.b, evidence.only_a), (evidence.a, evidence.only_b)):
+        sources = {name for t in graph.tensors if t.graph for name in t.graph.folded_from}
+        if names := [operand.key for operand in only if operand.key in sources]:
+            yield (
+                f"the exporter folded {plural(len(names), 'weight')} into other constants, which "
+                f"can't be undone: {some_of(names, 2)}"
             )
 
 

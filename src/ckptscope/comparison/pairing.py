@@ -11,9 +11,11 @@ from ckptscope.comparison.quantized import dequantized
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.renames import Renames
 from ckptscope.model.layout import transposition
+from ckptscope.model.tensors import Affine
 
 TIED = "tied"
-_HEAD = re.compile(r"(.*\.)?(lm_head|output|proj_out|head)\.weight")
+_HEAD = re.compile(r"(.*\.)?(lm_head|output|proj_out|head|decoder|vocab_projector)\.weight")
+_HEAD_BIAS = re.compile(r"(?:(?<=lm_head)|(?<=predictions))\.decoder\.bias$")
 _EMBEDDING = re.compile(
     r"(.*\.)?(embed_tokens|wte|token_embd|word_embeddings|shared|embed_in)\.weight"
 )
@@ -29,12 +31,10 @@ class Pairing:
 
     def by_name(self, renames: Renames) -> None:
         self._by_map(renames)
-        self.take(
-            Match(self.left_a[key], self.left_b[key]) for key in self.left_a if key in self.left_b
-        )
+        self._by_key()
         if (self.a.manifest.format == "gguf") != (self.b.manifest.format == "gguf"):
             self._by_converter()
-        self._by_quantizer()
+        self._dequantize()
         self._by_prefix()
         self._without_wrappers()
         self._by_ties()
@@ -44,6 +44,10 @@ class Pairing:
             self.left_a.pop(match.a.key, None)
             self.left_b.pop(match.b.key, None)
             self.matches.append(_aligned(match))
+
+    def _by_key(self) -> None:
+        a, b = self.left_a, self.left_b
+        self.take(Match(a[key], b[key]) for key in a if key in b)
 
     def _by_map(self, renames: Renames) -> None:
         """A map may be written from A to B or from B to A; the way that pairs more is taken."""
@@ -80,14 +84,15 @@ class Pairing:
         self.take(match if b_is_gguf else match.flipped() for match in found)
         converted |= partly
 
-    def _by_quantizer(self) -> None:
-        for mine, theirs in ((self.left_a, self.left_b), (self.left_b, self.left_a)):
-            for name, weight, parts in list(dequantized(mine)):
-                if name in theirs:
-                    match = Match(weight, theirs[name], ("dequantize",))
-                    self.take([match if mine is self.left_a else match.flipped()])
+    def _dequantize(self) -> None:
+        """Quantized weights that found no quantized partner go on as floats, under one name."""
+        for side in (self.left_a, self.left_b):
+            for weight, parts in list(dequantized(side)):
+                if weight.key not in side:
                     for key in parts:
-                        mine.pop(key, None)
+                        side.pop(key, None)
+                    side[weight.key] = weight
+        self._by_key()
 
     def _by_prefix(self) -> None:
         while self.left_a and self.left_b:
@@ -125,19 +130,30 @@ class Pairing:
 
     def _by_ties(self) -> None:
         """One side names a tied tensor twice, and the other stores it once."""
-        for left, other, matches in (
-            (self.left_a, self.b, self.matches),
-            (self.left_b, self.a, [match.flipped() for match in self.matches]),
+        self._by_head_bias()
+        for left, own, other, matches in (
+            (self.left_a, self.a, self.b, self.matches),
+            (self.left_b, self.b, self.a, [match.flipped() for match in self.matches]),
         ):
             partners = {match.a.tensor.alias_of or match.a.name: match.b for match in matches}
             embedding = next((m.b for m in matches if _EMBEDDING.fullmatch(m.b.key)), None)
+            is_tied = _ties_its_head(other) and own.config.get("tie_word_embeddings") is not False
             for operand in list(left.values()):
                 partner = partners.get(operand.tensor.alias_of or operand.name)
-                if partner is None and _HEAD.fullmatch(operand.key) and _ties_its_head(other):
+                if partner is None and _HEAD.fullmatch(operand.key) and is_tied:
                     partner = embedding
                 if partner and partner.shape == operand.shape:
                     match = Match(operand, partner, (TIED,))
                     self.take([match if left is self.left_a else match.flipped()])
+
+    def _by_head_bias(self) -> None:
+        """A masked-language head has one bias under two names, and each side may keep either."""
+        twins = {_HEAD_BIAS.sub(".bias", key): operand for key, operand in self.left_b.items()}
+        self.take(
+            Match(operand, twin, (TIED,))
+            for key, operand in self.left_a.items()
+            if (twin := twins.get(_HEAD_BIAS.sub(".bias", key)))
+        )
 
 
 def _ties_its_head(checkpoint: Checkpoint) -> bool:
@@ -153,6 +169,8 @@ def _aligned(match: Match) -> Match:
     a, b, how = match
     if not (a.tensor.graph or b.tensor.graph):
         return match
+    if isinstance(a.tensor.assembly or b.tensor.assembly, Affine):
+        how = (*how, "dequantize")
     if a.name != b.name and (a.key != a.name or b.key != b.name):
         how = ("recovered name", *how)
     if a.steps and a.steps == b.steps:  # two graphs that agree on the layout

@@ -49,6 +49,13 @@ class Pair(NamedTuple):
             tolerance > 0 and self.status == "changed" and self.badness <= tolerance
         )
 
+    def is_unchanged(self, tolerance: float) -> bool:
+        """Stricter than `is_within`: what B gained below A's precision is a change, and no cast."""
+        is_widened = self.cast and self.match.a.tensor.dtype.bits < self.match.b.tensor.dtype.bits
+        if is_widened and self.distance and self.distance.differing and self.distance.roundings:
+            return self.rel_l2 is not None and self.rel_l2 <= tolerance
+        return self.is_within(tolerance)
+
     def to_json(self) -> Json:
         a, b, distance = self.match.a, self.match.b, self.distance
         counts = distance.non_finite if distance else ()

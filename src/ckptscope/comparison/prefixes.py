@@ -9,7 +9,7 @@ from ckptscope.diagnostics.habits import WRAPPERS
 _INNER_WRAPPERS = re.compile(
     r"(?<![^.])("
     + "|".join(re.escape(name) for name in WRAPPERS if name[0] == "_")
-    + r"|base_layer\.)"
+    + r"|base_model\.model\.|base_layer\.)"  # PEFT's
 )
 _DEEPEST = 5
 _MOST_RIVALS = 8

@@ -10,8 +10,8 @@ _SUFFIXES = ("_quantized", "_scale", "_zero_point")
 _RECURRENT = re.compile(r"weight_(ih|hh)_l\d+$")  # these keep a layout of the quantizer's own
 
 
-def dequantized(operands: Mapping[str, Operand]) -> Iterator[tuple[str, Operand, list[str]]]:
-    """Each such weight's own name, its values as floats, and the keys of its parts."""
+def dequantized(operands: Mapping[str, Operand]) -> Iterator[tuple[Operand, list[str]]]:
+    """Each such weight as floats under its own name, and the keys of its parts."""
     for key, integers in operands.items():
         name = key.removesuffix(_SUFFIXES[0])
         if name == key or not integers.tensor.graph or _RECURRENT.search(name):
@@ -28,4 +28,4 @@ def dequantized(operands: Mapping[str, Operand]) -> Iterator[tuple[str, Operand,
         axis = 1 if len(shape) == 2 and shape[1:] == scale.shape else 0
         if scale.elements == 1 or scale.shape == shape[axis : axis + 1]:
             tensor = integers.tensor._replace(assembly=Affine(scale, zero_point or 0.0, axis))
-            yield name, integers._replace(tensor=tensor), keys
+            yield integers._replace(key=name, tensor=tensor), keys

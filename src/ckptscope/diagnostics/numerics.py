@@ -22,9 +22,13 @@ from ckptscope.values.store import Store
 from ckptscope.values.sweep import Sweep
 
 # Masks, and quantization observers that have seen nothing yet.
-_MASK = re.compile(r"(mask|tril|triu)(?!_token|_emb|ed_spec)\w*$|(min|max)_vals?$")
-_BEST_SO_FAR = re.compile(
-    r"best|kth_value|(min|max|lowest|highest)\w*(loss|score|metric|error)", re.I
+_MASK = re.compile(
+    r"(mask(s|ed)?|tril|triu)(_?\d+|_(bias|buffer|cached?|fill|matrix|tensor|value)\w*)?$"
+    r"|(min|max)_vals?$"
+)
+# For scalars: a trainer's best score so far, and a clipping bound that is open.
+_BOUND = re.compile(
+    r"best|kth_value|(min|max|lowest|highest)\w*(loss|score|metric|error)|[._](min|max)$", re.I
 )
 _LOGGED = re.compile(r"^message_hub\.|history$")  # a loss scaler makes gradient norms overflow
 _INFINITY_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0x7F800000}
@@ -60,6 +64,7 @@ def check_numbers(
     weights = [tensor for tensor in read if trainers.get(tensor.name) != "optimizer"]
     blank = [tensor for tensor in weights if scans[tensor.name] == Scan()]
     packed = {scheme.name for scheme in schemes}
+    packed |= {tensor.name for tensor in whole if tensor.graph and tensor.dtype.bits <= 8}
     weights += [t for t in whole if t.name in packed and t.complete and t.name not in scans]
     checked = []
     if read:
@@ -124,8 +129,9 @@ def _is_by_design(tensor: Tensor, scan: Scan) -> bool:
     name = tensor.name[-200:]
     if tensor.role is Role.PLUMBING or _LOGGED.search(tensor.name):
         return True
-    is_mask = bool(_MASK.search(name)) or (is_buffer(tensor) and len(tensor.shape) > 1)
-    is_bound = tensor.elements == 1 and bool(tensor.graph or _BEST_SO_FAR.search(name))
+    is_square = len(tensor.shape) > 1 and tensor.shape[-1] == tensor.shape[-2]
+    is_mask = bool(_MASK.search(name)) or (is_buffer(tensor) and (is_square or bool(tensor.graph)))
+    is_bound = tensor.elements == 1 and bool(tensor.graph or _BOUND.search(name))
     return not scan.nan and (tensor.role is Role.CONSTANT or is_mask or is_bound)
 
 

@@ -30,14 +30,14 @@ def zero_findings(
         yield finding("all-zero", f"{label}: {what} all zero ({some_of(names)})", tensors=names)
 
     by_file: dict[Address, list[Tensor]] = {}
-    for tensor in filter(_is_weight_matrix, weights):
+    for tensor in weights:
         storage = tensor.storage
         if storage and storage.encoding is Encoding.RAW and not storage.address.member:
             by_file.setdefault(storage.address, []).append(tensor)
-    for address, matrices in by_file.items():
+    for address, tensors in by_file.items():
         source = store.open(address)
         start = _start_of_zeros(source)
-        names = [tensor.name for tensor in matrices if _loses_to_zeros(tensor, start)]
+        names = [tensor.name for tensor in tensors if _loses_to_zeros(tensor, start)]
         if names and address.embedded is None:
             message = (
                 f"{source} ends in {size_text(source.size - start)} of zeros, from byte {start:,}, "
@@ -48,9 +48,13 @@ def zero_findings(
 
 
 def _is_weight_matrix(tensor: Tensor) -> bool:
+    graph = tensor.graph
+    # A tracer leaves these for an initial state or queries, which then feed a product.
+    is_traced = graph and graph.site == "constant" and graph.anonymous and not graph.recovered
     return (
         tensor.role is Role.WEIGHT
         and sum(size > 1 for size in tensor.shape) > 1
+        and not is_traced
         and not is_buffer(tensor)
         and not _ZERO_BY_DESIGN.search(tensor.label)
     )
@@ -70,9 +74,13 @@ def _start_of_zeros(source: Source) -> int:
 def _loses_to_zeros(tensor: Tensor, zeros_start: int) -> bool:
     assert tensor.storage
     lost = min(tensor.bytes, tensor.storage.offset + tensor.byte_range[1] - zeros_start)
+    if lost < _SHORTEST_TAIL:
+        return False
+    if not _is_weight_matrix(tensor):  # a norm's weights may start as zeros, but never in part
+        return tensor.name.endswith(".weight") and len(tensor.shape) == 1 and lost < tensor.bytes
     # A vocabulary is often padded with a few rows of zeros.
     row = max(1, tensor.bytes // tensor.shape[0])
     is_padding = (
         lost % row < 8 and 20 * lost < tensor.bytes and bool(_VOCABULARY.search(tensor.name))
     )
-    return lost >= _SHORTEST_TAIL and not is_padding
+    return not is_padding

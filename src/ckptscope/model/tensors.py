@@ -104,6 +104,8 @@ class GraphFacts(NamedTuple):
     recovered: tuple[Recovered, ...] = ()
     used: bool = False
     unpacked: int | None = None  # the weights packed into it
+    is_copy: bool = False  # of another tensor, transposed
+    folded_from: tuple[str, ...] = ()  # the values that the exporter computed it from
 
 
 class Tensor(NamedTuple):

@@ -115,9 +115,9 @@ def _list_tensors(graph: Graph, contents: Contents) -> None:
     recovered = recover(uses, weights)
     for (tensor, site), (role, anonymous) in zip(graph.held, roles, strict=True):
         names = recovered.get(tensor.name, ()) if uses.stored[tensor.name] is tensor else ()
-        facts = GraphFacts(
-            site, anonymous, names, bool(uses.of(tensor.name)), _unpacked(tensor, uses)
-        )
+        used, unpacked = bool(uses.of(tensor.name)), _unpacked(tensor, uses)
+        sources = tuple(uses.sources_of(tensor.name))
+        facts = GraphFacts(site, anonymous, names, used, unpacked, uses.is_copy(tensor), sources)
         contents.add(tensor._replace(role=role, graph=facts))
 
 

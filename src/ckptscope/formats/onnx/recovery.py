@@ -23,7 +23,7 @@ _PARAMETERS: dict[str, tuple[dict[int, str], str]] = {
     **{op: ({position: "weight"}, "Linear") for op, position in _MATMULS.items()},
     "Gemm": (_WEIGHT_THEN_BIAS, "Linear"),
     "Add": ({0: "bias", 1: "bias"}, "Linear"),
-    "Gather": ({0: "weight"}, "Embedding"),
+    "Gather": ({0: "weight"}, r"\w*(Word|Scaled)Embedding|Embedding"),
     "Conv": (_WEIGHT_THEN_BIAS, r"Conv\dd"),
     "ConvTranspose": (_WEIGHT_THEN_BIAS, r"ConvTranspose\dd"),
     "ConvInteger": ({1: "weight"}, r"Conv\dd"),
@@ -40,6 +40,7 @@ _ATTENTION_PARAMETERS = {("Add", 1): "in_proj_bias", ("Gemm", 2): "out_proj.bias
 _TELLING = (*_MATMULS, "Gemm", "Conv", "ConvTranspose", "ConvInteger", "QLinearConv", "PRelu")
 _CAST = r" (_to_copy|to|type_as)(_\d+)?$"
 _TRANSPOSING = r"^(linear|rnn|lstm|gru)| (t|numpy_t|permute|transpose)(_\d+)?$"
+_TURNED_GEMM = re.compile(r"_Transposed(?=_quantized$)")  # the quantizer makes a Gemm a MatMul
 _MOST_NAMES = 200  # for one tensor
 _PARAMETER_NAME = re.compile(r"\w\.\w|^(weight|bias)")
 
@@ -81,14 +82,17 @@ def _yield_to_copies(uses: Uses, found: dict[str, list[Recovered]]) -> set[str]:
 def _companions(
     uses: Uses, recovered: dict[str, tuple[Recovered, ...]]
 ) -> Iterator[tuple[str, tuple[Recovered, ...]]]:
-    """Scales and zero points take the name of the weight that they belong to."""
+    """Scales and zero points take the name of their weight; those of blocks turn with it."""
     weights = {QUANTIZED_SUFFIX.sub("", name): name for name in recovered}
     for name in uses.stored:
         suffix = QUANTIZED_SUFFIX.search(name)
         if suffix and name not in recovered and (weight := weights.get(name[: suffix.start()])):
             names = [QUANTIZED_SUFFIX.sub("", item.name) + suffix[0] for item in recovered[weight]]
             if not any(new in uses.stored for new in names):
-                yield name, tuple(_whole(new, f"belongs to {weight}") for new in names)
+                shape = uses.stored[name].shape
+                turns = len(shape) == 2 and recovered[weight][0].parameters[0].rearrangement
+                turned = transposition(shape) if turns and turns.label == "transpose" else None
+                yield name, tuple(_whole(new, f"belongs to {weight}", turned) for new in names)
 
 
 def _whole(name: str, evidence: str, rearrangement: Rearrangement | None = None) -> Recovered:
@@ -118,6 +122,9 @@ class _Detective:
 
     def names_of(self, tensor: Tensor) -> list[Recovered]:
         anonymous = self._uses.is_anonymous(tensor.name)
+        if _TURNED_GEMM.search(tensor.name) and len(tensor.shape) == 2 and not anonymous:
+            name = _TURNED_GEMM.sub("", tensor.name)
+            return [_whole(name, "ONNX Runtime's mark on it", transposition(tensor.shape))]
         names = [] if anonymous else [_whole(tensor.name, "its stored name")]
         for use in self._uses.of(tensor.name):
             for found in self._from_use(tensor, use, anonymous):
@@ -197,7 +204,7 @@ class _Detective:
         return next((name for name in named if name.endswith("bias")), None)
 
     def _folded_parameters(self, tensor: Tensor) -> list[str]:
-        sources = self._uses.graph.folded_from.get(tensor.name, [])
+        sources = self._uses.sources_of(tensor.name)
         if len(sources) == 1 and not self._uses.is_anonymous(sources[0]):
             return sources
         return [name for name in sources if _PARAMETER_NAME.search(name)]

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from ckptscope.formats.onnx.graph import Node
 
 _LONGEST_NAME = 2000
+_FUSIONS = re.compile(r"/[A-Za-z]+Fusion(_token_\d+)?/?$")  # ONNX Runtime adds this to a name
 _NUMBERS = re.compile(r"(\.\d+)+(_\d+)?")
 
 
@@ -16,7 +17,7 @@ def module_of(node: Node) -> str | None:
     if not node.name.startswith("/") or len(node.name) > _LONGEST_NAME:
         return None
     path: list[str] = []
-    for scope in node.name.split("/")[1:-1]:
+    for scope in _FUSIONS.sub("", node.name).split("/")[1:-1]:
         # A numbered child repeats its parent's name: /mlp/mlp.0/
         if path and scope.startswith(path[-1]) and _NUMBERS.fullmatch(scope, len(path[-1])):
             path.pop()

@@ -42,6 +42,11 @@ _QUANTIZATION_INPUTS = {
     "DynamicQuantizeMatMul": (2, 3), "MatMulNBits": (2, 3, 4), "MatMulBnb4": (2,),
     "GatherBlockQuantized": (2, 3), "DynamicQuantizeLSTM": (8, 9, 10, 11),
 }  # fmt: skip
+# Backwards from a group norm's Add. With one channel in each group, the last Reshape may be gone.
+_GROUP_NORMS = (
+    ("Mul", "Reshape", "InstanceNormalization"),
+    ("Mul", "InstanceNormalization", "Reshape"),
+)
 _STATE_INPUTS = (5, 6)  # of a recurrent layer
 
 
@@ -105,6 +110,8 @@ class Uses:
         is_state = any(use.node.op in RECURRENT and use.input in _STATE_INPUTS for use in uses)
         if is_state or tensor.dtype in ("int64", "bool") or tensor.dtype.kind is Kind.STRING:
             return Role.BUFFER, anonymous
+        if any(source.endswith("inv_freq") for source in self.sources_of(tensor.name)):
+            return Role.BUFFER, anonymous  # a rotary table
         return Role.CONSTANT if anonymous else Role.WEIGHT, anonymous
 
     def _is_bookkeeping(self, tensor: Tensor, uses: list[Use]) -> bool:
@@ -130,13 +137,32 @@ class Uses:
         return False
 
     def group_norm_parameter(self, node: Node) -> str | None:
-        """A group norm is exported as InstanceNormalization, Reshape, Mul by its weight, Add."""
-        if node.op not in ("Mul", "Add") or not node.inputs:
+        """The parameter that a node applies, if it is a group norm's Mul or its Add."""
+        if node.op not in ("Mul", "Add"):
             return None
+        chains = (chain[node.op == "Mul" :] for chain in _GROUP_NORMS)
+        is_last = any(self._follows(node, chain) for chain in chains)
+        return {"Mul": "weight", "Add": "bias"}[node.op] if is_last else None
+
+    def _follows(self, node: Node, chain: tuple[str, ...]) -> bool:
         step: Node | None = node
-        for op in ("Mul", "Reshape", "InstanceNormalization")[node.op == "Mul" :]:
+        for op in chain:
             step = self._made_by(step.inputs[0], op) if step and step.inputs else None
-        return {"Mul": "weight", "Add": "bias"}[node.op] if step else None
+        return step is not None
+
+    def sources_of(self, name: str) -> list[str]:
+        """What the exporter folded into a value, or into the one that it was quantized from."""
+        folded_from = self.graph.folded_from
+        unquantized = QUANTIZED_SUFFIX.sub("", name).removesuffix("_DQ")
+        return folded_from.get(name) or folded_from.get(unquantized, [])
+
+    def is_copy(self, tensor: Tensor) -> bool:
+        """Whether it only rearranges another stored tensor, as a tied head does."""
+        sources = self.sources_of(tensor.name)
+        original = self.stored.get(sources[0]) if len(sources) == 1 else None
+        return (
+            original is not None and original is not tensor and original.shape[::-1] == tensor.shape
+        )
 
     def _made_by(self, value: str, op: str) -> Node | None:
         maker = self.producers.get(value)

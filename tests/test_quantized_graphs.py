@@ -1,0 +1,82 @@
+"""Exports after ONNX Runtime has quantized or optimised them."""
+
+import onnx
+import onnxruntime
+import pytest
+import torch
+from builders import export, torch_file, write
+from invariants import message
+from onnxruntime.quantization import QuantFormat, quantize_dynamic
+from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+from safetensors.torch import load_file
+from torch import nn
+
+import ckptscope
+
+
+class Classifier(nn.Module):
+    """Its first two layers become MatMuls, and its head a Gemm."""
+
+    def __init__(self):
+        super().__init__()
+        self.fc1, self.fc2 = nn.Linear(32, 64), nn.Linear(64, 48, bias=False)
+        self.head = nn.Linear(48, 40)
+
+    def forward(self, x):
+        return self.head(self.fc2(self.fc1(x).relu()).mean(1))
+
+
+def exported(folder, dynamo=False):
+    torch.manual_seed(0)
+    model = Classifier()
+    return model.state_dict(), export(model, torch.ones(1, 5, 32), folder / "a.onnx", dynamo)
+
+
+def converted(path):
+    ckptscope.convert(path, path.with_suffix(".safetensors"))
+    return load_file(path.with_suffix(".safetensors"))
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_eight_bit_weights_get_their_names_and_meet_their_originals(tmp_path, dynamo):
+    state, path = exported(tmp_path, dynamo)
+    quantize_dynamic(path, tmp_path / "q.onnx", per_channel=True)
+    out = converted(tmp_path / "q.onnx")
+    for name in ("fc1.weight", "fc2.weight", "head.weight"):
+        restored = out[f"{name}_quantized"] * out[f"{name}_scale"][:, None]
+        torch.testing.assert_close(restored, state[name], atol=0.01, rtol=0)
+
+    wrapped = torch_file(tmp_path / "a.pt", {f"model.{k}": v for k, v in state.items()})
+    assert ckptscope.diff(wrapped, tmp_path / "q.onnx", tolerance=0.02).verdict == "equivalent"
+
+
+def test_the_scales_of_blocks_turn_with_their_weight(tmp_path):
+    state, path = exported(tmp_path)
+    quantizer = MatMulNBitsQuantizer(onnx.load(path), block_size=16, quant_format=QuantFormat.QDQ)
+    quantizer.process()
+    quantizer.model.save_model_to_file(tmp_path / "q.onnx")
+    out = converted(tmp_path / "q.onnx")
+    scales, zeros = (
+        out[f"fc1.weight_{part}"].repeat_interleave(16, 1) for part in ("scales", "zero_points")
+    )
+    restored = (out["fc1.weight_Q4"].float() - zeros) * scales
+    torch.testing.assert_close(restored, state["fc1.weight"], atol=0.03, rtol=0)
+
+
+def test_a_fused_node_keeps_its_module(tmp_path):
+    state, path = exported(tmp_path)
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "fused.onnx")
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    onnxruntime.InferenceSession(path, options)
+    assert torch.equal(converted(tmp_path / "fused.onnx")["fc1.weight"], state["fc1.weight"])
+
+
+def test_a_zero_filled_tail_over_integer_weights(tmp_path):
+    _, path = exported(tmp_path)
+    quantize_dynamic(path, tmp_path / "q.onnx", use_external_data_format=True)
+    assert ckptscope.check(tmp_path / "q.onnx", strict=True).ok
+    data = tmp_path / "q.onnx.data"
+    write(data, data.read_bytes()[:-1500] + bytes(1500))
+    (result,) = ckptscope.check(tmp_path / "q.onnx").checkpoints
+    assert "of zeros" in message(result.manifest, "all-zero")
