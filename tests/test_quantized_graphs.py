@@ -6,7 +6,7 @@ import pytest
 import torch
 from builders import export, torch_file, write
 from invariants import message
-from onnxruntime.quantization import QuantFormat, quantize_dynamic
+from onnxruntime.quantization import QuantFormat, QuantType, quantize_dynamic
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from safetensors.torch import load_file
 from torch import nn
@@ -80,3 +80,35 @@ def test_a_zero_filled_tail_over_integer_weights(tmp_path):
     write(data, data.read_bytes()[:-1500] + bytes(1500))
     (result,) = ckptscope.check(tmp_path / "q.onnx").checkpoints
     assert "of zeros" in message(result.manifest, "all-zero")
+
+
+class Nested(nn.Module):
+    """The exporter's scopes leave out `blocks`, whose `forward` is never called."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleDict({"conv": nn.Conv1d(5, 6, 3), "fc": nn.Linear(30, 20)})
+
+    def forward(self, x):
+        return self.blocks["fc"](self.blocks["conv"](x))
+
+
+def test_a_bias_beyond_the_scaling_gives_the_whole_name(tmp_path):
+    graph = onnx.load(export(Nested(), torch.ones(1, 5, 32), tmp_path / "a.onnx", False))
+    (weight,) = (item for item in graph.graph.initializer if item.name == "blocks.conv.weight")
+    weight.name = graph.graph.node[0].input[1] = "onnx::Conv_1"  # as a folded weight norm leaves it
+    quantize_dynamic(graph, tmp_path / "q.onnx")
+    names = converted(tmp_path / "q.onnx").keys()
+    assert {"blocks.conv.weight_quantized", "blocks.fc.weight_quantized"} <= names
+
+
+def test_a_zero_point_that_two_weights_share(tmp_path):
+    state, path = exported(tmp_path)
+    quantize_dynamic(path, tmp_path / "q.onnx", weight_type=QuantType.QUInt8)
+    graph = onnx.load(tmp_path / "q.onnx")
+    node = next(node for node in graph.graph.node if node.op_type == "MatMulInteger")
+    (zero,) = (item for item in graph.graph.initializer if item.name == node.input[3])
+    zero.name = node.input[3] = "another_zero_point"
+    onnx.save(graph, tmp_path / "q.onnx")
+    pairs = ckptscope.diff(torch_file(tmp_path / "a.pt", state), tmp_path / "q.onnx").pairs
+    assert {pair.a for pair in pairs if pair.rel_l2 < 0.01} == state.keys()

@@ -62,7 +62,7 @@ def _resized(evidence: Evidence) -> Iterator[str]:
         a, b = match.a.shape, match.b.shape
         if a == b[::-1]:
             by_change[None].append(match)
-        elif len(a) == len(b):
+        elif len(a) == len(b) and sorted(a) != sorted(b):
             for resize in {sizes for sizes in zip(a, b, strict=True) if sizes[0] != sizes[1]}:
                 by_change[resize].append(match)
     for change, matches in sorted(by_change.items(), key=lambda item: -len(item[1]))[:3]:

@@ -86,8 +86,9 @@ class Pairing:
 
     def _dequantize(self) -> None:
         """Quantized weights that found no quantized partner go on as floats, under one name."""
-        for side in (self.left_a, self.left_b):
-            for weight, parts in list(dequantized(side)):
+        for side, checkpoint in ((self.left_a, self.a), (self.left_b, self.b)):
+            stored = {tensor.name: tensor for tensor in checkpoint.contents.tensors if tensor.graph}
+            for weight, parts in list(dequantized(side, stored)):
                 if weight.key not in side:
                     for key in parts:
                         side.pop(key, None)

@@ -4,13 +4,15 @@ import re
 from collections.abc import Iterator, Mapping
 
 from ckptscope.comparison.operands import Operand
-from ckptscope.model.tensors import Affine
+from ckptscope.model.tensors import Affine, Tensor
 
 _SUFFIXES = ("_quantized", "_scale", "_zero_point")
 _RECURRENT = re.compile(r"weight_(ih|hh)_l\d+$")  # these keep a layout of the quantizer's own
 
 
-def dequantized(operands: Mapping[str, Operand]) -> Iterator[tuple[Operand, list[str]]]:
+def dequantized(
+    operands: Mapping[str, Operand], stored: Mapping[str, Tensor]
+) -> Iterator[tuple[Operand, list[str]]]:
     """Each such weight as floats under its own name, and the keys of its parts."""
     for key, integers in operands.items():
         name = key.removesuffix(_SUFFIXES[0])
@@ -20,7 +22,8 @@ def dequantized(operands: Mapping[str, Operand]) -> Iterator[tuple[Operand, list
         scale, zero_point = (
             operands[part].tensor if part in operands else None for part in keys[1:]
         )
-        # Signed weights are symmetric, and their equal zero points are often merged into one.
+        zero_point = stored.get(integers.tensor.graph.zero_point or "", zero_point)
+        # Signed weights are symmetric, so they need no zero point.
         if scale is None or (zero_point is None and integers.tensor.dtype != "int8"):
             continue
         # Scales go by output channel: a MatMul's last axis, and a convolution's first.

@@ -106,6 +106,7 @@ class GraphFacts(NamedTuple):
     unpacked: int | None = None  # the weights packed into it
     is_copy: bool = False  # of another tensor, transposed
     folded_from: tuple[str, ...] = ()  # the values that the exporter computed it from
+    zero_point: str | None = None  # the tensor that its node takes as that
 
 
 class Tensor(NamedTuple):

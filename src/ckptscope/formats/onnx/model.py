@@ -115,9 +115,16 @@ def _list_tensors(graph: Graph, contents: Contents) -> None:
     recovered = recover(uses, weights)
     for (tensor, site), (role, anonymous) in zip(graph.held, roles, strict=True):
         names = recovered.get(tensor.name, ()) if uses.stored[tensor.name] is tensor else ()
-        used, unpacked = bool(uses.of(tensor.name)), _unpacked(tensor, uses)
-        sources = tuple(uses.sources_of(tensor.name))
-        facts = GraphFacts(site, anonymous, names, used, unpacked, uses.is_copy(tensor), sources)
+        facts = GraphFacts(
+            site,
+            anonymous,
+            names,
+            used=bool(uses.of(tensor.name)),
+            unpacked=_unpacked(tensor, uses),
+            is_copy=uses.is_copy(tensor),
+            folded_from=tuple(uses.sources_of(tensor.name)),
+            zero_point=uses.zero_point_of(tensor),
+        )
         contents.add(tensor._replace(role=role, graph=facts))
 
 

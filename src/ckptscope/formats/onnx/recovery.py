@@ -194,13 +194,17 @@ class _Detective:
                 yield _within(module, parameter), f"the scope of {node.name}"
 
     def _bias_of(self, node: Node) -> str | None:
-        candidates = node.inputs[2:3] if node.op not in _MATMULS else []
-        for follower, _ in (
-            self._uses.consumers.get(node.outputs[0], ())[:8] if node.outputs else ()
-        ):
-            if follower.op == "Add" and node.op in _MATMULS:
-                candidates += follower.inputs[:2]
-        named = (name for name in candidates if not self._uses.is_anonymous(name))
+        uses = self._uses
+        if node.op in ("MatMulInteger", "ConvInteger"):
+            # The product is scaled first, or else the bias is quantized to meet it.
+            added = uses.followers(node, "Cast", "Mul", "Add") or uses.followers(node, "Add")
+            addends = (uses.before_reshape(name) for add in added for name in add.inputs[:2])
+            candidates = [name.removesuffix("_quantized") for name in addends]
+        elif node.op in _MATMULS:
+            candidates = [name for add in uses.followers(node, "Add") for name in add.inputs[:2]]
+        else:
+            candidates = node.inputs[2:3]
+        named = (name for name in candidates if not uses.is_anonymous(name))
         return next((name for name in named if name.endswith("bias")), None)
 
     def _folded_parameters(self, tensor: Tensor) -> list[str]:

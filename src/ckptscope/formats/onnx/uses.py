@@ -42,6 +42,10 @@ _QUANTIZATION_INPUTS = {
     "DynamicQuantizeMatMul": (2, 3), "MatMulNBits": (2, 3, 4), "MatMulBnb4": (2,),
     "GatherBlockQuantized": (2, 3), "DynamicQuantizeLSTM": (8, 9, 10, 11),
 }  # fmt: skip
+_ZERO_POINT_INPUTS = {
+    ("DequantizeLinear", 0): 2, ("MatMulInteger", 1): 3, ("ConvInteger", 1): 3,
+    ("QLinearMatMul", 3): 5, ("QLinearConv", 3): 5, ("QGemm", 3): 5,
+}  # fmt: skip
 # Backwards from a group norm's Add. With one channel in each group, the last Reshape may be gone.
 _GROUP_NORMS = (
     ("Mul", "Reshape", "InstanceNormalization"),
@@ -144,6 +148,19 @@ class Uses:
         is_last = any(self._follows(node, chain) for chain in chains)
         return {"Mul": "weight", "Add": "bias"}[node.op] if is_last else None
 
+    def followers(self, node: Node, *chain: str) -> list[Node]:
+        """The nodes that its output reaches through these operators, in turn."""
+        nodes = [node]
+        for op in chain:
+            outputs = (output for step in nodes for output in step.outputs[:1])
+            takers = (use[0] for output in outputs for use in self.consumers.get(output, ())[:8])
+            nodes = [taker for taker in takers if taker.op == op][:8]
+        return nodes
+
+    def before_reshape(self, value: str) -> str:
+        maker = self._made_by(value, "Reshape")
+        return maker.inputs[0] if maker and maker.inputs else value
+
     def _follows(self, node: Node, chain: tuple[str, ...]) -> bool:
         step: Node | None = node
         for op in chain:
@@ -155,6 +172,14 @@ class Uses:
         folded_from = self.graph.folded_from
         unquantized = QUANTIZED_SUFFIX.sub("", name).removesuffix("_DQ")
         return folded_from.get(name) or folded_from.get(unquantized, [])
+
+    def zero_point_of(self, tensor: Tensor) -> str | None:
+        """Optimisers merge equal zero points, so only its node can tell a weight's."""
+        for node, position, _, _ in self.of(tensor.name)[:8]:
+            at = _ZERO_POINT_INPUTS.get((node.op, position))
+            if at and node.inputs[at : at + 1]:
+                return node.inputs[at]
+        return None
 
     def is_copy(self, tensor: Tensor) -> bool:
         """Whether it only rearranges another stored tensor, as a tied head does."""
