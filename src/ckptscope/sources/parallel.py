@@ -22,6 +22,7 @@ def in_parallel(
 
     `stop` is set when no more results are wanted, so that long tasks can end early on Ctrl-C.
     """
+    _keep_scratch_memory()
     if jobs == 1:
         yield from ((task, work(task)) for task in tasks)
         return
@@ -45,3 +46,11 @@ def in_parallel(
         if stop:
             stop.set()
         pool.shutdown(cancel_futures=True)
+
+
+def _keep_scratch_memory() -> None:
+    """glibc holds on to twice the largest block that was ever freed, and gives up the rest.
+
+    Without one larger than a chunk, each chunk's scratch is faulted in anew: a sixth of a diff.
+    """
+    bytes(4 << 20)
