@@ -125,10 +125,8 @@ def test_a_cut_is_always_called_truncated(tmp_path, specimens, kind):
         520 if kind in ("nemo", "nemo-gzip", "tar", "distributed") else 24, used, max(1, used // 60)
     ):
         manifest = read(write(tmp_path / "cut", data[:size]), all=True)
-        assert codes(manifest, "error") - {"missing-shard"} == {"truncated"}, (
-            size,
-            manifest.findings,
-        )
+        lost_members = {"missing-shard"} if kind == "distributed" else set()
+        assert codes(manifest, "error") - lost_members == {"truncated"}, (size, manifest.findings)
 
 
 @pytest.mark.parametrize("kind", ["zip", "legacy", "safetensors", "onnx", "gguf"])
