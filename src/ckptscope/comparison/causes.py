@@ -22,6 +22,16 @@ _VOCABULARY = re.compile(
 )
 
 
+class Side(NamedTuple):
+    """The evidence as seen from A or from B, which is `a` in each of the matches."""
+
+    letter: str
+    other_letter: str
+    matches: list[Match]
+    own_unpaired: Sequence[Operand]
+    other_unpaired: Sequence[Operand]
+
+
 class Evidence(NamedTuple):
     a: Manifest
     b: Manifest
@@ -33,6 +43,14 @@ class Evidence(NamedTuple):
     @property
     def changed(self) -> list[Pair]:
         return [pair for pair in self.pairs if pair.status == "changed" and pair.distance]
+
+    @property
+    def sides(self) -> tuple[Side, Side]:
+        matches = [pair.match for pair in self.pairs]
+        return (
+            Side("A", "B", matches, self.only_a, self.only_b),
+            Side("B", "A", [match.flipped() for match in matches], self.only_b, self.only_a),
+        )
 
 
 def explain(evidence: Evidence) -> list[str]:
@@ -83,12 +101,8 @@ def _resized(evidence: Evidence) -> Iterator[str]:
 
 
 def _ties(evidence: Evidence) -> Iterator[str]:
-    matches = [pair.match for pair in evidence.pairs]
     found: dict[str, list[str]] = defaultdict(list)
-    for mine, theirs, oriented in (
-        ("A", "B", matches),
-        ("B", "A", [match.flipped() for match in matches]),
-    ):
+    for mine, theirs, oriented, _, _ in evidence.sides:
         partners = {match.a.name: match.b for match in oriented if TIED not in match.how}
         taken = {partner.name for partner in partners.values()}
         owners = {match.a.tensor.alias_of for match in oriented}
@@ -104,11 +118,7 @@ def _ties(evidence: Evidence) -> Iterator[str]:
 
 def _extra_layers(evidence: Evidence) -> Iterator[str]:
     """Layers of a stack that both have, with a number that the other side never uses."""
-    matches = [pair.match for pair in evidence.pairs]
-    for side, mine, theirs, oriented in (
-        ("A", evidence.only_a, evidence.only_b, matches),
-        ("B", evidence.only_b, evidence.only_a, [match.flipped() for match in matches]),
-    ):
+    for side, _, oriented, mine, theirs in evidence.sides:
         paired = {_layer(match.a): _layer(match.b) for match in oriented if mine}
         their_stacks = {own[0]: other and other[0] for own, other in paired.items() if own}
         unpaired = set(map(_layer, theirs))

@@ -1,6 +1,6 @@
 """Compares the values of many pairs on threads. Equal bytes need no decoding."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from ckptscope.comparison.distance import Distance, distance
 from ckptscope.comparison.operands import Match, Operand
@@ -20,7 +20,7 @@ def measure(matches: Sequence[Match], session: Session) -> list[Distance]:
     distances = [Distance()] * len(matches)
     equal = _with_equal_bytes(matches, session)
     decoded = [at for at in range(len(matches)) if at not in equal]
-    _expect(matches[at] for at in decoded)
+    _expect([matches[at] for at in decoded])
 
     def tasks() -> Iterator[tuple[int, Values, Values, range]]:
         for at in decoded:
@@ -56,10 +56,11 @@ def measure(matches: Sequence[Match], session: Session) -> list[Distance]:
     return distances
 
 
-def _expect(matches: Iterable[Match]) -> None:
-    for operands in zip(*((match.a, match.b) for match in matches), strict=True):
-        for store in {operand.store for operand in operands}:
-            store.expect(operand.tensor for operand in operands if operand.store is store)
+def _expect(matches: list[Match]) -> None:
+    """Each side's operands all come from its one store."""
+    if matches:
+        matches[0].a.store.expect(match.a.tensor for match in matches)
+        matches[0].b.store.expect(match.b.tensor for match in matches)
 
 
 def _alike(match: Match) -> bool:
@@ -89,7 +90,7 @@ def _bytes(operand: Operand) -> Source:
 def _with_equal_bytes(matches: Sequence[Match], session: Session) -> set[int]:
     candidates = [at for at, match in enumerate(matches) if _alike(match)]
     equal = set(candidates)
-    _expect(matches[at] for at in candidates)
+    _expect([matches[at] for at in candidates])
 
     def tasks() -> Iterator[tuple[int, Source, Source, int]]:
         for at in candidates:

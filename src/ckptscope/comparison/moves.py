@@ -17,15 +17,17 @@ _ROUNDED = 2**-7  # the most by which bfloat16 changes a sum of squares
 def moved(pairs: Sequence[Pair], session: Session) -> list[tuple[str, str]]:
     """Each place in B with its origin in A; a whole module's, where all of it moved."""
     suspects = _suspects([pair for pair in pairs if pair.status == "changed"])
-    retried = [Match(origin.a, place.b) for place, origin in suspects[:_MOST_RETRIED]]
+    if not suspects:
+        return []
+    tried, untried = suspects[:_MOST_RETRIED], suspects[_MOST_RETRIED:]
+    retried = [Match(origin.a, place.b) for place, origin in tried]
+    outcomes = map(judge, retried, measure(retried, session))
     found = [
-        (place.a.key, pair.match.a.key)
-        for (place, _), pair in zip(
-            suspects, map(judge, retried, measure(retried, session)), strict=False
-        )
-        if pair.status == "same"
+        (place.a.key, origin.a.key)
+        for (place, origin), outcome in zip(tried, outcomes, strict=True)
+        if outcome.status == "same"
     ]
-    moving = {place for place, _ in found} | {place.a.key for place, _ in suspects[_MOST_RETRIED:]}
+    moving = {place for place, _ in found} | {place.a.key for place, _ in untried}
     # Equal vectors, such as fresh norms, say nothing of whether their module moved.
     staying = [
         p.match.a.key for p in pairs if len(p.match.a.shape) > 1 and p.match.a.key not in moving

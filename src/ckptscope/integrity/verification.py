@@ -116,9 +116,13 @@ def find_reference(
         what = "a folder, which holds" if entity is Entity.FOLDER else "a model, and holds"
         hint = "name a record or a list; the hub's hashes need HF_HUB_OFFLINE unset"
         raise UsageError(f"{source} is {what} no hashes to go by", hint)
+    if entity is Entity.FILE:
+        published = {source.name: source.parent.published()[source.name]}
+    else:
+        published = source.published()
     files = [
         Expected(path, file.sha256 or file.blob_id, file.size, not file.sha256)
-        for path, file in source.published().items()
+        for path, file in published.items()
     ]
     if not files:
         raise UsageError(f"{source} has no files, so it proves nothing", "check the revision")

@@ -85,6 +85,10 @@ def print_graph_legend(screen: Screen, tensors: Iterable[Tensor], plumbing_hidde
         screen.text(dim(f"{plural(count, 'small graph constant')} not shown; --all shows them"))
 
 
+def times(count: int) -> str:
+    return f"×{count:,}" if count > 1 else ""
+
+
 def figure(value: float | None) -> str:
     if value is None:
         return "-"

@@ -10,7 +10,7 @@ from ckptscope.comparison.pairs import Pair
 from ckptscope.comparison.summaries import Folded, HeatGrid, folded, heat_grids, quantization_costs
 from ckptscope.model.manifest import Manifest
 from ckptscope.model.words import plural, shape_text, some_of
-from ckptscope.render.common import figure
+from ckptscope.render.common import figure, times
 from ckptscope.render.screen import Screen, Span, Styled, bold, dim, width_of
 from ckptscope.render.table import Column, Row, number, print_table
 
@@ -95,10 +95,6 @@ def _print_rows(screen: Screen, columns: list[Column], rows: list[Row]) -> None:
         screen.line(dim(f"{plural(len(rows) - _MOST_ROWS, 'more row')}; --json lists every tensor"))
 
 
-def _times(count: int) -> str:
-    return f"×{count:,}" if count > 1 else ""
-
-
 def _print_unpaired(screen: Screen, title: str, names: list[str], side: Manifest) -> None:
     wanted = set(names)
     tensors = (
@@ -109,7 +105,7 @@ def _print_unpaired(screen: Screen, title: str, names: list[str], side: Manifest
     rows: list[Row] = []
     for found in fold(tensor.label for tensor in tensors):
         shapes = dict.fromkeys(shape_text(tensors[at].shape) for at in found.members)
-        rows.append((found.label, _times(len(found.members)), some_of(shapes, 2)))
+        rows.append((found.label, times(len(found.members)), some_of(shapes, 2)))
     _print_rows(screen, [Column(title), number("Count"), Column("Shape")], rows)
 
 
@@ -138,7 +134,7 @@ def _print_folded(screen: Screen, pairs: list[Pair], reshaped: bool) -> None:
     columns += [Column("In A"), Column("In B")] if reshaped else measures
     cells = shapes if reshaped else figures
     _print_rows(
-        screen, columns, [[row.label, _times(len(row.pairs)), *cells(row)] for row in folded(pairs)]
+        screen, columns, [[row.label, times(len(row.pairs)), *cells(row)] for row in folded(pairs)]
     )
 
 

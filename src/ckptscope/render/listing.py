@@ -81,7 +81,7 @@ def _tensor_row(tensor: Tensor, manifest: Manifest) -> Row:
 def _group_rows(group: Group, manifest: Manifest) -> Iterator[Row]:
     count, variants = len(group.members), group.variants
     name = common.name_cell(group.label, group.inferred)
-    times = f"×{count:,}" if count > 1 else ""
+    times = common.times(count)
     remarks = (
         {common.remark(tensor, manifest) for tensor in group.members}
         if manifest.recounts or not manifest.ok

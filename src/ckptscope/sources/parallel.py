@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from threading import Event
 from typing import TypeVar
 
@@ -48,6 +49,7 @@ def in_parallel(
         pool.shutdown(cancel_futures=True)
 
 
+@cache  # once is enough, and later blocks come from the heap and must be zeroed
 def _keep_scratch_memory() -> None:
     """glibc holds on to twice the largest block that was ever freed, and gives up the rest.
 

@@ -79,9 +79,7 @@ class HubPath(Location):
         )
 
     def published(self) -> dict[str, HubFile]:
-        """The files under this folder, relative to it; or this one file, by its name."""
-        if self._name.path in self.snapshot.files:
-            return {self.name: self.snapshot.files[self._name.path]}
+        """The files under this folder, relative to it."""
         prefix = f"{self._name.path}/".lstrip("/")
         return {
             path[len(prefix) :]: file
@@ -90,8 +88,7 @@ class HubPath(Location):
         }
 
     def files(self, recursive: bool = True) -> list[str]:
-        under = self.published() if self._name.path not in self.snapshot.files else {}
-        return [path for path in under if recursive or "/" not in path]
+        return [path for path in self.published() if recursive or "/" not in path]
 
     def open(self) -> Source:
         kind, repo, _, path = self._name

@@ -13,6 +13,7 @@ _LEAST_BYTES = 16 << 10
 _MOST_AHEAD = 1 << 20
 _MOST_PREFETCHED = 64 << 20
 _KEPT_RANGES = 16
+_LARGEST_MERGED = _MOST_AHEAD // 2  # a larger range is worth a request of its own
 _WIDEST_GAP = 256  # of padding, between ranges that are fetched as one
 
 
@@ -55,7 +56,7 @@ class Ranged(Source):
             self._keep(offset, self._read(offset, length))
 
     def expect(self, offset: int, length: int) -> None:
-        if 0 < length <= _MOST_AHEAD // 2:
+        if 0 < length <= _LARGEST_MERGED:
             with self._merging:
                 ranges = self._expected.setdefault(offset // _MOST_AHEAD, set())
                 ranges.add((offset, min(offset + length, self.size)))
@@ -65,7 +66,7 @@ class Ranged(Source):
 
     def _read(self, offset: int, length: int) -> bytes:
         held = self._held(offset)
-        if len(held) < length <= _MOST_AHEAD // 2 and self._expected:
+        if len(held) < length <= _LARGEST_MERGED and self._expected:
             held = self._with_neighbours(offset, length)
         if len(held) >= length:
             return bytes(held[:length])
