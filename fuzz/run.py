@@ -44,12 +44,14 @@ path.with_name("twins").write_bytes(builders.zip_bytes({"a/data.pkl": alike["arc
 
 with atheris.instrument_imports(include=["ckptscope"], enable_loader_override=False):
     import ckptscope
-    from ckptscope.integrity.lists import read_reference
-    from ckptscope.loading.renames import read_renames
-    from ckptscope.render.inspection import print_inspection
-    from ckptscope.render.screen import Screen
-    from ckptscope.reports import figures, inspection, soundness
+    from ckptscope.commands import check as soundness
+    from ckptscope.commands import inspect as inspection
+    from ckptscope.commands import stats as figures
     from ckptscope.sources.local import LocalPath
+    from ckptscope.userfiles.checksum_lists import read_reference
+    from ckptscope.userfiles.name_maps import read_renames
+    from ckptscope.views.text.inspect import print_inspection
+    from ckptscope.views.text.screen import Screen
 
     # The product imports readers on demand, which would leave them without coverage.
     for module in pkgutil.walk_packages(ckptscope.__path__, "ckptscope."):

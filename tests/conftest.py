@@ -7,7 +7,7 @@ import builders
 import pytest
 from hypothesis import HealthCheck, settings
 
-from ckptscope.cli import run as run_command
+from ckptscope.cli.main import run as run_command
 
 settings.register_profile(
     "seeded",

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 import ckptscope
-from ckptscope.render.listing_json import json_pieces
+from ckptscope.views.manifest_json import json_pieces
 
 SPECIMENS = [
     "zip",

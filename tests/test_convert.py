@@ -21,8 +21,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 import ckptscope
-from ckptscope.conversion.writers import Writer
-from ckptscope.loading.renames import read_renames
+from ckptscope.commands.convert.writers import Writer
+from ckptscope.userfiles.name_maps import read_renames
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import torch
 from builders import FIXTURES, safetensors_file, torch_file
 
 import ckptscope
-from ckptscope.cli import COMMANDS
+from ckptscope.cli.main import COMMANDS
 
 COMMAND = [sys.executable, "-m", "ckptscope"]
 LONG_NAME = "encoder.bert.albert_layer_groups.0.albert_layers.0.attention.output.dense_projection"

@@ -22,8 +22,8 @@ from invariants import SPECIMENS, assert_holds, codes, read
 from servers import COMMIT, Server
 
 import ckptscope
-from ckptscope.sources.remote import retries
 from ckptscope.sources.remote.hub_names import parse_hub_name
+from ckptscope.sources.remote.network import retries
 
 MB = 1 << 20
 

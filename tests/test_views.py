@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ckptscope
-from ckptscope.analysis.folding import fold
+from ckptscope.semantics.folding import fold
 
 
 def labels(names):

@@ -1,3 +1,3 @@
-from ckptscope.cli import main
+from ckptscope.cli.main import main
 
 main()

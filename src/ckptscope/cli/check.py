@@ -28,7 +28,7 @@ def command(
       ckptscope check downloads/
       ckptscope check model.safetensors --strict
     """
-    from ckptscope.render.soundness import print_check
+    from ckptscope.views.text.check import print_check
 
     options = shared.selection(state_key, everything, include, exclude, jobs=jobs)
     check = ckptscope.check(targets or ".", quick=quick, strict=strict, **options)

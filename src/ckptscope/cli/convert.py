@@ -65,7 +65,7 @@ def command(
       ckptscope convert model.onnx -o model.safetensors --dry-run
       ckptscope convert --preset supertonic --onnx-dir onnx --output-dir ggml
     """
-    from ckptscope.render.conversion import print_conversion
+    from ckptscope.views.text.convert import print_conversion
 
     if source and onnx_dir:
         raise UsageError("both a source and --onnx-dir were given", "give one of them")

@@ -56,7 +56,7 @@ def command(
       ckptscope diff model.safetensors Q4_K_M.gguf
       ckptscope diff last.ckpt last.ckpt --state-key-b ema_state_dict
     """
-    from ckptscope.render.comparison import print_comparison
+    from ckptscope.views.text.diff import print_comparison
 
     options = shared.selection(state_key, everything, include, exclude, trust_config, jobs)
     comparison = ckptscope.diff(

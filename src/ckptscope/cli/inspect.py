@@ -6,7 +6,7 @@ import ckptscope
 from ckptscope.cli import options as shared
 from ckptscope.cli.output import finish
 from ckptscope.model.errors import UsageError
-from ckptscope.render.screen import Screen
+from ckptscope.views.text.screen import Screen
 
 
 def command(
@@ -39,7 +39,7 @@ def command(
     inspection = ckptscope.inspect(checkpoint or target, **options)
 
     def show(screen: Screen) -> None:
-        from ckptscope.render.inspection import print_inspection
+        from ckptscope.views.text.inspect import print_inspection
 
         print_inspection(screen, inspection, show_voice=bool(diagnose or checkpoint))
 

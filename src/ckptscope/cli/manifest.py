@@ -34,9 +34,9 @@ def command(
       ckptscope manifest models/ --collapse --expect conds.pt
       ckptscope manifest last.ckpt --all --csv
     """
-    from ckptscope.render.listing import print_listing
-    from ckptscope.render.listing_csv import print_csv
-    from ckptscope.render.listing_json import json_pieces
+    from ckptscope.views.manifest_csv import print_csv
+    from ckptscope.views.manifest_json import json_pieces
+    from ckptscope.views.text.manifest import print_listing
 
     if as_csv and as_json:
         raise UsageError("both --csv and --json were given", "give one of them")

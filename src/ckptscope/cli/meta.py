@@ -23,7 +23,7 @@ def command(
       ckptscope meta last.ckpt hyper_parameters.lr
       ckptscope meta model.gguf tokenizer.chat_template > template.jinja
     """
-    from ckptscope.render.metadata import print_metadata
+    from ckptscope.views.text.meta import print_metadata
 
     session = new_session()
     metadata = ckptscope.meta(target, key, trust_config=trust_config, session=session)

@@ -12,8 +12,8 @@ import typer
 from ckptscope.model.errors import CkptscopeError, from_os_error
 from ckptscope.model.findings import Finding
 from ckptscope.model.words import plural, size_text
-from ckptscope.render.screen import Screen, dim
 from ckptscope.sources.session import Session, no_progress
+from ckptscope.views.text.screen import Screen, dim
 
 P = ParamSpec("P")
 YES, NO, COULD_NOT_RUN = 0, 1, 2
@@ -29,7 +29,7 @@ class Result(Protocol):
 def new_session(jobs: int | None = None) -> Session:
     progress = no_progress
     if sys.stderr.isatty():
-        from ckptscope.render.progress import progress_bar
+        from ckptscope.views.text.progress import progress_bar
 
         progress = progress_bar
     return Session(jobs, progress, _remark)
@@ -61,7 +61,7 @@ def finish(
         if not isinstance(error, BrokenPipeError):
             raise from_os_error(error, "the output", "write") from None
     if not as_json and (serious := [item for item in aside if item.severity != "note"]):
-        from ckptscope.render.common import print_findings
+        from ckptscope.views.text.common import print_findings
 
         print_findings(Screen(sys.stderr), serious)
     for failure in failures:
@@ -108,6 +108,6 @@ def _remark(message: str) -> None:
 
 
 def _print_error(message: str, hint: str) -> None:
-    from ckptscope.render.common import print_message
+    from ckptscope.views.text.common import print_message
 
     print_message(Screen(sys.stderr), "error", message, hint)

@@ -27,7 +27,7 @@ def command(
       ckptscope show model.gguf token_embd.weight
       ckptscope show model.safetensors wte.weight --slice 0:4,:8
     """
-    from ckptscope.render.excerpt import print_excerpt
+    from ckptscope.views.text.show import print_excerpt
 
     options = shared.selection(state_key, everything, include, exclude)
     excerpt = ckptscope.show(target, name, slice=part, **options)

@@ -25,7 +25,7 @@ def command(
       ckptscope stats model.safetensors --collapse --histogram
       ckptscope stats last.ckpt --all --include '*exp_avg*'
     """
-    from ckptscope.render.figures import print_statistics
+    from ckptscope.views.text.stats import print_statistics
 
     options = shared.selection(state_key, everything, include, exclude, jobs=jobs)
     statistics = ckptscope.stats(target, collapse=collapse, histogram=histogram, **options)

@@ -34,7 +34,7 @@ def command(
       ckptscope tree model.gguf --collapse --shape
       ckptscope tree resnet18.py --trust-config
     """
-    from ckptscope.render.hierarchy import TreeStyle, print_tree
+    from ckptscope.views.text.tree import TreeStyle, print_tree
 
     options = shared.selection(state_key, everything, include, exclude, trust_config)
     tree = ckptscope.tree(target, depth=depth, node=node, collapse=collapse, **options)

@@ -34,7 +34,7 @@ def command(
       ckptscope verify model/ --against model.hashes.json
       ckptscope verify gpt2/ --against hf://openai-community/gpt2
     """
-    from ckptscope.render.integrity import print_verification
+    from ckptscope.views.text.verify import print_verification
 
     session = new_session(jobs)
     verification = ckptscope.verify(folder, against=against, session=session)

@@ -51,7 +51,7 @@ def command(
         --input-image in.jpg --input-audio in.wav \\
         --merged-wav reply.wav --report report.json
     """
-    from ckptscope.render.runs import print_run
+    from ckptscope.views.text.verify_run import print_run
 
     session = new_session(jobs)
     run = ckptscope.verify_run(

@@ -4,12 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
-from ckptscope.analysis import parameters, select
-from ckptscope.analysis.trainer_state import beside_weights, trainer_state
-from ckptscope.diagnostics.habits import observe
 from ckptscope.formats.contents import Contents
 from ckptscope.loading.architecture import stated_architecture
 from ckptscope.loading.files import OpenFiles
+from ckptscope.loading.header_findings import observe
 from ckptscope.loading.options import Options, globs_of
 from ckptscope.model.errors import DamageError, UndecodableError, UsageError
 from ckptscope.model.findings import Finding, worst_first
@@ -17,6 +15,9 @@ from ckptscope.model.layout import Rearrangement
 from ckptscope.model.manifest import Manifest
 from ckptscope.model.tensors import Tensor
 from ckptscope.model.words import clip, did_you_mean, some_of
+from ckptscope.semantics import parameters
+from ckptscope.semantics import selection as select
+from ckptscope.semantics.trainer_state import beside_weights, trainer_state
 from ckptscope.values.scalars import read_scalars
 from ckptscope.values.store import Store
 

@@ -12,7 +12,7 @@ from ckptscope.loading.shards import INDEX_NAME, NUMBERED, read_index
 from ckptscope.model.errors import AccessError, DamageError
 from ckptscope.model.words import natural_order
 from ckptscope.sources.location import Location
-from ckptscope.sources.parallel import in_parallel
+from ckptscope.sources.threads import in_parallel
 
 _DISTRIBUTED = re.compile(r"(__\d+)?\.metadata|.*\.distcp")
 _CERTAIN = (*(ending for item in FORMATS for ending in item.extensions), ".pth.tar", ".ckpt.tar")

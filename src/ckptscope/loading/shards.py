@@ -6,7 +6,6 @@ from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
-from ckptscope.analysis.parameters import stored_bytes
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.jsontext import bounded, json_object
 from ckptscope.loading.files import OpenFiles, names_beside
@@ -14,9 +13,10 @@ from ckptscope.model.errors import AccessError, DamageError, NotFoundError, malf
 from ckptscope.model.manifest import File
 from ckptscope.model.tensors import Address
 from ckptscope.model.words import natural_order, plural, some_of
+from ckptscope.semantics.parameters import stored_bytes
 from ckptscope.sources.base import Memory
 from ckptscope.sources.location import Location
-from ckptscope.sources.parallel import in_parallel
+from ckptscope.sources.threads import in_parallel
 
 NUMBERED = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5,6})(?P<extension>\.\w+)")
 INDEX_NAME = re.compile(r".*\.(safetensors|bin|pt|pth)\.index(\.\w+)?\.json")

@@ -11,7 +11,7 @@ from ckptscope.sources.local import LocalPath
 from ckptscope.sources.location import Location
 
 if TYPE_CHECKING:
-    from ckptscope.sources.remote import Network
+    from ckptscope.sources.remote.network import Network
 
 Target = str | os.PathLike[str]
 Advance = Callable[[int], None]
@@ -53,7 +53,7 @@ class Session:
 
     @cached_property
     def _network(self) -> "Network":
-        from ckptscope.sources.remote import Network
+        from ckptscope.sources.remote.network import Network
 
         return Network()
 

@@ -1,1 +1,0 @@
-"""What follows from a list of tensors: selections, folded groups, trees, counts, statistics."""

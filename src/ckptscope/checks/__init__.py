@@ -1,0 +1,1 @@
+"""From a checkpoint to findings, one module for each subject."""

@@ -1,0 +1,116 @@
+"""The command line. Each command is a module with a `command` function, loaded when asked for."""
+
+import gc
+import io
+import os
+import re
+import signal
+import sys
+from contextlib import suppress
+from importlib import import_module
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperGroup
+
+import ckptscope
+from ckptscope.cli.output import guarded
+from ckptscope.views.text.screen import text_of
+
+COMMANDS = (
+    "inspect", "manifest", "tree", "meta", "show", "stats", "check", "diff", "convert", "hash",
+    "verify", "verify-run",
+)  # fmt: skip
+_OWN_OPTIONS = ("--help", "-h", "--version", "--install-completion", "--show-completion")
+_URL_SECRETS = r"(://)(?:[^/\s]*@)?([^?\s]*)(?:\?[^\s')]*)?"  # all but the groups
+
+
+class _DiscreetGroup(TyperGroup):
+    """A usage error quotes arguments, which may be signed URLs or a stranger's file names."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except typer.TyperException as error:
+            error.message = text_of(re.sub(_URL_SECRETS, r"\1\2", error.message))
+            raise
+
+
+def main() -> None:
+    # A manifest is up to millions of small objects that all stay alive, so collecting is waste.
+    gc.set_threshold(1_000_000, 100, 100)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # unused, and slow to start
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so temporary files are removed
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            # Tables are written line by line, which PYTHONUNBUFFERED would make slow.
+            stream.reconfigure(
+                errors="backslashreplace",
+                line_buffering=stream.isatty() or stream is sys.stderr,
+                write_through=False,
+            )
+    try:
+        run(sys.argv[1:])
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except SystemExit as ending:
+        # Freeing a large manifest object by object takes a tenth of the time of reading it.
+        with suppress(OSError):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(int(ending.code or 0))
+
+
+def run(arguments: list[str]) -> None:
+    if arguments and arguments[0] not in (*COMMANDS, *_OWN_OPTIONS) and not _is_typo(arguments[0]):
+        arguments = ["inspect", *arguments]
+    asked = arguments[:1] if arguments and arguments[0] in COMMANDS else None
+    app = typer.Typer(
+        cls=_DiscreetGroup,
+        callback=_root,
+        add_completion=not asked,
+        no_args_is_help=True,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    for name in asked or COMMANDS:
+        app.command(name)(guarded(import_module(f"{__package__}.{name.replace('-', '_')}").command))
+    app(arguments, prog_name="ckptscope")
+
+
+def _is_typo(word: str) -> bool:
+    from difflib import get_close_matches
+
+    is_word = word.replace("-", "").replace("_", "").isalpha() and not word.startswith("-")
+    return is_word and not os.path.lexists(word) and bool(get_close_matches(word, COMMANDS))
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"ckptscope {ckptscope.__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    """See what is in a model checkpoint, whether it is sound, and how it differs from another.
+
+    Reads PyTorch, safetensors, ONNX and GGUF, from files, folders, URLs and hf://owner/repo.
+    Nothing in a checkpoint is ever run.
+
+    \b
+    Examples:
+      ckptscope model.ckpt
+      ckptscope check downloads/
+      ckptscope diff base/ finetuned/
+      ckptscope convert last.ckpt -o model.safetensors
+
+    Exits with 0 when all is well, 1 when the answer is no, and 2 when it could not run.
+    """

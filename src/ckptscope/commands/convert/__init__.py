@@ -1,0 +1,1 @@
+"""`convert`: plans each output tensor, then streams them to files."""

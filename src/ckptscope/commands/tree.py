@@ -1,0 +1,41 @@
+"""`tree`: a checkpoint's names as a hierarchy."""
+
+from typing import NamedTuple, Unpack
+
+from ckptscope.loading.options import Options
+from ckptscope.loading.targets import open_main
+from ckptscope.model.documents import Json, checkpoint_json, document
+from ckptscope.model.manifest import Manifest
+from ckptscope.model.tensors import Role
+from ckptscope.semantics.hierarchy import Node, build_tree
+from ckptscope.sources.session import Target
+
+
+class Tree(NamedTuple):
+    manifest: Manifest
+    root: Node
+    depth: int | None
+    plumbing: int  # tensors left out of the tree
+
+    @property
+    def ok(self) -> bool:
+        return self.manifest.ok
+
+    def to_json(self) -> Json:
+        return document(**checkpoint_json(self.manifest), tree=self.root.to_json(self.depth))
+
+
+def tree(
+    target: Target = ".",
+    *,
+    depth: int | None = None,
+    node: str | None = None,
+    collapse: bool = False,
+    **options: Unpack[Options],
+) -> Tree:
+    """`depth` counts from `node`. `collapse` folds identical sibling layers."""
+    with open_main(target, options) as checkpoint:
+        manifest = checkpoint.manifest
+    shown = [t for t in manifest.tensors if t.role is not Role.PLUMBING or options.get("all")]
+    root = build_tree(manifest, shown, None if manifest.unreadable else node, collapse)
+    return Tree(manifest, root, depth, len(manifest.tensors) - len(shown))

@@ -1,0 +1,1 @@
+"""`verify-run`: the evidence of a speech model's run. Nothing else here knows of audio."""

@@ -1,1 +1,0 @@
-"""Findings and verdicts about a checkpoint, one module for each subject."""

@@ -1,1 +1,0 @@
-"""Hashes of files, and folders held against them."""

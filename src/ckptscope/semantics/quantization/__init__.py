@@ -1,0 +1,1 @@
+"""Weights that are stored as several tensors: packed integers, scales and zero points."""

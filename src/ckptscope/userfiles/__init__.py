@@ -1,0 +1,1 @@
+"""The files that users write: name maps, presets and checksum lists."""

@@ -1,0 +1,1 @@
+"""Lays results out for people and programs. Nothing here computes one."""

@@ -1,0 +1,104 @@
+"""Pieces that several views show."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from ckptscope.model.findings import Finding
+from ckptscope.model.manifest import Manifest
+from ckptscope.model.tensors import Role, Tensor
+from ckptscope.model.words import plural, size_text
+from ckptscope.views.text.screen import Screen, Span, Styled, bold, dim
+
+_COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "cyan"}
+_MOST_OF_A_CODE = 10
+INFERRED_MARK = "*"
+
+
+def print_message(
+    screen: Screen, severity: str, message: str, hint: str = "", indent: str = ""
+) -> None:
+    screen.paragraph(Styled(f"{indent}{severity}: ", _COLOURS[severity]), message, len(indent) + 2)
+    if hint:
+        screen.paragraph(dim(f"{indent}  hint: "), dim(hint), len(indent) + 4)
+
+
+def print_findings(screen: Screen, findings: Iterable[Finding], indent: str = "") -> None:
+    """A remedy is given once for a run of findings, and a flood of one kind is counted."""
+    listed = list(findings)
+    totals, seen = Counter(item.code for item in listed), Counter[str]()
+    for item, following in zip(listed, [*listed[1:], None], strict=False):
+        seen[item.code] += 1
+        hint = "" if following and following.hint == item.hint else item.hint
+        if seen[item.code] <= _MOST_OF_A_CODE:
+            print_message(screen, item.severity, f"{item.message} [{item.code}]", hint, indent)
+        elif seen[item.code] == totals[item.code]:
+            more = f"{totals[item.code] - _MOST_OF_A_CODE:,} more like these; --json lists them all"
+            print_message(screen, item.severity, more, hint, indent)
+
+
+def print_heading(screen: Screen, manifest: Manifest) -> None:
+    details = manifest.details
+    container = details.get("container")
+    facts = [
+        f"{manifest.format} ({container})" if container not in (None, "zip") else manifest.format,
+        details.get("architecture"),
+        plural(details["shards"], "shard") if "shards" in details else None,
+        size_text(sum(file.bytes for file in manifest.files))
+        if manifest.format != "config"
+        else None,
+    ]
+    rest = "".join(f" · {fact}" for fact in facts if fact)
+    screen.line(bold(screen.fit(manifest.path, (screen.width or 0) - len(rest))), rest)
+
+
+def totals_text(manifest: Manifest) -> str:
+    totals = manifest.totals
+    text = f"{plural(totals.parameters, 'parameter')} in {plural(totals.tensors, 'tensor')}"
+    return f"partial: {text} that could be listed" if totals.partial else text
+
+
+def name_cell(label: str, inferred: bool) -> Span:
+    return Styled(f"{label} {INFERRED_MARK}", "italic") if inferred else label
+
+
+def tensor_name(tensor: Tensor) -> Span:
+    return name_cell(tensor.label, tensor.label != tensor.name)
+
+
+def remark(tensor: Tensor, manifest: Manifest) -> Span:
+    """What sets a tensor apart from an ordinary weight."""
+    if not tensor.complete:
+        return Styled("incomplete", "red")
+    if tensor.alias_of is not None:
+        return dim(f"same tensor as {tensor.alias_of}")
+    recount = manifest.recounts.get(tensor.name)
+    if recount is None and not tensor.storages:
+        return dim("no data")
+    return dim(recount.kind) if recount else ""
+
+
+def print_graph_legend(screen: Screen, tensors: Iterable[Tensor], plumbing_hidden: bool) -> None:
+    in_graph = [tensor for tensor in tensors if tensor.graph]
+    if any(tensor.label != tensor.name for tensor in in_graph):
+        screen.text(dim(f"{INFERRED_MARK} name inferred from the graph; shapes are as stored"))
+    if plumbing_hidden and (count := sum(tensor.role is Role.PLUMBING for tensor in in_graph)):
+        screen.text(dim(f"{plural(count, 'small graph constant')} not shown; --all shows them"))
+
+
+def times(count: int) -> str:
+    return f"×{count:,}" if count > 1 else ""
+
+
+def figure(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+
+
+def bar(share: float, width: int) -> str:
+    whole, eighths = divmod(round(8 * width * share), 8)
+    return ("█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip()).ljust(width)
+
+
+def percent(share: float) -> str:
+    return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
