@@ -1,21 +1,23 @@
 """The CRCs that a zip archive records, which torch itself never verifies."""
 
-import zlib
 from collections.abc import Sequence
-from contextlib import suppress
 
 from ckptscope.checks.outcome import Outcome
 from ckptscope.formats.contents import Checksum
-from ckptscope.model.errors import DamageError
 from ckptscope.model.findings import finding
 from ckptscope.model.tensors import Address, Encoding, Tensor
 from ckptscope.model.words import plural, some_of
+from ckptscope.scan.crc import corrupt_members
 from ckptscope.sources.session import Session
-from ckptscope.sources.threads import in_parallel
+from ckptscope.values.store import Store
 
 
 def check_checksums(
-    label: str, checksums: Sequence[Checksum], tensors: Sequence[Tensor], session: Session
+    label: str,
+    checksums: Sequence[Checksum],
+    tensors: Sequence[Tensor],
+    store: Store,
+    session: Session,
 ) -> Outcome:
     recorded = [checksum for checksum in checksums if checksum.crc32]
     if not recorded:
@@ -23,23 +25,7 @@ def check_checksums(
         hint = "`ckptscope verify` compares it with published hashes"
         return Outcome([], [] if checksums else [finding("not-checked", message, hint)])
 
-    _expect(recorded)
-    with session.progress("checking CRCs", sum(checksum.size for checksum in recorded)) as advance:
-
-        def matches(checksum: Checksum) -> bool:
-            crc = 0
-            try:
-                for chunk in checksum.open().chunks():
-                    crc = zlib.crc32(chunk, crc)
-                    advance(len(chunk))
-            except DamageError:
-                return False
-            return crc == checksum.crc32
-
-        damaged = [
-            item.address for item, ok in in_parallel(matches, recorded, session.jobs) if not ok
-        ]
-
+    damaged = corrupt_members(recorded, store, session)
     holders = _holders(tensors) if damaged else {}
     findings = []
     for address in damaged:
@@ -56,13 +42,6 @@ def check_checksums(
         message = f"{label} records no CRC for {plural(len(unrecorded), 'member')}"
         findings.append(finding("not-checked", message))
     return Outcome([f"the CRCs of {plural(len(recorded), 'zip member')}"], findings)
-
-
-def _expect(checksums: Sequence[Checksum]) -> None:
-    with suppress(DamageError):  # reading them will say what is wrong
-        if checksums[0].open().remote:
-            for checksum in checksums:
-                checksum.open().expect(0, checksum.size)
 
 
 def _holders(tensors: Sequence[Tensor]) -> dict[Address, list[str]]:

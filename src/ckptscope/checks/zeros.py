@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from ckptscope.model.findings import Finding, finding
 from ckptscope.model.tensors import Address, Encoding, Role, Tensor
 from ckptscope.model.words import plural, size_text, some_of
+from ckptscope.semantics.embeddings import is_embedding, is_output_head
 from ckptscope.semantics.roles import is_buffer
 from ckptscope.sources.base import Source
 from ckptscope.values.store import Store
@@ -18,7 +19,6 @@ _ZERO_BY_DESIGN = re.compile(
     r"|zero_point|token_type_embed|rel_pos_[hw]",
     re.I,
 )
-_VOCABULARY = re.compile(r"emb|wte|lm_head|^output\.|shared")
 _SHORTEST_TAIL = 256
 
 
@@ -81,6 +81,8 @@ def _loses_to_zeros(tensor: Tensor, zeros_start: int) -> bool:
     # A vocabulary is often padded with a few rows of zeros.
     row = max(1, tensor.bytes // tensor.shape[0])
     is_padding = (
-        lost % row < 8 and 20 * lost < tensor.bytes and bool(_VOCABULARY.search(tensor.name))
+        lost % row < 8
+        and 20 * lost < tensor.bytes
+        and (is_embedding(tensor.name) or is_output_head(tensor.name))
     )
     return not is_padding

@@ -1,5 +1,6 @@
 """`check`: a verdict on each checkpoint, with the evidence."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple, Unpack
 
@@ -7,9 +8,10 @@ from ckptscope.checks.outcome import Outcome
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.options import Options, session_of
 from ckptscope.loading.targets import Targets, open_each
+from ckptscope.model.arguments import checked_arguments
 from ckptscope.model.documents import Json, checkpoint_json, document
 from ckptscope.model.errors import CkptscopeError
-from ckptscope.model.findings import Severity, finding, has, worst_first
+from ckptscope.model.findings import Verdict, finding, verdict_of, worst_first
 from ckptscope.model.manifest import Manifest
 from ckptscope.model.tensors import Address
 from ckptscope.model.words import plural
@@ -19,7 +21,7 @@ from ckptscope.sources.session import Session
 
 class Checked(NamedTuple):
     manifest: Manifest
-    verdict: str  # pass, warn or fail
+    verdict: Verdict
     checked: list[str]
 
     @property
@@ -41,7 +43,13 @@ class Check(NamedTuple):
 
     @property
     def ok(self) -> bool:
-        return not self.failures and all(item.verdict != "fail" for item in self.checkpoints)
+        return not self.failures and all(
+            item.verdict is not Verdict.FAIL for item in self.checkpoints
+        )
+
+    @property
+    def tally(self) -> Counter[Verdict]:
+        return Counter(item.verdict for item in self.checkpoints)
 
     def to_json(self) -> Json:
         return document(
@@ -51,6 +59,7 @@ class Check(NamedTuple):
         )
 
 
+@checked_arguments
 def check(
     targets: Targets = ".", *, quick: bool = False, strict: bool = False, **options: Unpack[Options]
 ) -> Check:
@@ -68,14 +77,7 @@ def check(
         findings = worst_first(
             [*manifest.findings, *(item for part in outcomes for item in part.findings)]
         )
-        warned = has(Severity.WARNING, findings)
-        verdict = (
-            "fail"
-            if has(Severity.ERROR, findings) or (strict and warned)
-            else "warn"
-            if warned
-            else "pass"
-        )
+        verdict = verdict_of(findings, strict)
         checked = [text for outcome in outcomes for text in outcome.checked]
         results.append(Checked(manifest._replace(findings=findings), verdict, checked))
     return Check(results, failures)
@@ -108,9 +110,13 @@ def _examinations(checkpoint: Checkpoint, quick: bool, session: Session) -> Iter
     from ckptscope.checks.non_finite import check_numbers
 
     tensors = with_aliases(contents.tensors)
-    yield check_numbers(label, tensors, checkpoint.trainer_state, checkpoint.store, session)
+    yield check_numbers(label, tensors, checkpoint.annotations, checkpoint.store, session)
     yield check_checksums(
-        label, [item for listed in contents.checksums for item in listed()], tensors, session
+        label,
+        [item for listed in contents.checksums for item in listed()],
+        tensors,
+        checkpoint.store,
+        session,
     )
     if contents.format == "onnx":
         if contents.partial or contents.has("trailing-bytes"):

@@ -6,13 +6,16 @@ from typing import NamedTuple, Unpack
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.options import Options, session_of
 from ckptscope.loading.targets import main_locations, open_location
+from ckptscope.model.arguments import checked_arguments
 from ckptscope.model.documents import Json, checkpoint_json, document, plain
-from ckptscope.model.manifest import Manifest
+from ckptscope.model.manifest import Manifest, RecountKind
 from ckptscope.model.tensors import Tensor
 from ckptscope.semantics.groups import Group, collapse
 from ckptscope.semantics.nemo_voice import Voice, diagnose_voice
 from ckptscope.semantics.training import Training, describe_training
 from ckptscope.sources.session import Target
+
+_PART_OF_A_WEIGHT = (RecountKind.PACKED, RecountKind.QUANTIZATION)
 
 
 class Overview(NamedTuple):
@@ -45,6 +48,7 @@ class Inspection(NamedTuple):
         return document(checkpoints=[overview.to_json() for overview in self.checkpoints])
 
 
+@checked_arguments
 def inspect(target: Target = ".", **options: Unpack[Options]) -> Inspection:
     """Summarises a checkpoint from its headers."""
     overviews = []
@@ -61,14 +65,14 @@ def _overview(checkpoint: Checkpoint) -> Overview:
     for tensor, count in _alike(manifest):
         size, recount = tensor.bytes * count, manifest.recounts.get(tensor.name)
         by_dtype[tensor.dtype] += size
-        weight_bytes += size if recount is None or recount.kind in ("packed", "quantization") else 0
+        weight_bytes += size if recount is None or recount.kind in _PART_OF_A_WEIGHT else 0
     parameters = manifest.totals.parameters
     training = None
     if manifest.format == "pytorch":
         training = describe_training(
             checkpoint.contents.tensors,
-            checkpoint.weights_entry or manifest.state_key,
-            checkpoint.trainer_state,
+            checkpoint.annotations.weights_entry or manifest.state_key,
+            checkpoint.annotations.trainer_state,
             manifest.metadata,
             sum(file.bytes for file in manifest.files),
             checkpoint.store,

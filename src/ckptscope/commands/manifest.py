@@ -8,6 +8,7 @@ from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.files import OpenFiles
 from ckptscope.loading.options import Options, globs_of, session_of
 from ckptscope.loading.targets import Targets, as_list, open_each
+from ckptscope.model.arguments import checked_arguments
 from ckptscope.model.documents import Json, checkpoint_json, document, tensor_json
 from ckptscope.model.errors import AccessError, CkptscopeError, EmptyFolderError
 from ckptscope.model.manifest import Manifest
@@ -63,6 +64,7 @@ class Listing(NamedTuple):
         return self.summary_json() | {"checkpoints": checkpoints}
 
 
+@checked_arguments
 def manifest(
     targets: Targets = ".",
     *,

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Unpack
 
 from ckptscope.loading.options import Options
 from ckptscope.loading.targets import open_main
+from ckptscope.model.arguments import checked_arguments
 from ckptscope.model.documents import LONGEST_LIST, Json, document, plain
 from ckptscope.model.errors import UsageError
 from ckptscope.model.manifest import Manifest
@@ -34,6 +35,7 @@ class Metadata(NamedTuple):
         )
 
 
+@checked_arguments
 def meta(target: Target = ".", key: str | None = None, **options: Unpack[Options]) -> Metadata:
     """A checkpoint's metadata, or the whole value at a dotted `key`."""
     with open_main(target, options) as checkpoint:

@@ -8,6 +8,7 @@ import numpy as np
 
 from ckptscope.loading.options import Options
 from ckptscope.loading.targets import open_main
+from ckptscope.model.arguments import checked_arguments
 from ckptscope.model.documents import Json, document, plain
 from ckptscope.model.errors import UsageError
 from ckptscope.model.layout import Shape, Window, row_major
@@ -53,6 +54,7 @@ class Excerpt(NamedTuple):
         )
 
 
+@checked_arguments
 def show(
     target: Target, name: str, *, slice: str | None = None, **options: Unpack[Options]
 ) -> Excerpt:

@@ -1,22 +1,26 @@
 """`stats`: the range and spread of each tensor's values."""
 
-from functools import reduce
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial, reduce
 from typing import NamedTuple, Unpack
 
+from ckptscope.checks.unread import unread_findings
 from ckptscope.loading.options import Options, session_of
 from ckptscope.loading.targets import open_main
+from ckptscope.model.arguments import checked_arguments
 from ckptscope.model.documents import Json, checkpoint_json, document, tensor_json
 from ckptscope.model.findings import worst_first
 from ckptscope.model.manifest import Manifest
 from ckptscope.model.tensors import Tensor
 from ckptscope.scan import statistics
 from ckptscope.scan.moments import Stats
-from ckptscope.scan.sweep import Sweep
+from ckptscope.scan.passes import Input, Measurement, Unreadable, scan
+from ckptscope.scan.statistics import Histogram
 from ckptscope.semantics.groups import Group
 from ckptscope.semantics.groups import collapse as collapsed
-from ckptscope.sources.session import Target
-from ckptscope.values.lazy import Values
-from ckptscope.values.numbers import Array
+from ckptscope.sources.session import Session, Target
+from ckptscope.values.store import Store
 
 
 class Figures(NamedTuple):
@@ -30,6 +34,12 @@ class Figures(NamedTuple):
         return {"stats": self.stats and self.stats.to_json() | histogram}
 
 
+class Tally(NamedTuple):
+    tensors_read: int
+    nan: int
+    inf: int
+
+
 class Statistics(NamedTuple):
     manifest: Manifest
     tensors: dict[str, Figures]
@@ -38,6 +48,11 @@ class Statistics(NamedTuple):
     @property
     def ok(self) -> bool:
         return self.manifest.ok
+
+    @property
+    def tally(self) -> Tally:
+        read = [figures.stats for figures in self.tensors.values() if figures.stats]
+        return Tally(len(read), sum(item.nan for item in read), sum(item.inf for item in read))
 
     def to_json(self) -> Json:
         manifest = self.manifest
@@ -52,6 +67,7 @@ class Statistics(NamedTuple):
         return document(checkpoints=[fields])
 
 
+@checked_arguments
 def stats(
     target: Target = ".",
     *,
@@ -62,39 +78,24 @@ def stats(
     """Reads every selected tensor once; twice for histograms."""
     with open_main(target, options) as checkpoint:
         manifest = checkpoint.manifest
-        sweep = Sweep(checkpoint.store, session_of(options))
-        measured = _measure(manifest.tensors, sweep)
-        tensors = {name: Figures(found) for name, found in measured.items()}
+        scanner = _Scanner(checkpoint.store, session_of(options))
+        results = scanner.measure(manifest.tensors)
+        measured = {t.name: _known(results[t.alias_of or t.name]) for t in manifest.tensors}
         groups = collapsed(manifest) if collapse else []
         rows = [group.members for group in groups] if collapse else [[t] for t in manifest.tensors]
         figures = [Figures(_merged([measured[tensor.name] for tensor in row])) for row in rows]
         if histogram:
-            figures = _with_histograms(rows, figures, sweep)
-    if not collapse:
-        tensors = dict(zip(tensors, figures, strict=True))
-    manifest = manifest._replace(
-        findings=worst_first([*manifest.findings, *sweep.findings(manifest.path)])
-    )
-    return Statistics(
-        manifest, tensors, list(zip(groups, figures, strict=True)) if collapse else None
-    )
+            figures = scanner.with_histograms(rows, figures)
+    findings = [*manifest.findings, *unread_findings(manifest.path, results)]
+    manifest = manifest._replace(findings=worst_first(findings))
+    if collapse:
+        tensors = {name: Figures(found) for name, found in measured.items()}
+        return Statistics(manifest, tensors, list(zip(groups, figures, strict=True)))
+    return Statistics(manifest, dict(zip(measured, figures, strict=True)), None)
 
 
-def _measure(tensors: tuple[Tensor, ...], sweep: Sweep) -> dict[str, Stats | None]:
-    distinct = {tensor.name: Stats() for tensor in tensors if tensor.alias_of is None}
-    wanted = [tensor for tensor in tensors if tensor.name in distinct]
-    for tensor, piece in sweep.run(
-        "reading values", wanted, lambda _, *part: statistics.measure(*part)
-    ):
-        distinct[tensor.name] = distinct[tensor.name].merged(piece)
-    sources = {
-        tensor.name: tensor.name if tensor.alias_of is None else tensor.alias_of
-        for tensor in tensors
-    }
-    return {
-        name: None if source in sweep.failures else distinct[source]
-        for name, source in sources.items()
-    }
+def _known(result: Stats | Unreadable) -> Stats | None:
+    return result if isinstance(result, Stats) else None
 
 
 def _merged(members: list[Stats | None]) -> Stats | None:
@@ -102,27 +103,34 @@ def _merged(members: list[Stats | None]) -> Stats | None:
     return reduce(Stats.merged, known) if len(known) == len(members) else None
 
 
-def _with_histograms(
-    rows: list[list[Tensor]], figures: list[Figures], sweep: Sweep
-) -> list[Figures]:
-    bounds = {
-        tensor.name: (at, found.min, found.max)
-        for at, (row, (found, _)) in enumerate(zip(rows, figures, strict=True))
-        if found and found.min is not None and found.max is not None
-        for tensor in row
-    }
+class _Scanner(NamedTuple):
+    store: Store
+    session: Session
 
-    def count(tensor: Tensor, values: Values, piece: range) -> Array:
-        _, low, high = bounds[tensor.name]
-        return statistics.histogram(values, piece, low, high)
+    def measure(self, tensors: Sequence[Tensor]) -> dict[str, Stats | Unreadable]:
+        """A tied tensor is read once, under its first name."""
+        distinct = [tensor for tensor in tensors if tensor.alias_of is None]
+        measurements = [Measurement(statistics.measure, self._input(t), Stats()) for t in distinct]
+        results = scan("reading values", measurements, self.session)
+        return {tensor.name: result for tensor, result in zip(distinct, results, strict=True)}
 
-    counts: dict[int, Array] = {}
-    for tensor, bins in sweep.run(
-        "counting", [t for row in rows for t in row if t.name in bounds], count
-    ):
-        at = bounds[tensor.name][0]
-        counts[at] = counts.get(at, 0) + bins
-    return [
-        item._replace(histogram=counts[at].tolist()) if at in counts else item
-        for at, item in enumerate(figures)
-    ]
+    def with_histograms(self, rows: list[list[Tensor]], figures: list[Figures]) -> list[Figures]:
+        """The tensors of a row share their bins, which span the row's range."""
+        positions, measurements = [], []
+        for position, (row, (found, _)) in enumerate(zip(rows, figures, strict=True)):
+            if found and found.min is not None and found.max is not None:
+                kernel = partial(statistics.histogram, low=found.min, high=found.max)
+                measurements += [Measurement(kernel, self._input(t), Histogram()) for t in row]
+                positions += [position] * len(row)
+        histograms: dict[int, Histogram] = defaultdict(Histogram)
+        results = scan("counting", measurements, self.session)
+        for position, result in zip(positions, results, strict=True):
+            if isinstance(result, Histogram):
+                histograms[position] = histograms[position].merged(result)
+        return [
+            item._replace(histogram=list(histograms[at].counts)) if at in histograms else item
+            for at, item in enumerate(figures)
+        ]
+
+    def _input(self, tensor: Tensor) -> tuple[Input]:
+        return (Input(tensor, self.store, in_order=False),)

@@ -4,6 +4,7 @@ from typing import NamedTuple, Unpack
 
 from ckptscope.loading.options import Options
 from ckptscope.loading.targets import open_main
+from ckptscope.model.arguments import checked_arguments
 from ckptscope.model.documents import Json, checkpoint_json, document
 from ckptscope.model.manifest import Manifest
 from ckptscope.model.tensors import Role
@@ -25,6 +26,7 @@ class Tree(NamedTuple):
         return document(**checkpoint_json(self.manifest), tree=self.root.to_json(self.depth))
 
 
+@checked_arguments
 def tree(
     target: Target = ".",
     *,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 from ckptscope.formats.contents import Contents
 from ckptscope.loading.architecture import stated_architecture
 from ckptscope.loading.files import OpenFiles
-from ckptscope.loading.header_findings import observe
+from ckptscope.loading.header_findings import header_findings
 from ckptscope.loading.options import Options, globs_of
 from ckptscope.model.errors import DamageError, UndecodableError, UsageError
 from ckptscope.model.findings import Finding, worst_first
@@ -15,11 +15,12 @@ from ckptscope.model.layout import Rearrangement
 from ckptscope.model.manifest import Manifest
 from ckptscope.model.tensors import Tensor
 from ckptscope.model.words import clip, did_you_mean, some_of
-from ckptscope.semantics import parameters
-from ckptscope.semantics import selection as select
-from ckptscope.semantics.trainer_state import beside_weights, trainer_state
+from ckptscope.semantics import parameters, selection
+from ckptscope.semantics.annotation import annotate
+from ckptscope.semantics.trainer_state import without_lone_averages
+from ckptscope.sources.location import Location
 from ckptscope.values.scalars import read_scalars
-from ckptscope.values.store import Store
+from ckptscope.values.store import Openers, Store
 
 if TYPE_CHECKING:
     from ckptscope.values.lazy import Values
@@ -34,9 +35,10 @@ class Checkpoint:
     ):
         self.contents = contents
         self.config = config
-        self.store = Store(contents.openers)
-        self.weights_entry = select.weights_entry(contents.tensors, contents.entries)
-        self.trainer_state = trainer_state(contents.tensors, contents.entries, self.weights_entry)
+        reopeners = {file: partial(_reopen, origin) for file, origin in files.origins.items()}
+        self.store = Store(contents.openers, reopeners)
+        read = partial(read_scalars, store=self.store)
+        self.annotations = annotate(contents.tensors, contents.entries, config, read)
         self._files = files
         self.manifest = self._select(options)
 
@@ -88,9 +90,11 @@ class Checkpoint:
         entry = self.manifest.state_key
         outside = [
             tensor.name
-            for tensor in (self.contents.tensors if entry and entry == self.weights_entry else ())
+            for tensor in (
+                self.contents.tensors if entry and entry == self.annotations.weights_entry else ()
+            )
             if not tensor.name.startswith(f"{entry}.")
-            and tensor.name not in self.trainer_state
+            and tensor.name not in self.annotations.trainer_state
             and tensor.dtype.holds_reals
             and tensor.elements > 1
         ]
@@ -111,18 +115,22 @@ class Checkpoint:
         contents, label = self.contents, self.contents.label
         if options.get("all") and options.get("state_key"):
             raise UsageError("--all and --state-key contradict each other", "give one of them")
-        entry = (options.get("state_key") if contents.tensors else None) or self.weights_entry
+        entry = (
+            options.get("state_key") if contents.tensors else None
+        ) or self.annotations.weights_entry
         weights: Sequence[Tensor] = (
-            select.under(contents.tensors, entry, label) if entry else contents.tensors
+            selection.under(contents.tensors, entry, label) if entry else contents.tensors
         )
-        findings = [*contents.findings, *observe(label, weights, contents.tensors)]
+        findings = [*contents.findings, *header_findings(label, weights, contents.tensors)]
         if options.get("all"):
             entry, weights = None, contents.tensors
         include, exclude = globs_of(options.get("include")), globs_of(options.get("exclude"))
-        tensors = select.with_aliases(select.matching(weights, include, exclude))
-        trainers = beside_weights(tensors, self.trainer_state, entry)
-        read = partial(read_scalars, store=self.store)
-        recounts = parameters.recount(tensors, self.config, read, trainers)
+        tensors = selection.with_aliases(selection.matching(weights, include, exclude))
+        prefix = entry.removesuffix(".") + "." if entry else ""
+        trainer_state = without_lone_averages(self.annotations.trainer_state, weights, prefix)
+        recounts = parameters.recounts_among(
+            tensors, prefix, self.annotations.recounts, trainer_state
+        )
         architecture = stated_architecture(contents.metadata, self.config)
         return Manifest(
             path=label,
@@ -136,6 +144,12 @@ class Checkpoint:
             state_key=entry,
             recounts=recounts,
         )
+
+
+def _reopen(origin: Location) -> Openers:
+    contents = OpenFiles().read(origin)
+    members = {item.address: item.open for listed in contents.checksums for item in listed()}
+    return members | contents.openers
 
 
 def _relative(item: Finding, entry: str | None) -> Finding:

@@ -14,6 +14,7 @@ from ckptscope.sources.location import Location
 class OpenFiles:
     def __init__(self) -> None:
         self._sources: list[Source] = []
+        self.origins: dict[str, Location] = {}  # for each file, the one whose headers lead to it
 
     def close(self) -> None:
         for source in self._sources:
@@ -27,6 +28,7 @@ class OpenFiles:
             if str(place) not in opened:
                 source = opened[str(place)] = place.open()
                 self._sources.append(source)
+                self.origins[str(place)] = location
                 contents.files.append(File(str(place), source.size))
             return opened[str(place)]
 

@@ -7,19 +7,16 @@ from collections.abc import Iterator, Sequence
 from ckptscope.model.findings import Finding, finding
 from ckptscope.model.tensors import Storage, Tensor
 from ckptscope.model.words import plural, size_text, some_of
+from ckptscope.semantics.wrappers import WRAPPERS
 
-WRAPPERS = {
-    "module.": "DistributedDataParallel",
-    "_orig_mod.": "torch.compile",
-    "_fsdp_wrapped_module.": "FullyShardedDataParallel",
-    "_checkpoint_wrapped_module.": "activation checkpointing",
-    "_forward_module.": "Lightning Fabric",
-}
 _LEADING_WRAPPERS = re.compile(f"({'|'.join(map(re.escape, WRAPPERS))})+")
 _LEAST_WASTE = 4096
 
 
-def observe(label: str, weights: Sequence[Tensor], whole: Sequence[Tensor]) -> Iterator[Finding]:
+def header_findings(
+    label: str, weights: Sequence[Tensor], whole: Sequence[Tensor]
+) -> Iterator[Finding]:
+    """`weights` are the model's tensors, and `whole` are all that the file holds."""
     yield from _wrapper_prefix(label, weights)
     yield from _empty_tensors(label, weights)
     yield from _oversized_storages(label, whole)

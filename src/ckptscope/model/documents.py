@@ -45,7 +45,7 @@ def tensor_json(tensor: Tensor, manifest: Manifest) -> Json:
         "strides": list(tensor.strides) if tensor.strides else None,
         "role": tensor.role,
         "complete": tensor.complete,
-        "recovered_name": tensor.label if tensor.graph and tensor.label != tensor.name else None,
+        "recovered_name": tensor.recovered_name,
     }
 
 

@@ -1,6 +1,6 @@
 """What is wrong with a checkpoint, or worth knowing about it."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from enum import StrEnum
 from typing import Any, NamedTuple
 
@@ -9,6 +9,12 @@ class Severity(StrEnum):
     ERROR = "error"
     WARNING = "warning"
     NOTE = "note"
+
+
+class Verdict(StrEnum):
+    PASS = "pass"
+    WARN = "warn"
+    FAIL = "fail"
 
 
 _AGAIN = "download or save the file again"
@@ -35,6 +41,7 @@ CODES: dict[str, tuple[Severity, str]] = {
     "index-mismatch": (Severity.WARNING, "take the index and the shards from one revision"),
     "invalid-graph": (Severity.WARNING, "a runtime may refuse it; export the model again"),
     "duplicate-key": (Severity.WARNING, "llama.cpp refuses such a file; convert the model again"),
+    "loader-refuses": (Severity.WARNING, "`ckptscope convert` writes a clean copy"),
     "misleading-extension": (Severity.NOTE, "rename it, for loaders that trust the name"),
     "foreign-class": (Severity.NOTE, "none was imported; load it only if you trust its source"),
     "wrapper-prefix": (Severity.NOTE, "`ckptscope convert --strip-prefix` removes it"),
@@ -66,6 +73,15 @@ def finding(code: str, message: str, hint: str = "", tensors: Iterable[str] = ()
 
 def has(severity: Severity, findings: Iterable[Finding]) -> bool:
     return any(item.severity is severity for item in findings)
+
+
+def verdict_of(findings: Collection[Finding], strict: bool = False) -> Verdict:
+    """`strict` fails on warnings too."""
+    if has(Severity.ERROR, findings):
+        return Verdict.FAIL
+    if has(Severity.WARNING, findings):
+        return Verdict.FAIL if strict else Verdict.WARN
+    return Verdict.PASS
 
 
 def worst_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:

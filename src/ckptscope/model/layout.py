@@ -1,5 +1,6 @@
 """Arithmetic on shapes and strides."""
 
+from enum import StrEnum
 from math import prod
 from typing import NamedTuple
 
@@ -34,6 +35,21 @@ class Window(NamedTuple):
     offset: int = 0
 
 
+class LayoutChange(StrEnum):
+    """What a rearrangement does. The values are the words that results show."""
+
+    TRANSPOSE = "transpose"
+    FLATTEN = "flatten"
+    SQUEEZE = "squeeze"
+    RESHAPE = "reshape"
+    TRIM_ROWS = "trim padding rows"
+    PERMUTE_QK = "permute Q/K rows for rotary embedding"
+    GROUP_QKV = "group Q, K and V rows"
+    SPLIT_GATE_UP = "split fused gate and up"
+    UNSTACK_EXPERTS = "unstack experts"
+    UNSTACK_GATES = "unstack recurrent gates"
+
+
 class Rearrangement(NamedTuple):
     """New positions for a tensor's elements: its windows, read one after another, fill `shape`."""
 
@@ -44,7 +60,8 @@ class Rearrangement(NamedTuple):
 
 def transposition(shape: Shape) -> Rearrangement:
     rows, columns = shape
-    return Rearrangement("transpose", (columns, rows), (Window((columns, rows), (1, columns)),))
+    window = Window((columns, rows), (1, columns))
+    return Rearrangement(LayoutChange.TRANSPOSE, window.shape, (window,))
 
 
 def excerpt(label: str, shape: Shape, offset: int = 0) -> Rearrangement:

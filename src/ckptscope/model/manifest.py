@@ -1,6 +1,7 @@
 """Everything that a checkpoint's headers say."""
 
 from collections.abc import Mapping
+from enum import StrEnum
 from typing import Any, NamedTuple
 
 from ckptscope.model.findings import Finding, Severity, has
@@ -20,10 +21,22 @@ class LongArray(NamedTuple):
     first: list[Any]
 
 
+class RecountKind(StrEnum):
+    """Why some elements are no parameters, or stand for several."""
+
+    TIED = "tied"
+    BUFFER = "buffer"
+    QUANTIZATION = "quantization"
+    PACKED = "packed"
+    PLUMBING = "plumbing"
+    OPTIMIZER = "optimizer"
+    EMA = "ema"
+
+
 class Adjustment(NamedTuple):
     """One step from stored elements to parameters."""
 
-    kind: str
+    kind: RecountKind
     description: str
     elements: int  # signed
     tensors: int
@@ -42,7 +55,7 @@ class Totals(NamedTuple):
 class Recount(NamedTuple):
     """Why a tensor holds another number of parameters than of elements."""
 
-    kind: str
+    kind: RecountKind
     parameters: int
     inferred: bool
     description: str = ""  # where the kind doesn't say enough

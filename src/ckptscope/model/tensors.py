@@ -1,10 +1,10 @@
 """A tensor is a view of a storage; ties, slices and transposes follow from that."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from enum import StrEnum
 from math import prod
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from ckptscope.model.dtypes import DType
 from ckptscope.model.layout import Rearrangement, Shape, span
@@ -81,6 +81,20 @@ class Wrapped(NamedTuple):
     parts: "tuple[Tensor, ...]"
 
 
+class Recipe(Protocol):
+    """How some tensors make another. It is frozen data, so it can be hashed and pickled."""
+
+    def compute(self, parts: Sequence[Any], shape: Shape) -> Any:
+        """Lazy `Values` of this shape, from the lazy `Values` of each part."""
+
+
+class Derived(NamedTuple):
+    """Values that are computed from other tensors, as a dequantized weight's are."""
+
+    recipe: Recipe
+    parts: "tuple[Tensor, ...]"
+
+
 class Parameter(NamedTuple):
     """A parameter of the model that a graph was exported from."""
 
@@ -118,7 +132,7 @@ class Tensor(NamedTuple):
     strides: Shape | None = None  # None is row-major
     role: Role = Role.WEIGHT
     alias_of: str | None = None
-    assembly: Affine | Sparse | Tiled | Wrapped | None = None
+    assembly: Affine | Sparse | Tiled | Wrapped | Derived | None = None
     conj: bool = False
     neg: bool = False
     graph: GraphFacts | None = None
@@ -149,6 +163,11 @@ class Tensor(NamedTuple):
         if self.graph and self.graph.recovered:
             return self.graph.recovered[0].name
         return self.name
+
+    @property
+    def recovered_name(self) -> str | None:
+        """The name inferred from a graph, where that is not the stored one."""
+        return self.label if self.graph and self.label != self.name else None
 
     @property
     def path(self) -> list[str]:
@@ -195,6 +214,6 @@ def elements_in(tensors: Iterable[Tensor]) -> int:
 
 
 def storages_of(tensors: Collection[Tensor]) -> set[Storage]:
-    """Each once."""
+    """The storages behind these tensors. One that several share is there once."""
     assembled = {storage for tensor in tensors if tensor.assembly for storage in tensor.storages}
     return assembled.union(filter(None, map(attrgetter("storage"), tensors)))

@@ -16,11 +16,16 @@ class Stats(NamedTuple):
     mean: float | None = None
     std: float | None = None
 
+    @property
+    def share_of_zeros(self) -> float:
+        return self.zeros / (self.finite + self.nan + self.inf or 1)
+
     def merged(self, other: "Stats") -> "Stats":
         finite = self.finite + other.finite
         counts = (finite, self.nan + other.nan, self.inf + other.inf, self.zeros + other.zeros)
         if not (self.finite and other.finite):
-            return Stats(*counts, *(self if self.finite else other)[4:])
+            known = self if self.finite else other
+            return Stats(*counts, known.min, known.max, known.mean, known.std)
         mine: Any = self
         theirs: Any = other
         weight, other_weight = self.finite / finite, other.finite / finite

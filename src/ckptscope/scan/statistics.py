@@ -1,6 +1,8 @@
 """Figures for a range of values, as float64 would give them."""
 
 from math import frexp, isfinite, ldexp, sqrt
+from operator import add
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +15,13 @@ from ckptscope.values.numbers import Array, Bits, to_numbers
 HISTOGRAM_BINS = 24
 
 
+class Histogram(NamedTuple):
+    counts: tuple[int, ...] = (0,) * HISTOGRAM_BINS
+
+    def merged(self, other: "Histogram") -> "Histogram":
+        return Histogram(tuple(map(add, self.counts, other.counts)))
+
+
 def measure(values: Values, piece: range) -> Stats:
     stats = Stats()
     for bits in values.chunks(piece):
@@ -20,7 +29,7 @@ def measure(values: Values, piece: range) -> Stats:
     return stats
 
 
-def histogram(values: Values, piece: range, low: float, high: float) -> Array:
+def histogram(values: Values, piece: range, low: float, high: float) -> Histogram:
     """Counts of the finite values in equal bins from `low` to `high`."""
     counts = np.zeros(HISTOGRAM_BINS, np.int64)
     half_width = high / 2 - low / 2 or 1.0
@@ -29,7 +38,7 @@ def histogram(values: Values, piece: range, low: float, high: float) -> Array:
         finite = numbers[np.isfinite(numbers)].astype(np.float64)
         bins = ((finite / 2 - low / 2) / half_width * HISTOGRAM_BINS).astype(np.intp)
         counts += np.bincount(bins.clip(0, HISTOGRAM_BINS - 1), minlength=HISTOGRAM_BINS)
-    return counts
+    return Histogram(tuple(counts.tolist()))
 
 
 def _reals(bits: Bits, values: Values) -> Array:

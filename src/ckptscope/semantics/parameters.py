@@ -2,83 +2,80 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from operator import attrgetter
-from typing import Any
 
-from ckptscope.model.manifest import Adjustment, Recount, Totals
+from ckptscope.model.manifest import Adjustment, Recount, RecountKind, Totals
 from ckptscope.model.tensors import Role, Tensor, elements_in, storages_of
-from ckptscope.semantics.quantization.schemes import Packed, ReadScalars, packed_weights
+from ckptscope.semantics.quantization.schemes import Packed
 from ckptscope.semantics.roles import looks_like_buffer
 
 _DESCRIPTIONS = {
-    "tied": "tied weights, counted once",
-    "buffer": "buffers",
-    "quantization": "quantization scales and bookkeeping",
-    "plumbing": "graph plumbing",
-    "optimizer": "optimizer state",
-    "ema": "averaged (EMA) copies",
+    RecountKind.TIED: "tied weights, counted once",
+    RecountKind.BUFFER: "buffers",
+    RecountKind.QUANTIZATION: "quantization scales and bookkeeping",
+    RecountKind.PLUMBING: "graph plumbing",
+    RecountKind.OPTIMIZER: "optimizer state",
+    RecountKind.EMA: "averaged (EMA) copies",
 }
 _STILL_PACKED = "counted as stored: no config.json gives their bits"
+_COUNTED_ROLES = (Role.WEIGHT, Role.CONSTANT)
 
 
-def recount(
-    tensors: Sequence[Tensor],
-    config: Mapping[str, Any],
-    read: ReadScalars,
-    trainers: Mapping[str, str],
-) -> dict[str, Recount]:
-    """`trainers` gives the kind of each tensor that is a trainer's own."""
-    schemes = list(packed_weights(tensors, config, read))
-    packed = {scheme.name: scheme for scheme in schemes if scheme.name}
-    companions = {name for scheme in schemes for name in scheme.companions}
+def recount(tensors: Sequence[Tensor], quantized: Sequence[Packed]) -> dict[str, Recount]:
+    """By name, each tensor whose elements are not one parameter each, ties and trainers aside."""
+    packed = {weight.name: weight for weight in quantized if weight.name}
+    companions = {name for weight in quantized for name in weight.companions}
     recounts = {}
-    for tensor in tensors if trainers or schemes else _unusual(tensors):
-        if tensor.alias_of is not None:
-            recounts[tensor.name] = Recount("tied", 0, inferred=False)
-        elif tensor.name in trainers:
-            recounts[tensor.name] = Recount(trainers[tensor.name], 0, inferred=True)
-        elif tensor.name in companions:
-            recounts[tensor.name] = Recount("quantization", 0, inferred=True)
+    for tensor in tensors:
+        if tensor.name in companions:
+            recounts[tensor.name] = Recount(RecountKind.QUANTIZATION, 0, inferred=True)
         else:
-            scheme = packed.get(tensor.name)
-            if found := _unpacked(tensor, scheme) if scheme else _alone(tensor):
+            weight = packed.get(tensor.name)
+            if found := _unpacked(tensor, weight) if weight else _by_itself(tensor):
                 recounts[tensor.name] = found
     return recounts
 
 
-def _unusual(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Passes quickly over what are plainly ordinary weights, as most tensors are."""
-    weight = Role.WEIGHT
-    return [
-        tensor
-        for tensor in tensors
-        if not tensor.name.endswith(".weight")
-        or "rope_" in tensor.name
-        or tensor.role is not weight
-        or tensor.alias_of is not None
-        or tensor.graph
-        or tensor.dtype == "float4_e2m1fn_x2"
-    ]
-
-
 def _unpacked(tensor: Tensor, packed: Packed) -> Recount | None:
     if packed.parameters is None:
-        return Recount("packed", tensor.elements, True, f"{packed.scheme} weights, {_STILL_PACKED}")
+        description = f"{packed.scheme} weights, {_STILL_PACKED}"
+        return Recount(RecountKind.PACKED, tensor.elements, True, description)
     if packed.parameters == tensor.elements:
         return None
-    return Recount("packed", packed.parameters, True, f"{packed.scheme} weights, unpacked")
+    description = f"{packed.scheme} weights, unpacked"
+    return Recount(RecountKind.PACKED, packed.parameters, True, description)
 
 
-def _alone(tensor: Tensor) -> Recount | None:
+def _by_itself(tensor: Tensor) -> Recount | None:
     """What can be told without a look at other tensors."""
-    if tensor.role not in (Role.WEIGHT, Role.CONSTANT):
-        return Recount(tensor.role.value, 0, inferred=tensor.graph is not None)
+    if tensor.role not in _COUNTED_ROLES:
+        return Recount(RecountKind(tensor.role), 0, inferred=tensor.graph is not None)
     if tensor.graph and tensor.graph.is_copy:
-        return Recount("tied", 0, inferred=True)
+        return Recount(RecountKind.TIED, 0, inferred=True)
     if tensor.graph and tensor.graph.unpacked:
-        return Recount("packed", tensor.graph.unpacked, False, "MatMulNBits weights, unpacked")
+        description = "MatMulNBits weights, unpacked"
+        return Recount(RecountKind.PACKED, tensor.graph.unpacked, False, description)
     if tensor.dtype == "float4_e2m1fn_x2":
-        return Recount("packed", 2 * tensor.elements, False, "float4 pairs, unpacked")
-    return Recount("buffer", 0, inferred=True) if looks_like_buffer(tensor) else None
+        return Recount(RecountKind.PACKED, 2 * tensor.elements, False, "float4 pairs, unpacked")
+    return Recount(RecountKind.BUFFER, 0, inferred=True) if looks_like_buffer(tensor) else None
+
+
+def recounts_among(
+    selected: Sequence[Tensor],
+    prefix: str,
+    recounts: Mapping[str, Recount],
+    trainer_state: Mapping[str, RecountKind],
+) -> dict[str, Recount]:
+    """The recounts of a selection, whose names lack the `prefix` that those of the tables have."""
+    found = {}
+    for tensor in selected:
+        name = prefix + tensor.name
+        if tensor.alias_of is not None:
+            found[tensor.name] = Recount(RecountKind.TIED, 0, inferred=False)
+        elif name in trainer_state:
+            found[tensor.name] = Recount(trainer_state[name], 0, inferred=True)
+        elif name in recounts:
+            found[tensor.name] = recounts[name]
+    return found
 
 
 def total(tensors: Sequence[Tensor], recounts: Mapping[str, Recount], partial: bool) -> Totals:

@@ -9,14 +9,14 @@ from ckptscope.model.tensors import Tensor
 from ckptscope.model.words import did_you_mean
 
 # In order of preference. Within one, the entries that end in "dict" are looked for again.
-_WRAPPERS = (
-    "state_dict", "model_state_dict", "model_state", "model", "module", "model_weights", "net",
-    "network", "weights", "params", "generator",
+_NESTED_ENTRIES = ("state_dict", "model_state_dict", "model_state", "model")
+_USUAL_ENTRIES = (
+    *_NESTED_ENTRIES, "module", "model_weights", "net", "network", "weights", "params", "generator",
 )  # fmt: skip
 
 
 def weights_entry(tensors: Sequence[Tensor], entries: Collection[str]) -> str | None:
-    """The usual wrapper that holds the model's weights, if the file has one."""
+    """The usual entry that holds the model's weights, if the file has one."""
 
     def holds_tensors(key: str) -> bool:
         if key == "generator" and "decoder" in entries:  # then it is an output layer, and no GAN
@@ -25,11 +25,11 @@ def weights_entry(tensors: Sequence[Tensor], entries: Collection[str]) -> str | 
 
     # A distributed checkpoint often has all of this under one key, such as `app`.
     root = tensors[0].name.partition(".")[0] if tensors and entries else ""
-    nested = (f"{root}.{key}" for key in _WRAPPERS[:4])
-    outer = next(filter(holds_tensors, _WRAPPERS), None)
+    nested = (f"{root}.{key}" for key in _NESTED_ENTRIES)
+    outer = next(filter(holds_tensors, _USUAL_ENTRIES), None)
     if outer is None and root in entries and all(t.name.startswith(root + ".") for t in tensors):
         outer = next(filter(holds_tensors, nested), None)
-    inner = (f"{outer}.{key}" for key in _WRAPPERS if key.endswith("dict"))
+    inner = (f"{outer}.{key}" for key in _USUAL_ENTRIES if key.endswith("dict"))
     return outer and next(filter(holds_tensors, inner), outer)
 
 
@@ -37,7 +37,7 @@ def under(tensors: Sequence[Tensor], key: str, where: str) -> list[Tensor]:
     """The tensors in an entry, named relative to it."""
     prefix = key.removesuffix(".") + "."
     found = [
-        Tensor._make((tensor.name[len(prefix) :], *tensor[1:]))
+        tensor._replace(name=tensor.name.removeprefix(prefix))
         for tensor in tensors
         if tensor.name.startswith(prefix)
     ]

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ckptscope.model.manifest import RecountKind
 from ckptscope.model.tensors import Storage, Tensor
 from ckptscope.values.scalars import read_scalars
 from ckptscope.values.store import Store
@@ -34,21 +35,21 @@ class Training(NamedTuple):
 def describe_training(
     whole: Sequence[Tensor],
     entry: str | None,
-    trainers: Mapping[str, str],
+    trainer_state: Mapping[str, RecountKind],
     metadata: Mapping[str, Any],
     file_bytes: int,
     store: Store,
 ) -> Training | None:
     """None for a file of weights alone."""
     epoch, step = (_counter(keys, metadata, whole, store) for keys in (_EPOCH_KEYS, _STEP_KEYS))
-    if entry is None and epoch is None and step is None and not trainers:
+    if entry is None and epoch is None and step is None and not trainer_state:
         return None
-    sizes = _bytes_by_part(whole, entry, trainers)
+    sizes = _bytes_by_part(whole, entry, trainer_state)
     sizes["other"] = max(0, file_bytes - sum(sizes.values()))
     trainer = next((name for key, name in _TRAINERS.items() if key in metadata), None)
     remark = None
     if (key := _SWAPPED.get(trainer or "")) and any(
-        name.startswith(f"{key}.") for name in trainers
+        name.startswith(f"{key}.") for name in trainer_state
     ):
         remark = f"`state_dict` holds the averages, and `{key}` the weights as trained"
     return Training(trainer, entry, epoch, step, sizes, remark)
@@ -69,13 +70,13 @@ def _counter(
 
 
 def _bytes_by_part(
-    tensors: Sequence[Tensor], entry: str | None, trainers: Mapping[str, str]
+    tensors: Sequence[Tensor], entry: str | None, trainer_state: Mapping[str, RecountKind]
 ) -> dict[str, int]:
     """A storage that two parts share counts for the first."""
     parts: dict[str, set[Storage]] = {"weights": set(), "optimizer": set(), "ema": set()}
     for tensor in tensors:
         is_weight = entry is None or tensor.name.startswith(entry + ".")
-        if part := trainers.get(tensor.name, "weights" if is_weight else None):
+        if part := trainer_state.get(tensor.name, "weights" if is_weight else None):
             parts[part].update(tensor.storages)
     sizes, counted = {}, set[Storage]()
     for part, storages in parts.items():

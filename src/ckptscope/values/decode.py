@@ -11,7 +11,16 @@ from ckptscope.formats.contents import Contents
 from ckptscope.model.dtypes import DTYPES, FLOAT32, DType, Kind
 from ckptscope.model.errors import DamageError, UndecodableError, malformed
 from ckptscope.model.layout import Window, row_major, span
-from ckptscope.model.tensors import Affine, Encoding, Sparse, Storage, Tensor, Tiled, Wrapped
+from ckptscope.model.tensors import (
+    Affine,
+    Derived,
+    Encoding,
+    Sparse,
+    Storage,
+    Tensor,
+    Tiled,
+    Wrapped,
+)
 from ckptscope.sources.base import Slice
 from ckptscope.sources.decoded import Decoded
 from ckptscope.values.blocks import Dequantized
@@ -59,6 +68,9 @@ def open_values(tensor: Tensor, store: Store) -> Values:
                 for part, origin in zip(parts, origins, strict=True)
             ]
             return Mosaic(tensor.dtype, tensor.shape, tiles)
+        case Derived(recipe, parts):
+            computed: Values = recipe.compute([open_values(p, store) for p in parts], tensor.shape)
+            return computed
         case Affine() as affine:
             return _dequantized(_viewed(tensor, store), affine, store)
     values = _viewed(tensor, store)

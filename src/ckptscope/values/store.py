@@ -1,25 +1,45 @@
 """The open bytes behind a checkpoint's storages."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from typing import Any
 
 from ckptscope.formats.contents import Opener
 from ckptscope.model.errors import DamageError, UndecodableError, damage
 from ckptscope.model.tensors import Address, Encoding, Storage, Tensor
 from ckptscope.sources.base import Slice, Source
 
+Openers = Mapping[Address, Opener]
+
 
 class Store:
-    def __init__(self, openers: Mapping[Address, Opener]) -> None:
+    """Opens addresses. It can be pickled: another process then reopens the files that it needs.
+
+    `reopeners` has, for each file, a picklable function that reads its headers again.
+    """
+
+    def __init__(
+        self, openers: Openers, reopeners: Mapping[str, Callable[[], Openers]] | None = None
+    ) -> None:
         self._openers = openers
+        self._reopeners = reopeners or {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Store, ({}, self._reopeners)
+
+    def __or__(self, other: "Store") -> "Store":
+        """For a tensor that is derived from tensors of two checkpoints."""
+        return Store({**self._openers, **other._openers}, {**self._reopeners, **other._reopeners})
 
     def open(self, address: Address) -> Source:
+        if address not in self._openers:
+            self._openers = {**self._openers, **self._reopeners[address.file]()}
         return self._openers[address]()
 
     def expect(self, tensors: Iterable[Tensor]) -> None:
         """Says which tensors will be read, so that a remote file can fetch neighbours together."""
         local: set[str] = set()
-        for tensor in tensors:
+        for tensor in _with_parts(tensors):
             storage = tensor.storage
             if storage and storage.encoding is Encoding.RAW and storage.address.file not in local:
                 with suppress(KeyError, DamageError):  # reading it will say what is wrong
@@ -32,6 +52,13 @@ class Store:
         """A storage as it is stored, which for some encodings is not yet its elements."""
         size = storage.size if storage.encoding is Encoding.RAW else storage.encoded_size
         return Slice(self.open(storage.address), storage.offset, size)
+
+
+def _with_parts(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    for tensor in tensors:
+        yield tensor
+        if tensor.assembly:
+            yield from _with_parts(tensor.assembly.parts)
 
 
 def stored(tensor: Tensor) -> Storage:

@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 
-from ckptscope.loading.header_findings import WRAPPERS
+from ckptscope.semantics.wrappers import WRAPPERS
 
 _INNER_WRAPPERS = re.compile(
     r"(?<![^.])("

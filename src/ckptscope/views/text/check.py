@@ -1,12 +1,11 @@
 """The view of `check`."""
 
-from collections import Counter
-
 from ckptscope.commands.check import Check, Checked
+from ckptscope.model.findings import Verdict
 from ckptscope.views.text import common
 from ckptscope.views.text.screen import Facts, Screen, Styled, bold
 
-_COLOURS = {"pass": "bold green", "warn": "bold yellow", "fail": "bold red"}
+_COLOURS = {Verdict.PASS: "bold green", Verdict.WARN: "bold yellow", Verdict.FAIL: "bold red"}
 
 
 def print_check(screen: Screen, check: Check) -> None:
@@ -15,11 +14,11 @@ def print_check(screen: Screen, check: Check) -> None:
             screen.line()
         _print_verdict(screen, checked)
     if len(check.checkpoints) + len(check.failures) > 1:
-        counts = Counter(checked.verdict for checked in check.checkpoints)
+        counts = check.tally
         tally = {
-            "passed": counts["pass"],
-            "with warnings": counts["warn"],
-            "failed": counts["fail"],
+            "passed": counts[Verdict.PASS],
+            "with warnings": counts[Verdict.WARN],
+            "failed": counts[Verdict.FAIL],
             "could not be read": len(check.failures),
         }
         screen.line()

@@ -43,9 +43,9 @@ def _row(name: Span, figures: Figures) -> Row:
     stats = figures.stats
     if stats is None:
         return name, dim("not read"), *[""] * 6
-    share = stats.zeros / (stats.finite + stats.nan + stats.inf or 1)
     faults = (Styled(f"{count:,}", "bold red") if count else "" for count in (stats.nan, stats.inf))
-    return name, *map(common.figure, stats[4:]), common.percent(share), *faults
+    spread = map(common.figure, (stats.min, stats.max, stats.mean, stats.std))
+    return name, *spread, common.percent(stats.share_of_zeros), *faults
 
 
 def _print_histograms(screen: Screen, rows: list[tuple[Span, Figures]]) -> None:
@@ -71,9 +71,6 @@ def _print_histograms(screen: Screen, rows: list[tuple[Span, Figures]]) -> None:
 
 
 def _conclusion(statistics: Statistics) -> Span:
-    read = [figures.stats for figures in statistics.tensors.values() if figures.stats]
-    nan, inf = sum(stats.nan for stats in read), sum(stats.inf for stats in read)
-    text = (
-        f"{nan:,} NaN and {inf:,} Inf · {len(read):,} of {len(statistics.tensors):,} tensors read"
-    )
+    read, nan, inf = statistics.tally
+    text = f"{nan:,} NaN and {inf:,} Inf · {read:,} of {len(statistics.tensors):,} tensors read"
     return Styled(text, "bold red" if nan or inf else "")

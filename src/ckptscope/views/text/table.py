@@ -1,16 +1,15 @@
 """Tables that stream. rich's own measure every row first, and take seconds for 10,000."""
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
+from ckptscope.semantics.layers import split_after_first_index
 from ckptscope.views.text.screen import Screen, Span, bold, restyled, text_of, width_of
 
 _MEASURED_ROWS = 2000
 _GAP = "  "
 _NAME_ROOM = 34  # optional columns give way before names get less than this
-_LAYER = r"(.*?[\d}]\.)([^.].*)"  # up to the first index
 
 Row = Sequence[Span]
 
@@ -66,10 +65,11 @@ def _under_headings(rows: Iterable[Row]) -> Iterator[Row]:
     """A heading is a row of one cell."""
     heading = None
     for name, *cells in rows:
-        if parts := re.fullmatch(_LAYER, text_of(name)):
-            if parts[1] != heading:
-                yield [heading := parts[1]]
-            name = restyled(name, f"  {parts[2]}")
+        if parts := split_after_first_index(text_of(name)):
+            layer, rest = parts
+            if layer != heading:
+                yield [heading := layer]
+            name = restyled(name, f"  {rest}")
         elif name:
             heading = None
         yield [name, *cells]

@@ -1,0 +1,120 @@
+"""One pass over many tensors' values: a kernel measures each piece, and the results merge."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
+
+from ckptscope.model.errors import DamageError, UndecodableError
+from ckptscope.model.tensors import Tensor
+from ckptscope.scan.executor import execute
+from ckptscope.sources.session import Advance, Session
+from ckptscope.values.decode import open_unordered, open_values
+from ckptscope.values.lazy import CHUNK_ELEMENTS, Values
+from ckptscope.values.store import Store
+
+_SCRATCH_BYTES = 16  # for each element of the chunk that is being worked on
+
+Unreadable = UndecodableError | DamageError
+
+
+class Mergeable(Protocol):
+    def merged(self, other: Self) -> Self: ...
+
+
+Result = TypeVar("Result", bound=Mergeable)
+
+
+class Input(NamedTuple):
+    tensor: Tensor
+    store: Store
+    in_order: bool = True  # sums and counts need no order, and read a transposed tensor quicker
+
+
+class Measurement(NamedTuple, Generic[Result]):
+    """`kernel(*values, piece)` is a pure function of the inputs' values, which have one size."""
+
+    kernel: Callable[..., Result]
+    inputs: tuple[Input, ...]
+    initial: Result  # the result for no values at all
+
+
+def scan(
+    label: str, measurements: Sequence[Measurement[Result]], session: Session
+) -> list[Result | Unreadable]:
+    """Each measurement's result, or why its values could not be read, which stops no other."""
+    results = [measurement.initial for measurement in measurements]
+    failures: dict[int, Unreadable] = {}
+
+    def tasks() -> Iterator[PieceTask]:
+        for position, measurement in enumerate(measurements):
+            try:
+                yield from piece_tasks(position, measurement)
+            except (UndecodableError, DamageError) as error:
+                failures[position] = error
+
+    _announce([item for measurement in measurements for item in measurement.inputs])
+    total = sum(measurement.inputs[0].tensor.bytes for measurement in measurements)
+    for task, found in execute(label, total, tasks(), session):
+        if isinstance(found, Unreadable):
+            failures.setdefault(task.position, found)
+        else:
+            results[task.position] = results[task.position].merged(found)
+    return [failures.get(position, result) for position, result in enumerate(results)]
+
+
+class _OpenedInputs:
+    """Opened once for all the pieces, since a compressed or sparse tensor is costly to open."""
+
+    def __init__(self, inputs: tuple[Input, ...]) -> None:
+        self.inputs = inputs
+        self._values: list[Values] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _OpenedInputs, (self.inputs,)
+
+    @property
+    def values(self) -> list[Values]:
+        self._values = self._values or [
+            (open_values if in_order else open_unordered)(tensor, store)
+            for tensor, store, in_order in self.inputs
+        ]
+        return self._values
+
+
+class PieceTask(NamedTuple):
+    position: int  # of its measurement
+    kernel: Callable[..., Any]
+    opened: _OpenedInputs
+    piece: range
+    stored_bytes: int
+    memory: int
+
+    def run(self, advance: Advance) -> Any:
+        try:
+            result = self.kernel(*self.opened.values, self.piece)
+        except (UndecodableError, DamageError) as error:
+            result = error
+        advance(self.stored_bytes)
+        return result
+
+
+def piece_tasks(position: int, measurement: Measurement[Any]) -> Iterator[PieceTask]:
+    """Raises UndecodableError or DamageError where an input can't be opened."""
+    opened = _OpenedInputs(measurement.inputs)
+    coarsest = max(opened.values, key=lambda values: values.step)
+    stored_bytes = measurement.inputs[0].tensor.bytes
+    for piece in coarsest.pieces():
+        count = min(coarsest.step, len(piece))
+        memory = sum(values.bytes_held(count) for values in opened.values)
+        memory += _SCRATCH_BYTES * min(count, CHUNK_ELEMENTS)
+        share = stored_bytes * len(piece) // coarsest.size
+        yield PieceTask(position, measurement.kernel, opened, piece, share, memory)
+
+
+def _announce(inputs: Sequence[Input]) -> None:
+    """Lets each remote file fetch neighbouring tensors together."""
+    by_store: dict[Store, list[Tensor]] = defaultdict(list)
+    for item in inputs:
+        by_store[item.store].append(item.tensor)
+    for store, tensors in by_store.items():
+        store.expect(tensors)
