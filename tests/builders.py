@@ -234,7 +234,11 @@ def specimens(folder):
         helper.make_tensor("fc.bias", onnx.TensorProto.FLOAT16, [3], [1, 2, 3]),
     ]
     port = helper.make_tensor_value_info("x", 1, ["batch", 2])
+    np.save(folder / "array.npy", np.asfortranarray(np.arange(60.0).reshape(6, 10)))
+    np.savez(folder / "arrays.npz", **tensors)
     return {
+        "npy": folder / "array.npy",
+        "npz": folder / "arrays.npz",
         "zip": torch_file(folder / "zip.pt", mixed | {"quantized": quantized}),
         "module": torch_file(folder / "module.pt", module),
         "deflated": write(folder / "deflated.pt", zip_bytes(members_of(torch_bytes(tensors)), 8)),

@@ -5,9 +5,13 @@ from typing import NamedTuple
 
 import builders
 import pytest
+from builders import torch_file
 from hypothesis import HealthCheck, settings
+from servers import Server
 
+import ckptscope
 from ckptscope.cli.main import run as run_command
+from ckptscope.sources.local import LocalFile
 
 settings.register_profile(
     "seeded",
@@ -59,15 +63,74 @@ def corpus():
 
 
 @pytest.fixture(scope="session")
+def faults(corpus):
+    """Other people's files on which the product was once wrong."""
+    if not corpus.with_name("faults").is_dir():
+        pytest.skip("there is no folder `faults` beside CKPTSCOPE_CORPUS")
+    return corpus.with_name("faults")
+
+
+@pytest.fixture(scope="session")
 def published():
-    """Downloads a published model's file, with its config.json."""
+    """Downloads a published model's file, with the small files that describe it."""
+    import httpx2
     import huggingface_hub
+    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
     def download(repo, name="model.safetensors"):
         try:
-            folder = huggingface_hub.snapshot_download(repo, allow_patterns=[name, "config.json"])
-        except Exception as error:
+            folder = huggingface_hub.snapshot_download(
+                repo,
+                allow_patterns=[name, "*config.json", "tokenizer.json"],
+                ignore_patterns="*/*.json",
+            )
+        except (HfHubHTTPError, LocalEntryNotFoundError, httpx2.TransportError) as error:
             pytest.skip(f"{repo} can't be downloaded: {type(error).__name__}")
         return Path(folder, name)
 
     return download
+
+
+@pytest.fixture
+def bytes_read(monkeypatch):
+    """The length of each read from a local file."""
+    lengths, read = [], LocalFile._read
+    monkeypatch.setattr(
+        LocalFile,
+        "_read",
+        lambda self, at, length: lengths.append(length) or read(self, at, length),
+    )
+    return lengths
+
+
+@pytest.fixture
+def server(tmp_path):
+    with Server(tmp_path / "served") as server:
+        yield server
+
+
+@pytest.fixture
+def diff(tmp_path):
+    """Compares two state dicts by way of files."""
+
+    def diff(a, b, **options):
+        return ckptscope.diff(
+            torch_file(tmp_path / "a.pt", a), torch_file(tmp_path / "b.pt", b), **options
+        )
+
+    return diff
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out/model.safetensors"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--hub", action="store_true", help="also run the tests that download models")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("hub") and not config.getoption("--hub"):
+            item.add_marker(pytest.mark.skip(reason="downloads a model; pass --hub"))

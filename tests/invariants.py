@@ -23,6 +23,8 @@ SPECIMENS = [
     "safetensors",
     "onnx",
     "gguf",
+    "npy",
+    "npz",
 ]
 
 
@@ -33,7 +35,6 @@ def read(path, **options):
     ((manifest, groups),) = listing.checkpoints
     totals = manifest.totals
     assert len({tensor.name for tensor in manifest.tensors}) == totals.tensors
-    assert totals.elements + sum(step.elements for step in totals.adjustments) == totals.parameters
     assert sum(len(group.members) for group in groups) == totals.tensors
     assert sum(group.elements for group in groups) == totals.elements
     assert sum(group.parameters for group in groups) == totals.parameters
@@ -42,6 +43,7 @@ def read(path, **options):
     assert text == json.dumps(listing.to_json(), allow_nan=False)
     (listed,) = json.loads(text)["checkpoints"]
     assert [(t["name"], t["dtype"], tuple(t["shape"])) for t in listed["tensors"]] == rows(manifest)
+    assert sum(row["parameters"] for row in listed["tensors"]) == totals.parameters
     sizes = dict(manifest.files)
     for tensor in manifest.tensors:
         storage = tensor.storage

@@ -2,36 +2,52 @@
 
 from collections.abc import Sequence
 
-from ckptscope.checks.outcome import Outcome
 from ckptscope.formats.contents import Checksum
-from ckptscope.model.findings import finding
-from ckptscope.model.tensors import Address, Encoding, Tensor
+from ckptscope.loading.checkpoint import Checkpoint
+from ckptscope.model.errors import DamageError
+from ckptscope.model.findings import Outcome, finding
+from ckptscope.model.tensors import Address, Encoding, Storage, Tensor, storages_of
 from ckptscope.model.words import plural, some_of
-from ckptscope.scan.crc import corrupt_members
+from ckptscope.scan.crc import CrcLog, corrupt_members
 from ckptscope.sources.session import Session
-from ckptscope.values.store import Store
+
+
+def refuse_corrupt(
+    checkpoint: Checkpoint, tensors: Sequence[Tensor], log: CrcLog, session: Session
+) -> None:
+    """Raises DamageError for a wrong CRC in these tensors' members, or in one that is
+    no tensor's.
+    """
+    if checksums := checkpoint.contents.recorded_checksums():
+        every, used = (
+            {_member(item) for item in storages_of(some)}
+            for some in (checkpoint.contents.tensors, tensors)
+        )
+        unused = every - used
+        needed = [
+            item for item in checksums if unused.isdisjoint((item.address, _archive(item.address)))
+        ]
+        for item in check_checksums(checkpoint, needed, log, session).findings:
+            if item.is_damage:
+                raise DamageError(item)
 
 
 def check_checksums(
-    label: str,
-    checksums: Sequence[Checksum],
-    tensors: Sequence[Tensor],
-    store: Store,
-    session: Session,
+    checkpoint: Checkpoint, checksums: Sequence[Checksum], log: CrcLog, session: Session
 ) -> Outcome:
+    label = checkpoint.manifest.path
     recorded = [checksum for checksum in checksums if checksum.crc32]
     if not recorded:
         message = f"{label} records no checksums, so a flipped bit would go unseen"
         hint = "`ckptscope verify` compares it with published hashes"
         return Outcome([], [] if checksums else [finding("not-checked", message, hint)])
 
-    damaged = corrupt_members(recorded, store, session)
-    holders = _holders(tensors) if damaged else {}
+    damaged = corrupt_members(recorded, log, checkpoint.store, session)
+    holders = _holders(checkpoint.contents.tensors) if damaged else {}
     findings = []
     for address in damaged:
         member = address.member or ""
-        archive = address._replace(member=member.partition("/")[0])
-        names = holders.get(address) or holders.get(archive, [])
+        names = holders.get(address) or holders.get(_archive(address), [])
         place = f"tensor {some_of(names)} (member {member})" if names else f"member {member}"
         findings.append(
             finding(
@@ -48,8 +64,16 @@ def _holders(tensors: Sequence[Tensor]) -> dict[Address, list[str]]:
     holders: dict[Address, list[str]] = {}
     for tensor in tensors:
         for storage in tensor.storages:
-            address = storage.address._replace(embedded=None)
-            if storage.encoding is Encoding.TORCH_ARCHIVE:
-                address = address._replace(member=f"archive at {storage.offset}")
-            holders.setdefault(address, []).append(tensor.name)
+            holders.setdefault(_member(storage), []).append(tensor.name)
     return holders
+
+
+def _member(storage: Storage) -> Address:
+    """A distributed checkpoint keeps each tensor in a small archive of its own."""
+    address = storage.address._replace(embedded=None)
+    is_archived = storage.encoding is Encoding.TORCH_ARCHIVE
+    return address._replace(member=f"archive at {storage.offset}") if is_archived else address
+
+
+def _archive(member: Address) -> Address:
+    return member._replace(member=(member.member or "").partition("/")[0])

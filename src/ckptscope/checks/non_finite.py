@@ -1,20 +1,23 @@
 """NaN, Inf and weights that are all zero."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
-from ckptscope.checks.outcome import Outcome
+from ckptscope.checks.quantization import zero_scale_findings
 from ckptscope.checks.unread import unread_findings
 from ckptscope.checks.zeros import zero_findings
-from ckptscope.model.dtypes import DTYPES, Kind
-from ckptscope.model.findings import Finding, finding
+from ckptscope.loading.checkpoint import Checkpoint
+from ckptscope.model.dtypes import Kind
+from ckptscope.model.findings import Finding, Outcome, finding
 from ckptscope.model.manifest import RecountKind
 from ckptscope.model.tensors import Role, Tensor
 from ckptscope.model.words import plural, size_text, some_of
 from ckptscope.scan.finiteness import Finiteness, finiteness
 from ckptscope.scan.passes import Input, Measurement, scan
 from ckptscope.semantics.annotation import Annotations
+from ckptscope.semantics.quantization.weight import Quantized
 from ckptscope.semantics.roles import is_buffer
+from ckptscope.semantics.selection import with_aliases
 from ckptscope.sources.session import Session
 from ckptscope.values.store import Store
 
@@ -23,87 +26,109 @@ _MASK = re.compile(
     r"(mask(s|ed)?|tril|triu)(_?\d+|_(bias|buffer|cached?|fill|matrix|tensor|value)\w*)?$"
     r"|(min|max)_vals?$"
 )
-# For scalars: a trainer's best score so far, and a clipping bound that is open.
-_BOUND = re.compile(
-    r"best|kth_value|(min|max|lowest|highest)\w*(loss|score|metric|error)|[._](min|max)$", re.I
+# For scalars: a trainer's score, which may start at Inf, and a clipping bound that is open.
+_BOUND = re.compile(r"best|kth_value|loss|score|metric|error|perplexity|[._](min|max)$", re.I)
+_SPACE_BOUND = re.compile(r"space(s\.[^.]+|\.spaces\.[^.]+)?\.(low|high)$")  # of a gym environment
+_LOG = re.compile(r"^message_hub\.|history$")  # a loss scaler makes gradient norms overflow
+_FLOAT16_LIMIT = (
+    "a value above 65,504 becomes Inf in float16: if it was cast, keep this tensor wider"
 )
-_LOGGED = re.compile(r"^message_hub\.|history$")  # a loss scaler makes gradient norms overflow
 
 
-def check_numbers(
-    label: str, whole: Sequence[Tensor], annotations: Annotations, store: Store, session: Session
-) -> Outcome:
-    exponents = {
-        name
-        for weight in annotations.quantized
-        if weight.scheme == "MXFP4"
-        for name in weight.companions
-    }
-    tensors = list(_scannable([_as_exponents(t) if t.name in exponents else t for t in whole]))
+def check_numbers(checkpoint: Checkpoint, store: Store, session: Session) -> Outcome:
+    label, annotations = checkpoint.manifest.path, checkpoint.annotations
+    whole = with_aliases(checkpoint.contents.tensors)
+    quantized = annotations.quantization.weights
+    tensors = list(_scannable(whole, quantized))
     measurements = [
-        Measurement(finiteness, (Input(tensor, store, in_order=False),), Finiteness())
-        for tensor in tensors
+        Measurement(finiteness, (Input(t, store, in_order=False),), Finiteness()) for t in tensors
     ]
     found = scan("checking values", measurements, session)
     results = {tensor.name: result for tensor, result in zip(tensors, found, strict=True)}
     scans = {name: result for name, result in results.items() if isinstance(result, Finiteness)}
     read = [tensor for tensor in tensors if tensor.name in scans]
     suspects = [tensor for tensor in read if scans[tensor.name].nan or scans[tensor.name].inf]
-    faulty = [tensor for tensor in suspects if not _is_by_design(tensor, scans[tensor.name])]
-    weights = [
-        t for t in read if annotations.trainer_state.get(t.name) is not RecountKind.OPTIMIZER
-    ]
-    blank = [tensor for tensor in weights if scans[tensor.name] == Finiteness()]
-    packed = {weight.name for weight in annotations.quantized}
-    packed |= {tensor.name for tensor in whole if tensor.graph and tensor.dtype.bits <= 8}
-    weights += [t for t in whole if t.name in packed and t.complete and t.name not in scans]
+    by_design = dict.fromkeys(
+        t.name for t in suspects if _is_by_design(t, scans[t.name], annotations)
+    )
+    blank = {name for name, result in scans.items() if result == Finiteness()}
+
     checked = []
     if read:
         size = size_text(sum(tensor.bytes for tensor in read))
         checked.append(
             f"NaN, Inf and zeroed weights in {plural(len(read), 'floating tensor')} ({size})"
         )
-    if len(suspects) > len(faulty):
-        names = dict.fromkeys(
-            tensor.name for tensor in suspects if _is_by_design(tensor, scans[tensor.name])
-        )
-        checked.append(f"non-finite values that are there by design: {some_of(names)}")
-    findings = [*_non_finite(label, faulty, scans), *zero_findings(label, blank, weights, store)]
-    return Outcome(checked, findings + unread_findings(label, results))
+    if by_design:
+        checked.append(f"non-finite values that are there by design: {some_of(by_design)}")
+    findings = [
+        *(_non_finite(label, t, scans[t.name]) for t in suspects if t.name not in by_design),
+        *zero_findings(label, _weights_among(whole, scans, annotations), blank, checkpoint.store),
+        *zero_scale_findings(label, quantized, blank),
+        *unread_findings(label, results),
+    ]
+    return Outcome(checked, findings)
 
 
-def _as_exponents(scales: Tensor) -> Tensor:
-    """MXFP4's scales are stored as bytes, and 255 among them is NaN."""
-    return (
-        scales._replace(dtype=DTYPES["float8_e8m0fnu"], role=Role.QUANTIZATION)
-        if scales.dtype == "uint8"
-        else scales
-    )
-
-
-def _scannable(tensors: Sequence[Tensor]) -> Iterator[Tensor]:
-    """Integers are always finite, and a tied tensor is read once."""
+def _scannable(tensors: Sequence[Tensor], quantized: Sequence[Quantized]) -> Iterator[Tensor]:
+    """Integers are always finite, a tied tensor is read once, and bytes may stand for a scale."""
+    scales = {scale.name: scale for weight in quantized for scale in weight.scales}
+    # bitsandbytes can keep its codes in a tensor of any dtype.
+    codes = {w.packed.name for w in quantized if w.bits and w.bits < w.packed.dtype.bits}
     for whole in tensors:
-        for tensor in whole.unwrapped() if whole.alias_of is None else ():
+        for stored in (
+            whole.unwrapped() if whole.alias_of is None and whole.name not in codes else ()
+        ):
+            tensor = scales.get(stored.name, stored)
             if tensor.elements and (tensor.dtype.holds_reals or tensor.dtype.kind is Kind.OPAQUE):
                 yield tensor
 
 
-def _is_by_design(tensor: Tensor, found: Finiteness) -> bool:
-    name = tensor.name[-200:]
-    if tensor.role is Role.PLUMBING or _LOGGED.search(tensor.name):
+def _weights_among(
+    whole: Sequence[Tensor], read: Container[str], annotations: Annotations
+) -> list[Tensor]:
+    """The tensors in which zeros may mean a loss: floats that were read, and packed integers."""
+    quantization = annotations.quantization
+    packed = {weight.packed.name for weight in quantization.weights}
+    return [
+        tensor._replace(role=Role.QUANTIZATION) if tensor.name in quantization.state else tensor
+        for outer in whole
+        for tensor in outer.unwrapped()
+        if annotations.trainer_state.get(tensor.name) is not RecountKind.OPTIMIZER
+        and (
+            tensor.name in read
+            or (
+                tensor.complete
+                and (tensor.name in packed or (tensor.graph and tensor.dtype.bits <= 8))
+            )
+        )
+    ]
+
+
+def _is_by_design(tensor: Tensor, found: Finiteness, annotations: Annotations) -> bool:
+    name, entry = tensor.name[-200:], annotations.weights_entry
+    is_outside_model = entry is not None and not tensor.name.startswith(entry + ".")
+    is_log = _LOG.search(tensor.name) and (
+        is_outside_model or tensor.name.partition(".")[0] in ("message_hub", tensor.name)
+    )
+    if tensor.role is Role.PLUMBING or is_log:
         return True
     is_square = len(tensor.shape) > 1 and tensor.shape[-1] == tensor.shape[-2]
-    is_mask = bool(_MASK.search(name)) or (is_buffer(tensor) and (is_square or bool(tensor.graph)))
-    is_bound = tensor.elements == 1 and bool(tensor.graph or _BOUND.search(name))
-    return not found.nan and (tensor.role is Role.CONSTANT or is_mask or is_bound)
+    is_statistic = tensor.graph and tensor.graph.is_statistic
+    is_mask = bool(_MASK.search(name)) or (
+        is_buffer(tensor) and not is_statistic and (is_square or bool(tensor.graph))
+    )
+    is_parameter = name.endswith((".weight", ".bias"))
+    is_bound = tensor.elements == 1 and bool(
+        tensor.graph or (_BOUND.search(name) and not is_parameter)
+    )
+    return not found.nan and (
+        tensor.role is Role.CONSTANT or is_mask or is_bound or bool(_SPACE_BOUND.search(name))
+    )
 
 
-def _non_finite(
-    label: str, tensors: list[Tensor], scans: dict[str, Finiteness]
-) -> Iterator[Finding]:
-    for tensor in tensors:
-        nan, inf, _ = scans[tensor.name]
-        values = plural(tensor.elements, "value")
-        message = f"{label}: {tensor.name} has {nan:,} NaN and {inf:,} Inf among {values}"
-        yield finding("non-finite", message, tensors=[tensor.name])
+def _non_finite(label: str, tensor: Tensor, found: Finiteness) -> Finding:
+    values = plural(tensor.elements, "value")
+    message = f"{label}: {tensor.name} has {found.nan:,} NaN and {found.inf:,} Inf among {values}"
+    overflowed = tensor.dtype == "float16" and not found.nan  # divergence soon brings NaN too
+    return finding("non-finite", message, _FLOAT16_LIMIT if overflowed else "", [tensor.name])

@@ -1,14 +1,19 @@
 """Zeros where weights should be, as a download that reserved its space leaves them."""
 
 import re
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Container, Iterator, Sequence
+from math import prod
 
+from ckptscope.checks.zero_runs import start_of_zeros, zero_runs
 from ckptscope.model.findings import Finding, finding
 from ckptscope.model.tensors import Address, Encoding, Role, Tensor
 from ckptscope.model.words import plural, size_text, some_of
 from ckptscope.semantics.embeddings import is_embedding, is_output_head
 from ckptscope.semantics.roles import is_buffer
 from ckptscope.sources.base import Source
+from ckptscope.sources.decoded import Decoded
 from ckptscope.values.store import Store
 
 # Matrices that training starts at zero, or that are no weights.
@@ -20,31 +25,91 @@ _ZERO_BY_DESIGN = re.compile(
     re.I,
 )
 _SHORTEST_TAIL = 256
+_SHORTEST_ROW = 64  # bytes; the last axes of a convolution are taken together
+_TELLING_BYTES = 24  # so many that are not zero are no chance
+_LONGEST_FLAT_RUN = 1 << 20
+_DOWNLOAD_AGAIN = (
+    "a download that reserved the space and didn't fill it leaves this; download it again"
+)
 
 
 def zero_findings(
-    label: str, blank: Sequence[Tensor], weights: Sequence[Tensor], store: Store
+    label: str, weights: Sequence[Tensor], blank: Container[str], store: Store
 ) -> Iterator[Finding]:
-    if names := [tensor.name for tensor in blank if _is_weight_matrix(tensor)]:
+    """`blank` names the tensors that hold nothing but zeros."""
+    if names := [t.name for t in weights if t.name in blank and _is_weight_matrix(t)]:
         what = plural(len(names), "weight matrix is", "weight matrices are")
         yield finding("all-zero", f"{label}: {what} all zero ({some_of(names)})", tensors=names)
-
-    by_file: dict[Address, list[Tensor]] = {}
+    by_address: dict[Address, list[Tensor]] = defaultdict(list)
     for tensor in weights:
         storage = tensor.storage
-        if storage and storage.encoding is Encoding.RAW and not storage.address.member:
-            by_file.setdefault(storage.address, []).append(tensor)
-    for address, tensors in by_file.items():
+        if storage and storage.encoding is Encoding.RAW and storage.address.embedded is None:
+            by_address[storage.address].append(tensor)
+    for address, tensors in by_address.items():
         source = store.open(address)
-        start = _start_of_zeros(source)
-        names = [tensor.name for tensor in tensors if _loses_to_zeros(tensor, start)]
-        if names and address.embedded is None:
+        if not isinstance(source, Decoded):  # a hole in compressed data would not inflate
+            yield from _hole_findings(source, tensors)
+
+
+def _hole_findings(source: Source, tensors: list[Tensor]) -> Iterator[Finding]:
+    tail = source.size if source.address.member else start_of_zeros(source, source.size)
+    if names := [tensor.name for tensor in tensors if _loses_to_zeros(tensor, tail)]:
+        message = (
+            f"{source} ends in {size_text(source.size - tail)} of zeros, from byte {tail:,}, "
+            f"which cover all or part of {some_of(names)}"
+        )
+        yield finding("all-zero", message, _DOWNLOAD_AGAIN, names)
+    placed = sorted(
+        ((_place(tensor), tensor) for tensor in tensors), key=lambda item: item[0].start
+    )
+    for run in zero_runs(source, tail if names else source.size):
+        last = bisect_left(placed, run.stop, key=lambda item: item[0].start)
+        first = max(0, bisect_right(placed, run.start, key=lambda item: item[0].start) - 1)
+        touched = [
+            (place, tensor) for place, tensor in placed[first:last] if place.stop > run.start
+        ]
+        if any(_is_cut_by(run, place, tensor, source) for place, tensor in touched):
+            covered = [tensor.name for _, tensor in touched]
             message = (
-                f"{source} ends in {size_text(source.size - start)} of zeros, from byte {start:,}, "
-                f"which cover all or part of {some_of(names)}"
+                f"{source} has {size_text(len(run))} of zeros from byte {run.start:,}, "
+                f"which cover all or part of {some_of(covered)}"
             )
-            hint = "a download that reserved the space and stopped leaves this; download it again"
-            yield finding("all-zero", message, hint, names)
+            yield finding("all-zero", message, _DOWNLOAD_AGAIN, covered)
+
+
+def _place(tensor: Tensor) -> range:
+    offset = tensor.storages[0].offset
+    return range(offset + tensor.byte_range[0], offset + tensor.byte_range[1])
+
+
+def _is_cut_by(run: range, place: range, tensor: Tensor, source: Source) -> bool:
+    """Whether a run of zeros pays no heed to a tensor's layout. Pruning and padding go by rows.
+
+    A hole starts or ends in mid-row, and there it covers columns that the next row has data in.
+    """
+    if tensor.role is not Role.WEIGHT or is_buffer(tensor) or tensor.strides:
+        return False
+    rows = (
+        tensor.dtype.bytes_for(prod(tensor.shape[axis:]))
+        for axis in range(len(tensor.shape) - 1, 0, -1)
+    )
+    row = next((size for size in rows if size >= _SHORTEST_ROW), None)
+    if place.start >= run.start and place.stop <= run.stop:  # floats are reported as all zero
+        return not tensor.dtype.holds_reals and _is_weight_matrix(tensor)
+    if row is None:  # it is flat, so only the zeros' length can tell
+        covered = min(run.stop, place.stop) - max(run.start, place.start)
+        return covered >= _LONGEST_FLAT_RUN and not _ZERO_BY_DESIGN.search(tensor.label)
+    lead, trail = -(run.start - place.start) % row, (run.stop - place.start) % row
+    neighbours = [
+        range(run.start - row, run.start - row + lead),
+        range(run.stop - trail + row, run.stop + row),
+    ]
+    data = (
+        source.read_at(part.start, len(part))
+        for part in neighbours
+        if place.start <= part.start and part.stop <= place.stop
+    )
+    return any(len(part) - part.count(0) >= _TELLING_BYTES for part in data)
 
 
 def _is_weight_matrix(tensor: Tensor) -> bool:
@@ -55,20 +120,10 @@ def _is_weight_matrix(tensor: Tensor) -> bool:
         tensor.role is Role.WEIGHT
         and sum(size > 1 for size in tensor.shape) > 1
         and not is_traced
+        and not (graph and (graph.is_bias or graph.site == "attribute"))
         and not is_buffer(tensor)
         and not _ZERO_BY_DESIGN.search(tensor.label)
     )
-
-
-def _start_of_zeros(source: Source) -> int:
-    end, step = source.size, 4096
-    while end:
-        start = max(0, end - step)
-        data = source.read_at(start, end - start)
-        if data != bytes(len(data)):
-            return start + len(data.rstrip(b"\0"))
-        end, step = start, source.chunk_bytes
-    return 0
 
 
 def _loses_to_zeros(tensor: Tensor, zeros_start: int) -> bool:

@@ -30,14 +30,7 @@ def command(
         list[str] | None,
         Option(metavar="TEXT", help="Remove this from the start of names. Repeatable."),
     ] = None,
-    name_map: Annotated[
-        str | None,
-        Option(
-            "--map",
-            metavar="FILE",
-            help="Renames: JSON, TOML, or an old and a new name on each line.",
-        ),
-    ] = None,
+    name_map: shared.NameMap = None,
     max_shard_size: Annotated[
         str | None, Option(metavar="N", help="Write shards and an index, as in 2GB or 500MiB.")
     ] = None,
@@ -45,11 +38,15 @@ def command(
         bool, Option("--dry-run", help="List each change, with its evidence, and write nothing.")
     ] = False,
     force: Annotated[bool, Option("--force", help="Replace an existing output.")] = False,
+    strict: Annotated[
+        bool, Option("--strict", help="Write nothing if there is any warning.")
+    ] = False,
     onnx_dir: Annotated[str | None, Option(metavar="DIR", help="The same as SOURCE.")] = None,
     output_dir: Annotated[
         str | None,
         Option(metavar="DIR", help="Where to put the preset's file, or model.safetensors."),
     ] = None,
+    dequantize: shared.Dequantize = False,
     state_key: shared.StateKey = None,
     everything: shared.All = False,
     include: shared.Include = None,
@@ -82,6 +79,8 @@ def command(
         max_shard_size=max_shard_size,
         dry_run=dry_run,
         force=force,
+        strict=strict,
+        dequantize=dequantize,
         **options,
     )
     finish(

@@ -25,14 +25,7 @@ def command(
             help="Exit 0 if these tensors are unchanged, whatever else is. Repeatable.",
         ),
     ] = None,
-    name_map: Annotated[
-        str | None,
-        Option(
-            "--map",
-            metavar="FILE",
-            help="Renames: JSON, TOML, or an old and a new name on each line.",
-        ),
-    ] = None,
+    name_map: shared.NameMap = None,
     state_key_a: Annotated[
         str | None, Option(metavar="KEY", help="--state-key, for A alone.")
     ] = None,

@@ -22,7 +22,7 @@ def command(
       ckptscope hash model/ > model/SHA256SUMS
       ckptscope hash model/ --json --revision v1.2 > model.hashes.json
     """
-    from ckptscope.views.text.verify import print_hashes
+    from ckptscope.views.text.hash import print_hashes
 
     session = new_session(jobs)
     record = ckptscope.hash(targets or ".", revision=revision, session=session)

@@ -1,9 +1,7 @@
 """The command line. Each command is a module with a `command` function, loaded when asked for."""
 
 import gc
-import io
 import os
-import re
 import signal
 import sys
 from contextlib import suppress
@@ -15,6 +13,8 @@ from typer.core import TyperGroup
 
 import ckptscope
 from ckptscope.cli.output import guarded
+from ckptscope.cli.streams import prepare_streams
+from ckptscope.model.words import without_secrets
 from ckptscope.views.text.screen import text_of
 
 COMMANDS = (
@@ -22,7 +22,6 @@ COMMANDS = (
     "verify", "verify-run",
 )  # fmt: skip
 _OWN_OPTIONS = ("--help", "-h", "--version", "--install-completion", "--show-completion")
-_URL_SECRETS = r"(://)(?:[^/\s]*@)?([^?\s]*)(?:\?[^\s')]*)?"  # all but the groups
 
 
 class _DiscreetGroup(TyperGroup):
@@ -32,7 +31,7 @@ class _DiscreetGroup(TyperGroup):
         try:
             return super().invoke(ctx)
         except typer.TyperException as error:
-            error.message = text_of(re.sub(_URL_SECRETS, r"\1\2", error.message))
+            error.message = text_of(without_secrets(error.message))
             raise
 
 
@@ -40,19 +39,17 @@ def main() -> None:
     # A manifest is up to millions of small objects that all stay alive, so collecting is waste.
     gc.set_threshold(1_000_000, 100, 100)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # unused, and slow to start
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so temporary files are removed
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            # Tables are written line by line, which PYTHONUNBUFFERED would make slow.
-            stream.reconfigure(
-                errors="backslashreplace",
-                line_buffering=stream.isatty() or stream is sys.stderr,
-                write_through=False,
-            )
+    for name in (
+        "SIGTERM",
+        "SIGHUP",
+    ):  # these end it as Ctrl-C does, so temporary files are removed
+        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
+            signal.signal(getattr(signal, name), signal.default_int_handler)
+    prepare_streams()
     try:
         run(sys.argv[1:])
     except KeyboardInterrupt:
-        sys.exit(130)
+        os._exit(130)  # without waiting for threads that are stuck on the network
     except SystemExit as ending:
         # Freeing a large manifest object by object takes a tenth of the time of reading it.
         with suppress(OSError):

@@ -41,6 +41,17 @@ Include = Annotated[
 Exclude = Annotated[
     list[str] | None, Option("--exclude", metavar="GLOB", help="Not these tensors. Repeatable.")
 ]
+Dequantize = Annotated[
+    bool, Option("--dequantize", help="Decode quantized weights, under their float names.")
+]
+NameMap = Annotated[
+    str | None,
+    Option(
+        "--map",
+        metavar="FILE",
+        help="Renames, with steps such as `| transpose`: text, JSON or TOML.",
+    ),
+]
 TrustConfig = Annotated[
     bool, Option("--trust-config", help="Let an mmpretrain config run its code.")
 ]

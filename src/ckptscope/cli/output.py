@@ -10,7 +10,7 @@ from typing import Any, NoReturn, ParamSpec, Protocol
 import typer
 
 from ckptscope.model.errors import CkptscopeError, from_os_error
-from ckptscope.model.findings import Finding
+from ckptscope.model.findings import Finding, Severity
 from ckptscope.model.words import plural, size_text
 from ckptscope.sources.session import Session, no_progress
 from ckptscope.views.text.screen import Screen, dim
@@ -60,7 +60,7 @@ def finish(
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if not isinstance(error, BrokenPipeError):
             raise from_os_error(error, "the output", "write") from None
-    if not as_json and (serious := [item for item in aside if item.severity != "note"]):
+    if not as_json and (serious := [item for item in aside if item.severity is not Severity.NOTE]):
         from ckptscope.views.text.common import print_findings
 
         print_findings(Screen(sys.stderr), serious)
@@ -104,10 +104,10 @@ def _print_json(result: Result, pieces: Iterable[str] | None) -> None:
 
 
 def _remark(message: str) -> None:
-    Screen(sys.stderr).line(dim(message))
+    Screen(sys.stderr).text(dim(message))
 
 
 def _print_error(message: str, hint: str) -> None:
     from ckptscope.views.text.common import print_message
 
-    print_message(Screen(sys.stderr), "error", message, hint)
+    print_message(Screen(sys.stderr), Severity.ERROR, message, hint)

@@ -14,6 +14,7 @@ def command(
         str | None,
         Option("--slice", metavar="0:4,:8", help="Print this part, as NumPy indexes it."),
     ] = None,
+    dequantize: shared.Dequantize = False,
     state_key: shared.StateKey = None,
     everything: shared.All = False,
     include: shared.Include = None,
@@ -30,7 +31,7 @@ def command(
     from ckptscope.views.text.show import print_excerpt
 
     options = shared.selection(state_key, everything, include, exclude)
-    excerpt = ckptscope.show(target, name, slice=part, **options)
+    excerpt = ckptscope.show(target, name, slice=part, dequantize=dequantize, **options)
     finish(
         excerpt,
         options["session"],

@@ -11,6 +11,7 @@ def command(
     target: shared.OptionalTarget = ".",
     collapse: shared.Collapse = False,
     histogram: Annotated[bool, Option("--histogram", help="Draw each distribution.")] = False,
+    dequantize: shared.Dequantize = False,
     state_key: shared.StateKey = None,
     everything: shared.All = False,
     include: shared.Include = None,
@@ -28,7 +29,9 @@ def command(
     from ckptscope.views.text.stats import print_statistics
 
     options = shared.selection(state_key, everything, include, exclude, jobs=jobs)
-    statistics = ckptscope.stats(target, collapse=collapse, histogram=histogram, **options)
+    statistics = ckptscope.stats(
+        target, collapse=collapse, histogram=histogram, dequantize=dequantize, **options
+    )
     finish(
         statistics,
         options["session"],

@@ -6,10 +6,11 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ckptscope.loading.targets import Targets, as_list, locate
+from ckptscope.model.arguments import checked_arguments
 from ckptscope.model.documents import Json, document
 from ckptscope.model.errors import CkptscopeError, EmptyFolderError
 from ckptscope.model.words import natural_order
-from ckptscope.scan.digests import Digest, Job, digest_all
+from ckptscope.scan.digests import Digest, DigestTask, digest_all
 from ckptscope.sources.local import LocalPath
 from ckptscope.sources.location import Entity, Location
 from ckptscope.sources.session import Session
@@ -40,6 +41,7 @@ class HashRecord(NamedTuple):
         )
 
 
+@checked_arguments
 def hash(
     targets: Targets = ".", *, revision: str | None = None, session: Session | None = None
 ) -> HashRecord:
@@ -54,9 +56,9 @@ def hash(
             if entity is Entity.FILE:
                 files[_with_slashes(location)] = location
                 continue
-            children = {
-                name: location.child(name) for name in sorted(location.files(), key=natural_order)
-            }
+            names, unreadable = location.walk()
+            failures += unreadable
+            children = {name: location.child(name) for name in sorted(names, key=natural_order)}
             children = {
                 name: child
                 for name, child in children.items()
@@ -70,7 +72,7 @@ def hash(
             }
         except CkptscopeError as error:
             failures.append(error)
-    digests = digest_all([Job(location) for location in files.values()], session)
+    digests = digest_all([DigestTask(location) for location in files.values()], session)
     hashed = [
         Hashed(path, *found)
         for path, found in zip(files, digests, strict=True)

@@ -4,14 +4,15 @@ from collections import Counter, defaultdict
 from typing import NamedTuple, Unpack
 
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.loading.options import Options, session_of
-from ckptscope.loading.targets import main_locations, open_location
+from ckptscope.loading.options import Options, loading, session_of
+from ckptscope.loading.targets import StateDict, mention_unmatched, open_equals
 from ckptscope.model.arguments import checked_arguments
 from ckptscope.model.documents import Json, checkpoint_json, document, plain
 from ckptscope.model.manifest import Manifest, RecountKind
 from ckptscope.model.tensors import Tensor
-from ckptscope.semantics.groups import Group, collapse
+from ckptscope.semantics.groups import PLUMBING, Group, collapse
 from ckptscope.semantics.nemo_voice import Voice, diagnose_voice
+from ckptscope.semantics.quantization.floats import SchemeUse, schemes_among
 from ckptscope.semantics.training import Training, describe_training
 from ckptscope.sources.session import Target
 
@@ -25,6 +26,14 @@ class Overview(NamedTuple):
     bits_per_weight: float | None
     training: Training | None
     voice: Voice
+    quantization: list[SchemeUse]
+    format_facts: list[tuple[str, str]]  # labelled lines
+
+    @property
+    def largest_groups(self) -> list[Group]:
+        """The groups but for graph plumbing, those with the most parameters first."""
+        weights = (group for group in self.groups if group.pattern != PLUMBING)
+        return sorted(weights, key=lambda group: (-group.parameters, -group.elements))
 
     def to_json(self) -> Json:
         return checkpoint_json(self.manifest) | {
@@ -32,6 +41,7 @@ class Overview(NamedTuple):
             "bytes_by_dtype": self.bytes_by_dtype,
             "bits_per_weight": self.bits_per_weight,
             "groups": [group.to_json() for group in self.groups],
+            "quantization": [use._asdict() for use in self.quantization],
             "training": self.training and plain(self.training.to_json()),
             "diagnostics": {"voice": self.voice.to_json()},
         }
@@ -49,12 +59,14 @@ class Inspection(NamedTuple):
 
 
 @checked_arguments
-def inspect(target: Target = ".", **options: Unpack[Options]) -> Inspection:
+def inspect(target: Target | StateDict = ".", **options: Unpack[Options]) -> Inspection:
     """Summarises a checkpoint from its headers."""
     overviews = []
-    for location in main_locations(target, session_of(options)):
-        with open_location(location, options) as checkpoint:
-            overviews.append(_overview(checkpoint))
+    unmatched = []
+    for checkpoint in open_equals(target, loading(options)):
+        overviews.append(_overview(checkpoint))
+        unmatched.append(checkpoint.unmatched_globs)
+    mention_unmatched(unmatched, session_of(options))
     return Inspection(overviews)
 
 
@@ -68,7 +80,7 @@ def _overview(checkpoint: Checkpoint) -> Overview:
         weight_bytes += size if recount is None or recount.kind in _PART_OF_A_WEIGHT else 0
     parameters = manifest.totals.parameters
     training = None
-    if manifest.format == "pytorch":
+    if checkpoint.format.holds_trainer_state:
         training = describe_training(
             checkpoint.contents.tensors,
             checkpoint.annotations.weights_entry or manifest.state_key,
@@ -84,6 +96,8 @@ def _overview(checkpoint: Checkpoint) -> Overview:
         8 * weight_bytes / parameters if parameters else None,
         training,
         diagnose_voice(manifest, checkpoint.store, checkpoint.config),
+        schemes_among(checkpoint.quantized),
+        list(checkpoint.format.describe(manifest)),
     )
 
 

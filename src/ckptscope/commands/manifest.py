@@ -5,8 +5,9 @@ from typing import Literal, NamedTuple, Unpack
 
 from ckptscope.formats.contents import Contents
 from ckptscope.loading.checkpoint import Checkpoint
+from ckptscope.loading.companions import Companions
 from ckptscope.loading.files import OpenFiles
-from ckptscope.loading.options import Options, globs_of, session_of
+from ckptscope.loading.options import Options, globs_of, loading, session_of
 from ckptscope.loading.targets import Targets, as_list, open_each
 from ckptscope.model.arguments import checked_arguments
 from ckptscope.model.documents import Json, checkpoint_json, document, tensor_json
@@ -76,7 +77,8 @@ def manifest(
     """Lists every checkpoint under the targets. `expect` names files that must be there."""
     failures: list[CkptscopeError] = []
     listed = [
-        _listed(found.manifest, collapse, sort) for found in open_each(targets, options, failures)
+        _listed(found.manifest, collapse, sort)
+        for found in open_each(targets, loading(options), failures)
     ]
     if expect:
         failures = [error for error in failures if not isinstance(error, EmptyFolderError)]
@@ -105,7 +107,7 @@ def _absent(expected: list[str], targets: Targets, session: Session) -> list[str
     present = []
     for location in map(session.locate, as_list(targets)):
         try:
-            present += location.files() if location.entity() is Entity.FOLDER else [str(location)]
+            present += location.walk()[0] if location.entity() is Entity.FOLDER else [str(location)]
         except AccessError:
             continue  # it is among the failures already
     present = [name.replace("\\", "/") for name in present]
@@ -116,4 +118,4 @@ def _absent(expected: list[str], targets: Targets, session: Session) -> list[str
 def _missing(name: str) -> Manifest:
     contents = Contents(name)
     contents.report("missing-file", f"{name} was expected, and is not present")
-    return Checkpoint(contents, {}, OpenFiles(), {}).manifest
+    return Checkpoint(contents, Companions(None), OpenFiles(), {}).manifest

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Unpack
 
-from ckptscope.loading.options import Options
+from ckptscope.loading.options import Options, loading
 from ckptscope.loading.targets import open_main
 from ckptscope.model.arguments import checked_arguments
 from ckptscope.model.documents import LONGEST_LIST, Json, document, plain
@@ -38,7 +38,7 @@ class Metadata(NamedTuple):
 @checked_arguments
 def meta(target: Target = ".", key: str | None = None, **options: Unpack[Options]) -> Metadata:
     """A checkpoint's metadata, or the whole value at a dotted `key`."""
-    with open_main(target, options) as checkpoint:
+    with open_main(target, loading(options)) as checkpoint:
         manifest, arrays = checkpoint.manifest, checkpoint.contents.long_arrays
         if key is None or manifest.unreadable:
             return Metadata(manifest, None, None)

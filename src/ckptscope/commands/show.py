@@ -2,21 +2,22 @@
 
 from itertools import product
 from math import prod
-from typing import Any, NamedTuple, Unpack
+from typing import NamedTuple, Unpack
 
 import numpy as np
 
-from ckptscope.loading.options import Options
-from ckptscope.loading.targets import open_main
+from ckptscope.loading.options import Options, loading, session_of
+from ckptscope.loading.targets import mention_quantized, open_main
 from ckptscope.model.arguments import checked_arguments
 from ckptscope.model.documents import Json, document, plain
 from ckptscope.model.errors import UsageError
-from ckptscope.model.layout import Shape, Window, row_major
+from ckptscope.model.layout import Shape
 from ckptscope.model.manifest import Manifest
 from ckptscope.model.words import shape_text
 from ckptscope.sources.session import Target
+from ckptscope.values.excerpts import Item, read_ranges, resolve
 from ckptscope.values.lazy import Values
-from ckptscope.values.numbers import Array, to_numbers
+from ckptscope.values.numbers import Array, bits_dtype, to_numbers
 
 EDGE = 3  # items at each end of an abridged axis
 _MOST_UNABRIDGED = 1000
@@ -56,17 +57,25 @@ class Excerpt(NamedTuple):
 
 @checked_arguments
 def show(
-    target: Target, name: str, *, slice: str | None = None, **options: Unpack[Options]
+    target: Target,
+    name: str,
+    *,
+    slice: str | None = None,
+    dequantize: bool = False,
+    **options: Unpack[Options],
 ) -> Excerpt:
     """Reads only what is shown. `slice` is written as in NumPy: `0:4,:8`."""
-    with open_main(target, options) as checkpoint:
+    with open_main(target, loading(options, dequantize=dequantize)) as checkpoint:
         manifest = checkpoint.manifest
         if manifest.unreadable:
             return Excerpt(manifest, name, "", (), slice, (), None, False)
         tensor, _ = checkpoint.find(name)
         if not tensor.complete:
             return Excerpt(manifest, name, tensor.dtype, tensor.shape, slice, (), None, False)
-        values = checkpoint.values(name)
+        stored_as = (tensor.name, checkpoint.prefix + tensor.name)
+        packed = [weight for weight in checkpoint.quantized if weight.packed.name in stored_as]
+        mention_quantized([] if dequantize else packed, session_of(options))
+        values = checkpoint.lazy(name)
         chosen = _parse_slice(slice or "...", values.shape)
         axes = [range(axis, axis + 1) if isinstance(axis, int) else axis for axis in chosen]
         abridged = prod(map(len, axes)) > (_MOST_SLICED if slice else _MOST_UNABRIDGED)
@@ -91,41 +100,23 @@ def show(
 
 def _gather(values: Values, ends: list[list[range]]) -> Array:
     """The block that some ranges of each axis make."""
-    strides = row_major(values.shape)
-    shape = [sum(map(len, ranges)) for ranges in ends]
-    out = np.empty(shape, to_numbers(values.read(0, 0), values.dtype).dtype)
+    out = np.empty([sum(map(len, ranges)) for ranges in ends], bits_dtype(values.dtype))
     for corner in product(*map(enumerate, ends)) if out.size else ():
-        sides = [side for _, side in corner]
-        window = Window(
-            tuple(map(len, sides)),
-            tuple(abs(side.step) * stride for side, stride in zip(sides, strides, strict=True)),
-            sum(
-                min(side[0], side[-1]) * stride for side, stride in zip(sides, strides, strict=True)
-            ),
-        )
-        block = to_numbers(values.view(window).read(0, prod(window.shape)), values.dtype)
         place = tuple(np.s_[end * EDGE : end * EDGE + len(side)] for end, side in corner)
-        backwards = tuple(axis for axis, side in enumerate(sides) if side.step < 0)
-        out[place] = np.flip(block.reshape(window.shape), backwards)
-    return out
+        out[place] = read_ranges(values, [side for _, side in corner]).reshape(
+            [len(side) for _, side in corner]
+        )
+    return to_numbers(out.ravel(), values.dtype).reshape(out.shape)
 
 
 def _parse_slice(text: str, shape: Shape) -> list[int | range]:
-    items = [item.strip() for item in text.strip("[] ").removesuffix(",").split(",")]
-    if "..." not in items:
-        items.append("...")
-    at = items.index("...")
-    items[at : at + 1] = [":"] * (len(shape) - len(items) + 1)
+    def parsed(item: str) -> Item:
+        if ":" in item:
+            return slice(*(int(n) if n.strip() else None for n in item.split(":")))
+        return ... if item.strip() == "..." else int(item)
+
     try:
-        chosen: list[int | range] = []
-        for item, size in zip(items, shape, strict=True):
-            index: Any = (
-                slice(*(int(n) if n.strip() else None for n in item.split(":")))
-                if ":" in item
-                else int(item)
-            )
-            chosen.append(range(size)[index])
+        return resolve(tuple(map(parsed, text.strip("[] ").removesuffix(",").split(","))), shape)
     except (ValueError, TypeError, IndexError):
         message = f"the slice {text!r} doesn't fit a tensor of shape {shape_text(shape)}"
         raise UsageError(message, "write one index or range for each axis, as in 0:4,:8") from None
-    return chosen

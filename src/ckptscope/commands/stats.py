@@ -6,8 +6,8 @@ from functools import partial, reduce
 from typing import NamedTuple, Unpack
 
 from ckptscope.checks.unread import unread_findings
-from ckptscope.loading.options import Options, session_of
-from ckptscope.loading.targets import open_main
+from ckptscope.loading.options import Options, loading, session_of
+from ckptscope.loading.targets import StateDict, mention_quantized, open_main
 from ckptscope.model.arguments import checked_arguments
 from ckptscope.model.documents import Json, checkpoint_json, document, tensor_json
 from ckptscope.model.findings import worst_first
@@ -69,14 +69,19 @@ class Statistics(NamedTuple):
 
 @checked_arguments
 def stats(
-    target: Target = ".",
+    target: Target | StateDict = ".",
     *,
     collapse: bool = False,
     histogram: bool = False,
+    dequantize: bool = False,
     **options: Unpack[Options],
 ) -> Statistics:
-    """Reads every selected tensor once; twice for histograms."""
-    with open_main(target, options) as checkpoint:
+    """Reads every selected tensor once; twice for histograms.
+
+    With `dequantize`, each quantized weight is described as floats, under its float name.
+    """
+    with open_main(target, loading(options, dequantize=dequantize)) as checkpoint:
+        mention_quantized([] if dequantize else checkpoint.quantized, session_of(options))
         manifest = checkpoint.manifest
         scanner = _Scanner(checkpoint.store, session_of(options))
         results = scanner.measure(manifest.tensors)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Unpack
 
-from ckptscope.loading.options import Options
+from ckptscope.loading.options import Options, loading
 from ckptscope.loading.targets import open_main
 from ckptscope.model.arguments import checked_arguments
 from ckptscope.model.documents import Json, checkpoint_json, document
@@ -36,7 +36,7 @@ def tree(
     **options: Unpack[Options],
 ) -> Tree:
     """`depth` counts from `node`. `collapse` folds identical sibling layers."""
-    with open_main(target, options) as checkpoint:
+    with open_main(target, loading(options)) as checkpoint:
         manifest = checkpoint.manifest
     shown = [t for t in manifest.tensors if t.role is not Role.PLUMBING or options.get("all")]
     root = build_tree(manifest, shown, None if manifest.unreadable else node, collapse)

@@ -3,31 +3,42 @@
 import posixpath
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing
+from enum import StrEnum
 from typing import NamedTuple
 
 from ckptscope.formats.lookalikes import stand_in
 from ckptscope.loading.discovery import claims_to_be_weights, shards_listed
 from ckptscope.loading.shards import NUMBERED
 from ckptscope.loading.targets import locate
+from ckptscope.model.arguments import checked_arguments
 from ckptscope.model.documents import Json, document
 from ckptscope.model.errors import AccessError, CkptscopeError, NotFoundError, UsageError
 from ckptscope.model.words import natural_order, plural
-from ckptscope.scan.digests import Digest, Job, digest_all
+from ckptscope.scan.digests import Digest, DigestTask, digest_all
 from ckptscope.sources.location import Entity, Location
 from ckptscope.sources.session import Session, Target
 from ckptscope.userfiles.checksum_lists import LIST_NAMES, Expected, Reference, read_reference
 
 
+class FileStatus(StrEnum):
+    OK = "ok"
+    MISSING = "missing"
+    MISMATCH = "mismatch"
+    EXTRA = "extra"
+    NOT_DOWNLOADED = "not-downloaded"
+
+
 class Verified(NamedTuple):
     path: str
-    status: str  # ok, missing, mismatch, extra or not-downloaded
+    status: FileStatus
     reason: str | None = None
 
     @property
     def fails(self) -> bool:
-        return self.status in ("missing", "mismatch")
+        return self.status in (FileStatus.MISSING, FileStatus.MISMATCH)
 
 
 class Verification(NamedTuple):
@@ -40,12 +51,17 @@ class Verification(NamedTuple):
     def ok(self) -> bool:
         return not any(file.fails for file in self.files)
 
+    @property
+    def tally(self) -> Counter[FileStatus]:
+        return Counter(file.status for file in self.files)
+
     def to_json(self) -> Json:
         return document(
             **self._asdict() | {"ok": self.ok, "files": [file._asdict() for file in self.files]}
         )
 
 
+@checked_arguments
 def verify(
     folder: Target = ".", *, against: Target | None = None, session: Session | None = None
 ) -> Verification:
@@ -55,11 +71,14 @@ def verify(
     if entity is not Entity.FOLDER:
         raise UsageError(f"{root} is not a folder", "name the folder; a list goes after --against")
     # macOS may store an accented letter as two code points.
-    present = {unicodedata.normalize("NFC", name): name for name in root.files()}
+    names, unreadable = root.walk()  # a listed file in such a folder raises when it is read
+    present = {unicodedata.normalize("NFC", name): name for name in names}
+    for error in unreadable:
+        session.notify(error.message)
     source, reference, from_hub = find_reference(root, against, session)
 
     listed = (
-        entry._replace(path=entry.verbatim) if entry.verbatim in present else entry
+        entry._replace(path=next((name for name in entry.spellings if name in present), entry.path))
         for entry in reference.files
     )
     expected = {unicodedata.normalize("NFC", entry.path): entry for entry in listed}
@@ -67,23 +86,23 @@ def verify(
     present |= {
         key: entry.path
         for key, entry in expected.items()
-        if key not in present and _exists(root.child(entry.path))
+        if key not in present and root.child(entry.path).exists()
     }
     held = [key for key in expected if key in present]
     reasons = _mismatches([(expected[key], root.child(present[key])) for key in held], session)
     files = [
-        Verified(expected[key].path, "mismatch" if why else "ok", why)
+        Verified(expected[key].path, FileStatus.MISMATCH if why else FileStatus.OK, why)
         for key, why in zip(held, reasons, strict=True)
     ]
     absent = [entry.path for key, entry in expected.items() if key not in present]
     files += (
         _never_downloaded(absent, held, root)
         if from_hub
-        else [Verified(path, "missing") for path in absent]
+        else [Verified(path, FileStatus.MISSING) for path in absent]
     )
     own_name = str(source)
     files += [
-        Verified(name, "extra")
+        Verified(name, FileStatus.EXTRA)
         for key, name in present.items()
         if key not in expected and str(root.child(name)) != own_name
     ]
@@ -100,7 +119,7 @@ def find_reference(
 ) -> tuple[Location, Reference, bool]:
     """Where the hashes are, what they say, and whether they are the hub's."""
     if against is None:
-        source = next(filter(_exists, map(root.child, LIST_NAMES)), None)
+        source = next(filter(Location.exists, map(root.child, LIST_NAMES)), None)
         if source is None:
             raise NotFoundError(
                 f"{root} has no SHA256SUMS",
@@ -114,12 +133,19 @@ def find_reference(
 
     if not isinstance(source, HubPath):
         what = "a folder, which holds" if entity is Entity.FOLDER else "a model, and holds"
-        hint = "name a record or a list; the hub's hashes need HF_HUB_OFFLINE unset"
+        hint = (
+            "name a record or a list; the hub's hashes need the network, and HF_HUB_OFFLINE unset"
+        )
         raise UsageError(f"{source} is {what} no hashes to go by", hint)
     if entity is Entity.FILE:
         published = {source.name: source.parent.published()[source.name]}
     else:
         published = source.published()
+    if any(file.is_masked for file in published.values()):
+        message = f"{source} is gated, and hides its hashes, so nothing can be verified"
+        raise AccessError(
+            message, "accept its terms on its page, then run `hf auth login` or set HF_TOKEN"
+        )
     files = [
         Expected(path, file.sha256 or file.blob_id, file.size, not file.sha256)
         for path, file in published.items()
@@ -129,15 +155,9 @@ def find_reference(
     return source, Reference(files, source.snapshot.commit), True
 
 
-def _exists(location: Location) -> bool:
-    with suppress(NotFoundError):
-        return location.entity() is Entity.FILE
-    return False
-
-
 def _mismatches(files: Sequence[tuple[Expected, Location]], session: Session) -> list[str | None]:
     digests = digest_all(
-        [Job(location, expected.is_git_blob) for expected, location in files], session
+        [DigestTask(location, expected.is_git_blob) for expected, location in files], session
     )
     return [
         mismatch(expected, found, location)
@@ -150,13 +170,13 @@ def mismatch(expected: Expected, found: Digest | CkptscopeError, location: Locat
     if isinstance(found, AccessError):
         raise found
     if isinstance(found, CkptscopeError):
-        return found.message.removeprefix(f"{location} is ")
+        return found.message
     if found.hex == expected.hex and expected.bytes in (None, found.bytes):
         return None
     with closing(location.open()) as source:
         impostor = stand_in(source)
     if impostor and not expected.path.endswith((".html", ".htm")):
-        return f"{impostor.message.removeprefix(f'{location} is ')}; {impostor.hint}"
+        return f"{impostor.what}; {impostor.error(location).hint}"
     if expected.bytes is None:
         return "other content; the list gives no size to compare" if found.bytes else "empty"
     if found.bytes == expected.bytes:
@@ -186,12 +206,14 @@ def _never_downloaded(absent: list[str], held: list[str], root: Location) -> lis
     def verdict(path: str) -> Verified:
         numbered = NUMBERED.fullmatch(path)
         if path in indexed or (numbered and numbered.group("stem", "count", "extension") in begun):
-            return Verified(path, "missing", "a shard of a checkpoint that is present")
+            return Verified(path, FileStatus.MISSING, "a shard of a checkpoint that is present")
         if path.startswith(tuple(hollow.intersection(held))):
-            return Verified(path, "missing", "the external data of a graph that is present")
+            return Verified(
+                path, FileStatus.MISSING, "the external data of a graph that is present"
+            )
         is_wanted = claims_to_be_weights(posixpath.basename(path)) or not (offers_weights or held)
         if is_wanted and not has_weights:
-            return Verified(path, "missing", "no weights are present at all")
-        return Verified(path, "not-downloaded")
+            return Verified(path, FileStatus.MISSING, "no weights are present at all")
+        return Verified(path, FileStatus.NOT_DOWNLOADED)
 
     return list(map(verdict, absent))

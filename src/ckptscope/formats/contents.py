@@ -1,12 +1,20 @@
 """What a reader fills in. Whatever it holds when damage stops the reader is kept."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from math import prod
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ckptscope.model.errors import DamageError, NotFoundError, malformed, over_limit
+from ckptscope.model.errors import (
+    DamageError,
+    NotFoundError,
+    malformed,
+    over_limit,
+    too_many_tensors,
+)
 from ckptscope.model.findings import Finding, finding
 from ckptscope.model.layout import Shape
 from ckptscope.model.limits import MAX_ELEMENTS, MAX_RANK, MAX_TENSORS
@@ -14,6 +22,9 @@ from ckptscope.model.manifest import File
 from ckptscope.model.tensors import Address, Storage, Tensor
 from ckptscope.model.words import plural, size_text, some_of
 from ckptscope.sources.base import Source
+
+if TYPE_CHECKING:
+    from ckptscope.sources.zip import Entry
 
 Opener = Callable[[], Source]
 
@@ -34,6 +45,11 @@ class Contents:
         self.label = label
         self.open_sibling = open_sibling
         self.format: str | None = None
+        self.main: Address | None = None  # the file, or the member of it, that has that format
+        self.parts = 1  # the number of files that it says it was split into
+        self.promised: dict[
+            str, str
+        ] = {}  # tensors that an index lists, and the shard that lacks each
         self.files: list[File] = []
         self.tensors: list[Tensor] = []
         self.entries: set[str] = set()  # names that are containers, as against mere prefixes
@@ -50,7 +66,7 @@ class Contents:
     def add(self, tensor: Tensor) -> Tensor:
         """Lists a tensor. The second use of a name becomes `name#2`."""
         if len(self.tensors) >= MAX_TENSORS:
-            raise over_limit(self.label, f"more than {MAX_TENSORS:,} tensors")
+            raise too_many_tensors(self.label)
         name = tensor.name
         while tensor.name in self._uses:
             self._uses[name] += 1
@@ -62,12 +78,13 @@ class Contents:
     def set_tensors(self, tensors: list[Tensor]) -> None:
         """Lists all of a file's tensors at once, where their names are known to differ."""
         if len(tensors) > MAX_TENSORS:
-            raise over_limit(self.label, f"more than {MAX_TENSORS:,} tensors")
+            raise too_many_tensors(self.label)
         self.tensors = tensors
 
     def absorb(self, shard: "Contents") -> None:
-        """Takes in a shard. Where two state the same fact, the earlier one stands."""
+        """Takes in all of a shard but its tensors. Of two that state a fact, the first stands."""
         self.format = self.format or shard.format
+        self.main = self.main or shard.main
         self.files += shard.files
         self.entries |= shard.entries
         self.metadata |= shard.metadata | self.metadata
@@ -76,9 +93,9 @@ class Contents:
         self.findings += shard.findings
         self.openers |= shard.openers
         self.checksums += shard.checksums
-        for tensor in shard.tensors:
-            if self.add(tensor) is not tensor:
-                self.flag("index-mismatch", "a name that two shards use", tensor.name)
+
+    def recorded_checksums(self) -> list[Checksum]:
+        return [checksum for listed in self.checksums for checksum in listed()]
 
     def has(self, code: str) -> bool:
         return any(item.code == code for item in self.findings)
@@ -110,7 +127,10 @@ class Contents:
         )
         if lost:
             message += f"; {len(lost):,} of {plural(len(self.tensors), 'tensor')} incomplete"
-        self.report("truncated", message, tensors=lost)
+        piece = re.fullmatch(r"(?:.*[/\\])?(.*)\.part0*1of(\d+)", source.address.file)
+        if piece:
+            message += f"; it is only the first of {piece[2]} pieces"
+        self.report("truncated", message, joining_hint(piece[1]) if piece else "", lost)
 
     def report_trailing(self, source: Source, count: int, consequence: str = "") -> None:
         message = f"{source} has {plural(count, 'trailing byte')}; all tensors are complete"
@@ -150,3 +170,24 @@ def checked_shape(dimensions: object, where: object) -> Shape:
     if (prod(dimensions) or prod(filter(None, dimensions))) > MAX_ELEMENTS:
         raise over_limit(where, "a tensor of more than 2^62 elements")
     return tuple(dimensions)
+
+
+def checksums_of(archive: Source, entries: "list[Entry]") -> list[Checksum]:
+    """For the members of a zip archive that are all there."""
+    from ckptscope.sources.zip import open_member
+
+    return [
+        Checksum(
+            archive.member_address(entry.name),
+            entry.size,
+            entry.crc,
+            partial(open_member, archive, entry),
+        )
+        for entry in entries
+        if entry.size and not entry.missing
+    ]
+
+
+def joining_hint(whole: str) -> str:
+    """For a file that was cut into pieces to fit a host's limit."""
+    return f"join the pieces first: `cat {whole}.part*of* > {whole}`"

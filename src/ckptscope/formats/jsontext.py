@@ -18,7 +18,7 @@ def json_object(
     if len(data) > _MOST_CONTAINERS and data.count(b"[") + data.count(b"{") > _MOST_CONTAINERS:
         raise over_limit(where, f"its JSON has over {_MOST_CONTAINERS:,} lists and objects")
     try:
-        document = json.loads(data.decode().removeprefix("\ufeff"), object_pairs_hook=make_object)
+        document = json.loads(data, object_pairs_hook=make_object)
     except RecursionError:
         raise over_limit(where, "its JSON nests too deeply") from None
     except ValueError as error:

@@ -1,46 +1,59 @@
 """An open checkpoint: its manifest, and its values on request."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
 from ckptscope.formats.contents import Contents
-from ckptscope.loading.architecture import stated_architecture
+from ckptscope.formats.registry import CONFIG, declared
+from ckptscope.loading.companions import Companions, stated_architecture
 from ckptscope.loading.files import OpenFiles
-from ckptscope.loading.header_findings import header_findings
-from ckptscope.loading.options import Options, globs_of
-from ckptscope.model.errors import DamageError, UndecodableError, UsageError
+from ckptscope.loading.header_findings import header_findings, misstated_parameters
+from ckptscope.loading.options import Loading, globs_of
+from ckptscope.model.arguments import checked_arguments
+from ckptscope.model.errors import DamageError, UndecodableError, UnknownTensorError, UsageError
 from ckptscope.model.findings import Finding, worst_first
 from ckptscope.model.layout import Rearrangement
 from ckptscope.model.manifest import Manifest
 from ckptscope.model.tensors import Tensor
-from ckptscope.model.words import clip, did_you_mean, some_of
+from ckptscope.model.words import clip, did_you_mean, plural, some_of
 from ckptscope.semantics import parameters, selection
 from ckptscope.semantics.annotation import annotate
+from ckptscope.semantics.quantization.floats import dequantized
+from ckptscope.semantics.quantization.weight import Quantized
 from ckptscope.semantics.trainer_state import without_lone_averages
-from ckptscope.sources.location import Location
 from ckptscope.values.scalars import read_scalars
-from ckptscope.values.store import Openers, Store
+from ckptscope.values.store import Store
 
 if TYPE_CHECKING:
+    from ckptscope.values.excerpts import Index
     from ckptscope.values.lazy import Values
     from ckptscope.values.numbers import Array
 
 
+_Findable = dict[str, tuple[Tensor, Rearrangement | None]]
+
+
 class Checkpoint:
-    """Use it in a `with` block: it holds its files open."""
+    """Use it in a `with` block: it holds its files open. It reads like a mapping of arrays."""
 
     def __init__(
-        self, contents: Contents, config: Mapping[str, Any], files: OpenFiles, options: Options
+        self, contents: Contents, companions: Companions, files: OpenFiles, options: Loading
     ):
         self.contents = contents
-        self.config = config
-        reopeners = {file: partial(_reopen, origin) for file, origin in files.origins.items()}
-        self.store = Store(contents.openers, reopeners)
+        self.companions = companions
+        self.format = declared(contents.format)
+        self.config = contents.metadata if self.format is CONFIG else self._config_beside()
+        self.store = Store(contents.openers, files.reopeners())
         read = partial(read_scalars, store=self.store)
-        self.annotations = annotate(contents.tensors, contents.entries, config, read)
-        self._files = files
+        self.annotations = annotate(contents.tensors, contents.entries, self.config, read)
+        self._files, self._options = files, options
+        self.unmatched_globs: list[str] = []
+        self.unselected: list[Tensor] = []  # by --include and --exclude
         self.manifest = self._select(options)
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint {self.manifest.path}: {plural(len(self), 'tensor')}>"
 
     def __enter__(self) -> Self:
         return self
@@ -51,34 +64,97 @@ class Checkpoint:
     def close(self) -> None:
         self._files.close()
 
-    def read(self, name: str) -> "Array":
-        """One tensor as a NumPy array. Quantized types come as float32."""
-        from ckptscope.values.decode import read_array
+    def __len__(self) -> int:
+        return len(self.manifest.tensors)
 
-        return read_array(self.values(name))
+    def __bool__(self) -> bool:
+        return True  # also with no tensors
 
-    def read_torch(self, name: str) -> Any:
-        """One tensor as a `torch.Tensor`."""
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._by_name
+
+    def __getitem__(self, name: str) -> "Array":
+        return self.read(name)
+
+    def keys(self) -> list[str]:
+        return [tensor.name for tensor in self.manifest.tensors]
+
+    def items(self) -> "Iterator[tuple[str, Array]]":
+        """Reads one tensor at a time."""
+        return ((name, self.read(name)) for name in self)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.read(name) if name in self else default
+
+    def values(self, name: str | None = None) -> Any:
+        """Each tensor's array in turn; or with a name, that tensor's values, not yet read."""
+        return map(self.read, self) if name is None else self.lazy(name)
+
+    @checked_arguments
+    def read(self, name: str, *, dequantize: bool = False, index: "Index | None" = None) -> "Array":
+        """One tensor as a NumPy array, or the part of it that `index` chooses, as in
+        `numpy.s_[:2]`.
+
+        GGUF's and torch's quantized types come as float32. With `dequantize` so do weights that
+        are stored as several tensors, under their float names.
+        """
+        from ckptscope.values.excerpts import read_index
+
+        return read_index(self.lazy(name, dequantize), index, name)
+
+    @checked_arguments
+    def read_torch(
+        self, name: str, *, dequantize: bool = False, index: "Index | None" = None
+    ) -> Any:
+        """As `read`, but gives a `torch.Tensor`."""
         from ckptscope.values.to_torch import read_torch
 
-        return read_torch(self.values(name))
+        return read_torch(self.lazy(name, dequantize), index, name)
 
-    def values(self, name: str) -> "Values":
+    def lazy(self, name: str, dequantize: bool = False) -> "Values":
         from ckptscope.values.decode import open_values
 
-        tensor, rearrangement = self.find(name)
+        tensor, rearrangement = self.find(name, dequantize)
         try:
             return open_values(tensor, self.store).rearranged(rearrangement)
         except UndecodableError as error:
             message = f"{self.manifest.path}: the values of {name} can't be read: {error.message}"
             raise UndecodableError(message, error.hint or "leave this tensor out") from None
 
-    def find(self, name: str) -> tuple[Tensor, Rearrangement | None]:
+    def find(self, name: str, dequantize: bool = False) -> tuple[Tensor, Rearrangement | None]:
         """A recovered name gives the tensor in torch's layout; a stored name, as it is stored."""
+        dequantize = dequantize or self._options.get("dequantize", False)
+        if dequantize and name in self._as_floats:
+            return self._as_floats[name]
         if name not in self._by_name:
             hint = did_you_mean(name, self._by_name)
-            raise UsageError(f"{self.manifest.path} has no tensor {clip(name)!r}", hint)
+            if name in self._as_floats:
+                hint = "it is stored quantized; --dequantize, or dequantize=True, gives it"
+            raise UnknownTensorError(f"{self.manifest.path} has no tensor {clip(name)!r}", hint)
         return self._by_name[name]
+
+    @property
+    def prefix(self) -> str:
+        """What the names in the manifest lack of their whole paths."""
+        entry = self.manifest.state_key
+        return entry.removesuffix(".") + "." if entry else ""
+
+    @cached_property
+    def quantized(self) -> list[Quantized]:
+        """The quantized weights among the selected tensors. Their names are whole paths."""
+        weights = self.annotations.quantization.weights
+        names = {self.prefix + tensor.name for tensor in self.manifest.tensors} if weights else ()
+        return [weight for weight in weights if weight.packed.name in names or weight.name in names]
+
+    @cached_property
+    def float_tensors(self) -> list[Tensor]:
+        """The selected tensors, with each quantized weight as floats."""
+        if self._options.get("dequantize"):
+            return list(self.manifest.tensors)
+        return dequantized(self.manifest.tensors, self.prefix, self.annotations.quantization)
 
     def refuse_damage(self) -> None:
         for item in self.manifest.findings:
@@ -102,16 +178,27 @@ class Checkpoint:
             yield f"only `{entry}` of {self.manifest.path} was taken; --all adds {some_of(outside)}"
 
     @cached_property
-    def _by_name(self) -> dict[str, tuple[Tensor, Rearrangement | None]]:
-        found: dict[str, tuple[Tensor, Rearrangement | None]] = {}
-        for tensor in (*self.manifest.tensors, *self.contents.tensors):
-            found.setdefault(tensor.name, (tensor, None))
-            for recovered in tensor.graph.recovered if tensor.graph else ():
-                for name, rearrangement in (*recovered.parameters, (recovered.name, None)):
-                    found.setdefault(name, (tensor, rearrangement))
+    def _by_name(self) -> _Findable:
+        return _findable((*self.manifest.tensors, *self.contents.tensors))
+
+    @cached_property
+    def _as_floats(self) -> _Findable:
+        """Each quantized weight, under its float name and under that of its packed tensor."""
+        found: _Findable = {}
+        for weight in self.annotations.quantization.weights:
+            tensor = weight.decoded()
+            found |= _findable([tensor])
+            for name in (weight.name, weight.packed.name):
+                found.setdefault(name.removeprefix(self.prefix), (tensor, None))
         return found
 
-    def _select(self, options: Options) -> Manifest:
+    def _config_beside(self) -> Mapping[str, Any]:
+        tensors = self.contents.tensors
+        if not tensors or self.format.is_llama_cpp:
+            return {}
+        return self.companions.config(any(t.name.endswith("qweight") for t in tensors[:1000]))
+
+    def _select(self, options: Loading) -> Manifest:
         contents, label = self.contents, self.contents.label
         if options.get("all") and options.get("state_key"):
             raise UsageError("--all and --state-key contradict each other", "give one of them")
@@ -122,15 +209,22 @@ class Checkpoint:
             selection.under(contents.tensors, entry, label) if entry else contents.tensors
         )
         findings = [*contents.findings, *header_findings(label, weights, contents.tensors)]
+        findings += misstated_parameters(contents, self.annotations.recounts)
         if options.get("all"):
             entry, weights = None, contents.tensors
-        include, exclude = globs_of(options.get("include")), globs_of(options.get("exclude"))
-        tensors = selection.with_aliases(selection.matching(weights, include, exclude))
         prefix = entry.removesuffix(".") + "." if entry else ""
+        recounted = self.annotations.recounts
+        if options.get("dequantize") and (quantization := self.annotations.quantization).weights:
+            weights = dequantized(weights, prefix, quantization)
+            decodable = {w.packed.name for w in quantization.weights if w.fault() is None}
+            recounted = {name: item for name, item in recounted.items() if name not in decodable}
+        include, exclude = globs_of(options.get("include")), globs_of(options.get("exclude"))
+        chosen, self.unselected = selection.matching(weights, include, exclude)
+        names = (name for tensor in weights for name in (tensor.name, tensor.label))
+        self.unmatched_globs = selection.unmatched([*include, *exclude], names)
+        tensors = selection.with_aliases(chosen)
         trainer_state = without_lone_averages(self.annotations.trainer_state, weights, prefix)
-        recounts = parameters.recounts_among(
-            tensors, prefix, self.annotations.recounts, trainer_state
-        )
+        recounts = parameters.recounts_among(tensors, prefix, recounted, trainer_state)
         architecture = stated_architecture(contents.metadata, self.config)
         return Manifest(
             path=label,
@@ -146,10 +240,14 @@ class Checkpoint:
         )
 
 
-def _reopen(origin: Location) -> Openers:
-    contents = OpenFiles().read(origin)
-    members = {item.address: item.open for listed in contents.checksums for item in listed()}
-    return members | contents.openers
+def _findable(tensors: Iterable[Tensor]) -> _Findable:
+    found: _Findable = {}
+    for tensor in tensors:
+        found.setdefault(tensor.name, (tensor, None))
+        for recovered in tensor.graph.recovered if tensor.graph else ():
+            for name, rearrangement in (*recovered.parameters, (recovered.name, None)):
+                found.setdefault(name, (tensor, rearrangement))
+    return found
 
 
 def _relative(item: Finding, entry: str | None) -> Finding:

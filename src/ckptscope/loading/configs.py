@@ -10,6 +10,7 @@ from typing import Any
 
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.jsontext import bounded, json_object
+from ckptscope.formats.registry import CONFIG
 from ckptscope.loading.files import stem_and_extension
 from ckptscope.model.dtypes import DTYPES, DType
 from ckptscope.model.errors import CkptscopeError, DamageError, UsageError, missing_package
@@ -27,6 +28,12 @@ _NOT_ARCHITECTURE = re.compile(
 )
 
 
+_PACKAGES = {
+    "transformers": "torch transformers",
+    "mmpretrain": "torch torchvision mmpretrain mmengine 'mmcv-lite<2.2'",
+}
+
+
 def read_config(location: Location, trusted: bool) -> Contents | None:
     """None where the file is no model config."""
     try:
@@ -36,7 +43,7 @@ def read_config(location: Location, trusted: bool) -> Contents | None:
     except DamageError:
         return None
     contents = Contents(str(location))
-    contents.format = "config"
+    contents.format = CONFIG.name
     contents.files.append(File(str(location), len(data)))
     if isinstance(document.get("model_type"), str):
         contents.metadata |= document
@@ -69,7 +76,7 @@ def _building(location: Location, library: str) -> Iterator[None]:
     except CkptscopeError:
         raise
     except ModuleNotFoundError as error:
-        raise missing_package(f"{location} needs {error.name}", f"'ckptscope[{library}]'") from None
+        raise missing_package(f"{location} needs {error.name}", _PACKAGES[library]) from None
     except Exception as error:
         reason = clip(" ".join(f"{type(error).__name__}: {error}".split()), 300)
         hint = f"check the config, and that your {library} knows this model"

@@ -2,11 +2,11 @@
 
 import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
-from ckptscope.formats import FORMATS
+from ckptscope.formats.registry import claimed_by_name, declared
 from ckptscope.loading.files import OpenFiles, stem_and_extension
 from ckptscope.loading.shards import INDEX_NAME, NUMBERED, read_index
 from ckptscope.model.errors import AccessError, DamageError
@@ -15,75 +15,18 @@ from ckptscope.sources.location import Location
 from ckptscope.sources.threads import in_parallel
 
 _DISTRIBUTED = re.compile(r"(__\d+)?\.metadata|.*\.distcp")
-_CERTAIN = (*(ending for item in FORMATS for ending in item.extensions), ".pth.tar", ".ckpt.tar")
+_ARCHIVED = (".pth.tar", ".ckpt.tar")
+_CACHED_REPOSITORY = re.compile(r"(.*/)?(models|datasets|spaces)--[^/]*/")
 _WEIGHTS_BIN = re.compile(r"(?!openvino)(.*model|consolidated).*\.bin")
 _PLAINLY_NOT = frozenset(
-    [
-        ".json",
-        ".jsonl",
-        ".txt",
-        ".md",
-        ".rst",
-        ".yml",
-        ".yaml",
-        ".toml",
-        ".cfg",
-        ".ini",
-        ".xml",
-        ".html",
-        ".csv",
-        ".tsv",
-        ".log",
-        ".lock",
-        ".pdf",
-        ".py",
-        ".pyc",
-        ".ipynb",
-        ".sh",
-        ".js",
-        ".c",
-        ".h",
-        ".cpp",
-        ".so",
-        ".jinja",
-        ".model",
-        ".vocab",
-        ".tiktoken",
-        ".sha256",
-        ".png",
-        ".jpg",
-        ".jpeg",
-        ".gif",
-        ".webp",
-        ".svg",
-        ".wav",
-        ".mp3",
-        ".flac",
-        ".ogg",
-        ".mp4",
-        ".npy",
-        ".npz",
-        ".parquet",
-        ".arrow",
-        ".h5",
-        ".msgpack",
-        ".ot",
-        ".tflite",
-        ".pb",
-        ".ort",
-        ".zip",
-        ".gz",
-        ".tgz",
-        ".xz",
-        ".zst",
-        ".onnx_data",
-        ".data",
-        ".distcp",
-        ".incomplete",
-        ".partial",
-    ]
-)
-_TRAINER_STATE = re.compile(
+    {".json", ".jsonl", ".txt", ".md", ".rst", ".yml", ".yaml", ".toml", ".cfg", ".ini", ".xml",
+     ".html", ".csv", ".tsv", ".log", ".lock", ".pdf", ".py", ".pyc", ".ipynb", ".sh", ".js",
+     ".c", ".h", ".cpp", ".so", ".jinja", ".model", ".vocab", ".tiktoken", ".sha256", ".png",
+     ".jpg", ".jpeg", ".gif", ".webp", ".svg", ".wav", ".mp3", ".flac", ".ogg", ".mp4",
+     ".parquet", ".arrow", ".h5", ".msgpack", ".ot", ".tflite", ".pb", ".ort", ".zip", ".gz",
+     ".tgz", ".xz", ".zst", ".onnx_data", ".data", ".distcp", ".incomplete", ".partial"}
+)  # fmt: skip
+TRAINER_STATE = re.compile(
     r"(optimizer|scheduler|scaler|rng_state|random_states|training_args|sampler|trainer_state)"
     r"([-_.].*)?|.*_optim_states\.pt"
 )
@@ -95,14 +38,15 @@ class Candidate(NamedTuple):
     certain: bool  # its name claims that it is a checkpoint
 
 
-def checkpoints_in(folder: Location) -> list[Location]:
-    return [found.location for found in _confirmed(_candidates(folder))]
+def checkpoints_in(folder: Location, unreadable: Callable[[AccessError], None]) -> list[Location]:
+    """`unreadable` is told of each subfolder that had to be passed over."""
+    return [found.location for found in _confirmed(_candidates(folder, unreadable))]
 
 
-def main_checkpoints(folder: Location) -> list[Location]:
+def main_checkpoints(folder: Location, unreadable: Callable[[AccessError], None]) -> list[Location]:
     """One checkpoint, unless several have equal claims."""
-    candidates = _candidates(folder)
-    models = [item for item in candidates if not _TRAINER_STATE.fullmatch(item.location.name)]
+    candidates = _candidates(folder, unreadable)
+    models = [item for item in candidates if not TRAINER_STATE.fullmatch(item.location.name)]
     top_level = [item for item in models if "/" not in item.relative]
     found = _confirmed(top_level) or _confirmed(models) or _confirmed(candidates)
     safetensors = {_family(item) for item in found if ".safetensors" in item.location.name}
@@ -119,7 +63,7 @@ def main_checkpoints(folder: Location) -> list[Location]:
 
 
 def claims_to_be_weights(name: str) -> bool:
-    is_bookkeeping = _TRAINER_STATE.fullmatch(name) or INDEX_NAME.fullmatch(name)
+    is_bookkeeping = TRAINER_STATE.fullmatch(name) or INDEX_NAME.fullmatch(name)
     return _is_named_as_checkpoint(name) and not is_bookkeeping
 
 
@@ -144,9 +88,12 @@ def _family(item: Candidate) -> tuple[str, str]:
     return folder, stem_and_extension(name.partition(".index.")[0])[0]
 
 
-def _candidates(folder: Location) -> list[Candidate]:
+def _candidates(folder: Location, unreadable: Callable[[AccessError], None]) -> list[Candidate]:
     """One file of each checkpoint that there may be."""
-    names = _without_machinery(sorted(folder.files(), key=natural_order))
+    listed, errors = folder.walk()
+    for error in errors:
+        unreadable(error)
+    names = _without_machinery(sorted(listed, key=natural_order))
     claimed = shards_listed(folder, names)
     candidates: dict[object, Candidate] = {}
     for relative in names:
@@ -162,22 +109,32 @@ def _candidates(folder: Location) -> list[Candidate]:
 
 
 def _without_machinery(names: list[str]) -> list[str]:
-    """Leaves out a hub cache's blobs, which its snapshots name, and virtual environments."""
+    """Leaves out a hub cache's blobs, an unpacked archive's storages, and virtual environments."""
     caches = {name.partition("snapshots/")[0] for name in names if "snapshots/" in name}
     hidden = [cache + part for cache in caches for part in ("blobs/", "refs/", ".no_exist/")]
     hidden += [name.removesuffix("pyvenv.cfg") for name in names if name.endswith("/pyvenv.cfg")]
+    roots = {found[1] or "" for found in map(_CACHED_REPOSITORY.fullmatch, caches) if found}
+    hidden += [root + part for root in roots for part in ("blobs/", ".locks/")]
+    unpacked = [name.removesuffix("data.pkl") for name in names if f"/{name}".endswith("/data.pkl")]
+    hidden += [
+        folder + "data/" for folder in unpacked if any(folder + "data/" + n in names for n in "01")
+    ]
     prefixes = tuple(hidden)
     return [name for name in names if not name.startswith(prefixes)]
 
 
 def _is_named_as_checkpoint(name: str) -> bool:
     patterns = (_WEIGHTS_BIN, _DISTRIBUTED, INDEX_NAME)
-    return name.lower().endswith(_CERTAIN) or any(pattern.fullmatch(name) for pattern in patterns)
+    if claimed := claimed_by_name(name):
+        return claimed.found_in_folders
+    return name.lower().endswith(_ARCHIVED) or any(pattern.fullmatch(name) for pattern in patterns)
 
 
 def _may_be_checkpoint(name: str, remote: bool) -> bool:
     """Whether it is worth a look inside, which for a remote file costs a request."""
     extension = stem_and_extension(name)[1]
+    if claimed_by_name(name):
+        return False  # its format isn't looked for in folders
     return extension == ".bin" or not (remote or extension in _PLAINLY_NOT or name[0] == ".")
 
 
@@ -206,10 +163,13 @@ def _holds_checkpoint(candidate: Candidate) -> bool:
         return candidate.relative.endswith(".bin")
     finally:
         files.close()
-    if contents.tensors or contents.has("unsafe-pickle") or contents.format == "gguf":
+    found = declared(contents.format)
+    if not found.found_in_folders:
+        return False
+    if contents.tensors or contents.has("unsafe-pickle") or found.is_llama_cpp:
         return True
     stands_in = contents.has("lfs-pointer") or contents.has("html-page")
     is_torch = contents.details.get("container") == "zip" or contents.has("truncated")
     return candidate.relative.endswith(".bin") and (
-        stands_in or (is_torch and contents.format == "pytorch")
+        stands_in or (is_torch and found.holds_trainer_state)
     )

@@ -1,20 +1,28 @@
 """Reads one file, and keeps hold of it and of the files that it names."""
 
 import posixpath
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import lru_cache
+from typing import NamedTuple
 
-from ckptscope import formats
+from ckptscope.formats import registry
 from ckptscope.formats.contents import Contents
 from ckptscope.model.errors import AccessError, NotFoundError
 from ckptscope.model.manifest import File
 from ckptscope.sources.base import Source
 from ckptscope.sources.location import Location
+from ckptscope.values.store import Openers
 
 
 class OpenFiles:
     def __init__(self) -> None:
         self._sources: list[Source] = []
-        self.origins: dict[str, Location] = {}  # for each file, the one whose headers lead to it
+        self._origins: list[_Origin] = []
+
+    def reopeners(self) -> dict[str, Callable[[], Openers]]:
+        """For each file, a function that can be pickled, and opens it again in another process."""
+        return {file: origin.reopen for origin in self._origins for file in origin.states}
 
     def close(self) -> None:
         for source in self._sources:
@@ -28,7 +36,6 @@ class OpenFiles:
             if str(place) not in opened:
                 source = opened[str(place)] = place.open()
                 self._sources.append(source)
-                self.origins[str(place)] = location
                 contents.files.append(File(str(place), source.size))
             return opened[str(place)]
 
@@ -41,8 +48,45 @@ class OpenFiles:
 
         contents = Contents(str(location), open_sibling)
         with contents.surviving_damage():
-            formats.read(open_at(location), contents)
+            registry.read(open_at(location), contents)
+        self._origins.append(
+            _Origin(location, {path: _state(source) for path, source in opened.items()})
+        )
         return contents
+
+
+def _state(source: Source) -> tuple[int, str | None]:
+    return source.size, source.version
+
+
+class _Origin(NamedTuple):
+    """A file whose headers lead to some files, itself among them, and how each of those
+    was found.
+    """
+
+    location: Location
+    states: Mapping[str, tuple[int, str | None]]
+
+    def reopen(self) -> Openers:
+        return _reopened(self.location, tuple(self.states.items()))
+
+
+@lru_cache(maxsize=32)  # a worker gets many tasks for one file
+def _reopened(
+    location: Location, states: tuple[tuple[str, tuple[int, str | None]], ...]
+) -> Openers:
+    files = OpenFiles()
+    contents = files.read(location)
+    for path, (size, version) in states:
+        found_size, found_version = files._origins[0].states.get(path, (None, None))
+        if found_size != size or (version and found_version and version != found_version):
+            message = (
+                f"{path} is another file there than here: its size or its time of change differs"
+            )
+            raise AccessError(
+                message, "give all machines the same file, on shared storage or at a URL"
+            )
+    return {item.address: item.open for item in contents.recorded_checksums()} | contents.openers
 
 
 def names_beside(location: Location) -> list[str]:
@@ -54,7 +98,7 @@ def names_beside(location: Location) -> list[str]:
 def _similar_file(missing: Location) -> str:
     import difflib
 
-    others = [name for name in names_beside(missing) if not name.endswith(".onnx")]
+    others = [name for name in names_beside(missing) if not registry.claimed_by_name(name)]
     similar = difflib.get_close_matches(missing.name, others, 1, 0.75)
     return f"{similar[0]} lies there: if it is that file, rename it" if similar else ""
 

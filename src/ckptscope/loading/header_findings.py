@@ -2,11 +2,14 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
+from ckptscope.formats.contents import Contents
 from ckptscope.model.findings import Finding, finding
-from ckptscope.model.tensors import Storage, Tensor
+from ckptscope.model.manifest import Recount, RecountKind
+from ckptscope.model.tensors import Storage, Tensor, elements_in
 from ckptscope.model.words import plural, size_text, some_of
+from ckptscope.semantics.embeddings import has_row_for_each_token
 from ckptscope.semantics.wrappers import WRAPPERS
 
 _LEADING_WRAPPERS = re.compile(f"({'|'.join(map(re.escape, WRAPPERS))})+")
@@ -78,3 +81,27 @@ def _oversized_storages(label: str, tensors: Sequence[Tensor]) -> Iterator[Findi
             f"of the {size_text(sum(storage.size for storage in wasteful))} stored for them"
         )
         yield finding("oversized-storage", message, tensors=names)
+
+
+def misstated_parameters(contents: Contents, recounts: Mapping[str, Recount]) -> Iterator[Finding]:
+    """An index's `total_parameters`. Writers differ over buffers, scales and packed weights."""
+    stated = contents.metadata.get("total_parameters")
+    if type(stated) is not int or "shards" not in contents.details or contents.findings:
+        return
+    if any(item.kind is not RecountKind.BUFFER for item in recounts.values()):
+        return
+    tensors = contents.tensors
+    # Buffers with unusual names, and a tied head's copy, are more than we can tell apart.
+    doubtful = [
+        t
+        for t in tensors
+        if t.name in recounts or not t.name.endswith(("weight", "bias")) or "correction" in t.name
+    ]
+    elements = elements_in(tensors)
+    heads = [0, *(t.elements for t in tensors if has_row_for_each_token(t.name))]
+    if stated and not any(0 <= elements - head - stated <= elements_in(doubtful) for head in heads):
+        message = (
+            f"{contents.label} gives {stated:,} as total_parameters, and the shards hold "
+            f"{elements:,}"
+        )
+        yield finding("index-mismatch", message)

@@ -15,9 +15,23 @@ class Options(TypedDict, total=False):
     session: Session
 
 
+class Loading(Options, total=False):
+    """What a command may add to the user's options."""
+
+    dequantize: bool  # each quantized weight is listed as floats, without its scales
+    seek_companions: bool  # also over HTTP, where each look costs a request
+
+
 def session_of(options: Options) -> Session:
     return options.setdefault("session", Session())
 
 
 def globs_of(value: Sequence[str] | None) -> list[str]:
     return [value] if isinstance(value, str) else list(value or ())
+
+
+def loading(
+    options: Options, *, dequantize: bool = False, seek_companions: bool = False
+) -> Loading:
+    session_of(options)  # so that the copy has the same one
+    return {**options, "dequantize": dequantize, "seek_companions": seek_companions or dequantize}

@@ -8,10 +8,19 @@ from typing import Any, NamedTuple
 
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.jsontext import bounded, json_object
+from ckptscope.formats.registry import claimed_by_name
 from ckptscope.loading.files import OpenFiles, names_beside
-from ckptscope.model.errors import AccessError, DamageError, NotFoundError, malformed, over_limit
+from ckptscope.model.errors import (
+    AccessError,
+    DamageError,
+    NotFoundError,
+    malformed,
+    over_limit,
+    too_many_tensors,
+)
+from ckptscope.model.limits import MAX_TENSORS
 from ckptscope.model.manifest import File
-from ckptscope.model.tensors import Address
+from ckptscope.model.tensors import Address, Tensor
 from ckptscope.model.words import natural_order, plural, some_of
 from ckptscope.semantics.parameters import stored_bytes
 from ckptscope.sources.base import Memory
@@ -32,12 +41,15 @@ class ShardIndex(NamedTuple):
 
 def read_index(location: Location) -> ShardIndex:
     data = location.read()
+    if len(data) > 8 * MAX_TENSORS and data.count(b'":') > MAX_TENSORS + _MOST_SHARDS:
+        raise too_many_tensors(location)
     try:
         document = json_object(data, location)
     except DamageError as error:
         from ckptscope.formats.lookalikes import stand_in
 
-        raise stand_in(Memory(Address(str(location)), data)) or error from None
+        impostor = stand_in(Memory(Address(str(location)), data))
+        raise impostor.error(location) if impostor else error from None
     weight_map, metadata = document.get("weight_map"), document.get("metadata")
     if (
         not isinstance(weight_map, dict)
@@ -53,7 +65,7 @@ def read_index(location: Location) -> ShardIndex:
 def index_of(shard: Location) -> Location | None:
     """The index beside a file that lists it."""
     numbered = NUMBERED.fullmatch(shard.name)
-    if shard.name.endswith((".gguf", ".onnx", ".ckpt")):
+    if (claimed := claimed_by_name(shard.name)) and not claimed.has_shard_index:
         return None
     if shard.listable:
         names = list(filter(INDEX_NAME.fullmatch, names_beside(shard)))
@@ -77,9 +89,8 @@ def read_indexed(location: Location, files: OpenFiles) -> Contents:
         for tensor, name in sorted(index.weight_map.items(), key=lambda item: order(item[1])):
             listed.setdefault(name, []).append(tensor)
         shards = _read_shards(location, listed, files, merged)
-        merged.format = merged.format or (
-            "safetensors" if ".safetensors" in location.name else "pytorch"
-        )
+        claimed = claimed_by_name(next(iter(listed))) or claimed_by_name(".pt")
+        merged.format = merged.format or (claimed and claimed.name)
         for name, shard in shards.items():
             _compare_with_index(set(listed[name]), shard, merged)
         _compare_total_size(index, merged)
@@ -110,8 +121,7 @@ def read_numbered(location: Location, numbered: re.Match[str], files: OpenFiles)
 
 
 def report_lone_split(contents: Contents) -> None:
-    count = contents.metadata.get("split.count")
-    if contents.format == "gguf" and type(count) is int and count > 1:
+    if (count := contents.parts) > 1:
         contents.partial = True
         message = (
             f"{contents.label} is one of {count} parts, and its name doesn't lead to the others"
@@ -137,6 +147,7 @@ def _read_shards(
             return error
 
     whole, missing = {}, []
+    held: list[tuple[Tensor, bool]] = []
     for name, shard in in_parallel(read, expected, _REMOTE_READS if location.remote else 1):
         if shard is None or (isinstance(shard, Contents) and shard.has("missing-file")):
             missing.append(name)
@@ -144,8 +155,11 @@ def _read_shards(
             merged.findings.append(shard.finding)
         else:
             merged.absorb(shard)
+            listed = set(expected[name])
+            held += [(tensor, tensor.name in listed) for tensor in shard.tensors]
             if not shard.partial:
                 whole[name] = shard
+    _add_tensors(held, merged)
     merged.partial |= len(whole) < len(expected)
     merged.details["shards"] = len(expected)
     if missing:
@@ -158,6 +172,16 @@ def _read_shards(
     return whole
 
 
+def _add_tensors(held: list[tuple[Tensor, bool]], merged: Contents) -> None:
+    """Of a name that two shards use, the copy that the index lists is the one that keeps it."""
+    listed = {tensor.name for tensor, is_listed in held if is_listed}
+    strays = [tensor for tensor, is_listed in held if not is_listed and tensor.name in listed]
+    first = [tensor for tensor, is_listed in held if is_listed or tensor.name not in listed]
+    for tensor in first + strays:
+        if merged.add(tensor) is not tensor:
+            merged.flag("index-mismatch", "a name that two shards use", tensor.name)
+
+
 def _compare_with_index(listed: set[str], shard: Contents, merged: Contents) -> None:
     held = {tensor.name for tensor in shard.tensors}
 
@@ -167,6 +191,7 @@ def _compare_with_index(listed: set[str], shard: Contents, merged: Contents) -> 
             merged.report("index-mismatch", message, tensors=found)
 
     report(listed - held, "lacks tensors that the index puts in it")
+    merged.promised |= dict.fromkeys(sorted(listed - held), shard.label)
     report(held - listed, "has tensors that the index doesn't put in it")
 
 

@@ -2,59 +2,101 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
-from typing import Unpack
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Unpack
 
 from ckptscope.formats.contents import Contents
+from ckptscope.formats.registry import claimed_by_name
 from ckptscope.loading import shards
-from ckptscope.loading.architecture import config_beside
 from ckptscope.loading.checkpoint import Checkpoint
+from ckptscope.loading.companions import Companions
 from ckptscope.loading.files import OpenFiles, names_beside, stem_and_extension
-from ckptscope.loading.options import Options, globs_of, session_of
+from ckptscope.loading.options import Loading, Options, globs_of, loading, session_of
+from ckptscope.model.arguments import checked_arguments
 from ckptscope.model.errors import CkptscopeError, EmptyFolderError, NotFoundError, UsageError
+from ckptscope.model.findings import CODES
 from ckptscope.model.manifest import Manifest
-from ckptscope.model.words import did_you_mean, some_of
+from ckptscope.model.words import did_you_mean, natural_order, plural, some_of
+from ckptscope.semantics.quantization.weight import Quantized
 from ckptscope.sources.location import Entity, Location
-from ckptscope.sources.session import Session, Target
+from ckptscope.sources.session import Session, Target, is_url
 
 Targets = Target | Sequence[Target]
-
+StateDict = Mapping[str, Any]  # names to arrays or torch tensors
 _CONFIG_EXTENSIONS = (".json", ".py", ".yml", ".yaml")
 
 
+@checked_arguments
 def open(target: Target = ".", **options: Unpack[Options]) -> Checkpoint:
     """Opens a file, a shard index, a config, a URL, or a folder's main checkpoint.
 
     Damage is listed in the manifest's findings, and raises DamageError only when nothing is left.
     """
-    checkpoint = open_main(target, options)
+    checkpoint = open_main(target, loading(options))
     if checkpoint.manifest.unreadable:
         with checkpoint:
             checkpoint.refuse_damage()
     return checkpoint
 
 
+@checked_arguments
 def read_manifest(target: Target = ".", **options: Unpack[Options]) -> Manifest:
     """The manifest of `open(target)`, as plain data. No file stays open."""
     with open(target, **options) as checkpoint:
         return checkpoint.manifest
 
 
-def open_main(target: Target, options: Options) -> Checkpoint:
+def open_main(target: Target | StateDict, options: Loading) -> Checkpoint:
     """Never raises for damage. A selection that leaves nothing is a mistake."""
-    first, *equals = main_locations(target, session_of(options))
-    if equals:
-        raise several([first, *equals])
-    checkpoint = open_location(first, options)
-    include = globs_of(options.get("include"))
-    if not checkpoint.manifest.tensors and checkpoint.contents.tensors:
+    if isinstance(target, Mapping):
+        checkpoint = open_mapping(target, options)
+    else:
+        first, *equals = main_locations(target, session_of(options))
+        if equals:
+            raise several([first, *equals])
+        checkpoint = open_location(first, options)
+    if checkpoint.unselected and not checkpoint.manifest.tensors:
         checkpoint.close()
-        labels = (tensor.label for tensor in checkpoint.contents.tensors)
+        include, labels = globs_of(options.get("include")), (t.label for t in checkpoint.unselected)
         hint = did_you_mean(include[0].strip("*."), labels) if include else "loosen --exclude"
-        raise UsageError(
-            f"no tensor of {first} is selected", f"a glob must match a whole name; {hint}"
-        )
+        message = f"no tensor of {checkpoint.manifest.path} is selected"
+        raise UsageError(message, f"a glob must match a whole name; {hint}")
+    mention_unmatched([checkpoint.unmatched_globs], session_of(options))
     return checkpoint
+
+
+def open_equals(target: Target | StateDict, options: Loading) -> Iterator[Checkpoint]:
+    """The main checkpoint, or each of several with equal claims. Each is closed before the next."""
+    if isinstance(target, Mapping):
+        yield open_mapping(target, options)
+        return
+    locations = main_locations(target, session_of(options))
+    for location in locations:
+        with open_location(location, options, alone=len(locations) > 1) as checkpoint:
+            yield checkpoint
+
+
+def open_mapping(mapping: StateDict, options: Loading) -> Checkpoint:
+    from ckptscope.loading.in_memory import read_mapping
+
+    return Checkpoint(read_mapping(mapping), Companions(None), OpenFiles(), options)
+
+
+def mention_unmatched(by_checkpoint: Sequence[Sequence[str]], session: Session) -> None:
+    """Given each checkpoint's globs that match nothing in it, says which match nothing at all."""
+    for glob in by_checkpoint[0] if by_checkpoint else ():
+        if all(glob in globs for globs in by_checkpoint):
+            session.notify(f"{glob} matches no tensor; a glob must match a whole name")
+
+
+def mention_quantized(weights: Sequence[Quantized], session: Session) -> None:
+    """For a command that shows quantized weights as they are stored."""
+    if weights:
+        schemes = some_of(dict.fromkeys(weight.label for weight in weights))
+        what = plural(len(weights), "weight is", "weights are")
+        session.notify(
+            f"{what} quantized ({schemes}) and taken as stored; --dequantize decodes them"
+        )
 
 
 def several(equals: Sequence[Location]) -> UsageError:
@@ -68,21 +110,24 @@ def main_locations(target: Target, session: Session) -> list[Location]:
         return [location]
     from ckptscope.loading.discovery import main_checkpoints
 
-    found = main_checkpoints(location) or _none_in(location)
+    found = main_checkpoints(location, lambda error: session.notify(error.message)) or _none_in(
+        location
+    )
     if len(found) == 1:
         session.notify(f"using {found[0]}")
     return found
 
 
 def open_each(
-    targets: Targets, options: Options, failures: list[CkptscopeError]
+    targets: Targets, options: Loading, failures: list[CkptscopeError]
 ) -> Iterator[Checkpoint]:
     """Every checkpoint under the targets, each closed before the next. Failures don't stop it."""
     seen: set[str] = set()
+    unmatched = []
     for target in as_list(targets):
         try:
             location, entity = locate(target, session_of(options))
-            found = [location] if entity is Entity.FILE else _all_in(location)
+            found = [location] if entity is Entity.FILE else all_in(location, failures)
         except CkptscopeError as error:
             failures.append(error)
             continue
@@ -96,11 +141,24 @@ def open_each(
                 continue
             with checkpoint:
                 seen.update(file.path for file in checkpoint.manifest.files)
+                unmatched.append(checkpoint.unmatched_globs)
                 yield checkpoint
+    mention_unmatched(unmatched, session_of(options))
 
 
 def as_list(targets: Targets) -> list[Target]:
-    return [targets] if isinstance(targets, str | os.PathLike) else list(targets) or ["."]
+    """With wildcards expanded, which Windows' shells leave to the program."""
+    listed = [targets] if isinstance(targets, str | os.PathLike) else list(targets) or ["."]
+    return [match for target in listed for match in _expanded(target)]
+
+
+def _expanded(target: Target) -> Sequence[Target]:
+    path = os.fspath(target)
+    if is_url(path) or not re.search(r"[*?]", path) or os.path.lexists(path):
+        return [target]
+    import glob
+
+    return sorted(glob.glob(path), key=natural_order) or [target]
 
 
 def locate(target: Target, session: Session) -> tuple[Location, Entity]:
@@ -116,13 +174,15 @@ def locate(target: Target, session: Session) -> tuple[Location, Entity]:
         raise
 
 
-def open_location(location: Location, options: Options, alone: bool = False) -> Checkpoint:
+def open_location(location: Location, options: Loading, alone: bool = False) -> Checkpoint:
     """`alone` says that no index lists this file, which saves looking for one."""
     files = OpenFiles()
     try:
         contents = _read(location, files, options.get("trust_config", False), alone)
-        wants_config = contents.tensors and contents.format != "gguf"
-        return Checkpoint(contents, config_beside(location) if wants_config else {}, files, options)
+        has_companions = location.listable or options.get("seek_companions")
+        return Checkpoint(
+            contents, Companions(location if has_companions else None), files, options
+        )
     except BaseException:
         files.close()
         raise
@@ -155,19 +215,24 @@ def _read_distributed(part: Location, files: OpenFiles) -> Contents:
         return files.read(part.beside(names[0]))
     except NotFoundError:
         contents = Contents(str(part))
-        contents.format, contents.partial = "pytorch", True
+        claimed = claimed_by_name(".pt")
+        contents.format, contents.partial = claimed and claimed.name, True
         message = f"{part} is part of a distributed checkpoint whose .metadata file is missing"
         contents.report("missing-file", message, "copy it too; `cp *` leaves hidden files behind")
         return contents
 
 
-def _all_in(folder: Location) -> list[Location]:
+def all_in(folder: Location, failures: list[CkptscopeError]) -> list[Location]:
     from ckptscope.loading.discovery import checkpoints_in
 
-    return checkpoints_in(folder) or _none_in(folder)
+    return checkpoints_in(folder, failures.append) or _none_in(folder)
 
 
 def _none_in(folder: Location) -> list[Location]:
+    from ckptscope.formats.lookalikes import known_by_path
+
+    if known := known_by_path([f"{folder.name}/{name}" for name in folder.walk()[0]]):
+        raise EmptyFolderError(f"{folder} holds {known}", CODES["unknown-format"][1])
     raise EmptyFolderError(
         f"{folder} holds no checkpoint", "name a checkpoint file, or a folder that has one"
     )

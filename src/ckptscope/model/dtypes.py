@@ -82,3 +82,11 @@ STRUCT_CODES = {
     "bool": "?", "float16": "e", "float32": "f", "float64": "d", "int8": "b", "int16": "h",
     "int32": "i", "int64": "q", "uint8": "B", "uint16": "H", "uint32": "I", "uint64": "Q",
 }  # fmt: skip
+
+
+def numpy_dtype(code: str) -> DType | None:
+    """The dtype for NumPy's code, such as `f4`; None for text, objects and other non-numbers."""
+    kind = {"f": "float", "i": "int", "u": "uint", "c": "complex"}.get(code[:1])
+    if kind and code[1:] in ("1", "2", "4", "8", "16"):
+        return DTYPES.get(f"{kind}{8 * int(code[1:])}")
+    return DTYPES["bool"] if code == "b1" else None

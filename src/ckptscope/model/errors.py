@@ -1,17 +1,21 @@
 """Every error that ckptscope raises. Each names a cause and a remedy."""
 
-import re
 from collections.abc import Iterable
+from typing import Any
 
 from ckptscope.model.findings import Finding, finding
+from ckptscope.model.limits import MAX_TENSORS
+from ckptscope.model.words import without_secrets
 
 
 class CkptscopeError(Exception):
     def __init__(self, message: str, hint: str = "") -> None:
-        # A URL may turn up where a path was expected, with its password or signature.
-        self.message = re.sub(r"(?<=://)[^\s/]*:[^\s/]*@|(?<=\w)\?\w[\w-]*=\S*", "", message)
+        self.message = without_secrets(message)  # a URL may turn up where a path was expected
         super().__init__(self.message)
         self.hint = hint
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.message, self.hint)
 
     def to_json(self) -> dict[str, str]:
         return {"message": self.message, "hint": self.hint}
@@ -21,8 +25,18 @@ class UsageError(CkptscopeError):
     """The request can't be met as it was made."""
 
 
+class UnknownTensorError(UsageError, KeyError):
+    """A KeyError too, as a mapping would raise."""
+
+    __str__ = Exception.__str__  # KeyError's would put the message in quotes
+
+
 class AccessError(CkptscopeError):
     """A file can't be read or written: permissions, a full disk, the network."""
+
+
+class UnreachableError(AccessError):
+    """A server gave no answer at all."""
 
 
 class NotFoundError(AccessError):
@@ -43,6 +57,9 @@ class DamageError(CkptscopeError):
     def __init__(self, cause: Finding) -> None:
         super().__init__(cause.message, cause.hint)
         self.finding = cause
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.finding,)
 
 
 def damage(code: str, message: str, hint: str = "", tensors: Iterable[str] = ()) -> DamageError:
@@ -72,6 +89,15 @@ def from_os_error(error: OSError, path: object, verb: str = "read") -> AccessErr
         f"can't {verb} {path}: {error.strerror or error}",
         "check the path, its permissions" + (" and the free space" if verb == "write" else ""),
     )
+
+
+def changed_midway(path: object) -> AccessError:
+    hint = "try again once it is saved, or pin a revision"
+    return AccessError(f"{path} changed while it was being read", hint)
+
+
+def too_many_tensors(where: object) -> DamageError:
+    return over_limit(where, f"more than {MAX_TENSORS:,} tensors")
 
 
 def missing_package(need: str, package: str) -> UsageError:

@@ -18,6 +18,7 @@ class Verdict(StrEnum):
 
 
 _AGAIN = "download or save the file again"
+_ONE_MODEL = "take the weights and the files beside them from one model"
 
 # Each code's severity, and its remedy where a finding names no better one.
 CODES: dict[str, tuple[Severity, str]] = {
@@ -34,6 +35,11 @@ CODES: dict[str, tuple[Severity, str]] = {
     "unsafe-pickle": (Severity.ERROR, "don't load it; `ckptscope convert` gets the weights out"),
     "checksum-mismatch": (Severity.ERROR, _AGAIN),
     "non-finite": (Severity.ERROR, "go back to a checkpoint from before the values diverged"),
+    "config-mismatch": (Severity.ERROR, _ONE_MODEL),
+    "tokenizer-mismatch": (Severity.ERROR, f"resize the embedding, or {_ONE_MODEL}"),
+    "missing-scale": (Severity.ERROR, "get the whole quantized model, or quantize it again"),
+    "no-tensors": (Severity.ERROR, "save it again; a sharded model must be gathered first"),
+    "adapter-mismatch": (Severity.ERROR, "use the base and the config that it was trained with"),
     "trailing-bytes": (Severity.WARNING, f"if a loader refuses it, {_AGAIN}"),
     "unknown-dtype": (Severity.WARNING, "a fork or a newer release may have written it"),
     "empty-tensors": (Severity.WARNING, "gather the parameters before saving"),
@@ -42,12 +48,23 @@ CODES: dict[str, tuple[Severity, str]] = {
     "invalid-graph": (Severity.WARNING, "a runtime may refuse it; export the model again"),
     "duplicate-key": (Severity.WARNING, "llama.cpp refuses such a file; convert the model again"),
     "loader-refuses": (Severity.WARNING, "`ckptscope convert` writes a clean copy"),
+    "conflicting-weights": (Severity.WARNING, "remove the set that is out of date"),
+    "untrained-adapter": (Severity.WARNING, "save it after training, from the trained model"),
+    "sudden-change": (Severity.WARNING, "resume from the checkpoint before it"),
     "misleading-extension": (Severity.NOTE, "rename it, for loaders that trust the name"),
     "foreign-class": (Severity.NOTE, "none was imported; load it only if you trust its source"),
     "wrapper-prefix": (Severity.NOTE, "`ckptscope convert --strip-prefix` removes it"),
     "oversized-storage": (Severity.NOTE, "clone slices before saving, or `ckptscope convert` it"),
+    "nonstandard-graph": (Severity.NOTE, "ONNX Runtime loads it; a stricter runtime may not"),
+    "settings-differ": (Severity.NOTE, ""),
     "not-checked": (Severity.NOTE, ""),
 }
+
+# With these errors every tensor can still be read, and people convert or compare to mend them.
+_NO_DAMAGE = (
+    "unsafe-pickle", "non-finite", "config-mismatch", "tokenizer-mismatch", "missing-scale",
+    "no-tensors", "adapter-mismatch",
+)  # fmt: skip
 
 
 class Finding(NamedTuple):
@@ -60,7 +77,7 @@ class Finding(NamedTuple):
     @property
     def is_damage(self) -> bool:
         """Whether tensors are lost or unreadable, as against unsafe to load or ill in value."""
-        return self.severity is Severity.ERROR and self.code not in ("unsafe-pickle", "non-finite")
+        return self.severity is Severity.ERROR and self.code not in _NO_DAMAGE
 
     def to_json(self) -> dict[str, Any]:
         return {**self._asdict(), "severity": self.severity.value, "tensors": list(self.tensors)}
@@ -87,3 +104,10 @@ def verdict_of(findings: Collection[Finding], strict: bool = False) -> Verdict:
 def worst_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     order = list(Severity)
     return tuple(sorted(dict.fromkeys(findings), key=lambda item: order.index(item.severity)))
+
+
+class Outcome(NamedTuple):
+    """What one of `check`'s examinations gives."""
+
+    checked: list[str]  # what was examined, in words
+    findings: list[Finding]

@@ -1,5 +1,6 @@
 """Arithmetic on shapes and strides."""
 
+from collections.abc import Sequence
 from enum import StrEnum
 from math import prod
 from typing import NamedTuple
@@ -48,12 +49,27 @@ class LayoutChange(StrEnum):
     SPLIT_GATE_UP = "split fused gate and up"
     UNSTACK_EXPERTS = "unstack experts"
     UNSTACK_GATES = "unstack recurrent gates"
+    PERMUTE = "permute axes"
+    UNSQUEEZE = "unsqueeze"
+    SPLIT = "split"
+    REAL_PAIRS = "complex as real pairs"
+
+
+class Arithmetic(StrEnum):
+    """A change that a converter makes to each value, in float32."""
+
+    ADD_ONE = "add 1 to norm weights"
+    NEGATIVE_EXP = "−exp of A_log"
+
+    @property
+    def label(self) -> "Arithmetic":
+        return self
 
 
 class Rearrangement(NamedTuple):
     """New positions for a tensor's elements: its windows, read one after another, fill `shape`."""
 
-    label: str
+    label: LayoutChange
     shape: Shape
     windows: tuple[Window, ...]
 
@@ -64,6 +80,32 @@ def transposition(shape: Shape) -> Rearrangement:
     return Rearrangement(LayoutChange.TRANSPOSE, window.shape, (window,))
 
 
-def excerpt(label: str, shape: Shape, offset: int = 0) -> Rearrangement:
+def excerpt(label: LayoutChange, shape: Shape, offset: int = 0) -> Rearrangement:
     """The elements from `offset` on, in their order, under another shape."""
     return Rearrangement(label, shape, (Window(shape, row_major(shape), offset),))
+
+
+def permutation(shape: Shape, axes: Sequence[int]) -> Rearrangement:
+    """As NumPy's `transpose(axes)`."""
+    strides = row_major(shape)
+    window = Window(tuple(shape[axis] for axis in axes), tuple(strides[axis] for axis in axes))
+    label = LayoutChange.TRANSPOSE if tuple(axes) == (1, 0) else LayoutChange.PERMUTE
+    return Rearrangement(label, window.shape, (window,))
+
+
+def narrowing(shape: Shape, axis: int, start: int, length: int) -> Rearrangement:
+    """The part from `start` on along one axis."""
+    strides, part = row_major(shape), (*shape[:axis], length, *shape[axis + 1 :])
+    return Rearrangement(LayoutChange.SPLIT, part, (Window(part, strides, start * strides[axis]),))
+
+
+def inverse(rearrangement: Rearrangement, shape: Shape) -> Rearrangement | None:
+    """What gives back the original, which had `shape`; None where elements were left behind."""
+    (window, *others), label = rearrangement.windows, rearrangement.label
+    if others or prod(window.shape) != prod(shape):
+        return None
+    axes = sorted(range(len(window.shape)), key=lambda axis: -window.strides[axis])
+    return Rearrangement(label, shape, permutation(window.shape, axes).windows)
+
+
+Step = Rearrangement | Arithmetic  # one reversible change to a tensor

@@ -49,7 +49,7 @@ class Totals(NamedTuple):
     bytes: int
     parameters: int
     adjustments: tuple[Adjustment, ...]
-    partial: bool  # some tensors could not be listed
+    partial: bool  # some tensors could not be listed, or not be counted
 
 
 class Recount(NamedTuple):
@@ -59,6 +59,7 @@ class Recount(NamedTuple):
     parameters: int
     inferred: bool
     description: str = ""  # where the kind doesn't say enough
+    exact: bool = True
 
 
 class Manifest(NamedTuple):

@@ -1,14 +1,15 @@
 """A tensor is a view of a storage; ties, slices and transposes follow from that."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from enum import StrEnum
 from math import prod
 from operator import attrgetter
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 from ckptscope.model.dtypes import DType
 from ckptscope.model.layout import Rearrangement, Shape, span
 from ckptscope.model.limits import MAX_DEPTH
+from ckptscope.model.recipes import Recipe
 
 
 class Address(NamedTuple):
@@ -81,13 +82,6 @@ class Wrapped(NamedTuple):
     parts: "tuple[Tensor, ...]"
 
 
-class Recipe(Protocol):
-    """How some tensors make another. It is frozen data, so it can be hashed and pickled."""
-
-    def compute(self, parts: Sequence[Any], shape: Shape) -> Any:
-        """Lazy `Values` of this shape, from the lazy `Values` of each part."""
-
-
 class Derived(NamedTuple):
     """Values that are computed from other tensors, as a dequantized weight's are."""
 
@@ -110,17 +104,42 @@ class Recovered(NamedTuple):
     parameters: tuple[Parameter, ...]
 
 
+Attribute = int | float | str | tuple[int, ...]
+Attributes = tuple[tuple[str, Attribute], ...]
+
+
+class NodeUse(NamedTuple):
+    """A graph's node that takes a tensor as one of its inputs."""
+
+    node: str
+    op: str
+    input: int
+    attributes: Attributes
+
+
+class QuantizedInput(NamedTuple):
+    """How a node turns stored integers into numbers. The strings name other tensors."""
+
+    op: str
+    scale: str | None
+    zero_point: str | None
+    group_index: str | None
+    attributes: Attributes
+
+
 class GraphFacts(NamedTuple):
     """What the graph around a tensor tells of it."""
 
-    site: str  # initializer, constant, subgraph, function or sparse
+    site: str  # initializer, constant, attribute, subgraph, function or sparse
     anonymous: bool = False
     recovered: tuple[Recovered, ...] = ()
     used: bool = False
-    unpacked: int | None = None  # the weights packed into it
     is_copy: bool = False  # of another tensor, transposed
+    is_bias: bool = False  # of a recurrent layer, though it has two dimensions
+    is_statistic: bool = False  # of a batch norm
     folded_from: tuple[str, ...] = ()  # the values that the exporter computed it from
-    zero_point: str | None = None  # the tensor that its node takes as that
+    quantization: QuantizedInput | None = None
+    uses: tuple[NodeUse, ...] = ()
 
 
 class Tensor(NamedTuple):

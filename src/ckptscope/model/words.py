@@ -6,6 +6,12 @@ from itertools import islice
 
 from ckptscope.model.layout import Shape
 
+# A path that was made from a URL may have lost one of the two slashes.
+_URL = re.compile(
+    r"(\b[A-Za-z][A-Za-z0-9+.-]{1,30}://|\bhttps?:/)(?:[^/\s]*@)?([^?#\s]*)"
+    r"(?:[?#]\S*?(?=['\"),:]*(?:\s|$)))?"
+)
+
 
 def size_text(size: float) -> str:
     if size < 1024:
@@ -60,3 +66,8 @@ def did_you_mean(wanted: str, names: Iterable[str], noun: str = "names") -> str:
     if nearest:
         return f"the nearest {noun}: {some_of(dict.fromkeys(nearest), 6)}"
     return f"these {noun} exist: {some_of(known, 8)}"
+
+
+def without_secrets(text: str) -> str:
+    """The text, with each URL in it stripped of its password, query and fragment."""
+    return _URL.sub(r"\1\2", text)

@@ -3,13 +3,12 @@
 import hashlib
 from collections.abc import Sequence
 from contextlib import closing
-from threading import Event
 from typing import NamedTuple
 
-from ckptscope.model.errors import AccessError, CkptscopeError, DamageError
+from ckptscope.model.errors import AccessError, CkptscopeError, DamageError, changed_midway
+from ckptscope.scan.executor import execute
 from ckptscope.sources.location import Location
-from ckptscope.sources.session import Session
-from ckptscope.sources.threads import in_parallel
+from ckptscope.sources.session import Advance, Session
 
 
 class Digest(NamedTuple):
@@ -17,45 +16,50 @@ class Digest(NamedTuple):
     hex: str
 
 
-class Job(NamedTuple):
+class DigestTask(NamedTuple):
     location: Location
     as_git_blob: bool = False  # git's SHA-1 in place of SHA-256
+    size: int | None = None  # that the file must have, where another process has seen it
+    memory: int = 0  # it holds one chunk at a time
 
+    @property
+    def work(self) -> int:
+        return self.size or 0
 
-def digest_all(jobs: Sequence[Job], session: Session) -> list[Digest | CkptscopeError]:
-    sizes = [_size(job.location) for job in jobs]
-    interrupted = Event()
-
-    def digest(at: int) -> Digest | CkptscopeError:
+    def run(self, advance: Advance) -> Digest | CkptscopeError:
         try:
-            with closing(jobs[at].location.open()) as source:
+            with closing(self.location.open()) as source:
+                if self.size not in (None, source.size):
+                    raise changed_midway(source)
                 blob_header = b"blob %d\0" % source.size
                 hasher = (
                     hashlib.sha1(blob_header, usedforsecurity=False)
-                    if jobs[at].as_git_blob
+                    if self.as_git_blob
                     else hashlib.sha256()
                 )
                 for chunk in source.chunks():
-                    if interrupted.is_set():
-                        break
                     hasher.update(chunk)
                     advance(len(chunk))
                 return Digest(source.size, hasher.hexdigest())
         except (AccessError, DamageError) as error:
             return error
 
+
+def digest_all(tasks: Sequence[DigestTask], session: Session) -> list[Digest | CkptscopeError]:
+    """Each file's digest, or why it could not be read."""
+    sized = [task._replace(size=_size(task.location)) for task in tasks]
     # The largest go first, so that no core is left alone with one at the end.
-    order = sorted(range(len(jobs)), key=lambda at: -sizes[at])
-    with session.progress("hashing", sum(sizes)) as advance:
-        found = dict(
-            in_parallel(digest, order, min(session.jobs, len(jobs)) or 1, stop=interrupted)
-        )
-    return [found[at] for at in range(len(jobs))]
+    order = sorted(range(len(sized)), key=lambda at: -sized[at].work)
+    results = execute(
+        "hashing", sum(task.work for task in sized), (sized[at] for at in order), session
+    )
+    found = {at: result for at, (_, result) in zip(order, results, strict=True)}
+    return [found[at] for at in range(len(sized))]
 
 
-def _size(location: Location) -> int:
+def _size(location: Location) -> int | None:
     try:
         with closing(location.open()) as source:
             return source.size
     except (AccessError, DamageError):
-        return 0
+        return None

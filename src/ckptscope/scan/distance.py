@@ -1,37 +1,67 @@
 """How far apart two runs of values are."""
 
-from math import isfinite, sqrt
+from collections.abc import Iterator, Sequence
+from math import hypot, inf, isfinite, sqrt
+from operator import add
 from typing import NamedTuple
 
+import numkong
 import numpy as np
 
 from ckptscope.model.dtypes import DType, Kind
 from ckptscope.values.lazy import CHUNK_ELEMENTS, Values
-from ckptscope.values.numbers import Array, Bits, rounded, to_numbers
+from ckptscope.values.numbers import Array, rounded, to_numbers
+
+_SHORT = 4096  # tensors that are no casts show it within this many values
+
+
+class Lengths(NamedTuple):
+    """L2 norms, over the places where both values are finite. Squares could overflow or vanish."""
+
+    a: float = 0.0
+    b: float = 0.0
+    apart: float = 0.0
+    cosine: float = 0.0
+    largest_apart: float = 0.0
+
+    def merged(self, other: "Lengths") -> "Lengths":
+        a, b = hypot(self.a, other.a), hypot(self.b, other.b)
+        cosine = (
+            sum(part.cosine * (part.a / a) * (part.b / b) for part in (self, other))
+            if a and b
+            else 0.0
+        )
+        return Lengths(
+            a,
+            b,
+            hypot(self.apart, other.apart),
+            cosine,
+            max(self.largest_apart, other.largest_apart),
+        )
+
+
+class NonFinite(NamedTuple):
+    nan_a: int = 0
+    inf_a: int = 0
+    nan_b: int = 0
+    inf_b: int = 0
 
 
 class Distance(NamedTuple):
-    """Sums of squares are over the places where both values are finite."""
-
     differing: int = 0
-    squares_a: float = 0.0
-    squares_b: float = 0.0
-    squares_apart: float = 0.0
-    largest_apart: float = 0.0
-    non_finite: tuple[int, int, int, int] = (0, 0, 0, 0)  # NaN and Inf in A, then in B
+    lengths: Lengths = Lengths()
+    non_finite: NonFinite = NonFinite()
     incomparable: int = 0  # places that differ, and by no finite amount
+    overflowed: int = 0  # of those, the ones where a finite value was cast to Inf
     roundings: frozenset[str] = frozenset("ab")  # the sides that are the other, rounded
 
     def merged(self, other: "Distance") -> "Distance":
-        mine, theirs = self.non_finite, other.non_finite
         return Distance(
             self.differing + other.differing,
-            self.squares_a + other.squares_a,
-            self.squares_b + other.squares_b,
-            self.squares_apart + other.squares_apart,
-            max(self.largest_apart, other.largest_apart),
-            (mine[0] + theirs[0], mine[1] + theirs[1], mine[2] + theirs[2], mine[3] + theirs[3]),
+            self.lengths.merged(other.lengths),
+            NonFinite(*map(add, self.non_finite, other.non_finite)),
             self.incomparable + other.incomparable,
+            self.overflowed + other.overflowed,
             self.roundings & other.roundings,
         )
 
@@ -39,36 +69,48 @@ class Distance(NamedTuple):
     def rel_l2(self) -> float | None:
         if not self.differing:
             return 0.0
-        return self._defined(sqrt(self.squares_apart / self.squares_a) if self.squares_a else None)
+        return self._defined(
+            self.lengths.apart / self.lengths.a if 0 < self.lengths.a < inf else None
+        )
 
     @property
     def cosine(self) -> float | None:
         if not self.differing:
             return 1.0
-        lengths = sqrt(self.squares_a) * sqrt(self.squares_b)
-        product = (self.squares_a + self.squares_b - self.squares_apart) / 2
-        cosine = self._defined(product / lengths if lengths else None)
-        return cosine and max(-1.0, min(1.0, cosine))
+        a, b, _, cosine, _ = self.lengths
+        defined = self._defined(cosine if 0 < a < inf and 0 < b < inf else None)
+        return defined and max(-1.0, min(1.0, defined))
 
     @property
     def max_abs(self) -> float | None:
-        return self._defined(self.largest_apart)
+        return self._defined(self.lengths.largest_apart)
 
     def _defined(self, figure: float | None) -> float | None:
         return figure if figure is not None and isfinite(figure) and not self.incomparable else None
 
 
+UNMEASURABLE = Distance(1, incomparable=1, roundings=frozenset())  # they differ, somehow
+
+
 def distance(a: Values, b: Values, piece: range) -> Distance:
     total = Distance(roundings=_possible_roundings(a.dtype, b.dtype))
-    step = max(a.step, b.step)
-    for start in range(piece.start, piece.stop, step):
-        stop = min(start + step, piece.stop)
-        bits_a, bits_b = a.read(start, stop), b.read(start, stop)
-        for at in range(0, stop - start, CHUNK_ELEMENTS // 2):
-            x, y = bits_a[at : at + CHUNK_ELEMENTS // 2], bits_b[at : at + CHUNK_ELEMENTS // 2]
-            with np.errstate(all="ignore"):
-                total = total.merged(_chunk(x, y, a.dtype, b.dtype, total.roundings))
+    with np.errstate(all="ignore"):
+        for x, y in side_by_side([a, b], piece):
+            total = total.merged(_chunk(x, y, a.dtype, b.dtype, total.roundings))
     return total
+
+
+def side_by_side(sides: Sequence[Values], piece: range) -> Iterator[list[Array]]:
+    """The numbers of several tensors at the same places, a chunk at a time."""
+    step = max(side.step for side in sides)
+    step = step if step > 8 * CHUNK_ELEMENTS else min(step, 2 * CHUNK_ELEMENTS)
+    for start in range(piece.start, piece.stop, step):
+        read = [side.read(start, min(start + step, piece.stop)) for side in sides]
+        for at in range(0, len(read[0]), CHUNK_ELEMENTS):
+            yield [
+                to_numbers(bits[at : at + CHUNK_ELEMENTS], side.dtype)
+                for bits, side in zip(read, sides, strict=True)
+            ]
 
 
 def _possible_roundings(a: DType, b: DType) -> frozenset[str]:
@@ -79,50 +121,90 @@ def _possible_roundings(a: DType, b: DType) -> frozenset[str]:
     )
 
 
-def _chunk(bits_a: Bits, bits_b: Bits, a: DType, b: DType, roundings: frozenset[str]) -> Distance:
-    x, y = to_numbers(bits_a, a), to_numbers(bits_b, b)
-    differing = int(np.count_nonzero(x != y))
+def _chunk(x: Array, y: Array, a: DType, b: DType, roundings: frozenset[str]) -> Distance:
     if Kind.STRING in (a.kind, b.kind):
+        differing = int(np.count_nonzero(x != y))
         return Distance(differing, incomparable=differing, roundings=frozenset())
     sides = {"a": (x, y, a), "b": (y, x, b)}
-    roundings = frozenset(side for side in roundings if not differing or _is_rounding(*sides[side]))
-    sums = _sums(x, y)
-    if all(map(isfinite, sums)):
-        return Distance(differing, *sums, roundings=roundings)
+    roundings = frozenset(side for side in roundings if _is_rounding(*sides[side]))
+    if x.dtype == y.dtype == np.float32 and (quick := _single_lengths(x, y)):
+        return Distance(int(np.count_nonzero(x != y)), quick, roundings=roundings)
     finite = np.isfinite(x) & np.isfinite(y)
+    if finite.all():
+        return Distance(*_wide_lengths(x, y), roundings=roundings)
+    differing, lengths = _wide_lengths(x[finite], y[finite])
+    x, y = x[~finite], y[~finite]
     unequal = (x != y) & ~(np.isnan(x) & np.isnan(y))
+    incomparable = int(unequal.sum())
     nan_a, nan_b = int(np.isnan(x).sum()), int(np.isnan(y).sum())
-    counts = (
-        nan_a,
-        int((~np.isfinite(x)).sum()) - nan_a,
-        nan_b,
-        int((~np.isfinite(y)).sum()) - nan_b,
+    counts = NonFinite(
+        nan_a, int((~np.isfinite(x)).sum()) - nan_a, nan_b, int((~np.isfinite(y)).sum()) - nan_b
     )
-    incomparable = int((unequal & ~finite).sum())
-    # A value that overflowed to Inf was lost, not rounded.
+    # A value that overflowed was lost, not rounded.
+    overflowed = incomparable if roundings else 0
     return Distance(
-        int(unequal.sum()),
-        *_sums(x[finite], y[finite]),
+        differing + incomparable,
+        lengths,
         counts,
         incomparable,
+        overflowed,
         frozenset() if incomparable else roundings,
     )
 
 
 def _is_rounding(own: Array, other: Array, dtype: DType) -> bool:
-    return bool(np.array_equal(own, to_numbers(rounded(other, dtype), dtype), equal_nan=True))
+    def holds(part: slice) -> bool:
+        return bool(
+            np.array_equal(
+                own[part], to_numbers(rounded(other[part], dtype), dtype), equal_nan=True
+            )
+        )
+
+    return holds(np.s_[:_SHORT]) and (np.array_equal(own, other) or holds(np.s_[_SHORT:]))
 
 
-def _sums(x: Array, y: Array) -> tuple[float, float, float, float]:
+def _single_lengths(x: Array, y: Array) -> Lengths | None:
+    """numkong sums float32 in float64. None where a value or a difference is not finite."""
+    x, y = np.require(x, requirements=["C", "A"]), np.require(y, requirements=["C", "A"])
+    apart = y - x
+    a, b, gap = (float(numkong.moments(numbers)[1]) for numbers in (x, y, apart))
+    if not isfinite(a + b + gap):
+        return None
+    # The law of cosines saves a pass, but cancels digits where one side is far longer.
+    product = (a + b - gap) / 2 if a < 16 * b < 256 * a else float(numkong.dot(x, y))  # type: ignore[arg-type]
+    cosine = product / (sqrt(a) * sqrt(b)) if a and b else 0.0
+    return Lengths(
+        sqrt(a), sqrt(b), sqrt(gap), cosine, max(float(apart.max()), -float(apart.min()), 0.0)
+    )
+
+
+def _wide_lengths(x: Array, y: Array) -> tuple[int, Lengths]:
+    """For finite numbers of any type and size: how many differ, and the lengths."""
     wide = np.complex128 if "c" in (x.dtype.kind, y.dtype.kind) else np.float64
-    x, y = x.astype(wide), y.astype(wide)
-    squares = [_squares(x), _squares(y)]
-    y -= x
-    apart = np.abs(y) if wide is np.complex128 else y
-    largest = max(float(apart.max(initial=0)), -float(apart.min(initial=0)))
-    return squares[0], squares[1], _squares(y), largest
+    near_x, near_y = x.astype(wide), y.astype(wide)
+    apart = (near_y - near_x) + (_rounded_away(y) - _rounded_away(x))
+    (length_a, unit_a), (length_b, unit_b), (gap, _) = map(
+        _length_and_direction, (near_x, near_y, apart)
+    )
+    cosine = float(np.einsum("i,i->", unit_a, unit_b))
+    return int(np.count_nonzero(apart)), Lengths(
+        length_a, length_b, gap, cosine, float(np.abs(apart).max(initial=0))
+    )
 
 
-def _squares(numbers: Array) -> float:
+def _rounded_away(numbers: Array) -> Array | float:
+    """What float64 loses of each number, which for a 64-bit integer may be up to 1,024."""
+    if numbers.dtype.kind not in "iu" or numbers.itemsize < 8:
+        return 0.0
+    high, low = (numbers >> 32 << 32).astype(np.float64), (numbers & 0xFFFFFFFF).astype(np.float64)
+    return np.asarray((high - numbers.astype(np.float64)) + low)
+
+
+def _length_and_direction(numbers: Array) -> tuple[float, Array]:
     reals = numbers.view(np.float64)
-    return float(np.einsum("i,i->", reals, reals))
+    largest = float(np.abs(reals).max(initial=0))
+    if not 0 < largest < inf:
+        return largest, reals
+    scaled = reals / largest
+    length = sqrt(float(np.einsum("i,i->", scaled, scaled)))
+    return largest * length, scaled / length

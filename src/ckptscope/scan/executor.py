@@ -14,6 +14,10 @@ class Task(Protocol):
     def memory(self) -> int:
         """The bytes that it holds until its result has been taken."""
 
+    @property
+    def work(self) -> int:
+        """The stored bytes that it reads."""
+
     def run(self, advance: Advance) -> Any:
         """Does the work, calling `advance` with each number of bytes done."""
 

@@ -44,4 +44,5 @@ def _of_bits(bits: Bits, dtype: DType) -> Finiteness:
             return Finiteness(nonzero=max(positive, negative) > 0)
     numbers = to_numbers(bits, dtype)
     nan = int(np.count_nonzero(np.isnan(numbers)))
-    return Finiteness(nan, int(np.count_nonzero(~np.isfinite(numbers))) - nan, bool(numbers.any()))
+    nonzero = bits.any() if dtype == "float8_e8m0fnu" else numbers.any()  # that type has no zero
+    return Finiteness(nan, int(np.count_nonzero(~np.isfinite(numbers))) - nan, bool(nonzero))

@@ -48,7 +48,7 @@ def scan(
     def tasks() -> Iterator[PieceTask]:
         for position, measurement in enumerate(measurements):
             try:
-                yield from piece_tasks(position, measurement)
+                yield from piece_tasks(position, measurement.kernel, measurement.inputs)
             except (UndecodableError, DamageError) as error:
                 failures[position] = error
 
@@ -86,7 +86,7 @@ class PieceTask(NamedTuple):
     kernel: Callable[..., Any]
     opened: _OpenedInputs
     piece: range
-    stored_bytes: int
+    work: int
     memory: int
 
     def run(self, advance: Advance) -> Any:
@@ -94,21 +94,23 @@ class PieceTask(NamedTuple):
             result = self.kernel(*self.opened.values, self.piece)
         except (UndecodableError, DamageError) as error:
             result = error
-        advance(self.stored_bytes)
+        advance(self.work)
         return result
 
 
-def piece_tasks(position: int, measurement: Measurement[Any]) -> Iterator[PieceTask]:
+def piece_tasks(
+    position: int, kernel: Callable[..., Any], inputs: tuple[Input, ...]
+) -> Iterator[PieceTask]:
     """Raises UndecodableError or DamageError where an input can't be opened."""
-    opened = _OpenedInputs(measurement.inputs)
+    opened = _OpenedInputs(inputs)
     coarsest = max(opened.values, key=lambda values: values.step)
-    stored_bytes = measurement.inputs[0].tensor.bytes
+    stored_bytes = inputs[0].tensor.bytes
     for piece in coarsest.pieces():
         count = min(coarsest.step, len(piece))
         memory = sum(values.bytes_held(count) for values in opened.values)
         memory += _SCRATCH_BYTES * min(count, CHUNK_ELEMENTS)
         share = stored_bytes * len(piece) // coarsest.size
-        yield PieceTask(position, measurement.kernel, opened, piece, share, memory)
+        yield PieceTask(position, kernel, opened, piece, share, memory)
 
 
 def _announce(inputs: Sequence[Input]) -> None:

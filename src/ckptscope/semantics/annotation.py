@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from ckptscope.model.manifest import Recount, RecountKind
 from ckptscope.model.tensors import Tensor
 from ckptscope.semantics.parameters import recount
-from ckptscope.semantics.quantization.schemes import Packed, ReadScalars, packed_weights
+from ckptscope.semantics.quantization.schemes import Quantization, find_quantization
+from ckptscope.semantics.quantization.weight import ReadScalars
 from ckptscope.semantics.selection import weights_entry
 from ckptscope.semantics.trainer_state import trainer_state
 
@@ -16,7 +17,7 @@ class Annotations(NamedTuple):
 
     weights_entry: str | None  # the usual entry for the model's weights, if the file has one
     trainer_state: Mapping[str, RecountKind]  # optimizer state and averaged copies
-    quantized: Sequence[Packed]
+    quantization: Quantization
     recounts: Mapping[str, Recount]  # buffers, scales, packed weights and graph plumbing
 
 
@@ -28,7 +29,7 @@ def annotate(
 ) -> Annotations:
     """`entries` are the file's containers. `read` gives a small tensor's values on request."""
     entry = weights_entry(tensors, entries)
-    quantized = list(packed_weights(tensors, config, read))
+    quantization = find_quantization(tensors, config, read)
     return Annotations(
-        entry, trainer_state(tensors, entries, entry), quantized, recount(tensors, quantized)
+        entry, trainer_state(tensors, entries, entry), quantization, recount(tensors, quantization)
     )

@@ -12,6 +12,9 @@ from ckptscope.values.scalars import read_scalars
 from ckptscope.values.store import Store
 
 _ENCODER = "context_encoder"
+_EASY_ENCODER = "speaker_encoder"  # EasyMagpieTTS has this in its place
+# Optical flow, retrieval and JEPA models have a context encoder too, but none of these.
+_SPEECH = re.compile(r"audio_embeddings|codec_model|local_transformer|final_proj|speaker|vocoder")
 _EARLY = "baked_context_embedding"
 _TABLE = "baked_context_embedding.weight"
 _LENGTHS = "baked_context_embedding_len"
@@ -27,9 +30,7 @@ _MEANINGS = {
     "dead weight and can be removed.",
     "neither": "It is another kind of model than MagpieTTS, or a faulty export.",
 }
-_NEITHER_IS_NORMAL = (
-    "That is normal for model_type decoder_context_tts, whose decoder reads the context."
-)
+_NEITHER_IS_NORMAL = "That is normal for {}, whose decoder reads the context."
 
 
 class Encoder(NamedTuple):
@@ -59,7 +60,7 @@ class Voice(NamedTuple):
     encoder: Encoder | None
     baked: Baked | None
     problems: list[str]
-    relevant: bool  # the checkpoint has one of the keys, or a Magpie config
+    relevant: bool  # it has a baked key, a Magpie config, or an encoder in a speech model
 
     def to_json(self) -> dict[str, Any]:
         parts = {
@@ -70,10 +71,18 @@ class Voice(NamedTuple):
 
 
 def diagnose_voice(manifest: Manifest, store: Store, config: Mapping[str, Any]) -> Voice:
+    stated = [
+        text
+        for text in _texts([manifest.metadata, config], 6)
+        if text in _MODEL_TYPES or "magpietts" in text.lower().replace("_", "")
+    ]
+    is_easy = any("easymagpie" in text.lower().replace("_", "") for text in stated)
+    names_of_encoder = (_ENCODER, _EASY_ENCODER) if is_easy else (_ENCODER,)
     encoder = [
         tensor
+        for word in names_of_encoder
         for tensor in manifest.tensors
-        if _ENCODER in (tensor.label if tensor.graph else tensor.name)
+        if word in (tensor.label if tensor.graph else tensor.name)
     ]
     keys = {
         found[1]: tensor
@@ -100,12 +109,12 @@ def diagnose_voice(manifest: Manifest, store: Store, config: Mapping[str, Any]) 
         problems.append(f"{plural(len(names), 'speaker name')} for {plural(speakers, 'speaker')}")
 
     verdict = ("both" if encoder else "baked") if baked else ("standard" if encoder else "neither")
-    stated = [
-        text
-        for text in _texts([manifest.metadata, config], 6)
-        if text in _MODEL_TYPES or "magpietts" in text.lower().replace("_", "")
-    ]
-    is_normal = verdict == "neither" and "decoder_context_tts" in stated
+    meaning = _MEANINGS[verdict]
+    if verdict == "neither" and ("decoder_context_tts" in stated or is_easy):
+        meaning = _NEITHER_IS_NORMAL.format(
+            "EasyMagpieTTS" if is_easy else "model_type decoder_context_tts"
+        )
+    is_speech = bool(encoder) and any(_SPEECH.search(tensor.label) for tensor in manifest.tensors)
     summary = Encoder(
         len(encoder),
         sum(map(manifest.parameters_of, encoder)),
@@ -114,14 +123,14 @@ def diagnose_voice(manifest: Manifest, store: Store, config: Mapping[str, Any]) 
     )
     return Voice(
         verdict,
-        _NEITHER_IS_NORMAL if is_normal else _MEANINGS[verdict],
+        meaning,
         speakers,
         names,
         manifest.state_key,
         summary if encoder else None,
         baked,
         problems,
-        relevant=bool(encoder or baked or problems or stated),
+        relevant=bool(is_speech or baked or problems or stated),
     )
 
 

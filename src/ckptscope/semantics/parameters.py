@@ -5,7 +5,8 @@ from operator import attrgetter
 
 from ckptscope.model.manifest import Adjustment, Recount, RecountKind, Totals
 from ckptscope.model.tensors import Role, Tensor, elements_in, storages_of
-from ckptscope.semantics.quantization.schemes import Packed
+from ckptscope.semantics.quantization.schemes import Quantization
+from ckptscope.semantics.quantization.weight import Quantized
 from ckptscope.semantics.roles import looks_like_buffer
 
 _DESCRIPTIONS = {
@@ -16,33 +17,41 @@ _DESCRIPTIONS = {
     RecountKind.OPTIMIZER: "optimizer state",
     RecountKind.EMA: "averaged (EMA) copies",
 }
-_STILL_PACKED = "counted as stored: no config.json gives their bits"
+_STILL_PACKED = "counted as stored: their bits are not known, so the total is too low"
 _COUNTED_ROLES = (Role.WEIGHT, Role.CONSTANT)
 
 
-def recount(tensors: Sequence[Tensor], quantized: Sequence[Packed]) -> dict[str, Recount]:
+def recount(tensors: Sequence[Tensor], quantization: Quantization) -> dict[str, Recount]:
     """By name, each tensor whose elements are not one parameter each, ties and trainers aside."""
-    packed = {weight.name: weight for weight in quantized if weight.name}
-    companions = {name for weight in quantized for name in weight.companions}
+    packed = {weight.packed.name: weight for weight in quantization.weights}
     recounts = {}
     for tensor in tensors:
-        if tensor.name in companions:
+        if tensor.name in quantization.state:
             recounts[tensor.name] = Recount(RecountKind.QUANTIZATION, 0, inferred=True)
         else:
-            weight = packed.get(tensor.name)
-            if found := _unpacked(tensor, weight) if weight else _by_itself(tensor):
+            found = _by_itself(tensor)
+            if found is None and tensor.name in packed:
+                found = _unpacked(packed[tensor.name])
+            if found:
                 recounts[tensor.name] = found
     return recounts
 
 
-def _unpacked(tensor: Tensor, packed: Packed) -> Recount | None:
-    if packed.parameters is None:
-        description = f"{packed.scheme} weights, {_STILL_PACKED}"
-        return Recount(RecountKind.PACKED, tensor.elements, True, description)
-    if packed.parameters == tensor.elements:
+def _unpacked(weight: Quantized) -> Recount | None:
+    stored, inferred = weight.packed.elements, weight.packed.graph is None
+    if weight.parameters is None:
+        return Recount(
+            RecountKind.PACKED,
+            stored,
+            True,
+            f"{weight.scheme} weights, {_STILL_PACKED}",
+            exact=False,
+        )
+    if weight.parameters == stored:
         return None
-    description = f"{packed.scheme} weights, unpacked"
-    return Recount(RecountKind.PACKED, packed.parameters, True, description)
+    return Recount(
+        RecountKind.PACKED, weight.parameters, inferred, f"{weight.scheme} weights, unpacked"
+    )
 
 
 def _by_itself(tensor: Tensor) -> Recount | None:
@@ -51,9 +60,6 @@ def _by_itself(tensor: Tensor) -> Recount | None:
         return Recount(RecountKind(tensor.role), 0, inferred=tensor.graph is not None)
     if tensor.graph and tensor.graph.is_copy:
         return Recount(RecountKind.TIED, 0, inferred=True)
-    if tensor.graph and tensor.graph.unpacked:
-        description = "MatMulNBits weights, unpacked"
-        return Recount(RecountKind.PACKED, tensor.graph.unpacked, False, description)
     if tensor.dtype == "float4_e2m1fn_x2":
         return Recount(RecountKind.PACKED, 2 * tensor.elements, False, "float4 pairs, unpacked")
     return Recount(RecountKind.BUFFER, 0, inferred=True) if looks_like_buffer(tensor) else None
@@ -86,11 +92,18 @@ def total(tensors: Sequence[Tensor], recounts: Mapping[str, Recount], partial: b
                 found.parameters - tensor.elements
             )
     adjustments = tuple(
-        Adjustment(kind, description or _DESCRIPTIONS[kind], sum(changes), len(changes), inferred)
-        for (kind, _, inferred, description), changes in steps.items()
+        Adjustment(
+            step.kind,
+            step.description or _DESCRIPTIONS[step.kind],
+            sum(changes),
+            len(changes),
+            step.inferred,
+        )
+        for step, changes in steps.items()
     )
     elements = elements_in(tensors)
     parameters = elements + sum(step.elements for step in adjustments)
+    partial |= not all(step.exact for step in steps)
     return Totals(len(tensors), elements, stored_bytes(tensors), parameters, adjustments, partial)
 
 

@@ -1,7 +1,7 @@
 """Which of a file's tensors a command sees, and under which names."""
 
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from fnmatch import translate
 
 from ckptscope.model.errors import UsageError
@@ -13,6 +13,10 @@ _NESTED_ENTRIES = ("state_dict", "model_state_dict", "model_state", "model")
 _USUAL_ENTRIES = (
     *_NESTED_ENTRIES, "module", "model_weights", "net", "network", "weights", "params", "generator",
 )  # fmt: skip
+
+
+_BRACES = re.compile(r"\{([^{}]*)\}")
+_PLACEHOLDER = "\ue000"  # of private use, so it is in no glob
 
 
 def weights_entry(tensors: Sequence[Tensor], entries: Collection[str]) -> str | None:
@@ -50,23 +54,52 @@ def under(tensors: Sequence[Tensor], key: str, where: str) -> list[Tensor]:
 
 
 def glob_matcher(globs: Sequence[str]) -> Callable[[str], bool]:
-    """`*` crosses dots. A name also matches itself, whatever brackets it has."""
-    pattern = re.compile("|".join(f"{translate(glob)}|{re.escape(glob)}\\Z" for glob in globs))
+    """`*` crosses dots, and braces work as tables print them: `{0..3}`, `{0,2}`, `{q,k}` or `{i}`.
+
+    A name also matches itself, whatever brackets it has.
+    """
+    pattern = re.compile("|".join(f"{_translated(glob)}|{re.escape(glob)}\\Z" for glob in globs))
     return lambda name: bool(globs) and pattern.match(name) is not None
+
+
+def _translated(glob: str) -> str:
+    pieces = _BRACES.split(glob)
+    pattern = translate(_PLACEHOLDER.join(pieces[::2]))
+    for choices in pieces[1::2]:
+        pattern = pattern.replace(_PLACEHOLDER, f"(?:{'|'.join(_choices(choices))})", 1)
+    return pattern
+
+
+def _choices(text: str) -> Iterator[str]:
+    for choice in text.split(","):
+        if choice == "…" or text == "i":
+            yield r"\d+"
+        elif run := re.fullmatch(r"(\d{1,5})\.\.(\d{1,5})", choice):
+            yield from (f"0*{number}" for number in range(int(run[1]), int(run[2]) + 1))
+        else:
+            yield re.escape(choice)
 
 
 def matching(
     tensors: Sequence[Tensor], include: Sequence[str], exclude: Sequence[str]
-) -> Sequence[Tensor]:
+) -> tuple[Sequence[Tensor], list[Tensor]]:
+    """The tensors that the globs select, and the others."""
     if not include and not exclude:
-        return tensors
+        return tensors, []
     included, excluded = glob_matcher(include or ["*"]), glob_matcher(exclude)
-    return [
-        tensor
-        for tensor in tensors
-        if (included(tensor.name) or included(tensor.label))
-        and not (excluded(tensor.name) or excluded(tensor.label))
-    ]
+    chosen: list[Tensor] = []
+    others: list[Tensor] = []
+    for tensor in tensors:
+        names = {tensor.name, tensor.label}
+        (chosen if any(map(included, names)) and not any(map(excluded, names)) else others).append(
+            tensor
+        )
+    return chosen, others
+
+
+def unmatched(globs: Sequence[str], names: Iterable[str]) -> list[str]:
+    listed = list(names) if globs else []
+    return [glob for glob in globs if not any(map(glob_matcher([glob]), listed))]
 
 
 def with_aliases(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:

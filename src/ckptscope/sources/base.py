@@ -15,6 +15,8 @@ REMOTE_CHUNK_BYTES = 8 << 20  # outweighs a round trip
 class Source(ABC):
     """Bytes that any thread may read by position."""
 
+    version: str | None = None  # of a whole file: its time of change or its ETag, where known
+
     def __init__(self, address: Address, size: int, remote: bool = False) -> None:
         self.address = address
         self.size = size

@@ -3,52 +3,65 @@
 import os
 import re
 import stat
-import threading
+import weakref
 from collections.abc import Iterator
 from pathlib import PurePath
+from typing import Any, NamedTuple
 
-from ckptscope.model.errors import AccessError, damage, from_os_error
+from ckptscope.model.errors import AccessError, changed_midway, damage, from_os_error
 from ckptscope.model.tensors import Address
 from ckptscope.model.words import size_text
 from ckptscope.sources.base import Source
+from ckptscope.sources.descriptors import POOL, Descriptor
 from ckptscope.sources.location import Entity, Location, is_ignored_folder
 
 # Where the Hugging Face cache and git-annex keep the files that a folder's links stand for.
 _CONTENT_STORE = re.compile(r"/blobs/([0-9a-f]{2}/)?[^/]+$|/\.git/annex/objects/")
 
 
+# The system's own folders at the root of a disk, which only an administrator may read.
+_SYSTEM_FOLDERS = ("lost+found", "System Volume Information", "$RECYCLE.BIN", ".Trashes")
+
+
+class _FileState(NamedTuple):
+    size: int
+    modified: int
+
+
 class LocalFile(Source):
+    """Reading raises AccessError once the file has been written to, so no result is a blend."""
+
     def __init__(self, path: str, shown: str) -> None:
+        self._path, self._key = os.path.abspath(path), object()
         try:
-            self._file = open(path, "rb", buffering=0)  # noqa: SIM115
+            self._state = self._state_of(POOL.get(self._key, self._path))
         except OSError as error:
             raise from_os_error(error, shown) from None
-        super().__init__(Address(shown), os.fstat(self._file.fileno()).st_size)
-        self._lock = threading.Lock()
+        super().__init__(Address(shown), self._state.size)
+        self.version = str(self._state.modified)
+        self._release = weakref.finalize(self, POOL.release, self._key)
 
     def close(self) -> None:
-        self._file.close()
+        self._release()
 
     def _read(self, offset: int, length: int) -> bytes:
-        if self._file.closed:
+        if not self._release.alive:
             raise AccessError(f"{self} is closed", "read inside the `with` block that opened it")
         try:
-            data = self._read_once(offset, length)
-            while len(data) < length:  # one call gives at most 2 GiB
-                more = self._read_once(offset + len(data), length - len(data))
-                if not more:
-                    raise AccessError(f"{self} shrank while it was read", "wait until it is saved")
-                data += more
+            descriptor = POOL.get(self._key, self._path)
+            data = more = descriptor.read(offset, length)
+            while more and len(data) < length:  # one call gives at most 2 GiB
+                data += (more := descriptor.read(offset + len(data), length - len(data)))
+            if len(data) < length or self._state_of(descriptor) != self._state:
+                raise changed_midway(self)
         except OSError as error:
             raise from_os_error(error, self) from None
         return data
 
-    def _read_once(self, offset: int, length: int) -> bytes:
-        if hasattr(os, "pread"):
-            return os.pread(self._file.fileno(), length, offset)
-        with self._lock:
-            self._file.seek(offset)
-            return self._file.read(length)
+    @staticmethod
+    def _state_of(descriptor: Descriptor) -> _FileState:
+        status = os.fstat(descriptor.number)
+        return _FileState(status.st_size, status.st_mtime_ns)
 
 
 class LocalPath(Location):
@@ -58,17 +71,24 @@ class LocalPath(Location):
         super().__init__(shown or path)
         self.path = path
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process may have another working folder."""
+        return LocalPath, (os.path.abspath(self.path), str(self))
+
     @property
     def name(self) -> str:
         return PurePath(str(self)).name
 
     @property
     def parent(self) -> "LocalPath":
-        return LocalPath(os.path.dirname(self.path) or os.curdir)
+        return LocalPath(*(os.path.dirname(path) or os.curdir for path in (self.path, str(self))))
 
     def child(self, relative: str) -> "LocalPath":
         relative = relative.replace("/", os.sep)
-        return LocalPath(relative if self.path == os.curdir else os.path.join(self.path, relative))
+        folders = (self.path, str(self))
+        return LocalPath(
+            *(relative if f == os.curdir else os.path.join(f, relative) for f in folders)
+        )
 
     def entity(self) -> Entity:
         try:
@@ -97,10 +117,21 @@ class LocalPath(Location):
         return LocalFile(self.path, str(self))
 
     def files(self, recursive: bool = True) -> list[str]:
+        names, unreadable = self.walk(recursive)
+        if unreadable:
+            raise unreadable[0]
+        return names
+
+    def walk(self, recursive: bool = True) -> tuple[list[str], list[AccessError]]:
+        unreadable: list[AccessError] = []
         try:
-            return list(_walk(self.path, "", frozenset(), recursive))
+            return list(_walk(self.path, "", frozenset(), recursive, unreadable)), unreadable
         except OSError as error:
             raise from_os_error(error, error.filename) from None
+
+    @property
+    def real_name(self) -> str:
+        return os.path.basename(os.path.realpath(self.path))
 
     def _may_refer_to(self, sibling: Location) -> bool:
         assert isinstance(sibling, LocalPath)
@@ -114,15 +145,25 @@ class LocalPath(Location):
         )
 
 
-def _walk(folder: str, prefix: str, above: frozenset[str], recursive: bool) -> Iterator[str]:
+def _walk(
+    folder: str, prefix: str, above: frozenset[str], recursive: bool, unreadable: list[AccessError]
+) -> Iterator[str]:
     real = os.path.realpath(folder)
     if real in above:  # a link back up
         return
     with os.scandir(folder) as scan:
         entries = list(scan)
     for entry in entries:
-        if not os.path.isdir(entry):
-            if os.path.isfile(entry) or entry.is_symlink():
+        if entry.is_file(follow_symlinks=False):  # known from the listing, without a further call
+            yield prefix + entry.name
+        elif not os.path.isdir(entry):
+            if entry.is_symlink():
                 yield prefix + entry.name
         elif recursive and not is_ignored_folder(entry.name):
-            yield from _walk(entry.path, f"{prefix}{entry.name}/", above | {real}, recursive)
+            try:
+                yield from _walk(
+                    entry.path, f"{prefix}{entry.name}/", above | {real}, recursive, unreadable
+                )
+            except OSError as error:
+                if entry.name not in _SYSTEM_FOLDERS:
+                    unreadable.append(from_os_error(error, entry.path))

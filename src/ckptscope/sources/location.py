@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from enum import Enum
 
-from ckptscope.model.errors import damage
+from ckptscope.model.errors import AccessError, NotFoundError, damage
 from ckptscope.model.words import clip
 from ckptscope.sources.base import Source
 
@@ -44,6 +44,12 @@ class Location(ABC):
     def __str__(self) -> str:
         return self._shown
 
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and str(other) == str(self)
+
+    def __hash__(self) -> int:
+        return hash(self._shown)
+
     @property
     def name(self) -> str:
         return self._shown.rstrip("/").rpartition("/")[2]
@@ -66,6 +72,15 @@ class Location(ABC):
     def files(self, recursive: bool = True) -> list[str]:
         """A folder's files, relative to it."""
 
+    def walk(self, recursive: bool = True) -> tuple[list[str], list[AccessError]]:
+        """As `files`, but it carries on past subfolders that can't be read, and gives those too."""
+        return self.files(recursive), []
+
+    @property
+    def real_name(self) -> str:
+        """The name of the file that it links to; its own name if it is no link."""
+        return self.name
+
     def beside(self, relative: str) -> "Location":
         """The file that this one names. Every path taken from a file's contents comes here."""
         safe = confined(relative)
@@ -77,6 +92,13 @@ class Location(ABC):
 
     def _may_refer_to(self, sibling: "Location") -> bool:
         return True
+
+    def exists(self) -> bool:
+        """Whether there is a file here."""
+        try:
+            return self.entity() is Entity.FILE
+        except NotFoundError:
+            return False
 
     def read(self) -> bytes:
         """The whole of a small file."""

@@ -1,12 +1,18 @@
-"""Files that appear whole or not at all."""
+"""Files that appear whole or not at all, and sets of files that do."""
 
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from ckptscope.model.errors import UsageError, from_os_error
+
+_ENDING_SIGNALS = [
+    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)
+]
 
 
 class Staging:
@@ -18,43 +24,128 @@ class Staging:
 
     @contextmanager
     def create(self, path: Path) -> Iterator[BinaryIO]:
-        temporary = path.with_name(f".{path.name[:100]}.{os.urandom(4).hex()}.partial")
+        temporary = _hidden(path, "partial")
         try:
             self.new_folders += [up for up in reversed(path.parents) if not up.exists()]
             path.parent.mkdir(parents=True, exist_ok=True)
             self.temporary[path] = temporary
             with temporary.open("xb") as file:
                 yield file
+                file.flush()
+                os.fsync(file.fileno())
         except OSError as error:
             raise from_os_error(error, path, "write") from None
 
+    def discard(self) -> None:
+        for temporary in self.temporary.values():
+            with suppress(OSError):
+                temporary.unlink()
+        for folder in reversed(self.new_folders):
+            with suppress(OSError):
+                folder.rmdir()
+
 
 @contextmanager
-def staged() -> Iterator[Staging]:
-    """The files created inside take their names at the end, or are removed after any failure."""
+def staged(force: bool, outdated: Callable[[], Iterable[Path]] = list) -> Iterator[Staging]:
+    """The files created inside take their names at the end, or are removed after any failure.
+
+    `outdated` lists further files that the new ones supersede. Without `force`, finding any of
+    those or a name that is taken raises UsageError, even if it appeared in the meantime.
+    """
     staging = Staging()
     try:
         yield staging
-        for path, temporary in staging.temporary.items():
-            try:
-                temporary.replace(path)
-            except OSError as error:
-                raise from_os_error(error, path, "write") from None
+        with _signals_deferred():
+            taken = filter(os.path.lexists, staging.temporary)
+            older = list(dict.fromkeys([*taken, *outdated()]))
+            if older and not force:
+                raise exists_already(older[0])
+            _swap(staging.temporary, older, force)
     except BaseException:
-        for temporary in staging.temporary.values():
-            with suppress(OSError):
-                temporary.unlink()
-        for folder in reversed(staging.new_folders):
-            with suppress(OSError):
-                folder.rmdir()
+        with _signals_deferred():
+            staging.discard()
         raise
+
+
+def write_whole(path: Path, data: bytes, force: bool) -> None:
+    with staged(force) as staging, staging.create(path) as file:
+        file.write(data)
+
+
+def exists_already(path: Path) -> UsageError:
+    return UsageError(f"{path} exists already", "add --force to replace it")
 
 
 def protect_inputs(outputs: Iterable[Path], inputs: Iterable[str | Path]) -> None:
     """Refuses an output that is a folder, or an input under any name."""
-    existing = [path for path in inputs if os.path.exists(path)]
+    protected = set(filter(None, map(_identity, inputs)))
     for output in outputs:
         if os.path.isdir(output):
             raise UsageError(f"{output} is a folder", "name a file to write")
-        if os.path.exists(output) and any(output.samefile(path) for path in existing):
+        if _identity(output) in protected:
             raise UsageError(f"{output} is an input, and is never overwritten", "name another file")
+
+
+def _swap(temporary: dict[Path, Path], older: list[Path], force: bool) -> None:
+    """All older files leave before the first new one arrives, so not even a crash mixes them."""
+    replaces_in_one_step = len(temporary) == 1 and older == list(temporary)
+    backups = {} if replaces_in_one_step else {path: _hidden(path, "old") for path in older}
+    try:
+        with ExitStack() as undo:
+            for path, backup in backups.items():
+                path.replace(backup)
+                undo.callback(backup.replace, path)
+            for path, staged_file in temporary.items():
+                if not replaces_in_one_step:
+                    path.touch(exist_ok=force)  # of two writers, only one can take the name
+                    undo.callback(path.unlink, missing_ok=True)
+                staged_file.replace(path)
+            undo.pop_all()
+    except FileExistsError:
+        raise exists_already(path) from None
+    except OSError as error:
+        raise from_os_error(error, path, "write") from None
+    for folder in {path.parent for path in temporary}:
+        _sync_folder(folder)
+    for backup in backups.values():
+        with suppress(OSError):
+            backup.unlink()
+
+
+def _sync_folder(folder: Path) -> None:
+    with suppress(OSError):  # Windows and some network filesystems can't
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def _signals_deferred() -> Iterator[None]:
+    """A signal that would end the program takes effect only after the block."""
+    received: list[int] = []
+    is_main = threading.current_thread() is threading.main_thread()  # no other may set handlers
+    previous = {
+        number: signal.signal(number, lambda number, frame: received.append(number))
+        for number in (_ENDING_SIGNALS if is_main else ())
+    }
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+        if received:
+            signal.raise_signal(received[0])
+
+
+def _hidden(path: Path, ending: str) -> Path:
+    return path.with_name(f".{path.name[:100]}.{os.urandom(4).hex()}.{ending}")
+
+
+def _identity(path: str | Path) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return status.st_dev, status.st_ino

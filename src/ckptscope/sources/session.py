@@ -44,7 +44,7 @@ class Session:
 
     def locate(self, target: Target) -> Location:
         path = os.fspath(target)
-        return self._network.locate(path) if _URL.match(path) else LocalPath(path)
+        return self._network.locate(path) if is_url(path) else LocalPath(path)
 
     @property
     def traffic(self) -> tuple[int, int]:
@@ -55,7 +55,11 @@ class Session:
     def _network(self) -> "Network":
         from ckptscope.sources.remote.network import Network
 
-        return Network()
+        return Network(self.notify)
+
+
+def is_url(path: str) -> bool:
+    return _URL.match(path) is not None
 
 
 def _usable_cores() -> int:

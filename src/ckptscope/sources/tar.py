@@ -14,8 +14,13 @@ _LONGEST_HEADER = 1 << 20
 
 
 class Tar(NamedTuple):
+    source: Source
     members: dict[str, Source]  # a cut member holds what is left of it
     expected_size: int
+
+    @property
+    def is_cut(self) -> bool:
+        return self.expected_size > self.source.size
 
 
 class _HeaderReader(io.RawIOBase):
@@ -59,4 +64,4 @@ def read_tar(source: Source) -> Tar:
         if end + tarfile.BLOCKSIZE <= source.size and not members:
             raise malformed(source, f"its tar headers are damaged ({error})") from None
     # A whole archive ends with at least one block of zeros.
-    return Tar(members, end + -end % tarfile.BLOCKSIZE + tarfile.BLOCKSIZE)
+    return Tar(source, members, end + -end % tarfile.BLOCKSIZE + tarfile.BLOCKSIZE)

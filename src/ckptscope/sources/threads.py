@@ -9,7 +9,7 @@ from typing import TypeVar
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
-_BYTES_IN_FLIGHT = 48 << 20
+_BYTES_IN_FLIGHT_PER_JOB = 24 << 20
 
 
 def in_parallel(
@@ -35,7 +35,7 @@ def in_parallel(
     try:
         for task in tasks:
             held += memory(task)
-            while pending and (held > _BYTES_IN_FLIGHT or len(pending) >= 8 * jobs):
+            while pending and (held > jobs * _BYTES_IN_FLIGHT_PER_JOB or len(pending) >= 8 * jobs):
                 done, future = pending.popleft()
                 yield done, future.result()
                 held -= memory(done)
@@ -46,7 +46,7 @@ def in_parallel(
     finally:
         if stop:
             stop.set()
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown(wait=False, cancel_futures=True)  # a thread may be stuck on the network
 
 
 @cache  # once is enough, and later blocks come from the heap and must be zeroed

@@ -10,7 +10,12 @@ from struct import error as StructError
 from typing import NamedTuple
 
 from ckptscope.model.errors import DamageError, malformed, over_limit
-from ckptscope.model.limits import FREE_HEADER_INFLATION_BYTES, MAX_HEADER_BYTES, MAX_INFLATION
+from ckptscope.model.limits import (
+    FREE_HEADER_INFLATION_BYTES,
+    MAX_HEADER_BYTES,
+    MAX_INFLATION,
+    MAX_TENSORS,
+)
 from ckptscope.model.words import clip, size_text
 from ckptscope.sources.base import Source
 from ckptscope.sources.cursor import Cursor
@@ -69,8 +74,11 @@ def read_index(source: Source, end: int | None = None) -> Index | None:
         return None  # weights that look like an end record, or a zip inside this one
     if size > MAX_HEADER_BYTES:
         raise over_limit(source, f"its zip index is larger than {size_text(MAX_HEADER_BYTES)}")
+    table = source.read_at(offset, size)
+    if size > MAX_TENSORS * _CENTRAL.size and table.count(_CENTRAL_MAGIC) > MAX_TENSORS:
+        raise over_limit(source, f"more than {MAX_TENSORS:,} members")
     try:
-        entries = list(_central_entries(source, source.read_at(offset, size), offset))
+        entries = list(_central_entries(source, table, offset))
     except StructError:
         raise malformed(source, "its zip index is damaged") from None
     return Index(entries, max(0, source.size - (tail_start + at + _END.size + comment)))

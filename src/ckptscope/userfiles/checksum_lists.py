@@ -1,6 +1,7 @@
 """Reads hash records, and checksum lists as people really save them."""
 
 import json
+import os
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 from ckptscope.model.errors import UsageError
 from ckptscope.model.words import clip
 from ckptscope.sources.location import Location, confined
-from ckptscope.userfiles.text import read_text
+from ckptscope.sources.text import read_text
 
 RECORD_VERSION = 1
 LIST_NAMES = ("SHA256SUMS", "SHA256SUMS.txt", "sha256sums", "sha256sums.txt", "sha256sum.txt")
@@ -31,7 +32,8 @@ class Expected(NamedTuple):
     hex: str
     bytes: int | None = None
     is_git_blob: bool = False
-    verbatim: str = ""  # the path with its odd spaces and backslashes, which a file may really have
+    # Names that the file may really have: with odd spaces, backslashes, or bytes that are no text.
+    spellings: tuple[str, ...] = ()
 
 
 class Reference(NamedTuple):
@@ -40,7 +42,7 @@ class Reference(NamedTuple):
 
 
 def read_reference(location: Location) -> Reference:
-    text = read_text(location)
+    text, encoding = read_text(location)
     reference = (
         _record(text, location)
         if text.lstrip().startswith("{")
@@ -52,10 +54,10 @@ def read_reference(location: Location) -> Reference:
         if path is None:
             message = f"{location} lists {clip(entry.path)!r}, which lies outside the folder"
             raise UsageError(message, "list paths relative to the folder, without `..`")
+        verbatim = entry.spellings[0] if entry.spellings else entry.path
+        spellings = (verbatim, os.fsdecode(verbatim.encode(encoding, "replace")))
         if (
-            by_path.setdefault(
-                path, entry._replace(path=path, verbatim=entry.verbatim or entry.path)
-            ).hex
+            by_path.setdefault(path, entry._replace(path=path, spellings=spellings)).hex
             != entry.hex
         ):
             raise UsageError(
@@ -82,7 +84,7 @@ def _lines(text: str, where: Location) -> Iterator[Expected]:
             paths = [
                 re.sub(r"\\(.)", lambda found: _ESCAPES.get(found[1], found[0]), p) for p in paths
             ]
-        yield Expected(paths[0], entry["hex"].lower(), verbatim=paths[1])
+        yield Expected(paths[0], entry["hex"].lower(), spellings=(paths[1],))
 
 
 def _record(text: str, where: Location) -> Reference:

@@ -4,18 +4,18 @@ import csv
 import json
 import re
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 from ckptscope.model.errors import UsageError
 from ckptscope.model.words import clip
 from ckptscope.sources.session import Session, Target
+from ckptscope.sources.text import read_text
 from ckptscope.userfiles.presets import parse_toml
-from ckptscope.userfiles.text import read_text
+from ckptscope.userfiles.renames import STEP_SEPARATOR, Renames
 
 NameMap = Target | Mapping[str, Any]
 
-_MOST_WILDCARDS = 5  # each multiplies the ways that a name can fail to match
-_WILDCARD = re.compile(r"(\*|\{i\})")
 _NAME = r"""("[^"]+"|'[^']+'|[^\s,;"'|]+?)"""
 _PAIR = re.compile(rf"{_NAME}(?:\s*(?:->|=>|→|[=,;|])\s*|:?\s+){_NAME}[\s,;]*(?:\s#.*)?")
 _SPACED_PAIR = re.compile(r"([^\t]+?)\s*(?:\t|->)\s*([^\t]+)")
@@ -25,61 +25,11 @@ _TITLES = (
 )
 
 
-class Renames:
-    """`*` stands for any text and `{i}` for a number, and the new name takes them in order."""
-
-    def __init__(
-        self, table: Mapping[str, Any] | None = None, where: object = "the name map"
-    ) -> None:
-        self._exact: dict[str, str] = {}
-        self._patterns: list[tuple[str, re.Pattern[str], str]] = []
-        self._used: set[str] = set()
-        for old, new in _flattened(table or {}, where):
-            self._add(old, new, where)
-
-    def apply(self, name: str, graph: str = "") -> str | None:
-        """A table named after a graph applies to that graph's tensors."""
-        for spelling in (f"{graph}.{name}", name) if graph else (name,):
-            if spelling in self._exact:
-                self._used.add(spelling)
-                return self._exact[spelling]
-        for old, pattern, new in self._patterns:
-            if found := pattern.fullmatch(name) or (graph and pattern.fullmatch(f"{graph}.{name}")):
-                self._used.add(old)
-                pieces = _WILDCARD.split(new)
-                pieces[1::2] = found.groups()[: len(pieces) // 2]
-                return "".join(pieces)
-        return None
-
-    @property
-    def unused(self) -> list[str]:
-        rules = [*self._exact, *(old for old, _, _ in self._patterns)]
-        return [old for old in rules if old not in self._used]
-
-    def _add(self, old: str, new: str, where: object) -> None:
-        pieces = _WILDCARD.split(old)
-        if len(_WILDCARD.split(new)) > len(pieces):
-            raise UsageError(
-                f"{where}: {new} has more wildcards than {old}", "give both the same ones"
-            )
-        if len(pieces) // 2 > _MOST_WILDCARDS:
-            raise UsageError(
-                f"{where}: {clip(old)} has too many wildcards", f"use at most {_MOST_WILDCARDS}"
-            )
-        if len(pieces) == 1:
-            self._exact[old] = new
-        else:
-            parts = [
-                {"*": "(.*)", "{i}": r"(\d+)"}.get(piece) or re.escape(piece) for piece in pieces
-            ]
-            self._patterns.append((old, re.compile("".join(parts)), new))
-
-
 def read_renames(name_map: NameMap | None, session: Session) -> Renames:
     if name_map is None or isinstance(name_map, Mapping):
         return Renames(name_map)
     location = session.locate(name_map)
-    text = read_text(location)
+    text, lines = read_text(location).text, {}
     if location.name.lower().endswith(".json") or re.match(r'\s*\{\s*["}]', text):
         try:
             table = json.loads(
@@ -92,12 +42,14 @@ def read_renames(name_map: NameMap | None, session: Session) -> Renames:
     elif location.name.lower().endswith(".toml"):
         table = parse_toml(text, location)
     else:
-        table = _without_conflicts(list(_pairs(text, location)), location)
+        numbered = list(_pairs(text, location))
+        table = _without_conflicts([pair for _, pair in numbered], location)
+        lines = {old: number for number, (old, _) in numbered}
     if isinstance(table, dict) and isinstance(table.get("names"), dict):
         table = table["names"]
     if not isinstance(table, dict) or not table:
         raise UsageError(f"{location} holds no renames", "map each old name to a new one")
-    return Renames(table, location)
+    return Renames(table, location, lines)
 
 
 def _without_conflicts(pairs: list[tuple[str, Any]], where: object) -> dict[str, Any]:
@@ -108,7 +60,8 @@ def _without_conflicts(pairs: list[tuple[str, Any]], where: object) -> dict[str,
     return table
 
 
-def _pairs(text: str, where: object) -> Iterator[tuple[str, str]]:
+def _pairs(text: str, where: object) -> Iterator[tuple[int, tuple[str, str]]]:
+    """Each line's number, its old name, and its new name with any steps."""
     lines = [
         (number, line)
         for number, line in enumerate(text.split("\n"), 1)
@@ -120,10 +73,18 @@ def _pairs(text: str, where: object) -> Iterator[tuple[str, str]]:
         if pair is None:
             message = f"{where}, line {number}: {clip(line, 60)!r} is not an old and a new name"
             raise UsageError(message, "write `old -> new`, or start the line with #")
-        yield pair
+        yield number, pair
 
 
 def _from_line(line: str) -> tuple[str, str] | None:
+    """A bar may also part the two names, so steps start at the first bar after a whole pair."""
+    for bar in islice(STEP_SEPARATOR.finditer(line), 2):
+        if " #" not in line[: bar.start()] and (pair := _two_names(line[: bar.start()])):
+            return pair[0], pair[1] + re.sub(r"\s#.*", "", line[bar.start() :]).rstrip(",; \t")
+    return _two_names(line)
+
+
+def _two_names(line: str) -> tuple[str, str] | None:
     found = _PAIR.fullmatch(line) or _SPACED_PAIR.fullmatch(line)
     return found and (found[1].strip("\"' "), found[2].strip("\"' "))
 
@@ -153,17 +114,3 @@ def _cells(line: str, delimiter: str) -> list[str]:
         ]
     except csv.Error:
         return [line]
-
-
-def _flattened(
-    table: Mapping[str, Any], where: object, prefix: str = ""
-) -> Iterator[tuple[str, str]]:
-    for old, new in table.items():
-        if isinstance(new, Mapping):
-            yield from _flattened(new, where, f"{prefix}{old}.")
-        elif isinstance(new, str) and new.strip():
-            yield prefix + old, new
-        else:
-            raise UsageError(
-                f"{where}: the new name of {prefix}{old} is {new!r}", "make it a name in quotes"
-            )

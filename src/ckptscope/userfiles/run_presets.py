@@ -1,71 +1,55 @@
 """What is particular to one speech model and its runtime."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated
+
+import msgspec
 
 from ckptscope.sources.location import confined
 from ckptscope.sources.session import Target
-from ckptscope.userfiles.presets import Table, read_preset
+from ckptscope.userfiles.presets import Table, Texts, listed, read_preset
 
 
-class AudioRules(NamedTuple):
-    chunk: str
+class ChunkRules(Table, kw_only=True, frozen=True):
+    chunk: str  # a path, with `{round}` and `{n}`
+
+    def __post_init__(self) -> None:
+        if self.chunk.count("{n}") != 1 or confined(self.chunk) is None:
+            raise ValueError(f"chunk is {self.chunk!r}, and must be a relative path with one {{n}}")
+
+
+class AudioRules(ChunkRules, kw_only=True, frozen=True):
     flag: str
-    numbers_per_round: int
-    channels: int
-    sample_rate: int
+    numbers_per_round: int = 0
+    channels: Annotated[int, msgspec.Meta(gt=0, lt=256)] = 1
+    sample_rate: Annotated[int, msgspec.Meta(gt=0, lt=1 << 22)]
     max_chunks: int
     max_chunk_seconds: float
     max_total_seconds: float
 
 
-class RunPreset(NamedTuple):
+class LogRules(Table, kw_only=True, frozen=True):
+    markers: Texts = []
+    placements: dict[str, Texts] = {}
+    observations: dict[str, str] = {}
+
+
+class RunPreset(Table, kw_only=True, frozen=True):
     scope: str
-    files: list[str]
-    markers: list[str]
-    placements: dict[str, list[str]]
-    observations: dict[str, str]
+    files: Texts
+    log: LogRules = msgspec.field(default_factory=LogRules)
     audio: AudioRules
-    text_chunk: str
+    text: ChunkRules
+
+    def __post_init__(self) -> None:
+        names = [name for alternatives in listed(self.files) for name in alternatives.split("|")]
+        if not names or not all(map(confined, names)):
+            raise ValueError("files must name files inside the model's folder, by relative paths")
+
+    @property
+    def placements(self) -> dict[str, Texts]:
+        return self.log.placements or {"cpu": []}
 
 
 def read_run_preset(name: Target) -> RunPreset:
-    table = read_preset(name, Path(__file__).parent / "built_in/verify_run")
-    log, audio, text = table.table("log"), table.table("audio"), table.table("text")
-    placements = log.table("placements")
-    preset = RunPreset(
-        scope=table.take("scope", str),
-        files=table.texts("files"),
-        markers=log.texts("markers"),
-        placements={key: placements.texts(key) for key in placements.values} or {"cpu": []},
-        observations=log.text_table("observations"),
-        audio=AudioRules(
-            chunk=_template(audio),
-            flag=audio.take("flag", str),
-            numbers_per_round=audio.take("numbers_per_round", int, 0),
-            channels=audio.take("channels", int, 1),
-            sample_rate=audio.take("sample_rate", int),
-            max_chunks=audio.take("max_chunks", int),
-            max_chunk_seconds=audio.take("max_chunk_seconds", float),
-            max_total_seconds=audio.take("max_total_seconds", float),
-        ),
-        text_chunk=_template(text),
-    )
-    for part in (table, log, audio, text):
-        part.finish()
-    if not (0 < preset.audio.channels < 256 and 0 < preset.audio.sample_rate < 1 << 22):
-        raise audio.mistake("sample_rate", "or channels is impossible", "make both positive")
-    if not preset.files or not all(
-        confined(name) for names in preset.files for name in names.split("|")
-    ):
-        raise table.mistake(
-            "files", "must name files inside the model's folder", "list relative paths"
-        )
-    return preset
-
-
-def _template(table: Table) -> str:
-    template = table.take("chunk", str)
-    if template.count("{n}") != 1 or confined(template) is None:
-        raise table.mistake("chunk", f"is {template!r}", "make it a relative path with one {n}")
-    return template.replace("\\", "/")
+    return read_preset(name, RunPreset, Path(__file__).parent / "built_in/verify_run")[0]

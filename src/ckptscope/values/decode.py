@@ -6,10 +6,11 @@ from math import prod
 
 import numpy as np
 
-from ckptscope import formats
+from ckptscope.formats import registry
 from ckptscope.formats.contents import Contents
 from ckptscope.model.dtypes import DTYPES, FLOAT32, DType, Kind
 from ckptscope.model.errors import DamageError, UndecodableError, malformed
+from ckptscope.model.findings import Severity
 from ckptscope.model.layout import Window, row_major, span
 from ckptscope.model.tensors import (
     Affine,
@@ -24,6 +25,7 @@ from ckptscope.model.tensors import (
 from ckptscope.sources.base import Slice
 from ckptscope.sources.decoded import Decoded
 from ckptscope.values.blocks import Dequantized
+from ckptscope.values.computed import computed
 from ckptscope.values.lazy import InMemory, Mapped, Mosaic, Values
 from ckptscope.values.numbers import Array, Bits, bits_dtype, is_native, to_array, to_numbers
 from ckptscope.values.plain import Plain, VarintDecoder
@@ -42,6 +44,9 @@ def open_values(tensor: Tensor, store: Store) -> Values:
     """Raises UndecodableError where the values can't be known, and DamageError where lost."""
     if not tensor.complete:
         raise incomplete(tensor)
+    if isinstance(derived := tensor.assembly, Derived):
+        opened = [open_values(part, store) for part in derived.parts]
+        return computed(derived.recipe, opened, tensor.dtype, tensor.shape)
     held = sum(storage.size for storage in tensor.storages)
     if held and tensor.dtype.bytes_for(tensor.elements) > max(
         _FREE_EXPANSION_BYTES, _MOST_EXPANSION * held
@@ -68,9 +73,6 @@ def open_values(tensor: Tensor, store: Store) -> Values:
                 for part, origin in zip(parts, origins, strict=True)
             ]
             return Mosaic(tensor.dtype, tensor.shape, tiles)
-        case Derived(recipe, parts):
-            computed: Values = recipe.compute([open_values(p, store) for p in parts], tensor.shape)
-            return computed
         case Affine() as affine:
             return _dequantized(_viewed(tensor, store), affine, store)
     values = _viewed(tensor, store)
@@ -148,9 +150,9 @@ def _archived(tensor: Tensor, storage: Storage, store: Store) -> Values:
     if source.read_some(0, 2) != b"PK":
         raise UndecodableError("it is stored through an extension, such as compression")
     contents = Contents(str(source))
-    formats.read(source, contents)
+    registry.read(source, contents)
     for item in contents.findings:
-        if item.severity == "error":
+        if item.severity is Severity.ERROR:
             raise DamageError(item)
     if [(inner.dtype, inner.shape) for inner in contents.tensors] != [(tensor.dtype, tensor.shape)]:
         raise malformed(source, f"it does not hold {tensor.name}")

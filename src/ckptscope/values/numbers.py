@@ -8,6 +8,7 @@ bfloat16, which most models use, is handled without it.
 from functools import cache
 from typing import Any
 
+import numkong
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,6 +16,15 @@ from ckptscope.model.dtypes import DType, Kind
 
 Array = NDArray[Any]
 Bits = Array
+
+# numkong's names for the types that it widens to float32 several times as fast as NumPy can.
+_SIMD_TYPES: dict[str, Any] = {
+    "bfloat16": "bf16",
+    "float16": "f16",
+    "float8_e4m3fn": "e4m3",
+    "float8_e5m2": "e5m2",
+}
+_WORTH_SIMD = 256
 
 
 @cache
@@ -41,10 +51,12 @@ def to_array(bits: Bits, dtype: DType) -> Array:
 
 def to_numbers(bits: Bits, dtype: DType) -> Array:
     """The same values exactly, in a dtype that NumPy computes with quickly."""
+    if dtype in _SIMD_TYPES and bits.size >= _WORTH_SIMD and bits.flags.c_contiguous:
+        return _widened(bits, dtype)
     if dtype == "bfloat16":
         return np.left_shift(bits, 16, dtype=np.uint32).view(np.float32)
     if dtype == "float16":
-        return _table(dtype).take(bits.view(np.uint16))
+        return bits.astype(np.float32)
     if dtype == "complex32":
         return np.ascontiguousarray(bits).view(np.float16).astype(np.float32).view(np.complex64)
     return bits if dtype.kind is Kind.STRING or is_native(dtype) else _table(dtype).take(bits)
@@ -84,6 +96,13 @@ def pack(bits: Bits, dtype: DType) -> Bits:
     return np.packbits(planes.ravel(), bitorder="little")
 
 
+def _widened(bits: Bits, dtype: DType) -> Array:
+    out = np.empty(bits.shape, np.float32)
+    typed = numkong.from_pointer(bits.ctypes.data, bits.shape, _SIMD_TYPES[dtype], owner=bits)
+    numkong.astype(typed, "f32", out=out)
+    return out
+
+
 def _extension(dtype: DType) -> np.dtype[Any]:
     import ml_dtypes
 
@@ -95,8 +114,6 @@ def _extension(dtype: DType) -> np.dtype[Any]:
 def _table(dtype: DType) -> Array:
     """The number for each bit pattern."""
     with np.errstate(invalid="ignore"):
-        if dtype == "float16":
-            return np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
         patterns = np.arange(256, dtype=np.uint8) & (1 << int(dtype.bits)) - 1
         wider = {Kind.FLOAT: np.float32, Kind.INT: np.int8, Kind.UINT: np.uint8}[dtype.kind]
         return patterns.view(_extension(dtype)).astype(wider)

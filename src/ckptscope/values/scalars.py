@@ -17,8 +17,13 @@ def read_scalars(tensor: Tensor, store: Store) -> list[float] | None:
     if tensor.elements == 0:
         return []
     try:
-        storage, code = stored(tensor), STRUCT_CODES.get(tensor.dtype)
-        if code and storage.encoding is Encoding.RAW and not (tensor.strides or tensor.neg):
+        storage, code = None if tensor.assembly else stored(tensor), STRUCT_CODES.get(tensor.dtype)
+        if (
+            code
+            and storage
+            and storage.encoding is Encoding.RAW
+            and not (tensor.strides or tensor.neg)
+        ):
             data = store.bytes_of(storage).read_at(tensor.byte_range[0], tensor.bytes)
             return list(struct.unpack(f"{'<>'[storage.big_endian]}{tensor.elements}{code}", data))
 

@@ -28,18 +28,23 @@ class Store:
         return Store, ({}, self._reopeners)
 
     def __or__(self, other: "Store") -> "Store":
-        """For a tensor that is derived from tensors of two checkpoints."""
+        """For tensors of two checkpoints."""
         return Store({**self._openers, **other._openers}, {**self._reopeners, **other._reopeners})
+
+    @property
+    def can_travel(self) -> bool:
+        """Whether another process could open all of it. Arrays in memory it could not."""
+        return all(address.file in self._reopeners for address in self._openers)
 
     def open(self, address: Address) -> Source:
         if address not in self._openers:
-            self._openers = {**self._openers, **self._reopeners[address.file]()}
+            return self._reopeners[address.file]()[address]()
         return self._openers[address]()
 
     def expect(self, tensors: Iterable[Tensor]) -> None:
         """Says which tensors will be read, so that a remote file can fetch neighbours together."""
         local: set[str] = set()
-        for tensor in _with_parts(tensors):
+        for tensor in with_parts(tensors):
             storage = tensor.storage
             if storage and storage.encoding is Encoding.RAW and storage.address.file not in local:
                 with suppress(KeyError, DamageError):  # reading it will say what is wrong
@@ -54,11 +59,11 @@ class Store:
         return Slice(self.open(storage.address), storage.offset, size)
 
 
-def _with_parts(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+def with_parts(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
     for tensor in tensors:
         yield tensor
         if tensor.assembly:
-            yield from _with_parts(tensor.assembly.parts)
+            yield from with_parts(tensor.assembly.parts)
 
 
 def stored(tensor: Tensor) -> Storage:

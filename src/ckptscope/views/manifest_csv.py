@@ -11,6 +11,7 @@ from ckptscope.views.text.screen import Screen, text_of
 _GROUP_COLUMNS = ("path", "pattern", "names", "count", "dtype", "shape")
 _TENSOR_COLUMNS = (
     "path", "name", "dtype", "shape", "elements", "bytes", "alias_of", "file", "member", "offset",
+    "recovered_name",
 )  # fmt: skip
 
 
@@ -30,7 +31,17 @@ def _rows(listed: Listed) -> Iterator[Iterable[Any]]:
     for t in listed.manifest.tensors if listed.groups is None else ():
         location = location_json(t)
         place = location.values() if location else (None, None, None)
-        yield path, t.name, t.dtype, list(t.shape), t.elements, t.bytes, t.alias_of, *place
+        yield (
+            path,
+            t.name,
+            t.dtype,
+            list(t.shape),
+            t.elements,
+            t.bytes,
+            t.alias_of,
+            *place,
+            t.recovered_name,
+        )
 
 
 def _inert(text: str) -> str:

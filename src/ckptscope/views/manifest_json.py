@@ -4,18 +4,21 @@ from collections.abc import Iterator
 from itertools import islice
 from json import dumps
 from json.encoder import encode_basestring_ascii as quoted
+from operator import attrgetter
 
 from ckptscope.commands.manifest import Listing
 from ckptscope.model.documents import Json, tensor_json
+from ckptscope.model.dtypes import FLOAT32
 from ckptscope.model.manifest import Manifest
-from ckptscope.model.tensors import Storage, Tensor
+from ckptscope.model.tensors import Encoding, Tensor
 
 _ROWS_AT_ONCE = 1000
 _HOLE = "\0"  # no dtype's name, and no path
 
-# The optional fields, as an ordinary tensor and its storage have them.
-_USUAL_VIEW = tuple(Tensor._field_defaults.values())[1:]
-_USUAL_STORAGE = tuple(Storage._field_defaults.values())
+_optional_fields = attrgetter(
+    "offset", "strides", "role", "alias_of", "assembly", "conj", "neg", "graph"
+)
+_ORDINARY = _optional_fields(Tensor("", FLOAT32, ()))
 
 
 def json_pieces(listing: Listing) -> Iterator[str]:
@@ -39,8 +42,9 @@ def _rows(manifest: Manifest) -> Iterator[str]:
     templates: dict[object, list[str]] = {}
     recounts = manifest.recounts
     for tensor in manifest.tensors:
-        name, dtype, shape, storage = tensor[:4]
-        if storage and tensor[4:] == _USUAL_VIEW and storage[3:] == _USUAL_STORAGE:
+        name, dtype, shape, storage = tensor.name, tensor.dtype, tensor.shape, tensor.storage
+        is_whole_range = storage and not storage.missing and storage.encoding is Encoding.RAW
+        if storage and is_whole_range and _optional_fields(tensor) == _ORDINARY:
             file, member, embedded = storage.address
             if dtype.block_bytes and embedded is None and name not in recounts:
                 kind = dtype, shape, file

@@ -3,17 +3,18 @@
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ckptscope.commands.convert.plan import Planned
 from ckptscope.commands.convert.writers import CODE_BY_DTYPE, Writer, prove_loadable
+from ckptscope.model.documents import Json
 from ckptscope.model.dtypes import DTYPES
 from ckptscope.model.errors import UsageError
 from ckptscope.model.words import plural
-from ckptscope.sources.output import protect_inputs, staged
-from ckptscope.sources.session import Session, Target
+from ckptscope.sources.output import exists_already, protect_inputs, staged
+from ckptscope.sources.session import Target
 from ckptscope.userfiles.convert_presets import Rules
 from ckptscope.values.numbers import is_native
 
@@ -35,9 +36,11 @@ class Destination:
         self.path = path / rules.output_name if is_folder and path.suffix not in _SUFFIXES else path
         if self.path.suffix not in _SUFFIXES:
             raise UsageError(f"can't write {path}", f"end its name in {', '.join(_SUFFIXES)}")
+        self.is_folder = self.path != path
         self.is_numpy = self.path.suffix != ".safetensors"
         self.storable = _NUMPY_DTYPES if self.is_numpy else CODE_BY_DTYPE
         self._index = self.path.with_name(f"{self.path.name}.index.json")
+        self.companions: dict[Path, bytes] = {}
         self._shards: dict[Path, Sequence[Planned]] = {}
 
     @property
@@ -71,13 +74,15 @@ class Destination:
         older = self._older_files()
         protect_inputs([*self.files, *older], inputs)
         if older and not force:
-            raise UsageError(f"{older[0]} exists already", "add --force to replace it")
+            raise exists_already(older[0])
 
-    def write(self, metadata: Mapping[str, str], session: Session) -> None:
-        older = self._older_files()
-        total = sum(tensor.entry.bytes for shard in self._shards.values() for tensor in shard)
-        with session.progress("converting", total) as advance, staged() as staging:
-            writer = Writer(session.jobs, advance)
+    @contextmanager
+    def writing(self, metadata: Mapping[str, str], writer: Writer, force: bool) -> Iterator[None]:
+        """The block runs once all is staged. If it raises, everything is left as it was."""
+        with staged(force, self._older_files) as staging:
+            for path, data in self.companions.items():
+                with staging.create(path) as file:
+                    file.write(data)
             for path, tensors in self._shards.items():
                 with staging.create(path) as file:
                     if path.suffix == ".npy":
@@ -89,15 +94,16 @@ class Destination:
                 if not self.is_numpy:
                     prove_loadable(staging.temporary[path], path, (t.entry.name for t in tensors))
             if len(self._shards) > 1:
-                weight_map = {
-                    t.entry.name: path.name for path, shard in self._shards.items() for t in shard
-                }
-                index = {"metadata": {"total_size": total}, "weight_map": weight_map}
                 with staging.create(self._index) as file:
-                    file.write(json.dumps(index, indent=2).encode() + b"\n")
-        for path in set(older) - set(self.files):  # a loader could take these for the model
-            with suppress(OSError):
-                path.unlink()
+                    file.write(json.dumps(self._index_document(), indent=2).encode() + b"\n")
+            yield
+
+    def _index_document(self) -> Json:
+        weight_map = {
+            t.entry.name: path.name for path, shard in self._shards.items() for t in shard
+        }
+        total = sum(tensor.entry.bytes for shard in self._shards.values() for tensor in shard)
+        return {"metadata": {"total_size": total}, "weight_map": weight_map}
 
     def _older_files(self) -> list[Path]:
         """An earlier output of this name, sharded or not."""

@@ -1,127 +1,157 @@
 """Which tensors go into the output, and under which names."""
 
-import re
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
 
-from ckptscope.loading.checkpoint import Checkpoint
+from ckptscope.commands.convert.outgoing import Change, LeftOut, Outgoing
 from ckptscope.model.dtypes import Kind
-from ckptscope.model.layout import Rearrangement
+from ckptscope.model.errors import UsageError
+from ckptscope.model.layout import LayoutChange
 from ckptscope.model.tensors import Parameter, Role, Tensor
+from ckptscope.semantics import derive
+from ckptscope.semantics.names import clean, told_apart
 from ckptscope.userfiles.convert_presets import Rules
-from ckptscope.userfiles.name_maps import Renames
+from ckptscope.userfiles.map_steps import Verb
+from ckptscope.userfiles.presets import listed
+from ckptscope.userfiles.renames import Renames
 
-_RESERVED = "__metadata__"
-
-
-class Input(NamedTuple):
-    checkpoint: Checkpoint
-    graph: str = ""  # the prefix, where several graphs merge
+_MAPPED = "the name map"
 
 
-class Named(NamedTuple):
-    name: str
-    input: Input
-    tensor: Tensor
-    rearrangement: Rearrangement | None
-    evidence: str  # for the name, where it is not the stored one
+class Namer:
+    """Names tensors by the user's map, the preset's, what a graph reveals, and the prefixes to
+    strip.
+    """
 
+    def __init__(self, rules: Rules, maps: Sequence[Renames], keep_plumbing: bool) -> None:
+        self._rules, self._maps, self._keep_plumbing = rules, maps, keep_plumbing
+        self.left_out: list[LeftOut] = []
+        self.collisions: list[Outgoing] = []
+        self.stripped: set[str] = set()  # the prefixes that some name had
 
-class LeftOut(NamedTuple):
-    name: str
-    reason: str
-    is_weight: bool
-
-
-def clean(name: str) -> str:
-    return re.sub(r"[^0-9A-Za-z_-]+", ".", name).strip(".") or "tensor"
-
-
-def name_tensors(
-    inputs: Sequence[Input], rules: Rules, renames: Renames, keep_plumbing: bool
-) -> tuple[list[Named], list[LeftOut]]:
-    named, left_out = [], []
-    for source in inputs:
-        prefix = f"{source.graph}." if source.graph else ""
-        for tensor in (
-            part for whole in source.checkpoint.manifest.tensors for part in whole.unwrapped()
-        ):
-            stored = re.sub(r"#\d+$", "", tensor.name) if tensor.graph else tensor.name
-            given = renames.apply(stored, source.graph) or rules.names.apply(stored, source.graph)
-            if reason := _reason_to_leave_out(tensor, rules, given is not None, keep_plumbing):
-                left_out.append(
-                    LeftOut(prefix + tensor.name, reason, tensor.role is not Role.PLUMBING)
-                )
+    def recovered(self, items: Iterable[Outgoing]) -> Iterator[Outgoing]:
+        """Leaves out what can't or needn't be written, and undoes what a graph's exporter did."""
+        for item in items:
+            given = self._mapped(item.name, item.graph)
+            if reason := self._reason_to_leave_out(item.stored, given is not None):
+                name = _qualified(item.stored.name, item.graph)
+                self.left_out.append(LeftOut(name, reason, item.stored.role is not Role.PLUMBING))
                 continue
-            parameters = list(_parameters(tensor, stored, rules))
-            for (name, rearrangement), evidence in parameters:
-                if given and len(parameters) == 1:
-                    name, evidence = given, "the name map"
-                else:
-                    name, evidence = _renamed(name, evidence, source.graph, rules, renames)
-                if tensor.graph and clean(name) != name:
-                    name, evidence = clean(name), evidence or "cleaned"
-                named.append(Named(prefix + name, source, tensor, rearrangement, evidence))
-    return _told_apart(named, in_order=not rules.recover_names), left_out
+            parameters = list(self._parameters(item))
+            for parameter in parameters:
+                # A map may name a tensor by its stored name, which is then the one to go on with.
+                yield (
+                    parameter.renamed(item.name, "")
+                    if given and len(parameters) == 1
+                    else parameter
+                )
+
+    def final(self, items: Sequence[Outgoing]) -> list[Outgoing]:
+        for renames in self._maps:
+            items = self._with_steps(items, renames)
+        named = [self._cleaned(item if item.is_mapped else self._renamed(item)) for item in items]
+        wanted = [_qualified(item.name, item.graph) for item in named]
+        is_changed = [Change.RENAMED in item.changes for item in named]
+        names = told_apart(wanted, is_changed, in_order=not self._rules.recover_names)
+        result = []
+        for item, name, unique in zip(named, wanted, names, strict=True):
+            result.append(item.renamed(unique, f"{name} was taken" if unique != name else ""))
+            self.collisions += result[-1:] if unique != name else ()
+        return result
+
+    def _reason_to_leave_out(self, tensor: Tensor, is_mapped: bool) -> str | None:
+        rules = self._rules
+        if rules.initializers_only and tensor.graph and tensor.graph.site != "initializer":
+            return "it is no top-level initializer"
+        if tensor.dtype.kind is Kind.STRING:
+            return "the output's format can't hold strings"
+        if is_mapped:
+            return None
+        if rules.anonymous:
+            is_anonymous = any(
+                word.lower() in tensor.name.lower() for word in listed(rules.anonymous)
+            )
+            return "it is anonymous, and the preset has no name for it" if is_anonymous else None
+        return (
+            "graph plumbing" if tensor.role is Role.PLUMBING and not self._keep_plumbing else None
+        )
+
+    def _parameters(self, item: Outgoing) -> Iterator[Outgoing]:
+        graph = item.stored.graph
+        recovered = graph.recovered if graph and self._rules.recover_names else ()
+        if not recovered:
+            yield item
+        for found in recovered:
+            for name, step in (
+                found.parameters if self._rules.layout == "torch" else [Parameter(found.name)]
+            ):
+                part = item.renamed(name, found.evidence if name != item.name else "")
+                if step and step.label is LayoutChange.TRANSPOSE:
+                    part = part.changed(
+                        Change.TRANSPOSED, "to torch's layout", derive.rearranged(item.values, step)
+                    )
+                elif step:
+                    part = part.changed(
+                        Change.REARRANGED, step.label, derive.rearranged(item.values, step)
+                    )
+                yield part
+
+    def _with_steps(self, items: Sequence[Outgoing], renames: Renames) -> list[Outgoing]:
+        """What the rules with steps make takes the place of the first tensor that it is made of."""
+
+        def spelling(item: Outgoing) -> str:
+            choices = (item.name, self._stripped(item.name), _qualified(item.name, item.graph))
+            return next((name for name in choices if renames.find(name)), item.name)
+
+        if not renames.has_steps:
+            return list(items)
+        by_name = {spelling(item): item for item in items}
+        made_of: dict[int, list[Outgoing]] = {}
+        for made in renames.stepped({name: item.values for name, item in by_name.items()}):
+            first, *others = sources = [by_name[name] for name in made.sources]
+            if any(source.is_quantization for source in sources):
+                message = f"{made.sources[0]} belongs to a quantized weight, which steps would ruin"
+                raise UsageError(message, "add --dequantize")
+            is_turned = [step.verb for step in made.steps] == [Verb.TRANSPOSE]
+            change = Change.TRANSPOSED if is_turned else Change.REARRANGED
+            item = first.changed(change, ", ".join(map(str, made.steps)), made.tensor)
+            made_of.setdefault(id(first), []).append(
+                item.renamed(made.name, _MAPPED)._replace(is_mapped=True)
+            )
+            made_of |= {id(other): [] for other in others}
+        return [result for item in items for result in made_of.get(id(item), [item])]
+
+    def _renamed(self, item: Outgoing) -> Outgoing:
+        """A map may use a name from before or after its prefixes are stripped."""
+        stripped = self._stripped(item.name)
+        if given := self._mapped(item.name, item.graph) or self._mapped(stripped, item.graph):
+            return item.renamed(given, _MAPPED)
+        is_new = stripped != item.name and Change.RENAMED not in item.changes
+        return item.renamed(stripped, "prefix stripped" if is_new else "")
+
+    def _mapped(self, name: str, graph: str) -> str | None:
+        return next(filter(None, (renames.apply(name, graph) for renames in self._maps)), None)
+
+    def _stripped(self, name: str) -> str:
+        """Each prefix goes at most once, and never from the middle of a word."""
+        left = listed(self._rules.strip_prefix)
+        while found := next(
+            (p for p in left if name.startswith(_whole(p)) and name != _whole(p)), None
+        ):
+            left.remove(found)
+            self.stripped.add(found)
+            name = name.removeprefix(_whole(found))
+        return name
+
+    @staticmethod
+    def _cleaned(item: Outgoing) -> Outgoing:
+        if not item.stored.graph or clean(item.name) == item.name:
+            return item
+        return item.renamed(clean(item.name), item.changes.get(Change.RENAMED, "cleaned"))
 
 
-def _reason_to_leave_out(
-    tensor: Tensor, rules: Rules, is_mapped: bool, keep_plumbing: bool
-) -> str | None:
-    if rules.initializers_only and tensor.graph and tensor.graph.site != "initializer":
-        return "it is no top-level initializer"
-    if tensor.dtype.kind is Kind.STRING:
-        return "the output's format can't hold strings"
-    if is_mapped:
-        return None
-    if rules.anonymous:
-        is_anonymous = any(word in tensor.name.lower() for word in rules.anonymous)
-        return "it is anonymous, and the preset has no name for it" if is_anonymous else None
-    return "graph plumbing" if tensor.role is Role.PLUMBING and not keep_plumbing else None
+def _whole(prefix: str) -> str:
+    return prefix + "." if prefix[-1:].isalnum() else prefix
 
 
-def _parameters(tensor: Tensor, stored: str, rules: Rules) -> Iterator[tuple[Parameter, str]]:
-    recovered = tensor.graph.recovered if tensor.graph and rules.recover_names else ()
-    if not recovered:
-        yield Parameter(stored), ""
-    for item in recovered:
-        for parameter in item.parameters if rules.layout == "torch" else [Parameter(item.name)]:
-            yield parameter, item.evidence if parameter.name != stored else ""
-
-
-def _renamed(
-    name: str, evidence: str, graph: str, rules: Rules, renames: Renames
-) -> tuple[str, str]:
-    """A map may use a name from before or after its prefixes are stripped."""
-    stripped = _stripped(name, list(rules.strip_prefix))
-    for spelling in (name, stripped):
-        if given := renames.apply(spelling, graph) or rules.names.apply(spelling, graph):
-            return given, "the name map"
-    return stripped, evidence or ("prefix stripped" if stripped != name else "")
-
-
-def _stripped(name: str, prefixes: list[str]) -> str:
-    """Each prefix goes at most once, and never from the middle of a word."""
-    for prefix in prefixes:
-        whole = prefix + "." if prefix[-1:].isalnum() else prefix
-        if name.startswith(whole) and name != whole:
-            prefixes.remove(prefix)
-            return _stripped(name[len(whole) :], prefixes)
-    return name
-
-
-def _told_apart(named: list[Named], in_order: bool) -> list[Named]:
-    """The second use of a name gets `.1`. Unless `in_order`, unchanged names go first."""
-    taken = {_RESERVED}
-    wanted = set() if in_order else {item.name for item in named}
-    uses: dict[str, int] = {}
-    for at in sorted(range(len(named)), key=lambda at: not in_order and bool(named[at].evidence)):
-        item = named[at]
-        name = item.name
-        while name in taken or (name != item.name and name in wanted):
-            uses[item.name] = uses.get(item.name, 0) + 1
-            name = f"{item.name}.{uses[item.name]}"
-        taken.add(name)
-        if name != item.name:
-            named[at] = item._replace(name=name, evidence=f"{item.name} was taken")
-    return named
+def _qualified(name: str, graph: str) -> str:
+    return f"{graph}.{name}" if graph else name

@@ -1,18 +1,21 @@
 """Each tensor of the output, settled before anything is written."""
 
-from collections.abc import Callable, Container
+from collections.abc import Container
 from math import prod
 from typing import NamedTuple
 
-from ckptscope.commands.convert.casting import fitted
-from ckptscope.commands.convert.naming import Named
-from ckptscope.model.dtypes import DType, Kind
+from ckptscope.commands.convert.outgoing import Change, Outgoing
+from ckptscope.model.dtypes import DTYPES, DType, Kind
 from ckptscope.model.errors import UndecodableError
 from ckptscope.model.layout import Shape
-from ckptscope.model.tensors import Sparse
-from ckptscope.userfiles.convert_presets import Rules
+from ckptscope.model.tensors import Tensor
+from ckptscope.semantics import derive
+from ckptscope.userfiles.convert_presets import Rules, float_dtype
 from ckptscope.values.decode import open_values
-from ckptscope.values.lazy import Values
+from ckptscope.values.store import Store
+
+# What holds each kind exactly, where the output's format lacks a dtype.
+_WIDER = {Kind.FLOAT: "float32", Kind.INT: "int8", Kind.UINT: "uint8", Kind.COMPLEX: "complex64"}
 
 
 class Entry(NamedTuple):
@@ -20,9 +23,7 @@ class Entry(NamedTuple):
     source: str  # the stored name
     dtype: DType
     shape: Shape
-    changes: dict[
-        str, str
-    ]  # by kind: renamed, transposed, rearranged, dequantized, densified, cast
+    changes: dict[Change, str]
 
     @property
     def bytes(self) -> int:
@@ -31,39 +32,40 @@ class Entry(NamedTuple):
 
 class Planned(NamedTuple):
     entry: Entry
-    open: Callable[[], Values]
+    values: Tensor
+    origin: str  # for messages
 
 
-def plan(named: Named, rules: Rules, storable: Container[str]) -> Planned:
-    tensor, checkpoint = named.tensor, named.input.checkpoint
-
-    def decoded() -> Values:
-        return open_values(tensor, checkpoint.store).rearranged(named.rearrangement)
-
-    def output() -> Values:
-        return fitted(decoded(), f"{checkpoint.manifest.path}: {tensor.name}", rules, storable)
-
+def plan(item: Outgoing, rules: Rules, storable: Container[str], store: Store) -> Planned:
+    tensor, storages = item.values, item.stored.storages
+    origin = f"{storages[0].address.file}: {item.stored.name}" if storages else item.stored.name
     try:
-        before = decoded()
+        before = open_values(tensor, store).dtype
     except UndecodableError as error:
-        message = f"{checkpoint.manifest.path}: {tensor.name} can't be converted: {error.message}"
+        message = f"{origin} can't be converted: {error.message}"
         raise UndecodableError(message, error.hint or "leave it out with --exclude") from None
-    after = fitted(before, tensor.name, rules, storable)
+    if before == "complex128" and before not in storable:
+        tensor, dtype = derive.real_pairs(tensor), DTYPES["float64"]
+        item = item.changed(Change.CAST, "complex128 to float64 pairs")
+    else:
+        dtype = _output_dtype(before, item, rules, storable)
+        item = item if dtype == before else item.changed(Change.CAST, f"{before} to {dtype}")
+    shape = tensor.value_shape or ((1,) if rules.scalars_as_vectors else ())
+    source = f"{item.graph}: {item.stored.name}" if item.graph else item.stored.name
+    changes = {change: item.changes[change] for change in Change if change in item.changes}
+    return Planned(Entry(item.name, source, dtype, shape, changes), tensor, origin)
 
-    changes = {"renamed": named.evidence} if named.evidence else {}
-    if named.rearrangement:
-        label = named.rearrangement.label
-        changes |= (
-            {"transposed": "to torch's layout"} if label == "transpose" else {"rearranged": label}
-        )
-    if tensor.dtype.kind in (Kind.BLOCK, Kind.AFFINE):
-        changes["dequantized"] = f"from {tensor.dtype}"
-    if isinstance(tensor.assembly, Sparse):
-        changes["densified"] = "from a sparse layout"
-    if after.dtype != before.dtype:
-        changes["cast"] = f"{before.dtype} to {after.dtype}" + " pairs" * (
-            after.size != before.size
-        )
-    graph = named.input.graph
-    source = f"{graph}: {tensor.name}" if graph else tensor.name
-    return Planned(Entry(named.name, source, after.dtype, after.shape, changes), output)
+
+def _output_dtype(stored: DType, item: Outgoing, rules: Rules, storable: Container[str]) -> DType:
+    dtype = stored
+    # A merged or folded weight is computed in float32, and goes back to the type that it had.
+    if {
+        Change.MERGED,
+        Change.FOLDED,
+    } & item.changes.keys() and Change.DEQUANTIZED not in item.changes:
+        dtype = item.stored.dtype if item.stored.dtype.kind is Kind.FLOAT else dtype
+    dtype = DTYPES.get(rules.dtypes.get(dtype, ""), dtype)
+    if rules.dtype and dtype.kind is Kind.FLOAT and not item.is_quantization:
+        dtype = float_dtype(rules.dtype)
+    is_storable = dtype in storable and not prod(item.values.value_shape) % dtype.block_elements
+    return dtype if is_storable else DTYPES[_WIDER[dtype.kind]]

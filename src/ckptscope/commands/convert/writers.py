@@ -3,27 +3,29 @@
 import json
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from ckptscope.commands.convert.plan import Planned
+from ckptscope.commands.convert.casting import encode
+from ckptscope.commands.convert.plan import Entry, Planned
 from ckptscope.formats.safetensors.types import DTYPE_BY_CODE
-from ckptscope.model.errors import UsageError
-from ckptscope.sources.session import Advance
-from ckptscope.sources.threads import in_parallel
-from ckptscope.values.lazy import Values
-from ckptscope.values.numbers import Array, pack
+from ckptscope.model.errors import CkptscopeError, UsageError
+from ckptscope.scan.executor import execute
+from ckptscope.scan.passes import Input, PieceTask, piece_tasks
+from ckptscope.sources.session import Session
+from ckptscope.values.store import Store
 
 CODE_BY_DTYPE = {dtype: code for code, dtype in DTYPE_BY_CODE.items()}
 
 
 class Writer:
-    def __init__(self, jobs: int, advance: Advance) -> None:
-        self._jobs = jobs
-        self._advance = advance
+    def __init__(self, store: Store, session: Session) -> None:
+        self._store, self._session = store, session
+        self.flushed: list[Entry] = []  # tensors of which a cast left nothing but zeros
 
     def safetensors(
         self, file: IO[bytes], tensors: Sequence[Planned], metadata: Mapping[str, str]
@@ -32,7 +34,7 @@ class Writer:
         ordered = sorted(tensors, key=lambda planned: -planned.entry.dtype.bits)
         header: dict[str, object] = {"__metadata__": metadata}
         end = 0
-        for entry, _ in ordered:
+        for entry in (planned.entry for planned in ordered):
             offsets = [end, end := end + entry.bytes]
             header[entry.name] = {
                 "dtype": CODE_BY_DTYPE[entry.dtype],
@@ -58,24 +60,24 @@ class Writer:
                 with archive.open(f"{tensor.entry.name}.npy", "w", force_zip64=True) as member:
                     self.npy(member, tensor)
 
-    def _stream(self, file: IO[bytes], tensors: Iterable[Planned]) -> None:
-        def pieces() -> Iterator[tuple[Values, range]]:
-            for tensor in tensors:
-                values = tensor.open()
-                yield from ((values, piece) for piece in values.pieces())
+    def _stream(self, file: IO[bytes], tensors: Sequence[Planned]) -> None:
+        def tasks() -> Iterator[PieceTask]:
+            for position, (entry, values, origin) in enumerate(tensors):
+                kernel = partial(encode, dtype=entry.dtype, name=origin)
+                for task in piece_tasks(position, kernel, (Input(values, self._store),)):
+                    # A piece is held until those before it have been written.
+                    yield task._replace(memory=task.memory + entry.dtype.bytes_for(len(task.piece)))
 
-        def encode(task: tuple[Values, range]) -> Array:
-            values, piece = task
-            bits = values.read(piece.start, piece.stop)
-            if values.dtype.block_elements > 1:
-                return pack(bits, values.dtype)
-            return np.ascontiguousarray(bits, bits.dtype.newbyteorder("<"))
-
-        for _, data in in_parallel(
-            encode, pieces(), self._jobs, lambda task: task[0].bytes_held(len(task[1]))
-        ):
-            file.write(data.data)
-            self._advance(data.nbytes)
+        self._store.expect(planned.values for planned in tensors)
+        had_nonzero, has_nonzero = set(), set()
+        total = sum(planned.values.bytes for planned in tensors)
+        for task, encoded in execute("converting", total, tasks(), self._session):
+            if isinstance(encoded, CkptscopeError):
+                raise encoded
+            file.writelines(part.data for part in encoded.data)
+            had_nonzero |= {task.position} if encoded.had_nonzero else set()
+            has_nonzero |= {task.position} if encoded.has_nonzero else set()
+        self.flushed += [tensors[position].entry for position in sorted(had_nonzero - has_nonzero)]
 
 
 def prove_loadable(temporary: Path, final: Path, names: Iterable[str]) -> None:

@@ -1,29 +1,27 @@
 """Says why two checkpoints differ, where the evidence shows it."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ckptscope.commands.diff import llama_cpp
-from ckptscope.commands.diff.measuring import measure
+from ckptscope.commands.diff.measuring import Measurer
 from ckptscope.commands.diff.moves import moved
 from ckptscope.commands.diff.operands import Match, Operand
-from ckptscope.commands.diff.pairing import TIED
-from ckptscope.commands.diff.pairs import Pair, judge
+from ckptscope.commands.diff.pairs import Pair, Status, judged
+from ckptscope.commands.diff.transforms import Naming, PrefixRemoved
+from ckptscope.formats.registry import declared
 from ckptscope.model.dtypes import DType
+from ckptscope.model.layout import LayoutChange
 from ckptscope.model.manifest import Manifest
 from ckptscope.model.words import plural, some_of
+from ckptscope.semantics import llama_cpp
+from ckptscope.semantics.embeddings import has_row_for_each_token
 from ckptscope.semantics.folding import fold
-from ckptscope.sources.session import Session
-
-_VOCABULARY = re.compile(
-    r"embed_tokens|wte|token_embd|word_emb|tok_emb|lm_head|shared\.|(^|\.)emb\w*\.weight$"
-)
+from ckptscope.semantics.layers import layer_of
 
 
 class Side(NamedTuple):
-    """The evidence as seen from A or from B, which is `a` in each of the matches."""
+    """The differences as seen from A or from B, which is `a` in each of the matches."""
 
     letter: str
     other_letter: str
@@ -32,17 +30,17 @@ class Side(NamedTuple):
     other_unpaired: Sequence[Operand]
 
 
-class Evidence(NamedTuple):
+class Differences(NamedTuple):
     a: Manifest
     b: Manifest
     pairs: Sequence[Pair]
     only_a: Sequence[Operand]
     only_b: Sequence[Operand]
-    session: Session
+    measurer: Measurer
 
     @property
     def changed(self) -> list[Pair]:
-        return [pair for pair in self.pairs if pair.status == "changed" and pair.distance]
+        return [pair for pair in self.pairs if pair.status is Status.CHANGED and pair.distance]
 
     @property
     def sides(self) -> tuple[Side, Side]:
@@ -53,30 +51,43 @@ class Evidence(NamedTuple):
         )
 
 
-def explain(evidence: Evidence) -> list[str]:
+def explain(differences: Differences) -> list[str]:
     causes = (
-        _prefixes, _resized, _ties, _extra_layers, _renamed, _casts, _non_finite, _few_elements,
-        _swaps, _missing_permutation, _folded_norms, _folded_weights, _unknown_architecture,
+        _undecodable, _prefixes, _resized, _ties, _extra_layers, _renamed, _casts, _lossy_casts,
+        _non_finite, _few_elements, _swaps, _missing_permutation, _folded_norms, _folded_weights,
+        _unknown_architecture,
     )  # fmt: skip
-    return [text for cause in causes for text in cause(evidence)]
+    return [text for cause in causes for text in cause(differences)]
 
 
-def _prefixes(evidence: Evidence) -> Iterator[str]:
+def _undecodable(differences: Differences) -> Iterator[str]:
+    names: dict[tuple[str, str | None, str], list[str]] = defaultdict(list)
+    for side in differences.sides:
+        for operand in (*(match.a for match in side.matches), *side.own_unpaired):
+            if operand.undecodable:
+                names[side.letter, operand.scheme, operand.undecodable].append(operand.key)
+    for (letter, scheme, reason), keys in names.items():
+        which = f"{plural(len(keys), f'{scheme} weight')} of {letter} ({some_of(keys, 2)})"
+        yield f"not checked: {which}: {reason}"
+
+
+def _prefixes(differences: Differences) -> Iterator[str]:
     removals = Counter(
-        tuple(how for how in pair.match.how if how.startswith("remove")) for pair in evidence.pairs
+        tuple(how for how in pair.match.how if isinstance(how, PrefixRemoved))
+        for pair in differences.pairs
     )
     for how, count in removals.items():
         if how:
-            every = count == len(evidence.pairs) and not (evidence.only_a or evidence.only_b)
-            removed = " and ".join(
-                step.removeprefix("remove ").replace(" from ", " is removed from ") for step in how
+            every = count == len(differences.pairs) and not (
+                differences.only_a or differences.only_b
             )
+            removed = " and ".join(f"`{step.prefix}` is removed from {step.side}" for step in how)
             yield f"{'all ' * every}{count:,} match once {removed}"
 
 
-def _resized(evidence: Evidence) -> Iterator[str]:
+def _resized(differences: Differences) -> Iterator[str]:
     by_change: dict[tuple[int, int] | None, list[Match]] = defaultdict(list)
-    for match in (pair.match for pair in evidence.pairs if pair.status == "shape"):
+    for match in (pair.match for pair in differences.pairs if pair.status is Status.SHAPE):
         a, b = match.a.shape, match.b.shape
         if a == b[::-1]:
             by_change[None].append(match)
@@ -91,8 +102,7 @@ def _resized(evidence: Evidence) -> Iterator[str]:
         old, new = change
         rows_of_tokens = any(
             len(m.a.shape) == 2
-            and _VOCABULARY.search(m.a.key)
-            and "pos" not in m.a.key
+            and has_row_for_each_token(m.a.key)
             and (m.a.shape[0], m.b.shape[0]) == change
             for m in matches
         )
@@ -100,15 +110,15 @@ def _resized(evidence: Evidence) -> Iterator[str]:
         yield f"{what} {'grew' if new > old else 'shrank'} from {old:,} to {new:,} ({names})"
 
 
-def _ties(evidence: Evidence) -> Iterator[str]:
+def _ties(differences: Differences) -> Iterator[str]:
     found: dict[str, list[str]] = defaultdict(list)
-    for mine, theirs, oriented, _, _ in evidence.sides:
-        partners = {match.a.name: match.b for match in oriented if TIED not in match.how}
+    for mine, theirs, oriented, _, _ in differences.sides:
+        partners = {match.a.name: match.b for match in oriented if Naming.TIED not in match.how}
         taken = {partner.name for partner in partners.values()}
         owners = {match.a.tensor.alias_of for match in oriented}
         for a, b, how in oriented:
             twin = partners.get(a.tensor.alias_of or "")
-            if TIED in how and a.name not in partners and b.name in taken:
+            if Naming.TIED in how and a.name not in partners and b.name in taken:
                 stored = "tied" if a.tensor.alias_of or a.name in owners else "stored on its own"
                 found[f"{stored} in {mine}, stored once in {theirs}"].append(a.key)
             elif twin and (twin.tensor.alias_of or twin.name) != (b.tensor.alias_of or b.name):
@@ -116,14 +126,14 @@ def _ties(evidence: Evidence) -> Iterator[str]:
     yield from (f"{what}: {some_of(names)}" for what, names in found.items())
 
 
-def _extra_layers(evidence: Evidence) -> Iterator[str]:
+def _extra_layers(differences: Differences) -> Iterator[str]:
     """Layers of a stack that both have, with a number that the other side never uses."""
-    for side, _, oriented, mine, theirs in evidence.sides:
+    for side, _, oriented, mine, theirs in differences.sides:
         paired = {_layer(match.a): _layer(match.b) for match in oriented if mine}
         their_stacks = {own[0]: other and other[0] for own, other in paired.items() if own}
         unpaired = set(map(_layer, theirs))
         extra = [
-            stack + number
+            f"{stack}{number}"
             for stack, number in dict.fromkeys(filter(None, map(_layer, mine)))
             if (stack, number) not in paired
             and stack in their_stacks
@@ -134,53 +144,82 @@ def _extra_layers(evidence: Evidence) -> Iterator[str]:
             yield f"{side} has {plural(len(extra), 'more layer')}: {names}"
 
 
-def _layer(operand: Operand) -> tuple[str, str] | None:
-    """The name up to its first number, and that number."""
-    found = re.match(r"(|.*?\.)(\d+)\.", operand.key)
-    return (found[1], found[2]) if found else None
+def _layer(operand: Operand) -> tuple[str, int] | None:
+    layer = layer_of(operand.key)
+    return layer and (layer.stack, layer.number)
 
 
-def _renamed(evidence: Evidence) -> Iterator[str]:
+def _renamed(differences: Differences) -> Iterator[str]:
     shapes_a, shapes_b = (
-        Counter(operand.shape for operand in only) for only in (evidence.only_a, evidence.only_b)
+        Counter(operand.shape for operand in only)
+        for only in (differences.only_a, differences.only_b)
     )
     if shapes_a and shapes_a == shapes_b:
         yield "the unpaired tensors' shapes match; if they were renamed, --map pairs them"
 
 
-def _casts(evidence: Evidence) -> Iterator[str]:
+def _casts(differences: Differences) -> Iterator[str]:
     casts: dict[tuple[DType, DType], list[int]] = defaultdict(list)
-    for match, _, cast, distance in evidence.pairs:
+    for match, _, cast, distance in differences.pairs:
         if cast and distance:
-            casts[match.a.tensor.dtype, match.b.tensor.dtype].append(distance.differing)
+            casts[match.a.dtype, match.b.dtype].append(distance.differing)
     for (a, b), differing in casts.items():
         how = f"A equals B rounded to {a}" if a.bits < b.bits else f"B equals A rounded to {b}"
         how = how if any(differing) else "no value changed"
         yield f"a cast from {a} to {b} in {plural(len(differing), 'tensor')}: {how}"
 
 
-def _non_finite(evidence: Evidence) -> Iterator[str]:
-    for side, at in (("A", 0), ("B", 2)):
-        counts = {
-            getattr(pair, side.lower()): pair.distance.non_finite[at : at + 2]
-            for pair in evidence.pairs
-            if pair.distance and any(pair.distance.non_finite[at : at + 2])
-        }
-        if counts:
-            nan, inf = map(sum, zip(*counts.values(), strict=True))
-            yield f"{side} has {nan:,} NaN and {inf:,} Inf, in {some_of(counts)}"
+def _lossy_casts(differences: Differences) -> Iterator[str]:
+    lost: dict[str, list[str]] = defaultdict(list)
+    for pair in differences.changed:
+        a, b = pair.match.a.dtype, pair.match.b.dtype
+        narrow = (
+            a
+            if a.bits < b.bits
+            or (pair.distance and pair.distance.non_finite.inf_a > pair.distance.non_finite.inf_b)
+            else b
+        )
+        if pair.underflowed:
+            lost[f"too small for {narrow}, so the cast flushed them to zero"].append(pair.a)
+        if pair.distance and pair.distance.overflowed:
+            lost[f"too large for {narrow}, so the cast made them Inf or NaN"].append(pair.a)
+    for what, names in lost.items():
+        yield (
+            f"values in {some_of(names)} are {what}; keep "
+            f"{'it' if len(names) == 1 else 'these'} wider"
+        )
 
 
-def _few_elements(evidence: Evidence) -> Iterator[str]:
-    changed = evidence.changed
+def _non_finite(differences: Differences) -> Iterator[str]:
+    found = [(pair, pair.distance.non_finite) for pair in differences.pairs if pair.distance]
+    by_side = {
+        "A": {
+            pair.a: (counts.nan_a, counts.inf_a)
+            for pair, counts in found
+            if counts.nan_a or counts.inf_a
+        },
+        "B": {
+            pair.b: (counts.nan_b, counts.inf_b)
+            for pair, counts in found
+            if counts.nan_b or counts.inf_b
+        },
+    }
+    for side, by_name in by_side.items():
+        if by_name:
+            nan, inf = map(sum, zip(*by_name.values(), strict=True))
+            yield f"{side} has {nan:,} NaN and {inf:,} Inf, in {some_of(by_name)}"
+
+
+def _few_elements(differences: Differences) -> Iterator[str]:
+    changed = differences.changed
     count = sum(pair.distance.differing for pair in changed if pair.distance)
     if 0 < count <= 100 and 100 * count < sum(pair.match.a.tensor.elements for pair in changed):
         names = some_of([pair.a for pair in changed])
         yield f"only {plural(count, 'element differs', 'elements differ')}, in {names}"
 
 
-def _swaps(evidence: Evidence) -> Iterator[str]:
-    moves = moved(evidence.pairs, evidence.session)
+def _swaps(differences: Differences) -> Iterator[str]:
+    moves = moved(differences.pairs, differences.measurer)
     for place, origin in moves:
         if (origin, place) not in moves:
             yield f"B's {place} holds the values of A's {origin}"
@@ -188,32 +227,39 @@ def _swaps(evidence: Evidence) -> Iterator[str]:
             yield f"{place} and {origin} are swapped in B"
 
 
-def _missing_permutation(evidence: Evidence) -> Iterator[str]:
+def _missing_permutation(differences: Differences) -> Iterator[str]:
     suspects = [
         pair
-        for pair in evidence.changed
-        if llama_cpp.PERMUTATION in pair.transforms and pair.badness > 0.5
+        for pair in differences.changed
+        if LayoutChange.PERMUTE_QK in pair.match.transforms and pair.badness > 0.5
     ]
     bare = [
         Match(pair.match.a._replace(steps=()), pair.match.b._replace(steps=())) for pair in suspects
     ]
-    retried = map(judge, bare, measure(bare, evidence.session))
+    retried = judged(bare, differences.measurer)
     if names := [
         old.a for old, new in zip(suspects, retried, strict=True) if new.badness < old.badness / 2
     ]:
         yield f"the converter's Q/K permutation is missing: {some_of(names, 2)} match without it"
 
 
-def _folded_norms(evidence: Evidence) -> Iterator[str]:
-    for manifest, only in ((evidence.a, evidence.only_a), (evidence.b, evidence.only_b)):
+def _folded_norms(differences: Differences) -> Iterator[str]:
+    for manifest, only in (
+        (differences.a, differences.only_a),
+        (differences.b, differences.only_b),
+    ):
         norms = {
             t.name.removesuffix("running_var")
             for t in manifest.tensors
             if t.name.endswith("running_var")
         }
         lost = [operand for operand in only if operand.key.removesuffix("weight") in norms]
-        convolutions = [pair for pair in evidence.changed if len(pair.match.a.shape) > 2]
-        if lost and convolutions and "onnx" in (evidence.a.format, evidence.b.format):
+        convolutions = [pair for pair in differences.changed if len(pair.match.a.shape) > 2]
+        if (
+            lost
+            and convolutions
+            and any(declared(side.format).holds_graph for side in (differences.a, differences.b))
+        ):
             yield (
                 f"the graph lacks {plural(len(lost), 'batch norm')}, which exporters fold into "
                 f"convolutions: that can explain at most {min(len(lost), len(convolutions)):,} of "
@@ -221,8 +267,8 @@ def _folded_norms(evidence: Evidence) -> Iterator[str]:
             )
 
 
-def _folded_weights(evidence: Evidence) -> Iterator[str]:
-    for graph, only in ((evidence.b, evidence.only_a), (evidence.a, evidence.only_b)):
+def _folded_weights(differences: Differences) -> Iterator[str]:
+    for graph, only in ((differences.b, differences.only_a), (differences.a, differences.only_b)):
         sources = {name for t in graph.tensors if t.graph for name in t.graph.folded_from}
         if names := [operand.key for operand in only if operand.key in sources]:
             yield (
@@ -231,12 +277,14 @@ def _folded_weights(evidence: Evidence) -> Iterator[str]:
             )
 
 
-def _unknown_architecture(evidence: Evidence) -> Iterator[str]:
-    converted = [side for side in (evidence.a, evidence.b) if side.format == "gguf"]
-    if len(converted) == 1 and any(pair.status != "same" for pair in evidence.pairs):
+def _unknown_architecture(differences: Differences) -> Iterator[str]:
+    converted = [
+        side for side in (differences.a, differences.b) if declared(side.format).is_llama_cpp
+    ]
+    if len(converted) == 1 and any(pair.status is not Status.SAME for pair in differences.pairs):
         architecture = converted[0].details.get("architecture", "an unnamed architecture")
         if architecture not in llama_cpp.RULES and any(
-            "GGUF name" in p.match.how for p in evidence.pairs
+            Naming.GGUF_NAME in p.match.how for p in differences.pairs
         ):
             yield (
                 f"there is no rule for all of how {architecture} is converted, "

@@ -1,90 +1,120 @@
-"""The things that a diff pairs: whole tensors, or parts of stacked and fused ones."""
+"""The things that a diff pairs: whole tensors, parts of stacked ones, and dequantized weights."""
 
-from collections.abc import Callable
+from collections.abc import Container
+from functools import reduce
 from typing import NamedTuple
 
-import numpy as np
-
+from ckptscope.commands.diff.transforms import Naming, Transform
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.model.dtypes import FLOAT32
-from ckptscope.model.layout import Rearrangement, Shape
-from ckptscope.model.tensors import Parameter, Tensor
-from ckptscope.values.decode import open_values
-from ckptscope.values.lazy import Mapped, Values
-from ckptscope.values.numbers import Array, to_numbers
-from ckptscope.values.store import Store
-
-
-class Arithmetic(NamedTuple):
-    """A change that a converter makes to each value, in float32."""
-
-    label: str
-    apply: Callable[[Array], Array]
-    slack: float = 0  # the relative error by which two libraries' results may differ
+from ckptscope.model.dtypes import DType
+from ckptscope.model.layout import Rearrangement, Shape, Step
+from ckptscope.model.recipes import Unknowable
+from ckptscope.model.tensors import Derived, Parameter, Tensor
+from ckptscope.semantics import derive
+from ckptscope.semantics.quantization.weight import is_for_activations
 
 
 class Operand(NamedTuple):
-    key: str  # the name to pair by: a recovered one, else the stored one
-    tensor: Tensor
-    store: Store
-    steps: tuple[Rearrangement | Arithmetic, ...] = ()
+    key: str  # the name to pair by: a recovered or a float one, else the stored one
+    tensor: Tensor  # as it is listed
+    steps: tuple[Step, ...] = ()
+    derived: Tensor | None = None  # stands for the tensor's values, before the steps
+    how: tuple[Transform, ...] = ()  # what made those
+    scheme: str | None = None  # by which it is quantized, where that takes several tensors
 
     @property
     def name(self) -> str:
         return self.tensor.name
 
     @property
+    def dtype(self) -> DType:
+        return (self.derived or self.tensor).dtype
+
+    @property
+    def values(self) -> Tensor:
+        return reduce(derive.applied, self.steps, self.derived or self.tensor)
+
+    @property
     def shape(self) -> Shape:
         shapes = [step.shape for step in self.steps if isinstance(step, Rearrangement)]
-        return shapes[-1] if shapes else self.tensor.value_shape
+        return shapes[-1] if shapes else (self.derived or self.tensor).value_shape
 
     @property
     def is_anonymous(self) -> bool:
-        return bool(self.tensor.graph and self.tensor.graph.anonymous and self.key == self.name)
+        graph = self.tensor.graph
+        return bool(graph and graph.anonymous and (self.key == self.name or not graph.recovered))
 
-    def then(self, step: Rearrangement | Arithmetic) -> "Operand":
-        return self._replace(steps=(*self.steps, step))
+    @property
+    def undecodable(self) -> str | None:
+        """Why a quantized weight can't be decoded."""
+        match self.derived and self.derived.assembly:
+            case Derived(Unknowable(reason)):
+                return reason
+        return None
 
-    def open(self) -> Values:
-        values = open_values(self.tensor, self.store)
-        for step in self.steps:
-            values = (
-                values.rearranged(step)
-                if isinstance(step, Rearrangement)
-                else _applied(values, step)
-            )
-        return values
+    def then(self, *steps: Step) -> "Operand":
+        return self._replace(steps=(*self.steps, *steps))
 
-
-def _applied(values: Values, step: Arithmetic) -> Values:
-    def change(bits: Array, position: int) -> Array:
-        with np.errstate(all="ignore"):
-            return step.apply(to_numbers(bits, values.dtype).astype(np.float32))
-
-    return Mapped(values, FLOAT32, change)
+    def becoming(self, values: Tensor, *how: Transform) -> "Operand":
+        """With other values, which were derived from its own."""
+        return self._replace(
+            steps=(), derived=values, how=(*self.how, *(step.label for step in self.steps), *how)
+        )
 
 
 class Match(NamedTuple):
     a: Operand
     b: Operand
-    how: tuple[str, ...] = ()  # what was done to the names
+    how: tuple[Transform, ...] = ()  # what was done to the names
 
     @property
-    def transforms(self) -> list[str]:
-        return [*self.how, *(step.label for step in (*self.a.steps, *self.b.steps) if step.label)]
+    def transforms(self) -> list[Transform]:
+        """Steps that both sides take alike change nothing between them."""
+        steps = () if self.a.steps == self.b.steps else (*self.a.steps, *self.b.steps)
+        return [
+            *dict.fromkeys((*self.how, *self.a.how, *self.b.how)),
+            *(step.label for step in steps),
+        ]
 
     def flipped(self) -> "Match":
         return Match(self.b, self.a, self.how)
 
 
-def operands_of(checkpoint: Checkpoint) -> dict[str, Operand]:
+def operands_of(checkpoint: Checkpoint, as_stored: Container[str] = ()) -> dict[str, Operand]:
+    """A quantized weight is one operand, unless `as_stored` has the name of its packed tensor."""
+    prefix = checkpoint.prefix
+    quantized = {
+        name: weight
+        for weight in checkpoint.quantized
+        if (name := weight.packed.name.removeprefix(prefix)) not in as_stored
+    }
+    consumed = {
+        part.name
+        for weight in quantized.values()
+        for part in weight.companions
+        if not is_for_activations(part)
+    }
     operands: dict[str, Operand] = {}
     for tensor in (part for whole in checkpoint.manifest.tensors for part in whole.unwrapped()):
-        recovered = tensor.graph.recovered if tensor.graph else ()
-        parameters = [parameter for item in recovered for parameter in item.parameters]
-        for name, rearrangement in parameters or [Parameter(tensor.name)]:
-            key = tensor.name if name in operands else name
-            operands[key] = Operand(
-                key, tensor, checkpoint.store, (rearrangement,) if rearrangement else ()
+        whole = Operand(tensor.name, tensor)
+        if weight := quantized.get(tensor.name):
+            decoded = weight.decoded()
+            listed = tensor._replace(
+                graph=decoded.graph or (tensor.graph and tensor.graph._replace(recovered=()))
             )
+            whole = Operand(
+                weight.name.removeprefix(prefix),
+                listed,
+                (),
+                decoded,
+                (Naming.DEQUANTIZE,),
+                weight.label,
+            )
+        elif prefix + tensor.name in consumed:
+            continue
+        recovered = whole.tensor.graph.recovered if whole.tensor.graph else ()
+        parameters = [parameter for item in recovered for parameter in item.parameters]
+        for name, rearrangement in parameters or [Parameter(whole.key)]:
+            key = tensor.name if name in operands else name
+            operands[key] = whole._replace(key=key, steps=(rearrangement,) if rearrangement else ())
     return operands

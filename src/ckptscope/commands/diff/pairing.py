@@ -2,39 +2,44 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from math import prod
+from operator import ne
 
 from ckptscope.commands.diff import prefixes
 from ckptscope.commands.diff.operands import Match, Operand, operands_of
-from ckptscope.commands.diff.quantized import dequantized
+from ckptscope.commands.diff.transforms import Naming, PrefixRemoved
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.model.layout import transposition
-from ckptscope.model.tensors import Affine
-from ckptscope.userfiles.name_maps import Renames
+from ckptscope.model.layout import LayoutChange, transposition
+from ckptscope.model.tensors import Role
+from ckptscope.semantics import derive
+from ckptscope.semantics.embeddings import is_token_embedding, may_be_output_head
+from ckptscope.semantics.llama_cpp import conversions
+from ckptscope.semantics.names import clean, stored_name, told_apart
+from ckptscope.userfiles.renames import Renames
 
-TIED = "tied"
-_HEAD = re.compile(r"(.*\.)?(lm_head|output|proj_out|head|decoder|vocab_projector)\.weight")
 _HEAD_BIAS = re.compile(r"(?:(?<=lm_head)|(?<=predictions))\.decoder\.bias$")
-_EMBEDDING = re.compile(
-    r"(.*\.)?(embed_tokens|wte|token_embd|word_embeddings|shared|embed_in)\.weight"
-)
 
 
 class Pairing:
     """Each step pairs some of what the earlier ones left."""
 
-    def __init__(self, a: Checkpoint, b: Checkpoint) -> None:
+    def __init__(self, a: Checkpoint, b: Checkpoint, as_stored: Container[str] = ()) -> None:
         self.a, self.b = a, b
-        self.left_a, self.left_b = operands_of(a), operands_of(b)
+        self.left_a, self.left_b = operands_of(a, as_stored), operands_of(b, as_stored)
         self.matches: list[Match] = []
 
     def by_name(self, renames: Renames) -> None:
-        self._by_map(renames)
+        in_graphs = [
+            [item for item in side.values() if item.tensor.graph]
+            for side in (self.left_a, self.left_b)
+        ]
+        if renames:
+            self._by_map(renames)
         self._by_key()
-        if (self.a.manifest.format == "gguf") != (self.b.manifest.format == "gguf"):
+        if self.a.format.is_llama_cpp != self.b.format.is_llama_cpp:
             self._by_converter()
-        self._dequantize()
+        self._by_cleaned_name(*in_graphs)
         self._by_prefix()
         self._without_wrappers()
         self._by_ties()
@@ -52,26 +57,52 @@ class Pairing:
     def _by_map(self, renames: Renames) -> None:
         """A map may be written from A to B or from B to A; the way that pairs more is taken."""
 
-        def mapped(mine: dict[str, Operand], theirs: dict[str, Operand]) -> list[Match]:
-            found = (
-                (item, renames.apply(item.key) or renames.apply(item.name))
-                for item in mine.values()
+        def reach(mine: dict[str, Operand], theirs: dict[str, Operand]) -> int:
+            found = (renames.find(item.key) or renames.find(item.name) for item in mine.values())
+            return sum(
+                name in theirs for item in found if item for name in item.filled(item.rule.new)
             )
-            return [Match(item, theirs[new], ("name map",)) for item, new in found if new in theirs]
 
-        backwards = [match.flipped() for match in mapped(self.left_b, self.left_a)]
-        forwards = mapped(self.left_a, self.left_b)
-        self.take(forwards if len(forwards) >= len(backwards) else backwards)
+        forwards = reach(self.left_a, self.left_b) >= reach(self.left_b, self.left_a)
+        mine, theirs = (self.left_a, self.left_b) if forwards else (self.left_b, self.left_a)
+        renamed = [
+            (item, renames.apply(item.key) or renames.apply(item.name)) for item in mine.values()
+        ]
+        made = list(renames.stepped({key: item.values for key, item in mine.items()}))
+        stepped = [
+            mine[item.sources[0]].becoming(item.tensor, *item.steps)._replace(key=item.name)
+            for item in made
+        ]
+        for source in {source for item in made for source in item.sources}:
+            del mine[source]
+        found = [
+            Match(item, theirs[new], (Naming.NAME_MAP,)) for item, new in renamed if new in theirs
+        ]
+        self.take(match if forwards else match.flipped() for match in found)
+        for item in stepped:
+            if item.key in theirs:
+                match = Match(item, theirs.pop(item.key), (Naming.NAME_MAP,))
+                self.matches.append(match if forwards else match.flipped())
+            else:
+                mine[item.key if item.key not in mine else f"{item.key} (mapped)"] = item
 
     def _by_converter(self) -> None:
-        from ckptscope.commands.diff.llama_cpp import converted_matches
-
-        b_is_gguf = self.b.manifest.format == "gguf"
+        b_is_gguf = self.b.format.is_llama_cpp
         originals, converted = (
             (self.left_a, self.left_b) if b_is_gguf else (self.left_b, self.left_a)
         )
+        shapes = (
+            {key: item.shape for key, item in side.items()} for side in (originals, converted)
+        )
         metadata = (self.b if b_is_gguf else self.a).manifest.metadata
-        found = list(converted_matches(originals, converted, metadata))
+        found = [
+            Match(
+                originals[old].then(*old_steps),
+                converted[new].then(*new_steps),
+                (Naming.GGUF_NAME,),
+            )
+            for old, new, old_steps, new_steps in conversions(next(shapes), next(shapes), metadata)
+        ]
         covered = Counter[str]()
         for match in found:
             covered[match.b.key] += prod(match.b.shape)
@@ -84,16 +115,30 @@ class Pairing:
         self.take(match if b_is_gguf else match.flipped() for match in found)
         converted |= partly
 
-    def _dequantize(self) -> None:
-        """Quantized weights that found no quantized partner go on as floats, under one name."""
-        for side, checkpoint in ((self.left_a, self.a), (self.left_b, self.b)):
-            stored = {tensor.name: tensor for tensor in checkpoint.contents.tensors if tensor.graph}
-            for weight, parts in list(dequantized(side, stored)):
-                if weight.key not in side:
-                    for key in parts:
-                        side.pop(key, None)
-                    side[weight.key] = weight
-        self._by_key()
+    def _by_cleaned_name(self, graph_a: list[Operand], graph_b: list[Operand]) -> None:
+        """By the names that `convert` gives a graph's tensors, with its plumbing left
+        out or not.
+        """
+        for graph, mine, theirs in (
+            (graph_a, self.left_a, self.left_b),
+            (graph_b, self.left_b, self.left_a),
+        ):
+            for written in (
+                [item for item in graph if item.tensor.role is not Role.PLUMBING],
+                graph,
+            ):
+                stored = [stored_name(item.tensor) for item in written]
+                cleaned = [
+                    clean(name if item.key == item.name else item.key)
+                    for item, name in zip(written, stored, strict=True)
+                ]
+                names = told_apart(cleaned, list(map(ne, cleaned, stored)))
+                found = [
+                    Match(item, theirs[name], (Naming.CLEANED_NAME,))
+                    for item, name in zip(written, names, strict=True)
+                    if item.key in mine and name in theirs and not theirs[name].tensor.graph
+                ]
+                self.take(match if mine is self.left_a else match.flipped() for match in found)
 
     def _by_prefix(self) -> None:
         while self.left_a and self.left_b:
@@ -106,7 +151,7 @@ class Pairing:
                 return
             from_a, from_b = found
             how = tuple(
-                f"remove `{prefix}` from {side}"
+                PrefixRemoved(prefix, side)
                 for prefix, side in zip(found, "AB", strict=True)
                 if prefix
             )
@@ -123,7 +168,7 @@ class Pairing:
             if partner := bare.pop(prefixes.without_wrappers(key), None):
                 sides = (("A", key), ("B", partner.key))
                 how = {
-                    f"remove `{word}` from {side}": None
+                    PrefixRemoved(word, side): None
                     for side, name in sides
                     for word in prefixes.wrappers_in(name)
                 }
@@ -137,21 +182,23 @@ class Pairing:
             (self.left_b, self.b, self.a, [match.flipped() for match in self.matches]),
         ):
             partners = {match.a.tensor.alias_of or match.a.name: match.b for match in matches}
-            embedding = next((m.b for m in matches if _EMBEDDING.fullmatch(m.b.key)), None)
+            embeddings = [match.b for match in matches if is_token_embedding(match.b.key)]
             is_tied = _ties_its_head(other) and own.config.get("tie_word_embeddings") is not False
             for operand in list(left.values()):
                 partner = partners.get(operand.tensor.alias_of or operand.name)
-                if partner is None and _HEAD.fullmatch(operand.key) and is_tied:
-                    partner = embedding
+                if partner is None and may_be_output_head(operand.key) and is_tied:
+                    partner = next(
+                        (item for item in embeddings if item.shape == operand.shape), None
+                    )
                 if partner and partner.shape == operand.shape:
-                    match = Match(operand, partner, (TIED,))
+                    match = Match(operand, partner, (Naming.TIED,))
                     self.take([match if left is self.left_a else match.flipped()])
 
     def _by_head_bias(self) -> None:
         """A masked-language head has one bias under two names, and each side may keep either."""
         twins = {_HEAD_BIAS.sub(".bias", key): operand for key, operand in self.left_b.items()}
         self.take(
-            Match(operand, twin, (TIED,))
+            Match(operand, twin, (Naming.TIED,))
             for key, operand in self.left_a.items()
             if (twin := twins.get(_HEAD_BIAS.sub(".bias", key)))
         )
@@ -159,26 +206,30 @@ class Pairing:
 
 def _ties_its_head(checkpoint: Checkpoint) -> bool:
     """llama.cpp ties the head wherever the file has none."""
-    if checkpoint.manifest.format == "gguf":
+    if checkpoint.format.is_llama_cpp:
         return True
     config = checkpoint.config  # transformers leaves the key out when it is true
     return config.get("tie_word_embeddings", "transformers_version" in config) is True
 
 
 def _aligned(match: Match) -> Match:
-    """Settles what a graph on either side means for the pair's layout and its transforms."""
+    """Settles what a graph or a complex dtype on either side means for the pair's layout."""
     a, b, how = match
+    a, b = _as_real_pairs(a, b), _as_real_pairs(b, a)
     if not (a.tensor.graph or b.tensor.graph):
-        return match
-    if isinstance(a.tensor.assembly or b.tensor.assembly, Affine):
-        how = (*how, "dequantize")
+        return Match(a, b, how)
     if a.name != b.name and (a.key != a.name or b.key != b.name):
-        how = ("recovered name", *how)
-    if a.steps and a.steps == b.steps:  # two graphs that agree on the layout
-        unlisted = tuple(step._replace(label="") for step in a.steps)
-        steps = () if a.steps[0].label == "transpose" else unlisted
-        return Match(a._replace(steps=steps), b._replace(steps=steps), how)
+        how = (Naming.RECOVERED_NAME, *how)
+    if a.steps and a.steps == b.steps and a.steps[0].label is LayoutChange.TRANSPOSE:
+        return Match(a._replace(steps=()), b._replace(steps=()), how)  # two graphs of one layout
     is_turned = len(a.shape) == 2 and a.shape != b.shape and a.shape[::-1] == b.shape
     if is_turned and not (a.steps or b.steps):
         b = b.then(transposition(b.shape))
     return Match(a, b, how)
+
+
+def _as_real_pairs(operand: Operand, other: Operand) -> Operand:
+    """safetensors has no complex128, so `convert` writes it with a last axis of two."""
+    if (operand.dtype, other.dtype, other.shape) != ("complex128", "float64", (*operand.shape, 2)):
+        return operand
+    return operand.becoming(derive.real_pairs(operand.values), LayoutChange.REAL_PAIRS)

@@ -1,15 +1,30 @@
 """What was found for each pair."""
 
+from collections.abc import Sequence
+from enum import StrEnum
 from typing import NamedTuple
 
-from ckptscope.commands.diff.operands import Arithmetic, Match
+from ckptscope.commands.diff.measuring import Measurer
+from ckptscope.commands.diff.operands import Match
 from ckptscope.model.documents import Json
+from ckptscope.model.layout import Arithmetic
 from ckptscope.scan.distance import Distance
+from ckptscope.semantics.heat import EQUAL
+
+_MOST_ROUNDING = 0.5  # a cast that loses more of a tensor's length has flushed it to zero
+_EXP_SLACK = 1e-6  # the relative error by which two libraries' exponentials may differ
+
+
+class Status(StrEnum):
+    SAME = "same"
+    CHANGED = "changed"
+    SHAPE = "shape"
+    NOT_CHECKED = "not-checked"  # a quantized weight that can't be decoded
 
 
 class Pair(NamedTuple):
     match: Match
-    status: str  # same, changed or shape
+    status: Status
     cast: str | None
     distance: Distance | None  # None where the values were not compared
 
@@ -23,7 +38,7 @@ class Pair(NamedTuple):
 
     @property
     def transforms(self) -> list[str]:
-        return self.match.transforms + ([self.cast] if self.cast else [])
+        return list(map(str, self.match.transforms)) + ([self.cast] if self.cast else [])
 
     @property
     def rel_l2(self) -> float | None:
@@ -40,25 +55,31 @@ class Pair(NamedTuple):
     @property
     def badness(self) -> float:
         """For sorting. A change that can't be measured, such as one to NaN, is the worst."""
-        if self.status == "same":
-            return -1.0
+        if self.status is Status.SAME:
+            return EQUAL
         return float("inf") if self.rel_l2 is None else self.rel_l2
 
+    @property
+    def underflowed(self) -> bool:
+        """Whether one side is the other cast to a type in which its values vanish."""
+        return (
+            self.distance is not None and _is_cast(self.distance) and _has_vanished(self.distance)
+        )
+
     def is_within(self, tolerance: float) -> bool:
-        return self.status == "same" or (
-            tolerance > 0 and self.status == "changed" and self.badness <= tolerance
+        return self.status is Status.SAME or (
+            tolerance > 0 and self.status is Status.CHANGED and self.badness <= tolerance
         )
 
     def is_unchanged(self, tolerance: float) -> bool:
         """Stricter than `is_within`: what B gained below A's precision is a change, and no cast."""
-        is_widened = self.cast and self.match.a.tensor.dtype.bits < self.match.b.tensor.dtype.bits
+        is_widened = self.cast and self.match.a.dtype.bits < self.match.b.dtype.bits
         if is_widened and self.distance and self.distance.differing and self.distance.roundings:
             return self.rel_l2 is not None and self.rel_l2 <= tolerance
         return self.is_within(tolerance)
 
     def to_json(self) -> Json:
         a, b, distance = self.match.a, self.match.b, self.distance
-        counts = distance.non_finite if distance else ()
         return {
             "a": self.a,
             "b": self.b,
@@ -68,8 +89,8 @@ class Pair(NamedTuple):
             "cosine": self.cosine,
             "max_abs": self.max_abs,
             "differing": distance and distance.differing,
-            "non_finite": dict(zip(("nan_a", "inf_a", "nan_b", "inf_b"), counts, strict=True))
-            if any(counts)
+            "non_finite": distance.non_finite._asdict()
+            if distance and any(distance.non_finite)
             else None,
             "dtype_a": a.tensor.dtype,
             "dtype_b": b.tensor.dtype,
@@ -79,15 +100,43 @@ class Pair(NamedTuple):
 
 
 def judge(match: Match, distance: Distance | None) -> Pair:
-    a, b = match.a.tensor.dtype, match.b.tensor.dtype
+    a, b = match.a.dtype, match.b.dtype
+    if match.a.undecodable or match.b.undecodable:
+        return Pair(match, Status.NOT_CHECKED, None, None)
     if match.a.shape != match.b.shape:
-        return Pair(match, "shape", None, None)
+        return Pair(match, Status.SHAPE, None, None)
     if distance is None:
-        is_same = a.holds_reals == b.holds_reals or "dequantize" in match.how
+        is_same = a.holds_reals == b.holds_reals
     else:
-        steps = (*match.a.steps, *match.b.steps)
-        slack = max((step.slack for step in steps if isinstance(step, Arithmetic)), default=0)
-        is_close = slack > 0 and distance.rel_l2 is not None and distance.rel_l2 <= slack
-        is_same = not distance.differing or bool(distance.roundings) or is_close
+        has_exp = Arithmetic.NEGATIVE_EXP in match.transforms
+        is_close = has_exp and distance.rel_l2 is not None and distance.rel_l2 <= _EXP_SLACK
+        is_same = (
+            not distance.differing
+            or (_is_cast(distance) and not _has_vanished(distance))
+            or is_close
+        )
     cast = f"cast {a} to {b}" if a != b and is_same else None
-    return Pair(match, "same" if is_same else "changed", cast, distance)
+    return Pair(match, Status.SAME if is_same else Status.CHANGED, cast, distance)
+
+
+def judged(matches: Sequence[Match], measurer: Measurer | None) -> list[Pair]:
+    """Without a measurer, by the headers alone."""
+    pairs = [judge(match, None) for match in matches]
+    comparable = [
+        at for at, pair in enumerate(pairs) if pair.status in (Status.SAME, Status.CHANGED)
+    ]
+    if measurer:
+        for at, distance in zip(
+            comparable, measurer.distances([matches[at] for at in comparable]), strict=True
+        ):
+            pairs[at] = judge(matches[at], distance)
+    return pairs
+
+
+def _is_cast(distance: Distance) -> bool:
+    return bool(distance.differing and distance.roundings)
+
+
+def _has_vanished(distance: Distance) -> bool:
+    lengths = distance.lengths
+    return lengths.apart > _MOST_ROUNDING * max(lengths.a, lengths.b)

@@ -1,34 +1,45 @@
-"""Weights that ONNX Runtime's quantizer split into integers, a scale and a zero point."""
+"""Quantized weights that both sides store alike, and that need no decoding."""
 
-import re
-from collections.abc import Iterator, Mapping
-
-from ckptscope.commands.diff.operands import Operand
-from ckptscope.model.tensors import Affine, Tensor
-
-_SUFFIXES = ("_quantized", "_scale", "_zero_point")
-_RECURRENT = re.compile(r"weight_(ih|hh)_l\d+$")  # these keep a layout of the quantizer's own
+from ckptscope.commands.diff.measuring import Measurer
+from ckptscope.loading.checkpoint import Checkpoint
+from ckptscope.model.tensors import Derived, Tensor
+from ckptscope.scan.equality import are_stored_alike
+from ckptscope.semantics.quantization.weight import Quantized
+from ckptscope.values.store import with_parts
 
 
-def dequantized(
-    operands: Mapping[str, Operand], stored: Mapping[str, Tensor]
-) -> Iterator[tuple[Operand, list[str]]]:
-    """Each such weight as floats under its own name, and the keys of its parts."""
-    for key, integers in operands.items():
-        name = key.removesuffix(_SUFFIXES[0])
-        if name == key or not integers.tensor.graph or _RECURRENT.search(name):
+def stored_alike(a: Checkpoint, b: Checkpoint, measurer: Measurer | None) -> set[str]:
+    """Their packed tensors' names. With a measurer, their bytes must be equal too."""
+    theirs = {weight.packed.name.removeprefix(b.prefix): weight for weight in b.quantized}
+    settled: set[str] = set()
+    pending: dict[str, list[tuple[Tensor, Tensor]]] = {}
+    for mine in a.quantized:
+        name = mine.packed.name.removeprefix(a.prefix)
+        other = theirs.get(name)
+        if other is None or _layout(mine, a.prefix) != _layout(other, b.prefix):
             continue
-        keys = [name + suffix for suffix in _SUFFIXES]
-        scale, zero_point = (
-            operands[part].tensor if part in operands else None for part in keys[1:]
-        )
-        zero_point = stored.get(integers.tensor.graph.zero_point or "", zero_point)
-        # Signed weights are symmetric, so they need no zero point.
-        if scale is None or (zero_point is None and integers.tensor.dtype != "int8"):
-            continue
-        # Scales go by output channel: a MatMul's last axis, and a convolution's first.
-        shape = integers.tensor.shape
-        axis = 1 if len(shape) == 2 and shape[1:] == scale.shape else 0
-        if scale.elements == 1 or scale.shape == shape[axis : axis + 1]:
-            tensor = integers.tensor._replace(assembly=Affine(scale, zero_point or 0.0, axis))
-            yield integers._replace(key=name, tensor=tensor), keys
+        if measurer is None:
+            settled.add(name)
+        elif _recipes(mine.decoded()) == _recipes(other.decoded()):  # configs may differ
+            pending[name] = list(zip(_parts(mine), _parts(other), strict=True))
+    pairs = [pair for parts in pending.values() for pair in parts]
+    equal = dict(zip(pairs, measurer.have_equal_bytes(pairs), strict=True)) if measurer else {}
+    # What has no raw bytes, such as a graph's scalars, is compared by value later.
+    differs = {pair for pair, is_equal in equal.items() if not is_equal and are_stored_alike(*pair)}
+    return settled | {name for name, parts in pending.items() if differs.isdisjoint(parts)}
+
+
+def _parts(weight: Quantized) -> tuple[Tensor, ...]:
+    return weight.packed, *weight.companions
+
+
+def _layout(weight: Quantized, prefix: str) -> object:
+    return weight.label, [
+        (part.name.removeprefix(prefix), part.dtype, part.shape) for part in _parts(weight)
+    ]
+
+
+def _recipes(decoded: Tensor) -> list[object]:
+    return [
+        part.assembly.recipe for part in with_parts([decoded]) if isinstance(part.assembly, Derived)
+    ]

@@ -1,19 +1,17 @@
 """Pairs folded for reading: by layer, by role and by quantization type."""
 
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
 
+from ckptscope.commands.diff.operands import Operand
 from ckptscope.commands.diff.pairs import Pair
 from ckptscope.model.dtypes import Kind
-from ckptscope.model.tensors import Affine
+from ckptscope.model.layout import Shape
 from ckptscope.scan.distance import Distance
 from ckptscope.semantics.folding import fold
-
-_LAYER = re.compile(r"((?:.*?\.)??)(\d{1,4})\.(.+)")
-_EXPERT = re.compile(r"(?<=experts\.)\d+")
+from ckptscope.semantics.heat import HeatGrid, heat_grids
 
 
 class Folded(NamedTuple):
@@ -29,10 +27,10 @@ class QuantizationCost(NamedTuple):
     worst: float | None
 
 
-class HeatGrid(NamedTuple):
-    stack: str  # what comes before the layer's number
-    layers: list[int]
-    cells: dict[str, dict[int, float]]  # each role's worst badness in each layer
+class UnpairedRow(NamedTuple):
+    label: str
+    tensors: int
+    shapes: list[Shape]
 
 
 def folded(pairs: Sequence[Pair]) -> list[Folded]:
@@ -48,10 +46,8 @@ def folded(pairs: Sequence[Pair]) -> list[Folded]:
 def quantization_costs(pairs: Sequence[Pair]) -> list[QuantizationCost]:
     by_dtype: dict[str, list[Distance]] = defaultdict(list)
     for pair in pairs:
-        tensors = (pair.match.a.tensor, pair.match.b.tensor)
-        blocks = dict.fromkeys(
-            t.dtype for t in tensors if t.dtype.kind is Kind.BLOCK or isinstance(t.assembly, Affine)
-        )
+        sides = (pair.match.a, pair.match.b)
+        blocks = dict.fromkeys(filter(None, map(_quantization, sides)))
         if blocks and pair.distance and pair.distance.differing:
             by_dtype[" to ".join(blocks)].append(pair.distance)
     costs = []
@@ -62,18 +58,29 @@ def quantization_costs(pairs: Sequence[Pair]) -> list[QuantizationCost]:
     return sorted(costs, key=lambda cost: -(cost.worst or 0))
 
 
-def heat_grids(pairs: Sequence[Pair]) -> list[HeatGrid]:
-    """One for each stack of layers in which something changed."""
-    stacks: dict[str, dict[str, dict[int, float]]] = defaultdict(lambda: defaultdict(dict))
-    for pair in pairs:
-        if pair.distance and (found := _LAYER.fullmatch(pair.match.a.key)):
-            row = stacks[found[1]][_EXPERT.sub("*", found[3])]
-            row[int(found[2])] = max(pair.badness, row.get(int(found[2]), -1.0))
-    grids = [
-        HeatGrid(stack, sorted({layer for row in cells.values() for layer in row}), dict(cells))
-        for stack, cells in stacks.items()
-        if any(badness >= 0 for row in cells.values() for badness in row.values())
+def _quantization(operand: Operand) -> str | None:
+    is_quantized = operand.tensor.dtype.kind in (Kind.BLOCK, Kind.AFFINE)
+    return operand.scheme or (operand.tensor.dtype if is_quantized else None)
+
+
+def unpaired_rows(operands: Sequence[Operand]) -> list[UnpairedRow]:
+    distinct = list({operand.name: operand for operand in operands}.values())
+    labels = [
+        operand.tensor.label if operand.derived is None else operand.key for operand in distinct
     ]
-    return sorted(
-        (grid for grid in grids if len(grid.layers) > 1), key=lambda grid: -len(grid.layers)
-    )
+    return [
+        UnpairedRow(
+            found.label,
+            len(found.members),
+            list(
+                dict.fromkeys(
+                    (distinct[at].derived or distinct[at].tensor).shape for at in found.members
+                )
+            ),
+        )
+        for found in fold(labels)
+    ]
+
+
+def changes_by_layer(pairs: Sequence[Pair]) -> list[HeatGrid]:
+    return heat_grids((pair.match.a.key, pair.badness) for pair in pairs if pair.distance)

@@ -1,16 +1,20 @@
 """The model's files: present, sound, and the ones expected."""
 
 from collections import Counter
+from contextlib import closing
 from fnmatch import fnmatchcase
 
 from ckptscope.commands.verify import find_reference, mismatch
-from ckptscope.commands.verify_run.evidence import Evidence
-from ckptscope.formats.lookalikes import FAILED_DOWNLOAD
+from ckptscope.commands.verify_run.ledger import Ledger
+from ckptscope.formats.lookalikes import is_failed_download
+from ckptscope.formats.probe import HEAD_BYTES
+from ckptscope.formats.registry import claimed_by_name
 from ckptscope.loading.files import OpenFiles
 from ckptscope.loading.shards import report_lone_split
 from ckptscope.model.documents import Json
+from ckptscope.model.findings import Severity
 from ckptscope.model.words import some_of
-from ckptscope.scan.digests import Digest, Job, digest_all
+from ckptscope.scan.digests import Digest, DigestTask, digest_all
 from ckptscope.sources.local import LocalPath
 from ckptscope.sources.session import Session, Target
 
@@ -20,39 +24,39 @@ def check_artifacts(
     wanted: list[str],
     against: Target | None,
     revision: str,
-    evidence: Evidence,
+    ledger: Ledger,
     session: Session,
 ) -> Json:
     source, reference, _ = (
         find_reference(folder, against, session) if against else (None, None, False)
     )
     expected = {entry.path: entry for entry in reference.files} if reference else {}
-    evidence.inputs += [str(source)] if source else []
+    ledger.inputs += [str(source)] if source else []
     if reference and reference.revision not in (None, revision):
-        evidence.warnings.append(f"{source} is of revision {reference.revision}, not {revision}")
-    paths = _resolve(folder, wanted, evidence)
+        ledger.warnings.append(f"{source} is of revision {reference.revision}, not {revision}")
+    paths = _resolve(folder, wanted, ledger)
     artifacts = {}
     for path, digest in zip(
-        paths, digest_all([Job(folder.child(path)) for path in paths], session), strict=True
+        paths, digest_all([DigestTask(folder.child(path)) for path in paths], session), strict=True
     ):
         location = folder.child(path)
-        evidence.inputs.append(location.path)
-        with evidence.checking("model"):
+        ledger.inputs.append(location.path)
+        with ledger.checking("model"):
             if not isinstance(digest, Digest):
                 raise digest
             artifacts[path] = {"bytes": digest.bytes, "sha256": digest.hex}
-            if path.endswith(".gguf"):
-                artifacts[path] |= _describe(location, evidence)
+            if (claimed := claimed_by_name(path)) and claimed.is_llama_cpp:
+                artifacts[path] |= _describe(location, ledger)
             if reference and path not in expected:
-                evidence.fail("model", f"{source} has no hash for {path}")
+                ledger.fail("model", f"{source} has no hash for {path}")
             elif reference and (reason := mismatch(expected[path], digest, location)):
-                evidence.fail("model", f"{location} does not match {source}: {reason}")
+                ledger.fail("model", f"{location} does not match {source}: {reason}")
     return artifacts
 
 
-def _resolve(folder: LocalPath, wanted: list[str], evidence: Evidence) -> list[str]:
+def _resolve(folder: LocalPath, wanted: list[str], ledger: Ledger) -> list[str]:
     present: list[str] = []
-    with evidence.checking("model"):
+    with ledger.checking("model"):
         present = folder.files()
     paths = []
     for alternatives in (entry.split("|") for entry in wanted):
@@ -61,11 +65,11 @@ def _resolve(folder: LocalPath, wanted: list[str], evidence: Evidence) -> list[s
             paths += unique
         else:
             rivals = f", and several could stand for it: {some_of(found[-1])}" if found[-1] else ""
-            evidence.fail("model", f"{folder.child(alternatives[0])} is missing{rivals}")
+            ledger.fail("model", f"{folder.child(alternatives[0])} is missing{rivals}")
     return paths
 
 
-def _describe(location: LocalPath, evidence: Evidence) -> Json:
+def _describe(location: LocalPath, ledger: Ledger) -> Json:
     """Some converters write headers of their own kind, so only a sure loss is a failure."""
     files = OpenFiles()
     try:
@@ -83,10 +87,10 @@ def _describe(location: LocalPath, evidence: Evidence) -> Json:
     for item in contents.findings:
         is_cut = (item.code == "truncated" and is_surely_cut) or contents.files[0].bytes < 4
         is_absent = item.code in ("lfs-pointer", "html-page", "missing-shard")
-        if is_cut or is_absent or item.hint == FAILED_DOWNLOAD:
-            evidence.fail("model", item.message)
-        elif item.severity != "note":
-            evidence.warnings.append(item.message)
+        if is_cut or is_absent or (item.code == "unknown-format" and _is_failed_download(location)):
+            ledger.fail("model", item.message)
+        elif item.severity is not Severity.NOTE:
+            ledger.warnings.append(item.message)
     sizes = Counter[str]()
     for tensor in contents.tensors:
         sizes[tensor.dtype] += tensor.bytes
@@ -96,3 +100,8 @@ def _describe(location: LocalPath, evidence: Evidence) -> Json:
         or max(sizes, key=sizes.__getitem__, default=None),
         "tensor_count": None if contents.partial else len(contents.tensors),
     }
+
+
+def _is_failed_download(location: LocalPath) -> bool:
+    with closing(location.open()) as source:
+        return is_failed_download(source.read_some(0, HEAD_BYTES))

@@ -8,7 +8,7 @@ from array import array
 from math import sqrt
 from typing import NamedTuple
 
-from ckptscope.commands.verify_run.evidence import Chunks, Evidence, check_sequence, find_chunks
+from ckptscope.commands.verify_run.ledger import Chunks, Ledger, check_sequence, find_chunks
 from ckptscope.model.documents import Json
 from ckptscope.model.errors import NotFoundError
 from ckptscope.sources.local import LocalPath
@@ -22,15 +22,13 @@ class Speech(NamedTuple):
     facts: Json  # for the report
 
 
-def check_audio(
-    root: LocalPath, rules: AudioRules, round_number: int, evidence: Evidence
-) -> Speech:
-    chunks = find_chunks(root, rules.chunk, round_number, "audio", evidence)
-    check_sequence(chunks, round_number * rules.numbers_per_round, "audio", evidence)
-    with evidence.checking("audio"):
-        _check_flag(chunks, rules, evidence)
+def check_audio(root: LocalPath, rules: AudioRules, round_number: int, ledger: Ledger) -> Speech:
+    chunks = find_chunks(root, rules.chunk, round_number, "audio", ledger)
+    check_sequence(chunks, round_number * rules.numbers_per_round, "audio", ledger)
+    with ledger.checking("audio"):
+        _check_flag(chunks, rules, ledger)
     if len(chunks.files) > rules.max_chunks:
-        evidence.fail(
+        ledger.fail(
             "audio",
             f"{chunks.folder} has {len(chunks.files):,} chunks, more than {rules.max_chunks:,}",
         )
@@ -38,9 +36,9 @@ def check_audio(
     frame_bytes = rules.channels * _SAMPLE_BYTES
     parts, described = [], []
     for location in chunks.files.values():
-        with evidence.checking("audio"):
-            data = evidence.read(location)
-            parts.append(_samples(data, location, rules, evidence))
+        with ledger.checking("audio"):
+            data = ledger.read(location)
+            parts.append(_samples(data, location, rules, ledger))
             described.append(
                 {
                     "name": location.name,
@@ -52,12 +50,12 @@ def check_audio(
     frames = len(samples) // rules.channels
     seconds = frames / rules.sample_rate
     if seconds > rules.max_total_seconds:
-        evidence.fail(
+        ledger.fail(
             "audio",
             f"the chunks in {chunks.folder} last {_too_long(seconds, rules.max_total_seconds)}",
         )
     if samples and not any(samples):
-        evidence.fail("audio", f"the chunks in {chunks.folder} are silent")
+        ledger.fail("audio", f"the chunks in {chunks.folder} are silent")
 
     wav = _joined(samples, rules)
     facts = {
@@ -71,21 +69,21 @@ def check_audio(
     return Speech(wav, facts)
 
 
-def _check_flag(chunks: Chunks, rules: AudioRules, evidence: Evidence) -> None:
+def _check_flag(chunks: Chunks, rules: AudioRules, ledger: Ledger) -> None:
     flag = chunks.folder.child(rules.flag)
     try:
-        stated = list(map(int, re.findall(rb"-?\d{1,18}", evidence.read(flag).replace(b"\0", b""))))
+        stated = list(map(int, re.findall(rb"-?\d{1,18}", ledger.read(flag).replace(b"\0", b""))))
     except NotFoundError:
-        evidence.fail("audio", f"the completion flag {flag} is missing, so the run did not finish")
+        ledger.fail("audio", f"the completion flag {flag} is missing, so the run did not finish")
         return
     if stated and chunks.files and max(chunks.files) not in stated:
-        evidence.fail(
+        ledger.fail(
             "audio",
             f"{flag} says that the last chunk is {stated[-1]}, but it is {max(chunks.files)}",
         )
 
 
-def _samples(data: bytes, location: LocalPath, rules: AudioRules, evidence: Evidence) -> bytes:
+def _samples(data: bytes, location: LocalPath, rules: AudioRules, ledger: Ledger) -> bytes:
     """In this machine's byte order, as `wave` gives and takes them."""
     try:
         with wave.open(stream := io.BytesIO(data)) as wav:
@@ -93,28 +91,26 @@ def _samples(data: bytes, location: LocalPath, rules: AudioRules, evidence: Evid
             declared = wav.getnframes()
             samples: bytes = wav.readframes(min(declared, len(data)))
     except (wave.Error, EOFError, RuntimeError) as error:
-        evidence.fail(
+        ledger.fail(
             "audio", f"{location} is not a PCM WAV file ({str(error) or 'its header is cut short'})"
         )
         return b""
     wanted = (rules.channels, 8 * _SAMPLE_BYTES, rules.sample_rate)
     if found != wanted:
         template = "{}-channel, {}-bit, {} Hz"
-        evidence.fail(
+        ledger.fail(
             "audio", f"{location} is {template.format(*found)}, not {template.format(*wanted)}"
         )
         return b""
     frames = len(samples) // (rules.channels * _SAMPLE_BYTES)
     if frames < declared:
-        evidence.fail("audio", f"{location} is truncated: it has {frames:,} of {declared:,} frames")
+        ledger.fail("audio", f"{location} is truncated: it has {frames:,} of {declared:,} frames")
     elif not _only_riff_chunks(data[stream.tell() :]):
-        evidence.fail(
-            "audio", f"{location} has more audio than the {declared:,} frames it declares"
-        )
+        ledger.fail("audio", f"{location} has more audio than the {declared:,} frames it declares")
     elif not frames:
-        evidence.fail("audio", f"{location} is empty")
+        ledger.fail("audio", f"{location} is empty")
     if frames > rules.max_chunk_seconds * rules.sample_rate:
-        evidence.fail(
+        ledger.fail(
             "audio",
             f"{location} lasts {_too_long(frames / rules.sample_rate, rules.max_chunk_seconds)}",
         )

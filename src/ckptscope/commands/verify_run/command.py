@@ -1,4 +1,4 @@
-"""`verify-run`: the evidence of a speech model's run. Nothing else in ckptscope knows of audio."""
+"""`verify-run`: checks a speech model's run, and writes its report."""
 
 import json
 import os
@@ -7,14 +7,16 @@ from typing import NamedTuple
 
 from ckptscope.commands.verify_run.artifacts import check_artifacts
 from ckptscope.commands.verify_run.audio import check_audio
-from ckptscope.commands.verify_run.evidence import Evidence, Failure, check_sequence, find_chunks
+from ckptscope.commands.verify_run.ledger import Failure, Ledger, check_sequence, find_chunks
 from ckptscope.commands.verify_run.process import check_process
+from ckptscope.model.arguments import checked_arguments
 from ckptscope.model.documents import Json, document
 from ckptscope.model.errors import UsageError
-from ckptscope.scan.digests import Digest, Job, digest_all
+from ckptscope.scan.digests import Digest, DigestTask, digest_all
 from ckptscope.sources.local import LocalPath
 from ckptscope.sources.output import protect_inputs, staged
 from ckptscope.sources.session import Session, Target
+from ckptscope.userfiles.presets import listed
 from ckptscope.userfiles.run_presets import read_run_preset
 
 _QUALITY = "Only the path's completeness was verified; the response's meaning was not judged."
@@ -35,6 +37,7 @@ class Run(NamedTuple):
         return self.report or document(status="failed", failures=failures, warnings=self.warnings)
 
 
+@checked_arguments
 def verify_run(
     *,
     output_dir: Target,
@@ -55,7 +58,7 @@ def verify_run(
     session: Session | None = None,
 ) -> Run:
     """Writes the joined WAV and the report if every check passes, and neither otherwise."""
-    session, rules, evidence = session or Session(), read_run_preset(preset), Evidence()
+    session, rules, ledger = session or Session(), read_run_preset(preset), Ledger()
     if expected_placement not in rules.placements:
         raise UsageError(
             f"the preset has no placement {expected_placement}",
@@ -68,15 +71,15 @@ def verify_run(
 
     given = {"runtime_binary": runtime_bin, "input_image": input_image, "input_audio": input_audio}
     artifacts = check_artifacts(
-        _local(model_dir), rules.files, against, model_revision, evidence, session
+        _local(model_dir), listed(rules.files), against, model_revision, ledger, session
     )
-    hashes = _hash_inputs(given, evidence, session)
+    hashes = _hash_inputs(given, ledger, session)
     profile = None if process_profile is None else _local(process_profile)
-    process = check_process(_local(run_log), profile, rules, expected_placement, evidence)
-    speech = check_audio(_local(output_dir), rules.audio, round_number, evidence)
-    text = _check_text(_local(output_dir), rules.text_chunk, round_number, evidence)
-    if evidence.failures:
-        return Run(None, evidence.failures, evidence.warnings, [])
+    process = check_process(_local(run_log), profile, rules, expected_placement, ledger)
+    speech = check_audio(_local(output_dir), rules.audio, round_number, ledger)
+    text = _check_text(_local(output_dir), rules.text.chunk, round_number, ledger)
+    if ledger.failures:
+        return Run(None, ledger.failures, ledger.warnings, [])
 
     facts = document(
         scope=f"{rules.scope}, on {platform_label}",
@@ -87,46 +90,48 @@ def verify_run(
         round=round_number,
         artifacts=artifacts,
         response_text=text,
-        warnings=evidence.warnings,
+        warnings=ledger.warnings,
     )
     facts = facts | hashes | speech.facts | process
     outputs = {
         Path(merged_wav): speech.wav,
         Path(report): json.dumps(facts, indent=2).encode() + b"\n",
     }
-    protect_inputs(outputs, [*evidence.inputs, os.fspath(preset)])
-    with staged() as staging:
+    protect_inputs(outputs, [*ledger.inputs, os.fspath(preset)])
+    with staged(force=True) as staging:
         for path, data in outputs.items():
             with staging.create(path) as file:
                 file.write(data)
-    return Run(facts, [], evidence.warnings, list(map(str, outputs)))
+    return Run(facts, [], ledger.warnings, list(map(str, outputs)))
 
 
 def _local(path: Target) -> LocalPath:
     return LocalPath(os.fspath(path))
 
 
-def _hash_inputs(given: dict[str, Target], evidence: Evidence, session: Session) -> Json:
-    evidence.inputs += [os.fspath(path) for path in given.values()]
+def _hash_inputs(given: dict[str, Target], ledger: Ledger, session: Session) -> Json:
+    ledger.inputs += [os.fspath(path) for path in given.values()]
     hashes = {}
     for name, digest in zip(
-        given, digest_all([Job(_local(path)) for path in given.values()], session), strict=True
+        given,
+        digest_all([DigestTask(_local(path)) for path in given.values()], session),
+        strict=True,
     ):
         if isinstance(digest, Digest):
             hashes[f"{name}_sha256"] = digest.hex
         else:
-            evidence.fail("input", digest.message)
+            ledger.fail("input", digest.message)
     return hashes
 
 
-def _check_text(root: LocalPath, template: str, round_number: int, evidence: Evidence) -> str:
-    chunks = find_chunks(root, template, round_number, "text", evidence)
+def _check_text(root: LocalPath, template: str, round_number: int, ledger: Ledger) -> str:
+    chunks = find_chunks(root, template, round_number, "text", ledger)
     # Only the first round is known to count its text from 0.
-    check_sequence(chunks, min(chunks.files, default=0) if round_number else 0, "text", evidence)
+    check_sequence(chunks, min(chunks.files, default=0) if round_number else 0, "text", ledger)
     text = ""
-    with evidence.checking("text"):
+    with ledger.checking("text"):
         # Joined as bytes: a chunk may end in the middle of a character.
-        text = b"".join(map(evidence.read, chunks.files.values())).decode(errors="replace").strip()
+        text = b"".join(map(ledger.read, chunks.files.values())).decode(errors="replace").strip()
         if chunks.files and not text:
-            evidence.fail("text", f"the text chunks in {chunks.folder} are empty")
+            ledger.fail("text", f"the text chunks in {chunks.folder} are empty")
     return text

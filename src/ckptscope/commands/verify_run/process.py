@@ -3,24 +3,24 @@
 import re
 from typing import Any
 
-from ckptscope.commands.verify_run.evidence import Evidence
+from ckptscope.commands.verify_run.ledger import Ledger
 from ckptscope.formats.jsontext import bounded, json_object
 from ckptscope.model.documents import Json, plain
 from ckptscope.sources.local import LocalPath
+from ckptscope.userfiles.presets import listed
 from ckptscope.userfiles.run_presets import RunPreset
-from ckptscope.userfiles.text import read_text
 
 
 def check_process(
-    log: LocalPath, profile: LocalPath | None, preset: RunPreset, placement: str, evidence: Evidence
+    log: LocalPath, profile: LocalPath | None, preset: RunPreset, placement: str, ledger: Ledger
 ) -> Json:
     text = ""
-    with evidence.checking("log"):
-        text = evidence.read(log).decode(errors="replace")
-        for marker in (*preset.markers, *preset.placements[placement]):
+    with ledger.checking("log"):
+        text = ledger.read(log).decode(errors="replace")
+        for marker in (*listed(preset.log.markers), *listed(preset.placements[placement])):
             # "GPU layers: 99" must not pass for "GPU layers: 9".
             if not re.search(re.escape(marker) + r"(?!\d)" * marker[-1:].isdigit(), text):
-                evidence.fail("log", f"{log} lacks the marker {marker!r}")
+                ledger.fail("log", f"{log} lacks the marker {marker!r}")
         if profile is None:
             status = _last(r"Exit status: (-?\d+)", text)
             signal = _last(
@@ -34,25 +34,25 @@ def check_process(
                     if status
                     else "no exit status"
                 )
-                evidence.fail("exit", f"{log} gives {stated}, where `Exit status: 0` is needed")
+                ledger.fail("exit", f"{log} gives {stated}, where `Exit status: 0` is needed")
     memory = _last(r"Maximum resident set size \(kbytes\): (\d{1,18})", text)
     return {
         "peak_rss_kib_from_time": memory and int(memory),
         "wall_clock_from_time": _last(
             r"Elapsed \(wall clock\) time \(h:mm:ss or m:ss\): (\S+)", text
         ),
-        "sampled_process_profile": profile and _check_profile(profile, evidence),
-        **{key: marker in text for key, marker in preset.observations.items()},
+        "sampled_process_profile": profile and _check_profile(profile, ledger),
+        **{key: marker in text for key, marker in preset.log.observations.items()},
     }
 
 
-def _check_profile(location: LocalPath, evidence: Evidence) -> Any:
-    evidence.inputs.append(location.path)
-    with evidence.checking("exit"):
-        profile = bounded(json_object(read_text(location).encode(), location), location)
+def _check_profile(location: LocalPath, ledger: Ledger) -> Any:
+    ledger.inputs.append(location.path)
+    with ledger.checking("exit"):
+        profile = bounded(json_object(location.read(), location), location)
         code = profile.get("exit_code")
         if type(code) is not int or code != 0:
-            evidence.fail("exit", f"{location} gives exit_code {code!r}, not 0")
+            ledger.fail("exit", f"{location} gives exit_code {code!r}, not 0")
         return plain(profile, whole=True)
     return None
 

@@ -2,9 +2,11 @@
 
 from ckptscope.model.dtypes import DTYPES, DType, Kind
 
+DEFAULT_ALIGNMENT = 32
+
 _PLAIN = {
     0: "float32", 1: "float16", 24: "int8", 25: "int16", 26: "int32", 27: "int64",
-    28: "float64", 30: "bfloat16",
+    28: "float64", 30: "bfloat16", 43: "float8_e4m3fn",
 }  # fmt: skip
 
 # By elements in a block: the type's id, its name, and the block's bytes.
@@ -38,5 +40,5 @@ RECIPES = {
     17: "Q5_K_M", 18: "Q6_K", 19: "IQ2_XXS", 20: "IQ2_XS", 21: "Q2_K_S", 22: "IQ3_XS",
     23: "IQ3_XXS", 24: "IQ1_S", 25: "IQ4_NL", 26: "IQ3_S", 27: "IQ3_M", 28: "IQ2_S",
     29: "IQ2_M", 30: "IQ4_XS", 31: "IQ1_M", 32: "BF16", 36: "TQ1_0", 37: "TQ2_0",
-    38: "MXFP4_MOE", 39: "NVFP4", 40: "Q1_0", 41: "Q2_0",
+    38: "MXFP4_MOE", 39: "NVFP4", 40: "Q1_0", 41: "Q2_0", 42: "F8_E4M3",
 }  # fmt: skip

@@ -48,7 +48,9 @@ class ExternalData:
                 contents.report("missing-external-data", message, opened.hint, users)
             elif needed > opened.size:
                 if impostor := stand_in(opened):
-                    contents.findings.append(impostor.finding._replace(tensors=tuple(users)))
+                    contents.findings.append(
+                        impostor.error(opened).finding._replace(tensors=tuple(users))
+                    )
                 else:
                     contents.report_cut(opened, needed)
 

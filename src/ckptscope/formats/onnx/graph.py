@@ -1,6 +1,8 @@
 """GraphProto: the nodes, and every tensor wherever it is kept."""
 
 import re
+import struct
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ckptscope.formats.contents import Contents
@@ -15,14 +17,24 @@ from ckptscope.formats.onnx.schema import (
 from ckptscope.formats.onnx.tensors import TensorReader
 from ckptscope.formats.onnx.wire import DELIMITED, VARINT, Field, Wire, signed
 from ckptscope.model.dtypes import DTYPES
-from ckptscope.model.errors import over_limit
+from ckptscope.model.errors import DamageError, over_limit, too_many_tensors
 from ckptscope.model.limits import MAX_DEPTH, MAX_TENSORS
-from ckptscope.model.tensors import Encoding, Tensor
+from ckptscope.model.tensors import Attribute, Encoding, Tensor
 
-# Standard operators whose attributes hold tensors or graphs, or tell a weight's layout.
+# Standard operators whose attributes hold tensors or graphs, or tell how a weight is applied.
 _ATTRIBUTES_MATTER = frozenset(
-    {"", "Constant", "If", "Loop", "Scan", "SequenceMap", "Gemm", "MatMulNBits", "MatMulBnb4"}
-)
+    {"", "Constant", "If", "Loop", "Scan", "SequenceMap", "Gemm", "DequantizeLinear", "Conv",
+     "ConvTranspose", "ConvInteger", "QLinearConv", "DeformConv", "BatchNormalization",
+     "LayerNormalization", "InstanceNormalization", "GroupNormalization", "RMSNormalization",
+     "LSTM", "GRU", "RNN"}
+)  # fmt: skip
+# The attributes in which `ai.onnx.ml` keeps what scikit-learn and its kin have learned.
+_LEARNED_ATTRIBUTES = frozenset(
+    {"coefficients", "intercepts", "support_vectors", "rho", "prob_a", "prob_b", "nodes_values",
+     "class_weights", "target_weights", "base_values", "offset", "scale", "imputed_value_floats"}
+)  # fmt: skip
+_MOST_SETTING_BYTES = 256  # a longer attribute is data, and no setting
+_MANY_TENSORS = 50_000  # from here on, it pays to count the rest before reading them
 # A Constant's plain attributes, by field: the dtype, the encoding, and whether it is a list.
 _PLAIN_VALUES = {
     AttributeProto.F: ("float32", Encoding.RAW, False),
@@ -46,13 +58,14 @@ _FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
 
 
 class Node:
-    __slots__ = ("domain", "facts", "inputs", "name", "op", "outputs")
+    __slots__ = ("attributes", "domain", "facts", "inputs", "name", "op", "outputs")
 
     def __init__(self) -> None:
         self.name = self.op = self.domain = ""
         self.inputs: list[str] = []
         self.outputs: list[str] = []
-        self.facts: dict[str, Any] = {}  # integer attributes, and the exporter's notes
+        self.attributes: dict[str, Attribute] = {}  # those that are small settings
+        self.facts: dict[str, list[str]] = {}  # the exporter's notes
 
 
 class Held(NamedTuple):
@@ -89,8 +102,21 @@ class Graph:
             elif number in (GraphProto.INPUT, GraphProto.OUTPUT) and not site:
                 ports = self.inputs if number == GraphProto.INPUT else self.outputs
                 ports.append(read_port(self._wire, first, last))
+            if number == GraphProto.INITIALIZER and len(self.held) == _MANY_TENSORS:
+                self._refuse_too_many(last, end)
             if len(self.nodes) + len(self.held) > 2 * MAX_TENSORS:
                 raise over_limit(self._wire.source, f"over {2 * MAX_TENSORS:,} nodes and tensors")
+
+    def _refuse_too_many(self, start: int, end: int) -> None:
+        count = len(self.held)
+        with suppress(DamageError):  # reading on will say what is wrong
+            for field in self._wire.fields(start, end):
+                count += field[0] == GraphProto.INITIALIZER
+                if count > MAX_TENSORS:
+                    break
+        if count > MAX_TENSORS:
+            self.held.clear()
+            raise too_many_tensors(self._wire.source)
 
     def read_function(self, start: int, end: int) -> None:
         for number, kind, first, last in self._wire.fields(start, end):
@@ -129,6 +155,7 @@ class Graph:
     def _read_attribute(self, start: int, end: int, node: Node, site: str, depth: int) -> None:
         name = ""
         runs: list[Field] = []
+        settings: list[Field] = []
         is_constant = node.op == "Constant"
         output = node.outputs[0] if node.outputs else node.name
         for field in self._wire.fields(start, end):
@@ -137,8 +164,8 @@ class Graph:
                 name = self._wire.text(first, last)
             elif is_constant and number in _PLAIN_VALUES:
                 runs.append(field)
-            elif number == AttributeProto.I and kind == VARINT and name in ("transB", "K", "N"):
-                node.facts[name] = signed(first)
+            elif number in _PLAIN_VALUES:
+                settings.append(field)
             elif number in (AttributeProto.G, AttributeProto.GRAPHS) and kind == DELIMITED:
                 self.read_graph(first, last, site or "subgraph", depth + 1)
             elif number in _TENSOR_ATTRIBUTES and kind == DELIMITED:
@@ -147,6 +174,22 @@ class Graph:
                 self.held.append(Held(tensor, site or "constant"))
         if runs:
             self.held.append(Held(self._plain_constant(output, runs), site or "constant"))
+        elif settings and name in _LEARNED_ATTRIBUTES and settings[0][0] == AttributeProto.FLOATS:
+            learned = self._plain_constant(f"{node.name or output}.{name}", settings)
+            self.held.append(Held(learned, site or "attribute"))
+        elif settings and end - start <= _MOST_SETTING_BYTES:
+            self._keep_setting(node, name, settings)
+
+    def _keep_setting(self, node: Node, name: str, runs: list[Field]) -> None:
+        wire, (number, kind, first, last) = self._wire, runs[0]
+        if number == AttributeProto.I and kind == VARINT:
+            node.attributes[name] = signed(first)
+        elif number == AttributeProto.INTS:
+            node.attributes[name] = tuple(item for run in runs for item in wire.integers(*run[1:]))
+        elif number == AttributeProto.S:
+            node.attributes[name] = wire.text(first, last)
+        elif number == AttributeProto.F and last - first == 4:
+            node.attributes[name] = float(f"{struct.unpack('<f', wire.data(first, last))[0]:.7g}")
 
     def _plain_constant(self, name: str, runs: list[Field]) -> Tensor:
         dtype, encoding, is_list = _PLAIN_VALUES[runs[0][0]]

@@ -8,7 +8,7 @@ from ckptscope.formats.onnx import scopes
 from ckptscope.formats.onnx.graph import Node
 from ckptscope.formats.onnx.recurrent import recurrent_weight
 from ckptscope.formats.onnx.uses import QUANTIZED_SUFFIX, RECURRENT, Use, Uses
-from ckptscope.model.layout import Rearrangement, excerpt, transposition
+from ckptscope.model.layout import LayoutChange, Rearrangement, excerpt, transposition
 from ckptscope.model.tensors import Parameter, Recovered, Tensor
 
 _WEIGHT_THEN_BIAS = {1: "weight", 2: "bias"}
@@ -47,8 +47,8 @@ _PARAMETER_NAME = re.compile(r"\w\.\w|^(weight|bias)")
 
 def recover(uses: Uses, tensors: list[Tensor]) -> dict[str, tuple[Recovered, ...]]:
     """For each tensor's stored name, the names that it had. Contested names go to nobody."""
-    detective = _Detective(uses)
-    found = {tensor.name: detective.names_of(tensor) for tensor in tensors}
+    finder = _NameFinder(uses)
+    found = {tensor.name: finder.names_of(tensor) for tensor in tensors}
     vacated = _yield_to_copies(uses, found)
     claims = Counter(item.name for items in found.values() for item in items)
     recovered = {}
@@ -91,7 +91,11 @@ def _companions(
             if not any(new in uses.stored for new in names):
                 shape = uses.stored[name].shape
                 turns = len(shape) == 2 and recovered[weight][0].parameters[0].rearrangement
-                turned = transposition(shape) if turns and turns.label == "transpose" else None
+                turned = (
+                    transposition(shape)
+                    if turns and turns.label is LayoutChange.TRANSPOSE
+                    else None
+                )
                 yield name, tuple(_whole(new, f"belongs to {weight}", turned) for new in names)
 
 
@@ -106,7 +110,7 @@ def _is_known(name: str, names: list[Recovered], anonymous: bool) -> bool:
     )
 
 
-class _Detective:
+class _NameFinder:
     def __init__(self, uses: Uses) -> None:
         self._uses = uses
         nodes = uses.graph.nodes
@@ -143,7 +147,7 @@ class _Detective:
                 yield _whole(lost, f"an Identity node repeats {tensor.name}")
         elif parameter := self._uses.group_norm_parameter(node):
             if anonymous and (module := scopes.module_of(node)) is not None:
-                flat = excerpt("flatten", (tensor.elements,))
+                flat = excerpt(LayoutChange.FLATTEN, (tensor.elements,))
                 yield _whole(_within(module, parameter), f"the scope of {node.name}", flat)
         elif node.op in RECURRENT:
             if anonymous and (found := self._recurrent(tensor, use)):
@@ -233,8 +237,8 @@ def _undoing(tensor: Tensor, use: Use) -> Rearrangement | None:
     """What gives an anonymous weight its shape in torch again."""
     op = use.node.op
     if op == "PRelu" and len(tensor.shape) > 1 and tensor.elements in tensor.shape:
-        return excerpt("flatten", (tensor.elements,))
+        return excerpt(LayoutChange.FLATTEN, (tensor.elements,))
     takes_in_by_out = (op in _MATMULS and op not in _PACKED_MATMULS) or (
-        op == "Gemm" and use.input == 1 and not use.node.facts.get("transB")
+        op == "Gemm" and use.input == 1 and not use.node.attributes.get("transB")
     )
     return transposition(tensor.shape) if takes_in_by_out and len(tensor.shape) == 2 else None

@@ -3,7 +3,7 @@
 from math import prod
 
 from ckptscope.formats.onnx.uses import QUANTIZED_SUFFIX, Use
-from ckptscope.model.layout import Rearrangement, Window
+from ckptscope.model.layout import LayoutChange, Rearrangement, Window
 from ckptscope.model.tensors import Parameter, Recovered, Tensor
 
 # For each of torch's gates in turn, its place in ONNX: iofc to ifgo, and zrh to rzn.
@@ -34,6 +34,6 @@ def recurrent_weight(
         for name in held:
             start = len(parameters) * prod(shape)
             windows = tuple(Window((gate_size,), (1,), start + gate * gate_size) for gate in gates)
-            rearrangement = Rearrangement("unstack recurrent gates", shape, windows)
+            rearrangement = Rearrangement(LayoutChange.UNSTACK_GATES, shape, windows)
             parameters.append(Parameter(f"{prefix}{name}_l{layer}{direction}", rearrangement))
     return Recovered(stacked_name, evidence, tuple(parameters))

@@ -34,7 +34,7 @@ _INNER: dict[type, dict[int, type]] = {
     SparseTensorProto: {SparseTensorProto.VALUES: TensorProto},
     TensorProto: {},
 }
-_LIGHT_BYTES = 256
+_LIGHT_BYTES = 4096  # shapes and indexes, which inference reads, are smaller
 _DATA_FIELDS = {*ENCODING_BY_FIELD, TensorProto.EXTERNAL_DATA, TensorProto.DATA_LOCATION}
 # The checker looks for no file at a location that starts with "#".
 _ELSEWHERE = (

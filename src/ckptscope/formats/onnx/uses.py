@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ckptscope.formats.onnx.graph import Graph, Held, Node
 from ckptscope.model.dtypes import Kind
-from ckptscope.model.tensors import Role, Tensor
+from ckptscope.model.tensors import NodeUse, QuantizedInput, Role, Tensor
 
 _PLUMBING_ELEMENTS = 16
 _MOST_STEPS = 4096  # followed from one tensor
@@ -42,10 +42,14 @@ _QUANTIZATION_INPUTS = {
     "DynamicQuantizeMatMul": (2, 3), "MatMulNBits": (2, 3, 4), "MatMulBnb4": (2,),
     "GatherBlockQuantized": (2, 3), "DynamicQuantizeLSTM": (8, 9, 10, 11),
 }  # fmt: skip
-_ZERO_POINT_INPUTS = {
-    ("DequantizeLinear", 0): 2, ("MatMulInteger", 1): 3, ("ConvInteger", 1): 3,
-    ("QLinearMatMul", 3): 5, ("QLinearConv", 3): 5, ("QGemm", 3): 5,
+# For an operator and the input that takes quantized integers, those of the scale and zero point.
+_SCALE_AND_ZERO_POINT = {
+    ("DequantizeLinear", 0): (1, 2), ("MatMulInteger", 1): (None, 3), ("ConvInteger", 1): (None, 3),
+    ("QLinearMatMul", 3): (4, 5), ("QLinearConv", 3): (4, 5), ("QGemm", 3): (4, 5),
+    ("MatMulIntegerToFloat", 1): (3, 5), ("DynamicQuantizeMatMul", 1): (2, 3),
+    ("MatMulNBits", 1): (2, 3), ("MatMulBnb4", 1): (2, None), ("GatherBlockQuantized", 0): (2, 3),
 }  # fmt: skip
+_MOST_DESCRIBED = 8
 # Backwards from a group norm's Add. With one channel in each group, the last Reshape may be gone.
 _GROUP_NORMS = (
     ("Mul", "Reshape", "InstanceNormalization"),
@@ -71,6 +75,7 @@ class Uses:
                 self.consumers[name].append((node, position))
         self.consumers.pop("", None)
         self.stored = {held.tensor.name: held.tensor for held in graph.held}
+        self._has_initializers = any(held.site == "initializer" for held in graph.held)
         self._followed: dict[str, list[Use]] = {}
         self._steps = 64 * _MOST_STEPS + 8 * sum(len(node.inputs) for node in graph.nodes)
 
@@ -105,8 +110,10 @@ class Uses:
         uses = self.of(tensor.name)
         if self._is_bookkeeping(tensor, uses):
             return Role.QUANTIZATION, anonymous
-        if any(use.node.op == "BatchNormalization" and use.input >= 3 for use in uses):
+        if self.is_statistic(tensor):
             return Role.BUFFER, anonymous
+        if held.site == "attribute":
+            return Role.WEIGHT, False
         if any(self._is_weight_input(tensor, use) for use in uses):
             return Role.WEIGHT, anonymous
         if anonymous and tensor.elements <= _PLUMBING_ELEMENTS:
@@ -116,6 +123,8 @@ class Uses:
             return Role.BUFFER, anonymous
         if any(source.endswith("inv_freq") for source in self.sources_of(tensor.name)):
             return Role.BUFFER, anonymous  # a rotary table
+        if anonymous and held.site == "constant" and self._has_initializers:
+            return Role.BUFFER, True  # a tracer's own value, such as a detector's anchors
         return Role.CONSTANT if anonymous else Role.WEIGHT, anonymous
 
     def _is_bookkeeping(self, tensor: Tensor, uses: list[Use]) -> bool:
@@ -173,13 +182,35 @@ class Uses:
         unquantized = QUANTIZED_SUFFIX.sub("", name).removesuffix("_DQ")
         return folded_from.get(name) or folded_from.get(unquantized, [])
 
-    def zero_point_of(self, tensor: Tensor) -> str | None:
-        """Optimisers merge equal zero points, so only its node can tell a weight's."""
-        for node, position, _, _ in self.of(tensor.name)[:8]:
-            at = _ZERO_POINT_INPUTS.get((node.op, position))
-            if at and node.inputs[at : at + 1]:
-                return node.inputs[at]
+    def quantization_of(self, tensor: Tensor) -> QuantizedInput | None:
+        """Optimisers merge equal scales and zero points, so only its node can tell a weight's."""
+        for node, position, value, _ in self.of(tensor.name)[:_MOST_DESCRIBED]:
+            places = _SCALE_AND_ZERO_POINT.get((node.op, position))
+            if places and value == tensor.name:
+                inputs = dict(enumerate(node.inputs))
+                scale, zero_point = (inputs.get(at or -1) or None for at in places)
+                group_index = inputs.get(4) or None if node.op == "MatMulNBits" else None
+                return QuantizedInput(
+                    node.op, scale, zero_point, group_index, tuple(node.attributes.items())
+                )
         return None
+
+    def is_bias(self, tensor: Tensor) -> bool:
+        """A recurrent layer's biases and peepholes have a row for each direction."""
+        return any(use.node.op in RECURRENT and use.input in (3, 7) for use in self.of(tensor.name))
+
+    def is_statistic(self, tensor: Tensor) -> bool:
+        """Whether it is a batch norm's running mean or variance."""
+        uses = self.of(tensor.name)
+        return any(use.node.op == "BatchNormalization" and use.input >= 3 for use in uses)
+
+    def described(self, tensor: Tensor) -> tuple[NodeUse, ...]:
+        """The first nodes that compute with a tensor, beyond those that only hand it on."""
+        uses = [use for use in self.of(tensor.name) if use.node.op not in _CARRIERS or use.input]
+        return tuple(
+            NodeUse(node.name, node.op, position, tuple(node.attributes.items()))
+            for node, position, _, _ in uses[:_MOST_DESCRIBED]
+        )
 
     def is_copy(self, tensor: Tensor) -> bool:
         """Whether it only rearranges another stored tensor, as a tied head does."""

@@ -5,19 +5,22 @@ from collections import Counter
 from functools import cache, partial
 from typing import Any
 
-from ckptscope.formats.contents import Checksum, Contents
-from ckptscope.formats.lookalikes import explain_archive
+from ckptscope.formats.contents import Checksum, Contents, checksums_of
+from ckptscope.formats.pytorch.format import ZIP_MARKS
 from ckptscope.formats.pytorch.legacy import declared_storages
 from ckptscope.formats.pytorch.opcodes import Pickle
 from ckptscope.formats.pytorch.storages import TypedStorage, storage_id
 from ckptscope.formats.pytorch.unpickling import Unpickling
-from ckptscope.model.errors import damage, malformed
+from ckptscope.formats.pytorch.walk import walk
+from ckptscope.model.errors import damage, malformed, too_many_tensors
+from ckptscope.model.limits import MAX_TENSORS
 from ckptscope.model.tensors import Role, Storage
 from ckptscope.model.words import clip, size_text
 from ckptscope.sources.base import Source
 from ckptscope.sources.zip import Entry, Salvage, open_header, open_member, read_index
 
-_MARKS = ("data.pkl", "archive_format", "serialized_state_dict.pt")
+_LEAST_TENSOR_BYTES = 32  # of opcodes
+_STORAGE_REFERENCE = re.compile(rb"tr....QK", re.S)
 _SCRIPT_CLASS = re.compile(r"^class (\w+)\(Module\):\n  __parameters__ = \[(.*)\]", re.M)
 
 
@@ -53,7 +56,14 @@ class Archive:
         return source
 
     def load(self, name: str) -> Pickle:
-        return self._pickles.pop(name, None) or self.unpickling.load(self.open(name), twins=True)
+        if name in self._pickles:
+            return self._pickles.pop(name)
+        source = self.open(name)
+        if source.size > _LEAST_TENSOR_BYTES * MAX_TENSORS:  # counting beats interpreting
+            references = sum(len(_STORAGE_REFERENCE.findall(part)) for part in source.chunks())
+            if references > MAX_TENSORS:
+                raise too_many_tensors(self.source)
+        return self.unpickling.load(source, repeats=True)
 
     def storage(self, name: str, size: int) -> Storage:
         entry = self.members.get(name)
@@ -108,17 +118,14 @@ class Archive:
 
     def _prefix(self) -> str:
         names = [entry.name for entry in self._entries if not entry.name.startswith("__MACOSX/")]
-        marked = (name.rpartition("/") for name in names if name.endswith(_MARKS))
-        folders = [folder + slash for folder, slash, name in marked if name in _MARKS]
+        marked = (name.rpartition("/") for name in names if name.endswith(ZIP_MARKS))
+        folders = [folder + slash for folder, slash, name in marked if name in ZIP_MARKS]
         if folders:
             return min(folders, key=len)
-        if self.index is None and all(re.search(r"/(data|code)/|/\.?\w+$", name) for name in names):
-            message = (
-                f"{self.source} is a truncated zip archive: it ends before any tensor is named"
-            )
-            raise damage("truncated", message)
-        self.contents.format = None
-        raise explain_archive(self.source, "zip" if self.index else "truncated zip", names)
+        if self.index:
+            raise malformed(self.source, "its zip archive holds no pickle")
+        message = f"{self.source} is a truncated zip archive: it ends before any tensor is named"
+        raise damage("truncated", message)
 
     def _refuse_duplicates(self) -> None:
         """torch ignores letter case, and may pick another of two members than a scanner does."""
@@ -138,19 +145,6 @@ class Archive:
         return checksums_of(self.source, self._entries)
 
 
-def checksums_of(source: Source, entries: list[Entry]) -> list[Checksum]:
-    return [
-        Checksum(
-            source.member_address(entry.name),
-            entry.size,
-            entry.crc,
-            partial(open_member, source, entry),
-        )
-        for entry in entries
-        if entry.size and not entry.missing
-    ]
-
-
 def read_saved(archive: Archive, prefix: str = "") -> None:
     contents = archive.contents
     if "constants.pkl" in archive.members or any(name[:5] == "code/" for name in archive.members):
@@ -168,7 +162,7 @@ def _read_pickle(archive: Archive, stem: str, prefix: str) -> None:
         )
 
     pickle = archive.load(f"{stem}.pkl")
-    archive.unpickling.walk(pickle, resolve, prefix)
+    walk(archive.unpickling, pickle, resolve, prefix)
     if pickle.damage and archive.index:
         raise malformed(pickle.source, "it ends early") if _is_cut(pickle) else pickle.damage
     archive.contents.partial |= pickle.damage is not None

@@ -1,20 +1,18 @@
 """NumPy arrays, scalars and plain bytes inside a pickle."""
 
-import re
 import struct
 from functools import partial
 from math import prod
 from typing import Any
 
 from ckptscope.formats.contents import Contents, checked_shape
-from ckptscope.formats.pytorch.records import Blob, Record, text_of
-from ckptscope.model.dtypes import DTYPES, STRUCT_CODES, DType
+from ckptscope.formats.pytorch.records import Blob, Global, Record, text_of
+from ckptscope.model.dtypes import DTYPES, STRUCT_CODES, DType, Kind, numpy_dtype
 from ckptscope.model.layout import row_major
 from ckptscope.model.tensors import Storage, Tensor
 from ckptscope.sources.base import Memory, Slice, Source
 from ckptscope.sources.decoded import Decoded, Latin1Decoder
 
-_KINDS = {"f": "float", "i": "int", "u": "uint", "c": "complex"}
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
 
@@ -42,10 +40,14 @@ def _dtype(record: Any) -> tuple[DType | None, bool]:
         raise ValueError("an array without a dtype")
     state = record.state
     big_endian = type(state) is tuple and len(state) > 1 and text_of(state[1]) == ">"
-    code = text_of(record.args[0]) or ""
-    if number := re.fullmatch(r"([fiuc])(\d\d?)", code):
-        return DTYPES.get(f"{_KINDS[number[1]]}{8 * int(number[2])}"), big_endian
-    return DTYPES["bool"] if code == "b1" else None, big_endian
+    named = record.args[0]
+    if type(named) is Global and named.module.partition(".")[0] == "ml_dtypes":
+        dtype = DTYPES.get(named.name)
+        # NumPy pads the narrower types to a byte each, which is no layout that we decode.
+        return dtype if dtype and dtype.bits >= 8 else DType(
+            named.name[:40], Kind.OPAQUE, 1
+        ), big_endian
+    return numpy_dtype(text_of(named) or ""), big_endian
 
 
 def scalar_value(record: Record) -> Any:

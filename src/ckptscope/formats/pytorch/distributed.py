@@ -6,8 +6,9 @@ from itertools import accumulate
 from math import prod
 from typing import Any
 
-from ckptscope.formats.contents import Checksum, Contents, checked_shape
-from ckptscope.formats.pytorch.archive import Archive, checksums_of, read_saved
+from ckptscope.formats import registry
+from ckptscope.formats.contents import Checksum, Contents, checked_shape, checksums_of
+from ckptscope.formats.pytorch.archive import Archive, read_saved
 from ckptscope.formats.pytorch.opcodes import Pickle
 from ckptscope.formats.pytorch.records import NONSENSE, Record, attributes_of, fields_of, pairs_of
 from ckptscope.formats.pytorch.storages import named_dtype, natural
@@ -91,7 +92,8 @@ def _tensor(
         origin, extent = _size(chunk["offsets"], index), _size(chunk["sizes"], index)
         if any(a + b > size for a, b, size in zip(origin, extent, shape, strict=True)):
             raise ValueError
-        storage = files.storage(attributes_of(places[name, origin]), dtype.bytes_for(prod(extent)))
+        place = attributes_of(places[name, origin])
+        storage = files.storage(name, place, dtype.bytes_for(prod(extent)))
         tiles.append(Tensor(name, dtype, extent, storage))
         origins.append(origin)
     if len(tiles) == 1 and tiles[0].shape == shape:
@@ -107,6 +109,7 @@ class _DataFiles:
         self._open_sibling = open_sibling
         self._sources: dict[str, Source | None] = {}
         self._needed: dict[str, int] = {}
+        self._bundles: dict[str, dict[str, Storage]] = {}
 
     def archive(self, place: dict[str, Any]) -> Source | None:
         """The small archive at a place; None where it is lost."""
@@ -117,17 +120,35 @@ class _DataFiles:
             return None
         return Slice(source, offset, length, source.member_address(f"archive at {offset}"))
 
-    def storage(self, place: dict[str, Any], size: int) -> Storage:
+    def storage(self, tensor_name: str, place: dict[str, Any], size: int) -> Storage:
         name, offset, length = _place(place)
+        if name not in self._bundles:
+            self._bundles[name] = self._bundle(name, offset)
+        if (bundled := self._bundles[name].get(tensor_name)) and bundled.size == size:
+            return bundled
         if archive := self.archive(place):
             self.contents.checksums.append(partial(_checksums, archive))
         source = self._sources[name]
         address, missing = source.address if source else Address(name), 0 if archive else size
         return Storage(address, offset, size, missing, False, Encoding.TORCH_ARCHIVE, length)
 
+    def _bundle(self, name: str, offset: int) -> dict[str, Storage]:
+        """Saved in safetensors form, a file's tensors all lie in one such file, at its end."""
+        source = self._open(name)
+        if source is None or source.read_some(offset + 8, 2) != b'{"':
+            return {}
+        bundle = Contents(str(source))
+        registry.read(Slice(source, offset, source.size - offset), bundle)
+        self.contents.findings += [item for item in bundle.findings if item.is_damage]
+        return {
+            tensor.name: storage._replace(offset=offset + storage.offset)
+            for tensor in bundle.tensors
+            for storage in tensor.storages
+        }
+
     def report(self) -> None:
         for name, source in self._sources.items():
-            if source and self._needed[name] > source.size:
+            if source and self._needed.get(name, 0) > source.size:
                 self.contents.report_cut(source, self._needed[name])
 
     def _open(self, name: str) -> Source | None:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ckptscope.formats.contents import checked_shape
 from ckptscope.formats.jsontext import json_object
 from ckptscope.formats.pytorch.archive import Archive, read_saved
 from ckptscope.formats.pytorch.rebuild import view
@@ -10,7 +11,7 @@ from ckptscope.formats.pytorch.storages import TypedStorage
 from ckptscope.model.dtypes import DTYPES
 from ckptscope.model.errors import malformed
 from ckptscope.model.layout import span
-from ckptscope.model.tensors import Role
+from ckptscope.model.tensors import Role, Tensor
 
 _DTYPE_NAMES = {
     1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 6: "float16", 7: "float32",
@@ -56,10 +57,14 @@ def _read_entry(archive: Archive, folder: str, name: str, entry: Any) -> None:
     offset = meta["storage_offset"]["as_int"]
     if not all(type(number) is int for number in (*shape, *strides, offset)):
         raise ValueError
+    role = Role.WEIGHT if entry["is_param"] else Role.BUFFER
+    if meta.get("device", {}).get("type") == "meta":
+        archive.contents.add(Tensor(name, dtype, checked_shape(shape, archive.source), role=role))
+        return
     stored = archive.members[member].size if member in archive.members else 0
     size = max(stored, dtype.bytes_for(offset + span(shape, strides)))
     tensor = view(name, TypedStorage(archive.storage(member, size), dtype), offset, shape, strides)
-    archive.contents.add(tensor if entry["is_param"] else tensor._replace(role=Role.BUFFER))
+    archive.contents.add(tensor._replace(role=role))
 
 
 def _read_inner(archive: Archive, member: str, prefix: str) -> None:

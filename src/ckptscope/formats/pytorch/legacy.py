@@ -19,14 +19,24 @@ from ckptscope.formats.pytorch.storages import (
     storage_key,
 )
 from ckptscope.formats.pytorch.unpickling import Unpickling
+from ckptscope.formats.pytorch.walk import walk
 from ckptscope.model.errors import malformed
 from ckptscope.model.limits import MAX_RANK
-from ckptscope.sources.base import Source
+from ckptscope.sources.base import Memory, Source
 from ckptscope.sources.cursor import Cursor
 
 MAGIC = 0x1950A86A20F9469CFC6C
 _COUNT = Struct("<Q")
 _RANK = Struct("<I4x")
+
+
+def is_unmarked_pickle(head: bytes, source: Source) -> bool:
+    """Protocols 0 and 1 have no marker: this sees whether the head makes sense as a pickle."""
+    trial = Pickle(Memory(source.address, head))
+    if trial.damage is None:
+        return bool(trial.globals) or trial.end == source.size > 3 or trial.root == MAGIC
+    ran_out = trial.damage.finding.code == "truncated"
+    return ran_out and bool(trial.calls or any("torch" in name for name in trial.globals))
 
 
 def read_pickles(source: Source, unpickling: Unpickling) -> None:
@@ -39,7 +49,7 @@ def read_pickles(source: Source, unpickling: Unpickling) -> None:
     else:
         contents.details["container"] = "plain pickle"
         main, resolve, end = first, lambda reference: None, first.end
-    unpickling.walk(main, resolve)
+    walk(unpickling, main, resolve)
     if main.damage:
         raise main.damage
     if end > source.size:
@@ -120,7 +130,7 @@ def read_tar_members(members: dict[str, Source], unpickling: Unpickling) -> None
         return None if type(reference) is tuple else objects[storage_key(reference)]
 
     main = unpickling.load(members["pickle"])
-    unpickling.walk(main, resolve)
+    walk(unpickling, main, resolve)
     _whole(main)
 
 

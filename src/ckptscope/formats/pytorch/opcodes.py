@@ -11,7 +11,7 @@ from struct import error as StructError
 from typing import Any
 
 from ckptscope.formats.pytorch.records import DICT, SET, Blob, Global, Persistent, Record
-from ckptscope.formats.pytorch.twins import Twins
+from ckptscope.formats.pytorch.repeats import RepeatMatcher
 from ckptscope.model.errors import DamageError, malformed, over_limit, truncated
 from ckptscope.sources.base import Source
 from ckptscope.sources.cursor import Cursor
@@ -29,11 +29,11 @@ _MOST_PENDING = 500_000  # writers hand over a thousand items at a time
 class Pickle:
     """One pickle. After damage, `root` holds what had been built and `damage` says why.
 
-    With `twins`, a tensor like an earlier one is matched whole, several times as fast. Its inner
+    With `repeats`, a tensor like an earlier one is matched whole, several times as fast. Its inner
     parts then stay out of the memo, so a pickle that depends on them seems damaged.
     """
 
-    def __init__(self, source: Source, start: int = 0, twins: bool = False) -> None:
+    def __init__(self, source: Source, start: int = 0, repeats: bool = False) -> None:
         self.source = source
         self.globals: dict[str, Global] = {}
         self.calls: list[Record] = []
@@ -45,7 +45,7 @@ class Pickle:
         self._stack: list[Any] = []
         self._marks: list[list[Any]] = []  # the stacks beneath each mark
         self._memo: dict[int, Any] = {}
-        self._twins = Twins(self._memo) if twins else None
+        self._repeats = RepeatMatcher(self._memo) if repeats else None
         try:
             self.root = self._run()
         except DamageError as error:
@@ -88,7 +88,7 @@ class Pickle:
         at = cursor.fill(cursor.position, _LOOKAHEAD)
         data, u32 = cursor.buffer, _U32.unpack_from
         last = len(data) - _LOOKAHEAD
-        twins = self._twins
+        repeats = self._repeats
         try:
             while at <= last:
                 opcode = data[at]
@@ -102,7 +102,7 @@ class Pickle:
                     stack.append(data[at + 1])
                     at += 2
                 elif opcode == 0x28:  # MARK
-                    if twins and (end := twins.take(data, at, stack)) > at:
+                    if repeats and (end := repeats.take(data, at, stack)) > at:
                         at = end
                         continue
                     marks.append(stack)
@@ -120,8 +120,8 @@ class Pickle:
                     stack[-1] = record = Record(stack[-1], args)
                     self.calls.append(record)
                     at += 1
-                    if twins:
-                        twins.offer(record, data, at)
+                    if repeats:
+                        repeats.offer(record, data, at)
                 elif opcode == 0x86:  # TUPLE2
                     second = stack.pop()
                     stack[-1] = (stack[-1], second)
@@ -268,7 +268,7 @@ class Pickle:
         self._memo[key] = self._stack[-1]
 
     def _remember_next(self) -> None:
-        if self._twins:  # their slots are left out, so the count would differ from Python's
+        if self._repeats:  # their slots are left out, so the count would differ from Python's
             raise ValueError
         self._remember(len(self._memo))
 

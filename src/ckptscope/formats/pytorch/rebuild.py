@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ckptscope.formats.contents import checked_shape
 from ckptscope.formats.pytorch.arrays import numpy_function, payload
@@ -10,7 +10,7 @@ from ckptscope.formats.pytorch.records import (
     Global,
     Persistent,
     Record,
-    Twin,
+    Repeat,
     fields_of,
     state_fields,
     text_of,
@@ -23,14 +23,12 @@ from ckptscope.formats.pytorch.storages import (
     natural,
     storage_id,
 )
+from ckptscope.formats.pytorch.unpickling import Unpickling
 from ckptscope.model.dtypes import FLOAT32, DType
 from ckptscope.model.errors import over_limit
 from ckptscope.model.layout import Shape, is_row_major, span
 from ckptscope.model.tensors import Affine, Sparse, Tensor, Wrapped
 from ckptscope.sources.base import Source
-
-if TYPE_CHECKING:
-    from ckptscope.formats.pytorch.unpickling import Unpickling
 
 Args = tuple[Any, ...]
 _MOST_CALLS = 200  # for one tensor; wrappers nest, but not without end
@@ -66,33 +64,33 @@ def _dimensions(value: Any) -> Any:
 class Rebuilder:
     """Turns records into tensors. Arguments that make no sense raise ValueError and its kin."""
 
-    def __init__(self, unpickling: "Unpickling", source: Source, resolve: Resolver) -> None:
+    def __init__(self, unpickling: Unpickling, source: Source, resolve: Resolver) -> None:
         self._unpickling = unpickling
         self._source = source
         self._resolve = resolve
         self._calls = 0
         self._models: dict[Record, tuple[Tensor, StorageId | None]] = {}
 
-    def tensor(self, value: Record | Twin | Persistent, name: str) -> Tensor | None:
+    def tensor(self, value: Record | Repeat | Persistent, name: str) -> Tensor | None:
         """The tensor that a value stands for, if it stands for one."""
         self._calls = 0
         return self._rebuild(value, name)
 
-    def _twin(self, twin: Twin, name: str) -> Tensor:
-        if twin.model not in self._models:
-            self._models[twin.model] = (
-                self._required(twin.model, ""),
-                storage_id(twin.model.args[0].key),
+    def _repeat(self, repeat: Repeat, name: str) -> Tensor:
+        if repeat.model not in self._models:
+            self._models[repeat.model] = (
+                self._required(repeat.model, ""),
+                storage_id(repeat.model.args[0].key),
             )
-        model, declared = self._models[twin.model]
+        model, declared = self._models[repeat.model]
         if declared is None:
             raise ValueError("no storage")
-        storage = self._resolve(StorageId(twin.key, declared.dtype, declared.size, 0)).storage
+        storage = self._resolve(StorageId(repeat.key, declared.dtype, declared.size, 0)).storage
         return Tensor(name, model.dtype, model.shape, storage, model.offset, model.strides)
 
     def _rebuild(self, value: Any, name: str) -> Tensor | None:
-        if type(value) is Twin:
-            return self._twin(value, name)
+        if type(value) is Repeat:
+            return self._repeat(value, name)
         if type(value) is Record and (rule := _RULES.get(value.name)):
             self._calls += 1
             if self._calls > _MOST_CALLS:

@@ -43,7 +43,7 @@ class Record:
         return callee.qualified if type(callee) is Global else class_name(callee)
 
 
-class Twin:
+class Repeat:
     """A tensor that was saved exactly as `model` was, but for its storage's key."""
 
     __slots__ = ("key", "model")

@@ -8,8 +8,6 @@ from ckptscope.formats.pytorch.arrays import Embedded, payload
 from ckptscope.formats.pytorch.imports import Imports
 from ckptscope.formats.pytorch.opcodes import Pickle
 from ckptscope.formats.pytorch.records import Blob, Record
-from ckptscope.formats.pytorch.storages import Resolver
-from ckptscope.formats.pytorch.walk import Walk
 from ckptscope.model.errors import over_limit
 from ckptscope.sources.base import Source
 
@@ -24,9 +22,9 @@ class Unpickling:
         self._nested: dict[int, Any] = {}
         self._nesting = 0
 
-    def load(self, source: Source, start: int = 0, twins: bool = False) -> Pickle:
-        pickle = Pickle(source, start, twins)
-        pickle = self.imports.add(Pickle(source, start) if twins and pickle.damage else pickle)
+    def load(self, source: Source, start: int = 0, repeats: bool = False) -> Pickle:
+        pickle = Pickle(source, start, repeats)
+        pickle = self.imports.add(Pickle(source, start) if repeats and pickle.damage else pickle)
         if "torch.storage._load_from_bytes" in pickle.globals:
             # torch unpickles these bytes without restriction, whether or not anything uses them.
             for call in pickle.calls:
@@ -50,6 +48,3 @@ class Unpickling:
             finally:
                 self._nesting -= 1
         return self._nested.get(id(call), (call, None))[1]
-
-    def walk(self, pickle: Pickle, resolve: Resolver, prefix: str = "") -> None:
-        Walk(self, pickle, resolve).run(prefix)

@@ -1,7 +1,7 @@
 """Walks an unpickled object: tensors go to the list, and everything else to the metadata."""
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from ckptscope.formats.pytorch.arrays import numpy_function, payload, scalar_value
 from ckptscope.formats.pytorch.modules import eager_members, script_members
@@ -14,20 +14,18 @@ from ckptscope.formats.pytorch.records import (
     Global,
     Persistent,
     Record,
-    Twin,
+    Repeat,
     attributes_of,
     class_name,
     fields_of,
     pairs_of,
 )
 from ckptscope.formats.pytorch.storages import Resolver
-from ckptscope.model.errors import over_limit
-from ckptscope.model.limits import FREE_VISITS, MAX_DEPTH, MAX_REACHED
+from ckptscope.formats.pytorch.unpickling import Unpickling
+from ckptscope.model.errors import over_limit, too_many_tensors
+from ckptscope.model.limits import FREE_VISITS, MAX_DEPTH, MAX_REACHED, MAX_TENSORS
 from ckptscope.model.tensors import Role
 from ckptscope.model.words import clip, some_of
-
-if TYPE_CHECKING:
-    from ckptscope.formats.pytorch.unpickling import Unpickling
 
 _NOTHING: Any = object()  # stands for a value that held only tensors
 _WORTH_REMEMBERING = 8
@@ -43,8 +41,13 @@ _TRANSPARENT = (
 _CONFIG_PAYLOADS = ("_content", "_val")
 
 
-class Walk:
-    def __init__(self, unpickling: "Unpickling", pickle: Pickle, resolve: Resolver) -> None:
+def walk(unpickling: Unpickling, pickle: Pickle, resolve: Resolver, prefix: str = "") -> None:
+    """Adds a pickle's tensors and metadata to the file's contents, with names under `prefix`."""
+    _Walk(unpickling, pickle, resolve).run(prefix)
+
+
+class _Walk:
+    def __init__(self, unpickling: Unpickling, pickle: Pickle, resolve: Resolver) -> None:
         self._unpickling = unpickling
         self._contents = unpickling.contents
         self._source = pickle.source
@@ -75,7 +78,7 @@ class Walk:
         """The value as plain data. With no role, its tensors are no part of the checkpoint."""
         self._spend(1 + (len(path) >> 5))
         kind = type(value)
-        if kind is Twin or kind is Record or kind is Persistent:
+        if kind is Repeat or kind is Record or kind is Persistent:
             if self._take_tensor(value, path, role) or kind is not Record:
                 return _NOTHING
         elif kind is not list and kind is not tuple:
@@ -88,6 +91,7 @@ class Walk:
             raise over_limit(self._source, f"entries nested more than {MAX_DEPTH} deep")
         if id(value) in self._tensor_free:
             return self._repeated(*self._tensor_free[id(value)])
+        self._refuse_too_many(value if kind is not Record else value.pairs or value.items or ())
         tensors_before, reached_before = len(self._contents.tensors), self._reached
         self._ancestors.add(id(value))
         try:
@@ -100,6 +104,14 @@ class Walk:
         if role and size > _WORTH_REMEMBERING and len(self._contents.tensors) == tensors_before:
             self._tensor_free[id(value)] = rest, size, path
         return rest
+
+    def _refuse_too_many(self, items: Sequence[Any]) -> None:
+        """Counts a huge container's tensors, since listing them up to the limit takes long."""
+        if len(items) > MAX_TENSORS:
+            calls = (item.model if type(item) is Repeat else item for item in items)
+            count = sum(type(call) is Record and "_rebuild_" in call.name for call in calls)
+            if count > MAX_TENSORS:
+                raise too_many_tensors(self._source)
 
     def _repeated(self, rest: Any, size: int, first_path: str) -> Any:
         """Plain data that was met before is repeated for a while, and then only referred to."""
@@ -115,7 +127,9 @@ class Walk:
         if self._budget < 0:
             raise over_limit(self._source, "repeated references multiply its entries")
 
-    def _take_tensor(self, value: Record | Twin | Persistent, path: str, role: Role | None) -> bool:
+    def _take_tensor(
+        self, value: Record | Repeat | Persistent, path: str, role: Role | None
+    ) -> bool:
         name = path or "tensor"
         try:
             tensor = self._rebuilder.tensor(value, name)

@@ -27,7 +27,7 @@ _ENTRY = re.compile(
 
 
 def read_compact(header: bytes, source: Source) -> tuple[bytes, list[Tensor]] | None:
-    """The header without its tensors, and those."""
+    """The header's JSON without its tensors, and the tensors; None for any other header."""
     if not header.startswith(b'{"') or header.count(b"{") > MAX_TENSORS:
         return None
     text = header.decode("latin-1")  # so that positions in the two agree
@@ -42,7 +42,7 @@ def read_compact(header: bytes, source: Source) -> tuple[bytes, list[Tensor]] | 
 
 
 def _tensors(text: str, at: int, source: Source) -> list[Tensor]:
-    """None at all, unless they lie back to back and fill the file."""
+    """The tensors if they lie back to back and fill the file, and otherwise an empty list."""
     layouts: dict[str, Layout] = {}
     tensors = []
     data_start, reached, last_end = 8 + len(text), 0, "0"

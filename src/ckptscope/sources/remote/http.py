@@ -3,16 +3,18 @@
 import posixpath
 import re
 import weakref
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from typing import Any, NamedTuple
 from urllib.parse import SplitResult, quote, unquote
 
 import httpx2
 
-from ckptscope.model.errors import AccessError, NotFoundError
+from ckptscope.model.errors import AccessError, NotFoundError, changed_midway, missing_package
+from ckptscope.model.words import without_secrets
 from ckptscope.sources.base import Source
 from ckptscope.sources.location import Entity, Location
-from ckptscope.sources.remote.ranged import Ranged, Traffic, changed, shown_url
+from ckptscope.sources.remote.ranged import Ranged, Traffic
 from ckptscope.sources.remote.retries import (
     PASSING_STATUSES,
     PassingFault,
@@ -53,10 +55,34 @@ class _Reply(NamedTuple):
 class Http:
     def __init__(self, traffic: Traffic) -> None:
         self._traffic = traffic
-        self._client = httpx2.Client(
-            timeout=timeout_seconds(), headers={"Accept-Encoding": "identity"}
-        )
+        self._client = _new_client()
         weakref.finalize(self, self._client.close)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _http_of_this_process, ()
+
+    def json_pages(self, resource: Resource) -> Iterator[Any]:
+        """A JSON answer, and each further page that it links to on the same server."""
+        home = httpx2.URL(resource.url)
+
+        def attempt() -> httpx2.Response:
+            # The client drops the Authorization header on a redirect to another origin.
+            response = self._client.get(url, headers=resource.secret_headers, follow_redirects=True)
+            if response.status_code in PASSING_STATUSES:
+                raise PassingFault(
+                    f"the server answered HTTP {response.status_code}", response.headers
+                )
+            return response
+
+        url, seen = home, set()
+        while url not in seen:
+            seen.add(url)
+            response = retrying(resource.shown, attempt)
+            if response.status_code != 200:
+                raise resource.refusal(resource.shown, response.status_code, response.headers)
+            yield response.json()
+            if following := response.links.get("next", {}).get("url"):
+                url = home.copy_with(raw_path=url.join(following).raw_path)
 
     def open(self, resource: Resource) -> Source:
         return _HttpFile(self, resource)
@@ -141,12 +167,30 @@ class Http:
         return b"".join(parts)
 
 
+def _new_client() -> httpx2.Client:
+    try:
+        return httpx2.Client(timeout=timeout_seconds(), headers={"Accept-Encoding": "identity"})
+    except ImportError:
+        raise missing_package("a SOCKS proxy is set, and needs socksio", "socksio") from None
+    except OSError as error:
+        message = f"the certificates for HTTPS can't be loaded: {error.strerror or error}"
+        raise AccessError(message, "correct or unset SSL_CERT_FILE and SSL_CERT_DIR") from None
+    except (ValueError, httpx2.InvalidURL):
+        hint = "correct or unset HTTP_PROXY, HTTPS_PROXY, ALL_PROXY and NO_PROXY"
+        raise AccessError("the proxy settings are not valid", hint) from None
+
+
+@cache
+def _http_of_this_process() -> Http:
+    return Http(Traffic())
+
+
 class _HttpFile(Ranged):
     def __init__(self, http: Http, resource: Resource) -> None:
         first = http.get(resource, 0, _HEAD_BYTES)
         super().__init__(resource.shown, first.size, first.data)
         self._http, self._resource = http, resource
-        self._version, self._url = first.version, first.url
+        self.version, self._url = first.version, first.url
 
     def _fetch(self, offset: int, length: int) -> bytes:
         data = b""
@@ -154,8 +198,8 @@ class _HttpFile(Ranged):
             reply = self._http.get(
                 self._resource, offset + len(data), length - len(data), self._url
             )
-            if (reply.size, reply.version) != (self.size, self._version):
-                raise changed(self)
+            if (reply.size, reply.version) != (self.size, self.version):
+                raise changed_midway(self)
             data, self._url = data + reply.data, reply.url
         return data[:length]
 
@@ -165,7 +209,7 @@ class Url(Location):
     listable = False
 
     def __init__(self, parts: SplitResult, http: Http) -> None:
-        super().__init__(shown_url(parts))
+        super().__init__(without_secrets(parts._replace(query="", fragment="").geturl()))
         self._parts, self._http = parts, http
 
     @property

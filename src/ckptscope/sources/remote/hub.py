@@ -2,30 +2,25 @@
 
 import os
 import posixpath
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple
+from urllib.parse import quote
 
+import httpx2
 import huggingface_hub
-from huggingface_hub import constants, errors
-from huggingface_hub.hf_api import RepoFile
-from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+from huggingface_hub import constants
+from huggingface_hub.utils import build_hf_headers, validate_repo_id  # type: ignore[attr-defined]
 
-from ckptscope.model.errors import AccessError, NotFoundError, UsageError
+from ckptscope.model.errors import AccessError, NotFoundError, UnreachableError, UsageError
 from ckptscope.model.words import did_you_mean
 from ckptscope.sources.base import Source
 from ckptscope.sources.local import LocalFile, LocalPath
 from ckptscope.sources.location import Entity, Location, confined
 from ckptscope.sources.remote.http import Http, Resource, refusal
 from ckptscope.sources.remote.hub_names import HubName
-from ckptscope.sources.remote.retries import (
-    PASSING_STATUSES,
-    PassingFault,
-    retrying,
-    timeout_seconds,
-)
 
-Result = TypeVar("Result")
 _SIGN_IN = "run `hf auth login` or set HF_TOKEN"
 
 
@@ -34,6 +29,11 @@ class HubFile(NamedTuple):
     sha256: str | None  # of a file in LFS
     blob_id: str
 
+    @property
+    def is_masked(self) -> bool:
+        """A gated repository lists its files to anyone, with asterisks in place of the hashes."""
+        return "*" in (self.sha256 or self.blob_id)
+
 
 class Snapshot(NamedTuple):
     commit: str
@@ -41,17 +41,27 @@ class Snapshot(NamedTuple):
 
 
 class Hub:
-    def __init__(self, http: Http) -> None:
-        self.http = http
+    def __init__(self, http: Http, notify: Callable[[str], None]) -> None:
+        self._http, self._notify = http, notify
         self._snapshots: dict[HubName, Snapshot] = {}
 
     def locate(self, name: HubName) -> Location:
+        """Where the hub is off or can't be reached, the copy in the cache."""
         if constants.HF_HUB_OFFLINE:
-            return _in_cache(name)
+            if cached := _in_cache(name):
+                return cached
+            message = f"{name} is not in the cache, and HF_HUB_OFFLINE is set"
+            raise NotFoundError(message, "unset HF_HUB_OFFLINE, or download it first")
         repository = name._replace(path="", revision=name.revision or "main")
-        if repository not in self._snapshots:
-            self._snapshots[repository] = _snapshot(name._replace(path=""))
-        return HubPath(name, self._snapshots[repository], self.http)
+        try:
+            if repository not in self._snapshots:
+                self._snapshots[repository] = _snapshot(name._replace(path=""), self._http)
+        except UnreachableError:
+            if not (cached := _in_cache(name)):
+                raise
+            self._notify(f"the hub can't be reached; using the cached copy of {name}")
+            return cached
+        return HubPath(name, self._snapshots[repository], self._http)
 
 
 class HubPath(Location):
@@ -105,48 +115,37 @@ class HubPath(Location):
         return HubPath(self._name._replace(path=path), self.snapshot, self._http)
 
 
-def _snapshot(name: HubName) -> Snapshot:
-    api = huggingface_hub.HfApi()
-    info = _ask(name, lambda: api.repo_info(name.repo, revision=name.revision, repo_type=name.kind))
-    commit = info.sha or name.revision or "main"
-    entries = _ask(
-        name,
-        lambda: list(
-            api.list_repo_tree(name.repo, recursive=True, revision=commit, repo_type=name.kind)
-        ),
-    )
-    files = {
-        entry.path: HubFile(entry.size, entry.lfs.sha256 if entry.lfs else None, entry.blob_id)
-        for entry in entries
-        if isinstance(entry, RepoFile) and confined(entry.path) == entry.path
-    }
+def _snapshot(name: HubName, http: Http) -> Snapshot:
+    """Asked through our own client, since huggingface_hub's has time-outs and retries
+    of its own.
+    """
+
+    def pages(question: str) -> Iterator[Any]:
+        url = f"{constants.ENDPOINT}/api/{name.kind}s/{name.repo}{question}"
+        return http.json_pages(Resource(url, str(name), build_hf_headers(), _refusal))
+
+    try:
+        validate_repo_id(name.repo)
+    except ValueError:
+        raise UsageError(
+            f"{name} is not a valid repository name", "write hf://owner/repo"
+        ) from None
+    try:
+        info = next(pages(f"/revision/{quote(name.revision, safe='')}" if name.revision else ""))
+        commit = str(info.get("sha") or name.revision or "main")
+        entries = chain.from_iterable(pages(f"/tree/{quote(commit, safe='')}?recursive=true"))
+        files = {
+            entry["path"]: HubFile(
+                int(entry["size"]), (entry.get("lfs") or {}).get("oid"), entry["oid"]
+            )
+            for entry in entries
+            if entry["type"] == "file" and confined(entry["path"]) == entry["path"]
+        }
+    except (ValueError, KeyError, TypeError, AttributeError, httpx2.HTTPError, httpx2.InvalidURL):
+        raise AccessError(
+            f"the hub's answer about {name} makes no sense", "check HF_ENDPOINT"
+        ) from None
     return Snapshot(commit, files)
-
-
-def _ask(name: HubName, question: Callable[[], Result]) -> Result:
-    def attempt() -> Result:
-        client = huggingface_hub.get_session()
-        # Not every one of the hub's calls takes a time-out of its own.
-        patience, client.timeout = client.timeout, timeout_seconds()
-        try:
-            return question()
-        except errors.HFValidationError:
-            raise UsageError(
-                f"{name} is not a valid repository name", "write hf://owner/repo"
-            ) from None
-        except errors.HfHubHTTPError as error:
-            status, headers = error.response.status_code, error.response.headers
-            if status in PASSING_STATUSES:
-                raise PassingFault(f"the hub answered HTTP {status}", headers) from None
-            raise _refusal(str(name), status, headers) from None
-        except (ValueError, KeyError, TypeError):
-            raise AccessError(
-                f"the hub's answer about {name} makes no sense", "check HF_ENDPOINT"
-            ) from None
-        finally:
-            client.timeout = patience
-
-    return retrying(name, attempt)
 
 
 def _refusal(shown: str, status: int, headers: Mapping[str, str]) -> AccessError:
@@ -169,13 +168,10 @@ def _refusal(shown: str, status: int, headers: Mapping[str, str]) -> AccessError
     return refusal(shown, status, headers)
 
 
-def _in_cache(name: HubName) -> LocalPath:
+def _in_cache(name: HubName) -> LocalPath | None:
     repository = Path(constants.HF_HUB_CACHE, f"{name.kind}s--{name.repo.replace('/', '--')}")
     revision = name.revision or "main"
     reference = repository / "refs" / revision
     commit = reference.read_text().strip() if reference.is_file() else revision
     path = repository / "snapshots" / commit / name.path
-    if not path.exists():
-        message = f"{name} is not in the cache, and HF_HUB_OFFLINE is set"
-        raise NotFoundError(message, "unset HF_HUB_OFFLINE, or download it first")
-    return LocalPath(str(path))
+    return LocalPath(str(path)) if path.exists() else None

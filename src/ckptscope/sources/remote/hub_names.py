@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 from ckptscope.model.errors import UsageError
 
-_REPOSITORY = r"(?:(?P<kind>dataset|space)s/)?(?P<repo>[\w.-]+(?:/[\w.-]+)??)"
+_REPOSITORY = r"(?:(?P<kind>model|dataset|space)s/)?(?P<repo>[\w.-]+(?:/[\w.-]+)??)"
 _REVISION = r"(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+)"
 _PATH = r"(?:/(?P<path>.*))?"
 _SHORT = re.compile(rf"hf://{_REPOSITORY.replace('??', '?')}(?:@{_REVISION})?{_PATH}")

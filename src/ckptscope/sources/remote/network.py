@@ -1,5 +1,6 @@
 """Chooses the client that a URL needs."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
@@ -16,7 +17,8 @@ if TYPE_CHECKING:
 class Network:
     """One job's connections. Each client library is imported only when its scheme is used."""
 
-    def __init__(self) -> None:
+    def __init__(self, notify: Callable[[str], None]) -> None:
+        self._notify = notify
         self.traffic = Traffic()
 
     def locate(self, url: str) -> Location:
@@ -47,4 +49,4 @@ class Network:
     def _hub(self) -> "Hub":
         from ckptscope.sources.remote.hub import Hub
 
-        return Hub(self._http)
+        return Hub(self._http, self._notify)

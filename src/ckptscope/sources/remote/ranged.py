@@ -3,16 +3,14 @@
 import threading
 from abc import abstractmethod
 from collections import deque
-from urllib.parse import SplitResult
 
-from ckptscope.model.errors import AccessError
 from ckptscope.model.tensors import Address
 from ckptscope.sources.base import Source
 
 _LEAST_BYTES = 16 << 10
 _MOST_AHEAD = 1 << 20
 _MOST_PREFETCHED = 64 << 20
-_KEPT_RANGES = 16
+_KEPT_RANGES = 32
 _LARGEST_MERGED = _MOST_AHEAD // 2  # a larger range is worth a request of its own
 _WIDEST_GAP = 256  # of padding, between ranges that are fetched as one
 
@@ -27,15 +25,6 @@ class Traffic:
             self.totals = (self.totals[0] + requests, self.totals[1] + size)
 
 
-def shown_url(parts: SplitResult) -> str:
-    """Without a password or a query, where signatures live."""
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-
-
-def changed(shown: object) -> AccessError:
-    return AccessError(f"{shown} changed while it was being read", "try again, or pin a revision")
-
-
 class Ranged(Source):
     """Small reads fetch ahead, and further while sequential, so neighbours share a request."""
 
@@ -45,6 +34,7 @@ class Ranged(Source):
         self._lock = threading.Lock()
         self._kept: deque[tuple[int, bytes]] = deque(maxlen=_KEPT_RANGES)
         self._merging = threading.Lock()
+        self._under_way: dict[tuple[int, int], threading.Event] = {}  # runs being fetched
         self._expected: dict[int, set[tuple[int, int]]] = {}  # by the stretch that they start in
 
     @abstractmethod
@@ -67,7 +57,7 @@ class Ranged(Source):
     def _read(self, offset: int, length: int) -> bytes:
         held = self._held(offset)
         if len(held) < length <= _LARGEST_MERGED and self._expected:
-            held = self._with_neighbours(offset, length)
+            held = self._with_neighbours(offset)
         if len(held) >= length:
             return bytes(held[:length])
         start, wanted = offset + len(held), length - len(held)
@@ -80,16 +70,24 @@ class Ranged(Source):
             self._keep(offset, data)
         return data[:length]
 
-    def _with_neighbours(self, offset: int, length: int) -> memoryview:
+    def _with_neighbours(self, offset: int) -> memoryview:
         """Fetches the run of expected ranges that holds an offset. Each run is fetched once."""
         with self._merging:
+            awaited = [done for (a, b), done in self._under_way.items() if a <= offset < b]
             ranges = self._expected.get(offset // _MOST_AHEAD, set())
-            if len(self._held(offset)) < length:  # another thread may have fetched it meanwhile
-                for start, end in _runs(ranges):
-                    if start <= offset < end:
-                        ranges -= {item for item in ranges if start <= item[0] < end}
-                        self._keep(start, self._fetch(start, end - start))
-            return self._held(offset)
+            run = next((run for run in _runs(ranges) if run[0] <= offset < run[1]), None)
+            if run:
+                ranges -= {item for item in ranges if run[0] <= item[0] < run[1]}
+                self._under_way[run] = threading.Event()
+        if run:
+            try:
+                self._keep(run[0], self._fetch(run[0], run[1] - run[0]))
+            finally:
+                with self._merging:
+                    self._under_way.pop(run).set()
+        for done in awaited:
+            done.wait()
+        return self._held(offset)
 
     def _held(self, offset: int) -> memoryview:
         with self._lock:

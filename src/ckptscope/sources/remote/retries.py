@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import httpx2
 
-from ckptscope.model.errors import AccessError
+from ckptscope.model.errors import AccessError, UnreachableError
 
 Result = TypeVar("Result")
 
@@ -38,9 +38,9 @@ def retrying(shown: object, attempt: Callable[[], Result]) -> Result:
         try:
             return attempt()
         except PassingFault as error:
-            fault = error
+            fault, kind = error, AccessError
         except httpx2.TransportError as error:
-            fault = PassingFault(_in_words(error))
+            fault, kind = PassingFault(_in_words(error)), UnreachableError
         tries += 1
         wait = max(fault.wait, _FIRST_WAIT_SECONDS * 2 ** (tries - 1))
         if wait > _LONGEST_WAIT_SECONDS:
@@ -49,7 +49,7 @@ def retrying(shown: object, attempt: Callable[[], Result]) -> Result:
             )
         if tries == _TRIES:
             message = f"can't read {shown}: {fault}, in {_TRIES} tries"
-            raise AccessError(message, "check the address and your connection, or try again later")
+            raise kind(message, "check the address and your connection, or try again later")
         sleep(wait)
 
 

@@ -1,9 +1,10 @@
 """S3, GCS and every other scheme that fsspec knows."""
 
 import posixpath
-import threading
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
@@ -15,12 +16,14 @@ from ckptscope.model.errors import (
     CkptscopeError,
     NotFoundError,
     UsageError,
+    changed_midway,
     missing_package,
 )
+from ckptscope.model.words import without_secrets
 from ckptscope.sources.base import Source
 from ckptscope.sources.local import LocalPath
 from ckptscope.sources.location import Entity, Location, is_ignored_folder
-from ckptscope.sources.remote.ranged import Ranged, Traffic, changed, shown_url
+from ckptscope.sources.remote.ranged import Ranged, Traffic
 
 
 def locate_in_store(url: str, traffic: Traffic) -> Location:
@@ -29,7 +32,7 @@ def locate_in_store(url: str, traffic: Traffic) -> Location:
         return LocalPath(url2pathname(parts.path))
     if parts.scheme not in fsspec.available_protocols() and parts.scheme not in fsspec.registry:
         raise UsageError(f"{parts.scheme}:// is no scheme that fsspec knows", "check its spelling")
-    shown = shown_url(parts).rstrip("/")
+    shown = without_secrets(url).rstrip("/")
     with _translated(shown):
         try:
             # A cached filesystem would answer from the listings of an earlier job.
@@ -38,6 +41,10 @@ def locate_in_store(url: str, traffic: Traffic) -> Location:
             package = str(getattr(error.__cause__, "name", None) or parts.scheme).partition(".")[0]
             raise missing_package(f"{parts.scheme}:// needs {package}", package) from None
     return StorePath(shown, filesystem, path.rstrip("/"), traffic)
+
+
+def _located_anew(url: str) -> Location:
+    return locate_in_store(url, Traffic())
 
 
 @contextmanager
@@ -52,7 +59,7 @@ def _translated(shown: object) -> Iterator[None]:
     except Exception as error:
         kind = type(error).__name__
         if kind == "FileExpired":
-            raise changed(shown) from None
+            raise changed_midway(shown) from None
         if isinstance(error, PermissionError) or "Credential" in kind:
             raise AccessError(
                 f"access to {shown} is unauthorized", "check your credentials for that store"
@@ -68,6 +75,10 @@ class StorePath(Location):
     def __init__(self, shown: str, filesystem: Any, path: str, traffic: Traffic) -> None:
         super().__init__(shown)
         self._filesystem, self._path, self._traffic = filesystem, path, traffic
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Only the URL travels, so that another machine uses credentials of its own."""
+        return _located_anew, (str(self),)
 
     @property
     def parent(self) -> "StorePath":
@@ -96,27 +107,45 @@ class StorePath(Location):
 
     def open(self) -> Source:
         with _translated(self):
-            file = self._filesystem.open(self._path, "rb", cache_type="none")
-            return _StoreFile(str(self), file, self._traffic)
+            opener = partial(self._filesystem.open, self._path, "rb", cache_type="none")
+            return _StoreFile(str(self), opener, self._traffic)
 
 
 class _StoreFile(Ranged):
-    """Through one open file, since that is where fsspec's stores notice a change midway."""
+    """Read through open files, since that is where fsspec's stores notice a change midway.
 
-    def __init__(self, shown: str, file: Any, traffic: Traffic) -> None:
-        super().__init__(shown, file.seek(0, 2))
-        self._file, self._traffic = file, traffic
-        self._position_lock = threading.Lock()
+    An open file has one position, so each thread that reads at the same time gets its own.
+    """
+
+    def __init__(self, shown: str, opener: Callable[[], Any], traffic: Traffic) -> None:
+        first = opener()
+        super().__init__(shown, first.seek(0, 2))
+        self.version = _version_of(first)
+        self._opener, self._traffic = opener, traffic
+        self._idle = deque([first])
 
     def _fetch(self, offset: int, length: int) -> bytes:
-        with self._position_lock, _translated(self):
-            self._file.seek(offset)
-            data = bytes(self._file.read(length))
+        with _translated(self):
+            try:
+                file = self._idle.pop()
+            except IndexError:
+                file = self._opener()
+            try:
+                file.seek(offset)
+                data = bytes(file.read(length))
+            finally:
+                self._idle.append(file)
         self._traffic.add(1, len(data))
-        if len(data) != length:
-            raise changed(self)
+        if len(data) != length or _version_of(file) != self.version:
+            raise changed_midway(self)
         return data
 
     def close(self) -> None:
         super().close()
-        self._file.close()
+        while self._idle:
+            self._idle.pop().close()
+
+
+def _version_of(file: Any) -> str | None:
+    details = getattr(file, "details", None) or {}
+    return details.get("ETag") or details.get("etag")

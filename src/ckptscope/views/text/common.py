@@ -3,19 +3,20 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from ckptscope.model.findings import Finding
+from ckptscope.formats.registry import declared
+from ckptscope.model.findings import Finding, Severity
 from ckptscope.model.manifest import Manifest
 from ckptscope.model.tensors import Role, Tensor
 from ckptscope.model.words import plural, size_text
 from ckptscope.views.text.screen import Screen, Span, Styled, bold, dim
 
-_COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "cyan"}
+_COLOURS = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow", Severity.NOTE: "cyan"}
 _MOST_OF_A_CODE = 10
 INFERRED_MARK = "*"
 
 
 def print_message(
-    screen: Screen, severity: str, message: str, hint: str = "", indent: str = ""
+    screen: Screen, severity: Severity, message: str, hint: str = "", indent: str = ""
 ) -> None:
     screen.paragraph(Styled(f"{indent}{severity}: ", _COLOURS[severity]), message, len(indent) + 2)
     if hint:
@@ -44,7 +45,7 @@ def print_heading(screen: Screen, manifest: Manifest) -> None:
         details.get("architecture"),
         plural(details["shards"], "shard") if "shards" in details else None,
         size_text(sum(file.bytes for file in manifest.files))
-        if manifest.format != "config"
+        if manifest.files and declared(manifest.format).has_values
         else None,
     ]
     rest = "".join(f" · {fact}" for fact in facts if fact)
@@ -54,7 +55,7 @@ def print_heading(screen: Screen, manifest: Manifest) -> None:
 def totals_text(manifest: Manifest) -> str:
     totals = manifest.totals
     text = f"{plural(totals.parameters, 'parameter')} in {plural(totals.tensors, 'tensor')}"
-    return f"partial: {text} that could be listed" if totals.partial else text
+    return f"partial: {text} that could be listed and counted" if totals.partial else text
 
 
 def name_cell(label: str, inferred: bool) -> Span:

@@ -1,8 +1,11 @@
 """The view of `convert`."""
 
 import sys
+from pathlib import PurePath
 
-from ckptscope.commands.convert.command import CHANGES, Conversion
+from ckptscope.commands.convert.command import Conversion
+from ckptscope.commands.convert.outgoing import Change
+from ckptscope.model.findings import Severity
 from ckptscope.model.words import plural, shape_text, size_text, some_of
 from ckptscope.views.text.common import print_message
 from ckptscope.views.text.screen import Screen, bold, dim
@@ -19,30 +22,36 @@ def print_conversion(screen: Screen, conversion: Conversion) -> None:
 
     counts = [
         f"{summary[kind]:,} {kind}{_dtypes_of(conversion, kind)}"
-        for kind in CHANGES
-        if summary[kind] or kind in ("renamed", "transposed", "cast")
+        for kind in Change
+        if summary[kind] or kind in (Change.RENAMED, Change.TRANSPOSED, Change.CAST)
     ]
-    only_plumbing = conversion.left_out and not any(item.is_weight for item in conversion.left_out)
+    reasons = {item.reason for item in conversion.left_out if not item.is_weight}
     counts.append(
-        f"{summary['left_out']:,} left out" + (" (graph plumbing)" if only_plumbing else "")
+        f"{summary['left_out']:,} left out" + (f" ({some_of(sorted(reasons))})" if reasons else "")
     )
     screen.text(" · ".join(counts))
+    if conversion.companions:
+        screen.text("With " + some_of([PurePath(path).name for path in conversion.companions], 12))
+    for note in conversion.notes:
+        print_message(screen, Severity.NOTE, note)
     for warning in conversion.warnings:
-        print_message(Screen(sys.stderr), "warning", warning)
+        print_message(Screen(sys.stderr), Severity.WARNING, warning)
 
 
-def _dtypes_of(conversion: Conversion, kind: str) -> str:
-    details = [entry.changes[kind] for entry in conversion.tensors if kind in entry.changes]
-    if not details or kind not in ("dequantized", "cast"):
-        return ""
-    return f" ({some_of(dict.fromkeys(details), 4).replace(', from ', ', ')})"
+def _dtypes_of(conversion: Conversion, kind: Change) -> str:
+    details = (
+        conversion.details_of(kind)
+        if kind in (Change.DEQUANTIZED, Change.CAST, Change.FOLDED)
+        else []
+    )
+    return f" ({some_of(details, 4).replace(', from ', ', ')})" if details else ""
 
 
 def _print_plan(screen: Screen, conversion: Conversion) -> None:
     for entry in conversion.tensors:
         screen.line(entry.name, dim(f"  {entry.dtype}  {shape_text(entry.shape)}"))
         for kind, detail in entry.changes.items():
-            text = f"from {entry.source}: {detail}" if kind == "renamed" else detail
+            text = f"from {entry.source}: {detail}" if kind is Change.RENAMED else detail
             screen.paragraph(dim(f"  {kind} "), dim(text), 4)
     for item in conversion.left_out:
         screen.text(dim(f"left out {item.name}: {item.reason}"))

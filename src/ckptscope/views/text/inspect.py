@@ -1,9 +1,10 @@
 """The view of `inspect`."""
 
 from ckptscope.commands.inspect import Inspection, Overview
+from ckptscope.model.findings import Severity
 from ckptscope.model.words import count_text, plural, size_text, some_of
 from ckptscope.views.text import common
-from ckptscope.views.text.inspect_facts import format_facts, training_facts
+from ckptscope.views.text.inspect_facts import quantization_facts, training_facts
 from ckptscope.views.text.inspect_table import print_shares
 from ckptscope.views.text.inspect_voice import print_voice
 from ckptscope.views.text.screen import Facts, Screen, dim
@@ -20,7 +21,7 @@ def print_inspection(screen: Screen, inspection: Inspection, show_voice: bool) -
         _print_summary(screen, overview)
         if overview.groups:
             screen.line()
-            print_shares(screen, overview.groups, manifest)
+            print_shares(screen, overview.largest_groups, manifest)
         if show_voice or overview.voice.relevant:
             screen.line()
             print_voice(screen, overview.voice)
@@ -55,7 +56,8 @@ def _print_choices(screen: Screen, inspection: Inspection, show_voice: bool) -> 
     screen.text(dim("Name one of them to see more."))
     for overview in inspection.checkpoints:
         common.print_findings(
-            screen, (item for item in overview.manifest.findings if item.severity != "note")
+            screen,
+            (item for item in overview.manifest.findings if item.severity is not Severity.NOTE),
         )
 
 
@@ -77,6 +79,7 @@ def _print_summary(screen: Screen, overview: Overview) -> None:
             for name, size in by_dtype.items()
         )
         facts.append(("Dtypes", " · ".join(shares)))
+    facts += quantization_facts(overview.quantization)
     if manifest.totals.adjustments:
         facts.append(("Elements", f"{manifest.totals.elements:,}"))
     for step in manifest.totals.adjustments:
@@ -85,7 +88,7 @@ def _print_summary(screen: Screen, overview: Overview) -> None:
         facts.append(("", f"{change} {step.description} ({basis})"))
     if overview.training:
         facts += training_facts(overview.training)
-    facts += format_facts(manifest)
+    facts += overview.format_facts
     if facts:
         screen.line()
         screen.facts(facts)

@@ -1,14 +1,15 @@
 """`inspect`'s table: the largest groups, with their shares of the parameters."""
 
-from ckptscope.model.manifest import Manifest
+from ckptscope.model.manifest import Manifest, RecountKind
 from ckptscope.model.words import count_text, shape_text
-from ckptscope.semantics.groups import PLUMBING, Group
+from ckptscope.semantics.groups import Group
 from ckptscope.views.text import common
 from ckptscope.views.text.screen import Screen, Span, Styled, dim
 from ckptscope.views.text.table import Column, Row, number, print_table
 
 _MOST_GROUPS = 20
 _BAR_WIDTH = 5
+_SHORT_WORDS = {RecountKind.QUANTIZATION: "scales"}
 _COLUMNS = [
     Column("Tensor"),
     number("Count"),
@@ -19,13 +20,11 @@ _COLUMNS = [
 ]
 
 
-def print_shares(screen: Screen, groups: list[Group], manifest: Manifest) -> None:
-    weights = [group for group in groups if group.pattern != PLUMBING]
-    ranked = sorted(weights, key=lambda group: (-group.parameters, -group.elements))
+def print_shares(screen: Screen, ranked: list[Group], manifest: Manifest) -> None:
     shown, rest = ranked[:_MOST_GROUPS], ranked[_MOST_GROUPS:]
     rest_parameters = sum(group.parameters for group in rest)
     largest = max(1, rest_parameters, *(group.parameters for group in shown))
-    mixed = len({dtype for group in weights for dtype, _ in group.variants}) > 1
+    mixed = len({dtype for group in ranked for dtype, _ in group.variants}) > 1
 
     def share(parameters: int) -> list[Span]:
         bar = common.bar(parameters / largest, _BAR_WIDTH)
@@ -35,7 +34,11 @@ def print_shares(screen: Screen, groups: list[Group], manifest: Manifest) -> Non
     def row(group: Group) -> Row:
         recount = manifest.recounts.get(group.members[0].name)
         if recount and not group.parameters:
-            return [*_description(group, mixed), dim(recount.kind[:9]), ""]
+            return [
+                *_description(group, mixed),
+                dim(_SHORT_WORDS.get(recount.kind, recount.kind)),
+                "",
+            ]
         return [*_description(group, mixed), *share(group.parameters)]
 
     rows = list(map(row, shown))

@@ -2,8 +2,11 @@
 
 import os
 import shutil
+from collections.abc import Iterable
 from functools import cache
 from typing import NamedTuple, TextIO
+
+from ckptscope.views.text.shortening import shortened
 
 _ASCII = str.maketrans(
     dict(zip("×·…−│├└─█▉▊▋▌▍▎▏▁▂▃▄▅▆▇░▒▓→", "x-~-||`-#####   _.:-=+*.+*>", strict=True))
@@ -90,15 +93,14 @@ class Screen:
         for label, value in facts:
             self.paragraph(dim(f"{indent}{label:<{widest}}  "), value)
 
-    def fit(self, text: str, room: int) -> str:
-        """Cuts the start from text that is too wide for a terminal."""
+    def fit(self, text: str, room: int, rivals: Iterable[str] = ()) -> str:
+        """Shortens a name or a path that is too wide for a terminal, keeping it apart from
+        `rivals`.
+        """
         text, room = text_of(text), max(room, 12)
         if self.width is None or width_of(text) <= room:
             return text
-        keep = room - 1
-        while width_of(cut := "…" + text[-keep:]) > room:
-            keep -= 1
-        return cut
+        return shortened(text, lambda short: width_of(short) <= room, rivals)
 
 
 def _coloured(span: Span) -> str:

@@ -8,6 +8,7 @@ from ckptscope.semantics.layers import split_after_first_index
 from ckptscope.views.text.screen import Screen, Span, bold, restyled, text_of, width_of
 
 _MEASURED_ROWS = 2000
+_MOST_RIVALS = 100
 _GAP = "  "
 _NAME_ROOM = 34  # optional columns give way before names get less than this
 
@@ -30,7 +31,7 @@ def print_table(
     """The first column holds names.
 
     Where they are too wide for a terminal, each layer becomes a heading over its tensors. A name
-    that still doesn't fit gets a line of its own, or with `cut` loses its start.
+    that still doesn't fit gets a line of its own, or with `cut` is shortened.
     """
     rows = iter(rows)
     first = list(islice(rows, _MEASURED_ROWS))
@@ -43,6 +44,7 @@ def print_table(
             first, rows, widths = headed, _under_headings(rows), _widths(columns, headed)
         _narrow(widths, columns, screen.width)
 
+    rivals = [text_of(row[0]) for row in first[:_MOST_RIVALS]]
     layout = [(at, width, columns[at].right) for at, width in widths.items()]
     for row in chain([[bold(column.title) for column in columns]], first, rows):
         name = row[0]
@@ -52,7 +54,10 @@ def print_table(
         if screen.width and width_of(text_of(name)) > widths[0]:
             if not cut:
                 screen.line(name)
-            row = [restyled(name, screen.fit(text_of(name), widths[0])) if cut else "", *row[1:]]
+            row = [
+                restyled(name, screen.fit(text_of(name), widths[0], rivals)) if cut else "",
+                *row[1:],
+            ]
         spans: list[Span] = []
         for at, width, right in layout:
             cell = row[at]

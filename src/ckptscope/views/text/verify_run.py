@@ -1,6 +1,7 @@
 """The view of `verify-run`."""
 
 from ckptscope.commands.verify_run.command import Run
+from ckptscope.model.findings import Severity
 from ckptscope.model.words import plural
 from ckptscope.views.text.common import print_message
 from ckptscope.views.text.screen import Facts, Screen, Styled
@@ -24,7 +25,7 @@ def print_run(screen: Screen, run: Run) -> None:
         ]
         screen.facts([*facts, ("wrote", " and ".join(run.written))], "  ")
     for warning in run.warnings:
-        print_message(screen, "warning", warning)
+        print_message(screen, Severity.WARNING, warning)
 
 
 def _brief(key: str, value: object) -> str:

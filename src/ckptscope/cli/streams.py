@@ -1,0 +1,44 @@
+"""Makes the standard streams safe to write to, whatever the shell has done with them."""
+
+import io
+import os
+import sys
+from contextlib import suppress
+
+
+class _Remarks(io.TextIOWrapper):
+    """stderr. That nobody can read a remark must not change a command's answer."""
+
+    def write(self, text: str) -> int:
+        with suppress(OSError):
+            return super().write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            super().flush()
+
+
+def prepare_streams() -> None:
+    if sys.platform == "win32":
+        from colorama import just_fix_windows_console
+
+        just_fix_windows_console()  # the legacy console ignores ANSI codes until it is asked
+    # With stderr closed, this also keeps an input file from being given its descriptor.
+    encoding = sys.stderr.encoding if sys.stderr else "utf-8"
+    raw = (
+        io.FileIO(sys.stderr.fileno(), "w", closefd=False)
+        if sys.stderr
+        else io.FileIO(os.devnull, "w")
+    )
+    sys.stderr = _Remarks(raw, encoding, "backslashreplace", line_buffering=True)
+    if sys.stdout is None:
+        print(
+            "error: stdout is closed\n  hint: send it to a file, or to /dev/null", file=sys.stderr
+        )
+        sys.exit(2)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Tables are written line by line, which PYTHONUNBUFFERED would make slow.
+        sys.stdout.reconfigure(
+            errors="backslashreplace", line_buffering=sys.stdout.isatty(), write_through=False
+        )

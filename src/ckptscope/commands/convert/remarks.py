@@ -1,0 +1,87 @@
+"""What a conversion has to say: warnings, which stop a strict one, and notes."""
+
+from collections.abc import Collection, Sequence
+
+from ckptscope.commands.convert.naming import Namer
+from ckptscope.commands.convert.outgoing import Change
+from ckptscope.commands.convert.plan import Entry
+from ckptscope.loading.checkpoint import Checkpoint
+from ckptscope.model.errors import UsageError
+from ckptscope.model.findings import Severity
+from ckptscope.model.words import plural, some_of
+from ckptscope.semantics.quantization.weight import Quantized
+from ckptscope.userfiles.convert_presets import Rules
+from ckptscope.userfiles.presets import listed
+from ckptscope.userfiles.renames import Renames
+
+
+class Remarks:
+    def __init__(self, strict: bool) -> None:
+        self._strict = strict
+        self.warnings: list[str] = []
+        self.notes: list[str] = []
+
+    def on_inputs(self, inputs: Collection[Checkpoint], rules: Rules, dequantize: bool) -> None:
+        for checkpoint in inputs:
+            manifest = checkpoint.manifest
+            self.warnings += [
+                item.message for item in manifest.findings if item.severity is not Severity.NOTE
+            ]
+            self.warnings += checkpoint.passed_over()
+            self.warnings += [
+                f"{tensor.name} is a tensor subclass, and was written as its parts"
+                for tensor in manifest.tensors
+                if tensor.unwrapped() != [tensor]
+            ]
+            if not dequantize and checkpoint.quantized:
+                self._on_quantized(checkpoint.quantized, bool(rules.dtype))
+        everywhere = set.intersection(*(set(checkpoint.unmatched_globs) for checkpoint in inputs))
+        # A preset's globs are for a family of models, and needn't all match each one.
+        unmatched = sorted(everywhere - {*listed(rules.include), *listed(rules.exclude)})
+        self.warnings += [
+            f"{glob} matches no tensor; a glob must match a whole name" for glob in unmatched
+        ]
+
+    def on_names(self, namer: Namer, rules: Rules, renames: Renames) -> None:
+        self.warnings += [
+            f"left out {item.name}: {item.reason}" for item in namer.left_out if item.is_weight
+        ]
+        self.warnings += [
+            f"{item.stored.name} became {item.name}: {item.changes[Change.RENAMED]}"
+            for item in namer.collisions
+        ]
+        if renames.unused:
+            self.warnings.append(
+                f"no tensor matches these names in the map: {some_of(renames.unused, 10)}"
+            )
+        self.warnings += [
+            f"no name starts with {prefix}"
+            for prefix in listed(rules.strip_prefix)
+            if prefix not in namer.stripped
+        ]
+
+    def on_flushed(self, flushed: Sequence[Entry]) -> None:
+        """This is known only once the values have been cast, but before any file has its name."""
+        self.warnings += [
+            f"the values of {entry.name} are too small for {entry.dtype}, and all became zero"
+            for entry in flushed
+        ]
+        self.stop_if_strict()
+
+    def stop_if_strict(self) -> None:
+        if self._strict and self.warnings:
+            message = (
+                f"--strict stops at {plural(len(self.warnings), 'warning')}, so nothing was "
+                f"written: {'; '.join(self.warnings[:5])}"
+            )
+            raise UsageError(message, "mend that, or drop --strict")
+
+    def _on_quantized(self, weights: Sequence[Quantized], is_cast: bool) -> None:
+        schemes = some_of(dict.fromkeys(weight.label for weight in weights))
+        which = f"{plural(len(weights), 'quantized weight')} ({schemes}) and their scales"
+        if is_cast:
+            self.warnings.append(
+                f"--dtype leaves {which} as they are; add --dequantize to decode them"
+            )
+        else:
+            self.notes.append(f"{which} are copied as stored; --dequantize decodes them")

@@ -1,0 +1,29 @@
+"""What was done to pair two tensors. `str` of each is what results show."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+from ckptscope.model.layout import Arithmetic, LayoutChange
+from ckptscope.userfiles.map_steps import MapStep
+
+
+class Naming(StrEnum):
+    NAME_MAP = "name map"
+    GGUF_NAME = "GGUF name"
+    RECOVERED_NAME = "recovered name"
+    CLEANED_NAME = "cleaned name"
+    TIED = "tied"
+    CONTENT = "identical content"
+    DEQUANTIZE = "dequantize"
+    ADAPTER = "apply adapter"
+
+
+class PrefixRemoved(NamedTuple):
+    prefix: str
+    side: str
+
+    def __str__(self) -> str:
+        return f"remove `{self.prefix}` from {self.side}"
+
+
+Transform = Naming | PrefixRemoved | LayoutChange | Arithmetic | MapStep

@@ -1,0 +1,95 @@
+"""Hands a PyTorch file to the reader of its container."""
+
+import posixpath
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from ckptscope.formats.contents import Contents
+from ckptscope.formats.probe import Probe
+from ckptscope.formats.pytorch import legacy
+from ckptscope.formats.pytorch.archive import Archive, read_saved
+from ckptscope.formats.pytorch.unpickling import Unpickling
+from ckptscope.model.errors import NotFoundError, malformed
+from ckptscope.sources.base import Source
+from ckptscope.sources.zip import LOCAL_MAGIC
+
+if TYPE_CHECKING:
+    from ckptscope.sources.tar import Tar
+
+_DISTRIBUTED_INDEX = re.compile(
+    rb".{0,16}torch\.distributed\.checkpoint\.metadata.{1,3}Metadata", re.S
+)
+
+
+def read(probe: Probe, contents: Contents) -> None:
+    unpickling = Unpickling(contents, legacy.read_nested_storage)
+    try:
+        if probe.tar:
+            _read_tar(probe.tar, unpickling)
+        else:
+            _read_file(probe.source, unpickling, contents.open_sibling)
+    finally:
+        unpickling.imports.report(contents)
+
+
+def _read_file(
+    source: Source, unpickling: Unpickling, open_sibling: Callable[[str], Source], prefix: str = ""
+) -> None:
+    head = source.read_some(0, 128)
+    if head.startswith(LOCAL_MAGIC):
+        archive = Archive(source, unpickling)
+        if "data.pkl" in archive.members:
+            read_saved(archive, prefix)
+        else:
+            from ckptscope.formats.pytorch.exported import read_exported
+
+            read_exported(archive)
+        archive.report_damage()
+    elif _DISTRIBUTED_INDEX.match(head):
+        from ckptscope.formats.pytorch.distributed import read_distributed
+
+        index = unpickling.load(source)
+        if index.damage:
+            raise index.damage
+        read_distributed(index, open_sibling, unpickling)
+    elif posixpath.basename(str(source).replace("\\", "/")) == "data.pkl":
+        from ckptscope.formats.pytorch.unpacked import read_unpacked
+
+        read_unpacked(source, open_sibling, unpickling)
+    else:
+        legacy.read_pickles(source, unpickling)
+
+
+def _read_tar(tar: "Tar", unpickling: Unpickling) -> None:
+    from ckptscope.formats.pytorch import nemo
+
+    contents = unpickling.contents
+    source, members, expected_size = tar
+    weights = nemo.weight_members(members)
+    if weights:
+        for name, prefix in weights.items():
+            with contents.surviving_damage():
+                contents.keep(members[name])
+                _read_file(members[name], unpickling, _beside(name, members), prefix)
+        nemo.read_artifacts(members, contents)
+    elif "pickle" in members and "storages" in members:
+        with contents.surviving_damage():
+            legacy.read_tar_members(members, unpickling)
+    elif tar.is_cut:
+        contents.partial = True
+    else:
+        raise malformed(source, "its tar lacks the pickle or the storages")
+    if tar.is_cut:
+        contents.findings = [item for item in contents.findings if item.code != "truncated"]
+        contents.report_cut(source, expected_size, exact=False)
+
+
+def _beside(name: str, members: dict[str, Source]) -> Callable[[str], Source]:
+    def open_sibling(relative: str) -> Source:
+        sibling = posixpath.join(posixpath.dirname(name), relative)
+        if sibling not in members:
+            raise NotFoundError(f"{sibling} is not in the archive")
+        return members[sibling]
+
+    return open_sibling

@@ -1,0 +1,197 @@
+"""A name map's rules, and what they make of a model's tensors."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+from ckptscope.model.errors import UsageError
+from ckptscope.model.tensors import Tensor
+from ckptscope.model.words import clip, plural, shape_text, some_of
+from ckptscope.userfiles.map_steps import MapStep, parse_step
+
+_MOST_WILDCARDS = 5  # each multiplies the ways that a name can fail to match
+_WILDCARD = re.compile(r"(\*|\{i\})")
+_CHOICES = re.compile(r"\{([^{}]*,[^{}]*)\}")
+STEP_SEPARATOR = re.compile(r"\s+\|\s*|\|\s+")
+
+
+class Rule(NamedTuple):
+    """With steps, either side may be several names, written as `{q,k,v}`."""
+
+    text: str  # the old side, as it was written
+    old: tuple[str, ...]
+    new: tuple[str, ...]
+    steps: tuple[MapStep, ...]
+    where: str
+
+
+class Found(NamedTuple):
+    """A rule that a name matches, and what its wildcards stood for."""
+
+    rule: Rule
+    captured: tuple[str, ...]
+
+    def filled(self, names: Sequence[str]) -> list[str]:
+        return [_filled(name, self.captured) for name in names]
+
+
+class Made(NamedTuple):
+    """A tensor that a rule with steps gives."""
+
+    name: str
+    tensor: Tensor
+    sources: list[str]
+    steps: tuple[MapStep, ...]
+
+
+class Renames:
+    """`*` stands for any text and `{i}` for a number, and the new name takes them in order."""
+
+    def __init__(
+        self,
+        table: Mapping[str, Any] | None = None,
+        where: object = "the name map",
+        lines: Mapping[str, int] | None = None,
+    ) -> None:
+        self._rules: list[Rule] = []
+        self._exact: dict[str, Rule] = {}
+        self._patterns: list[tuple[re.Pattern[str], Rule]] = []
+        self._used: set[str] = set()
+        for old, new in _flattened(table or {}, where):
+            self._add(
+                old,
+                new,
+                f"{where}, line {lines[old]}"
+                if lines and old in lines
+                else f"{where}, at {clip(old)}",
+            )
+
+    def __bool__(self) -> bool:
+        return bool(self._rules)
+
+    def find(self, name: str, graph: str = "") -> Found | None:
+        """Exact names come first. A table named after a graph applies to that graph's tensors."""
+        qualified = [f"{graph}.{name}"] if graph else []
+        exact = (Found(self._exact[item], ()) for item in (*qualified, name) if item in self._exact)
+        matched = (
+            Found(rule, found.groups())
+            for pattern, rule in self._patterns
+            for item in (name, *qualified)
+            if (found := pattern.fullmatch(item))
+        )
+        result = next(chain(exact, matched), None)
+        if result:
+            self._used.add(result.rule.text)
+        return result
+
+    def apply(self, name: str, graph: str = "") -> str | None:
+        """The new name, where a rule without steps gives one."""
+        found = self.find(name, graph)
+        return found.filled(found.rule.new)[0] if found and not found.rule.steps else None
+
+    def stepped(self, tensors: Mapping[str, Tensor]) -> Iterator[Made]:
+        """What the rules with steps make. Raises UsageError where one doesn't fit."""
+        for found in dict.fromkeys(filter(None, map(self.find, tensors))):
+            if found.rule.steps:
+                yield from _made(found, tensors)
+
+    @property
+    def has_steps(self) -> bool:
+        return any(rule.steps for rule in self._rules)
+
+    @property
+    def unused(self) -> list[str]:
+        return [rule.text for rule in self._rules if rule.text not in self._used]
+
+    def _add(self, old: str, value: str, where: str) -> None:
+        new, *steps = STEP_SEPARATOR.split(value)
+        sides = (_spelled_out(side) if steps else (side,) for side in (old, new))
+        rule = Rule(
+            old, next(sides), next(sides), tuple(parse_step(step, where) for step in steps), where
+        )
+        wildcards = [len(_WILDCARD.findall(name)) for name in rule.old]
+        if max(len(_WILDCARD.findall(name)) for name in rule.new) > min(wildcards):
+            raise UsageError(
+                f"{where}: {new} has more wildcards than {old}", "give both the same ones"
+            )
+        if max(wildcards) > _MOST_WILDCARDS:
+            raise UsageError(
+                f"{where}: {clip(old)} has too many wildcards", f"use at most {_MOST_WILDCARDS}"
+            )
+        self._rules.append(rule)
+        for name in rule.old:
+            if _WILDCARD.search(name):
+                self._patterns.append((wildcard_pattern(name), rule))
+            else:
+                self._exact[name] = rule
+
+
+def wildcard_pattern(name: str) -> re.Pattern[str]:
+    return re.compile(
+        "".join(
+            {"*": "(.*)", "{i}": r"(\d+)"}.get(piece) or re.escape(piece)
+            for piece in _WILDCARD.split(name)
+        )
+    )
+
+
+def _filled(name: str, captured: tuple[str, ...]) -> str:
+    pieces = _WILDCARD.split(name)
+    pieces[1::2] = (*captured, *pieces[1::2])[: len(pieces) // 2]
+    return "".join(pieces)
+
+
+def _spelled_out(side: str) -> tuple[str, ...]:
+    found = _CHOICES.search(side)
+    if found is None:
+        return (side,)
+    return tuple(
+        side[: found.start()] + choice.strip() + side[found.end() :]
+        for choice in found[1].split(",")
+    )
+
+
+def _made(found: Found, tensors: Mapping[str, Tensor]) -> Iterator[Made]:
+    rule, sources = found.rule, found.filled(found.rule.old)
+    if absent := [name for name in sources if name not in tensors]:
+        raise UsageError(
+            f"{rule.where}: there is no {some_of(absent)} to go with the others",
+            "correct that name",
+        )
+    parts = [tensors[name] for name in sources]
+    for step in rule.steps:
+        try:
+            parts = step.apply(parts, len(rule.new))
+        except ValueError as error:
+            shapes = " and ".join(shape_text(part.value_shape) for part in parts)
+            message = (
+                f"{rule.where}: `{step}` doesn't fit {some_of(sources)}, of shape {shapes}: {error}"
+            )
+            raise UsageError(message, "correct that step") from None
+    if len(parts) != len(rule.new):
+        message = (
+            f"{rule.where}: its steps give {plural(len(parts), 'tensor')}, for "
+            f"{plural(len(rule.new), 'name')}"
+        )
+        raise UsageError(
+            message, "several old names need `concat`, and several new ones `split` or `copy`"
+        )
+    return (
+        Made(name, part, sources, rule.steps)
+        for name, part in zip(found.filled(rule.new), parts, strict=True)
+    )
+
+
+def _flattened(
+    table: Mapping[str, Any], where: object, prefix: str = ""
+) -> Iterator[tuple[str, str]]:
+    for old, new in table.items():
+        if isinstance(new, Mapping):
+            yield from _flattened(new, where, f"{prefix}{old}.")
+        elif isinstance(new, str) and new.strip():
+            yield prefix + old, new
+        else:
+            raise UsageError(
+                f"{where}: the new name of {prefix}{old} is {new!r}", "make it a name in quotes"
+            )

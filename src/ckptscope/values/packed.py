@@ -1,0 +1,77 @@
+"""Codes of a few bits each, packed into bytes."""
+
+from collections.abc import Callable
+from math import gcd
+
+import numpy as np
+
+from ckptscope.model.dtypes import DTYPES, FLOAT32
+from ckptscope.model.errors import UndecodableError
+from ckptscope.model.layout import Shape
+from ckptscope.values.lazy import Values
+from ckptscope.values.numbers import Array, Bits
+from ckptscope.values.once import Once
+
+
+class Codes(Values):
+    """The codes as bytes; or with a table, the float32 entry for each."""
+
+    def __init__(
+        self,
+        data: Values,
+        shape: Shape,
+        bits: int,
+        high_first: bool,
+        table: Callable[[], Array] | None,
+    ) -> None:
+        super().__init__(
+            FLOAT32 if table else DTYPES["uint8"], shape, data.step // 4 if table else data.step
+        )
+        self._data, self._bits, self._high_first = data, bits, high_first
+        self._entries = Once(
+            lambda: self._checked(table() if table else np.arange(256, dtype=np.uint8))
+        )
+        self._by_byte = Once(self._entries_by_byte)
+        # The shortest run of bytes that can be unpacked alone, and the codes in it.
+        self._unit = (bits // gcd(8, bits), 8 // gcd(8, bits))
+        has_padded_rows = 8 * data.shape[-1] != bits * shape[-1] and data.size > data.shape[-1]
+        if has_padded_rows:
+            self._unit = (data.shape[-1], shape[-1])
+
+    def read(self, start: int, stop: int) -> Bits:
+        if start == stop:
+            return self._empty(0)
+        unit_bytes, unit_codes = self._unit
+        first, last = start // unit_codes, -(-stop // unit_codes)
+        data = self._data.read(first * unit_bytes, min(last * unit_bytes, self._data.size))
+        if short := (last - first) * unit_bytes - len(data):
+            data = np.pad(data, (0, short))
+        if 8 % self._bits:
+            numbers = self._entries().take(self._split(data.reshape(-1, unit_bytes), unit_codes))
+        else:
+            by_byte, entries = self._by_byte(), self._entries()
+            numbers = (
+                by_byte.take(data).view(entries.dtype).reshape(last - first, -1)[:, :unit_codes]
+            )
+        return numbers.reshape(-1)[start % unit_codes :][: stop - start]
+
+    def _checked(self, entries: Array) -> Array:
+        if entries.size < 1 << self._bits:
+            raise UndecodableError(
+                f"its table has {entries.size} entries, for {self._bits}-bit codes"
+            )
+        return entries.ravel()
+
+    def _entries_by_byte(self) -> Array:
+        """For each byte, the entries of all its codes as one item: a single lookup
+        gives them all.
+        """
+        codes = self._split(np.arange(256, dtype=np.uint8)[:, None], 8 // self._bits)
+        entries = self._entries().take(codes[:, ::-1] if self._high_first else codes)
+        return entries.view(f"V{entries[0].nbytes}").ravel()
+
+    def _split(self, rows: Array, count: int) -> Array:
+        planes = np.unpackbits(rows, axis=1, count=count * self._bits, bitorder="little")
+        return np.packbits(planes.reshape(len(rows), count, self._bits), 2, bitorder="little")[
+            ..., 0
+        ]

@@ -1,0 +1,153 @@
+import pytest
+import torch
+from builders import FIXTURES, safetensors_file, torch_bytes, torch_file, weights, write
+from invariants import codes, message
+
+import ckptscope
+
+NAN, INF = float("nan"), float("inf")
+
+
+def checked(path, **options):
+    (result,) = ckptscope.check(path, **options).checkpoints
+    return result
+
+
+@pytest.mark.parametrize(
+    "dtype", ["float16", "bfloat16", "float32", "float64", "float8_e5m2", "complex64"]
+)
+@pytest.mark.parametrize(
+    ("value", "counts"),
+    [
+        (NAN, "1 NaN and 0 Inf"),
+        (-NAN, "1 NaN and 0 Inf"),
+        (-INF, "0 NaN and 1 Inf"),
+        (INF, "0 NaN and 1 Inf"),
+    ],
+)
+def test_one_bad_value_in_the_optimizer_fails_the_check(tmp_path, dtype, value, counts):
+    moment = torch.ones(700_000)
+    moment[-1] = value
+    state = {"model": weights(), "optimizer": {"exp_avg": moment.to(getattr(torch, dtype))}}
+    path = torch_file(tmp_path / "a.pt", state)
+    assert f"optimizer.exp_avg has {counts}" in message(checked(path).manifest, "non-finite")
+    assert (checked(path).verdict, checked(path, quick=True).verdict) == ("fail", "pass")
+
+
+def test_infinities_by_design_pass_and_nan_in_their_place_does_not(tmp_path):
+    def state(value):
+        best = {"best_model_score": torch.tensor(value), "kth_value": torch.tensor(value)}
+        masks = {
+            "attn.causal_mask": torch.full((4, 4), -value),
+            "attn_mask": torch.full((4, 4), -value),
+        }
+        return {
+            "state_dict": weights() | masks,
+            "callbacks": {"ModelCheckpoint{'mode': 'min'}": best},
+        }
+
+    assert checked(torch_file(tmp_path / "a.ckpt", state(INF))).verdict == "pass"
+    assert checked(torch_file(tmp_path / "a.ckpt", state(NAN))).verdict == "fail"
+    assert (
+        checked(torch_file(tmp_path / "a.ckpt", {"mask_head.weight": torch.tensor([INF])})).verdict
+        == "fail"
+    )
+
+
+def test_a_flipped_bit_is_traced_to_its_tensor(tmp_path):
+    data = bytearray(torch_bytes(weights()))
+    data[data.index(weights()["layers.1.fc.bias"].numpy().tobytes())] ^= 1
+    (found,) = (
+        item
+        for item in checked(write(tmp_path / "a.pt", bytes(data))).manifest.findings
+        if item.severity == "error"
+    )
+    assert (found.code, found.tensors) == ("checksum-mismatch", ("layers.1.fc.bias",))
+
+
+def test_unrecorded_crcs_are_not_checked(tmp_path):
+    torch.serialization.set_crc32_options(False)
+    try:
+        result = checked(torch_file(tmp_path / "a.pt", weights()))
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert result.verdict == "pass"
+    assert any("without CRC" in text for text in result.not_checked)
+    assert not any("CRC" in text for text in result.checked)
+
+
+def test_zeros_that_are_normal(tmp_path):
+    names = [
+        "q.lora_B.weight",
+        "q.lora_up.weight",
+        "zero_convs.0.0.weight",
+        "controlnet_down_blocks.0.weight",
+    ]
+    state = {name: torch.zeros(32, 32) for name in names}
+    state |= {"z.bias": torch.zeros(999), "z.ids": torch.zeros(32, 32, dtype=torch.int8)}
+    assert checked(safetensors_file(tmp_path / "a.safetensors", state)).verdict == "pass"
+    padded = torch.cat([torch.randn(500, 32), torch.zeros(12, 32)])
+    assert (
+        checked(safetensors_file(tmp_path / "b.safetensors", {"wte.weight": padded})).verdict
+        == "pass"
+    )
+
+
+def test_a_zeroed_matrix_warns_and_strict_fails(tmp_path, run):
+    path = safetensors_file(tmp_path / "a.safetensors", weights() | {"a.weight": torch.zeros(4, 4)})
+    assert checked(path).manifest.findings[0][::4] == ("all-zero", ("a.weight",))
+    assert (run("check", path).code, run("check", path, "--strict").code) == (0, 1)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "llm.gguf"])
+def test_a_zero_filled_tail(tmp_path, name):
+    data = (FIXTURES / name).read_bytes()
+    manifest = checked(write(tmp_path / name, data[:-900] + bytes(900))).manifest
+    assert codes(manifest, "warning", "error") == {"all-zero"}
+    assert "of zeros" in message(manifest, "all-zero")
+
+
+@pytest.mark.parametrize(("zeros", "verdict"), [(1000, "warn"), (4096, "pass")])
+def test_a_norm_may_be_all_zeros_but_not_end_in_them(tmp_path, zeros, verdict):
+    data = safetensors_file(tmp_path / "a", {"norm.weight": torch.full([1024], 1.1)}).read_bytes()
+    assert checked(write(tmp_path / "a", data[:-zeros] + bytes(zeros))).verdict == verdict
+
+
+def test_check_gives_a_verdict_for_each_file(run):
+    outcome = run("check", FIXTURES / "broken", FIXTURES / "model.onnx")
+    verdicts = [line.split()[0] for line in outcome.out.splitlines() if line[:1].isupper()]
+    assert (outcome.code, verdicts) == (1, ["FAIL", "FAIL", "PASS"])
+    assert "not checked" in outcome.out
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "verdict"),
+    [
+        ("message_hub.log_scalars.grad_norm._log_history", [5], "pass"),
+        ("min_val_loss", [], "pass"),
+        ("attn.mask_matrix", [4, 4], "pass"),
+        ("best_models.fc.weight", [4, 4], "fail"),
+        ("rel_pos_bias", [2, 4, 4], "fail"),
+        ("bn.running_var", [4], "fail"),
+        ("mask_token", [4], "fail"),
+        ("head.mask_proj", [4, 4], "fail"),
+        ("codebook.embed", [8, 4], "fail"),
+        ("val_loss_min", [], "pass"),
+        ("q_proj.input_max", [], "pass"),
+    ],
+)
+def test_where_an_infinity_belongs(tmp_path, name, shape, verdict):
+    assert checked(torch_file(tmp_path / "a.pt", {name: torch.full(shape, INF)})).verdict == verdict
+
+
+def test_packed_weights_and_their_scales(tmp_path):
+    def mxfp4(block, scale):
+        tensors = {"z_blocks": torch.full([8, 4, 16], block), "z_scales": torch.full([8, 4], scale)}
+        path = safetensors_file(
+            tmp_path / "a.safetensors", {k: v.byte() for k, v in tensors.items()}
+        )
+        return codes(checked(path).manifest, "warning", "error")
+
+    assert (mxfp4(7, 127), mxfp4(7, 255), mxfp4(0, 0)) == (set(), {"non-finite"}, {"all-zero"})
+    zeroed = {"mask_decoder.fc.weight": torch.zeros(9, 9)}
+    assert checked(safetensors_file(tmp_path / "b.safetensors", zeroed)).verdict == "warn"

@@ -1,0 +1,95 @@
+import hashlib
+import json
+
+import pytest
+from builders import LFS_POINTER, write
+
+import ckptscope
+
+FILES = {"a.bin": b"alpha" * 100, "sub dir/b é.txt": b"beta"}
+
+
+A, B = (hashlib.sha256(data).hexdigest() for data in FILES.values())
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for name, data in (FILES | {".git/HEAD": b"x", ".cache/huggingface/a.lock": b""}).items():
+        write(tmp_path / "model" / name, data)
+    return tmp_path / "model"
+
+
+def statuses(folder, against=None):
+    return {file.path: file.status for file in ckptscope.verify(folder, against=against).files}
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        f"{A}  a.bin\n{B}  sub dir/b é.txt".encode(),
+        f"{A} *./a.bin\r\n\r\n# note\r\n{B.upper()} *sub dir\\b é.txt\r\n".encode("utf-8-sig"),
+        f"SHA256 (a.bin) = {A}\nSHA2-256(sub dir/b é.txt)= {B}\n".encode(),
+        f"{A}  .\\a.bin\r\n{B}  .\\sub dir\\b é.txt\r\n".encode("utf-16"),
+        f"{A}\ta.bin\n{B} sub dir/b é.txt \n".encode("utf-16-be"),
+        f"{A}  a.bin\n{B}  sub dir/b é.txt\n".encode("cp1252"),
+        f"{A}  a.bin\n{B}  sub dir/b e\u0301.txt\n".encode(),
+        json.dumps(
+            {
+                "schema": 1,
+                "record_version": 1,
+                "files": [
+                    {"path": path, "bytes": len(data), "sha256": digest}
+                    for (path, data), digest in zip(FILES.items(), (A, B), strict=True)
+                ],
+            }
+        ).encode("utf-16"),
+    ],
+    ids=["gnu", "windows", "bsd", "powershell", "no mark", "ansi", "decomposed", "record"],
+)
+def test_lists_as_people_save_them(folder, data):
+    write(folder / "SHA256SUMS", data)
+    assert list(statuses(folder).values()) == ["ok", "ok"]
+
+
+@pytest.mark.parametrize(
+    ("data", "reason"),
+    [
+        (LFS_POINTER, "Git LFS pointer"),
+        (b"alpha" * 98, "10 bytes short"),
+        (b"alpha" * 101, "5 bytes too long"),
+        (b"omega" * 100, "the right size"),
+    ],
+)
+def test_a_mismatch_is_explained(tmp_path, folder, run, data, reason):
+    record = write(tmp_path / "record.json", run("hash", folder, "--json").out)
+    write(folder / "a.bin", data)
+    outcome = run("verify", folder, "--against", record)
+    assert (outcome.code, reason in outcome.out) == (1, True)
+
+
+def test_a_missing_file_fails_and_an_extra_one_does_not(folder, run):
+    write(folder / "SHA256SUMS", f"{A}  a.bin\n")
+    assert (statuses(folder), run("verify", folder).code) == (
+        {"a.bin": "ok", "sub dir/b é.txt": "extra"},
+        0,
+    )
+    (folder / "a.bin").unlink()
+    assert (statuses(folder)["a.bin"], run("verify", folder).code) == ("missing", 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("# nothing\n", "lists no files"),
+        ('{"files": []}', "lists no files"),
+        ('{"files": 3}', "not a hash record"),
+        (f"{A}  ../a.bin", "outside the folder"),
+        (f"{A}  /etc/hostname", "outside the folder"),
+        (f"{A}  a.bin\n{A[:32]}  b", "line 2"),
+        (f"{A}  a.bin\n{B}  ./a.bin", "twice"),
+    ],
+)
+def test_lists_that_are_refused(folder, run, text, words):
+    write(folder / "SHA256SUMS", text)
+    outcome = run("verify", folder)
+    assert (outcome.code, words in outcome.err) == (2, True)

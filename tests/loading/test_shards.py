@@ -1,0 +1,71 @@
+import json
+
+import pytest
+from builders import FIXTURES, LFS_POINTER, sharded, weights, write
+from invariants import assert_holds, codes, read, rows, torch_rows
+
+
+@pytest.mark.parametrize("extension", ["safetensors", "bin"])
+def test_shards_open_by_folder_by_index_or_by_any_shard(tmp_path, extension):
+    index = sharded(tmp_path, weights(), extension=extension)
+    shards = sorted(tmp_path.glob("model-*"))
+    for target in (tmp_path, index, shards[1], shards):
+        manifest = read(target)
+        assert (sorted(rows(manifest)), len(manifest.files)) == (sorted(torch_rows(weights())), 3)
+    index.unlink()
+    assert_holds(tmp_path, weights())
+
+
+def test_a_missing_shard_makes_the_total_partial(tmp_path, run):
+    sharded(tmp_path, weights())
+    (tmp_path / "model-00002-of-00002.safetensors").unlink()
+    manifest = read(tmp_path)
+    assert (manifest.totals.partial, len(manifest.tensors), len(manifest.findings[0].tensors)) == (
+        True,
+        3,
+        2,
+    )
+    outcome = run("inspect", tmp_path)
+    assert (outcome.code, "partial" in outcome.out, "00002-of-00002" in outcome.out) == (
+        1,
+        True,
+        True,
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "code"),
+    [
+        (
+            lambda index: index["weight_map"].update(ghost="model-00001-of-00002.safetensors"),
+            "index-mismatch",
+        ),
+        (lambda index: index["weight_map"].pop("embed.weight"), "index-mismatch"),
+        (lambda index: index["metadata"].update(total_size=5), "index-mismatch"),
+        (lambda index: index["weight_map"].update(ghost="../other.safetensors"), "unsafe-path"),
+        (lambda index: index.update(weight_map=[]), "malformed"),
+    ],
+)
+def test_an_index_is_held_against_its_shards(tmp_path, change, code):
+    path = sharded(tmp_path, weights())
+    change(index := json.loads(path.read_text()))
+    assert codes(read(write(path, json.dumps(index)))) == {code}
+
+
+def test_split_gguf(tmp_path):
+    split = FIXTURES / "pairs/llama/split"
+    whole = sorted(rows(read(FIXTURES / "pairs/llama/Q4_K_M.gguf")))
+    for target in (split, *split.iterdir()):
+        assert (sorted(rows(read(target))), read(target).details["architecture"]) == (
+            whole,
+            "llama",
+        )
+    first = min(split.iterdir())
+    for name in (first.name, "renamed.gguf"):
+        assert codes(read(write(tmp_path / name, first.read_bytes()))) == {"missing-shard"}
+
+
+def test_an_index_that_is_a_pointer(tmp_path):
+    assert codes(read(write(tmp_path / "model.safetensors.index.json", LFS_POINTER))) == {
+        "lfs-pointer"
+    }

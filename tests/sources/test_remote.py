@@ -1,0 +1,348 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from builders import (
+    declared_external,
+    external_onnx,
+    gguf_file,
+    onnx_file,
+    safetensors_file,
+    sharded,
+    torch_file,
+    weights,
+    write,
+)
+from invariants import SPECIMENS, assert_holds, codes, read
+from servers import COMMIT, Server
+
+import ckptscope
+from ckptscope.sources.remote import retries
+from ckptscope.sources.remote.hub_names import parse_hub_name
+
+MB = 1 << 20
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The pauses between tries, which are noted and not made."""
+    monkeypatch.setattr(retries, "sleep", (waits := []).append)
+    return waits
+
+
+@pytest.fixture
+def big(server):
+    state = {f"layers.{n}.w": torch.randn(256, 1024) for n in range(6)}
+    safetensors_file(server.root / "a.safetensors", state)
+    return f"{server.url}/a.safetensors"
+
+
+def described(target):
+    listing, stats = ckptscope.manifest(target, all=True), ckptscope.stats(target, all=True)
+    return json.dumps([listing.to_json(), stats.to_json()]).replace(str(target), "FILE")
+
+
+@pytest.mark.parametrize("kind", SPECIMENS)
+def test_a_url_gives_what_the_file_gives(specimens, kind):
+    with Server(specimens[kind].parent) as server:
+        assert described(f"{server.url}/{specimens[kind].name}") == described(specimens[kind])
+
+
+def test_shards_and_external_data_by_url(server):
+    sharded(server.root / "a b", weights())
+    assert_holds(f"{server.url}/a%20b/model-00002-of-00002.safetensors?download=true", weights())
+    external_onnx(server.root / "m.onnx", weights(), "m #1.data")
+    assert_holds(f"{server.url}/m.onnx", weights())
+
+
+def test_a_remote_file_cannot_name_a_local_path_or_another_host(tmp_path, server):
+    with Server(tmp_path) as other:
+        secret = write(tmp_path / "secret", bytes(4))
+        for location in (
+            secret,
+            f"file://{secret}",
+            f"{other.url}/secret",
+            other.url[5:] + "/secret",
+            "../secret",
+        ):
+            onnx_file(server.root / "sub/a.onnx", [declared_external("w", [1], location)])
+            assert codes(read(f"{server.url}/sub/a.onnx")) == {"unsafe-path"}
+        assert not other.requests
+
+
+def test_the_budget_for_safetensors(server, run):
+    safetensors_file(
+        server.root / "a.safetensors", {f"layers.{n}.w": torch.ones(512) for n in range(5000)}
+    )
+    assert "fetched" in run("inspect", f"{server.url}/a.safetensors").err
+    assert len(server.requests) <= 3
+    assert (server.sent < MB, len(server.connections)) == (True, 1)
+
+
+@pytest.mark.parametrize("count", [3, 5000])
+def test_the_budget_for_a_pytorch_zip(server, count):
+    torch_file(
+        server.root / "a.pt",
+        {f"layers.{n}.w": torch.ones(4_000_000 // count) for n in range(count)},
+    )
+    assert ckptscope.inspect(f"{server.url}/a.pt").checkpoints[0].manifest.totals.tensors == count
+    assert len(server.requests) <= 6
+    assert server.sent < 2 * MB
+
+
+def test_the_budget_for_gguf(server):
+    fields = {"tokenizer.ggml.tokens": [f"token number {n}" for n in range(150_000)]}
+    fields["tokenizer.ggml.scores"] = [0.5] * 500_000  # passed over, to beyond what was fetched
+    fields["tokenizer.ggml.merges"] = fields["tokenizer.ggml.tokens"]
+    path = gguf_file(server.root / "a.gguf", {"w": np.ones(4 * MB, "f4")}, fields=fields)
+    assert read(f"{server.url}/a.gguf").ok
+    assert len(server.requests) <= 12
+    assert server.sent <= 2 * (path.stat().st_size - 16 * MB) + MB
+
+
+@pytest.mark.hub
+def test_the_budget_for_kokoro(published):
+    path = published("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
+    with Server(path.parent) as server:
+        assert read(f"{server.url}/model.onnx").totals == read(path).totals
+    assert len(server.requests) < 600
+    assert server.sent < 0.05 * path.stat().st_size
+
+
+def test_only_the_tensors_asked_for_are_fetched(tmp_path, server, big):
+    ckptscope.convert(big, tmp_path / "a.npy", include=["layers.3.w"])
+    assert MB < server.sent < 1.1 * MB
+
+
+@pytest.mark.parametrize("save", [safetensors_file, torch_file])
+@pytest.mark.parametrize("job", ["stats", "check", "convert", "diff"])
+def test_small_neighbours_share_requests(tmp_path, server, save, job):
+    path = save(server.root / "a.bin", {f"w{n:03}": torch.randn(8192) for n in range(200)})
+    others = {"convert": [tmp_path / "out.safetensors"], "diff": [path]}.get(job, [])
+    assert getattr(ckptscope, job)(f"{server.url}/a.bin", *others).ok
+    assert len(server.requests) < 25
+
+
+def test_small_tensors_that_were_not_asked_for_stay_behind(tmp_path, server):
+    state = {f"{n:03}.{role}": torch.randn(8192) for n in range(20) for role in "ab"}
+    safetensors_file(server.root / "a.safetensors", state)
+    ckptscope.convert(f"{server.url}/a.safetensors", tmp_path / "a.npz", include=["*.a"])
+    assert server.sent < 23 * 32768
+
+
+@pytest.mark.parametrize(
+    "fault", ["drop", "stall", (500, {}), (503, {}), (524, {}), (429, {"Retry-After": "7"})]
+)
+def test_passing_faults_are_tried_again(server, big, waits, monkeypatch, fault):
+    monkeypatch.setenv("CKPTSCOPE_TIMEOUT", "0.25" if fault == "stall" else "15")
+    server.faults = [fault, None, None, fault]  # the third request is for a config
+    assert ckptscope.diff(big, server.root / "a.safetensors").verdict == "identical"
+    assert waits[:2] == [7, 7] if fault[0] == 429 else len(waits) >= 2
+
+
+def test_tries_are_bounded_and_signatures_stay_secret(server, big, waits, run):
+    server.faults = [(503, {})] * 50
+    outcome = run("inspect", big.replace("//", "//user:SECRET@") + "?X-Amz-Signature=SECRET")
+    assert (outcome.code, len(server.requests), "503" in outcome.err, "SECRET" in outcome.err) == (
+        2,
+        5,
+        True,
+        False,
+    )
+    server.faults = []
+    assert "SECRET" not in "".join(run("manifest", big + "?sig=SECRET", "--json")[1:])
+
+
+def test_a_server_that_ignores_range(server, big, run):
+    server.ranges = False
+    outcome = run("inspect", big)
+    assert (outcome.code, "byte ranges" in outcome.err) == (2, True)
+    torch_file(server.root / "small.pt", weights())
+    assert_holds(f"{server.url}/small.pt", weights())
+
+
+def test_a_file_that_changes_midway(server, big, run):
+    server.faults = [None, lambda: os.utime(server.root / "a.safetensors", (0, 0))]
+    outcome = run("stats", big)
+    assert (outcome.code, "changed while" in outcome.err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("url", "expected"),
+    [
+        ("hf://a/b", ("model", "a/b", None, "")),
+        ("hf://a/b@v1/onnx/m.onnx", ("model", "a/b", "v1", "onnx/m.onnx")),
+        ("hf://datasets/a/b@refs/pr/3/x", ("dataset", "a/b", "refs/pr/3", "x")),
+        ("https://huggingface.co/a/b/", ("model", "a/b", None, "")),
+        ("https://huggingface.co/a/b/tree/main", ("model", "a/b", "main", "")),
+        ("https://huggingface.co/gpt2/blob/main/x.bin", ("model", "gpt2", "main", "x.bin")),
+        (
+            "https://hf.co/a/b/resolve/x%2Fy/a%20b.gguf?download=true",
+            ("model", "a/b", "x/y", "a b.gguf"),
+        ),
+        ("https://huggingface.co.example.org/a/b", None),
+    ],
+)
+def test_hub_names(url, expected):
+    assert parse_hub_name(url) == expected
+
+
+@pytest.fixture
+def hub(tmp_path, server):
+    """Runs a command in a new process, since huggingface_hub reads its settings on import."""
+    sharded(server.root, weights())
+    onnx_file(server.root / "onnx/model.onnx", weights())
+    write(server.root / "config.json", '{"model_type": "tiny"}')
+
+    def run(*arguments, **settings):
+        settings |= {
+            "HF_ENDPOINT": server.url,
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_TOKEN": "hf_SECRET",
+        }
+        command = [sys.executable, "-m", "ckptscope", *map(str, arguments)]
+        done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+        assert "SECRET" not in done.stdout + done.stderr
+        return done
+
+    with Server(server.root) as server.cdn:
+        yield run
+
+
+def test_a_repository_is_a_folder_at_one_commit_and_the_token_stays_with_the_hub(hub, server):
+    done = hub("diff", "hf://org/name", "hf://org/name/onnx/model.onnx")
+    assert (done.returncode, "5 equal" in done.stdout) == (0, True)
+    assert sum(path.startswith("/api/models") for path, _ in server.requests) == 2
+    assert {token for path, token in server.requests if "org/name" in path} == {"Bearer hf_SECRET"}
+    assert {token for _, token in server.cdn.requests} == {None}
+
+
+def test_cached_files_are_read_from_disk_and_offline_is_honoured(tmp_path, hub, server):
+    assert "HF_HUB_OFFLINE" in hub("tree", "hf://org/name", HF_HUB_OFFLINE="1").stderr
+    shutil.copytree(server.root, tmp_path / "cache/models--org--name/snapshots" / COMMIT)
+    write(tmp_path / "cache/models--org--name/refs/main", COMMIT)
+    assert (hub("tree", "hf://org/name", HF_HUB_OFFLINE="1").returncode, server.requests) == (0, [])
+    assert (hub("stats", "hf://org/name").returncode, server.cdn.requests) == (0, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("gated", "accept its terms"),
+        ("private", "unauthorized"),
+        ("gone", "not found"),
+        ("name/config.jsn", "config.json"),
+    ],
+)
+def test_each_refusal_has_its_remedy(hub, name, words):
+    done = hub("inspect", f"hf://org/{name}")
+    assert (done.returncode, words in done.stderr) == (2, True)
+
+
+def test_verify_against_the_hub(tmp_path, hub, server):
+    local = shutil.copytree(server.root, tmp_path / "local")
+
+    def verify():
+        done = hub("verify", local, "--against", "hf://org/name", "--json")
+        return done.returncode, sorted(
+            f["status"] for f in json.loads(done.stdout)["files"] if f["status"] != "ok"
+        )
+
+    one = hub("verify", local / "onnx", "--against", "hf://org/name/onnx/model.onnx", "--json")
+    assert [file["status"] for file in json.loads(one.stdout)["files"]] == ["ok"]
+    shutil.rmtree(local / "onnx")
+    assert verify() == (0, ["not-downloaded"])
+    (local / "model-00001-of-00002.safetensors").unlink()
+    write(local / "config.json", '{"model_type": "tinY"}')
+    assert verify() == (1, ["mismatch", "missing", "not-downloaded"])
+    shutil.rmtree(local)
+    shutil.copytree(server.root, local, ignore=shutil.ignore_patterns("model*"))
+    assert verify() == (1, ["missing"] * 3 + ["not-downloaded"])
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    import boto3
+    import fsspec
+    from moto.server import ThreadedMotoServer
+
+    moto = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    moto.start()
+    endpoint = "http://{}:{}".format(*moto.get_host_and_port())
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setitem(
+        fsspec.config.conf, "s3", {"endpoint_url": endpoint, "key": "dummy", "secret": "dummy"}
+    )
+    keys = {"aws_access_key_id": "dummy", "aws_secret_access_key": "dummy"}
+    yield boto3.resource("s3", "us-east-1", endpoint_url=endpoint, **keys).create_bucket(
+        Bucket="models"
+    )
+    moto.stop()
+
+
+def test_s3(tmp_path, bucket, specimens, run):
+    for path in specimens.values():
+        bucket.upload_file(path, path.name)
+        assert described(f"s3://models/{path.name}") == described(path)
+    for path in sharded(tmp_path, weights()).parent.iterdir():
+        bucket.upload_file(path, f"sharded/{path.name}")
+    assert_holds("s3://models/sharded/", weights())
+    assert "not found" in run("inspect", "s3://models/nope.pt").err
+
+    large = safetensors_file(tmp_path / "large.safetensors", {"w": torch.ones(MB)})
+    bucket.upload_file(large, large.name)
+    with ckptscope.open(f"s3://models/{large.name}") as checkpoint:
+        bucket.upload_file(safetensors_file(large, {"w": torch.zeros(MB)}), large.name)
+        with pytest.raises(ckptscope.AccessError, match="changed"):
+            checkpoint.read("w")
+
+
+def test_a_store_whose_package_is_missing(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "gcsfs", None)
+    assert "pip install gcsfs" in run("inspect", "gs://bucket/model.pt").err
+
+
+@pytest.mark.hub
+def test_gpt2_on_the_hub(tmp_path):
+    command = [sys.executable, "-m", "ckptscope", "inspect", "hf://openai-community/gpt2", "--json"]
+    done = subprocess.run(
+        command, env=os.environ | {"HF_HUB_CACHE": str(tmp_path)}, capture_output=True, text=True
+    )
+    if done.returncode == 2 and any(
+        words in done.stderr for words in ("tries", "HF_HUB_OFFLINE", "HTTP 403")
+    ):
+        pytest.skip(f"the hub can't be reached: {done.stderr}")
+    assert json.loads(done.stdout)["checkpoints"][0]["totals"]["parameters"] == 124_439_808
+
+
+def test_a_transposed_tensor_is_fetched_once(tmp_path, server):
+    state = {"w": torch.randn(3000, 3000).T}
+    path = torch_file(server.root / "a.pt", state)
+    ckptscope.convert(f"{server.url}/a.pt", tmp_path / "a.safetensors")
+    assert_holds(tmp_path / "a.safetensors", state)
+    assert server.sent < 1.05 * path.stat().st_size
+
+
+def test_a_url_where_a_path_belongs(server, big, run):
+    for flag in ("-o", "--preset"):
+        outcome = run("convert", big, "--dry-run", flag, f"{server.url}/x.safetensors?sig=SECRET")
+        assert (outcome.code, "SECRET" in outcome.err) == (2, False)
+
+
+def test_a_session_sees_a_file_that_was_replaced_between_calls(server):
+    session = ckptscope.Session()
+    for layers in (1, 2):
+        torch_file(server.root / "a.pt", weights(layers))
+        assert_holds(f"{server.url}/a.pt", weights(layers), session=session)
+
+
+@pytest.mark.parametrize("before", [("inspect", "a.pt"), ("tree", "--depth")])
+def test_a_usage_error_keeps_a_signature_secret(run, before):
+    outcome = run(*before, "https://user:SECRET@example.org/a.pt?sig=SECRET")
+    assert (outcome.code, "SECRET" in outcome.err) == (2, False)
+    assert "https://example.org/a.pt" in outcome.err
