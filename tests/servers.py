@@ -73,7 +73,7 @@ class Handler(BaseHTTPRequestHandler):
         return self.answer(206, data, headers, dropped)
 
     def answer_as_hub(self, path):
-        code = {"gated": "GatedRepo", "name": None, "private": ""}.get(
+        code = {"gated": "GatedRepo", "name": None, "masked": None, "private": ""}.get(
             path.split("/")[4], "RepoNotFound"
         )
         if code is not None:
@@ -93,12 +93,15 @@ class Handler(BaseHTTPRequestHandler):
             entry["oid"] = hashlib.sha1(b"blob %d\0%s" % (len(data), data)).hexdigest()
             if file.suffix != ".json":
                 entry["lfs"] = {
-                    "oid": hashlib.sha256(data).hexdigest(),
+                    "oid": "*" * 64 if "/masked/" in path else hashlib.sha256(data).hexdigest(),
                     "size": len(data),
                     "pointerSize": 1,
                 }
             entries.append(entry)
-        return self.answer(200, json.dumps(entries).encode())
+        if "cursor" in self.path:
+            return self.answer(200, json.dumps(entries[1:]).encode())
+        following = {"Link": f'<{self.server.url}{self.path}&cursor=1>; rel="next"'}
+        return self.answer(200, json.dumps(entries[:1]).encode(), following)
 
     def answer(self, status, body, headers=(), dropped=False):
         self.send_response(status)

@@ -115,3 +115,34 @@ def test_minilm_from_onnx(tmp_path, published):
         ["pooler.dense.bias", "pooler.dense.weight"],
         [],
     )
+
+
+@pytest.mark.parametrize(
+    "name", ["vecnormalize.pkl", "bidi_lstm.onnx", "reshape.onnx", "best_model.zip", "test.npz"]
+)
+def test_sound_files_raise_no_alarm(faults, name):
+    assert ckptscope.check(faults / name, strict=True).ok
+
+
+def test_a_whole_file_without_an_opset_is_not_called_truncated(faults):
+    assert codes(read(faults / "mul_1.noopset.onnx")) == {"loader-refuses"}
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"), [("version-slim-320.onnx", 260_188), ("lr_mnist_scikit.onnx", 7_810)]
+)
+def test_parameters_of_graphs(faults, name, parameters):
+    assert read(faults / name).totals.parameters == parameters
+
+
+def test_every_real_file_is_equivalent_to_its_conversion(corpus, faults, out):
+    verdicts = {}
+    for path in sorted([*corpus.glob("*/**/*"), *faults.iterdir()]):
+        try:
+            conversion = ckptscope.convert(path, out, force=True)
+        except ckptscope.CkptscopeError:  # damaged, no checkpoint, or without tensors
+            continue
+        if not any(item.is_weight for item in conversion.left_out):
+            verdicts[path.name] = ckptscope.diff(path, out).verdict
+    assert len(verdicts) > 50
+    assert [name for name, verdict in verdicts.items() if verdict == "different"] == []

@@ -126,3 +126,29 @@ def test_version_and_typos(run):
 
 def test_every_public_name_exists():
     assert all(getattr(ckptscope, name).__name__ == name for name in ckptscope.__all__)
+
+
+@posix_only
+@pytest.mark.parametrize("redirection", ["2>&-", "2>/dev/full"])
+def test_a_useless_stderr_changes_no_answer(redirection):
+    folder = FIXTURES / "llm"  # naming a folder brings a remark
+    done = subprocess.run(
+        ["sh", "-c", f'"$@" {redirection}', "sh", *COMMAND, "diff", folder, folder],
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    assert (done.returncode, "identical" in done.stdout) == (0, True)
+
+
+@posix_only
+def test_a_hangup_removes_what_was_staged(tmp_path):
+    script = (
+        "import os, signal, sys; from ckptscope.cli.main import main;"
+        "os.fsync = lambda descriptor: os.kill(os.getpid(), signal.SIGHUP);"
+        "signal.signal(signal.SIGHUP, signal.SIG_DFL); main()"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", script, "convert", FIXTURES / "llm", "-o", tmp_path / "out"],
+        capture_output=True,
+    )
+    assert (done.returncode, list(tmp_path.iterdir())) == (130, [])

@@ -1,6 +1,16 @@
+import numpy as np
 import pytest
 import torch
-from builders import FIXTURES, safetensors_file, torch_bytes, torch_file, weights, write
+from builders import (
+    FIXTURES,
+    gguf_file,
+    onnx_file,
+    safetensors_file,
+    torch_bytes,
+    torch_file,
+    weights,
+    write,
+)
 from invariants import codes, message
 
 import ckptscope
@@ -151,3 +161,61 @@ def test_packed_weights_and_their_scales(tmp_path):
     assert (mxfp4(7, 127), mxfp4(7, 255), mxfp4(0, 0)) == (set(), {"non-finite"}, {"all-zero"})
     zeroed = {"mask_decoder.fc.weight": torch.zeros(9, 9)}
     assert checked(safetensors_file(tmp_path / "b.safetensors", zeroed)).verdict == "warn"
+
+
+def with_hole(path, start, length):
+    data = bytearray(path.read_bytes())
+    data[start : start + length] = bytes(length)
+    return write(path, data)
+
+
+@pytest.mark.parametrize("save", [safetensors_file, onnx_file, gguf_file])
+@pytest.mark.parametrize("start", [1 << 20, 1_234_567, 3_900_001])
+def test_a_run_of_zeros_in_mid_file(tmp_path, save, start):
+    path = with_hole(save(tmp_path / "a", weights(width=1000)), start, 1 << 17)
+    (checked,) = ckptscope.check(path).checkpoints
+    assert checked.verdict == "warn" or not checked.manifest.ok  # in ONNX it may hit a header
+    assert checked.verdict == "fail" or "128.0 KiB of zeros" in message(
+        checked.manifest, "all-zero"
+    )
+
+
+def test_a_run_of_zeros_in_packed_integers(tmp_path):
+    layer = {
+        "fc.qweight": torch.randint(1 << 30, (256, 1024), dtype=torch.int32),
+        "fc.qzeros": torch.ones(16, 128, dtype=torch.int32),
+        "fc.scales": torch.ones(16, 1024),
+    }
+    path = with_hole(safetensors_file(tmp_path / "a.safetensors", layer), 300_000, 200_000)
+    assert ckptscope.check(path).checkpoints[0].verdict == "warn"
+
+
+def test_pruned_weights_and_a_padded_vocabulary_have_no_hole(tmp_path):
+    generator = torch.Generator().manual_seed(0)
+    state = {
+        name: torch.randn(1024, 512, generator=generator)
+        for name in ("a.embed.weight", "rows.weight", "both.weight", "sparse.weight")
+    }
+    state["a.embed.weight"][-200:] = 0
+    state["rows.weight"][100:700] = 0
+    state["both.weight"][:300] = state["both.weight"][:, :200] = state["both.weight"][:, -50:] = 0
+    state["sparse.weight"] *= torch.rand(1024, 512, generator=generator) < 0.01
+    state["sparse.weight"][500:800] = 0
+    assert ckptscope.check(safetensors_file(tmp_path / "a.safetensors", state), strict=True).ok
+
+
+@pytest.mark.parametrize("wrap", [lambda state: state, lambda state: {"state_dict": state}])
+def test_nan_in_a_parameter_called_history(tmp_path, wrap):
+    state = weights() | {"encoder.history": torch.full((3,), torch.nan)}
+    assert not ckptscope.check(torch_file(tmp_path / "a.pt", wrap(state))).ok
+
+
+def test_bounds_and_scores_may_be_infinite(tmp_path):
+    space = {"low": -np.full(4, np.inf), "high": np.full(4, np.inf)}
+    state = {"model": weights(), "val_loss": torch.tensor(torch.inf), "observation_space": space}
+    assert ckptscope.check(torch_file(tmp_path / "a.pt", state)).ok
+
+
+def test_an_overflow_in_float16_is_not_blamed_on_divergence(tmp_path):
+    path = torch_file(tmp_path / "a.pt", {"bn.running_var": torch.tensor([1, 3e5]).half()})
+    assert "65,504" in message(ckptscope.check(path).checkpoints[0].manifest, "non-finite")

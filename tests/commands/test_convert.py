@@ -15,6 +15,8 @@ from builders import (
     weights,
     write,
 )
+from hypothesis import given
+from hypothesis import strategies as st
 from invariants import SPECIMENS, assert_holds, assert_same_bits, read
 from onnx import helper, numpy_helper
 from safetensors import safe_open
@@ -318,3 +320,61 @@ def test_weights_outside_the_usual_entry_are_mentioned(tmp_path, out, run):
     assert "--all adds head.w" in run("convert", path, "-o", out).err
     assert "--all adds head.w" in run("diff", path, out).err
     assert not ckptscope.convert(FIXTURES / "finetuned.ckpt", dry_run=True).warnings
+
+
+NAMES = st.text("ab/:.#_0", min_size=1, max_size=5)
+
+
+@given(
+    st.lists(NAMES, min_size=1, max_size=6),
+    st.sampled_from(["f4", "f8", "c8", "c16", "i8", "u2", "?"]),
+    st.sampled_from([".safetensors", ".npz"]),
+)
+def test_a_graph_is_equivalent_to_its_conversion(tmp_path_factory, names, dtype, suffix):
+    folder = tmp_path_factory.mktemp("round-trip")
+    arrays = [
+        numpy_helper.from_array((np.arange(20) * n % 7).astype(dtype), name)
+        for n, name in enumerate(names, 1)
+    ]
+    source = onnx_file(folder / "a.onnx", arrays)
+    ckptscope.convert(source, folder / f"b{suffix}")
+    assert ckptscope.diff(source, folder / f"b{suffix}").ok
+
+
+def test_a_cast_that_flushes_a_tensor_warns(tmp_path, out):
+    source = torch_file(tmp_path / "a.pt", {"tiny": torch.full((4,), 1e-9), "zero": torch.zeros(4)})
+    with pytest.raises(ckptscope.UsageError, match="tiny are too small"):
+        ckptscope.convert(source, out, dtype="fp16", strict=True)
+    assert not out.parent.exists()
+    assert len(ckptscope.convert(source, out, dtype="fp16").warnings) == 1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"name_map": {"nope": "x"}}, {"name_map": {"layers.*": "same"}}, {"exclude": "nope"}],
+)
+def test_strict_stops_at_any_warning(tmp_path, out, options):
+    source = torch_file(tmp_path / "a.pt", weights())
+    with pytest.raises(ckptscope.UsageError, match="--strict"):
+        ckptscope.convert(source, out, strict=True, **options)
+    assert not out.parent.exists()
+
+
+def test_what_is_excluded_counts_as_left_out(tmp_path, out, run):
+    assert (
+        "2 left out"
+        in run(
+            "convert", torch_file(tmp_path / "a.pt", weights()), "-o", out, "--exclude", "*.bias"
+        ).out
+    )
+
+
+def test_a_folder_gets_the_config_with_a_true_dtype(tmp_path):
+    source = FIXTURES / "pairs/llama/hf"
+    ckptscope.convert(source, tmp_path / "out", dtype="fp16")
+    assert json.loads((tmp_path / "out/config.json").read_text()) == json.loads(
+        (source / "config.json").read_text()
+    ) | {"dtype": "float16"}
+    mine = write(tmp_path / "mine/config.json", "{}")
+    assert "was kept" in ckptscope.convert(source, mine.parent).warnings[0]
+    assert mine.read_text() == "{}"

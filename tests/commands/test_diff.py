@@ -2,7 +2,16 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from builders import FIXTURES, gguf_file, onnx_file, safetensors_file, torch_file, weights, write
+from builders import (
+    FIXTURES,
+    gguf_file,
+    onnx_file,
+    safetensors_file,
+    torch_bytes,
+    torch_file,
+    weights,
+    write,
+)
 from safetensors.torch import load_file
 
 import ckptscope
@@ -338,3 +347,96 @@ def test_a_gguf_that_lost_an_untied_head(tmp_path):
     write(tmp_path / "hf/config.json", '{"tie_word_embeddings": false}')
     converted = gguf_file(tmp_path / "a.gguf", {"token_embd.weight": w})
     assert ckptscope.diff(original, converted, structure=True).only_in_a == ["lm_head.weight"]
+
+
+@pytest.mark.parametrize("lost", ["running_mean", "running_var"])
+def test_learned_buffers_are_never_ignored(diff, lost):
+    state = torch.nn.Sequential(torch.nn.Conv2d(1, 2, 1), torch.nn.BatchNorm2d(2)).state_dict()
+    copy = {name: value for name, value in state.items() if not name.endswith(lost)}
+    assert diff(state, copy).only_in_a == [f"1.{lost}"]
+    assert not diff(state, copy, expect_same="*").ok
+
+
+def test_what_is_ignored_is_listed(tmp_path, run):
+    a = torch_file(tmp_path / "a.pt", weights() | {"embed.position_ids": torch.arange(3)})
+    assert "embed.position_ids" in run("diff", a, torch_file(tmp_path / "b.pt", weights())).out
+
+
+def test_large_integers_are_compared_exactly(diff):
+    near = torch.tensor([2**60 + 1, -(2**62) - 3])
+    assert diff({"a": near}, {"a": near + 100}).pairs[0].max_abs == 100
+    assert diff({"a": near}, {"a": near.float()}).pairs[0].max_abs == 3
+    assert diff({"a": near - near % 4}, {"a": (near - near % 4).double()}).verdict == "different"
+    assert (
+        diff({"a": torch.tensor([2**60])}, {"a": torch.tensor([2.0**60])}).verdict == "equivalent"
+    )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "factor"),
+    [
+        (torch.float32, 1, 1e17),
+        (torch.float32, 1e-30, 1.5),
+        (torch.float32, 1e37, -3),
+        (torch.float64, 1e-160, 1.5),
+        (torch.float64, 1e-300, 1.5),
+        (torch.float64, 1e200, 1e17),
+    ],
+)
+def test_figures_at_the_extremes(diff, dtype, size, factor):
+    a = torch.linspace(1, 2, 3000, dtype=dtype) * size
+    comparison = diff({"a": a}, {"a": a * factor}, tolerance=0.1)
+    assert comparison.verdict == "different"
+    assert comparison.pairs[0].rel_l2 == pytest.approx(abs(factor - 1), rel=1e-5)
+    assert comparison.pairs[0].cosine == pytest.approx(np.sign(factor), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("value", "words"), [(1e-9, "too small for float16"), (3e5, "too large for float16")]
+)
+def test_a_cast_that_loses_a_tensor(diff, value, words):
+    a = {"w": torch.full((4,), value)}
+    for sides in ((a, {"w": a["w"].half()}), ({"w": a["w"].half()}, a)):
+        comparison = diff(*sides, expect_same="w")
+        assert (comparison.verdict, comparison.ok) == ("different", False)
+        assert words in comparison.causes[0]
+
+
+@pytest.mark.parametrize(
+    ("errors", "shades"),
+    [((0.0169, 0.018, 0.0192), 1), ((0.001, 0.0010001, 0.001), 1), ((0.01, 0.01, 0.5), 2)],
+)
+def test_noise_is_one_shade_in_the_heat_grid(tmp_path, run, errors, shades):
+    a = {f"layers.{n}.w": torch.ones(4, dtype=torch.float64) for n in range(3)}
+    b = {name: value * (1 + error) for (name, value), error in zip(a.items(), errors, strict=True)}
+    text = run("diff", torch_file(tmp_path / "a.pt", a), torch_file(tmp_path / "b.pt", b)).out
+    (row,) = [line for line in text.splitlines() if line.startswith("w ")]
+    assert len(set(row) & set("░▒▓█")) == shades
+
+
+def test_metas_weights_are_interleaved_already(tmp_path):
+    query = torch.randn(8, 4)
+    converted = gguf_file(
+        tmp_path / "a.gguf",
+        {"blk.0.attn_q.weight": query},
+        fields={"llama.attention.head_count": 2},
+    )
+    assert (
+        ckptscope.diff({"layers.0.attention.wq.weight": query}, converted).verdict == "equivalent"
+    )
+
+
+@pytest.mark.parametrize("command", ["diff", "convert"])
+def test_a_wrong_crc_stops_diff_and_convert(tmp_path, run, out, command):
+    state = {"a": torch.ones(300_000), "b": torch.full((64,), 2.0)}
+    data = bytearray(torch_bytes(state))
+    data[600_000] ^= 1
+    path = write(tmp_path / "a.pt", data)
+    arguments = [command, path, *([path] if command == "diff" else ["-o", out])]
+    outcome = run(*arguments)
+    assert (outcome.code, "checksum mismatch in tensor a" in outcome.err, out.exists()) == (
+        2,
+        True,
+        False,
+    )
+    assert run(*arguments, "--include", "b").code == 0

@@ -1,5 +1,8 @@
 import hashlib
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 from builders import LFS_POINTER, write
@@ -93,3 +96,13 @@ def test_lists_that_are_refused(folder, run, text, words):
     write(folder / "SHA256SUMS", text)
     outcome = run("verify", folder)
     assert (outcome.code, words in outcome.err) == (2, True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs names that are no text")
+def test_a_list_with_a_name_that_is_not_utf_8(folder):
+    write(folder / os.fsdecode(b"caf\xe9\x81.bin"), b"x")
+    listed = subprocess.run(
+        [sys.executable, "-m", "ckptscope", "hash", folder], capture_output=True
+    ).stdout
+    write(folder / "SHA256SUMS", listed)
+    assert set(statuses(folder).values()) == {"ok"}

@@ -11,8 +11,10 @@ from contextlib import suppress
 import pytest
 import torch
 from builders import (
+    FIXTURES,
     LFS_POINTER,
     nemo_bytes,
+    onnx_file,
     raw_gguf,
     raw_safetensors,
     safetensors_file,
@@ -302,3 +304,53 @@ def test_data_that_is_merely_shared_is_no_bomb(tmp_path):
     assert (len(manifest.tensors), manifest.findings) == (5, ())
     assert manifest.metadata["results"][1]["classes"] == classes
     assert manifest.metadata["results"][-1]["classes"] == "<the same as results.0.classes>"
+
+
+def test_a_header_padded_with_nuls_is_listed(tmp_path):
+    manifest = read(
+        raw_safetensors(tmp_path / "a.safetensors", json.dumps({"a": entry()}) + "\0\0\0", bytes(4))
+    )
+    assert (len(manifest.tensors), codes(manifest)) == (1, {"loader-refuses"})
+    assert "3 NUL bytes" in message(manifest, "loader-refuses")
+
+
+def test_gguf_shards_that_were_joined_and_pieces_that_were_not(tmp_path):
+    shards = sorted((FIXTURES / "pairs/llama/split").iterdir())
+    joined = write(tmp_path / "a.gguf", b"".join(shard.read_bytes() for shard in shards))
+    assert "llama-gguf-split --merge" in message(read(joined), "malformed")
+    data = (FIXTURES / "llm.gguf").read_bytes()
+    for number, piece in enumerate((data[:11_000], data[11_000:]), 1):
+        manifest = read(write(tmp_path / f"b.gguf.part{number}of2", piece))
+        assert "cat b.gguf.part*of* > b.gguf" in manifest.findings[0].hint
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("saved_model.pb", "TensorFlow SavedModel"),
+        ("model.ckpt.data-00000-of-00001", "TensorFlow checkpoint"),
+        ("100/default/manifest.ocdbt", "Orbax"),
+        ("inference.pdiparams", "Paddle"),
+        ("a.mlpackage/Data/com.apple.CoreML/model.mlmodel", "Core ML"),
+    ],
+)
+def test_other_frameworks_are_named(tmp_path, run, name, words):
+    path = write(tmp_path / "model" / name, b"\x0a\x05\x00\x01\x02\x03" * 9)
+    assert words in run(path).out
+    assert words in run(tmp_path / "model").err
+
+
+@pytest.mark.parametrize("kind", ["safetensors", "onnx", "zip", "list"])
+def test_too_many_tensors_are_refused_before_they_are_listed(tmp_path, monkeypatch, kind):
+    for module in (
+        "formats.safetensors.reader",
+        "formats.onnx.graph",
+        "sources.zip",
+        "formats.pytorch.walk",
+    ):
+        monkeypatch.setattr(f"ckptscope.{module}.MAX_TENSORS", 50)
+    monkeypatch.setattr("ckptscope.formats.onnx.graph._MANY_TENSORS", 5)
+    many = {f"w{n}": torch.ones(1) for n in range(80)}
+    save = {"safetensors": safetensors_file, "onnx": onnx_file}.get(kind, torch_file)
+    manifest = read(save(tmp_path / "a", [torch.ones(1)] * 80 if kind == "list" else many))
+    assert (codes(manifest, "error"), manifest.tensors) == ({"limit-exceeded"}, ())

@@ -3,8 +3,9 @@ import struct
 import gguf
 import numpy as np
 import pytest
+import torch
 from builders import gguf_file, raw_gguf, write
-from invariants import codes, message, read, rows
+from invariants import assert_holds, codes, message, read, rows
 
 import ckptscope
 
@@ -99,3 +100,29 @@ def test_a_repeated_key(tmp_path):
     assert codes(read(write(tmp_path / "a.gguf", raw_gguf([], b"", keys=[one, two])))) == {
         "malformed"
     }
+
+
+def test_float8(tmp_path):
+    values = torch.tensor([0.5, -2, 448]).to(torch.float8_e4m3fn)
+    data = values.view(torch.uint8).numpy().tobytes()
+    assert_holds(write(tmp_path / "a.gguf", raw_gguf([("w", [3], 43, 0)], data)), {"w": values})
+
+
+@pytest.mark.parametrize(
+    ("rows", "alignment", "words"),
+    [
+        ([("w" * 64, [8], 0, 0)], 32, "over 63 bytes"),
+        ([("w", [1, 1, 1, 1, 8], 0, 0)], 32, "more than 4 dimensions"),
+        ([("a", [8], 0, 0), ("b", [8], 0, 64)], 32, "doesn't directly follow"),
+        ([("a", [8], 0, 32), ("b", [8], 0, 0)], 32, "doesn't directly follow"),
+        ([("w", [8], 0, 0)], 24, "no power of two"),
+    ],
+)
+def test_what_ggml_refuses_and_we_can_read(tmp_path, rows, alignment, words):
+    key = struct.pack("<Q", 17) + b"general.alignment" + struct.pack("<II", 4, alignment)
+    path = write(
+        tmp_path / "a.gguf", raw_gguf(rows, b"\1" * (max(row[3] for row in rows) + 32), keys=[key])
+    )
+    assert words in message(
+        ckptscope.check(path, quick=True).checkpoints[0].manifest, "loader-refuses"
+    )

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from builders import LFS_POINTER, declared_external, export, external_onnx, onnx_file, write
-from invariants import assert_same_bits, codes, message, read, rows
+from invariants import assert_holds, assert_same_bits, codes, message, read, rows
 from onnx import helper, numpy_helper
 from safetensors.torch import load_file
 from torch import nn
@@ -337,3 +337,60 @@ def test_a_tied_head_and_its_bias_pair_with_an_export(tmp_path, dynamo):
         assert {pair.status for pair in comparison.pairs} == {"same"}
         assert ("exporter folded 1 weight" in comparison.causes[-1]) == dynamo
     assert not any("on its own" in cause for cause in pickled.causes)
+
+
+def verdict_on(tmp_path, nodes, initializers, element_type=1, opset=17, output_shape=(2,)):
+    ports = [
+        [helper.make_tensor_value_info(name, element_type, shape)]
+        for name, shape in (("x", [2]), ("y", output_shape))
+    ]
+    model = onnx.load(onnx_file(tmp_path / "a.onnx", initializers, nodes, *ports))
+    model.opset_import[0].version = opset
+    onnx.save(model, tmp_path / "a.onnx")
+    return ckptscope.check(tmp_path / "a.onnx").checkpoints[0]
+
+
+def test_a_node_that_mixes_types(tmp_path):
+    add = helper.make_node("Add", ["x", "bias"], ["y"], "shift")
+    found = verdict_on(tmp_path, [add], {"bias": np.ones(2, np.float32)}, onnx.TensorProto.FLOAT16)
+    assert "shift" in message(found.manifest, "invalid-graph")
+
+
+def test_what_onnx_runtime_loads_is_no_alarm(tmp_path):
+    unsorted = [helper.make_node("Relu", ["h"], ["y"]), helper.make_node("Relu", ["x"], ["h"])]
+    found = verdict_on(tmp_path, unsorted, {})
+    assert (found.verdict, "nonstandard-graph" in codes(found.manifest)) == ("pass", True)
+    early = helper.make_node("LayerNormalization", ["x", "w"], ["y"])
+    assert verdict_on(tmp_path, [early], {"w": np.ones(2, np.float32)}, opset=11).verdict == "pass"
+    assert verdict_on(tmp_path, unsorted[::-1], {}, output_shape=[3]).verdict == "pass"
+
+
+def test_a_cycle_is_still_refused(tmp_path):
+    cycle = [helper.make_node("Relu", ["h"], ["y"]), helper.make_node("Relu", ["y"], ["h"])]
+    assert verdict_on(tmp_path, cycle, {}).verdict == "warn"
+
+
+def test_weights_in_the_attributes_of_classical_models(tmp_path):
+    node = helper.make_node(
+        "LinearRegressor",
+        ["x"],
+        ["y"],
+        "fit",
+        domain="ai.onnx.ml",
+        coefficients=[1.0, 2.0],
+        intercepts=[3.0],
+    )
+    assert_holds(
+        onnx_file(tmp_path / "a.onnx", nodes=[node]),
+        {"fit.coefficients": torch.tensor([1.0, 2]), "fit.intercepts": torch.tensor([3.0])},
+    )
+
+
+def test_a_rotary_table_is_known_by_its_name_though_it_is_anonymous(tmp_path):
+    nodes = [helper.make_node("Mul", ["x", "/rotary.cos_cached"], ["y"])]
+    assert (
+        read(
+            onnx_file(tmp_path / "a.onnx", {"/rotary.cos_cached": np.ones((8, 4))}, nodes)
+        ).totals.parameters
+        == 0
+    )

@@ -1,12 +1,16 @@
 """Exports after ONNX Runtime has quantized or optimised them."""
 
+import types
+
+import numpy as np
 import onnx
 import onnxruntime
 import pytest
 import torch
-from builders import export, torch_file, write
+from builders import export, onnx_file, torch_file, write
 from invariants import message
-from onnxruntime.quantization import QuantFormat, QuantType, quantize_dynamic
+from onnx import helper
+from onnxruntime.quantization import QuantFormat, QuantType, quantize_dynamic, quantize_static
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from safetensors.torch import load_file
 from torch import nn
@@ -112,3 +116,68 @@ def test_a_zero_point_that_two_weights_share(tmp_path):
     onnx.save(graph, tmp_path / "q.onnx")
     pairs = ckptscope.diff(torch_file(tmp_path / "a.pt", state), tmp_path / "q.onnx").pairs
     assert {pair.a for pair in pairs if pair.rel_l2 < 0.01} == state.keys()
+
+
+def product_graph(path, inputs=40, outputs=24):
+    matrix = np.random.default_rng(0).normal(size=(inputs, outputs)).astype(np.float32)
+    ports = [
+        [helper.make_tensor_value_info(name, 1, ["n", size])]
+        for name, size in (("x", inputs), ("y", outputs))
+    ]
+    model = onnx.load(
+        onnx_file(
+            path, {"w": matrix}, [helper.make_node("MatMul", ["x", "w"], ["y"], "product")], *ports
+        )
+    )
+    model.ir_version = 10
+    return model, matrix
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+@pytest.mark.parametrize(
+    ("form", "bits"), [("QOperator", 4), ("QOperator", 8), ("QOperator", 2), ("QDQ", 4)]
+)
+def test_blocks_decode_to_what_onnx_runtime_multiplies_by(tmp_path, form, bits, symmetric):
+    model, matrix = product_graph(tmp_path / "a.onnx")
+    quantizer = MatMulNBitsQuantizer(
+        model, bits=bits, block_size=16, is_symmetric=symmetric, quant_format=QuantFormat[form]
+    )
+    quantizer.process()
+    quantizer.model.save_model_to_file(tmp_path / "q.onnx")
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    (expected,) = onnxruntime.InferenceSession(tmp_path / "q.onnx", options).run(
+        None, {"x": np.eye(40, dtype=np.float32)}
+    )
+    with ckptscope.open(tmp_path / "q.onnx") as checkpoint:
+        np.testing.assert_allclose(checkpoint.read("w", dequantize=True), expected, atol=1e-6)
+        assert checkpoint.manifest.totals.parameters == matrix.size
+    comparison = ckptscope.diff(tmp_path / "a.onnx", tmp_path / "q.onnx")
+    assert comparison.pairs[0].rel_l2 == pytest.approx(
+        np.linalg.norm(expected - matrix) / np.linalg.norm(matrix), rel=1e-4
+    )
+    assert comparison.only_in_b == []
+
+
+def test_matmul_nbits_meets_the_torch_weights(tmp_path):
+    state, path = exported(tmp_path)
+    quantizer = MatMulNBitsQuantizer(onnx.load(path), block_size=16)
+    quantizer.process()
+    quantizer.model.save_model_to_file(tmp_path / "q.onnx")
+    assert ckptscope.diff(state, tmp_path / "q.onnx", tolerance=0.12).verdict == "equivalent"
+    ckptscope.convert(tmp_path / "q.onnx", tmp_path / "out.safetensors", dequantize=True)
+    assert (
+        ckptscope.diff(state, tmp_path / "out.safetensors", tolerance=0.12).verdict == "equivalent"
+    )
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_static_quantization_with_its_biases(tmp_path, per_channel):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(32, 32))
+    path = export(model, torch.ones(1, 3, 4, 4), tmp_path / "a.onnx", dynamo=False)
+    samples = iter([{onnx.load(path).graph.input[0].name: torch.randn(1, 3, 4, 4).numpy()}, None])
+    reader = types.SimpleNamespace(get_next=lambda: next(samples))
+    quantize_static(path, tmp_path / "q.onnx", reader, QuantFormat.QDQ, per_channel=per_channel)
+    comparison = ckptscope.diff(model.state_dict(), tmp_path / "q.onnx", tolerance=0.01)
+    assert (comparison.verdict, len(comparison.pairs)) == ("equivalent", 4)

@@ -16,6 +16,7 @@ from builders import (
     Calls,
     ancient_tar,
     distributed_bytes,
+    exported_bytes,
     members_of,
     nemo_bytes,
     tar_bytes,
@@ -456,3 +457,34 @@ def test_a_gzip_of_several_members(tmp_path):
     data = nemo_bytes(weights())
     path = write(tmp_path / "a.nemo", gzip.compress(data[:2000]) + gzip.compress(data[2000:]))
     assert_holds(path, weights())
+
+
+def test_a_pt2_with_meta_weights(tmp_path):
+    with torch.device("meta"):
+        data = exported_bytes(nn.Linear(2, 3), torch.ones(2))
+    manifest = read(write(tmp_path / "a.pt2", data))
+    assert (manifest.ok, manifest.totals.parameters) == (True, 9)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_distributed_checkpoint_in_safetensors_form(tmp_path):
+    from torch.distributed.checkpoint import FileSystemWriter, filesystem, save
+
+    writer = FileSystemWriter(
+        tmp_path, serialization_format=filesystem.SerializationFormat.SAFETENSORS
+    )
+    save({"model": weights(), "step": 3}, storage_writer=writer)
+    assert_holds(tmp_path, weights())
+    write(tmp_path / "__0_0.distcp", (tmp_path / "__0_0.distcp").read_bytes()[:-9])
+    assert codes(read(tmp_path), "error") == {"truncated"}
+
+
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+def test_pickled_ml_dtypes_arrays(tmp_path, protocol):
+    import ml_dtypes
+
+    arrays = {
+        name: np.arange(4).astype(getattr(ml_dtypes, name)) for name in ("bfloat16", "float8_e5m2")
+    }
+    path = write(tmp_path / "a.pkl", pickle.dumps(arrays, protocol))
+    assert_holds(path, {name: torch.arange(4).to(getattr(torch, name)) for name in arrays})

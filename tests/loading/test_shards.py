@@ -1,8 +1,11 @@
 import json
 
 import pytest
-from builders import FIXTURES, LFS_POINTER, sharded, weights, write
+import torch
+from builders import FIXTURES, LFS_POINTER, safetensors_file, sharded, weights, write
 from invariants import assert_holds, codes, read, rows, torch_rows
+
+import ckptscope
 
 
 @pytest.mark.parametrize("extension", ["safetensors", "bin"])
@@ -69,3 +72,22 @@ def test_an_index_that_is_a_pointer(tmp_path):
     assert codes(read(write(tmp_path / "model.safetensors.index.json", LFS_POINTER))) == {
         "lfs-pointer"
     }
+
+
+def test_of_a_name_in_two_shards_the_index_names_the_true_one(tmp_path):
+    index = sharded(tmp_path, {"a": torch.ones(2), "b": torch.ones(2)})
+    safetensors_file(
+        tmp_path / "model-00001-of-00002.safetensors", {"a": torch.ones(2), "b": torch.zeros(2)}
+    )
+    with ckptscope.open(index) as checkpoint:
+        assert checkpoint["b"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("error", "found"), [(0, set()), (1, {"index-mismatch"}), (-1, {"index-mismatch"})]
+)
+def test_the_parameters_that_an_index_states(tmp_path, error, found):
+    index = sharded(tmp_path, weights())
+    document = json.loads(index.read_text())
+    document["metadata"]["total_parameters"] = 80 + error
+    assert codes(read(write(index, json.dumps(document)))) == found

@@ -100,3 +100,18 @@ def test_the_architecture_that_a_file_or_its_config_states(tmp_path):
         torch_file(tmp_path / "a.pt", {"arch": "vgg", "model": weights()}),
     ]
     assert [read(path).details["architecture"] for path in paths] == ["bert", "vgg"]
+
+
+def test_the_shared_blobs_of_a_hub_cache_are_not_read_twice(tmp_path):
+    snapshot = tmp_path / "models--org--name/snapshots/abc"
+    for number, file in enumerate(sorted(sharded(snapshot, weights()).parent.iterdir())):
+        blob = write(tmp_path / f"blobs/0{number}/file{number}", file.read_bytes())
+        file.unlink()
+        file.symlink_to(blob)
+    assert [item.verdict for item in ckptscope.check(tmp_path).checkpoints] == ["pass"]
+
+
+def test_wildcards_are_expanded_where_the_shell_did_not(tmp_path):
+    for name in ("a.safetensors", "b.safetensors", "c.sft"):
+        safetensors_file(tmp_path / name, weights())
+    assert len(ckptscope.check(tmp_path / "*.safetensors").checkpoints) == 2

@@ -81,3 +81,26 @@ def test_a_magpie_config_shows_the_section(tmp_path, run):
     assert "Voice: neither" in run(torch_file(tmp_path / "model_weights.ckpt", weights())).out
     path = write(tmp_path / "b.nemo", nemo_bytes(TABLE, speakers={"Bo": 1, "Al": 0, "Cy": 2}))
     assert "3 (Al, Bo, Cy)" in run(path).out
+
+
+def test_a_context_encoder_alone_is_no_speech_model(tmp_path, run):
+    assert "Voice" not in run(torch_file(tmp_path / "flow.pt", ENCODER)).out
+    assert (
+        "Voice: standard"
+        in run(
+            torch_file(
+                tmp_path / "tts.pt", ENCODER | {"audio_embeddings.0.weight": torch.ones(2, 2)}
+            )
+        ).out
+    )
+
+
+def test_easy_magpie_is_no_faulty_export(tmp_path):
+    config = "target: nemo.collections.tts.models.EasyMagpieTTSModel\n"
+    found = voice(
+        write(
+            tmp_path / "a.nemo",
+            nemo_bytes({"speaker_encoder.weight": torch.ones(2)}, config=config),
+        )
+    )
+    assert found["verdict"] == "standard"

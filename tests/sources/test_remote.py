@@ -1,8 +1,10 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -217,7 +219,7 @@ def hub(tmp_path, server):
 def test_a_repository_is_a_folder_at_one_commit_and_the_token_stays_with_the_hub(hub, server):
     done = hub("diff", "hf://org/name", "hf://org/name/onnx/model.onnx")
     assert (done.returncode, "5 equal" in done.stdout) == (0, True)
-    assert sum(path.startswith("/api/models") for path, _ in server.requests) == 2
+    assert sum(path.startswith("/api/models") for path, _ in server.requests) == 3
     assert {token for path, token in server.requests if "org/name" in path} == {"Bearer hf_SECRET"}
     assert {token for _, token in server.cdn.requests} == {None}
 
@@ -346,3 +348,91 @@ def test_a_usage_error_keeps_a_signature_secret(run, before):
     outcome = run(*before, "https://user:SECRET@example.org/a.pt?sig=SECRET")
     assert (outcome.code, "SECRET" in outcome.err) == (2, False)
     assert "https://example.org/a.pt" in outcome.err
+
+
+def test_a_gated_repository_hides_its_hashes_and_no_file_is_called_corrupt(hub, server):
+    done = hub("verify", server.root, "--against", "hf://org/masked")
+    assert (done.returncode, "hides its hashes" in done.stderr, done.stdout) == (2, True, "")
+
+
+def test_models_may_stand_before_the_owner(hub):
+    assert hub("inspect", "hf://models/org/name").returncode == 0
+
+
+def test_every_page_of_a_listing_keeps_our_bounds(hub, server):
+    server.faults = [None, None, *[(503, {})] * 9]
+    assert "in 5 tries" in hub("inspect", "hf://org/name").stderr
+    assert len(server.requests) == 7
+
+
+def test_with_the_network_down_a_cached_repository_opens(hub, server, tmp_path):
+    write(tmp_path / "cache/models--org--name/refs/main", COMMIT)
+    safetensors_file(
+        tmp_path / f"cache/models--org--name/snapshots/{COMMIT}/model.safetensors", weights()
+    )
+    server.shutdown()
+    server.server_close()
+    done = hub("inspect", "hf://org/name")
+    assert (done.returncode, "cached copy" in done.stderr) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("setting", "value", "words"),
+    [
+        ("SSL_CERT_FILE", "absent.pem", "SSL_CERT_FILE"),
+        ("ALL_PROXY", "socks5://127.0.0.1:1", "socksio"),
+        ("ALL_PROXY", "gopher://127.0.0.1:1", "proxy settings"),
+    ],
+)
+def test_settings_that_the_client_cannot_use(big, run, monkeypatch, setting, value, words):
+    monkeypatch.setitem(sys.modules, "socksio", None)
+    for name in ("no_proxy", "NO_PROXY", "all_proxy"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv(setting, value)
+    assert words in run(big).err
+
+
+def test_a_few_values_of_a_transposed_tensor_cost_a_few_bytes(server):
+    matrix = torch.randn(3000, 3000).T
+    torch_file(server.root / "a.pt", {"w": matrix})
+    for part, expected in (
+        ("0,:8", matrix[0, :8]),
+        (":2,:4", matrix[:2, :4]),
+        ("-1,::400", matrix[-1, ::400]),
+    ):
+        assert (
+            ckptscope.show(f"{server.url}/a.pt", "w", slice=part).values.tolist()
+            == expected.tolist()
+        )
+    assert server.sent < 2 * MB
+
+
+def test_small_tensors_are_fetched_side_by_side(server):
+    state = {
+        f"{n:02}.{role}": torch.ones(size)
+        for n in range(12)
+        for role, size in (("gap", 30_000), ("norm", 8))
+    }
+    safetensors_file(server.root / "a.safetensors", state)
+    meeting = threading.Barrier(4, timeout=10)  # only four requests at once can pass it
+    server.faults = [None, *[meeting.wait] * 4]
+    ckptscope.stats(
+        f"{server.url}/a.safetensors", include="*.norm", session=ckptscope.Session(jobs=4)
+    )
+    assert not meeting.broken
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs signals")
+def test_ctrl_c_does_not_wait_for_a_stalled_server(server, big):
+    stalled, released = threading.Event(), threading.Event()
+    server.faults = [None, *[lambda: (stalled.set(), released.wait())] * 2]
+    with subprocess.Popen(
+        [sys.executable, "-m", "ckptscope", "stats", big, "-j2"],
+        env=os.environ | {"CKPTSCOPE_TIMEOUT": "600"},
+    ) as process:
+        stalled.wait()
+        process.send_signal(signal.SIGINT)
+        try:
+            assert process.wait(60) == 130
+        finally:
+            released.set()

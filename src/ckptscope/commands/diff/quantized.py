@@ -1,9 +1,12 @@
 """Quantized weights that both sides store alike, and that need no decoding."""
 
+from collections.abc import Iterator
+
 from ckptscope.commands.diff.measuring import Measurer
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.tensors import Derived, Tensor
 from ckptscope.scan.equality import are_stored_alike
+from ckptscope.semantics.names import clean
 from ckptscope.semantics.quantization.weight import Quantized
 from ckptscope.values.store import with_parts
 
@@ -11,7 +14,7 @@ from ckptscope.values.store import with_parts
 def stored_alike(a: Checkpoint, b: Checkpoint, measurer: Measurer | None) -> set[str]:
     """Their packed tensors' names. With a measurer, their bytes must be equal too."""
     theirs = {weight.packed.name.removeprefix(b.prefix): weight for weight in b.quantized}
-    settled: set[str] = set()
+    settled = {*_copied_from_graph(a, b), *_copied_from_graph(b, a)}
     pending: dict[str, list[tuple[Tensor, Tensor]]] = {}
     for mine in a.quantized:
         name = mine.packed.name.removeprefix(a.prefix)
@@ -27,6 +30,22 @@ def stored_alike(a: Checkpoint, b: Checkpoint, measurer: Measurer | None) -> set
     # What has no raw bytes, such as a graph's scalars, is compared by value later.
     differs = {pair for pair, is_equal in equal.items() if not is_equal and are_stored_alike(*pair)}
     return settled | {name for name, parts in pending.items() if differs.isdisjoint(parts)}
+
+
+def _copied_from_graph(graph: Checkpoint, other: Checkpoint) -> Iterator[str]:
+    """`convert` writes a graph's integers and scales as they are, and only the graph
+    joined them.
+    """
+    if graph.format.holds_graph and not other.format.holds_graph and graph.quantized:
+        integers = {
+            t.name for t in other.manifest.tensors if t.dtype.bits <= 8 or not t.dtype.holds_reals
+        }
+        integers -= {
+            weight.packed.name for weight in other.quantized if weight.scheme not in ("FP8", "int8")
+        }
+        for packed in (weight.packed for weight in graph.quantized):
+            if clean(packed.label) in integers:
+                yield from (packed.name, clean(packed.label))
 
 
 def _parts(weight: Quantized) -> tuple[Tensor, ...]:

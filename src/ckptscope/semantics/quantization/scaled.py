@@ -59,6 +59,8 @@ def has_eight_bits(tensor: Tensor) -> bool:
 def _weight(weight: Tensor, scale: Tensor | None, around: Surroundings) -> Quantized:
     module = weight.name.removesuffix("weight")
     state = around.find(module, _STATE)
+    if own := around.tensors.get(weight.name + "_zero_point"):
+        state["weight_zero_point"] = own
     stated = compressed_tensors.stated_weights(module, around)
     block = None
     with suppress(UndecodableError):  # the decoder says why

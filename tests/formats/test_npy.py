@@ -1,0 +1,53 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from builders import torch_file, weights, write
+from invariants import assert_holds, message, read
+
+import ckptscope
+
+ARRAYS = {
+    "matrix": np.arange(12, dtype=np.float32).reshape(3, 4),
+    "fortran": np.asfortranarray(np.arange(24.0).reshape(2, 3, 4)),
+    "big": np.arange(5, dtype=">i4"),
+    "scalar": np.array(1.5, np.float16),
+    "empty": np.zeros((0, 3), bool),
+    "complex": np.array([1 + 2j]),
+}
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_an_archive_gives_what_numpy_gives(tmp_path, save):
+    save(tmp_path / "a.npz", **ARRAYS)
+    with ckptscope.open(tmp_path / "a.npz") as checkpoint:
+        assert checkpoint.manifest.format == "numpy"
+        assert checkpoint.keys() == list(ARRAYS)
+        for name, array in ARRAYS.items():
+            np.testing.assert_array_equal(
+                checkpoint[name], array.astype(array.dtype.newbyteorder("=")), strict=True
+            )
+
+
+@pytest.mark.parametrize("version", [(1, 0), (2, 0), (3, 0)])
+def test_an_array_is_named_after_its_file(tmp_path, version):
+    with (tmp_path / "head.npy").open("wb") as file:
+        np.lib.format.write_array(file, ARRAYS["fortran"], version)
+    assert_holds(tmp_path / "head.npy", {"head": torch.from_numpy(ARRAYS["fortran"])})
+
+
+def test_objects_are_not_unpickled_and_not_passed_in_silence(tmp_path):
+    np.savez(tmp_path / "a.npz", w=np.ones(2), objects=np.array([{"a": 1}]), text=np.array(["a"]))
+    manifest = read(tmp_path / "a.npz")
+    assert [tensor.name for tensor in manifest.tensors] == ["w"]
+    assert "pickled objects" in message(manifest, "not-checked")
+
+
+def test_folders_pass_over_them(tmp_path):
+    torch_file(tmp_path / "model.pt", weights())
+    np.savez(tmp_path / "data.npz", **ARRAYS)
+    write(tmp_path / "features.bin", (tmp_path / "data.npz").read_bytes())
+    assert [Path(item.manifest.path).name for item in ckptscope.manifest(tmp_path).checkpoints] == [
+        "model.pt"
+    ]
