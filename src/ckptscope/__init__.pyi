@@ -1,7 +1,8 @@
-from .commands.check import check as check
+from .commands.check.command import check as check
 from .commands.convert.command import convert as convert
 from .commands.diff.command import diff as diff
 from .commands.hash import hash as hash
+from .commands.history.command import history as history
 from .commands.inspect import inspect as inspect
 from .commands.manifest import manifest as manifest
 from .commands.meta import meta as meta
@@ -26,3 +27,5 @@ from .model.tensors import Tensor as Tensor
 from .sources.session import Session as Session
 
 __version__: str
+from .views.browser.launch import browse as browse
+from .views.html.report import report as report

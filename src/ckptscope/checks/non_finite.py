@@ -7,6 +7,7 @@ from ckptscope.checks.quantization import zero_scale_findings
 from ckptscope.checks.unread import unread_findings
 from ckptscope.checks.zeros import zero_findings
 from ckptscope.loading.checkpoint import Checkpoint
+from ckptscope.loading.runs import optimizer_state_names
 from ckptscope.model.dtypes import Kind
 from ckptscope.model.findings import Finding, Outcome, finding
 from ckptscope.model.manifest import RecountKind
@@ -53,6 +54,7 @@ def check_numbers(checkpoint: Checkpoint, store: Store, session: Session) -> Out
     )
     blank = {name for name, result in scans.items() if result == Finiteness()}
 
+    names = optimizer_state_names(checkpoint, session) if suspects else {}
     checked = []
     if read:
         size = size_text(sum(tensor.bytes for tensor in read))
@@ -62,7 +64,11 @@ def check_numbers(checkpoint: Checkpoint, store: Store, session: Session) -> Out
     if by_design:
         checked.append(f"non-finite values that are there by design: {some_of(by_design)}")
     findings = [
-        *(_non_finite(label, t, scans[t.name]) for t in suspects if t.name not in by_design),
+        *(
+            _non_finite(label, names.get(t.name, t.name), t, scans[t.name])
+            for t in suspects
+            if t.name not in by_design
+        ),
         *zero_findings(label, _weights_among(whole, scans, annotations), blank, checkpoint.store),
         *zero_scale_findings(label, quantized, blank),
         *unread_findings(label, results),
@@ -127,8 +133,8 @@ def _is_by_design(tensor: Tensor, found: Finiteness, annotations: Annotations) -
     )
 
 
-def _non_finite(label: str, tensor: Tensor, found: Finiteness) -> Finding:
+def _non_finite(label: str, name: str, tensor: Tensor, found: Finiteness) -> Finding:
     values = plural(tensor.elements, "value")
-    message = f"{label}: {tensor.name} has {found.nan:,} NaN and {found.inf:,} Inf among {values}"
+    message = f"{label}: {name} has {found.nan:,} NaN and {found.inf:,} Inf among {values}"
     overflowed = tensor.dtype == "float16" and not found.nan  # divergence soon brings NaN too
     return finding("non-finite", message, _FLOAT16_LIMIT if overflowed else "", [tensor.name])

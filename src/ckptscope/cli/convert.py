@@ -1,3 +1,4 @@
+import sys
 from typing import Annotated, Literal
 
 from typer import Argument, Option
@@ -6,6 +7,7 @@ import ckptscope
 from ckptscope.cli import options as shared
 from ckptscope.cli.output import finish
 from ckptscope.model.errors import UsageError
+from ckptscope.views.text.screen import Screen
 
 
 def command(
@@ -37,7 +39,7 @@ def command(
     dry_run: Annotated[
         bool, Option("--dry-run", help="List each change, with its evidence, and write nothing.")
     ] = False,
-    force: Annotated[bool, Option("--force", help="Replace an existing output.")] = False,
+    force: shared.Force = False,
     strict: Annotated[
         bool, Option("--strict", help="Write nothing if there is any warning.")
     ] = False,
@@ -47,6 +49,33 @@ def command(
         Option(metavar="DIR", help="Where to put the preset's file, or model.safetensors."),
     ] = None,
     dequantize: shared.Dequantize = False,
+    adapter: shared.Adapter = None,
+    adapter_scale: shared.AdapterScale = None,
+    fold: Annotated[
+        list[str] | None,
+        Option(
+            metavar="KINDS",
+            help="weight-norm, batch-norm, or both with a comma.",
+            rich_help_panel=shared.PORTING,
+        ),
+    ] = None,
+    epsilon: Annotated[
+        float,
+        Option(
+            min=0,
+            metavar="X",
+            help="That of the batch norms to fold.",
+            rich_help_panel=shared.PORTING,
+        ),
+    ] = 1e-5,
+    names: Annotated[
+        Literal["transformers"] | None,
+        Option(
+            metavar="transformers",
+            help="Give a GGUF its names and layout back.",
+            rich_help_panel=shared.PORTING,
+        ),
+    ] = None,
     state_key: shared.StateKey = None,
     everything: shared.All = False,
     include: shared.Include = None,
@@ -60,6 +89,8 @@ def command(
     Examples:
       ckptscope convert last.ckpt -o model.safetensors --strip-prefix module.
       ckptscope convert model.onnx -o model.safetensors --dry-run
+      ckptscope convert base/ --adapter lora/ -o merged/
+      ckptscope convert model.gguf --names transformers -o restored/
       ckptscope convert --preset supertonic --onnx-dir onnx --output-dir ggml
     """
     from ckptscope.views.text.convert import print_conversion
@@ -81,8 +112,16 @@ def command(
         force=force,
         strict=strict,
         dequantize=dequantize,
+        adapter=adapter,
+        adapter_scale=adapter_scale,
+        fold=fold or (),
+        epsilon=epsilon,
+        names=names,
         **options,
     )
     finish(
-        conversion, options["session"], as_json, lambda screen: print_conversion(screen, conversion)
+        conversion,
+        options["session"],
+        as_json,
+        lambda screen: print_conversion(screen, conversion, Screen(sys.stderr)),
     )

@@ -25,6 +25,26 @@ def command(
             help="Exit 0 if these tensors are unchanged, whatever else is. Repeatable.",
         ),
     ] = None,
+    expect_same_settings: Annotated[
+        bool, Option("--expect-same-settings", help="Exit 1 if a setting differs.")
+    ] = False,
+    adapter: shared.Adapter = None,
+    adapter_scale: shared.AdapterScale = None,
+    by_content: Annotated[
+        bool,
+        Option(
+            "--by-content", help="Pair by values what names can't.", rich_help_panel=shared.PORTING
+        ),
+    ] = False,
+    write_map: Annotated[
+        str | None,
+        Option(
+            metavar="FILE",
+            help="Write the map from A to B. Implies --by-content.",
+            rich_help_panel=shared.PORTING,
+        ),
+    ] = None,
+    force: shared.Force = False,
     name_map: shared.NameMap = None,
     state_key_a: Annotated[
         str | None, Option(metavar="KEY", help="--state-key, for A alone.")
@@ -39,6 +59,7 @@ def command(
     trust_config: shared.TrustConfig = False,
     jobs: shared.Jobs = None,
     as_json: shared.AsJson = False,
+    as_markdown: shared.AsMarkdown = False,
 ) -> None:
     """Compare two checkpoints of any formats, and name the cause.
 
@@ -47,6 +68,8 @@ def command(
       ckptscope diff config.json model.ckpt
       ckptscope diff base/ finetuned/ --expect-same 'encoder.*'
       ckptscope diff model.safetensors Q4_K_M.gguf
+      ckptscope diff base/ merged/ --adapter lora/
+      ckptscope diff original.pt port/ --write-map port.map
       ckptscope diff last.ckpt last.ckpt --state-key-b ema_state_dict
     """
     from ckptscope.views.text.diff import print_comparison
@@ -62,8 +85,18 @@ def command(
         name_map=name_map,
         state_key_a=state_key_a,
         state_key_b=state_key_b,
+        adapter=adapter,
+        adapter_scale=adapter_scale,
+        by_content=by_content,
+        write_map=write_map,
+        force=force,
+        expect_same_settings=expect_same_settings,
         **options,
     )
     finish(
-        comparison, options["session"], as_json, lambda screen: print_comparison(screen, comparison)
+        comparison,
+        options["session"],
+        as_json,
+        lambda screen: print_comparison(screen, comparison),
+        as_markdown=as_markdown,
     )

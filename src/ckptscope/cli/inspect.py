@@ -8,9 +8,43 @@ from ckptscope.cli.output import finish
 from ckptscope.model.errors import UsageError
 from ckptscope.views.text.screen import Screen
 
+_MEMORY = "Memory"
+
 
 def command(
     target: shared.OptionalTarget = ".",
+    context: Annotated[
+        int | None,
+        Option(
+            min=1,
+            metavar="N",
+            help="Estimate the memory for this many tokens.",
+            rich_help_panel=_MEMORY,
+        ),
+    ] = None,
+    batch: Annotated[
+        int, Option(min=1, metavar="N", help="Sequences at once.", rich_help_panel=_MEMORY)
+    ] = 1,
+    runtime: Annotated[
+        Literal["transformers", "llama.cpp"] | None,
+        Option(
+            metavar="NAME",
+            help="transformers, or llama.cpp as for any GGUF.",
+            rich_help_panel=_MEMORY,
+        ),
+    ] = None,
+    cache_dtype: Annotated[
+        str | None,
+        Option(metavar="T", help="The cache's type, such as fp8 or q8_0.", rich_help_panel=_MEMORY),
+    ] = None,
+    memory: Annotated[
+        str | None,
+        Option(
+            metavar="SIZE",
+            help="Say whether it fits in this, as in 24GiB.",
+            rich_help_panel=_MEMORY,
+        ),
+    ] = None,
     diagnose: Annotated[
         Literal["voice"] | None,
         Option(metavar="voice", help="Show how a MagpieTTS model chooses its voice."),
@@ -24,6 +58,7 @@ def command(
     exclude: shared.Exclude = None,
     trust_config: shared.TrustConfig = False,
     as_json: shared.AsJson = False,
+    as_markdown: shared.AsMarkdown = False,
 ) -> None:
     """Summarise a checkpoint on one screen.
 
@@ -31,16 +66,25 @@ def command(
     Examples:
       ckptscope inspect model.ckpt
       ckptscope inspect hf://openai-community/gpt2
+      ckptscope inspect model.gguf --context 32768 --memory 24GiB
       ckptscope inspect magpie.nemo --diagnose voice
     """
     if checkpoint and target != ".":
         raise UsageError("both a target and --checkpoint were given", "give one of them")
     options = shared.selection(state_key, everything, include, exclude, trust_config)
-    inspection = ckptscope.inspect(checkpoint or target, **options)
+    inspection = ckptscope.inspect(
+        checkpoint or target,
+        context=context,
+        batch=batch,
+        runtime=runtime,
+        cache_dtype=cache_dtype,
+        memory=memory,
+        **options,
+    )
 
     def show(screen: Screen) -> None:
         from ckptscope.views.text.inspect import print_inspection
 
         print_inspection(screen, inspection, show_voice=bool(diagnose or checkpoint))
 
-    finish(inspection, options["session"], as_json, show)
+    finish(inspection, options["session"], as_json, show, as_markdown=as_markdown)

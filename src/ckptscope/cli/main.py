@@ -19,7 +19,8 @@ from ckptscope.views.text.screen import text_of
 
 COMMANDS = (
     "inspect", "manifest", "tree", "meta", "show", "stats", "check", "diff", "convert", "hash",
-    "verify", "verify-run",
+    "verify", "verify-run", "history",
+    "browse", "report",
 )  # fmt: skip
 _OWN_OPTIONS = ("--help", "-h", "--version", "--install-completion", "--show-completion")
 

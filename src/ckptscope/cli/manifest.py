@@ -18,6 +18,7 @@ def command(
     sort: Annotated[
         Literal["name", "size", "file"], Option(help="The order of the rows.")
     ] = "file",
+    ops: Annotated[bool, Option("--ops", help="Show the ONNX node that uses each weight.")] = False,
     as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
     state_key: shared.StateKey = None,
     everything: shared.All = False,
@@ -42,7 +43,7 @@ def command(
         raise UsageError("both --csv and --json were given", "give one of them")
     options = shared.selection(state_key, everything, include, exclude, trust_config)
     listing = ckptscope.manifest(
-        targets or ".", collapse=collapse, expect=expect or (), sort=sort, **options
+        targets or ".", collapse=collapse, expect=expect or (), sort=sort, ops=ops, **options
     )
     finish(
         listing,
@@ -57,5 +58,5 @@ def command(
             item for listed in listing.checkpoints if as_csv for item in listed.manifest.findings
         ],
         failures=listing.failures,
-        json_pieces=json_pieces(listing),
+        json_pieces=None if ops else json_pieces(listing),
     )

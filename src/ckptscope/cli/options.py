@@ -7,6 +7,14 @@ from typer import Argument, Option
 from ckptscope.cli.output import new_session
 from ckptscope.loading.options import Options
 
+# Headings in --help.
+SELECTION, OUTPUT, RUNNING, ADAPTERS, PORTING = (
+    "Choosing tensors",
+    "Output",
+    "Running",
+    "Adapters",
+    "Porting",
+)
 _TARGET = "A file, folder, shard index, model config, URL or hf://owner/repo."
 
 Target = Annotated[str, Argument(metavar="TARGET", help=_TARGET)]
@@ -73,3 +81,43 @@ def selection(
         trust_config=trust_config,
         session=new_session(jobs),
     )
+
+
+Adapter = Annotated[
+    str | None,
+    Option(
+        "--adapter",
+        metavar="TARGET",
+        help="A LoRA to apply to the first model.",
+        rich_help_panel=ADAPTERS,
+    ),
+]
+AdapterScale = Annotated[
+    float | None,
+    Option(
+        "--adapter-scale",
+        min=0,
+        metavar="X",
+        help="Multiply its update; where it states no alpha, this is its scale.",
+        rich_help_panel=ADAPTERS,
+    ),
+]
+Force = Annotated[
+    bool, Option("--force", help="Replace an existing output.", rich_help_panel=OUTPUT)
+]
+
+
+Quick = Annotated[bool, Option("--quick", help="Read the headers only.")]
+
+
+AsMarkdown = Annotated[
+    bool,
+    Option(
+        "--markdown",
+        help="Print Markdown, for a pull request or a CI summary.",
+        rich_help_panel=OUTPUT,
+    ),
+]
+Against = Annotated[
+    str | None, Option("--against", metavar="TARGET", help="Show how it differs from this model.")
+]

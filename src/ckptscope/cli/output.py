@@ -9,7 +9,7 @@ from typing import Any, NoReturn, ParamSpec, Protocol
 
 import typer
 
-from ckptscope.model.errors import CkptscopeError, from_os_error
+from ckptscope.model.errors import CkptscopeError, UsageError, from_os_error
 from ckptscope.model.findings import Finding, Severity
 from ckptscope.model.words import plural, size_text
 from ckptscope.sources.session import Session, no_progress
@@ -44,14 +44,23 @@ def finish(
     aside: Iterable[Finding] = (),
     failures: Sequence[CkptscopeError] = (),
     json_pieces: Iterable[str] | None = None,
+    as_markdown: bool = False,
 ) -> NoReturn:
     """`aside` are findings for stderr, where stdout is data for another program.
 
     `json_pieces` is the result's JSON as a stream, for one that may be large.
     """
+    if as_json and as_markdown:
+        raise UsageError("both --markdown and --json were given", "give one of them")
     try:
         if as_json:
             _print_json(result, json_pieces)
+        elif as_markdown:
+            from ckptscope.views.document import Document
+            from ckptscope.views.markdown import markdown
+
+            show(document := Document())
+            sys.stdout.buffer.write(markdown(document.blocks).encode())
         else:
             show(Screen(sys.stdout))
         sys.stdout.flush()

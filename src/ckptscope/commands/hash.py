@@ -9,6 +9,7 @@ from ckptscope.loading.targets import Targets, as_list, locate
 from ckptscope.model.arguments import checked_arguments
 from ckptscope.model.documents import Json, document
 from ckptscope.model.errors import CkptscopeError, EmptyFolderError
+from ckptscope.model.showing import viewable
 from ckptscope.model.words import natural_order
 from ckptscope.scan.digests import Digest, DigestTask, digest_all
 from ckptscope.sources.local import LocalPath
@@ -23,6 +24,7 @@ class Hashed(NamedTuple):
     sha256: str
 
 
+@viewable
 class HashRecord(NamedTuple):
     files: list[Hashed]
     revision: str | None

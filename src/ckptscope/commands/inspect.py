@@ -5,16 +5,25 @@ from typing import NamedTuple, Unpack
 
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.options import Options, loading, session_of
-from ckptscope.loading.targets import StateDict, mention_unmatched, open_equals
+from ckptscope.loading.stores import real_names
+from ckptscope.loading.targets import StateDict, mention_unmatched, open_equals, pipeline_of
 from ckptscope.model.arguments import checked_arguments
 from ckptscope.model.documents import Json, checkpoint_json, document, plain
+from ckptscope.model.dtypes import DType, Kind
+from ckptscope.model.errors import UsageError
 from ckptscope.model.manifest import Manifest, RecountKind
+from ckptscope.model.showing import viewable
 from ckptscope.model.tensors import Tensor
+from ckptscope.semantics.adapters.adapter import AdapterSummary, summarise
+from ckptscope.semantics.description import Description, ModelKind, describe
 from ckptscope.semantics.groups import PLUMBING, Group, collapse
+from ckptscope.semantics.memory.estimate import MemoryEstimate, MemoryRequest, RuntimeName, estimate
 from ckptscope.semantics.nemo_voice import Voice, diagnose_voice
 from ckptscope.semantics.quantization.floats import SchemeUse, schemes_among
-from ckptscope.semantics.training import Training, describe_training
+from ckptscope.semantics.training import Training
 from ckptscope.sources.session import Target
+from ckptscope.userfiles.convert_presets import float_dtype
+from ckptscope.userfiles.sizes import parse_size
 
 _PART_OF_A_WEIGHT = (RecountKind.PACKED, RecountKind.QUANTIZATION)
 
@@ -28,6 +37,10 @@ class Overview(NamedTuple):
     voice: Voice
     quantization: list[SchemeUse]
     format_facts: list[tuple[str, str]]  # labelled lines
+    model: Description
+    adapter: AdapterSummary | None
+    memory: MemoryEstimate | None
+    name: str | None = None  # the model's own, in a store whose paths are hashes
 
     @property
     def largest_groups(self) -> list[Group]:
@@ -44,33 +57,92 @@ class Overview(NamedTuple):
             "quantization": [use._asdict() for use in self.quantization],
             "training": self.training and plain(self.training.to_json()),
             "diagnostics": {"voice": self.voice.to_json()},
+            "name": self.name,
+            "model": self.model._asdict(),
+            "adapter": self.adapter and plain(self.adapter._asdict(), whole=True),
+            **({"memory": self.memory.to_json()} if self.memory else {}),
         }
 
 
+@viewable
 class Inspection(NamedTuple):
     checkpoints: list[Overview]  # several where a folder has no one main checkpoint
+    total_bytes: int  # of their files; a blob that two of them link to counts once
 
     @property
     def ok(self) -> bool:
         return all(overview.manifest.ok for overview in self.checkpoints)
 
     def to_json(self) -> Json:
-        return document(checkpoints=[overview.to_json() for overview in self.checkpoints])
+        return document(
+            checkpoints=[overview.to_json() for overview in self.checkpoints],
+            total_bytes=self.total_bytes,
+        )
 
 
 @checked_arguments
-def inspect(target: Target | StateDict = ".", **options: Unpack[Options]) -> Inspection:
-    """Summarises a checkpoint from its headers."""
-    overviews = []
-    unmatched = []
-    for checkpoint in open_equals(target, loading(options)):
-        overviews.append(_overview(checkpoint))
+def inspect(
+    target: Target | StateDict = ".",
+    *,
+    context: int | None = None,
+    batch: int = 1,
+    runtime: RuntimeName | None = None,
+    cache_dtype: str | None = None,
+    memory: int | str | None = None,
+    **options: Unpack[Options],
+) -> Inspection:
+    """Summarises a checkpoint from its headers.
+
+    The other keywords ask for a memory estimate: of `context` tokens, by default the trained
+    length, and against `memory`, which is a number of bytes or a size such as "24GiB".
+    """
+    request = MemoryRequest(
+        context,
+        batch,
+        runtime,
+        _cache_dtype(cache_dtype),
+        None if memory is None else parse_size(memory),
+    )
+    if 0 in (context, batch):
+        raise UsageError("the context and the batch must be at least 1", "give a larger number")
+    is_asked = request != MemoryRequest()
+    opening = loading(options, seek_companions=is_asked)
+    opening["settings_suffice"] = is_asked
+    overviews, unmatched, locations = [], [], []
+    sizes: dict[str, int] = {}
+    for checkpoint in open_equals(target, opening):
+        overviews.append(overview_of(checkpoint, request if is_asked else None))
         unmatched.append(checkpoint.unmatched_globs)
+        locations += checkpoint.files.locations
+        hashes = {str(place): place.named_hash for place in checkpoint.files.locations}
+        sizes |= {hashes.get(path) or path: size for path, size in checkpoint.manifest.files}
     mention_unmatched(unmatched, session_of(options))
-    return Inspection(overviews)
+    names = real_names(locations)
+    overviews = [item._replace(name=names.get(item.manifest.path)) for item in overviews]
+    if pipeline := pipeline_of(target, session_of(options)):
+        present = [name for name in pipeline.components if name not in pipeline.absent]
+        overviews = [
+            item._replace(
+                model=item.model._replace(
+                    kind=ModelKind.PIPELINE, components=present, absent_components=pipeline.absent
+                )
+            )
+            for item in overviews
+        ]
+    return Inspection(overviews, sum(sizes.values()))
 
 
-def _overview(checkpoint: Checkpoint) -> Overview:
+def _cache_dtype(name: str | None) -> DType | None:
+    """llama.cpp can also keep its cache in a block type."""
+    if name is None:
+        return None
+    from ckptscope.formats.gguf.types import DTYPE_BY_ID
+
+    blocks = {dtype.lower(): dtype for dtype in DTYPE_BY_ID.values() if dtype.kind is Kind.BLOCK}
+    return blocks.get(name.lower()) or float_dtype(name.lower().replace("fp8", "float8_e4m3fn"))
+
+
+def overview_of(checkpoint: Checkpoint, request: MemoryRequest | None = None) -> Overview:
     manifest = checkpoint.manifest
     by_dtype: Counter[str] = Counter()
     weight_bytes = 0  # scales are part of what a weight costs; buffers are not
@@ -79,25 +151,20 @@ def _overview(checkpoint: Checkpoint) -> Overview:
         by_dtype[tensor.dtype] += size
         weight_bytes += size if recount is None or recount.kind in _PART_OF_A_WEIGHT else 0
     parameters = manifest.totals.parameters
-    training = None
-    if checkpoint.format.holds_trainer_state:
-        training = describe_training(
-            checkpoint.contents.tensors,
-            checkpoint.annotations.weights_entry or manifest.state_key,
-            checkpoint.annotations.trainer_state,
-            manifest.metadata,
-            sum(file.bytes for file in manifest.files),
-            checkpoint.store,
-        )
     return Overview(
         manifest,
         collapse(manifest),
         dict(by_dtype.most_common()),
         8 * weight_bytes / parameters if parameters else None,
-        training,
+        checkpoint.training,
         diagnose_voice(manifest, checkpoint.store, checkpoint.config),
         schemes_among(checkpoint.quantized),
         list(checkpoint.format.describe(manifest)),
+        Description(ModelKind.ADAPTER)
+        if checkpoint.adapter
+        else describe(checkpoint.settings, manifest),
+        checkpoint.adapter and summarise(checkpoint.adapter),
+        request and estimate(request, checkpoint.settings, manifest),
     )
 
 

@@ -3,16 +3,14 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, Unpack
 
-from ckptscope.formats.contents import Contents
-from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.loading.companions import Companions
-from ckptscope.loading.files import OpenFiles
 from ckptscope.loading.options import Options, globs_of, loading, session_of
-from ckptscope.loading.targets import Targets, as_list, open_each
+from ckptscope.loading.targets import Targets, absent, as_list, open_each
 from ckptscope.model.arguments import checked_arguments
-from ckptscope.model.documents import Json, checkpoint_json, document, tensor_json
+from ckptscope.model.documents import Json, checkpoint_json, document, ops_json, tensor_json
 from ckptscope.model.errors import AccessError, CkptscopeError, EmptyFolderError
+from ckptscope.model.findings import finding
 from ckptscope.model.manifest import Manifest
+from ckptscope.model.showing import viewable
 from ckptscope.model.words import natural_order
 from ckptscope.semantics.groups import Group
 from ckptscope.semantics.groups import collapse as collapsed
@@ -26,6 +24,7 @@ Order = Literal["file", "name", "size"]
 class Listed(NamedTuple):
     manifest: Manifest
     groups: list[Group] | None
+    with_ops: bool = False
 
     def summary_json(self) -> Json:
         """All but the tensors."""
@@ -35,10 +34,15 @@ class Listed(NamedTuple):
         return fields
 
     def to_json(self) -> Json:
-        tensors = [tensor_json(tensor, self.manifest) for tensor in self.manifest.tensors]
+        tensors = [
+            tensor_json(tensor, self.manifest)
+            | ({"ops": ops_json(tensor)} if self.with_ops else {})
+            for tensor in self.manifest.tensors
+        ]
         return self.summary_json() | {"tensors": tensors}
 
 
+@viewable
 class Listing(NamedTuple):
     checkpoints: list[Listed]
     failures: list[CkptscopeError]  # targets that could not be opened at all
@@ -72,18 +76,22 @@ def manifest(
     collapse: bool = False,
     expect: Sequence[str] = (),
     sort: Order = "file",
+    ops: bool = False,
     **options: Unpack[Options],
 ) -> Listing:
-    """Lists every checkpoint under the targets. `expect` names files that must be there."""
+    """Lists every checkpoint under the targets. `expect` names files that must be there.
+
+    With `ops`, each tensor of a graph comes with the nodes that use it.
+    """
     failures: list[CkptscopeError] = []
     listed = [
-        _listed(found.manifest, collapse, sort)
+        _listed(found.manifest, collapse, sort)._replace(with_ops=ops)
         for found in open_each(targets, loading(options), failures)
     ]
     if expect:
         failures = [error for error in failures if not isinstance(error, EmptyFolderError)]
-        absent = _absent(globs_of(expect), targets, session_of(options))
-        listed += [_listed(_missing(name), collapse, sort) for name in absent]
+        names = _not_present(globs_of(expect), targets, session_of(options))
+        listed += [_listed(_missing(name), collapse, sort) for name in names]
     return Listing(listed, failures)
 
 
@@ -102,7 +110,7 @@ def _listed(found: Manifest, collapse: bool, sort: Order) -> Listed:
     return Listed(found, groups)
 
 
-def _absent(expected: list[str], targets: Targets, session: Session) -> list[str]:
+def _not_present(expected: list[str], targets: Targets, session: Session) -> list[str]:
     """A name may be a path within a folder, a file's own name, or a glob for either."""
     present = []
     for location in map(session.locate, as_list(targets)):
@@ -116,6 +124,4 @@ def _absent(expected: list[str], targets: Targets, session: Session) -> list[str
 
 
 def _missing(name: str) -> Manifest:
-    contents = Contents(name)
-    contents.report("missing-file", f"{name} was expected, and is not present")
-    return Checkpoint(contents, Companions(None), OpenFiles(), {}).manifest
+    return absent(name, finding("missing-file", f"{name} was expected, and is not present"))

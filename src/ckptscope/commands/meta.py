@@ -3,22 +3,41 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Unpack
 
-from ckptscope.loading.options import Options, loading
-from ckptscope.loading.targets import open_main
+from ckptscope.loading.options import Options, loading, session_of
+from ckptscope.loading.targets import locate, open_main
 from ckptscope.model.arguments import checked_arguments
 from ckptscope.model.documents import LONGEST_LIST, Json, document, plain
 from ckptscope.model.errors import UsageError
 from ckptscope.model.manifest import Manifest
-from ckptscope.model.words import did_you_mean
+from ckptscope.model.showing import viewable
+from ckptscope.model.words import did_you_mean, plural
+from ckptscope.sources.location import Entity
 from ckptscope.sources.session import Target
 
 _ABSENT = object()
+_HYPER_PARAMETERS = ("hyper_parameters", "hparams", "datamodule_hyper_parameters")
 
 
+@viewable
 class Metadata(NamedTuple):
     manifest: Manifest
     key: str | None
     value: Any  # of the key, whole
+    config: Mapping[str, Any] = {}  # where a folder was named
+
+    @property
+    def entries(self) -> list[tuple[str, Any]]:
+        """Each leaf under its dotted key: hyper-parameters first, and a trainer's loops as one."""
+        metadata = dict(self.manifest.metadata)
+        if isinstance(loops := metadata.get("loops"), dict) and loops:
+            metadata["loops"] = (
+                f"{plural(len(list(flattened(loops))), 'value')}; the key `loops` prints them"
+            )
+        first = {key: metadata[key] for key in _HYPER_PARAMETERS if key in metadata}
+        return [
+            *flattened(first | metadata),
+            *(flattened(self.config, "config") if self.config else ()),
+        ]
 
     @property
     def ok(self) -> bool:
@@ -30,7 +49,11 @@ class Metadata(NamedTuple):
         return document(
             path=manifest.path,
             format=manifest.format,
-            **({"metadata": plain(manifest.metadata)} if self.key is None else asked),
+            **(
+                {"metadata": plain(manifest.metadata), "config": plain(dict(self.config)) or None}
+                if self.key is None
+                else asked
+            ),
             findings=[item.to_json() for item in manifest.findings],
         )
 
@@ -40,16 +63,20 @@ def meta(target: Target = ".", key: str | None = None, **options: Unpack[Options
     """A checkpoint's metadata, or the whole value at a dotted `key`."""
     with open_main(target, loading(options)) as checkpoint:
         manifest, arrays = checkpoint.manifest, checkpoint.contents.long_arrays
+        is_folder = locate(target, session_of(options))[1] is Entity.FOLDER
+        config = checkpoint.config if is_folder else {}
         if key is None or manifest.unreadable:
-            return Metadata(manifest, None, None)
+            return Metadata(manifest, None, None, config)
         whole = {
             name: read()
             for name, read in arrays.items()
             if f"{key}.".startswith(f"{name}.") or name.startswith(f"{key}.")
         }
     value = _lookup({**manifest.metadata, **whole}, key)
+    if value is _ABSENT and config:
+        value = _lookup({**config, "config": config}, key)
     if value is _ABSENT:
-        keys = [name for name, _ in flattened(manifest.metadata)]
+        keys = [name for table in (manifest.metadata, config) for name, _ in flattened(table)]
         hint = did_you_mean(key, [*manifest.metadata, *keys], "keys")
         if any(tensor.name == key for tensor in checkpoint.contents.tensors):
             hint = "that is a tensor: `ckptscope show` prints it"

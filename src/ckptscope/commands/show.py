@@ -13,6 +13,7 @@ from ckptscope.model.documents import Json, document, plain
 from ckptscope.model.errors import UsageError
 from ckptscope.model.layout import Shape
 from ckptscope.model.manifest import Manifest
+from ckptscope.model.showing import viewable
 from ckptscope.model.words import shape_text
 from ckptscope.sources.session import Target
 from ckptscope.values.excerpts import Item, read_ranges, resolve
@@ -24,6 +25,7 @@ _MOST_UNABRIDGED = 1000
 _MOST_SLICED = 1_000_000
 
 
+@viewable
 class Excerpt(NamedTuple):
     manifest: Manifest
     name: str

@@ -12,6 +12,7 @@ from ckptscope.model.arguments import checked_arguments
 from ckptscope.model.documents import Json, checkpoint_json, document, tensor_json
 from ckptscope.model.findings import worst_first
 from ckptscope.model.manifest import Manifest
+from ckptscope.model.showing import viewable
 from ckptscope.model.tensors import Tensor
 from ckptscope.scan import statistics
 from ckptscope.scan.moments import Stats
@@ -40,6 +41,7 @@ class Tally(NamedTuple):
     inf: int
 
 
+@viewable
 class Statistics(NamedTuple):
     manifest: Manifest
     tensors: dict[str, Figures]

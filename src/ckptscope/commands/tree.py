@@ -7,11 +7,13 @@ from ckptscope.loading.targets import open_main
 from ckptscope.model.arguments import checked_arguments
 from ckptscope.model.documents import Json, checkpoint_json, document
 from ckptscope.model.manifest import Manifest
+from ckptscope.model.showing import viewable
 from ckptscope.model.tensors import Role
 from ckptscope.semantics.hierarchy import Node, build_tree
 from ckptscope.sources.session import Target
 
 
+@viewable
 class Tree(NamedTuple):
     manifest: Manifest
     root: Node

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from math import prod
@@ -47,13 +47,13 @@ class Contents:
         self.format: str | None = None
         self.main: Address | None = None  # the file, or the member of it, that has that format
         self.parts = 1  # the number of files that it says it was split into
-        self.promised: dict[
-            str, str
-        ] = {}  # tensors that an index lists, and the shard that lacks each
+        self.has_index = False
+        self.promised: list[str] = []  # tensors that an index lists, and that no shard has
         self.files: list[File] = []
         self.tensors: list[Tensor] = []
         self.entries: set[str] = set()  # names that are containers, as against mere prefixes
         self.metadata: dict[str, Any] = {}
+        self.config: Mapping[str, Any] = {}  # where the target is one, or is made of several
         self.long_arrays: dict[str, Callable[[], list[Any]]] = {}
         self.details: dict[str, Any] = {}
         self.findings: list[Finding] = []

@@ -5,7 +5,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
 from ckptscope.formats.contents import Contents
-from ckptscope.formats.registry import CONFIG, declared
+from ckptscope.formats.registry import declared
 from ckptscope.loading.companions import Companions, stated_architecture
 from ckptscope.loading.files import OpenFiles
 from ckptscope.loading.header_findings import header_findings, misstated_parameters
@@ -18,18 +18,25 @@ from ckptscope.model.manifest import Manifest
 from ckptscope.model.tensors import Tensor
 from ckptscope.model.words import clip, did_you_mean, plural, some_of
 from ckptscope.semantics import parameters, selection
+from ckptscope.semantics.adapters.adapter import Adapter, may_be_adapter, summarise
 from ckptscope.semantics.annotation import annotate
 from ckptscope.semantics.quantization.floats import dequantized
 from ckptscope.semantics.quantization.weight import Quantized
+from ckptscope.semantics.settings.config import from_config
+from ckptscope.semantics.settings.gguf import from_gguf
+from ckptscope.semantics.settings.record import Settings
 from ckptscope.semantics.trainer_state import without_lone_averages
+from ckptscope.semantics.training import Training, describe_training
 from ckptscope.values.scalars import read_scalars
 from ckptscope.values.store import Store
 
 if TYPE_CHECKING:
+    from ckptscope.semantics.adapters.merging import Merge
+    from ckptscope.semantics.settings.differences import Stated
     from ckptscope.values.excerpts import Index
     from ckptscope.values.lazy import Values
     from ckptscope.values.numbers import Array
-
+_TINY_BYTES = 1024  # decoding may read such a tensor, for a shape
 
 _Findable = dict[str, tuple[Tensor, Rearrangement | None]]
 
@@ -43,11 +50,13 @@ class Checkpoint:
         self.contents = contents
         self.companions = companions
         self.format = declared(contents.format)
-        self.config = contents.metadata if self.format is CONFIG else self._config_beside()
+        self.config = contents.config or self._config_beside()
         self.store = Store(contents.openers, files.reopeners())
         read = partial(read_scalars, store=self.store)
-        self.annotations = annotate(contents.tensors, contents.entries, self.config, read)
-        self._files, self._options = files, options
+        self.annotations = annotate(
+            contents.tensors, contents.entries, self.config, read, options.get("weights_entry")
+        )
+        self.files, self._options = files, options
         self.unmatched_globs: list[str] = []
         self.unselected: list[Tensor] = []  # by --include and --exclude
         self.manifest = self._select(options)
@@ -62,7 +71,7 @@ class Checkpoint:
         self.close()
 
     def close(self) -> None:
-        self._files.close()
+        self.files.close()
 
     def __len__(self) -> int:
         return len(self.manifest.tensors)
@@ -150,11 +159,78 @@ class Checkpoint:
         return [weight for weight in weights if weight.packed.name in names or weight.name in names]
 
     @cached_property
-    def float_tensors(self) -> list[Tensor]:
-        """The selected tensors, with each quantized weight as floats."""
-        if self._options.get("dequantize"):
-            return list(self.manifest.tensors)
-        return dequantized(self.manifest.tensors, self.prefix, self.annotations.quantization)
+    def model_tensors(self) -> list[Tensor]:
+        """The model's tensors as floats, under its own names, whatever is selected."""
+        entry, quantization = self.annotations.weights_entry, self.annotations.quantization
+        tensors = (
+            selection.under(self.contents.tensors, entry, "") if entry else self.contents.tensors
+        )
+        self.store.expect(
+            part
+            for weight in quantization.weights
+            for part in weight.companions
+            if part.bytes < _TINY_BYTES
+        )
+        return dequantized(
+            selection.with_aliases(tensors), f"{entry}." if entry else "", quantization
+        )
+
+    @cached_property
+    def settings(self) -> Settings:
+        if self.format.is_llama_cpp:
+            return from_gguf(self.contents.metadata, lambda key: self.contents.long_arrays[key]())
+        return from_config(self.config)
+
+    @cached_property
+    def training(self) -> Training | None:
+        if not self.format.holds_trainer_state:
+            return None
+        return describe_training(
+            self.contents.tensors,
+            self.annotations.weights_entry or self.manifest.state_key,
+            self.annotations.trainer_state,
+            self.manifest.metadata,
+            sum(file.bytes for file in self.manifest.files),
+            self.store,
+        )
+
+    def stated(self) -> "Stated":
+        """The settings with the tokenizer's and all long lists, which takes more reading."""
+        from ckptscope.semantics.settings.differences import Stated
+        from ckptscope.semantics.settings.tokenizer import read_tokenizer
+
+        if self.adapter:
+            summary = summarise(self.adapter)
+            scales = [float(f"{scale:.6g}") for scale in summary.scales]
+            facts = {"method": summary.method, "lora_alpha": summary.alpha, "scales": scales}
+            return Stated(from_config({name: value for name, value in facts.items() if value}))
+        if self.format.is_llama_cpp:
+            arrays = {key: read() for key, read in self.contents.long_arrays.items()}
+            return Stated(from_gguf(self.contents.metadata | arrays, arrays.__getitem__))
+        generation = self.companions.json("generation_config.json")
+        return Stated(self.settings, read_tokenizer(self.companions), generation)
+
+    @cached_property
+    def adapter(self) -> Adapter | None:
+        """None for a model."""
+        tensors = self.contents.tensors
+        if not may_be_adapter(tensors):
+            return None
+        from ckptscope.semantics.adapters.recognition import recognise
+
+        entry = self.annotations.weights_entry
+        self.store.expect(tensor for tensor in tensors if tensor.elements == 1)
+        return recognise(
+            selection.under(tensors, entry, "") if entry else tensors,
+            {} if self.format.is_llama_cpp else self.companions.json("adapter_config.json"),
+            self.contents.metadata,
+            partial(read_scalars, store=self.store),
+        )
+
+    def merged_with(self, adapter: Adapter) -> "Merge":
+        from ckptscope.semantics.adapters.merging import merge
+
+        return merge(adapter, self.model_tensors, self.config, self.format.is_llama_cpp)
 
     def refuse_damage(self) -> None:
         for item in self.manifest.findings:
@@ -208,7 +284,7 @@ class Checkpoint:
         weights: Sequence[Tensor] = (
             selection.under(contents.tensors, entry, label) if entry else contents.tensors
         )
-        findings = [*contents.findings, *header_findings(label, weights, contents.tensors)]
+        findings = [*contents.findings, *header_findings(contents, weights)]
         findings += misstated_parameters(contents, self.annotations.recounts)
         if options.get("all"):
             entry, weights = None, contents.tensors

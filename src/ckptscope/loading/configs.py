@@ -12,6 +12,7 @@ from ckptscope.formats.contents import Contents
 from ckptscope.formats.jsontext import bounded, json_object
 from ckptscope.formats.registry import CONFIG
 from ckptscope.loading.files import stem_and_extension
+from ckptscope.loading.options import Loading
 from ckptscope.model.dtypes import DTYPES, DType
 from ckptscope.model.errors import CkptscopeError, DamageError, UsageError, missing_package
 from ckptscope.model.manifest import File
@@ -34,7 +35,7 @@ _PACKAGES = {
 }
 
 
-def read_config(location: Location, trusted: bool) -> Contents | None:
+def read_config(location: Location, options: Loading) -> Contents | None:
     """None where the file is no model config."""
     try:
         data = location.read()
@@ -48,15 +49,21 @@ def read_config(location: Location, trusted: bool) -> Contents | None:
     if isinstance(document.get("model_type"), str):
         contents.metadata |= document
         contents.details["architecture"] = document["model_type"]
-        with _building(location, "transformers"):
-            model = _transformers_model(document, location)
-            _list_tensors(model, _as_saved(model), contents)
+        try:
+            with _building(location, "transformers"):
+                model = _transformers_model(document, location)
+                _list_tensors(model, _as_saved(model), contents)
+        except UsageError as error:
+            if not options.get("settings_suffice"):
+                raise
+            contents.partial = True
+            contents.report("not-checked", f"its tensors are unknown: {error.message}", error.hint)
     elif _MM_KEY.search(data):
         if not isinstance(location, LocalPath):
             raise UsageError(
                 f"{location} is an mmpretrain config, which runs code", "download and read it first"
             )
-        if not trusted:
+        if not options.get("trust_config"):
             message = f"{location} is an mmpretrain config, and building its model runs its code"
             raise UsageError(message, "pass --trust-config if you trust it")
         with _building(location, "mmpretrain"):
@@ -64,6 +71,7 @@ def read_config(location: Location, trusted: bool) -> Contents | None:
             _list_tensors(model, model.state_dict(keep_vars=True), contents)
     else:
         return None
+    contents.config = contents.metadata
     return contents
 
 

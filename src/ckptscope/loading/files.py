@@ -20,6 +20,10 @@ class OpenFiles:
         self._sources: list[Source] = []
         self._origins: list[_Origin] = []
 
+    @property
+    def locations(self) -> list[Location]:
+        return [origin.location for origin in self._origins]
+
     def reopeners(self) -> dict[str, Callable[[], Openers]]:
         """For each file, a function that can be pickled, and opens it again in another process."""
         return {file: origin.reopen for origin in self._origins for file in origin.states}

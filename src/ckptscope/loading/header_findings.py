@@ -9,19 +9,20 @@ from ckptscope.model.findings import Finding, finding
 from ckptscope.model.manifest import Recount, RecountKind
 from ckptscope.model.tensors import Storage, Tensor, elements_in
 from ckptscope.model.words import plural, size_text, some_of
+from ckptscope.semantics.deepspeed import describe_zero_3
 from ckptscope.semantics.embeddings import has_row_for_each_token
 from ckptscope.semantics.wrappers import WRAPPERS
 
 _LEADING_WRAPPERS = re.compile(f"({'|'.join(map(re.escape, WRAPPERS))})+")
 _LEAST_WASTE = 4096
+_UNGATHERED = "probably a sharded save, such as ZeRO-3, that was not gathered"
 
 
-def header_findings(
-    label: str, weights: Sequence[Tensor], whole: Sequence[Tensor]
-) -> Iterator[Finding]:
-    """`weights` are the model's tensors, and `whole` are all that the file holds."""
+def header_findings(contents: Contents, weights: Sequence[Tensor]) -> Iterator[Finding]:
+    """`weights` are the model's tensors, among all that the file holds."""
+    label, whole = contents.label, contents.tensors
     yield from _wrapper_prefix(label, weights)
-    yield from _empty_tensors(label, weights)
+    yield from _empty_tensors(label, weights, describe_zero_3(contents.metadata))
     yield from _oversized_storages(label, whole)
 
 
@@ -48,14 +49,17 @@ def _wrapper_prefix(label: str, tensors: Sequence[Tensor]) -> Iterator[Finding]:
             )
 
 
-def _empty_tensors(label: str, tensors: Sequence[Tensor]) -> Iterator[Finding]:
+def _empty_tensors(
+    label: str, tensors: Sequence[Tensor], deepspeed: str | None
+) -> Iterator[Finding]:
     empty = [tensor.name for tensor in tensors if tensor.shape == (0,) and tensor.graph is None]
     if any(name.endswith("weight") for name in empty) or 2 * len(empty) > max(2, len(tensors)):
         message = (
             f"{label}: {len(empty):,} of {plural(len(tensors), 'tensor')} are empty "
-            f"({some_of(empty)}); probably a sharded save, such as ZeRO-3, that was not gathered"
+            f"({some_of(empty)}); {deepspeed or _UNGATHERED}"
         )
-        yield finding("empty-tensors", message, tensors=empty)
+        hint = "run `python zero_to_fp32.py . OUT` in the checkpoint's folder" if deepspeed else ""
+        yield finding("empty-tensors", message, hint, empty)
 
 
 def _oversized_storages(label: str, tensors: Sequence[Tensor]) -> Iterator[Finding]:

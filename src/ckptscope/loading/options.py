@@ -1,7 +1,7 @@
 """The keywords that every function which reads tensors accepts."""
 
 from collections.abc import Sequence
-from typing import TypedDict
+from typing import TypedDict, cast
 
 from ckptscope.sources.session import Session
 
@@ -20,6 +20,8 @@ class Loading(Options, total=False):
 
     dequantize: bool  # each quantized weight is listed as floats, without its scales
     seek_companions: bool  # also over HTTP, where each look costs a request
+    weights_entry: str | None  # in place of the usual one, while all tensors stay listed
+    settings_suffice: bool  # a config whose model can't be built still opens, with no tensors
 
 
 def session_of(options: Options) -> Session:
@@ -34,4 +36,5 @@ def loading(
     options: Options, *, dequantize: bool = False, seek_companions: bool = False
 ) -> Loading:
     session_of(options)  # so that the copy has the same one
-    return {**options, "dequantize": dequantize, "seek_companions": seek_companions or dequantize}
+    own: Loading = {"dequantize": dequantize, "seek_companions": seek_companions or dequantize}
+    return cast(Loading, {**options, **own})

@@ -84,6 +84,7 @@ def read_indexed(location: Location, files: OpenFiles) -> Contents:
         index = read_index(location)
         merged.files.append(File(str(location), index.size))
         merged.metadata |= index.metadata
+        merged.has_index = True
         listed: dict[str, list[str]] = {}
         order = cache(natural_order)
         for tensor, name in sorted(index.weight_map.items(), key=lambda item: order(item[1])):
@@ -93,6 +94,10 @@ def read_indexed(location: Location, files: OpenFiles) -> Contents:
         merged.format = merged.format or (claimed and claimed.name)
         for name, shard in shards.items():
             _compare_with_index(set(listed[name]), shard, merged)
+        present = {tensor.name for tensor in merged.tensors}
+        merged.promised = [
+            tensor for name in shards for tensor in listed[name] if tensor not in present
+        ]
         _compare_total_size(index, merged)
     return merged
 
@@ -191,7 +196,6 @@ def _compare_with_index(listed: set[str], shard: Contents, merged: Contents) -> 
             merged.report("index-mismatch", message, tensors=found)
 
     report(listed - held, "lacks tensors that the index puts in it")
-    merged.promised |= dict.fromkeys(sorted(listed - held), shard.label)
     report(held - listed, "has tensors that the index doesn't put in it")
 
 

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Unpack
 
 from ckptscope.formats.contents import Contents
@@ -12,9 +13,10 @@ from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.companions import Companions
 from ckptscope.loading.files import OpenFiles, names_beside, stem_and_extension
 from ckptscope.loading.options import Loading, Options, globs_of, loading, session_of
+from ckptscope.loading.pipelines import Pipeline, component_configs, component_weights, pipeline_at
 from ckptscope.model.arguments import checked_arguments
 from ckptscope.model.errors import CkptscopeError, EmptyFolderError, NotFoundError, UsageError
-from ckptscope.model.findings import CODES
+from ckptscope.model.findings import CODES, Finding
 from ckptscope.model.manifest import Manifest
 from ckptscope.model.words import did_you_mean, natural_order, plural, some_of
 from ckptscope.semantics.quantization.weight import Quantized
@@ -70,7 +72,12 @@ def open_equals(target: Target | StateDict, options: Loading) -> Iterator[Checkp
     if isinstance(target, Mapping):
         yield open_mapping(target, options)
         return
-    locations = main_locations(target, session_of(options))
+    try:
+        locations = main_locations(target, session_of(options))
+    except EmptyFolderError:
+        locations = [session_of(options).locate(target).child("config.json")]
+        if not (options.get("settings_suffice") and locations[0].exists()):
+            raise
     for location in locations:
         with open_location(location, options, alone=len(locations) > 1) as checkpoint:
             yield checkpoint
@@ -178,7 +185,7 @@ def open_location(location: Location, options: Loading, alone: bool = False) -> 
     """`alone` says that no index lists this file, which saves looking for one."""
     files = OpenFiles()
     try:
-        contents = _read(location, files, options.get("trust_config", False), alone)
+        contents = _read(location, files, options, alone)
         has_companions = location.listable or options.get("seek_companions")
         return Checkpoint(
             contents, Companions(location if has_companions else None), files, options
@@ -188,14 +195,14 @@ def open_location(location: Location, options: Loading, alone: bool = False) -> 
         raise
 
 
-def _read(location: Location, files: OpenFiles, trust_config: bool, alone: bool) -> Contents:
+def _read(location: Location, files: OpenFiles, options: Loading, alone: bool) -> Contents:
     name = location.name
     if name.endswith(".index.json") or shards.INDEX_NAME.fullmatch(name):
         return shards.read_indexed(location, files)
     if stem_and_extension(name)[1] in _CONFIG_EXTENSIONS:
         from ckptscope.loading.configs import read_config
 
-        return read_config(location, trust_config) or files.read(location)
+        return read_config(location, options) or files.read(location)
     if name.endswith(".distcp"):
         return _read_distributed(location, files)
     if not alone and (index := shards.index_of(location)):
@@ -236,3 +243,59 @@ def _none_in(folder: Location) -> list[Location]:
     raise EmptyFolderError(
         f"{folder} holds no checkpoint", "name a checkpoint file, or a folder that has one"
     )
+
+
+def folders_among(targets: Targets, session: Session) -> Iterator[Location]:
+    """A target that can't be found is passed over: opening it has said so."""
+    for target in as_list(targets):
+        with suppress(CkptscopeError):
+            location, entity = locate(target, session)
+            if entity is Entity.FOLDER and location.listable:
+                yield location
+
+
+def absent(path: str, cause: Finding) -> Manifest:
+    """The manifest of a checkpoint that should be there, and isn't."""
+    contents = Contents(path)
+    contents.findings.append(cause)
+    return Checkpoint(contents, Companions(None), OpenFiles(), {}).manifest
+
+
+def pipeline_of(target: Target | StateDict, session: Session) -> Pipeline | None:
+    """Where the target is a diffusers pipeline's folder."""
+    if isinstance(target, Mapping):
+        return None
+    location, entity = locate(target, session)
+    return pipeline_at(location) if entity is Entity.FOLDER else None
+
+
+def open_sound(target: Target | StateDict, options: Loading) -> Checkpoint:
+    """The main checkpoint, or a pipeline's components as one. Raises DamageError for any damage."""
+    pipeline = pipeline_of(target, session_of(options))
+    checkpoint = _open_pipeline(pipeline, options) if pipeline else open_main(target, options)
+    try:
+        checkpoint.refuse_damage()
+    except BaseException:
+        checkpoint.close()
+        raise
+    return checkpoint
+
+
+def _open_pipeline(pipeline: Pipeline, options: Loading) -> Checkpoint:
+    """Each tensor's name starts with its component's."""
+    files, whole = OpenFiles(), Contents(str(pipeline.file.parent))
+    places = {
+        name: place for name in pipeline.components if (place := component_weights(pipeline, name))
+    }
+    try:
+        for name, place in places.items():
+            part = _read(place, files, options, alone=True)
+            whole.absorb(part)
+            whole.tensors += [
+                tensor._replace(name=f"{name}.{tensor.name}") for tensor in part.tensors
+            ]
+        whole.config, whole.details["components"] = component_configs(pipeline), list(places)
+        return Checkpoint(whole, Companions(None), files, options)
+    except BaseException:
+        files.close()
+        raise

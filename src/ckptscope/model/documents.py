@@ -49,6 +49,23 @@ def tensor_json(tensor: Tensor, manifest: Manifest) -> Json:
     }
 
 
+def ops_json(tensor: Tensor) -> list[Json]:
+    uses = tensor.graph.uses if tensor.graph else ()
+    return [
+        use._asdict()
+        | {
+            "attributes": plain(
+                {
+                    name: list(value) if isinstance(value, tuple) else value
+                    for name, value in use.attributes
+                },
+                whole=True,
+            )
+        }
+        for use in uses
+    ]
+
+
 def location_json(tensor: Tensor) -> Json | None:
     """The offset is null where the data is no raw range: text, varints, or several parts."""
     storage = tensor.storage or next(iter(tensor.storages), None)

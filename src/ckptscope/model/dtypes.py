@@ -1,5 +1,7 @@
 """Element types, under one spelling for every format."""
 
+from collections import Counter
+from collections.abc import Iterable
 from enum import Enum
 from typing import Self
 
@@ -90,3 +92,12 @@ def numpy_dtype(code: str) -> DType | None:
     if kind and code[1:] in ("1", "2", "4", "8", "16"):
         return DTYPES.get(f"{kind}{8 * int(code[1:])}")
     return DTYPES["bool"] if code == "b1" else None
+
+
+def main_float_dtype(tensors: Iterable[tuple[DType, int]]) -> str | None:
+    """Given each tensor's dtype and elements, the float type that a loader should be told of."""
+    elements: Counter[str] = Counter()
+    for dtype, count in tensors:
+        if dtype.kind is Kind.FLOAT and dtype.bits >= 16:
+            elements[dtype] += count
+    return next((str(dtype) for dtype, _ in elements.most_common(1)), None)

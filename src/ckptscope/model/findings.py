@@ -49,6 +49,7 @@ CODES: dict[str, tuple[Severity, str]] = {
     "duplicate-key": (Severity.WARNING, "llama.cpp refuses such a file; convert the model again"),
     "loader-refuses": (Severity.WARNING, "`ckptscope convert` writes a clean copy"),
     "conflicting-weights": (Severity.WARNING, "remove the set that is out of date"),
+    "special-token-conflict": (Severity.WARNING, "make them agree"),
     "untrained-adapter": (Severity.WARNING, "save it after training, from the trained model"),
     "sudden-change": (Severity.WARNING, "resume from the checkpoint before it"),
     "misleading-extension": (Severity.NOTE, "rename it, for loaders that trust the name"),

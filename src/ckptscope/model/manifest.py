@@ -5,6 +5,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 from ckptscope.model.findings import Finding, Severity, has
+from ckptscope.model.showing import viewable
 from ckptscope.model.tensors import Tensor
 
 
@@ -62,6 +63,7 @@ class Recount(NamedTuple):
     exact: bool = True
 
 
+@viewable
 class Manifest(NamedTuple):
     path: str
     format: str | None

@@ -47,6 +47,31 @@ class NonFinite(NamedTuple):
     inf_b: int = 0
 
 
+class Agreement(NamedTuple):
+    """How stored values follow a computed change to their origin. The sums are of products."""
+
+    outside: int = 0  # values that lie further from the computed ones than rounding allows
+    change_squared: float = 0.0
+    change_times_move: float = 0.0
+    move_squared: float = 0.0
+    allowed_squared: float = 0.0
+
+    def merged(self, other: "Agreement") -> "Agreement":
+        return Agreement(*map(add, self, other))
+
+    @property
+    def multiple(self) -> float | None:
+        """Of the computed change, that best explains how the values moved."""
+        ratio = self.change_times_move / self.change_squared if self.change_squared else inf
+        return ratio if isfinite(ratio) else None
+
+    @property
+    def unexplained(self) -> float:
+        """The share of the move's length that neither that multiple nor rounding accounts for."""
+        rest = self.move_squared - (self.multiple or 0) * self.change_times_move
+        return sqrt(max(0.0, rest - self.allowed_squared) / (self.move_squared or 1))
+
+
 class Distance(NamedTuple):
     differing: int = 0
     lengths: Lengths = Lengths()
@@ -54,6 +79,7 @@ class Distance(NamedTuple):
     incomparable: int = 0  # places that differ, and by no finite amount
     overflowed: int = 0  # of those, the ones where a finite value was cast to Inf
     roundings: frozenset[str] = frozenset("ab")  # the sides that are the other, rounded
+    agreement: Agreement | None = None  # where one side was computed
 
     def merged(self, other: "Distance") -> "Distance":
         return Distance(
@@ -63,6 +89,9 @@ class Distance(NamedTuple):
             self.incomparable + other.incomparable,
             self.overflowed + other.overflowed,
             self.roundings & other.roundings,
+            self.agreement.merged(other.agreement)
+            if self.agreement and other.agreement
+            else self.agreement or other.agreement,
         )
 
     @property
@@ -96,7 +125,7 @@ def distance(a: Values, b: Values, piece: range) -> Distance:
     total = Distance(roundings=_possible_roundings(a.dtype, b.dtype))
     with np.errstate(all="ignore"):
         for x, y in side_by_side([a, b], piece):
-            total = total.merged(_chunk(x, y, a.dtype, b.dtype, total.roundings))
+            total = total.merged(chunk_distance(x, y, a.dtype, b.dtype, total.roundings))
     return total
 
 
@@ -121,7 +150,7 @@ def _possible_roundings(a: DType, b: DType) -> frozenset[str]:
     )
 
 
-def _chunk(x: Array, y: Array, a: DType, b: DType, roundings: frozenset[str]) -> Distance:
+def chunk_distance(x: Array, y: Array, a: DType, b: DType, roundings: frozenset[str]) -> Distance:
     if Kind.STRING in (a.kind, b.kind):
         differing = int(np.count_nonzero(x != y))
         return Distance(differing, incomparable=differing, roundings=frozenset())

@@ -62,6 +62,16 @@ def scan(
     return [failures.get(position, result) for position, result in enumerate(results)]
 
 
+def measure_one(
+    kernel: Callable[..., Result], values: Input, initial: Result, session: Session
+) -> Result:
+    """Raises where the values can't be read."""
+    (found,) = scan("reading values", [Measurement(kernel, (values,), initial)], session)
+    if isinstance(found, Unreadable):
+        raise found
+    return found
+
+
 class _OpenedInputs:
     """Opened once for all the pieces, since a compressed or sparse tensor is costly to open."""
 

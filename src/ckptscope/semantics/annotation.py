@@ -26,9 +26,10 @@ def annotate(
     entries: Collection[str],
     config: Mapping[str, Any],
     read: ReadScalars,
+    entry: str | None = None,
 ) -> Annotations:
     """`entries` are the file's containers. `read` gives a small tensor's values on request."""
-    entry = weights_entry(tensors, entries)
+    entry = entry or weights_entry(tensors, entries)
     quantization = find_quantization(tensors, config, read)
     return Annotations(
         entry, trainer_state(tensors, entries, entry), quantization, recount(tensors, quantization)

@@ -30,6 +30,12 @@ def unknowable(like: Tensor, reason: str, hint: str = "") -> Tensor:
     return _derived(recipes.Unknowable(reason, hint), like.dtype, like.shape, like)
 
 
+def is_unknowable(tensor: Tensor) -> bool:
+    return isinstance(tensor.assembly, Derived) and isinstance(
+        tensor.assembly.recipe, recipes.Unknowable
+    )
+
+
 def rearranged(tensor: Tensor, rearrangement: Rearrangement | None) -> Tensor:
     if rearrangement is None:
         return tensor

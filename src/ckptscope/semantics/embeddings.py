@@ -4,6 +4,12 @@ import re
 
 _TABLE = re.compile(r"(?:.*\.)?(\w*emb\w*|wte|wpe|shared)(?:\.weight)?", re.S)
 _NOT_OF_TOKENS = re.compile(r"pos|wpe|type|segment|patch|time|rel|norm|speaker|lang|proj|_out$")
+_OF_TOKENS = re.compile(
+    r"(.*\.)?(embed_tokens|wte|word_embeddings?|token_embd|tok_embeddings|token_embedding|tokens_embed"
+    r"|embed_in|shared|backbone\.embeddings?|transformer\.(w|embeddings))\.weight"
+    r"|(embeddings?|w)\.weight",
+    re.S,
+)
 _HEAD = re.compile(
     r"(.*\.)?(lm_head(\.decoder)?|predictions\.decoder|embed_out|vocab_projector)\.weight"
     r"|output\.weight",
@@ -20,6 +26,10 @@ def is_embedding(name: str) -> bool:
 def is_token_embedding(name: str) -> bool:
     table = _TABLE.fullmatch(name)
     return table is not None and not _NOT_OF_TOKENS.search(table[1])
+
+
+def is_surely_token_embedding(name: str) -> bool:
+    return _OF_TOKENS.fullmatch(name) is not None
 
 
 def is_output_head(name: str) -> bool:

@@ -176,3 +176,10 @@ def ranges_text(ranges: Ranges) -> str:
     if len(runs) > _MOST_RUNS:
         runs = [*runs[: _MOST_RUNS - 2], "…", runs[-1]]
     return "{" + ",".join(runs) + "}"
+
+
+def folded_names(names: Sequence[str]) -> list[str]:
+    """One label for each family of names."""
+    return [
+        found.label if len(found.members) > 1 else names[found.members[0]] for found in fold(names)
+    ]

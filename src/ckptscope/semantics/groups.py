@@ -1,13 +1,14 @@
 """Repeated layers as one row each."""
 
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from math import prod
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 from ckptscope.model.manifest import Manifest
 from ckptscope.model.tensors import Role, Tensor, elements_in
-from ckptscope.semantics.folding import Fold, Pattern, Ranges, fold
+from ckptscope.semantics.folding import Fold, Pattern, Ranges, as_ranges, fold
 
 PLUMBING = "(graph plumbing)"
 
@@ -26,6 +27,28 @@ class Group(NamedTuple):
         return Counter(map(attrgetter("dtype", "shape"), self.members))
 
     @property
+    def numbers(self) -> list[tuple[str, ...]] | None:
+        """Each member's digits in each gap. None for names that only look like a pattern."""
+        pattern = re.compile(r"(\d+)".join(map(re.escape, self.pattern.split("{i}"))))
+        found = [
+            item.groups() for tensor in self.members if (item := pattern.fullmatch(tensor.label))
+        ]
+        return found if len(found) == len(self.members) else None
+
+    @property
+    def indexes_by_variant(self) -> dict[tuple[str, tuple[int, ...]], list[Ranges]]:
+        """For each dtype and shape, the numbers that its members have in each gap."""
+        if len(variants := self.variants) == 1 or not (numbers := self.numbers):
+            return dict.fromkeys(variants, self.indexes)
+        rows = defaultdict(list)
+        for tensor, digits in zip(self.members, numbers, strict=True):
+            rows[str(tensor.dtype), tensor.shape].append(digits)
+        return {
+            variant: [as_ranges(set(map(int, gap))) for gap in zip(*found, strict=True)]
+            for variant, found in rows.items()
+        }
+
+    @property
     def combinations(self) -> int:
         """How many members there would be, were no combination of the indexes missing."""
         return prod(sum(last - first + 1 for first, last in ranges) for ranges in self.indexes)
@@ -35,6 +58,7 @@ class Group(NamedTuple):
         return any(tensor.label != tensor.name for tensor in self.members if tensor.graph)
 
     def to_json(self) -> dict[str, Any]:
+        indexes = self.indexes_by_variant
         return {
             "pattern": self.pattern,
             "count": len(self.members),
@@ -42,7 +66,12 @@ class Group(NamedTuple):
             "parameters": self.parameters,
             "indexes": [list(map(list, ranges)) for ranges in self.indexes],
             "variants": [
-                {"dtype": dtype, "shape": list(shape), "count": count}
+                {
+                    "dtype": dtype,
+                    "shape": list(shape),
+                    "count": count,
+                    "indexes": [list(map(list, ranges)) for ranges in indexes[dtype, shape]],
+                }
                 for (dtype, shape), count in self.variants.items()
             ],
             "inferred": self.inferred,

@@ -40,19 +40,20 @@ class Context(NamedTuple):
 Rule = Callable[[Context], Step | None]
 
 
-def _interleave(*head_counts: str) -> Rule:
+def interleaving(shape: Shape, heads: object) -> Rearrangement | None:
     """Within each head, new row 2i is old row i, and new row 2i + 1 is old row i + d/2."""
+    rows, width = (shape or (1,))[0], prod(shape[1:])
+    if type(heads) is not int or heads < 1 or rows % (2 * heads):
+        return None
+    half = rows // heads // 2
+    window = Window((heads, half, 2, width), (2 * half * width, width, half * width, 1))
+    return Rearrangement(LayoutChange.PERMUTE_QK, shape, (window,))
 
-    def change(context: Context) -> Rearrangement | None:
-        heads = next(filter(None, map(context.settings.get, head_counts)), None)
-        rows, width = (context.shape or (1,))[0], prod(context.shape[1:])
-        if type(heads) is not int or heads < 1 or rows % (2 * heads):
-            return None
-        half = rows // heads // 2
-        window = Window((heads, half, 2, width), (2 * half * width, width, half * width, 1))
-        return Rearrangement(LayoutChange.PERMUTE_QK, context.shape, (window,))
 
-    return change
+def _interleave(*head_counts: str) -> Rule:
+    return lambda context: interleaving(
+        context.shape, next(filter(None, map(context.settings.get, head_counts)), None)
+    )
 
 
 def _group_qkv(context: Context) -> Rearrangement | None:
@@ -162,15 +163,33 @@ def steps_for(
     name: str, shape: Shape, converted_shape: Shape, metadata: Mapping[str, Any]
 ) -> tuple[Step, ...]:
     """What the converter does to the tensor of `shape` that it writes under `name`."""
+    prefix, rules = f"{metadata.get('general.architecture')}.", _rules_for(name, metadata)
+    settings = {key.removeprefix(prefix): value for key, value in metadata.items() if rules}
+    return tuple(filter(None, (rule(Context(shape, converted_shape, settings)) for rule in rules)))
+
+
+def original_shape(name: str, converted_shape: Shape, metadata: Mapping[str, Any]) -> Shape:
+    """That of the tensor which the converter wrote under `name`. Padding that it cut stays lost."""
+    rules = _rules_for(name, metadata)
+    if _squeeze in rules and len(converted_shape) == 2:  # a depthwise convolution
+        return converted_shape[0], 1, converted_shape[1]
+    if _reshape in rules:
+        return (prod(converted_shape),)
+    return converted_shape[::-1] if _transpose in rules else converted_shape
+
+
+def is_changed(name: str, metadata: Mapping[str, Any]) -> bool:
+    return any(rule is not _trim_rows for rule in _rules_for(name, metadata))
+
+
+def is_interleaved(name: str, metadata: Mapping[str, Any]) -> bool:
+    return any(rule in _ROTARY.values() for rule in _rules_for(name, metadata))
+
+
+def _rules_for(name: str, metadata: Mapping[str, Any]) -> list[Rule]:
     architecture = str(metadata.get("general.architecture"))
     rules = RULES.get(architecture) or _PARTIAL_RULES.get(architecture, {})
-    changes = [change for pattern, change in rules.items() if re.fullmatch(pattern, name)]
-    settings = {
-        key.removeprefix(f"{architecture}."): value for key, value in metadata.items() if changes
-    }
-    return tuple(
-        filter(None, (change(Context(shape, converted_shape, settings)) for change in changes))
-    )
+    return [rule for pattern, rule in rules.items() if re.fullmatch(pattern, name)]
 
 
 def one_expert(stack: Shape, number: int) -> Rearrangement:

@@ -16,6 +16,7 @@ _RECOMPUTED = (
 _LEARNED = (
     r"running_(mean|var)|moving_(mean|variance)"
     r"|embed_(avg|sum)|cluster_(size|usage)|initt?ed"  # those of a codebook
+    r"|e_score_correction_bias"  # a router's running balance
     r"|(weight|bias)_mask"  # pruning's
     r"|_baked_embedding_[TD]|\w+_embedding_len"
 )

@@ -17,7 +17,7 @@ _TRAINERS = {
     "checkpoint_version": "Megatron",
 }
 # Entries whose presence means that the averages and the trained weights have changed places.
-_SWAPPED = {"mmengine": "ema_state_dict", "Lightning": "current_model_state"}
+SWAPPED = {"mmengine": "ema_state_dict", "Lightning": "current_model_state"}
 
 
 class Training(NamedTuple):
@@ -48,7 +48,7 @@ def describe_training(
     sizes["other"] = max(0, file_bytes - sum(sizes.values()))
     trainer = next((name for key, name in _TRAINERS.items() if key in metadata), None)
     remark = None
-    if (key := _SWAPPED.get(trainer or "")) and any(
+    if (key := SWAPPED.get(trainer or "")) and any(
         name.startswith(f"{key}.") for name in trainer_state
     ):
         remark = f"`state_dict` holds the averages, and `{key}` the weights as trained"

@@ -19,6 +19,7 @@ from ckptscope.sources.location import Entity, Location, is_ignored_folder
 _CONTENT_STORE = re.compile(r"/blobs/([0-9a-f]{2}/)?[^/]+$|/\.git/annex/objects/")
 
 
+_NAMED_BLOB = re.compile(r"(?:/blobs/|sha256[-:])([0-9a-f]{64})$")
 # The system's own folders at the root of a disk, which only an administrator may read.
 _SYSTEM_FOLDERS = ("lost+found", "System Volume Information", "$RECYCLE.BIN", ".Trashes")
 
@@ -130,8 +131,10 @@ class LocalPath(Location):
             raise from_os_error(error, error.filename) from None
 
     @property
-    def real_name(self) -> str:
-        return os.path.basename(os.path.realpath(self.path))
+    def named_hash(self) -> str | None:
+        target = os.readlink(self.path) if os.path.islink(self.path) else os.path.abspath(self.path)
+        found = _NAMED_BLOB.search(target.replace(os.sep, "/"))
+        return found and found[1]
 
     def _may_refer_to(self, sibling: Location) -> bool:
         assert isinstance(sibling, LocalPath)

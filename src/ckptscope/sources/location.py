@@ -44,6 +44,10 @@ class Location(ABC):
     def __str__(self) -> str:
         return self._shown
 
+    def __fspath__(self) -> str:
+        """This makes it a target, which `Session.locate` gives back as it is."""
+        return self._shown
+
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and str(other) == str(self)
 
@@ -77,9 +81,9 @@ class Location(ABC):
         return self.files(recursive), []
 
     @property
-    def real_name(self) -> str:
-        """The name of the file that it links to; its own name if it is no link."""
-        return self.name
+    def named_hash(self) -> str | None:
+        """The SHA-256 that a store of blobs has named this file, or its link's target, after."""
+        return None
 
     def beside(self, relative: str) -> "Location":
         """The file that this one names. Every path taken from a file's contents comes here."""

@@ -76,6 +76,13 @@ def exists_already(path: Path) -> UsageError:
     return UsageError(f"{path} exists already", "add --force to replace it")
 
 
+def claim(output: Path, inputs: Iterable[str | Path], force: bool) -> None:
+    """Refuses a file that can't be written, before the work that would fill it."""
+    protect_inputs([output], inputs)
+    if os.path.lexists(output) and not force:
+        raise exists_already(output)
+
+
 def protect_inputs(outputs: Iterable[Path], inputs: Iterable[str | Path]) -> None:
     """Refuses an output that is a folder, or an input under any name."""
     protected = set(filter(None, map(_identity, inputs)))

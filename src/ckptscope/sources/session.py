@@ -1,5 +1,6 @@
 """What the steps of one job share."""
 
+import copy
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -42,7 +43,15 @@ class Session:
         self.progress = progress
         self.notify = notify
 
+    def with_progress(self, progress: Progress) -> "Session":
+        """A quiet one for work in the background, on the same connections."""
+        other = copy.copy(self)
+        other.progress, other.notify = progress, lambda message: None
+        return other
+
     def locate(self, target: Target) -> Location:
+        if isinstance(target, Location):
+            return target
         path = os.fspath(target)
         return self._network.locate(path) if is_url(path) else LocalPath(path)
 

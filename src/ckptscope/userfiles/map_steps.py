@@ -50,13 +50,19 @@ _FORMS = {
 class MapStep(NamedTuple):
     verb: Verb
     numbers: tuple[int, ...] = ()
+    part: int | None = None  # of a line's several tensors, the only one that it is for
 
     def __str__(self) -> str:
         lists = [self.numbers[:1], self.numbers[1:]] if self.verb is Verb.SPLIT else [self.numbers]
-        return " ".join([self.verb, *(",".join(map(str, numbers)) for numbers in lists if numbers)])
+        words = [self.verb, *(",".join(map(str, numbers)) for numbers in lists if numbers)]
+        return " ".join(words) + ("" if self.part is None else f" @{self.part}")
 
     def apply(self, tensors: Sequence[Tensor], names: int) -> list[Tensor]:
         """`names` is how many the line ends in. Raises ValueError, saying why, on a misfit."""
+        if self.part is not None:
+            _require(self.part < len(tensors), f"parts count from 0, and there are {len(tensors)}")
+            changed = self._replace(part=None).apply([tensors[self.part]], 1)
+            return [*tensors[: self.part], *changed, *tensors[self.part + 1 :]]
         if self.verb is Verb.CONCAT:
             return [_concatenated(tensors, self.numbers[0])]
         if self.verb is Verb.SPLIT:
@@ -100,7 +106,8 @@ class MapStep(NamedTuple):
 
 
 def parse_step(text: str, where: str) -> MapStep:
-    word, _, rest = " ".join(text.split()).partition(" ")
+    part = re.search(r"@\s*([0-9]{1,4})\s*$", text)
+    word, _, rest = " ".join(text[: part and part.start()].split()).partition(" ")
     if word.lower() not in _FORMS:
         raise UsageError(
             f"{where}: {clip(word, 40)!r} is no step", did_you_mean(word, _FORMS, "steps")
@@ -114,7 +121,7 @@ def parse_step(text: str, where: str) -> MapStep:
             f"{where}: {clip(text.strip(), 60)!r} is not a whole step",
             f"write it as in `{example}`",
         )
-    return MapStep(verb, tuple(map(int, items)))
+    return MapStep(verb, tuple(map(int, items)), part and int(part[1]))
 
 
 def _split(tensor: Tensor, numbers: tuple[int, ...], count: int) -> list[Tensor]:

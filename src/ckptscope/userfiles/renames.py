@@ -10,7 +10,7 @@ from ckptscope.model.tensors import Tensor
 from ckptscope.model.words import clip, plural, shape_text, some_of
 from ckptscope.userfiles.map_steps import MapStep, parse_step
 
-_MOST_WILDCARDS = 5  # each multiplies the ways that a name can fail to match
+MOST_WILDCARDS = 5  # each multiplies the ways that a name can fail to match
 _WILDCARD = re.compile(r"(\*|\{i\})")
 _CHOICES = re.compile(r"\{([^{}]*,[^{}]*)\}")
 STEP_SEPARATOR = re.compile(r"\s+\|\s*|\|\s+")
@@ -33,7 +33,15 @@ class Found(NamedTuple):
     captured: tuple[str, ...]
 
     def filled(self, names: Sequence[str]) -> list[str]:
-        return [_filled(name, self.captured) for name in names]
+        return [filled_in(name, self.captured) for name in names]
+
+
+class Link(NamedTuple):
+    """Which tensors become which, and how: a rule without wildcards."""
+
+    old: tuple[str, ...]
+    new: tuple[str, ...]
+    steps: tuple[MapStep, ...] = ()
 
 
 class Made(NamedTuple):
@@ -41,8 +49,7 @@ class Made(NamedTuple):
 
     name: str
     tensor: Tensor
-    sources: list[str]
-    steps: tuple[MapStep, ...]
+    link: Link
 
 
 class Renames:
@@ -106,7 +113,7 @@ class Renames:
 
     def _add(self, old: str, value: str, where: str) -> None:
         new, *steps = STEP_SEPARATOR.split(value)
-        sides = (_spelled_out(side) if steps else (side,) for side in (old, new))
+        sides = (spelled_out(side) if steps else (side,) for side in (old, new))
         rule = Rule(
             old, next(sides), next(sides), tuple(parse_step(step, where) for step in steps), where
         )
@@ -115,9 +122,9 @@ class Renames:
             raise UsageError(
                 f"{where}: {new} has more wildcards than {old}", "give both the same ones"
             )
-        if max(wildcards) > _MOST_WILDCARDS:
+        if max(wildcards) > MOST_WILDCARDS:
             raise UsageError(
-                f"{where}: {clip(old)} has too many wildcards", f"use at most {_MOST_WILDCARDS}"
+                f"{where}: {clip(old)} has too many wildcards", f"use at most {MOST_WILDCARDS}"
             )
         self._rules.append(rule)
         for name in rule.old:
@@ -136,13 +143,13 @@ def wildcard_pattern(name: str) -> re.Pattern[str]:
     )
 
 
-def _filled(name: str, captured: tuple[str, ...]) -> str:
+def filled_in(name: str, captured: tuple[str, ...]) -> str:
     pieces = _WILDCARD.split(name)
     pieces[1::2] = (*captured, *pieces[1::2])[: len(pieces) // 2]
     return "".join(pieces)
 
 
-def _spelled_out(side: str) -> tuple[str, ...]:
+def spelled_out(side: str) -> tuple[str, ...]:
     found = _CHOICES.search(side)
     if found is None:
         return (side,)
@@ -177,10 +184,8 @@ def _made(found: Found, tensors: Mapping[str, Tensor]) -> Iterator[Made]:
         raise UsageError(
             message, "several old names need `concat`, and several new ones `split` or `copy`"
         )
-    return (
-        Made(name, part, sources, rule.steps)
-        for name, part in zip(found.filled(rule.new), parts, strict=True)
-    )
+    link = Link(tuple(sources), tuple(found.filled(rule.new)), rule.steps)
+    return (Made(name, part, link) for name, part in zip(link.new, parts, strict=True))
 
 
 def _flattened(

@@ -2,20 +2,22 @@
 
 import json
 import os
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ckptscope.loading.adapters import Applied
 from ckptscope.loading.companions import Companions
-from ckptscope.model.dtypes import DType, Kind
 
+_TOKENIZER = (
+    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+    "vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "spiece.model",
+    "sentencepiece.bpe.model", "spm.model", "tekken.json", "chat_template.jinja",
+    "chat_template.json",
+)  # fmt: skip
 _CARRIED = (
-    "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json",
-    "special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt",
-    "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model", "tekken.json",
-    "chat_template.jinja", "chat_template.json", "preprocessor_config.json",
+    "config.json", "generation_config.json", *_TOKENIZER, "preprocessor_config.json",
     "processor_config.json", "video_preprocessor_config.json", "normalizer.json",
     "adapter_config.json",
 )  # fmt: skip
@@ -23,23 +25,20 @@ _QUANTIZER_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_confi
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
 
 
-def carried_files(companions: Companions, dtype: str | None, dequantized: bool) -> dict[str, bytes]:
+def carried_files(
+    companions: Companions, dtype: str | None, dequantized: bool, applied: Applied | None
+) -> dict[str, bytes]:
     """By name. The config states `dtype` where one is given, and no quantization that is gone."""
     names = _CARRIED if dequantized else (*_CARRIED, *_QUANTIZER_FILES)
     files = {name: data for name in names if (data := companions.data(name)) is not None}
     config = companions.json("config.json")
-    if (corrected := _corrected(config, dtype, dequantized)) != config:
+    corrected = _corrected(config, dtype, dequantized)
+    if applied:
+        files = _for_merged(files, applied.checkpoint.companions)
+        corrected = _changed(corrected, applied.config_changes) if config else {}
+    if corrected != config:
         files["config.json"] = json.dumps(corrected, indent=2).encode() + b"\n"
     return files
-
-
-def main_float_dtype(planned: Iterable[tuple[DType, int]]) -> str | None:
-    """Given each tensor's dtype and elements, the float type that a loader should be told of."""
-    elements: Counter[str] = Counter()
-    for dtype, count in planned:
-        if dtype.kind is Kind.FLOAT and dtype.bits >= 16:
-            elements[dtype] += count
-    return next((str(dtype) for dtype, _ in elements.most_common(1)), None)
 
 
 def placed(
@@ -80,3 +79,25 @@ def _corrected(
             is_part = isinstance(value, dict) and key.endswith("config") and depth < 3
             corrected[key] = _corrected(value, dtype, dequantized, depth + 1) if is_part else value
     return corrected
+
+
+def _for_merged(files: Mapping[str, bytes], adapter: Companions) -> dict[str, bytes]:
+    """A tokenizer that was saved with the adapter may have new tokens, so it comes first."""
+    own = {name: data for name in _TOKENIZER if (data := adapter.data(name)) is not None}
+    replaced = (
+        _TOKENIZER
+        if own.keys() & {"tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model"}
+        else ()
+    )
+    return {
+        name: data for name, data in files.items() if name not in (*replaced, "adapter_config.json")
+    } | own
+
+
+def _changed(config: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    text = config.get("text_config")
+    return {
+        **config,
+        **changes,
+        **({"text_config": {**text, **changes}} if isinstance(text, dict) else {}),
+    }

@@ -1,85 +1,47 @@
 """`convert`: any checkpoint to clean safetensors or NumPy."""
 
 import os
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import reduce
 from itertools import takewhile
 from math import prod
 from operator import or_
 from pathlib import Path
-from typing import Literal, NamedTuple, Unpack
+from typing import Literal, Unpack
 
 import msgspec
 
 from ckptscope.checks.checksums import refuse_corrupt
-from ckptscope.commands.convert.carrying import carried_files, main_float_dtype, placed
+from ckptscope.commands.convert.carrying import carried_files, placed
+from ckptscope.commands.convert.conversion import Conversion
 from ckptscope.commands.convert.destination import Destination
+from ckptscope.commands.convert.folding import fold_kinds, with_folds
+from ckptscope.commands.convert.merging import with_adapter
 from ckptscope.commands.convert.naming import Namer
-from ckptscope.commands.convert.outgoing import Change, LeftOut, outgoing_of
+from ckptscope.commands.convert.outgoing import Change, LeftOut, Outgoing, outgoing_of
 from ckptscope.commands.convert.plan import Entry, plan
 from ckptscope.commands.convert.remarks import Remarks
+from ckptscope.commands.convert.restoring import restored
 from ckptscope.commands.convert.writers import Writer
 from ckptscope.formats.registry import claimed_by_name
+from ckptscope.loading.adapters import open_applied
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.options import Options, globs_of, loading, session_of
 from ckptscope.loading.targets import locate, main_locations, open_location, several
 from ckptscope.model.arguments import checked_arguments
-from ckptscope.model.documents import Json, document
+from ckptscope.model.dtypes import main_float_dtype
 from ckptscope.model.errors import NotFoundError, UsageError
 from ckptscope.model.words import some_of
 from ckptscope.scan.crc import CrcLog
 from ckptscope.semantics.names import clean
+from ckptscope.semantics.norms import USUAL_EPSILON
 from ckptscope.sources.location import Entity, Location
 from ckptscope.sources.session import Session, Target
 from ckptscope.userfiles.convert_presets import Rules, float_dtype, read_rules
 from ckptscope.userfiles.name_maps import NameMap, read_renames
 from ckptscope.userfiles.presets import listed
 from ckptscope.userfiles.sizes import parse_size
-
-
-class Conversion(NamedTuple):
-    source: str
-    files: list[str]
-    tensors: list[Entry]
-    left_out: list[LeftOut]
-    warnings: list[str]
-    dry_run: bool
-    companions: list[str]  # config and tokenizer files, written beside the weights
-    notes: list[str]
-
-    @property
-    def ok(self) -> bool:
-        return True  # anything less raises, and writes nothing
-
-    @property
-    def summary(self) -> dict[str, int]:
-        counts = Counter(kind for entry in self.tensors for kind in entry.changes)
-        sizes = {"tensors": len(self.tensors), "bytes": sum(entry.bytes for entry in self.tensors)}
-        return (
-            sizes | {kind.value: counts[kind] for kind in Change} | {"left_out": len(self.left_out)}
-        )
-
-    def details_of(self, change: Change) -> list[str]:
-        return list(
-            dict.fromkeys(
-                entry.changes[change] for entry in self.tensors if change in entry.changes
-            )
-        )
-
-    def to_json(self) -> Json:
-        return document(
-            source=self.source,
-            files=self.files,
-            dry_run=self.dry_run,
-            summary=self.summary,
-            tensors=[entry._asdict() | {"shape": list(entry.shape)} for entry in self.tensors],
-            left_out=[item._asdict() for item in self.left_out],
-            warnings=self.warnings,
-            companions=self.companions,
-            notes=self.notes,
-        )
 
 
 @checked_arguments
@@ -98,19 +60,20 @@ def convert(
     force: bool = False,
     strict: bool = False,
     dequantize: bool = False,
+    adapter: Target | None = None,
+    adapter_scale: float | None = None,
+    fold: Sequence[str] = (),
+    epsilon: float = USUAL_EPSILON,
+    names: Literal["transformers"] | None = None,
     **options: Unpack[Options],
 ) -> Conversion:
     """Writes the whole output, or raises and leaves everything as it was.
 
-    With `strict`, any warning raises UsageError.
+    The `adapter` is merged first; then come `names`, `fold` and the name map. With `strict`, any
+    warning raises UsageError.
     """
     session, (rules, preset_names) = session_of(options), read_rules(preset)
-    rules = msgspec.structs.replace(
-        rules,
-        layout=layout or rules.layout,
-        dtype=str(float_dtype(dtype or rules.dtype)) if dtype or rules.dtype else "",
-        strip_prefix=[*globs_of(strip_prefix), *listed(rules.strip_prefix)],
-    )
+    rules, folds = _overridden(rules, layout, dtype, strip_prefix), fold_kinds(fold)
     options["include"] = globs_of(options.get("include")) or listed(rules.include)
     options["exclude"] = [*globs_of(options.get("exclude")), *listed(rules.exclude)]
     source = os.fspath(source or rules.source)
@@ -123,16 +86,15 @@ def convert(
     namer = Namer(rules, [renames, preset_names], keep_plumbing=options.get("all", False))
     remarks, shown = Remarks(strict), str(session.locate(source))
     with ExitStack() as stack:
-        opening = loading(options, dequantize=dequantize, seek_companions=destination.is_folder)
+        opening = loading(
+            options, dequantize=dequantize, seek_companions=destination.is_folder or bool(adapter)
+        )
         inputs = {
             graph: stack.enter_context(open_location(place, opening))
             for graph, place in _locations(source, rules, session)
         }
-        first, store = (
-            next(iter(inputs.values())),
-            reduce(or_, (item.store for item in inputs.values())),
-        )
-        for checkpoint in inputs.values():
+        first, *_ = opened = list(inputs.values())
+        for checkpoint in opened:
             checkpoint.refuse_damage()
         items = list(
             namer.recovered(
@@ -141,61 +103,81 @@ def convert(
                 for item in outgoing_of(one, graph, dequantize)
             )
         )
-        items = namer.final(items)
+        merging = (
+            stack.enter_context(open_applied(adapter, first, adapter_scale, session))
+            if adapter
+            else None
+        )
+        if merging:
+            items = with_adapter(items, merging, first, dequantize)
+            opened.append(merging.checkpoint)
+            remarks.warnings += [f"not merged: {reason}" for reason in merging.left_out]
+        items = restored(items, first, namer.left_out, remarks) if names else items
+        items = namer.final(with_folds(items, folds, epsilon, remarks))
         if not items:
             raise UsageError(
                 f"{shown} has no tensors to convert", "check --include, --exclude and --state-key"
             )
+        store = reduce(or_, (checkpoint.store for checkpoint in opened))
         planned = [plan(item, rules, destination.storable, store) for item in items]
         entries = [item.entry for item in planned]
         remarks.on_inputs(inputs.values(), rules, dequantize)
         remarks.on_names(namer, rules, renames)
+        if first.format.is_llama_cpp and not names:
+            remarks.on_layout(first, items)
         destination.assign(planned, None if max_shard_size is None else parse_size(max_shard_size))
         destination.claim(
-            [file.path for one in inputs.values() for file in one.manifest.files], force or dry_run
+            [file.path for one in opened for file in one.manifest.files], force or dry_run
         )
-        if destination.is_folder and not (renames or preset_names or len(inputs) > 1):
-            sizes = (
-                (e.dtype, prod(e.shape))
-                for e, item in zip(entries, items, strict=True)
-                if not item.is_quantization
-            )
-            files = carried_files(
-                first.companions,
-                main_float_dtype(sizes) if rules.dtype or dequantize else None,
-                dequantize,
-            )
+        if destination.is_folder and not (renames or preset_names or folds or len(inputs) > 1):
+            stated = _main_dtype(entries, items) if rules.dtype or dequantize else None
+            files = carried_files(first.companions, stated, dequantize, merging)
             destination.companions = placed(
                 files, destination.path.parent, first.companions, force, remarks.warnings.append
             )
         remarks.stop_if_strict()
         if not dry_run:
-            log = CrcLog(
-                item for one in inputs.values() for item in one.contents.recorded_checksums()
-            )
+            log = CrcLog(item for one in opened for item in one.contents.recorded_checksums())
             writer = Writer(log.watching(store), session)
             with destination.writing(_metadata(first, entries, rules, shown), writer, force):
-                for checkpoint in inputs.values():
+                for checkpoint in opened:
                     refuse_corrupt(checkpoint, [item.values for item in planned], log, session)
                 remarks.on_flushed(writer.flushed)
-    unselected = [
-        LeftOut(f"{graph}.{tensor.name}" if graph else tensor.name, "not selected", False)
-        for graph, checkpoint in inputs.items()
-        for tensor in checkpoint.unselected
-    ]
     written, carried = (
         list(map(str, paths)) for paths in (destination.files, destination.companions)
     )
+    left_out = [*namer.left_out, *_unselected(inputs)]
     return Conversion(
-        shown,
-        written,
-        entries,
-        namer.left_out + unselected,
-        remarks.warnings,
-        dry_run,
-        carried,
-        remarks.notes,
+        shown, written, entries, left_out, remarks.warnings, dry_run, carried, remarks.notes
     )
+
+
+def _overridden(
+    rules: Rules,
+    layout: Literal["torch", "stored"] | None,
+    dtype: str | None,
+    strip_prefix: Sequence[str],
+) -> Rules:
+    """A flag comes before the preset."""
+    return msgspec.structs.replace(
+        rules,
+        layout=layout or rules.layout,
+        dtype=str(float_dtype(dtype or rules.dtype)) if dtype or rules.dtype else "",
+        strip_prefix=[*globs_of(strip_prefix), *listed(rules.strip_prefix)],
+    )
+
+
+def _main_dtype(entries: Sequence[Entry], items: Sequence[Outgoing]) -> str | None:
+    weights = (
+        entry for entry, item in zip(entries, items, strict=True) if not item.is_quantization
+    )
+    return main_float_dtype((entry.dtype, prod(entry.shape)) for entry in weights)
+
+
+def _unselected(inputs: Mapping[str, Checkpoint]) -> Iterator[LeftOut]:
+    for graph, checkpoint in inputs.items():
+        for tensor in checkpoint.unselected:
+            yield LeftOut(f"{graph}.{tensor.name}" if graph else tensor.name, "not selected", False)
 
 
 def _locations(source: str, rules: Rules, session: Session) -> list[tuple[str, Location]]:

@@ -107,13 +107,15 @@ class Namer:
         by_name = {spelling(item): item for item in items}
         made_of: dict[int, list[Outgoing]] = {}
         for made in renames.stepped({name: item.values for name, item in by_name.items()}):
-            first, *others = sources = [by_name[name] for name in made.sources]
+            first, *others = sources = [by_name[name] for name in made.link.old]
             if any(source.is_quantization for source in sources):
-                message = f"{made.sources[0]} belongs to a quantized weight, which steps would ruin"
+                message = (
+                    f"{made.link.old[0]} belongs to a quantized weight, which steps would ruin"
+                )
                 raise UsageError(message, "add --dequantize")
-            is_turned = [step.verb for step in made.steps] == [Verb.TRANSPOSE]
+            is_turned = [step.verb for step in made.link.steps] == [Verb.TRANSPOSE]
             change = Change.TRANSPOSED if is_turned else Change.REARRANGED
-            item = first.changed(change, ", ".join(map(str, made.steps)), made.tensor)
+            item = first.changed(change, ", ".join(map(str, made.link.steps)), made.tensor)
             made_of.setdefault(id(first), []).append(
                 item.renamed(made.name, _MAPPED)._replace(is_mapped=True)
             )

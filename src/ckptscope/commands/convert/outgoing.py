@@ -5,7 +5,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.model.dtypes import Kind
+from ckptscope.model.dtypes import DType, Kind
 from ckptscope.model.tensors import Sparse, Tensor, Wrapped
 from ckptscope.semantics import derive
 from ckptscope.semantics.names import stored_name
@@ -29,6 +29,7 @@ class Outgoing(NamedTuple):
     graph: str = ""  # the prefix, where several graphs merge
     changes: Mapping[Change, str] = {}  # each with its detail or evidence
     is_quantization: bool = False  # a quantized weight or its state, which no cast may touch
+    dtype: DType | None = None  # that computed values go back to
     is_mapped: bool = False  # a map's rule with steps has named it already
 
     def changed(self, change: Change, detail: str, values: Tensor | None = None) -> "Outgoing":
@@ -75,3 +76,8 @@ def outgoing_of(checkpoint: Checkpoint, graph: str, dequantize: bool) -> Iterato
             elif isinstance(tensor.assembly, Sparse):
                 item = item.changed(Change.DENSIFIED, "from a sparse layout")
             yield item
+
+
+def stored_float(tensor: Tensor) -> DType | None:
+    """A merged or folded weight is computed in float32, and goes back to the type that it had."""
+    return tensor.dtype if tensor.dtype.kind is Kind.FLOAT else None

@@ -57,13 +57,7 @@ def plan(item: Outgoing, rules: Rules, storable: Container[str], store: Store) -
 
 
 def _output_dtype(stored: DType, item: Outgoing, rules: Rules, storable: Container[str]) -> DType:
-    dtype = stored
-    # A merged or folded weight is computed in float32, and goes back to the type that it had.
-    if {
-        Change.MERGED,
-        Change.FOLDED,
-    } & item.changes.keys() and Change.DEQUANTIZED not in item.changes:
-        dtype = item.stored.dtype if item.stored.dtype.kind is Kind.FLOAT else dtype
+    dtype = item.dtype or stored
     dtype = DTYPES.get(rules.dtypes.get(dtype, ""), dtype)
     if rules.dtype and dtype.kind is Kind.FLOAT and not item.is_quantization:
         dtype = float_dtype(rules.dtype)

@@ -3,12 +3,14 @@
 from collections.abc import Collection, Sequence
 
 from ckptscope.commands.convert.naming import Namer
-from ckptscope.commands.convert.outgoing import Change
+from ckptscope.commands.convert.outgoing import Change, Outgoing
 from ckptscope.commands.convert.plan import Entry
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.errors import UsageError
 from ckptscope.model.findings import Severity
 from ckptscope.model.words import plural, some_of
+from ckptscope.semantics.folding import folded_names
+from ckptscope.semantics.llama_cpp import is_changed
 from ckptscope.semantics.quantization.weight import Quantized
 from ckptscope.userfiles.convert_presets import Rules
 from ckptscope.userfiles.presets import listed
@@ -59,6 +61,20 @@ class Remarks:
             for prefix in listed(rules.strip_prefix)
             if prefix not in namer.stripped
         ]
+
+    def on_layout(self, checkpoint: Checkpoint, items: Sequence[Outgoing]) -> None:
+        """For a GGUF that is converted without --names."""
+        changed = [
+            item for item in items if is_changed(item.stored.name, checkpoint.manifest.metadata)
+        ]
+        if changed:
+            names = some_of(folded_names([item.stored.name for item in changed]), 2)
+            text = (
+                f"{plural(len(changed), 'tensor')} keep llama.cpp's changes, such as permuted Q "
+                f"and K rows ({names}); --names transformers undoes them"
+            )
+            is_renamed = any(Change.RENAMED in item.changes for item in changed)
+            (self.warnings if is_renamed else self.notes).append(text)
 
     def on_flushed(self, flushed: Sequence[Entry]) -> None:
         """This is known only once the values have been cast, but before any file has its name."""

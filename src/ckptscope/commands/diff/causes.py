@@ -2,21 +2,23 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from math import isclose
 from typing import NamedTuple
 
+from ckptscope.commands.diff.content.glances import Glances
+from ckptscope.commands.diff.content.layouts import layouts
 from ckptscope.commands.diff.measuring import Measurer
 from ckptscope.commands.diff.moves import moved
 from ckptscope.commands.diff.operands import Match, Operand
 from ckptscope.commands.diff.pairs import Pair, Status, judged
 from ckptscope.commands.diff.transforms import Naming, PrefixRemoved
-from ckptscope.formats.registry import declared
+from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.dtypes import DType
 from ckptscope.model.layout import LayoutChange
-from ckptscope.model.manifest import Manifest
 from ckptscope.model.words import plural, some_of
 from ckptscope.semantics import llama_cpp
 from ckptscope.semantics.embeddings import has_row_for_each_token
-from ckptscope.semantics.folding import fold
+from ckptscope.semantics.folding import fold, folded_names
 from ckptscope.semantics.layers import layer_of
 
 
@@ -31,12 +33,13 @@ class Side(NamedTuple):
 
 
 class Differences(NamedTuple):
-    a: Manifest
-    b: Manifest
+    a: Checkpoint
+    b: Checkpoint
     pairs: Sequence[Pair]
     only_a: Sequence[Operand]
     only_b: Sequence[Operand]
-    measurer: Measurer
+    measurer: Measurer | None  # None where no values may be read
+    by_content: bool
 
     @property
     def changed(self) -> list[Pair]:
@@ -53,11 +56,73 @@ class Differences(NamedTuple):
 
 def explain(differences: Differences) -> list[str]:
     causes = (
-        _undecodable, _prefixes, _resized, _ties, _extra_layers, _renamed, _casts, _lossy_casts,
-        _non_finite, _few_elements, _swaps, _missing_permutation, _folded_norms, _folded_weights,
-        _unknown_architecture,
+        _adapter_against_model, _components, _undecodable, _prefixes, _other_layouts, _resized,
+        _ties, _extra_layers, _renamed, _casts, _lossy_casts, _non_finite, _few_elements, _swaps,
+        _missing_permutation, _folded_norms, _folded_weights, _unknown_architecture,
     )  # fmt: skip
     return [text for cause in causes for text in cause(differences)]
+
+
+def _adapter_against_model(differences: Differences) -> Iterator[str]:
+    a, b = differences.a, differences.b
+    if bool(a.adapter) != bool(b.adapter):
+        letter, lora, base = ("A", a, b) if a.adapter else ("B", b, a)
+        lora_path, base_path = lora.manifest.path, base.manifest.path
+        yield (
+            f"{letter} is an adapter: `ckptscope check {lora_path} --base {base_path}` says "
+            "whether it fits, and `ckptscope diff BASE MERGED --adapter LORA` whether a merge "
+            "was right"
+        )
+
+
+def _components(differences: Differences) -> Iterator[str]:
+    components = {
+        name: None
+        for side in (differences.a, differences.b)
+        for name in side.manifest.details.get("components", ())
+    }
+    keys = [
+        *(pair.match.a.key for pair in differences.pairs if pair.status is not Status.SAME),
+        *(item.key for item in (*differences.only_a, *differences.only_b)),
+    ]
+    counts = Counter(key.partition(".")[0] for key in keys)
+    if components:
+        yield " · ".join(
+            f"{name}: {f'{counts[name]:,} differ' if counts[name] else 'equal'}"
+            for name in components
+        )
+
+
+def _other_layouts(differences: Differences) -> Iterator[str]:
+    """Pairs that hold the same values, along other axes."""
+
+    def keeps_length(pair: Pair) -> bool:
+        return pair.distance is None or (
+            pair.badness > 0.1
+            and isclose(pair.distance.lengths.a, pair.distance.lengths.b, rel_tol=0.05)
+        )
+
+    suspects = [
+        pair.match
+        for pair in differences.pairs
+        if pair.status in (Status.CHANGED, Status.SHAPE)
+        and keeps_length(pair)
+        and any(layouts(pair.match.a.shape, pair.match.b.shape))
+    ]
+    if differences.measurer and suspects:
+        names: dict[str, list[str]] = defaultdict(list)
+        for match, steps in zip(
+            suspects,
+            Glances(differences.measurer).confirmed([match[:2] for match in suspects]),
+            strict=True,
+        ):
+            if steps:
+                names[" | ".join(map(str, steps))].append(match.a.key)
+        for text, keys in names.items():
+            yield (
+                f"B has A's values after `{text}` in {plural(len(keys), 'tensor')} "
+                f"({some_of(folded_names(keys), 2)}); --by-content allows for that"
+            )
 
 
 def _undecodable(differences: Differences) -> Iterator[str]:
@@ -154,8 +219,15 @@ def _renamed(differences: Differences) -> Iterator[str]:
         Counter(operand.shape for operand in only)
         for only in (differences.only_a, differences.only_b)
     )
+    if differences.by_content or bool(differences.a.adapter) != bool(differences.b.adapter):
+        return
     if shapes_a and shapes_a == shapes_b:
-        yield "the unpaired tensors' shapes match; if they were renamed, --map pairs them"
+        yield (
+            "the unpaired tensors' shapes match; if they were renamed, --by-content or --map "
+            "pairs them"
+        )
+    elif 4 * min(shapes_a.total(), shapes_b.total()) > len(differences.pairs):
+        yield "much is unpaired; --by-content pairs tensors by their values"
 
 
 def _casts(differences: Differences) -> Iterator[str]:
@@ -219,7 +291,7 @@ def _few_elements(differences: Differences) -> Iterator[str]:
 
 
 def _swaps(differences: Differences) -> Iterator[str]:
-    moves = moved(differences.pairs, differences.measurer)
+    moves = moved(differences.pairs, differences.measurer) if differences.measurer else []
     for place, origin in moves:
         if (origin, place) not in moves:
             yield f"B's {place} holds the values of A's {origin}"
@@ -245,8 +317,8 @@ def _missing_permutation(differences: Differences) -> Iterator[str]:
 
 def _folded_norms(differences: Differences) -> Iterator[str]:
     for manifest, only in (
-        (differences.a, differences.only_a),
-        (differences.b, differences.only_b),
+        (differences.a.manifest, differences.only_a),
+        (differences.b.manifest, differences.only_b),
     ):
         norms = {
             t.name.removesuffix("running_var")
@@ -258,7 +330,7 @@ def _folded_norms(differences: Differences) -> Iterator[str]:
         if (
             lost
             and convolutions
-            and any(declared(side.format).holds_graph for side in (differences.a, differences.b))
+            and any(side.format.holds_graph for side in (differences.a, differences.b))
         ):
             yield (
                 f"the graph lacks {plural(len(lost), 'batch norm')}, which exporters fold into "
@@ -269,7 +341,7 @@ def _folded_norms(differences: Differences) -> Iterator[str]:
 
 def _folded_weights(differences: Differences) -> Iterator[str]:
     for graph, only in ((differences.b, differences.only_a), (differences.a, differences.only_b)):
-        sources = {name for t in graph.tensors if t.graph for name in t.graph.folded_from}
+        sources = {name for t in graph.manifest.tensors if t.graph for name in t.graph.folded_from}
         if names := [operand.key for operand in only if operand.key in sources]:
             yield (
                 f"the exporter folded {plural(len(names), 'weight')} into other constants, which "
@@ -278,11 +350,9 @@ def _folded_weights(differences: Differences) -> Iterator[str]:
 
 
 def _unknown_architecture(differences: Differences) -> Iterator[str]:
-    converted = [
-        side for side in (differences.a, differences.b) if declared(side.format).is_llama_cpp
-    ]
+    converted = [side for side in (differences.a, differences.b) if side.format.is_llama_cpp]
     if len(converted) == 1 and any(pair.status is not Status.SAME for pair in differences.pairs):
-        architecture = converted[0].details.get("architecture", "an unnamed architecture")
+        architecture = converted[0].manifest.details.get("architecture", "an unnamed architecture")
         if architecture not in llama_cpp.RULES and any(
             Naming.GGUF_NAME in p.match.how for p in differences.pairs
         ):

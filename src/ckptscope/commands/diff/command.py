@@ -1,28 +1,41 @@
 """`diff`: two checkpoints of any formats, and the cause of what differs."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import reduce
+from operator import or_
+from pathlib import Path
 from typing import Unpack
 
 from ckptscope.checks.checksums import refuse_corrupt
+from ckptscope.commands.diff.adapters import pair_adapters
 from ckptscope.commands.diff.anonymous import pair_anonymous
 from ckptscope.commands.diff.causes import Differences, explain
 from ckptscope.commands.diff.comparison import Comparison, Likeness
+from ckptscope.commands.diff.content.matcher import pair_by_content
+from ckptscope.commands.diff.folds import fold_batch_norms, weight_norms_folded
+from ckptscope.commands.diff.found_map import found_map
 from ckptscope.commands.diff.measuring import Measurer
+from ckptscope.commands.diff.merges import apply_adapter, review
 from ckptscope.commands.diff.operands import Match, Operand
 from ckptscope.commands.diff.pairing import Pairing
 from ckptscope.commands.diff.pairs import judged
 from ckptscope.commands.diff.quantized import stored_alike
 from ckptscope.commands.diff.verdicts import expectation, likeness, names_of, sorted_out, spellings
+from ckptscope.loading.adapters import Applied, open_applied
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.options import Options, globs_of, loading, session_of
-from ckptscope.loading.targets import StateDict, mention_unmatched, open_main
+from ckptscope.loading.targets import StateDict, mention_unmatched, open_sound
 from ckptscope.model.arguments import checked_arguments
 from ckptscope.model.errors import UsageError
 from ckptscope.model.words import some_of
 from ckptscope.scan.crc import CrcLog
 from ckptscope.semantics.selection import glob_matcher, unmatched
-from ckptscope.sources.session import Target
+from ckptscope.semantics.settings.differences import compare_settings
+from ckptscope.sources.output import claim, write_whole
+from ckptscope.sources.session import Session, Target
 from ckptscope.userfiles.name_maps import NameMap, read_renames
+from ckptscope.userfiles.renames import Renames
 
 
 @checked_arguments
@@ -37,59 +50,96 @@ def diff(
     name_map: NameMap | None = None,
     state_key_a: str | None = None,
     state_key_b: str | None = None,
+    adapter: Target | None = None,
+    adapter_scale: float | None = None,
+    by_content: bool = False,
+    write_map: Target | None = None,
+    force: bool = False,
+    expect_same_settings: bool = False,
     **options: Unpack[Options],
 ) -> Comparison:
-    """With `structure`, or a config on either side, only the headers are read."""
-    session = session_of(options)
+    """With `structure`, or a config on either side, only the headers are read.
+
+    With an `adapter`, B is compared with A plus that adapter. `write_map` implies `by_content`,
+    and replaces an existing file only with `force`.
+    """
+    session, by_content = session_of(options), by_content or write_map is not None
     renames = read_renames(name_map, session)
-    with _open(a, state_key_a, options) as first, _open(b, state_key_b, options) as second:
+    with ExitStack() as stack:
+        first, second = (
+            stack.enter_context(_open(target, key, options))
+            for target, key in ((a, state_key_a), (b, state_key_b))
+        )
         structure = structure or not (first.format.has_values and second.format.has_values)
-        if structure and expect_same:
+        if structure and (expect_same or by_content):
+            flag = "--expect-same" if expect_same else "--by-content"
             raise UsageError(
-                "--expect-same needs the values", "drop --structure, and name files with weights"
+                f"{flag} needs the values", "drop --structure, and name files with weights"
+            )
+        if write_map is not None:
+            claim(
+                Path(write_map),
+                [file.path for side in (first, second) for file in side.manifest.files],
+                force,
             )
         for warning in (*first.passed_over(), *second.passed_over()):
             session.notify(warning)
-        log = CrcLog([*first.contents.recorded_checksums(), *second.contents.recorded_checksums()])
-        measurer = Measurer(log.watching(first.store | second.store), session)
-        reader = None if structure else measurer
-        pairing = Pairing(first, second, stored_alike(first, second, reader))
-        pairing.by_name(renames)
-        if renames.unused:
-            session.notify(
-                f"no tensor matches these names in the map: {some_of(renames.unused, 10)}"
-            )
-        if reader:
-            pair_anonymous(pairing, reader)
-        matches, left_a, left_b = _selected(pairing, options)
-        pairs = judged(matches, reader)
-        if reader:
-            refuse_corrupt(first, [match.a.values for match in matches], log, session)
-            refuse_corrupt(second, [match.b.values for match in matches], log, session)
-        unpaired = sorted_out(left_a, left_b, first, second)
-        causes = explain(
-            Differences(first.manifest, second.manifest, pairs, unpaired.a, unpaired.b, measurer)
+        applied = (
+            stack.enter_context(open_applied(adapter, first, adapter_scale, session))
+            if adapter
+            else None
         )
-    verdict = likeness(pairs, unpaired, tolerance)
+        opened = [first, second, *([applied.checkpoint] if applied else [])]
+        log = CrcLog(item for side in opened for item in side.contents.recorded_checksums())
+        measurer = Measurer(log.watching(reduce(or_, (side.store for side in opened))), session)
+        reader = None if structure else measurer
+        pairing, causes = _paired(first, second, renames, applied, reader, session)
+        ambiguous = pair_by_content(pairing, measurer) if by_content else []
+        matches, left_a, left_b = _selected(pairing, options, has_others=bool(ambiguous))
+        pairs = judged(matches, reader)
+        for side in opened if reader else ():
+            refuse_corrupt(
+                side, [operand.values for match in matches for operand in match[:2]], log, session
+            )
+        pairs, merge = review(pairs, applied) if applied else (pairs, None)
+        unpaired = sorted_out(left_a, left_b, first, second)
+        causes += explain(
+            Differences(first, second, pairs, unpaired.a, unpaired.b, reader, by_content)
+        )
+        settings = compare_settings(first.stated(), second.stated())
+    verdict = likeness(pairs, unpaired, tolerance, bool(ambiguous))
     expectations = [
         expectation(glob, pairs, unpaired, tolerance, strict) for glob in globs_of(expect_same)
     ]
     ok = verdict is Likeness.IDENTICAL or (verdict is Likeness.EQUIVALENT and not strict)
-    return Comparison(
+    ok = not any(item.changed for item in expectations) if expectations else ok
+    if expect_same_settings and not settings.compared:
+        raise UsageError(
+            "--expect-same-settings found no setting that both sides state",
+            "name folders with a config.json, or GGUF files",
+        )
+    comparison = Comparison(
         first.manifest,
         second.manifest,
         verdict,
-        not any(item.changed for item in expectations) if expectations else ok,
+        ok and not (expect_same_settings and settings.differences),
         not structure,
         tolerance,
-        causes,
+        [*(merge.causes if merge else ()), *causes],
         sorted(pairs, key=lambda pair: -pair.badness),
         names_of(unpaired.a),
         names_of(unpaired.b),
         names_of(unpaired.ignored),
         expectations,
         unpaired,
+        settings,
+        merge,
+        ambiguous,
     )
+    if write_map is not None:
+        write_whole(Path(write_map), found_map(comparison).encode(), force)
+        session.notify(f"wrote {write_map}")
+    return comparison
 
 
 def _open(target: Target | StateDict, state_key: str | None, options: Options) -> Checkpoint:
@@ -98,17 +148,34 @@ def _open(target: Target | StateDict, state_key: str | None, options: Options) -
     own["include"] = own["exclude"] = ()
     if state_key:
         own["state_key"], own["all"] = state_key, False
-    checkpoint = open_main(target, own)
-    try:
-        checkpoint.refuse_damage()
-    except BaseException:
-        checkpoint.close()
-        raise
-    return checkpoint
+    return open_sound(target, own)
+
+
+def _paired(
+    a: Checkpoint,
+    b: Checkpoint,
+    renames: Renames,
+    applied: Applied | None,
+    reader: Measurer | None,
+    session: Session,
+) -> tuple[Pairing, list[str]]:
+    """By names and conventions; and what had to be assumed."""
+    pairing = Pairing(a, b, () if applied else stored_alike(a, b, reader))
+    if applied:
+        apply_adapter(pairing.left_a, applied)
+    pair_adapters(pairing, reader)
+    with weight_norms_folded(pairing):
+        pairing.by_name(renames)
+    if renames.unused:
+        session.notify(f"no tensor matches these names in the map: {some_of(renames.unused, 10)}")
+    if reader is None:
+        return pairing, []
+    pair_anonymous(pairing, reader)
+    return pairing, fold_batch_norms(pairing, reader)
 
 
 def _selected(
-    pairing: Pairing, options: Options
+    pairing: Pairing, options: Options, has_others: bool
 ) -> tuple[list[Match], list[Operand], list[Operand]]:
     include, exclude = globs_of(options.get("include")), globs_of(options.get("exclude"))
     included, excluded = glob_matcher(include or ["*"]), glob_matcher(exclude)
@@ -129,7 +196,7 @@ def _selected(
     left_a, left_b = (
         list(filter(wanted, side.values())) for side in (pairing.left_a, pairing.left_b)
     )
-    if not (matches or left_a or left_b):
+    if not (has_others or matches or left_a or left_b):
         raise UsageError(
             "there are no tensors to compare", "check the files, --include and --exclude"
         )

@@ -2,8 +2,11 @@
 
 from collections import Counter
 from enum import StrEnum
+from math import inf
 from typing import NamedTuple
 
+from ckptscope.commands.diff.content.matcher import Ambiguity
+from ckptscope.commands.diff.merges import MergeReview
 from ckptscope.commands.diff.operands import Operand
 from ckptscope.commands.diff.pairs import Pair, Status
 from ckptscope.commands.diff.summaries import (
@@ -15,9 +18,11 @@ from ckptscope.commands.diff.summaries import (
     quantization_costs,
     unpaired_rows,
 )
-from ckptscope.model.documents import Json, document
+from ckptscope.model.documents import Json, document, plain
 from ckptscope.model.manifest import Manifest
+from ckptscope.model.showing import viewable
 from ckptscope.semantics.heat import HeatGrid
+from ckptscope.semantics.settings.differences import SettingDifference, SettingsComparison
 
 
 class Likeness(StrEnum):
@@ -46,6 +51,7 @@ class Tally(NamedTuple):
     same: int
 
 
+@viewable
 class Comparison(NamedTuple):
     a: Manifest
     b: Manifest
@@ -60,6 +66,13 @@ class Comparison(NamedTuple):
     ignored: list[str]
     expectations: list[Expectation]
     unpaired: Unpaired
+    stated: SettingsComparison
+    adapter: MergeReview | None
+    ambiguous: list[Ambiguity]
+
+    @property
+    def settings(self) -> list[SettingDifference]:
+        return self.stated.differences
 
     @property
     def tally(self) -> Tally:
@@ -85,6 +98,14 @@ class Comparison(NamedTuple):
     def heat_grids(self) -> list[HeatGrid]:
         return changes_by_layer(self.pairs)
 
+    @property
+    def errors_in_b(self) -> dict[str, float]:
+        """By the label of each of B's tensors, its worst relative error; infinite if it is
+        unpaired.
+        """
+        errors = {pair.match.b.tensor.label: pair.badness for pair in reversed(self.pairs)}
+        return errors | {operand.tensor.label: inf for operand in self.unpaired.b}
+
     def rows(self, status: Status) -> list[Folded]:
         """The pairs of one status with their layers folded, the worst first."""
         return folded([pair for pair in self.pairs if pair.status is status])
@@ -107,4 +128,9 @@ class Comparison(NamedTuple):
             ignored=self.ignored,
             by_quantization=[cost._asdict() for cost in self.by_quantization],
             expect_same=[expectation._asdict() for expectation in self.expectations],
+            settings=[plain(row._asdict(), whole=True) for row in self.settings],
+            settings_compared=self.stated.compared,
+            settings_not_compared=self.stated.one_sided,
+            adapter=self.adapter and self.adapter.to_json(),
+            ambiguous=[group.to_json() for group in self.ambiguous],
         )

@@ -1,14 +1,17 @@
 """Compares the values of pairs. Equal bytes need no decoding."""
 
 from collections.abc import Sequence
+from functools import partial, reduce
 from typing import TypeVar
 
-from ckptscope.commands.diff.operands import Match
+from ckptscope.commands.diff.operands import Match, Operand, Origin
 from ckptscope.model.errors import DamageError, UndecodableError
 from ckptscope.model.tensors import Tensor
+from ckptscope.scan.agreement import Allowance, agreement, can_allow_for
 from ckptscope.scan.distance import UNMEASURABLE, Distance, distance
 from ckptscope.scan.equality import are_stored_alike, have_equal_bytes
 from ckptscope.scan.passes import Input, Measurement, Unreadable, scan
+from ckptscope.semantics import derive
 from ckptscope.sources.session import Session
 from ckptscope.values.store import Store
 
@@ -19,6 +22,7 @@ class Measurer:
     def __init__(self, store: Store, session: Session) -> None:
         self.store, self.session = store, session
         self._known_equal: dict[tuple[Tensor, Tensor], bool] = {}
+        self._known: dict[tuple[Tensor, Tensor], Distance] = {}
 
     def have_equal_bytes(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> list[bool]:
         """No pair is compared twice."""
@@ -31,18 +35,37 @@ class Measurer:
     def distances(self, matches: Sequence[Match]) -> list[Distance]:
         """The matches must have equal shapes. Raises where values can't be read."""
         pairs = [(match.a.values, match.b.values) for match in matches]
-        unequal = [at for at, is_equal in enumerate(self.have_equal_bytes(pairs)) if not is_equal]
-        measurements = [
-            Measurement(distance, self.inputs(*pairs[at]), Distance()) for at in unequal
+        new = {
+            pair: match
+            for pair, match in zip(pairs, matches, strict=True)
+            if pair not in self._known
+        }
+        unequal = [
+            pair
+            for pair, is_equal in zip(new, self.have_equal_bytes(list(new)), strict=True)
+            if not is_equal
         ]
-        distances = [Distance()] * len(matches)
-        for at, result in zip(
-            unequal, scan("comparing values", measurements, self.session), strict=True
-        ):
-            if isinstance(result, UndecodableError) and are_stored_alike(*pairs[at]):
+        results = scan(
+            "comparing values", [self._measurement(new[pair]) for pair in unequal], self.session
+        )
+        self._known |= dict.fromkeys(new, Distance())
+        for pair, result in zip(unequal, results, strict=True):
+            if isinstance(result, UndecodableError) and are_stored_alike(*pair):
                 result = UNMEASURABLE
-            distances[at] = readable(result, matches[at].a.name)
-        return distances
+            self._known[pair] = readable(result, new[pair].a.name)
+        return [self._known[pair] for pair in pairs]
+
+    def _measurement(self, match: Match) -> Measurement[Distance]:
+        computed, stored = (match.a, match.b) if match.a.origin else (match.b, match.a)
+        if computed.origin is None:
+            return Measurement(distance, self.inputs(match.a.values, match.b.values), Distance())
+        origin = reduce(derive.applied, computed.steps, computed.origin.values)
+        kernel = partial(
+            agreement,
+            allowance=_allowance(computed.origin, stored),
+            computed_is_first=computed is match.a,
+        )
+        return Measurement(kernel, self.inputs(match.a.values, match.b.values, origin), Distance())
 
     def inputs(self, *tensors: Tensor) -> tuple[Input, ...]:
         return tuple(Input(tensor, self.store) for tensor in tensors)
@@ -55,3 +78,12 @@ def readable(result: Result | Unreadable, name: str) -> Result:
     if isinstance(result, DamageError):
         raise result
     return result
+
+
+def _allowance(origin: Origin, stored: Operand) -> Allowance | None:
+    """A quantized weight is too far from its source for any."""
+    if stored.scheme or not can_allow_for(stored.dtype):
+        return None
+    dtype, before = stored.dtype, derive.value_dtype(origin.values)
+    was_cast = before != dtype and before.bits >= dtype.bits
+    return Allowance(dtype, int(was_cast), origin.roundings)

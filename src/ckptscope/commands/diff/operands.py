@@ -12,6 +12,14 @@ from ckptscope.model.recipes import Unknowable
 from ckptscope.model.tensors import Derived, Parameter, Tensor
 from ckptscope.semantics import derive
 from ckptscope.semantics.quantization.weight import is_for_activations
+from ckptscope.userfiles.renames import Link
+
+
+class Origin(NamedTuple):
+    """What a merged or folded weight was computed from."""
+
+    values: Tensor
+    roundings: int = 0  # of the factors that it was multiplied by
 
 
 class Operand(NamedTuple):
@@ -21,6 +29,8 @@ class Operand(NamedTuple):
     derived: Tensor | None = None  # stands for the tensor's values, before the steps
     how: tuple[Transform, ...] = ()  # what made those
     scheme: str | None = None  # by which it is quantized, where that takes several tensors
+    origin: Origin | None = None  # where the values were computed, and so may be rounded
+    link: Link | None = None  # the line of a map that gives this operand
 
     @property
     def name(self) -> str:
@@ -58,8 +68,14 @@ class Operand(NamedTuple):
     def becoming(self, values: Tensor, *how: Transform) -> "Operand":
         """With other values, which were derived from its own."""
         return self._replace(
-            steps=(), derived=values, how=(*self.how, *(step.label for step in self.steps), *how)
+            steps=(),
+            derived=values,
+            how=(*self.how, *(step.label for step in self.steps), *how),
+            origin=None,
         )
+
+    def computed(self, values: Tensor, origin: Origin | None, how: Transform) -> "Operand":
+        return self.becoming(values, how)._replace(origin=origin)
 
 
 class Match(NamedTuple):

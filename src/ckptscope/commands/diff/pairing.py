@@ -42,13 +42,17 @@ class Pairing:
         self._by_cleaned_name(*in_graphs)
         self._by_prefix()
         self._without_wrappers()
-        self._by_ties()
+        self.by_ties()
 
     def take(self, matches: Iterable[Match]) -> None:
+        self.take_as_they_are(map(_aligned, matches))
+
+    def take_as_they_are(self, matches: Iterable[Match]) -> None:
+        """For matches whose layout is settled."""
         for match in list(matches):
             self.left_a.pop(match.a.key, None)
             self.left_b.pop(match.b.key, None)
-            self.matches.append(_aligned(match))
+            self.matches.append(match)
 
     def _by_key(self) -> None:
         a, b = self.left_a, self.left_b
@@ -70,10 +74,12 @@ class Pairing:
         ]
         made = list(renames.stepped({key: item.values for key, item in mine.items()}))
         stepped = [
-            mine[item.sources[0]].becoming(item.tensor, *item.steps)._replace(key=item.name)
+            mine[item.link.old[0]]
+            .becoming(item.tensor, *item.link.steps)
+            ._replace(key=item.name, link=item.link)
             for item in made
         ]
-        for source in {source for item in made for source in item.sources}:
+        for source in {source for item in made for source in item.link.old}:
             del mine[source]
         found = [
             Match(item, theirs[new], (Naming.NAME_MAP,)) for item, new in renamed if new in theirs
@@ -174,7 +180,7 @@ class Pairing:
                 }
                 self.take([Match(operand, partner, tuple(how))])
 
-    def _by_ties(self) -> None:
+    def by_ties(self) -> None:
         """One side names a tied tensor twice, and the other stores it once."""
         self._by_head_bias()
         for left, own, other, matches in (

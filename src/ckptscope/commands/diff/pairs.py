@@ -105,6 +105,9 @@ def judge(match: Match, distance: Distance | None) -> Pair:
         return Pair(match, Status.NOT_CHECKED, None, None)
     if match.a.shape != match.b.shape:
         return Pair(match, Status.SHAPE, None, None)
+    if distance and distance.agreement:
+        agrees = not (distance.agreement.outside or distance.incomparable)
+        return Pair(match, Status.SAME if agrees else Status.CHANGED, None, distance)
     if distance is None:
         is_same = a.holds_reals == b.holds_reals
     else:

@@ -16,6 +16,9 @@ class Naming(StrEnum):
     CONTENT = "identical content"
     DEQUANTIZE = "dequantize"
     ADAPTER = "apply adapter"
+    ADAPTER_NAME = "adapter's module"
+    WEIGHT_NORM = "fold weight norm"
+    BATCH_NORM = "fold batch norm"
 
 
 class PrefixRemoved(NamedTuple):

@@ -40,16 +40,22 @@ def sorted_out(
     return unpaired
 
 
-def likeness(pairs: Sequence[Pair], unpaired: Unpaired, tolerance: float) -> Likeness:
+def likeness(
+    pairs: Sequence[Pair], unpaired: Unpaired, tolerance: float, has_ambiguous: bool
+) -> Likeness:
     if (
         unpaired.a
         or unpaired.b
-        or not pairs
+        or not (pairs or has_ambiguous)
         or not all(pair.is_within(tolerance) for pair in pairs)
     ):
         return Likeness.DIFFERENT
     is_exact = all(pair.status is Status.SAME and not pair.transforms for pair in pairs)
-    return Likeness.IDENTICAL if is_exact and not unpaired.ignored else Likeness.EQUIVALENT
+    return (
+        Likeness.IDENTICAL
+        if is_exact and not (unpaired.ignored or has_ambiguous)
+        else Likeness.EQUIVALENT
+    )
 
 
 def expectation(

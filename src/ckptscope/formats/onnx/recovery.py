@@ -117,6 +117,15 @@ class _NameFinder:
         one_of_each_scope = {node.name.rpartition("/")[0]: node for node in nodes}.values()
         self._parents = scopes.parents_among(scopes.module_of(n) or "" for n in one_of_each_scope)
         self._products = Counter(scopes.module_of(node) for node in nodes if node.op in _MATMULS)
+        self._paths = scopes.WholePaths(
+            (module, name.rpartition(".")[0])
+            for node in nodes
+            if node.op in _PARAMETERS and not node.facts
+            for name in node.inputs
+            if name in uses.stored
+            and not uses.is_anonymous(name)
+            and (module := scopes.module_of(node))
+        )
         self._layers: dict[Node, int] = {}
         counts: Counter[str | None] = Counter()
         for node in nodes:
@@ -148,7 +157,9 @@ class _NameFinder:
         elif parameter := self._uses.group_norm_parameter(node):
             if anonymous and (module := scopes.module_of(node)) is not None:
                 flat = excerpt(LayoutChange.FLATTEN, (tensor.elements,))
-                yield _whole(_within(module, parameter), f"the scope of {node.name}", flat)
+                yield _whole(
+                    _within(self._paths.of(module), parameter), f"the scope of {node.name}", flat
+                )
         elif node.op in RECURRENT:
             if anonymous and (found := self._recurrent(tensor, use)):
                 yield found
@@ -195,7 +206,7 @@ class _NameFinder:
             # A product among a module's children, or among other products, is no Linear layer.
             is_layer = module not in self._parents and self._products[module] == 1
             if is_layer or node.op not in _MATMULS:
-                yield _within(module, parameter), f"the scope of {node.name}"
+                yield _within(self._paths.of(module), parameter), f"the scope of {node.name}"
 
     def _bias_of(self, node: Node) -> str | None:
         uses = self._uses
@@ -219,6 +230,7 @@ class _NameFinder:
 
     def _recurrent(self, tensor: Tensor, use: Use) -> Recovered | None:
         module, layer = scopes.module_of(use.node), self._layers[use.node]
+        module = module and self._paths.of(module)
         evidence = f"the scope of {use.node.name}"
         for name in self._folded_parameters(tensor)[:1]:
             if stated := re.fullmatch(r"(?:(.*)\.)?\w+_l(\d{1,6})(_reverse)?", name):

@@ -1,6 +1,7 @@
 """The torch module that a node came from, as each of torch's exporters records it."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 
 from ckptscope.formats.onnx.graph import Node
@@ -53,3 +54,26 @@ def is_abridgement(module: str, full: str) -> bool:
     parts, full_parts = module.split("."), full.split(".")
     remaining = iter(full_parts)
     return parts[-1] == full_parts[-1] and all(part in remaining for part in parts)
+
+
+class WholePaths:
+    """Puts back the levels that scopes leave out, where a neighbour's stored name shows them."""
+
+    def __init__(self, known: Iterable[tuple[str, str]]) -> None:
+        """`known` has the scopes of some nodes, and the modules that their parameters name."""
+        self._wholes: dict[str, set[str]] = defaultdict(set)
+        for module, full in known:
+            if is_abridgement(module, full):
+                parts, full_parts, end = module.split("."), full.split("."), len(full) + 1
+                for depth in range(len(parts), 0, -1):
+                    end = max(
+                        at for at, part in enumerate(full_parts[:end]) if part == parts[depth - 1]
+                    )
+                    self._wholes[".".join(parts[:depth])].add(".".join(full_parts[: end + 1]))
+
+    def of(self, module: str) -> str:
+        parts = module.split(".", 100)
+        for depth in range(len(parts), 0, -1):
+            if wholes := self._wholes.get(".".join(parts[:depth])):
+                return ".".join([*wholes, *parts[depth:]]) if len(wholes) == 1 else module
+        return module

@@ -1,12 +1,12 @@
 """Pieces that several views show."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from ckptscope.formats.registry import declared
 from ckptscope.model.findings import Finding, Severity
 from ckptscope.model.manifest import Manifest
-from ckptscope.model.tensors import Role, Tensor
+from ckptscope.model.tensors import Attributes, Role, Tensor
 from ckptscope.model.words import plural, size_text
 from ckptscope.views.text.screen import Screen, Span, Styled, bold, dim
 
@@ -103,3 +103,11 @@ def bar(share: float, width: int) -> str:
 
 def percent(share: float) -> str:
     return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
+
+
+def attribute_words(attributes: Attributes) -> Iterator[str]:
+    """A node's settings, but for the kernel's size, which the weight's shape gives."""
+    for name, value in attributes:
+        text = ",".join(map(str, value)) if isinstance(value, tuple) else value
+        if name != "kernel_shape":
+            yield f"{name}={figure(text) if isinstance(text, float) else text}"

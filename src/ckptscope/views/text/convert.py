@@ -1,9 +1,8 @@
 """The view of `convert`."""
 
-import sys
 from pathlib import PurePath
 
-from ckptscope.commands.convert.command import Conversion
+from ckptscope.commands.convert.conversion import Conversion
 from ckptscope.commands.convert.outgoing import Change
 from ckptscope.model.findings import Severity
 from ckptscope.model.words import plural, shape_text, size_text, some_of
@@ -11,7 +10,8 @@ from ckptscope.views.text.common import print_message
 from ckptscope.views.text.screen import Screen, bold, dim
 
 
-def print_conversion(screen: Screen, conversion: Conversion) -> None:
+def print_conversion(screen: Screen, conversion: Conversion, aside: Screen | None = None) -> None:
+    """Warnings go `aside`, if there is such a screen."""
     if conversion.dry_run:
         _print_plan(screen, conversion)
     summary, files = conversion.summary, conversion.files
@@ -35,7 +35,7 @@ def print_conversion(screen: Screen, conversion: Conversion) -> None:
     for note in conversion.notes:
         print_message(screen, Severity.NOTE, note)
     for warning in conversion.warnings:
-        print_message(Screen(sys.stderr), Severity.WARNING, warning)
+        print_message(aside or screen, Severity.WARNING, warning)
 
 
 def _dtypes_of(conversion: Conversion, kind: Change) -> str:

@@ -1,16 +1,21 @@
 """The view of `diff`: the verdict, its causes, then the evidence."""
 
+import json
 from collections.abc import Iterator
 from itertools import islice
 
 from ckptscope.commands.diff.comparison import Comparison, Likeness
+from ckptscope.commands.diff.content.matcher import Ambiguity
 from ckptscope.commands.diff.pairs import Status
 from ckptscope.commands.diff.summaries import Folded, QuantizationCost
+from ckptscope.model.documents import plain
 from ckptscope.model.manifest import Manifest
-from ckptscope.model.words import plural, shape_text, some_of
+from ckptscope.model.words import clip, plural, shape_text, some_of
+from ckptscope.semantics.folding import folded_names
+from ckptscope.semantics.settings.differences import SettingsComparison
 from ckptscope.views.text.common import figure, times
 from ckptscope.views.text.heat import print_grid
-from ckptscope.views.text.screen import Screen, Span, Styled, dim
+from ckptscope.views.text.screen import Screen, Span, Styled, bold, dim
 from ckptscope.views.text.table import Column, Row, number, print_table
 
 _MOST_ROWS = 20
@@ -26,6 +31,8 @@ def print_comparison(screen: Screen, comparison: Comparison) -> None:
     _print_side(screen, "B", comparison.b)
     screen.line()
     _print_answer(screen, comparison)
+    _print_settings(screen, comparison.stated)
+    _print_ambiguous(screen, comparison.ambiguous)
     for title, rows in comparison.unpaired_rows.items():
         cells: list[Row] = [
             (row.label, times(row.tensors), some_of(list(map(shape_text, row.shapes)), 2))
@@ -53,14 +60,49 @@ def _print_side(screen: Screen, letter: str, side: Manifest) -> None:
 
 
 def _print_answer(screen: Screen, comparison: Comparison) -> None:
-    verdict = Styled(f"{comparison.verdict}: ", _COLOURS[comparison.verdict])
-    screen.paragraph(verdict, " · ".join(tally_words(comparison)), 2)
+    verdict = Styled(
+        f"{comparison.verdict}: ",
+        "bold yellow" if comparison.settings and comparison.ok else _COLOURS[comparison.verdict],
+    )
+    tally = " · ".join(tally_words(comparison))
+    screen.paragraph(verdict, comparison.adapter.answer if comparison.adapter else tally, 2)
+    if comparison.adapter:
+        screen.paragraph("  ", tally)
     for cause in comparison.causes:
         screen.paragraph("  - ", cause)
     for glob, count, changed in comparison.expectations:
         label = Styled(f"expected the same, {glob}: ", "red" if changed else "green")
         failure = f"{len(changed):,} of {count:,} changed: {some_of(changed)}"
         screen.paragraph(label, failure if changed else f"{count:,} unchanged", 2)
+
+
+def _print_settings(screen: Screen, settings: SettingsComparison) -> None:
+    def brief(value: object) -> str:
+        return clip(
+            value if isinstance(value, str) else json.dumps(plain(value), ensure_ascii=False), 24
+        )
+
+    rows: list[Row] = [(row.name, brief(row.a), brief(row.b)) for row in settings.differences]
+    _print_rows(screen, [Column("Setting"), Column("In A"), Column("In B")], rows)
+    for row in settings.differences:
+        if row.lines:
+            screen.line(dim(f"{row.name}:"))
+        for line in row.lines:
+            screen.paragraph("  ", Styled(line, {"-": "red", "+": "green"}.get(line[0], "")), 4)
+    if settings.one_sided:
+        screen.text(
+            dim(f"Stated by one side only, and not compared: {', '.join(settings.one_sided)}")
+        )
+
+
+def _print_ambiguous(screen: Screen, groups: list[Ambiguity]) -> None:
+    if groups:
+        screen.line()
+        screen.text(bold("Ambiguous: equal values, and nothing says which is which"))
+    for group in groups[:_MOST_ROWS]:
+        screen.facts(
+            [("A", some_of(folded_names(group.a))), ("B", some_of(folded_names(group.b)))], "  "
+        )
 
 
 def _print_costs(screen: Screen, costs: list[QuantizationCost]) -> None:
@@ -84,11 +126,14 @@ def tally_words(comparison: Comparison) -> Iterator[str]:
         "only in A": len(comparison.only_in_a),
         "only in B": len(comparison.only_in_b),
         "equal" if comparison.values_compared else "match in name and shape": tally.same,
+        "equal but ambiguous": sum(len(group.links) for group in comparison.ambiguous),
         "unpaired and ignored": len(comparison.ignored),
     }
     yield from (f"{count:,} {words}" for words, count in counts.items() if count)
     if not comparison.values_compared:
         yield "values were not compared"
+    if comparison.settings:
+        yield plural(len(comparison.settings), "setting differs", "settings differ")
 
 
 def _print_rows(screen: Screen, columns: list[Column], rows: list[Row]) -> None:

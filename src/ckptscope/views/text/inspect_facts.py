@@ -1,12 +1,16 @@
 """The lines of `inspect` that are particular to a trainer, a quantization or a kind of model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from ckptscope.model.words import plural, size_text
+from ckptscope.model.words import count_text, plural, size_text, some_of
+from ckptscope.semantics.adapters.adapter import AdapterSummary
+from ckptscope.semantics.description import Description
+from ckptscope.semantics.folding import folded_names
+from ckptscope.semantics.memory.estimate import MemoryEstimate
 from ckptscope.semantics.quantization.floats import SchemeUse
 from ckptscope.semantics.training import Training
 from ckptscope.views.text import common
-from ckptscope.views.text.screen import Span
+from ckptscope.views.text.screen import Span, Styled, bold, dim
 
 
 def training_facts(training: Training) -> Iterator[tuple[str, Span]]:
@@ -37,4 +41,80 @@ def quantization_facts(uses: Sequence[SchemeUse]) -> Iterator[tuple[str, Span]]:
             use.grouping,
             plural(use.tensors, "weight"),
         ]
-        yield "" if position else "Quantization", " · ".join(map(str, filter(None, words)))
+        yield "" if position else "Quantization", _joined(words)
+
+
+def model_facts(model: Description) -> Iterator[tuple[str, Span]]:
+    if model.components is not None:
+        absent = (
+            f"; no {' and no '.join(model.absent_components)}" if model.absent_components else ""
+        )
+        yield "Components", ", ".join(model.components) + absent
+    shared = f" ({model.kv_heads:,} KV)" if model.kv_heads and model.kv_heads != model.heads else ""
+    figures = [
+        model.layers and plural(model.layers, "layer"),
+        model.hidden_size and f"width {model.hidden_size:,}",
+        model.heads and plural(model.heads, "head") + shared,
+        model.vocabulary and f"vocabulary {model.vocabulary:,}",
+        model.context_length and f"context {model.context_length:,}",
+    ]
+    if any(figures):
+        yield "Model", _joined(figures)
+    if model.experts:
+        mixture = [
+            plural(model.experts, "expert"),
+            model.active_experts and f"{model.active_experts:,} for each token",
+            model.active_parameters and f"{count_text(model.active_parameters)} active parameters",
+        ]
+        yield "", _joined(mixture)
+
+
+def adapter_facts(adapter: AdapterSummary) -> Iterator[tuple[str, Span]]:
+    scales = some_of([f"{scale:.4g}" for scale in adapter.scales])
+    figures = [
+        f"{adapter.method} ({adapter.convention})",
+        adapter.ranks and f"rank {some_of(list(map(str, adapter.ranks)), 6)}",
+        adapter.alpha is not None and f"alpha {adapter.alpha:g}",
+        adapter.ranks and (f"scale {scales}" if scales else "scale unknown: no config, no alpha"),
+        adapter.rank_stabilized and "rank-stabilized",
+    ]
+    yield "Adapter", _joined(figures)
+    if adapter.base:
+        yield "Base", adapter.base
+    for label, names in (("Targets", adapter.targets), ("Saved whole", adapter.saved_whole)):
+        if names:
+            yield label, some_of(folded_names(names), 8)
+    if adapter.training:
+        yield "Training", " · ".join(f"{name} {value}" for name, value in adapter.training.items())
+    if adapter.not_applied:
+        yield "Not checked", adapter.not_applied
+
+
+def memory_facts(memory: MemoryEstimate) -> Iterator[tuple[str, Span]]:
+    weights, cache = memory.weights_bytes, memory.cache_bytes
+    load = [
+        memory.runtime,
+        memory.context and plural(memory.context, "token"),
+        memory.batch > 1 and f"batch {memory.batch:,}",
+    ]
+    yield "Memory", _joined(load)
+    if cache is None:
+        yield "", f"no figure, since {memory.unknown}"
+    elif weights is None:
+        yield "", f"{memory.cache_dtype} cache {size_text(cache)}; the weights' size is unknown"
+    else:
+        parts = f"weights {size_text(weights)} + {memory.cache_dtype} cache {size_text(cache)}"
+        yield "", bold(f"{size_text(weights + cache)} = {parts}")
+    if memory.fits is not None and memory.memory_bytes is not None:
+        answer = f"{'fits' if memory.fits else 'does not fit'} in {size_text(memory.memory_bytes)}"
+        if memory.max_context:
+            answer += f"; the longest context that does is {memory.max_context:,}"
+        yield "", Styled(answer, "green" if memory.fits else "red")
+    if memory.trained_context and (memory.context or 0) > memory.trained_context:
+        yield "", Styled(f"that passes the trained length of {memory.trained_context:,}", "yellow")
+    if cache is not None:
+        yield "", dim("activations and the runtime's own buffers are left out")
+
+
+def _joined(words: Iterable[object]) -> str:
+    return " · ".join(map(str, filter(None, words)))

@@ -1,11 +1,12 @@
 """`manifest` as a table."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ckptscope.commands.manifest import Listed, Listing
 from ckptscope.model.manifest import Manifest
 from ckptscope.model.tensors import Role, Tensor
 from ckptscope.model.words import count_text, plural, shape_text, size_text
+from ckptscope.semantics.folding import ranges_text
 from ckptscope.semantics.groups import Group
 from ckptscope.views.text import common
 from ckptscope.views.text.screen import Screen, bold, dim
@@ -53,12 +54,24 @@ def _print_checkpoint(screen: Screen, listed: Listed, show_plumbing: bool) -> No
     common.print_heading(screen, manifest)
     if listed.groups is None:
         shown = (t for t in manifest.tensors if show_plumbing or t.role is not Role.PLUMBING)
-        print_table(screen, _TENSOR_COLUMNS, (_tensor_row(tensor, manifest) for tensor in shown))
+        rows = (
+            row
+            for tensor in shown
+            for row in (_tensor_row(tensor, manifest), *_op_rows([tensor] * listed.with_ops))
+        )
+        print_table(screen, _TENSOR_COLUMNS, rows)
     else:
         print_table(
             screen,
             _GROUP_COLUMNS,
-            (row for group in listed.groups for row in _group_rows(group, manifest)),
+            (
+                row
+                for group in listed.groups
+                for row in (
+                    *_group_rows(group, manifest),
+                    *_op_rows(group.members * listed.with_ops),
+                )
+            ),
         )
     common.print_graph_legend(screen, manifest.tensors, listed.groups is None and not show_plumbing)
     totals = manifest.totals
@@ -99,5 +112,20 @@ def _group_rows(group: Group, manifest: Manifest) -> Iterator[Row]:
         yield name, times, dtype, shape_text(shape), count_text(group.elements), remark
     else:
         yield name, times, "", "", count_text(group.elements), remark
-        for (dtype, shape), members in variants.items():
-            yield "", dim(f"×{members:,}"), dtype, shape_text(shape), "", ""
+        for (dtype, shape), indexes in group.indexes_by_variant.items():
+            yield (
+                dim("    at " + ", ".join(map(ranges_text, indexes))),
+                dim(f"×{variants[dtype, shape]:,}"),
+                dtype,
+                shape_text(shape),
+                "",
+                "",
+            )
+
+
+def _op_rows(tensors: Sequence[Tensor]) -> Iterator[Row]:
+    """A line for each way in which these tensors are used."""
+    uses = [use for tensor in tensors if tensor.graph for use in tensor.graph.uses]
+    for use in {(use.op, use.input, use.attributes): use for use in uses}.values():
+        words = [f"{use.op} input {use.input}", " ".join(common.attribute_words(use.attributes))]
+        yield [dim("    " + " · ".join(filter(None, (*words, use.node * (len(tensors) == 1)))))]

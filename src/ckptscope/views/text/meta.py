@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from ckptscope.commands.meta import Metadata, flattened
+from ckptscope.commands.meta import Metadata
 from ckptscope.model.documents import LONGEST_LIST, plain
 from ckptscope.model.manifest import LongArray
 from ckptscope.model.words import clip
@@ -17,10 +17,7 @@ def print_metadata(screen: Screen, metadata: Metadata) -> None:
     if metadata.key is not None:
         _print_bare(screen, metadata.value)
         return
-    entries = [
-        (text_of(key), text_of(_brief(value)))
-        for key, value in flattened(metadata.manifest.metadata)
-    ]
+    entries = [(text_of(key), text_of(brief(value))) for key, value in metadata.entries]
     if not entries and not metadata.manifest.unreadable:
         screen.line(dim(f"{metadata.manifest.path} has no metadata"))
     widest = min(_WIDEST_KEY, max((width_of(key) for key, _ in entries), default=0))
@@ -34,11 +31,11 @@ def print_metadata(screen: Screen, metadata: Metadata) -> None:
         screen.text(dim("Name a key to print its whole value."))
 
 
-def _brief(value: Any) -> str:
+def brief(value: Any) -> str:
     if type(value) is list and len(value) > LONGEST_LIST:
         value = LongArray(**plain(value))
     if isinstance(value, LongArray):
-        return f"{value.length:,} × {value.type}: {_brief(value.first)[:-1]}, …]"
+        return f"{value.length:,} × {value.type}: {brief(value.first)[:-1]}, …]"
     return value if isinstance(value, str) else json.dumps(plain(value), ensure_ascii=False)
 
 

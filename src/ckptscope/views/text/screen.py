@@ -2,7 +2,9 @@
 
 import os
 import shutil
+import sys
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import NamedTuple, TextIO
 
@@ -59,9 +61,8 @@ class Screen:
         is_terminal = stream.isatty()
         self.width = shutil.get_terminal_size().columns if is_terminal else None
         capable = is_terminal and os.environ.get("TERM") != "dumb"
-        self._colour = not os.environ.get("NO_COLOR") and (
-            capable or bool(os.environ.get("FORCE_COLOR"))
-        )
+        is_forced = bool(os.environ.get("FORCE_COLOR")) and stream in (sys.stdout, sys.stderr)
+        self._colour = not os.environ.get("NO_COLOR") and (capable or is_forced)
         self._unicode = "utf" in (stream.encoding or "utf").lower()
 
     def line(self, *spans: Span) -> None:
@@ -92,6 +93,10 @@ class Screen:
         widest = max((len(label) for label, _ in facts), default=0)
         for label, value in facts:
             self.paragraph(dim(f"{indent}{label:<{widest}}  "), value)
+
+    def verbatim(self) -> AbstractContextManager[None]:
+        """For lines whose spaces matter, which in a terminal they always do."""
+        return nullcontext()
 
     def fit(self, text: str, room: int, rivals: Iterable[str] = ()) -> str:
         """Shortens a name or a path that is too wide for a terminal, keeping it apart from

@@ -4,6 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 
+from ckptscope.loading.names import loader_name
+
 _PART = re.compile(r"[^/\\]*[/\\]|[^/\\]+")
 _LEVEL = re.compile(r"(?:\{[^}]*\}|[^.])*\.|.+")
 _BOILERPLATE = re.compile(r"(snapshots|\.cache|huggingface|hub|[0-9a-f]{32,})?[/\\]")
@@ -26,10 +28,18 @@ def shortened(text: str, fits: Callable[[str], bool], rivals: Iterable[str] = ()
         return not _BOILERPLATE.fullmatch(part), is_telling, shared[part] < len(others), order
 
     kept = list(parts)
-    for at in sorted(range(len(parts) - 1), key=worth):
+    order = sorted(range(len(parts) - 1), key=worth)
+    if (
+        is_path
+        and order
+        and loader_name(parts[-1])
+        and not fits(f"{_GAP}/{parts[order[-1]]}{_GAP}/{parts[-1]}")
+    ):
+        order[-1] = len(parts) - 1  # every model's file has this name, and its folder says which
+    for at in order:
         if fits(_joined(kept)):
             break
-        kept[at] = _GAP + parts[at][-1] * is_path
+        kept[at] = _GAP + parts[at][-1] * (is_path and at < len(parts) - 1)
     short = _joined(kept)
     while not fits(short) and len(short) > 2:  # one long word: keep both of its ends
         plain = short.replace(_GAP, "")

@@ -5,6 +5,7 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from ckptscope.semantics.layers import split_after_first_index
+from ckptscope.views.document import Document
 from ckptscope.views.text.screen import Screen, Span, bold, restyled, text_of, width_of
 
 _MEASURED_ROWS = 2000
@@ -19,6 +20,7 @@ class Column(NamedTuple):
     title: str
     right: bool = False
     optional: int = 0  # on a narrow terminal, the highest goes first
+    has_layers: bool = True  # of the first column: its names may go under headings
 
 
 def number(title: str, optional: int = 0) -> Column:
@@ -33,6 +35,11 @@ def print_table(
     Where they are too wide for a terminal, each layer becomes a heading over its tensors. A name
     that still doesn't fit gets a line of its own, or with `cut` is shortened.
     """
+    if isinstance(screen, Document):
+        screen.add_table(
+            [column.title for column in columns], [column.right for column in columns], rows
+        )
+        return
     rows = iter(rows)
     first = list(islice(rows, _MEASURED_ROWS))
     if not first:
@@ -40,7 +47,7 @@ def print_table(
     widths = _widths(columns, first)
     if screen.width and widths[0] > _room_for_names(widths, screen.width):
         headed = list(_under_headings(first))
-        if len(headed) - len(first) <= max(1, len(first) // 3):
+        if columns[0].has_layers and len(headed) - len(first) <= max(1, len(first) // 3):
             first, rows, widths = headed, _under_headings(rows), _widths(columns, headed)
         _narrow(widths, columns, screen.width)
 
@@ -49,7 +56,7 @@ def print_table(
     for row in chain([[bold(column.title) for column in columns]], first, rows):
         name = row[0]
         if len(row) == 1:
-            screen.line(name)
+            screen.paragraph("", name, 6)
             continue
         if screen.width and width_of(text_of(name)) > widths[0]:
             if not cut:
@@ -70,7 +77,9 @@ def _under_headings(rows: Iterable[Row]) -> Iterator[Row]:
     """A heading is a row of one cell."""
     heading = None
     for name, *cells in rows:
-        if parts := split_after_first_index(text_of(name)):
+        if not cells or text_of(name).startswith(" "):  # a remark on the row before
+            pass
+        elif parts := split_after_first_index(text_of(name)):
             layer, rest = parts
             if layer != heading:
                 yield [heading := layer]

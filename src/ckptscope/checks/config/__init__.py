@@ -1,0 +1,1 @@
+"""A config, or a GGUF's own metadata, held against the tensors."""

@@ -1,0 +1,125 @@
+"""Runs the rules about a config, and says which of them could judge."""
+
+import tomllib
+from collections.abc import Iterator, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from ckptscope.checks.config.layers import layer_counts, whole_layers
+from ckptscope.checks.config.sizes import flat_pieces, sizes
+from ckptscope.checks.config.subject import Judgement, Subject
+from ckptscope.checks.config.vocabulary import absent_head, stored_twice, vocabulary
+from ckptscope.loading.checkpoint import Checkpoint
+from ckptscope.model.dtypes import main_float_dtype
+from ckptscope.model.findings import Finding, Outcome, finding
+from ckptscope.model.tensors import Tensor
+from ckptscope.model.words import clip
+from ckptscope.semantics.settings.gguf import ARCHITECTURE
+from ckptscope.semantics.settings.record import Settings
+from ckptscope.semantics.stacks import divide, stacks_of
+from ckptscope.sources.session import Session
+
+_RULES = (layer_counts, whole_layers, sizes, flat_pieces, vocabulary)
+# What a model is expected to be judged on, where its settings state it.
+_EXPECTED = {
+    "layers": "num_hidden_layers",
+    "hidden size": "hidden_size",
+    "feed-forward size": "intermediate_size",
+    "heads": "num_attention_heads",
+    "experts": "num_experts",
+    "vocabulary": "vocab_size",
+}
+
+
+def audit_config(checkpoint: Checkpoint, quick: bool, session: Session) -> Outcome:
+    label, settings = checkpoint.manifest.path, checkpoint.settings
+    source = "its metadata" if checkpoint.format.is_llama_cpp else "config.json"
+    tensors = checkpoint.model_tensors
+    judgements = list(_judgements(source, settings, tensors))
+    findings = list(
+        _dtype_findings(label, settings, checkpoint.manifest.tensors, bool(checkpoint.quantized))
+    )
+    if "output head" not in _exceptions(settings).get("skip", ()):
+        if absent := absent_head(source, settings, tensors):
+            judgements.append(("output head", absent))
+        if (pair := stored_twice(settings, tensors)) and quick:
+            findings.append(
+                finding("not-checked", f"{label}: whether its tied head equals the embedding")
+            )
+        elif pair:
+            judgements.append(("output head", _tied_head(source, *pair, checkpoint, session)))
+    findings += [
+        finding("config-mismatch", f"{label}: {item.mismatch}", tensors=item.tensors)
+        for _, item in judgements
+        if item.mismatch
+    ]
+    judged = dict.fromkeys(name for name, _ in judgements)
+    unjudged = [
+        name
+        for name, key in _EXPECTED.items()
+        if settings.text.number(key) and not any(name in done for done in judged)
+    ]
+    if unjudged or not judged:
+        what = (
+            f"what {source} says of the {', '.join(unjudged)}"
+            if unjudged
+            else f"{source} against the weights"
+        )
+        findings.append(finding("not-checked", f"{label}: {what}, since no rule fits this model"))
+    return Outcome(
+        [f"{source} against the weights: {', '.join(judged)}"] if judged else [], findings
+    )
+
+
+def _judgements(
+    source: str, settings: Settings, tensors: Sequence[Tensor]
+) -> Iterator[tuple[str, Judgement]]:
+    for path, part, own in divide(settings, tensors):
+        subject = Subject(
+            source, path, part, own, stacks_of(own), _exceptions(settings) | _exceptions(part)
+        )
+        for rule in _RULES:
+            yield from rule(subject)
+
+
+def _exceptions(settings: Settings) -> dict[str, Any]:
+    return dict(
+        _architectures().get(settings.model_type or str(settings.values.get(ARCHITECTURE)), {})
+    )
+
+
+@cache
+def _architectures() -> dict[str, Any]:
+    return tomllib.loads(Path(__file__).with_name("architectures.toml").read_text("utf-8"))
+
+
+def _tied_head(
+    source: str, embedding: Tensor, head: Tensor, checkpoint: Checkpoint, session: Session
+) -> Judgement:
+    from ckptscope.scan.distance import Distance, distance
+    from ckptscope.scan.passes import Input, Measurement, scan
+
+    inputs = (Input(embedding, checkpoint.store), Input(head, checkpoint.store))
+    (found,) = scan("comparing the head", [Measurement(distance, inputs, Distance())], session)
+    if not isinstance(found, Distance) or not found.differing or found.roundings:
+        return Judgement(matched=isinstance(found, Distance))
+    mismatch = (
+        f"{source} ties the output head to the embedding (tie_word_embeddings), but {head.name} "
+        f"and {embedding.name} differ; a loader may discard the head"
+    )
+    return Judgement(mismatch=mismatch, tensors=[head.name, embedding.name])
+
+
+def _dtype_findings(
+    label: str, settings: Settings, tensors: Sequence[Tensor], is_quantized: bool
+) -> Iterator[Finding]:
+    stated, actual = (
+        settings.values.get("dtype"),
+        main_float_dtype((t.dtype, t.elements) for t in tensors),
+    )
+    if isinstance(stated, str) and actual and stated != actual and not is_quantized:
+        message = (
+            f"{label}: config.json gives the dtype {clip(stated, 40)}, and the weights are {actual}"
+        )
+        yield finding("settings-differ", message, "a loader that follows the config will cast them")

@@ -1,0 +1,119 @@
+"""The token embedding and the output head."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from ckptscope.checks.config.subject import Judgement, Subject, shaped
+from ckptscope.model.tensors import Tensor
+from ckptscope.model.words import plural
+from ckptscope.semantics.embeddings import (
+    is_output_head,
+    is_surely_token_embedding,
+    is_token_embedding,
+    may_be_output_head,
+)
+from ckptscope.semantics.layers import layer_of
+from ckptscope.semantics.settings.record import Settings
+
+_GENERATES = re.compile(r"CausalLM|LMHead|ConditionalGeneration")
+# Settings that say how many rows the embedding has in place of `vocab_size`, or beside it.
+_OTHER_SIZES = re.compile(
+    r"(padded|input|output|encoder|decoder|src|tgt|text|draft)_vocab_size|embedding_size"
+)
+
+
+def embeddings_of(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """The matrices that may be the token embedding, the surest first."""
+    found = shaped((tensor for tensor in tensors if is_token_embedding(tensor.name)), rank=2)
+    sure = [tensor for tensor in found if is_surely_token_embedding(tensor.name)]
+    return sure or found
+
+
+def vocabulary(subject: Subject) -> Iterator[tuple[str, Judgement]]:
+    settings = subject.settings
+    stated = settings.number("vocab_size")
+    embeddings = embeddings_of(subject.tensors)
+    heads = shaped((tensor for tensor in subject.tensors if is_output_head(tensor.name)), rank=2)
+    if stated is None or subject.is_exempt("vocabulary"):
+        return
+    multiple = settings.number("pad_vocab_size_multiple", "pad_vocab_size_to_multiple_of") or 1
+    extra = settings.number("additional_vocab_size") or subject.exceptions.get("extra_rows", 0)
+    allowed = {stated, stated + extra, stated + -stated % multiple}
+    allowed |= {
+        size
+        for key in settings.values
+        if _OTHER_SIZES.fullmatch(key) and (size := settings.number(key))
+    }
+    is_sure = any(is_surely_token_embedding(tensor.name) for tensor in embeddings)
+    wrong = [
+        group[0]
+        for group in (embeddings * is_sure, heads)
+        if group and not any(t.shape[0] in allowed for t in group)
+    ]
+    if wrong:
+        found = " and ".join(
+            f"{tensor.name} has {plural(tensor.shape[0], 'row')}" for tensor in wrong
+        )
+        mismatch = (
+            f"{subject.says('vocab_size', plural(stated, 'token'))}, and {found}, so it will "
+            "not load"
+        )
+        yield "vocabulary", Judgement(mismatch=mismatch, tensors=[tensor.name for tensor in wrong])
+    elif any(tensor.shape[0] in allowed for tensor in (*embeddings, *heads)):
+        yield "vocabulary", Judgement(matched=True)
+
+
+def is_tied(settings: Settings) -> bool | None:
+    """None where the config is silent, or says both. transformers 4 leaves the key out
+    when true.
+    """
+    values = (part.values.get("tie_word_embeddings") for part in (settings, settings.text))
+    stated = {value for value in values if isinstance(value, bool)}
+    is_older = str(settings.values.get("transformers_version", "")).partition(".")[0] == "4"
+    if not stated and is_older and settings.text is settings:
+        return True
+    return stated.pop() if len(stated) == 1 else None
+
+
+def absent_head(source: str, settings: Settings, tensors: Sequence[Tensor]) -> Judgement | None:
+    """An untied model that generates needs a second matrix with a row for each token."""
+    embeddings = [
+        tensor for tensor in embeddings_of(tensors) if is_surely_token_embedding(tensor.name)
+    ]
+    if (
+        is_tied(settings) is not False
+        or not embeddings
+        or not _GENERATES.search(str(settings.values.get("architectures")))
+    ):
+        return None
+    outside = (
+        tensor for tensor in tensors if layer_of(tensor.name) is None or "head" in tensor.name
+    )
+    if any(
+        t not in embeddings
+        and (may_be_output_head(t.name) or "head" in t.name or embeddings[0].shape[0] in t.shape)
+        for t in outside
+    ):
+        return Judgement(matched=True)
+    return Judgement(
+        mismatch=(
+            f"{source} says that the output head is not tied (tie_word_embeddings), and the "
+            "weights have none"
+        )
+    )
+
+
+def stored_twice(settings: Settings, tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor] | None:
+    """The embedding and the head, where the config ties them and the file holds each."""
+    heads = [
+        tensor for tensor in tensors if tensor.name.endswith(("lm_head.weight", "embed_out.weight"))
+    ]
+    if not is_tied(settings) or len(heads) != 1 or heads[0].assembly or heads[0].alias_of:
+        return None
+    alike = [
+        t
+        for t in embeddings_of(tensors)
+        if t.shape == heads[0].shape and not t.assembly and is_surely_token_embedding(t.name)
+    ]
+    alike = [t for t in alike if "encoder" not in t.name] or alike
+    return (alike[0], heads[0]) if alike and alike[0].alias_of != heads[0].name else None

@@ -1,0 +1,1 @@
+"""`--by-content`: pairs tensors by their values. Fingerprints propose, and comparisons confirm."""

@@ -1,0 +1,108 @@
+"""`--write-map`: the name map that turns A into B, from the pairs that were found."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from ckptscope.commands.diff.comparison import Comparison
+from ckptscope.commands.diff.content.layouts import for_parts
+from ckptscope.commands.diff.operands import Match
+from ckptscope.commands.diff.pairs import Status
+from ckptscope.commands.diff.transforms import Naming
+from ckptscope.model.dtypes import Kind
+from ckptscope.model.words import some_of
+from ckptscope.semantics.folding import folded_names
+from ckptscope.userfiles.map_steps import MapStep, Verb
+from ckptscope.userfiles.map_writing import can_write, map_text
+from ckptscope.userfiles.renames import Link
+
+# A map can't say these, and `convert` needs a flag for them.
+_FLAGS = {
+    Naming.WEIGHT_NORM: "--fold weight-norm",
+    Naming.BATCH_NORM: "--fold batch-norm",
+    Naming.DEQUANTIZE: "--dequantize",
+    Naming.ADAPTER: "--adapter",
+}
+
+
+def found_map(comparison: Comparison) -> str:
+    pairs = [pair for pair in comparison.pairs if pair.status is not Status.SHAPE]
+    links = [
+        *(_link(pair.match) for pair in pairs),
+        *(link for group in comparison.ambiguous for link in group.links),
+    ]
+    beyond = {
+        pair.match.a.key
+        for pair, link in zip(pairs, links, strict=False)
+        if link is None or not can_write(link)
+    }
+    written = _with_copies([link for link in dict.fromkeys(links) if link and can_write(link)])
+    others = [
+        *beyond,
+        *(operand.key for operand in (*comparison.unpaired.a, *comparison.unpaired.ignored)),
+    ]
+    others += [pair.match.a.key for pair in comparison.pairs if pair.status is Status.SHAPE]
+    return map_text(written, others, _comments(comparison, sorted(beyond)))
+
+
+def _link(match: Match) -> Link | None:
+    a, b, how = match
+    if a.link or b.link or (Naming.GGUF_NAME in how and (a.steps or b.steps)):
+        return a.link
+    # A graph's parameters come in torch's layout anyway.
+    is_turned = (
+        b.steps and not any(item.parameters for item in b.tensor.graph.recovered)
+        if b.tensor.graph
+        else bool(b.steps)
+    )
+    return Link(
+        (a.key,), (b.key,), (MapStep(Verb.TRANSPOSE),) if is_turned and len(b.shape) == 2 else ()
+    )
+
+
+def _with_copies(links: Sequence[Link]) -> list[Link]:
+    """One line for a tensor that B has several times. Of several that B has once, the first is
+    mapped.
+    """
+    by_old: dict[tuple[str, ...], list[Link]] = defaultdict(list)
+    for link in {link.new: link for link in reversed(links)}.values():
+        by_old[link.old].insert(0, link)
+    return [
+        same[0]
+        if len(same) == 1 or any(len(link.old + link.new) > 2 for link in same)
+        else Link(
+            old,
+            tuple(link.new[0] for link in same),
+            (MapStep(Verb.COPY), *for_parts([link.steps for link in same])),
+        )
+        for old, same in by_old.items()
+    ]
+
+
+def _comments(comparison: Comparison, beyond: Sequence[str]) -> Iterator[str]:
+    yield f"From {comparison.a.path} to {comparison.b.path}"
+    flags = [
+        flag
+        for how, flag in _FLAGS.items()
+        if any(how in pair.match.a.how for pair in comparison.pairs)
+    ]
+    casts = {
+        pair.match.b.dtype
+        for pair in comparison.pairs
+        if pair.cast and pair.match.b.dtype.kind is Kind.FLOAT
+    }
+    if flags := flags + [f"--dtype {dtype}" for dtype in casts if len(casts) == 1]:
+        yield f"Convert with {' '.join(flags)}"
+    remarks = {
+        "No map can express these": beyond,
+        "Only in A, and left as they are": [operand.key for operand in comparison.unpaired.a],
+        "Only in B": [operand.key for operand in comparison.unpaired.b],
+        "Paired by name, with other values": [
+            pair.match.a.key for pair in comparison.pairs if pair.status is not Status.SAME
+        ],
+        "Equal to each other, and paired in order": [
+            name for group in comparison.ambiguous if group.links for name in group.a
+        ],
+    }
+    yield from (
+        f"{what}: {some_of(folded_names(names), 8)}" for what, names in remarks.items() if names
+    )

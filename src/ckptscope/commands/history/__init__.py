@@ -1,0 +1,1 @@
+"""`history`: a training run, save by save."""

@@ -1,0 +1,90 @@
+"""How far each tensor moved between two saves, and how large the optimizer's state is."""
+
+from collections.abc import Collection, Mapping
+from math import hypot, inf, sqrt
+from typing import NamedTuple
+
+from ckptscope.commands.history.saves import OpenSave
+from ckptscope.scan.distance import Distance, distance
+from ckptscope.scan.moments import Stats
+from ckptscope.scan.passes import Input, Measurement, scan
+from ckptscope.scan.statistics import measure
+from ckptscope.sources.session import Session
+
+
+class Move(NamedTuple):
+    """Root mean squares, so that tensors of any size can be held against each other."""
+
+    before: float
+    after: float
+    distance: float  # infinite where a value became NaN or Inf
+    elements: int
+    is_matrix: bool
+
+    @property
+    def relative(self) -> float:
+        return self.distance / self.before if self.before else inf if self.distance else 0.0
+
+
+def moves_between(before: OpenSave, after: OpenSave, session: Session) -> dict[str, Move]:
+    if not (before.model and after.model):
+        return {}
+    pairs = {
+        name: (old, new)
+        for name, new in after.weights.items()
+        if (old := before.weights.get(name)) and old.shape == new.shape and new.elements
+    }
+    stores = before.model.store, after.model.store
+    measurements = [
+        Measurement(distance, tuple(map(Input, pair, stores)), Distance())
+        for pair in pairs.values()
+    ]
+    moves = {}
+    for (name, (_, tensor)), found in zip(
+        pairs.items(), scan("comparing with the save before", measurements, session), strict=True
+    ):
+        if isinstance(found, Distance):
+            a, b, apart = (length / sqrt(tensor.elements) for length in found.lengths[:3])
+            moves[name] = Move(
+                a, b, inf if found.incomparable else apart, tensor.elements, len(tensor.shape) > 1
+            )
+    return moves
+
+
+def drift_of(moves: Collection[Move]) -> float | None:
+    """The relative L2 distance of all weights as one."""
+    apart, before = (
+        hypot(*(size * sqrt(move.elements) for size, move in zip(sizes, moves, strict=True)))
+        for sizes in ([move.distance for move in moves], [move.before for move in moves])
+    )
+    return apart / before if 0 < before < inf and apart < inf else None
+
+
+def moved_most(moves: Mapping[str, Move]) -> str | None:
+    """A matrix where one moved, since a bias that started at zero always seems to move much."""
+    moved = {
+        name: (move.is_matrix and move.before > 0, move.relative)
+        for name, move in moves.items()
+        if move.distance
+    }
+    return max(moved, key=moved.__getitem__, default=None)
+
+
+def second_moments(save: OpenSave, session: Session) -> dict[str, float]:
+    """The mean of each of Adam's running squares of a gradient."""
+    inputs = [
+        Input(slots["exp_avg_sq"], file.store, in_order=False)
+        for optimizer, file in save.optimizers
+        for slots in optimizer.slots.values()
+        if "exp_avg_sq" in slots
+    ]
+    results = scan(
+        "reading the optimizer",
+        [Measurement(measure, (item,), Stats()) for item in inputs],
+        session,
+    )
+    return {
+        item.tensor.name: found.mean
+        for item, found in zip(inputs, results, strict=True)
+        if isinstance(found, Stats) and found.mean
+    }

@@ -1,0 +1,151 @@
+"""Whether a trainer could carry on from a save."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
+from operator import or_
+from typing import NamedTuple
+
+from ckptscope.commands.history.movement import Move
+from ckptscope.commands.history.saves import OpenSave
+from ckptscope.loading.runs import TRAINER_RECORD
+from ckptscope.model.findings import Finding
+from ckptscope.model.layout import Shape
+from ckptscope.model.words import plural, shape_text, some_of
+
+# For each trainer that keeps all in one file, the entries that it resumes from.
+_ENTRIES = {
+    "Lightning": ("optimizer_states", "lr_schedulers", "loops"),
+    "mmengine": ("optimizer", "message_hub", "meta"),
+}
+_SCHEDULER = re.compile(r"(?i)sched")
+_SHARDED_STATE = re.compile(r"global_step\d+/|optimizer_\d+/")  # DeepSpeed's and FSDP's
+
+
+class Resumption(NamedTuple):
+    possible: bool | None  # None where the optimizer's state is in a form that we can't judge
+    reasons: list[str]
+
+
+def resumption(
+    save: OpenSave, before: OpenSave | None, moves: Mapping[str, Move], findings: Sequence[Finding]
+) -> Resumption:
+    if errors := [item.code for item in findings if item.is_damage or item.code == "non-finite"]:
+        return Resumption(
+            False, ["it has NaN or Inf" if set(errors) == {"non-finite"} else "it is damaged"]
+        )
+    is_folder = save.save.weights is not save.save.place
+    if (
+        is_folder
+        and not save.optimizers
+        and any(map(_SHARDED_STATE.match, save.save.place.walk()[0]))
+    ):
+        return Resumption(None, ["its optimizer is sharded, which is not checked"])
+    missing = _missing_files(save) if is_folder else _missing_entries(save, before)
+    reasons = [
+        *([f"it lacks {', '.join(missing)}"] if missing else []),
+        *_misfits(save, before, moves),
+    ]
+    return Resumption(not reasons, reasons)
+
+
+def _missing_files(save: OpenSave) -> list[str]:
+    """transformers' Trainer; or accelerate, which keeps no record and has `.bin` files."""
+    stems = {name.partition(".")[0] for name in save.files}
+    has_record = save.companions.json(TRAINER_RECORD) or any(
+        stem.startswith("random_states") for stem in stems
+    )
+    needs = {
+        "optimizer.pt": save.optimizers,
+        "scheduler.pt": "scheduler" in stems,
+        TRAINER_RECORD: has_record,
+    }
+    return [name for name, is_there in needs.items() if not is_there]
+
+
+def _missing_entries(save: OpenSave, before: OpenSave | None) -> list[str]:
+    """A plain dictionary needs a scheduler only if the run has saved one."""
+    own, earlier = (_entries(item) for item in (save, before))
+    trainer = save.model and save.model.training and save.model.training.trainer
+    missing = [f"`{entry}`" for entry in _ENTRIES.get(trainer or "", ()) if entry not in own]
+    missing += [
+        f"`{entry}`"
+        for entry in earlier
+        if _SCHEDULER.search(entry) and entry not in own and f"`{entry}`" not in missing
+    ]
+    if not (save.optimizers or missing):
+        missing.append("an optimizer's state")
+    return missing + ["a step or an epoch"] * (
+        save.progress.step is None and save.progress.epoch is None
+    )
+
+
+def _entries(save: OpenSave | None) -> set[str]:
+    contents = save and save.model and save.model.contents
+    return (
+        {*contents.metadata, *(entry for entry in contents.entries if "." not in entry)}
+        if contents
+        else set()
+    )
+
+
+def _misfits(save: OpenSave, before: OpenSave | None, moves: Mapping[str, Move]) -> Iterator[str]:
+    if not (save.model and save.optimizers):
+        return
+    # A plain dictionary may hold several networks, each with an optimizer of its own.
+    state = {
+        tensor.name
+        for optimizer, _ in save.optimizers
+        for slots in optimizer.slots.values()
+        for tensor in slots.values()
+    }
+    weights = Counter(
+        t.shape for t in save.model.contents.tensors if t.name not in state
+    ) | Counter(t.shape for t in save.weights.values())
+    if strangers := _shapes(save) - weights:
+        shapes = some_of(list(map(shape_text, strangers)), 2)
+        yield (
+            "its optimizer doesn't fit the weights: it has state for "
+            f"{plural(strangers.total(), 'parameter')} that they lack ({shapes})"
+        )
+    elif before and (
+        forgotten := (
+            Counter(save.weights[name].shape for name, move in moves.items() if move.distance)
+            - _shapes(save)
+        )
+        & (_shapes(before) - _shapes(save))
+    ):
+        yield (
+            f"its optimizer has no state for {plural(forgotten.total(), 'parameter')} that the "
+            "run trains"
+        )
+    elif _is_of_another_step(save, before):
+        yield f"its optimizer is from step {save.optimizer_step:,.0f}"
+
+
+def _shapes(save: OpenSave) -> Counter[Shape]:
+    return reduce(or_, (optimizer.shapes for optimizer, _ in save.optimizers), Counter())
+
+
+def _is_of_another_step(save: OpenSave, before: OpenSave | None) -> bool:
+    """Only Trainer and Lightning are known to count optimizer steps. A loss scaler skips a few."""
+    training, step, counted = (
+        save.model and save.model.training,
+        save.progress.step,
+        save.optimizer_step,
+    )
+    if (
+        not (save.companions.json(TRAINER_RECORD) or (training and training.trainer == "Lightning"))
+        or step is None
+        or not counted
+    ):
+        return False
+    if (
+        before
+        and before.optimizer_step
+        and before.progress.step is not None
+        and before.optimizer_step <= before.progress.step < step - 1
+    ):
+        return counted > step or counted <= before.optimizer_step
+    return counted > step

@@ -1,0 +1,146 @@
+"""One save of a run, opened: its weights, its progress, and its optimizer."""
+
+from contextlib import suppress
+from functools import cached_property, partial, reduce
+from operator import attrgetter
+
+from ckptscope.loading.checkpoint import Checkpoint
+from ckptscope.loading.companions import Companions
+from ckptscope.loading.options import Loading
+from ckptscope.loading.runs import TRAINER_RECORD, Save
+from ckptscope.loading.targets import open_location
+from ckptscope.model.dtypes import Kind
+from ckptscope.model.errors import CkptscopeError, DamageError, UndecodableError
+from ckptscope.model.findings import Finding, finding
+from ckptscope.model.tensors import Tensor
+from ckptscope.semantics.optimizers import Optimizer, optimizers_in, parameters_among
+from ckptscope.semantics.progress import (
+    TrainingProgress,
+    from_checkpoint,
+    from_name,
+    from_trainer_record,
+)
+from ckptscope.semantics.selection import under
+from ckptscope.semantics.training import SWAPPED
+from ckptscope.values.decode import open_values
+from ckptscope.values.numbers import to_numbers
+
+_SAMPLED_TENSORS = 8
+
+
+class OpenSave:
+    """Close it when done. A file that can't be opened is among its `faults`."""
+
+    def __init__(self, save: Save, options: Loading) -> None:
+        self.save, self.path = save, str(save.place)
+        self.faults: list[Finding] = []
+        self.files: dict[str, Checkpoint] = {}
+        for place in filter(None, (save.weights, *save.others)):
+            try:
+                self.files[place.name] = open_location(
+                    place, options, alone=place is not save.place
+                )
+            except CkptscopeError as error:
+                self.faults.append(finding("missing-file", error.message, error.hint))
+        if save.weights is None:
+            self.faults.append(
+                finding("missing-file", f"{self.path} has no weights", "the save stopped early")
+            )
+        self.model = self.files.get(save.weights.name) if save.weights else None
+        self.companions = Companions(
+            None if save.weights is save.place else save.place.child(TRAINER_RECORD)
+        )
+
+    def close(self) -> None:
+        for checkpoint in self.files.values():
+            checkpoint.close()
+
+    @property
+    def is_readable(self) -> bool:
+        return self.model is not None and not any(
+            item.is_damage for item in self.model.manifest.findings
+        )
+
+    @cached_property
+    def progress(self) -> TrainingProgress:
+        found = [from_trainer_record(self.companions.json(TRAINER_RECORD))]
+        for checkpoint in self.files.values():
+            is_model, contents = checkpoint is self.model, checkpoint.contents
+            found.append(
+                from_checkpoint(
+                    checkpoint.training if is_model else None,
+                    contents.tensors,
+                    contents.metadata,
+                    partial(last_value, checkpoint=checkpoint),
+                )
+            )
+        known = reduce(TrainingProgress.completed_by, found)
+        is_whole = self.is_readable and not self.companions.faults
+        return (
+            known
+            if is_whole and self.save.weights is self.save.place
+            else known.completed_by(from_name(self.save.place.name))
+        )
+
+    @cached_property
+    def weights(self) -> dict[str, Tensor]:
+        """The parameters as they were trained, also where averages have taken their place."""
+        if self.model is None or not self.is_readable:
+            return {}
+        tensors, training = self.model.model_tensors, self.model.training
+        if training and training.remark and (entry := SWAPPED.get(training.trainer or "")):
+            trained = {
+                t.name.removeprefix("module."): t
+                for t in under(self.model.contents.tensors, entry, self.path)
+            }
+            tensors = [
+                trained.get(t.name, t)._replace(name=t.name, alias_of=t.alias_of) for t in tensors
+            ]
+        prefix = self.model.annotations.weights_entry
+        own = (
+            t
+            for t in tensors
+            if (f"{prefix}.{t.name}" if prefix else t.name)
+            not in self.model.annotations.trainer_state
+        )
+        return {
+            tensor.name: tensor
+            for tensor in parameters_among(own)
+            if prefix or not training or tensor.shape
+        }
+
+    @cached_property
+    def optimizers(self) -> list[tuple[Optimizer, Checkpoint]]:
+        return [
+            (found, file)
+            for file in self.files.values()
+            for found in optimizers_in(file.contents.tensors, file.contents.metadata)
+        ]
+
+    @cached_property
+    def optimizer_step(self) -> float | None:
+        """Adam counts steps for each parameter, and the last is the least likely to be frozen."""
+        for optimizer, file in self.optimizers[:1]:
+            counters = [slots["step"] for slots in optimizer.slots.values() if "step" in slots]
+            return max(
+                (last_value(tensor, file) or 0 for tensor in (*counters[:1], *counters[-2:])),
+                default=None,
+            )
+        return None
+
+    def sample(self) -> tuple[float | None, ...]:
+        """A few values, which are equal in a copy."""
+        tensors = sorted(self.weights.values(), key=attrgetter("name"))
+        return tuple(
+            last_value(tensor, self.model)
+            for tensor in tensors[:: len(tensors) // _SAMPLED_TENSORS + 1]
+            if self.model
+        )
+
+
+def last_value(tensor: Tensor, checkpoint: Checkpoint) -> float | None:
+    with suppress(UndecodableError, DamageError):
+        if tensor.elements and tensor.dtype.kind not in (Kind.STRING, Kind.COMPLEX):
+            values = open_values(tensor, checkpoint.store)
+            return float(to_numbers(values.read(values.size - 1, values.size), values.dtype)[0])
+    return None

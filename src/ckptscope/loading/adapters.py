@@ -1,0 +1,49 @@
+"""Opens an adapter and fits it to a base, for the commands that apply one."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from ckptscope.loading.checkpoint import Checkpoint
+from ckptscope.loading.targets import open_sound
+from ckptscope.model.errors import UsageError, damage
+from ckptscope.model.words import some_of
+from ckptscope.semantics.adapters.adapter import Adapter
+from ckptscope.semantics.adapters.merging import Merged
+from ckptscope.sources.session import Session, Target
+
+
+class Applied(NamedTuple):
+    checkpoint: Checkpoint  # the adapter's
+    adapter: Adapter
+    tensors: Mapping[str, Merged]  # by the base's names
+    config_changes: Mapping[str, Any]
+    left_out: list[str]  # why some of it could not be applied
+
+
+@contextmanager
+def open_applied(
+    target: Target, base: Checkpoint, strength: float | None, session: Session
+) -> Iterator[Applied]:
+    """Raises DamageError for an adapter that doesn't fit, and UsageError for one that we can't
+    apply.
+    """
+    with open_sound(target, {"session": session, "seek_companions": True}) as checkpoint:
+        path, adapter = checkpoint.manifest.path, checkpoint.adapter
+        if adapter is None:
+            cause = "it has no LoRA's tensors" if checkpoint.manifest.tensors else "it is empty"
+            raise UsageError(f"{path} is no adapter: {cause}", "name the adapter's file or folder")
+        adapter = adapter if strength is None else adapter.at_strength(strength)
+        tensors, config_changes, faults, not_checked = base.merged_with(adapter)
+        for message, names in (*adapter.faults, *faults):
+            raise damage(
+                "adapter-mismatch",
+                f"{path} doesn't fit {base.manifest.path}: {message}",
+                tensors=names,
+            )
+        if not tensors:
+            raise UsageError(
+                f"{path} can't be applied: {some_of(not_checked) or 'it is empty'}",
+                "merge it with the library that made it",
+            )
+        yield Applied(checkpoint, adapter, tensors, config_changes, not_checked)

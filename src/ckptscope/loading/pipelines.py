@@ -1,0 +1,81 @@
+"""diffusers' pipelines: a `model_index.json`, and a folder for each component."""
+
+import posixpath
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ckptscope.loading.companions import Companions
+from ckptscope.loading.discovery import claims_to_be_weights, main_checkpoints
+from ckptscope.loading.names import UNLISTED, loader_name
+from ckptscope.model.findings import Finding
+from ckptscope.sources.location import Location, confined
+
+INDEX = "model_index.json"
+_WITHOUT_WEIGHTS = re.compile(r"Tokenizer|Scheduler|Processor|FeatureExtractor|Guid")
+
+
+class Pipeline(NamedTuple):
+    file: Location  # its index
+    components: list[str]  # those that need weights
+    absent: list[str]  # of those, the ones that have none
+    fault: Finding | None  # of the index itself
+
+
+def pipeline_at(folder: Location) -> Pipeline | None:
+    index = folder.child(INDEX)
+    return _read(index, folder.walk()[0]) if folder.listable and index.exists() else None
+
+
+def pipelines_in(folder: Location) -> Iterator[Pipeline]:
+    names = folder.walk()[0]
+    for name in names:
+        if posixpath.basename(name) == INDEX:
+            inner = name.removesuffix(INDEX)
+            yield _read(
+                folder.child(name),
+                [other[len(inner) :] for other in names if other.startswith(inner)],
+            )
+
+
+def _read(index: Location, files: Sequence[str]) -> Pipeline:
+    companions = Companions(index)
+    components = [
+        name
+        for name, entry in companions.json(INDEX).items()
+        if isinstance(entry, list)
+        and len(entry) >= 2
+        and isinstance(entry[1], str)
+        and not _WITHOUT_WEIGHTS.search(entry[1])
+        and confined(name) == name
+    ]
+    with_weights = {
+        name.partition("/")[0]
+        for name in files
+        if claims_to_be_weights(posixpath.basename(name)) or name.endswith((".msgpack", ".xml"))
+    }
+    return Pipeline(
+        index,
+        components,
+        [name for name in components if name not in with_weights],
+        companions.faults.get(INDEX),
+    )
+
+
+def component_weights(pipeline: Pipeline, name: str) -> Location | None:
+    """The file that diffusers would load for a component."""
+    folder = pipeline.file.parent.child(name)
+    found = [] if name in pipeline.absent else main_checkpoints(folder, lambda error: None)
+    return min(found, key=lambda place: loader_name(place.name) or UNLISTED, default=None)
+
+
+def component_configs(pipeline: Pipeline) -> dict[str, Any]:
+    """As the parts of one config."""
+    folder = pipeline.file.parent
+    files = dict.fromkeys(pipeline.components, "config.json") | {
+        "scheduler": "scheduler_config.json"
+    }
+    return {
+        f"{name}_config": Companions(folder.child(f"{name}/{file}")).json(file)
+        for name, file in files.items()
+    }

@@ -1,0 +1,71 @@
+"""Whether stored values are computed ones, but for the rounding of the dtype that they were
+computed in.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ckptscope.model.dtypes import DType
+from ckptscope.scan.distance import Agreement, Distance, chunk_distance, side_by_side
+from ckptscope.values.lazy import Values
+from ckptscope.values.numbers import Array
+
+_SIGNIFICANT_BITS = {"float64": 53, "float32": 24, "float16": 11, "bfloat16": 8}
+_SMALLEST_STEP = {"float16": 2.0**-24}
+_ARITHMETIC_SLACK = 2.0**-20  # sums in float32 differ by this much with their order
+
+
+class Allowance(NamedTuple):
+    """The roundings that may lie between a computed value and a stored one, besides the last."""
+
+    dtype: DType
+    of_origin: int = 0  # a cast before the change
+    of_result: int = 0  # factors that were rounded
+
+
+def can_allow_for(dtype: DType) -> bool:
+    return dtype in _SIGNIFICANT_BITS
+
+
+def agreement(
+    a: Values,
+    b: Values,
+    origin: Values,
+    piece: range,
+    allowance: Allowance | None,
+    computed_is_first: bool,
+) -> Distance:
+    """`origin` is what the computed values were made from. With no allowance they must be equal."""
+    total = Distance(roundings=frozenset())
+    with np.errstate(all="ignore"):
+        for x, y, before in side_by_side([a, b, origin], piece):
+            found = chunk_distance(x, y, a.dtype, b.dtype, frozenset())
+            computed, stored = (x, y) if computed_is_first else (y, x)
+            total = total.merged(
+                found._replace(agreement=_agreement(computed, stored, before, allowance))
+            )
+    return total
+
+
+def _agreement(
+    computed: Array, stored: Array, origin: Array, allowance: Allowance | None
+) -> Agreement:
+    change, moved = computed - origin, stored - origin
+    bound = _bound(computed, origin, np.abs(change), allowance) if allowance else np.zeros(1)
+    products = ((change, change), (change, moved), (moved, moved), (bound, bound))
+    return Agreement(
+        int(np.count_nonzero(np.abs(stored - computed) > bound)),
+        *(float(np.einsum("i,i->", x, y, dtype=np.float64)) for x, y in products),
+    )
+
+
+def _bound(computed: Array, origin: Array, change: Array, allowance: Allowance) -> Array:
+    unit, size = 2.0 ** -_SIGNIFICANT_BITS[allowance.dtype], np.abs(computed)
+    # The change itself may have been rounded twice: as a product, and when it was scaled.
+    earlier = unit * (
+        2 * change + allowance.of_origin * np.abs(origin) + allowance.of_result * (size + change)
+    )
+    earlier += _ARITHMETIC_SLACK * (size / 4 + change.max(initial=0, where=np.isfinite(change)))
+    half_step = np.ldexp(np.full_like(size, unit / 2), np.frexp(size + earlier)[1])
+    return np.asarray(earlier + half_step + _SMALLEST_STEP.get(allowance.dtype, 0))

@@ -1,0 +1,113 @@
+"""An adapter, in one form for every library that saves them."""
+
+import re
+from collections.abc import Mapping, Sequence
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+from ckptscope.model.tensors import Tensor
+
+_MARKS = re.compile(r"lora|hada_|lokr_|ia3_|oft_|vera_|prompt_embeddings")
+_GLANCE = 64  # an adapter shows what it is within this many names, taken evenly
+
+
+class Convention(StrEnum):
+    PEFT = "PEFT"
+    DIFFUSERS = "diffusers"
+    KOHYA = "kohya"
+    GGUF = "GGUF"
+
+
+class Update(NamedTuple):
+    """What a LoRA adds to one module's weight: up × down × scale."""
+
+    module: str
+    down: Tensor  # A, of rank × inputs
+    up: Tensor  # B, of outputs × rank
+    scale: float | None  # None where nothing states an alpha
+    is_embedding: bool = False  # then the product is transposed
+    magnitude: Tensor | None = None  # DoRA's
+    bias: Tensor | None = None  # of B
+
+    @property
+    def rank(self) -> int:
+        return self.down.shape[0]
+
+
+class Fault(NamedTuple):
+    message: str
+    tensors: Sequence[str] = ()
+
+
+class Adapter(NamedTuple):
+    method: str
+    convention: Convention
+    targets: list[str]  # the base's modules, also for a method that we can't apply
+    updates: list[Update]
+    whole: dict[str, Tensor]  # tensors that replace the base's, by their names there
+    config: Mapping[str, Any]  # in PEFT's words
+    alpha: float | None
+    base: str | None
+    training: dict[str, str]
+    not_applied: str | None  # what of it we can't follow
+    faults: list[Fault]  # where it is at odds with itself
+
+    @property
+    def has_scale(self) -> bool:
+        return all(update.scale is not None for update in self.updates)
+
+    def listed(self, key: str) -> list[str]:
+        """A list of modules in the config. A pattern in its place gives none."""
+        value = self.config.get(key)
+        return [item for item in value if isinstance(item, str)] if isinstance(value, list) else []
+
+    def names(self, key: str, module: str) -> bool:
+        """Whether a list in the config has this module, as PEFT reads such lists."""
+        return any(f".{module}".endswith(f".{item}") for item in self.listed(key))
+
+    def at_strength(self, strength: float) -> "Adapter":
+        """With each update multiplied. Where the scale is unknown, this is the scale."""
+        return self._replace(
+            updates=[
+                item._replace(scale=strength * (1 if item.scale is None else item.scale))
+                for item in self.updates
+            ]
+        )
+
+
+class AdapterSummary(NamedTuple):
+    method: str
+    convention: Convention
+    ranks: list[int]
+    alpha: float | None
+    scales: list[float]
+    rank_stabilized: bool
+    base: str | None
+    targets: list[str]
+    saved_whole: list[str]
+    training: dict[str, str]
+    not_applied: str | None
+
+
+def summarise(adapter: Adapter) -> AdapterSummary:
+    return AdapterSummary(
+        adapter.method,
+        adapter.convention,
+        sorted({update.rank for update in adapter.updates}),
+        adapter.alpha,
+        sorted({update.scale for update in adapter.updates if update.scale is not None}),
+        adapter.config.get("use_rslora") is True,
+        adapter.base,
+        adapter.targets,
+        list(dict.fromkeys(name.rpartition(".")[0] or name for name in adapter.whole)),
+        adapter.training,
+        adapter.not_applied,
+    )
+
+
+def may_be_adapter(tensors: Sequence[Tensor]) -> bool:
+    """Cheap, since every listing asks."""
+    glanced = tensors[:: len(tensors) // _GLANCE | 1]
+    return any(
+        _MARKS.search(tensor.name) or tensor.name.startswith("base_model.") for tensor in glanced
+    )

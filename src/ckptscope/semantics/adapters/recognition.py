@@ -1,0 +1,254 @@
+"""Reads an adapter out of a checkpoint's tensors, its config and its metadata."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from math import prod, sqrt
+from typing import Any
+
+from ckptscope.formats.jsontext import json_object
+from ckptscope.model.errors import DamageError
+from ckptscope.model.tensors import Tensor
+from ckptscope.model.words import clip, natural_order, plural, some_of
+from ckptscope.semantics import derive
+from ckptscope.semantics.adapters.adapter import Adapter, Convention, Fault, Update
+from ckptscope.semantics.adapters.spellings import Piece, convention_of, name_in_base, parse
+from ckptscope.semantics.embeddings import has_row_for_each_token
+from ckptscope.semantics.patterns import pattern_matches
+from ckptscope.semantics.quantization.weight import ReadScalars, table_in
+
+_METHODS = {
+    "LORA": "LoRA",
+    "LOHA": "LoHa",
+    "LOKR": "LoKr",
+    "ADALORA": "AdaLoRA",
+    "VERA": "VeRA",
+    "PROMPT_TUNING": "prompt tuning",
+    "PREFIX_TUNING": "prefix tuning",
+    "P_TUNING": "P-tuning",
+}
+# With any of these a merge is more than weight + B × A.
+_BEYOND_PLAIN = re.compile(
+    r"target_parameters|trainable_token_indices|layer_replication|alora_invocation_tokens|use_(?!dora|rslora)\w+|(?!loftq|eva|corda|megatron|lora_ga|runtime)\w+_config"
+)
+_CHANGES_THE_BASE = re.compile(r"pissa.*|olora|corda|loftq|lora_ga")
+_BASE_KEYS = (
+    "ss_base_model_version",
+    "ss_sd_model_name",
+    "modelspec.architecture",
+    "general.base_model.0.name",
+)
+_KOHYA_FACTS = {
+    "ss_steps": "steps",
+    "ss_epoch": "epochs",
+    "ss_num_train_images": "images",
+    "ss_learning_rate": "learning rate",
+    "ss_resolution": "resolution",
+    "ss_optimizer": "optimizer",
+}
+
+Pieces = dict[Piece | str, Tensor]
+
+
+def recognise(
+    tensors: Sequence[Tensor],
+    config: Mapping[str, Any],
+    metadata: Mapping[str, Any],
+    read: ReadScalars,
+) -> Adapter | None:
+    """None for a model, also one that still has its LoRA layers beside their weights."""
+    modules: dict[str, Pieces] = defaultdict(dict)
+    whole, twice, first = {}, [], ""
+    for tensor in tensors:
+        if parsed := parse(tensor.name):
+            module, piece = parsed
+            twice += [tensor.name] if isinstance(piece, Piece) and piece in modules[module] else []
+            modules[module][piece], first = tensor, first or tensor.name
+        else:
+            whole[name_in_base(tensor.name)] = tensor
+    modules = {name: pieces for name, pieces in modules.items() if set(pieces) != {Piece.ALPHA}}
+    with_weights = sum(f"{module}.weight" in whole for module in modules)
+    if "peft_type" not in config and 2 * with_weights >= len(modules):
+        return None
+    convention = convention_of(first, bool(config))
+    config = config or _config_in(metadata)
+    method = _method(config, modules)
+    is_lora = method in ("LoRA", "DoRA")
+    faults: list[Fault] = []
+    updates = list(_updates(modules, config, convention, read, faults)) if is_lora else []
+    alphas = {update.scale * update.rank for update in updates if update.scale is not None}
+    adapter = Adapter(
+        method,
+        convention,
+        sorted(filter(None, modules), key=natural_order),
+        updates,
+        whole if is_lora else {},
+        config,
+        _number(config.get("lora_alpha"))
+        or (round(min(alphas), 6) if alphas and max(alphas) - min(alphas) < 1e-6 else None),
+        next(
+            (
+                clip(name)
+                for name in (config.get("base_model_name_or_path"), *map(metadata.get, _BASE_KEYS))
+                if isinstance(name, str) and name
+            ),
+            None,
+        ),
+        {
+            label: clip(
+                str(metadata[key]).split("(")[0].rpartition(".")[2]
+                if key == "ss_optimizer"
+                else str(metadata[key]),
+                40,
+            )
+            for key, label in _KOHYA_FACTS.items()
+            if metadata.get(key, "None") != "None"
+        },
+        _beyond_us(config, twice) if is_lora else f"ckptscope can't apply {method}",
+        faults,
+    )
+    return adapter._replace(
+        faults=[] if adapter.not_applied else [*faults, *_against_config(adapter)]
+    )
+
+
+def _config_in(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """What a file says of itself. diffusers puts a component's name before each of PEFT's keys."""
+    if "adapter.lora.alpha" in metadata:
+        return {"lora_alpha": metadata["adapter.lora.alpha"]}
+    text = metadata.get("lora_adapter_metadata")
+    with suppress(DamageError):
+        if isinstance(text, str):
+            return json_object(text.encode(errors="replace"), "lora_adapter_metadata")
+    return {}
+
+
+def _method(config: Mapping[str, Any], modules: Mapping[str, Pieces]) -> str:
+    kinds = {kind for pieces in modules.values() for kind in pieces}
+    stated = clip(str(config.get("peft_type", "LORA")), 40)
+    if stated != "LORA":
+        return _METHODS.get(stated, stated)
+    others = sorted(kind for kind in kinds if not isinstance(kind, Piece))
+    return (
+        others[0]
+        if others
+        else "DoRA"
+        if Piece.MAGNITUDE in kinds or config.get("use_dora") is True
+        else "LoRA"
+    )
+
+
+def _beyond_us(config: Mapping[str, Any], twice: Sequence[str]) -> str | None:
+    if twice:
+        return f"it holds several adapters for one module ({some_of(twice, 1)})"
+    if _CHANGES_THE_BASE.fullmatch(start := str(config.get("init_lora_weights")).lower()):
+        return f"its initialization, {clip(start, 40)}, also changes the base's weights"
+    used = [key for key, value in config.items() if value and _BEYOND_PLAIN.fullmatch(key)]
+    return f"ckptscope can't apply its {some_of(used)}" if used else None
+
+
+def _updates(
+    modules: Mapping[str, Pieces],
+    config: Mapping[str, Any],
+    convention: Convention,
+    read: ReadScalars,
+    faults: list[Fault],
+) -> Iterator[Update]:
+    lone, unfit = [], []
+    for module, pieces in modules.items():
+        down = pieces.get(Piece.DOWN) or pieces.get(Piece.EMBEDDING_DOWN)
+        up = pieces.get(Piece.UP) or pieces.get(Piece.EMBEDDING_UP)
+        if not (down and up):
+            lone += [tensor.name for tensor in pieces.values()]
+            continue
+        is_embedding = Piece.EMBEDDING_DOWN in pieces
+        if convention is Convention.GGUF and module == "token_embd" and len(down.shape) == 2:
+            down, is_embedding = derive.transposed(down), True
+        if convention is Convention.GGUF and len(down.shape) == 3:  # stacked experts
+            continue
+        if (
+            len(down.shape) < 2
+            or not (down.elements and up.elements)
+            or up.shape[1:2] != down.shape[:1]
+            or prod(up.shape[2:]) != 1
+        ):
+            unfit += [down.name, up.name]
+            continue
+        stored = (
+            read(pieces[Piece.ALPHA])
+            if Piece.ALPHA in pieces and pieces[Piece.ALPHA].elements == 1
+            else None
+        )
+        alpha = _number(
+            stored[0] if stored else _stated(config, module, "lora_alpha", "alpha_pattern")
+        )
+        divisor = (
+            sqrt(down.shape[0]) if _stated(config, module, "use_rslora") is True else down.shape[0]
+        )
+        yield Update(
+            module,
+            down,
+            up,
+            None if alpha is None else alpha / divisor,
+            is_embedding,
+            pieces.get(Piece.MAGNITUDE),
+            pieces.get(Piece.BIAS),
+        )
+    if lone:
+        faults.append(
+            Fault(
+                f"{plural(len(lone), 'tensor lacks', 'tensors lack')} the other half of the "
+                f"update: {some_of(lone)}",
+                lone,
+            )
+        )
+    if unfit:
+        faults.append(
+            Fault(
+                f"the halves of {plural(len(unfit) // 2, 'update')} are empty or differ in "
+                f"rank: {some_of(unfit, 2)}",
+                unfit,
+            )
+        )
+
+
+def _against_config(adapter: Adapter) -> Iterator[Fault]:
+    by_problem: dict[str, list[str]] = defaultdict(list)
+    for update in adapter.updates:
+        name, rank = update.down.name, _stated(adapter.config, update.module, "r", "rank_pattern")
+        if type(rank) is int and rank != update.rank:
+            by_problem[f"its config says rank {rank}, and the tensors have {update.rank}"].append(
+                name
+            )
+        if type(is_dora := adapter.config.get("use_dora")) is bool and is_dora != bool(
+            update.magnitude
+        ):
+            by_problem[
+                "its config says DoRA, and there is no magnitude"
+                if is_dora
+                else "there is a DoRA magnitude, which its config doesn't ask for"
+            ].append(name)
+        is_named = adapter.names("target_modules", update.module) or has_row_for_each_token(
+            f"{update.module}.weight"
+        )
+        if adapter.listed("target_modules") and not is_named:
+            by_problem["its config's target_modules would have PEFT ignore the tensors"].append(
+                name
+            )
+    for problem, names in by_problem.items():
+        yield Fault(f"{problem}, in {plural(len(names), 'module')}: {some_of(names, 2)}", names)
+
+
+def _stated(config: Mapping[str, Any], module: str, key: str, patterns: str = "") -> object:
+    """A setting for one module: that of the first pattern that matches, else the general one."""
+    component, _, inner = module.partition(".")
+    prefix, module = (f"{component}.", inner) if f"{component}.r" in config else ("", module)
+    for pattern, value in table_in(config, prefix + patterns).items():
+        if pattern_matches(rf"(.*\.)?({pattern})$", module):
+            return value
+    return config.get(prefix + key)
+
+
+def _number(value: object) -> float | None:
+    return value if isinstance(value, int | float) and abs(value) < 1e30 else None

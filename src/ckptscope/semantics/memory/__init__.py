@@ -1,0 +1,1 @@
+"""How much memory a language model needs: its weights, and the cache of its context."""

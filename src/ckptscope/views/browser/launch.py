@@ -1,0 +1,34 @@
+"""`browse`: a model in the terminal, to move through."""
+
+import os
+import sys
+from typing import Unpack
+
+from ckptscope.commands.browse import Explorer
+from ckptscope.loading.options import Options, loading, session_of
+from ckptscope.loading.targets import locate, open_main
+from ckptscope.model.arguments import checked_arguments
+from ckptscope.model.errors import UsageError
+from ckptscope.sources.session import Target
+
+
+@checked_arguments
+def browse(
+    target: Target = ".", *, against: Target | None = None, **options: Unpack[Options]
+) -> None:
+    """Returns when the user quits. Raises UsageError where there is no terminal."""
+    if (
+        not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty())
+        or os.environ.get("TERM") == "dumb"
+    ):
+        raise UsageError(
+            "browse needs a terminal", "`ckptscope tree` and `ckptscope report` work without one"
+        )
+    from ckptscope.views.browser.app import Browser
+
+    if against:
+        locate(against, session_of(options))  # a mistyped path is an error now, and no remark later
+    with open_main(target, loading(options, seek_companions=True)) as checkpoint:
+        if checkpoint.manifest.unreadable:
+            checkpoint.refuse_damage()
+        Browser(Explorer(checkpoint, against, options)).run()

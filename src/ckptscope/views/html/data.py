@@ -1,0 +1,102 @@
+"""What the report's scripts draw, in few bytes: a model may have 100,000 tensors."""
+
+from math import isfinite
+from typing import Any
+
+from ckptscope.commands.diff.comparison import Comparison
+from ckptscope.commands.report import Report
+from ckptscope.commands.stats import Statistics
+from ckptscope.model.documents import Json
+from ckptscope.model.tensors import Tensor
+from ckptscope.model.words import shape_text
+from ckptscope.semantics.heat import EQUAL
+from ckptscope.views.text.screen import text_of
+
+_MOST_CHARTS = 24
+
+
+def page_data(report: Report) -> Json:
+    """A group is its pattern's pieces, its label, and its members.
+
+    A member is the number of its variant, then the digits for each gap in the pattern.
+    """
+    manifest = report.overview.manifest
+    variants: dict[tuple[str, str, int, int], int] = {}
+
+    def variant_of(tensor: Tensor) -> int:
+        size = 0 if tensor.alias_of else tensor.bytes
+        return variants.setdefault(
+            (tensor.dtype, shape_text(tensor.shape), manifest.parameters_of(tensor), size),
+            len(variants),
+        )
+
+    groups: list[Any] = []
+    for group in report.overview.groups:
+        numbers = group.numbers if len(group.members) > 1 else None
+        if numbers:
+            pieces = list(map(text_of, group.pattern.split("{i}")))
+            groups.append(
+                [
+                    pieces,
+                    text_of(group.label),
+                    [
+                        [variant_of(t), *digits]
+                        for t, digits in zip(group.members, numbers, strict=True)
+                    ],
+                ]
+            )
+        else:
+            groups += [[text_of(tensor.label), variant_of(tensor)] for tensor in group.members]
+    return {
+        "groups": groups,
+        "variants": list(variants),
+        "stats": _stats(report.statistics) if report.statistics else {},
+        "histograms": _histograms(report.statistics) if report.statistics else [],
+        "spreads": [
+            [
+                text_of(stack),
+                text_of(role),
+                [[layer, _short(std)] for layer, std in by_layer.items()],
+            ]
+            for stack, role, by_layer in report.spreads[:_MOST_CHARTS]
+        ],
+        "errors": _errors(report.comparison) if report.comparison else {},
+        "marks": {
+            text_of(name): found[0].code
+            for name, found in report.check.findings_by_tensor(manifest).items()
+        },
+    }
+
+
+def _stats(statistics: Statistics) -> Json:
+    figures = (
+        (tensor.label, statistics.tensors[tensor.name].stats)
+        for tensor in statistics.manifest.tensors
+    )
+    return {
+        text_of(name): [_short(stats.min), _short(stats.max), _short(stats.std)]
+        for name, stats in figures
+        if stats
+    }
+
+
+def _histograms(statistics: Statistics) -> list[Any]:
+    largest = sorted(statistics.groups or (), key=lambda item: -item[0].parameters)
+    return [
+        [text_of(group.label), _short(stats.min), _short(stats.max), counts]
+        for group, (stats, counts) in largest
+        if stats and counts and group.parameters
+    ][:_MOST_CHARTS]
+
+
+def _errors(comparison: Comparison) -> Json:
+    """Null where a tensor differs by no finite amount."""
+    return {
+        text_of(name): _short(error)
+        for name, error in comparison.errors_in_b.items()
+        if error != EQUAL
+    }
+
+
+def _short(value: float | None) -> float | None:
+    return None if value is None or not isfinite(short := float(f"{value:.4g}")) else short

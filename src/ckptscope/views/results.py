@@ -1,0 +1,128 @@
+"""Any command's result as text, Markdown or HTML. `model.showing` gives results these methods."""
+
+import io
+from typing import Any
+
+from ckptscope.commands.check.command import Check
+from ckptscope.commands.diff.comparison import Comparison
+from ckptscope.commands.hash import HashRecord
+from ckptscope.commands.history.run import History
+from ckptscope.commands.inspect import Inspection
+from ckptscope.commands.manifest import Listed, Listing
+from ckptscope.commands.meta import Metadata
+from ckptscope.commands.report import Report
+from ckptscope.commands.show import Excerpt
+from ckptscope.commands.stats import Statistics
+from ckptscope.commands.tree import Tree
+from ckptscope.commands.verify import Verification
+from ckptscope.model.manifest import Manifest
+from ckptscope.model.words import clip, plural, shape_text
+from ckptscope.semantics.llama_cpp import Conversion
+from ckptscope.views.document import Block, Document
+from ckptscope.views.markdown import markdown
+from ckptscope.views.text.check import print_check
+from ckptscope.views.text.common import totals_text
+from ckptscope.views.text.convert import print_conversion
+from ckptscope.views.text.diff import print_comparison, tally_words
+from ckptscope.views.text.hash import print_hashes
+from ckptscope.views.text.history import print_history
+from ckptscope.views.text.inspect import print_inspection
+from ckptscope.views.text.manifest import print_listing
+from ckptscope.views.text.meta import print_metadata
+from ckptscope.views.text.report import print_report
+from ckptscope.views.text.screen import Screen, text_of
+from ckptscope.views.text.show import print_excerpt
+from ckptscope.views.text.stats import print_statistics
+from ckptscope.views.text.tree import TreeStyle, print_tree
+from ckptscope.views.text.verify import print_verification
+
+_LONGEST_SUMMARY = 160
+
+
+def show(screen: Screen, result: object) -> None:
+    """As the command does without flags."""
+    match result:
+        case Inspection():
+            print_inspection(screen, result, show_voice=False)
+        case Manifest():
+            show(screen, Listing([Listed(result, None)], []))
+        case Listing():
+            print_listing(screen, result, show_plumbing=False)
+        case Check():
+            print_check(screen, result)
+        case Comparison():
+            print_comparison(screen, result)
+        case Conversion():
+            print_conversion(screen, result)
+        case History():
+            print_history(screen, result)
+        case Statistics():
+            print_statistics(screen, result, show_plumbing=False)
+        case Report():
+            print_report(screen, result)
+        case _:
+            with screen.verbatim():
+                _show_lines(screen, result)
+
+
+def _show_lines(screen: Screen, result: object) -> None:
+    match result:
+        case Tree():
+            print_tree(screen, result, TreeStyle(False, False, False))
+        case Metadata():
+            print_metadata(screen, result)
+        case Excerpt():
+            print_excerpt(screen, result)
+        case HashRecord():
+            print_hashes(screen, result)
+        case Verification():
+            print_verification(screen, result)
+
+
+def as_text(result: object, width: int | None = None) -> str:
+    screen = Screen(text := io.StringIO())
+    screen.width = width
+    show(screen, result)
+    return text.getvalue().removesuffix("\n")
+
+
+def as_summary(result: object) -> str:
+    return f"<{type(result).__name__}: {clip(text_of(_headline(result)), _LONGEST_SUMMARY)}>"
+
+
+def as_markdown(result: object) -> str:
+    return markdown(blocks_of(result))
+
+
+def as_html(result: object) -> str:
+    from ckptscope.views.html.rendering import notebook_html
+
+    return notebook_html(blocks_of(result))
+
+
+def blocks_of(result: object) -> list[Block]:
+    show(document := Document(), result)
+    return document.blocks
+
+
+def _headline(result: Any) -> str:
+    match result:
+        case Manifest():
+            return f"{totals_text(result)}, in {result.path}"
+        case Comparison():
+            return f"{result.verdict}, {', '.join(tally_words(result))}"
+        case Check():
+            return ", ".join(f"{count:,} {verdict}" for verdict, count in result.tally.items())
+        case History():
+            return f"{plural(len(result.checkpoints), 'checkpoint')}, last good {result.last_good}"
+        case Inspection(checkpoints=[only]) | Listing(checkpoints=[only]):
+            return _headline(only.manifest)
+        case Inspection() | Listing():
+            return plural(len(result.checkpoints), "checkpoint")
+        case Conversion() | HashRecord():
+            return plural(len(result.files), "file")
+        case Excerpt():
+            return f"{result.name}, {shape_text(result.slice_shape)}"
+        case Statistics() | Tree() | Metadata():
+            return _headline(result.manifest)
+    return "ok" if result.ok else "not ok"

@@ -1,0 +1,204 @@
+"""A config against its weights: no false alarm on sound models, and each planted fault caught."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from builders import gguf_file
+from invariants import codes
+from models import LLAMA, edit_json, edit_tensors, llama, saved
+from transformers.models.auto import modeling_auto
+
+import ckptscope
+from ckptscope.semantics.optimizers import Optimizer, parameters_among, state_names
+
+SMALL = {
+    "vocab_size": 96, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2,
+    "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "encoder_layers": 2,
+    "decoder_layers": 2, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48, "d_ff": 48,
+    "encoder_attention_heads": 4, "decoder_attention_heads": 4, "num_decoder_layers": 2,
+    "moe_intermediate_size": 16, "num_experts": 4, "num_local_experts": 4, "n_routed_experts": 4,
+    "num_experts_per_tok": 2, "embedding_size": 32, "pad_token_id": 0, "bos_token_id": 1,
+    "eos_token_id": 2, "decoder_start_token_id": 0, "max_position_embeddings": 64,
+}  # fmt: skip
+FAMILIES = {
+    transformers.AutoModelForCausalLM: modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    transformers.AutoModelForMaskedLM: modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    transformers.AutoModelForSeq2SeqLM: modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+}
+
+
+def tiny(model_type, auto):
+    """None for an architecture that these sizes don't suit, or leave large."""
+    try:
+        usual = transformers.AutoConfig.for_model(model_type)
+        sizes = {
+            key: value
+            for key, value in SMALL.items()
+            if type(getattr(usual, key, None)) is int
+            or (key == "eos_token_id" and getattr(usual, key, None))
+        }
+        config = transformers.AutoConfig.for_model(model_type, **sizes)
+        with torch.device("meta"):
+            is_tiny = (
+                not config.sub_configs and auto.from_config(config).num_parameters() < 3_000_000
+            )
+        return auto.from_config(config) if is_tiny else None
+    except Exception:
+        return None
+
+
+def faults(folder, **options):
+    return codes(ckptscope.check(folder, **options).checkpoints[0].manifest, "error", "warning")
+
+
+@pytest.fixture(scope="module")
+def architectures(tmp_path_factory):
+    """Each model's folder, its config, and its parameters in their order."""
+    root, found = tmp_path_factory.mktemp("architectures"), {}
+    for auto, model_types in FAMILIES.items():
+        for model_type in model_types:
+            if model_type not in found and (model := tiny(model_type, auto)):
+                found[model_type] = (
+                    saved(model, root / model_type),
+                    model.config,
+                    [(name, tuple(item.shape)) for name, item in model.named_parameters()],
+                )
+    return found
+
+
+def test_no_false_alarm(architectures):
+    assert len(architectures) >= 100
+    assert {
+        name: found
+        for name, (folder, *_) in architectures.items()
+        if (found := faults(folder, quick=True))
+    } == {}
+
+
+@pytest.mark.parametrize("setting", ["num_hidden_layers", "vocab_size"])
+def test_a_wrong_count_is_caught_in_nine_of_ten(architectures, tmp_path, setting):
+    caught = []
+    for name, (folder, config, _) in architectures.items():
+        key = config.attribute_map.get(setting, setting)
+        if type(value := json.loads((folder / "config.json").read_text()).get(key)) is int:
+            edit_json(shutil.copytree(folder, tmp_path / name) / "config.json", **{key: value + 3})
+            caught.append("config-mismatch" in faults(tmp_path / name, quick=True))
+    assert sum(caught) >= 0.9 * len(caught) >= 90
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return saved(llama(), tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"num_hidden_layers": 1},
+        {"num_hidden_layers": 3},
+        {"vocab_size": 95},
+        {"hidden_size": 64},
+        {"intermediate_size": 64},
+        {"num_key_value_heads": 4},
+        {"tie_word_embeddings": True},
+    ],
+    ids=str,
+)
+def test_a_config_that_contradicts_the_weights(folder, changes):
+    edit_json(folder / "config.json", **changes)
+    assert faults(folder) == {"config-mismatch"}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda tensors: tensors.pop("lm_head.weight"),
+        lambda tensors: tensors.pop("model.layers.1.mlp.up_proj.weight"),
+        lambda tensors: tensors.update({"model.embed_tokens.weight": torch.ones(96 * 16)}),
+    ],
+    ids=["no head", "a tensor of one layer", "a flat piece"],
+)
+def test_weights_that_contradict_the_config(folder, change):
+    edit_tensors(folder / "model.safetensors", change)
+    assert faults(folder) == {"config-mismatch"}
+
+
+def test_a_wrong_count_of_experts(tmp_path):
+    folder = saved(
+        transformers.MixtralForCausalLM(transformers.MixtralConfig(**LLAMA, num_local_experts=4)),
+        tmp_path,
+    )
+    edit_json(folder / "config.json", num_local_experts=8)
+    assert faults(folder) == {"config-mismatch"}
+
+
+def test_a_part_of_a_multimodal_model(tmp_path):
+    vision = {
+        "hidden_size": 16,
+        "intermediate_size": 24,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 2,
+        "image_size": 8,
+        "patch_size": 4,
+    }
+    config = transformers.LlavaConfig(
+        vision_config=transformers.CLIPVisionConfig(**vision),
+        text_config=transformers.LlamaConfig(**LLAMA),
+        image_token_index=5,
+    )
+    folder = saved(transformers.LlavaForConditionalGeneration(config), tmp_path)
+    assert not faults(folder)
+    edit_json(
+        folder / "config.json",
+        vision_config=config.vision_config.to_dict() | {"num_hidden_layers": 2},
+    )
+    assert faults(folder) == {"config-mismatch"}
+
+
+def test_another_dtype_is_a_note(folder):
+    edit_json(folder / "config.json", dtype="bfloat16")
+    assert "settings-differ" in codes(ckptscope.check(folder).checkpoints[0].manifest, "note")
+
+
+def test_a_gguf_against_its_own_metadata(tmp_path):
+    tensors = {f"blk.{n}.attn_q.weight": torch.ones(8, 8) for n in range(2)}
+    assert faults(gguf_file(tmp_path / "model.gguf", tensors, fields={"llama.block_count": 3})) == {
+        "config-mismatch"
+    }
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    "repo",
+    [
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "openai/whisper-tiny",
+        "google-t5/t5-small",
+        "microsoft/resnet-50",
+    ],
+)
+def test_published_models_pass(published, repo):
+    assert not faults(published(repo).parent)
+
+
+def test_optimizer_state_is_never_named_after_the_wrong_parameter(architectures):
+    wrong, named = [], 0
+    for model_type, (folder, _, parameters) in architectures.items():
+        slots = {
+            n: {"exp_avg": ckptscope.Tensor(name, "float32", shape)}
+            for n, (name, shape) in enumerate(parameters)
+        }
+        stored = parameters_among(ckptscope.read_manifest(folder).tensors)
+        names = state_names([Optimizer(slots, [{"params": list(slots)}])], stored, in_order=False)
+        known = {tensor.name for tensor in stored}
+        named += len(names)
+        wrong += [
+            (model_type, name)
+            for name in known & names.keys()
+            if names[name] != f"exp_avg of {name}"
+        ]
+    assert wrong == []
+    assert named > 1000

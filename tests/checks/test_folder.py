@@ -1,0 +1,114 @@
+"""What can be wrong with a folder of sound files."""
+
+import hashlib
+import json
+import shutil
+
+import pytest
+import torch
+from builders import FIXTURES, safetensors_file, torch_file, weights, write
+from invariants import codes, message
+from models import edit_json, edit_tensors, llama, saved
+
+import ckptscope
+
+
+def found(target):
+    return {
+        code
+        for item in ckptscope.check(target).checkpoints
+        for code in codes(item.manifest, "error", "warning")
+    }
+
+
+def test_shards_with_no_index(tmp_path):
+    (saved(llama(), tmp_path, max_shard_size="30KB") / "model.safetensors.index.json").unlink()
+    assert found(tmp_path) == {"missing-file"}
+
+
+def test_an_indexed_tensor_that_its_shard_lacks(tmp_path):
+    edit_tensors(
+        min(saved(llama(), tmp_path, max_shard_size="30KB").glob("*.safetensors")), dict.popitem
+    )
+    assert not ckptscope.check(tmp_path).ok
+
+
+@pytest.mark.parametrize(("seed", "expected"), [(0, set()), (1, {"conflicting-weights"})])
+def test_two_sets_of_weights(tmp_path, seed, expected):
+    torch_file(saved(llama(), tmp_path) / "pytorch_model.bin", llama(seed=seed).state_dict())
+    assert found(tmp_path) == expected
+
+
+def test_an_empty_weights_file(tmp_path):
+    assert found(safetensors_file(tmp_path / "model.safetensors", {})) == {"no-tensors"}
+
+
+def test_a_blob_that_no_longer_has_its_hash(tmp_path):
+    data = (FIXTURES / "llm.gguf").read_bytes()
+    blob = write(tmp_path / f"blobs/sha256-{hashlib.sha256(data).hexdigest()}", data)
+    layers = [{"digest": blob.name.replace("-", ":")}]
+    write(
+        tmp_path / "manifests/registry.ollama.ai/library/tiny/latest",
+        json.dumps({"layers": layers}),
+    )
+    assert ckptscope.inspect(tmp_path).checkpoints[0].name == "tiny:latest"
+    assert not found(tmp_path)
+    blob.write_bytes(data[:-40] + bytes([data[-40] ^ 1]) + data[-39:])
+    assert "checksum-mismatch" in found(tmp_path)
+
+
+def test_a_zero_3_folder_says_where_the_weights_are(tmp_path):
+    state = {
+        "module": {name: torch.empty(0) for name in weights()},
+        "param_shapes": [{"w": torch.Size([4, 5])}],
+        "ds_version": "0.15.0",
+        "dp_world_size": 2,
+    }
+    path = torch_file(tmp_path / "zero_pp_rank_0_mp_rank_00_model_states.pt", state)
+    text = message(ckptscope.check(path).checkpoints[0].manifest, "empty-tensors")
+    assert (
+        "ZeRO-3 over 2 ranks, with 20 parameters, and the weights are in the optim_states" in text
+    )
+
+
+@pytest.fixture
+def pipeline(tmp_path):
+    import diffusers
+
+    unet = diffusers.UNet2DModel(
+        sample_size=8,
+        block_out_channels=(8, 8),
+        norm_num_groups=4,
+        layers_per_block=1,
+        down_block_types=("DownBlock2D",) * 2,
+        up_block_types=("UpBlock2D",) * 2,
+    )
+    vqvae = diffusers.VQModel(block_out_channels=(8,), norm_num_groups=4)
+    return saved(
+        diffusers.LDMPipeline(vqvae, unet, diffusers.DDIMScheduler()), tmp_path / "pipeline"
+    )
+
+
+def test_a_component_with_no_weights(pipeline):
+    assert not found(pipeline)
+    (pipeline / "unet/diffusion_pytorch_model.safetensors").unlink()
+    assert found(pipeline) == {"missing-file"}
+    assert ckptscope.inspect(pipeline).checkpoints[0].model.absent_components == ["unet"]
+
+
+def test_pipelines_are_compared_by_component(pipeline, tmp_path):
+    other = shutil.copytree(pipeline, tmp_path / "other")
+    edit_tensors(
+        other / "unet/diffusion_pytorch_model.safetensors",
+        lambda tensors: tensors["conv_in.bias"].add_(1),
+    )
+    edit_json(other / "scheduler/scheduler_config.json", beta_end=0.5)
+    comparison = ckptscope.diff(pipeline, other)
+    assert comparison.causes[0] == "unet: 1 differ · vqvae: equal"
+    assert [row.name for row in comparison.settings] == ["scheduler_config.beta_end"]
+
+
+def test_many_checkpoints_get_a_line_each_and_failures_come_first(run):
+    lines = run("check", FIXTURES / "llm", FIXTURES / "broken/nan.safetensors").out.splitlines()
+    assert [line[:4] for line in lines if line[:4].isupper()] == ["FAIL", "PASS"]
+    assert len(lines) < 8

@@ -1,0 +1,55 @@
+"""A tokenizer and the other files beside the weights."""
+
+import pytest
+import torch
+from builders import LFS_POINTER, gguf_file, write
+from invariants import codes, message
+from models import edit_json, llama, saved, with_tokenizer
+
+import ckptscope
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return with_tokenizer(saved(llama(), tmp_path))
+
+
+def checked(target):
+    return ckptscope.check(target).checkpoints[0].manifest
+
+
+def test_a_padded_vocabulary_is_normal(folder):
+    assert not codes(checked(with_tokenizer(folder, 90)), "error", "warning")
+
+
+def test_tokens_without_a_row(folder):
+    with_tokenizer(folder, added=["<a>", "<b>"], pad_token="<pad>")
+    assert "3 tokens, the pad token among them, have no row" in message(
+        checked(folder), "tokenizer-mismatch"
+    )
+
+
+def test_an_end_token_out_of_range(folder):
+    edit_json(folder / "generation_config.json", eos_token_id=[2, 500])
+    assert "500" in message(checked(folder), "tokenizer-mismatch")
+
+
+def test_end_tokens_at_odds(folder):
+    assert "special-token-conflict" in codes(checked(with_tokenizer(folder, eos_token="t7")))
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "generation_config.json"])
+@pytest.mark.parametrize(
+    ("data", "code"), [(LFS_POINTER, "lfs-pointer"), (b'{"a": 1,', "malformed")]
+)
+def test_a_companion_that_is_no_json(folder, name, data, code):
+    assert name in message(checked(write(folder / name, data).parent), code)
+
+
+def test_a_ggufs_token_list_of_another_length(tmp_path):
+    path = gguf_file(
+        tmp_path / "model.gguf",
+        {"token_embd.weight": torch.ones(4, 8)},
+        fields={"tokenizer.ggml.tokens": list("abcde")},
+    )
+    assert "5 tokens against 4 rows" in message(checked(path), "tokenizer-mismatch")

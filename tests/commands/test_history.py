@@ -1,0 +1,266 @@
+import re
+import shutil
+
+import pytest
+import torch
+from builders import torch_file, write
+from models import edit_tensors
+from runs import edit_save, lightning_run, trainer_run
+from torch import nn
+
+import ckptscope
+from ckptscope.model.words import natural_order
+
+MATRIX = {
+    "trainer": "model.layers.1.mlp.down_proj.weight",
+    "peft": "base_model.model.model.layers.1.self_attn.v_proj.lora_A.weight",
+    "lightning": "blocks.1.0.weight",
+}
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    root = tmp_path_factory.mktemp("runs")
+    (
+        trainer_run(root / "trainer"),
+        trainer_run(root / "peft", with_adapter=True),
+        lightning_run(root / "lightning"),
+    )
+    return root
+
+
+class Run:
+    def __init__(self, kind, folder):
+        self.kind, self.folder, self.matrix = kind, folder, MATRIX[kind]
+        self.saves = sorted(
+            folder.glob("epoch*" if kind == "lightning" else "checkpoint-*"),
+            key=lambda path: natural_order(path.name),
+        )
+
+    def weights_file(self, at):
+        return (
+            self.saves[at]
+            if self.kind == "lightning"
+            else next(self.saves[at].glob("*.safetensors"))
+        )
+
+    def edit_matrix(self, at, change):
+        if self.kind == "lightning":
+            edit_save(
+                self.saves[at], lambda state: change(state["current_model_state"][self.matrix])
+            )
+        else:
+            edit_tensors(self.weights_file(at), lambda tensors: change(tensors[self.matrix]))
+
+    def edit_optimizer(self, at, change):
+        if self.kind == "lightning":
+            edit_save(self.saves[at], lambda state: change(state["optimizer_states"][0]["state"]))
+        else:
+            edit_save(self.saves[at] / "optimizer.pt", lambda state: change(state["state"]))
+
+    def read(self, **options):
+        return ckptscope.history(self.folder, **options)
+
+
+@pytest.fixture(params=MATRIX)
+def a_run(request, made, tmp_path):
+    return Run(request.param, shutil.copytree(made / request.param, tmp_path / "run"))
+
+
+def verdicts(history):
+    return " ".join(row.verdict for row in history.checkpoints)
+
+
+def test_a_sound_run(a_run):
+    history = a_run.read()
+    rows, every = history.checkpoints, 8 if a_run.kind == "lightning" else 4
+    assert [(row.path, row.step) for row in rows] == [
+        (str(path), every * n) for n, path in enumerate(a_run.saves, 1)
+    ]
+    assert {(row.verdict, row.resumable) for row in rows} == {("pass", True)}
+    assert None not in [
+        value
+        for row in rows[1:]
+        for value in (row.loss, row.learning_rate, row.drift, row.worst, row.epoch)
+    ]
+    assert (history.last_good, len(rows[-1].copies)) == (str(a_run.saves[-1]), 1)
+    assert history.never_moved == (
+        ["unused.weight", "unused.bias"] if a_run.kind == "lightning" else []
+    )
+
+
+def test_drift_is_diffs_relative_error(made):
+    from safetensors.torch import load_file
+
+    a, b = (
+        torch.cat(
+            [
+                value.flatten()
+                for value in load_file(made / f"trainer/checkpoint-{n}/model.safetensors").values()
+            ]
+        )
+        for n in (4, 8)
+    )
+    assert ckptscope.history(made / "trainer").checkpoints[1].drift == pytest.approx(
+        float((b - a).norm() / a.norm()), rel=1e-4
+    )
+
+
+@pytest.mark.parametrize(("at", "factor"), [(1, 30_000), (3, 30_000), (4, 20)])
+def test_a_blow_up(a_run, at, factor):
+    a_run.edit_matrix(at, lambda matrix: matrix.mul_(factor))
+    history = a_run.read()
+    assert verdicts(history) == " ".join("warn" if n == at else "pass" for n in range(6))
+    assert (history.checkpoints[at].worst, history.last_good) == (
+        a_run.matrix,
+        str(a_run.saves[at - 1]),
+    )
+
+
+def test_nan(a_run, run):
+    a_run.edit_matrix(3, lambda matrix: matrix[0].fill_(torch.nan))
+    outcome = run("history", a_run.folder, "--json")
+    row = outcome.json["checkpoints"][3]
+    assert (outcome.code, row["verdict"], row["resumable"], row["drift"]) == (
+        1,
+        "fail",
+        False,
+        None,
+    )
+    assert row["worst"].endswith(a_run.matrix)
+
+
+def test_a_cut_file_keeps_its_place(a_run):
+    write(path := a_run.weights_file(2), path.read_bytes()[:-900])
+    assert verdicts(a_run.read()) == "pass pass fail pass pass pass"
+    assert verdicts(a_run.read(quick=True)).startswith("pass pass fail pass pass pass")
+
+
+@pytest.mark.parametrize(("value", "verdict"), [(torch.inf, "fail"), (1e12, "warn")])
+def test_the_optimizer_goes_first(a_run, value, verdict):
+    number, name = {
+        "trainer": (14, MATRIX["trainer"]),
+        "peft": (6, MATRIX["peft"]),
+        "lightning": (4, MATRIX["lightning"]),
+    }[a_run.kind]
+    a_run.edit_optimizer(3, lambda state: state[number]["exp_avg_sq"].fill_(value))
+    row = a_run.read().first_bad
+    assert (row.verdict, row.worst) == (verdict, f"exp_avg_sq of {name}")
+    assert f"exp_avg_sq of {name}" in row.findings[0].message
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda state: state[4].update(exp_avg=torch.ones(7, 7)), "doesn't fit the weights"),
+        (lambda state: [slots["step"].fill_(2) for slots in state.values()], "from step 2"),
+        (lambda state: [state.pop(number) for number in list(state)[2:]], "has no state for"),
+    ],
+    ids=["another model", "another step", "a smaller model"],
+)
+def test_a_wrong_optimizer(a_run, change, words):
+    a_run.edit_optimizer(3, change)
+    rows = a_run.read().checkpoints
+    assert [row.resumable for row in rows] == [True, True, True, False, True, True]
+    assert words in rows[3].not_resumable[0]
+
+
+def test_what_is_missing_is_named(made, tmp_path):
+    folder = shutil.copytree(made / "trainer", tmp_path / "run")
+    (folder / "checkpoint-8/scheduler.pt").unlink()
+    (folder / "checkpoint-12/model.safetensors").unlink()
+    history = ckptscope.history(folder)
+    assert history.checkpoints[1].not_resumable == ["it lacks scheduler.pt"]
+    assert (history.last_resumable, history.first_bad.step) == (str(folder / "checkpoint-4"), 12)
+
+
+def plain_run(folder, steps, with_steps=True):
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 1)
+    )
+    optimizer, x = torch.optim.SGD(model.parameters(), 0.05, 0.9), torch.randn(64, 8)
+    warm_up = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, (step + 1) / 200))
+    for step in range(1, max(steps) + 1):
+        optimizer.zero_grad()
+        (loss := (model(x) - x[:, :1]).square().mean()).backward()
+        optimizer.step(), warm_up.step()
+        if step in steps:
+            state = {
+                "model": model.state_dict(),
+                "optimizer": optimizer.state_dict(),
+                "loss": loss.detach(),
+                "step": step,
+            }
+            torch_file(
+                folder / f"save_{steps.index(step)}.pt", state if with_steps else model.state_dict()
+            )
+    return folder
+
+
+@pytest.mark.parametrize("with_steps", [True, False])
+def test_uneven_spacing_and_warm_up_raise_no_alarm(tmp_path, with_steps):
+    history = ckptscope.history(plain_run(tmp_path, [1, 2, 3, 60, 61, 400], with_steps))
+    assert {(row.verdict, row.resumable) for row in history.checkpoints} == {("pass", with_steps)}
+
+
+def test_a_best_copy_with_no_step_is_found_by_its_values(tmp_path):
+    torch_file(
+        tmp_path / "best.pt", torch.load(plain_run(tmp_path, [5, 10, 15]) / "save_1.pt")["model"]
+    )
+    assert [len(row.copies) for row in ckptscope.history(tmp_path).checkpoints] == [0, 1, 0]
+
+
+def test_a_long_run_is_abridged_around_the_trouble(tmp_path, run):
+    edit_save(
+        plain_run(tmp_path, list(range(1, 61))) / "save_36.pt",
+        lambda state: state["model"]["2.weight"].mul_(1e4),
+    )
+    steps = re.findall(r"^ *(\d+) .*(?:pass|warn)", run("history", tmp_path).out, re.M)
+    assert {"1", "36", "37", "38", "60"} <= set(steps)
+    assert len(steps) <= 20
+
+
+def test_quick_reads_no_weights(tmp_path, bytes_read):
+    for step in (1, 2):
+        torch_file(tmp_path / f"{step}.pt", {"model": {"w": torch.ones(1000, 1000)}, "step": step})
+    assert [row.drift for row in ckptscope.history(tmp_path, quick=True).checkpoints] == [
+        None,
+        None,
+    ]
+    assert sum(bytes_read) < 2_000_000
+
+
+def test_mmengine(tmp_path):
+    from mmengine.model import BaseModel
+    from mmengine.runner import Runner
+
+    class Model(BaseModel):
+        def __init__(self):
+            super().__init__()
+            self.fc = nn.Linear(4, 4)
+
+        def forward(self, x, mode):
+            return {"loss": self.fc(x).square().mean()}
+
+    loader = torch.utils.data.DataLoader([{"x": x} for x in torch.randn(8, 4)], batch_size=2)
+    Runner(
+        Model(),
+        str(tmp_path),
+        loader,
+        train_cfg={"by_epoch": True, "max_epochs": 3},
+        optim_wrapper={"optimizer": {"type": "Adam", "lr": 0.01}},
+        custom_hooks=[{"type": "EMAHook"}],
+        log_level="ERROR",
+    ).train()
+    rows = ckptscope.history(tmp_path).checkpoints
+    assert [
+        (row.step, row.epoch, row.learning_rate, row.verdict, row.resumable) for row in rows
+    ] == [(4 * n, n, 0.01, "pass", True) for n in (1, 2, 3)]
+    assert rows[-1].loss > 0
+
+
+def test_meta_puts_hyper_parameters_first_and_folds_loops(made, run):
+    lines = run("meta", made / "lightning/last.ckpt").out.splitlines()
+    assert lines[0].startswith("hyper_parameters.width")
+    assert sum(line.startswith("loops") for line in lines) == 1

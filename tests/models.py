@@ -1,0 +1,75 @@
+"""Tiny models that transformers builds and saves."""
+
+import json
+
+import torch
+import transformers
+from builders import safetensors_file
+from safetensors.torch import load_file
+
+LLAMA = {
+    "vocab_size": 96,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 64,
+}
+
+
+def llama(head=transformers.LlamaForCausalLM, seed=0, **changes):
+    torch.manual_seed(seed)
+    return head(transformers.LlamaConfig(**LLAMA | changes))
+
+
+def gpt2():
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(
+        vocab_size=96,
+        n_embd=32,
+        n_layer=2,
+        n_head=4,
+        n_positions=64,
+        bos_token_id=1,
+        eos_token_id=2,
+    )
+    return transformers.GPT2LMHeadModel(config)
+
+
+def resnet():
+    torch.manual_seed(0)
+    return transformers.ResNetModel(
+        transformers.ResNetConfig(
+            embedding_size=8, hidden_sizes=[16, 32], depths=[1, 1], layer_type="basic"
+        )
+    )
+
+
+def saved(model, folder, **options):
+    model.save_pretrained(folder, **options)
+    return folder
+
+
+def with_tokenizer(folder, tokens=96, added=(), **special):
+    from tokenizers import Tokenizer, models
+
+    names = ["<unk>", "<s>", "</s>", *(f"t{number}" for number in range(3, tokens))]
+    core = Tokenizer(models.BPE({name: number for number, name in enumerate(names)}, []))
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, **{"bos_token": "<s>", "eos_token": "</s>"} | special
+    )
+    tokenizer.add_tokens(list(added))
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_tensors(path, change):
+    """`change` alters the dictionary of tensors in place."""
+    tensors = {name: value.clone() for name, value in load_file(path).items()}
+    change(tensors)
+    safetensors_file(path, tensors, {"format": "pt"})

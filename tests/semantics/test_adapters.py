@@ -1,0 +1,397 @@
+"""Adapters that peft and diffusers save, against what those libraries merge."""
+
+import re
+import shutil
+
+import gguf
+import peft
+import pytest
+import torch
+import transformers
+from builders import gguf_file, safetensors_file
+from invariants import codes, message
+from models import edit_json, edit_tensors, gpt2, llama, resnet, saved
+from safetensors.torch import load_file
+
+import ckptscope
+
+ATTENTION = ["q_proj", "v_proj"]
+CASES = {
+    "plain": (llama, {"target_modules": "all-linear"}),
+    "rslora": (llama, {"target_modules": ATTENTION, "use_rslora": True}),
+    "dora": (llama, {"target_modules": ["q_proj", "up_proj"], "use_dora": True}),
+    "patterns": (
+        llama,
+        {
+            "target_modules": ATTENTION,
+            "rank_pattern": {"layers.1.self_attn.q_proj": 2},
+            "alpha_pattern": {"v_proj": 3},
+        },
+    ),
+    "conv1d": (gpt2, {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}),
+    "conv1d-unstated": (gpt2, {"target_modules": ["c_attn", "c_proj"]}),
+    "conv1d-dora": (gpt2, {"target_modules": ["c_proj"], "fan_in_fan_out": True, "use_dora": True}),
+    "embedding": (llama, {"target_modules": ["embed_tokens", "lm_head"]}),
+    "embedding-dora": (llama, {"target_modules": ["embed_tokens"], "use_dora": True}),
+    "tied": (lambda: llama(tie_word_embeddings=True), {"target_modules": ["lm_head", "q_proj"]}),
+    "convolution": (resnet, {"target_modules": ["convolution"]}),
+    "convolution-dora": (resnet, {"target_modules": ["convolution"], "use_dora": True}),
+    "saved-whole": (llama, {"target_modules": ATTENTION, "modules_to_save": ["lm_head", "norm"]}),
+    "untied-by-saving": (
+        lambda: llama(tie_word_embeddings=True),
+        {"target_modules": ATTENTION, "modules_to_save": ["lm_head"]},
+    ),
+    "bias": (
+        lambda: llama(attention_bias=True),
+        {"target_modules": ATTENTION, "lora_bias": True, "bias": "all"},
+    ),
+}
+
+
+def trained(model, method=peft.LoraConfig, **options):
+    model = peft.get_peft_model(
+        model, method(**({"r": 4, "lora_alpha": 8} if method is peft.LoraConfig else {}) | options)
+    )
+    with torch.no_grad():
+        for parameter in (item for item in model.parameters() if item.requires_grad):
+            parameter += 0.05 * torch.randn_like(parameter)
+    return model
+
+
+def fine_tune(folder, build=llama, dtype=torch.float32, **options):
+    """The folders of a base, of an adapter for it, and of peft's merge."""
+    base = saved(model := build().to(dtype), folder / "base")
+    lora = saved(
+        model := trained(model, **{"target_modules": ATTENTION} | options), folder / "lora"
+    )
+    return base, lora, saved(model.merge_and_unload(), folder / "merged")
+
+
+@pytest.fixture
+def tuned(tmp_path):
+    return fine_tune(tmp_path)
+
+
+def findings(target, **options):
+    return ckptscope.check(target, **options).checkpoints[0].manifest
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("case", CASES)
+def test_merges_as_peft_does(tmp_path, case, dtype):
+    build, options = CASES[case]
+    base, lora, merged = fine_tune(tmp_path, build, dtype, **options)
+    assert not codes(findings(lora, base=base), "error", "warning")
+    comparison = ckptscope.diff(base, merged, adapter=lora)
+    assert comparison.verdict == "equivalent", comparison.adapter
+    assert comparison.adapter.applied == pytest.approx(1, abs=0.02)
+    ckptscope.convert(base, tmp_path / "ours", adapter=lora, strict=True)
+    ours, theirs = (
+        type(build()).from_pretrained(folder).state_dict() for folder in (tmp_path / "ours", merged)
+    )
+    step = {"atol": 1e-6, "rtol": 1e-5} if dtype is torch.float32 else {"atol": 2e-4, "rtol": 2**-6}
+    torch.testing.assert_close(ours, theirs, **step)
+
+
+def test_inspect_describes_it(tmp_path):
+    _, lora, _ = fine_tune(tmp_path, rank_pattern={"v_proj": 2}, modules_to_save=["lm_head"])
+    described = ckptscope.inspect(lora).to_json()["checkpoints"][0]
+    assert described["model"]["kind"] == "adapter"
+    adapter = described["adapter"]
+    assert (adapter["method"], adapter["ranks"], adapter["alpha"], adapter["scales"]) == (
+        "LoRA",
+        [2, 4],
+        8,
+        [2, 4],
+    )
+    assert adapter["targets"] == [
+        f"model.layers.{n}.self_attn.{name}" for n in (0, 1) for name in ATTENTION
+    ]
+    assert adapter["saved_whole"] == ["lm_head"]
+
+
+def rescaled(tuned, multiple, only=""):
+    base = load_file(tuned[0] / "model.safetensors")
+
+    def change(merged):
+        for name in (name for name in merged if only in name):
+            merged[name] = (
+                base[name].float() + multiple * (merged[name].float() - base[name].float())
+            ).to(base[name].dtype)
+
+    edit_tensors(tuned[2] / "model.safetensors", change)
+    return ckptscope.diff(tuned[0], tuned[2], adapter=tuned[1])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("multiple", "only", "answer"),
+    [
+        (0, "", "never merged"),
+        (2, "", "2.00 × the adapter, so it was merged twice"),
+        (0.5, "", "0.50 × the adapter"),
+        (0, "layers.1.", "skipped 2 of 4 targets: model.layers.1."),
+    ],
+)
+def test_a_wrong_merge_is_named(tmp_path, dtype, multiple, only, answer):
+    comparison = rescaled(fine_tune(tmp_path, dtype=dtype), multiple, only)
+    assert comparison.verdict == "different"
+    assert answer in comparison.adapter.answer
+
+
+def test_a_thousandth_too_much_is_more_than_float32_rounds(tuned):
+    assert rescaled(tuned, 1.001).verdict == "different"
+
+
+def test_an_untargeted_tensor_that_changed(tuned, run):
+    base, lora, merged = tuned
+    edit_tensors(merged / "model.safetensors", lambda tensors: tensors["model.norm.weight"].zero_())
+    outcome = run("diff", base, merged, "--adapter", lora)
+    assert outcome.code == 1
+    assert (
+        "different: 1 tensor that the adapter doesn't target changed: model.norm.weight"
+        in outcome.out
+    )
+
+
+def test_an_update_lost_to_rounding(tmp_path):
+    base, lora, merged = fine_tune(tmp_path, dtype=torch.bfloat16, lora_alpha=0.002)
+    comparison = ckptscope.diff(base, merged, adapter=lora)
+    assert comparison.verdict == "different"
+    assert "lost to rounding" in comparison.adapter.answer
+
+
+def test_diff_with_an_adapter_points_to_the_commands(tuned):
+    assert "--base" in ckptscope.diff(tuned[0], tuned[1]).causes[0]
+
+
+def test_an_untrained_adapter(tmp_path):
+    lora = saved(peft.get_peft_model(llama(), peft.LoraConfig(target_modules=ATTENTION)), tmp_path)
+    assert codes(findings(lora), "error", "warning") == {"untrained-adapter"}
+
+
+def test_an_empty_adapter(tuned):
+    edit_tensors(tuned[1] / "adapter_model.safetensors", dict.clear)
+    assert codes(findings(tuned[1]), "error") == {"no-tensors"}
+
+
+def test_a_half_without_its_partner(tuned):
+    edit_tensors(tuned[1] / "adapter_model.safetensors", dict.popitem)
+    assert "lacks the other half" in message(findings(tuned[1]), "adapter-mismatch")
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"r": 8}, "says rank 8"),
+        ({"use_dora": True}, "no magnitude"),
+        ({"target_modules": ["q_proj"]}, "ignore"),
+    ],
+)
+def test_a_config_at_odds_with_the_tensors(tuned, changes, words):
+    edit_json(tuned[1] / "adapter_config.json", **changes)
+    assert words in message(findings(tuned[1], quick=True), "adapter-mismatch")
+
+
+@pytest.mark.parametrize(
+    ("prefix", "words"),
+    [
+        ("base_model.model.", "`model.` inserted"),
+        ("base_model.model.model.model.", "`model.` removed"),
+    ],
+)
+def test_a_wrong_prefix(tuned, prefix, words):
+    base, lora, _ = tuned
+    edit_json(lora / "adapter_config.json", task_type="CAUSAL_LM")
+    tensors = load_file(lora / "adapter_model.safetensors")
+    safetensors_file(
+        lora / "adapter_model.safetensors",
+        {name.replace("base_model.model.model.", prefix): value for name, value in tensors.items()},
+    )
+    assert f"no target exists in the base; all would with {words}" in message(
+        findings(lora, base=base), "adapter-mismatch"
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"hidden_size": 64}, "another width"),
+        ({"num_hidden_layers": 1}, "lacks 2 of 4"),
+        ({"num_hidden_layers": 3}, "targets all 3"),
+    ],
+)
+def test_another_base(tuned, tmp_path, changes, words):
+    other = saved(llama(**changes), tmp_path / "other")
+    assert words in message(findings(tuned[1], base=other), "adapter-mismatch")
+
+
+def test_a_misfit_is_refused_before_anything_is_written(tuned, tmp_path, out):
+    with pytest.raises(ckptscope.DamageError, match="another width"):
+        ckptscope.convert(saved(llama(hidden_size=64), tmp_path / "other"), out, adapter=tuned[1])
+    assert not out.parent.exists()
+
+
+def test_a_remote_base_gives_only_its_headers(tuned, server):
+    shutil.copytree(saved(llama(vocab_size=40_000), tuned[0]), server.root / "base")
+    session = ckptscope.Session()
+    assert ckptscope.check(
+        tuned[1], base=f"{server.url}/base/model.safetensors", session=session
+    ).ok
+    assert session.traffic[1] < (tuned[0] / "model.safetensors").stat().st_size / 10
+
+
+def test_a_task_head_and_a_bare_base(tmp_path):
+    base = saved(llama(transformers.LlamaModel), tmp_path / "base")
+    model = trained(
+        transformers.LlamaForSequenceClassification.from_pretrained(base),
+        target_modules=ATTENTION,
+        task_type="SEQ_CLS",
+    )
+    lora = saved(model, tmp_path / "lora")
+    assert ckptscope.diff(
+        base, saved(model.merge_and_unload(), tmp_path / "merged"), adapter=lora
+    ).ok
+
+
+def test_a_grown_vocabulary(tmp_path):
+    base = saved(model := llama(tie_word_embeddings=True), tmp_path / "base")
+    model.resize_token_embeddings(100, mean_resizing=False)
+    lora = saved(
+        model := trained(model, target_modules=ATTENTION),
+        tmp_path / "lora",
+        save_embedding_layers=True,
+    )
+    ckptscope.convert(base, tmp_path / "ours", adapter=lora)
+    torch.testing.assert_close(
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "ours").state_dict(),
+        model.merge_and_unload().state_dict(),
+    )
+
+
+def test_no_config_and_no_alpha(tuned, run, out):
+    base, lora, merged = tuned
+    (lora / "adapter_config.json").unlink()
+    assert "scale unknown" in run("inspect", lora).out
+    assert "scale" in run("convert", base, "--adapter", lora, "-o", out).err
+    assert ckptscope.diff(base, merged, adapter=lora).adapter.applied == pytest.approx(2)
+    assert ckptscope.diff(base, merged, adapter=lora, adapter_scale=2).ok
+
+
+@pytest.mark.parametrize(
+    ("method", "options", "name"),
+    [
+        (peft.IA3Config, {"target_modules": ["k_proj"], "feedforward_modules": []}, "IA3"),
+        (peft.LoHaConfig, {"target_modules": ATTENTION}, "LoHa"),
+        (peft.LoKrConfig, {"target_modules": ATTENTION}, "LoKr"),
+        (
+            peft.PromptTuningConfig,
+            {"task_type": "CAUSAL_LM", "num_virtual_tokens": 4},
+            "prompt tuning",
+        ),
+    ],
+)
+def test_other_methods_are_named_and_not_applied(tmp_path, out, method, options, name):
+    base, lora = (
+        saved(llama(), tmp_path / "base"),
+        saved(trained(llama(), method, **options), tmp_path / "lora"),
+    )
+    assert ckptscope.inspect(lora).checkpoints[0].adapter.method == name
+    assert f"can't apply {name}" in message(findings(lora), "not-checked")
+    with pytest.raises(ckptscope.UsageError, match=name):
+        ckptscope.convert(base, out, adapter=lora)
+
+
+def test_a_model_with_its_lora_layers_is_no_adapter():
+    assert (
+        ckptscope.inspect(trained(llama(), target_modules=ATTENTION).state_dict())
+        .checkpoints[0]
+        .adapter
+        is None
+    )
+
+
+def test_a_quantized_base(tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        saved(llama(hidden_size=64, intermediate_size=64), tmp_path / "float"),
+        quantization_config=transformers.BitsAndBytesConfig(load_in_4bit=True),
+        device_map="cpu",
+    )
+    base = saved(model, tmp_path / "base")
+    lora = saved(trained(model, target_modules=ATTENTION), tmp_path / "lora")
+    with pytest.raises(ckptscope.UsageError, match="quantized"):
+        ckptscope.convert(base, tmp_path / "ours", adapter=lora)
+    ckptscope.convert(base, tmp_path / "ours", adapter=lora, dequantize=True)
+    ckptscope.convert(base, tmp_path / "plain", dequantize=True)
+    theirs = peft.PeftModel.from_pretrained(
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "plain"), lora
+    ).merge_and_unload()
+    torch.testing.assert_close(load_file(tmp_path / "ours/model.safetensors"), theirs.state_dict())
+
+
+def as_gguf(lora, path, alpha):
+    """As llama.cpp's convert_lora_to_gguf.py writes it."""
+    names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2), {}
+    for name, value in load_file(lora / "adapter_model.safetensors").items():
+        module, half = re.fullmatch(r"base_model\.model\.(.*)\.lora_([AB])\.weight", name).groups()
+        if half == "B" and (heads := {"q_proj": 4, "k_proj": 2}.get(module[-6:])):
+            value = value.reshape(heads, 2, -1, value.shape[1]).swapaxes(1, 2).reshape(value.shape)
+        tensors[f"{names.get_name(module)}.weight.lora_{half.lower()}"] = value.half()
+    return gguf_file(
+        path,
+        tensors,
+        fields={"general.type": "adapter", "adapter.type": "lora", "adapter.lora.alpha": alpha},
+    )
+
+
+def test_pairs_with_its_gguf(tmp_path):
+    _, lora, _ = fine_tune(tmp_path, target_modules="all-linear")
+    comparison = ckptscope.diff(lora, as_gguf(lora, tmp_path / "lora.gguf", 8.0))
+    assert (comparison.verdict, comparison.settings) == ("equivalent", [])
+    assert "lora_alpha" in [
+        row.name
+        for row in ckptscope.diff(as_gguf(lora, tmp_path / "other.gguf", 4.0), lora).settings
+    ]
+
+
+def test_diffusers_and_kohya(tmp_path):
+    import diffusers
+    from diffusers.utils import convert_state_dict_to_diffusers, convert_state_dict_to_kohya
+
+    unet = diffusers.UNet2DConditionModel(
+        block_out_channels=(8, 8),
+        norm_num_groups=4,
+        layers_per_block=1,
+        cross_attention_dim=8,
+        attention_head_dim=2,
+        down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),
+        up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
+    )
+    base = saved(unet, tmp_path / "base")
+    config = peft.LoraConfig(
+        r=2, lora_alpha=2, target_modules=["to_q", "to_out.0", "conv1"], init_lora_weights=False
+    )
+    unet.add_adapter(config)
+    state = peft.get_peft_model_state_dict(unet)
+    diffusers.StableDiffusionPipeline.save_lora_weights(
+        tmp_path / "diffusers",
+        convert_state_dict_to_diffusers(state),
+        unet_lora_adapter_metadata=config.to_dict(),
+    )
+    kohya = safetensors_file(
+        tmp_path / "kohya.safetensors",
+        convert_state_dict_to_kohya({f"unet.{name}": value for name, value in state.items()}),
+        {"ss_steps": "1200", "ss_base_model_version": "sd_v1"},
+    )
+    unet.fuse_lora()
+    unet.unload_lora()
+    for lora in (tmp_path / "diffusers", kohya):
+        assert not codes(findings(lora, base=base), "error", "warning")
+        assert ckptscope.diff(base, unet.state_dict(), adapter=lora).ok
+    assert ckptscope.diff(tmp_path / "diffusers", kohya).ok
+    summary = ckptscope.inspect(kohya).checkpoints[0].adapter
+    assert (summary.convention, summary.base, summary.training) == (
+        "kohya",
+        "sd_v1",
+        {"steps": "1200"},
+    )
