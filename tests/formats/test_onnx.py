@@ -394,3 +394,10 @@ def test_a_rotary_table_is_known_by_its_name_though_it_is_anonymous(tmp_path):
         ).totals.parameters
         == 0
     )
+
+
+@pytest.mark.hub
+def test_kokoro_passes_though_its_stft_breaks_the_standard(published):
+    assert ckptscope.check(
+        published("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"), strict=True
+    ).ok

@@ -16,6 +16,7 @@ from ckptscope.loading.targets import locate
 from ckptscope.model.arguments import checked_arguments
 from ckptscope.model.documents import Json, document
 from ckptscope.model.errors import AccessError, CkptscopeError, NotFoundError, UsageError
+from ckptscope.model.showing import viewable
 from ckptscope.model.words import natural_order, plural
 from ckptscope.scan.digests import Digest, DigestTask, digest_all
 from ckptscope.sources.location import Entity, Location
@@ -41,6 +42,7 @@ class Verified(NamedTuple):
         return self.status in (FileStatus.MISSING, FileStatus.MISMATCH)
 
 
+@viewable
 class Verification(NamedTuple):
     folder: str
     against: str

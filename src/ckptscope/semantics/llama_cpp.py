@@ -127,7 +127,7 @@ _PARTIAL_RULES: dict[str, Mapping[str, Rule]] = {
 }
 
 
-class Conversion(NamedTuple):
+class Counterparts(NamedTuple):
     """A tensor and the one that the converter makes of it. After their steps, they are equal."""
 
     original: str
@@ -138,7 +138,7 @@ class Conversion(NamedTuple):
 
 def conversions(
     originals: Mapping[str, Shape], converted: Mapping[str, Shape], metadata: Mapping[str, Any]
-) -> Iterator[Conversion]:
+) -> Iterator[Counterparts]:
     """Pairs Hugging Face's names with those of a GGUF, which has this metadata."""
     gguf_name = name_map(str(metadata.get("general.architecture")), converted)
     for key, shape in originals.items():
@@ -152,11 +152,11 @@ def conversions(
         if expert:
             number, stack = int(expert[2]), converted[target]
             if stack and number < stack[0]:
-                yield Conversion(key, target, (), (one_expert(stack, number),))
+                yield Counterparts(key, target, (), (one_expert(stack, number),))
         elif _ALREADY_INTERLEAVED.fullmatch(key):
-            yield Conversion(key, target)
+            yield Counterparts(key, target)
         else:
-            yield Conversion(key, target, steps_for(target, shape, converted[target], metadata))
+            yield Counterparts(key, target, steps_for(target, shape, converted[target], metadata))
 
 
 def steps_for(
@@ -198,7 +198,7 @@ def one_expert(stack: Shape, number: int) -> Rearrangement:
 
 def _unfused(
     key: str, shape: Shape, fused: re.Match[str], converted: Mapping[str, Shape]
-) -> Iterator[Conversion]:
+) -> Iterator[Counterparts]:
     """transformers 5 stacks experts too, and joins each one's gate and up projections."""
     roles = fused[2].split("_")
     for place, role in enumerate(roles):
@@ -210,7 +210,7 @@ def _unfused(
                 if shape == (experts, 2 * rows, columns) and len(roles) == 2
                 else None
             )
-            yield Conversion(
+            yield Counterparts(
                 key, target, (half._replace(label=LayoutChange.SPLIT_GATE_UP),) if half else ()
             )
 

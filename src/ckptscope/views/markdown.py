@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from itertools import pairwise
 
 from ckptscope.views.document import Block, FactList, Grid, Line, Spans, Table, Verbatim
 from ckptscope.views.text.screen import Span, Styled, text_of
@@ -15,7 +14,7 @@ _MENTION_BREAK = "&#8203;"  # a space of no width
 
 def markdown(blocks: Sequence[Block]) -> str:
     parts: list[str] = []
-    for before, block in pairwise([None, *blocks]):
+    for before, block in zip([None, *blocks], blocks, strict=False):
         continues_list = isinstance(block, Line) and block.is_item and isinstance(before, Line)
         parts += ["\n" if continues_list else "\n\n", _block(block)]
     return "".join(parts[1:]) + "\n"

@@ -4,6 +4,7 @@ import io
 from typing import Any
 
 from ckptscope.commands.check.command import Check
+from ckptscope.commands.convert.conversion import Conversion
 from ckptscope.commands.diff.comparison import Comparison
 from ckptscope.commands.hash import HashRecord
 from ckptscope.commands.history.run import History
@@ -15,9 +16,9 @@ from ckptscope.commands.show import Excerpt
 from ckptscope.commands.stats import Statistics
 from ckptscope.commands.tree import Tree
 from ckptscope.commands.verify import Verification
+from ckptscope.commands.verify_run.command import Run
 from ckptscope.model.manifest import Manifest
 from ckptscope.model.words import clip, plural, shape_text
-from ckptscope.semantics.llama_cpp import Conversion
 from ckptscope.views.document import Block, Document
 from ckptscope.views.markdown import markdown
 from ckptscope.views.text.check import print_check
@@ -35,6 +36,7 @@ from ckptscope.views.text.show import print_excerpt
 from ckptscope.views.text.stats import print_statistics
 from ckptscope.views.text.tree import TreeStyle, print_tree
 from ckptscope.views.text.verify import print_verification
+from ckptscope.views.text.verify_run import print_run
 
 _LONGEST_SUMMARY = 160
 
@@ -58,6 +60,8 @@ def show(screen: Screen, result: object) -> None:
             print_history(screen, result)
         case Statistics():
             print_statistics(screen, result, show_plumbing=False)
+        case Run():
+            print_run(screen, result)
         case Report():
             print_report(screen, result)
         case _:

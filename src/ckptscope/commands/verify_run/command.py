@@ -12,6 +12,7 @@ from ckptscope.commands.verify_run.process import check_process
 from ckptscope.model.arguments import checked_arguments
 from ckptscope.model.documents import Json, document
 from ckptscope.model.errors import UsageError
+from ckptscope.model.showing import viewable
 from ckptscope.scan.digests import Digest, DigestTask, digest_all
 from ckptscope.sources.local import LocalPath
 from ckptscope.sources.output import protect_inputs, staged
@@ -22,6 +23,7 @@ from ckptscope.userfiles.run_presets import read_run_preset
 _QUALITY = "Only the path's completeness was verified; the response's meaning was not judged."
 
 
+@viewable
 class Run(NamedTuple):
     report: Json | None  # None after any failure
     failures: list[Failure]

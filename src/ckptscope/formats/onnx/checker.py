@@ -1,5 +1,6 @@
 """An ONNX graph's validity, by onnx's own checker."""
 
+import re
 from collections.abc import Iterable, Iterator
 from graphlib import CycleError, TopologicalSorter
 
@@ -17,6 +18,7 @@ _UNKNOWN_DOMAIN = "unknown.to.onnx"  # the checker passes over operators of othe
 _STANDARD = ("", "ai.onnx")
 # ONNX Runtime had these under the standard's domain before the standard did.
 _EARLY_IN_ONNX_RUNTIME = ("LayerNormalization", "MeanVarianceNormalization", "ThresholdedRelu")
+_LAXER_IN_ONNX_RUNTIME = ("STFT",)  # torch exports its signal without the last axis
 _REFUSALS = (
     onnx.checker.ValidationError,
     onnx.shape_inference.InferenceError,
@@ -71,6 +73,10 @@ def _shape_findings(model: onnx.ModelProto, source: Source) -> list[Finding]:
             if value.type.HasField("tensor_type"):
                 value.type.tensor_type.ClearField("shape")
     if inherent := _inference_error(model):
+        if re.findall(r"op_type:(\w+)", inherent)[:1] in ([op] for op in _LAXER_IN_ONNX_RUNTIME):
+            return [
+                finding("nonstandard-graph", f"{source}: a shape breaks the standard: {inherent}")
+            ]
         return [finding("invalid-graph", f"{source}: onnx's full check refuses it: {inherent}")]
     return [finding("nonstandard-graph", f"{source}: a declared shape is wrong: {declared}")]
 

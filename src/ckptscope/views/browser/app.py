@@ -33,6 +33,7 @@ _SETTLING_SECONDS = 0.08  # a key that is held down starts no work
 
 
 class Browser(App[None]):
+    TITLE = "ckptscope browse"
     CSS_PATH = "browser.tcss"
     ENABLE_COMMAND_PALETTE = False
     AUTO_FOCUS = "NameTree, ValueGrid, VerticalScroll"
@@ -92,7 +93,7 @@ class Browser(App[None]):
 
     @property
     def chosen(self) -> Item | None:
-        return self.names.cursor_node and self.names.cursor_node.data
+        return self.names.cursor_node.data if self.names.cursor_node else None
 
     def on_tree_node_highlighted(self) -> None:
         self.background.cancel("profiling")

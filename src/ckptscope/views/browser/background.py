@@ -21,7 +21,7 @@ class _Cancelled(BaseException):
 
 
 class Background:
-    """Its threads never hold up quitting, even when stuck on the network, as Textual's own would."""
+    """Textual's own threads would hold up quitting while stuck on the network. These don't."""
 
     def __init__(self, app: App[Any], session: Session, on_change: Callable[[], None]) -> None:
         self._app, self._session, self._on_change = app, session, on_change

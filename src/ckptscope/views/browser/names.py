@@ -75,8 +75,10 @@ class NameTree(Tree[Item]):
             self._add(self.root, self._children(self.explorer.tree(self.is_folded)))
             self._open_largest()
         self.root.expand()
-        self.cursor_line = -1
         self.cursor_line = 0
+        self.post_message(
+            self.NodeHighlighted(self.root.children[0])
+        )  # the line is the same, its node is not
 
     def annotate(
         self,
@@ -123,8 +125,8 @@ class NameTree(Tree[Item]):
         if (excess := label.cell_len - room) > 0:  # the end of a name says most
             label = Text.assemble(label[:2], "…", label[excess + 3 :])
         label.truncate(room, pad=True)
-        label.append(figures).stylize(style)
-        return label
+        label.stylize(style)
+        return label.append(figures)
 
     def _fill(self, node: TreeNode[Item]) -> None:
         if (item := node.data) and not node.children:
@@ -158,10 +160,10 @@ class NameTree(Tree[Item]):
         return sum(map(self.explorer.manifest.parameters_of, tensors))
 
     def _add(self, parent: TreeNode[Item], items: list[Item]) -> None:
+        if not self.by_size or len(items) <= _MOST_CHILDREN:  # it also settles ties, but is slow
+            items.sort(key=lambda item: natural_order(item.name))
         if self.by_size:
             items.sort(key=lambda item: -item.size)
-        else:
-            items.sort(key=lambda item: natural_order(item.name))
         for item in items[:_MOST_CHILDREN]:
             parent.add(self._label(item), item, allow_expand=item.tensor is None)
         if len(items) > _MOST_CHILDREN or not items:

@@ -24,7 +24,7 @@ from ckptscope.views.text.screen import text_of
 if TYPE_CHECKING:
     from ckptscope.scan.tiles import Tiles
 
-_CELL, _MARGIN = 11, 8
+_CELL, _MARGIN = 12, 7
 _MOVES = {"up,k": (-1, 0), "down,j": (1, 0), "left,h": (0, -1), "right,l": (0, 1)}
 
 

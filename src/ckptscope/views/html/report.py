@@ -13,7 +13,7 @@ from ckptscope.commands.inspect import Overview
 from ckptscope.commands.report import Report, gather
 from ckptscope.loading.options import Options
 from ckptscope.model.arguments import checked_arguments
-from ckptscope.model.words import clip, count_text, size_text, some_of
+from ckptscope.model.words import clip, count_text, size_text
 from ckptscope.sources.output import claim, write_whole
 from ckptscope.sources.session import Target
 from ckptscope.views.document import Document
@@ -70,7 +70,7 @@ def _page(found: Report, censor: Callable[[str], str]) -> str:
         for key, value in islice(found.metadata.entries, 4 * _MOST_ENTRIES)
     ]
     is_setting = [
-        key.startswith("config.") or key.startswith(f"{manifest.details.get('architecture')}.")
+        key.startswith(("config.", f"{manifest.details.get('architecture')}."))
         for key, _ in entries
     ]
     return render(
@@ -116,7 +116,8 @@ def _figures(overview: Overview) -> Iterator[tuple[str, str]]:
     if overview.bits_per_weight:
         yield (
             f"{overview.bits_per_weight:.3g}",
-            f"bits per weight, {some_of(overview.bytes_by_dtype, 1)}",
+            "bits per weight, "
+            f"{'mostly ' * (len(overview.bytes_by_dtype) > 1)}{next(iter(overview.bytes_by_dtype))}",
         )
 
 

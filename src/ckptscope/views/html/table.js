@@ -71,7 +71,7 @@ const searchFor = (() => {
     body.replaceChildren(...lines.slice(0, shown).map(([row, className]) => line(row, className)));
     more.hidden = lines.length <= shown;
     const count = rows.reduce((found, row) => found + row.members.length, 0);
-    byId("tally").textContent = count ? `${count.toLocaleString("en")} of the tensors` : "No tensor matches.";
+    byId("tally").textContent = count ? `${count.toLocaleString("en")} tensor${count > 1 ? "s" : ""}` : "No tensor matches.";
     columns.forEach((column, at) => head.children[at].setAttribute("aria-sort", column !== sorted ? "none" : direction > 0 ? "ascending" : "descending"));
   }
 

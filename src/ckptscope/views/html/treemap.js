@@ -1,4 +1,4 @@
-// The treemap: one level of the names at a time, with a hint of the next inside each tile.
+// The treemap: one level of the names at a time, with hints of the next inside each tile.
 {
   const MOST_TILES = 120;
   const HUES = [215, 160, 35, 280, 5, 190, 95, 325];
@@ -56,12 +56,17 @@
     made.setAttribute("aria-label", made.title);
     made.style.setProperty("--hue", HUES[at % HUES.length]);
     if (width > 44 && height > 22) made.append(element("span", {}, element("b", {}, node.name), element("small", {}, size)));
-    if (node.leaves.length > 1 && width > 70 && height > 64) {
-      for (const [child, inner] of layOut(childrenOf(node), [3, 26, width - 8, height - 31])) {
-        made.append(placed(element("i", {}, inner[2] > 44 && inner[3] > 18 ? child.name : ""), inner));
-      }
-    }
+    made.append(...inside(node, width, height, 26, 2));
     return placed(made, box);
+  }
+
+  // The next levels, drawn below a tile's heading.
+  function inside(node, width, height, heading, levels) {
+    if (!levels || node.leaves.length < 2 || width < 70 || height < 64) return [];
+    return layOut(childrenOf(node), [3, heading, width - 8, height - heading - 5]).map(([child, box]) => {
+      const name = box[2] > 44 && box[3] > 18 ? child.name : "";
+      return placed(element("i", {}, name, ...inside(child, box[2], box[3], 22, levels - 1)), box);
+    });
   }
 
   function choose(node) {

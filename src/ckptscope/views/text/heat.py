@@ -59,4 +59,4 @@ def _legend(scale: HeatScale) -> str:
         else f"{scale.high:.3g}"
     )
     steps = f", each shade {scale.step:.2g}× the last" if len(used) > 1 else ""
-    return f"· equal   {used} rel. L2 {extent}{steps}   ! not measurable"
+    return f"· equal   {used} rel. L2 {extent}{steps}   ! not finite"

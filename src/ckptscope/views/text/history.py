@@ -76,12 +76,18 @@ def _print_stages(screen: Screen, stages: list[Stage], shown: list[int]) -> None
         stage = stages[at]
         figures = [
             ("" if value is None else _brief(value))
-            for value in (stage.step, stage.epoch, stage.loss, stage.learning_rate, stage.drift)
+            for value in (
+                stage.step,
+                stage.epoch if has_epochs else None,
+                stage.loss,
+                stage.learning_rate,
+                stage.drift,
+            )
         ]
         return [
             *([] if has_steps else [names[at]]),
             *figures,
-            screen.fit(stage.worst or "", room, rivals),
+            tail(stage.worst or ""),
             verdicts[at],
         ]
 
@@ -146,5 +152,5 @@ def _remarks(history: History) -> Iterator[tuple[str, Span]]:
     )
     if not history.values_read:
         yield "not checked", "values and drift, since --quick reads headers only"
-    if history.last_resumable:
-        yield "resume from", history.last_resumable
+    if history.last_resumable not in (None, history.last_good):
+        yield "resume from", str(history.last_resumable)

@@ -1,0 +1,159 @@
+import asyncio
+import re
+import threading
+
+import pytest
+import torch
+from builders import FIXTURES, safetensors_file, torch_file, weights
+
+import ckptscope
+from ckptscope.commands.browse import Explorer
+from ckptscope.views.browser.app import Browser
+from ckptscope.views.browser.pictures import HeatMap
+from ckptscope.views.browser.values import ValueGrid
+
+
+def browse(target, script, against=None, size=(80, 24)):
+    """Runs `script(app, press)`, where `press` also waits for what the keys started."""
+
+    async def main():
+        with ckptscope.open(target) as checkpoint:
+            app = Browser(Explorer(checkpoint, against, {}))
+            async with app.run_test(size=size) as pilot:
+
+                async def press(*keys, wait=True):
+                    await pilot.press(*keys)
+                    await pilot.pause(0.2)
+                    while wait and app.background.shares_done:
+                        await pilot.pause(0.05)
+
+                await script(app, press, pilot)
+
+    asyncio.run(main())
+
+
+def screen_text(app):
+    return "\n".join(strip.text for strip in app.screen._compositor.render_strips())
+
+
+def test_the_first_screen_is_folded_and_shows_the_keys():
+    async def script(app, press, pilot):
+        await press()
+        text = screen_text(app)
+        assert re.search(r"\{0\.\.\d\} ×\d .*█.*%", text)
+        assert all(word in text for word in ("Search", "Sort", "Copy", "Quit", "PASS"))
+
+    browse(FIXTURES / "llm", script)
+
+
+def test_search_and_copy():
+    async def script(app, press, pilot):
+        await press("slash", *"1.mlp.up")
+        await press("enter", "y")
+        assert app.clipboard == "model.layers.1.mlp.up_proj.weight"
+        await press("escape")
+        assert "embed_tokens" in screen_text(app)
+
+    browse(FIXTURES / "llm", script)
+
+
+def test_sorting_vim_keys_and_the_mouse(tmp_path):
+    async def script(app, press, pilot):
+        await press("j")
+        assert app.chosen.name == "a"
+        await press("s")
+        assert app.chosen.name == "a"
+        await pilot.click("NameTree", offset=(4, 1))
+        await press()
+        assert app.screen.query(ValueGrid)
+
+    browse(
+        safetensors_file(tmp_path / "m.safetensors", {"a": torch.ones(2), "b": torch.ones(9)}),
+        script,
+    )
+
+
+@pytest.mark.parametrize("no_colour", ["", "1"])
+def test_values_statistics_and_heat_map(tmp_path, monkeypatch, no_colour):
+    monkeypatch.setenv("NO_COLOR", no_colour) if no_colour else monkeypatch.delenv(
+        "NO_COLOR", False
+    )
+
+    async def script(app, press, pilot):
+        await press()
+        assert "mean 3e+04" in screen_text(app)
+        await press("enter")
+        await press("j", "l", "l")
+        assert "[1, 0, 2] = 202.0" in screen_text(app)
+        await press("G")
+        assert "[299, 19, 9] = 59999.0" in screen_text(app)
+        assert ("█" if no_colour else "▀") in app.screen.query_one(HeatMap).render().plain
+
+    browse(
+        safetensors_file(
+            tmp_path / "m.safetensors", {"w": torch.arange(60_000.0).reshape(300, 20, 10)}
+        ),
+        script,
+    )
+
+
+def test_a_ggufs_values_are_dequantized():
+    async def script(app, press, pilot):
+        await press("slash", *"blk.0.ffn_up")
+        await press("enter", "enter")
+        assert (
+            app.screen.query_one(ValueGrid).numbers[0, 1]
+            == app.explorer.checkpoint["blk.0.ffn_up.weight"][0, 1]
+        )
+
+    browse(FIXTURES / "pairs/llama/Q4_K_M.gguf", script)
+
+
+def test_findings_and_differences_are_marked(tmp_path):
+    base, changed = weights(), weights()
+    changed["embed.weight"][0, 0], changed["layers.1.fc.weight"] = (
+        torch.nan,
+        1.5 * base["layers.1.fc.weight"],
+    )
+
+    async def script(app, press, pilot):
+        await press()
+        assert re.search(r"embed\.weight ! ✗ non-finite", screen_text(app))
+        assert "░ 0.5" in screen_text(app)
+        await press("c")
+        assert "FAIL" in screen_text(app)
+
+    browse(
+        torch_file(tmp_path / "b.pt", {"state_dict": changed}),
+        script,
+        torch_file(tmp_path / "a.pt", base),
+        (120, 40),
+    )
+
+
+def test_keys_answer_while_values_load(monkeypatch):
+    release = threading.Event()
+    monkeypatch.setattr(Explorer, "profile", lambda *_: release.wait(30))
+
+    async def script(app, press, pilot):
+        await press("slash", *"embed", wait=False)
+        await press("enter", wait=False)
+        assert "profiling" in screen_text(app)
+        await press("escape", "escape", wait=False)
+        assert "profiling" not in screen_text(app)
+        release.set()
+
+    browse(FIXTURES / "llm", script)
+
+
+def test_names_stay_text(tmp_path):
+    async def script(app, press, pilot):
+        await press("y")
+        assert "[red]x\\x1b[/]" in screen_text(app)
+
+    browse(safetensors_file(tmp_path / "m.safetensors", {"[red]x\x1b[/]": torch.ones(2)}), script)
+
+
+def test_no_terminal(run):
+    outcome = run("browse", FIXTURES / "llm")
+    assert (outcome.code, "needs a terminal" in outcome.err) == (2, True)
