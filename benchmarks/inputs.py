@@ -1,14 +1,17 @@
 """Builds or downloads what the benchmarks read: `python benchmarks/inputs.py FOLDER`."""
 
 import argparse
+import re
 import shutil
 import sys
+from math import isqrt
 from pathlib import Path
 
+import billion
 import gguf
 import numpy as np
 import torch
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from safetensors.torch import load_file, save_file
 
 import ckptscope
@@ -78,12 +81,113 @@ def shards(path):
     ckptscope.convert(path.with_name("lightning.ckpt"), path, all=True, max_shard_size="210MB")
 
 
+def folder_of_files(path):
+    """A folder of small files. Its name ends in their number."""
+    path.mkdir()
+    for number in range(int(path.name.partition("-")[2])):
+        save_file({"w": torch.ones(4)}, path / f"{number}.safetensors")
+
+
+def many_shards(path):
+    """To be replaced by `convert --force`."""
+    count = int(path.name.partition("-")[2])
+    save_file(
+        {f"w{number}": torch.ones(4) for number in range(count)},
+        source := path.with_suffix(".safetensors"),
+    )
+    ckptscope.convert(source, path, max_shard_size=16)
+
+
+def transposed(path):
+    """One tensor, of as many MiB as the name says."""
+    side = 512 * isqrt(int(path.stem.partition("-")[2]))
+    torch.save({"w": torch.randn(side, side).T}, path)
+
+
+def smollm2_with_adapter(path):
+    import peft
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(path.with_name("smollm2"))
+    config = peft.LoraConfig(
+        r=16, lora_alpha=32, target_modules="all-linear", init_lora_weights=False
+    )
+    peft.get_peft_model(model, config).save_pretrained(path)
+
+
+def smollm2_nf4(path):
+    import transformers
+
+    config = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
+    )
+    transformers.AutoModelForCausalLM.from_pretrained(
+        path.with_name("smollm2"), quantization_config=config, device_map="cpu"
+    ).save_pretrained(path)
+
+
+def smollm2_fp8(path):
+    """With a scale for each block of 64 × 64, as transformers stores them."""
+    weights = load_file(path.with_name("smollm2.safetensors"))
+    for name in [name for name in weights if "_proj" in name]:
+        blocks = weights[name].float().unflatten(1, (-1, 64)).unflatten(0, (-1, 64))
+        scales = blocks.abs().amax((1, 3), keepdim=True) / 448
+        weights[name] = (blocks / scales).reshape(weights[name].shape).to(torch.float8_e4m3fn)
+        weights[f"{name}_scale_inv"] = scales.squeeze((1, 3))
+    save_file(weights, path)
+
+
+def port(path):
+    """A model under other names, with its matrices transposed, and beside it under its own."""
+    source = load_file(path.with_name(path.name.removeprefix("port-")))
+    turned = {
+        name: value.T.contiguous() if "proj" in name else value for name, value in source.items()
+    }
+    save_file(
+        {
+            re.sub("[a-z]+", lambda word: word[0][::-1], name): value
+            for name, value in turned.items()
+        },
+        path,
+    )
+
+
+def distinct_tensors(path):
+    count = int(path.stem.partition("-")[2])
+    save_file(
+        {
+            f"layers.{n // 2}.{('up', 'down')[n % 2]}_proj.weight": torch.randn(8, 16)
+            for n in range(count)
+        },
+        path,
+    )
+
+
+def training_run(path):
+    """Ten saves of GPT-2's size."""
+    path.mkdir()
+    weights = load_file(path.with_name("gpt2.safetensors"))
+    for step in range(1, 11):
+        weights = {name: value + 1e-4 * torch.randn_like(value) for name, value in weights.items()}
+        save_file(weights, path / f"step-{step}.safetensors")
+
+
 MAKERS = {
     "lightning.ckpt": lightning_checkpoint,
     "gpt2-tuned.safetensors": tuned_gpt2,
     "vocabulary.gguf": gguf_with_vocabulary,
     **{f"{n}.{kind}": many_tensors for n in (10_000, 100_000) for kind in ("safetensors", "pt")},
     "shards": shards,
+    **dict.fromkeys(("files-300", "files-3000"), folder_of_files),
+    **dict.fromkeys(("shards-200", "shards-2000"), many_shards),
+    **dict.fromkeys(("turned-256.pt", "turned-1024.pt"), transposed),
+    "smollm2-lora": smollm2_with_adapter,
+    "smollm2-nf4": smollm2_nf4,
+    "smollm2-fp8.safetensors": smollm2_fp8,
+    **dict.fromkeys(("distinct-1000.safetensors", "distinct-10000.safetensors"), distinct_tensors),
+    **{f"port-{name}.safetensors": port for name in ("smollm2", "distinct-1000", "distinct-10000")},
+    "run": training_run,
+    **billion.MAKERS,
 }
 
 if __name__ == "__main__":
@@ -93,6 +197,15 @@ if __name__ == "__main__":
     for name, (repo, file) in PUBLISHED.items():
         if not (folder / name).exists():
             shutil.copy(hf_hub_download(repo, file), folder / name)
+    if not (folder / "smollm2").exists():
+        repo, file = PUBLISHED["smollm2.safetensors"]
+        shutil.copytree(
+            snapshot_download(
+                repo,
+                allow_patterns=[file, "config.json", "generation_config.json", "tokenizer*.json"],
+            ),
+            folder / "smollm2",
+        )
     for name, make in MAKERS.items():
         if not (folder / name).exists():
             make(folder / name)

@@ -134,3 +134,23 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("hub") and not config.getoption("--hub"):
             item.add_marker(pytest.mark.skip(reason="downloads a model; pass --hub"))
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    import boto3
+    import fsspec
+    from moto.server import ThreadedMotoServer
+
+    moto = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    moto.start()
+    endpoint = "http://{}:{}".format(*moto.get_host_and_port())
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setitem(
+        fsspec.config.conf, "s3", {"endpoint_url": endpoint, "key": "dummy", "secret": "dummy"}
+    )
+    keys = {"aws_access_key_id": "dummy", "aws_secret_access_key": "dummy"}
+    yield boto3.resource("s3", "us-east-1", endpoint_url=endpoint, **keys).create_bucket(
+        Bucket="models"
+    )
+    moto.stop()

@@ -32,7 +32,7 @@ def read(path, **options):
     """A manifest, damaged or not, once it has been held to the invariants."""
     listing = ckptscope.manifest(path, collapse=True, **options)
     assert not listing.failures, listing.failures
-    ((manifest, groups),) = listing.checkpoints
+    ((manifest, groups, _),) = listing.checkpoints
     totals = manifest.totals
     assert len({tensor.name for tensor in manifest.tensors}) == totals.tensors
     assert sum(len(group.members) for group in groups) == totals.tensors

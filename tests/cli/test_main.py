@@ -143,7 +143,7 @@ def test_a_useless_stderr_changes_no_answer(redirection):
 @posix_only
 def test_a_hangup_removes_what_was_staged(tmp_path):
     script = (
-        "import os, signal, sys; from ckptscope.cli.main import main;"
+        "import os, signal, sys; from ckptscope.__main__ import main;"
         "os.fsync = lambda descriptor: os.kill(os.getpid(), signal.SIGHUP);"
         "signal.signal(signal.SIGHUP, signal.SIG_DFL); main()"
     )

@@ -16,7 +16,7 @@ from ckptscope.model.words import plural, size_text, some_of
 from ckptscope.scan.finiteness import Finiteness, finiteness
 from ckptscope.scan.passes import Input, Measurement, scan
 from ckptscope.semantics.annotation import Annotations
-from ckptscope.semantics.quantization.weight import Quantized
+from ckptscope.semantics.quantization.records import Quantized
 from ckptscope.semantics.roles import is_buffer
 from ckptscope.semantics.selection import with_aliases
 from ckptscope.sources.session import Session

@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterator, Sequence
 
 from ckptscope.model.findings import Finding, Outcome, finding
 from ckptscope.model.words import plural, some_of
-from ckptscope.semantics.quantization.weight import MissingScaleError, Quantized
+from ckptscope.semantics.quantization.records import Quantized
+from ckptscope.semantics.quantization.weight import MissingScaleError
 
 
 def check_quantization(label: str, weights: Sequence[Quantized]) -> Outcome:

@@ -22,6 +22,7 @@ def command(
     include: shared.Include = None,
     exclude: shared.Exclude = None,
     jobs: shared.Jobs = None,
+    cluster: shared.Cluster = None,
     as_json: shared.AsJson = False,
     as_markdown: shared.AsMarkdown = False,
 ) -> None:
@@ -39,7 +40,7 @@ def command(
     """
     from ckptscope.views.text.check import print_check
 
-    options = shared.selection(state_key, everything, include, exclude, jobs=jobs)
+    options = shared.selection(state_key, everything, include, exclude, jobs=jobs, cluster=cluster)
     check = ckptscope.check(targets or ".", quick=quick, strict=strict, base=base, **options)
     finish(
         check,

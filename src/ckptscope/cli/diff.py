@@ -58,6 +58,7 @@ def command(
     exclude: shared.Exclude = None,
     trust_config: shared.TrustConfig = False,
     jobs: shared.Jobs = None,
+    cluster: shared.Cluster = None,
     as_json: shared.AsJson = False,
     as_markdown: shared.AsMarkdown = False,
 ) -> None:
@@ -74,7 +75,7 @@ def command(
     """
     from ckptscope.views.text.diff import print_comparison
 
-    options = shared.selection(state_key, everything, include, exclude, trust_config, jobs)
+    options = shared.selection(state_key, everything, include, exclude, trust_config, jobs, cluster)
     comparison = ckptscope.diff(
         a,
         b,

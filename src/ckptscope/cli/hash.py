@@ -13,6 +13,7 @@ def command(
         str | None, Option(metavar="TEXT", help="The model's revision, for the --json record.")
     ] = None,
     jobs: shared.Jobs = None,
+    cluster: shared.Cluster = None,
     as_json: shared.AsJson = False,
 ) -> None:
     """Print SHA-256 lines that `sha256sum -c` accepts.
@@ -24,7 +25,7 @@ def command(
     """
     from ckptscope.views.text.hash import print_hashes
 
-    session = new_session(jobs)
+    session = new_session(jobs, cluster)
     record = ckptscope.hash(targets or ".", revision=revision, session=session)
     finish(
         record,

@@ -18,6 +18,7 @@ def command(
     quick: shared.Quick = False,
     state_key: shared.StateKey = None,
     jobs: shared.Jobs = None,
+    cluster: shared.Cluster = None,
     as_json: shared.AsJson = False,
     as_markdown: shared.AsMarkdown = False,
 ) -> None:
@@ -30,7 +31,7 @@ def command(
     """
     from ckptscope.views.text.history import print_history
 
-    session = new_session(jobs)
+    session = new_session(jobs, cluster)
     history = ckptscope.history(targets or ".", quick=quick, state_key=state_key, session=session)
     finish(
         history,

@@ -1,6 +1,5 @@
 """The command line. Each command is a module with a `command` function, loaded when asked for."""
 
-import gc
 import os
 import signal
 import sys
@@ -36,9 +35,7 @@ class _DiscreetGroup(TyperGroup):
             raise
 
 
-def main() -> None:
-    # A manifest is up to millions of small objects that all stay alive, so collecting is waste.
-    gc.set_threshold(1_000_000, 100, 100)
+def run_as_process() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # unused, and slow to start
     for name in (
         "SIGTERM",

@@ -32,8 +32,7 @@ Targets = Annotated[
 AsJson = Annotated[bool, Option("--json", help="Print one JSON document.")]
 Collapse = Annotated[bool, Option("--collapse", help="Fold repeated layers into one row.")]
 Jobs = Annotated[
-    int | None,
-    Option("--jobs", "-j", min=1, metavar="N", help="Threads. By default, one for each core."),
+    int | None, Option("--jobs", "-j", min=1, metavar="N", help="Cores to use. By default, all.")
 ]
 
 StateKey = Annotated[
@@ -72,6 +71,7 @@ def selection(
     exclude: list[str] | None,
     trust_config: bool = False,
     jobs: int | None = None,
+    cluster: str | None = None,
 ) -> Options:
     return Options(
         state_key=state_key,
@@ -79,7 +79,7 @@ def selection(
         include=include or (),
         exclude=exclude or (),
         trust_config=trust_config,
-        session=new_session(jobs),
+        session=new_session(jobs, cluster),
     )
 
 
@@ -120,4 +120,9 @@ AsMarkdown = Annotated[
 ]
 Against = Annotated[
     str | None, Option("--against", metavar="TARGET", help="Show how it differs from this model.")
+]
+
+
+Cluster = Annotated[
+    str | None, Option("--cluster", metavar="ADDRESS", help="Read values on this Dask cluster.")
 ]

@@ -26,13 +26,13 @@ class Result(Protocol):
     def to_json(self) -> dict[str, Any]: ...
 
 
-def new_session(jobs: int | None = None) -> Session:
+def new_session(jobs: int | None = None, cluster: str | None = None) -> Session:
     progress = no_progress
     if sys.stderr.isatty():
         from ckptscope.views.text.progress import progress_bar
 
         progress = progress_bar
-    return Session(jobs, progress, _remark)
+    return Session(jobs, progress, _remark, cluster)
 
 
 def finish(

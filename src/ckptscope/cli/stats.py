@@ -17,6 +17,7 @@ def command(
     include: shared.Include = None,
     exclude: shared.Exclude = None,
     jobs: shared.Jobs = None,
+    cluster: shared.Cluster = None,
     as_json: shared.AsJson = False,
 ) -> None:
     """Give min, max, mean, std, zeros, NaN and Inf for each tensor.
@@ -28,7 +29,7 @@ def command(
     """
     from ckptscope.views.text.stats import print_statistics
 
-    options = shared.selection(state_key, everything, include, exclude, jobs=jobs)
+    options = shared.selection(state_key, everything, include, exclude, jobs=jobs, cluster=cluster)
     statistics = ckptscope.stats(
         target, collapse=collapse, histogram=histogram, dequantize=dequantize, **options
     )

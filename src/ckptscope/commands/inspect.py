@@ -1,7 +1,7 @@
 """`inspect`: a checkpoint on one screen."""
 
 from collections import Counter, defaultdict
-from typing import NamedTuple, Unpack
+from typing import TYPE_CHECKING, Literal, NamedTuple, Unpack
 
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.options import Options, loading, session_of
@@ -9,21 +9,19 @@ from ckptscope.loading.stores import real_names
 from ckptscope.loading.targets import StateDict, mention_unmatched, open_equals, pipeline_of
 from ckptscope.model.arguments import checked_arguments
 from ckptscope.model.documents import Json, checkpoint_json, document, plain
-from ckptscope.model.dtypes import DType, Kind
-from ckptscope.model.errors import UsageError
 from ckptscope.model.manifest import Manifest, RecountKind
 from ckptscope.model.showing import viewable
 from ckptscope.model.tensors import Tensor
-from ckptscope.semantics.adapters.adapter import AdapterSummary, summarise
 from ckptscope.semantics.description import Description, ModelKind, describe
 from ckptscope.semantics.groups import PLUMBING, Group, collapse
-from ckptscope.semantics.memory.estimate import MemoryEstimate, MemoryRequest, RuntimeName, estimate
 from ckptscope.semantics.nemo_voice import Voice, diagnose_voice
 from ckptscope.semantics.quantization.floats import SchemeUse, schemes_among
 from ckptscope.semantics.training import Training
 from ckptscope.sources.session import Target
-from ckptscope.userfiles.convert_presets import float_dtype
-from ckptscope.userfiles.sizes import parse_size
+
+if TYPE_CHECKING:
+    from ckptscope.semantics.adapters.adapter import AdapterSummary
+    from ckptscope.semantics.memory.estimate import MemoryEstimate
 
 _PART_OF_A_WEIGHT = (RecountKind.PACKED, RecountKind.QUANTIZATION)
 
@@ -38,8 +36,8 @@ class Overview(NamedTuple):
     quantization: list[SchemeUse]
     format_facts: list[tuple[str, str]]  # labelled lines
     model: Description
-    adapter: AdapterSummary | None
-    memory: MemoryEstimate | None
+    adapter: "AdapterSummary | None"
+    memory: "MemoryEstimate | None" = None
     name: str | None = None  # the model's own, in a store whose paths are hashes
 
     @property
@@ -86,7 +84,7 @@ def inspect(
     *,
     context: int | None = None,
     batch: int = 1,
-    runtime: RuntimeName | None = None,
+    runtime: Literal["transformers", "llama.cpp"] | None = None,
     cache_dtype: str | None = None,
     memory: int | str | None = None,
     **options: Unpack[Options],
@@ -96,22 +94,17 @@ def inspect(
     The other keywords ask for a memory estimate: of `context` tokens, by default the trained
     length, and against `memory`, which is a number of bytes or a size such as "24GiB".
     """
-    request = MemoryRequest(
-        context,
-        batch,
-        runtime,
-        _cache_dtype(cache_dtype),
-        None if memory is None else parse_size(memory),
-    )
-    if 0 in (context, batch):
-        raise UsageError("the context and the batch must be at least 1", "give a larger number")
-    is_asked = request != MemoryRequest()
+    estimate = None
+    if is_asked := (context, batch, runtime, cache_dtype, memory) != (None, 1, None, None, None):
+        from ckptscope.commands.memory import estimator
+
+        estimate = estimator(context, batch, runtime, cache_dtype, memory)
     opening = loading(options, seek_companions=is_asked)
     opening["settings_suffice"] = is_asked
     overviews, unmatched, locations = [], [], []
     sizes: dict[str, int] = {}
     for checkpoint in open_equals(target, opening):
-        overviews.append(overview_of(checkpoint, request if is_asked else None))
+        overviews.append(overview_of(checkpoint)._replace(memory=estimate and estimate(checkpoint)))
         unmatched.append(checkpoint.unmatched_globs)
         locations += checkpoint.files.locations
         hashes = {str(place): place.named_hash for place in checkpoint.files.locations}
@@ -132,17 +125,7 @@ def inspect(
     return Inspection(overviews, sum(sizes.values()))
 
 
-def _cache_dtype(name: str | None) -> DType | None:
-    """llama.cpp can also keep its cache in a block type."""
-    if name is None:
-        return None
-    from ckptscope.formats.gguf.types import DTYPE_BY_ID
-
-    blocks = {dtype.lower(): dtype for dtype in DTYPE_BY_ID.values() if dtype.kind is Kind.BLOCK}
-    return blocks.get(name.lower()) or float_dtype(name.lower().replace("fp8", "float8_e4m3fn"))
-
-
-def overview_of(checkpoint: Checkpoint, request: MemoryRequest | None = None) -> Overview:
+def overview_of(checkpoint: Checkpoint) -> Overview:
     manifest = checkpoint.manifest
     by_dtype: Counter[str] = Counter()
     weight_bytes = 0  # scales are part of what a weight costs; buffers are not
@@ -163,8 +146,7 @@ def overview_of(checkpoint: Checkpoint, request: MemoryRequest | None = None) ->
         Description(ModelKind.ADAPTER)
         if checkpoint.adapter
         else describe(checkpoint.settings, manifest),
-        checkpoint.adapter and summarise(checkpoint.adapter),
-        request and estimate(request, checkpoint.settings, manifest),
+        checkpoint.adapter and checkpoint.adapter.summary,
     )
 
 

@@ -18,10 +18,10 @@ from ckptscope.model.manifest import Manifest
 from ckptscope.model.tensors import Tensor
 from ckptscope.model.words import clip, did_you_mean, plural, some_of
 from ckptscope.semantics import parameters, selection
-from ckptscope.semantics.adapters.adapter import Adapter, may_be_adapter, summarise
 from ckptscope.semantics.annotation import annotate
 from ckptscope.semantics.quantization.floats import dequantized
-from ckptscope.semantics.quantization.weight import Quantized
+from ckptscope.semantics.quantization.records import Quantized
+from ckptscope.semantics.roles import may_be_adapter
 from ckptscope.semantics.settings.config import from_config
 from ckptscope.semantics.settings.gguf import from_gguf
 from ckptscope.semantics.settings.record import Settings
@@ -31,6 +31,7 @@ from ckptscope.values.scalars import read_scalars
 from ckptscope.values.store import Store
 
 if TYPE_CHECKING:
+    from ckptscope.semantics.adapters.adapter import Adapter
     from ckptscope.semantics.adapters.merging import Merge
     from ckptscope.semantics.settings.differences import Stated
     from ckptscope.values.excerpts import Index
@@ -51,7 +52,9 @@ class Checkpoint:
         self.companions = companions
         self.format = declared(contents.format)
         self.config = contents.config or self._config_beside()
-        self.store = Store(contents.openers, files.reopeners())
+        self.store = Store(
+            contents.openers, files.reopeners(), not any(place.remote for place in files.locations)
+        )
         read = partial(read_scalars, store=self.store)
         self.annotations = annotate(
             contents.tensors, contents.entries, self.config, read, options.get("weights_entry")
@@ -200,7 +203,7 @@ class Checkpoint:
         from ckptscope.semantics.settings.tokenizer import read_tokenizer
 
         if self.adapter:
-            summary = summarise(self.adapter)
+            summary = self.adapter.summary
             scales = [float(f"{scale:.6g}") for scale in summary.scales]
             facts = {"method": summary.method, "lora_alpha": summary.alpha, "scales": scales}
             return Stated(from_config({name: value for name, value in facts.items() if value}))
@@ -211,7 +214,7 @@ class Checkpoint:
         return Stated(self.settings, read_tokenizer(self.companions), generation)
 
     @cached_property
-    def adapter(self) -> Adapter | None:
+    def adapter(self) -> "Adapter | None":
         """None for a model."""
         tensors = self.contents.tensors
         if not may_be_adapter(tensors):
@@ -227,7 +230,7 @@ class Checkpoint:
             partial(read_scalars, store=self.store),
         )
 
-    def merged_with(self, adapter: Adapter) -> "Merge":
+    def merged_with(self, adapter: "Adapter") -> "Merge":
         from ckptscope.semantics.adapters.merging import merge
 
         return merge(adapter, self.model_tensors, self.config, self.format.is_llama_cpp)

@@ -10,7 +10,6 @@ from ckptscope.model.manifest import Recount, RecountKind
 from ckptscope.model.tensors import Storage, Tensor, elements_in
 from ckptscope.model.words import plural, size_text, some_of
 from ckptscope.semantics.deepspeed import describe_zero_3
-from ckptscope.semantics.embeddings import has_row_for_each_token
 from ckptscope.semantics.wrappers import WRAPPERS
 
 _LEADING_WRAPPERS = re.compile(f"({'|'.join(map(re.escape, WRAPPERS))})+")
@@ -94,6 +93,8 @@ def misstated_parameters(contents: Contents, recounts: Mapping[str, Recount]) ->
         return
     if any(item.kind is not RecountKind.BUFFER for item in recounts.values()):
         return
+    from ckptscope.semantics.embeddings import has_row_for_each_token
+
     tensors = contents.tensors
     # Buffers with unusual names, and a tied head's copy, are more than we can tell apart.
     doubtful = [

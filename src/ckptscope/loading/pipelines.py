@@ -1,7 +1,6 @@
 """diffusers' pipelines: a `model_index.json`, and a folder for each component."""
 
 import posixpath
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from ckptscope.model.findings import Finding
 from ckptscope.sources.location import Location, confined
 
 INDEX = "model_index.json"
-_WITHOUT_WEIGHTS = re.compile(r"Tokenizer|Scheduler|Processor|FeatureExtractor|Guid")
+_WITHOUT_WEIGHTS = ("Tokenizer", "Scheduler", "Processor", "FeatureExtractor", "Guid")
 
 
 class Pipeline(NamedTuple):
@@ -46,7 +45,7 @@ def _read(index: Location, files: Sequence[str]) -> Pipeline:
         if isinstance(entry, list)
         and len(entry) >= 2
         and isinstance(entry[1], str)
-        and not _WITHOUT_WEIGHTS.search(entry[1])
+        and not any(word in entry[1] for word in _WITHOUT_WEIGHTS)
         and confined(name) == name
     ]
     with_weights = {

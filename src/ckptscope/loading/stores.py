@@ -11,8 +11,8 @@ from ckptscope.model.errors import AccessError
 from ckptscope.sources.local import LocalPath
 from ckptscope.sources.location import Location
 
-_CACHED = re.compile(r"(?:^|/)models--(?P<repository>[^/]+)/snapshots/[^/]+/(?P<file>.+)")
-_OLLAMA_DEFAULTS = re.compile(r"^registry\.ollama\.ai/(library/)?")
+_CACHED = r"(?:^|/)models--(?P<repository>[^/]+)/snapshots/[^/]+/(?P<file>.+)"
+_OLLAMA_DEFAULTS = r"^registry\.ollama\.ai/(library/)?"
 _MOST_MANIFESTS = 10_000
 
 
@@ -25,8 +25,8 @@ def real_names(locations: Sequence[Location]) -> dict[str, str]:
         for digest, names in _ollama_tags(folder).items()
     }
     names = {str(blob): ", ".join(tags[blob.name]) for blob in blobs if blob.name in tags}
-    for location in locations:
-        if cached := _CACHED.search(str(location).replace(os.sep, "/")):
+    for location in (item for item in locations if "models--" in str(item)):
+        if cached := re.search(_CACHED, str(location).replace(os.sep, "/")):
             names[str(location)] = f"{cached['repository'].replace('--', '/')}/{cached['file']}"
     return names
 
@@ -37,7 +37,7 @@ def _ollama_tags(blobs: Location) -> dict[str, list[str]]:
     tags: dict[str, list[str]] = defaultdict(list)
     with suppress(AccessError):
         for path in sorted(folder.walk()[0])[:_MOST_MANIFESTS]:
-            model, _, tag = _OLLAMA_DEFAULTS.sub("", path).rpartition("/")
+            model, _, tag = re.sub(_OLLAMA_DEFAULTS, "", path).rpartition("/")
             layers = Companions(folder.child(path)).json(tag).get("layers")
             for layer in layers if isinstance(layers, list) else ():
                 if isinstance(layer, dict):

@@ -19,7 +19,7 @@ from ckptscope.model.errors import CkptscopeError, EmptyFolderError, NotFoundErr
 from ckptscope.model.findings import CODES, Finding
 from ckptscope.model.manifest import Manifest
 from ckptscope.model.words import did_you_mean, natural_order, plural, some_of
-from ckptscope.semantics.quantization.weight import Quantized
+from ckptscope.semantics.quantization.records import Quantized
 from ckptscope.sources.location import Entity, Location
 from ckptscope.sources.session import Session, Target, is_url
 

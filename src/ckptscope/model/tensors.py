@@ -4,12 +4,14 @@ from collections.abc import Collection, Iterable
 from enum import StrEnum
 from math import prod
 from operator import attrgetter
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ckptscope.model.dtypes import DType
 from ckptscope.model.layout import Rearrangement, Shape, span
 from ckptscope.model.limits import MAX_DEPTH
-from ckptscope.model.recipes import Recipe
+
+if TYPE_CHECKING:
+    from ckptscope.model.recipes import Recipe
 
 
 class Address(NamedTuple):
@@ -85,7 +87,7 @@ class Wrapped(NamedTuple):
 class Derived(NamedTuple):
     """Values that are computed from other tensors, as a dequantized weight's are."""
 
-    recipe: Recipe
+    recipe: "Recipe"
     parts: "tuple[Tensor, ...]"
 
 

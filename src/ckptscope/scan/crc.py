@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ckptscope.formats.contents import Checksum
 from ckptscope.model.errors import DamageError
 from ckptscope.model.tensors import Address
-from ckptscope.scan.executor import execute
+from ckptscope.scan.executor import execute, reach_of
 from ckptscope.sources.base import Slice, Source
 from ckptscope.sources.session import Advance, Session
 from ckptscope.values.store import Store
@@ -28,7 +28,8 @@ class CrcLog:
         self.pieces: dict[Address, Pieces] = {item.address: {} for item in self._checksums}
 
     def watching(self, store: Store) -> Store:
-        return store | Store({item.address: partial(self._open, item) for item in self._checksums})
+        watched = {item.address: partial(self._open, item) for item in self._checksums}
+        return store | Store(watched) if watched else store
 
     def _open(self, checksum: Checksum) -> Source:
         return _Logged(checksum.open(), self.pieces[checksum.address])
@@ -89,7 +90,13 @@ def corrupt_members(
         CrcTask(store, item.address, item.crc32, item.size, log.pieces[item.address])
         for item in recorded
     )
-    results = execute("checking CRCs", sum(checksum.size for checksum in recorded), tasks, session)
+    results = execute(
+        "checking CRCs",
+        sum(checksum.size for checksum in recorded),
+        tasks,
+        session,
+        reach_of(store),
+    )
     return [task.address for task, is_sound in results if not is_sound]
 
 

@@ -20,6 +20,7 @@ class DigestTask(NamedTuple):
     location: Location
     as_git_blob: bool = False  # git's SHA-1 in place of SHA-256
     size: int | None = None  # that the file must have, where another process has seen it
+    version: str | None = None  # and its time of change or its ETag there
     memory: int = 0  # it holds one chunk at a time
 
     @property
@@ -29,7 +30,10 @@ class DigestTask(NamedTuple):
     def run(self, advance: Advance) -> Digest | CkptscopeError:
         try:
             with closing(self.location.open()) as source:
-                if self.size not in (None, source.size):
+                if self.size not in (None, source.size) or self.version not in (
+                    None,
+                    source.version,
+                ):
                     raise changed_midway(source)
                 blob_header = b"blob %d\0" % source.size
                 hasher = (
@@ -47,7 +51,7 @@ class DigestTask(NamedTuple):
 
 def digest_all(tasks: Sequence[DigestTask], session: Session) -> list[Digest | CkptscopeError]:
     """Each file's digest, or why it could not be read."""
-    sized = [task._replace(size=_size(task.location)) for task in tasks]
+    sized = list(map(_as_seen_here, tasks))
     # The largest go first, so that no core is left alone with one at the end.
     order = sorted(range(len(sized)), key=lambda at: -sized[at].work)
     results = execute(
@@ -57,9 +61,9 @@ def digest_all(tasks: Sequence[DigestTask], session: Session) -> list[Digest | C
     return [found[at] for at in range(len(sized))]
 
 
-def _size(location: Location) -> int | None:
+def _as_seen_here(task: DigestTask) -> DigestTask:
     try:
-        with closing(location.open()) as source:
-            return source.size
+        with closing(task.location.open()) as source:
+            return task._replace(size=source.size, version=source.version)
     except (AccessError, DamageError):
-        return None
+        return task

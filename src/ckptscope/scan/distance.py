@@ -10,7 +10,7 @@ import numpy as np
 
 from ckptscope.model.dtypes import DType, Kind
 from ckptscope.values.lazy import CHUNK_ELEMENTS, Values
-from ckptscope.values.numbers import Array, rounded, to_numbers
+from ckptscope.values.numbers import Array, rounded, to_numbers, to_shuffled_numbers
 
 _SHORT = 4096  # tensors that are no casts show it within this many values
 
@@ -130,14 +130,15 @@ def distance(a: Values, b: Values, piece: range) -> Distance:
 
 
 def side_by_side(sides: Sequence[Values], piece: range) -> Iterator[list[Array]]:
-    """The numbers of several tensors at the same places, a chunk at a time."""
+    """The numbers of several tensors at the same places, a chunk at a time, in no set order."""
+    widen = to_shuffled_numbers if len({side.dtype for side in sides}) == 1 else to_numbers
     step = max(side.step for side in sides)
     step = step if step > 8 * CHUNK_ELEMENTS else min(step, 2 * CHUNK_ELEMENTS)
     for start in range(piece.start, piece.stop, step):
         read = [side.read(start, min(start + step, piece.stop)) for side in sides]
         for at in range(0, len(read[0]), CHUNK_ELEMENTS):
             yield [
-                to_numbers(bits[at : at + CHUNK_ELEMENTS], side.dtype)
+                widen(bits[at : at + CHUNK_ELEMENTS], side.dtype)
                 for bits, side in zip(read, sides, strict=True)
             ]
 
@@ -202,9 +203,8 @@ def _single_lengths(x: Array, y: Array) -> Lengths | None:
     # The law of cosines saves a pass, but cancels digits where one side is far longer.
     product = (a + b - gap) / 2 if a < 16 * b < 256 * a else float(numkong.dot(x, y))  # type: ignore[arg-type]
     cosine = product / (sqrt(a) * sqrt(b)) if a and b else 0.0
-    return Lengths(
-        sqrt(a), sqrt(b), sqrt(gap), cosine, max(float(apart.max()), -float(apart.min()), 0.0)
-    )
+    low, _, high, _ = numkong.minmax(apart) or (0, 0, 0, 0)
+    return Lengths(sqrt(a), sqrt(b), sqrt(gap), cosine, max(abs(high), abs(low)))
 
 
 def _wide_lengths(x: Array, y: Array) -> tuple[int, Lengths]:

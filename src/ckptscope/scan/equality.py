@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ckptscope.model.tensors import Encoding, Tensor
-from ckptscope.scan.executor import execute
+from ckptscope.scan.executor import execute, reach_of
 from ckptscope.sources.base import Slice, Source
 from ckptscope.sources.session import Advance, Session
 from ckptscope.values.store import Store, stored
@@ -63,6 +63,6 @@ def have_equal_bytes(
         if equal[position]  # tasks are drawn late, so an earlier one may have settled it
     )
     total = sum(a.bytes for _, (a, _) in candidates)
-    for task, is_equal in execute("comparing bytes", total, tasks, session):
+    for task, is_equal in execute("comparing bytes", total, tasks, session, reach_of(store)):
         equal[task.position] &= is_equal
     return equal

@@ -5,13 +5,15 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 from ckptscope.model.errors import DamageError, UndecodableError
-from ckptscope.model.tensors import Tensor
-from ckptscope.scan.executor import execute
+from ckptscope.model.tensors import Tensor, elements_in
+from ckptscope.scan.executor import Reach, execute
 from ckptscope.sources.session import Advance, Session
 from ckptscope.values.decode import open_unordered, open_values
 from ckptscope.values.lazy import CHUNK_ELEMENTS, Values
+from ckptscope.values.once import Once
 from ckptscope.values.store import Store
 
+_WORTH_FORKING = 200_000_000  # elements, which take ten times as long as starting the workers
 _SCRATCH_BYTES = 16  # for each element of the chunk that is being worked on
 
 Unreadable = UndecodableError | DamageError
@@ -52,9 +54,10 @@ def scan(
             except (UndecodableError, DamageError) as error:
                 failures[position] = error
 
-    _announce([item for measurement in measurements for item in measurement.inputs])
+    inputs = [item for measurement in measurements for item in measurement.inputs]
+    _announce(inputs)
     total = sum(measurement.inputs[0].tensor.bytes for measurement in measurements)
-    for task, found in execute(label, total, tasks(), session):
+    for task, found in execute(label, total, tasks(), session, _reach(inputs)):
         if isinstance(found, Unreadable):
             failures.setdefault(task.position, found)
         else:
@@ -77,18 +80,23 @@ class _OpenedInputs:
 
     def __init__(self, inputs: tuple[Input, ...]) -> None:
         self.inputs = inputs
-        self._values: list[Values] = []
+        self.forget()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _OpenedInputs, (self.inputs,)
 
-    @property
-    def values(self) -> list[Values]:
-        self._values = self._values or [
+    def forget(self) -> None:
+        self._values = Once(self._open)
+
+    def _open(self) -> list[Values]:
+        return [
             (open_values if in_order else open_unordered)(tensor, store)
             for tensor, store, in_order in self.inputs
         ]
-        return self._values
+
+    @property
+    def values(self) -> list[Values]:
+        return self._values()
 
 
 class PieceTask(NamedTuple):
@@ -110,17 +118,30 @@ class PieceTask(NamedTuple):
 
 def piece_tasks(
     position: int, kernel: Callable[..., Any], inputs: tuple[Input, ...]
-) -> Iterator[PieceTask]:
+) -> list[PieceTask]:
     """Raises UndecodableError or DamageError where an input can't be opened."""
     opened = _OpenedInputs(inputs)
     coarsest = max(opened.values, key=lambda values: values.step)
-    stored_bytes = inputs[0].tensor.bytes
+    stored_bytes, tasks = inputs[0].tensor.bytes, []
     for piece in coarsest.pieces():
         count = min(coarsest.step, len(piece))
         memory = sum(values.bytes_held(count) for values in opened.values)
         memory += _SCRATCH_BYTES * min(count, CHUNK_ELEMENTS)
         share = stored_bytes * len(piece) // coarsest.size
-        yield PieceTask(position, kernel, opened, piece, share, memory)
+        tasks.append(PieceTask(position, kernel, opened, piece, share, memory))
+    opened.forget()  # a long list of tasks must not hold what opening has read
+    return tasks
+
+
+def _reach(inputs: Sequence[Input]) -> Reach:
+    """A forked worker can't share a connection, nor tell the parent's CRC log what it has read."""
+    stores = {item.store for item in inputs}
+    if not all(store.can_travel for store in stores):
+        return Reach.HERE
+    is_long = elements_in(item.tensor for item in inputs) >= _WORTH_FORKING
+    return (
+        Reach.FORK if is_long and all(store.can_be_inherited for store in stores) else Reach.CLUSTER
+    )
 
 
 def _announce(inputs: Sequence[Input]) -> None:

@@ -7,9 +7,8 @@ from typing import NamedTuple
 from ckptscope.model.manifest import Manifest
 from ckptscope.semantics.settings.record import Settings
 
-_ROUTED = re.compile(r"(?<!shared_)experts\.|_exps\.")
+_ROUTED = r"(?<!shared_)experts\.|_exps\.|moe\.\w+_linear\.weight$"  # the last are Granite's
 _MOST_SEARCHED = 10_000  # no diffusion file has more tensors
-_STACKED = re.compile(r"moe\.\w+_linear\.weight$")  # Granite's experts
 # In a single diffusion file, the starts of each component's names.
 _COMPONENTS = {
     "denoiser": ("model.diffusion_model.",),
@@ -86,11 +85,7 @@ def _components(manifest: Manifest) -> list[str]:
 
 
 def _active_parameters(manifest: Manifest, experts: int, active: int) -> int | None:
-    routed = sum(
-        manifest.parameters_of(t)
-        for t in manifest.tensors
-        if _ROUTED.search(t.name) or _STACKED.search(t.name)
-    )
+    routed = sum(manifest.parameters_of(t) for t in manifest.tensors if re.search(_ROUTED, t.name))
     if not routed or manifest.totals.partial or active > experts:
         return None
     return manifest.totals.parameters - routed * (experts - active) // experts

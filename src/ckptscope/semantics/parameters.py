@@ -5,8 +5,7 @@ from operator import attrgetter
 
 from ckptscope.model.manifest import Adjustment, Recount, RecountKind, Totals
 from ckptscope.model.tensors import Role, Tensor, elements_in, storages_of
-from ckptscope.semantics.quantization.schemes import Quantization
-from ckptscope.semantics.quantization.weight import Quantized
+from ckptscope.semantics.quantization.records import Quantization, Quantized
 from ckptscope.semantics.roles import looks_like_buffer
 
 _DESCRIPTIONS = {
@@ -28,12 +27,10 @@ def recount(tensors: Sequence[Tensor], quantization: Quantization) -> dict[str, 
     for tensor in tensors:
         if tensor.name in quantization.state:
             recounts[tensor.name] = Recount(RecountKind.QUANTIZATION, 0, inferred=True)
-        else:
-            found = _by_itself(tensor)
-            if found is None and tensor.name in packed:
-                found = _unpacked(packed[tensor.name])
-            if found:
-                recounts[tensor.name] = found
+        elif found := _by_itself(tensor) or (
+            tensor.name in packed and _unpacked(packed[tensor.name])
+        ):
+            recounts[tensor.name] = found
     return recounts
 
 

@@ -1,6 +1,7 @@
 """Tensors that are no parameters, going by their names and shapes."""
 
 import re
+from collections.abc import Sequence
 from functools import lru_cache
 
 from ckptscope.model.tensors import Role, Tensor
@@ -22,15 +23,22 @@ _LEARNED = (
 )
 
 
+_ADAPTER_MARKS = ("lora", "base_model.", "hada_", "lokr_", "ia3_", "oft_", "prompt_embeddings")
+
+
+_WEIGHT = Role.WEIGHT  # looking a member up takes as long as the rest of the test
+
+
 @lru_cache(maxsize=4096)
 def _is_named(pattern: str, leaf: str) -> bool:
     return re.fullmatch(pattern, leaf) is not None
 
 
 def looks_like_buffer(tensor: Tensor) -> bool:
-    stem, _, leaf = tensor.name.rpartition(".")
-    if leaf == "weight" and not stem.startswith("rope_f") and tensor.role is Role.WEIGHT:
+    name = tensor.name
+    if name.endswith(".weight") and tensor.role is _WEIGHT and not name.startswith("rope_f"):
         return False  # most tensors leave here
+    stem, _, leaf = name.rpartition(".")
     if leaf in ("weight_u", "weight_v"):  # spectral norm's; weight norm's `v` is no vector
         return len(tensor.shape) == 1
     if leaf == "embed":  # updated by averaging, not by gradients
@@ -63,3 +71,9 @@ def _looks_recomputed(tensor: Tensor) -> bool:
         if len(shape) == 4 and shape[:2] == (1, 1) and shape[2] == shape[3] > 1:
             return True
     return _is_named(_RECOMPUTED, leaf)
+
+
+def may_be_adapter(tensors: Sequence[Tensor]) -> bool:
+    """Cheap, since every listing asks: an adapter shows what it is in a few names, taken evenly."""
+    names = (tensor.name for tensor in tensors[:: len(tensors) // 64 | 1])
+    return any(mark in name for name in names for mark in _ADAPTER_MARKS)

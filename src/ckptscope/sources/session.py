@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ckptscope.sources.local import LocalPath
 from ckptscope.sources.location import Location
@@ -31,6 +31,7 @@ class Session:
 
     `progress(label, total_bytes)` is a context manager that gives a function to call with each
     number of bytes done. `notify` is given remarks, such as which file of a folder was taken.
+    `cluster` is a Dask scheduler's address or a `distributed.Client`, on which to scan values.
     """
 
     def __init__(
@@ -38,7 +39,9 @@ class Session:
         jobs: int | None = None,
         progress: Progress = no_progress,
         notify: Callable[[str], None] = lambda message: None,
+        cluster: Any = None,
     ) -> None:
+        self.cluster = cluster
         self.jobs = jobs or _usable_cores()
         self.progress = progress
         self.notify = notify

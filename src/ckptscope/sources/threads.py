@@ -23,7 +23,7 @@ def in_parallel(
 
     `stop` is set when no more results are wanted, so that long tasks can end early on Ctrl-C.
     """
-    _keep_scratch_memory()
+    keep_scratch_memory()
     if jobs == 1:
         yield from ((task, work(task)) for task in tasks)
         return
@@ -43,6 +43,7 @@ def in_parallel(
         while pending:
             done, future = pending.popleft()
             yield done, future.result()
+        pool.shutdown()  # with no thread left, a later scan may fork
     finally:
         if stop:
             stop.set()
@@ -50,7 +51,7 @@ def in_parallel(
 
 
 @cache  # once is enough, and later blocks come from the heap and must be zeroed
-def _keep_scratch_memory() -> None:
+def keep_scratch_memory() -> None:
     """glibc holds on to twice the largest block that was ever freed, and gives up the rest.
 
     Without one larger than a chunk, each chunk's scratch is faulted in anew: a sixth of a diff.

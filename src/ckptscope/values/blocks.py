@@ -1,4 +1,4 @@
-"""ggml's block types, dequantized by the gguf package."""
+"""ggml's block types, as float32."""
 
 import threading
 
@@ -8,6 +8,7 @@ from ckptscope.model.dtypes import FLOAT32, DType
 from ckptscope.model.errors import UndecodableError
 from ckptscope.model.layout import Shape
 from ckptscope.sources.base import Source
+from ckptscope.values.ggml import DECODERS
 from ckptscope.values.lazy import CHUNK_ELEMENTS, Values
 from ckptscope.values.numbers import Array, Bits
 
@@ -35,14 +36,18 @@ class Dequantized(Values):
             raise UndecodableError(f"the gguf package can't dequantize {dtype}")
         if big_endian and dtype not in _SWAPPABLE:
             raise UndecodableError(f"the layout of big-endian {dtype} is not defined")
-        super().__init__(FLOAT32, shape, source.chunk_bytes // 4)
+        super().__init__(
+            FLOAT32, shape, source.chunk_bytes // 4 if source.remote else CHUNK_ELEMENTS
+        )
         self.remote = source.remote
         self._source, self._type, self._big_endian = source, dtype, big_endian
 
     def read(self, start: int, stop: int) -> Bits:
-        out = np.empty(stop - start, np.float32)
         per_block = self._type.block_elements
         blocks, at = self._blocks(start, stop), -(start % per_block)
+        if 0 < stop - start <= CHUNK_ELEMENTS:
+            return self._dequantize(blocks)[-at:][: stop - start]
+        out = np.empty(stop - start, np.float32)
         for first in range(0, len(blocks), CHUNK_ELEMENTS // per_block):
             numbers = self._dequantize(blocks[first : first + CHUNK_ELEMENTS // per_block])
             out[max(at, 0) : at + len(numbers)] = numbers[max(-at, 0) : len(out) - at]
@@ -74,6 +79,9 @@ class Dequantized(Values):
         return blocks
 
     def _dequantize(self, blocks: Array) -> Array:
+        if self._type in DECODERS:
+            with np.errstate(all="ignore"):
+                return DECODERS[self._type](blocks)
         from gguf.constants import GGMLQuantizationType
         from gguf.quants import dequantize
 

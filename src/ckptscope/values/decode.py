@@ -11,7 +11,8 @@ from ckptscope.formats.contents import Contents
 from ckptscope.model.dtypes import DTYPES, FLOAT32, DType, Kind
 from ckptscope.model.errors import DamageError, UndecodableError, malformed
 from ckptscope.model.findings import Severity
-from ckptscope.model.layout import Window, row_major, span
+from ckptscope.model.layout import LayoutChange, Window, row_major, span
+from ckptscope.model.recipes import Rearranged
 from ckptscope.model.tensors import (
     Affine,
     Derived,
@@ -81,6 +82,12 @@ def open_values(tensor: Tensor, store: Store) -> Values:
 
 def open_unordered(tensor: Tensor, store: Store) -> Values:
     """The same values in the order that is quickest to read, for sums and counts."""
+    match tensor.assembly:
+        case Derived(Rearranged(step), (original,)) if step.label in (
+            LayoutChange.TRANSPOSE,
+            LayoutChange.PERMUTE,
+        ):
+            return open_unordered(original, store)
     if tensor.strides and tensor.assembly is None:
         strides, shape = zip(
             *sorted(zip(tensor.strides, tensor.shape, strict=True))[::-1], strict=True

@@ -18,12 +18,7 @@ Array = NDArray[Any]
 Bits = Array
 
 # numkong's names for the types that it widens to float32 several times as fast as NumPy can.
-_SIMD_TYPES: dict[str, Any] = {
-    "bfloat16": "bf16",
-    "float16": "f16",
-    "float8_e4m3fn": "e4m3",
-    "float8_e5m2": "e5m2",
-}
+_SIMD_TYPES: dict[str, Any] = {"float16": "f16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 _WORTH_SIMD = 256
 
 
@@ -54,12 +49,27 @@ def to_numbers(bits: Bits, dtype: DType) -> Array:
     if dtype in _SIMD_TYPES and bits.size >= _WORTH_SIMD and bits.flags.c_contiguous:
         return _widened(bits, dtype)
     if dtype == "bfloat16":
-        return np.left_shift(bits, 16, dtype=np.uint32).view(np.float32)
+        wide = bits.astype(np.uint32)
+        wide <<= 16
+        return wide.view(np.float32)
     if dtype == "float16":
         return bits.astype(np.float32)
     if dtype == "complex32":
         return np.ascontiguousarray(bits).view(np.float16).astype(np.float32).view(np.complex64)
     return bits if dtype.kind is Kind.STRING or is_native(dtype) else _table(dtype).take(bits)
+
+
+def to_shuffled_numbers(bits: Bits, dtype: DType) -> Array:
+    """As `to_numbers`, in an order that depends only on the dtype and the length.
+
+    Two bfloat16s share a word, and taking all the first ones and then the second is far quicker.
+    """
+    if dtype != "bfloat16" or len(bits) % 2 or not bits.flags.c_contiguous:
+        return to_numbers(bits, dtype)
+    words, out = bits.view(np.uint32), np.empty((2, len(bits) // 2), np.uint32)
+    np.left_shift(words, 16, out=out[0])
+    np.bitwise_and(words, 0xFFFF0000, out=out[1])
+    return out.reshape(-1).view(np.float32)
 
 
 def rounded(numbers: Array, dtype: DType) -> Bits:

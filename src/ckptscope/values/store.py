@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from ckptscope.formats.contents import Opener
@@ -16,11 +17,16 @@ class Store:
     """Opens addresses. It can be pickled: another process then reopens the files that it needs.
 
     `reopeners` has, for each file, a picklable function that reads its headers again.
+    `can_be_inherited` says that a forked process can use it as it is.
     """
 
     def __init__(
-        self, openers: Openers, reopeners: Mapping[str, Callable[[], Openers]] | None = None
+        self,
+        openers: Openers,
+        reopeners: Mapping[str, Callable[[], Openers]] | None = None,
+        can_be_inherited: bool = False,
     ) -> None:
+        self.can_be_inherited = can_be_inherited
         self._openers = openers
         self._reopeners = reopeners or {}
 
@@ -29,9 +35,13 @@ class Store:
 
     def __or__(self, other: "Store") -> "Store":
         """For tensors of two checkpoints."""
-        return Store({**self._openers, **other._openers}, {**self._reopeners, **other._reopeners})
+        return Store(
+            {**self._openers, **other._openers},
+            {**self._reopeners, **other._reopeners},
+            self.can_be_inherited and other.can_be_inherited,
+        )
 
-    @property
+    @cached_property
     def can_travel(self) -> bool:
         """Whether another process could open all of it. Arrays in memory it could not."""
         return all(address.file in self._reopeners for address in self._openers)

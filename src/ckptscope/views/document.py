@@ -67,9 +67,9 @@ class Document(Screen):
         self.blocks.append(self._verbatim)
         self._verbatim = None
 
-    def add_table(
+    def takes_table(
         self, titles: Sequence[str], right: Sequence[bool], rows: Iterable[Spans]
-    ) -> None:
+    ) -> bool:
         """A column with nothing in it is left out."""
         rows = iter(rows)
         shown, more = list(islice(rows, _MOST_ROWS)), sum(1 for _ in rows)
@@ -87,3 +87,4 @@ class Document(Screen):
                     cells + [[dim(plural(more, "more row"))]] * bool(more),
                 )
             )
+        return True

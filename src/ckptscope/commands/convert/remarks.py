@@ -11,7 +11,7 @@ from ckptscope.model.findings import Severity
 from ckptscope.model.words import plural, some_of
 from ckptscope.semantics.folding import folded_names
 from ckptscope.semantics.llama_cpp import is_changed
-from ckptscope.semantics.quantization.weight import Quantized
+from ckptscope.semantics.quantization.records import Quantized
 from ckptscope.userfiles.convert_presets import Rules
 from ckptscope.userfiles.presets import listed
 from ckptscope.userfiles.renames import Renames

@@ -14,7 +14,7 @@ from ckptscope.commands.convert.casting import encode
 from ckptscope.commands.convert.plan import Entry, Planned
 from ckptscope.formats.safetensors.types import DTYPE_BY_CODE
 from ckptscope.model.errors import CkptscopeError, UsageError
-from ckptscope.scan.executor import execute
+from ckptscope.scan.executor import Reach, execute
 from ckptscope.scan.passes import Input, PieceTask, piece_tasks
 from ckptscope.sources.session import Session
 from ckptscope.values.store import Store
@@ -71,7 +71,7 @@ class Writer:
         self._store.expect(planned.values for planned in tensors)
         had_nonzero, has_nonzero = set(), set()
         total = sum(planned.values.bytes for planned in tensors)
-        for task, encoded in execute("converting", total, tasks(), self._session):
+        for task, encoded in execute("converting", total, tasks(), self._session, Reach.HERE):
             if isinstance(encoded, CkptscopeError):
                 raise encoded
             file.writelines(part.data for part in encoded.data)

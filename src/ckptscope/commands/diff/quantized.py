@@ -7,7 +7,7 @@ from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.tensors import Derived, Tensor
 from ckptscope.scan.equality import are_stored_alike
 from ckptscope.semantics.names import clean
-from ckptscope.semantics.quantization.weight import Quantized
+from ckptscope.semantics.quantization.records import Quantized
 from ckptscope.values.store import with_parts
 
 

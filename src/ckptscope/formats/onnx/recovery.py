@@ -121,9 +121,9 @@ class _NameFinder:
             (module, name.rpartition(".")[0])
             for node in nodes
             if node.op in _PARAMETERS and not node.facts
-            for name in node.inputs
+            for name in node.inputs[1:]
             if name in uses.stored
-            and not uses.is_anonymous(name)
+            and name.endswith(("weight", "bias"))
             and (module := scopes.module_of(node))
         )
         self._layers: dict[Node, int] = {}

@@ -62,14 +62,12 @@ class WholePaths:
     def __init__(self, known: Iterable[tuple[str, str]]) -> None:
         """`known` has the scopes of some nodes, and the modules that their parameters name."""
         self._wholes: dict[str, set[str]] = defaultdict(set)
-        for module, full in known:
-            if is_abridgement(module, full):
-                parts, full_parts, end = module.split("."), full.split("."), len(full) + 1
-                for depth in range(len(parts), 0, -1):
-                    end = max(
-                        at for at, part in enumerate(full_parts[:end]) if part == parts[depth - 1]
-                    )
-                    self._wholes[".".join(parts[:depth])].add(".".join(full_parts[: end + 1]))
+        for module, full in (pair for pair in set(known) if is_abridgement(*pair)):
+            while module and full and full not in self._wholes[module]:
+                if f".{full}".endswith(f".{module.rpartition('.')[2]}"):
+                    self._wholes[module].add(full)
+                    module = module.rpartition(".")[0]
+                full = full.rpartition(".")[0]
 
     def of(self, module: str) -> str:
         parts = module.split(".", 100)

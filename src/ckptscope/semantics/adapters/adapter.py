@@ -1,14 +1,10 @@
 """An adapter, in one form for every library that saves them."""
 
-import re
 from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from typing import Any, NamedTuple
 
 from ckptscope.model.tensors import Tensor
-
-_MARKS = re.compile(r"lora|hada_|lokr_|ia3_|oft_|vera_|prompt_embeddings")
-_GLANCE = 64  # an adapter shows what it is within this many names, taken evenly
 
 
 class Convention(StrEnum):
@@ -37,6 +33,20 @@ class Update(NamedTuple):
 class Fault(NamedTuple):
     message: str
     tensors: Sequence[str] = ()
+
+
+class AdapterSummary(NamedTuple):
+    method: str
+    convention: Convention
+    ranks: list[int]
+    alpha: float | None
+    scales: list[float]
+    rank_stabilized: bool
+    base: str | None
+    targets: list[str]
+    saved_whole: list[str]
+    training: dict[str, str]
+    not_applied: str | None
 
 
 class Adapter(NamedTuple):
@@ -74,40 +84,18 @@ class Adapter(NamedTuple):
             ]
         )
 
-
-class AdapterSummary(NamedTuple):
-    method: str
-    convention: Convention
-    ranks: list[int]
-    alpha: float | None
-    scales: list[float]
-    rank_stabilized: bool
-    base: str | None
-    targets: list[str]
-    saved_whole: list[str]
-    training: dict[str, str]
-    not_applied: str | None
-
-
-def summarise(adapter: Adapter) -> AdapterSummary:
-    return AdapterSummary(
-        adapter.method,
-        adapter.convention,
-        sorted({update.rank for update in adapter.updates}),
-        adapter.alpha,
-        sorted({update.scale for update in adapter.updates if update.scale is not None}),
-        adapter.config.get("use_rslora") is True,
-        adapter.base,
-        adapter.targets,
-        list(dict.fromkeys(name.rpartition(".")[0] or name for name in adapter.whole)),
-        adapter.training,
-        adapter.not_applied,
-    )
-
-
-def may_be_adapter(tensors: Sequence[Tensor]) -> bool:
-    """Cheap, since every listing asks."""
-    glanced = tensors[:: len(tensors) // _GLANCE | 1]
-    return any(
-        _MARKS.search(tensor.name) or tensor.name.startswith("base_model.") for tensor in glanced
-    )
+    @property
+    def summary(self) -> AdapterSummary:
+        return AdapterSummary(
+            self.method,
+            self.convention,
+            sorted({update.rank for update in self.updates}),
+            self.alpha,
+            sorted({update.scale for update in self.updates if update.scale is not None}),
+            self.config.get("use_rslora") is True,
+            self.base,
+            self.targets,
+            list(dict.fromkeys(name.rpartition(".")[0] or name for name in self.whole)),
+            self.training,
+            self.not_applied,
+        )

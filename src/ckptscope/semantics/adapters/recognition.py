@@ -16,7 +16,8 @@ from ckptscope.semantics.adapters.adapter import Adapter, Convention, Fault, Upd
 from ckptscope.semantics.adapters.spellings import Piece, convention_of, name_in_base, parse
 from ckptscope.semantics.embeddings import has_row_for_each_token
 from ckptscope.semantics.patterns import pattern_matches
-from ckptscope.semantics.quantization.weight import ReadScalars, table_in
+from ckptscope.semantics.quantization.records import ReadScalars
+from ckptscope.semantics.quantization.weight import table_in
 
 _METHODS = {
     "LORA": "LoRA",

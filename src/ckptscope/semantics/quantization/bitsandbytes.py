@@ -13,9 +13,9 @@ from ckptscope.model.recipes import Operation
 from ckptscope.model.tensors import Tensor
 from ckptscope.model.words import shape_text
 from ckptscope.semantics import derive
+from ckptscope.semantics.quantization.records import Quantized
 from ckptscope.semantics.quantization.weight import (
     MissingScaleError,
-    Quantized,
     Recogniser,
     Surroundings,
     expect_shape,

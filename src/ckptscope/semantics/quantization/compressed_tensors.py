@@ -13,9 +13,9 @@ from ckptscope.model.tensors import Tensor
 from ckptscope.semantics import derive
 from ckptscope.semantics.embeddings import is_embedding
 from ckptscope.semantics.patterns import pattern_matches
+from ckptscope.semantics.quantization.records import Quantized
 from ckptscope.semantics.quantization.weight import (
     MissingScaleError,
-    Quantized,
     Recogniser,
     Surroundings,
     along_rows,

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ckptscope.model.tensors import Tensor
-from ckptscope.semantics.quantization.schemes import Quantization
-from ckptscope.semantics.quantization.weight import Quantized
+from ckptscope.semantics.quantization.records import Quantization, Quantized
 
 
 def dequantized(tensors: Sequence[Tensor], prefix: str, quantization: Quantization) -> list[Tensor]:

@@ -6,8 +6,8 @@ from ckptscope.model.dtypes import DTYPES, Kind
 from ckptscope.model.recipes import Operation
 from ckptscope.model.tensors import Tensor
 from ckptscope.semantics import derive
+from ckptscope.semantics.quantization.records import Quantized
 from ckptscope.semantics.quantization.weight import (
-    Quantized,
     Recogniser,
     Surroundings,
     expect_shape,

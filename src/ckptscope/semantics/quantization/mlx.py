@@ -6,9 +6,9 @@ from ckptscope.model.recipes import Operation
 from ckptscope.model.tensors import Tensor
 from ckptscope.model.words import clip
 from ckptscope.semantics import derive
+from ckptscope.semantics.quantization.records import Quantized
 from ckptscope.semantics.quantization.weight import (
     E2M1,
-    Quantized,
     Recogniser,
     Surroundings,
     along_rows,

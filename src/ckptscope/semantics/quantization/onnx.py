@@ -8,8 +8,8 @@ from ckptscope.model.layout import Rearrangement, Shape, transposition
 from ckptscope.model.tensors import Parameter, QuantizedInput, Recovered, Role, Tensor
 from ckptscope.model.words import shape_text
 from ckptscope.semantics import derive
+from ckptscope.semantics.quantization.records import Quantized
 from ckptscope.semantics.quantization.weight import (
-    Quantized,
     Surroundings,
     grouping_of,
     positive,

@@ -12,9 +12,9 @@ from ckptscope.model.tensors import Tensor
 from ckptscope.model.words import shape_text
 from ckptscope.semantics import derive
 from ckptscope.semantics.quantization import compressed_tensors
+from ckptscope.semantics.quantization.records import Quantized
 from ckptscope.semantics.quantization.weight import (
     MissingScaleError,
-    Quantized,
     Recogniser,
     Surroundings,
     along_rows,

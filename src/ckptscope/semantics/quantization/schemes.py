@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from ckptscope.model.dtypes import Kind
 from ckptscope.model.tensors import Role, Tensor
@@ -17,13 +17,13 @@ from ckptscope.semantics.quantization import (
     scaled,
     undecoded,
 )
-from ckptscope.semantics.quantization.weight import (
+from ckptscope.semantics.quantization.records import (
+    NO_QUANTIZATION,
+    Quantization,
     Quantized,
     ReadScalars,
-    Recogniser,
-    Surroundings,
-    table_in,
 )
+from ckptscope.semantics.quantization.weight import Recogniser, Surroundings, table_in
 
 # The end of a name, and the scheme to ask. Of two that claim one tensor, the earlier has it.
 _RECOGNISERS: list[tuple[str, Recogniser]] = [
@@ -41,11 +41,6 @@ _MARKS = tuple({mark for mark, _ in _RECOGNISERS} | {"zero_point"})
 _OTHER_STATE = re.compile(r"(.*\.)?([kvq]_(scale|zero_point)|kv_scale|prob_scale|scaled_fp8)")
 
 
-class Quantization(NamedTuple):
-    weights: Sequence[Quantized]
-    state: frozenset[str]  # every tensor that only describes quantized weights or activations
-
-
 def find_quantization(
     tensors: Sequence[Tensor], config: Mapping[str, Any], read: ReadScalars
 ) -> Quantization:
@@ -53,7 +48,7 @@ def find_quantization(
     marked = [] if in_graph else [tensor for tensor in tensors if tensor.name.endswith(_MARKS)]
     around = Surroundings({}, config, read)
     if not (marked or in_graph or around.stated or "quantization" in config):
-        return Quantization([], frozenset())
+        return NO_QUANTIZATION
     around = around._replace(tensors={tensor.name: tensor for tensor in tensors})
     found: dict[str, Quantized] = {}
     for weight in _in_graph(around) if in_graph else _marked(marked, around):

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from ckptscope.model.dtypes import Kind
 from ckptscope.model.tensors import Tensor
-from ckptscope.semantics.quantization.weight import Quantized, Recogniser, Surroundings, refusing
+from ckptscope.semantics.quantization.records import Quantized
+from ckptscope.semantics.quantization.weight import Recogniser, Surroundings, refusing
 
 
 class _Layout(NamedTuple):

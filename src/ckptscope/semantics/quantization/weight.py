@@ -1,4 +1,4 @@
-"""A weight that is stored quantized, and what every scheme's module works with."""
+"""What every scheme's module works with."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -11,8 +11,7 @@ from ckptscope.model.recipes import Operation
 from ckptscope.model.tensors import Tensor
 from ckptscope.model.words import shape_text
 from ckptscope.semantics import derive
-
-ReadScalars = Callable[[Tensor], list[float] | None]
+from ckptscope.semantics.quantization.records import Quantized, ReadScalars
 
 E2M1 = derive.constant(
     *(sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
@@ -21,40 +20,6 @@ E2M1 = derive.constant(
 
 class MissingScaleError(UndecodableError):
     """A weight lacks a tensor that its scheme needs, or has one of the wrong shape."""
-
-
-class Quantized(NamedTuple):
-    name: str  # the one that it has as floats
-    scheme: str
-    bits: int | None
-    grouping: str | None  # how many weights share a scale, in words
-    packed: Tensor
-    companions: tuple[Tensor, ...]  # scales, zero points and other state
-    scales: tuple[Tensor, ...]  # those companions that multiply it, as numbers
-    parameters: int | None  # None where that can't be told
-    decoder: Callable[[], Tensor]  # raises UndecodableError, or its kind MissingScaleError
-
-    @property
-    def label(self) -> str:
-        """The scheme, with its bits where its name doesn't give them."""
-        says_bits = self.bits is None or str(self.bits) in self.scheme
-        return self.scheme if says_bits else f"{self.scheme} {self.bits}-bit"
-
-    def decoded(self) -> Tensor:
-        """The weight as floats. Where it can't be decoded, reading that tensor says why."""
-        try:
-            tensor = self.decoder()
-        except UndecodableError as error:
-            tensor = derive.unknowable(self.packed, error.message, error.hint)
-        return tensor._replace(name=self.name)
-
-    def fault(self) -> UndecodableError | None:
-        """Why it can't be decoded, as far as the headers tell."""
-        try:
-            self.decoder()
-        except UndecodableError as error:
-            return error
-        return None
 
 
 class Surroundings(NamedTuple):

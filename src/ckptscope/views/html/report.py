@@ -114,10 +114,10 @@ def _figures(overview: Overview) -> Iterator[tuple[str, str]]:
     )
     yield f"{manifest.totals.tensors:,}", "tensors"
     if overview.bits_per_weight:
+        main, *others = overview.bytes_by_dtype
         yield (
             f"{overview.bits_per_weight:.3g}",
-            "bits per weight, "
-            f"{'mostly ' * (len(overview.bytes_by_dtype) > 1)}{next(iter(overview.bytes_by_dtype))}",
+            f"bits per weight, {'mostly ' * bool(others)}{main}",
         )
 
 

@@ -65,12 +65,14 @@ def _print_stages(screen: Screen, stages: list[Stage], shown: list[int]) -> None
     has_steps = len({stage.step for stage in stages} - {None}) == len(stages)
     names = dict(zip(shown, _without_shared_folder([stages[at].path for at in shown]), strict=True))
     verdicts = {at: _verdict(stages[at]) for at in shown}
-    room = (
-        (screen.width or 1000)
-        - (36 if has_steps else 50)
-        - max(len(verdict.text) for verdict in verdicts.values())
-    )
-    rivals = [stages[at].worst or "" for at in shown]
+    taken = (34 if has_steps else 50) + max(len(verdict.text) for verdict in verdicts.values())
+    room = (screen.width or 1000) - taken
+    has_epochs = room > 50 or not has_steps
+
+    def tail(name: str) -> str:
+        """A name's end has its layer and its role."""
+        most = max(20, room - 7 * has_epochs)
+        return name if len(name) <= most else f"…{name[1 - most :]}"
 
     def row(at: int) -> Row:
         stage = stages[at]

@@ -1,9 +1,10 @@
 """The view of `inspect`."""
 
+from typing import TYPE_CHECKING
+
 from ckptscope.commands.inspect import Inspection, Overview
 from ckptscope.model.findings import Severity
 from ckptscope.model.words import count_text, plural, size_text, some_of
-from ckptscope.semantics.memory.estimate import MemoryEstimate
 from ckptscope.views.text import common
 from ckptscope.views.text.inspect_facts import (
     adapter_facts,
@@ -16,6 +17,9 @@ from ckptscope.views.text.inspect_table import print_shares
 from ckptscope.views.text.inspect_voice import print_voice
 from ckptscope.views.text.screen import Facts, Screen, Span, Styled, bold, dim
 from ckptscope.views.text.table import Column, Row, number, print_table
+
+if TYPE_CHECKING:
+    from ckptscope.semantics.memory.estimate import MemoryEstimate
 
 
 def print_inspection(screen: Screen, inspection: Inspection, show_voice: bool) -> None:
@@ -117,7 +121,7 @@ def print_facts(screen: Screen, overview: Overview) -> None:
         screen.facts(facts)
 
 
-def _needed(memory: MemoryEstimate) -> Span:
+def _needed(memory: "MemoryEstimate") -> Span:
     if memory.weights_bytes is None or memory.cache_bytes is None:
         return dim("unknown")
     size = size_text(memory.weights_bytes + memory.cache_bytes)

@@ -1,16 +1,19 @@
 """The lines of `inspect` that are particular to a trainer, a quantization or a kind of model."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from ckptscope.model.words import count_text, plural, size_text, some_of
-from ckptscope.semantics.adapters.adapter import AdapterSummary
 from ckptscope.semantics.description import Description
 from ckptscope.semantics.folding import folded_names
-from ckptscope.semantics.memory.estimate import MemoryEstimate
 from ckptscope.semantics.quantization.floats import SchemeUse
 from ckptscope.semantics.training import Training
 from ckptscope.views.text import common
 from ckptscope.views.text.screen import Span, Styled, bold, dim
+
+if TYPE_CHECKING:
+    from ckptscope.semantics.adapters.adapter import AdapterSummary
+    from ckptscope.semantics.memory.estimate import MemoryEstimate
 
 
 def training_facts(training: Training) -> Iterator[tuple[str, Span]]:
@@ -69,7 +72,7 @@ def model_facts(model: Description) -> Iterator[tuple[str, Span]]:
         yield "", _joined(mixture)
 
 
-def adapter_facts(adapter: AdapterSummary) -> Iterator[tuple[str, Span]]:
+def adapter_facts(adapter: "AdapterSummary") -> Iterator[tuple[str, Span]]:
     scales = some_of([f"{scale:.4g}" for scale in adapter.scales])
     figures = [
         f"{adapter.method} ({adapter.convention})",
@@ -90,7 +93,7 @@ def adapter_facts(adapter: AdapterSummary) -> Iterator[tuple[str, Span]]:
         yield "Not checked", adapter.not_applied
 
 
-def memory_facts(memory: MemoryEstimate) -> Iterator[tuple[str, Span]]:
+def memory_facts(memory: "MemoryEstimate") -> Iterator[tuple[str, Span]]:
     weights, cache = memory.weights_bytes, memory.cache_bytes
     load = [
         memory.runtime,

@@ -3,12 +3,10 @@
 import os
 import shutil
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import NamedTuple, TextIO
-
-from ckptscope.views.text.shortening import shortened
 
 _ASCII = str.maketrans(
     dict(zip("×·…−│├└─█▉▊▋▌▍▎▏▁▂▃▄▅▆▇░▒▓→", "x-~-||`-#####   _.:-=+*.+*>", strict=True))
@@ -46,7 +44,7 @@ def text_of(span: Span) -> str:
 
 
 def width_of(text: str) -> int:
-    if text.isascii() or max(text) < "\u0300":
+    if text.isascii() or max(text.translate(_ASCII)) < "\u0300":  # importing rich takes a while
         return len(text)
     from rich.cells import cell_len
 
@@ -94,6 +92,12 @@ class Screen:
         for label, value in facts:
             self.paragraph(dim(f"{indent}{label:<{widest}}  "), value)
 
+    def takes_table(
+        self, titles: Sequence[str], right: Sequence[bool], rows: Iterable[Sequence[Span]]
+    ) -> bool:
+        """False where a table must be laid out as lines, as here."""
+        return False
+
     def verbatim(self) -> AbstractContextManager[None]:
         """For lines whose spaces matter, which in a terminal they always do."""
         return nullcontext()
@@ -105,6 +109,8 @@ class Screen:
         text, room = text_of(text), max(room, 12)
         if self.width is None or width_of(text) <= room:
             return text
+        from ckptscope.views.text.shortening import shortened
+
         return shortened(text, lambda short: width_of(short) <= room, rivals)
 
 

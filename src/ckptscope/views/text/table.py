@@ -5,7 +5,6 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from ckptscope.semantics.layers import split_after_first_index
-from ckptscope.views.document import Document
 from ckptscope.views.text.screen import Screen, Span, bold, restyled, text_of, width_of
 
 _MEASURED_ROWS = 2000
@@ -35,10 +34,9 @@ def print_table(
     Where they are too wide for a terminal, each layer becomes a heading over its tensors. A name
     that still doesn't fit gets a line of its own, or with `cut` is shortened.
     """
-    if isinstance(screen, Document):
-        screen.add_table(
-            [column.title for column in columns], [column.right for column in columns], rows
-        )
+    if screen.takes_table(
+        [column.title for column in columns], [column.right for column in columns], rows
+    ):
         return
     rows = iter(rows)
     first = list(islice(rows, _MEASURED_ROWS))
