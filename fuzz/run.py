@@ -27,12 +27,19 @@ SEEDS = {
     "zip": ["zip", "module", "deflated", "script", "twins"],
     "tar": ["tar", "nemo", "nemo-gzip"],
     "exports": ["pt2", "distributed"],
+    "npz": ["npy", "npz"],
     "text": [],
+    "steps": [],
 }
 TEXT_SEEDS = [
     f"{'ab' * 32}  a.bin\nSHA256 (b c) = {'CD' * 32}\n\\{'0' * 64} *d\\ne\n",
     json.dumps({"record_version": 1, "files": [{"path": "a", "bytes": 1, "sha256": "ab" * 32}]}),
     "old,new\na.{i}.* -> b.{i}.*\n'c' = 'd'\n",
+]
+STEP_SEEDS = [
+    "backbone.layers.{i}.mlp.0.* -> l.{i}.{a,b}.* | split 0 16,48 | unsqueeze 0 @1\n",
+    "*.{0,1}.norm.bias -> *.n | concat 0 | reshape 2,-1 | transpose | permute 1,0\n",
+    "head.weight -> {x,y} | copy | unsqueeze 1 | squeeze 1\n",
 ]
 MAKE_SPECIMENS = """
 import sys, pathlib, builders, torch
@@ -44,9 +51,6 @@ path.with_name("twins").write_bytes(builders.zip_bytes({"a/data.pkl": alike["arc
 
 with atheris.instrument_imports(include=["ckptscope"], enable_loader_override=False):
     import ckptscope
-    from ckptscope.commands import check as soundness
-    from ckptscope.commands import inspect as inspection
-    from ckptscope.commands import stats as figures
     from ckptscope.sources.local import LocalPath
     from ckptscope.userfiles.checksum_lists import read_reference
     from ckptscope.userfiles.name_maps import read_renames
@@ -55,24 +59,31 @@ with atheris.instrument_imports(include=["ckptscope"], enable_loader_override=Fa
 
     # The product imports readers on demand, which would leave them without coverage.
     for module in pkgutil.walk_packages(ckptscope.__path__, "ckptscope."):
-        if module.name.split(".")[1] in ("formats", "sources", "loading"):
+        if module.name.split(".")[1] in ("formats", "sources", "loading", "userfiles"):
             import_module(module.name)
 
 
 def read_checkpoint(path):
     session = ckptscope.Session(jobs=1)
-    overview = inspection.inspect(path, session=session)
+    overview = ckptscope.inspect(path, session=session)
     json.dumps(overview.to_json(), allow_nan=False)
     print_inspection(Screen(io.StringIO()), overview, show_voice=True)
     if 0 < overview.checkpoints[0].manifest.totals.elements < 100_000:
-        json.dumps(figures.stats(path, session=session).to_json(), allow_nan=False)
-        soundness.check(path, session=session)
+        json.dumps(ckptscope.stats(path, session=session).to_json(), allow_nan=False)
+        ckptscope.check(path, session=session)
+        str(ckptscope.history(path, session=session))
 
 
 def read_text_files(path):
     with suppress(ckptscope.CkptscopeError):
         read_reference(LocalPath(str(path)))
     read_renames(path, ckptscope.Session()).apply("a.0.weight")
+
+
+def apply_steps(path):
+    model, session = ROOT / "fixtures/model.safetensors", ckptscope.Session(jobs=1)
+    ckptscope.convert(model, path.with_name("out.npz"), name_map=path, force=True, session=session)
+    ckptscope.diff(model, path.with_name("out.npz"), name_map=path, session=session)
 
 
 def seed(parser, corpus):
@@ -84,7 +95,7 @@ def seed(parser, corpus):
         )
         for name in SEEDS[parser]:
             shutil.copy(Path(folder, name), corpus)
-    for number, text in enumerate(TEXT_SEEDS if parser == "text" else ()):
+    for number, text in enumerate({"text": TEXT_SEEDS, "steps": STEP_SEEDS}.get(parser, ())):
         (corpus / str(number)).write_text(text)
 
 
@@ -92,7 +103,7 @@ def main(parser, seconds="600"):
     work = ROOT / "fuzz/work"
     if not (work / parser).exists():
         seed(parser, work / parser)
-    read = read_text_files if parser == "text" else read_checkpoint
+    read = {"text": read_text_files, "steps": apply_steps}.get(parser, read_checkpoint)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "input")
 

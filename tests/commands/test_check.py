@@ -125,7 +125,7 @@ def test_a_norm_may_be_all_zeros_but_not_end_in_them(tmp_path, zeros, verdict):
 
 def test_check_gives_a_verdict_for_each_file(run):
     outcome = run("check", FIXTURES / "broken", FIXTURES / "model.onnx")
-    verdicts = [line.split()[0] for line in outcome.out.splitlines() if line[:1].isupper()]
+    verdicts = [line.split()[0] for line in outcome.out.splitlines() if line[:4].isupper()]
     assert (outcome.code, verdicts) == (1, ["FAIL", "FAIL", "PASS"])
     assert "not checked" in outcome.out
 

@@ -16,8 +16,8 @@ def test_a_group_shows_every_shape_and_dtype_that_it_holds(tmp_path, run):
         [[[0, 1], [3, 3]]],
     )
     assert group["variants"] == [
-        {"dtype": "float32", "shape": [2, 3], "count": 2},
-        {"dtype": "float16", "shape": [5], "count": 1},
+        {"dtype": "float32", "shape": [2, 3], "count": 2, "indexes": [[[0, 1]]]},
+        {"dtype": "float16", "shape": [5], "count": 1, "indexes": [[[3, 3]]]},
     ]
     out = run("manifest", path, "--collapse").out
     assert all(part in out for part in ("b.{0..1,3}.w", "2 × 3", "float16"))

@@ -28,7 +28,9 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("case", CASES)
 def test_text(case, run, folder):
-    release, outcome = recorded(file_name(case)), run(*shlex.split(case))
+    # Several checkpoints get a line each, and the rest of what the release printed on request.
+    detail = ["--verbose"] if case.startswith("check ") else []
+    release, outcome = recorded(file_name(case)), run(*shlex.split(case), *detail)
     assert outcome.code == release["exit"][0]
     assert list(json_breaks(release["written"], written(folder))) == []
     if EXACT.fullmatch(case):

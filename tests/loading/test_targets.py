@@ -79,7 +79,7 @@ def test_the_main_checkpoint_of_a_folder(tmp_path, run):
         True,
     )
     assert len(run("inspect", tmp_path, "--json").json["checkpoints"]) == 2
-    assert len(run("inspect", tmp_path).out.splitlines()) == 4
+    assert len(run("inspect", tmp_path).out.splitlines()) == 5
 
 
 def test_targets_that_are_not_there(tmp_path, run):

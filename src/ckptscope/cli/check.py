@@ -4,6 +4,7 @@ from typer import Option
 
 import ckptscope
 from ckptscope.cli import options as shared
+from ckptscope.cli.help import Heading
 from ckptscope.cli.output import finish
 
 
@@ -15,7 +16,13 @@ def command(
         str | None, Option(metavar="TARGET", help="The model that an adapter must fit.")
     ] = None,
     verbose: Annotated[
-        bool, Option("--verbose", "-v", help="Give the evidence for each of several checkpoints.")
+        bool,
+        Option(
+            "--verbose",
+            "-v",
+            help="Give the evidence for each of several checkpoints.",
+            rich_help_panel=Heading.OUTPUT,
+        ),
     ] = False,
     state_key: shared.StateKey = None,
     everything: shared.All = False,

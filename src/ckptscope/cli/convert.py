@@ -5,6 +5,7 @@ from typer import Argument, Option
 
 import ckptscope
 from ckptscope.cli import options as shared
+from ckptscope.cli.help import Heading
 from ckptscope.cli.output import finish
 from ckptscope.model.errors import UsageError
 from ckptscope.views.text.screen import Screen
@@ -16,37 +17,77 @@ def command(
     ] = None,
     output: Annotated[
         str | None,
-        Option("--output", "-o", metavar="OUT", help="A .safetensors, .npz or .npy file."),
+        Option(
+            "--output",
+            "-o",
+            metavar="OUT",
+            help="A .safetensors, .npz or .npy file.",
+            rich_help_panel=Heading.OUTPUT,
+        ),
     ] = None,
     preset: Annotated[
-        str | None, Option(metavar="NAME|FILE", help="Rules in TOML. Built in: supertonic.")
+        str | None,
+        Option(
+            metavar="NAME|FILE",
+            help="Rules in TOML. Built in: supertonic.",
+            rich_help_panel=Heading.PORTING,
+        ),
     ] = None,
     layout: Annotated[
         Literal["torch", "stored"] | None,
-        Option(help="How recovered ONNX weights are laid out. By default, as in torch."),
+        Option(
+            help="How recovered ONNX weights are laid out. By default, as in torch.",
+            rich_help_panel=Heading.PORTING,
+        ),
     ] = None,
     dtype: Annotated[
         str | None, Option(metavar="T", help="Cast floating tensors, to bfloat16 for one.")
     ] = None,
     strip_prefix: Annotated[
         list[str] | None,
-        Option(metavar="TEXT", help="Remove this from the start of names. Repeatable."),
+        Option(
+            metavar="TEXT",
+            help="Remove this from the start of names. Repeatable.",
+            rich_help_panel=Heading.PORTING,
+        ),
     ] = None,
     name_map: shared.NameMap = None,
     max_shard_size: Annotated[
-        str | None, Option(metavar="N", help="Write shards and an index, as in 2GB or 500MiB.")
+        str | None,
+        Option(
+            metavar="N",
+            help="Write shards and an index, as in 2GB or 500MiB.",
+            rich_help_panel=Heading.OUTPUT,
+        ),
     ] = None,
     dry_run: Annotated[
-        bool, Option("--dry-run", help="List each change, with its evidence, and write nothing.")
+        bool,
+        Option(
+            "--dry-run",
+            help="List each change, with its evidence, and write nothing.",
+            rich_help_panel=Heading.OUTPUT,
+        ),
     ] = False,
     force: shared.Force = False,
     strict: Annotated[
-        bool, Option("--strict", help="Write nothing if there is any warning.")
+        bool,
+        Option(
+            "--strict",
+            help="Write nothing if there is any warning.",
+            rich_help_panel=Heading.OUTPUT,
+        ),
     ] = False,
-    onnx_dir: Annotated[str | None, Option(metavar="DIR", help="The same as SOURCE.")] = None,
+    onnx_dir: Annotated[
+        str | None,
+        Option(metavar="DIR", help="The same as SOURCE.", rich_help_panel=Heading.PORTING),
+    ] = None,
     output_dir: Annotated[
         str | None,
-        Option(metavar="DIR", help="Where to put the preset's file, or model.safetensors."),
+        Option(
+            metavar="DIR",
+            help="Where to put the preset's file, or model.safetensors.",
+            rich_help_panel=Heading.OUTPUT,
+        ),
     ] = None,
     dequantize: shared.Dequantize = False,
     adapter: shared.Adapter = None,
@@ -56,7 +97,7 @@ def command(
         Option(
             metavar="KINDS",
             help="weight-norm, batch-norm, or both with a comma.",
-            rich_help_panel=shared.PORTING,
+            rich_help_panel=Heading.PORTING,
         ),
     ] = None,
     epsilon: Annotated[
@@ -65,7 +106,7 @@ def command(
             min=0,
             metavar="X",
             help="That of the batch norms to fold.",
-            rich_help_panel=shared.PORTING,
+            rich_help_panel=Heading.PORTING,
         ),
     ] = 1e-5,
     names: Annotated[
@@ -73,7 +114,7 @@ def command(
         Option(
             metavar="transformers",
             help="Give a GGUF its names and layout back.",
-            rich_help_panel=shared.PORTING,
+            rich_help_panel=Heading.PORTING,
         ),
     ] = None,
     state_key: shared.StateKey = None,

@@ -4,6 +4,7 @@ from typer import Argument, Option
 
 import ckptscope
 from ckptscope.cli import options as shared
+from ckptscope.cli.help import Heading
 from ckptscope.cli.output import finish
 
 
@@ -33,7 +34,7 @@ def command(
     by_content: Annotated[
         bool,
         Option(
-            "--by-content", help="Pair by values what names can't.", rich_help_panel=shared.PORTING
+            "--by-content", help="Pair by values what names can't.", rich_help_panel=Heading.PORTING
         ),
     ] = False,
     write_map: Annotated[
@@ -41,16 +42,18 @@ def command(
         Option(
             metavar="FILE",
             help="Write the map from A to B. Implies --by-content.",
-            rich_help_panel=shared.PORTING,
+            rich_help_panel=Heading.PORTING,
         ),
     ] = None,
     force: shared.Force = False,
     name_map: shared.NameMap = None,
     state_key_a: Annotated[
-        str | None, Option(metavar="KEY", help="--state-key, for A alone.")
+        str | None,
+        Option(metavar="KEY", help="--state-key, for A alone.", rich_help_panel=Heading.SELECTION),
     ] = None,
     state_key_b: Annotated[
-        str | None, Option(metavar="KEY", help="--state-key, for B alone.")
+        str | None,
+        Option(metavar="KEY", help="--state-key, for B alone.", rich_help_panel=Heading.SELECTION),
     ] = None,
     state_key: shared.StateKey = None,
     everything: shared.All = False,

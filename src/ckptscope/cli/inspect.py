@@ -4,11 +4,10 @@ from typer import Option
 
 import ckptscope
 from ckptscope.cli import options as shared
+from ckptscope.cli.help import Heading
 from ckptscope.cli.output import finish
 from ckptscope.model.errors import UsageError
 from ckptscope.views.text.screen import Screen
-
-_MEMORY = "Memory"
 
 
 def command(
@@ -19,30 +18,34 @@ def command(
             min=1,
             metavar="N",
             help="Estimate the memory for this many tokens.",
-            rich_help_panel=_MEMORY,
+            rich_help_panel=Heading.MEMORY,
         ),
     ] = None,
     batch: Annotated[
-        int, Option(min=1, metavar="N", help="Sequences at once.", rich_help_panel=_MEMORY)
+        int, Option(min=1, metavar="N", help="Sequences at once.", rich_help_panel=Heading.MEMORY)
     ] = 1,
     runtime: Annotated[
         Literal["transformers", "llama.cpp"] | None,
         Option(
             metavar="NAME",
             help="transformers, or llama.cpp as for any GGUF.",
-            rich_help_panel=_MEMORY,
+            rich_help_panel=Heading.MEMORY,
         ),
     ] = None,
     cache_dtype: Annotated[
         str | None,
-        Option(metavar="T", help="The cache's type, such as fp8 or q8_0.", rich_help_panel=_MEMORY),
+        Option(
+            metavar="T",
+            help="The cache's type, such as fp8 or q8_0.",
+            rich_help_panel=Heading.MEMORY,
+        ),
     ] = None,
     memory: Annotated[
         str | None,
         Option(
             metavar="SIZE",
             help="Say whether it fits in this, as in 24GiB.",
-            rich_help_panel=_MEMORY,
+            rich_help_panel=Heading.MEMORY,
         ),
     ] = None,
     diagnose: Annotated[

@@ -8,23 +8,19 @@ from importlib import import_module
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperGroup
 
 import ckptscope
+from ckptscope.cli.help import COMMANDS_BY_TASK, CommandsByTask, FlagsByTask
 from ckptscope.cli.output import guarded
 from ckptscope.cli.streams import prepare_streams
 from ckptscope.model.words import without_secrets
 from ckptscope.views.text.screen import text_of
 
-COMMANDS = (
-    "inspect", "manifest", "tree", "meta", "show", "stats", "check", "diff", "convert", "hash",
-    "verify", "verify-run", "history",
-    "browse", "report",
-)  # fmt: skip
+COMMANDS = tuple(name for names in COMMANDS_BY_TASK.values() for name in names)
 _OWN_OPTIONS = ("--help", "-h", "--version", "--install-completion", "--show-completion")
 
 
-class _DiscreetGroup(TyperGroup):
+class _DiscreetGroup(CommandsByTask):
     """A usage error quotes arguments, which may be signed URLs or a stranger's file names."""
 
     def invoke(self, ctx: Any) -> Any:
@@ -70,7 +66,9 @@ def run(arguments: list[str]) -> None:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
     for name in asked or COMMANDS:
-        app.command(name)(guarded(import_module(f"{__package__}.{name.replace('-', '_')}").command))
+        app.command(name, cls=FlagsByTask)(
+            guarded(import_module(f"{__package__}.{name.replace('-', '_')}").command)
+        )
     app(arguments, prog_name="ckptscope")
 
 
@@ -105,6 +103,7 @@ def _root(
       ckptscope model.ckpt
       ckptscope check downloads/
       ckptscope diff base/ finetuned/
+      ckptscope history run/
       ckptscope convert last.ckpt -o model.safetensors
 
     Exits with 0 when all is well, 1 when the answer is no, and 2 when it could not run.

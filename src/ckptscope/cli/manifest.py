@@ -4,6 +4,7 @@ from typer import Option
 
 import ckptscope
 from ckptscope.cli import options as shared
+from ckptscope.cli.help import Heading
 from ckptscope.cli.output import finish
 from ckptscope.model.errors import UsageError
 
@@ -19,7 +20,9 @@ def command(
         Literal["name", "size", "file"], Option(help="The order of the rows.")
     ] = "file",
     ops: Annotated[bool, Option("--ops", help="Show the ONNX node that uses each weight.")] = False,
-    as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
+    as_csv: Annotated[
+        bool, Option("--csv", help="Print CSV.", rich_help_panel=Heading.OUTPUT)
+    ] = False,
     state_key: shared.StateKey = None,
     everything: shared.All = False,
     include: shared.Include = None,

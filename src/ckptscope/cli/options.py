@@ -4,17 +4,10 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from ckptscope.cli.help import Heading
 from ckptscope.cli.output import new_session
 from ckptscope.loading.options import Options
 
-# Headings in --help.
-SELECTION, OUTPUT, RUNNING, ADAPTERS, PORTING = (
-    "Choosing tensors",
-    "Output",
-    "Running",
-    "Adapters",
-    "Porting",
-)
 _TARGET = "A file, folder, shard index, model config, URL or hf://owner/repo."
 
 Target = Annotated[str, Argument(metavar="TARGET", help=_TARGET)]
@@ -29,24 +22,54 @@ Targets = Annotated[
     Argument(metavar="[TARGET]...", help=f"{_TARGET} By default, the current folder."),
 ]
 
-AsJson = Annotated[bool, Option("--json", help="Print one JSON document.")]
+AsJson = Annotated[
+    bool, Option("--json", help="Print one JSON document.", rich_help_panel=Heading.OUTPUT)
+]
 Collapse = Annotated[bool, Option("--collapse", help="Fold repeated layers into one row.")]
 Jobs = Annotated[
-    int | None, Option("--jobs", "-j", min=1, metavar="N", help="Cores to use. By default, all.")
+    int | None,
+    Option(
+        "--jobs",
+        "-j",
+        min=1,
+        metavar="N",
+        help="Cores to use. By default, all.",
+        rich_help_panel=Heading.RUNNING,
+    ),
 ]
 
 StateKey = Annotated[
     str | None,
     Option(
-        "--state-key", metavar="KEY", help="The entry that holds the weights; may be a dotted path."
+        "--state-key",
+        metavar="KEY",
+        help="The entry that holds the weights; may be a dotted path.",
+        rich_help_panel=Heading.SELECTION,
     ),
 ]
-All = Annotated[bool, Option("--all", help="Every tensor, optimizer and EMA included.")]
+All = Annotated[
+    bool,
+    Option(
+        "--all", help="Every tensor, optimizer and EMA included.", rich_help_panel=Heading.SELECTION
+    ),
+]
 Include = Annotated[
-    list[str] | None, Option("--include", metavar="GLOB", help="Only these tensors. Repeatable.")
+    list[str] | None,
+    Option(
+        "--include",
+        metavar="GLOB",
+        help="Only these tensors. Repeatable.",
+        rich_help_panel=Heading.SELECTION,
+    ),
 ]
 Exclude = Annotated[
-    list[str] | None, Option("--exclude", metavar="GLOB", help="Not these tensors. Repeatable.")
+    list[str] | None,
+    Option(
+        "--exclude",
+        metavar="GLOB",
+        help="Not these tensors. Repeatable.",
+        rich_help_panel=Heading.SELECTION,
+    ),
 ]
 Dequantize = Annotated[
     bool, Option("--dequantize", help="Decode quantized weights, under their float names.")
@@ -57,10 +80,16 @@ NameMap = Annotated[
         "--map",
         metavar="FILE",
         help="Renames, with steps such as `| transpose`: text, JSON or TOML.",
+        rich_help_panel=Heading.PORTING,
     ),
 ]
 TrustConfig = Annotated[
-    bool, Option("--trust-config", help="Let an mmpretrain config run its code.")
+    bool,
+    Option(
+        "--trust-config",
+        help="Let an mmpretrain config run its code.",
+        rich_help_panel=Heading.RUNNING,
+    ),
 ]
 
 
@@ -89,7 +118,7 @@ Adapter = Annotated[
         "--adapter",
         metavar="TARGET",
         help="A LoRA to apply to the first model.",
-        rich_help_panel=ADAPTERS,
+        rich_help_panel=Heading.ADAPTERS,
     ),
 ]
 AdapterScale = Annotated[
@@ -99,11 +128,11 @@ AdapterScale = Annotated[
         min=0,
         metavar="X",
         help="Multiply its update; where it states no alpha, this is its scale.",
-        rich_help_panel=ADAPTERS,
+        rich_help_panel=Heading.ADAPTERS,
     ),
 ]
 Force = Annotated[
-    bool, Option("--force", help="Replace an existing output.", rich_help_panel=OUTPUT)
+    bool, Option("--force", help="Replace an existing output.", rich_help_panel=Heading.OUTPUT)
 ]
 
 
@@ -115,7 +144,7 @@ AsMarkdown = Annotated[
     Option(
         "--markdown",
         help="Print Markdown, for a pull request or a CI summary.",
-        rich_help_panel=OUTPUT,
+        rich_help_panel=Heading.OUTPUT,
     ),
 ]
 Against = Annotated[
@@ -124,5 +153,11 @@ Against = Annotated[
 
 
 Cluster = Annotated[
-    str | None, Option("--cluster", metavar="ADDRESS", help="Read values on this Dask cluster.")
+    str | None,
+    Option(
+        "--cluster",
+        metavar="ADDRESS",
+        help="Read values on this Dask cluster.",
+        rich_help_panel=Heading.RUNNING,
+    ),
 ]

@@ -4,13 +4,21 @@ from typer import Option
 
 import ckptscope
 from ckptscope.cli import options as shared
+from ckptscope.cli.help import Heading
 from ckptscope.cli.output import finish
 
 
 def command(
     target: shared.Target,
     output: Annotated[
-        str, Option("--output", "-o", metavar="FILE.html", help="The page to write.")
+        str,
+        Option(
+            "--output",
+            "-o",
+            metavar="FILE.html",
+            help="The page to write.",
+            rich_help_panel=Heading.OUTPUT,
+        ),
     ],
     against: shared.Against = None,
     quick: shared.Quick = False,

@@ -6,6 +6,7 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
+from importlib.util import find_spec
 from typing import Any
 
 from ckptscope.formats.contents import Contents
@@ -118,9 +119,11 @@ def _transformers_model(document: dict[str, Any], location: Location) -> Any:
 
 
 def _as_saved(model: Any) -> Any:
-    """transformers stacks experts in memory, and saves them one by one."""
+    """transformers 5 stacks experts in memory, and saves them one by one."""
     state = model.state_dict(keep_vars=True)
-    if not any(".experts." in name for name in state):
+    if not any(".experts." in name for name in state) or not find_spec(
+        "transformers.core_model_loading"
+    ):
         return state
     from transformers.core_model_loading import revert_weight_conversion
 

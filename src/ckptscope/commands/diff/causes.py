@@ -56,7 +56,7 @@ class Differences(NamedTuple):
 
 def explain(differences: Differences) -> list[str]:
     causes = (
-        _adapter_against_model, _components, _undecodable, _prefixes, _other_layouts, _resized,
+        _adapter_against_model, _components, _undecodable, _prefixes, _resized, _other_layouts,
         _ties, _extra_layers, _renamed, _casts, _lossy_casts, _non_finite, _few_elements, _swaps,
         _missing_permutation, _folded_norms, _folded_weights, _unknown_architecture,
     )  # fmt: skip

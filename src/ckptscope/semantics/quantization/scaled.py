@@ -107,7 +107,7 @@ def _block(shape: Shape, scale: Tensor, around: Surroundings, stated: Mapping[st
     counts = (*scale.shape, *[1] * len(shape))[: len(shape)]
     if prod(counts) != scale.elements or not shape or 0 in counts:
         raise wrong_shape(scale, f"one that fits {shape_text(shape)}")
-    if len(scale.shape) == 1:
+    if 1 in (len(scale.shape), len(shape)):
         return (1, *shape[1:])
     usual = (*[1] * (len(shape) - 2), _USUAL_BLOCK, _USUAL_BLOCK)
     if derive.blocks_in(shape, usual) == counts:
