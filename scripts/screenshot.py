@@ -1,26 +1,48 @@
-"""Draws the README's picture from real output: `python scripts/screenshot.py`."""
+"""Takes the README's pictures: `python scripts/screenshot.py FOLDER`, with SmolLM2-135M-Instruct.
 
-import io
-import os
+Needs `chromium` on the PATH.
+"""
+
+import asyncio
 import re
-import subprocess
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 
-from rich.console import Console
-from rich.text import Text
+from playwright.sync_api import sync_playwright
 
-ROOT = Path(__file__).resolve().parents[1]
-ARGUMENTS = ["fixtures/llm.gguf"]
+import ckptscope
+from ckptscope.commands.browse import Explorer
+from ckptscope.views.browser.app import Browser
 
-settings = os.environ | {"FORCE_COLOR": "1", "NO_COLOR": "", "PYTHONIOENCODING": "utf-8"}
-output = subprocess.check_output(
-    [sys.executable, "-m", "ckptscope", *ARGUMENTS], cwd=ROOT, env=settings
-)
-console = Console(record=True, width=84, file=io.StringIO())
-console.print(Text(f"$ ckptscope {' '.join(ARGUMENTS)}", "green"))
-console.print(Text.from_ansi(output.decode().rstrip()), end="\n\n")  # the last line is clipped
-picture = console.export_svg(title="ckptscope", unique_id="ckptscope")
-without_web_fonts = re.sub(r"@font-face \{.*?\}", "", picture, flags=re.S)
-with_spaces = without_web_fonts.replace("<svg ", '<svg xml:space="preserve" ', 1)
-(ROOT / "docs/inspect.svg").write_text(with_spaces, "utf-8")
+DOCS = Path(__file__).resolve().parents[1] / "docs"
+
+
+async def browser_as_svg(target):
+    with ckptscope.open(target) as checkpoint:
+        app = Browser(Explorer(checkpoint, None, {}))
+        async with app.run_test(size=(116, 26)) as pilot:
+            for keys in ("", "jjjjjjl", "G", "k"):  # open the attention, and choose the embedding
+                await pilot.press(*keys)
+                await pilot.pause(0.3)
+                while app.background.shares_done:
+                    await pilot.pause(0.1)
+            svg = re.sub(r"@font-face \{.*?\}", "", app.export_screenshot(), flags=re.S)
+            return svg.replace("Fira Code", "DejaVu Sans Mono")
+
+
+def main(target):
+    svg = asyncio.run(browser_as_svg(target))
+    with sync_playwright() as playwright, tempfile.TemporaryDirectory() as folder:
+        chromium = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = chromium.new_page(viewport={"width": 1200, "height": 1180})
+        page.set_content(svg)
+        page.locator("svg").screenshot(path=DOCS / "browse.png", omit_background=True)
+        ckptscope.report(target, report := Path(folder, "report.html"))
+        page.goto(report.as_uri())
+        page.screenshot(path=DOCS / "report.png")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -43,9 +43,9 @@ def test_commands(run, block):
 
 
 @pytest.mark.parametrize("block", blocks("python"))
-def test_python(block, capsys):
+def test_python(block):
     exec(block, {})
-    assert "assert" in block or capsys.readouterr().out == "20360\n(96, 32)\n"
+    assert "assert" in block  # an example holds itself to its result
 
 
 @pytest.mark.parametrize("block", blocks("toml"))
@@ -65,5 +65,7 @@ def test_every_finding_code_is_documented():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text("utf-8")):
-        headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text("utf-8"), re.M)
+        headings = re.findall(
+            r"^#+ (.*)", (page.parent / target).read_text("utf-8", "replace"), re.M
+        )
         assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]

@@ -75,3 +75,11 @@ def test_distances(seed, dtype, shape, size, extreme):
     assert pair.distance.differing == (x != y).sum()
     assert pair.max_abs == pytest.approx(abs(x - y).max(), rel=1e-6, abs=0)
     assert pair.distance.lengths.apart == pytest.approx(np.linalg.norm(x - y), rel=1e-6, abs=0)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_without_numkong(monkeypatch, dtype):
+    tensors = {"w": values(0, dtype, "normal", 5000, "usual")}
+    expected = ckptscope.stats(tensors).tensors["w"].stats
+    monkeypatch.setattr("ckptscope.values.simd.numkong", None)
+    assert ckptscope.stats(tensors).tensors["w"].stats == pytest.approx(expected, rel=1e-9)

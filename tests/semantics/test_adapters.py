@@ -8,7 +8,7 @@ import peft
 import pytest
 import torch
 import transformers
-from builders import gguf_file, safetensors_file
+from builders import gguf_file, safetensors_file, torch_file, weights
 from invariants import codes, message
 from models import edit_json, edit_tensors, gpt2, llama, resnet, saved
 from safetensors.torch import load_file
@@ -395,3 +395,21 @@ def test_diffusers_and_kohya(tmp_path):
         "sd_v1",
         {"steps": "1200"},
     )
+
+
+def test_a_model_with_a_prompt_of_its_own_is_no_adapter():
+    assert (
+        ckptscope.inspect(weights() | {"prompt_embeddings": torch.ones(2, 4)})
+        .checkpoints[0]
+        .adapter
+        is None
+    )
+
+
+def test_a_tied_head_that_a_torch_file_stores_as_the_same_tensor(tmp_path, out):
+    base = torch_file(
+        tmp_path / "base.bin", (model := llama(tie_word_embeddings=True)).state_dict()
+    )
+    lora = saved(model := trained(model, target_modules=["embed_tokens"]), tmp_path / "lora")
+    ckptscope.convert(base, out, adapter=lora)
+    torch.testing.assert_close(load_file(out), model.merge_and_unload().state_dict())

@@ -313,5 +313,8 @@ def test_a_dequantized_folder_gives_the_librarys_logits(tmp_path, settings):
 
 
 def test_a_scale_with_more_axes_than_its_weight():
-    tensors = {"fc.weight": torch.ones(2).to(torch.float8_e4m3fn), "fc.weight_scale": torch.ones(32, 1)}
+    tensors = {
+        "fc.weight": torch.ones(2).to(torch.float8_e4m3fn),
+        "fc.weight_scale": torch.ones(32, 1),
+    }
     assert ckptscope.stats(tensors, dequantize=True).tensors["fc.weight"].stats is None

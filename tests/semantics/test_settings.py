@@ -61,3 +61,8 @@ def test_settings_change_the_exit_code_only_when_asked(tmp_path, run):
 
 def test_meta_on_a_folder_shows_its_config(run):
     assert "config.model_type" in run("meta", FIXTURES / "llm").out
+
+
+def test_a_config_with_tokens_of_its_own(tmp_path):
+    edit_json(saved(llama(), tmp_path) / "config.json", tokens={"a": 1})
+    assert "tokens" in differing(tmp_path, FIXTURES / "llm.gguf")

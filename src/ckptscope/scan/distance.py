@@ -5,10 +5,10 @@ from math import hypot, inf, isfinite, sqrt
 from operator import add
 from typing import NamedTuple
 
-import numkong
 import numpy as np
 
 from ckptscope.model.dtypes import DType, Kind
+from ckptscope.values import simd
 from ckptscope.values.lazy import CHUNK_ELEMENTS, Values
 from ckptscope.values.numbers import Array, rounded, to_numbers, to_shuffled_numbers
 
@@ -194,17 +194,16 @@ def _is_rounding(own: Array, other: Array, dtype: DType) -> bool:
 
 
 def _single_lengths(x: Array, y: Array) -> Lengths | None:
-    """numkong sums float32 in float64. None where a value or a difference is not finite."""
-    x, y = np.require(x, requirements=["C", "A"]), np.require(y, requirements=["C", "A"])
+    """For float32. None where a value or a difference is not finite."""
     apart = y - x
-    a, b, gap = (float(numkong.moments(numbers)[1]) for numbers in (x, y, apart))
+    a, b, gap = (simd.sums(numbers)[1] for numbers in (x, y, apart))
     if not isfinite(a + b + gap):
         return None
     # The law of cosines saves a pass, but cancels digits where one side is far longer.
-    product = (a + b - gap) / 2 if a < 16 * b < 256 * a else float(numkong.dot(x, y))  # type: ignore[arg-type]
+    is_alike = a < 16 * b < 256 * a
+    product = (a + b - gap) / 2 if is_alike else float(np.einsum("i,i->", x, y, dtype=np.float64))
     cosine = product / (sqrt(a) * sqrt(b)) if a and b else 0.0
-    low, _, high, _ = numkong.minmax(apart) or (0, 0, 0, 0)
-    return Lengths(sqrt(a), sqrt(b), sqrt(gap), cosine, max(abs(high), abs(low)))
+    return Lengths(sqrt(a), sqrt(b), sqrt(gap), cosine, max(map(abs, simd.extremes(apart))))
 
 
 def _wide_lengths(x: Array, y: Array) -> tuple[int, Lengths]:

@@ -5,12 +5,12 @@ from math import frexp, isfinite, ldexp, sqrt
 from operator import add
 from typing import NamedTuple
 
-import numkong
 import numpy as np
 
 from ckptscope.model.dtypes import Kind
 from ckptscope.model.errors import UndecodableError
 from ckptscope.scan.moments import Stats
+from ckptscope.values import simd
 from ckptscope.values.lazy import Values
 from ckptscope.values.numbers import Array, Bits, bits_dtype, to_numbers, to_shuffled_numbers
 
@@ -74,27 +74,14 @@ def _binned(numbers: Array, weights: Array | None, low: float, high: float) -> H
 
 
 def _single_stats(numbers: Array, bits: Bits | None) -> Stats | None:
-    """For float32, which numkong sums in float64. Narrower types it would sum in float32.
-
-    None where a value is not finite, which its `minmax` would skip, or where digits would cancel.
-    """
-    numbers, count = np.require(numbers, requirements=["C", "A"]), len(numbers)
-    total, squares = map(float, numkong.moments(numbers))
+    """For float32. None where a value is not finite, or where digits would cancel."""
+    (total, squares), count = simd.sums(numbers), len(numbers)
     mean = total / count
     variance = squares / count - mean * mean
-    if not (
-        isfinite(squares)
-        and variance > 1e-4 * mean * mean
-        and (extremes := numkong.minmax(numbers))
-    ):
+    if not (isfinite(squares) and variance > 1e-4 * mean * mean):
         return None
-    low, high = float(extremes[0]), float(extremes[2])
-    zeros = (
-        np.count_nonzero(numbers == 0)
-        if bits is None
-        else count - np.count_nonzero(bits.view(f"u{bits.itemsize}") * 2)
-    )
-    return Stats(count, 0, 0, int(zeros), low, high, mean, sqrt(variance))
+    nonzero = np.count_nonzero(numbers != 0 if bits is None else bits.view(f"u{bits.itemsize}") * 2)
+    return Stats(count, 0, 0, count - int(nonzero), *simd.extremes(numbers), mean, sqrt(variance))
 
 
 def _reals(bits: Bits, values: Values) -> Array:

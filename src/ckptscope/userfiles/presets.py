@@ -37,7 +37,10 @@ def read_preset(name: Target, kind: type[SomePreset], built_in: Path) -> tuple[S
     settings = parse_toml(read_text(location).text, path)
     version = settings.pop("version", VERSION)
     if type(version) is not int or version != VERSION:
-        raise UsageError(f"{location}: version is not {VERSION}", "upgrade ckptscope")
+        raise UsageError(
+            f"{location}: version is not {VERSION}",
+            f"write `version = {VERSION}` without quotes, or upgrade ckptscope",
+        )
     for key in settings.keys() - set(kind.__struct_fields__):
         raise UsageError(
             f"{location}: {key} is no setting",

@@ -8,17 +8,15 @@ bfloat16, which most models use, is handled without it.
 from functools import cache
 from typing import Any
 
-import numkong
 import numpy as np
 from numpy.typing import NDArray
 
 from ckptscope.model.dtypes import DType, Kind
+from ckptscope.values import simd
 
 Array = NDArray[Any]
 Bits = Array
 
-# numkong's names for the types that it widens to float32 several times as fast as NumPy can.
-_SIMD_TYPES: dict[str, Any] = {"float16": "f16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 _WORTH_SIMD = 256
 
 
@@ -46,8 +44,8 @@ def to_array(bits: Bits, dtype: DType) -> Array:
 
 def to_numbers(bits: Bits, dtype: DType) -> Array:
     """The same values exactly, in a dtype that NumPy computes with quickly."""
-    if dtype in _SIMD_TYPES and bits.size >= _WORTH_SIMD and bits.flags.c_contiguous:
-        return _widened(bits, dtype)
+    if bits.size >= _WORTH_SIMD and (quick := simd.widened(bits, dtype)) is not None:
+        return quick
     if dtype == "bfloat16":
         wide = bits.astype(np.uint32)
         wide <<= 16
@@ -104,13 +102,6 @@ def unpack(data: bytes, dtype: DType) -> Bits:
 def pack(bits: Bits, dtype: DType) -> Bits:
     planes = np.unpackbits(bits[:, None], axis=1, count=int(dtype.bits), bitorder="little")
     return np.packbits(planes.ravel(), bitorder="little")
-
-
-def _widened(bits: Bits, dtype: DType) -> Array:
-    out = np.empty(bits.shape, np.float32)
-    typed = numkong.from_pointer(bits.ctypes.data, bits.shape, _SIMD_TYPES[dtype], owner=bits)
-    numkong.astype(typed, "f32", out=out)
-    return out
 
 
 def _extension(dtype: DType) -> np.dtype[Any]:

@@ -49,6 +49,7 @@ def plan(item: Outgoing, rules: Rules, storable: Container[str], store: Store) -
         item = item.changed(Change.CAST, "complex128 to float64 pairs")
     else:
         dtype = _output_dtype(before, item, rules, storable)
+        before = item.dtype or before
         item = item if dtype == before else item.changed(Change.CAST, f"{before} to {dtype}")
     shape = tensor.value_shape or ((1,) if rules.scalars_as_vectors else ())
     source = f"{item.graph}: {item.stored.name}" if item.graph else item.stored.name

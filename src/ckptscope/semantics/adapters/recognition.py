@@ -70,7 +70,8 @@ def recognise(
             whole[name_in_base(tensor.name)] = tensor
     modules = {name: pieces for name, pieces in modules.items() if set(pieces) != {Piece.ALPHA}}
     with_weights = sum(f"{module}.weight" in whole for module in modules)
-    if "peft_type" not in config and 2 * with_weights >= len(modules):
+    is_mostly_model = 2 * with_weights >= len(modules) or 2 * len(whole) > len(tensors)
+    if is_mostly_model and "peft_type" not in config:
         return None
     convention = convention_of(first, bool(config))
     config = config or _config_in(metadata)

@@ -3,8 +3,9 @@
 import difflib
 import re
 from collections.abc import Mapping
+from itertools import islice
 from math import isclose, isnan
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from ckptscope.model.words import clip, plural
 from ckptscope.semantics.settings.gguf import ARCHITECTURE
@@ -123,10 +124,12 @@ def _align(original: dict[str, Any], converted: dict[str, Any]) -> None:
     if "rope_theta" not in original and converted["rope_theta"] == _GGUF_DEFAULTS["rope_theta"]:
         del converted["rope_theta"]
     for name, value in original.items():
-        if isinstance(value, list) and converted.get(name) in value:  # one of several end tokens
+        if (
+            isinstance(value, list) and name in converted and converted[name] in value
+        ):  # one of several end tokens
             original[name] = converted[name]
     tokens, theirs = original.get("tokens"), converted.get("tokens")
-    if isinstance(tokens, dict) and isinstance(theirs, dict):
+    if _is_token_list(tokens) and _is_token_list(theirs):
         converted["tokens"] = {
             number: tokens[number] if tokens.get(number, "").replace("▁", " ") == token else token
             for number, token in theirs.items()
@@ -137,7 +140,7 @@ def _align(original: dict[str, Any], converted: dict[str, Any]) -> None:
 def _difference(name: str, a: Any, b: Any) -> SettingDifference | None:
     if a == b or ((isinstance(a, float) or isinstance(b, float)) and _is_same_number(a, b)):
         return None
-    if name == "tokens" and isinstance(a, dict) and isinstance(b, dict):
+    if name == "tokens" and _is_token_list(a) and _is_token_list(b):
         ids = [number for number in sorted(a.keys() | b.keys()) if a.get(number) != b.get(number)]
         lines = [
             f"id {number}: {a.get(number, 'none')!r} → {b.get(number, 'none')!r}"
@@ -151,6 +154,11 @@ def _difference(name: str, a: Any, b: Any) -> SettingDifference | None:
         )
     is_text = isinstance(a, str) and isinstance(b, str) and name.endswith("chat_template")
     return SettingDifference(name, a, b, _text_difference(a, b) if is_text else [])
+
+
+def _is_token_list(value: object) -> TypeGuard[dict[int, str]]:
+    """A config may have a `tokens` of its own."""
+    return isinstance(value, dict) and all(type(number) is int for number in islice(value, 1))
 
 
 def _is_same_number(a: object, b: object) -> bool:

@@ -30,7 +30,7 @@ def print_grid(
         cells_by_row = {
             label: [cell(row.get(column)) for column in columns] for label, row in rows.items()
         }
-        screen.blocks.append(Grid(title, list(names.values()), cells_by_row, _legend(scale)))
+        screen.blocks.append(Grid(title, list(names.values()), cells_by_row, _legend(scale, rows)))
         return
     margin = min(max(map(width_of, (title, *rows))), screen.width // 2 if screen.width else 1000)
     room = max(8, (screen.width or 1000) - margin - 2)
@@ -48,10 +48,11 @@ def print_grid(
                 for span in (*[cell(row.get(column))] * max(1, size - 1), " " * (size > 1))
             )
             screen.line(screen.fit(label, margin, rows).ljust(margin + 2), *cells)
-    screen.text(dim(_legend(scale)))
+    screen.text(dim(_legend(scale, rows)))
 
 
-def _legend(scale: HeatScale) -> str:
+def _legend(scale: HeatScale, rows: Mapping[str, Mapping[int, float]]) -> str:
+    unknown = "   ! not measurable" * any(inf in row.values() for row in rows.values())
     used = "".join(shade.text for shade in _SHADES[: scale.level(scale.high) + 1])
     extent = (
         f"from {scale.low:.3g} to {scale.high:.3g}"
@@ -59,4 +60,4 @@ def _legend(scale: HeatScale) -> str:
         else f"{scale.high:.3g}"
     )
     steps = f", each shade {scale.step:.2g}× the last" if len(used) > 1 else ""
-    return f"· equal   {used} rel. L2 {extent}{steps}   ! not finite"
+    return f"· equal   {used} rel. L2 {extent}{steps}{unknown}"

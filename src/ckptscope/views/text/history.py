@@ -14,7 +14,7 @@ from ckptscope.views.text import common
 from ckptscope.views.text.check import VERDICT_COLOURS
 from ckptscope.views.text.heat import print_grid
 from ckptscope.views.text.screen import Screen, Span, Styled, dim
-from ckptscope.views.text.table import Column, Row, number, print_table
+from ckptscope.views.text.table import Column, Row, number, print_table, table_width
 
 _IN_WORDS = {"non-finite": "NaN or Inf"}
 _COLUMNS = [
@@ -63,43 +63,28 @@ def print_history(screen: Screen, history: History) -> None:
 def _print_stages(screen: Screen, stages: list[Stage], shown: list[int]) -> None:
     """Steps stand in for names where they tell the saves apart."""
     has_steps = len({stage.step for stage in stages} - {None}) == len(stages)
-    names = dict(zip(shown, _without_shared_folder([stages[at].path for at in shown]), strict=True))
-    verdicts = {at: _verdict(stages[at]) for at in shown}
-    taken = (34 if has_steps else 50) + max(len(verdict.text) for verdict in verdicts.values())
-    room = (screen.width or 1000) - taken
-    has_epochs = room > 50 or not has_steps
+    has_epochs = (screen.width or 1000) >= 100 or not has_steps
+    names = _without_shared_folder([stages[at].path for at in shown])
 
-    def tail(name: str) -> str:
-        """A name's end has its layer and its role."""
-        most = max(20, room - 7 * has_epochs)
-        return name if len(name) <= most else f"…{name[1 - most :]}"
+    def cells_of(name: str, stage: Stage) -> list[Span]:
+        epoch = stage.epoch if has_epochs else None
+        figures = map(_brief, (stage.step, epoch, stage.loss, stage.learning_rate, stage.drift))
+        return [*([] if has_steps else [name]), *figures, "", _verdict(stage)]
 
-    def row(at: int) -> Row:
-        stage = stages[at]
-        figures = [
-            ("" if value is None else _brief(value))
-            for value in (
-                stage.step,
-                stage.epoch if has_epochs else None,
-                stage.loss,
-                stage.learning_rate,
-                stage.drift,
-            )
-        ]
-        return [
-            *([] if has_steps else [names[at]]),
-            *figures,
-            tail(stage.worst or ""),
-            verdicts[at],
-        ]
-
+    cells = [cells_of(name, stages[at]) for name, at in zip(names, shown, strict=True)]
+    columns = _COLUMNS[has_steps:]
+    room = max(20, (screen.width or 1000) - table_width(columns, cells) - 2)
     rows: list[Row] = []
-    for before, at in pairwise([-1, *shown]):
-        rows += [[dim(f"… {at - before - 1:,} more")]] * (at > before + 1) + [row(at)]
-    print_table(screen, _COLUMNS[has_steps:], rows, cut=True)
+    for (before, at), row in zip(pairwise([-1, *shown]), cells, strict=True):
+        worst = stages[at].worst or ""
+        row[-2] = worst if len(worst) <= room else f"…{worst[1 - room :]}"  # its layer and its role
+        rows += [[dim(f"… {at - before - 1:,} more")]] * (at > before + 1) + [row]
+    print_table(screen, columns, rows, cut=True)
 
 
-def _brief(value: float) -> str:
+def _brief(value: float | None) -> str:
+    if value is None:
+        return ""
     return (
         f"{value:,.0f}"
         if 1000 <= value < 1e9

@@ -1,5 +1,6 @@
 """The lines of `inspect` that are particular to a trainer, a quantization or a kind of model."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -86,11 +87,27 @@ def adapter_facts(adapter: "AdapterSummary") -> Iterator[tuple[str, Span]]:
         yield "Base", adapter.base
     for label, names in (("Targets", adapter.targets), ("Saved whole", adapter.saved_whole)):
         if names:
-            yield label, some_of(folded_names(names), 8)
+            yield label, some_of(_siblings_joined(folded_names(names)), 8)
     if adapter.training:
         yield "Training", " · ".join(f"{name} {value}" for name, value in adapter.training.items())
     if adapter.not_applied:
         yield "Not checked", adapter.not_applied
+
+
+def _siblings_joined(names: Iterable[str]) -> list[str]:
+    """As `attn.{q_proj,v_proj}`."""
+    leaves: dict[str, list[str]] = defaultdict(list)
+    for parent, dot, leaf in (name.rpartition(".") for name in names):
+        leaves[parent + dot].append(leaf)
+    return [
+        parent + leaf
+        for parent, own in leaves.items()
+        for leaf in (
+            [f"{{{','.join(own)}}}"]
+            if 1 < len(own) < 8 and len("".join(own)) < 40 and "{" not in "".join(own)
+            else own
+        )
+    ]
 
 
 def memory_facts(memory: "MemoryEstimate") -> Iterator[tuple[str, Span]]:

@@ -71,6 +71,10 @@ def print_table(
         screen.line(*spans[: -1 if layout[-1][2] else -2])
 
 
+def table_width(columns: Sequence[Column], rows: Sequence[Row]) -> int:
+    return sum(width + len(_GAP) for width in _widths(columns, rows).values()) - len(_GAP)
+
+
 def _under_headings(rows: Iterable[Row]) -> Iterator[Row]:
     """A heading is a row of one cell."""
     heading = None
@@ -87,7 +91,7 @@ def _under_headings(rows: Iterable[Row]) -> Iterator[Row]:
         yield [name, *cells]
 
 
-def _widths(columns: Sequence[Column], rows: list[Row]) -> dict[int, int]:
+def _widths(columns: Sequence[Column], rows: Sequence[Row]) -> dict[int, int]:
     """By position. A column with nothing in it is left out."""
     full = [row for row in rows if len(row) > 1]
     used = [max(map(width_of, map(text_of, cells))) for cells in zip(*full, strict=True)]

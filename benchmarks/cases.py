@@ -1,0 +1,235 @@
+"""What is timed. `ckptscope` is this checkout, `release` the last release, and `peers` peers.py."""
+
+from typing import NamedTuple
+
+OUTPUT = "out.safetensors"
+SHARDS = " ".join(f"shards/model-{n:05}-of-00009.safetensors" for n in range(1, 10))
+CKPT, GGUF, SMOL = "inspect lightning.ckpt", "inspect vocabulary.gguf", "smollm2.safetensors"
+MANY, BF16 = "manifest --collapse 100000", "billion-bfloat16.safetensors"
+SCHEMES = ("FP8", "GPTQ", "AWQ", "NF4", "compressed-tensors", "MXFP4", "MLX")
+LINEAR = 1 / 12  # ten times the input may take twelve times as long
+
+
+class Case(NamedTuple):
+    work: str
+    ours: str
+    peer_name: str
+    peer: str
+    goal: float | None  # the peer's time over ours
+
+
+def against_release(work, arguments, goal):
+    return Case(work, arguments, "0.1.0", f"release {arguments}", goal)
+
+
+def against_a_tenth(work, arguments, count):
+    return Case(
+        work.format(f"{count:,}"),
+        arguments.format(count),
+        f"ours, on {count // 10:,}",
+        f"ckptscope {arguments.format(count // 10)}",
+        LINEAR,
+    )
+
+
+LISTINGS = {
+    "inspect SmolLM2": "inspect smollm2",
+    "inspect a 1.6 GB `.ckpt`": CKPT,
+    "inspect Kokoro, 326 MB ONNX": "inspect kokoro.onnx",
+    "inspect GGUF, 49,152 tokens": GGUF,
+    "collapse 100,000 tensors, safetensors": f"{MANY}.safetensors",
+    "collapse 100,000 tensors, PyTorch": f"{MANY}.pt",
+}
+BY_CONTENT = "diff {0}.safetensors port-{0}.safetensors --write-map out.map --force"
+
+TABLES = {
+    "Listing": [
+        *(against_release(work, arguments, 1 / 1.1) for work, arguments in LISTINGS.items()),
+        Case(
+            "inspect a 1.6 GB `.ckpt`", CKPT, "`torch.load`", "peers torch_load lightning.ckpt", 15
+        ),
+        Case(
+            "inspect a 1.6 GB `.ckpt`",
+            CKPT,
+            "with `mmap=True`",
+            "peers torch_mmap lightning.ckpt",
+            8,
+        ),
+        Case(
+            "inspect Kokoro, 326 MB ONNX",
+            "inspect kokoro.onnx",
+            "`onnx.load`",
+            "peers onnx_load kokoro.onnx",
+            5,
+        ),
+        Case("inspect GGUF, 49,152 tokens", GGUF, "`gguf-dump`", "gguf-dump vocabulary.gguf", 12),
+        Case(
+            "inspect GGUF, 49,152 tokens",
+            GGUF,
+            "`gguf-inspect`",
+            "gguf-inspect vocabulary.gguf",
+            1 / 2,
+        ),
+        Case("inspect SmolLM2", f"inspect {SMOL}", "`modelinfo`", f"modelinfo {SMOL}", 1 / 1.5),
+        Case(
+            "collapse 100,000 tensors, safetensors",
+            f"{MANY}.safetensors",
+            "`modelinfo`",
+            "modelinfo 100000.safetensors",
+            1,
+        ),
+        Case(
+            "collapse 100,000 tensors, PyTorch",
+            f"{MANY}.pt",
+            "`torch.load(mmap=True)`",
+            "peers torch_mmap_safely 100000.pt",
+            5,
+        ),
+        against_a_tenth(
+            "collapse {} tensors, safetensors", "manifest --collapse {}.safetensors", 100_000
+        ),
+        against_a_tenth("collapse {} tensors, PyTorch", "manifest --collapse {}.pt", 100_000),
+        against_a_tenth("inspect a folder of {} files", "inspect files-{}", 3000),
+    ],
+    "Whole jobs": [
+        Case(
+            "stats of GPT-2",
+            "stats gpt2.safetensors",
+            "torch loop",
+            "peers stats_loop gpt2.safetensors",
+            5,
+        ),
+        Case(
+            "check GPT-2",
+            "check gpt2.safetensors",
+            "our `stats`",
+            "ckptscope stats gpt2.safetensors",
+            1,
+        ),
+        Case(
+            "check `--quick` SmolLM2's folder",
+            "check --quick smollm2",
+            "transformers' load",
+            "peers load_model smollm2",
+            10,
+        ),
+        Case(
+            "diff two GPT-2 files",
+            "diff gpt2.safetensors gpt2-tuned.safetensors",
+            "torch loop",
+            "peers diff_loop gpt2.safetensors gpt2-tuned.safetensors",
+            4,
+        ),
+        Case(
+            "diff SmolLM2 and its NF4",
+            "diff smollm2 smollm2-nf4",
+            "bitsandbytes in a loop",
+            f"peers nf4_loop {SMOL} smollm2-nf4/model.safetensors",
+            2,
+        ),
+        Case(
+            "diff SmolLM2 and its FP8",
+            f"diff {SMOL} smollm2-fp8.safetensors",
+            "torch loop",
+            f"peers fp8_loop {SMOL} smollm2-fp8.safetensors",
+            2,
+        ),
+        Case(
+            "merge a LoRA into SmolLM2",
+            f"convert smollm2 --adapter smollm2-lora -o {OUTPUT}",
+            "peft",
+            "peers merge smollm2 smollm2-lora",
+            3,
+        ),
+        Case(
+            "find the map to a port of SmolLM2",
+            BY_CONTENT.format("smollm2"),
+            "`diff` with that map",
+            f"ckptscope diff {SMOL} port-{SMOL} --map out.map",
+            1 / 3,
+        ),
+        against_a_tenth("find the map for {} tensors", BY_CONTENT.format("distinct-{0}"), 10_000),
+        Case(
+            "history of ten saves of GPT-2",
+            "history run",
+            "9 `diff`s and 10 `check`s",
+            "peers save_by_save run",
+            1,
+        ),
+        Case(
+            "report on SmolLM2",
+            "report smollm2 -o out.html --force",
+            "our `stats`",
+            "ckptscope stats smollm2",
+            1 / 4,
+        ),
+        Case(
+            "convert the `.ckpt`",
+            f"convert lightning.ckpt -o {OUTPUT}",
+            "`torch.load`, `save_file`",
+            f"peers load_and_save lightning.ckpt {OUTPUT}",
+            3,
+        ),
+        against_a_tenth(
+            "replace {} shards",
+            "convert shards-{0}.safetensors -o shards-{0} --max-shard-size 16 --force",
+            2000,
+        ),
+        Case(
+            "convert a transposed 1 GiB",
+            f"convert turned-1024.pt -o {OUTPUT}",
+            "ours, on 256 MiB",
+            f"ckptscope convert turned-256.pt -o {OUTPUT}",
+            1 / 4.8,
+        ),
+        Case(
+            "hash 1.6 GB, one file",
+            "hash lightning.ckpt",
+            "`openssl dgst`",
+            "openssl dgst -sha256 lightning.ckpt",
+            1 / 1.2,
+        ),
+        Case(
+            "hash 1.6 GB, nine shards",
+            "hash shards",
+            "`openssl dgst`",
+            f"openssl dgst -sha256 {SHARDS}",
+            1.5,
+        ),
+    ],
+    "A billion values": [
+        Case("stats, bfloat16", f"stats {BF16}", "only reading it", f"peers read {BF16}", None),
+        against_release("stats, bfloat16", f"stats {BF16}", 1.8),
+        against_release("diff, bfloat16", f"diff {BF16} billion-tuned.safetensors", 1.6),
+        against_release("stats, Q4_K", "stats billion-Q4_K.gguf", 2.5),
+        against_release("diff, Q4_K against bfloat16", f"diff {BF16} billion-Q4_K.gguf", 2.5),
+        *(
+            against_release(f"stats, {name}", f"stats billion-{name}.safetensors", None)
+            for name in ("float16", "float8_e4m3fn")
+        ),
+        *(
+            against_release(f"stats, {name}", f"stats billion-{name}.gguf", None)
+            for name in ("Q8_0", "Q6_K")
+        ),
+        *(
+            Case(
+                f"stats, {name}",
+                f"stats billion-{name} --dequantize",
+                "ours, on bfloat16",
+                f"ckptscope stats {BF16}",
+                None,
+            )
+            for name in SCHEMES
+        ),
+        *(
+            Case(
+                f"stats, {name}, two cores",
+                f"stats {file} -j2",
+                "two processes, half each",
+                f"peers halves {file}",
+                0.85,
+            )
+            for name, file in (("bfloat16", BF16), ("Q4_K", "billion-Q4_K.gguf"))
+        ),
+    ],
+}
