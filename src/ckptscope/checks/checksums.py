@@ -15,9 +15,7 @@ from ckptscope.sources.session import Session
 def refuse_corrupt(
     checkpoint: Checkpoint, tensors: Sequence[Tensor], log: CrcLog, session: Session
 ) -> None:
-    """Raises DamageError for a wrong CRC in these tensors' members, or in one that is
-    no tensor's.
-    """
+    """Raises DamageError for a wrong CRC in any member but those of other tensors."""
     if checksums := checkpoint.contents.recorded_checksums():
         every, used = (
             {_member(item) for item in storages_of(some)}

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.loading.targets import open_sound
+from ckptscope.loading.whole import open_sound
 from ckptscope.model.errors import UsageError, damage
 from ckptscope.model.words import some_of
 from ckptscope.semantics.adapters.adapter import Adapter
@@ -25,9 +25,7 @@ class Applied(NamedTuple):
 def open_applied(
     target: Target, base: Checkpoint, strength: float | None, session: Session
 ) -> Iterator[Applied]:
-    """Raises DamageError for an adapter that doesn't fit, and UsageError for one that we can't
-    apply.
-    """
+    """Raises DamageError for an adapter that doesn't fit, and UsageError for any other obstacle."""
     with open_sound(target, {"session": session, "seek_companions": True}) as checkpoint:
         path, adapter = checkpoint.manifest.path, checkpoint.adapter
         if adapter is None:

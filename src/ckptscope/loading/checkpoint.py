@@ -107,8 +107,7 @@ class Checkpoint:
 
     @checked_arguments
     def read(self, name: str, *, dequantize: bool = False, index: "Index | None" = None) -> "Array":
-        """One tensor as a NumPy array, or the part of it that `index` chooses, as in
-        `numpy.s_[:2]`.
+        """One tensor as a NumPy array, or its part at an `index` such as `numpy.s_[:2]`.
 
         GGUF's and torch's quantized types come as float32. With `dequantize` so do weights that
         are stored as several tensors, under their float names.

@@ -64,9 +64,7 @@ def _state(source: Source) -> tuple[int, str | None]:
 
 
 class _Origin(NamedTuple):
-    """A file whose headers lead to some files, itself among them, and how each of those
-    was found.
-    """
+    """A file whose headers were read, and the state of each file that they lead to."""
 
     location: Location
     states: Mapping[str, tuple[int, str | None]]

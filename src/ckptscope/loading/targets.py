@@ -13,7 +13,7 @@ from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.companions import Companions
 from ckptscope.loading.files import OpenFiles, names_beside, stem_and_extension
 from ckptscope.loading.options import Loading, Options, globs_of, loading, session_of
-from ckptscope.loading.pipelines import Pipeline, component_configs, component_weights, pipeline_at
+from ckptscope.loading.pipelines import Pipeline, pipeline_at
 from ckptscope.model.arguments import checked_arguments
 from ckptscope.model.errors import CkptscopeError, EmptyFolderError, NotFoundError, UsageError
 from ckptscope.model.findings import CODES, Finding
@@ -185,7 +185,7 @@ def open_location(location: Location, options: Loading, alone: bool = False) -> 
     """`alone` says that no index lists this file, which saves looking for one."""
     files = OpenFiles()
     try:
-        contents = _read(location, files, options, alone)
+        contents = read_contents(location, files, options, alone)
         has_companions = location.listable or options.get("seek_companions")
         return Checkpoint(
             contents, Companions(location if has_companions else None), files, options
@@ -195,7 +195,7 @@ def open_location(location: Location, options: Loading, alone: bool = False) -> 
         raise
 
 
-def _read(location: Location, files: OpenFiles, options: Loading, alone: bool) -> Contents:
+def read_contents(location: Location, files: OpenFiles, options: Loading, alone: bool) -> Contents:
     name = location.name
     if name.endswith(".index.json") or shards.INDEX_NAME.fullmatch(name):
         return shards.read_indexed(location, files)
@@ -267,35 +267,3 @@ def pipeline_of(target: Target | StateDict, session: Session) -> Pipeline | None
         return None
     location, entity = locate(target, session)
     return pipeline_at(location) if entity is Entity.FOLDER else None
-
-
-def open_sound(target: Target | StateDict, options: Loading) -> Checkpoint:
-    """The main checkpoint, or a pipeline's components as one. Raises DamageError for any damage."""
-    pipeline = pipeline_of(target, session_of(options))
-    checkpoint = _open_pipeline(pipeline, options) if pipeline else open_main(target, options)
-    try:
-        checkpoint.refuse_damage()
-    except BaseException:
-        checkpoint.close()
-        raise
-    return checkpoint
-
-
-def _open_pipeline(pipeline: Pipeline, options: Loading) -> Checkpoint:
-    """Each tensor's name starts with its component's."""
-    files, whole = OpenFiles(), Contents(str(pipeline.file.parent))
-    places = {
-        name: place for name in pipeline.components if (place := component_weights(pipeline, name))
-    }
-    try:
-        for name, place in places.items():
-            part = _read(place, files, options, alone=True)
-            whole.absorb(part)
-            whole.tensors += [
-                tensor._replace(name=f"{name}.{tensor.name}") for tensor in part.tensors
-            ]
-        whole.config, whole.details["components"] = component_configs(pipeline), list(places)
-        return Checkpoint(whole, Companions(None), files, options)
-    except BaseException:
-        files.close()
-        raise

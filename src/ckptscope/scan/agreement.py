@@ -1,6 +1,4 @@
-"""Whether stored values are computed ones, but for the rounding of the dtype that they were
-computed in.
-"""
+"""The kernel that holds stored values against computed ones, allowing for rounding."""
 
 from typing import NamedTuple
 

@@ -101,9 +101,7 @@ def corrupt_members(
 
 
 def _shifted(crc: int, length: int) -> int:
-    """A CRC's share in that of its bytes followed by `length` more. Python's zlib can't
-    join CRCs.
-    """
+    """A CRC's share in that of its bytes followed by `length` more."""
     return crc and _product(crc, _power(8 * length))
 
 

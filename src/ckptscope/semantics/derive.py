@@ -120,9 +120,7 @@ def combined(
     block: Shape | None = None,
     dtype: DType | None = None,
 ) -> Tensor:
-    """`other` has a value for each `block` of the tensor; without one, it broadcasts as
-    in NumPy.
-    """
+    """`other` has a value for each `block` of the tensor, or else broadcasts as in NumPy."""
     shape = tensor.value_shape
     other = (
         other

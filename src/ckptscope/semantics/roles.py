@@ -51,9 +51,7 @@ def is_buffer(tensor: Tensor) -> bool:
 
 
 def is_recomputed(tensor: Tensor) -> bool:
-    """Whether a model that lacks it is the same model: masks, positions, rotary tables,
-    counters.
-    """
+    """Whether a model makes it anew: a mask, positions, a rotary table or a counter."""
     if tensor.role is Role.PLUMBING or _looks_recomputed(tensor):
         return True
     graph = tensor.graph

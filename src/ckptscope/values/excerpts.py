@@ -17,9 +17,7 @@ Index = Item | tuple[Item, ...]
 
 
 def resolve(index: Index, shape: Shape) -> list[int | range]:
-    """A position or a range for each axis. Raises IndexError, TypeError or ValueError
-    on a misfit.
-    """
+    """A position or a range for each axis. Raises what Python's own indexing would."""
     items = list(index) if isinstance(index, tuple) else [index]
     if not any(item is ... for item in items):
         items.append(...)

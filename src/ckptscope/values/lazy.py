@@ -111,9 +111,7 @@ class Values(ABC):
 
 
 class Viewed(Values):
-    """A strided view. One that would pass over its storage again for each read is
-    reordered once.
-    """
+    """A strided view. One that would reread its storage for each read is reordered once."""
 
     def __init__(self, base: Values, window: Window) -> None:
         super().__init__(base.dtype, window.shape, base.step)

@@ -63,9 +63,7 @@ class Codes(Values):
         return entries.ravel()
 
     def _entries_by_byte(self) -> Array:
-        """For each byte, the entries of all its codes as one item: a single lookup
-        gives them all.
-        """
+        """For each byte, the entries of all its codes as one item, to look up at once."""
         codes = self._split(np.arange(256, dtype=np.uint8)[:, None], 8 // self._bits)
         entries = self._entries().take(codes[:, ::-1] if self._high_first else codes)
         return entries.view(f"V{entries[0].nbytes}").ravel()

@@ -64,9 +64,7 @@ def vocabulary(subject: Subject) -> Iterator[tuple[str, Judgement]]:
 
 
 def is_tied(settings: Settings) -> bool | None:
-    """None where the config is silent, or says both. transformers 4 leaves the key out
-    when true.
-    """
+    """None where the config is silent or says both. transformers 4 omits the key when true."""
     values = (part.values.get("tie_word_embeddings") for part in (settings, settings.text))
     stated = {value for value in values if isinstance(value, bool)}
     is_older = str(settings.values.get("transformers_version", "")).partition(".")[0] == "4"

@@ -8,7 +8,8 @@ from typing import NamedTuple, Unpack
 from ckptscope.checks.examinations import examine
 from ckptscope.commands.check.folders import absent_components, conflicts
 from ckptscope.loading.options import Options, loading, session_of
-from ckptscope.loading.targets import Targets, absent, folders_among, open_each, open_sound
+from ckptscope.loading.targets import Targets, absent, folders_among, open_each
+from ckptscope.loading.whole import open_sound
 from ckptscope.model.arguments import checked_arguments
 from ckptscope.model.documents import Json, checkpoint_json, document
 from ckptscope.model.errors import CkptscopeError, UsageError

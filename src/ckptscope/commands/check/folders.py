@@ -34,9 +34,7 @@ def absent_components(folder: Location) -> Iterator[tuple[str, Finding]]:
 def conflicts(
     locations: Sequence[Location], quick: bool, session: Session
 ) -> Iterator[tuple[str, Outcome]]:
-    """For each folder with several sets of sound weights: the one that is loaded, and how they
-    compare.
-    """
+    """Where a folder has several sets of weights: the loaded one, and how they compare."""
     rivals: dict[object, list[tuple[object, Location]]] = defaultdict(list)
     for location in locations:
         if name := loader_name(location.name):

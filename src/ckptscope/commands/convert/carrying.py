@@ -48,9 +48,7 @@ def placed(
     force: bool,
     warn: Callable[[str], None],
 ) -> dict[Path, bytes]:
-    """Where each goes. One that is there already stays, unless `force` is given and it
-    is no input.
-    """
+    """Where each goes. An existing file is replaced only with `force`, and never an input."""
     result = {}
     for name, data in files.items():
         path = folder / name

@@ -18,9 +18,7 @@ _MAPPED = "the name map"
 
 
 class Namer:
-    """Names tensors by the user's map, the preset's, what a graph reveals, and the prefixes to
-    strip.
-    """
+    """Names tensors by the maps, by what a graph reveals, and without the prefixes to strip."""
 
     def __init__(self, rules: Rules, maps: Sequence[Renames], keep_plumbing: bool) -> None:
         self._rules, self._maps, self._keep_plumbing = rules, maps, keep_plumbing

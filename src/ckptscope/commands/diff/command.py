@@ -10,7 +10,8 @@ from typing import Unpack
 from ckptscope.checks.checksums import refuse_corrupt
 from ckptscope.commands.diff.adapters import pair_adapters
 from ckptscope.commands.diff.anonymous import pair_anonymous
-from ckptscope.commands.diff.causes import Differences, explain
+from ckptscope.commands.diff.causes.differences import Differences
+from ckptscope.commands.diff.causes.explain import explain
 from ckptscope.commands.diff.comparison import Comparison, Likeness
 from ckptscope.commands.diff.content.matcher import pair_by_content
 from ckptscope.commands.diff.folds import fold_batch_norms, weight_norms_folded
@@ -25,7 +26,8 @@ from ckptscope.commands.diff.verdicts import expectation, likeness, names_of, so
 from ckptscope.loading.adapters import Applied, open_applied
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.options import Options, globs_of, loading, session_of
-from ckptscope.loading.targets import StateDict, mention_unmatched, open_sound
+from ckptscope.loading.targets import StateDict, mention_unmatched
+from ckptscope.loading.whole import open_sound
 from ckptscope.model.arguments import checked_arguments
 from ckptscope.model.errors import UsageError
 from ckptscope.model.words import some_of

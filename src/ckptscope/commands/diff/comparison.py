@@ -100,9 +100,7 @@ class Comparison(NamedTuple):
 
     @property
     def errors_in_b(self) -> dict[str, float]:
-        """By the label of each of B's tensors, its worst relative error; infinite if it is
-        unpaired.
-        """
+        """The relative error of each of B's tensors, by its label; infinite if unpaired."""
         errors = {pair.match.b.tensor.label: pair.badness for pair in reversed(self.pairs)}
         return errors | {operand.tensor.label: inf for operand in self.unpaired.b}
 

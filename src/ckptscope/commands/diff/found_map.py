@@ -48,34 +48,25 @@ def _link(match: Match) -> Link | None:
     a, b, how = match
     if a.link or b.link or (Naming.GGUF_NAME in how and (a.steps or b.steps)):
         return a.link
-    # A graph's parameters come in torch's layout anyway.
-    is_turned = (
-        b.steps and not any(item.parameters for item in b.tensor.graph.recovered)
-        if b.tensor.graph
-        else bool(b.steps)
-    )
-    return Link(
-        (a.key,), (b.key,), (MapStep(Verb.TRANSPOSE),) if is_turned and len(b.shape) == 2 else ()
-    )
+    # Recovered parameters come in torch's layout. Pairing turns any other matrix that it must.
+    is_recovered = b.tensor.graph and b.tensor.graph.recovered
+    is_turned = b.steps and not is_recovered and len(b.shape) == 2
+    return Link((a.key,), (b.key,), (MapStep(Verb.TRANSPOSE),) if is_turned else ())
 
 
 def _with_copies(links: Sequence[Link]) -> list[Link]:
-    """One line for a tensor that B has several times. Of several that B has once, the first is
-    mapped.
-    """
+    """One line for a tensor that B repeats. Of those that only A repeats, the first is mapped."""
     by_old: dict[tuple[str, ...], list[Link]] = defaultdict(list)
     for link in {link.new: link for link in reversed(links)}.values():
         by_old[link.old].insert(0, link)
-    return [
-        same[0]
-        if len(same) == 1 or any(len(link.old + link.new) > 2 for link in same)
-        else Link(
-            old,
-            tuple(link.new[0] for link in same),
-            (MapStep(Verb.COPY), *for_parts([link.steps for link in same])),
-        )
-        for old, same in by_old.items()
-    ]
+    return list(map(_as_one, by_old.values()))
+
+
+def _as_one(links: Sequence[Link]) -> Link:
+    if len(links) == 1 or any(len(link.old + link.new) > 2 for link in links):
+        return links[0]
+    steps = (MapStep(Verb.COPY), *for_parts([link.steps for link in links]))
+    return Link(links[0].old, tuple(link.new[0] for link in links), steps)
 
 
 def _comments(comparison: Comparison, beyond: Sequence[str]) -> Iterator[str]:

@@ -122,9 +122,7 @@ class Pairing:
         converted |= partly
 
     def _by_cleaned_name(self, graph_a: list[Operand], graph_b: list[Operand]) -> None:
-        """By the names that `convert` gives a graph's tensors, with its plumbing left
-        out or not.
-        """
+        """By the names that `convert` gives a graph's tensors, with or without plumbing."""
         for graph, mine, theirs in (
             (graph_a, self.left_a, self.left_b),
             (graph_b, self.left_b, self.left_a),

@@ -33,9 +33,7 @@ def stored_alike(a: Checkpoint, b: Checkpoint, measurer: Measurer | None) -> set
 
 
 def _copied_from_graph(graph: Checkpoint, other: Checkpoint) -> Iterator[str]:
-    """`convert` writes a graph's integers and scales as they are, and only the graph
-    joined them.
-    """
+    """`convert` copies a graph's integers and scales, which only the graph joined."""
     if graph.format.holds_graph and not other.format.holds_graph and graph.quantized:
         integers = {
             t.name for t in other.manifest.tensors if t.dtype.bits <= 8 or not t.dtype.holds_reals

@@ -166,13 +166,7 @@ class _Reader:
             others = (
                 f", and {plural(len(sudden) - 1, 'other tensor')} too" if len(sudden) > 1 else ""
             )
-            size = (
-                f"by {move.relative:,.3g} times its length"
-                if move.relative < 1000
-                else f"by {move.relative:,.0f} times its length"
-                if move.before
-                else "from zero"
-            )
+            size = _size_of(move)
             yield finding(
                 "sudden-change",
                 f"{save.path}: {name} moved {size}, far more than is usual for this run{others}",
@@ -207,3 +201,9 @@ def _by_layer(moves: Mapping[str, Move]) -> dict[str, float]:
         for name, members in layers.items()
     }
     return {name: inf if drift is None else drift for name, drift in drifts.items()}
+
+
+def _size_of(move: Move) -> str:
+    if not move.before:
+        return "from zero"
+    return f"by {move.relative:{',.3g' if move.relative < 1000 else ',.0f'}} times its length"

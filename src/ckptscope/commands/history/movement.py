@@ -53,10 +53,8 @@ def moves_between(before: OpenSave, after: OpenSave, session: Session) -> dict[s
 
 def drift_of(moves: Collection[Move]) -> float | None:
     """The relative L2 distance of all weights as one."""
-    apart, before = (
-        hypot(*(size * sqrt(move.elements) for size, move in zip(sizes, moves, strict=True)))
-        for sizes in ([move.distance for move in moves], [move.before for move in moves])
-    )
+    apart = hypot(*(move.distance * sqrt(move.elements) for move in moves))
+    before = hypot(*(move.before * sqrt(move.elements) for move in moves))
     return apart / before if 0 < before < inf and apart < inf else None
 
 

@@ -1,9 +1,10 @@
 """Puts a run's saves in the order that they were made, each copy right after its original."""
 
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import closing
 from math import inf
+from operator import attrgetter
 from typing import NamedTuple
 
 from ckptscope.commands.history.saves import OpenSave
@@ -22,43 +23,46 @@ class Placed(NamedTuple):
     may_be_copy: bool
 
 
+class Position(NamedTuple):
+    step_or_epoch: float
+    by_name: int
+    is_copy: bool
+
+
 def in_order(saves: Sequence[Save], options: Loading, quick: bool) -> list[Placed]:
     """`saves` come in the natural order of their names, which stands where they record nothing."""
     folders = {save.place.parent for save in saves}
     placed = []
     for save in saves:
+        # A run's own folder may hold its final model.
+        may_be_copy = bool(_COPY.search(save.place.name)) or save.place in folders
         with closing(OpenSave(save, options)) as opened:
-            may_be_copy = (
-                bool(_COPY.search(save.place.name)) or save.place in folders
-            )  # a run's final model
             placed.append(
                 Placed(save, opened.progress, () if quick else opened.sample(), may_be_copy)
             )
-    originals = [item for item in placed if not item.may_be_copy]
     counter = max(
-        ("step", "epoch"),
-        key=lambda name: len({getattr(item.progress, name) for item in placed} - {None}),
+        (attrgetter("progress.step"), attrgetter("progress.epoch")),
+        key=lambda read: len(set(map(read, placed)) - {None}),
     )
-    positions: dict[Location, tuple[float, int, int]] = {}
-    position = -inf
+    originals = [item for item in placed if not item.may_be_copy]
+    positions: dict[Location, Position] = {}
+    count = -inf
     for at, item in enumerate(originals):  # one that states nothing stays behind its neighbour
-        own = getattr(item.progress, counter)
-        position = position if own is None else own
-        positions[item.save.place] = position, at, 0
+        count = count if counter(item) is None else counter(item)
+        positions[item.save.place] = Position(count, at, False)
     for item in (item for item in placed if item.may_be_copy):
-        own = getattr(item.progress, counter)
-        twins = [
-            other
-            for other in originals
-            if (
-                item.sample and other.sample == item.sample
-                if own is None
-                else getattr(other.progress, counter) == own
+        if original := _original_of(item, originals, counter):
+            positions[item.save.place] = positions[original.save.place]._replace(is_copy=True)
+        else:
+            positions[item.save.place] = Position(
+                inf if counter(item) is None else counter(item), len(placed), False
             )
-        ]
-        positions[item.save.place] = (
-            (*positions[twins[-1].save.place][:2], 1)
-            if twins
-            else (inf if own is None else own, len(placed), 0)
-        )
     return sorted(placed, key=lambda item: positions[item.save.place])
+
+
+def _original_of(
+    copy: Placed, originals: Sequence[Placed], counter: Callable[[Placed], float | None]
+) -> Placed | None:
+    """By its step or epoch, and where it has none by its values."""
+    mark = attrgetter("sample") if counter(copy) is None else counter
+    return next((item for item in reversed(originals) if mark(item) == mark(copy) != ()), None)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ckptscope.commands.history.movement import Move
 from ckptscope.commands.history.saves import OpenSave
+from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.runs import TRAINER_RECORD
 from ckptscope.model.findings import Finding
 from ckptscope.model.layout import Shape
@@ -93,35 +94,28 @@ def _entries(save: OpenSave | None) -> set[str]:
 def _misfits(save: OpenSave, before: OpenSave | None, moves: Mapping[str, Move]) -> Iterator[str]:
     if not (save.model and save.optimizers):
         return
-    # A plain dictionary may hold several networks, each with an optimizer of its own.
-    state = {
-        tensor.name
-        for optimizer, _ in save.optimizers
-        for slots in optimizer.slots.values()
-        for tensor in slots.values()
-    }
-    weights = Counter(
-        t.shape for t in save.model.contents.tensors if t.name not in state
-    ) | Counter(t.shape for t in save.weights.values())
-    if strangers := _shapes(save) - weights:
+    if strangers := _shapes(save) - _shapes_on_offer(save, save.model):
+        what = f"{plural(strangers.total(), 'parameter')} that they lack"
         shapes = some_of(list(map(shape_text, strangers)), 2)
-        yield (
-            "its optimizer doesn't fit the weights: it has state for "
-            f"{plural(strangers.total(), 'parameter')} that they lack ({shapes})"
-        )
-    elif before and (
-        forgotten := (
-            Counter(save.weights[name].shape for name, move in moves.items() if move.distance)
-            - _shapes(save)
-        )
-        & (_shapes(before) - _shapes(save))
-    ):
-        yield (
-            f"its optimizer has no state for {plural(forgotten.total(), 'parameter')} that the "
-            "run trains"
-        )
+        yield f"its optimizer doesn't fit the weights: it has state for {what} ({shapes})"
+    elif before and (count := _forgotten(save, before, moves)):
+        yield f"its optimizer has no state for {plural(count, 'parameter')} that the run trains"
     elif _is_of_another_step(save, before):
         yield f"its optimizer is from step {save.optimizer_step:,.0f}"
+
+
+def _shapes_on_offer(save: OpenSave, model: Checkpoint) -> Counter[Shape]:
+    """A plain dictionary may hold several networks, each with an optimizer of its own."""
+    slots = (own for optimizer, _ in save.optimizers for own in optimizer.slots.values())
+    state = {tensor.name for own in slots for tensor in own.values()}
+    stored = Counter(t.shape for t in model.contents.tensors if t.name not in state)
+    return stored | Counter(tensor.shape for tensor in save.weights.values())
+
+
+def _forgotten(save: OpenSave, before: OpenSave, moves: Mapping[str, Move]) -> int:
+    """Parameters that moved, and whose state the save before still had."""
+    moved = Counter(save.weights[name].shape for name, move in moves.items() if move.distance)
+    return ((moved & _shapes(before)) - _shapes(save)).total()
 
 
 def _shapes(save: OpenSave) -> Counter[Shape]:

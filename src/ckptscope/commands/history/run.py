@@ -93,9 +93,7 @@ class History(NamedTuple):
 
     @property
     def heat(self) -> dict[str, dict[int, float]]:
-        """By layer and position, the largest relative change. Neighbours in a deep model share a
-        row.
-        """
+        """By layer and position, the drift. Neighbours in a deep model share a row."""
         layers = sorted(
             {name for row in self.checkpoints for name in row.drift_by_layer}, key=natural_order
         )

@@ -2,10 +2,10 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from math import prod, sqrt
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptscope.formats.jsontext import json_object
 from ckptscope.model.errors import DamageError
@@ -31,7 +31,8 @@ _METHODS = {
 }
 # With any of these a merge is more than weight + B × A.
 _BEYOND_PLAIN = re.compile(
-    r"target_parameters|trainable_token_indices|layer_replication|alora_invocation_tokens|use_(?!dora|rslora)\w+|(?!loftq|eva|corda|megatron|lora_ga|runtime)\w+_config"
+    r"target_parameters|trainable_token_indices|layer_replication|alora_invocation_tokens"
+    r"|use_(?!dora|rslora)\w+|(?!loftq|eva|corda|megatron|lora_ga|runtime)\w+_config"
 )
 _CHANGES_THE_BASE = re.compile(r"pissa.*|olora|corda|loftq|lora_ga")
 _BASE_KEYS = (
@@ -52,6 +53,14 @@ _KOHYA_FACTS = {
 Pieces = dict[Piece | str, Tensor]
 
 
+class _Sorted(NamedTuple):
+    """A checkpoint's tensors, by what they would be in an adapter."""
+
+    modules: dict[str, Pieces]
+    whole: dict[str, Tensor]
+    repeated: list[str]  # second pieces of one kind for one module
+
+
 def recognise(
     tensors: Sequence[Tensor],
     config: Mapping[str, Any],
@@ -59,60 +68,67 @@ def recognise(
     read: ReadScalars,
 ) -> Adapter | None:
     """None for a model, also one that still has its LoRA layers beside their weights."""
-    modules: dict[str, Pieces] = defaultdict(dict)
-    whole, twice, first = {}, [], ""
-    for tensor in tensors:
-        if parsed := parse(tensor.name):
-            module, piece = parsed
-            twice += [tensor.name] if isinstance(piece, Piece) and piece in modules[module] else []
-            modules[module][piece], first = tensor, first or tensor.name
-        else:
-            whole[name_in_base(tensor.name)] = tensor
-    modules = {name: pieces for name, pieces in modules.items() if set(pieces) != {Piece.ALPHA}}
+    modules, whole, repeated = _sorted(tensors)
     with_weights = sum(f"{module}.weight" in whole for module in modules)
     is_mostly_model = 2 * with_weights >= len(modules) or 2 * len(whole) > len(tensors)
     if is_mostly_model and "peft_type" not in config:
         return None
-    convention = convention_of(first, bool(config))
+    names = (tensor.name for pieces in modules.values() for tensor in pieces.values())
+    convention = convention_of(next(names, ""), bool(config))
     config = config or _config_in(metadata)
     method = _method(config, modules)
     is_lora = method in ("LoRA", "DoRA")
     faults: list[Fault] = []
     updates = list(_updates(modules, config, convention, read, faults)) if is_lora else []
-    alphas = {update.scale * update.rank for update in updates if update.scale is not None}
     adapter = Adapter(
-        method,
-        convention,
-        sorted(filter(None, modules), key=natural_order),
-        updates,
-        whole if is_lora else {},
-        config,
-        _number(config.get("lora_alpha"))
-        or (round(min(alphas), 6) if alphas and max(alphas) - min(alphas) < 1e-6 else None),
-        next(
-            (
-                clip(name)
-                for name in (config.get("base_model_name_or_path"), *map(metadata.get, _BASE_KEYS))
-                if isinstance(name, str) and name
-            ),
-            None,
-        ),
-        {
-            label: clip(
-                str(metadata[key]).split("(")[0].rpartition(".")[2]
-                if key == "ss_optimizer"
-                else str(metadata[key]),
-                40,
-            )
-            for key, label in _KOHYA_FACTS.items()
-            if metadata.get(key, "None") != "None"
-        },
-        _beyond_us(config, twice) if is_lora else f"ckptscope can't apply {method}",
-        faults,
+        method=method,
+        convention=convention,
+        targets=sorted(filter(None, modules), key=natural_order),
+        updates=updates,
+        whole=whole if is_lora else {},
+        config=config,
+        alpha=_number(config.get("lora_alpha")) or _shared_alpha(updates),
+        base=_stated_base(config, metadata),
+        training=_training_facts(metadata),
+        not_applied=_beyond_us(config, repeated) if is_lora else f"ckptscope can't apply {method}",
+        faults=[],
     )
-    return adapter._replace(
-        faults=[] if adapter.not_applied else [*faults, *_against_config(adapter)]
-    )
+    if adapter.not_applied:
+        return adapter
+    return adapter._replace(faults=[*faults, *_against_config(adapter)])
+
+
+def _sorted(tensors: Iterable[Tensor]) -> _Sorted:
+    modules: dict[str, Pieces] = defaultdict(dict)
+    whole, repeated = {}, []
+    for tensor in tensors:
+        if parsed := parse(tensor.name):
+            module, piece = parsed
+            if isinstance(piece, Piece) and piece in modules[module]:
+                repeated.append(tensor.name)
+            modules[module][piece] = tensor
+        else:
+            whole[name_in_base(tensor.name)] = tensor
+    # Many a model has an `alpha` of its own.
+    adapted = {name: pieces for name, pieces in modules.items() if set(pieces) != {Piece.ALPHA}}
+    return _Sorted(adapted, whole, repeated)
+
+
+def _shared_alpha(updates: Iterable[Update]) -> float | None:
+    alphas = {round(item.scale * item.rank, 6) for item in updates if item.scale is not None}
+    return alphas.pop() if len(alphas) == 1 else None
+
+
+def _stated_base(config: Mapping[str, Any], metadata: Mapping[str, Any]) -> str | None:
+    names = (config.get("base_model_name_or_path"), *map(metadata.get, _BASE_KEYS))
+    return next((clip(name) for name in names if isinstance(name, str) and name), None)
+
+
+def _training_facts(metadata: Mapping[str, Any]) -> dict[str, str]:
+    """kohya writes `None` for what it doesn't know, and its optimizer as a call of a class."""
+    facts = {label: str(metadata.get(key)) for key, label in _KOHYA_FACTS.items()}
+    facts["optimizer"] = facts["optimizer"].partition("(")[0].rpartition(".")[2]
+    return {label: clip(text, 40) for label, text in facts.items() if text != "None"}
 
 
 def _config_in(metadata: Mapping[str, Any]) -> dict[str, Any]:
@@ -141,9 +157,9 @@ def _method(config: Mapping[str, Any], modules: Mapping[str, Pieces]) -> str:
     )
 
 
-def _beyond_us(config: Mapping[str, Any], twice: Sequence[str]) -> str | None:
-    if twice:
-        return f"it holds several adapters for one module ({some_of(twice, 1)})"
+def _beyond_us(config: Mapping[str, Any], repeated: Sequence[str]) -> str | None:
+    if repeated:
+        return f"it holds several adapters for one module ({some_of(repeated, 1)})"
     if _CHANGES_THE_BASE.fullmatch(start := str(config.get("init_lora_weights")).lower()):
         return f"its initialization, {clip(start, 40)}, also changes the base's weights"
     used = [key for key, value in config.items() if value and _BEYOND_PLAIN.fullmatch(key)]
@@ -169,50 +185,44 @@ def _updates(
             down, is_embedding = derive.transposed(down), True
         if convention is Convention.GGUF and len(down.shape) == 3:  # stacked experts
             continue
-        if (
-            len(down.shape) < 2
-            or not (down.elements and up.elements)
-            or up.shape[1:2] != down.shape[:1]
-            or prod(up.shape[2:]) != 1
-        ):
+        if not _can_multiply(up, down):
             unfit += [down.name, up.name]
             continue
-        stored = (
-            read(pieces[Piece.ALPHA])
-            if Piece.ALPHA in pieces and pieces[Piece.ALPHA].elements == 1
-            else None
-        )
-        alpha = _number(
-            stored[0] if stored else _stated(config, module, "lora_alpha", "alpha_pattern")
-        )
-        divisor = (
-            sqrt(down.shape[0]) if _stated(config, module, "use_rslora") is True else down.shape[0]
-        )
+        scale = _scale(module, down.shape[0], pieces.get(Piece.ALPHA), config, read)
         yield Update(
             module,
             down,
             up,
-            None if alpha is None else alpha / divisor,
+            scale,
             is_embedding,
             pieces.get(Piece.MAGNITUDE),
             pieces.get(Piece.BIAS),
         )
     if lone:
-        faults.append(
-            Fault(
-                f"{plural(len(lone), 'tensor lacks', 'tensors lack')} the other half of the "
-                f"update: {some_of(lone)}",
-                lone,
-            )
-        )
+        what = plural(len(lone), "tensor lacks", "tensors lack")
+        faults.append(Fault(f"{what} the other half of the update: {some_of(lone)}", lone))
     if unfit:
-        faults.append(
-            Fault(
-                f"the halves of {plural(len(unfit) // 2, 'update')} are empty or differ in "
-                f"rank: {some_of(unfit, 2)}",
-                unfit,
-            )
-        )
+        what = f"the halves of {plural(len(unfit) // 2, 'update')}"
+        faults.append(Fault(f"{what} are empty or differ in rank: {some_of(unfit, 2)}", unfit))
+
+
+def _can_multiply(up: Tensor, down: Tensor) -> bool:
+    """A convolution's kernel is all in the down half."""
+    are_matrices = len(down.shape) > 1 and down.elements > 0 and up.elements > 0
+    return are_matrices and up.shape[1:2] == down.shape[:1] and prod(up.shape[2:]) == 1
+
+
+def _scale(
+    module: str,
+    rank: int,
+    stored_alpha: Tensor | None,
+    config: Mapping[str, Any],
+    read: ReadScalars,
+) -> float | None:
+    stored = read(stored_alpha) if stored_alpha and stored_alpha.elements == 1 else None
+    alpha = _number(stored[0] if stored else _stated(config, module, "lora_alpha", "alpha_pattern"))
+    divisor = sqrt(rank) if _stated(config, module, "use_rslora") is True else rank
+    return None if alpha is None else alpha / divisor
 
 
 def _against_config(adapter: Adapter) -> Iterator[Fault]:

@@ -90,9 +90,7 @@ def recognise(stem: str, packed: Tensor, around: Surroundings) -> Quantized | No
 
 
 def stated_weights(stem: str, around: Surroundings) -> Mapping[str, Any]:
-    """The config's settings for a module's weight. A name goes before a pattern, and that before a
-    class.
-    """
+    """The config's settings for a module: by its name, else a pattern, else its class."""
     groups = table_in(around.stated, "config_groups")
     module, ranked = stem.removesuffix("."), []
     for group in (table_in(groups, key) for key in groups):

@@ -1,6 +1,4 @@
-"""Four-bit floats, two to a byte: NVFP4 with an FP8 scale for each 16, MXFP4 with an exponent for
-each 32.
-"""
+"""Four-bit floats: NVFP4 has an FP8 scale for each 16, and MXFP4 an exponent for each 32."""
 
 from collections.abc import Callable, Mapping
 

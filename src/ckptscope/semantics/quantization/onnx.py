@@ -85,9 +85,7 @@ def _as_floats(item: Recovered, turned: Rearrangement | None) -> Recovered:
 
 
 def _block(shape: Shape, scale: Tensor, op: str, attributes: Mapping[str, int]) -> Shape:
-    """Where no attribute says, scales go by output: a product's last axis, a
-    convolution's first.
-    """
+    """Unless stated, scales go by output: a product's last axis, a convolution's first."""
     if scale.elements == 1 or not shape:
         return shape
     if op == "DequantizeLinear":

@@ -118,9 +118,7 @@ def _block(shape: Shape, scale: Tensor, around: Surroundings, stated: Mapping[st
 
 
 def _side(size: int, count: int, scale: Tensor, shape: Shape) -> int:
-    """Blocks divide an axis evenly, or have a power of two for their side and end in a
-    partial one.
-    """
+    """Blocks divide an axis evenly, or are a power of two long and end in a partial one."""
     if count in (1, size):
         return size // count
     power = 1 << (-(-size // count) - 1).bit_length()

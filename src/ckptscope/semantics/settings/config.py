@@ -61,9 +61,7 @@ def from_config(config: Mapping[str, Any], depth: int = 0) -> Settings:
 
 
 def _rope(values: dict[str, Any]) -> dict[str, Any]:
-    """Takes out transformers 4's `rope_scaling` and 5's `rope_parameters`, and gives their
-    settings.
-    """
+    """Takes out `rope_scaling` or the newer `rope_parameters`, and gives their settings."""
     tables = [values.pop(key, None) for key in ("rope_scaling", "rope_parameters")]
     table = {
         key: value for table in tables if isinstance(table, dict) for key, value in table.items()

@@ -48,6 +48,3 @@ class Settings(NamedTuple):
             return 1
         by_layer = self.ids("num_key_value_heads")
         return max(by_layer, default=0) or self.number("num_attention_heads")
-
-
-NO_SETTINGS = Settings({}, {}, {})

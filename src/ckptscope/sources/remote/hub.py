@@ -116,9 +116,7 @@ class HubPath(Location):
 
 
 def _snapshot(name: HubName, http: Http) -> Snapshot:
-    """Asked through our own client, since huggingface_hub's has time-outs and retries
-    of its own.
-    """
+    """Asked through our own client, so that our time-outs and retries apply."""
 
     def pages(question: str) -> Iterator[Any]:
         url = f"{constants.ENDPOINT}/api/{name.kind}s/{name.repo}{question}"

@@ -87,27 +87,22 @@ def adapter_facts(adapter: "AdapterSummary") -> Iterator[tuple[str, Span]]:
         yield "Base", adapter.base
     for label, names in (("Targets", adapter.targets), ("Saved whole", adapter.saved_whole)):
         if names:
-            yield label, some_of(_siblings_joined(folded_names(names)), 8)
+            yield label, some_of(list(_siblings_joined(folded_names(names))), 8)
     if adapter.training:
         yield "Training", " · ".join(f"{name} {value}" for name, value in adapter.training.items())
     if adapter.not_applied:
         yield "Not checked", adapter.not_applied
 
 
-def _siblings_joined(names: Iterable[str]) -> list[str]:
-    """As `attn.{q_proj,v_proj}`."""
+def _siblings_joined(names: Iterable[str]) -> Iterator[str]:
+    """As `attn.{q_proj,v_proj}`, where that stays short."""
     leaves: dict[str, list[str]] = defaultdict(list)
     for parent, dot, leaf in (name.rpartition(".") for name in names):
         leaves[parent + dot].append(leaf)
-    return [
-        parent + leaf
-        for parent, own in leaves.items()
-        for leaf in (
-            [f"{{{','.join(own)}}}"]
-            if 1 < len(own) < 8 and len("".join(own)) < 40 and "{" not in "".join(own)
-            else own
-        )
-    ]
+    for parent, own in leaves.items():
+        joined = ",".join(own)
+        is_short = len(own) > 1 and len(joined) < 48 and "{" not in joined
+        yield from [f"{parent}{{{joined}}}"] if is_short else (parent + leaf for leaf in own)
 
 
 def memory_facts(memory: "MemoryEstimate") -> Iterator[tuple[str, Span]]:

@@ -103,9 +103,7 @@ class Screen:
         return nullcontext()
 
     def fit(self, text: str, room: int, rivals: Iterable[str] = ()) -> str:
-        """Shortens a name or a path that is too wide for a terminal, keeping it apart from
-        `rivals`.
-        """
+        """Shortens a name or a path for a terminal, keeping it apart from its `rivals`."""
         text, room = text_of(text), max(room, 12)
         if self.width is None or width_of(text) <= room:
             return text

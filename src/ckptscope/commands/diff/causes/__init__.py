@@ -1,0 +1,1 @@
+"""Says why two checkpoints differ, where the evidence shows it."""
