@@ -53,3 +53,7 @@ def test_a_ggufs_token_list_of_another_length(tmp_path):
         fields={"tokenizer.ggml.tokens": list("abcde")},
     )
     assert "5 tokens against 4 rows" in message(checked(path), "tokenizer-mismatch")
+
+
+def test_a_mask_token_that_only_pretraining_used_is_a_note(folder):
+    assert not codes(checked(with_tokenizer(folder, added=["<mask>"])), "error", "warning")

@@ -8,7 +8,7 @@ from functools import reduce
 import pytest
 import torch
 import transformers
-from builders import safetensors_file, weights, write
+from builders import FIXTURES, safetensors_file, weights, write
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
@@ -231,3 +231,18 @@ def test_whisper_under_openais_names(tmp_path, published):
         for name, value in load_file(theirs).items()
     }
     assert len(ported(tmp_path, original, theirs)) <= 20
+
+
+@pytest.mark.parametrize("name", ["port.map", "port.json", "port.toml"])
+def test_a_map_from_a_graph_in_each_format(tmp_path, out, name):
+    graph, port = FIXTURES / "model.onnx", FIXTURES / "port.safetensors"
+    ckptscope.diff(graph, port, write_map=tmp_path / name)
+    ckptscope.convert(graph, out, name_map=tmp_path / name, dtype="float16", strict=True)
+    assert ckptscope.diff(out, port).verdict == "identical"
+
+
+def test_a_map_with_nothing_to_rename_keeps_recovered_names(tmp_path, out):
+    graph, model = FIXTURES / "model.onnx", FIXTURES / "model.safetensors"
+    ckptscope.diff(graph, model, write_map=tmp_path / "m.map")
+    ckptscope.convert(graph, out, name_map=tmp_path / "m.map")
+    assert ckptscope.diff(out, model).verdict == "identical"

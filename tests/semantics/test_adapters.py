@@ -10,7 +10,7 @@ import torch
 import transformers
 from builders import gguf_file, safetensors_file, torch_file, weights
 from invariants import codes, message
-from models import edit_json, edit_tensors, gpt2, llama, resnet, saved
+from models import LLAMA, edit_json, edit_tensors, gpt2, llama, resnet, saved
 from safetensors.torch import load_file
 
 import ckptscope
@@ -36,6 +36,22 @@ CASES = {
     "tied": (lambda: llama(tie_word_embeddings=True), {"target_modules": ["lm_head", "q_proj"]}),
     "convolution": (resnet, {"target_modules": ["convolution"]}),
     "convolution-dora": (resnet, {"target_modules": ["convolution"], "use_dora": True}),
+    "renamed-on-loading": (
+        lambda: tiny("ViTForImageClassification", image_size=8, patch_size=4),
+        {"target_modules": "all-linear"},
+    ),
+    "head-of-another-name": (
+        lambda: tiny("GPTNeoXForCausalLM"),
+        {"target_modules": ["dense"], "modules_to_save": ["lm_head"]},
+    ),
+    "conv1d-among-linears": (
+        lambda: tiny("DecisionTransformerModel", n_head=4, n_layer=1),
+        {"target_modules": ["attn.c_proj", "predict_state"]},
+    ),
+    "task-head-with-biases": (
+        lambda: tiny("BertForSequenceClassification"),
+        {"target_modules": ["query"], "bias": "all", "task_type": "SEQ_CLS"},
+    ),
     "saved-whole": (llama, {"target_modules": ATTENTION, "modules_to_save": ["lm_head", "norm"]}),
     "untied-by-saving": (
         lambda: llama(tie_word_embeddings=True),
@@ -46,6 +62,12 @@ CASES = {
         {"target_modules": ATTENTION, "lora_bias": True, "bias": "all"},
     ),
 }
+
+
+def tiny(name, **changes):
+    torch.manual_seed(0)
+    model = getattr(transformers, name)
+    return model(model.config_class(**LLAMA | changes))
 
 
 def trained(model, method=peft.LoraConfig, **options):
@@ -218,7 +240,7 @@ def test_a_wrong_prefix(tuned, prefix, words):
     [
         ({"hidden_size": 64}, "another width"),
         ({"num_hidden_layers": 1}, "lacks 2 of 4"),
-        ({"num_hidden_layers": 3}, "targets all 3"),
+        ({"num_hidden_layers": 3}, "lacks 2 modules of the base"),
     ],
 )
 def test_another_base(tuned, tmp_path, changes, words):
@@ -413,3 +435,67 @@ def test_a_tied_head_that_a_torch_file_stores_as_the_same_tensor(tmp_path, out):
     lora = saved(model := trained(model, target_modules=["embed_tokens"]), tmp_path / "lora")
     ckptscope.convert(base, out, adapter=lora)
     torch.testing.assert_close(load_file(out), model.merge_and_unload().state_dict())
+
+
+@pytest.mark.parametrize(
+    ("prefix", "code"), [("", "loader-refuses"), ("module.base_model.model.", "adapter-mismatch")]
+)
+def test_names_that_peft_would_pass_over(tuned, prefix, code):
+    tensors = load_file(path := tuned[1] / "adapter_model.safetensors")
+    safetensors_file(
+        path, {name.replace("base_model.model.", prefix): value for name, value in tensors.items()}
+    )
+    assert codes(findings(tuned[1]), "error", "warning") == {code}
+
+
+@pytest.mark.parametrize("lost", ["v_proj", "layers.0.", "lm_head"])
+def test_an_adapter_that_lacks_what_its_config_names(tmp_path, lost):
+    base, lora, _ = fine_tune(
+        tmp_path, target_modules=r".*\.[qv]_proj", modules_to_save=["lm_head"]
+    )
+    edit_tensors(
+        lora / "adapter_model.safetensors",
+        lambda tensors: [tensors.pop(name) for name in list(tensors) if lost in name],
+    )
+    assert lost in message(findings(lora, base=base), "adapter-mismatch")
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [("model.norm.weight", (64,)), ("lm_head.weight", (80, 32)), ("model.layers.7.x.weight", (2,))],
+)
+def test_a_tensor_saved_whole_that_does_not_fit(tuned, name, shape):
+    edit_tensors(
+        tuned[1] / "adapter_model.safetensors",
+        lambda tensors: tensors.update({f"base_model.model.{name}": torch.ones(shape)}),
+    )
+    assert codes(findings(tuned[1], base=tuned[0]), "error") == {"adapter-mismatch"}
+
+
+def test_merging_nan_is_a_warning(tuned, out):
+    edit_tensors(
+        tuned[1] / "adapter_model.safetensors",
+        lambda tensors: next(iter(tensors.values())).fill_(torch.nan),
+    )
+    assert "NaN" in ckptscope.convert(tuned[0], out, adapter=tuned[1]).warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda tensors, name: tensors[name][0].fill_(torch.nan), "not finite"),
+        (dict.pop, "B lacks"),
+    ],
+)
+def test_a_target_that_cannot_be_compared(tuned, change, words):
+    edit_tensors(
+        tuned[2] / "model.safetensors",
+        lambda tensors: change(tensors, "model.layers.0.self_attn.q_proj.weight"),
+    )
+    assert words in ckptscope.diff(tuned[0], tuned[2], adapter=tuned[1]).adapter.answer
+
+
+def test_the_sides_swapped(tuned):
+    assert (
+        "A is the merged one" in ckptscope.diff(tuned[2], tuned[0], adapter=tuned[1]).adapter.answer
+    )

@@ -1,6 +1,6 @@
 """An adapter against its own config, against a base, and whether it does anything."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.findings import Finding, Outcome, finding
@@ -20,7 +20,7 @@ def audit_adapter(
         return Outcome(
             [], [finding("not-checked", f"{label}: its updates, since {adapter.not_applied}")]
         )
-    findings = _mismatches(label, adapter.faults)
+    findings = [*_mismatches(label, adapter.faults), *_unloadable_names(label, adapter)]
     checked = [
         f"the halves of {plural(len(adapter.targets), 'update')}"
         + (", against its config" if adapter.config else "")
@@ -42,9 +42,10 @@ def audit_adapter(
         )
         if len(idle) == len(adapter.updates):
             checked.pop()
+            others = adapter.whole or any(update.magnitude for update in adapter.updates)
             effect = (
-                "only its modules saved whole have an effect"
-                if adapter.whole
+                "only its other tensors can have an effect"
+                if others
                 else "the adapter changes nothing"
             )
             findings.append(
@@ -61,8 +62,10 @@ def check_fit(label: str, adapter: Adapter, base: Checkpoint | None) -> Outcome:
         return Outcome(
             [], [finding("not-checked", f"{label}: whether it fits its base; --base names one")]
         )
-    _, _, faults, not_checked = base.merged_with(adapter)
-    faults = faults or list(_uncovered_layers(adapter, base))
+    merge = base.merged_with(adapter)
+    faults, not_checked = merge.faults, merge.not_checked
+    if not (faults or not_checked):
+        faults = list(_uncovered(adapter, base, merge.tensors))
     notes = [
         finding("not-checked", f"{label}: whether all of it fits the base, since {reason}")
         for reason in not_checked
@@ -80,26 +83,56 @@ def _mismatches(label: str, faults: Iterable[Fault]) -> list[Finding]:
     ]
 
 
-def _uncovered_layers(adapter: Adapter, base: Checkpoint) -> Iterator[Fault]:
-    """An adapter for a shallower model of the same width finds each of its targets."""
-    depth = base.settings.text.number("num_hidden_layers")
-    if not depth or any(
-        adapter.config.get(key) is not None for key in ("layers_to_transform", "exclude_modules")
-    ):
+def _unloadable_names(label: str, adapter: Adapter) -> Iterator[Finding]:
+    """PeftModel passes over names that don't start as its own do, and then changes nothing."""
+    if "peft_type" not in adapter.config or not adapter.updates:
         return
-    layers = list(filter(None, map(layer_of, adapter.targets)))
-    stacks, last = (
-        {layer.stack for layer in layers},
-        max((layer.number for layer in layers), default=depth),
+    extra, root, _ = adapter.updates[0].down.name.partition("base_model.")
+    if not root:
+        message = (
+            f"{label}: its names lack `base_model.model.`, so PeftModel would load none of them"
+        )
+        yield finding("loader-refuses", message, "add that prefix, with `ckptscope convert --map`")
+    elif extra:
+        message = f"{label}: its names start with `{extra}`, so PEFT would load none of them"
+        yield finding(
+            "adapter-mismatch", message, f"`ckptscope convert --strip-prefix {extra}` removes it"
+        )
+
+
+def _uncovered(adapter: Adapter, base: Checkpoint, covered: Collection[str]) -> Iterator[Fault]:
+    """What its config asks for, the base has, and the adapter lacks: as for a shallower model."""
+    is_partial = any(
+        adapter.config.get(key) is not None for key in ("layers_to_transform", "exclude_modules")
     )
-    beyond = [f"{layer.stack}{depth - 1}.{layer.part}" for layer in layers if last < depth - 1]
-    names = {tensor.name for tensor in base.model_tensors} if beyond else set()
-    if len(stacks) == 1 and any(
-        adapter.names("target_modules", module) and f"{module}.weight" in names for module in beyond
-    ):
+    stacks = {layer.stack for layer in map(layer_of, covered) if layer and not is_partial}
+    depth = base.settings.text.number("num_hidden_layers") or 0  # any beyond it only predict ahead
+
+    def is_wanted(module: str) -> bool:
+        layer = layer_of(module)
+        if layer is None:
+            return adapter.names("modules_to_save", module)
+        # transformers stacks experts, so that they are no modules to target.
+        return (
+            layer.stack in stacks
+            and layer.number < depth
+            and "expert" not in module
+            and adapter.is_target(module)
+        )
+
+    weights = (
+        t.name
+        for t in base.model_tensors
+        if t.name.endswith(".weight") and len(t.shape) > 1 and not t.alias_of
+    )
+    if lacking := [
+        module
+        for name in weights
+        if name not in covered and is_wanted(module := name.removesuffix(".weight"))
+    ]:
         yield Fault(
-            f"it has updates for {plural(last + 1, 'layer')}, and its config targets all "
-            f"{depth:,} of the base's"
+            f"it lacks {plural(len(lacking), 'module')} of the base that its config names: "
+            f"{some_of(folded_names(lacking))}"
         )
 
 

@@ -122,7 +122,11 @@ def _tokens_without_rows(
         for number, token in tokenizer.tokens.items()
         if number >= rows and number not in placeholders and not _PLACEHOLDER.fullmatch(token)
     }
-    if beyond:
+    predicts_masks = "MaskedLM" in str(settings.values.get("architectures"))
+    if list(beyond.values()) in (["'<mask>'"], ["'[MASK]'"]) and not predicts_masks:
+        message = f"{label}: the mask token has no row, which matters only if a text holds it"
+        yield finding("settings-differ", message)
+    elif beyond:
         roles = [
             name.partition("_")[0]
             for name, number in tokenizer.special_ids.items()

@@ -19,6 +19,7 @@ class Applied(NamedTuple):
     tensors: Mapping[str, Merged]  # by the base's names
     config_changes: Mapping[str, Any]
     left_out: list[str]  # why some of it could not be applied
+    new_heads: list[str]
 
 
 @contextmanager
@@ -32,7 +33,7 @@ def open_applied(
             cause = "it has no LoRA's tensors" if checkpoint.manifest.tensors else "it is empty"
             raise UsageError(f"{path} is no adapter: {cause}", "name the adapter's file or folder")
         adapter = adapter if strength is None else adapter.at_strength(strength)
-        tensors, config_changes, faults, not_checked = base.merged_with(adapter)
+        tensors, config_changes, faults, not_checked, new_heads = base.merged_with(adapter)
         for message, names in (*adapter.faults, *faults):
             raise damage(
                 "adapter-mismatch",
@@ -44,4 +45,4 @@ def open_applied(
                 f"{path} can't be applied: {some_of(not_checked) or 'it is empty'}",
                 "merge it with the library that made it",
             )
-        yield Applied(checkpoint, adapter, tensors, config_changes, not_checked)
+        yield Applied(checkpoint, adapter, tensors, config_changes, not_checked, new_heads)

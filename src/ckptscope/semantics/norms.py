@@ -11,7 +11,7 @@ from ckptscope.semantics import derive
 USUAL_EPSILON = 1e-5  # torch's default; no checkpoint records its own
 # A weight norm's direction, and from that the names of its length and of the folded weight.
 _WEIGHT_NORMS = (
-    (re.compile(r"(.*weight\w*)_v", re.S), r"\1_g", r"\1"),
+    (re.compile(r"(.*(?:weight|bias)\w*)_v", re.S), r"\1_g", r"\1"),
     (
         re.compile(r"(|.*\.)parametrizations\.(\w+)\.original1", re.S),
         r"\1parametrizations.\2.original0",

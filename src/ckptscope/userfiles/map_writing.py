@@ -1,9 +1,11 @@
 """Folds links between tensors into the few rules of a name map, and writes those as text."""
 
+import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from difflib import SequenceMatcher
+from functools import partial
 from itertools import product, takewhile
 from typing import NamedTuple
 
@@ -34,9 +36,24 @@ class _Run(NamedTuple):
     new: int
 
 
-def map_text(links: Sequence[Link], others: Iterable[str], comments: Iterable[str]) -> str:
-    """`others` are the old names that no rule may touch. Each rule is proved on every name."""
-    lines = [_line(rule) for rule in _Folder(links, others).rules()] or ["* -> *"]
+def map_text(
+    links: Sequence[Link], others: Iterable[str], comments: Iterable[str], suffix: str
+) -> str:
+    """`others` are the old names that no rule may touch. Each rule is proved on every name.
+
+    The file's `suffix` may ask for JSON or TOML. A map can't be empty, so it may restate a name.
+    """
+    rules = _Folder(links, others).rules() or links[:1]
+    table = {
+        _braced(rule.old): " | ".join([_braced(rule.new), *map(str, rule.steps)]) for rule in rules
+    }
+    if suffix == ".json":
+        return json.dumps(table, indent=2) + "\n"
+    quoted = partial(json.dumps, ensure_ascii=False)
+    lines = (
+        f"{quoted(old)} = {quoted(new)}" if suffix == ".toml" else f"{old} -> {new}"
+        for old, new in table.items()
+    )
     return "".join(
         f"{line}\n" for line in (*(f"# {_on_one_line(text)}" for text in comments), *lines)
     )
@@ -203,7 +220,3 @@ def _braced(names: Sequence[str]) -> str:
         + "}"
         + end
     )
-
-
-def _line(rule: Link) -> str:
-    return " | ".join([f"{_braced(rule.old)} -> {_braced(rule.new)}", *map(str, rule.steps)])

@@ -108,6 +108,12 @@ class Renames:
         return any(rule.steps for rule in self._rules)
 
     @property
+    def braces_without_steps(self) -> list[str]:
+        return [
+            rule.new[0] for rule in self._rules if not rule.steps and _CHOICES.search(rule.new[0])
+        ]
+
+    @property
     def unused(self) -> list[str]:
         return [rule.text for rule in self._rules if rule.text not in self._used]
 

@@ -17,7 +17,7 @@ from ckptscope.commands.convert.carrying import carried_files, placed
 from ckptscope.commands.convert.conversion import Conversion
 from ckptscope.commands.convert.destination import Destination
 from ckptscope.commands.convert.folding import fold_kinds, with_folds
-from ckptscope.commands.convert.merging import with_adapter
+from ckptscope.commands.convert.merging import warnings_about, with_adapter
 from ckptscope.commands.convert.naming import Namer
 from ckptscope.commands.convert.outgoing import Change, LeftOut, Outgoing, outgoing_of
 from ckptscope.commands.convert.plan import Entry, plan
@@ -111,7 +111,7 @@ def convert(
         if merging:
             items = with_adapter(items, merging, first, dequantize)
             opened.append(merging.checkpoint)
-            remarks.warnings += [f"not merged: {reason}" for reason in merging.left_out]
+            remarks.warnings += warnings_about(merging, session)
         items = restored(items, first, namer.left_out, remarks) if names else items
         items = namer.final(with_folds(items, folds, epsilon, remarks))
         if not items:

@@ -1,12 +1,16 @@
 """`--adapter`: the tensors on their way out, with an adapter merged into them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 
+from ckptscope.checks.non_finite import check_numbers
 from ckptscope.commands.convert.outgoing import Change, Outgoing, stored_float
 from ckptscope.loading.adapters import Applied
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.dtypes import DTYPES, main_float_dtype
 from ckptscope.model.errors import UsageError
+from ckptscope.model.words import some_of
+from ckptscope.sources.session import Session
 
 
 def with_adapter(
@@ -47,3 +51,15 @@ def with_adapter(
         )
 
     return list(map(merged, [*items, *added]))
+
+
+def warnings_about(applied: Applied, session: Session) -> Iterator[str]:
+    adapter = applied.checkpoint
+    yield from (f"not merged: {reason}" for reason in applied.left_out)
+    if applied.new_heads:
+        yield (
+            f"the config doesn't describe the adapter's {some_of(applied.new_heads, 2)}: set its "
+            "class and labels when loading"
+        )
+    findings = check_numbers(adapter, adapter.store, session).findings
+    yield from islice((item.message for item in findings if item.code == "non-finite"), 3)

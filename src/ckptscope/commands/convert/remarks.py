@@ -52,6 +52,10 @@ class Remarks:
             f"{item.stored.name} became {item.name}: {item.changes[Change.RENAMED]}"
             for item in namer.collisions
         ]
+        self.warnings += [
+            f"{name} is one name: several need `| split` or `| copy`"
+            for name in renames.braces_without_steps
+        ]
         if renames.unused:
             self.warnings.append(
                 f"no tensor matches these names in the map: {some_of(renames.unused, 10)}"

@@ -103,7 +103,9 @@ def diff(
             refuse_corrupt(
                 side, [operand.values for match in matches for operand in match[:2]], log, session
             )
-        pairs, merge = review(pairs, applied) if applied else (pairs, None)
+        pairs, merge = (
+            review(pairs, {item.key for item in left_a}, applied) if applied else (pairs, None)
+        )
         unpaired = sorted_out(left_a, left_b, first, second)
         causes += explain(
             Differences(first, second, pairs, unpaired.a, unpaired.b, reader, by_content)
@@ -139,7 +141,9 @@ def diff(
         ambiguous,
     )
     if write_map is not None:
-        write_whole(Path(write_map), found_map(comparison).encode(), force)
+        write_whole(
+            Path(write_map), found_map(comparison, Path(write_map).suffix.lower()).encode(), force
+        )
         session.notify(f"wrote {write_map}")
     return comparison
 

@@ -9,7 +9,7 @@ from ckptscope.commands.diff.measuring import Measurer
 from ckptscope.commands.diff.operands import Match, Operand, Origin
 from ckptscope.commands.diff.pairing import Pairing
 from ckptscope.commands.diff.pairs import Status, judged
-from ckptscope.commands.diff.transforms import Naming
+from ckptscope.commands.diff.transforms import BatchNormFolded, Naming
 from ckptscope.model.words import plural
 from ckptscope.semantics.norms import (
     USUAL_EPSILON,
@@ -119,7 +119,7 @@ class _Folder:
             match, bias = self.matches[f"{layer}.weight"], self._bias_of(layer)
             if (
                 bias is None
-                or Naming.BATCH_NORM in match.a.how
+                or any(isinstance(how, BatchNormFolded) for how in match.a.how)
                 or match.a.shape != match.b.shape
                 or bias[1].shape != (norm.channels,)
             ):
@@ -165,10 +165,14 @@ class _Folder:
         holder = own or shift._replace(key=match.a.key.removesuffix("weight") + "bias")
         return [
             match._replace(
-                a=match.a.computed(weight, Origin(match.a.values, _ROUNDINGS), Naming.BATCH_NORM)
+                a=match.a.computed(
+                    weight, Origin(match.a.values, _ROUNDINGS), BatchNormFolded(epsilon)
+                )
             ),
             Match(
-                holder.computed(shifted, Origin(shift.values, _ROUNDINGS), Naming.BATCH_NORM),
+                holder.computed(
+                    shifted, Origin(shift.values, _ROUNDINGS), BatchNormFolded(epsilon)
+                ),
                 theirs,
                 match.how,
             ),

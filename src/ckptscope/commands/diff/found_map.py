@@ -7,7 +7,8 @@ from ckptscope.commands.diff.comparison import Comparison
 from ckptscope.commands.diff.content.layouts import for_parts
 from ckptscope.commands.diff.operands import Match
 from ckptscope.commands.diff.pairs import Status
-from ckptscope.commands.diff.transforms import Naming
+from ckptscope.commands.diff.transforms import BatchNormFolded, Naming
+from ckptscope.formats.registry import declared
 from ckptscope.model.dtypes import Kind
 from ckptscope.model.words import some_of
 from ckptscope.semantics.folding import folded_names
@@ -18,13 +19,12 @@ from ckptscope.userfiles.renames import Link
 # A map can't say these, and `convert` needs a flag for them.
 _FLAGS = {
     Naming.WEIGHT_NORM: "--fold weight-norm",
-    Naming.BATCH_NORM: "--fold batch-norm",
     Naming.DEQUANTIZE: "--dequantize",
     Naming.ADAPTER: "--adapter",
 }
 
 
-def found_map(comparison: Comparison) -> str:
+def found_map(comparison: Comparison, suffix: str) -> str:
     pairs = [pair for pair in comparison.pairs if pair.status is not Status.SHAPE]
     links = [
         *(_link(pair.match) for pair in pairs),
@@ -41,7 +41,9 @@ def found_map(comparison: Comparison) -> str:
         *(operand.key for operand in (*comparison.unpaired.a, *comparison.unpaired.ignored)),
     ]
     others += [pair.match.a.key for pair in comparison.pairs if pair.status is Status.SHAPE]
-    return map_text(written, others, _comments(comparison, sorted(beyond)))
+    # `convert` tries a graph's stored names too.
+    others += [pair.a for pair in comparison.pairs if pair.match.a.tensor.graph]
+    return map_text(written, others, _comments(comparison, sorted(beyond)), suffix)
 
 
 def _link(match: Match) -> Link | None:
@@ -76,6 +78,15 @@ def _comments(comparison: Comparison, beyond: Sequence[str]) -> Iterator[str]:
         for how, flag in _FLAGS.items()
         if any(how in pair.match.a.how for pair in comparison.pairs)
     ]
+    transforms = {how for pair in comparison.pairs for how in pair.match.a.how}
+    flags += [
+        f"--fold batch-norm --epsilon {how.epsilon:g}"
+        for how in transforms
+        if isinstance(how, BatchNormFolded)
+    ]
+    flags += [f"--state-key {key}" for key in [comparison.a.state_key] if key]
+    if beyond and declared(comparison.a.format).is_llama_cpp:
+        yield "For a GGUF, `ckptscope convert --names transformers` needs no map"
     casts = {
         pair.match.b.dtype
         for pair in comparison.pairs

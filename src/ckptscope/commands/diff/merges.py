@@ -1,6 +1,6 @@
 """`--adapter`: A with an adapter applied, and how B follows it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import reduce
 from typing import NamedTuple
 
@@ -36,7 +36,9 @@ def apply_adapter(operands: dict[str, Operand], applied: Applied) -> None:
         )
 
 
-def review(pairs: list[Pair], applied: Applied) -> tuple[list[Pair], MergeReview]:
+def review(
+    pairs: list[Pair], unpaired: Container[str], applied: Applied
+) -> tuple[list[Pair], MergeReview]:
     """The pairs come back too, since an update that rounding swallowed counts as a change."""
     followed = {
         pair.match.a.key: pair.distance.agreement
@@ -70,7 +72,14 @@ def review(pairs: list[Pair], applied: Applied) -> tuple[list[Pair], MergeReview
             [p.a for p in changed if Naming.ADAPTER in p.match.a.how and not p.match.a.origin],
         ),
     ]
-    if total.outside or is_lost or not any(answers[1:]):
+    broken = [
+        p.a for p in changed if p.match.a.origin and (p.distance is None or p.distance.incomparable)
+    ]
+    unjudged = _listed("B has in another shape, or not finite", broken) or _listed(
+        "the adapter changes, and B lacks", [name for name in applied.tensors if name in unpaired]
+    )
+    answers[0] = unjudged or answers[0]
+    if total.outside or is_lost or unjudged or not any(answers[1:]):
         answer, *causes = filter(None, answers)
     else:
         answer, *causes = *filter(None, answers[1:]), f"apart from that, {answers[0]}"
@@ -108,6 +117,8 @@ def _of_the_update(
     ]
     if multiple is not None and abs(multiple) < _NOTHING:
         return "B has none of the update, so the adapter was never merged"
+    if multiple is not None and abs(multiple + 1) < 0.02:
+        return "B is A − the adapter, so A is the merged one"
     if len(skipped) == len(wrong):
         return (
             f"the merge skipped {len(skipped):,} of {plural(len(followed), 'target')}: "

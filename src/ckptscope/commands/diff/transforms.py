@@ -18,7 +18,6 @@ class Naming(StrEnum):
     ADAPTER = "apply adapter"
     ADAPTER_NAME = "adapter's module"
     WEIGHT_NORM = "fold weight norm"
-    BATCH_NORM = "fold batch norm"
 
 
 class PrefixRemoved(NamedTuple):
@@ -29,4 +28,11 @@ class PrefixRemoved(NamedTuple):
         return f"remove `{self.prefix}` from {self.side}"
 
 
-Transform = Naming | PrefixRemoved | LayoutChange | Arithmetic | MapStep
+class BatchNormFolded(NamedTuple):
+    epsilon: float
+
+    def __str__(self) -> str:
+        return "fold batch norm"
+
+
+Transform = Naming | BatchNormFolded | PrefixRemoved | LayoutChange | Arithmetic | MapStep

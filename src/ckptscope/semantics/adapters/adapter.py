@@ -5,6 +5,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 from ckptscope.model.tensors import Tensor
+from ckptscope.semantics.patterns import pattern_matches
 
 
 class Convention(StrEnum):
@@ -74,6 +75,12 @@ class Adapter(NamedTuple):
     def names(self, key: str, module: str) -> bool:
         """Whether a list in the config has this module, as PEFT reads such lists."""
         return any(f".{module}".endswith(f".{item}") for item in self.listed(key))
+
+    def is_target(self, module: str) -> bool:
+        pattern = self.config.get("target_modules")
+        if isinstance(pattern, str):
+            return pattern_matches(f"(?:{pattern})$", module)
+        return self.names("target_modules", module)
 
     def at_strength(self, strength: float) -> "Adapter":
         """With each update multiplied. Where the scale is unknown, this is the scale."""

@@ -1,5 +1,6 @@
 """A base's weights with an adapter applied, as lazy tensors; or why it doesn't fit."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
@@ -11,11 +12,15 @@ from ckptscope.model.words import plural, shape_text, some_of
 from ckptscope.semantics import derive
 from ckptscope.semantics.adapters.adapter import Adapter, Convention, Fault, Update
 from ckptscope.semantics.adapters.placing import Places, flat_name, prefix_fault
-from ckptscope.semantics.embeddings import is_output_head, is_surely_token_embedding
+from ckptscope.semantics.embeddings import (
+    has_row_for_each_token,
+    is_output_head,
+    is_surely_token_embedding,
+)
 from ckptscope.semantics.folding import folded_names
 from ckptscope.semantics.layers import layer_of
 
-_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt")  # these store linear layers as inputs × outputs
+_CONV1D = re.compile(r".*\.(c_attn|q_attn|c_proj|c_fc)\.weight")  # GPT-2's, stored inputs × outputs
 _BLOCK_WORDS = (
     {"input_blocks", "double_blocks"},
     {"down_blocks", "transformer_blocks"},
@@ -33,6 +38,7 @@ class Merge(NamedTuple):
     config_changes: dict[str, Any]
     faults: list[Fault]
     not_checked: list[str]
+    new_heads: list[str]  # tensors saved whole that the base's config doesn't describe
 
 
 def merge(
@@ -41,7 +47,7 @@ def merge(
     """`tensors` and `config` are the base's. Only headers are read."""
     base = {tensor.name: tensor for tensor in tensors}
     if reason := _cannot_judge(adapter, base, is_gguf):
-        return Merge({}, {}, [], [reason])
+        return Merge({}, {}, [], [reason], [])
     return _Merger(adapter, base, config).merged()
 
 
@@ -67,7 +73,10 @@ class _Merger:
         self, adapter: Adapter, base: dict[str, Tensor], config: Mapping[str, Any]
     ) -> None:
         self.adapter, self.base, self.config = adapter, base, config
-        self.result = Merge({}, {}, [], [])
+        self.result = Merge({}, {}, [], [], [])
+        self._fused_attention = next(
+            (t for t in base.values() if t.name.endswith("c_attn.weight")), None
+        )
         self.shared = _shared_with(base, config)
         self.absent_head = {
             name: base[owner] for name, owner in self.shared.items() if name not in base
@@ -104,19 +113,42 @@ class _Merger:
             )
             self.result.config_changes["tie_word_embeddings"], self.shared = False, {}
         for name, tensor in placed.items():
-            name = self.shared.get(name, name)
-            old = self.base.get(name, tensor)
-            if old.shape[1:] != tensor.shape[1:] and not derive.is_unknowable(old):
+            self._replace(self.shared.get(name, name), tensor)
+        self._check_vocabulary()
+
+    def _replace(self, name: str, tensor: Tensor) -> None:
+        """Only a vocabulary or a task head may have another number of rows."""
+        old, self.result.tensors[name] = self.base.get(name), Merged(tensor, None)
+        if old and (old.shape == tensor.shape or derive.is_unknowable(old)):
+            return
+        is_alike = old is None or old.shape[1:] == tensor.shape[1:]
+        if is_alike and has_row_for_each_token(
+            name.removesuffix(".bias").removesuffix(".weight") + ".weight"
+        ):
+            self.result.config_changes.update(
+                {"vocab_size": tensor.shape[0]} if old and tensor.shape else {}
+            )
+        elif is_alike and layer_of(name) is None and "norm" not in name.lower():
+            self.result.new_heads.append(name)
+        else:
+            theirs = shape_text(old.shape) if old else "no such tensor"
+            message = (
+                f"{name} is saved whole as {shape_text(tensor.shape)}, and the base has {theirs}"
+            )
+            self.result.faults.append(Fault(message, [tensor.name]))
+
+    def _check_vocabulary(self) -> None:
+        rows = self.result.config_changes.get("vocab_size")
+        for name, tensor in self.base.items() if rows else ():
+            is_of_tokens = is_surely_token_embedding(name) or is_output_head(name)
+            if (
+                is_of_tokens
+                and self.shared.get(name, name) not in self.result.tensors
+                and tensor.shape[:1] != (rows,)
+            ):
                 self.result.faults.append(
-                    Fault(
-                        f"{name} is saved whole as {shape_text(tensor.shape)}, and the base "
-                        f"has {shape_text(old.shape)}",
-                        [tensor.name],
-                    )
+                    Fault(f"it has a vocabulary of {rows:,}, and no {name} of that size")
                 )
-            elif old.shape != tensor.shape and is_surely_token_embedding(name):
-                self.result.config_changes["vocab_size"] = tensor.shape[0]
-            self.result.tensors[name] = Merged(tensor, None)
 
     def _add(self, update: Update, name: str) -> str | None:
         """Gives what is wrong with the shapes, if anything."""
@@ -129,7 +161,9 @@ class _Merger:
             ]
             return None
         shape, sides = weight.shape, (update.up.shape[0], prod(update.down.shape[1:]))
-        is_turned = update.is_embedding or self._is_stored_transposed(name, shape, sides)
+        is_turned = update.is_embedding or (
+            shape == sides[::-1] and self._is_stored_transposed(name)
+        )
         needed: Shape = sides[::-1] if is_turned else sides
         if len(shape) < 2 or (shape[0], prod(shape[1:])) != needed:
             needed = needed if len(update.down.shape) == 2 else (sides[0], *update.down.shape[1:])
@@ -162,17 +196,11 @@ class _Merger:
         )
         return None
 
-    def _is_stored_transposed(self, name: str, shape: Shape, sides: Shape) -> bool:
-        """The shape says so, or for a square weight the configs do."""
-        is_conv1d = (
-            self.adapter.config.get("fan_in_fan_out") is True
-            or self.config.get("model_type") in _CONV1D_MODELS
-        )
-        return (
-            is_conv1d
-            and shape == sides[::-1]
-            and (shape != sides or layer_of(name) is not None or not self.config)
-        )
+    def _is_stored_transposed(self, name: str) -> bool:
+        """Other models have linear layers of the same names, so the fused attention's shape tells."""
+        if self._fused_attention and len(shape := self._fused_attention.shape) == 2:
+            return shape[0] < shape[1] and _CONV1D.fullmatch(name) is not None
+        return self.adapter.config.get("fan_in_fan_out") is True
 
     def _report_misfits(self, misfits: list[tuple[Update, str]], is_all: bool) -> None:
         (first, problem), targets = misfits[0], plural(len(self.adapter.updates), "target")

@@ -8,15 +8,33 @@ from typing import Any
 
 from ckptscope.model.tensors import Tensor
 from ckptscope.semantics.adapters.adapter import Adapter, Convention
+from ckptscope.semantics.embeddings import is_output_head
 from ckptscope.semantics.quantization.weight import table_in
 
-# transformers keeps some multimodal models under other names than it saves.
+# transformers holds some modules under other names than it saves, and has changed those names.
+# A name may need any of these replacements, in this order.
 _RESPELLED = (
-    ("model.language_model.", "language_model.model."), ("model.language_model.", "model."),
-    ("model.vision_tower.", "vision_tower."), ("model.visual.", "visual."),
-    ("model.multi_modal_projector.", "multi_modal_projector."),
-    ("lm_head.", "language_model.lm_head."),
-)  # fmt: skip
+    (r"^model\.language_model\.", "language_model.model."),
+    (r"^model\.language_model\.", "model."),
+    (r"^(language_model\.model|model)\.(?=layers|embed_tokens|norm)", "model.language_model."),
+    (r"^model\.(?=\w+_(tower|projector)\.|visual\.)", ""),
+    (r"^(?=\w+_(tower|projector)\.|visual\.)", "model."),
+    (r"(_tower\.)(?=encoder)", r"\1vision_model."),
+    # ViT and its kin
+    (r"(?<!encoder\.)\blayers\.(?=\d+\.(attention|mlp|layernorm))", "encoder.layer."),
+    (r"attention\.q_proj", "attention.attention.query"),
+    (r"attention\.k_proj", "attention.attention.key"),
+    (r"attention\.v_proj", "attention.attention.value"),
+    (r"attention\.attention\.", "attention.self."),
+    (r"attention\.o_proj", "attention.output.dense"),
+    (r"mlp\.fc1", "intermediate.dense"),
+    (r"mlp\.fc2", "output.dense"),
+    # DETR
+    (r"_attn\.o_proj", "_attn.out_proj"),
+    (r"mlp\.(?=fc)", ""),
+    # One embedding for an encoder and a decoder
+    (r"(en|de)coder\.embed_tokens", "shared"),
+)
 _OUTER_LEVELS = ("model", "transformer")  # that a model with a head puts around the bare one
 _BARE_CLASS = re.compile(r"(?!.*(For|LMHead)).*Model")
 _COMPONENTS = {
@@ -38,23 +56,26 @@ class Places:
         self, adapter: Adapter, base: Mapping[str, Tensor], config: Mapping[str, Any]
     ) -> None:
         self._base = base
-        self._respellings = [
-            *_RESPELLED,
-            *(pair[::-1] for pair in _RESPELLED),
-            *_outer_levels(adapter, base, config),
-        ]
+        self._respellings = [*_RESPELLED, *_outer_levels(adapter, base, config)]
+        self._head = next(filter(is_output_head, base), None)
         self._by_flat_name: dict[tuple[str | None, str], str] = {}
         if adapter.convention in (Convention.KOHYA, Convention.DIFFUSERS):
             self._by_flat_name = {flat_name(name): name for name in base}
             self._claim_bare_names(adapter)
 
     def __call__(self, name: str) -> str | None:
-        spellings = (
-            new + name.removeprefix(old) for old, new in self._respellings if name.startswith(old)
-        )
-        return next(
-            (item for item in (name, *spellings) if item in self._base), None
-        ) or self._by_flat_name.get(flat_name(name))
+        if name in self._base:
+            return name
+        spellings = [name]
+        for pattern, replacement in self._respellings:
+            spellings += [
+                new
+                for old in spellings
+                if (new := re.sub(pattern, replacement, old, count=1)) != old
+            ]
+        found = next((item for item in spellings if item in self._base), None)
+        is_head = is_output_head(name) or name == "proj_out.weight"  # Whisper's
+        return found or self._by_flat_name.get(flat_name(name)) or (self._head if is_head else None)
 
     def _claim_bare_names(self, adapter: Adapter) -> None:
         """A component's own file doesn't say which it is; it is the one whose shapes fit best."""
@@ -92,15 +113,12 @@ def _outer_levels(
     is_bare = adapter.config.get("task_type") == "FEATURE_EXTRACTION" or _BARE_CLASS.fullmatch(
         trained_as
     )
-    for level in (
-        *_OUTER_LEVELS,
-        *re.split(r"[-_]", str(config.get("model_type")))[-1:],
-        str(config.get("model_type")),
-    ):
+    model_type = re.sub(r"\W", "_", str(config.get("model_type")))
+    for level in dict.fromkeys((*_OUTER_LEVELS, model_type.rpartition("_")[2], model_type)):
         if roots.isdisjoint((*_OUTER_LEVELS, level)):
-            yield f"{level}.", ""
+            yield rf"^{level}\.", ""
         elif is_bare:
-            yield "", f"{level}."
+            yield "^", f"{level}."
 
 
 def prefix_fault(modules: Sequence[str], base: Collection[str]) -> str | None:

@@ -90,7 +90,9 @@ def recognise(
         alpha=_number(config.get("lora_alpha")) or _shared_alpha(updates),
         base=_stated_base(config, metadata),
         training=_training_facts(metadata),
-        not_applied=_beyond_us(config, repeated) if is_lora else f"ckptscope can't apply {method}",
+        not_applied=_beyond_us(config, modules, repeated)
+        if is_lora
+        else f"ckptscope can't apply {method}",
         faults=[],
     )
     if adapter.not_applied:
@@ -107,7 +109,7 @@ def _sorted(tensors: Iterable[Tensor]) -> _Sorted:
             if isinstance(piece, Piece) and piece in modules[module]:
                 repeated.append(tensor.name)
             modules[module][piece] = tensor
-        else:
+        elif ".original_module." not in tensor.name:  # the untrained twin of one saved whole
             whole[name_in_base(tensor.name)] = tensor
     # Many a model has an `alpha` of its own.
     adapted = {name: pieces for name, pieces in modules.items() if set(pieces) != {Piece.ALPHA}}
@@ -157,7 +159,11 @@ def _method(config: Mapping[str, Any], modules: Mapping[str, Pieces]) -> str:
     )
 
 
-def _beyond_us(config: Mapping[str, Any], repeated: Sequence[str]) -> str | None:
+def _beyond_us(
+    config: Mapping[str, Any], modules: Iterable[str], repeated: Sequence[str]
+) -> str | None:
+    if any(".base_layer." in module for module in modules):
+        return "ckptscope can't apply an update to a MultiheadAttention, or inside another"
     if repeated:
         return f"it holds several adapters for one module ({some_of(repeated, 1)})"
     if _CHANGES_THE_BASE.fullmatch(start := str(config.get("init_lora_weights")).lower()):
