@@ -91,14 +91,14 @@ def test_a_wrong_count_is_caught_in_nine_of_ten(architectures, tmp_path, setting
 
 @pytest.fixture
 def folder(tmp_path):
-    return saved(llama(), tmp_path / "model")
+    return saved(llama(num_hidden_layers=3), tmp_path / "model")
 
 
 @pytest.mark.parametrize(
     "changes",
     [
         {"num_hidden_layers": 1},
-        {"num_hidden_layers": 3},
+        {"num_hidden_layers": 4},
         {"vocab_size": 95},
         {"hidden_size": 64},
         {"intermediate_size": 64},
@@ -118,8 +118,22 @@ def test_a_config_that_contradicts_the_weights(folder, changes):
         lambda tensors: tensors.pop("lm_head.weight"),
         lambda tensors: tensors.pop("model.layers.1.mlp.up_proj.weight"),
         lambda tensors: tensors.update({"model.embed_tokens.weight": torch.ones(96 * 16)}),
+        lambda tensors: tensors.pop("model.embed_tokens.weight"),
+        lambda tensors: tensors.pop("model.norm.weight"),
+        lambda tensors: [tensors.pop(name) for name in list(tensors) if "1.mlp" in name],
+        lambda tensors: tensors.update(
+            {(name := "model.layers.1.mlp.up_proj.weight"): tensors[name].T}
+        ),
     ],
-    ids=["no head", "a tensor of one layer", "a flat piece"],
+    ids=[
+        "no head",
+        "a tensor of one layer",
+        "a flat piece",
+        "no embedding",
+        "no norm",
+        "no MLP",
+        "transposed",
+    ],
 )
 def test_weights_that_contradict_the_config(folder, change):
     edit_tensors(folder / "model.safetensors", change)
@@ -202,3 +216,21 @@ def test_optimizer_state_is_never_named_after_the_wrong_parameter(architectures)
         ]
     assert wrong == []
     assert named > 1000
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes"),
+    [
+        ("bart", {"decoder_ffn_dim": 64}),
+        ("gpt2", {"n_positions": 32}),
+        ("phi3", {"intermediate_size": 96}),
+    ],
+)
+def test_sizes_of_other_architectures(tmp_path, model_type, changes):
+    auto = (
+        transformers.AutoModelForSeq2SeqLM
+        if model_type == "bart"
+        else transformers.AutoModelForCausalLM
+    )
+    edit_json(saved(tiny(model_type, auto), tmp_path) / "config.json", **changes)
+    assert faults(tmp_path) == {"config-mismatch"}

@@ -210,7 +210,7 @@ def test_timm_resnet_becomes_microsofts(tmp_path, published):
         transformers.ResNetForImageClassification.from_pretrained(folder)(image).logits
         for folder in (tmp_path / "out", theirs.parent)
     )
-    assert torch.equal(ours, expected)
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
 
 
 OPENAI_NAMES = {

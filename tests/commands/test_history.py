@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 import torch
-from builders import torch_file, write
+from builders import torch_file, weights, write
 from models import edit_tensors
 from runs import edit_save, lightning_run, trainer_run
 from torch import nn
@@ -264,3 +264,70 @@ def test_meta_puts_hyper_parameters_first_and_folds_loops(made, run):
     lines = run("meta", made / "lightning/last.ckpt").out.splitlines()
     assert lines[0].startswith("hyper_parameters.width")
     assert sum(line.startswith("loops") for line in lines) == 1
+
+
+def five_saves(tmp_path, at, change):
+    edit_save(plain_run(tmp_path, [10, 20, 30, 40, 50]) / f"save_{at}.pt", change)
+    return ckptscope.history(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("at", "change"),
+    [
+        (4, lambda state: state["model"].pop("2.weight")),
+        (2, lambda state: state.update(loss=float("nan"))),
+        (2, lambda state: state["optimizer"]["state"][2]["momentum_buffer"].mul_(1e12)),
+        (0, lambda state: state["model"]["2.weight"].mul_(1e4)),
+        (
+            4,
+            lambda state: state.update(
+                model={
+                    f"module.{name}": 1e4 ** (name == "2.weight") * value
+                    for name, value in state["model"].items()
+                }
+            ),
+        ),
+    ],
+    ids=["a lost tensor", "a loss of NaN", "momentum", "the first save", "under a new prefix"],
+)
+def test_other_sudden_changes(tmp_path, at, change):
+    assert verdicts(five_saves(tmp_path, at, change)) == " ".join(
+        "warn" if n == at else "pass" for n in range(5)
+    )
+
+
+def test_a_first_save_of_nan_is_no_baseline(tmp_path):
+    rows = five_saves(
+        tmp_path, 0, lambda state: state["model"]["2.weight"].fill_(torch.nan)
+    ).checkpoints
+    assert [row.drift is None for row in rows] == [True, True, False, False, False]
+
+
+def test_an_empty_optimizer(tmp_path):
+    assert (
+        not five_saves(tmp_path, 0, lambda state: state["optimizer"]["state"].clear())
+        .checkpoints[0]
+        .resumable
+    )
+
+
+def test_two_series_in_one_folder(tmp_path):
+    for name in ("G_1", "G_2", "D_1", "D_2"):
+        torch_file(tmp_path / f"{name}.pth", weights())
+    with pytest.raises(ckptscope.UsageError, match="several series"):
+        ckptscope.history(tmp_path)
+
+
+def test_a_trainers_odd_folders(made, tmp_path):
+    folder = shutil.copytree(made / "trainer", tmp_path / "run")
+    shutil.copy(folder / "checkpoint-4/scheduler.pt", folder / "checkpoint-8")
+    write(
+        folder / "a-model/model.safetensors",
+        (folder / "checkpoint-12/model.safetensors").read_bytes(),
+    )
+    write(folder / "checkpoint-28/config.json", "{}")
+    rows = ckptscope.history(folder).checkpoints
+    assert rows[1].not_resumable == ["its scheduler is from step 4"]
+    assert rows[2].copies == [str(folder / "a-model")]
+    assert (rows[-1].step, rows[-1].verdict) == (28, "fail")
+    assert ckptscope.history(folder / "checkpoint-4/model.safetensors").checkpoints[0].resumable

@@ -19,17 +19,31 @@ def browse(target, script, against=None, size=(80, 24)):
     async def main():
         with ckptscope.open(target) as checkpoint:
             app = Browser(Explorer(checkpoint, against, {}))
+            timers = watch_timers(app)
             async with app.run_test(size=size) as pilot:
 
                 async def press(*keys, wait=True):
                     await pilot.press(*keys)
-                    await pilot.pause(0.2)
-                    while wait and app.background.shares_done:
+                    await pilot.pause()
+                    while timers or (wait and app.background.shares_done):
                         await pilot.pause(0.05)
+                    await pilot.pause()
 
                 await script(app, press, pilot)
 
     asyncio.run(main())
+
+
+def watch_timers(app):
+    """A list of the callbacks that are set to run and have not yet."""
+    pending, set_timer = [], app.set_timer
+
+    def set_watched_timer(delay, callback):
+        pending.append(callback)
+        return set_timer(delay, lambda: (callback(), pending.remove(callback)))
+
+    app.set_timer = set_watched_timer
+    return pending
 
 
 def screen_text(app):

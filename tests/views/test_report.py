@@ -101,6 +101,7 @@ def test_no_local_path_and_no_secret(tmp_path, server):
     metadata = {
         "data": "/cluster/alice/set.csv",
         "log": "see /home/alice/log.txt",
+        "line": "--data /fsx/alice/set /home/alice",
         "from": "https://h/x?token=alice",
     }
     local = safetensors_file(tmp_path / "alice's files/new/model.safetensors", weights(), metadata)

@@ -66,3 +66,17 @@ def test_a_state_dict_in_memory(tmp_path):
     assert ckptscope.diff(path, state).verdict == "identical"
     assert ckptscope.stats(state).tensors == ckptscope.stats(path).tensors
     assert ckptscope.inspect(state).checkpoints[0].manifest.totals.parameters == 80
+
+
+def test_tensors_in_lists_are_compared():
+    assert (
+        ckptscope.diff(
+            {"w": np.ones(2), "l": [np.ones(2)]}, {"w": np.ones(2), "l": [np.zeros(2)]}
+        ).verdict
+        == "different"
+    )
+
+
+def test_a_module_is_no_target():
+    with pytest.raises(ckptscope.UsageError, match="Linear is no target"):
+        ckptscope.inspect(torch.nn.Linear(2, 2))

@@ -109,4 +109,6 @@ def _companion_faults(companions: Companions) -> Outcome:
         return Outcome([], [])
     for name in _DESCRIPTIONS:
         companions.json(name)
+    for name in ("merges.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"):
+        companions.data(name)
     return Outcome([], list(companions.faults.values()))

@@ -13,7 +13,14 @@ from ckptscope.semantics.settings.config import from_config
 from ckptscope.semantics.settings.record import Settings
 from ckptscope.semantics.settings.tokenizer import Tokenizer, read_tokenizer
 
-_SPECIAL = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
+_SPECIAL = (
+    "bos_token_id",
+    "eos_token_id",
+    "pad_token_id",
+    "decoder_start_token_id",
+    "forced_bos_token_id",
+    "forced_eos_token_id",
+)
 # A model that takes images or sound puts their features in place of such a token.
 _PLACEHOLDER = re.compile(r"<\w+_soft_token>")
 _GENERATES = re.compile(r"CausalLM|LMHead")

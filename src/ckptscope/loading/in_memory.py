@@ -55,6 +55,10 @@ def _add_entries(
         raise over_limit(_LABEL, f"entries nested more than {MAX_DEPTH} deep")
     for key, value in mapping.items():
         name = f"{prefix}{key}"
+        if isinstance(value, list | tuple) and not all(
+            isinstance(item, str | int | float) for item in value
+        ):
+            value = dict(enumerate(value))
         if isinstance(value, Mapping):
             contents.entries.add(name)
             _add_entries(value, name + ".", contents, file, storages)

@@ -19,6 +19,7 @@ class Pipeline(NamedTuple):
     components: list[str]  # those that need weights
     absent: list[str]  # of those, the ones that have none
     fault: Finding | None  # of the index itself
+    undescribed: list[str]  # components with no file to build them from
 
 
 def pipeline_at(folder: Location) -> Pipeline | None:
@@ -39,15 +40,18 @@ def pipelines_in(folder: Location) -> Iterator[Pipeline]:
 
 def _read(index: Location, files: Sequence[str]) -> Pipeline:
     companions = Companions(index)
-    components = [
-        name
+    classes = {
+        name: entry[1]
         for name, entry in companions.json(INDEX).items()
         if isinstance(entry, list)
         and len(entry) >= 2
         and isinstance(entry[1], str)
-        and not any(word in entry[1] for word in _WITHOUT_WEIGHTS)
         and confined(name) == name
+    }
+    components = [
+        name for name, kind in classes.items() if not any(word in kind for word in _WITHOUT_WEIGHTS)
     ]
+    described = {name.partition("/")[0] for name in files if name.endswith((".json", ".model"))}
     with_weights = {
         name.partition("/")[0]
         for name in files
@@ -58,6 +62,11 @@ def _read(index: Location, files: Sequence[str]) -> Pipeline:
         components,
         [name for name in components if name not in with_weights],
         companions.faults.get(INDEX),
+        [
+            name
+            for name, kind in classes.items()
+            if name not in described and not kind.startswith("Onnx")
+        ],
     )
 
 

@@ -1,20 +1,25 @@
 """The saves of a training run. One is a file, or a folder of weights and a trainer's files."""
 
-import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
+from itertools import combinations
 from typing import NamedTuple
 
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.discovery import TRAINER_STATE, checkpoints_in, main_checkpoints
 from ckptscope.loading.names import UNLISTED, loader_name
 from ckptscope.loading.targets import Targets, all_in, as_list, locate, open_location
-from ckptscope.model.errors import CkptscopeError
+from ckptscope.model.errors import CkptscopeError, UsageError
 from ckptscope.model.words import natural_order
 from ckptscope.semantics.optimizers import Optimizer, optimizers_in, parameters_among, state_names
 from ckptscope.sources.location import Entity, Location
 from ckptscope.sources.session import Session
 
 TRAINER_RECORD = "trainer_state.json"
+_IN_TRAINERS_FOLDER = re.compile(r"(^|/)(trainer_state\.json|checkpoint-\d+/[^/]+)$")
+_SAVE = re.compile(r"checkpoint-\d+")
 
 
 class Save(NamedTuple):
@@ -30,7 +35,7 @@ def saves_in(targets: Targets, session: Session, failures: list[CkptscopeError])
         try:
             location, entity = locate(target, session)
             saves = (
-                [Save(location, location, [])]
+                _of_file(location, failures)
                 if entity is Entity.FILE
                 else _in_folder(location, failures)
             )
@@ -40,37 +45,67 @@ def saves_in(targets: Targets, session: Session, failures: list[CkptscopeError])
     return sorted(found.values(), key=lambda save: natural_order(str(save.place)))
 
 
+def _of_file(file: Location, failures: list[CkptscopeError]) -> list[Save]:
+    """A Trainer's weights stand for their folder."""
+    is_trainers = (
+        loader_name(file.name) and file.listable and file.parent.child(TRAINER_RECORD).exists()
+    )
+    whole = _in_folder(file.parent, failures) if is_trainers else []
+    return [save for save in whole if save.weights == file] or [Save(file, file, [])]
+
+
 def _in_folder(root: Location, failures: list[CkptscopeError]) -> list[Save]:
-    records = [name for name in root.walk()[0] if posixpath.basename(name) == TRAINER_RECORD]
-    by_folder: dict[str, list[Location]] = {str(root.child(name).parent): [] for name in records}
-    for place in checkpoints_in(root, failures.append) if records else all_in(root, failures):
-        by_folder.setdefault(str(place.parent), []).append(place)
-    saves, folders = [], {str(root.child(name).parent): root.child(name).parent for name in records}
-    for path, places in by_folder.items():
-        if (
-            places
-            and path not in folders
-            and str(places[0].parent.parent) in folders.keys() - {str(root)}
-        ):
-            continue  # DeepSpeed's or FSDP's own files, inside a save
+    trainers = {
+        root.child(name).parent for name in root.walk()[0] if _IN_TRAINERS_FOLDER.search(name)
+    }
+    by_folder: dict[Location, list[Location]] = {folder: [] for folder in trainers}
+    for place in checkpoints_in(root, failures.append) if trainers else all_in(root, failures):
+        by_folder.setdefault(place.parent, []).append(place)
+    saves = []
+    for folder, places in by_folder.items():
+        is_root = str(folder).rstrip("/\\") == str(root).rstrip("/\\")
+        if _SAVE.fullmatch(folder.parent.name) and folder.parent in trainers and not is_root:
+            # Such as DeepSpeed's files, or a sentence-transformers module.
+            continue
         states = [place for place in places if TRAINER_STATE.fullmatch(place.name)]
         models = sorted(
             (place for place in places if place not in states),
             key=lambda place: loader_name(place.name) or UNLISTED,
         )
-        is_one_save = bool(models and loader_name(models[0].name)) or (
-            len(models) <= 1 and bool(states or path in folders)
-        )
-        if not is_one_save:
-            saves += [Save(place, place, []) for place in models]
-        elif (
-            models or path != str(root) or len(by_folder) == 1
-        ):  # a run's own folder has a record too
-            saves.append(
-                Save(folders.get(path) or places[0].parent, next(iter(models), None), states)
-            )
-            saves += [Save(place, place, []) for place in models[1:] if not loader_name(place.name)]
+        if models and loader_name(models[0].name):
+            saves += [
+                Save(folder, models[0], states),
+                *_as_series([m for m in models if not loader_name(m.name)], []),
+            ]
+        elif len(models) == 1 and states:
+            saves.append(Save(folder, models[0], states))
+        elif models:
+            saves += _as_series(models, states)
+        elif not is_root or len(by_folder) == 1:  # a run's own folder has a record too
+            saves.append(Save(folder, None, states))
     return saves
+
+
+def _as_series(models: Sequence[Location], states: Sequence[Location]) -> list[Save]:
+    """Files of one folder. An optimizer's goes with the weights that have its numbers."""
+    families: dict[str, set[tuple[str, ...]]] = defaultdict(set)
+    for model in models:
+        families[re.sub(r"\d+", "*", model.name)].add(_numbers_in(model))
+    for (first, numbers), (second, others) in combinations(list(families.items())[:20], 2):
+        if numbers == others and len(numbers) > 1:
+            message = f"{models[0].parent} holds several series of saves, {first} and {second}"
+            raise UsageError(message, "name one of them, with its wildcard")
+    beside: dict[tuple[str, ...], list[Location]] = defaultdict(list)
+    for state in states:
+        beside[_numbers_in(state)].append(state)
+    return [
+        Save(model, model, beside[_numbers_in(model)] if _numbers_in(model) else [])
+        for model in models
+    ]
+
+
+def _numbers_in(place: Location) -> tuple[str, ...]:
+    return tuple(re.findall(r"\d+", place.name))
 
 
 def optimizer_state_names(checkpoint: Checkpoint, session: Session) -> dict[str, str]:

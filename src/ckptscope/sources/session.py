@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from ckptscope.model.errors import UsageError
 from ckptscope.sources.local import LocalPath
 from ckptscope.sources.location import Location
 
@@ -55,6 +56,9 @@ class Session:
     def locate(self, target: Target) -> Location:
         if isinstance(target, Location):
             return target
+        if not isinstance(target, str | os.PathLike):
+            hint = "give a path or a URL; `inspect`, `stats` and `diff` also take a dict of tensors"
+            raise UsageError(f"an object of type {type(target).__name__} is no target", hint)
         path = os.fspath(target)
         return self._network.locate(path) if is_url(path) else LocalPath(path)
 

@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from ckptscope.checks.config.ends import ends, positions
 from ckptscope.checks.config.layers import layer_counts, whole_layers
 from ckptscope.checks.config.sizes import flat_pieces, sizes
 from ckptscope.checks.config.subject import Judgement, Subject
@@ -20,7 +21,7 @@ from ckptscope.semantics.settings.record import Settings
 from ckptscope.semantics.stacks import divide, stacks_of
 from ckptscope.sources.session import Session
 
-_RULES = (layer_counts, whole_layers, sizes, flat_pieces, vocabulary)
+_RULES = (layer_counts, whole_layers, sizes, flat_pieces, vocabulary, ends, positions)
 # What a model is expected to be judged on, where its settings state it.
 _EXPECTED = {
     "layers": "num_hidden_layers",

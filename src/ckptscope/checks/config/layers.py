@@ -2,9 +2,10 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from ckptscope.checks.config.subject import Judgement, Subject
+from ckptscope.model.layout import Shape
 from ckptscope.model.words import plural, some_of
 from ckptscope.semantics.folding import as_ranges, ranges_text
 from ckptscope.semantics.roles import is_recomputed
@@ -22,6 +23,9 @@ _ESSENTIAL = re.compile(
 )
 _OPTIONAL = re.compile(r"downsample|indexer|sinks|\bgate\.bias")
 _MOST_MISSING = 2  # a weight and its bias; more is another kind of layer
+_SINGLES_OUT = re.compile(
+    r"layer_(id|ind|period|offset|freq)|nextn|pattern|interval|every|_layers?_idx|cross|shared|skip|first_"
+)
 _SIDES = {"encoder", "decoder"}
 
 
@@ -40,6 +44,23 @@ def layer_counts(subject: Subject) -> Iterator[tuple[str, Judgement]]:
         ]
         if stacks:
             yield f"{side} layers" if side else "layers", _count(subject, name, count, stacks)
+        elif side == "decoder" and _has_lost_its_decoder(subject):
+            yield (
+                "decoder layers",
+                Judgement(
+                    mismatch=(
+                        f"{subject.says(name, plural(count, 'decoder layer'))}, and the weights "
+                        "have none"
+                    )
+                ),
+            )
+
+
+def _has_lost_its_decoder(subject: Subject) -> bool:
+    has_encoder = any("encoder" in stack.words for stack in subject.stacks)
+    return (
+        subject.generates and has_encoder and not any("decoder" in t.name for t in subject.tensors)
+    )
 
 
 def _count(subject: Subject, name: str, count: int, stacks: list[Stack]) -> Judgement:
@@ -80,15 +101,18 @@ def whole_layers(subject: Subject) -> Iterator[tuple[str, Judgement]]:
             count in counts
             or count - (subject.settings.number("num_nextn_predict_layers") or 0) in counts
         ):
-            lost = list(_lost_parts(stack, subject.exceptions.get("optional", "")))
+            lost = list(_lost_parts(stack, subject))
             mismatch = (
                 f"{some_of(lost)} {'is' if len(lost) == 1 else 'are'} missing, though the other "
                 f"layers have {'it' if len(lost) == 1 else 'them'}"
             )
             yield "each layer's tensors", Judgement(not lost, mismatch if lost else None, lost)
+            if turned := _transposed(stack):
+                mismatch = f"{some_of(turned)}: transposed, as against the other layers"
+                yield "each layer's tensors", Judgement(mismatch=mismatch, tensors=turned)
 
 
-def _lost_parts(stack: Stack, also_optional: str) -> Iterator[str]:
+def _lost_parts(stack: Stack, subject: Subject) -> Iterator[str]:
     kinds: dict[frozenset[str], list[int]] = defaultdict(list)
     for number, layer in stack.layers.items():
         kinds[
@@ -97,7 +121,14 @@ def _lost_parts(stack: Stack, also_optional: str) -> Iterator[str]:
     for parts, numbers in kinds.items():
         for fuller, others in kinds.items():
             is_rare = len(numbers) == 1 or 4 * len(numbers) <= len(others)
-            if is_rare and parts < fuller and _is_a_loss(fuller - parts, also_optional):
+            is_lone = len(kinds) == 2 and len(numbers) == 1 < len(others) and _is_uniform(subject)
+            is_few = len(fuller - parts) <= _MOST_MISSING
+            if (
+                is_rare
+                and parts < fuller
+                and (is_few or is_lone)
+                and _are_essential(fuller - parts, subject)
+            ):
                 yield from (
                     f"{stack.prefix}{number}.{part}"
                     for number in numbers
@@ -106,10 +137,40 @@ def _lost_parts(stack: Stack, also_optional: str) -> Iterator[str]:
                 break
 
 
-def _is_a_loss(parts: frozenset[str], also_optional: str) -> bool:
-    return len(parts) <= _MOST_MISSING and all(
+def _are_essential(parts: Iterable[str], subject: Subject) -> bool:
+    optional = subject.exceptions.get("optional")
+    return all(
         _ESSENTIAL.fullmatch(part)
         and not _OPTIONAL.search(part)
-        and part.rpartition(".")[0] != also_optional
+        and part.rpartition(".")[0] != optional
         for part in parts
     )
+
+
+def _is_uniform(subject: Subject) -> bool:
+    """Whether no setting could single out a layer, as a list of kinds or a period may."""
+    lists = (
+        value
+        for key, value in subject.settings.values.items()
+        if isinstance(value, list) and not key.endswith("_id")
+    )
+    has_kinds = any(len(set(map(str, value))) > 1 for value in lists)
+    return not (has_kinds or any(_SINGLES_OUT.search(key) for key in subject.settings.values))
+
+
+def _transposed(stack: Stack) -> list[str]:
+    shapes: dict[str, dict[Shape, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for layer in stack.layers.values():
+        for part, tensor in layer.items():
+            shapes[part][tensor.shape].append(tensor.name)
+    pairs = (
+        sorted(found.items(), key=lambda item: len(item[1]))
+        for found in shapes.values()
+        if len(found) == 2
+    )
+    return [
+        name
+        for (rare, names), (usual, _) in pairs
+        if len(rare) == 2 and rare == usual[::-1]
+        for name in names
+    ]

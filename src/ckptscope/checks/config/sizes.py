@@ -33,7 +33,8 @@ _DOWN = _parts(
 _MATRIX = _parts(
     r".*\b([qkvo]_proj|(up|down|gate|out)_proj|fc[12]|c_(attn|proj|fc)|query|key|value|dense)"
 )
-_EXPERT = re.compile(r"(.*\bexperts)\.(\d+)\..*")
+_INNER_SIZES = "intermediate|ffn|ff_dim|d_ff|n_inner|feed_forward|out_hidden"
+_EXPERT = re.compile(r"(.*\bexperts)\.(\d+)(\..*)")
 _STACKED_EXPERTS = re.compile(
     r".*\bexperts\.(gate_up|gate|up|down)_proj(\.weight)?|ffn_(gate|up|down)_exps\.weight"
 )
@@ -118,16 +119,30 @@ def _width(subject: Subject, stacks: list[Stack]) -> Judgement | None:
 
 
 def _feed_forward(subject: Subject, stacks: list[Stack]) -> Judgement | None:
+    """An encoder and a decoder may each have their own."""
+    sides = [
+        (f"{side}_ffn_dim", [stack for stack in stacks if side in stack.words])
+        for side in ("encoder", "decoder")
+    ]
+    stated = [(name, own) for name, own in sides if subject.settings.number(name) and own]
+    if len(stated) < 2:
+        names = ("intermediate_size", "encoder_ffn_dim", "decoder_ffn_dim")
+        return _inner_size(subject, stacks, next(filter(subject.settings.number, names), None))
+    found = filter(None, (_inner_size(subject, own, name, is_own=True) for name, own in stated))
+    return min(found, key=lambda item: item.matched, default=None)
+
+
+def _inner_size(
+    subject: Subject, stacks: list[Stack], name: str | None, is_own: bool = False
+) -> Judgement | None:
     settings = subject.settings
-    names = ("intermediate_size", "encoder_ffn_dim", "decoder_ffn_dim")
-    name = next(filter(settings.number, names), None)
     is_derived = "mlp_ratio" in settings.values or settings.values.get("n_inner", 0) is None
     if name is None or is_derived:  # then the model goes by its width, whatever else is stated
         return None
     stated = {
         settings.number(key)
         for key in settings.values
-        if re.search("intermediate|ffn|ff_dim|d_ff|n_inner|feed_forward|out_hidden", key)
+        if key == name or (not is_own and re.search(_INNER_SIZES, key))
     }
 
     tensors = _tensors(stacks, _UP, 2)
@@ -137,6 +152,8 @@ def _feed_forward(subject: Subject, stacks: list[Stack]) -> Judgement | None:
         """Conv1D keeps its matrix the other way round, and a fused gate and up is twice as long."""
         inner = shape[1] if shape[0] == settings.number("hidden_size") else shape[0]
         is_fused = bool(downs) and inner not in downs
+        if is_fused and inner // 2 in downs:
+            return inner // 2 in stated
         return inner in stated or (is_fused and inner // 2 in stated)
 
     return _compare(
@@ -192,7 +209,7 @@ def _experts(subject: Subject, stacks: list[Stack]) -> Judgement | None:
     for stack in stacks:
         for number, layer in stack.layers.items():
             for found in filter(None, map(_EXPERT.fullmatch, layer)):
-                numbers[f"{stack.prefix}{number}.{found[1]}"].add(found[2])
+                numbers[f"{stack.prefix}{number}.{found[1]}.*{found[3]}"].add(found[2])
     for module, found_numbers in numbers.items():
         if len(found_numbers) != stated:
             return Judgement(

@@ -1,5 +1,6 @@
 """What the rules about a config look at, and what they give."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -25,6 +26,10 @@ class Subject(NamedTuple):
         key = self.path + self.settings.spelled.get(name, name)
         return f"{self.source} says {what} ({key})"
 
+    @property
+    def generates(self) -> bool:
+        return generates(self.settings)
+
     def is_exempt(self, rule: str) -> bool:
         """A model in stages, as Swin and most convolutional ones are, has no one depth or width."""
         is_staged = any(isinstance(self.settings.values.get(key), list) for key in _STAGES)
@@ -48,3 +53,12 @@ def shaped(tensors: Iterable[Tensor], rank: int | None = None) -> list[Tensor]:
         and tensor.elements
         and rank in (None, len(tensor.shape))
     ]
+
+
+def generates(settings: Settings) -> bool:
+    return (
+        re.search(
+            "CausalLM|LMHead|ConditionalGeneration", str(settings.values.get("architectures"))
+        )
+        is not None
+    )

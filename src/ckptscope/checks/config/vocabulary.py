@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from ckptscope.checks.config.subject import Judgement, Subject, shaped
+from ckptscope.checks.config.subject import Judgement, Subject, generates, shaped
 from ckptscope.model.tensors import Tensor
 from ckptscope.model.words import plural
 from ckptscope.semantics.embeddings import (
@@ -15,7 +15,6 @@ from ckptscope.semantics.embeddings import (
 from ckptscope.semantics.layers import layer_of
 from ckptscope.semantics.settings.record import Settings
 
-_GENERATES = re.compile(r"CausalLM|LMHead|ConditionalGeneration")
 # Settings that say how many rows the embedding has in place of `vocab_size`, or beside it.
 _OTHER_SIZES = re.compile(
     r"(padded|input|output|encoder|decoder|src|tgt|text|draft)_vocab_size|embedding_size"
@@ -78,11 +77,7 @@ def absent_head(source: str, settings: Settings, tensors: Sequence[Tensor]) -> J
     embeddings = [
         tensor for tensor in embeddings_of(tensors) if is_surely_token_embedding(tensor.name)
     ]
-    if (
-        is_tied(settings) is not False
-        or not embeddings
-        or not _GENERATES.search(str(settings.values.get("architectures")))
-    ):
+    if is_tied(settings) is not False or not embeddings or not generates(settings):
         return None
     outside = (
         tensor for tensor in tensors if layer_of(tensor.name) is None or "head" in tensor.name

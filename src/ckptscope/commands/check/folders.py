@@ -16,10 +16,20 @@ _MOST_UNPAIRED = 0.05  # of the tensors: an older save may hold an unused one or
 
 
 def absent_components(folder: Location) -> Iterator[tuple[str, Finding]]:
-    """The path and the finding for each part of a diffusers pipeline that has no weights."""
+    """The path and the finding for each part of a diffusers pipeline that lacks its files."""
     for pipeline in pipelines_in(folder):
         if pipeline.fault:
             yield str(pipeline.file), pipeline.fault
+        for name in (name for name in pipeline.undescribed if name not in pipeline.absent):
+            place = str(pipeline.file.parent.child(name))
+            yield (
+                place,
+                finding(
+                    "loader-refuses",
+                    f"{place}: {pipeline.file.name} names this component, and it has no config",
+                    "download it",
+                ),
+            )
         for name in pipeline.absent:
             place = str(pipeline.file.parent.child(name))
             yield (

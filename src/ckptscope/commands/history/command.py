@@ -1,9 +1,9 @@
 """`history`: where a run went wrong, and what it can be resumed from."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from math import inf
+from math import inf, isnan
 
 from ckptscope.checks.examinations import examine
 from ckptscope.commands.check.command import with_verdict
@@ -12,20 +12,20 @@ from ckptscope.commands.history.movement import (
     drift_of,
     moved_most,
     moves_between,
-    second_moments,
+    squared_gradients,
 )
 from ckptscope.commands.history.order import in_order
 from ckptscope.commands.history.resuming import resumption
 from ckptscope.commands.history.run import History, Stage
 from ckptscope.commands.history.saves import OpenSave
-from ckptscope.commands.history.sudden import Watch
+from ckptscope.commands.history.sudden import Watch, has_shrunk_back
 from ckptscope.loading.options import Loading
 from ckptscope.loading.runs import TRAINER_RECORD, optimizer_state_names, saves_in
 from ckptscope.loading.targets import Targets
 from ckptscope.model.arguments import checked_arguments
 from ckptscope.model.errors import CkptscopeError, DamageError, EmptyFolderError
 from ckptscope.model.findings import Finding, Verdict, finding, verdict_of, worst_first
-from ckptscope.model.words import plural
+from ckptscope.model.words import plural, some_of
 from ckptscope.semantics.heat import EQUAL
 from ckptscope.semantics.layers import layer_of
 from ckptscope.sources.session import Session
@@ -80,16 +80,17 @@ class _Reader:
             closer.callback(save.close)
             findings, before = self._checked(save), self._before
             moves = moves_between(before, save, self._session) if before and not self._quick else {}
-            if may_be_copy and self._repeats(save, moves, findings):
+            if self._repeats(save, may_be_copy, moves, findings):
                 self.stages[-1].copies.append(save.path)
                 return
             self.stages.append(self._stage(save, moves, findings))
+            self._blame_first_save(moves)
             self.has_moved |= {
                 name: self.has_moved.get(name, False) or bool(move.distance)
                 for name, move in moves.items()
             }
             # The next is compared with the last whose numbers could be trusted.
-            if save.weights and all(move.distance < inf for move in moves.values()):
+            if save.weights and not _has_bad_weights(save, findings):
                 closer.pop_all()
                 self.close()
                 self._before = save
@@ -104,10 +105,16 @@ class _Reader:
             except DamageError as error:
                 findings.append(error.finding)
         save.companions.json(TRAINER_RECORD)
+        if save.progress.step in (0, 1):  # a warm-up's first step has no learning rate
+            findings = [item for item in findings if item.code != "untrained-adapter"]
         return [*findings, *save.companions.faults.values()]
 
     def _repeats(
-        self, save: OpenSave, moves: Mapping[str, Move], findings: Sequence[Finding]
+        self,
+        save: OpenSave,
+        may_be_copy: bool,
+        moves: Mapping[str, Move],
+        findings: Sequence[Finding],
     ) -> bool:
         """Whether it is the save before under another name, and no worse."""
         before = self._before
@@ -117,21 +124,37 @@ class _Reader:
             or verdict_of(findings) is not Verdict.PASS
         ):
             return False
-        counters = [
-            (mine, theirs)
-            for mine, theirs in zip(save.progress[:2], before.progress[:2], strict=True)
-            if None not in (mine, theirs)
-        ]
-        is_same_step = all(mine == theirs for mine, theirs in counters[:1])
-        if self._quick:
-            return is_same_step and bool(counters)
-        return (
-            is_same_step
-            and len(moves) == len(save.weights)
-            and not any(move.distance for move in moves.values())
+        counters = zip(save.progress[:2], before.progress[:2], strict=True)
+        is_same_step = next(
+            (mine == theirs for mine, theirs in counters if None not in (mine, theirs)), False
         )
+        if self._quick:
+            return may_be_copy and is_same_step
+        is_equal = len(moves) == len(save.weights) and not any(
+            move.distance for move in moves.values()
+        )
+        return is_equal and (may_be_copy or is_same_step)
+
+    def _blame_first_save(self, moves: Mapping[str, Move]) -> None:
+        """Nothing came before it, so only the second save can show that it had blown up."""
+        if len(self.stages) != 2 or not (name := self.stages[1].worst) or name not in moves:
+            return
+        first, second = self.stages
+        if second.verdict is Verdict.WARN and has_shrunk_back(moves[name]):
+            alarm = finding(
+                "sudden-change",
+                f"{first.path}: {name} is far larger than in the next save",
+                tensors=[name],
+            )
+            findings = worst_first([*first.findings, alarm])
+            rest = tuple(item for item in second.findings if item.code != "sudden-change")
+            self.stages[0] = first._replace(
+                findings=findings, verdict=verdict_of(findings), worst=name
+            )
+            self.stages[1] = second._replace(findings=rest, verdict=verdict_of(rest))
 
     def _stage(self, save: OpenSave, moves: Mapping[str, Move], findings: list[Finding]) -> Stage:
+        findings += _other_changes(save, self._before)
         findings += self._sudden_changes(save, moves) if not self._quick else []
         ranked = worst_first(findings)
         possible, reasons = resumption(save, self._before, moves, ranked)
@@ -172,7 +195,7 @@ class _Reader:
                 f"{save.path}: {name} moved {size}, far more than is usual for this run{others}",
                 tensors=sudden,
             )
-        if grown := self._watch.sudden_squares(second_moments(save, self._session)):
+        if grown := self._watch.sudden_squares(squared_gradients(save, self._session)):
             name, times = next(iter(grown.items()))
             yield finding(
                 "sudden-change",
@@ -207,3 +230,26 @@ def _size_of(move: Move) -> str:
     if not move.before:
         return "from zero"
     return f"by {move.relative:{',.3g' if move.relative < 1000 else ',.0f'}} times its length"
+
+
+def _has_bad_weights(save: OpenSave, findings: Iterable[Finding]) -> bool:
+    bad = [name for item in findings if item.code == "non-finite" for name in item.tensors]
+    return any(name.split(".", skipped)[-1] in save.weights for name in bad for skipped in range(4))
+
+
+def _other_changes(save: OpenSave, before: OpenSave | None) -> Iterator[Finding]:
+    """What no distance can show."""
+    if save.progress.loss is not None and isnan(save.progress.loss):
+        yield finding("sudden-change", f"{save.path}: its loss is NaN")
+    earlier = before.weights if before and save.weights else {}
+    if lost := [
+        name
+        for name, old in earlier.items()
+        if name not in save.weights or save.weights[name].shape != old.shape
+    ]:
+        what = f"{plural(len(lost), 'tensor')} of the save before"
+        yield finding(
+            "sudden-change",
+            f"{save.path}: {what} vanished or changed shape: {some_of(lost)}",
+            tensors=lost,
+        )

@@ -11,6 +11,8 @@ from ckptscope.scan.passes import Input, Measurement, scan
 from ckptscope.scan.statistics import measure
 from ckptscope.sources.session import Session
 
+_OF_SQUARES, _OF_GRADIENTS = ("exp_avg_sq", "square_avg"), ("exp_avg", "momentum_buffer")
+
 
 class Move(NamedTuple):
     """Root mean squares, so that tensors of any size can be held against each other."""
@@ -68,21 +70,22 @@ def moved_most(moves: Mapping[str, Move]) -> str | None:
     return max(moved, key=moved.__getitem__, default=None)
 
 
-def second_moments(save: OpenSave, session: Session) -> dict[str, float]:
-    """The mean of each of Adam's running squares of a gradient."""
+def squared_gradients(save: OpenSave, session: Session) -> dict[str, float]:
+    """For each running average in the optimizer's state, the mean square that it stands for."""
     inputs = [
-        Input(slots["exp_avg_sq"], file.store, in_order=False)
+        Input(tensor, file.store, in_order=False)
         for optimizer, file in save.optimizers
         for slots in optimizer.slots.values()
-        if "exp_avg_sq" in slots
+        for name, tensor in slots.items()
+        if name in (*_OF_SQUARES, *_OF_GRADIENTS)
     ]
     results = scan(
         "reading the optimizer",
         [Measurement(measure, (item,), Stats()) for item in inputs],
         session,
     )
-    return {
-        item.tensor.name: found.mean
-        for item, found in zip(inputs, results, strict=True)
-        if isinstance(found, Stats) and found.mean
-    }
+    squares = {}
+    for name, found in zip((item.tensor.name for item in inputs), results, strict=True):
+        if isinstance(found, Stats) and (size := hypot(found.mean or 0, found.std or 0)):
+            squares[name] = size if name.endswith(_OF_SQUARES) else size * size
+    return squares

@@ -37,6 +37,14 @@ def in_order(saves: Sequence[Save], options: Loading, quick: bool) -> list[Place
         # A run's own folder may hold its final model.
         may_be_copy = bool(_COPY.search(save.place.name)) or save.place in folders
         with closing(OpenSave(save, options)) as opened:
+            is_unnumbered = (
+                opened.is_readable
+                and opened.progress[:2] == (None, None)
+                and not re.search(r"\d", save.place.name)
+            )
+            may_be_copy |= is_unnumbered and any(
+                re.search(r"\d", other.place.name) for other in saves
+            )
             placed.append(
                 Placed(save, opened.progress, () if quick else opened.sample(), may_be_copy)
             )
@@ -63,6 +71,11 @@ def in_order(saves: Sequence[Save], options: Loading, quick: bool) -> list[Place
 def _original_of(
     copy: Placed, originals: Sequence[Placed], counter: Callable[[Placed], float | None]
 ) -> Placed | None:
-    """By its step or epoch, and where it has none by its values."""
-    mark = attrgetter("sample") if counter(copy) is None else counter
-    return next((item for item in reversed(originals) if mark(item) == mark(copy) != ()), None)
+    """By its values, or else by its step. A best model may be saved under the run's last step."""
+    alike = [item for item in originals if item.sample == copy.sample != ()]
+    same_step = [
+        item
+        for item in alike or originals
+        if counter(copy) is not None and counter(item) == counter(copy)
+    ]
+    return next(reversed(same_step or alike), None)

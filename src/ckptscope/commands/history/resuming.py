@@ -5,15 +5,16 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
 from operator import or_
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ckptscope.commands.history.movement import Move
 from ckptscope.commands.history.saves import OpenSave
 from ckptscope.loading.checkpoint import Checkpoint
+from ckptscope.loading.names import loader_name
 from ckptscope.loading.runs import TRAINER_RECORD
 from ckptscope.model.findings import Finding
 from ckptscope.model.layout import Shape
-from ckptscope.model.words import plural, shape_text, some_of
+from ckptscope.model.words import clip, plural, shape_text, some_of
 
 # For each trainer that keeps all in one file, the entries that it resumes from.
 _ENTRIES = {
@@ -57,12 +58,18 @@ def _missing_files(save: OpenSave) -> list[str]:
     has_record = save.companions.json(TRAINER_RECORD) or any(
         stem.startswith("random_states") for stem in stems
     )
-    needs = {
-        "optimizer.pt": save.optimizers,
-        "scheduler.pt": "scheduler" in stems,
-        TRAINER_RECORD: has_record,
-    }
+    weights = save.save.weights.name if save.save.weights else ""
+    needs: dict[str, object] = {"optimizer.pt": save.optimizers}
+    if loader_name(weights):  # any other name is a script's own, which may need no more
+        needs |= {"scheduler.pt": _scheduler(save), TRAINER_RECORD: has_record}
+    if weights.startswith("adapter_model"):
+        needs["adapter_config.json"] = save.companions.json("adapter_config.json")
     return [name for name, is_there in needs.items() if not is_there]
+
+
+def _scheduler(save: OpenSave) -> Mapping[str, Any]:
+    files = (file for name, file in save.files.items() if name.startswith("scheduler"))
+    return next((state for file in files if "last_epoch" in (state := file.contents.metadata)), {})
 
 
 def _missing_entries(save: OpenSave, before: OpenSave | None) -> list[str]:
@@ -94,7 +101,10 @@ def _entries(save: OpenSave | None) -> set[str]:
 def _misfits(save: OpenSave, before: OpenSave | None, moves: Mapping[str, Move]) -> Iterator[str]:
     if not (save.model and save.optimizers):
         return
-    if strangers := _shapes(save) - _shapes_on_offer(save, save.model):
+    scheduler, steps = _scheduler(save), (save.progress.step, save.optimizer_step)
+    if not any(optimizer.slots for optimizer, _ in save.optimizers) and _keeps_state(save):
+        yield "its optimizer's state is empty"
+    elif strangers := _strangers(save, save.model):
         what = f"{plural(strangers.total(), 'parameter')} that they lack"
         shapes = some_of(list(map(shape_text, strangers)), 2)
         yield f"its optimizer doesn't fit the weights: it has state for {what} ({shapes})"
@@ -102,6 +112,30 @@ def _misfits(save: OpenSave, before: OpenSave | None, moves: Mapping[str, Move])
         yield f"its optimizer has no state for {plural(count, 'parameter')} that the run trains"
     elif _is_of_another_step(save, before):
         yield f"its optimizer is from step {save.optimizer_step:,.0f}"
+    elif (
+        "lr_lambdas" in scheduler
+        and save.companions.json(TRAINER_RECORD)
+        and scheduler["last_epoch"] not in steps
+    ):
+        yield f"its scheduler is from step {clip(str(scheduler['last_epoch']), 20)}"
+
+
+def _keeps_state(save: OpenSave) -> bool:
+    groups = (group for optimizer, _ in save.optimizers for group in optimizer.groups)
+    return bool(save.progress.step) and any(
+        "betas" in group or group.get("momentum") for group in groups
+    )
+
+
+def _strangers(save: OpenSave, model: Checkpoint) -> Counter[Shape]:
+    """transformers trains experts stacked and saves them apart; peft saves no prompt encoder."""
+    if model.adapter and model.adapter.not_applied:
+        return Counter()
+    has_experts = any("experts." in name for name in save.weights)
+    found = _shapes(save) - _shapes_on_offer(save, model)
+    return Counter(
+        {shape: count for shape, count in found.items() if not (has_experts and len(shape) == 3)}
+    )
 
 
 def _shapes_on_offer(save: OpenSave, model: Checkpoint) -> Counter[Shape]:

@@ -1,5 +1,6 @@
 """One save of a run, opened: its weights, its progress, and its optimizer."""
 
+import re
 from contextlib import suppress
 from functools import cached_property, partial, reduce
 from operator import attrgetter
@@ -22,10 +23,13 @@ from ckptscope.semantics.progress import (
 )
 from ckptscope.semantics.selection import under
 from ckptscope.semantics.training import SWAPPED
+from ckptscope.semantics.wrappers import WRAPPERS
 from ckptscope.values.decode import open_values
 from ckptscope.values.numbers import to_numbers
 
 _SAMPLED_TENSORS = 8
+# A run that is resumed on other hardware may gain or lose these.
+_WRAPPED = re.compile(f"(?<![^.])({'|'.join(map(re.escape, WRAPPERS))})")
 
 
 class OpenSave:
@@ -104,7 +108,7 @@ class OpenSave:
             not in self.model.annotations.trainer_state
         )
         return {
-            tensor.name: tensor
+            _WRAPPED.sub("", tensor.name): tensor
             for tensor in parameters_among(own)
             if prefix or not training or tensor.shape
         }

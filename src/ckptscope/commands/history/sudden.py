@@ -55,7 +55,7 @@ class Watch:
         return dict(sorted(found.items(), key=lambda item: -item[1].distance / usual[item[0]]))
 
     def sudden_squares(self, squares: Mapping[str, float]) -> dict[str, float]:
-        """Of an optimizer's second moments, how many times each that exploded has grown."""
+        """Of an optimizer's running averages, how many times each that exploded has grown."""
         ceiling = _ALL_SQUARES * max(self._squares.values(), default=inf)
         growth = {
             name: mean / self._squares.get(name, inf)
@@ -104,3 +104,7 @@ def _has_blown_up(move: Move, usual_size: float) -> bool:
 def _upper_quartile(values: Iterable[float]) -> float:
     ordered = sorted(values) or [0.0]
     return ordered[3 * (len(ordered) - 1) // 4]
+
+
+def has_shrunk_back(move: Move) -> bool:
+    return move.before > 3 * _FAR_MORE * move.after > 0

@@ -197,7 +197,7 @@ class _Merger:
         return None
 
     def _is_stored_transposed(self, name: str) -> bool:
-        """Other models have linear layers of the same names, so the fused attention's shape tells."""
+        """Other models have linear layers of these names, so the attention's shape tells."""
         if self._fused_attention and len(shape := self._fused_attention.shape) == 2:
             return shape[0] < shape[1] and _CONV1D.fullmatch(name) is not None
         return self.adapter.config.get("fan_in_fan_out") is True

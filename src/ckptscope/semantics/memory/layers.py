@@ -118,6 +118,8 @@ def _per_token(settings: Settings, number: int) -> int:
     heads = by_layer[number] if len(by_layer) > max(1, number) else settings.kv_heads
     if heads is None or settings.head_size is None:
         raise UnknownCacheError("its settings don't give the number and size of its heads")
+    if not 0 <= heads < 1 << 32:
+        raise UnknownCacheError("its number of heads makes no sense")
     return heads * (settings.head_size + (settings.number("v_head_dim") or settings.head_size))
 
 

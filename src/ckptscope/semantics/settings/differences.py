@@ -24,7 +24,15 @@ _CONVERTED_AS_IT_IS = re.compile(
     r"|tokens|chat_template"
 )
 _WORTH_MENTION = ("rope_theta", "eos_token_id", "chat_template", "tokens")
-_GGUF_DEFAULTS = {"rope_theta": 10_000.0, "rope_type": "default"}
+_ROPE_DEFAULTS = {"rope_theta": 10_000.0, "rope_type": "default"}  # llama.cpp's, and Llama's
+_GENERATION_DEFAULTS = {
+    "do_sample": False,
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "top_k": 50,
+    "repetition_penalty": 1.0,
+    "num_beams": 1,
+}
 _ROPE_TYPES_IN_METADATA = ("default", "linear", "yarn")  # a GGUF holds the others as a tensor
 _MOST_LINES = 12
 
@@ -71,10 +79,12 @@ def _flattened(stated: Stated, is_converted: bool) -> dict[str, Any]:
     values = {**_with_parts(settings, settings.text, ""), **settings.text.values}
     if ARCHITECTURE in values:
         values = (
-            _GGUF_DEFAULTS | {"num_key_value_heads": values.get("num_attention_heads")} | values
+            _ROPE_DEFAULTS | {"num_key_value_heads": values.get("num_attention_heads")} | values
         )
         if isinstance(tokens := values.get("tokens"), list):
             values["tokens"] = dict(enumerate(tokens))
+    if settings.text.model_type == "llama":
+        values = _ROPE_DEFAULTS | values
     if tokenizer:
         own = {**tokenizer.special_ids, **tokenizer.flags}
         # The converter takes the tokenizer's ids before the config's.
@@ -84,7 +94,13 @@ def _flattened(stated: Stated, is_converted: bool) -> dict[str, Any]:
         }
         values |= {"tokens": tokenizer.tokens} if tokenizer.has_vocabulary else {}
         values |= {"chat_template": tokenizer.chat_template} if tokenizer.chat_template else {}
+    generation = {**_GENERATION_DEFAULTS, **generation} if generation else {}
     values |= {f"generation_config.{name}": value for name, value in generation.items()}
+    values |= {
+        name: ids[0]
+        for name, ids in values.items()
+        if name.endswith("_id") and isinstance(ids, list) and len(ids) == 1
+    }
     if is_converted:
         return {
             name: value
@@ -121,7 +137,7 @@ def _align(original: dict[str, Any], converted: dict[str, Any]) -> None:
     """Allows for what the converter does by design."""
     if original.get("rope_type") not in _ROPE_TYPES_IN_METADATA:
         original.pop("rope_type", None)
-    if "rope_theta" not in original and converted["rope_theta"] == _GGUF_DEFAULTS["rope_theta"]:
+    if "rope_theta" not in original and converted["rope_theta"] == _ROPE_DEFAULTS["rope_theta"]:
         del converted["rope_theta"]
     for name, value in original.items():
         if (

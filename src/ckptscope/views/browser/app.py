@@ -203,6 +203,7 @@ class Browser(App[None]):
             )
 
     def _describe(self) -> None:
+        self._details.visible = self.chosen is not None
         if item := self.chosen:
             profile = self._profiles.get(item.tensor.name) if item.tensor else None
             self._details.describe(item, self.names, profile)

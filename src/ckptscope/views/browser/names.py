@@ -12,7 +12,7 @@ from textual.widgets.tree import TreeNode
 
 from ckptscope.commands.browse import Explorer
 from ckptscope.model.findings import Finding
-from ckptscope.model.tensors import Tensor
+from ckptscope.model.tensors import Tensor, elements_in
 from ckptscope.model.words import count_text, natural_order
 from ckptscope.semantics.heat import EQUAL, HeatScale
 from ckptscope.semantics.hierarchy import Node
@@ -157,7 +157,13 @@ class NameTree(Tree[Item]):
         return Item(name, tensors, self._size_of(tensors))
 
     def _size_of(self, tensors: Iterable[Tensor]) -> int:
-        return sum(map(self.explorer.manifest.parameters_of, tensors))
+        """An optimizer's file has no parameters, and goes by its elements."""
+        manifest = self.explorer.manifest
+        return (
+            sum(map(manifest.parameters_of, tensors))
+            if manifest.totals.parameters
+            else elements_in(tensors)
+        )
 
     def _add(self, parent: TreeNode[Item], items: list[Item]) -> None:
         if not self.by_size or len(items) <= _MOST_CHILDREN:  # it also settles ties, but is slow

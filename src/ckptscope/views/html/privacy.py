@@ -16,6 +16,9 @@ _FOLDERS = re.compile(
 _WHOLE_PATH = re.compile(r"(?:/|~/|\\\\)(?:[^\n\\/]+[\\/])+(?=[^\n\\/]*[\\/]?$)")
 
 
+_INNER_PATH = re.compile(r"""(?<![^\s"'=,(\[])/(?:home/[\w.-]+/?|[\w.-]+/)(?:[\w.-]+/)*""")
+
+
 def censor_for(paths: Iterable[str]) -> Callable[[str], str]:
     """Of these files' paths the last folder stays, so that two models can be told apart."""
     parents = {Path(path).parent for path in paths if os.path.isabs(path)}
@@ -40,4 +43,4 @@ def censor_for(paths: Iterable[str]) -> Callable[[str], str]:
 def without_folders(value: str) -> str:
     """For a value in metadata, where a trainer may have left a path of its own machine."""
     found = _WHOLE_PATH.match(value)
-    return f"…/{value[found.end() :]}" if found else value
+    return f"…/{value[found.end() :]}" if found else _INNER_PATH.sub("…/", value)
