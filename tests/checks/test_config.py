@@ -234,3 +234,21 @@ def test_sizes_of_other_architectures(tmp_path, model_type, changes):
     )
     edit_json(saved(tiny(model_type, auto), tmp_path) / "config.json", **changes)
     assert faults(tmp_path) == {"config-mismatch"}
+
+
+@pytest.mark.parametrize("model_type", ["moshi", "siglip", "decision_transformer", "csm"])
+def test_no_false_alarm_at_full_size(tmp_path, model_type):
+    """These defy a general rule only with their default settings, so the files are sparse."""
+    config = transformers.AutoConfig.for_model(model_type)
+    with torch.device("meta"):
+        tensors = transformers.AutoModel.from_config(config).state_dict()
+    header, end = {}, 0
+    for name, tensor in tensors.items():
+        offsets = [end, end := end + 2 * tensor.numel()]
+        header[name] = {"dtype": "BF16", "shape": list(tensor.shape), "data_offsets": offsets}
+    text = json.dumps(header).encode()
+    with (tmp_path / "model.safetensors").open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(file.tell() + end)
+    config.save_pretrained(tmp_path)
+    assert faults(tmp_path, quick=True) == set()

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from ckptscope.checks.config.architectures import skips
 from ckptscope.checks.config.vocabulary import embeddings_of
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.findings import Finding, Outcome, finding
@@ -45,16 +46,15 @@ def audit_tokenizer(checkpoint: Checkpoint) -> Outcome:
         return Outcome(
             [], [finding("not-checked", f"{label}: token ids, since no token embedding was found")]
         )
-    stated = {"config.json": settings.text, "generation_config.json": generation}
-    findings = [
-        item
-        for source, part in stated.items()
-        for item in _ids_out_of_range(label, source, part, rows)
-    ]
+    findings: list[Finding] = []
+    checked = []
+    if not skips(settings, "special ids"):
+        findings += _ids_out_of_range(label, "config.json", settings.text, rows)
+        findings += _ids_out_of_range(label, "generation_config.json", generation, rows)
+        checked.append(f"special token ids against the embedding's {plural(rows, 'row')}")
     findings += _tokens_without_rows(label, tokenizer, settings, rows)
     if _GENERATES.search(str(settings.values.get("architectures"))):
         findings += _conflicts(label, tokenizer, settings.text, generation)
-    checked = [f"special token ids against the embedding's {plural(rows, 'row')}"]
     if tokenizer.has_vocabulary:
         checked.append(
             f"the tokenizer's {plural(len(tokenizer.tokens), 'token')} against the embedding"

@@ -5,7 +5,7 @@ import re
 _TABLE = re.compile(r"(?:.*\.)?(\w*emb\w*|wte|wpe|shared)(?:\.weight)?", re.S)
 _NOT_OF_TOKENS = re.compile(r"pos|wpe|type|segment|patch|time|rel|norm|speaker|lang|proj|_out$")
 _OF_TOKENS = re.compile(
-    r"(.*\.)?(embed_tokens|wte|word_embeddings?|token_embd|tok_embeddings|token_embedding|tokens_embed"
+    r"(.*\.)?(embed_(text_)?tokens|wte|word_embeddings?|token_embd|tok_embeddings|token_embedding|tokens_embed"
     r"|embed_in|shared|backbone\.embeddings?|transformer\.(w|embeddings))\.weight"
     r"|(embeddings?|w)\.weight",
     re.S,

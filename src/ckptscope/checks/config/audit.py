@@ -1,11 +1,8 @@
 """Runs the rules about a config, and says which of them could judge."""
 
-import tomllib
 from collections.abc import Iterator, Sequence
-from functools import cache
-from pathlib import Path
-from typing import Any
 
+from ckptscope.checks.config.architectures import exceptions_for, skips
 from ckptscope.checks.config.ends import ends, positions
 from ckptscope.checks.config.layers import layer_counts, whole_layers
 from ckptscope.checks.config.sizes import flat_pieces, sizes
@@ -16,7 +13,6 @@ from ckptscope.model.dtypes import main_float_dtype
 from ckptscope.model.findings import Finding, Outcome, finding
 from ckptscope.model.tensors import Tensor
 from ckptscope.model.words import clip
-from ckptscope.semantics.settings.gguf import ARCHITECTURE
 from ckptscope.semantics.settings.record import Settings
 from ckptscope.semantics.stacks import divide, stacks_of
 from ckptscope.sources.session import Session
@@ -41,7 +37,7 @@ def audit_config(checkpoint: Checkpoint, quick: bool, session: Session) -> Outco
     findings = list(
         _dtype_findings(label, settings, checkpoint.manifest.tensors, bool(checkpoint.quantized))
     )
-    if "output head" not in _exceptions(settings).get("skip", ()):
+    if not skips(settings, "output head"):
         if absent := absent_head(source, settings, tensors):
             judgements.append(("output head", absent))
         if (pair := stored_twice(settings, tensors)) and quick:
@@ -78,21 +74,10 @@ def _judgements(
 ) -> Iterator[tuple[str, Judgement]]:
     for path, part, own in divide(settings, tensors):
         subject = Subject(
-            source, path, part, own, stacks_of(own), _exceptions(settings) | _exceptions(part)
+            source, path, part, own, stacks_of(own), exceptions_for(settings) | exceptions_for(part)
         )
         for rule in _RULES:
             yield from rule(subject)
-
-
-def _exceptions(settings: Settings) -> dict[str, Any]:
-    return dict(
-        _architectures().get(settings.model_type or str(settings.values.get(ARCHITECTURE)), {})
-    )
-
-
-@cache
-def _architectures() -> dict[str, Any]:
-    return tomllib.loads(Path(__file__).with_name("architectures.toml").read_text("utf-8"))
 
 
 def _tied_head(

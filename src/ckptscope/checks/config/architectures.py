@@ -1,0 +1,22 @@
+"""The table of model types that depart from the general rules."""
+
+import tomllib
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from ckptscope.semantics.settings.gguf import ARCHITECTURE
+from ckptscope.semantics.settings.record import Settings
+
+
+def exceptions_for(settings: Settings) -> dict[str, Any]:
+    return dict(_table().get(settings.model_type or str(settings.values.get(ARCHITECTURE)), {}))
+
+
+def skips(settings: Settings, rule: str) -> bool:
+    return rule in exceptions_for(settings).get("skip", ())
+
+
+@cache
+def _table() -> dict[str, Any]:
+    return tomllib.loads(Path(__file__).with_name("architectures.toml").read_text("utf-8"))
