@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 from ckptscope.model.errors import DamageError, UndecodableError
@@ -75,6 +76,13 @@ def measure_one(
     return found
 
 
+def _open(inputs: tuple[Input, ...]) -> list[Values]:
+    return [
+        (open_values if in_order else open_unordered)(tensor, store)
+        for tensor, store, in_order in inputs
+    ]
+
+
 class _OpenedInputs:
     """Opened once for all the pieces, since a compressed or sparse tensor is costly to open."""
 
@@ -86,13 +94,7 @@ class _OpenedInputs:
         return _OpenedInputs, (self.inputs,)
 
     def forget(self) -> None:
-        self._values = Once(self._open)
-
-    def _open(self) -> list[Values]:
-        return [
-            (open_values if in_order else open_unordered)(tensor, store)
-            for tensor, store, in_order in self.inputs
-        ]
+        self._values = Once(partial(_open, self.inputs))
 
     @property
     def values(self) -> list[Values]:

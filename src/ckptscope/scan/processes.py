@@ -35,7 +35,9 @@ def in_processes(
             receiver, sender = context.Pipe(duplex=False)
             receivers.append(stack.enter_context(receiver))
             worker = context.Process(
-                target=_serve, args=(work, batches[first::jobs], sender, receivers), daemon=True
+                target=_serve,
+                args=(work, batches, slice(first, None, jobs), sender, receivers),
+                daemon=True,
             )
             worker.start()
             sender.close()
@@ -56,6 +58,7 @@ def in_processes(
 def _serve(
     work: Callable[[Task], Any],
     batches: list[list[Task]],
+    share: slice,
     sender: "Connection",
     receivers: "list[Connection]",
 ) -> None:
@@ -63,6 +66,8 @@ def _serve(
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     for receiver in receivers:
         receiver.close()  # so that sending fails once the parent is gone
+    # Tasks keep alive what their neighbours decode, so the other workers' tasks must go.
+    batches[:] = batches[share]
     with suppress(OSError):
         for batch in batches:
             try:

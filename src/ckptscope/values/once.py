@@ -8,6 +8,8 @@ Result = TypeVar("Result")
 
 
 class Once(Generic[Result]):
+    """`compute` must not refer to its owner: the cycle would keep the result alive."""
+
     def __init__(self, compute: Callable[[], Result]) -> None:
         self._compute = compute
         self._lock = threading.Lock()

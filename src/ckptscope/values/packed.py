@@ -1,6 +1,7 @@
 """Codes of a few bits each, packed into bytes."""
 
 from collections.abc import Callable
+from functools import partial
 from math import gcd
 
 import numpy as np
@@ -27,11 +28,9 @@ class Codes(Values):
         super().__init__(
             FLOAT32 if table else DTYPES["uint8"], shape, data.step // 4 if table else data.step
         )
-        self._data, self._bits, self._high_first = data, bits, high_first
-        self._entries = Once(
-            lambda: self._checked(table() if table else np.arange(256, dtype=np.uint8))
-        )
-        self._by_byte = Once(self._entries_by_byte)
+        self._data, self._bits = data, bits
+        self._entries = Once(partial(_entries, table, bits))
+        self._by_byte = Once(partial(_entries_by_byte, self._entries, bits, high_first))
         # The shortest run of bytes that can be unpacked alone, and the codes in it.
         self._unit = (bits // gcd(8, bits), 8 // gcd(8, bits))
         has_padded_rows = 8 * data.shape[-1] != bits * shape[-1] and data.size > data.shape[-1]
@@ -47,7 +46,9 @@ class Codes(Values):
         if short := (last - first) * unit_bytes - len(data):
             data = np.pad(data, (0, short))
         if 8 % self._bits:
-            numbers = self._entries().take(self._split(data.reshape(-1, unit_bytes), unit_codes))
+            numbers = self._entries().take(
+                _split(data.reshape(-1, unit_bytes), self._bits, unit_codes)
+            )
         else:
             by_byte, entries = self._by_byte(), self._entries()
             numbers = (
@@ -55,21 +56,21 @@ class Codes(Values):
             )
         return numbers.reshape(-1)[start % unit_codes :][: stop - start]
 
-    def _checked(self, entries: Array) -> Array:
-        if entries.size < 1 << self._bits:
-            raise UndecodableError(
-                f"its table has {entries.size} entries, for {self._bits}-bit codes"
-            )
-        return entries.ravel()
 
-    def _entries_by_byte(self) -> Array:
-        """For each byte, the entries of all its codes as one item, to look up at once."""
-        codes = self._split(np.arange(256, dtype=np.uint8)[:, None], 8 // self._bits)
-        entries = self._entries().take(codes[:, ::-1] if self._high_first else codes)
-        return entries.view(f"V{entries[0].nbytes}").ravel()
+def _entries(table: Callable[[], Array] | None, bits: int) -> Array:
+    entries = table() if table else np.arange(256, dtype=np.uint8)
+    if entries.size < 1 << bits:
+        raise UndecodableError(f"its table has {entries.size} entries, for {bits}-bit codes")
+    return entries.ravel()
 
-    def _split(self, rows: Array, count: int) -> Array:
-        planes = np.unpackbits(rows, axis=1, count=count * self._bits, bitorder="little")
-        return np.packbits(planes.reshape(len(rows), count, self._bits), 2, bitorder="little")[
-            ..., 0
-        ]
+
+def _entries_by_byte(entries: Callable[[], Array], bits: int, high_first: bool) -> Array:
+    """For each byte, the entries of all its codes as one item, to look up at once."""
+    codes = _split(np.arange(256, dtype=np.uint8)[:, None], bits, 8 // bits)
+    found = entries().take(codes[:, ::-1] if high_first else codes)
+    return found.view(f"V{found[0].nbytes}").ravel()
+
+
+def _split(rows: Array, bits: int, count: int) -> Array:
+    planes = np.unpackbits(rows, axis=1, count=count * bits, bitorder="little")
+    return np.packbits(planes.reshape(len(rows), count, bits), 2, bitorder="little")[..., 0]
