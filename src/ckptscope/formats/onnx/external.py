@@ -4,7 +4,6 @@ from collections import defaultdict
 from math import prod
 
 from ckptscope.formats.contents import Contents, raw_range
-from ckptscope.formats.lookalikes import stand_in
 from ckptscope.model.dtypes import DType
 from ckptscope.model.errors import DamageError, NotFoundError
 from ckptscope.model.layout import Shape
@@ -47,6 +46,8 @@ class ExternalData:
                 )
                 contents.report("missing-external-data", message, opened.hint, users)
             elif needed > opened.size:
+                from ckptscope.formats.lookalikes import stand_in
+
                 if impostor := stand_in(opened):
                     contents.findings.append(
                         impostor.error(opened).finding._replace(tensors=tuple(users))

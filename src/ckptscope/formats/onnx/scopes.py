@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import lru_cache
 
 from ckptscope.formats.onnx.graph import Node
 
@@ -17,8 +18,13 @@ def module_of(node: Node) -> str | None:
         return str(scopes[-2]) if len(scopes) > 1 else None
     if not node.name.startswith("/") or len(node.name) > _LONGEST_NAME:
         return None
+    return _path_of(_FUSIONS.sub("", node.name).rpartition("/")[0])
+
+
+@lru_cache(maxsize=1024)  # a module has many nodes
+def _path_of(scopes: str) -> str:
     path: list[str] = []
-    for scope in _FUSIONS.sub("", node.name).split("/")[1:-1]:
+    for scope in scopes.split("/")[1:]:
         # A numbered child repeats its parent's name: /mlp/mlp.0/
         if path and scope.startswith(path[-1]) and _NUMBERS.fullmatch(scope, len(path[-1])):
             path.pop()

@@ -65,7 +65,8 @@ class Wire:
         return self._cursor.bytes_at(start, end - start) if end > start else b""
 
     def text(self, start: int, end: int) -> str:
-        return self.data(start, end).decode(errors="backslashreplace")
+        data = self._cursor.bytes_at(start, end - start) if end > start else b""
+        return data.decode("utf-8", "backslashreplace")
 
     def integers(self, kind: int, start: int, end: int) -> list[int]:
         """One field of repeated signed integers, packed or not."""
