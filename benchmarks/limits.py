@@ -65,19 +65,24 @@ def refusal():
 
 
 def on_a_cluster():
+    import dask
     from distributed import LocalCluster
 
+    def stats(file, flag=""):
+        return usual(lambda: timed(f"ckptscope stats {file} {flag}")[0])
+
+    # First, since a LocalCluster changes the environment that commands inherit.
+    files = {"SmolLM2": "smollm2.safetensors", "a billion bfloat16": BF16}
+    here = {name: stats(file) for name, file in files.items()}
+    dask.config.set({"distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None})
     with LocalCluster(
         n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
     ) as cluster:
-        for name, file in (("SmolLM2", "smollm2.safetensors"), ("a billion bfloat16", BF16)):
-            here, there = (
-                usual(lambda flag=flag, file=file: timed(f"ckptscope stats {file} {flag}")[0])
-                for flag in ("", f"--cluster {cluster.scheduler_address}")
-            )
+        for name, file in files.items():
+            there = stats(file, f"--cluster {cluster.scheduler_address}")
             yield (
                 f"`stats` of {name} on two workers of this machine",
-                f"{there:.2f} s; {here:.2f} s without",
+                f"{there:.2f} s; {here[name]:.2f} s without",
                 "",
             )
 

@@ -8,6 +8,7 @@ from ckptscope.sources.cursor import Cursor
 
 VARINT, FIXED64, DELIMITED, FIXED32 = 0, 1, 2, 5
 _LONGEST_PREFIX = 20  # a tag and a length
+_SHORT_DELIMITED = frozenset(number << 3 | DELIMITED for number in range(1, 16))  # one-byte tags
 
 # The field's number, its wire type, and either a varint's value and 0 or where its bytes start
 # and end.
@@ -36,6 +37,13 @@ class Wire:
             try:
                 tag = data[at]
                 at += 1
+                if tag in _SHORT_DELIMITED and (value := data[at]) < 0x80:  # most fields are names
+                    start = position + 2
+                    if start + value > bound:
+                        raise self._nonsense(position)
+                    position = start + value
+                    yield tag >> 3, DELIMITED, start, position
+                    continue
                 if tag > 0x7F:
                     tag, at = self._varint(data, at - 1)
                 kind = tag & 7
