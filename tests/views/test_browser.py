@@ -8,7 +8,7 @@ from builders import FIXTURES, safetensors_file, torch_file, weights
 
 import ckptscope
 from ckptscope.commands.browse import Explorer
-from ckptscope.views.browser.app import Browser
+from ckptscope.views.browser.app import _SETTLING_SECONDS, Browser
 from ckptscope.views.browser.pictures import HeatMap
 from ckptscope.views.browser.values import ValueGrid
 
@@ -25,8 +25,9 @@ def browse(target, script, against=None, size=(80, 24)):
                 async def press(*keys, wait=True):
                     await pilot.press(*keys)
                     await pilot.pause()
-                    while timers or (wait and app.background.shares_done):
-                        await pilot.pause(0.05)
+                    async with asyncio.timeout(60):
+                        while timers or (wait and app.background.shares_done):
+                            await pilot.pause(0.05)
                     await pilot.pause()
 
                 await script(app, press, pilot)
@@ -38,7 +39,9 @@ def watch_timers(app):
     """A list of the callbacks that are set to run and have not yet."""
     pending, set_timer = [], app.set_timer
 
-    def set_watched_timer(delay, callback):
+    def set_watched_timer(delay, callback, **options):
+        if delay != _SETTLING_SECONDS:  # Textual's own, which it may stop before they run
+            return set_timer(delay, callback, **options)
         pending.append(callback)
         return set_timer(delay, lambda: (callback(), pending.remove(callback)))
 
