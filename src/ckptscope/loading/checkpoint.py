@@ -10,6 +10,7 @@ from ckptscope.loading.companions import Companions, stated_architecture
 from ckptscope.loading.files import OpenFiles
 from ckptscope.loading.header_findings import header_findings, misstated_parameters
 from ckptscope.loading.options import Loading, globs_of
+from ckptscope.loading.quantizer_configs import with_quantizer_config
 from ckptscope.model.arguments import checked_arguments
 from ckptscope.model.errors import DamageError, UndecodableError, UnknownTensorError, UsageError
 from ckptscope.model.findings import Finding, worst_first
@@ -56,9 +57,7 @@ class Checkpoint:
             contents.openers, files.reopeners(), not any(place.remote for place in files.locations)
         )
         read = partial(read_scalars, store=self.store)
-        self.annotations = annotate(
-            contents.tensors, contents.entries, self.config, read, options.get("weights_entry")
-        )
+        self.annotations = annotate(contents, self.config, read, options.get("weights_entry"))
         self.files, self._options = files, options
         self.unmatched_globs: list[str] = []
         self.unselected: list[Tensor] = []  # by --include and --exclude
@@ -274,7 +273,7 @@ class Checkpoint:
         tensors = self.contents.tensors
         if not tensors or self.format.is_llama_cpp:
             return {}
-        return self.companions.config(any(t.name.endswith("qweight") for t in tensors[:1000]))
+        return with_quantizer_config(self.companions.config(), tensors, self.companions)
 
     def _select(self, options: Loading) -> Manifest:
         contents, label = self.contents, self.contents.label

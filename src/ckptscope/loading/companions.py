@@ -14,7 +14,6 @@ from ckptscope.sources.location import Location
 
 _CONFIG_KEYS = ("model_type", "architecture", "_class_name", "target")
 _METADATA_KEYS = ("modelspec.architecture", "architecture", "arch", "model_type")
-_QUANTIZER_CONFIGS = ("quantize_config.json", "quant_config.json")  # of older GPTQ and AWQ models
 
 
 class Companions:
@@ -48,7 +47,7 @@ class Companions:
     def path(self, name: str) -> str:
         return str(self.folder.child(name)) if self.folder else name
 
-    def config(self, has_packed_integers: bool) -> Mapping[str, Any]:
+    def config(self) -> Mapping[str, Any]:
         """The model's config. Exports keep theirs one level up."""
         if self.checkpoint is None or self.folder is None:
             return {}
@@ -63,9 +62,6 @@ class Companions:
         config = self.json("config.json")
         if not config and self.folder.name == "onnx":
             config = Companions(self.folder).json("config.json")
-        if has_packed_integers and "quantization_config" not in config:
-            stated = next(filter(None, map(self.json, _QUANTIZER_CONFIGS)), None)
-            return {**config, "quantization_config": stated} if stated else config
         return config
 
     def _read(self, name: str) -> bytes | None:

@@ -1,9 +1,10 @@
 """What each tensor of a checkpoint means, worked out once, before anything is selected."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from ckptscope.formats.contents import Contents
 from ckptscope.model.dtypes import Kind
 from ckptscope.model.manifest import Recount, RecountKind
 from ckptscope.model.tensors import Tensor
@@ -23,13 +24,10 @@ class Annotations(NamedTuple):
 
 
 def annotate(
-    tensors: Sequence[Tensor],
-    entries: Collection[str],
-    config: Mapping[str, Any],
-    read: ReadScalars,
-    entry: str | None = None,
+    contents: Contents, config: Mapping[str, Any], read: ReadScalars, entry: str | None = None
 ) -> Annotations:
-    """`entries` are the file's containers. `read` gives a small tensor's values on request."""
+    """Work out what each tensor means. `read` gives a small tensor's values on request."""
+    tensors, entries = contents.tensors, contents.entries
     entry = entry or weights_entry(tensors, entries)
     quantization = NO_QUANTIZATION
     if _may_be_quantized(tensors, config):
