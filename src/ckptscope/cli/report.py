@@ -42,10 +42,4 @@ def command(
 
     options = shared.selection(state_key, everything, include, exclude, trust_config, jobs)
     report = ckptscope.report(target, output, against=against, quick=quick, force=force, **options)
-    finish(
-        report,
-        options["session"],
-        as_json,
-        lambda screen: print_report(screen, report),
-        failures=report.check.failures,
-    )
+    finish(report, options["session"], as_json, lambda screen: print_report(screen, report))

@@ -42,7 +42,7 @@ class Report(NamedTuple):
 
     @property
     def verdict(self) -> Verdict:
-        return next((item.verdict for item in self.check.worst_first), Verdict.FAIL)
+        return self.check.worst_first[0].verdict
 
     @property
     def spreads(self) -> list[Spread]:
@@ -81,6 +81,8 @@ def gather(target: Target, against: Target | None, quick: bool, options: Options
     checked = check(
         target, quick=quick, trust_config=options.get("trust_config", False), session=session
     )
+    if checked.failures:  # a page without the whole verdict would mislead
+        raise checked.failures[0]
     statistics = (
         stats(place, collapse=True, histogram=True, dequantize=True, **options)
         if has_values

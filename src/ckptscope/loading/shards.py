@@ -24,6 +24,7 @@ from ckptscope.model.tensors import Address, Tensor
 from ckptscope.model.words import natural_order, plural, some_of
 from ckptscope.semantics.parameters import stored_bytes
 from ckptscope.sources.base import Memory
+from ckptscope.sources.inputs import not_recording_inputs
 from ckptscope.sources.location import Location
 from ckptscope.sources.threads import in_parallel
 
@@ -62,6 +63,7 @@ def read_index(location: Location) -> ShardIndex:
     )
 
 
+@not_recording_inputs()  # an index that lists other files is no input
 def index_of(shard: Location) -> Location | None:
     """The index beside a file that lists it."""
     numbered = NUMBERED.fullmatch(shard.name)

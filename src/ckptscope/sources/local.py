@@ -13,6 +13,7 @@ from ckptscope.model.tensors import Address
 from ckptscope.model.words import size_text
 from ckptscope.sources.base import Source
 from ckptscope.sources.descriptors import POOL, Descriptor
+from ckptscope.sources.inputs import record_input
 from ckptscope.sources.location import Entity, Location, is_ignored_folder
 
 # Where the Hugging Face cache and git-annex keep the files that a folder's links stand for.
@@ -38,6 +39,7 @@ class LocalFile(Source):
             self._state = self._state_of(POOL.get(self._key, self._path))
         except OSError as error:
             raise from_os_error(error, shown) from None
+        record_input(self._path)
         super().__init__(Address(shown), self._state.size)
         self.version = str(self._state.modified)
         self._release = weakref.finalize(self, POOL.release, self._key)

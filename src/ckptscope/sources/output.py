@@ -3,12 +3,13 @@
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from ckptscope.model.errors import UsageError, from_os_error
+from ckptscope.sources.inputs import is_input
 
 _ENDING_SIGNALS = [
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)
@@ -50,7 +51,8 @@ def staged(force: bool, outdated: Callable[[], Iterable[Path]] = list) -> Iterat
     """The files created inside take their names at the end, or are removed after any failure.
 
     `outdated` lists further files that the new ones supersede. Without `force`, finding any of
-    those or a name that is taken raises UsageError, even if it appeared in the meantime.
+    those or a name that is taken raises UsageError, even if it appeared in the meantime. So does
+    finding one of the command's inputs among them, with or without `force`.
     """
     staging = Staging()
     try:
@@ -58,8 +60,7 @@ def staged(force: bool, outdated: Callable[[], Iterable[Path]] = list) -> Iterat
         with _signals_deferred():
             taken = filter(os.path.lexists, staging.temporary)
             older = list(dict.fromkeys([*taken, *outdated()]))
-            if older and not force:
-                raise exists_already(older[0])
+            claim(older, force)
             _swap(staging.temporary, older, force)
     except BaseException:
         with _signals_deferred():
@@ -76,21 +77,21 @@ def exists_already(path: Path) -> UsageError:
     return UsageError(f"{path} exists already", "add --force to replace it")
 
 
-def claim(output: Path, inputs: Iterable[str | Path], force: bool) -> None:
-    """Refuses a file that can't be written, before the work that would fill it."""
-    protect_inputs([output], inputs)
-    if os.path.lexists(output) and not force:
-        raise exists_already(output)
+def claim(outputs: Collection[Path], force: bool) -> None:
+    """Refuse outputs that may not be written. Call it early, to spare the work of filling them.
 
-
-def protect_inputs(outputs: Iterable[Path], inputs: Iterable[str | Path]) -> None:
-    """Refuses an output that is a folder, or an input under any name."""
-    protected = set(filter(None, map(_identity, inputs)))
+    Raises:
+        UsageError: One is a folder or an input, or it exists and `force` is not set.
+    """
     for output in outputs:
         if os.path.isdir(output):
             raise UsageError(f"{output} is a folder", "name a file to write")
-        if _identity(output) in protected:
-            raise UsageError(f"{output} is an input, and is never overwritten", "name another file")
+        if is_input(output):
+            message = f"{output} is an input, and is never overwritten"
+            raise UsageError(message, "name another output")
+    for output in outputs:
+        if os.path.lexists(output) and not force:
+            raise exists_already(output)
 
 
 def _swap(temporary: dict[Path, Path], older: list[Path], force: bool) -> None:
@@ -148,11 +149,3 @@ def _signals_deferred() -> Iterator[None]:
 
 def _hidden(path: Path, ending: str) -> Path:
     return path.with_name(f".{path.name[:100]}.{os.urandom(4).hex()}.{ending}")
-
-
-def _identity(path: str | Path) -> tuple[int, int] | None:
-    try:
-        status = os.stat(path)
-    except (OSError, ValueError):
-        return None
-    return status.st_dev, status.st_ino

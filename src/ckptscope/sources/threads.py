@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextvars import copy_context
 from functools import cache
 from threading import Event
 from typing import TypeVar
@@ -39,7 +40,8 @@ def in_parallel(
                 done, future = pending.popleft()
                 yield done, future.result()
                 held -= memory(done)
-            pending.append((task, pool.submit(work, task)))
+            # The context carries the record of the command's inputs.
+            pending.append((task, pool.submit(copy_context().run, work, task)))
         while pending:
             done, future = pending.popleft()
             yield done, future.result()

@@ -36,6 +36,7 @@ from ckptscope.model.words import some_of
 from ckptscope.scan.crc import CrcLog
 from ckptscope.semantics.names import clean
 from ckptscope.semantics.norms import USUAL_EPSILON
+from ckptscope.sources.inputs import recording_inputs
 from ckptscope.sources.location import Entity, Location
 from ckptscope.sources.session import Session, Target
 from ckptscope.userfiles.convert_presets import Rules, float_dtype, read_rules
@@ -45,6 +46,7 @@ from ckptscope.userfiles.sizes import parse_size
 
 
 @checked_arguments
+@recording_inputs()
 def convert(
     source: Target | None = None,
     output: Target | None = None,
@@ -126,9 +128,7 @@ def convert(
         if first.format.is_llama_cpp and not names:
             remarks.on_layout(first, items)
         destination.assign(planned, None if max_shard_size is None else parse_size(max_shard_size))
-        destination.claim(
-            [file.path for one in opened for file in one.manifest.files], force or dry_run
-        )
+        destination.claim(force or dry_run)
         if destination.is_folder and not (renames or preset_names or folds or len(inputs) > 1):
             stated = _main_dtype(entries, items) if rules.dtype or dequantize else None
             files = carried_files(first.companions, stated, dequantize, merging)

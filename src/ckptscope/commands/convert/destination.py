@@ -13,7 +13,7 @@ from ckptscope.model.documents import Json
 from ckptscope.model.dtypes import DTYPES
 from ckptscope.model.errors import UsageError
 from ckptscope.model.words import plural
-from ckptscope.sources.output import exists_already, protect_inputs, staged
+from ckptscope.sources.output import claim, staged
 from ckptscope.sources.session import Target
 from ckptscope.userfiles.convert_presets import Rules
 from ckptscope.values.numbers import is_native
@@ -70,11 +70,9 @@ class Destination:
         paths = map(self.path.with_name, names) if len(shards) > 1 else [self.path]
         self._shards = dict(zip(paths, shards, strict=True))
 
-    def claim(self, inputs: Sequence[str], force: bool) -> None:
-        older = self._older_files()
-        protect_inputs([*self.files, *older], inputs)
-        if older and not force:
-            raise exists_already(older[0])
+    def claim(self, force: bool) -> None:
+        """Refuse the conversion if it would replace a file that it may not."""
+        claim([*self._older_files(), *self.files], force)
 
     @contextmanager
     def writing(self, metadata: Mapping[str, str], writer: Writer, force: bool) -> Iterator[None]:

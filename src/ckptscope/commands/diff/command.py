@@ -34,6 +34,7 @@ from ckptscope.model.words import some_of
 from ckptscope.scan.crc import CrcLog
 from ckptscope.semantics.selection import glob_matcher, unmatched
 from ckptscope.semantics.settings.differences import compare_settings
+from ckptscope.sources.inputs import recording_inputs
 from ckptscope.sources.output import claim, write_whole
 from ckptscope.sources.session import Session, Target
 from ckptscope.userfiles.name_maps import NameMap, read_renames
@@ -41,6 +42,7 @@ from ckptscope.userfiles.renames import Renames
 
 
 @checked_arguments
+@recording_inputs()
 def diff(
     a: Target | StateDict,
     b: Target | StateDict,
@@ -78,12 +80,6 @@ def diff(
             raise UsageError(
                 f"{flag} needs the values", "drop --structure, and name files with weights"
             )
-        if write_map is not None:
-            claim(
-                Path(write_map),
-                [file.path for side in (first, second) for file in side.manifest.files],
-                force,
-            )
         for warning in (*first.passed_over(), *second.passed_over()):
             session.notify(warning)
         applied = (
@@ -91,6 +87,8 @@ def diff(
             if adapter
             else None
         )
+        if write_map is not None:
+            claim([Path(write_map)], force)
         opened = [first, second, *([applied.checkpoint] if applied else [])]
         log = CrcLog(item for side in opened for item in side.contents.recorded_checksums())
         measurer = Measurer(log.watching(reduce(or_, (side.store for side in opened))), session)

@@ -15,6 +15,7 @@ from ckptscope.model.documents import Json
 from ckptscope.model.findings import Severity
 from ckptscope.model.words import some_of
 from ckptscope.scan.digests import Digest, DigestTask, digest_all
+from ckptscope.sources.inputs import record_input
 from ckptscope.sources.local import LocalPath
 from ckptscope.sources.session import Session, Target
 
@@ -31,7 +32,6 @@ def check_artifacts(
         find_reference(folder, against, session) if against else (None, None, False)
     )
     expected = {entry.path: entry for entry in reference.files} if reference else {}
-    ledger.inputs += [str(source)] if source else []
     if reference and reference.revision not in (None, revision):
         ledger.warnings.append(f"{source} is of revision {reference.revision}, not {revision}")
     paths = _resolve(folder, wanted, ledger)
@@ -40,7 +40,7 @@ def check_artifacts(
         paths, digest_all([DigestTask(folder.child(path)) for path in paths], session), strict=True
     ):
         location = folder.child(path)
-        ledger.inputs.append(location.path)
+        record_input(location.path)  # a cluster may be the one to open it
         with ledger.checking("model"):
             if not isinstance(digest, Digest):
                 raise digest

@@ -14,8 +14,9 @@ from ckptscope.model.documents import Json, document
 from ckptscope.model.errors import UsageError
 from ckptscope.model.showing import viewable
 from ckptscope.scan.digests import Digest, DigestTask, digest_all
+from ckptscope.sources.inputs import record_input, recording_inputs
 from ckptscope.sources.local import LocalPath
-from ckptscope.sources.output import protect_inputs, staged
+from ckptscope.sources.output import staged
 from ckptscope.sources.session import Session, Target
 from ckptscope.userfiles.presets import listed
 from ckptscope.userfiles.run_presets import read_run_preset
@@ -40,6 +41,7 @@ class Run(NamedTuple):
 
 
 @checked_arguments
+@recording_inputs()
 def verify_run(
     *,
     output_dir: Target,
@@ -99,7 +101,6 @@ def verify_run(
         Path(merged_wav): speech.wav,
         Path(report): json.dumps(facts, indent=2).encode() + b"\n",
     }
-    protect_inputs(outputs, [*ledger.inputs, os.fspath(preset)])
     with staged(force=True) as staging:
         for path, data in outputs.items():
             with staging.create(path) as file:
@@ -112,7 +113,8 @@ def _local(path: Target) -> LocalPath:
 
 
 def _hash_inputs(given: dict[str, Target], ledger: Ledger, session: Session) -> Json:
-    ledger.inputs += [os.fspath(path) for path in given.values()]
+    for path in given.values():
+        record_input(path)  # a cluster may be the one to open it
     hashes = {}
     for name, digest in zip(
         given,

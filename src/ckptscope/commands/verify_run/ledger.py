@@ -25,7 +25,6 @@ class Ledger:
     def __init__(self) -> None:
         self.failures: list[Failure] = []
         self.warnings: list[str] = []
-        self.inputs: list[str] = []  # every file that was read
 
     def fail(self, check: Subject, message: str) -> None:
         self.failures.append(Failure(check, message))
@@ -39,7 +38,6 @@ class Ledger:
             self.fail(check, error.message)
 
     def read(self, location: LocalPath) -> bytes:
-        self.inputs.append(location.path)
         return location.read()
 
 

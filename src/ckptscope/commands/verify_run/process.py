@@ -47,7 +47,6 @@ def check_process(
 
 
 def _check_profile(location: LocalPath, ledger: Ledger) -> Any:
-    ledger.inputs.append(location.path)
     with ledger.checking("exit"):
         profile = bounded(json_object(location.read(), location), location)
         code = profile.get("exit_code")

@@ -14,6 +14,7 @@ from ckptscope.commands.report import Report, gather
 from ckptscope.loading.options import Options
 from ckptscope.model.arguments import checked_arguments
 from ckptscope.model.words import clip, count_text, size_text
+from ckptscope.sources.inputs import record_input, recording_inputs
 from ckptscope.sources.output import claim, write_whole
 from ckptscope.sources.session import Target
 from ckptscope.views.document import Document
@@ -29,6 +30,7 @@ _LONGEST_VALUE = 4000
 
 
 @checked_arguments
+@recording_inputs()
 def report(
     target: Target,
     output: Target,
@@ -40,7 +42,9 @@ def report(
 ) -> Report:
     """Writes the page whole, or not at all. With `quick`, no values are read."""
     path = Path(output)
-    claim(path, [Path(item) for item in (target, against) if item], force)
+    for model in filter(None, (target, against)):
+        record_input(model)
+    claim([path], force)
     found = gather(target, against, quick, options)
     manifests = [
         found.overview.manifest,
@@ -48,7 +52,6 @@ def report(
         *([found.comparison.a] if found.comparison else []),
     ]
     inputs = [file.path for manifest in manifests for file in manifest.files]
-    claim(path, inputs, force)
     write_whole(
         path,
         _page(found, censor_for([*inputs, *(item.path for item in manifests)])).encode(),
