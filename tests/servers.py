@@ -19,6 +19,7 @@ class Server(ThreadingHTTPServer):
         self.root = root
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.requests, self.faults, self.connections = [], [], set()
+        self.faults_by_name = {}  # each answers every request for a file of that name
         self.sent = 0
         self.ranges = True
         self.cdn = None
@@ -44,6 +45,7 @@ class Handler(BaseHTTPRequestHandler):
         server.requests.append((self.path, self.headers.get("Authorization")))
         server.connections.add(self.client_address)
         fault = server.faults.pop(0) if server.faults else None
+        fault = server.faults_by_name.get(path.rpartition("/")[2], fault)
         if callable(fault):
             fault()
         if fault == "stall":

@@ -3,26 +3,18 @@
 from collections.abc import Iterator
 
 from ckptscope.checks.adapter import audit_adapter, check_fit
+from ckptscope.checks.companions import check_companions
 from ckptscope.checks.config.audit import audit_config
 from ckptscope.checks.folder import check_files, check_named_hashes
 from ckptscope.checks.quantization import check_quantization
 from ckptscope.checks.tokenizer import audit_tokenizer
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.loading.companions import Companions
 from ckptscope.loading.discovery import TRAINER_STATE
 from ckptscope.loading.names import loader_name
+from ckptscope.model.errors import DamageError
 from ckptscope.model.findings import Outcome, finding
 from ckptscope.model.words import plural
 from ckptscope.sources.session import Session
-
-# Files that a loader reads, and that therefore must be sound if they are there.
-_DESCRIPTIONS = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer_config.json",
-    "preprocessor_config.json",
-    "adapter_config.json",
-)
 
 
 def examine(
@@ -44,12 +36,12 @@ def examine(
         yield Outcome([scanned], [finding("not-checked", message)])
     yield check_files(checkpoint)
     yield check_quantization(label, checkpoint.annotations.quantization.weights)
+    yield check_companions(checkpoint)
     if adapter := checkpoint.adapter:
         yield audit_adapter(checkpoint, adapter, quick, session)
         yield check_fit(label, adapter, base)
     else:
         yield from _audit(checkpoint, quick, session)
-    yield _companion_faults(checkpoint.companions)
     if quick:
         message = f"{label}: values, checksums and graphs, since --quick reads headers only"
         yield Outcome([], [finding("not-checked", message)])
@@ -70,45 +62,35 @@ def examine(
 
 def _audit(checkpoint: Checkpoint, quick: bool, session: Session) -> Iterator[Outcome]:
     """The model against what describes it. A config is only for the file that a loader takes."""
-    label, companions, is_gguf = (
-        checkpoint.manifest.path,
-        checkpoint.companions,
-        checkpoint.format.is_llama_cpp,
-    )
-    name = companions.checkpoint.name if companions.checkpoint else ""
-    if (
-        not checkpoint.contents.tensors
-        or not checkpoint.format.has_values
-        or TRAINER_STATE.fullmatch(name)
-    ):
+    label = checkpoint.manifest.path
+    has_weights = checkpoint.contents.tensors and checkpoint.format.has_values
+    if not has_weights or TRAINER_STATE.fullmatch(checkpoint.companions.file_name):
         return
-    if (
-        checkpoint.contents.partial
-        or checkpoint.contents.promised
-        or any(item.code == "empty-tensors" for item in checkpoint.manifest.findings)
-    ):
-        skipped = "some tensors are missing"
-    elif is_gguf or (checkpoint.config and loader_name(name)):
-        skipped = None
-        yield audit_config(checkpoint, quick, session)
+    if checkpoint.config_fault:  # the manifest's findings say so already
+        return
+    if reason := _why_no_audit(checkpoint):
+        message = f"{label}: its config and tokenizer, since {reason}"
+        yield Outcome([], [finding("not-checked", message)])
+        return
+    yield audit_config(checkpoint, quick, session)
+    try:
         yield audit_tokenizer(checkpoint)
-    else:
-        skipped = (
-            "no loader would take this file for the config's model"
-            if checkpoint.config
-            else "no config.json lies beside it"
-        )
-    if skipped:
-        yield Outcome(
-            [], [finding("not-checked", f"{label}: its config and tokenizer, since {skipped}")]
-        )
+    except DamageError as error:
+        message = f"{label}: its tokenizer, since one of its files can't be read"
+        yield Outcome([], [error.finding, finding("not-checked", message)])
 
 
-def _companion_faults(companions: Companions) -> Outcome:
-    if not (companions.checkpoint and loader_name(companions.checkpoint.name)):
-        return Outcome([], [])
-    for name in _DESCRIPTIONS:
-        companions.json(name)
-    for name in ("merges.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"):
-        companions.data(name)
-    return Outcome([], list(companions.faults.values()))
+def _why_no_audit(checkpoint: Checkpoint) -> str | None:
+    contents, companions = checkpoint.contents, checkpoint.companions
+    has_empty_tensors = any(item.code == "empty-tensors" for item in checkpoint.manifest.findings)
+    if contents.partial or contents.promised or has_empty_tensors:
+        return "some tensors are missing"
+    if checkpoint.format.is_llama_cpp:
+        return None
+    if "config.json" in companions.forbidden:
+        return "the server refuses access to config.json, if it has one"
+    if not checkpoint.config:
+        return "no config.json lies beside it"
+    if not loader_name(companions.file_name):
+        return "no loader would take this file for the config's model"
+    return None

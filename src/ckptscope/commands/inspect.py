@@ -140,14 +140,20 @@ def overview_of(checkpoint: Checkpoint) -> Overview:
         dict(by_dtype.most_common()),
         8 * weight_bytes / parameters if parameters else None,
         checkpoint.training,
-        diagnose_voice(manifest, checkpoint.store, checkpoint.config),
+        diagnose_voice(manifest, checkpoint.store, checkpoint.config_if_readable),
         schemes_among(checkpoint.quantized),
         list(checkpoint.format.describe(manifest)),
-        Description(ModelKind.ADAPTER)
-        if checkpoint.adapter
-        else describe(checkpoint.settings, manifest),
+        _description(checkpoint),
         checkpoint.adapter and checkpoint.adapter.summary,
     )
+
+
+def _description(checkpoint: Checkpoint) -> Description:
+    if checkpoint.adapter:
+        return Description(ModelKind.ADAPTER)
+    if checkpoint.config_fault:  # a finding says so
+        return Description()
+    return describe(checkpoint.settings, checkpoint.manifest)
 
 
 def _alike(manifest: Manifest) -> list[tuple[Tensor, int]]:

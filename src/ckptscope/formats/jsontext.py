@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 from ckptscope.model.errors import malformed, over_limit
@@ -26,6 +27,17 @@ def json_object(
     if not isinstance(document, dict):
         raise malformed(where, "its JSON is not an object")
     return document
+
+
+def refuse_deep_nesting(document: dict[str, Any], where: object) -> None:
+    """Raise DamageError for a JSON document that is too deep for code that recurses into it."""
+    level: list[Any] = [document]
+    for _ in range(MAX_DEPTH):
+        members = (item.values() if type(item) is dict else item for item in level)
+        level = [item for item in chain.from_iterable(members) if type(item) in (dict, list)]
+        if not level:
+            return
+    raise over_limit(where, f"its JSON is nested more than {MAX_DEPTH} deep")
 
 
 def bounded(document: Any, where: object) -> Any:

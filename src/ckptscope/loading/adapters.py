@@ -29,6 +29,7 @@ def open_applied(
     """Raises DamageError for an adapter that doesn't fit, and UsageError for any other obstacle."""
     with open_sound(target, {"session": session, "seek_companions": True}) as checkpoint:
         path, adapter = checkpoint.manifest.path, checkpoint.adapter
+        checkpoint.adapter_config()  # raises if it is there, and can't be read
         if adapter is None:
             cause = "it has no LoRA's tensors" if checkpoint.manifest.tensors else "it is empty"
             raise UsageError(f"{path} is no adapter: {cause}", "name the adapter's file or folder")

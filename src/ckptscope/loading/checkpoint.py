@@ -6,20 +6,20 @@ from typing import TYPE_CHECKING, Any, Self
 
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.registry import declared
-from ckptscope.loading.companions import Companions, stated_architecture
+from ckptscope.loading.companions import UNREADABLE, Companions, Unreadable, stated_architecture
 from ckptscope.loading.files import OpenFiles
 from ckptscope.loading.header_findings import header_findings, misstated_parameters
 from ckptscope.loading.options import Loading, globs_of
 from ckptscope.loading.quantizer_configs import with_quantizer_config
 from ckptscope.model.arguments import checked_arguments
 from ckptscope.model.errors import DamageError, UndecodableError, UnknownTensorError, UsageError
-from ckptscope.model.findings import Finding, worst_first
+from ckptscope.model.findings import Finding, finding, worst_first
 from ckptscope.model.layout import Rearrangement
 from ckptscope.model.manifest import Manifest
 from ckptscope.model.tensors import Tensor
 from ckptscope.model.words import clip, did_you_mean, plural, some_of
 from ckptscope.semantics import parameters, selection
-from ckptscope.semantics.annotation import annotate
+from ckptscope.semantics.annotation import Annotations, annotate
 from ckptscope.semantics.quantization.floats import dequantized
 from ckptscope.semantics.quantization.records import Quantized
 from ckptscope.semantics.roles import may_be_adapter
@@ -34,7 +34,6 @@ from ckptscope.values.store import Store
 if TYPE_CHECKING:
     from ckptscope.semantics.adapters.adapter import Adapter
     from ckptscope.semantics.adapters.merging import Merge
-    from ckptscope.semantics.settings.differences import Stated
     from ckptscope.values.excerpts import Index
     from ckptscope.values.lazy import Values
     from ckptscope.values.numbers import Array
@@ -52,12 +51,17 @@ class Checkpoint:
         self.contents = contents
         self.companions = companions
         self.format = declared(contents.format)
-        self.config = contents.config or self._config_beside()
+        # A listing can do without the config, so a fault in it waits for the code that needs it.
+        self.config_if_readable: Mapping[str, Any] = {}
+        self.config_fault: Unreadable | None = None
+        try:
+            self.config_if_readable = contents.config or self._config_beside()
+        except UNREADABLE as error:
+            self.config_fault = error
         self.store = Store(
             contents.openers, files.reopeners(), not any(place.remote for place in files.locations)
         )
-        read = partial(read_scalars, store=self.store)
-        self.annotations = annotate(contents, self.config, read, options.get("weights_entry"))
+        self.annotations = self._annotate(options.get("weights_entry"))
         self.files, self._options = files, options
         self.unmatched_globs: list[str] = []
         self.unselected: list[Tensor] = []  # by --include and --exclude
@@ -147,6 +151,12 @@ class Checkpoint:
         return self._by_name[name]
 
     @property
+    def config(self) -> Mapping[str, Any]:
+        """The model's config, which is empty if it has none. Raises if it can't be read."""
+        self.refuse_unreadable_config()
+        return self.config_if_readable
+
+    @property
     def prefix(self) -> str:
         """What the names in the manifest lack of their whole paths."""
         entry = self.manifest.state_key
@@ -195,22 +205,6 @@ class Checkpoint:
             self.store,
         )
 
-    def stated(self) -> "Stated":
-        """The settings with the tokenizer's and all long lists, which takes more reading."""
-        from ckptscope.semantics.settings.differences import Stated
-        from ckptscope.semantics.settings.tokenizer import read_tokenizer
-
-        if self.adapter:
-            summary = self.adapter.summary
-            scales = [float(f"{scale:.6g}") for scale in summary.scales]
-            facts = {"method": summary.method, "lora_alpha": summary.alpha, "scales": scales}
-            return Stated(from_config({name: value for name, value in facts.items() if value}))
-        if self.format.is_llama_cpp:
-            arrays = {key: read() for key, read in self.contents.long_arrays.items()}
-            return Stated(from_gguf(self.contents.metadata | arrays, arrays.__getitem__))
-        generation = self.companions.json("generation_config.json")
-        return Stated(self.settings, read_tokenizer(self.companions), generation)
-
     @cached_property
     def adapter(self) -> "Adapter | None":
         """None for a model."""
@@ -221,12 +215,22 @@ class Checkpoint:
 
         entry = self.annotations.weights_entry
         self.store.expect(tensor for tensor in tensors if tensor.elements == 1)
-        return recognise(
+        recognised = partial(
+            recognise,
             selection.under(tensors, entry, "") if entry else tensors,
-            {} if self.format.is_llama_cpp else self.companions.json("adapter_config.json"),
-            self.contents.metadata,
-            partial(read_scalars, store=self.store),
+            metadata=self.contents.metadata,
+            read=partial(read_scalars, store=self.store),
         )
+        try:
+            config = self.adapter_config()
+        except UNREADABLE as error:
+            adapter = recognised({})
+            return adapter and adapter._replace(not_applied=error.message)
+        return recognised(config)
+
+    def adapter_config(self) -> Mapping[str, Any]:
+        """Return PEFT's config, which is empty if there is none. Raises if it can't be read."""
+        return {} if self.format.is_llama_cpp else self.companions.json("adapter_config.json")
 
     def merged_with(self, adapter: "Adapter") -> "Merge":
         from ckptscope.semantics.adapters.merging import merge
@@ -237,6 +241,10 @@ class Checkpoint:
         for item in self.manifest.findings:
             if item.is_damage:
                 raise DamageError(item)
+
+    def refuse_unreadable_config(self) -> None:
+        if self.config_fault:
+            raise self.config_fault
 
     def passed_over(self) -> Iterator[str]:
         """A warning, where the usual entry was taken and other weights lie outside it."""
@@ -275,6 +283,19 @@ class Checkpoint:
             return {}
         return with_quantizer_config(self.companions.config(), tensors, self.companions)
 
+    def _annotate(self, weights_entry: str | None) -> Annotations:
+        read = partial(read_scalars, store=self.store)
+        annotations = annotate(self.contents, self.config_if_readable, read, weights_entry)
+        if (fault := self.config_fault) is None:
+            return annotations
+
+        # The config says how to decode them, and the same shapes may mean several schemes.
+        def refuse() -> Tensor:
+            raise UndecodableError(fault.message, fault.hint)
+
+        weights = [weight._replace(decoder=refuse) for weight in annotations.quantization.weights]
+        return annotations._replace(quantization=annotations.quantization._replace(weights=weights))
+
     def _select(self, options: Loading) -> Manifest:
         contents, label = self.contents, self.contents.label
         if options.get("all") and options.get("state_key"):
@@ -287,6 +308,9 @@ class Checkpoint:
         )
         findings = [*contents.findings, *header_findings(contents, weights)]
         findings += misstated_parameters(contents, self.annotations.recounts)
+        if fault := self.config_fault:
+            message = f"{label}: what its config says, since {fault.message}"
+            findings.append(finding("not-checked", message, fault.hint))
         if options.get("all"):
             entry, weights = None, contents.tensors
         prefix = entry.removesuffix(".") + "." if entry else ""
@@ -302,7 +326,7 @@ class Checkpoint:
         tensors = selection.with_aliases(chosen)
         trainer_state = without_lone_averages(self.annotations.trainer_state, weights, prefix)
         recounts = parameters.recounts_among(tensors, prefix, recounted, trainer_state)
-        architecture = stated_architecture(contents.metadata, self.config)
+        architecture = stated_architecture(contents.metadata, self.config_if_readable)
         return Manifest(
             path=label,
             format=contents.format,

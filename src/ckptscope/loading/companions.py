@@ -1,67 +1,91 @@
 """The files beside a checkpoint that describe its model: its config, its tokenizer and the like."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
-from ckptscope.formats.jsontext import json_object
-from ckptscope.model.errors import AccessError, DamageError, NotFoundError
-from ckptscope.model.findings import Finding, finding
+from ckptscope.formats.jsontext import json_object, refuse_deep_nesting
+from ckptscope.model.errors import AccessError, DamageError, ForbiddenError, NotFoundError
 from ckptscope.model.tensors import Address
 from ckptscope.model.words import clip
 from ckptscope.sources.base import Memory
 from ckptscope.sources.location import Location
 
+# Why a file that is there can't be used: it could not be fetched, or it is damaged.
+Unreadable = AccessError | DamageError
+UNREADABLE = (AccessError, DamageError)
+
 _CONFIG_KEYS = ("model_type", "architecture", "_class_name", "target")
 _METADATA_KEYS = ("modelspec.architecture", "architecture", "arch", "model_type")
+_STARTS_OF_STAND_INS = (b"version ", b"# xet", b"/annex", b"<!", b"<html")
 
 
 class Companions:
-    """Reads each file once, on request. One that is there but unusable is among the `faults`."""
+    """Reads the files beside a checkpoint, each once and on request.
+
+    An unreadable file is never taken for an absent one: asking for it raises.
+
+    Attributes:
+        file_name: The name of the checkpoint's own file.
+        forbidden: The files for which a server refused access. Such a server answers alike for a
+            file that it doesn't have, so these count as absent, and commands mention them.
+    """
 
     def __init__(self, checkpoint: Location | None) -> None:
         """With no checkpoint, there are no companions."""
         self.checkpoint = checkpoint
         self.folder = checkpoint and checkpoint.parent
-        self.faults: dict[str, Finding] = {}
-        self._data: dict[str, bytes | None] = {}
+        self.file_name = checkpoint.name if checkpoint else ""
+        self.forbidden: list[str] = []
+        self._data: dict[str, bytes | Unreadable | None] = {}
         self._documents: dict[str, dict[str, Any]] = {}
 
     def data(self, name: str) -> bytes | None:
-        """None where the file is absent, or is only a pointer to itself."""
+        """Return a file's bytes, or None if it is absent.
+
+        Raises:
+            AccessError: It can't be fetched.
+            DamageError: It is a pointer, a web page or a broken link.
+        """
         if name not in self._data:
-            self._data[name] = self._read(name)
-        return self._data[name]
+            try:
+                self._data[name] = self._read(name)
+            except UNREADABLE as error:
+                self._data[name] = error  # so that a failing server is asked only once
+        found = self._data[name]
+        if isinstance(found, UNREADABLE):
+            raise found
+        return found
 
     def json(self, name: str) -> dict[str, Any]:
-        """Empty where the file is absent or at fault."""
+        """Return a JSON file's object, which is empty if the file is absent.
+
+        Raises:
+            AccessError: It can't be fetched.
+            DamageError: It is no JSON object, or is nested too deeply.
+        """
         if name not in self._documents:
-            self._documents[name] = {}
-            if (data := self.data(name)) is not None:
-                try:
-                    self._documents[name] = json_object(data, self.path(name))
-                except DamageError as error:
-                    self.faults[name] = error.finding
+            data = self.data(name)
+            document = {} if data is None else json_object(data, self.path(name))
+            refuse_deep_nesting(document, self.path(name))
+            self._documents[name] = document
         return self._documents[name]
 
     def path(self, name: str) -> str:
         return str(self.folder.child(name)) if self.folder else name
 
     def config(self) -> Mapping[str, Any]:
-        """The model's config. Exports keep theirs one level up."""
-        if self.checkpoint is None or self.folder is None:
+        """Return the model's config, which is empty if there is none. Raises as `json` does."""
+        if self.folder is None:
             return {}
-        if self.checkpoint.name == "model_weights.ckpt" and (
-            data := self.data("model_config.yaml")
-        ):
+        is_unpacked_nemo = self.file_name == "model_weights.ckpt"
+        if is_unpacked_nemo and (data := self.data("model_config.yaml")):
             from ckptscope.formats.pytorch.nemo import yaml_document
 
-            with suppress(DamageError):  # an unpacked .nemo
-                document = yaml_document(data, self.folder)
-                return document if isinstance(document, dict) else {}
+            document = yaml_document(data, self.path("model_config.yaml"))
+            return document if isinstance(document, dict) else {}
         config = self.json("config.json")
-        if not config and self.folder.name == "onnx":
-            config = Companions(self.folder).json("config.json")
+        if not config and self.folder.name == "onnx":  # exports keep theirs one level up
+            return Companions(self.folder).json("config.json")
         return config
 
     def _read(self, name: str) -> bytes | None:
@@ -72,19 +96,14 @@ class Companions:
             data = location.read()
         except NotFoundError:
             return None
-        except AccessError as error:
-            if location.listable:  # a server may answer 403 for what it doesn't have
-                self.faults[name] = finding("not-checked", error.message, error.hint)
+        except ForbiddenError:
+            self.forbidden.append(name)
             return None
-        except DamageError as error:
-            self.faults[name] = error.finding
-            return None
-        if data.startswith((b"version ", b"# xet", b"/annex", b"<!", b"<html")):
+        if data.startswith(_STARTS_OF_STAND_INS):
             from ckptscope.formats.lookalikes import stand_in
 
             if impostor := stand_in(Memory(Address(str(location)), data)):
-                self.faults[name] = impostor.error(location).finding
-                return None
+                raise impostor.error(location)
         return data
 
 

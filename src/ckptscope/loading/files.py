@@ -2,13 +2,12 @@
 
 import posixpath
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
 from ckptscope.formats import registry
 from ckptscope.formats.contents import Contents
-from ckptscope.model.errors import AccessError, NotFoundError
+from ckptscope.model.errors import AccessError, ForbiddenError, NotFoundError
 from ckptscope.model.manifest import File
 from ckptscope.sources.base import Source
 from ckptscope.sources.location import Location
@@ -92,9 +91,15 @@ def _reopened(
 
 
 def names_beside(location: Location) -> list[str]:
-    with suppress(AccessError):
-        return location.parent.files(recursive=False) if location.listable else []
-    return []
+    """Return the files in the same folder, or none where listing it is not allowed."""
+    if not location.listable:
+        return []
+    try:
+        return location.parent.files(recursive=False)
+    except AccessError as error:
+        if location.remote and not isinstance(error, ForbiddenError | NotFoundError):
+            raise  # a failed request says nothing of what is there
+        return []
 
 
 def _similar_file(missing: Location) -> str:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from ckptscope.loading.companions import Companions
 from ckptscope.loading.discovery import claims_to_be_weights, main_checkpoints
 from ckptscope.loading.names import UNLISTED, loader_name
+from ckptscope.model.errors import AccessError, DamageError
 from ckptscope.model.findings import Finding
 from ckptscope.sources.location import Location, confined
 
@@ -39,10 +40,13 @@ def pipelines_in(folder: Location) -> Iterator[Pipeline]:
 
 
 def _read(index: Location, files: Sequence[str]) -> Pipeline:
-    companions = Companions(index)
+    try:
+        entries = Companions(index).json(INDEX)
+    except DamageError as error:
+        return Pipeline(index, [], [], error.finding, [])
     classes = {
         name: entry[1]
-        for name, entry in companions.json(INDEX).items()
+        for name, entry in entries.items()
         if isinstance(entry, list)
         and len(entry) >= 2
         and isinstance(entry[1], str)
@@ -61,7 +65,7 @@ def _read(index: Location, files: Sequence[str]) -> Pipeline:
         index,
         components,
         [name for name in components if name not in with_weights],
-        companions.faults.get(INDEX),
+        None,
         [
             name
             for name, kind in classes.items()
@@ -72,8 +76,13 @@ def _read(index: Location, files: Sequence[str]) -> Pipeline:
 
 def component_weights(pipeline: Pipeline, name: str) -> Location | None:
     """The file that diffusers would load for a component."""
-    folder = pipeline.file.parent.child(name)
-    found = [] if name in pipeline.absent else main_checkpoints(folder, lambda error: None)
+
+    def give_up(error: AccessError) -> None:
+        raise error
+
+    if name in pipeline.absent:
+        return None
+    found = main_checkpoints(pipeline.file.parent.child(name), give_up)
     return min(found, key=lambda place: loader_name(place.name) or UNLISTED, default=None)
 
 

@@ -11,8 +11,8 @@ from ckptscope.formats.jsontext import bounded, json_object
 from ckptscope.formats.registry import claimed_by_name
 from ckptscope.loading.files import OpenFiles, names_beside
 from ckptscope.model.errors import (
-    AccessError,
     DamageError,
+    ForbiddenError,
     NotFoundError,
     malformed,
     over_limit,
@@ -74,7 +74,7 @@ def index_of(shard: Location) -> Location | None:
     else:
         names = [f"{numbered['stem']}{numbered['extension']}.index.json"] if numbered else []
     for index in map(shard.parent.child, sorted(names)):
-        with suppress(AccessError, DamageError):
+        with suppress(NotFoundError, ForbiddenError, DamageError):
             if shard.name in read_index(index).weight_map.values():
                 return index
     return None

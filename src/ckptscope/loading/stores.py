@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 
-from ckptscope.loading.companions import Companions
+from ckptscope.loading.companions import UNREADABLE, Companions
 from ckptscope.model.errors import AccessError
 from ckptscope.sources.local import LocalPath
 from ckptscope.sources.location import Location
@@ -38,7 +38,10 @@ def _ollama_tags(blobs: Location) -> dict[str, list[str]]:
     with suppress(AccessError):
         for path in sorted(folder.walk()[0])[:_MOST_MANIFESTS]:
             model, _, tag = re.sub(_OLLAMA_DEFAULTS, "", path).rpartition("/")
-            layers = Companions(folder.child(path)).json(tag).get("layers")
+            try:
+                layers = Companions(folder.child(path)).json(tag).get("layers")
+            except UNREADABLE:
+                continue  # its blobs go by their paths
             for layer in layers if isinstance(layers, list) else ():
                 if isinstance(layer, dict):
                     tags[str(layer.get("digest")).replace(":", "-")].append(f"{model}:{tag}")

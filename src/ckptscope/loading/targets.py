@@ -34,18 +34,23 @@ def open(target: Target = ".", **options: Unpack[Options]) -> Checkpoint:
 
     Damage is listed in the manifest's findings, and raises DamageError only when nothing is left.
     """
-    checkpoint = open_main(target, loading(options))
-    if checkpoint.manifest.unreadable:
-        with checkpoint:
-            checkpoint.refuse_damage()
-    return checkpoint
+    # The config says how to decode quantized weights, should they be asked for.
+    return _open_readable(target, loading(options, seek_companions=True))
 
 
 @checked_arguments
 def read_manifest(target: Target = ".", **options: Unpack[Options]) -> Manifest:
     """The manifest of `open(target)`, as plain data. No file stays open."""
-    with open(target, **options) as checkpoint:
+    with _open_readable(target, loading(options)) as checkpoint:
         return checkpoint.manifest
+
+
+def _open_readable(target: Target, options: Loading) -> Checkpoint:
+    checkpoint = open_main(target, options)
+    if checkpoint.manifest.unreadable:
+        with checkpoint:
+            checkpoint.refuse_damage()
+    return checkpoint
 
 
 def open_main(target: Target | StateDict, options: Loading) -> Checkpoint:

@@ -7,6 +7,7 @@ from ckptscope.loading.files import OpenFiles
 from ckptscope.loading.options import Loading, session_of
 from ckptscope.loading.pipelines import Pipeline, component_configs, component_weights
 from ckptscope.loading.targets import StateDict, open_main, pipeline_of, read_contents
+from ckptscope.model.errors import DamageError
 from ckptscope.sources.session import Target
 
 
@@ -24,6 +25,8 @@ def open_sound(target: Target | StateDict, options: Loading) -> Checkpoint:
 
 def _open_pipeline(pipeline: Pipeline, options: Loading) -> Checkpoint:
     """Each tensor's name starts with its component's."""
+    if pipeline.fault:
+        raise DamageError(pipeline.fault)
     files, whole = OpenFiles(), Contents(str(pipeline.file.parent))
     places = {
         name: place for name in pipeline.components if (place := component_weights(pipeline, name))

@@ -39,6 +39,10 @@ class UnreachableError(AccessError):
     """A server gave no answer at all."""
 
 
+class ForbiddenError(AccessError):
+    """A server refused access. Many give the same answer for a file that they don't have."""
+
+
 class NotFoundError(AccessError):
     """No such file, folder or repository."""
 

@@ -6,7 +6,7 @@ from operator import itemgetter
 
 from ckptscope.loading.names import loader_name
 from ckptscope.loading.pipelines import pipelines_in
-from ckptscope.model.errors import CkptscopeError
+from ckptscope.model.errors import AccessError, CkptscopeError
 from ckptscope.model.findings import Finding, Outcome, finding
 from ckptscope.model.words import plural
 from ckptscope.sources.location import Location
@@ -60,6 +60,8 @@ def _compare(taken: Location, other: Location, quick: bool, session: Session) ->
 
     try:
         comparison = diff(taken, other, structure=quick, session=session)
+    except AccessError:
+        raise  # another try may well give an answer
     except CkptscopeError as error:
         return Outcome(
             [],

@@ -98,6 +98,8 @@ def convert(
         first, *_ = opened = list(inputs.values())
         for checkpoint in opened:
             checkpoint.refuse_damage()
+            if dequantize:
+                checkpoint.refuse_unreadable_config()
         items = list(
             namer.recovered(
                 item

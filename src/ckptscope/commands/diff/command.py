@@ -26,6 +26,7 @@ from ckptscope.commands.diff.verdicts import expectation, likeness, names_of, so
 from ckptscope.loading.adapters import Applied, open_applied
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.options import Options, globs_of, loading, session_of
+from ckptscope.loading.stated import read_stated
 from ckptscope.loading.targets import StateDict, mention_unmatched
 from ckptscope.loading.whole import open_sound
 from ckptscope.model.arguments import checked_arguments
@@ -80,6 +81,10 @@ def diff(
             raise UsageError(
                 f"{flag} needs the values", "drop --structure, and name files with weights"
             )
+        stated = [read_stated(first), read_stated(second)]
+        unread = [error for side in stated for error in side.unread]
+        if unread and expect_same_settings:
+            raise unread[0]
         for warning in (*first.passed_over(), *second.passed_over()):
             session.notify(warning)
         applied = (
@@ -108,7 +113,8 @@ def diff(
         causes += explain(
             Differences(first, second, pairs, unpaired.a, unpaired.b, reader, by_content)
         )
-        settings = compare_settings(first.stated(), second.stated())
+    settings = compare_settings(*stated)
+    causes += [f"some settings were not compared: {error.message}" for error in unread]
     verdict = likeness(pairs, unpaired, tolerance, bool(ambiguous))
     expectations = [
         expectation(glob, pairs, unpaired, tolerance, strict) for glob in globs_of(expect_same)
@@ -152,7 +158,11 @@ def _open(target: Target | StateDict, state_key: str | None, options: Options) -
     own["include"] = own["exclude"] = ()
     if state_key:
         own["state_key"], own["all"] = state_key, False
-    return open_sound(target, own)
+    checkpoint = open_sound(target, own)
+    if checkpoint.quantized and checkpoint.config_fault:
+        checkpoint.close()
+        raise checkpoint.config_fault
+    return checkpoint
 
 
 def _paired(

@@ -187,10 +187,9 @@ class Pairing:
         ):
             partners = {match.a.tensor.alias_of or match.a.name: match.b for match in matches}
             embeddings = [match.b for match in matches if is_token_embedding(match.b.key)]
-            is_tied = _ties_its_head(other) and own.config.get("tie_word_embeddings") is not False
             for operand in list(left.values()):
                 partner = partners.get(operand.tensor.alias_of or operand.name)
-                if partner is None and may_be_output_head(operand.key) and is_tied:
+                if partner is None and may_be_output_head(operand.key) and _is_tied(own, other):
                     partner = next(
                         (item for item in embeddings if item.shape == operand.shape), None
                     )
@@ -206,6 +205,12 @@ class Pairing:
             for key, operand in self.left_a.items()
             if (twin := twins.get(_HEAD_BIAS.sub(".bias", key)))
         )
+
+
+def _is_tied(with_head: Checkpoint, without_head: Checkpoint) -> bool:
+    """Return whether a head that only one side stores may be a copy of the embedding."""
+    is_untied = with_head.config.get("tie_word_embeddings") is False
+    return _ties_its_head(without_head) and not is_untied
 
 
 def _ties_its_head(checkpoint: Checkpoint) -> bool:

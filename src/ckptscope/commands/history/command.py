@@ -20,7 +20,7 @@ from ckptscope.commands.history.run import History, Stage
 from ckptscope.commands.history.saves import OpenSave
 from ckptscope.commands.history.sudden import Watch, has_shrunk_back
 from ckptscope.loading.options import Loading
-from ckptscope.loading.runs import TRAINER_RECORD, optimizer_state_names, saves_in
+from ckptscope.loading.runs import optimizer_state_names, saves_in
 from ckptscope.loading.targets import Targets
 from ckptscope.model.arguments import checked_arguments
 from ckptscope.model.errors import CkptscopeError, DamageError, EmptyFolderError
@@ -104,10 +104,9 @@ class _Reader:
                 ).manifest.findings
             except DamageError as error:
                 findings.append(error.finding)
-        save.companions.json(TRAINER_RECORD)
         if save.progress.step in (0, 1):  # a warm-up's first step has no learning rate
             findings = [item for item in findings if item.code != "untrained-adapter"]
-        return [*findings, *save.companions.faults.values()]
+        return findings
 
     def _repeats(
         self,

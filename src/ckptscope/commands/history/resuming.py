@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import reduce
 from operator import or_
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from ckptscope.commands.history.saves import OpenSave
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.names import loader_name
 from ckptscope.loading.runs import TRAINER_RECORD
+from ckptscope.model.errors import DamageError
 from ckptscope.model.findings import Finding
 from ckptscope.model.layout import Shape
 from ckptscope.model.words import clip, plural, shape_text, some_of
@@ -55,15 +57,15 @@ def resumption(
 def _missing_files(save: OpenSave) -> list[str]:
     """transformers' Trainer; or accelerate, which keeps no record and has `.bin` files."""
     stems = {name.partition(".")[0] for name in save.files}
-    has_record = save.companions.json(TRAINER_RECORD) or any(
-        stem.startswith("random_states") for stem in stems
-    )
+    has_record = save.trainer_record or any(stem.startswith("random_states") for stem in stems)
     weights = save.save.weights.name if save.save.weights else ""
     needs: dict[str, object] = {"optimizer.pt": save.optimizers}
     if loader_name(weights):  # any other name is a script's own, which may need no more
         needs |= {"scheduler.pt": _scheduler(save), TRAINER_RECORD: has_record}
     if weights.startswith("adapter_model"):
-        needs["adapter_config.json"] = save.companions.json("adapter_config.json")
+        needs["adapter_config.json"] = None
+        with suppress(DamageError):  # `check` names the damage
+            needs["adapter_config.json"] = save.companions.json("adapter_config.json")
     return [name for name, is_there in needs.items() if not is_there]
 
 
@@ -112,11 +114,7 @@ def _misfits(save: OpenSave, before: OpenSave | None, moves: Mapping[str, Move])
         yield f"its optimizer has no state for {plural(count, 'parameter')} that the run trains"
     elif _is_of_another_step(save, before):
         yield f"its optimizer is from step {save.optimizer_step:,.0f}"
-    elif (
-        "lr_lambdas" in scheduler
-        and save.companions.json(TRAINER_RECORD)
-        and scheduler["last_epoch"] not in steps
-    ):
+    elif "lr_lambdas" in scheduler and save.trainer_record and scheduler["last_epoch"] not in steps:
         yield f"its scheduler is from step {clip(str(scheduler['last_epoch']), 20)}"
 
 
@@ -164,7 +162,7 @@ def _is_of_another_step(save: OpenSave, before: OpenSave | None) -> bool:
         save.optimizer_step,
     )
     if (
-        not (save.companions.json(TRAINER_RECORD) or (training and training.trainer == "Lightning"))
+        not (save.trainer_record or (training and training.trainer == "Lightning"))
         or step is None
         or not counted
     ):

@@ -1,9 +1,11 @@
 """One save of a run, opened: its weights, its progress, and its optimizer."""
 
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property, partial, reduce
 from operator import attrgetter
+from typing import Any
 
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.companions import Companions
@@ -11,7 +13,7 @@ from ckptscope.loading.options import Loading
 from ckptscope.loading.runs import TRAINER_RECORD, Save
 from ckptscope.loading.targets import open_location
 from ckptscope.model.dtypes import Kind
-from ckptscope.model.errors import CkptscopeError, DamageError, UndecodableError
+from ckptscope.model.errors import DamageError, NotFoundError, UndecodableError, UsageError
 from ckptscope.model.findings import Finding, finding
 from ckptscope.model.tensors import Tensor
 from ckptscope.semantics.optimizers import Optimizer, optimizers_in, parameters_among
@@ -44,7 +46,7 @@ class OpenSave:
                 self.files[place.name] = open_location(
                     place, options, alone=place is not save.place
                 )
-            except CkptscopeError as error:
+            except (NotFoundError, DamageError, UsageError) as error:
                 self.faults.append(finding("missing-file", error.message, error.hint))
         if save.weights is None:
             self.faults.append(
@@ -54,6 +56,11 @@ class OpenSave:
         self.companions = Companions(
             None if save.weights is save.place else save.place.child(TRAINER_RECORD)
         )
+        self.trainer_record: Mapping[str, Any] = {}
+        try:
+            self.trainer_record = self.companions.json(TRAINER_RECORD)
+        except DamageError as error:
+            self.faults.append(error.finding)
 
     def close(self) -> None:
         for checkpoint in self.files.values():
@@ -67,7 +74,7 @@ class OpenSave:
 
     @cached_property
     def progress(self) -> TrainingProgress:
-        found = [from_trainer_record(self.companions.json(TRAINER_RECORD))]
+        found = [from_trainer_record(self.trainer_record)]
         for checkpoint in self.files.values():
             is_model, contents = checkpoint is self.model, checkpoint.contents
             found.append(
@@ -79,12 +86,9 @@ class OpenSave:
                 )
             )
         known = reduce(TrainingProgress.completed_by, found)
-        is_whole = self.is_readable and not self.companions.faults
-        return (
-            known
-            if is_whole and self.save.weights is self.save.place
-            else known.completed_by(from_name(self.save.place.name))
-        )
+        if self.is_readable and self.save.weights is self.save.place:
+            return known
+        return known.completed_by(from_name(self.save.place.name))
 
     @cached_property
     def weights(self) -> dict[str, Tensor]:

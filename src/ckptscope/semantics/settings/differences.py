@@ -2,11 +2,12 @@
 
 import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from math import isclose, isnan
 from typing import Any, NamedTuple, TypeGuard
 
+from ckptscope.model.errors import CkptscopeError
 from ckptscope.model.words import clip, plural
 from ckptscope.semantics.settings.gguf import ARCHITECTURE
 from ckptscope.semantics.settings.record import Settings
@@ -43,6 +44,7 @@ class Stated(NamedTuple):
     settings: Settings
     tokenizer: Tokenizer | None = None
     generation: Mapping[str, Any] = {}
+    unread: Sequence[CkptscopeError] = ()  # for each file that is there, and can't be read
 
 
 class SettingDifference(NamedTuple):
@@ -75,7 +77,7 @@ def compare_settings(first: Stated, second: Stated) -> SettingsComparison:
 
 def _flattened(stated: Stated, is_converted: bool) -> dict[str, Any]:
     """The language model's settings have no prefix."""
-    settings, tokenizer, generation = stated
+    settings, tokenizer, generation, _ = stated
     values = {**_with_parts(settings, settings.text, ""), **settings.text.values}
     if ARCHITECTURE in values:
         values = (

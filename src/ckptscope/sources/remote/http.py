@@ -10,7 +10,13 @@ from urllib.parse import SplitResult, quote, unquote
 
 import httpx2
 
-from ckptscope.model.errors import AccessError, NotFoundError, changed_midway, missing_package
+from ckptscope.model.errors import (
+    AccessError,
+    ForbiddenError,
+    NotFoundError,
+    changed_midway,
+    missing_package,
+)
 from ckptscope.model.words import without_secrets
 from ckptscope.sources.base import Source
 from ckptscope.sources.location import Entity, Location
@@ -34,7 +40,7 @@ def refusal(shown: str, status: int, headers: Mapping[str, str]) -> AccessError:
         return NotFoundError(f"{shown} was not found (HTTP {status})", "check the URL")
     if status in (401, 403):
         hint = "use a URL that grants access; a signed one may have expired"
-        return AccessError(f"access to {shown} is not authorized (HTTP {status})", hint)
+        return ForbiddenError(f"access to {shown} is not authorized (HTTP {status})", hint)
     return AccessError(f"can't read {shown}: the server answered HTTP {status}", "check the URL")
 
 

@@ -14,6 +14,7 @@ import fsspec
 from ckptscope.model.errors import (
     AccessError,
     CkptscopeError,
+    ForbiddenError,
     NotFoundError,
     UsageError,
     changed_midway,
@@ -61,7 +62,7 @@ def _translated(shown: object) -> Iterator[None]:
         if kind == "FileExpired":
             raise changed_midway(shown) from None
         if isinstance(error, PermissionError) or "Credential" in kind:
-            raise AccessError(
+            raise ForbiddenError(
                 f"access to {shown} is unauthorized", "check your credentials for that store"
             ) from None
         raise AccessError(

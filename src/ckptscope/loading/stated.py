@@ -1,0 +1,48 @@
+"""Gathers all that a checkpoint says of itself, for comparing it with another's."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+from ckptscope.loading.checkpoint import Checkpoint
+from ckptscope.loading.companions import UNREADABLE
+from ckptscope.model.errors import CkptscopeError
+from ckptscope.semantics.adapters.adapter import Adapter
+from ckptscope.semantics.settings.config import from_config
+from ckptscope.semantics.settings.differences import Stated
+from ckptscope.semantics.settings.gguf import from_gguf
+from ckptscope.semantics.settings.record import Settings
+from ckptscope.semantics.settings.tokenizer import read_tokenizer
+
+Part = TypeVar("Part")
+
+
+def read_stated(checkpoint: Checkpoint) -> Stated:
+    """Return a checkpoint's settings, tokenizer and generation config, and what is unreadable."""
+    unread: list[CkptscopeError] = []
+
+    def attempt(read: Callable[[], Part]) -> Part | None:
+        try:
+            return read()
+        except UNREADABLE as error:
+            unread.append(error)
+            return None
+
+    contents, companions = checkpoint.contents, checkpoint.companions
+    if checkpoint.adapter:
+        attempt(checkpoint.adapter_config)
+        return Stated(_adapter_settings(checkpoint.adapter), unread=unread)
+    if checkpoint.format.is_llama_cpp:
+        arrays = {key: read() for key, read in contents.long_arrays.items()}
+        return Stated(from_gguf(contents.metadata | arrays, arrays.__getitem__))
+    config = attempt(lambda: checkpoint.config)
+    tokenizer = attempt(partial(read_tokenizer, companions))
+    generation = attempt(partial(companions.json, "generation_config.json"))
+    return Stated(from_config(config or {}), tokenizer, generation or {}, unread)
+
+
+def _adapter_settings(adapter: Adapter) -> Settings:
+    summary = adapter.summary
+    scales = [float(f"{scale:.6g}") for scale in summary.scales]
+    facts = {"method": summary.method, "lora_alpha": summary.alpha, "scales": scales}
+    return from_config({name: value for name, value in facts.items() if value})

@@ -1,0 +1,156 @@
+"""A file that can't be read is never taken for an absent one."""
+
+import json
+import shutil
+
+import pytest
+from builders import FIXTURES, LFS_POINTER, sharded, weights, write
+from models import edit_json, with_tokenizer
+
+import ckptscope
+from ckptscope.sources.remote import retries
+
+SERVER_FAULTS = [(429, {}), (503, {}), "drop"]
+BROKEN_JSON = {
+    "stray comma": '{"model_type": "llama",}',
+    "empty": "",
+    "pointer": LFS_POINTER,
+    "web page": "<!DOCTYPE html><html>Sign in</html>",
+    "nested 500 deep": '{"a":' * 500 + "1" + "}" * 500,
+}
+broken_json = pytest.mark.parametrize("text", BROKEN_JSON.values(), ids=BROKEN_JSON)
+server_fault = pytest.mark.parametrize("fault", SERVER_FAULTS, ids=str)
+
+
+@pytest.fixture(autouse=True)
+def no_waiting(monkeypatch):
+    monkeypatch.setattr(retries, "sleep", lambda seconds: None)
+
+
+@pytest.fixture
+def model(tmp_path):
+    return shutil.copytree(FIXTURES / "tuning/base", tmp_path / "model")
+
+
+@pytest.fixture
+def gptq(tmp_path):
+    return shutil.copytree(FIXTURES / "quantized/gptq-v2", tmp_path / "gptq")
+
+
+def serve(server, folder):
+    shutil.copytree(folder, server.root)
+    return f"{server.url}/model.safetensors"
+
+
+@server_fault
+def test_check_gives_no_verdict_without_the_config(run, server, model, fault):
+    edit_json(model / "config.json", num_hidden_layers=3)
+    url = serve(server, model)
+    assert run("check", url).code == 1
+    server.faults_by_name["config.json"] = fault
+    outcome = run("check", url)
+    assert outcome.code == 2
+    assert "config.json" in outcome.err
+    assert "PASS" not in outcome.out
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "generation_config.json"])
+def test_check_gives_no_verdict_without_another_companion(run, server, model, name):
+    url = serve(server, with_tokenizer(model))
+    server.faults_by_name[name] = (503, {})
+    assert run("check", url).code == 2
+
+
+def test_a_shard_whose_index_cant_be_fetched_is_not_said_to_lack_it(run, server):
+    sharded(server.root, weights())
+    server.faults_by_name["model.safetensors.index.json"] = (503, {})
+    assert run("check", f"{server.url}/model-00001-of-00002.safetensors").code == 2
+
+
+def test_a_server_that_hides_what_it_has_is_named_as_the_cause(server, model):
+    url = serve(server, model)
+    server.faults_by_name["config.json"] = (403, {})
+    (checked,) = ckptscope.check(url).checkpoints
+    assert any("refuses access to config.json" in text for text in checked.not_checked)
+
+
+@server_fault
+def test_no_dequantizing_without_the_config(run, server, gptq, out, fault):
+    url = serve(server, gptq)
+    server.faults_by_name["config.json"] = fault
+    outcome = run("convert", url, "--dequantize", "-o", out)
+    assert outcome.code == 2
+    assert "config.json" in outcome.err
+    assert not out.exists()
+
+
+def test_python_reads_a_remote_weight_by_its_config(server, gptq):
+    with ckptscope.open(gptq) as local, ckptscope.open(serve(server, gptq)) as remote:
+        name = local.quantized[0].name
+        assert (remote.read(name, dequantize=True) == local.read(name, dequantize=True)).all()
+
+
+@broken_json
+def test_no_dequantizing_with_a_broken_config(run, gptq, out, text):
+    write(gptq / "config.json", text)
+    assert run("convert", gptq, "--dequantize", "-o", out).code == 2
+    assert not out.exists()
+    assert run("diff", gptq, FIXTURES / "quantized/gptq-4").code == 2
+    with ckptscope.open(gptq) as checkpoint:
+        name = checkpoint.quantized[0].name
+        with pytest.raises(ckptscope.UndecodableError, match=r"config\.json"):
+            checkpoint.read(name, dequantize=True)
+
+
+@broken_json
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json", "tokenizer.json"])
+def test_settings_that_cant_be_read_are_not_the_same(run, tmp_path, model, name, text):
+    other = shutil.copytree(with_tokenizer(model), tmp_path / "other")
+    write(other / name, text)
+    outcome = run("diff", model, other, "--expect-same-settings")
+    assert outcome.code == 2
+    assert name in outcome.err
+
+
+def test_tensors_are_still_compared_beside_a_broken_config(tmp_path, model):
+    other = shutil.copytree(model, tmp_path / "other")
+    write(other / "config.json", "{,}")
+    comparison = ckptscope.diff(model, other)
+    assert comparison.verdict == "identical"
+    assert "some settings were not compared" in comparison.causes[0]
+
+
+@broken_json
+@pytest.mark.parametrize("command", ["inspect", "manifest", "tree", "meta", "stats"])
+def test_a_listing_says_that_it_went_without_the_config(run, model, command, text):
+    write(model / "config.json", text)
+    outcome = run(command, model, "--json")
+    assert outcome.code == 0
+    assert "what its config says" in outcome.out
+
+
+@broken_json
+def test_check_fails_a_broken_config(model, text):
+    write(model / "config.json", text)
+    (checked,) = ckptscope.check(model).checkpoints
+    assert checked.verdict == "fail"
+    assert "config.json" in checked.manifest.findings[0].message
+
+
+def test_no_memory_estimate_from_a_broken_config(run, model):
+    write(model / "config.json", "{,}")
+    assert run("inspect", model, "--context", "128").code == 2
+
+
+def test_no_merge_with_a_broken_adapter_config(run, tmp_path, model, out):
+    lora = shutil.copytree(FIXTURES / "tuning/lora", tmp_path / "lora")
+    write(lora / "adapter_config.json", "{,}")
+    outcome = run("convert", model, "--adapter", lora, "--adapter-scale", "2", "-o", out)
+    assert outcome.code == 2
+    assert "adapter_config.json" in outcome.err
+
+
+def test_a_config_may_nest_up_to_the_limit(run, model):
+    nested = json.loads('{"a":' * 98 + "1" + "}" * 98)
+    edit_json(model / "config.json", extra=nested)
+    assert run("meta", model, "--json").json["config"]["extra"] == nested
