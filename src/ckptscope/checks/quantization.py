@@ -9,7 +9,10 @@ from ckptscope.semantics.quantization.records import Quantized
 from ckptscope.semantics.quantization.weight import MissingScaleError
 
 
-def check_quantization(label: str, weights: Sequence[Quantized]) -> Outcome:
+def check_quantization(
+    label: str, weights: Sequence[Quantized], unknown: str | None = None
+) -> Outcome:
+    """Check each weight's parts. `unknown` is a stated method or option that we don't know."""
     names_by_fault: dict[tuple[str, str, str], list[str]] = defaultdict(list)
     for weight in weights:
         if fault := weight.fault():
@@ -20,6 +23,9 @@ def check_quantization(label: str, weights: Sequence[Quantized]) -> Outcome:
         which = f"{plural(len(names), f'{scheme} weight')} ({some_of(names)})"
         what = f"{which} can't be decoded" if code == "missing-scale" else f"the values of {which}"
         findings.append(finding(code, f"{label}: {what}: {reason}", tensors=names))
+    if unknown and not weights:
+        message = f"{label}: its quantization, since ckptscope can't decode {unknown}"
+        findings.append(finding("not-checked", message))
     sound = len(weights) - sum(map(len, names_by_fault.values()))
     return Outcome(
         [f"the scales and shapes of {plural(sound, 'quantized weight')}"] if sound else [], findings

@@ -6,17 +6,43 @@ from typing import Any
 from ckptscope.loading.companions import Companions
 from ckptscope.model.tensors import Tensor
 
-_GPTQ_AND_AWQ = ("quantize_config.json", "quant_config.json")  # of older models
+# By the end of a name that its weights have: each file, and the method that it implies.
+_FILES: dict[str, dict[str, str | None]] = {
+    "qweight": {
+        "quantize_config.json": "gptq",
+        "quant_config.json": "awq",
+        "quantization_config.json": None,
+    },
+    "weight_scale": {"hf_quant_config.json": "modelopt"},
+}
+_MARKS = tuple(_FILES)
 
 
 def with_quantizer_config(
     config: Mapping[str, Any], tensors: Sequence[Tensor], companions: Companions
 ) -> Mapping[str, Any]:
     """Return the model's config, with a quantizer's own file as its `quantization_config`."""
-    has_packed_integers = any(tensor.name.endswith("qweight") for tensor in tensors[:1000])
-    if "quantization_config" in config or not has_packed_integers:
+    if config.get("quantization_config"):
         return config
-    for name in _GPTQ_AND_AWQ:
-        if stated := companions.json(name):
-            return {**config, "quantization_config": stated}
+    # safetensors sorts by dtype, so the packed weights may come first or last.
+    sample = (*tensors[:500], *tensors[-500:])
+    marked = [tensor.name for tensor in sample if tensor.name.endswith(_MARKS)]
+    for mark, files in _FILES.items():
+        if not any(name.endswith(mark) for name in marked):
+            continue
+        for name, method in files.items():
+            if stated := _read(name, method, companions):
+                return {**config, "quantization_config": stated}
     return config
+
+
+def _read(name: str, method: str | None, companions: Companions) -> Mapping[str, Any]:
+    from ckptscope.semantics.quantization.statement import UNREADABLE, table_in
+
+    document = companions.json(name)
+    if name in companions.faults:
+        return {UNREADABLE: name}
+    if not document:
+        return {}
+    options = table_in(document, "quantization") or document  # ModelOpt nests them
+    return {"quant_method": method, **options}

@@ -5,6 +5,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from ckptscope.formats.contents import Contents
+from ckptscope.formats.registry import declared
 from ckptscope.model.dtypes import Kind
 from ckptscope.model.manifest import Recount, RecountKind
 from ckptscope.model.tensors import Tensor
@@ -12,6 +13,8 @@ from ckptscope.semantics.parameters import recount
 from ckptscope.semantics.quantization.records import NO_QUANTIZATION, Quantization, ReadScalars
 from ckptscope.semantics.selection import weights_entry
 from ckptscope.semantics.trainer_state import trainer_state
+
+_QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
 
 
 class Annotations(NamedTuple):
@@ -29,19 +32,33 @@ def annotate(
     """Work out what each tensor means. `read` gives a small tensor's values on request."""
     tensors, entries = contents.tensors, contents.entries
     entry = entry or weights_entry(tensors, entries)
-    quantization = NO_QUANTIZATION
-    if _may_be_quantized(tensors, config):
-        from ckptscope.semantics.quantization.schemes import find_quantization
-
-        quantization = find_quantization(tensors, config, read)
+    quantization = _quantization(contents, config, read)
     return Annotations(
         entry, trainer_state(tensors, entries, entry), quantization, recount(tensors, quantization)
     )
 
 
-def _may_be_quantized(tensors: Sequence[Tensor], config: Mapping[str, Any]) -> bool:
-    """Most models need no scheme loaded. Counters and ggml's blocks take none either."""
+def _quantization(contents: Contents, config: Mapping[str, Any], read: ReadScalars) -> Quantization:
+    """Return the quantized weights. Most models have none, and need no scheme imported."""
+    tensors, metadata = contents.tensors, contents.metadata
+    if declared(contents.format).is_llama_cpp and any(t.name.endswith(".scale") for t in tensors):
+        from ckptscope.semantics.quantization.gguf import find_scaled_weights
+
+        return find_scaled_weights(tensors, metadata)
+    if _has_narrow_tensors(tensors) or _mentions_quantization(config):
+        from ckptscope.semantics.quantization.schemes import find_quantization
+
+        return find_quantization(tensors, config, metadata, read)
+    return NO_QUANTIZATION
+
+
+def _has_narrow_tensors(tensors: Sequence[Tensor]) -> bool:
+    """Counters and ggml's blocks take no scheme."""
     dtypes = set(map(attrgetter("dtype"), tensors)) - {"float16", "bfloat16", "float32", "int64"}
     dtypes -= {"int32", "bool"} if tensors and tensors[0].graph else set()  # indexes and masks
-    is_stated = any("quantization" in str(key) or key == "text_config" for key in config)
-    return is_stated or any(dtype.kind is not Kind.BLOCK for dtype in dtypes)
+    return any(dtype.kind is not Kind.BLOCK for dtype in dtypes)
+
+
+def _mentions_quantization(config: Mapping[str, Any]) -> bool:
+    parts = [part for part in config.values() if isinstance(part, dict)]
+    return any(key in table for table in (config, *parts) for key in _QUANTIZATION_KEYS)

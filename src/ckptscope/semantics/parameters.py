@@ -16,7 +16,7 @@ _DESCRIPTIONS = {
     RecountKind.OPTIMIZER: "optimizer state",
     RecountKind.EMA: "averaged (EMA) copies",
 }
-_STILL_PACKED = "counted as stored: their bits are not known, so the total is too low"
+_STILL_PACKED = "counted as stored: their bits are not known, so the total may be too low"
 _COUNTED_ROLES = (Role.WEIGHT, Role.CONSTANT)
 
 

@@ -1,6 +1,7 @@
 """Quantized weights that both sides store alike, and that need no decoding."""
 
 from collections.abc import Iterator
+from operator import attrgetter
 
 from ckptscope.commands.diff.measuring import Measurer
 from ckptscope.loading.checkpoint import Checkpoint
@@ -47,13 +48,13 @@ def _copied_from_graph(graph: Checkpoint, other: Checkpoint) -> Iterator[str]:
 
 
 def _parts(weight: Quantized) -> tuple[Tensor, ...]:
-    return weight.packed, *weight.companions
+    return weight.packed, *sorted(weight.companions, key=attrgetter("name"))
 
 
 def _layout(weight: Quantized, prefix: str) -> object:
-    return weight.label, [
-        (part.name.removeprefix(prefix), part.dtype, part.shape) for part in _parts(weight)
-    ]
+    """Equal bytes prove nothing under options that differ, and that we can't read."""
+    parts = [(part.name.removeprefix(prefix), part.dtype, part.shape) for part in _parts(weight)]
+    return weight.label, weight.unread_options, parts
 
 
 def _recipes(decoded: Tensor) -> list[object]:

@@ -1,18 +1,21 @@
 """AWQ: in its GEMM layout, `qweight` packs eight outputs of an input into each int32 word."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 
 from ckptscope.model.dtypes import Kind
+from ckptscope.model.errors import UndecodableError
 from ckptscope.model.layout import LayoutChange, Rearrangement, Window
 from ckptscope.model.tensors import Tensor
 from ckptscope.semantics import derive
+from ckptscope.semantics.quantization.group_sizes import input_group_size
 from ckptscope.semantics.quantization.records import Quantized
 from ckptscope.semantics.quantization.weight import (
     Recogniser,
     Surroundings,
     expect_shape,
     grouping_of,
-    positive,
+    refusal,
     refusing,
     required,
     scaled,
@@ -29,12 +32,20 @@ def recognise(stem: str, packed: Tensor, around: Surroundings) -> Quantized | No
         return None
     inputs, outputs = packed.shape[0], _PER_WORD * packed.shape[1]
     scales = parts.get("scales")
-    groups = scales.shape[0] if scales and scales.shape else 0
-    group_size = positive(around.stated.get("group_size")) or (groups and -(-inputs // groups))
+    grouping = None
+    if scales and layout == "GEMM":
+        with suppress(UndecodableError):  # the decoder says why
+            group_size = input_group_size(stem, inputs, scales, around)
+            grouping = grouping_of((1, group_size), (outputs, inputs))
 
     def decoder() -> Tensor:
+        if "qzeros" not in parts and around.stated.get("zero_point") is False:
+            raise refusal("AWQ without zero points")
         scales, zeros = required(parts, "scales"), required(parts, "qzeros")
-        count = -(-inputs // (group_size or 1))
+        if around.method == "auto-round" and scales.shape[1:] != (outputs,):
+            raise refusal("AWQ's layout with other than 4 bits")
+        group_size = input_group_size(stem, inputs, scales, around)
+        count = -(-inputs // group_size)
         scale = derive.transposed(expect_shape(scales, (count, outputs)))
         zero_point = _codes(expect_shape(zeros, (count, packed.shape[1])))
         return scaled(_codes(packed), scale, (1, group_size), zero_point)
@@ -44,12 +55,13 @@ def recognise(stem: str, packed: Tensor, around: Surroundings) -> Quantized | No
         stem + "weight",
         "AWQ" if is_gemm else f"AWQ ({layout})",
         _BITS,
-        grouping_of((1, group_size), (outputs, inputs)) if is_gemm and group_size else None,
+        grouping,
         packed,
         tuple(parts.values()),
         (scales,) if scales else (),
         8 * packed.bytes // _BITS,
         decoder if is_gemm else refusing(f"AWQ's {layout} layout"),
+        family="AWQ",
     )
 
 
@@ -59,6 +71,8 @@ def _layout(packed: Tensor, parts: Mapping[str, Tensor], around: Surroundings) -
     version = str(around.stated.get("version") or around.stated.get("format") or "gemm").upper()
     if around.method == "gptq":
         return None
+    if around.method == "auto-round" and (packing := around.stated.get("packing_format")):
+        return "GEMM" if "awq" in str(packing) else None
     if packed.dtype.bits == 16 or "scaled_zeros" in parts:
         return "GEMV_FAST"
     if around.method == "awq" and version in ("GEMV", "GEMV_FAST", "MARLIN"):

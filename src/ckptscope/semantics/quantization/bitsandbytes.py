@@ -11,7 +11,7 @@ from ckptscope.model.layout import Shape
 from ckptscope.model.limits import MAX_RANK
 from ckptscope.model.recipes import Operation
 from ckptscope.model.tensors import Tensor
-from ckptscope.model.words import shape_text
+from ckptscope.model.words import shape_text, some_of
 from ckptscope.semantics import derive
 from ckptscope.semantics.quantization.records import Quantized
 from ckptscope.semantics.quantization.weight import (
@@ -20,13 +20,17 @@ from ckptscope.semantics.quantization.weight import (
     Surroundings,
     expect_shape,
     positive,
-    refusing,
+    refusal,
     required,
     scaled,
 )
 
 _STATES = {".quant_state.bitsandbytes__nf4": "NF4", ".quant_state.bitsandbytes__fp4": "FP4"}
 _PARTS = " ".join([".absmax .quant_map .nested_absmax .nested_quant_map", *_STATES])
+_STATE_FIELDS = {
+    "quant_type", "blocksize", "dtype", "shape", "nested_blocksize", "nested_dtype",
+    "nested_offset",
+}  # fmt: skip
 _USUAL_BLOCK = 64
 _INT8_RANGE = 127
 
@@ -59,14 +63,18 @@ def recognise_four_bits(stem: str, marked: Tensor, around: Surroundings) -> Quan
     def decoder() -> Tensor:
         shape, block, nested_block, nested_offset = state()
         scale = expect_shape(required(parts, ".absmax"), (-(-prod(shape) // block),))
+        if bool(nested_block) != (scale.dtype == "uint8"):
+            raise MissingScaleError(
+                "its absmax and its quant_state disagree on double quantization"
+            )
         if nested_block:
-            scale = derive.unpacked(scale, 8, table=required(parts, ".nested_quant_map"))
+            nested_table = expect_shape(required(parts, ".nested_quant_map"), (256,))
+            scale = derive.unpacked(scale, 8, table=nested_table)
             scale = scaled(scale, required(parts, ".nested_absmax"), (nested_block,))
             scale = derive.combined(scale, Operation.ADD, nested_offset)
         flat = derive.reshaped(packed, packed.elements)
-        codes = derive.unpacked(
-            flat, 4, prod(shape), required(parts, ".quant_map"), high_first=True
-        )
+        table = expect_shape(required(parts, ".quant_map"), (16,))
+        codes = derive.unpacked(flat, 4, prod(shape), table, high_first=True)
         return derive.reshaped(scaled(codes, scale, (block,)), *shape)
 
     if absmax and _USUAL_BLOCK * absmax.elements != count:  # an odd count is padded by one
@@ -82,6 +90,7 @@ def recognise_four_bits(stem: str, marked: Tensor, around: Surroundings) -> Quan
         _scales(parts),
         count,
         decoder,
+        family="bitsandbytes",
     )
 
 
@@ -108,6 +117,8 @@ def _read_state(tensor: Tensor, most: int, around: Surroundings) -> _State:
             raise ValueError
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
         raise MissingScaleError("its quant_state can't be read") from None
+    if unknown := sorted(fields.keys() - _STATE_FIELDS):
+        raise refusal(f"a quant_state that has {some_of(unknown)}")
     if prod(state.shape) not in (most - 1, most):
         raise MissingScaleError(
             f"its quant_state gives the shape {shape_text(state.shape)}, for {most:,} weights"
@@ -122,7 +133,7 @@ def recognise_int8(stem: str, marked: Tensor, around: Surroundings) -> Quantized
 
     def decoder() -> Tensor:
         if "weight_format" in parts and any(around.read(parts["weight_format"]) or ()):
-            return refusing("bitsandbytes' int8 in a GPU's tiled order")()
+            raise refusal("bitsandbytes' int8 in a GPU's tiled order")
         by_row = scaled(packed, required(parts, "SCB"), (1, packed.shape[1]))
         return derive.combined(by_row, Operation.MULTIPLY, 1 / _INT8_RANGE)
 
@@ -137,6 +148,7 @@ def recognise_int8(stem: str, marked: Tensor, around: Surroundings) -> Quantized
         scales,
         packed.elements,
         decoder,
+        family="bitsandbytes",
     )
 
 

@@ -1,6 +1,7 @@
 """compressed-tensors' integers, packed along each row of `weight_packed`."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from math import prod
 from operator import itemgetter
 from typing import Any
@@ -13,6 +14,7 @@ from ckptscope.model.tensors import Tensor
 from ckptscope.semantics import derive
 from ckptscope.semantics.embeddings import is_embedding
 from ckptscope.semantics.patterns import pattern_matches
+from ckptscope.semantics.quantization.group_sizes import inferred_size
 from ckptscope.semantics.quantization.records import Quantized
 from ckptscope.semantics.quantization.weight import (
     MissingScaleError,
@@ -22,23 +24,21 @@ from ckptscope.semantics.quantization.weight import (
     expect_shape,
     grouping_of,
     positive,
-    refusing,
+    refusal,
     required,
     scaled,
     scaled_by_index,
     table_in,
 )
 
-PARTS = (
-    "weight_scale weight_zero_point weight_shape weight_g_idx weight_global_scale input_scale "
-    "input_zero_point input_global_scale"
-)
+ACTIVATION_PARTS = "input_scale input_zero_point input_global_scale"
+_PARTS = f"weight_scale weight_zero_point weight_shape weight_g_idx {ACTIVATION_PARTS}"
 
 
 def recognise(stem: str, packed: Tensor, around: Surroundings) -> Quantized | None:
     if packed.dtype != "int32" or len(packed.shape) < 2:
         return None
-    parts, stated = around.find(stem, PARTS), stated_weights(stem, around)
+    parts, stated = around.find(stem, _PARTS), stated_weights(stem, around)
     scale, stated_size = parts.get("weight_scale"), positive(stated.get("group_size"))
     bits = positive(stated.get("num_bits"))
     if (
@@ -53,24 +53,29 @@ def recognise(stem: str, packed: Tensor, around: Surroundings) -> Quantized | No
         shape = _stored_shape(packed, parts, around)
     if shape and not bits and 32 * packed.shape[-1] in (4 * shape[-1], 8 * shape[-1]):
         bits = 32 * packed.shape[-1] // shape[-1]
-    groups = scale.shape[-1] if scale and len(scale.shape) > 1 else 1
-    group_size = stated_size or (shape and groups and -(-shape[-1] // groups))
+    grouping = None
+    if shape and scale:
+        with suppress(UndecodableError):  # the decoder says why
+            grouping = grouping_of(_block(shape, scale, stated), shape)
 
     def decoder() -> Tensor:
         scale = required(parts, "weight_scale")
         if shape is None:
             raise MissingScaleError("it has no weight_shape that fits it")
-        if bits is None or bits > 8 or not group_size:
+        if bits is None or bits > 8:
             raise UndecodableError("no config.json gives its bits", "put its config.json beside it")
         if -(-shape[-1] * bits // 32) != packed.shape[-1]:
-            return refusing(f"{shape[-1]:,} weights of {bits} bits in {packed.shape[-1]:,} words")()
-        if around.stated.get("transform_config"):
-            return refusing("weights that were transformed before they were quantized")()
+            raise refusal(f"{shape[-1]:,} weights of {bits} bits in {packed.shape[-1]:,} words")
+        if stated.get("type", "int") != "int":
+            raise refusal("floats that are packed into int32")
+        expect_group_indexes(parts, stated)
         codes = derive.unpacked(packed, bits, shape[-1])
-        block = _block(shape, scale, stated, group_size)
+        block = _block(shape, scale, stated)
         scale = expect_shape(scale, derive.blocks_in(shape, block))
         zero_point = _zero_point(parts, stated, scale.shape, bits)
-        if "weight_g_idx" in parts and len(shape) == 2:
+        if "weight_g_idx" in parts:
+            if len(shape) != 2:
+                raise refusal("group indexes for a stack of weights")
             return scaled_by_index(codes, scale, parts["weight_g_idx"], zero_point)
         return scaled(codes, scale, block, zero_point)
 
@@ -78,15 +83,35 @@ def recognise(stem: str, packed: Tensor, around: Surroundings) -> Quantized | No
         stem + "weight",
         "compressed-tensors",
         bits,
-        grouping_of(_block(shape, scale, stated, group_size), shape)
-        if shape and scale and group_size
-        else None,
+        grouping,
         packed,
         tuple(parts.values()),
         (scale,) if scale else (),
         prod(shape) if shape else 8 * packed.bytes // bits if bits else None,
         decoder,
+        family="packed integers",
     )
+
+
+def expect_group_indexes(parts: Mapping[str, Tensor], stated: Mapping[str, Any]) -> None:
+    """Raise if the groups follow the activations' order, and nothing records that order."""
+    is_reordered = stated.get("actorder") in (True, "group", "dynamic")
+    if is_reordered and positive(stated.get("group_size")) and "weight_g_idx" not in parts:
+        raise MissingScaleError("it has no weight_g_idx, which actorder needs")
+
+
+def stated_block(shape: Shape, stated: Mapping[str, Any]) -> Shape | None:
+    """Return the block that each scale covers, if a module's settings give it."""
+    sides = stated.get("block_structure")
+    if isinstance(sides, list) and len(sides) == 2 <= len(shape) and all(map(positive, sides)):
+        return (*[1] * (len(shape) - 2), *sides)
+    if group_size := positive(stated.get("group_size")):
+        return along_rows(shape, group_size)
+    if stated.get("strategy") == "channel" and len(shape) == 2:
+        return (1, shape[1])
+    if stated.get("strategy") == "tensor" and len(shape) == 2:
+        return shape
+    return None
 
 
 def stated_weights(stem: str, around: Surroundings) -> Mapping[str, Any]:
@@ -118,12 +143,13 @@ def _stored_shape(
     return shape if fits else None
 
 
-def _block(shape: Shape, scale: Tensor, stated: Mapping[str, Any], group_size: int) -> Shape:
-    sides = stated.get("block_structure")
-    if isinstance(sides, list) and len(sides) == 2 and all(map(positive, sides)):
-        return (*[1] * (len(shape) - 2), *sides)
-    is_per_tensor = scale.elements == 1 and stated.get("strategy", "tensor") == "tensor"
-    return shape if is_per_tensor else along_rows(shape, group_size)
+def _block(shape: Shape, scale: Tensor, stated: Mapping[str, Any]) -> Shape:
+    if block := stated_block(shape, stated):
+        return block
+    if scale.elements == 1:
+        return shape
+    groups = scale.shape[-1] if len(scale.shape) > 1 else 1
+    return along_rows(shape, inferred_size(shape[-1], groups, scale))
 
 
 def _zero_point(

@@ -20,6 +20,11 @@ def dequantized(tensors: Sequence[Tensor], prefix: str, quantization: Quantizati
     return listed
 
 
+def always_decoded(quantization: Quantization) -> dict[str, Quantized]:
+    """Return, by name, the weights whose values are never to be given without their scale."""
+    return {weight.name: weight for weight in quantization.weights if weight.is_always_decoded}
+
+
 class SchemeUse(NamedTuple):
     """The weights of a checkpoint that are quantized alike."""
 

@@ -6,7 +6,7 @@ from ckptscope.model.layout import permutation
 from ckptscope.model.recipes import Operation
 from ckptscope.model.tensors import Tensor
 from ckptscope.semantics import derive
-from ckptscope.semantics.quantization import compressed_tensors
+from ckptscope.semantics.quantization import compressed_tensors, modelopt
 from ckptscope.semantics.quantization.records import Quantized
 from ckptscope.semantics.quantization.weight import (
     E2M1,
@@ -15,7 +15,8 @@ from ckptscope.semantics.quantization.weight import (
     along_rows,
     as_exponents,
     expect_shape,
-    refusing,
+    per_matrix,
+    refusal,
     required,
     scaled,
 )
@@ -35,23 +36,23 @@ def recognise_modelopt(stem: str, marked: Tensor, around: Surroundings) -> Quant
         return None
 
     def decoder() -> Tensor:
-        if "comfy_quant" in parts or stem + "pre_quant_scale" in around.tensors:
-            return refusing("NVFP4 whose scales are tiled, or that was smoothed first")()
+        group_size = modelopt.stated_weights(stem, around).get("group_size")
+        if group_size is None and scale and packed.elements == _NVFP4_GROUP * scale.elements:
+            group_size = 2 * _NVFP4_GROUP  # as ModelOpt's W4A8 has
+        if group_size not in (None, _NVFP4_GROUP):
+            raise refusal("NVFP4 in groups of other than 16")
         return _nvfp4(packed, parts, "weight_scale_2", Operation.MULTIPLY)
 
     scales = tuple(around.find(stem, "weight_scale weight_scale_2").values())
-    return _weight(packed.name, "NVFP4", packed, parts, scales, decoder)
+    return _weight(packed.name, "NVFP4", "ModelOpt NVFP4", packed, parts, scales, decoder)
 
 
 def recognise_compressed_tensors(
     stem: str, packed: Tensor, around: Surroundings
 ) -> Quantized | None:
     """Here the tensor's own scale divides."""
-    parts, stated = (
-        around.find(stem, compressed_tensors.PARTS),
-        compressed_tensors.stated_weights(stem, around),
-    )
-    scale = parts.get("weight_scale")
+    stated = compressed_tensors.stated_weights(stem, around)
+    scale = around.tensors.get(stem + "weight_scale")
     is_mx = (
         scale.dtype.bits == 8 and scale.dtype != "float8_e4m3fn"
         if scale
@@ -64,17 +65,20 @@ def recognise_compressed_tensors(
     if packed.dtype != "uint8" or not packed.shape or has_other_width or not is_float4:
         return None
 
+    scale_names = "weight_scale" if is_mx else "weight_scale weight_global_scale"
+    parts = around.find(stem, f"{scale_names} weight_shape {compressed_tensors.ACTIVATION_PARTS}")
+
     def decoder() -> Tensor:
-        if around.stated.get("transform_config"):
-            return refusing("weights that were transformed before they were quantized")()
+        usual_size = _MXFP4_GROUP if is_mx else _NVFP4_GROUP
+        if stated.get("group_size", usual_size) != usual_size:
+            raise refusal(f"this FP4 in groups of other than {usual_size}")
         if is_mx:
             return _mxfp4(packed, required(parts, "weight_scale"))
         return _nvfp4(packed, parts, "weight_global_scale", Operation.DIVIDE)
 
-    scales = tuple(
-        map(as_exponents, around.find(stem, "weight_scale weight_global_scale").values())
-    )
-    return _weight(stem + "weight", "MXFP4" if is_mx else "NVFP4", packed, parts, scales, decoder)
+    scales = tuple(map(as_exponents, around.find(stem, scale_names).values()))
+    scheme = "MXFP4" if is_mx else "NVFP4"
+    return _weight(stem + "weight", scheme, "packed floats", packed, parts, scales, decoder)
 
 
 def recognise_gpt_oss(stem: str, blocks: Tensor, around: Surroundings) -> Quantized | None:
@@ -97,13 +101,20 @@ def recognise_gpt_oss(stem: str, blocks: Tensor, around: Surroundings) -> Quanti
         )
 
     return _weight(
-        stem[:-1], "MXFP4", blocks, parts, tuple(map(as_exponents, parts.values())), decoder
+        stem[:-1],
+        "MXFP4",
+        "MXFP4 blocks",
+        blocks,
+        parts,
+        tuple(map(as_exponents, parts.values())),
+        decoder,
     )
 
 
 def _weight(
     name: str,
     scheme: str,
+    family: str,
     packed: Tensor,
     parts: Mapping[str, Tensor],
     scales: tuple[Tensor, ...],
@@ -120,6 +131,7 @@ def _weight(
         scales,
         2 * packed.elements,
         decoder,
+        family=family,
     )
 
 
@@ -129,9 +141,14 @@ def _nvfp4(
     codes = derive.unpacked(packed, 4, table=E2M1)
     block = along_rows(codes.shape, _NVFP4_GROUP)
     scale = expect_shape(required(parts, "weight_scale"), derive.blocks_in(codes.shape, block))
-    return scaled(
-        codes, derive.combined(scale, operation, expect_shape(required(parts, second), ())), block
-    )
+    return scaled(codes, with_global_scale(scale, operation, required(parts, second)), block)
+
+
+def with_global_scale(scale: Tensor, operation: Operation, factor: Tensor) -> Tensor:
+    """Return NVFP4's block scales, with the tensor's or each expert's own scale applied."""
+    block = per_matrix(scale.shape, factor)
+    factor = expect_shape(factor, derive.blocks_in(scale.shape, block))
+    return derive.combined(scale, operation, factor, block)
 
 
 def _mxfp4(packed: Tensor, scale: Tensor) -> Tensor:

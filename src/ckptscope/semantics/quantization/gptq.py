@@ -1,27 +1,43 @@
 """GPTQ: `qweight` packs each output's codes down a column of int32 words."""
 
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache
 
 from ckptscope.model.dtypes import DTYPES, Kind
+from ckptscope.model.errors import UndecodableError
 from ckptscope.model.recipes import Operation
 from ckptscope.model.tensors import Tensor
 from ckptscope.semantics import derive
+from ckptscope.semantics.quantization.group_sizes import input_group_size
 from ckptscope.semantics.quantization.records import Quantized
 from ckptscope.semantics.quantization.weight import (
+    MissingScaleError,
     Recogniser,
     Surroundings,
     expect_shape,
     grouping_of,
-    positive,
+    refusal,
     refusing,
     required,
     scaled,
     scaled_by_index,
+    table_in,
     wrong_shape,
 )
 
 _UINT32 = DTYPES["uint32"]
 _OTHER_LAYOUTS = {"marlin": "Marlin", "bitblas": "BitBLAS"}
+# The original format stores each zero point less one, and later ones store it as it is.
+_ZERO_POINT_OFFSETS = {
+    "gptq": 1,
+    "gptq_v2": 0,
+    "auto_round": 0,
+    "auto_round:gptqmodel": 0,
+    "auto_round:auto_gptq": 1,
+    "auto_round:gptq": 1,
+}
+_WORDS_AT_ONCE = 1 << 16
 
 
 def recognise(stem: str, packed: Tensor, around: Surroundings) -> Quantized | None:
@@ -32,49 +48,80 @@ def recognise(stem: str, packed: Tensor, around: Surroundings) -> Quantized | No
     bits = _bits(packed, parts, around)
     inputs = 8 * packed.dtype.block_bytes * words // bits if bits else None
     scales = parts.get("scales")
-    stated_size = positive(around.stated.get("group_size"))
-    groups = scales.shape[0] if scales and scales.shape else 0
-    group_size = stated_size or (inputs and groups and -(-inputs // groups))
-    layout = str(
-        around.stated.get("checkpoint_format") or around.stated.get("format") or ""
-    ).lower()
+    layout = _stated_layout(around)
+    grouping = None
+    if scales and inputs:
+        with suppress(UndecodableError):  # the decoder says why
+            group_size = input_group_size(stem, inputs, scales, around)
+            grouping = grouping_of((1, group_size), (outputs, inputs))
 
+    @cache
     def decoder() -> Tensor:
         scales, zeros = required(parts, "scales"), required(parts, "qzeros")
-        if not (bits and inputs and group_size):
+        if not (bits and inputs):
             raise wrong_shape(zeros, "a whole number of bits for each output")
-        # Layers may have a group size of their own, which the indexes then make harmless.
-        count = (
-            groups
-            if "g_idx" in parts and around.stated.get("dynamic")
-            else -(-inputs // group_size)
-        )
+        if bits not in (2, 3, 4, 8):
+            raise refusal(f"GPTQ with {bits} bits")
+        indexes = parts.get("g_idx")
+        if indexes and not indexes.elements:
+            indexes = None
+        if indexes and not around.method:
+            group_size, count = 0, (*scales.shape, 1)[0]  # the indexes make the size needless
+        else:
+            group_size = input_group_size(stem, inputs, scales, around)
+            count = -(-inputs // group_size)
         scale = derive.transposed(expect_shape(scales, (count, outputs)))
         zeros = expect_shape(
             zeros, (count, -(-outputs * bits // (8 * zeros.dtype.block_bytes or 1)))
         )
-        zero_point = derive.transposed(_zero_points(zeros, bits, outputs, layout, around))
+        if indexes is None and count > 1:
+            _expect_inputs_in_order(around)
+        offset = _ZERO_POINT_OFFSETS.get(layout)
+        if offset is None:
+            offset = _proven_offset(zeros, bits, outputs, around)
+        zero_point = derive.transposed(_zero_points(zeros, bits, outputs, offset))
         codes = derive.unpacked(derive.transposed(packed), bits, inputs)
-        if (indexes := parts.get("g_idx")) and indexes.elements:
+        if indexes:
             return scaled_by_index(codes, scale, indexes, zero_point)
         return scaled(codes, scale, (1, group_size), zero_point)
 
-    other = _OTHER_LAYOUTS.get(layout) or (
-        "Marlin" if around.stated.get("is_marlin_format") else None
-    )
+    other = _OTHER_LAYOUTS.get(layout)
     return Quantized(
         stem + "weight",
         f"GPTQ ({other})" if other else "GPTQ",
         bits,
-        grouping_of((1, group_size), (outputs, inputs))
-        if group_size and inputs and not other
-        else None,
+        None if other else grouping,
         packed,
         tuple(parts.values()),
         (scales,) if scales else (),
         8 * packed.bytes // bits if bits else None,
         refusing(f"GPTQ in {other}'s layout") if other else decoder,
+        family="GPTQ",
     )
+
+
+def _stated_layout(around: Surroundings) -> str:
+    """Return the format that the config gives, or nothing if it leaves that open."""
+    stated = around.stated
+    if stated.get("is_marlin_format"):
+        return "marlin"
+    if around.method == "auto-round":
+        return str(stated.get("packing_format")).lower()
+    if around.method == "gptq":
+        return str(stated.get("checkpoint_format") or stated.get("format") or "gptq").lower()
+    return ""
+
+
+def _expect_inputs_in_order(around: Surroundings) -> None:
+    """Raise if the groups follow the activations' order, which only `g_idx` records."""
+    stated = around.stated
+    if stated.get("static_groups") or table_in(stated, "meta").get("static_groups"):
+        return
+    orders = {bool(stated.get("desc_act")), *around.layers_values("desc_act")}
+    if len(orders) > 1:
+        raise UndecodableError("it has no g_idx, and the config gives some layers desc_act")
+    if orders == {True}:
+        raise MissingScaleError("it has no g_idx, which desc_act needs")
 
 
 def _bits(packed: Tensor, parts: Mapping[str, Tensor], around: Surroundings) -> int | None:
@@ -89,14 +136,11 @@ def _bits(packed: Tensor, parts: Mapping[str, Tensor], around: Surroundings) -> 
         and 8 * zeros.dtype.block_bytes * zeros.shape[-1] / outputs,
         around.stated.get("bits"),
     ]
-    return next((int(bits) for bits in candidates if bits in (2, 3, 4, 8)), None)
+    return next((int(bits) for bits in candidates if bits in (2, 3, 4, 5, 6, 7, 8)), None)
 
 
-def _zero_points(
-    zeros: Tensor, bits: int, outputs: int, layout: str, around: Surroundings
-) -> Tensor:
-    """The original format stores each zero point less one; `gptq_v2` stores it as it is."""
-    if layout == "gptq_v2" or (not around.stated and _is_centred(zeros, bits, around)):
+def _zero_points(zeros: Tensor, bits: int, outputs: int, offset: int) -> Tensor:
+    if not offset:
         return derive.unpacked(zeros, bits, outputs)
     if 32 % bits or zeros.dtype.bits != 32:
         table = derive.constant(*((code + 1) % (1 << bits) for code in range(1 << bits)))
@@ -109,10 +153,28 @@ def _zero_points(
     return derive.unpacked(words, bits, outputs)
 
 
-def _is_centred(zeros: Tensor, bits: int, around: Surroundings) -> bool:
-    """With no config to say so: whether symmetric zero points are stored as they are."""
-    first_row = derive.unpacked(derive.narrowed(zeros, 0, 0, 1), bits)
-    return set(around.read(first_row) or ()) == {1 << bits - 1}
+def _proven_offset(zeros: Tensor, bits: int, outputs: int, around: Surroundings) -> int:
+    """Return the offset that only symmetric zero points show: all at the middle, or one below."""
+    first_row = derive.narrowed(zeros, 0, 0, 1)
+    codes = set(around.read(derive.unpacked(first_row, bits, outputs)) or ())
+    middle = 1 << bits - 1
+    if codes in ({middle}, {middle - 1}) and _has_equal_rows(zeros, around):
+        return middle - int(codes.pop())
+    raise UndecodableError(
+        "no config gives its GPTQ version, and its zero points fit either",
+        "put its config.json or quantize_config.json beside it",
+    )
+
+
+def _has_equal_rows(zeros: Tensor, around: Surroundings) -> bool:
+    rows, words = zeros.shape
+    first_row = around.read(derive.narrowed(zeros, 0, 0, 1)) or []
+    step = max(1, _WORDS_AT_ONCE // words)
+    for start in range(0, rows, step):
+        count = min(step, rows - start)
+        if around.read(derive.narrowed(zeros, 0, start, count)) != first_row * count:
+            return False
+    return True
 
 
 MARKS: dict[str, Recogniser] = {"qweight": recognise}

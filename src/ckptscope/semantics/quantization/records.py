@@ -1,7 +1,7 @@
 """Weights that are stored quantized, whatever the scheme."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from ckptscope.model.errors import UndecodableError
 from ckptscope.model.tensors import Tensor
@@ -19,6 +19,10 @@ class Quantized(NamedTuple):
     scales: tuple[Tensor, ...]  # those companions that multiply it, as numbers
     parameters: int | None  # None where that can't be told
     decoder: Callable[[], Tensor]  # raises UndecodableError, or its kind MissingScaleError
+    family: str = ""  # its decoder, as methods.toml names it; empty for a layout that has none
+    unread_options: Mapping[str, Any] = {}  # what is stated for a weight that is refused
+    is_lost: bool = False  # only its scales are there, and one of them is given as `packed`
+    is_always_decoded: bool = False  # as in a GGUF, whose stored types are read as floats too
 
     @property
     def label(self) -> str:
@@ -48,6 +52,7 @@ class Quantized(NamedTuple):
 class Quantization(NamedTuple):
     weights: Sequence[Quantized]
     state: frozenset[str]  # every tensor that only describes quantized weights or activations
+    unknown: str | None = None  # a stated method or option that is not known, in words
 
 
 NO_QUANTIZATION = Quantization([], frozenset())

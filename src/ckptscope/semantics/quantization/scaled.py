@@ -11,18 +11,17 @@ from ckptscope.model.layout import Shape
 from ckptscope.model.tensors import Tensor
 from ckptscope.model.words import shape_text
 from ckptscope.semantics import derive
-from ckptscope.semantics.quantization import compressed_tensors
+from ckptscope.semantics.quantization import compressed_tensors, modelopt
+from ckptscope.semantics.quantization.group_sizes import inferred_size
 from ckptscope.semantics.quantization.records import Quantized
 from ckptscope.semantics.quantization.weight import (
     MissingScaleError,
     Recogniser,
     Surroundings,
-    along_rows,
     as_exponents,
     expect_shape,
     grouping_of,
-    positive,
-    refusing,
+    refusal,
     required,
     scaled,
     scaled_by_index,
@@ -34,6 +33,7 @@ _STATE = (
     "activation_scale comfy_quant"
 )
 _USUAL_BLOCK = 128
+_SMALLEST_BLOCK = 16
 
 
 def recognise(stem: str, marked: Tensor, around: Surroundings) -> Quantized | None:
@@ -61,30 +61,34 @@ def _weight(weight: Tensor, scale: Tensor | None, around: Surroundings) -> Quant
     state = around.find(module, _STATE)
     if own := around.tensors.get(weight.name + "_zero_point"):
         state["weight_zero_point"] = own
-    stated = compressed_tensors.stated_weights(module, around)
+    stated = _stated_weights(module, scale, around)
     block = None
     with suppress(UndecodableError):  # the decoder says why
-        block = scale and _block(weight.shape, scale, around, stated)
+        block = scale and _block(weight.shape, scale, stated)
 
     def decoder() -> Tensor:
         if scale is None:
             raise MissingScaleError("it has no scale")
-        if module + "pre_quant_scale" in around.tensors or around.stated.get("transform_config"):
-            return refusing("weights that were transformed before they were quantized")()
+        if weight.dtype.kind is Kind.INT and scale.name == module + "scale":
+            raise refusal("int8 beside a bare `scale`, which several libraries lay out differently")
+        if stated.get("num_bits", 8) != 8 and weight.dtype.kind is Kind.FLOAT:
+            raise refusal("FP8 that the config gives other than 8 bits")
+        compressed_tensors.expect_group_indexes(state, stated)
         if stated.get("symmetric") is False:
             required(state, "weight_zero_point")
         zero_point = state.get("weight_zero_point", 0)
-        if (groups := state.get("weight_g_idx")) and len(weight.shape) == len(scale.shape) == 2:
-            return scaled_by_index(
-                weight, expect_shape(scale, (weight.shape[0], scale.shape[1])), groups, zero_point
-            )
-        return scaled(
-            weight, as_exponents(scale), _block(weight.shape, scale, around, stated), zero_point
-        )
+        block = _block(weight.shape, scale, stated)
+        if groups := state.get("weight_g_idx"):
+            if len(weight.shape) != 2:
+                raise refusal("group indexes for a stack of weights")
+            by_group = expect_shape(scale, derive.blocks_in(weight.shape, block))
+            return scaled_by_index(weight, by_group, groups, zero_point)
+        return scaled(weight, as_exponents(scale), block, zero_point)
 
+    scheme = "FP8" if weight.dtype.kind is Kind.FLOAT else "int8"
     return Quantized(
         weight.name,
-        "FP8" if weight.dtype.kind is Kind.FLOAT else "int8",
+        scheme,
         8,
         grouping_of(block, weight.shape),
         weight,
@@ -92,16 +96,27 @@ def _weight(weight: Tensor, scale: Tensor | None, around: Surroundings) -> Quant
         (as_exponents(scale),) if scale else (),
         weight.elements,
         decoder,
+        family=scheme,
     )
 
 
-def _block(shape: Shape, scale: Tensor, around: Surroundings, stated: Mapping[str, Any]) -> Shape:
-    """The block that each scale covers: as the config says, or else as the shapes do."""
-    sides = around.stated.get("weight_block_size") or stated.get("block_structure")
-    if isinstance(sides, list) and len(sides) == 2 <= len(shape) and all(map(positive, sides)):
-        return (*[1] * (len(shape) - 2), *sides)
-    if group_size := positive(stated.get("group_size")):
-        return along_rows(shape, group_size)
+def _stated_weights(module: str, scale: Tensor | None, around: Surroundings) -> Mapping[str, Any]:
+    """Return a module's settings in compressed-tensors' words, whichever method states them."""
+    if around.method == "modelopt":
+        return modelopt.stated_weights(module, around)
+    if around.method == "fbgemm_fp8":
+        return {"strategy": "channel"}
+    if sides := around.stated.get("weight_block_size"):
+        # transformers gives an embedding one scale, under a name of its own.
+        is_embedding = scale and scale.elements == 1 and scale.name.endswith("weight_scale")
+        return {} if is_embedding else {"block_structure": sides}
+    return compressed_tensors.stated_weights(module, around)
+
+
+def _block(shape: Shape, scale: Tensor, stated: Mapping[str, Any]) -> Shape:
+    """Return the block that each scale covers: as the config says, or else as the shapes do."""
+    if block := compressed_tensors.stated_block(shape, stated):
+        return block
     if scale.elements == 1:
         return shape
     counts = (*scale.shape, *[1] * len(shape))[: len(shape)]
@@ -112,24 +127,17 @@ def _block(shape: Shape, scale: Tensor, around: Surroundings, stated: Mapping[st
     usual = (*[1] * (len(shape) - 2), _USUAL_BLOCK, _USUAL_BLOCK)
     if derive.blocks_in(shape, usual) == counts:
         return usual
-    return tuple(
-        _side(size, count, scale, shape) for size, count in zip(shape, counts, strict=True)
-    )
-
-
-def _side(size: int, count: int, scale: Tensor, shape: Shape) -> int:
-    """Blocks divide an axis evenly, or are a power of two long and end in a partial one."""
-    if count in (1, size):
-        return size // count
-    power = 1 << (-(-size // count) - 1).bit_length()
-    sides = {side for side in (size // count, power) if side and -(-size // side) == count}
-    if not sides:
-        raise wrong_shape(scale, f"one that fits {shape_text(shape)}")
-    if len(sides) > 1:
+    if len(shape) == 2 and counts[0] == 1:
+        raise refusal("scales by column, as a weight has that is stored transposed")
+    if len(shape) == 2 and counts[1] == 1 and counts[0] != shape[0]:
+        if counts[0] * _SMALLEST_BLOCK > shape[0]:
+            raise wrong_shape(scale, shape_text((shape[0], 1)))
         raise UndecodableError(
-            "its blocks could have either of two sizes", "put its config.json beside it"
+            "its scales are for blocks of rows, or are too few", "put its config.json beside it"
         )
-    return sides.pop()
+    return tuple(
+        inferred_size(size, count, scale) for size, count in zip(shape, counts, strict=True)
+    )
 
 
 MARKS: dict[str, Recogniser] = dict.fromkeys(

@@ -1,7 +1,7 @@
 """Finds a checkpoint's quantized weights, by asking each scheme about the names that it marks."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ckptscope.model.dtypes import Kind
@@ -9,6 +9,7 @@ from ckptscope.model.tensors import Role, Tensor
 from ckptscope.semantics.quantization import (
     awq,
     bitsandbytes,
+    comfyui,
     compressed_tensors,
     fp4,
     gptq,
@@ -16,14 +17,24 @@ from ckptscope.semantics.quantization import (
     onnx,
     scaled,
     undecoded,
+    unmarked,
 )
+from ckptscope.semantics.quantization.gate import Gate
+from ckptscope.semantics.quantization.modules import Modules, is_activation_state
 from ckptscope.semantics.quantization.records import (
     NO_QUANTIZATION,
     Quantization,
     Quantized,
     ReadScalars,
 )
-from ckptscope.semantics.quantization.weight import Recogniser, Surroundings, table_in
+from ckptscope.semantics.quantization.statement import (
+    NOTHING_STATED,
+    Statement,
+    statement_in,
+    statement_in_header,
+    table_in,
+)
+from ckptscope.semantics.quantization.weight import Recogniser, Surroundings
 
 # The end of a name, and the scheme to ask. Of two that claim one tensor, the earlier has it.
 _RECOGNISERS: list[tuple[str, Recogniser]] = [
@@ -37,35 +48,88 @@ _RECOGNISERS: list[tuple[str, Recogniser]] = [
     *scaled.MARKS.items(),
 ]
 _MARKS = tuple({mark for mark, _ in _RECOGNISERS} | {"zero_point"})
-# Scales of activations and of the attention cache, and ComfyUI's marker.
-_OTHER_STATE = re.compile(r"(.*\.)?([kvq]_(scale|zero_point)|kv_scale|prob_scale|scaled_fp8)")
+# Scales of activations and of the attention cache, and ComfyUI's markers.
+_OTHER_STATE = re.compile(
+    r"(.*\.)?([kvq]_(scale|zero_point)|kv_scale|prob_scale|scaled_fp8|comfy_quant)"
+)
 
 
 def find_quantization(
-    tensors: Sequence[Tensor], config: Mapping[str, Any], read: ReadScalars
+    tensors: Sequence[Tensor],
+    config: Mapping[str, Any],
+    metadata: Mapping[str, Any],
+    read: ReadScalars,
 ) -> Quantization:
-    in_graph = bool(tensors and tensors[0].graph)
-    marked = [] if in_graph else [tensor for tensor in tensors if tensor.name.endswith(_MARKS)]
-    around = Surroundings({}, config, read)
-    if not (marked or in_graph or around.stated or "quantization" in config):
+    """Return the quantized weights among some tensors, and the tensors that describe them."""
+    if tensors and tensors[0].graph:
+        around = Surroundings(_by_name(tensors), config, NOTHING_STATED, None, read)
+        weights = list(_in_graph(around))
+        return Quantization(weights, frozenset(_state_of(weights, tensors)))
+    comfy_layers = comfyui.layers_in_header(metadata)
+    parts = [
+        _find_in_part(Surroundings(_by_name(own), config, statement, comfy_layers, read))
+        for statement, own in _divided(tensors, config, metadata)
+    ]
+    return Quantization(
+        [weight for part in parts for weight in part.weights],
+        frozenset(name for part in parts for name in part.state),
+        next((part.unknown for part in parts if part.unknown), None),
+    )
+
+
+def _by_name(tensors: Sequence[Tensor]) -> dict[str, Tensor]:
+    return {tensor.name: tensor for tensor in tensors}
+
+
+def _divided(
+    tensors: Sequence[Tensor], config: Mapping[str, Any], metadata: Mapping[str, Any]
+) -> Iterator[tuple[Statement, Sequence[Tensor]]]:
+    """Yield each statement with the tensors that it is for.
+
+    `NAME_config` is for those under `NAME`, as in a pipeline. If there are none, as with
+    `text_config`, it is for the whole model.
+    """
+    whole = statement_in(config)
+    for key in config:
+        own = statement_in(table_in(config, key))
+        if whole.method or not own.method or not str(key).endswith("_config"):
+            continue
+        prefix = key.removesuffix("_config") + "."
+        if under := [tensor for tensor in tensors if tensor.name.startswith(prefix)]:
+            yield own, under
+            tensors = [tensor for tensor in tensors if not tensor.name.startswith(prefix)]
+        else:
+            whole = own
+    if not whole.method:
+        whole = statement_in_header(metadata)
+    yield whole, tensors
+
+
+def _find_in_part(around: Surroundings) -> Quantization:
+    tensors = list(around.tensors.values())
+    marked = [tensor for tensor in tensors if tensor.name.endswith(_MARKS)]
+    if not (marked or around.method or comfyui.wrote_the_file(around)):
         return NO_QUANTIZATION
-    around = around._replace(tensors={tensor.name: tensor for tensor in tensors})
-    found: dict[str, Quantized] = {}
-    for weight in _in_graph(around) if in_graph else _marked(marked, around):
-        found.setdefault(weight.packed.name, weight)
-    state = {part.name for weight in found.values() for part in weight.companions}
-    unclaimed = (t for t in tensors if t.name not in found and t.name not in state)
-    for weight in (
-        () if in_graph else list(_parted_from_scales(unclaimed, list(found.values()), around))
-    ):
-        found[weight.packed.name] = weight
-        state.update(part.name for part in weight.companions)
-    state.update(_activation_state(marked, around))
-    if found:
-        state.update(
-            t.name for t in tensors if t.role is Role.QUANTIZATION or _OTHER_STATE.fullmatch(t.name)
-        )
-    return Quantization(list(found.values()), frozenset(state))
+    gate, modules = Gate(around), Modules(tensors)
+    modules.add(_marked(marked, around))
+    modules.add(unmarked.without_scales(modules.unclaimed(), modules.weights.values(), around))
+    modules.add(unmarked.in_unknown_layouts(modules.outside(), around, bool(gate.unknown)))
+    if around.method or modules.weights or any(t.name.endswith("qzeros") for t in marked):
+        modules.add(unmarked.lost_weights(modules.outside(), around))
+    extras = modules.extras()
+    weights = [gate.passed(weight, extras[name]) for name, weight in modules.weights.items()]
+    state = {*_state_of(weights, tensors), *_activation_state(marked, around)}
+    for others in extras.values():
+        state.update(part.name for ending, part in others.items() if is_activation_state(ending))
+    return Quantization(weights, frozenset(state), gate.unknown)
+
+
+def _state_of(weights: Sequence[Quantized], tensors: Sequence[Tensor]) -> Iterator[str]:
+    for weight in weights:
+        yield from (part.name for part in weight.companions)
+    for tensor in tensors if weights else ():
+        if tensor.role is Role.QUANTIZATION or _OTHER_STATE.fullmatch(tensor.name):
+            yield tensor.name
 
 
 def _in_graph(around: Surroundings) -> Iterator[Quantized]:
@@ -86,35 +150,6 @@ def _marked(marked: Sequence[Tensor], around: Surroundings) -> Iterator[Quantize
                 weight := recognise(tensor.name.removesuffix(mark), tensor, around)
             ):
                 yield weight
-
-
-def _parted_from_scales(
-    unclaimed: Iterable[Tensor], found: Sequence[Quantized], around: Surroundings
-) -> Iterator[Quantized]:
-    """Narrow matrices that nothing marks, in a model whose config or other weights promise scales.
-
-    A plain cast to FP8 has no scales at all, and ComfyUI takes a missing one for 1.
-    """
-    promised = {weight.packed.dtype for weight in found if weight.name == weight.packed.name}
-    is_comfy = any(name.endswith("scaled_fp8") for name in around.tensors)
-    is_stated = bool(around.stated or table_in(around.config, "quantization"))
-    for tensor in unclaimed:
-        is_matrix = len(tensor.shape) > 1 and tensor.name.endswith(("weight", "_proj"))
-        if not is_matrix or not (is_stated or tensor.dtype in promised) or is_comfy:
-            continue
-        if scaled.has_eight_bits(tensor):
-            yield scaled.without_scale(tensor, around)
-        elif tensor.dtype in ("uint8", "uint32", "int32"):
-            stem = tensor.name.removesuffix("weight")
-            is_bitsandbytes = tensor.shape[1:] == (1,)
-            known = (
-                bitsandbytes.recognise_four_bits(tensor.name, tensor, around)
-                if is_bitsandbytes
-                else mlx.recognise(stem, tensor, around)
-            )
-            yield known or undecoded.undecoded(
-                tensor.name, around.method or "an unknown scheme", None, tensor
-            )
 
 
 def _activation_state(marked: Sequence[Tensor], around: Surroundings) -> Iterator[str]:

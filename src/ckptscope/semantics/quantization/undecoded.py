@@ -7,15 +7,22 @@ from typing import NamedTuple
 from ckptscope.model.dtypes import Kind
 from ckptscope.model.tensors import Tensor
 from ckptscope.semantics.quantization.records import Quantized
-from ckptscope.semantics.quantization.weight import Recogniser, Surroundings, refusing
+from ckptscope.semantics.quantization.statement import UNKNOWN_SCHEME
+from ckptscope.semantics.quantization.weight import Recogniser, Surroundings, positive, refusing
 
 
 class _Layout(NamedTuple):
     scheme: str
-    mark: str  # the end of the packed tensor's name, after the module's
+    packed: str  # the end of the packed tensor's name, after the module's
     needs: str  # a companion that must be there too
     companions: str
     bits: int | None = None  # None where the count can't be told
+    has_stated_bits: bool = False  # in the config
+
+    @property
+    def mark(self) -> str:
+        """The end of a name that is rare enough to look for."""
+        return self.needs if self.packed == "weight" else self.packed
 
 
 _LAYOUTS = (
@@ -42,6 +49,10 @@ _LAYOUTS = (
         "weight._scale",
         "weight._scale weight._shift input_scale output_scale",
     ),
+    _Layout("Nunchaku", "qweight", "wscales", "wscales wzeros wcscales wtscale", 4),
+    _Layout("EETQ", "weight", "weight_scales", "weight_scales", 8),
+    _Layout("EETQ", "qweight", "weight_scales", "weight_scales", 8),
+    _Layout("Metal", "weight", "qbiases", "scales qbiases", has_stated_bits=True),
     _Layout("HQQ", "W_q", "scale", "scale zero shape nbits group_size axis packing"),
     _Layout("AQLM", "codes", "codebooks", "codebooks scales"),
     _Layout("EXL2", "q_weight", "q_scale", "q_scale q_scale_max q_groups q_invperm q_perm"),
@@ -53,8 +64,11 @@ _MICROSCALED = {16: ("FP4", 4), 24: ("MXFP6", 6)}
 
 
 def _recognise_layout(
-    layout: _Layout, stem: str, packed: Tensor, around: Surroundings
+    layout: _Layout, stem: str, marked: Tensor, around: Surroundings
 ) -> Quantized | None:
+    packed = around.tensors.get(stem + layout.packed)
+    if packed is None or (layout.scheme == "EETQ" and packed.dtype != "int8"):
+        return None
     is_narrow = (
         not packed.dtype.holds_reals
         or packed.dtype.bits <= 8
@@ -62,9 +76,11 @@ def _recognise_layout(
     )
     if stem[-1:] not in (".", "") or stem + layout.needs not in around.tensors or not is_narrow:
         return None
-    bits = layout.bits or (
-        8 if packed.dtype.kind is Kind.FLOAT and packed.dtype.bits == 8 else None
-    )
+    bits = layout.bits
+    if layout.has_stated_bits:
+        bits = positive(around.stated.get("bits"))
+    elif packed.dtype.kind is Kind.FLOAT and packed.dtype.bits == 8:
+        bits = 8
     return undecoded(
         stem + "weight", layout.scheme, bits, packed, around.find(stem, layout.companions).values()
     )
@@ -90,7 +106,7 @@ def recognise_by_scale(stem: str, scale: Tensor, around: Surroundings) -> Quanti
     covered = packed.bytes / (scale.elements or 1) if scale.dtype.bits == 8 else 0
     if packed.dtype == "int8" and covered not in _MICROSCALED:
         return None
-    scheme, bits = _MICROSCALED.get(int(covered), (around.method or "an unknown scheme", None))
+    scheme, bits = _MICROSCALED.get(int(covered), (UNKNOWN_SCHEME, None))
     return undecoded(stem + "weight", scheme, bits, packed, companions)
 
 
@@ -99,15 +115,7 @@ def undecoded(
 ) -> Quantized:
     parameters = 8 * packed.bytes // bits if bits else None
     return Quantized(
-        name,
-        scheme,
-        bits,
-        None,
-        packed,
-        tuple(companions),
-        (),
-        parameters,
-        refusing(f"this layout ({scheme})"),
+        name, scheme, bits, None, packed, tuple(companions), (), parameters, refusing("this layout")
     )
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from ckptscope.model.dtypes import DTYPES
 from ckptscope.model.errors import UndecodableError
@@ -12,7 +12,10 @@ from ckptscope.model.tensors import Tensor
 from ckptscope.model.words import shape_text
 from ckptscope.semantics import derive
 from ckptscope.semantics.quantization.records import Quantized, ReadScalars
+from ckptscope.semantics.quantization.statement import Statement
+from ckptscope.semantics.quantization.statement import table_in as table_in
 
+LAYER_TABLES = ("extra_config", "dynamic")  # AutoRound's and GPTQModel's settings for each layer
 E2M1 = derive.constant(
     *(sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
 )
@@ -22,23 +25,32 @@ class MissingScaleError(UndecodableError):
     """A weight lacks a tensor that its scheme needs, or has one of the wrong shape."""
 
 
-class Surroundings(NamedTuple):
-    """What a scheme may look at: every tensor, the model's config, and small tensors' values."""
+class Surroundings:
+    """What a scheme may look at: every tensor, what is stated, and small tensors' values."""
 
-    tensors: Mapping[str, Tensor]
-    config: Mapping[str, Any]
-    read: ReadScalars
+    def __init__(
+        self,
+        tensors: Mapping[str, Tensor],
+        config: Mapping[str, Any],
+        statement: Statement,
+        comfy_layers: Mapping[str, Any] | None,
+        read: ReadScalars,
+    ) -> None:
+        self.tensors = tensors
+        self.config = config
+        self.statement = statement
+        self.method, self.stated = statement
+        self.comfy_layers = comfy_layers  # from the header, if ComfyUI's is there
+        self.read = read
+        self._layers_values: dict[str, set[int]] = {}
 
-    @property
-    def stated(self) -> Mapping[str, Any]:
-        """The config's account of the quantization."""
-        tables = (self.config, table_in(self.config, "text_config"))
-        keys = ("quantization_config", "compression_config")
-        return next(filter(None, (table_in(table, key) for table in tables for key in keys)), {})
-
-    @property
-    def method(self) -> str:
-        return str(self.stated.get("quant_method", "")).lower()
+    def layers_values(self, option: str) -> set[int]:
+        """Return the numbers or flags that single layers are given for an option."""
+        if option not in self._layers_values:
+            tables = [table_in(self.stated, key) for key in LAYER_TABLES]
+            values = (table_in(layers, name).get(option) for layers in tables for name in layers)
+            self._layers_values[option] = {value for value in values if isinstance(value, int)}
+        return self._layers_values[option]
 
     def find(self, stem: str, suffixes: str) -> dict[str, Tensor]:
         """By suffix, those tensors that exist. The suffixes are separated by spaces."""
@@ -53,23 +65,23 @@ class Surroundings(NamedTuple):
 Recogniser = Callable[[str, Tensor, Surroundings], Quantized | None]
 
 
-def table_in(table: Mapping[str, Any], key: str) -> Mapping[str, Any]:
-    found = table.get(key)
-    return found if isinstance(found, dict) else {}
-
-
 def positive(value: object) -> int | None:
     """A number from a config, if it can be a count."""
     return value if type(value) is int and value > 0 else None
 
 
+def refusal(layout: str) -> UndecodableError:
+    """Return the error for a layout that we can name, but not decode."""
+    return UndecodableError(
+        f"ckptscope can't decode {layout}", "dequantize it with its own library"
+    )
+
+
 def refusing(layout: str) -> Callable[[], Tensor]:
-    """The decoder of a layout that we can name, but not decode."""
+    """Return the decoder of such a layout."""
 
     def decoder() -> Tensor:
-        raise UndecodableError(
-            f"ckptscope can't decode {layout}", "dequantize it with its own library"
-        )
+        raise refusal(layout)
 
     return decoder
 
@@ -117,6 +129,13 @@ def scaled_by_index(
 def along_rows(shape: Shape, group_size: int) -> Shape:
     """The block for groups of neighbours in each row."""
     return (*[1] * (len(shape) - 1), group_size)
+
+
+def per_matrix(shape: Shape, factor: Tensor) -> Shape:
+    """Return the block for a factor that is one number, or one for each expert of a stack."""
+    if factor.elements == 1 or len(shape) < 3:
+        return shape
+    return (*[1] * (len(shape) - 2), *shape[-2:])
 
 
 def as_exponents(scales: Tensor) -> Tensor:
