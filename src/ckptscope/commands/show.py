@@ -76,8 +76,9 @@ def show(
             return Excerpt(manifest, name, tensor.dtype, tensor.shape, slice, (), None, False)
         stored_as = (tensor.name, checkpoint.prefix + tensor.name)
         packed = [weight for weight in checkpoint.quantized if weight.packed.name in stored_as]
+        dequantize = dequantize or any(weight.is_always_decoded for weight in packed)
         mention_quantized([] if dequantize else packed, session_of(options))
-        values = checkpoint.lazy(name)
+        values = checkpoint.lazy(name, dequantize)
         chosen = _parse_slice(slice or "...", values.shape)
         axes = [range(axis, axis + 1) if isinstance(axis, int) else axis for axis in chosen]
         abridged = prod(map(len, axes)) > (_MOST_SLICED if slice else _MOST_UNABRIDGED)

@@ -1,7 +1,7 @@
 """`stats`: the range and spread of each tensor's values."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial, reduce
 from typing import NamedTuple, Unpack
 
@@ -20,6 +20,8 @@ from ckptscope.scan.passes import Input, Measurement, Unreadable, scan
 from ckptscope.scan.statistics import Histogram
 from ckptscope.semantics.groups import Group
 from ckptscope.semantics.groups import collapse as collapsed
+from ckptscope.semantics.quantization.floats import always_decoded
+from ckptscope.semantics.quantization.records import Quantized
 from ckptscope.sources.session import Session, Target
 from ckptscope.values.store import Store
 
@@ -83,9 +85,11 @@ def stats(
     With `dequantize`, each quantized weight is described as floats, under its float name.
     """
     with open_main(target, loading(options, dequantize=dequantize)) as checkpoint:
-        mention_quantized([] if dequantize else checkpoint.quantized, session_of(options))
+        as_stored = [weight for weight in checkpoint.quantized if not weight.is_always_decoded]
+        mention_quantized([] if dequantize else as_stored, session_of(options))
         manifest = checkpoint.manifest
-        scanner = _Scanner(checkpoint.store, session_of(options))
+        scaled = always_decoded(checkpoint.annotations.quantization)
+        scanner = _Scanner(checkpoint.store, session_of(options), scaled)
         results = scanner.measure(manifest.tensors)
         measured = {t.name: _known(results[t.alias_of or t.name]) for t in manifest.tensors}
         groups = collapsed(manifest) if collapse else []
@@ -113,6 +117,7 @@ def _merged(members: list[Stats | None]) -> Stats | None:
 class _Scanner(NamedTuple):
     store: Store
     session: Session
+    scaled: Mapping[str, Quantized]  # weights that are read with their scale applied
 
     def measure(self, tensors: Sequence[Tensor]) -> dict[str, Stats | Unreadable]:
         """A tied tensor is read once, under its first name."""
@@ -140,4 +145,6 @@ class _Scanner(NamedTuple):
         ]
 
     def _input(self, tensor: Tensor) -> tuple[Input]:
+        if weight := self.scaled.get(tensor.name):
+            tensor = weight.decoded()
         return (Input(tensor, self.store, in_order=False),)

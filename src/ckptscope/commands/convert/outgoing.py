@@ -1,14 +1,16 @@
 """A tensor on its way to the output, and what has been done to it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.dtypes import DType, Kind
+from ckptscope.model.errors import UndecodableError
 from ckptscope.model.tensors import Sparse, Tensor, Wrapped
 from ckptscope.semantics import derive
 from ckptscope.semantics.names import stored_name
+from ckptscope.semantics.quantization.floats import always_decoded, dequantized
 
 
 class Change(StrEnum):
@@ -52,10 +54,19 @@ class LeftOut(NamedTuple):
 def outgoing_of(checkpoint: Checkpoint, graph: str, dequantize: bool) -> Iterator[Outgoing]:
     """The selected tensors. With `dequantize`, the checkpoint must have been opened so."""
     prefix, quantization = checkpoint.prefix, checkpoint.annotations.quantization
+    if dequantize and quantization.unknown:
+        raise UndecodableError(
+            f"{checkpoint.manifest.path} can't be dequantized: ckptscope can't decode "
+            f"{quantization.unknown}",
+            "dequantize it with its own library, or convert it without --dequantize",
+        )
+    tensors: Sequence[Tensor] = checkpoint.manifest.tensors
+    if not dequantize and always_decoded(quantization):
+        tensors, dequantize = dequantized(tensors, prefix, quantization), True
     weights = {
         weight.name if dequantize else weight.packed.name: weight for weight in quantization.weights
     }
-    for whole in checkpoint.manifest.tensors:
+    for whole in tensors:
         weight = weights.get(prefix + whole.name)
         is_subclass = isinstance(whole.assembly, Wrapped)
         if is_subclass and dequantize:
