@@ -3,6 +3,7 @@
 import re
 from collections.abc import Container, Iterator, Sequence
 
+from ckptscope.checks.decoded_scales import decoded_scale_findings
 from ckptscope.checks.quantization import zero_scale_findings
 from ckptscope.checks.unread import unread_findings
 from ckptscope.checks.zeros import zero_findings
@@ -52,6 +53,7 @@ def check_numbers(checkpoint: Checkpoint, store: Store, session: Session) -> Out
     by_design = dict.fromkeys(
         t.name for t in suspects if _is_by_design(t, scans[t.name], annotations)
     )
+    flawed = {tensor.name for tensor in suspects}
     blank = {name for name, result in scans.items() if result == Finiteness()}
 
     names = optimizer_state_names(checkpoint, session) if suspects else {}
@@ -71,6 +73,7 @@ def check_numbers(checkpoint: Checkpoint, store: Store, session: Session) -> Out
         ),
         *zero_findings(label, _weights_among(whole, scans, annotations), blank, checkpoint.store),
         *zero_scale_findings(label, quantized, blank),
+        *decoded_scale_findings(label, quantized, flawed, checkpoint.store, session),
         *unread_findings(label, results),
     ]
     return Outcome(checked, findings)
