@@ -37,12 +37,9 @@ def with_quantizer_config(
 
 
 def _read(name: str, method: str | None, companions: Companions) -> Mapping[str, Any]:
-    from ckptscope.semantics.quantization.statement import UNREADABLE, table_in
-
     document = companions.json(name)
-    if name in companions.faults:
-        return {UNREADABLE: name}
     if not document:
         return {}
-    options = table_in(document, "quantization") or document  # ModelOpt nests them
+    nested = document.get("quantization")  # as ModelOpt has it
+    options = nested if isinstance(nested, dict) else document
     return {"quant_method": method, **options}

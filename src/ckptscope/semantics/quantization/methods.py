@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ckptscope.model.words import clip
-from ckptscope.semantics.quantization.statement import UNREADABLE, Statement
+from ckptscope.semantics.quantization.statement import Statement
 
 
 class _Rules(NamedTuple):
@@ -29,8 +29,6 @@ def unknown_in(statement: Statement) -> str | None:
     """Describe the method or the first option that is not known, if there is one."""
     if not statement.method:
         return None
-    if file := statement.options.get(UNREADABLE):
-        return f"weights whose {clip(str(file), 40)} can't be read"
     if not families_of(statement.method):
         return f"the method {statement.name}"
     option = next(_unknown_options(statement.options, _rules(statement.method)), None)

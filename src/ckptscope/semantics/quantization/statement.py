@@ -8,7 +8,6 @@ from ckptscope.model.words import clip
 
 UNNAMED = "unnamed"
 UNKNOWN_SCHEME = "an unknown scheme"
-UNREADABLE = "unreadable_file"  # the option that stands in for a quantizer's own damaged config
 
 # Older configs name no method, but have an option that only one library writes.
 _METHOD_BY_OPTION = {
