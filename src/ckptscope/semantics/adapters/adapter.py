@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from enum import StrEnum
+from math import prod
 from typing import Any, NamedTuple
 
 from ckptscope.model.tensors import Tensor
+from ckptscope.semantics.adapters.module_settings import endings
 from ckptscope.semantics.patterns import pattern_matches
 
 
@@ -29,6 +31,11 @@ class Update(NamedTuple):
     @property
     def rank(self) -> int:
         return self.down.shape[0]
+
+    @property
+    def sides(self) -> tuple[int, int]:
+        """Its outputs and inputs. A convolution's kernel counts among the inputs."""
+        return self.up.shape[0], prod(self.down.shape[1:])
 
 
 class Fault(NamedTuple):
@@ -74,7 +81,14 @@ class Adapter(NamedTuple):
 
     def names(self, key: str, module: str) -> bool:
         """Whether a list in the config has this module, as PEFT reads such lists."""
-        return any(f".{module}".endswith(f".{item}") for item in self.listed(key))
+        value = self.config.get(key)
+        return isinstance(value, list) and any(ending in value for ending in endings(module))
+
+    def trains_copy_of(self, name: str) -> bool:
+        """Whether a tensor that is saved whole belongs to one of PEFT's `modules_to_save`."""
+        levels = name.split(".")
+        modules = (".".join(levels[:count]) for count in range(1, len(levels)))
+        return any(self.names("modules_to_save", module) for module in modules)
 
     def is_target(self, module: str) -> bool:
         pattern = self.config.get("target_modules")

@@ -13,11 +13,10 @@ from ckptscope.model.tensors import Tensor
 from ckptscope.model.words import clip, natural_order, plural, some_of
 from ckptscope.semantics import derive
 from ckptscope.semantics.adapters.adapter import Adapter, Convention, Fault, Update
+from ckptscope.semantics.adapters.module_settings import ModuleSettings
 from ckptscope.semantics.adapters.spellings import Piece, convention_of, name_in_base, parse
 from ckptscope.semantics.embeddings import has_row_for_each_token
-from ckptscope.semantics.patterns import pattern_matches
 from ckptscope.semantics.quantization.records import ReadScalars
-from ckptscope.semantics.quantization.weight import table_in
 
 _METHODS = {
     "LORA": "LoRA",
@@ -79,7 +78,8 @@ def recognise(
     method = _method(config, modules)
     is_lora = method in ("LoRA", "DoRA")
     faults: list[Fault] = []
-    updates = list(_updates(modules, config, convention, read, faults)) if is_lora else []
+    settings = ModuleSettings(config)
+    updates = list(_updates(modules, settings, convention, read, faults)) if is_lora else []
     adapter = Adapter(
         method=method,
         convention=convention,
@@ -97,7 +97,7 @@ def recognise(
     )
     if adapter.not_applied:
         return adapter
-    return adapter._replace(faults=[*faults, *_against_config(adapter)])
+    return adapter._replace(faults=[*faults, *_against_config(adapter, settings)])
 
 
 def _sorted(tensors: Iterable[Tensor]) -> _Sorted:
@@ -174,7 +174,7 @@ def _beyond_us(
 
 def _updates(
     modules: Mapping[str, Pieces],
-    config: Mapping[str, Any],
+    settings: ModuleSettings,
     convention: Convention,
     read: ReadScalars,
     faults: list[Fault],
@@ -194,7 +194,7 @@ def _updates(
         if not _can_multiply(up, down):
             unfit += [down.name, up.name]
             continue
-        scale = _scale(module, down.shape[0], pieces.get(Piece.ALPHA), config, read)
+        scale = _scale(module, down.shape[0], pieces.get(Piece.ALPHA), settings, convention, read)
         yield Update(
             module,
             down,
@@ -222,19 +222,26 @@ def _scale(
     module: str,
     rank: int,
     stored_alpha: Tensor | None,
-    config: Mapping[str, Any],
+    settings: ModuleSettings,
+    convention: Convention,
     read: ReadScalars,
 ) -> float | None:
+    """Return what the loader multiplies an update by, or None if that isn't known."""
     stored = read(stored_alpha) if stored_alpha and stored_alpha.elements == 1 else None
-    alpha = _number(stored[0] if stored else _stated(config, module, "lora_alpha", "alpha_pattern"))
-    divisor = sqrt(rank) if _stated(config, module, "use_rslora") is True else rank
-    return None if alpha is None else alpha / divisor
+    alpha = _number(stored[0] if stored else settings.get(module, "lora_alpha"))
+    if convention is Convention.GGUF and not alpha:
+        return 1.0  # llama.cpp's rule, for an alpha that is 0 or absent
+    if alpha is None or stored == [0]:  # kohya takes a stored 0 for the rank, and ComfyUI for 0
+        return None
+    is_rank_stabilized = settings.get(module, "use_rslora") is True
+    return alpha / (sqrt(rank) if is_rank_stabilized else rank)
 
 
-def _against_config(adapter: Adapter) -> Iterator[Fault]:
+def _against_config(adapter: Adapter, settings: ModuleSettings) -> Iterator[Fault]:
     by_problem: dict[str, list[str]] = defaultdict(list)
+    lists_targets = bool(adapter.listed("target_modules"))
     for update in adapter.updates:
-        name, rank = update.down.name, _stated(adapter.config, update.module, "r", "rank_pattern")
+        name, rank = update.down.name, settings.get(update.module, "r")
         if type(rank) is int and rank != update.rank:
             by_problem[f"its config says rank {rank}, and the tensors have {update.rank}"].append(
                 name
@@ -250,22 +257,12 @@ def _against_config(adapter: Adapter) -> Iterator[Fault]:
         is_named = adapter.names("target_modules", update.module) or has_row_for_each_token(
             f"{update.module}.weight"
         )
-        if adapter.listed("target_modules") and not is_named:
+        if lists_targets and not is_named:
             by_problem["its config's target_modules would have PEFT ignore the tensors"].append(
                 name
             )
     for problem, names in by_problem.items():
         yield Fault(f"{problem}, in {plural(len(names), 'module')}: {some_of(names, 2)}", names)
-
-
-def _stated(config: Mapping[str, Any], module: str, key: str, patterns: str = "") -> object:
-    """A setting for one module: that of the first pattern that matches, else the general one."""
-    component, _, inner = module.partition(".")
-    prefix, module = (f"{component}.", inner) if f"{component}.r" in config else ("", module)
-    for pattern, value in table_in(config, prefix + patterns).items():
-        if pattern_matches(rf"(.*\.)?({pattern})$", module):
-            return value
-    return config.get(prefix + key)
 
 
 def _number(value: object) -> float | None:
