@@ -2,6 +2,7 @@
 
 import json
 
+import peft
 import torch
 import transformers
 from builders import safetensors_file
@@ -73,3 +74,19 @@ def edit_tensors(path, change):
     tensors = {name: value.clone() for name, value in load_file(path).items()}
     change(tensors)
     safetensors_file(path, tensors, {"format": "pt"})
+
+
+def tiny(name, **changes):
+    torch.manual_seed(0)
+    model = getattr(transformers, name)
+    return model(model.config_class(**LLAMA | changes))
+
+
+def trained(model, method=peft.LoraConfig, **options):
+    model = peft.get_peft_model(
+        model, method(**({"r": 4, "lora_alpha": 8} if method is peft.LoraConfig else {}) | options)
+    )
+    with torch.no_grad():
+        for parameter in (item for item in model.parameters() if item.requires_grad):
+            parameter += 0.05 * torch.randn_like(parameter)
+    return model

@@ -8,9 +8,9 @@ import peft
 import pytest
 import torch
 import transformers
-from builders import gguf_file, safetensors_file, torch_file, weights
+from builders import gguf_file, safetensors_file, weights
 from invariants import codes, message
-from models import LLAMA, edit_json, edit_tensors, gpt2, llama, resnet, saved
+from models import edit_json, edit_tensors, gpt2, llama, resnet, saved, tiny, trained
 from safetensors.torch import load_file
 
 import ckptscope
@@ -33,7 +33,6 @@ CASES = {
     "conv1d-dora": (gpt2, {"target_modules": ["c_proj"], "fan_in_fan_out": True, "use_dora": True}),
     "embedding": (llama, {"target_modules": ["embed_tokens", "lm_head"]}),
     "embedding-dora": (llama, {"target_modules": ["embed_tokens"], "use_dora": True}),
-    "tied": (lambda: llama(tie_word_embeddings=True), {"target_modules": ["lm_head", "q_proj"]}),
     "convolution": (resnet, {"target_modules": ["convolution"]}),
     "convolution-dora": (resnet, {"target_modules": ["convolution"], "use_dora": True}),
     "renamed-on-loading": (
@@ -62,22 +61,6 @@ CASES = {
         {"target_modules": ATTENTION, "lora_bias": True, "bias": "all"},
     ),
 }
-
-
-def tiny(name, **changes):
-    torch.manual_seed(0)
-    model = getattr(transformers, name)
-    return model(model.config_class(**LLAMA | changes))
-
-
-def trained(model, method=peft.LoraConfig, **options):
-    model = peft.get_peft_model(
-        model, method(**({"r": 4, "lora_alpha": 8} if method is peft.LoraConfig else {}) | options)
-    )
-    with torch.no_grad():
-        for parameter in (item for item in model.parameters() if item.requires_grad):
-            parameter += 0.05 * torch.randn_like(parameter)
-    return model
 
 
 def fine_tune(folder, build=llama, dtype=torch.float32, **options):
@@ -426,15 +409,6 @@ def test_a_model_with_a_prompt_of_its_own_is_no_adapter():
         .adapter
         is None
     )
-
-
-def test_a_tied_head_that_a_torch_file_stores_as_the_same_tensor(tmp_path, out):
-    base = torch_file(
-        tmp_path / "base.bin", (model := llama(tie_word_embeddings=True)).state_dict()
-    )
-    lora = saved(model := trained(model, target_modules=["embed_tokens"]), tmp_path / "lora")
-    ckptscope.convert(base, out, adapter=lora)
-    torch.testing.assert_close(load_file(out), model.merge_and_unload().state_dict())
 
 
 @pytest.mark.parametrize(

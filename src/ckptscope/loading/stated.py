@@ -1,14 +1,14 @@
 """Gathers all that a checkpoint says of itself, for comparing it with another's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.companions import UNREADABLE
 from ckptscope.model.errors import CkptscopeError
 from ckptscope.semantics.adapters.adapter import Adapter
-from ckptscope.semantics.settings.config import from_config
+from ckptscope.semantics.settings.config import from_config, with_changes
 from ckptscope.semantics.settings.differences import Stated
 from ckptscope.semantics.settings.gguf import from_gguf
 from ckptscope.semantics.settings.record import Settings
@@ -17,8 +17,11 @@ from ckptscope.semantics.settings.tokenizer import read_tokenizer
 Part = TypeVar("Part")
 
 
-def read_stated(checkpoint: Checkpoint) -> Stated:
-    """Return a checkpoint's settings, tokenizer and generation config, and what is unreadable."""
+def read_stated(checkpoint: Checkpoint, config_changes: Mapping[str, Any] | None = None) -> Stated:
+    """Return a checkpoint's settings, tokenizer and generation config, and what is unreadable.
+
+    `config_changes` are those that merging an adapter makes.
+    """
     unread: list[CkptscopeError] = []
 
     def attempt(read: Callable[[], Part]) -> Part | None:
@@ -35,7 +38,7 @@ def read_stated(checkpoint: Checkpoint) -> Stated:
     if checkpoint.format.is_llama_cpp:
         arrays = {key: read() for key, read in contents.long_arrays.items()}
         return Stated(from_gguf(contents.metadata | arrays, arrays.__getitem__))
-    config = attempt(lambda: checkpoint.config)
+    config = attempt(lambda: with_changes(checkpoint.config, config_changes or {}))
     tokenizer = attempt(partial(read_tokenizer, companions))
     generation = attempt(partial(companions.json, "generation_config.json"))
     return Stated(from_config(config or {}), tokenizer, generation or {}, unread)

@@ -81,10 +81,6 @@ def diff(
             raise UsageError(
                 f"{flag} needs the values", "drop --structure, and name files with weights"
             )
-        stated = [read_stated(first), read_stated(second)]
-        unread = [error for side in stated for error in side.unread]
-        if unread and expect_same_settings:
-            raise unread[0]
         for warning in (*first.passed_over(), *second.passed_over()):
             session.notify(warning)
         applied = (
@@ -92,6 +88,13 @@ def diff(
             if adapter
             else None
         )
+        stated = [
+            read_stated(first, applied.config_changes if applied else {}),
+            read_stated(second),
+        ]
+        unread = [error for side in stated for error in side.unread]
+        if unread and expect_same_settings:
+            raise unread[0]
         if write_map is not None:
             claim([Path(write_map)], force)
         opened = [first, second, *([applied.checkpoint] if applied else [])]

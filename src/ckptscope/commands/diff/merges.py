@@ -11,11 +11,14 @@ from ckptscope.loading.adapters import Applied
 from ckptscope.model.documents import Json
 from ckptscope.model.words import plural, some_of
 from ckptscope.scan.distance import Agreement
+from ckptscope.semantics.adapters.merging import LEAST_KEPT
 from ckptscope.semantics.folding import folded_names
 
-_LEAST_KEPT = 0.5  # of the update; rounding that keeps less has lost it
 _NOTHING = 0.05  # a smaller multiple is none
 _MOST_UNEXPLAINED = 0.25
+_STILL_TIED = (
+    "B's head is still tied to its embedding, so an update that was trained for one changed both"
+)
 
 
 class MergeReview(NamedTuple):
@@ -29,7 +32,7 @@ class MergeReview(NamedTuple):
 
 
 def apply_adapter(operands: dict[str, Operand], applied: Applied) -> None:
-    for name, (values, origin, is_rescaled) in applied.tensors.items():
+    for name, (values, origin, is_rescaled, _) in applied.tensors.items():
         operand = operands.get(name) or Operand(name, values._replace(name=name, alias_of=None))
         operands[name] = operand.computed(
             values, origin and Origin(origin, 2 * is_rescaled), Naming.ADAPTER
@@ -47,7 +50,7 @@ def review(
     }
     total = reduce(Agreement.merged, followed.values(), Agreement())
     multiple = total.multiple
-    is_lost = not total.outside and multiple is not None and multiple < _LEAST_KEPT
+    is_lost = not total.outside and multiple is not None and multiple < LEAST_KEPT
     if is_lost:
         pairs = [
             pair._replace(status=Status.CHANGED) if pair.match.a.key in followed else pair
@@ -83,6 +86,8 @@ def review(
         answer, *causes = filter(None, answers)
     else:
         answer, *causes = *filter(None, answers[1:]), f"apart from that, {answers[0]}"
+    if _is_still_tied(pairs, applied):
+        answer, causes = _STILL_TIED, []
     causes += (
         []
         if applied.adapter.has_scale
@@ -90,6 +95,26 @@ def review(
     )
     causes += [f"not checked: {reason}" for reason in applied.left_out]
     return pairs, MergeReview(applied.checkpoint.manifest.path, multiple, answer, causes)
+
+
+def _is_still_tied(pairs: Sequence[Pair], applied: Applied) -> bool:
+    """Return whether B has one changed matrix where the merge needs a head and an embedding."""
+    untied = {name for name, merged in applied.tensors.items() if merged.is_untied}
+    heads = [pair for pair in pairs if pair.match.a.key in untied and len(pair.match.a.shape) > 1]
+    for head in heads:
+        matrix = _stored_name(head.match.b)
+        uses = [pair for pair in pairs if _stored_name(pair.match.b) == matrix]
+        has_moved = any(
+            pair.distance and pair.distance.agreement and pair.distance.agreement.move_squared
+            for pair in uses
+        )
+        if len(uses) > 1 and has_moved and any(pair.status is not Status.SAME for pair in uses):
+            return True
+    return False
+
+
+def _stored_name(operand: Operand) -> str:
+    return operand.tensor.alias_of or operand.name
 
 
 def _of_the_update(

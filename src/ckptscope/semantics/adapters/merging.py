@@ -11,7 +11,9 @@ from ckptscope.model.tensors import Tensor
 from ckptscope.model.words import plural, shape_text, some_of
 from ckptscope.semantics import derive
 from ckptscope.semantics.adapters.adapter import Adapter, Convention, Fault, Update
+from ckptscope.semantics.adapters.axis_order import AxisOrder
 from ckptscope.semantics.adapters.placing import Places, flat_name, prefix_fault
+from ckptscope.semantics.adapters.ties import TIE_FLAG, Tie, find_tie
 from ckptscope.semantics.embeddings import (
     has_row_for_each_token,
     is_output_head,
@@ -20,7 +22,9 @@ from ckptscope.semantics.embeddings import (
 from ckptscope.semantics.folding import folded_names
 from ckptscope.semantics.layers import layer_of
 
-_CONV1D = re.compile(r".*\.(c_attn|q_attn|c_proj|c_fc)\.weight")  # GPT-2's, stored inputs × outputs
+LEAST_KEPT = 0.5  # of an update; rounding that keeps less has lost it
+_ENCODER_AND_DECODER = re.compile(r"(.*\.)?shared\.weight")
+_PEFT_TIES = re.compile(r"(.*\.)?(embed_tokens|lm_head)\.weight")
 _BLOCK_WORDS = (
     {"input_blocks", "double_blocks"},
     {"down_blocks", "transformer_blocks"},
@@ -31,6 +35,7 @@ class Merged(NamedTuple):
     values: Tensor
     origin: Tensor | None  # what the update was added to; None for a tensor that is only replaced
     is_rescaled: bool = False  # by DoRA
+    is_untied: bool = False  # the base ties it to another tensor, and the merged model can't
 
 
 class Merge(NamedTuple):
@@ -48,7 +53,10 @@ def merge(
     base = {tensor.name: tensor for tensor in tensors}
     if reason := _cannot_judge(adapter, base, is_gguf):
         return Merge({}, {}, [], [reason], [])
-    return _Merger(adapter, base, config).merged()
+    try:
+        return _Merger(adapter, base, config).merged()
+    except _UnmergeableError as error:
+        return Merge({}, {}, [], [str(error)], [])
 
 
 def _cannot_judge(adapter: Adapter, base: Collection[str], is_gguf: bool) -> str | None:
@@ -68,26 +76,32 @@ def _cannot_judge(adapter: Adapter, base: Collection[str], is_gguf: bool) -> str
     return None
 
 
+class _UnmergeableError(Exception):
+    """The adapter may fit, but we can't be sure of the model that it makes."""
+
+
 class _Merger:
     def __init__(
-        self, adapter: Adapter, base: dict[str, Tensor], config: Mapping[str, Any]
+        self, adapter: Adapter, stored: dict[str, Tensor], config: Mapping[str, Any]
     ) -> None:
-        self.adapter, self.base, self.config = adapter, base, config
+        self.adapter, self.stored = adapter, stored
         self.result = Merge({}, {}, [], [], [])
-        self._fused_attention = next(
-            (t for t in base.values() if t.name.endswith("c_attn.weight")), None
-        )
-        self.shared = _shared_with(base, config)
-        self.absent_head = {
-            name: base[owner] for name, owner in self.shared.items() if name not in base
-        }
-        self.place = Places(adapter, base | self.absent_head, config)
+        self.tie = find_tie(adapter, stored, config)
+        self.tied = _tied_names(self.tie, stored)
+        # Each use of a tied tensor has a name here, whether or not the base stores it.
+        self.base = {name: stored[original] for name, original in self.tied.items()} | stored
+        self.twins = _twins(stored, self.tied if self.tie and self.tie.is_certain else {})
+        self.place = Places(adapter, self.base, config)
+        self.placed = [
+            (update, self.place(f"{update.module}.weight")) for update in adapter.updates
+        ]
+        self.axis_order = AxisOrder(adapter, self.base, config, self.placed)
+        self.changed_alone: set[str] = set()  # for one use, as against for all that share it
 
     def merged(self) -> Merge:
         self._replace_whole()
         absent, misfits = [], []
-        for update in self.adapter.updates:
-            name = self.place(f"{update.module}.weight")
+        for update, name in self.placed:
             if name is None:
                 absent.append(update)
             elif problem := self._add(update, name):
@@ -95,26 +109,72 @@ class _Merger:
         self._report_absent(absent)
         if misfits:
             self._report_misfits(misfits, len(misfits) + len(absent) == len(self.adapter.updates))
-        for name, owner in self.shared.items():
-            if name in self.base and owner in self.result.tensors:
-                self.result.tensors[name] = self.result.tensors[owner]
+        self._refuse_shared_targets()
+        if self.tie:
+            self._settle_tie(self.tie)
+        self._check_vocabulary()
         return self.result
 
     def _replace_whole(self) -> None:
-        placed = {self.place(name) or name: tensor for name, tensor in self.adapter.whole.items()}
-        tied = {*self.shared, *self.shared.values()}
-        if any(
-            name in tied and self.adapter.names("modules_to_save", name.removesuffix(".weight"))
-            for name in placed
-        ):
-            # PEFT trained a copy of its own, so the head and the embedding have parted.
-            self.result.tensors.update(
-                {name: Merged(tensor, None) for name, tensor in self.absent_head.items()}
-            )
-            self.result.config_changes["tie_word_embeddings"], self.shared = False, {}
-        for name, tensor in placed.items():
-            self._replace(self.shared.get(name, name), tensor)
-        self._check_vocabulary()
+        placed = {name: self.place(name) or name for name in self.adapter.whole}
+        own_copies = list(filter(self.adapter.trains_copy_of, placed))
+        for name, target in placed.items():
+            if name not in own_copies:  # loading it fills the tensor under all of its names
+                for twin in self.twins.get(target, [target]):
+                    self._replace(twin, self.adapter.whole[name])
+        for name in own_copies:
+            self._replace(placed[name], self.adapter.whole[name])
+            self.changed_alone.add(placed[name])
+
+    def _refuse_shared_targets(self) -> None:
+        """Only a head can be untied: no config parts an encoder's embedding from a decoder's."""
+        can_be_untied = {*self.tied, *self.tied.values()}
+        for name in sorted(self.changed_alone):
+            is_of_both_stacks = _ENCODER_AND_DECODER.fullmatch(name) is not None
+            if is_of_both_stacks or not can_be_untied.issuperset(self.twins.get(name, ())):
+                raise _UnmergeableError(
+                    f"it changes one use of {name}, which several modules share"
+                )
+
+    def _settle_tie(self, tie: Tie) -> None:
+        """Untie the head if the adapter parts it from the embedding, and else keep them one."""
+        if tie.embedding is None:
+            is_touched = any(update.is_embedding for update in self.adapter.updates)
+            if is_touched or tie.head in self.changed_alone:
+                raise _UnmergeableError(
+                    "the embedding that the base's head is tied to was not found"
+                )
+            return
+        if self.changed_alone.isdisjoint((tie.head, tie.embedding)):
+            self._drop_unstored_copies()
+        elif tie.is_certain and self._is_kept_tied_by_peft(tie.head, tie.embedding):
+            self.result.tensors[tie.head] = self.result.tensors[tie.embedding]
+            self._drop_unstored_copies()
+        elif tie.obstacle:
+            raise _UnmergeableError(f"it parts the head from the embedding, and {tie.obstacle}")
+        else:
+            self._untie()
+
+    def _is_kept_tied_by_peft(self, head: str, embedding: str) -> bool:
+        """With `ensure_weight_tying`, PEFT gives the head the embedding's own update or copy."""
+        merged = self.result.tensors.get(embedding)
+        if merged is None or self.adapter.config.get("ensure_weight_tying") is not True:
+            return False
+        is_named_as_peft_expects = any(map(_PEFT_TIES.fullmatch, (head, embedding)))
+        if merged.origin is None:
+            return is_named_as_peft_expects
+        # DoRA rescales the two along different axes.
+        return is_named_as_peft_expects and head in self.changed_alone and not merged.is_rescaled
+
+    def _drop_unstored_copies(self) -> None:
+        for name in self.tied.keys() - self.stored.keys():
+            self.result.tensors.pop(name, None)
+
+    def _untie(self) -> None:
+        self.result.config_changes[TIE_FLAG] = False
+        for name in self.tied:
+            merged = self.result.tensors.get(name) or Merged(self.base[name], None)
+            self.result.tensors[name] = merged._replace(is_untied=True)
 
     def _replace(self, name: str, tensor: Tensor) -> None:
         """Only a vocabulary or a task head may have another number of rows."""
@@ -139,31 +199,27 @@ class _Merger:
 
     def _check_vocabulary(self) -> None:
         rows = self.result.config_changes.get("vocab_size")
-        for name, tensor in self.base.items() if rows else ():
+        for name, tensor in self.stored.items() if rows else ():
             is_of_tokens = is_surely_token_embedding(name) or is_output_head(name)
-            if (
-                is_of_tokens
-                and self.shared.get(name, name) not in self.result.tensors
-                and tensor.shape[:1] != (rows,)
-            ):
+            if is_of_tokens and name not in self.result.tensors and tensor.shape[:1] != (rows,):
                 self.result.faults.append(
                     Fault(f"it has a vocabulary of {rows:,}, and no {name} of that size")
                 )
 
     def _add(self, update: Update, name: str) -> str | None:
         """Gives what is wrong with the shapes, if anything."""
-        owner = self.shared.get(name, name)
-        before = self.result.tensors.get(owner) or Merged(self.base[owner], None)
+        before = self.result.tensors.get(name) or Merged(self.base[name], None)
         weight = before.values
         if derive.is_unknowable(weight):
-            self.result.not_checked[:] = [
+            raise _UnmergeableError(
                 f"the base's {name} is quantized in a way that can't be decoded"
-            ]
-            return None
-        shape, sides = weight.shape, (update.up.shape[0], prod(update.down.shape[1:]))
-        is_turned = update.is_embedding or (
-            shape == sides[::-1] and self._is_stored_transposed(name)
-        )
+            )
+        shape, sides = weight.shape, update.sides
+        is_turned = self.axis_order.is_inputs_first(update, name)
+        if is_turned is None:
+            raise _UnmergeableError(
+                f"its config says fan_in_fan_out, and nothing shows whether {name} is a Conv1D"
+            )
         needed: Shape = sides[::-1] if is_turned else sides
         if len(shape) < 2 or (shape[0], prod(shape[1:])) != needed:
             needed = needed if len(update.down.shape) == 2 else (sides[0], *update.down.shape[1:])
@@ -174,7 +230,8 @@ class _Merger:
                 f"{plural(sides[0], 'output')}"
             )
         origin = before.origin or weight
-        self.result.tensors[owner] = Merged(
+        self.changed_alone.add(name)
+        self.result.tensors[name] = Merged(
             _updated(weight, update, is_turned),
             origin,
             before.is_rescaled or bool(update.magnitude),
@@ -195,12 +252,6 @@ class _Merger:
             derive.combined(old, Operation.ADD, _scaled(bias, update)), old
         )
         return None
-
-    def _is_stored_transposed(self, name: str) -> bool:
-        """Other models have linear layers of these names, so the attention's shape tells."""
-        if self._fused_attention and len(shape := self._fused_attention.shape) == 2:
-            return shape[0] < shape[1] and _CONV1D.fullmatch(name) is not None
-        return self.adapter.config.get("fan_in_fan_out") is True
 
     def _report_misfits(self, misfits: list[tuple[Update, str]], is_all: bool) -> None:
         (first, problem), targets = misfits[0], plural(len(self.adapter.updates), "target")
@@ -235,18 +286,23 @@ class _Merger:
             self.result.faults.append(Fault(message, [update.down.name for update in absent]))
 
 
-def _shared_with(base: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str, str]:
-    """For each name of a tied weight, the name that owns it. A tied head need not be stored."""
-    shared = {name: tensor.alias_of for name, tensor in base.items() if tensor.alias_of}
-    embedding = next(filter(is_surely_token_embedding, base), None)
-    head = next(filter(is_output_head, base), "lm_head.weight")
-    if (
-        embedding
-        and config.get("tie_word_embeddings", head not in base) is True
-        and shared.get(embedding) != head
-    ):
-        shared[head] = shared.get(embedding, embedding)
-    return shared
+def _tied_names(tie: Tie | None, stored: Mapping[str, Tensor]) -> dict[str, str]:
+    """Return the names of the head and its bias, each with the stored tensor that it is tied to."""
+    if tie is None or tie.embedding is None:
+        return {}
+    biases = {name: original for name, original in tie.biases.items() if original in stored}
+    return {tie.head: tie.embedding} | biases
+
+
+def _twins(stored: Mapping[str, Tensor], tied: Mapping[str, str]) -> dict[str, list[str]]:
+    """Return all the names of each tensor that has several, under each of those names."""
+    aliases = {name: tensor.alias_of for name, tensor in stored.items() if tensor.alias_of}
+    groups: dict[str, list[str]] = {}
+    for name, original in (*aliases.items(), *tied.items()):
+        joined = sorted({*groups.get(original, [original]), *groups.get(name, [name])})
+        for member in joined:
+            groups[member] = joined
+    return groups
 
 
 def _updated(weight: Tensor, update: Update, is_turned: bool) -> Tensor:

@@ -56,7 +56,7 @@ class Places:
         self, adapter: Adapter, base: Mapping[str, Tensor], config: Mapping[str, Any]
     ) -> None:
         self._base = base
-        self._respellings = [*_RESPELLED, *_outer_levels(adapter, base, config)]
+        self._outer_levels = list(_outer_levels(adapter, base, config))
         self._head = next(filter(is_output_head, base), None)
         self._by_flat_name: dict[tuple[str | None, str], str] = {}
         if adapter.convention in (Convention.KOHYA, Convention.DIFFUSERS):
@@ -66,13 +66,7 @@ class Places:
     def __call__(self, name: str) -> str | None:
         if name in self._base:
             return name
-        spellings = [name]
-        for pattern, replacement in self._respellings:
-            spellings += [
-                new
-                for old in spellings
-                if (new := re.sub(pattern, replacement, old, count=1)) != old
-            ]
+        spellings = respelled(name, self._outer_levels)
         found = next((item for item in spellings if item in self._base), None)
         is_head = is_output_head(name) or name == "proj_out.weight"  # Whisper's
         return found or self._by_flat_name.get(flat_name(name)) or (self._head if is_head else None)
@@ -90,6 +84,15 @@ class Places:
                 for (own, flat), name in self._by_flat_name.items()
                 if own is None
             }
+
+
+def respelled(name: str, further: Sequence[tuple[str, str]] = ()) -> list[str]:
+    """Return a module's name, and each other name that transformers may save it under."""
+    spellings = [name]
+    for pattern, replacement in (*_RESPELLED, *further):
+        changed = [re.sub(pattern, replacement, old, count=1) for old in spellings]
+        spellings += [new for new in changed if new not in spellings]
+    return spellings
 
 
 def flat_name(name: str) -> tuple[str | None, str]:

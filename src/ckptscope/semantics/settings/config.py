@@ -60,6 +60,16 @@ def from_config(config: Mapping[str, Any], depth: int = 0) -> Settings:
     return Settings(values | _rope(values), spelled, parts)
 
 
+def with_changes(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a config with these settings changed, in its language model's part too."""
+    if not config:
+        return {}
+    changed = {**config, **changes}
+    if isinstance(text_config := config.get("text_config"), dict):
+        changed["text_config"] = {**text_config, **changes}
+    return changed
+
+
 def _rope(values: dict[str, Any]) -> dict[str, Any]:
     """Takes out `rope_scaling` or the newer `rope_parameters`, and gives their settings."""
     tables = [values.pop(key, None) for key in ("rope_scaling", "rope_parameters")]
