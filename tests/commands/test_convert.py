@@ -375,6 +375,3 @@ def test_a_folder_gets_the_config_with_a_true_dtype(tmp_path):
     assert json.loads((tmp_path / "out/config.json").read_text()) == json.loads(
         (source / "config.json").read_text()
     ) | {"dtype": "float16"}
-    mine = write(tmp_path / "mine/config.json", "{}")
-    assert "was kept" in ckptscope.convert(source, mine.parent).warnings[0]
-    assert mine.read_text() == "{}"

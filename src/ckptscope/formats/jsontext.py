@@ -11,19 +11,26 @@ from ckptscope.model.limits import MAX_DEPTH, MAX_TENSORS
 _MOST_CONTAINERS = 3 * MAX_TENSORS
 
 
-def json_object(
-    data: bytes,
-    where: object,
-    make_object: Callable[[list[tuple[str, Any]]], dict[str, Any]] | None = None,
-) -> dict[str, Any]:
+MakeObject = Callable[[list[tuple[str, Any]]], dict[str, Any]]
+
+
+def json_value(data: bytes, where: object, make_object: MakeObject | None = None) -> Any:
+    """Parse JSON, and raise DamageError where it is not valid."""
     if len(data) > _MOST_CONTAINERS and data.count(b"[") + data.count(b"{") > _MOST_CONTAINERS:
         raise over_limit(where, f"its JSON has over {_MOST_CONTAINERS:,} lists and objects")
     try:
-        document = json.loads(data, object_pairs_hook=make_object)
+        return json.loads(data, object_pairs_hook=make_object)
     except RecursionError:
         raise over_limit(where, "its JSON nests too deeply") from None
     except ValueError as error:
         raise malformed(where, f"its JSON is not valid ({error})") from None
+
+
+def json_object(
+    data: bytes, where: object, make_object: MakeObject | None = None
+) -> dict[str, Any]:
+    """Parse JSON, and raise DamageError where it is not a valid object."""
+    document = json_value(data, where, make_object)
     if not isinstance(document, dict):
         raise malformed(where, "its JSON is not an object")
     return document

@@ -7,7 +7,7 @@ import numpy as np
 from ckptscope.model.dtypes import DType
 from ckptscope.scan.distance import Agreement, Distance, chunk_distance, side_by_side
 from ckptscope.values.lazy import Values
-from ckptscope.values.numbers import Array
+from ckptscope.values.numbers import Array, rounded, to_numbers
 
 _SIGNIFICANT_BITS = {"float64": 53, "float32": 24, "float16": 11, "bfloat16": 8}
 _SMALLEST_STEP = {"float16": 2.0**-24}
@@ -53,8 +53,7 @@ def _agreement(
     bound = _bound(computed, origin, np.abs(change), allowance) if allowance else np.zeros(1)
     products = ((change, change), (change, moved), (moved, moved), (bound, bound))
     return Agreement(
-        int(np.count_nonzero(np.abs(stored - computed) > bound)),
-        *(float(np.einsum("i,i->", x, y, dtype=np.float64)) for x, y in products),
+        int(np.count_nonzero(np.abs(stored - computed) > bound)), *(_dot(x, y) for x, y in products)
     )
 
 
@@ -67,3 +66,20 @@ def _bound(computed: Array, origin: Array, change: Array, allowance: Allowance) 
     earlier += _ARITHMETIC_SLACK * (size / 4 + change.max(initial=0, where=np.isfinite(change)))
     half_step = np.ldexp(np.full_like(size, unit / 2), np.frexp(size + earlier)[1])
     return np.asarray(earlier + half_step + _SMALLEST_STEP.get(allowance.dtype, 0))
+
+
+def agreement_once_rounded(
+    computed: Values, origin: Values, piece: range, dtype: DType
+) -> Agreement:
+    """Measure how much of the change from `origin` would be left after rounding to `dtype`."""
+    total = Agreement()
+    with np.errstate(all="ignore"):
+        for after, before in side_by_side([computed, origin], piece):
+            change = after - before
+            moved = to_numbers(rounded(after, dtype), dtype) - before
+            total = total.merged(Agreement(0, _dot(change, change), _dot(change, moved)))
+    return total
+
+
+def _dot(x: Array, y: Array) -> float:
+    return float(np.einsum("i,i->", x, y, dtype=np.float64))

@@ -13,11 +13,16 @@ from typing import Literal, Unpack
 import msgspec
 
 from ckptscope.checks.checksums import refuse_corrupt
-from ckptscope.commands.convert.carrying import carried_files, placed
+from ckptscope.commands.convert.companion_files import ConfigChanges, carry_companions
 from ckptscope.commands.convert.conversion import Conversion
 from ckptscope.commands.convert.destination import Destination
 from ckptscope.commands.convert.folding import fold_kinds, with_folds
-from ckptscope.commands.convert.merging import warnings_about, with_adapter
+from ckptscope.commands.convert.merging import (
+    check_place_of_merge,
+    check_rounding,
+    warnings_about,
+    with_adapter,
+)
 from ckptscope.commands.convert.naming import Namer
 from ckptscope.commands.convert.outgoing import Change, LeftOut, Outgoing, outgoing_of
 from ckptscope.commands.convert.plan import Entry, plan
@@ -113,7 +118,7 @@ def convert(
             else None
         )
         if merging:
-            items = with_adapter(items, merging, first, dequantize)
+            items = merged = with_adapter(items, merging, first, dequantize)
             opened.append(merging.checkpoint)
             remarks.warnings += warnings_about(merging, session)
         items = restored(items, first, namer.left_out, remarks) if names else items
@@ -129,14 +134,17 @@ def convert(
         remarks.on_names(namer, rules, renames)
         if first.format.is_llama_cpp and not names:
             remarks.on_layout(first, items)
-        destination.assign(planned, None if max_shard_size is None else parse_size(max_shard_size))
-        destination.claim(force or dry_run)
         if destination.is_folder and not (renames or preset_names or folds or len(inputs) > 1):
             stated = _main_dtype(entries, items) if rules.dtype or dequantize else None
-            files = carried_files(first.companions, stated, dequantize, merging)
-            destination.companions = placed(
-                files, destination.path.parent, first.companions, force, remarks.warnings.append
+            carry_companions(
+                first, destination, ConfigChanges(stated, dequantize, merging), remarks
             )
+        if merging:
+            check_place_of_merge(merging, destination, remarks)
+        destination.assign(planned, None if max_shard_size is None else parse_size(max_shard_size))
+        destination.claim(force or dry_run)
+        if merging and not dry_run:
+            check_rounding(merged, merging, rules, store, session, remarks)
         remarks.stop_if_strict()
         if not dry_run:
             log = CrcLog(item for one in opened for item in one.contents.recorded_checksums())

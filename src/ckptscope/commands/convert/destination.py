@@ -3,16 +3,17 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ckptscope.commands.convert.plan import Planned
 from ckptscope.commands.convert.writers import CODE_BY_DTYPE, Writer, prove_loadable
+from ckptscope.loading.names import loader_name
 from ckptscope.model.documents import Json
 from ckptscope.model.dtypes import DTYPES
 from ckptscope.model.errors import UsageError
-from ckptscope.model.words import plural
+from ckptscope.model.words import plural, some_of
 from ckptscope.sources.output import claim, staged
 from ckptscope.sources.session import Target
 from ckptscope.userfiles.convert_presets import Rules
@@ -39,13 +40,41 @@ class Destination:
         self.is_folder = self.path != path
         self.is_numpy = self.path.suffix != ".safetensors"
         self.storable = _NUMPY_DTYPES if self.is_numpy else CODE_BY_DTYPE
-        self._index = self.path.with_name(f"{self.path.name}.index.json")
-        self.companions: dict[Path, bytes] = {}
+        self._has_default_name = self.is_folder and rules.output_name == Rules().output_name
+        self.companion_names: set[str] = set()
+        self.companions: dict[Path, bytes] = {}  # those that must be written
         self._shards: dict[Path, Sequence[Planned]] = {}
 
     @property
     def files(self) -> list[Path]:
         return [*self._shards, self._index] if len(self._shards) > 1 else list(self._shards)
+
+    @property
+    def _index(self) -> Path:
+        return self.path.with_name(f"{self.path.name}.index.json")
+
+    def rename(self, name: str) -> None:
+        """Give the weights the name that their loader looks for, unless the user chose one."""
+        if self._has_default_name:
+            self.path = self.path.with_name(name)
+
+    def add_companions(self, files: Mapping[str, bytes]) -> None:
+        """Have these files written beside the weights, but for those that are there already."""
+        self.companion_names.update(files)
+        for name, data in files.items():
+            path = self.path.parent / name
+            with suppress(OSError):
+                if path.read_bytes() == data:
+                    continue
+            self.companions[path] = data
+
+    def refuse_leftovers(self, names: Iterable[str], reason: str) -> None:
+        """Refuse a folder that has any of these files, which a loader would wrongly use."""
+        if loader_name(self.path.name) is None:
+            return
+        if found := [name for name in names if os.path.lexists(self.path.parent / name)]:
+            message = f"{self.path.parent} holds {some_of(found)}, {reason}"
+            raise UsageError(message, "name an empty folder as the output")
 
     def assign(self, tensors: Sequence[Planned], max_shard_size: int | None) -> None:
         if self.is_numpy and max_shard_size:
@@ -72,7 +101,7 @@ class Destination:
 
     def claim(self, force: bool) -> None:
         """Refuse the conversion if it would replace a file that it may not."""
-        claim([*self._older_files(), *self.files], force)
+        claim([*self._older_files(), *self.files, *self.companions], force)
 
     @contextmanager
     def writing(self, metadata: Mapping[str, str], writer: Writer, force: bool) -> Iterator[None]:

@@ -57,10 +57,16 @@ def plan(item: Outgoing, rules: Rules, storable: Container[str], store: Store) -
     return Planned(Entry(item.name, source, dtype, shape, changes), tensor, origin)
 
 
-def _output_dtype(stored: DType, item: Outgoing, rules: Rules, storable: Container[str]) -> DType:
-    dtype = item.dtype or stored
+def wanted_dtype(computed: DType, item: Outgoing, rules: Rules) -> DType:
+    """Return the dtype that values of the `computed` one should be written as."""
+    dtype = item.dtype or computed
     dtype = DTYPES.get(rules.dtypes.get(dtype, ""), dtype)
     if rules.dtype and dtype.kind is Kind.FLOAT and not item.is_quantization:
-        dtype = float_dtype(rules.dtype)
+        return float_dtype(rules.dtype)
+    return dtype
+
+
+def _output_dtype(stored: DType, item: Outgoing, rules: Rules, storable: Container[str]) -> DType:
+    dtype = wanted_dtype(stored, item, rules)
     is_storable = dtype in storable and not prod(item.values.value_shape) % dtype.block_elements
     return dtype if is_storable else DTYPES[_WIDER[dtype.kind]]

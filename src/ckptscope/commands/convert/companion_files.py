@@ -1,0 +1,160 @@
+"""The config, tokenizer and code that go with a conversion into a folder."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ckptscope.commands.convert.destination import Destination
+from ckptscope.commands.convert.remarks import Remarks
+from ckptscope.loading.adapters import Applied
+from ckptscope.loading.checkpoint import Checkpoint
+from ckptscope.loading.model_files import (
+    ADAPTER_CONFIG,
+    KNOWN_FILES,
+    QUANTIZER_FILES,
+    TOKENIZER_FILES,
+    VOCABULARY_FILES,
+    ModelFiles,
+)
+from ckptscope.model.errors import CkptscopeError
+from ckptscope.model.tensors import Tensor, storages_of
+from ckptscope.model.words import plural, some_of
+from ckptscope.semantics.embeddings import is_output_head
+from ckptscope.semantics.folding import folded_names
+from ckptscope.semantics.roles import is_recomputed
+from ckptscope.semantics.settings.config import with_changes
+
+_QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
+_WEIGHTS_FILE_KEY = "transformers_weights"  # it would send the loader to the source's file name
+_KEYS_OF_DIFFUSERS = {"_class_name", "_diffusers_version"}
+_DEEPEST_PART = 3
+
+
+class ConfigChanges(NamedTuple):
+    """What a conversion does that its config must follow."""
+
+    dtype: str | None  # the weights' new one
+    dequantized: bool
+    applied: Applied | None  # the adapter that is merged
+
+
+def carry_companions(
+    source: Checkpoint, destination: Destination, changes: ConfigChanges, remarks: Remarks
+) -> None:
+    """Have the source's other files written beside the weights, with the config made to fit.
+
+    Raises:
+        AccessError, DamageError: One of the files is there, and can't be read.
+        UsageError: The output's folder has files that a loader would mix with these.
+    """
+    if left_out := _weights_left_out(source):
+        _leave_companions_behind(source, left_out, destination, remarks)
+        return
+    files = _files_for(source, changes, remarks)
+    destination.add_companions(files)
+    if ADAPTER_CONFIG in files:
+        destination.rename("adapter_model.safetensors")
+    elif "config.json" in files:
+        if source.config.keys() & _KEYS_OF_DIFFUSERS:
+            destination.rename("diffusion_pytorch_model.safetensors")
+        destination.refuse_leftovers(
+            (name for name in KNOWN_FILES if name not in files),
+            "which a loader would take for part of the converted model",
+        )
+
+
+def _weights_left_out(source: Checkpoint) -> list[str]:
+    """Return the weights that the config describes, and that the selection leaves out."""
+    if not (source.unselected and source.config):
+        return []
+    tie_flag = source.config.get("tie_word_embeddings")
+    written = storages_of(source.manifest.tensors)
+
+    def is_needed(tensor: Tensor) -> bool:
+        if is_recomputed(tensor) or source.prefix + tensor.name in source.annotations.trainer_state:
+            return False
+        is_tied = tie_flag is True or (tie_flag is None and tensor.storage in written)
+        return not (is_tied and is_output_head(tensor.name))
+
+    return [tensor.name for tensor in source.unselected if is_needed(tensor)]
+
+
+def _leave_companions_behind(
+    source: Checkpoint, left_out: Sequence[str], destination: Destination, remarks: Remarks
+) -> None:
+    what = f"{plural(len(left_out), 'tensor')} ({some_of(folded_names(left_out), 2)})"
+    destination.refuse_leftovers(["config.json"], f"which may describe the {what} left out")
+    remarks.warnings.append(
+        f"the config and tokenizer were not written, since the config describes {what} that the "
+        "selection leaves out"
+    )
+
+
+def _files_for(source: Checkpoint, changes: ConfigChanges, remarks: Remarks) -> dict[str, bytes]:
+    dtype, dequantized, applied = changes
+    files = _read(source, remarks)
+    if dequantized:
+        files = {name: data for name, data in files.items() if name not in QUANTIZER_FILES}
+    config = source.companions.json("config.json")
+    corrected = _corrected(config, dtype, dequantized)
+    if applied:
+        files = _for_merged(files, _read(applied.checkpoint, remarks))
+        corrected = with_changes(corrected, applied.config_changes)
+    if corrected != config:
+        files["config.json"] = json.dumps(corrected, indent=2).encode() + b"\n"
+    return files
+
+
+def _read(checkpoint: Checkpoint, remarks: Remarks) -> dict[str, bytes]:
+    companions = checkpoint.companions
+    try:
+        found = ModelFiles(companions)
+    except CkptscopeError as error:
+        error.hint += "; or name a .safetensors file as the output, to convert the weights alone"
+        raise
+    if found.absent_code:
+        remarks.warnings.append(
+            f"{companions.folder} lacks {some_of(found.absent_code)}, which its config names"
+        )
+    if "config.json" in companions.forbidden:
+        remarks.warnings.append(
+            f"the server refuses access to {companions.path('config.json')}, if there is one"
+        )
+    if not checkpoint.adapter:  # transformers would apply an adapter that isn't there
+        found.data.pop(ADAPTER_CONFIG, None)
+    return found.data
+
+
+def _corrected(
+    config: Mapping[str, Any], dtype: str | None, dequantized: bool, depth: int = 0
+) -> dict[str, Any]:
+    """A multimodal config repeats these keys for each of its parts."""
+    corrected: dict[str, Any] = {}
+    for key, value in config.items():
+        is_quantization = key in _QUANTIZATION_KEYS
+        if key == _WEIGHTS_FILE_KEY or (is_quantization and dequantized):
+            continue
+        is_part = isinstance(value, dict) and key.endswith("config") and not is_quantization
+        if key in ("dtype", "torch_dtype") and dtype:
+            corrected[key] = dtype
+        elif is_part and depth < _DEEPEST_PART:
+            corrected[key] = _corrected(value, dtype, dequantized, depth + 1)
+        else:
+            corrected[key] = value
+    return corrected
+
+
+def _for_merged(base: Mapping[str, bytes], adapter: Mapping[str, bytes]) -> dict[str, bytes]:
+    """A tokenizer that was saved with the adapter may have new tokens, so it comes first."""
+    has_own_vocabulary = not adapter.keys().isdisjoint(VOCABULARY_FILES)
+    files = {
+        name: data
+        for name, data in base.items()
+        if not (has_own_vocabulary and name in TOKENIZER_FILES)
+    }
+    for name, data in adapter.items():
+        if name in TOKENIZER_FILES or name.endswith(".jinja"):
+            files[name] = data
+        elif name not in KNOWN_FILES:  # that tokenizer's code
+            files.setdefault(name, data)
+    return files

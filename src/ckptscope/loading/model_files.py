@@ -1,0 +1,132 @@
+"""Lists the files beside a model's weights that its loaders read."""
+
+import posixpath
+import re
+from collections.abc import Iterator
+
+from ckptscope.formats.jsontext import json_value
+from ckptscope.loading.companions import Companions
+from ckptscope.model.errors import NotFoundError
+from ckptscope.sources.location import confined
+
+# Every name that a tokenizer of transformers looks for.
+TOKENIZER_FILES = (
+    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+    "vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "spiece.model",
+    "sentencepiece.bpe.model", "spm.model", "tekken.json", "chat_template.jinja",
+    "chat_template.json", "bpe.codes", "byte_maps.json", "dict.txt", "emoji.json",
+    "entity_vocab.json", "normalizer.json", "prophetnet.tokenizer", "sentencepiece.model",
+    "source.spm", "spm_char.model", "target.spm", "target_vocab.json", "tiktoken.model",
+    "vocab-src.json", "vocab-tgt.json", "word_pronunciation.json", "word_shape.json",
+)  # fmt: skip
+VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model")
+QUANTIZER_FILES = (
+    "quantize_config.json", "quant_config.json", "hf_quant_config.json", "quantization_config.json",
+)  # fmt: skip
+ADAPTER_CONFIG = "adapter_config.json"
+_CONFIGS = (
+    "config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json",
+    "video_preprocessor_config.json", "audio_tokenizer_config.json", ADAPTER_CONFIG,
+)  # fmt: skip
+_SENTENCE_TRANSFORMERS = (
+    "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json",
+)  # fmt: skip
+KNOWN_FILES = (*_CONFIGS, *TOKENIZER_FILES, *QUANTIZER_FILES, *_SENTENCE_TRANSFORMERS)
+
+_TEMPLATES_FOLDER = "additional_chat_templates"
+_FILES_OF_A_MODULE = ("config.json", "model.safetensors", "pytorch_model.bin")
+_CLASS_REFERENCE = re.compile(r"([\w/-]+)\.\w+")  # one in another repository has `--`
+_RELATIVE_IMPORT = re.compile(rb"^[ \t]*from +\.([\w.]*) +import +(\([\w\s,]*\)|.*)", re.M)
+_VOCABULARY_TABLE = re.compile(rb"(?i)vocab_files_names\s*=\s*\{([^}]*)\}")
+_QUOTED_FILE = re.compile(rb"""["']([\w-]+\.[\w.]+)["']""")
+
+
+class ModelFiles:
+    """A model's config, tokenizer, custom code and the like, read whole.
+
+    Attributes:
+        data: The contents of each file, by its path from the model's folder.
+        absent_code: The Python files that a config names, and that the folder lacks.
+
+    Raises:
+        AccessError: A file can't be fetched.
+        DamageError: A file is a pointer or is not valid JSON, or one is named outside the folder.
+    """
+
+    def __init__(self, companions: Companions) -> None:
+        self._companions = companions
+        self.data: dict[str, bytes] = {}
+        self.absent_code: list[str] = []
+        for name in KNOWN_FILES:
+            self._add(name)
+        for name in (*self._templates(), *self._module_files()):
+            self._add_named(name)
+        for name in dict.fromkeys(self._code_files()):
+            if not self._add_code(name):
+                self.absent_code.append(name)
+
+    def _add(self, name: str) -> bool:
+        """Return whether the file exists."""
+        data = self._companions.data(name)
+        if data is None:
+            return False
+        if name.endswith(".json"):
+            json_value(data, self._companions.path(name))  # a broken one must not be passed on
+        self.data[name] = data
+        return True
+
+    def _add_named(self, name: str) -> bool:
+        """Add a file whose name comes from another file, and so might lead out of the folder."""
+        if self._companions.checkpoint:
+            self._companions.checkpoint.beside(name)
+        return self._add(name)
+
+    def _add_code(self, name: str) -> bool:
+        """Add a Python file, the files that it imports, and its tokenizer's vocabulary."""
+        if name in self.data:
+            return True
+        if not self._add_named(name):
+            return False
+        code, folder = self.data[name], posixpath.dirname(name)
+        for module, imported in _RELATIVE_IMPORT.findall(code):
+            # In `from . import a, b` the imported names are the modules.
+            for dotted in [module] if module else re.findall(rb"\w+", imported):
+                path = dotted.decode().strip(".").replace(".", "/")
+                self._add_code(posixpath.join(folder, f"{path}.py"))
+        for table in _VOCABULARY_TABLE.findall(code):
+            for vocabulary in _QUOTED_FILE.findall(table):
+                self._add_named(vocabulary.decode())
+        return True
+
+    def _code_files(self) -> Iterator[str]:
+        """The files that `auto_map` and `custom_pipelines` name."""
+        for name in (*_CONFIGS, "tokenizer_config.json"):
+            config = self._companions.json(name)
+            for reference in _strings_in([config.get("auto_map"), config.get("custom_pipelines")]):
+                if "--" not in reference and (found := _CLASS_REFERENCE.fullmatch(reference)):
+                    yield f"{found[1]}.py"
+
+    def _templates(self) -> list[str]:
+        folder = self._companions.folder
+        if folder is None or not folder.listable or "chat_template.jinja" not in self.data:
+            return []
+        try:
+            names = folder.child(_TEMPLATES_FOLDER).files(recursive=False)
+        except NotFoundError:
+            return []
+        return [f"{_TEMPLATES_FOLDER}/{name}" for name in names if name.endswith(".jinja")]
+
+    def _module_files(self) -> Iterator[str]:
+        """sentence-transformers keeps its pooling and dense layers in folders of their own."""
+        modules = json_value(self.data.get("modules.json", b"[]"), "modules.json")
+        for module in modules if isinstance(modules, list) else ():
+            if isinstance(module, dict) and (folder := confined(str(module.get("path", "")))):
+                yield from (f"{folder}/{name}" for name in _FILES_OF_A_MODULE)
+
+
+def _strings_in(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings_in(item)
