@@ -5,7 +5,10 @@ from typing import Any, Literal
 
 from ckptscope.model.dtypes import DTYPES, DType, Kind
 from ckptscope.model.errors import UsageError
+from ckptscope.sources.local import LocalPath
 from ckptscope.sources.session import Target
+from ckptscope.sources.text import read_text
+from ckptscope.userfiles.entry_lines import EntryLines
 from ckptscope.userfiles.presets import Table, Texts, read_preset
 from ckptscope.userfiles.renames import Renames
 
@@ -53,7 +56,8 @@ def read_rules(preset: Target | None) -> tuple[Rules, Renames]:
     if preset is None:
         return Rules(), Renames()
     rules, file = read_preset(preset, Rules, Path(__file__).parent / "built_in/convert")
-    return rules, Renames(rules.names, file)
+    lines = EntryLines(read_text(LocalPath(file)).text)
+    return rules, Renames(rules.names, file, lines.line_of)
 
 
 def _can_become(old: str, new: str) -> bool:

@@ -10,13 +10,8 @@ from itertools import product, takewhile
 from typing import NamedTuple
 
 from ckptscope.model.words import natural_order
-from ckptscope.userfiles.renames import (
-    MOST_WILDCARDS,
-    Link,
-    filled_in,
-    spelled_out,
-    wildcard_pattern,
-)
+from ckptscope.userfiles.placeholders import MOST_WILDCARDS, has_unknown_placeholder, spelled_out
+from ckptscope.userfiles.renames import Link, filled_in, wildcard_pattern
 
 _TOKEN = re.compile(r"\d+|[^\d.]+")
 _MOST_SHARED_RUNS = 4
@@ -69,6 +64,7 @@ def can_write(link: Link) -> bool:
     has_comma = link.steps and any("," in name for name in names)
     return not (
         has_comma
+        or any(map(has_unknown_placeholder, names))
         or any(_UNWRITABLE.search(name) or not name.isprintable() or not name for name in names)
     )
 

@@ -11,6 +11,7 @@ from ckptscope.model.errors import UsageError
 from ckptscope.model.words import clip
 from ckptscope.sources.session import Session, Target
 from ckptscope.sources.text import read_text
+from ckptscope.userfiles.entry_lines import EntryLines
 from ckptscope.userfiles.presets import parse_toml
 from ckptscope.userfiles.renames import STEP_SEPARATOR, Renames
 
@@ -29,7 +30,8 @@ def read_renames(name_map: NameMap | None, session: Session) -> Renames:
     if name_map is None or isinstance(name_map, Mapping):
         return Renames(name_map)
     location = session.locate(name_map)
-    text, lines = read_text(location).text, {}
+    text = read_text(location).text
+    lines: dict[str, int] = {}
     if location.name.lower().endswith(".json") or re.match(r'\s*\{\s*["}]', text):
         try:
             table = json.loads(
@@ -49,7 +51,9 @@ def read_renames(name_map: NameMap | None, session: Session) -> Renames:
         table = table["names"]
     if not isinstance(table, dict) or not table:
         raise UsageError(f"{location} holds no renames", "map each old name to a new one")
-    return Renames(table, location, lines)
+    if lines:
+        return Renames(table, location, lambda old, new: lines[old])
+    return Renames(table, location, EntryLines(text).line_of)
 
 
 def _without_conflicts(pairs: list[tuple[str, Any]], where: object) -> dict[str, Any]:

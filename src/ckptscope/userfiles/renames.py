@@ -1,7 +1,7 @@
 """A name map's rules, and what they make of a model's tensors."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -9,10 +9,14 @@ from ckptscope.model.errors import UsageError
 from ckptscope.model.tensors import Tensor
 from ckptscope.model.words import clip, plural, shape_text, some_of
 from ckptscope.userfiles.map_steps import MapStep, parse_step
+from ckptscope.userfiles.placeholders import (
+    CHOICES,
+    WILDCARD,
+    names_of_side,
+    require_fillable,
+    require_numbers,
+)
 
-MOST_WILDCARDS = 5  # each multiplies the ways that a name can fail to match
-_WILDCARD = re.compile(r"(\*|\{i\})")
-_CHOICES = re.compile(r"\{([^{}]*,[^{}]*)\}")
 STEP_SEPARATOR = re.compile(r"\s+\|\s*|\|\s+")
 
 
@@ -33,6 +37,9 @@ class Found(NamedTuple):
     captured: tuple[str, ...]
 
     def filled(self, names: Sequence[str]) -> list[str]:
+        """Return the names with their wildcards filled. Raises UsageError where one can't be."""
+        for name in names:
+            require_numbers(name, self.captured, self.rule.where)
         return [filled_in(name, self.captured) for name in names]
 
 
@@ -59,20 +66,17 @@ class Renames:
         self,
         table: Mapping[str, Any] | None = None,
         where: object = "the name map",
-        lines: Mapping[str, int] | None = None,
+        line_of: Callable[[str, str], int | None] = lambda old, new: None,
     ) -> None:
+        """`line_of` gives the line of the file on which an old name is given its new one."""
         self._rules: list[Rule] = []
         self._exact: dict[str, Rule] = {}
         self._patterns: list[tuple[re.Pattern[str], Rule]] = []
         self._used: set[str] = set()
         for old, new in _flattened(table or {}, where):
-            self._add(
-                old,
-                new,
-                f"{where}, line {lines[old]}"
-                if lines and old in lines
-                else f"{where}, at {clip(old)}",
-            )
+            line = line_of(old, new)
+            place = f"line {line}" if line else f"at {clip(old)}"
+            self._add(old, new, f"{where}, {place}")
 
     def __bool__(self) -> bool:
         return bool(self._rules)
@@ -110,7 +114,7 @@ class Renames:
     @property
     def braces_without_steps(self) -> list[str]:
         return [
-            rule.new[0] for rule in self._rules if not rule.steps and _CHOICES.search(rule.new[0])
+            rule.new[0] for rule in self._rules if not rule.steps and CHOICES.search(rule.new[0])
         ]
 
     @property
@@ -119,22 +123,14 @@ class Renames:
 
     def _add(self, old: str, value: str, where: str) -> None:
         new, *steps = STEP_SEPARATOR.split(value)
-        sides = (spelled_out(side) if steps else (side,) for side in (old, new))
-        rule = Rule(
-            old, next(sides), next(sides), tuple(parse_step(step, where) for step in steps), where
-        )
-        wildcards = [len(_WILDCARD.findall(name)) for name in rule.old]
-        if max(len(_WILDCARD.findall(name)) for name in rule.new) > min(wildcards):
-            raise UsageError(
-                f"{where}: {new} has more wildcards than {old}", "give both the same ones"
-            )
-        if max(wildcards) > MOST_WILDCARDS:
-            raise UsageError(
-                f"{where}: {clip(old)} has too many wildcards", f"use at most {MOST_WILDCARDS}"
-            )
+        parsed_steps = tuple(parse_step(step, where) for step in steps)
+        old_names = names_of_side(old, bool(steps), where)
+        new_names = names_of_side(new, bool(steps), where)
+        require_fillable(old_names, new_names, where)
+        rule = Rule(old, old_names, new_names, parsed_steps, where)
         self._rules.append(rule)
         for name in rule.old:
-            if _WILDCARD.search(name):
+            if WILDCARD.search(name):
                 self._patterns.append((wildcard_pattern(name), rule))
             else:
                 self._exact[name] = rule
@@ -144,25 +140,15 @@ def wildcard_pattern(name: str) -> re.Pattern[str]:
     return re.compile(
         "".join(
             {"*": "(.*)", "{i}": r"(\d+)"}.get(piece) or re.escape(piece)
-            for piece in _WILDCARD.split(name)
+            for piece in WILDCARD.split(name)
         )
     )
 
 
 def filled_in(name: str, captured: tuple[str, ...]) -> str:
-    pieces = _WILDCARD.split(name)
+    pieces = WILDCARD.split(name)
     pieces[1::2] = (*captured, *pieces[1::2])[: len(pieces) // 2]
     return "".join(pieces)
-
-
-def spelled_out(side: str) -> tuple[str, ...]:
-    found = _CHOICES.search(side)
-    if found is None:
-        return (side,)
-    return tuple(
-        side[: found.start()] + choice.strip() + side[found.end() :]
-        for choice in found[1].split(",")
-    )
 
 
 def _made(found: Found, tensors: Mapping[str, Tensor]) -> Iterator[Made]:
