@@ -78,7 +78,9 @@ class Browser(App[None]):
         yield Container(self.names, self._details, id="panes")
         yield self._search
         yield self._status
-        yield Footer(compact=True)
+        footer = Footer()
+        footer.compact = True  # textual 6.0 and 6.1 don't take this as an argument
+        yield footer
 
     def on_mount(self) -> None:
         self.theme, self._search.display = "tokyo-night", False
