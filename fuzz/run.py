@@ -28,6 +28,7 @@ SEEDS = {
     "tar": ["tar", "nemo", "nemo-gzip"],
     "exports": ["pt2", "distributed"],
     "npz": ["npy", "npz"],
+    "frameworks": [],
     "text": [],
     "steps": [],
 }
@@ -95,6 +96,8 @@ def seed(parser, corpus):
         )
         for name in SEEDS[parser]:
             shutil.copy(Path(folder, name), corpus)
+    if parser == "frameworks":
+        shutil.copytree(ROOT / "fixtures/frameworks", corpus, dirs_exist_ok=True)
     for number, text in enumerate({"text": TEXT_SEEDS, "steps": STEP_SEEDS}.get(parser, ())):
         (corpus / str(number)).write_text(text)
 

@@ -8,6 +8,7 @@ from functools import partial
 from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ckptscope.formats.unread import UNREAD
 from ckptscope.model.errors import (
     DamageError,
     NotFoundError,
@@ -75,6 +76,17 @@ class Contents:
         self.tensors.append(tensor)
         return tensor
 
+    def add_unread(self, name: str, stand_in: Tensor) -> None:
+        """List a stand-in from `formats.unread`, and report that its data was not read."""
+        name = self.add(stand_in._replace(name=name)).name
+        self.partial = True
+        if stand_in.dtype == UNREAD:
+            self.flag("not-checked", "records or raw data that were not read,", name)
+        else:
+            self.flag(
+                "unknown-dtype", f"elements that were not read, of dtype {stand_in.dtype},", name
+            )
+
     def set_tensors(self, tensors: list[Tensor]) -> None:
         """Lists all of a file's tensors at once, where their names are known to differ."""
         if len(tensors) > MAX_TENSORS:
@@ -85,6 +97,7 @@ class Contents:
         """Takes in all of a shard but its tensors. Of two that state a fact, the first stands."""
         self.format = self.format or shard.format
         self.main = self.main or shard.main
+        self.partial |= shard.partial
         self.files += shard.files
         self.entries |= shard.entries
         self.metadata |= shard.metadata | self.metadata

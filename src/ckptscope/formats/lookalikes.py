@@ -54,6 +54,7 @@ _KNOWN_PATHS = (
     ),
     (r".*\.(pdmodel|pdiparams|pdparams|pdopt)|(.*/)?__model__", "a Paddle model"),
     (r".*\.mlmodel|.*\.(mlpackage|mlmodelc)/.*|(.*/)?coremldata\.bin", "a Core ML model"),
+    (r".*\.joblib", "a compressed joblib file"),
     (r".*\.pb", "a TensorFlow graph or another protobuf message"),
 )
 _TENSORFLOW_TABLE = bytes.fromhex("57fb808b247547db")  # ends the index of a checkpoint

@@ -4,19 +4,42 @@ import re
 from functools import partial
 from math import prod
 from pathlib import PurePath
+from typing import TYPE_CHECKING, NamedTuple
 
 from ckptscope.formats.contents import Contents, checked_shape, checksums_of, raw_range
 from ckptscope.formats.declaration import Format
 from ckptscope.formats.probe import Probe
-from ckptscope.model.dtypes import numpy_dtype
+from ckptscope.formats.unread import unknown_array, unread_data
+from ckptscope.model.dtypes import DTYPES, DType, is_numpy_text, numpy_dtype
 from ckptscope.model.errors import malformed, over_limit
-from ckptscope.model.layout import is_row_major, row_major
+from ckptscope.model.layout import Shape, is_row_major, row_major
 from ckptscope.model.tensors import Tensor
 from ckptscope.model.words import clip
 from ckptscope.sources.base import Source
 
+if TYPE_CHECKING:
+    from ckptscope.formats.pytorch.object_arrays import ObjectArrays
+
 _MAGIC = b"\x93NUMPY"
 _LONGEST_HEADER = 1 << 16
+_LONGEST_NUMBER = 30  # digits; any more pass the limit on elements too
+# A type that NumPy lacks is written without its name, and only these two can be told. NumPy's own
+# anonymous bytes have no byte order (`|V2`); with one, two bytes are the bfloat16 of ml_dtypes or
+# MLX. ml_dtypes calls no other type a one-byte float, but writes a dozen as `<V1`.
+_EXTENSION_TYPES = {"<V2": "bfloat16", ">V2": "bfloat16", "<f1": "float8_e5m2"}
+
+
+class _Header(NamedTuple):
+    byte_order: str
+    code: str  # such as `f4`; empty for records, which have a list of fields
+    is_fortran: bool
+    shape: Shape
+    end: int
+
+    @property
+    def dtype(self) -> DType | None:
+        extension = _EXTENSION_TYPES.get(self.byte_order + self.code)
+        return DTYPES[extension] if extension else numpy_dtype(self.code)
 
 
 def _recognises(probe: Probe) -> bool:
@@ -28,58 +51,118 @@ def _recognises(probe: Probe) -> bool:
 
 
 def _read(probe: Probe, contents: Contents) -> None:
-    source = probe.source
-    if not probe.is_zip:
-        end = _read_array(source, PurePath(source.address.file).stem, contents)
+    reader = _Reader(contents)
+    try:
+        if probe.is_zip:
+            reader.read_archive(probe)
+        else:
+            reader.read_file(probe.source)
+    finally:
+        if reader.object_arrays:
+            reader.object_arrays.report_imports()
+
+
+class _Reader:
+    def __init__(self, contents: Contents) -> None:
+        self._contents = contents
+        self.object_arrays: ObjectArrays | None = None
+
+    def read_file(self, source: Source) -> None:
+        end = self._read_array(source, PurePath(source.address.file).stem, prefix="")
         if end > source.size:
-            contents.report_cut(source, end)
+            self._contents.report_cut(source, end)
         elif end < source.size:
-            contents.report_trailing(source, source.size - end)
-        return
-    from ckptscope.sources.zip import open_member
+            self._contents.report_trailing(source, source.size - end)
 
-    entries, is_whole = probe.zip
-    contents.details["container"] = "npz"
-    contents.checksums.append(partial(checksums_of, source, entries))
-    for entry in entries:
-        with contents.surviving_damage():
-            member = open_member(source, entry)
-            contents.openers[member.address] = partial(open_member, source, entry)
-            if _read_array(member, entry.name.removesuffix(".npy"), contents) > entry.size:
-                raise malformed(member, "its shape disagrees with the data's size")
-    if not is_whole:
-        contents.partial = True
-        contents.report_cut(source, source.size + 1, exact=False)
+    def read_archive(self, probe: Probe) -> None:
+        from ckptscope.sources.zip import open_member
+
+        contents, source = self._contents, probe.source
+        entries, is_whole = probe.zip
+        contents.details["container"] = "npz"
+        contents.checksums.append(partial(checksums_of, source, entries))
+        for entry in entries:
+            with contents.surviving_damage():
+                member = open_member(source, entry)
+                contents.openers[member.address] = partial(open_member, source, entry)
+                name = entry.name.removesuffix(".npy")
+                if self._read_array(member, name, prefix=name) > entry.size:
+                    raise malformed(member, "its shape disagrees with the data's size")
+        if not is_whole:
+            contents.partial = True
+            contents.report_cut(source, source.size + 1, exact=False)
+
+    def _read_array(self, source: Source, name: str, prefix: str) -> int:
+        """List the array that a source holds, and return the position where it ends.
+
+        The tensors inside an array of objects are named under `prefix`.
+        """
+        header = _read_header(source)
+        shape = header.shape
+        if header.code == "O":
+            return self._read_objects(source, header.end, name, prefix)
+        if is_numpy_text(header.code):
+            self._contents.metadata[name] = "<an array of text or dates>"
+            self._note_no_numbers(name, "text or dates")
+            return source.size
+        dtype = header.dtype
+        if dtype is None:
+            return self._pass_over(source, header, name)
+        strides = row_major(shape[::-1])[::-1]
+        is_fortran = header.is_fortran and not is_row_major(shape, strides)
+        size = dtype.bytes_for(prod(shape))
+        storage = raw_range(source, header.end, size, header.byte_order == ">")
+        tensor = Tensor(name, dtype, shape, storage, strides=strides if is_fortran else None)
+        self._contents.add(tensor)
+        return header.end + size
+
+    def _read_objects(self, source: Source, start: int, name: str, prefix: str) -> int:
+        from ckptscope.formats.pytorch.object_arrays import ObjectArrays
+
+        self.object_arrays = self.object_arrays or ObjectArrays(self._contents)
+        tensors_before = len(self._contents.tensors)
+        end = self.object_arrays.read(source, start, prefix)
+        if len(self._contents.tensors) == tensors_before:
+            self._note_no_numbers(name, "pickled objects, with no array among them")
+        return end
+
+    def _pass_over(self, source: Source, header: _Header, name: str) -> int:
+        if sized := re.fullmatch(r"[A-Za-z](\d{1,19})", header.code):
+            storage = raw_range(source, header.end, int(sized[1]) * prod(header.shape))
+            stand_in = unknown_array(header.code, storage, header.shape)
+        else:
+            storage = raw_range(source, header.end, source.size - header.end)
+            stand_in = unread_data("records", storage, header.shape)
+        self._contents.add_unread(name, stand_in)
+        return header.end + storage.size
+
+    def _note_no_numbers(self, name: str, held: str) -> None:
+        message = f"{self._contents.label}: {clip(name)}, which holds {held}"
+        self._contents.report("not-checked", message)
 
 
-def _read_array(source: Source, name: str, contents: Contents) -> int:
-    """Lists the array that a source holds, and gives the position where it ends."""
+def _read_header(source: Source) -> _Header:
     prefix = source.read_at(0, 12)
     if not prefix.startswith(_MAGIC):
         raise malformed(source, "it is no NumPy array")
-    header_start = 10 if prefix[6] == 1 else 12
-    length = int.from_bytes(prefix[8:header_start], "little")
+    start = 10 if prefix[6] == 1 else 12
+    length = int.from_bytes(prefix[8:start], "little")
     if length > _LONGEST_HEADER:
         raise over_limit(source, f"a header of {length:,} bytes")
-    header, start = source.read_at(header_start, length).decode("latin-1"), header_start + length
-    description = re.search(r"""['"]descr['"]: *(?:['"]([<>|=]?)(\w+)|\[)""", header)
-    order = re.search(r"""['"]fortran_order['"]: *(True|False)""", header)
-    dimensions = re.search(r"""['"]shape['"]: *\(((?: *\d{1,19}L? *,?)*)\)""", header)
+    text = source.read_at(start, length).decode("latin-1")
+    description = re.search(r"""['"]descr['"]: *(?:['"]([<>|=]?)(\w+)|\[)""", text)
+    order = re.search(r"""['"]fortran_order['"]: *(True|False)""", text)
+    dimensions = re.search(r"""['"]shape['"]: *\(([0-9L, ]*)\)""", text)
     if not (description and order and dimensions):
         raise malformed(source, "its header lacks the dtype, the order or the shape")
-    shape = checked_shape([int(size) for size in re.findall(r"\d+", dimensions[1])], source)
-    dtype = numpy_dtype(description[2] or "")
-    if dtype is None:
-        kind = "pickled objects" if description[2] == "O" else "text, dates or records"
-        contents.metadata[name] = f"<an array of {kind}>"
-        message = f"{contents.label}: {clip(name)}, which holds {kind}"
-        contents.report("not-checked", message)
-        return source.size
-    strides = row_major(shape[::-1])[::-1]
-    is_fortran = order[1] == "True" and not is_row_major(shape, strides)
-    storage = raw_range(source, start, dtype.bytes_for(prod(shape)), description[1] == ">")
-    contents.add(Tensor(name, dtype, shape, storage, strides=strides if is_fortran else None))
-    return start + storage.size
+    sizes = [int(digits[:_LONGEST_NUMBER]) for digits in re.findall(r"\d+", dimensions[1])]
+    return _Header(
+        byte_order=description[1] or "",
+        code=description[2] or "",
+        is_fortran=order[1] == "True",
+        shape=checked_shape(sizes, source),
+        end=start + length,
+    )
 
 
 FORMAT = Format("numpy", (".npy", ".npz"), _recognises, _read, found_in_folders=False)

@@ -9,7 +9,7 @@ from ckptscope.formats.probe import Probe
 from ckptscope.sources.base import Source
 
 # Each module has a `FORMAT`. In this order: safetensors can start as a pickle or a protobuf does.
-_MODULES = ("gguf.format", "safetensors.format", "onnx.format", "npy", "pytorch.format")
+_MODULES = ("gguf.format", "safetensors.format", "onnx.format", "npy", "pytorch.format", "paddle")
 
 CONFIG = Format("config", has_values=False)  # a model that a config describes
 IN_MEMORY = Format("memory")  # a mapping of names to arrays

@@ -79,6 +79,7 @@ DTYPES: dict[str, DType] = {
     for name in names.split()
 }
 FLOAT32 = DTYPES["float32"]
+_LONGEST_NUMPY_BYTES = 256
 
 STRUCT_CODES = {
     "bool": "?", "float16": "e", "float32": "f", "float64": "d", "int8": "b", "int16": "h",
@@ -92,6 +93,14 @@ def numpy_dtype(code: str) -> DType | None:
     if kind and code[1:] in ("1", "2", "4", "8", "16"):
         return DTYPES.get(f"{kind}{8 * int(code[1:])}")
     return DTYPES["bool"] if code == "b1" else None
+
+
+def is_numpy_text(code: str) -> bool:
+    """Return whether NumPy's code is that of text or dates. Long byte strings may be any data."""
+    kind, size = code[:1], code[1:]
+    if kind == "S":
+        return size.isdecimal() and len(size) < 10 and int(size) <= _LONGEST_NUMPY_BYTES
+    return kind in ("U", "M", "m") and size.isdecimal()
 
 
 def main_float_dtype(tensors: Iterable[tuple[DType, int]]) -> str | None:

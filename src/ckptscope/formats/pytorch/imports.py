@@ -20,6 +20,11 @@ _ACCEPTED = re.compile(
 )
 # TorchScript's own classes and helpers, which `torch.jit.load` resolves without importing.
 _SCRIPT = re.compile(r"__torch__\b|torch\.jit\._pickle\.")
+# What any pickle of NumPy arrays needs.
+_ARRAYS = re.compile(
+    r"numpy\.(ndarray|dtype|_?core\.(multiarray\.(_reconstruct|scalar)|numeric\._frombuffer))"
+    r"|builtins\.(tuple|bytes)"
+)
 
 _DANGEROUS_MODULES = frozenset(
     [
@@ -165,7 +170,9 @@ class Imports:
                 f"{contents.label} names {some_of(dangerous, 8)}: loading it can run commands or "
                 "code, or open files or connections",
             )
-        if foreign:
+        if contents.format != "pytorch":
+            _report_classes(contents, [name for name in foreign if not _ARRAYS.fullmatch(name)])
+        elif foreign:
             whole = f"is a whole pickled model of class {some_of(self.modules)}, and "
             contents.report(
                 "foreign-class",
@@ -173,6 +180,13 @@ class Imports:
                 f"{plural(len(foreign), 'import')} that torch.load(weights_only=True) refuses: "
                 f"{some_of(foreign, 200)}",
             )
+
+
+def _report_classes(contents: Contents, names: list[str]) -> None:
+    """Report the imports of a pickle that isn't PyTorch's, to which torch's rules don't apply."""
+    if names:
+        needs = f"needs {plural(len(names), 'import')} besides NumPy's: {some_of(names, 200)}"
+        contents.report("foreign-class", f"{contents.label} {needs}")
 
 
 def _is_foreign(name: str) -> bool:

@@ -5,7 +5,9 @@ from struct import Struct
 from typing import Any
 
 from ckptscope.formats.contents import raw_range
+from ckptscope.formats.paddle import FORMAT as PADDLE
 from ckptscope.formats.pytorch.opcodes import Pickle
+from ckptscope.formats.pytorch.paddle import PaddleSave, is_paddle
 from ckptscope.formats.pytorch.rebuild import view
 from ckptscope.formats.pytorch.records import NONSENSE, Persistent
 from ckptscope.formats.pytorch.storages import (
@@ -20,6 +22,7 @@ from ckptscope.formats.pytorch.storages import (
 )
 from ckptscope.formats.pytorch.unpickling import Unpickling
 from ckptscope.formats.pytorch.walk import walk
+from ckptscope.formats.unread import unread_data
 from ckptscope.model.errors import malformed
 from ckptscope.model.limits import MAX_RANK
 from ckptscope.sources.base import Memory, Source
@@ -46,17 +49,31 @@ def read_pickles(source: Source, unpickling: Unpickling) -> None:
     if type(first.root) is int and first.root == MAGIC:
         contents.details["container"] = "legacy stream"
         main, resolve, end = _read_stream(source, first.end, unpickling)
+        walk(unpickling, main, resolve)
     else:
         contents.details["container"] = "plain pickle"
-        main, resolve, end = first, lambda reference: None, first.end
-    walk(unpickling, main, resolve)
+        main, end = first, first.end
+        _read_plain(main, unpickling)
     if main.damage:
         raise main.damage
     if end > source.size:
         contents.report_cut(source, end)
     elif end < source.size:
         contents.report_trailing(source, source.size - end)
-        unpickling.load(source, end)  # a second pickle could hide its imports here
+        following = unpickling.load(source, end)  # a second pickle could hide its imports here
+        if following.calls:
+            stand_in = unread_data("further pickles", raw_range(source, end, source.size - end))
+            contents.add_unread("<after the first pickle>", stand_in)
+
+
+def _read_plain(pickle: Pickle, unpickling: Unpickling) -> None:
+    if not is_paddle(pickle):
+        walk(unpickling, pickle, lambda reference: None)
+        return
+    unpickling.contents.format = PADDLE.name
+    save = PaddleSave(pickle)
+    walk(unpickling, pickle, lambda reference: None, unwrap_tuple=save.unpaired)
+    save.finish(unpickling.contents)
 
 
 def read_nested_storage(unpickling: Unpickling, source: Source, start: int) -> Any:

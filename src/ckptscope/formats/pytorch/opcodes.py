@@ -10,6 +10,7 @@ from struct import Struct
 from struct import error as StructError
 from typing import Any
 
+from ckptscope.formats.pytorch import joblib
 from ckptscope.formats.pytorch.records import DICT, SET, Blob, Global, Persistent, Record
 from ckptscope.formats.pytorch.repeats import RepeatMatcher
 from ckptscope.model.errors import DamageError, malformed, over_limit, truncated
@@ -33,13 +34,16 @@ class Pickle:
     parts then stay out of the memo, so a pickle that depends on them seems damaged.
     """
 
-    def __init__(self, source: Source, start: int = 0, repeats: bool = False) -> None:
+    def __init__(
+        self, source: Source, start: int = 0, repeats: bool = False, is_inner: bool = False
+    ) -> None:
         self.source = source
         self.globals: dict[str, Global] = {}
         self.calls: list[Record] = []
         self.persistent: list[Persistent] = []
         self.damage: DamageError | None = None
         self._start = start
+        self._is_inner = is_inner
         self._skipped = 0
         self._cursor = Cursor(source, start)
         self._stack: list[Any] = []
@@ -259,6 +263,31 @@ class Pickle:
         state = self._stack.pop()
         if type(self._stack[-1]) is Record:  # on a class, it would rewrite the class itself
             self._stack[-1].state = state
+            if self._stack[-1].name.endswith(joblib.WRAPPER):
+                self._take_joblib_array()
+
+    def _take_joblib_array(self) -> None:
+        """Turn the wrapper itself into the array, since the memo refers to it."""
+        wrapper, start = self._stack[-1], self._cursor.position
+        if joblib.is_pickled_apart(wrapper):
+            array = self._inner_pickle()
+        else:
+            array = joblib.take_array(wrapper, self._cursor)
+            self._skipped += self._cursor.position - start
+        wrapper.callee, wrapper.args, wrapper.state = array.callee, array.args, array.state
+
+    def _inner_pickle(self) -> Any:
+        """Return the value of a whole pickle that starts here, and pass it."""
+        if self._is_inner:
+            raise ValueError
+        inner = Pickle(self.source, self._cursor.position, is_inner=True)
+        self.globals |= inner.globals
+        self.calls += inner.calls
+        self._skipped += inner._skipped
+        if inner.damage:
+            raise inner.damage
+        self._cursor.position = inner.end
+        return inner.root
 
     def _persistent(self, key: object) -> None:
         self._push(Persistent(key))

@@ -5,7 +5,8 @@ from functools import lru_cache
 from typing import Any
 
 from ckptscope.formats.contents import checked_shape
-from ckptscope.formats.pytorch.arrays import numpy_function, payload
+from ckptscope.formats.pytorch.arrays import payload
+from ckptscope.formats.pytorch.frameworks import array_of
 from ckptscope.formats.pytorch.records import (
     Global,
     Persistent,
@@ -32,7 +33,6 @@ from ckptscope.sources.base import Source
 
 Args = tuple[Any, ...]
 _MOST_CALLS = 200  # for one tensor; wrappers nest, but not without end
-_ARRAY_FUNCTIONS = ("_reconstruct", "_frombuffer")
 
 
 @lru_cache(maxsize=1024)
@@ -100,8 +100,8 @@ class Rebuilder:
         if type(found) is TypedStorage:
             count = found.storage.size // found.dtype.block_bytes - found.offset
             return view(name, found, 0, (count,), (1,))
-        if type(value) is Record and numpy_function(value) in _ARRAY_FUNCTIONS:
-            found = self._unpickling.embedded.array(value, self._source)
+        if type(value) is Record and found is None:
+            found = array_of(value, self._unpickling.embedded, self._source)
         return found._replace(name=name) if type(found) is Tensor else None
 
     def _required(self, value: Any, name: str) -> Tensor:

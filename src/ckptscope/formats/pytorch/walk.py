@@ -1,10 +1,18 @@
 """Walks an unpickled object: tensors go to the list, and everything else to the metadata."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from ckptscope.formats.pytorch.arrays import numpy_function, payload, scalar_value
+from ckptscope.formats.pytorch.arrays import (
+    ArrayParts,
+    array_parts,
+    is_text_scalar,
+    numpy_function,
+    payload,
+    scalar_value,
+)
 from ckptscope.formats.pytorch.modules import eager_members, script_members
+from ckptscope.formats.pytorch.opaque import OpaqueBytes
 from ckptscope.formats.pytorch.opcodes import Pickle
 from ckptscope.formats.pytorch.rebuild import Rebuilder
 from ckptscope.formats.pytorch.records import (
@@ -22,6 +30,7 @@ from ckptscope.formats.pytorch.records import (
 )
 from ckptscope.formats.pytorch.storages import Resolver
 from ckptscope.formats.pytorch.unpickling import Unpickling
+from ckptscope.formats.unread import is_unread, unread_data
 from ckptscope.model.errors import over_limit, too_many_tensors
 from ckptscope.model.limits import FREE_VISITS, MAX_DEPTH, MAX_REACHED, MAX_TENSORS
 from ckptscope.model.tensors import Role
@@ -35,20 +44,42 @@ _LONGEST_BYTES = 4096  # shorter ones may be Python 2's text
 # Calls whose result is, for our purpose, their first argument.
 _TRANSPARENT = (
     "torch.jit._pickle.", "torch.Size", "builtins.set", "builtins.frozenset", "builtins.list",
-    "builtins.tuple",
+    "builtins.tuple", "flax.core.frozen_dict.FrozenDict", "haiku._src.data_structures.FlatMap",
 )  # fmt: skip
-# OmegaConf keeps a config's values under these attributes, amid its own bookkeeping.
-_CONFIG_PAYLOADS = ("_content", "_val")
+# These packages' classes keep their value under one of these attributes, amid bookkeeping.
+_PAYLOADS = {
+    "omegaconf": ("_content", "_val"),
+    "flax": ("_dict", "_mapping", "_raw_value", "raw_value"),
+}
+# A pickled function's bytes are no weights.
+_CODE_MAKERS = ("._create_code", "._builtin_type", ".CodeType")
+
+# Given a tuple and its path, returns what the file's writer meant by it.
+TupleMeaning = Callable[[tuple[Any, ...], str], Any]
 
 
-def walk(unpickling: Unpickling, pickle: Pickle, resolve: Resolver, prefix: str = "") -> None:
+def walk(
+    unpickling: Unpickling,
+    pickle: Pickle,
+    resolve: Resolver,
+    prefix: str = "",
+    unwrap_tuple: TupleMeaning | None = None,
+) -> None:
     """Adds a pickle's tensors and metadata to the file's contents, with names under `prefix`."""
-    _Walk(unpickling, pickle, resolve).run(prefix)
+    _Walk(unpickling, pickle, resolve, unwrap_tuple).run(prefix)
 
 
 class _Walk:
-    def __init__(self, unpickling: Unpickling, pickle: Pickle, resolve: Resolver) -> None:
+    def __init__(
+        self,
+        unpickling: Unpickling,
+        pickle: Pickle,
+        resolve: Resolver,
+        unwrap_tuple: TupleMeaning | None,
+    ) -> None:
         self._unpickling = unpickling
+        self._unwrap_tuple = unwrap_tuple
+        self._opaque = OpaqueBytes(unpickling, pickle.source)
         self._contents = unpickling.contents
         self._source = pickle.source
         self._root = pickle.root
@@ -62,9 +93,14 @@ class _Walk:
         self._instances: dict[tuple[int, bool], str] = {}
         self._inside_module = False
         self._cycles: list[str] = []
+        self._loose: list[str] = []  # a module's tensors that are no part of its state dict
 
     def run(self, prefix: str) -> None:
         rest = self._visit(self._root, prefix)
+        self._opaque.list_as_unread()
+        if not self._contents.tensors:  # then they are all the weights that it has
+            for name in self._loose:
+                self._contents.add_unread(name, unread_data("a tensor outside the state dict"))
         if rest is not _NOTHING and rest is not None:
             plain = isinstance(rest, dict) and not prefix
             self._contents.metadata |= rest if plain else {prefix or "value": rest}
@@ -77,11 +113,18 @@ class _Walk:
     def _visit(self, value: Any, path: str, role: Role | None = Role.WEIGHT) -> Any:
         """The value as plain data. With no role, its tensors are no part of the checkpoint."""
         self._spend(1 + (len(path) >> 5))
+        if self._unwrap_tuple and type(value) is tuple:
+            value = self._unwrap_tuple(value, path)
         kind = type(value)
         if kind is Repeat or kind is Record or kind is Persistent:
-            if self._take_tensor(value, path, role) or kind is not Record:
+            if self._take_tensor(value, path, role):
+                return _NOTHING
+            if kind is not Record:
+                self._pass_over_reference(value, path, role)
                 return _NOTHING
         elif kind is not list and kind is not tuple:
+            if role and (kind is bytes or (kind is Blob and not value.is_text)):
+                self._opaque.note(path, value)
             return self._leaf(value)
         if id(value) in self._ancestors:
             if role:
@@ -145,11 +188,23 @@ class _Walk:
             return False
         if tensor.assembly:
             self._spend(8 * len(tensor.storages))
+            if is_unread(tensor):
+                if role:
+                    self._contents.add_unread(name, tensor)
+                return True
         if not tensor.dtype.block_bytes:
             self._contents.flag("unknown-dtype", f"unknown dtype {tensor.dtype}", name)
         if role:
             self._contents.add(tensor if role is Role.WEIGHT else tensor._replace(role=role))
+        elif self._inside_module:
+            self._loose.append(name)
         return True
+
+    def _pass_over_reference(self, reference: Persistent, path: str, role: Role | None) -> None:
+        """A reference that is neither a storage nor a class stands for data that we can't find."""
+        if role and not class_name(reference):
+            stand_in = unread_data("a reference to data outside the pickle")
+            self._contents.add_unread(path or "value", stand_in)
 
     def _leaf(self, value: Any) -> Any:
         if type(value) is Blob:
@@ -207,29 +262,67 @@ class _Walk:
                 item for item in attributes.items() if item[0] not in keys and item[0][:1] != "_"
             ]
             return self._entries(pairs, path, role)
-        if record.items is not None or (name.startswith(_TRANSPARENT) and not args):
-            return self._list(record.items or (), path, role)
-        if name.startswith(_TRANSPARENT):
+        if record.items is not None:
+            self._take_tensors_only(attributes_of(record).items(), record.items, path, role)
+            return self._list(record.items, path, role)
+        if name.startswith(_TRANSPARENT) and args:
             return self._visit(args[0], path, role)
+        if name.startswith(_TRANSPARENT) and record.state is None:
+            return self._list((), path, role)
         if numpy_function(record) == "scalar":
-            return scalar_value(record)
+            return self._scalar(record, path, role)
+        if parts := array_parts(record):
+            return self._array_of_no_numbers(parts, path, role)
         if (data := payload(record)) is not None:
+            if role:
+                self._opaque.note(path, data)
             return f"<{len(data) if isinstance(data, bytes) else data.size:,} bytes>"
         if name.startswith("pathlib.") and all(type(part) is str for part in args):
             return self._leaf("/".join(args).replace("//", "/"))
         if name.startswith("collections.") and name.lower().endswith("dict"):
             return {}
+        if _is_code(record):
+            role = None
         return self._instance(record, clip(name) or "<unnamed>", args, path, role)
+
+    def _scalar(self, record: Record, path: str, role: Role | None) -> Any:
+        number = scalar_value(record)
+        if number is not None:
+            return number
+        data = payload(record.args[-1]) if record.args else None
+        if role and data and not is_text_scalar(record):
+            self._opaque.note(path, data)
+        return "<numpy scalar>"
+
+    def _array_of_no_numbers(self, parts: ArrayParts, path: str, role: Role | None) -> Any:
+        """Return an array of objects as a list, or as its only object where it has no axes."""
+        if type(parts.data) is not list:
+            return "<an array of text or dates>"
+        if parts.dimensions == () and len(parts.data) == 1:
+            return self._visit(parts.data[0], path, role)
+        return self._visit(parts.data, path, role)
+
+    def _take_tensors_only(
+        self, entries: Iterable[tuple[Any, Any]], shown: Iterable[Any], path: str, role: Role | None
+    ) -> None:
+        """List the tensors in a part of an object that its metadata leaves out.
+
+        That part often mirrors the values that are `shown`, which aren't listed twice.
+        """
+        entries = list(entries)
+        if role and entries:
+            mirrored = set(map(id, shown))
+            self._spend(len(mirrored) >> 3)
+            self._entries([item for item in entries if id(item[1]) not in mirrored], path, role)
 
     def _instance(
         self, record: Record, name: str, args: tuple[Any, ...], path: str, role: Role | None
     ) -> Any:
         attributes = attributes_of(record)
         self._spend(len(attributes) >> 2)
-        if name.startswith("omegaconf."):
-            for key in _CONFIG_PAYLOADS:
-                if key in attributes:
-                    return self._visit(attributes[key], path, role)
+        for key in _PAYLOADS.get(name.partition(".")[0], ()):
+            if key in attributes:
+                return self._visit(attributes[key], path, role)
         is_module = "_modules" in attributes and "_parameters" in attributes
         if role and (is_module or name.startswith("__torch__.")):
             return self._module(record, name, attributes, path, is_module)
@@ -237,13 +330,18 @@ class _Walk:
         visit = (id(record), role is not None)
         if visit in self._instances:
             return f"<{name}, as at {self._instances[visit] or 'the root'}>"
+        byte_strings_before = len(self._opaque)
+        arguments = [(f"args.{number}", value) for number, value in enumerate(args)]
         if attributes:
             self._instances[visit] = path
             rest = self._entries(attributes.items(), path, role)
+            self._take_tensors_only(arguments, attributes.values(), path, role)
         elif record.state is not None:
             rest = self._visit(record.state, path, role)
+            self._take_tensors_only(arguments, [record.state], path, role)
         else:
             rest = self._list(args, path, role)
+        self._opaque.note_owner(byte_strings_before, record)
         return self._described(name, rest)
 
     def _described(self, name: str, rest: Any) -> Any:
@@ -280,3 +378,9 @@ class _Walk:
         return {"__class__": name} | {
             key: item for key, item in rest.items() if item is not _NOTHING
         }
+
+
+def _is_code(record: Record) -> bool:
+    """Return whether a call makes a function's code. cloudpickle first looks its class up."""
+    maker = record.callee if type(record.callee) is Record else record
+    return maker.name.endswith(_CODE_MAKERS)

@@ -1,0 +1,25 @@
+"""NumPy's arrays of objects, each a pickle in a `.npy`. People save dicts of weights in them."""
+
+from ckptscope.formats.contents import Contents
+from ckptscope.formats.pytorch.legacy import read_nested_storage
+from ckptscope.formats.pytorch.unpickling import Unpickling
+from ckptscope.formats.pytorch.walk import walk
+from ckptscope.sources.base import Source
+
+
+class ObjectArrays:
+    """Reads those of one file, and judges their imports together."""
+
+    def __init__(self, contents: Contents) -> None:
+        self._unpickling = Unpickling(contents, read_nested_storage)
+
+    def read(self, source: Source, start: int, prefix: str) -> int:
+        """List what the pickle at `start` holds, and return the position where it ends."""
+        pickle = self._unpickling.load(source, start)
+        walk(self._unpickling, pickle, lambda reference: None, prefix)
+        if pickle.damage:
+            raise pickle.damage
+        return pickle.end
+
+    def report_imports(self) -> None:
+        self._unpickling.imports.report(self._unpickling.contents)
