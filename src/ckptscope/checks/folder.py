@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from ckptscope.formats.registry import CONFIG
+from ckptscope.checks.absent_weights import absent_weights
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.loading.discovery import claims_to_be_weights
 from ckptscope.loading.names import loader_name
 from ckptscope.loading.shards import NUMBERED
 from ckptscope.model.findings import Outcome, finding
@@ -34,13 +33,7 @@ def check_files(checkpoint: Checkpoint) -> Outcome:
                 "missing-shard", message, "take the index and the shards from one revision", lost
             )
         )
-    is_blank = contents.metadata.keys() <= {"format"} or loader_name(name)
-    is_weights = claims_to_be_weights(name) and not (
-        checkpoint.format.holds_graph or checkpoint.format is CONFIG
-    )
-    if not contents.tensors and is_blank and is_weights and checkpoint.manifest.ok:
-        what = "the adapter is empty" if name.startswith("adapter") else "it should hold weights"
-        findings.append(finding("no-tensors", f"{label} holds no tensors: {what}"))
+    findings += absent_weights(checkpoint, name)
     return Outcome([], findings)
 
 

@@ -4,9 +4,11 @@ import posixpath
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from ckptscope.formats.registry import claimed_by_name, declared
+from ckptscope.formats.unread import is_unread
 from ckptscope.loading.files import OpenFiles, stem_and_extension
 from ckptscope.loading.shards import INDEX_NAME, NUMBERED, read_index
 from ckptscope.model.errors import AccessError, DamageError
@@ -28,8 +30,9 @@ _PLAINLY_NOT = frozenset(
 )  # fmt: skip
 TRAINER_STATE = re.compile(
     r"(optimizer|scheduler|scaler|rng_state|random_states|training_args|sampler|trainer_state)"
-    r"([-_.].*)?|.*_optim_states\.pt"
+    r"([-_.].*)?|.*_optim_states\.pt|.*\.pdopt"
 )
+_TOKENIZER = re.compile(r".*(tokeni[sz]er|vocab|spiece|sentencepiece).*", re.I)
 
 
 class Candidate(NamedTuple):
@@ -40,7 +43,8 @@ class Candidate(NamedTuple):
 
 def checkpoints_in(folder: Location, unreadable: Callable[[AccessError], None]) -> list[Location]:
     """`unreadable` is told of each subfolder that had to be passed over."""
-    return [found.location for found in _confirmed(_candidates(folder, unreadable))]
+    candidates = _candidates(folder, unreadable)
+    return [found.location for found in _confirmed(candidates, with_unread=True)]
 
 
 def main_checkpoints(folder: Location, unreadable: Callable[[AccessError], None]) -> list[Location]:
@@ -49,6 +53,7 @@ def main_checkpoints(folder: Location, unreadable: Callable[[AccessError], None]
     models = [item for item in candidates if not TRAINER_STATE.fullmatch(item.location.name)]
     top_level = [item for item in models if "/" not in item.relative]
     found = _confirmed(top_level) or _confirmed(models) or _confirmed(candidates)
+    found = found or _confirmed(candidates, with_unread=True)
     safetensors = {_family(item) for item in found if ".safetensors" in item.location.name}
     safe_folders = {folder for folder, _ in safetensors}
 
@@ -147,12 +152,14 @@ def _whole_of(relative: str) -> object:
     return numbered.group("stem", "count", "extension") if numbered else relative
 
 
-def _confirmed(candidates: list[Candidate]) -> list[Candidate]:
+def _confirmed(candidates: list[Candidate], with_unread: bool = False) -> list[Candidate]:
+    """`with_unread` takes in the files that hold only data that we can't read."""
     jobs = 8 if any(item.location.remote for item in candidates) else 1
-    return [item for item, holds in in_parallel(_holds_checkpoint, candidates, jobs) if holds]
+    is_confirmed = partial(_holds_checkpoint, with_unread=with_unread)
+    return [item for item, holds in in_parallel(is_confirmed, candidates, jobs) if holds]
 
 
-def _holds_checkpoint(candidate: Candidate) -> bool:
+def _holds_checkpoint(candidate: Candidate, with_unread: bool) -> bool:
     """Where the name says nothing, only the contents can."""
     if candidate.certain:
         return True
@@ -166,8 +173,11 @@ def _holds_checkpoint(candidate: Candidate) -> bool:
     found = declared(contents.format)
     if not found.found_in_folders:
         return False
-    if contents.tensors or contents.has("unsafe-pickle") or found.is_llama_cpp:
+    has_read_tensors = not all(map(is_unread, contents.tensors))
+    if has_read_tensors or contents.has("unsafe-pickle") or found.is_llama_cpp:
         return True
+    if contents.tensors:  # a pickled tokenizer holds its own model as raw bytes
+        return with_unread and not _TOKENIZER.fullmatch(candidate.location.name)
     stands_in = contents.has("lfs-pointer") or contents.has("html-page")
     is_torch = contents.details.get("container") == "zip" or contents.has("truncated")
     return candidate.relative.endswith(".bin") and (
