@@ -39,10 +39,18 @@ UNREADABLE = {
     "long double": lambda seed: numbers(seed, 4).astype(np.clongdouble),
     "rare float8": lambda seed: numbers(seed, 4).astype(ml_dtypes.float8_e4m3b11fnuz),
     "padded int4": lambda seed: (3 * numbers(seed, 8)).astype(ml_dtypes.int4),
+    "objects": lambda seed: numbers(seed, 4).astype(object),
     "masked": lambda seed: np.ma.masked_less(numbers(seed, 4), 0),
     "unknown class": lambda seed: Calls(HomeMadeArray, numbers(seed, 2).tobytes()),
 }
-UNREADABLE_IN_NUMPY = ["records", "void", "byte string array", "rare float8", "padded int4"]
+UNREADABLE_IN_NUMPY = [
+    "records",
+    "objects",
+    "void",
+    "byte string array",
+    "rare float8",
+    "padded int4",
+]
 CASES = [
     *((kind, writer) for kind in UNREADABLE for writer in ("pickle", "torch")),
     *((kind, "numpy") for kind in UNREADABLE_IN_NUMPY),

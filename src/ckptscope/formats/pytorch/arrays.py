@@ -186,6 +186,9 @@ class Embedded:
 
     def _array(self, parts: ArrayParts, within: Source) -> Tensor | None:
         dtype, type_name = _known_dtype(parts.dtype), _type_name(parts.dtype)
+        if dtype is None and _are_python_floats(parts.data):
+            shape = checked_shape(parts.dimensions, within)
+            return unread_data("floats kept as Python objects", shape=shape)
         if dtype is None and (type(parts.data) is list or is_numpy_text(type_name)):
             return None
         data = payload(parts.data)
@@ -203,6 +206,10 @@ class Embedded:
         if source.size - start != size:
             raise ValueError("an array whose shape disagrees with its data")
         return Tensor("", dtype, shape, storage, strides=strides)
+
+
+def _are_python_floats(data: Any) -> bool:
+    return type(data) is list and len(data) > 1 and all(type(item) is float for item in data)
 
 
 def _layout(parts: ArrayParts, within: Source) -> tuple[Shape, Shape | None]:
