@@ -1,12 +1,13 @@
 """AWQ: in its GEMM layout, `qweight` packs eight outputs of an input into each int32 word."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 from ckptscope.model.dtypes import Kind
 from ckptscope.model.errors import UndecodableError
 from ckptscope.model.layout import LayoutChange, Rearrangement, Window
 from ckptscope.model.tensors import Tensor
+from ckptscope.model.words import clip
 from ckptscope.semantics import derive
 from ckptscope.semantics.quantization.group_sizes import input_group_size
 from ckptscope.semantics.quantization.records import Quantized
@@ -63,6 +64,17 @@ def recognise(stem: str, packed: Tensor, around: Surroundings) -> Quantized | No
         decoder if is_gemm else refusing(f"AWQ's {layout} layout"),
         family="AWQ",
     )
+
+
+def scaled_activations(outside: Iterable[Tensor], around: Surroundings) -> str | None:
+    """Describe the scales that AutoAWQ puts after an activation, if there are any.
+
+    The next weight makes up for them, so it is right only in a model that divides by them.
+    """
+    for tensor in outside if around.method == "awq" else ():
+        if tensor.name.endswith(".scales") and len(tensor.shape) == 1:
+            return f"AWQ with scaled activations ({clip(tensor.name)})"
+    return None
 
 
 def _layout(packed: Tensor, parts: Mapping[str, Tensor], around: Surroundings) -> str | None:

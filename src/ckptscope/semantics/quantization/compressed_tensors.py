@@ -105,7 +105,7 @@ def stated_block(shape: Shape, stated: Mapping[str, Any]) -> Shape | None:
     sides = stated.get("block_structure")
     if isinstance(sides, list) and len(sides) == 2 <= len(shape) and all(map(positive, sides)):
         return (*[1] * (len(shape) - 2), *sides)
-    if group_size := positive(stated.get("group_size")):
+    if shape and (group_size := positive(stated.get("group_size"))):
         return along_rows(shape, group_size)
     if stated.get("strategy") == "channel" and len(shape) == 2:
         return (1, shape[1])

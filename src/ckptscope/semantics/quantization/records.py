@@ -52,7 +52,7 @@ class Quantized(NamedTuple):
 class Quantization(NamedTuple):
     weights: Sequence[Quantized]
     state: frozenset[str]  # every tensor that only describes quantized weights or activations
-    unknown: str | None = None  # a stated method or option that is not known, in words
+    unknown: str | None = None  # what keeps the model as a whole from being dequantized
 
 
 NO_QUANTIZATION = Quantization([], frozenset())

@@ -108,20 +108,21 @@ def _divided(
 def _find_in_part(around: Surroundings) -> Quantization:
     tensors = list(around.tensors.values())
     marked = [tensor for tensor in tensors if tensor.name.endswith(_MARKS)]
-    if not (marked or around.method or comfyui.wrote_the_file(around)):
+    is_announced = around.method or comfyui.wrote_the_file(around)
+    if not (marked or is_announced):
         return NO_QUANTIZATION
     gate, modules = Gate(around), Modules(tensors)
     modules.add(_marked(marked, around))
     modules.add(unmarked.without_scales(modules.unclaimed(), modules.weights.values(), around))
     modules.add(unmarked.in_unknown_layouts(modules.outside(), around, bool(gate.unknown)))
-    if around.method or modules.weights or any(t.name.endswith("qzeros") for t in marked):
-        modules.add(unmarked.lost_weights(modules.outside(), around))
+    modules.add(unmarked.lost_weights(modules.outside(), around, bool(modules.weights)))
     extras = modules.extras()
     weights = [gate.passed(weight, extras[name]) for name, weight in modules.weights.items()]
     state = {*_state_of(weights, tensors), *_activation_state(marked, around)}
     for others in extras.values():
         state.update(part.name for ending, part in others.items() if is_activation_state(ending))
-    return Quantization(weights, frozenset(state), gate.unknown)
+    unknown = gate.unknown or awq.scaled_activations(modules.outside(), around)
+    return Quantization(weights, frozenset(state), unknown)
 
 
 def _state_of(weights: Sequence[Quantized], tensors: Sequence[Tensor]) -> Iterator[str]:

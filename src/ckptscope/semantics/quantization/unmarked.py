@@ -26,6 +26,8 @@ _COMPANIONS = (
 _COMMON_COMPANIONS = ("scales", "biases", "global_scale")
 # For a weight that is not called `weight`: what follows its name.
 _ENDINGS = ("_proj_scale_inv", "_proj_scales", "weight_scales", "weight.scales")
+# No ordinary model has these, so they show a lost weight though nothing else is quantized.
+_UNMISTAKABLE = ("qzeros", ".SCB", "bitsandbytes__nf4", "bitsandbytes__fp4")
 
 
 def without_scales(
@@ -86,9 +88,16 @@ def in_unknown_layouts(
             yield undecoded(module + "weight", UNKNOWN_SCHEME, None, packed)
 
 
-def lost_weights(outside: Iterable[Tensor], around: Surroundings) -> Iterator[Quantized]:
-    """Yield a weight for each set of scales that has none. A scale stands in for its tensor."""
+def lost_weights(
+    outside: Iterable[Tensor], around: Surroundings, has_others: bool
+) -> Iterator[Quantized]:
+    """Yield a weight for each set of scales that has none. A scale stands in for its tensor.
+
+    `has_others` tells whether any other weight is quantized.
+    """
     tensors = {tensor.name: tensor for tensor in outside}
+    if not (around.method or has_others or any(name.endswith(_UNMISTAKABLE) for name in tensors)):
+        return
     modules: dict[str, None] = {}
     for name, tensor in tensors.items():
         if name.endswith(_ENDINGS):
@@ -102,7 +111,8 @@ def lost_weights(outside: Iterable[Tensor], around: Surroundings) -> Iterator[Qu
         parts = _present(module, _COMPANIONS, tensors)
         common = _present(module, _COMMON_COMPANIONS, tensors)
         is_mlx = around.method == "mlx" or module + "biases" in tensors
-        if (parts or (common and is_mlx)) and module + "weight" not in around.tensors:
+        has_matrix = any(len(tensor.shape) > 1 for tensor in common)
+        if (parts or (is_mlx and has_matrix)) and module + "weight" not in around.tensors:
             yield _lost(module + "weight", [*parts, *common], around)
 
 
