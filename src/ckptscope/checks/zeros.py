@@ -116,10 +116,13 @@ def _is_weight_matrix(tensor: Tensor) -> bool:
     graph = tensor.graph
     # A tracer leaves these for an initial state or queries, which then feed a product.
     is_traced = graph and graph.site == "constant" and graph.anonymous and not graph.recovered
+    # A constant that no node computes with is only handed out, as a branch's result is.
+    is_result = graph and graph.site in ("constant", "subgraph") and not graph.uses
     return (
         tensor.role is Role.WEIGHT
         and sum(size > 1 for size in tensor.shape) > 1
         and not is_traced
+        and not is_result
         and not (graph and (graph.is_bias or graph.site == "attribute"))
         and not is_buffer(tensor)
         and not _ZERO_BY_DESIGN.search(tensor.label)

@@ -37,11 +37,8 @@ _INNER: dict[type, dict[int, type]] = {
 _LIGHT_BYTES = 4096  # shapes and indexes, which inference reads, are smaller
 _DATA_FIELDS = {*ENCODING_BY_FIELD, TensorProto.EXTERNAL_DATA, TensorProto.DATA_LOCATION}
 # The checker looks for no file at a location that starts with "#".
-_ELSEWHERE = (
-    delimited(TensorProto.EXTERNAL_DATA, delimited(1, b"location") + delimited(2, b"#weights"))
-    + varint(TensorProto.DATA_LOCATION << 3)
-    + varint(EXTERNAL)
-)
+IN_ANOTHER_FILE = "#external"  # stands for the location of data that the model keeps outside
+_LEFT_OUT = "#inline"
 
 
 def skeleton(source: Source) -> bytes:
@@ -59,8 +56,11 @@ def _copy(wire: Wire, start: int, end: int, message: type) -> bytes:
     if message is TensorProto and _is_light(wire, start, end):
         return wire.data(start, end)
     parts = []
+    location = _LEFT_OUT
     for number, kind, first, last in wire.fields(start, end):
         if message is TensorProto and number in _DATA_FIELDS:
+            if number == TensorProto.DATA_LOCATION and first == EXTERNAL:
+                location = IN_ANOTHER_FILE
             continue
         if kind != DELIMITED:
             value = varint(first) if kind == VARINT else wire.data(first, last)
@@ -69,4 +69,13 @@ def _copy(wire: Wire, start: int, end: int, message: type) -> bytes:
             parts.append(delimited(number, _copy(wire, first, last, inner)))
         else:
             parts.append(delimited(number, wire.data(first, last)))
-    return b"".join(parts) + (_ELSEWHERE if message is TensorProto else b"")
+    if message is TensorProto:
+        parts.append(_external_at(location))
+    return b"".join(parts)
+
+
+def _external_at(location: str) -> bytes:
+    """Return the fields that put a tensor's data at this location."""
+    entry = delimited(1, b"location") + delimited(2, location.encode())
+    is_external = varint(TensorProto.DATA_LOCATION << 3) + varint(EXTERNAL)
+    return delimited(TensorProto.EXTERNAL_DATA, entry) + is_external

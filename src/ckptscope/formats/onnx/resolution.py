@@ -1,0 +1,204 @@
+"""Follows types and shapes through a graph, as ONNX Runtime does when it loads one.
+
+What is known here of a value is never more than ONNX Runtime knows, so a fault that shows here
+shows there too. A value of unknown type is None, and the node that takes it is checked in part.
+"""
+
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from ckptscope.formats.onnx import wiring
+from ckptscope.formats.onnx.values import Value, declared_value, declared_values
+from ckptscope.formats.onnx.wiring import RefusalError, node_label, quoted
+
+if TYPE_CHECKING:
+    from onnx import FunctionProto, GraphProto, ModelProto, NodeProto
+
+    from ckptscope.formats.onnx.checker import Operators
+
+Scope = ChainMap[str, Value | None]
+
+_FIRST_IR_WITH_DEFAULTS = 4  # from here on, an initializer that is an input can be overridden
+# Functions may call each other without end. Calls past these limits are reported as not checked.
+_DEEPEST_NESTING = 64
+_MOST_NESTED_NODES = 100_000
+# The first of a body's outputs that its node passes on. A loop's condition comes before them.
+_OUTPUTS_FROM = {"Loop": 1, "Scan": 0}
+
+
+class Resolution:
+    """One pass over a model. `run` raises RefusalError at the first fault."""
+
+    def __init__(self, model: "ModelProto", operators: "Operators") -> None:
+        self._model = model
+        self._operators = operators
+        self._functions = {(item.domain, item.name): item for item in model.functions}
+        self._depth = 0  # of the calls and subgraphs under way
+        self._nested_nodes = 0
+        self.unknown_operators: dict[str, None] = {}
+        self.stale_shapes: list[str] = []  # the values that are declared with a wrong one
+
+    def run(self) -> None:
+        """Resolve the main graph, with its subgraphs and the functions that it calls."""
+        self._resolve_graph(self._model.graph, ChainMap())
+
+    def _resolve_graph(self, graph: "GraphProto", outer: Scope) -> list[Value | None]:
+        """Return what is known of the graph's outputs."""
+        wiring.check_wiring(graph, outer)
+        scope = outer.new_child(self._given_values(graph))
+        # An output's declaration comes last, since it outranks one among the inner values.
+        self._resolve_nodes(graph.node, scope, declared_values([*graph.value_info, *graph.output]))
+        return [scope[output.name] for output in graph.output]
+
+    def _resolve_call(
+        self, function: "FunctionProto", inputs: list[Value | None]
+    ) -> list[Value | None]:
+        """Return what is known of a function's outputs, given these inputs."""
+        scope: Scope = ChainMap(dict.fromkeys(function.input))
+        for name, value in zip(function.input, inputs, strict=False):
+            scope[name] = value and Value(value.type)
+        self._depth += 1
+        self._resolve_nodes(function.node, scope, {})
+        self._depth -= 1
+        return [scope.get(name) for name in function.output]
+
+    def _can_enter(self, function: "FunctionProto") -> bool:
+        is_in_bounds = self._depth < _DEEPEST_NESTING and self._nested_nodes < _MOST_NESTED_NODES
+        return is_in_bounds and self._operators.has_opsets(function.opset_import)
+
+    def _given_values(self, graph: "GraphProto") -> dict[str, Value | None]:
+        """Return the graph's inputs and initializers."""
+        values: dict[str, Value | None] = dict.fromkeys(wiring.initializer_names(graph))
+        for tensor in graph.initializer:
+            values[tensor.name] = self._operators.stored_value(tensor)
+        is_main = graph is self._model.graph
+        for port in graph.input:
+            declared, stored = declared_value(port), values.get(port.name)
+            if stored and declared:
+                _check_default(port.name, stored, declared)
+            if stored and self._model.ir_version < _FIRST_IR_WITH_DEFAULTS:
+                continue
+            if is_main and declared is None and port.name not in values:
+                raise RefusalError(f"the input {quoted(port.name)} has no type")
+            if declared and not is_main:  # the node that runs a subgraph has a say in its shapes
+                declared = declared.without_shape()
+            values[port.name] = declared
+        return values
+
+    def _resolve_nodes(
+        self, nodes: Sequence["NodeProto"], scope: Scope, declared: Mapping[str, Value]
+    ) -> None:
+        if self._depth:
+            self._nested_nodes += len(nodes)
+        others = []
+        for node in nodes:
+            if wiring.is_constant(node):
+                scope.update(dict.fromkeys(node.output, self._operators.constant_value(node)))
+            elif node.input or node.output:  # ONNX Runtime drops a node with neither
+                others.append(node)
+        for node in wiring.running_order(others):
+            inferred = self._outputs(node, scope)
+            for name in filter(None, node.output):
+                scope[name] = self._merged(node, name, inferred.get(name), declared.get(name))
+
+    def _outputs(self, node: "NodeProto", scope: Scope) -> Mapping[str, Value | None]:
+        """Check a node, and return what follows for its outputs."""
+        inputs = [scope.get(name) for name in node.input]
+        if self._operators.knows(node):
+            self._operators.check_signature(node)
+            self._operators.check_input_types(node, inputs)
+            if wiring.subgraphs(node):
+                return self._control_flow_outputs(node, scope)
+            return self._operators.inferred_outputs(node, inputs)
+        function = self._functions.get((node.domain, node.op_type))
+        if function and self._can_enter(function):
+            return dict(zip(node.output, self._resolve_call(function, inputs), strict=False))
+        self.unknown_operators[_full_name(node.domain, node.op_type)] = None
+        return {}
+
+    def _control_flow_outputs(self, node: "NodeProto", scope: Scope) -> dict[str, Value | None]:
+        results = []
+        for graph in wiring.subgraphs(node):
+            _check_subgraph_inputs(node, graph)
+            _check_body_types(node, graph, scope)
+            self._depth += 1
+            results.append(self._resolve_graph(graph, scope))
+            self._depth -= 1
+        if node.op_type == "If":
+            return _either_branch(node, results[0], results[-1])
+        if node.op_type not in _OUTPUTS_FROM:
+            return {}
+        passed_on = results[0][_OUTPUTS_FROM[node.op_type] :]
+        return {
+            name: value.without_shape()
+            for name, value in zip(node.output, passed_on, strict=False)
+            if value
+        }
+
+    def _merged(
+        self, node: "NodeProto", name: str, inferred: Value | None, declared: Value | None
+    ) -> Value | None:
+        """Return what holds for an output. A stale type is refused, and a stale shape forgotten."""
+        if declared is None:
+            return inferred
+        if inferred is None:
+            return declared.without_shape()
+        if inferred.differs_in_type(declared):
+            message = f"{node_label(node)} gives {inferred}, but {quoted(name)} is declared"
+            raise RefusalError(f"{message} as {declared}")
+        if inferred.differs_in_shape(declared):
+            self.stale_shapes.append(str(name))
+            return inferred.without_shape()
+        return inferred
+
+
+def _either_branch(
+    node: "NodeProto", first: list[Value | None], second: list[Value | None]
+) -> dict[str, Value | None]:
+    """Return what holds for an If node's outputs, whichever of its branches runs."""
+    if not len(first) == len(second) == len(node.output):
+        raise RefusalError(f"{node_label(node)} and its branches differ in their outputs")
+    outputs = {}
+    for name, one, other in zip(node.output, first, second, strict=True):
+        if one is None or other is None:
+            continue
+        if one.differs_in_type(other):
+            raise RefusalError(f"the branches of {node_label(node)} give {one} and {other}")
+        outputs[name] = one.shared_with(other)
+    return outputs
+
+
+def _check_default(name: str, stored: Value, declared: Value) -> None:
+    """Raise RefusalError unless an initializer fits the input that it is the default of."""
+    if stored.differs_in_type(declared):
+        raise RefusalError(f"the input {quoted(name)} is {declared}, but its initializer {stored}")
+    if stored.differs_in_shape(declared):
+        raise RefusalError(f"the input {quoted(name)} and its initializer differ in shape")
+
+
+def _check_subgraph_inputs(node: "NodeProto", graph: "GraphProto") -> None:
+    """Raise RefusalError unless a branch or a loop's body takes as many inputs as it is given."""
+    given = {"If": 0, "Loop": len(node.input)}.get(node.op_type)
+    defaults = wiring.initializer_names(graph)
+    required = sum(port.name not in defaults for port in graph.input)
+    if given is not None and given not in (required, len(graph.input)):
+        message = f"{node_label(node)} passes {given:,} values to a subgraph that takes"
+        raise RefusalError(f"{message} {required:,}")
+
+
+def _check_body_types(node: "NodeProto", body: "GraphProto", scope: Scope) -> None:
+    """Raise RefusalError unless a Loop's or a Scan's body declares the types that it is given."""
+    if node.op_type not in _OUTPUTS_FROM or len(node.input) != len(body.input):
+        return
+    for name, port in zip(node.input, body.input, strict=True):
+        given, declared = scope.get(name), declared_value(port)
+        if given and declared and given.differs_in_type(declared):
+            message = f"{node_label(node)} passes {given} to {quoted(port.name)}"
+            raise RefusalError(f"{message}, which is declared as {declared}")
+
+
+def _full_name(domain: str, operator: str) -> str:
+    if domain in wiring.STANDARD_DOMAINS:
+        return str(operator)
+    return f"{domain!s}.{operator!s}"
