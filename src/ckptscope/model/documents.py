@@ -46,6 +46,7 @@ def tensor_json(tensor: Tensor, manifest: Manifest) -> Json:
         "role": tensor.role,
         "complete": tensor.complete,
         "recovered_name": tensor.recovered_name,
+        "name_doubt": tensor.name_doubt,
     }
 
 

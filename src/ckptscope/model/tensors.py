@@ -104,6 +104,7 @@ class Recovered(NamedTuple):
     name: str
     evidence: str
     parameters: tuple[Parameter, ...]
+    doubt: str = ""  # why the name may be wrong; empty where the graph proves it
 
 
 Attribute = int | float | str | tuple[int, ...]
@@ -189,6 +190,13 @@ class Tensor(NamedTuple):
     def recovered_name(self) -> str | None:
         """The name inferred from a graph, where that is not the stored one."""
         return self.label if self.graph and self.label != self.name else None
+
+    @property
+    def name_doubt(self) -> str | None:
+        """Why the recovered name may be wrong, where the graph doesn't prove it."""
+        if self.graph and self.graph.recovered:
+            return self.graph.recovered[0].doubt or None
+        return None
 
     @property
     def path(self) -> list[str]:

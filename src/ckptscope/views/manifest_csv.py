@@ -11,7 +11,7 @@ from ckptscope.views.text.screen import Screen, text_of
 _GROUP_COLUMNS = ("path", "pattern", "names", "count", "dtype", "shape")
 _TENSOR_COLUMNS = (
     "path", "name", "dtype", "shape", "elements", "bytes", "alias_of", "file", "member", "offset",
-    "recovered_name",
+    "recovered_name", "name_doubt",
 )  # fmt: skip
 
 
@@ -41,6 +41,7 @@ def _rows(listed: Listed) -> Iterator[Iterable[Any]]:
             t.alias_of,
             *place,
             t.recovered_name,
+            t.name_doubt,
         )
 
 

@@ -25,6 +25,7 @@ class Namer:
         self.left_out: list[LeftOut] = []
         self.collisions: list[Outgoing] = []
         self.stripped: set[str] = set()  # the prefixes that some name had
+        self.uncertain: dict[str, str] = {}  # written names that may be wrong, each with the reason
 
     def recovered(self, items: Iterable[Outgoing]) -> Iterator[Outgoing]:
         """Leaves out what can't or needn't be written, and undoes what a graph's exporter did."""
@@ -51,10 +52,33 @@ class Namer:
         is_changed = [Change.RENAMED in item.changes for item in named]
         names = told_apart(wanted, is_changed, in_order=not self._rules.recover_names)
         result = []
-        for item, name, unique in zip(named, wanted, names, strict=True):
+        for given, item, name, unique in zip(items, named, wanted, names, strict=True):
+            if doubt := self._doubt_about(given):
+                self.uncertain[unique] = doubt
+                item = item.changed(Change.RENAMED, f"{item.changes[Change.RENAMED]} (uncertain)")
             result.append(item.renamed(unique, f"{name} was taken" if unique != name else ""))
             self.collisions += result[-1:] if unique != name else ()
         return result
+
+    def _doubt_about(self, item: Outgoing) -> str:
+        """Return why a tensor's recovered name may be wrong, unless a map settles that."""
+        if item.is_mapped or not item.stored.graph or Change.RENAMED not in item.changes:
+            return ""
+        for found in item.stored.graph.recovered:
+            names = {found.name, *(parameter.name for parameter in found.parameters)}
+            if found.doubt and item.name in names and not self._is_settled_by_map(item):
+                return found.doubt
+        return ""
+
+    def _is_settled_by_map(self, item: Outgoing) -> bool:
+        """Return whether a map's rule spells out the tensor's module, as `model.*` doesn't."""
+        modules = [level for level in item.name.split(".")[:-1] if not level.isdigit()]
+        for name in (item.name, self._stripped(item.name)):
+            for renames in self._maps:
+                if found := renames.find(name, item.graph):
+                    levels = found.rule.text.split(".")
+                    return not found.captured or not modules or modules[-1] in levels
+        return False
 
     def _reason_to_leave_out(self, tensor: Tensor, is_mapped: bool) -> str | None:
         rules = self._rules

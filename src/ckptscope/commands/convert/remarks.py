@@ -1,6 +1,7 @@
 """What a conversion has to say: warnings, which stop a strict one, and notes."""
 
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 
 from ckptscope.commands.convert.naming import Namer
 from ckptscope.commands.convert.outgoing import Change, Outgoing
@@ -15,6 +16,8 @@ from ckptscope.semantics.quantization.records import Quantized
 from ckptscope.userfiles.convert_presets import Rules
 from ckptscope.userfiles.presets import listed
 from ckptscope.userfiles.renames import Renames
+
+_MOST_UNCERTAIN_FAMILIES = 20
 
 
 class Remarks:
@@ -52,6 +55,7 @@ class Remarks:
             f"{item.stored.name} became {item.name}: {item.changes[Change.RENAMED]}"
             for item in namer.collisions
         ]
+        self._on_uncertain_names(namer.uncertain)
         self.warnings += [
             f"{name} is one name: several need `| split` or `| copy`"
             for name in renames.braces_without_steps
@@ -96,6 +100,19 @@ class Remarks:
             )
             raise UsageError(message, "mend that, or drop --strict")
 
+    def _on_uncertain_names(self, doubts: Mapping[str, str]) -> None:
+        """Add one warning for each kind of doubt, with the names of each module together."""
+        names_by_doubt: dict[str, list[str]] = defaultdict(list)
+        for name, doubt in doubts.items():
+            names_by_doubt[doubt].append(name)
+        for doubt, names in names_by_doubt.items():
+            count = plural(len(names), "name is", "names are")
+            listed_names = some_of(folded_names(_by_module(names)), _MOST_UNCERTAIN_FAMILIES)
+            self.warnings.append(
+                f"{count} uncertain ({listed_names}): {doubt}; "
+                "`ckptscope diff` against the original shows the true names, and --map sets them"
+            )
+
     def _on_quantized(self, weights: Sequence[Quantized], is_cast: bool) -> None:
         schemes = some_of(dict.fromkeys(weight.label for weight in weights))
         which = f"{plural(len(weights), 'quantized weight')} ({schemes}) and their scales"
@@ -105,3 +122,11 @@ class Remarks:
             )
         else:
             self.notes.append(f"{which} are copied as stored; --dequantize decodes them")
+
+
+def _by_module(names: Sequence[str]) -> list[str]:
+    """Return the names, with `module.*` in place of several that one module holds."""
+    by_module: dict[str, list[str]] = defaultdict(list)
+    for name in names:
+        by_module[name.rpartition(".")[0] or name].append(name)
+    return [held[0] if len(held) == 1 else f"{module}.*" for module, held in by_module.items()]

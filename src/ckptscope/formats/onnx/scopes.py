@@ -38,6 +38,22 @@ def class_of(node: Node) -> str:
     return str(classes[-2]).rpartition(".")[2] if len(classes) > 1 else ""
 
 
+def is_library_layer(node: Node) -> bool:
+    """Return whether the module's class is from a library that names parameters as torch does."""
+    classes = node.facts.get("classes", ())
+    return len(classes) > 1 and classes[-2].startswith(("torch.nn.", "transformers."))
+
+
+def within(module: str, name: str) -> str:
+    """Return the dotted path of something that a module holds."""
+    return f"{module}.{name}" if module else name
+
+
+def first_call(module: str) -> str:
+    """Return a scope without the number that tells a later call from the first."""
+    return re.sub(r"_\d+$", "", module)
+
+
 def parents_among(modules: Iterable[str]) -> set[str]:
     return {
         ".".join(parts[:depth])
@@ -50,8 +66,7 @@ def is_repeated_call(module: str, earlier: str) -> bool:
     """A module's second call is recorded as `name_1`."""
     parts, earlier_parts = module.split("."), earlier.split(".")
     return len(parts) == len(earlier_parts) and all(
-        first in (part, re.sub(r"_\d+$", "", part))
-        for part, first in zip(parts, earlier_parts, strict=True)
+        first in (part, first_call(part)) for part, first in zip(parts, earlier_parts, strict=True)
     )
 
 
@@ -68,14 +83,29 @@ class WholePaths:
     def __init__(self, known: Iterable[tuple[str, str]]) -> None:
         """`known` has the scopes of some nodes, and the modules that their parameters name."""
         self._wholes: dict[str, set[str]] = defaultdict(set)
+        # For a scope, the true parents of the modules that are called in it.
+        self._homes: dict[str, set[str]] = defaultdict(set)
         for module, full in (pair for pair in set(known) if is_abridgement(*pair)):
             while module and full and full not in self._wholes[module]:
                 if f".{full}".endswith(f".{module.rpartition('.')[2]}"):
                     self._wholes[module].add(full)
                     module = module.rpartition(".")[0]
+                    self._homes[module].add(full.rpartition(".")[0])
                 full = full.rpartition(".")[0]
 
+    def hidden_parents_near(self, module: str) -> list[str]:
+        """Return the parents that scopes leave out for modules that are called beside this one."""
+        if self._wholes.get(module):
+            return []
+        parts = module.split(".", 100)
+        for depth in reversed(range(len(parts))):
+            caller = ".".join(parts[:depth])
+            if not caller or self._wholes.get(caller):
+                return sorted(self._homes.get(caller, set()) - {self.of(caller)})
+        return []
+
     def of(self, module: str) -> str:
+        """Return the module's path, with the levels that are known to be left out."""
         parts = module.split(".", 100)
         for depth in range(len(parts), 0, -1):
             if wholes := self._wholes.get(".".join(parts[:depth])):

@@ -13,6 +13,7 @@ from ckptscope.views.text.screen import Screen, Span, Styled, bold, dim
 _COLOURS = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow", Severity.NOTE: "cyan"}
 _MOST_OF_A_CODE = 10
 INFERRED_MARK = "*"
+UNCERTAIN_MARK = "?"
 
 
 def print_message(
@@ -58,12 +59,20 @@ def totals_text(manifest: Manifest) -> str:
     return f"partial: {text} that could be listed and counted" if totals.partial else text
 
 
-def name_cell(label: str, inferred: bool) -> Span:
+def name_cell(label: str, inferred: bool, uncertain: bool = False) -> Span:
+    if uncertain:
+        return Styled(f"{label} {UNCERTAIN_MARK}", "italic")
     return Styled(f"{label} {INFERRED_MARK}", "italic") if inferred else label
 
 
 def tensor_name(tensor: Tensor) -> Span:
-    return name_cell(tensor.label, tensor.label != tensor.name)
+    return name_cell(tensor.label, tensor.label != tensor.name, bool(tensor.name_doubt))
+
+
+def shared_name(label: str, tensors: Iterable[Tensor]) -> Span:
+    """Return the cell for a label that stands for these tensors, marked as the least sure is."""
+    inferred = [tensor for tensor in tensors if tensor.recovered_name]
+    return name_cell(label, bool(inferred), any(tensor.name_doubt for tensor in inferred))
 
 
 def remark(tensor: Tensor, manifest: Manifest) -> Span:
@@ -80,8 +89,12 @@ def remark(tensor: Tensor, manifest: Manifest) -> Span:
 
 def print_graph_legend(screen: Screen, tensors: Iterable[Tensor], plumbing_hidden: bool) -> None:
     in_graph = [tensor for tensor in tensors if tensor.graph]
-    if any(tensor.label != tensor.name for tensor in in_graph):
+    inferred = [tensor for tensor in in_graph if tensor.recovered_name]
+    if any(not tensor.name_doubt for tensor in inferred):
         screen.text(dim(f"{INFERRED_MARK} name inferred from the graph; shapes are as stored"))
+    if any(tensor.name_doubt for tensor in inferred):
+        legend = "uncertain name, which the graph doesn't prove; shapes are as stored"
+        screen.text(dim(f"{UNCERTAIN_MARK} {legend}"))
     if plumbing_hidden and (count := sum(tensor.role is Role.PLUMBING for tensor in in_graph)):
         screen.text(dim(f"{plural(count, 'small graph constant')} not shown; --all shows them"))
 

@@ -54,7 +54,7 @@ def _description(group: Group, with_dtypes: bool) -> list[Span]:
     dtypes, shapes = map(dict.fromkeys, zip(*group.variants, strict=True))
     dtypes_text = "/".join(dtypes) if len(dtypes) < 3 else f"{len(dtypes)} dtypes"
     return [
-        common.name_cell(group.label, group.inferred),
+        common.shared_name(group.label, group.members),
         common.times(len(group.members)),
         shape_text(*shapes) if len(shapes) == 1 else f"{len(shapes)} shapes",
         dtypes_text if with_dtypes else "",

@@ -93,7 +93,7 @@ def _tensor_row(tensor: Tensor, manifest: Manifest) -> Row:
 
 def _group_rows(group: Group, manifest: Manifest) -> Iterator[Row]:
     count, variants = len(group.members), group.variants
-    name = common.name_cell(group.label, group.inferred)
+    name = common.shared_name(group.label, group.members)
     times = common.times(count)
     remarks = (
         {common.remark(tensor, manifest) for tensor in group.members}
