@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ckptscope.formats.onnx.parameters import MATMULS
 from ckptscope.model.manifest import Manifest
-from ckptscope.model.tensors import Role
-from ckptscope.model.words import plural, some_of
+from ckptscope.model.tensors import Role, Tensor
+from ckptscope.model.words import clip, plural, some_of
 
 _SITES = {
     "initializer": "initializers",
@@ -41,6 +42,29 @@ def graph_facts(manifest: Manifest) -> Iterator[tuple[str, str]]:
     if set(sites) - {"initializer"}:
         places = (f"{_SITES[site]} ({count:,})" for site, count in sites.most_common())
         yield "Weights in", ", ".join(places)
+    if head := _possible_tied_head(manifest):
+        question = f"not known: {clip(head.label)} has the embedding's shape, transposed"
+        yield "Tied head", f"{question}. If it is a copy, {head.elements:,} parameters count twice"
+
+
+def _possible_tied_head(manifest: Manifest) -> Tensor | None:
+    """Return a weight that may be the copy that the legacy exporter makes of a tied embedding.
+
+    That exporter keeps no record of a copy, and listing reads no values to compare.
+    """
+    weights = [tensor for tensor in manifest.tensors if tensor.role is Role.WEIGHT]
+    products = [tensor for tensor in weights if _feeds(tensor, *MATMULS)]
+    if not products:
+        return None
+    head = products[-1]
+    if head.graph is None or not head.graph.anonymous or head.graph.folded_from:
+        return None
+    tables = {tensor.shape for tensor in weights if _feeds(tensor, "Gather")}
+    return head if len(head.shape) == 2 and head.shape[::-1] in tables else None
+
+
+def _feeds(tensor: Tensor, *operators: str) -> bool:
+    return tensor.graph is not None and any(use.op in operators for use in tensor.graph.uses)
 
 
 def _port_text(port: Mapping[str, Any]) -> str:
