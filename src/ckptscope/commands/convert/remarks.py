@@ -110,7 +110,7 @@ class Remarks:
             listed_names = some_of(folded_names(_by_module(names)), _MOST_UNCERTAIN_FAMILIES)
             self.warnings.append(
                 f"{count} uncertain ({listed_names}): {doubt}; "
-                "`ckptscope diff` against the original shows the true names, and --map sets them"
+                "`ckptscope diff --write-map` against the original finds a map of true names"
             )
 
     def _on_quantized(self, weights: Sequence[Quantized], is_cast: bool) -> None:
