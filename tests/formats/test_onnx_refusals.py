@@ -111,6 +111,22 @@ REFUSED = {
         ),
         "passes float32 to `v`",
     ),
+    "a loop's condition of another shape": (
+        body(
+            "y = Loop(n, c, x) <body = b (int64 i, bool go, float[2] v) => (bool on, float[2] r) "
+            "{ on = Identity(go) r = Relu(v) }>",
+            "float[2] x, int64 n, bool[1] c",
+        ),
+        "another shape to `go`",
+    ),
+    "scanned rows of another shape": (
+        body(
+            "y = Scan(x) <num_scan_inputs = 1, body = b (float[3] row) => (float[3] r) "
+            "{ r = Relu(row) }>",
+            "float[4,2] x",
+        ),
+        "another shape to `row`",
+    ),
     "an input of no element type": (
         edited(lambda m: m.graph.input[0].type.tensor_type.ClearField("elem_type")),
         "no type",

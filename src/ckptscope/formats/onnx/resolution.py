@@ -8,7 +8,7 @@ from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from ckptscope.formats.onnx import wiring
+from ckptscope.formats.onnx import control_flow, wiring
 from ckptscope.formats.onnx.values import Value, declared_value, declared_values
 from ckptscope.formats.onnx.wiring import RefusalError, node_label, quoted
 
@@ -23,8 +23,6 @@ _FIRST_IR_WITH_DEFAULTS = 4  # from here on, an initializer that is an input can
 # Functions may call each other without end. Calls past these limits are reported as not checked.
 _DEEPEST_NESTING = 64
 _MOST_NESTED_NODES = 100_000
-# The first of a body's outputs that its node passes on. A loop's condition comes before them.
-_OUTPUTS_FROM = {"Loop": 1, "Scan": 0}
 
 
 class Resolution:
@@ -120,21 +118,11 @@ class Resolution:
     def _control_flow_outputs(self, node: "NodeProto", scope: Scope) -> dict[str, Value | None]:
         results = []
         for graph in wiring.subgraphs(node):
-            _check_subgraph_inputs(node, graph)
-            _check_body_types(node, graph, scope)
+            control_flow.check_inputs(node, graph, [scope.get(name) for name in node.input])
             self._depth += 1
             results.append(self._resolve_graph(graph, scope))
             self._depth -= 1
-        if node.op_type == "If":
-            return _either_branch(node, results[0], results[-1])
-        if node.op_type not in _OUTPUTS_FROM:
-            return {}
-        passed_on = results[0][_OUTPUTS_FROM[node.op_type] :]
-        return {
-            name: value.without_shape()
-            for name, value in zip(node.output, passed_on, strict=False)
-            if value
-        }
+        return control_flow.outputs_of(node, results)
 
     def _merged(
         self, node: "NodeProto", name: str, inferred: Value | None, declared: Value | None
@@ -153,49 +141,12 @@ class Resolution:
         return inferred
 
 
-def _either_branch(
-    node: "NodeProto", first: list[Value | None], second: list[Value | None]
-) -> dict[str, Value | None]:
-    """Return what holds for an If node's outputs, whichever of its branches runs."""
-    if not len(first) == len(second) == len(node.output):
-        raise RefusalError(f"{node_label(node)} and its branches differ in their outputs")
-    outputs = {}
-    for name, one, other in zip(node.output, first, second, strict=True):
-        if one is None or other is None:
-            continue
-        if one.differs_in_type(other):
-            raise RefusalError(f"the branches of {node_label(node)} give {one} and {other}")
-        outputs[name] = one.shared_with(other)
-    return outputs
-
-
 def _check_default(name: str, stored: Value, declared: Value) -> None:
     """Raise RefusalError unless an initializer fits the input that it is the default of."""
     if stored.differs_in_type(declared):
         raise RefusalError(f"the input {quoted(name)} is {declared}, but its initializer {stored}")
     if stored.differs_in_shape(declared):
         raise RefusalError(f"the input {quoted(name)} and its initializer differ in shape")
-
-
-def _check_subgraph_inputs(node: "NodeProto", graph: "GraphProto") -> None:
-    """Raise RefusalError unless a branch or a loop's body takes as many inputs as it is given."""
-    given = {"If": 0, "Loop": len(node.input)}.get(node.op_type)
-    defaults = wiring.initializer_names(graph)
-    required = sum(port.name not in defaults for port in graph.input)
-    if given is not None and given not in (required, len(graph.input)):
-        message = f"{node_label(node)} passes {given:,} values to a subgraph that takes"
-        raise RefusalError(f"{message} {required:,}")
-
-
-def _check_body_types(node: "NodeProto", body: "GraphProto", scope: Scope) -> None:
-    """Raise RefusalError unless a Loop's or a Scan's body declares the types that it is given."""
-    if node.op_type not in _OUTPUTS_FROM or len(node.input) != len(body.input):
-        return
-    for name, port in zip(node.input, body.input, strict=True):
-        given, declared = scope.get(name), declared_value(port)
-        if given and declared and given.differs_in_type(declared):
-            message = f"{node_label(node)} passes {given} to {quoted(port.name)}"
-            raise RefusalError(f"{message}, which is declared as {declared}")
 
 
 def _full_name(domain: str, operator: str) -> str:

@@ -37,14 +37,7 @@ class Value(NamedTuple):
 
     def differs_in_shape(self, other: "Value") -> bool:
         """Return whether no tensor could have both shapes."""
-        mine, theirs = self.shape, other.shape
-        if mine is None or theirs is None:
-            return False
-        if len(mine) != len(theirs):
-            return True
-        return any(
-            None not in pair and pair[0] != pair[1] for pair in zip(mine, theirs, strict=True)
-        )
+        return shapes_differ(self.shape, other.shape)
 
     def without_shape(self) -> "Value | None":
         """Return a tensor's type alone, and None for any other value."""
@@ -59,6 +52,15 @@ class Value(NamedTuple):
         if self.type == other.type:
             return Value(self.type)
         return self.without_shape()
+
+
+def shapes_differ(one: list[int | None] | None, other: list[int | None] | None) -> bool:
+    """Return whether no tensor could have both shapes. None is an unknown shape or size."""
+    if one is None or other is None:
+        return False
+    if len(one) != len(other):
+        return True
+    return any(None not in pair and pair[0] != pair[1] for pair in zip(one, other, strict=True))
 
 
 def _type_text(stated: "TypeProto") -> str | None:
