@@ -101,14 +101,14 @@ def command(
         ),
     ] = None,
     epsilon: Annotated[
-        float,
+        float | None,
         Option(
             min=0,
             metavar="X",
-            help="That of the batch norms to fold.",
+            help="That of the batch norms to fold, where the model records none.",
             rich_help_panel=Heading.PORTING,
         ),
-    ] = 1e-5,
+    ] = None,
     names: Annotated[
         Literal["transformers"] | None,
         Option(

@@ -34,6 +34,7 @@ from ckptscope.values.store import Store
 if TYPE_CHECKING:
     from ckptscope.semantics.adapters.adapter import Adapter
     from ckptscope.semantics.adapters.merging import Merge
+    from ckptscope.semantics.norm_evidence import NormEvidence
     from ckptscope.values.excerpts import Index
     from ckptscope.values.lazy import Values
     from ckptscope.values.numbers import Array
@@ -231,6 +232,13 @@ class Checkpoint:
     def adapter_config(self) -> Mapping[str, Any]:
         """Return PEFT's config, which is empty if there is none. Raises if it can't be read."""
         return {} if self.format.is_llama_cpp else self.companions.json("adapter_config.json")
+
+    @cached_property
+    def norm_evidence(self) -> "NormEvidence":
+        from ckptscope.semantics.norm_evidence import NormEvidence
+
+        read = partial(read_scalars, store=self.store)
+        return NormEvidence(self.contents, self.prefix, lambda: self.config, read)
 
     def merged_with(self, adapter: "Adapter") -> "Merge":
         from ckptscope.semantics.adapters.merging import merge

@@ -8,7 +8,8 @@ from ckptscope.model.recipes import Function, Operation
 from ckptscope.model.tensors import Tensor
 from ckptscope.semantics import derive
 
-USUAL_EPSILON = 1e-5  # torch's default; no checkpoint records its own
+USUAL_EPSILON = 1e-5  # torch's default
+OTHER_USUAL_EPSILON = 1e-3  # TensorFlow's, which the models that were ported from it keep
 # A weight norm's direction, and from that the names of its length and of the folded weight.
 _WEIGHT_NORMS = (
     (re.compile(r"(.*(?:weight|bias)\w*)_v", re.S), r"\1_g", r"\1"),
@@ -137,7 +138,7 @@ def foldable(tensors: Tensors, is_in_order: bool) -> dict[BatchNorm, str | None]
             is_later or not is_in_order
         )
 
-    transposed = {norm for norm, layers in found.items() if any(map(_TRANSPOSED.search, layers))}
+    transposed = {norm for norm, layers in found.items() if any(map(is_named_transposed, layers))}
     misfits = {
         norm
         for norm, layers in found.items()
@@ -150,6 +151,10 @@ def foldable(tensors: Tensors, is_in_order: bool) -> dict[BatchNorm, str | None]
         else None
         for norm, layers in found.items()
     }
+
+
+def is_named_transposed(layer: str) -> bool:
+    return _TRANSPOSED.search(layer) is not None
 
 
 def _family(norm: BatchNorm) -> str:

@@ -40,7 +40,6 @@ from ckptscope.model.errors import NotFoundError, UsageError
 from ckptscope.model.words import some_of
 from ckptscope.scan.crc import CrcLog
 from ckptscope.semantics.names import clean
-from ckptscope.semantics.norms import USUAL_EPSILON
 from ckptscope.sources.inputs import recording_inputs
 from ckptscope.sources.location import Entity, Location
 from ckptscope.sources.session import Session, Target
@@ -70,7 +69,7 @@ def convert(
     adapter: Target | None = None,
     adapter_scale: float | None = None,
     fold: Sequence[str] = (),
-    epsilon: float = USUAL_EPSILON,
+    epsilon: float | None = None,
     names: Literal["transformers"] | None = None,
     **options: Unpack[Options],
 ) -> Conversion:
@@ -93,9 +92,8 @@ def convert(
     namer = Namer(rules, [renames, preset_names], keep_plumbing=options.get("all", False))
     remarks, shown = Remarks(strict), str(session.locate(source))
     with ExitStack() as stack:
-        opening = loading(
-            options, dequantize=dequantize, seek_companions=destination.is_folder or bool(adapter)
-        )
+        needs_config = destination.is_folder or bool(adapter or folds or rules.dtype)
+        opening = loading(options, dequantize=dequantize, seek_companions=needs_config)
         inputs = {
             graph: stack.enter_context(open_location(place, opening))
             for graph, place in _locations(source, rules, session)
@@ -122,12 +120,12 @@ def convert(
             opened.append(merging.checkpoint)
             remarks.warnings += warnings_about(merging, session)
         items = restored(items, first, namer.left_out, remarks) if names else items
-        items = namer.final(with_folds(items, folds, epsilon, remarks))
+        store = reduce(or_, (checkpoint.store for checkpoint in opened))
+        items = namer.final(with_folds(items, folds, epsilon, inputs, store, remarks))
         if not items:
             raise UsageError(
                 f"{shown} has no tensors to convert", "check --include, --exclude and --state-key"
             )
-        store = reduce(or_, (checkpoint.store for checkpoint in opened))
         planned = [plan(item, rules, destination.storable, store) for item in items]
         entries = [item.entry for item in planned]
         remarks.on_inputs(inputs.values(), rules, dequantize)

@@ -1,19 +1,19 @@
 """`--fold`: weight norms and batch norms, multiplied into their weights."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from enum import StrEnum
-from functools import partial
 from itertools import groupby
 from operator import attrgetter
 
-from ckptscope.commands.convert.outgoing import Change, Outgoing, stored_float
+from ckptscope.commands.convert.batch_norms import BatchNormFuser, Replacements, folded
+from ckptscope.commands.convert.outgoing import Outgoing
 from ckptscope.commands.convert.remarks import Remarks
+from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.options import globs_of
 from ckptscope.model.errors import UsageError
-from ckptscope.model.tensors import Tensor
-from ckptscope.model.words import plural, some_of
-from ckptscope.semantics.folding import folded_names
-from ckptscope.semantics.norms import foldable, weight_norms
+from ckptscope.model.words import some_of
+from ckptscope.semantics.norms import weight_norms
+from ckptscope.values.store import Store
 
 
 class FoldKind(StrEnum):
@@ -31,79 +31,52 @@ def fold_kinds(asked: Sequence[str]) -> set[FoldKind]:
 
 
 def with_folds(
-    items: list[Outgoing], kinds: Container[FoldKind], epsilon: float, remarks: Remarks
+    items: list[Outgoing],
+    kinds: Container[FoldKind],
+    epsilon: float | None,
+    inputs: Mapping[str, Checkpoint],
+    store: Store,
+    remarks: Remarks,
 ) -> list[Outgoing]:
-    """Weight norms go first, since a batch norm may follow such a layer."""
-    for kind, fold in (
-        (FoldKind.WEIGHT_NORM, _weight_norms),
-        (FoldKind.BATCH_NORM, partial(_batch_norms, epsilon=epsilon, remarks=remarks)),
-    ):
-        if kind in kinds:
-            results: list[Outgoing] = []
-            for _, group in groupby(items, attrgetter("graph")):
-                members = list(group)
-                made = fold({item.name: item for item in members if not item.is_quantization})
-                results += [new for item in members for new in made.get(item.name, [item])]
-            if results == items:
-                remarks.warnings.append(f"--fold found no {kind.replace('-', ' ')} to fold")
-            items = results
+    """Return the tensors with their norms multiplied into the weights.
+
+    Weight norms go first, since a batch norm may follow such a layer. `inputs` has the checkpoint
+    of each graph, and `epsilon` is the user's.
+    """
+
+    def batch_norms(graph: str, named: Mapping[str, Outgoing]) -> Replacements:
+        fuser = BatchNormFuser(named, inputs[graph].norm_evidence, store, remarks)
+        return fuser.fused(epsilon)
+
+    if FoldKind.WEIGHT_NORM in kinds:
+        items = _replaced(items, lambda _, named: _weight_norms(named), "weight norm", remarks)
+    if FoldKind.BATCH_NORM in kinds:
+        items = _replaced(items, batch_norms, "batch norm", remarks)
     return items
 
 
-def _weight_norms(items: Mapping[str, Outgoing]) -> dict[str, list[Outgoing]]:
-    """By name, what takes each tensor's place."""
+def _replaced(
+    items: list[Outgoing],
+    fold: Callable[[str, Mapping[str, Outgoing]], Replacements],
+    what: str,
+    remarks: Remarks,
+) -> list[Outgoing]:
+    results: list[Outgoing] = []
+    for graph, group in groupby(items, attrgetter("graph")):
+        members = list(group)
+        made = fold(graph, {item.name: item for item in members if not item.is_quantization})
+        results += [new for item in members for new in made.get(item.name, [item])]
+    if results == items:
+        remarks.warnings.append(f"--fold found no {what} to fold")
+    return results
+
+
+def _weight_norms(items: Mapping[str, Outgoing]) -> Replacements:
     tensors = {name: item.values for name, item in items.items()}
-    made: dict[str, list[Outgoing]] = {}
+    made: Replacements = {}
     for norm in weight_norms(tensors):
         made[norm.length] = []
         made[norm.direction] = [
-            _folded(items[norm.direction], norm.name, "weight norm", norm.folded(tensors))
+            folded(items[norm.direction], norm.name, "weight norm", norm.folded(tensors))
         ]
     return made
-
-
-def _batch_norms(
-    items: Mapping[str, Outgoing], epsilon: float, remarks: Remarks
-) -> dict[str, list[Outgoing]]:
-    tensors = {name: item.values for name, item in items.items()}
-    # A torch archive keeps the modules' order, and safetensors sorts them.
-    is_in_order = all(
-        storage.address.member for item in items.values() for storage in item.stored.storages
-    )
-    layers = foldable(tensors, is_in_order)
-    made: dict[str, list[Outgoing]] = {}
-    for norm, layer in layers.items():
-        if layer:
-            weight, bias = f"{layer}.weight", f"{layer}.bias"
-            made |= {name: [] for name in (bias, *norm.names(tensors))}
-            made[weight] = [
-                _folded(
-                    items[weight],
-                    weight,
-                    "batch norm",
-                    norm.folded_weight(tensors[weight], tensors, epsilon),
-                ),
-                _folded(
-                    items.get(bias, items[weight]),
-                    bias,
-                    "batch norm",
-                    norm.folded_bias(tensors.get(bias), tensors, epsilon),
-                ),
-            ]
-    if made:
-        remarks.notes.append(
-            "each batch norm was taken to follow its layer directly, with epsilon "
-            f"{epsilon:g}; --epsilon sets another"
-        )
-    if kept := [norm.module for norm, layer in layers.items() if not layer]:
-        remarks.warnings.append(
-            f"{plural(len(kept), 'batch norm was', 'batch norms were')} kept, since the layer "
-            f"before is not certain: {some_of(folded_names(kept))}"
-        )
-    return made
-
-
-def _folded(item: Outgoing, name: str, what: str, values: Tensor) -> Outgoing:
-    return item.changed(Change.FOLDED, what, values)._replace(
-        name=name, dtype=item.dtype or stored_float(item.stored)
-    )

@@ -10,11 +10,11 @@ from typing import Unpack
 from ckptscope.checks.checksums import refuse_corrupt
 from ckptscope.commands.diff.adapters import pair_adapters
 from ckptscope.commands.diff.anonymous import pair_anonymous
+from ckptscope.commands.diff.batch_norms import pair_fused_norms
 from ckptscope.commands.diff.causes.differences import Differences
 from ckptscope.commands.diff.causes.explain import explain
 from ckptscope.commands.diff.comparison import Comparison, Likeness
 from ckptscope.commands.diff.content.matcher import pair_by_content
-from ckptscope.commands.diff.folds import fold_batch_norms, weight_norms_folded
 from ckptscope.commands.diff.found_map import found_map
 from ckptscope.commands.diff.measuring import Measurer
 from ckptscope.commands.diff.merges import apply_adapter, review
@@ -23,6 +23,7 @@ from ckptscope.commands.diff.pairing import Pairing
 from ckptscope.commands.diff.pairs import judged
 from ckptscope.commands.diff.quantized import stored_alike
 from ckptscope.commands.diff.verdicts import expectation, likeness, names_of, sorted_out, spellings
+from ckptscope.commands.diff.weight_norms import weight_norms_folded
 from ckptscope.loading.adapters import Applied, open_applied
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.options import Options, globs_of, loading, session_of
@@ -187,8 +188,9 @@ def _paired(
         session.notify(f"no tensor matches these names in the map: {some_of(renames.unused, 10)}")
     if reader is None:
         return pairing, []
-    pair_anonymous(pairing, reader)
-    return pairing, fold_batch_norms(pairing, reader)
+    causes = pair_fused_norms(pairing, reader)
+    pair_anonymous(pairing, reader)  # last, or a fresh norm's zeros would pair with any others
+    return pairing, causes
 
 
 def _selected(
