@@ -53,14 +53,13 @@ def _possible_tied_head(manifest: Manifest) -> Tensor | None:
     That exporter keeps no record of a copy, and listing reads no values to compare.
     """
     weights = [tensor for tensor in manifest.tensors if tensor.role is Role.WEIGHT]
-    products = [tensor for tensor in weights if _feeds(tensor, *MATMULS)]
-    if not products:
+    head = next((tensor for tensor in reversed(weights) if _feeds(tensor, *MATMULS)), None)
+    if head is None or head.graph is None or len(head.shape) != 2:
         return None
-    head = products[-1]
-    if head.graph is None or not head.graph.anonymous or head.graph.folded_from:
+    if not head.graph.anonymous or head.graph.folded_from:
         return None
-    tables = {tensor.shape for tensor in weights if _feeds(tensor, "Gather")}
-    return head if len(head.shape) == 2 and head.shape[::-1] in tables else None
+    of_that_shape = (tensor for tensor in weights if tensor.shape == head.shape[::-1])
+    return head if any(_feeds(tensor, "Gather") for tensor in of_that_shape) else None
 
 
 def _feeds(tensor: Tensor, *operators: str) -> bool:
