@@ -125,7 +125,7 @@ def test_the_epsilon_of_a_config(tmp_path, out):
 def test_the_table_of_epsilons_is_what_transformers_builds(model_type, is_stated):
     key = EPSILONS[model_type].get("key")
     stated = {key: 0.0123} if key and is_stated else {}
-    config = transformers.CONFIG_MAPPING[model_type](**stated)
+    config = transformers.CONFIG_MAPPING[model_type](architectures=[], **stated)
     heads = [transformers.AutoModelForImageClassification]
     if type(config) in transformers.MODEL_FOR_SEMANTIC_SEGMENTATION_MAPPING:
         heads.append(transformers.AutoModelForSemanticSegmentation)
