@@ -1,12 +1,16 @@
-"""A screen that keeps what a text view prints as blocks, for Markdown and HTML to lay out."""
+"""A screen that keeps what a text view prints as blocks, for Markdown and HTML to lay out.
+
+Those are made to be sent on, so secrets are masked on their way in.
+"""
 
 import io
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ckptscope.model.words import plural
+from ckptscope.views.secrets import mask_by_look, masked
 from ckptscope.views.text.screen import Facts, Screen, Span, dim, restyled, text_of
 
 _MOST_ROWS = 200
@@ -49,7 +53,11 @@ class Document(Screen):
         self.blocks: list[Block] = []
         self._verbatim: Verbatim | None = None
 
+    def shown(self, key: str, value: Any) -> Any:
+        return masked(key, value)
+
     def line(self, *spans: Span) -> None:
+        spans = _masked_spans(spans)
         if self._verbatim:
             self._verbatim.lines.append(spans)
         elif any(text_of(span).strip() for span in spans):
@@ -58,7 +66,8 @@ class Document(Screen):
             self.blocks.append(Line([lead, *spans[1:]], first.startswith("  ")))
 
     def facts(self, facts: Facts, indent: str = "") -> None:
-        self.blocks += [FactList(facts)] if facts else []
+        if facts:
+            self.blocks.append(FactList([(label, _masked_span(value)) for label, value in facts]))
 
     @contextmanager
     def verbatim(self) -> Iterator[None]:
@@ -72,13 +81,14 @@ class Document(Screen):
     ) -> bool:
         """A column with nothing in it is left out."""
         rows = iter(rows)
-        shown, more = list(islice(rows, _MOST_ROWS)), sum(1 for _ in rows)
+        shown = list(map(_masked_spans, islice(rows, _MOST_ROWS)))
+        more = sum(1 for _ in rows)
         used = [
             at
             for at in range(len(titles))
             if any(len(row) > 1 and text_of(row[at]) for row in shown)
         ]
-        cells = [row if len(row) == 1 else [row[at] for at in used] for row in shown]
+        cells: list[Spans] = [row if len(row) == 1 else [row[at] for at in used] for row in shown]
         if used:
             self.blocks.append(
                 Table(
@@ -88,3 +98,11 @@ class Document(Screen):
                 )
             )
         return True
+
+
+def _masked_span(span: Span) -> Span:
+    return restyled(span, mask_by_look(text_of(span)))
+
+
+def _masked_spans(spans: Spans) -> tuple[Span, ...]:
+    return tuple(map(_masked_span, spans))

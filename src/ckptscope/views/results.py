@@ -21,6 +21,7 @@ from ckptscope.model.manifest import Manifest
 from ckptscope.model.words import clip, plural, shape_text
 from ckptscope.views.document import Block, Document
 from ckptscope.views.markdown import markdown
+from ckptscope.views.secrets import mask_by_look
 from ckptscope.views.text.check import print_check
 from ckptscope.views.text.common import totals_text
 from ckptscope.views.text.convert import print_conversion
@@ -91,7 +92,8 @@ def as_text(result: object, width: int | None = None) -> str:
 
 
 def as_summary(result: object) -> str:
-    return f"<{type(result).__name__}: {clip(text_of(_headline(result)), _LONGEST_SUMMARY)}>"
+    headline = mask_by_look(text_of(_headline(result)))  # a notebook stores this beside the HTML
+    return f"<{type(result).__name__}: {clip(headline, _LONGEST_SUMMARY)}>"
 
 
 def as_markdown(result: object) -> str:

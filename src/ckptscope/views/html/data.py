@@ -1,5 +1,6 @@
 """What the report's scripts draw, in few bytes: a model may have 100,000 tensors."""
 
+from collections.abc import Callable
 from math import isfinite
 from typing import Any
 
@@ -15,11 +16,16 @@ from ckptscope.views.text.screen import text_of
 _MOST_CHARTS = 24
 
 
-def page_data(report: Report) -> Json:
+def page_data(report: Report, censor: Callable[[str], str]) -> Json:
     """A group is its pattern's pieces, its label, and its members.
 
     A member is the number of its variant, then the digits for each gap in the pattern.
+    Every name passes through `censor`, since a trainer may name a tensor after a path.
     """
+
+    def shown(name: str) -> str:
+        return censor(text_of(name))
+
     manifest = report.overview.manifest
     variants: dict[tuple[str, str, int, int], int] = {}
 
@@ -32,7 +38,9 @@ def page_data(report: Report) -> Json:
 
     groups: list[Any] = []
     for group in report.overview.groups:
-        numbers = group.numbers if len(group.members) > 1 else None
+        first = group.members[0].label
+        is_folded = len(group.members) > 1 and shown(first) == text_of(first)
+        numbers = group.numbers if is_folded else None
         if numbers:
             pieces = list(map(text_of, group.pattern.split("{i}")))
             groups.append(
@@ -46,53 +54,49 @@ def page_data(report: Report) -> Json:
                 ]
             )
         else:
-            groups += [[text_of(tensor.label), variant_of(tensor)] for tensor in group.members]
+            groups += [[shown(tensor.label), variant_of(tensor)] for tensor in group.members]
     return {
         "groups": groups,
         "variants": list(variants),
-        "stats": _stats(report.statistics) if report.statistics else {},
-        "histograms": _histograms(report.statistics) if report.statistics else [],
+        "stats": _stats(report.statistics, shown) if report.statistics else {},
+        "histograms": _histograms(report.statistics, shown) if report.statistics else [],
         "spreads": [
-            [
-                text_of(stack),
-                text_of(role),
-                [[layer, _short(std)] for layer, std in by_layer.items()],
-            ]
+            [shown(stack), shown(role), [[layer, _short(std)] for layer, std in by_layer.items()]]
             for stack, role, by_layer in report.spreads[:_MOST_CHARTS]
         ],
-        "errors": _errors(report.comparison) if report.comparison else {},
+        "errors": _errors(report.comparison, shown) if report.comparison else {},
         "marks": {
-            text_of(name): found[0].code
+            shown(name): found[0].code
             for name, found in report.check.findings_by_tensor(manifest).items()
         },
     }
 
 
-def _stats(statistics: Statistics) -> Json:
+def _stats(statistics: Statistics, shown: Callable[[str], str]) -> Json:
     figures = (
         (tensor.label, statistics.tensors[tensor.name].stats)
         for tensor in statistics.manifest.tensors
     )
     return {
-        text_of(name): [_short(stats.min), _short(stats.max), _short(stats.std)]
+        shown(name): [_short(stats.min), _short(stats.max), _short(stats.std)]
         for name, stats in figures
         if stats
     }
 
 
-def _histograms(statistics: Statistics) -> list[Any]:
+def _histograms(statistics: Statistics, shown: Callable[[str], str]) -> list[Any]:
     largest = sorted(statistics.groups or (), key=lambda item: -item[0].parameters)
     return [
-        [text_of(group.label), _short(stats.min), _short(stats.max), counts]
+        [shown(group.label), _short(stats.min), _short(stats.max), counts]
         for group, (stats, counts) in largest
         if stats and counts and group.parameters
     ][:_MOST_CHARTS]
 
 
-def _errors(comparison: Comparison) -> Json:
+def _errors(comparison: Comparison, shown: Callable[[str], str]) -> Json:
     """Null where a tensor differs by no finite amount."""
     return {
-        text_of(name): _short(error)
+        shown(name): _short(error)
         for name, error in comparison.errors_in_b.items()
         if error != EQUAL
     }

@@ -3,25 +3,27 @@
 import base64
 import hashlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 import ckptscope
 from ckptscope.commands.inspect import Overview
 from ckptscope.commands.report import Report, gather
+from ckptscope.formats.registry import declared
 from ckptscope.loading.options import Options
 from ckptscope.model.arguments import checked_arguments
 from ckptscope.model.words import clip, count_text, size_text
 from ckptscope.sources.inputs import record_input, recording_inputs
 from ckptscope.sources.output import claim, write_whole
 from ckptscope.sources.session import Target
-from ckptscope.views.document import Document
+from ckptscope.views.document import Block, Document
 from ckptscope.views.html.data import page_data
-from ckptscope.views.html.privacy import censor_for, without_folders
+from ckptscope.views.html.privacy import FolderCensor
 from ckptscope.views.html.rendering import render, source_of
-from ckptscope.views.results import blocks_of
+from ckptscope.views.results import show
+from ckptscope.views.secrets import mask_by_look
 from ckptscope.views.text.inspect import print_facts
 from ckptscope.views.text.meta import brief
 
@@ -52,24 +54,40 @@ def report(
         *([found.comparison.a] if found.comparison else []),
     ]
     inputs = [file.path for manifest in manifests for file in manifest.files]
-    write_whole(
-        path,
-        _page(found, censor_for([*inputs, *(item.path for item in manifests)])).encode(),
-        force,
-    )
+    paths = [*inputs, *(manifest.path for manifest in manifests)]
+    has_graph = any(declared(manifest.format).holds_graph for manifest in manifests)
+    write_whole(path, _page(found, FolderCensor(paths, has_graph)).encode(), force)
     return found._replace(output=str(path))
 
 
-def _page(found: Report, censor: Callable[[str], str]) -> str:
+class _PageDocument(Document):
+    """A document whose settings also lose the folders of their paths."""
+
+    def __init__(self, folders: FolderCensor) -> None:
+        super().__init__()
+        self._folders = folders
+
+    def shown(self, key: str, value: Any) -> Any:
+        return self._folders.value(key, super().shown(key, value))
+
+
+def _page(found: Report, folders: FolderCensor) -> str:
+    def censor(text: str) -> str:
+        return folders.text(mask_by_look(text))
+
+    def blocks_of(result: object) -> list[Block]:
+        show(document := _PageDocument(folders), result)
+        return document.blocks
+
     overview, manifest = found.overview, found.overview.manifest
     styles, script = (
         source_of("report.css", "blocks.css"),
         source_of("common.js", "treemap.js", "table.js", "charts.js"),
     )
-    summary = Document()
+    summary = _PageDocument(folders)
     print_facts(summary, overview)
     entries = [
-        (key, clip(without_folders(brief(value)), _LONGEST_VALUE))
+        (folders.value("", key), clip(brief(summary.shown(key, value)), _LONGEST_VALUE))
         for key, value in islice(found.metadata.entries, 4 * _MOST_ENTRIES)
     ]
     is_setting = [
@@ -94,7 +112,7 @@ def _page(found: Report, censor: Callable[[str], str]) -> str:
             for title, wanted in (("Settings", True), ("Metadata", False))
         },
         # No text of a checkpoint can end the element that holds this.
-        data=json.dumps(page_data(found), separators=(",", ":")).replace("<", "\\u003c"),
+        data=json.dumps(page_data(found, censor), separators=(",", ":")).replace("<", "\\u003c"),
         styles=styles,
         script=script,
         policy=(

@@ -77,17 +77,19 @@ def _print_answer(screen: Screen, comparison: Comparison) -> None:
 
 
 def _print_settings(screen: Screen, settings: SettingsComparison) -> None:
-    def brief(value: object) -> str:
-        return clip(
-            value if isinstance(value, str) else json.dumps(plain(value), ensure_ascii=False), 24
-        )
+    def brief(name: str, value: object) -> str:
+        value = screen.shown(name, value)
+        text = value if isinstance(value, str) else json.dumps(plain(value), ensure_ascii=False)
+        return clip(text, 24)
 
-    rows: list[Row] = [(row.name, brief(row.a), brief(row.b)) for row in settings.differences]
+    rows: list[Row] = [
+        (name, brief(name, a), brief(name, b)) for name, a, b, _ in settings.differences
+    ]
     _print_rows(screen, [Column("Setting"), Column("In A"), Column("In B")], rows)
     for row in settings.differences:
         if row.lines:
             screen.line(dim(f"{row.name}:"))
-        for line in row.lines:
+        for line in screen.shown("", row.lines):
             screen.paragraph("  ", Styled(line, {"-": "red", "+": "green"}.get(line[0], "")), 4)
     if settings.one_sided:
         screen.text(

@@ -15,9 +15,11 @@ _LONGEST_VALUE = 200
 
 def print_metadata(screen: Screen, metadata: Metadata) -> None:
     if metadata.key is not None:
-        _print_bare(screen, metadata.value)
+        _print_bare(screen, screen.shown(metadata.key, metadata.value))
         return
-    entries = [(text_of(key), text_of(brief(value))) for key, value in metadata.entries]
+    entries = [
+        (text_of(key), text_of(brief(screen.shown(key, value)))) for key, value in metadata.entries
+    ]
     if not entries and not metadata.manifest.unreadable:
         screen.line(dim(f"{metadata.manifest.path} has no metadata"))
     widest = min(_WIDEST_KEY, max((width_of(key) for key, _ in entries), default=0))

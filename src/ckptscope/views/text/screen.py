@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
-from typing import NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO
 
 _ASCII = str.maketrans(
     dict(zip("×·…−│├└─█▉▊▋▌▍▎▏▁▂▃▄▅▆▇░▒▓→", "x-~-||`-#####   _.:-=+*.+*>", strict=True))
@@ -97,6 +97,10 @@ class Screen:
     ) -> bool:
         """False where a table must be laid out as lines, as here."""
         return False
+
+    def shown(self, key: str, value: Any) -> Any:
+        """Return a setting's value as it may be shown here. A terminal shows it as it is."""
+        return value
 
     def verbatim(self) -> AbstractContextManager[None]:
         """For lines whose spaces matter, which in a terminal they always do."""
