@@ -349,6 +349,12 @@ def test_a_cast_that_flushes_a_tensor_warns(tmp_path, out):
     assert len(ckptscope.convert(source, out, dtype="fp16").warnings) == 1
 
 
+def test_a_cast_that_turns_many_values_to_zero_is_a_warning(tmp_path, out):
+    source = torch_file(tmp_path / "a.pt", {"w": torch.tensor([1e-4, 2e-4, 0, 0.5])})
+    (warning,) = ckptscope.convert(source, out, dtype="float8_e4m3fn").warnings
+    assert warning.startswith("67% of the values of w are too small")
+
+
 @pytest.mark.parametrize(
     "options",
     [{"name_map": {"nope": "x"}}, {"name_map": {"layers.*": "same"}}, {"exclude": "nope"}],

@@ -88,7 +88,8 @@ def test_undefined_figures_are_null(diff):
         "both": 0,
     }
     assert comparison.verdict == "different"
-    assert "B has 2 NaN and 0 Inf, in nan, both" in comparison.causes
+    assert "B has 1 NaN and 0 Inf, in nan" in comparison.causes
+    assert "A and B both have 1 NaN and 0 Inf, in both" in comparison.causes
 
 
 @pytest.mark.parametrize(
@@ -440,3 +441,58 @@ def test_a_wrong_crc_stops_diff_and_convert(tmp_path, run, out, command):
         False,
     )
     assert run(*arguments, "--include", "b").code == 0
+
+
+def small_weights(outliers=0):
+    """Two thirds of them are under half of float8_e4m3fn's smallest number."""
+    values = 0.001 * torch.randn(64, 64, generator=torch.Generator().manual_seed(0))
+    values[0, :outliers] = 8
+    return values
+
+
+@pytest.mark.parametrize("outliers", [0, 4])
+def test_a_cast_that_turns_most_of_a_tensor_to_zero_is_a_change(diff, outliers):
+    before = small_weights(outliers)
+    after = before.to(torch.float8_e4m3fn)
+    share = float((after.float() == 0).float().mean())
+    for a, b in ((before, after), (after, before)):
+        comparison = diff({"w": a}, {"w": b})
+        assert comparison.verdict == "different"
+        assert f"w ({share:.0%} became zero)" in comparison.causes[0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_a_cast_to_float8_that_only_rounds_is_equivalent(diff, dtype):
+    values = 100 * small_weights()
+    assert diff({"w": values}, {"w": values.to(dtype)}).verdict == "equivalent"
+
+
+def test_dead_channels_that_float16_flushes_are_no_change(diff):
+    values = 100 * small_weights()
+    values[:40] *= 1e-12
+    assert diff({"w": values}, {"w": values.half()}).verdict == "equivalent"
+
+
+@pytest.mark.parametrize("other", [torch.bfloat16, torch.float32], ids=["equal bytes", "cast"])
+def test_a_nan_that_both_sides_have_is_named(diff, other):
+    values = torch.ones(3000, 2000, dtype=torch.bfloat16)
+    values[0, 0] = values[-1, -1] = torch.nan
+    comparison = diff({"w": values}, {"w": values.to(other)})
+    assert "A and B both have 2 NaN and 0 Inf, in w" in comparison.causes
+    assert comparison.to_json()["pairs"][0]["non_finite"]["nan_b"] == 2
+
+
+def test_a_nan_in_the_scale_of_a_block_that_both_sides_have(tmp_path):
+    source = FIXTURES / "pairs/llama/Q8_0.gguf"
+    tensor = next(t for t in ckptscope.read_manifest(source).tensors if t.dtype == "Q8_0")
+    data = bytearray(source.read_bytes())
+    data[tensor.storage.offset : tensor.storage.offset + 2] = np.float16("nan").tobytes()
+    (broken := tmp_path / "broken.gguf").write_bytes(data)
+    assert ckptscope.diff(broken, broken).causes == [
+        f"A and B both have 32 NaN and 0 Inf, in {tensor.name}"
+    ]
+
+
+def test_the_inf_of_a_mask_that_both_sides_have_goes_unmentioned(diff):
+    state = {"attn.causal_mask": torch.full((4, 4), -torch.inf).triu(1)}
+    assert diff(state, state).causes == []

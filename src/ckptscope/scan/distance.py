@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ckptscope.model.dtypes import DType, Kind
+from ckptscope.scan.underflow import Underflow, can_underflow, underflow
 from ckptscope.values import simd
 from ckptscope.values.lazy import CHUNK_ELEMENTS, Values
 from ckptscope.values.numbers import Array, rounded, to_numbers, to_shuffled_numbers
@@ -80,6 +81,7 @@ class Distance(NamedTuple):
     overflowed: int = 0  # of those, the ones where a finite value was cast to Inf
     roundings: frozenset[str] = frozenset("ab")  # the sides that are the other, rounded
     agreement: Agreement | None = None  # where one side was computed
+    underflow: Underflow = Underflow()  # where one side is the other, rounded
 
     def merged(self, other: "Distance") -> "Distance":
         return Distance(
@@ -92,6 +94,7 @@ class Distance(NamedTuple):
             self.agreement.merged(other.agreement)
             if self.agreement and other.agreement
             else self.agreement or other.agreement,
+            self.underflow.merged(other.underflow),
         )
 
     @property
@@ -125,7 +128,12 @@ def distance(a: Values, b: Values, piece: range) -> Distance:
     total = Distance(roundings=_possible_roundings(a.dtype, b.dtype))
     with np.errstate(all="ignore"):
         for x, y in side_by_side([a, b], piece):
-            total = total.merged(chunk_distance(x, y, a.dtype, b.dtype, total.roundings))
+            found = chunk_distance(x, y, a.dtype, b.dtype, total.roundings)
+            if "b" in found.roundings and can_underflow(a.dtype, b.dtype):
+                found = found._replace(underflow=underflow(x, y))
+            elif "a" in found.roundings and can_underflow(b.dtype, a.dtype):
+                found = found._replace(underflow=underflow(y, x))
+            total = total.merged(found)
     return total
 
 

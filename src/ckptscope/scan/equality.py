@@ -1,15 +1,21 @@
 """Finds the pairs of tensors that are stored as the very same bytes, and so need no decoding."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
-from ckptscope.model.tensors import Encoding, Tensor
+from ckptscope.model.dtypes import DType
+from ckptscope.model.errors import UndecodableError
+from ckptscope.model.tensors import Address, Encoding, Storage, Tensor
 from ckptscope.scan.executor import execute, reach_of
-from ckptscope.sources.base import Slice, Source
+from ckptscope.scan.finiteness import Finiteness, finiteness
+from ckptscope.sources.base import Memory, Slice, Source
 from ckptscope.sources.session import Advance, Session
+from ckptscope.values.decode import open_values
 from ckptscope.values.store import Store, stored
 
 _PIECE_BYTES = 8 << 20
+_AT_HAND = Address("bytes that were just compared")
 _GLANCE_BYTES = 4096  # tensors that differ mostly do so at once
 
 
@@ -21,14 +27,25 @@ class EqualityTask(NamedTuple):
     work: int
     memory: int = 0  # it holds two chunks at a time
 
-    def run(self, advance: Advance) -> bool:
-        a, b = (self._bytes(tensor) for tensor in self.tensors)
-        step = max(a.chunk_bytes, b.chunk_bytes)
-        glance = [] if self.work <= 16 * _GLANCE_BYTES else [(0, _GLANCE_BYTES)]
-        places = [*glance, *((at, step) for at in range(0, self.work, step))]
-        is_equal = all(a.read_some(*place) == b.read_some(*place) for place in places)
+    def run(self, advance: Advance) -> Finiteness | None:
+        """Return the NaN and Inf that both tensors have in this piece, or None if they differ."""
+        found = self._compare()
         advance(self.work)
-        return is_equal
+        return found
+
+    def _compare(self) -> Finiteness | None:
+        a, b = (self._bytes(tensor) for tensor in self.tensors)
+        is_long = self.work > 16 * _GLANCE_BYTES
+        if is_long and a.read_some(0, _GLANCE_BYTES) != b.read_some(0, _GLANCE_BYTES):
+            return None
+        found = Finiteness()
+        step = _in_whole_blocks(max(a.chunk_bytes, b.chunk_bytes), self.tensors[0].dtype)
+        for at in range(0, self.work, step):
+            data = a.read_some(at, step)
+            if data != b.read_some(at, step):
+                return None
+            found = found.merged(_finiteness_of(data, self.tensors[0]))
+        return found
 
     def _bytes(self, tensor: Tensor) -> Source:
         return Slice(
@@ -49,20 +66,43 @@ def are_stored_alike(a: Tensor, b: Tensor) -> bool:
     )
 
 
-def have_equal_bytes(
+def compare_bytes(
     pairs: Sequence[tuple[Tensor, Tensor]], store: Store, session: Session
-) -> list[bool]:
-    """False also for tensors that are not stored alike."""
-    equal = [are_stored_alike(a, b) for a, b in pairs]
-    candidates = [(position, pair) for position, pair in enumerate(pairs) if equal[position]]
+) -> list[Finiteness | None]:
+    """Return the NaN and Inf in each pair whose bytes are equal, and None for each other pair."""
+    found = [Finiteness() if are_stored_alike(a, b) else None for a, b in pairs]
+    candidates = [(at, pair) for at, pair in enumerate(pairs) if found[at] is not None]
     store.expect(tensor for _, pair in candidates for tensor in pair)
-    tasks = (
-        EqualityTask(position, store, (a, b), start, min(_PIECE_BYTES, a.bytes - start))
-        for position, (a, b) in candidates
-        for start in range(0, a.bytes, _PIECE_BYTES)
-        if equal[position]  # tasks are drawn late, so an earlier one may have settled it
-    )
+
+    def tasks() -> Iterator[EqualityTask]:
+        for position, (a, b) in candidates:
+            size = _in_whole_blocks(_PIECE_BYTES, a.dtype)
+            for start in range(0, a.bytes, size):
+                if found[position] is None:  # tasks are drawn late, so it may be settled by now
+                    break
+                yield EqualityTask(position, store, (a, b), start, min(size, a.bytes - start))
+
     total = sum(a.bytes for _, (a, _) in candidates)
-    for task, is_equal in execute("comparing bytes", total, tasks, session, reach_of(store)):
-        equal[task.position] &= is_equal
-    return equal
+    for task, piece in execute("comparing bytes", total, tasks(), session, reach_of(store)):
+        so_far = found[task.position]
+        found[task.position] = None if so_far is None or piece is None else so_far.merged(piece)
+    return found
+
+
+def _in_whole_blocks(size: int, dtype: DType) -> int:
+    return size - size % (dtype.block_bytes or 1)
+
+
+def _finiteness_of(data: bytes, tensor: Tensor) -> Finiteness:
+    """Count NaN and Inf in some of a tensor's bytes, which are at hand and need no second read."""
+    dtype = tensor.dtype
+    if not dtype.holds_reals:
+        return Finiteness()
+    count = len(data) // dtype.block_bytes * dtype.block_elements
+    storage = Storage(_AT_HAND, 0, len(data), big_endian=stored(tensor).big_endian)
+    store = Store({_AT_HAND: partial(Memory, _AT_HAND, data)})
+    try:
+        values = open_values(Tensor(tensor.name, dtype, (count,), storage), store)
+    except UndecodableError:
+        return Finiteness()
+    return finiteness(values, range(values.size))

@@ -6,32 +6,32 @@ import numpy as np
 
 from ckptscope.model.dtypes import DType, Kind
 from ckptscope.model.errors import UsageError
+from ckptscope.scan.underflow import Underflow, can_underflow, underflow
 from ckptscope.values.lazy import Values
 from ckptscope.values.numbers import Array, Bits, pack, rounded, to_numbers
 
 
 class Encoded(NamedTuple):
     data: list[Array]
-    had_nonzero: bool  # these two are only worked out for a cast to a float type
-    has_nonzero: bool
+    underflow: Underflow = Underflow()
 
 
 def encode(values: Values, piece: range, dtype: DType, name: str) -> Encoded:
     """Raises UsageError where a value doesn't fit."""
     if dtype == values.dtype:
-        return Encoded([_as_stored(values.read(piece.start, piece.stop), dtype)], False, False)
-    data, had_nonzero, has_nonzero = [], False, False
+        return Encoded([_as_stored(values.read(piece.start, piece.stop), dtype)])
+    data, lost = [], Underflow()
     for bits in values.chunks(piece):
         numbers = to_numbers(bits, values.dtype)
         if dtype.kind is Kind.FLOAT:
             data.append(result := rounded(numbers, dtype))
             after = to_numbers(result, dtype)
             _refuse_overflow(numbers, after, dtype, name)
-            has_nonzero = has_nonzero or bool(after.any())
-            had_nonzero = had_nonzero or has_nonzero or bool(numbers.any())
+            if can_underflow(values.dtype, dtype):
+                lost = lost.merged(underflow(numbers, after))
         else:
             data.append(_as_integers(numbers, dtype, name))
-    return Encoded([_as_stored(part, dtype) for part in data], had_nonzero, has_nonzero)
+    return Encoded([_as_stored(part, dtype) for part in data], lost)
 
 
 def _as_stored(bits: Bits, dtype: DType) -> Array:

@@ -10,6 +10,7 @@ from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.errors import UsageError
 from ckptscope.model.findings import Severity
 from ckptscope.model.words import plural, some_of
+from ckptscope.scan.underflow import Underflow
 from ckptscope.semantics.folding import folded_names
 from ckptscope.semantics.llama_cpp import is_changed
 from ckptscope.semantics.quantization.records import Quantized
@@ -84,11 +85,12 @@ class Remarks:
             is_renamed = any(Change.RENAMED in item.changes for item in changed)
             (self.warnings if is_renamed else self.notes).append(text)
 
-    def on_flushed(self, flushed: Sequence[Entry]) -> None:
+    def on_flushed(self, flushed: Sequence[tuple[Entry, Underflow]]) -> None:
         """This is known only once the values have been cast, but before any file has its name."""
         self.warnings += [
-            f"the values of {entry.name} are too small for {entry.dtype}, and all became zero"
-            for entry in flushed
+            f"{lost.share:.0%} of the values of {entry.name} are too small for {entry.dtype}, and "
+            "became zero"
+            for entry, lost in flushed
         ]
         self.stop_if_strict()
 

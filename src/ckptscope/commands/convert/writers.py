@@ -16,6 +16,7 @@ from ckptscope.formats.safetensors.types import DTYPE_BY_CODE
 from ckptscope.model.errors import CkptscopeError, UsageError
 from ckptscope.scan.executor import Reach, execute
 from ckptscope.scan.passes import Input, PieceTask, piece_tasks
+from ckptscope.scan.underflow import Underflow
 from ckptscope.sources.session import Session
 from ckptscope.values.store import Store
 
@@ -25,7 +26,7 @@ CODE_BY_DTYPE = {dtype: code for code, dtype in DTYPE_BY_CODE.items()}
 class Writer:
     def __init__(self, store: Store, session: Session) -> None:
         self._store, self._session = store, session
-        self.flushed: list[Entry] = []  # tensors of which a cast left nothing but zeros
+        self.flushed: list[tuple[Entry, Underflow]] = []  # where a cast made many values zero
 
     def safetensors(
         self, file: IO[bytes], tensors: Sequence[Planned], metadata: Mapping[str, str]
@@ -69,15 +70,16 @@ class Writer:
                     yield task._replace(memory=task.memory + entry.dtype.bytes_for(len(task.piece)))
 
         self._store.expect(planned.values for planned in tensors)
-        had_nonzero, has_nonzero = set(), set()
+        underflows = [Underflow()] * len(tensors)
         total = sum(planned.values.bytes for planned in tensors)
         for task, encoded in execute("converting", total, tasks(), self._session, Reach.HERE):
             if isinstance(encoded, CkptscopeError):
                 raise encoded
             file.writelines(part.data for part in encoded.data)
-            had_nonzero |= {task.position} if encoded.had_nonzero else set()
-            has_nonzero |= {task.position} if encoded.has_nonzero else set()
-        self.flushed += [tensors[position].entry for position in sorted(had_nonzero - has_nonzero)]
+            underflows[task.position] = underflows[task.position].merged(encoded.underflow)
+        for planned, lost in zip(tensors, underflows, strict=True):
+            if lost.is_serious:
+                self.flushed.append((planned.entry, lost))
 
 
 def prove_loadable(temporary: Path, final: Path, names: Iterable[str]) -> None:

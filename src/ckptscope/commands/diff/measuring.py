@@ -8,8 +8,9 @@ from ckptscope.commands.diff.operands import Match, Operand, Origin
 from ckptscope.model.errors import DamageError, UndecodableError
 from ckptscope.model.tensors import Tensor
 from ckptscope.scan.agreement import Allowance, agreement, can_allow_for
-from ckptscope.scan.distance import UNMEASURABLE, Distance, distance
-from ckptscope.scan.equality import are_stored_alike, have_equal_bytes
+from ckptscope.scan.distance import UNMEASURABLE, Distance, NonFinite, distance
+from ckptscope.scan.equality import are_stored_alike, compare_bytes
+from ckptscope.scan.finiteness import Finiteness
 from ckptscope.scan.passes import Input, Measurement, Unreadable, scan
 from ckptscope.semantics import derive
 from ckptscope.sources.session import Session
@@ -21,16 +22,14 @@ Result = TypeVar("Result")
 class Measurer:
     def __init__(self, store: Store, session: Session) -> None:
         self.store, self.session = store, session
-        self._known_equal: dict[tuple[Tensor, Tensor], bool] = {}
+        self._equal: dict[tuple[Tensor, Tensor], Finiteness | None] = {}  # None if bytes differ
         self._known: dict[tuple[Tensor, Tensor], Distance] = {}
 
     def have_equal_bytes(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> list[bool]:
         """No pair is compared twice."""
-        new = [pair for pair in pairs if pair not in self._known_equal]
-        self._known_equal.update(
-            zip(new, have_equal_bytes(new, self.store, self.session), strict=True)
-        )
-        return [self._known_equal[pair] for pair in pairs]
+        new = [pair for pair in pairs if pair not in self._equal]
+        self._equal.update(zip(new, compare_bytes(new, self.store, self.session), strict=True))
+        return [self._equal[pair] is not None for pair in pairs]
 
     def distances(self, matches: Sequence[Match]) -> list[Distance]:
         """The matches must have equal shapes. Raises where values can't be read."""
@@ -48,7 +47,10 @@ class Measurer:
         results = scan(
             "comparing values", [self._measurement(new[pair]) for pair in unequal], self.session
         )
-        self._known |= dict.fromkeys(new, Distance())
+        for pair in new:
+            if (shared := self._equal[pair]) is not None:
+                counts = NonFinite(shared.nan, shared.inf, shared.nan, shared.inf)
+                self._known[pair] = Distance(non_finite=counts)
         for pair, result in zip(unequal, results, strict=True):
             if isinstance(result, UndecodableError) and are_stored_alike(*pair):
                 result = UNMEASURABLE

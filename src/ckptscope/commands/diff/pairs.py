@@ -11,7 +11,7 @@ from ckptscope.model.layout import Arithmetic
 from ckptscope.scan.distance import Distance
 from ckptscope.semantics.heat import EQUAL
 
-_MOST_ROUNDING = 0.5  # a cast that loses more of a tensor's length has flushed it to zero
+_MOST_ROUNDING = 0.125  # of a tensor's length; only underflow loses more, even in float8_e5m2
 _EXP_SLACK = 1e-6  # the relative error by which two libraries' exponentials may differ
 
 
@@ -142,4 +142,5 @@ def _is_cast(distance: Distance) -> bool:
 
 def _has_vanished(distance: Distance) -> bool:
     lengths = distance.lengths
-    return lengths.apart > _MOST_ROUNDING * max(lengths.a, lengths.b)
+    is_far = lengths.apart > _MOST_ROUNDING * max(lengths.a, lengths.b)
+    return is_far or distance.underflow.is_serious

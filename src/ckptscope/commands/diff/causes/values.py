@@ -12,6 +12,7 @@ from ckptscope.commands.diff.pairs import Pair, Status
 from ckptscope.model.dtypes import DType
 from ckptscope.model.words import plural, some_of
 from ckptscope.semantics.folding import folded_names
+from ckptscope.semantics.roles import is_buffer, is_recomputed
 
 
 def _other_layouts(differences: Differences) -> Iterator[str]:
@@ -67,8 +68,10 @@ def _lossy_casts(differences: Differences) -> Iterator[str]:
             or (pair.distance and pair.distance.non_finite.inf_a > pair.distance.non_finite.inf_b)
             else b
         )
-        if pair.underflowed:
-            lost[f"too small for {narrow}, so the cast flushed them to zero"].append(pair.a)
+        if pair.underflowed and pair.distance:
+            share = pair.distance.underflow.share
+            name = f"{pair.a} ({share:.0%} became zero)" if share else pair.a
+            lost[f"too small for {narrow}, so the cast lost them"].append(name)
         if pair.distance and pair.distance.overflowed:
             lost[f"too large for {narrow}, so the cast made them Inf or NaN"].append(pair.a)
     for what, names in lost.items():
@@ -79,23 +82,23 @@ def _lossy_casts(differences: Differences) -> Iterator[str]:
 
 
 def _non_finite(differences: Differences) -> Iterator[str]:
-    found = [(pair, pair.distance.non_finite) for pair in differences.pairs if pair.distance]
-    by_side = {
-        "A": {
-            pair.a: (counts.nan_a, counts.inf_a)
-            for pair, counts in found
-            if counts.nan_a or counts.inf_a
-        },
-        "B": {
-            pair.b: (counts.nan_b, counts.inf_b)
-            for pair, counts in found
-            if counts.nan_b or counts.inf_b
-        },
-    }
-    for side, by_name in by_side.items():
-        if by_name:
-            nan, inf = map(sum, zip(*by_name.values(), strict=True))
-            yield f"{side} has {nan:,} NaN and {inf:,} Inf, in {some_of(by_name)}"
+    counts_by_holder: dict[str, dict[str, tuple[int, int]]] = defaultdict(dict)
+    for pair in differences.pairs:
+        if pair.distance is None or not any(pair.distance.non_finite):
+            continue
+        nan_a, inf_a, nan_b, inf_b = pair.distance.non_finite
+        if not pair.distance.incomparable:  # the same, in the same places
+            tensor = pair.match.a.tensor
+            if nan_a or not (is_buffer(tensor) or is_recomputed(tensor)):  # a mask may hold Inf
+                counts_by_holder["A and B both have"][pair.a] = nan_a, inf_a
+            continue
+        if nan_a or inf_a:
+            counts_by_holder["A has"][pair.a] = nan_a, inf_a
+        if nan_b or inf_b:
+            counts_by_holder["B has"][pair.b] = nan_b, inf_b
+    for holder, counts in sorted(counts_by_holder.items()):
+        nan, inf = map(sum, zip(*counts.values(), strict=True))
+        yield f"{holder} {nan:,} NaN and {inf:,} Inf, in {some_of(counts)}"
 
 
 def _few_elements(differences: Differences) -> Iterator[str]:
