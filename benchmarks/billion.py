@@ -110,6 +110,8 @@ def scheme(path):
     in_each_layer(path / "model.safetensors", parts)
     if path.name.endswith("MLX"):
         (path / "config.json").write_text('{"quantization": {"bits": 4, "group_size": 128}}')
+    if path.name.endswith("GPTQ"):  # random zero points don't show its version
+        (path / "config.json").write_text('{"quantization_config": {"quant_method": "gptq"}}')
 
 
 SCHEMES = ("FP8", "GPTQ", "AWQ", "NF4", "compressed-tensors", "MXFP4", "MLX")

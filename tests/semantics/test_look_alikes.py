@@ -181,6 +181,7 @@ def test_an_unknown_method_is_not_compared_as_plain(tensors, tmp_path, out):
 
 def test_an_unknown_method_keeps_its_config_though_every_weight_is_a_float(tmp_path):
     folder = layer(tmp_path / "a", {"weight": ones(32, 64)}, {"quant_method": "fp_quant"})
+    assert "fp_quant" in message(checked(folder), "not-checked")
     with pytest.raises(ckptscope.UndecodableError, match="fp_quant"):
         ckptscope.convert(folder, tmp_path / "floats", dequantize=True)
 
@@ -276,6 +277,15 @@ def test_converting_a_gguf_applies_its_scale(options, name, out):
     written = load_file(out)
     np.testing.assert_array_equal(written[name], np.load(LOOK_ALIKES / "gguf-nvfp4.npy"))
     assert not any(key.endswith("scale") for key in written)
+
+
+def test_reading_a_gguf_applies_its_scale():
+    with ckptscope.open(GGUF) as checkpoint:
+        np.testing.assert_array_equal(checkpoint[FFN_UP], np.load(LOOK_ALIKES / "gguf-nvfp4.npy"))
+
+
+def test_a_ggufs_scaled_weight_is_not_said_to_be_left_as_it_is(out):
+    assert ckptscope.convert(GGUF, out, dtype="bf16").warnings == []
 
 
 def test_diff_stats_and_show_apply_a_ggufs_scale():

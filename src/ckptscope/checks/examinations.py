@@ -35,7 +35,8 @@ def examine(
         scanned = f"the pickle's {plural(len(imports), 'import')}, against known dangers"
         yield Outcome([scanned], [finding("not-checked", message)])
     yield check_files(checkpoint)
-    yield check_quantization(label, checkpoint.annotations.quantization.weights)
+    quantization = checkpoint.annotations.quantization
+    yield check_quantization(label, quantization.weights, quantization.unknown)
     yield check_companions(checkpoint)
     if adapter := checkpoint.adapter:
         yield audit_adapter(checkpoint, adapter, quick, session)

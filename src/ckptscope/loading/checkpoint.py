@@ -20,7 +20,7 @@ from ckptscope.model.tensors import Tensor
 from ckptscope.model.words import clip, did_you_mean, plural, some_of
 from ckptscope.semantics import parameters, selection
 from ckptscope.semantics.annotation import Annotations, annotate
-from ckptscope.semantics.quantization.floats import dequantized
+from ckptscope.semantics.quantization.floats import always_decoded, dequantized
 from ckptscope.semantics.quantization.records import Quantized
 from ckptscope.semantics.roles import may_be_adapter
 from ckptscope.semantics.settings.config import from_config
@@ -142,7 +142,7 @@ class Checkpoint:
     def find(self, name: str, dequantize: bool = False) -> tuple[Tensor, Rearrangement | None]:
         """A recovered name gives the tensor in torch's layout; a stored name, as it is stored."""
         dequantize = dequantize or self._options.get("dequantize", False)
-        if dequantize and name in self._as_floats:
+        if (dequantize or name in self._always_decoded) and name in self._as_floats:
             return self._as_floats[name]
         if name not in self._by_name:
             hint = did_you_mean(name, self._by_name)
@@ -273,6 +273,10 @@ class Checkpoint:
     @cached_property
     def _by_name(self) -> _Findable:
         return _findable((*self.manifest.tensors, *self.contents.tensors))
+
+    @cached_property
+    def _always_decoded(self) -> Mapping[str, Quantized]:
+        return always_decoded(self.annotations.quantization)
 
     @cached_property
     def _as_floats(self) -> _Findable:

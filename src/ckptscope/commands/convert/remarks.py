@@ -39,8 +39,9 @@ class Remarks:
                 for tensor in manifest.tensors
                 if tensor.unwrapped() != [tensor]
             ]
-            if not dequantize and checkpoint.quantized:
-                self._on_quantized(checkpoint.quantized, bool(rules.dtype))
+            copied = [weight for weight in checkpoint.quantized if not weight.is_always_decoded]
+            if not dequantize and copied:
+                self._on_quantized(copied, bool(rules.dtype))
         everywhere = set.intersection(*(set(checkpoint.unmatched_globs) for checkpoint in inputs))
         # A preset's globs are for a family of models, and needn't all match each one.
         unmatched = sorted(everywhere - {*listed(rules.include), *listed(rules.exclude)})
