@@ -111,6 +111,11 @@ def test_convert_warns_of_uncertain_names_and_says_where_they_may_belong(speaker
     assert "may belong in predictor" in warning
 
 
+def test_converts_json_lists_uncertain_names(speaker, out):
+    uncertain = ckptscope.convert(speaker, out).to_json()["uncertain_names"]
+    assert set(uncertain) == set(load_file(out)) - set(Speaker().state_dict())
+
+
 def test_strict_stops_at_an_uncertain_name(speaker, out):
     with pytest.raises(UsageError, match="uncertain"):
         ckptscope.convert(speaker, out, strict=True)
@@ -140,10 +145,13 @@ def test_the_manifest_marks_uncertain_names(speaker, run):
     assert "predictor.proj.weight *" in run("manifest", speaker).out
 
 
-@pytest.mark.parametrize("command", [["inspect"], ["manifest"], ["manifest", "--collapse"]])
+@pytest.mark.parametrize(
+    "command",
+    [["inspect"], ["manifest"], ["manifest", "--collapse"], ["stats", "--collapse"], ["tree"]],
+)
 def test_tables_mark_uncertain_names(speaker, run, command):
     text = run(*command, speaker).out
-    assert "shared.weight_ih_l0 ?" in text
+    assert "weight_ih_l0 ?" in text
     assert "? uncertain name" in text
 
 

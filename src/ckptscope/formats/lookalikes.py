@@ -72,10 +72,9 @@ def explain(probe: Probe, relatives: Sequence[LookAlike]) -> DamageError:
     if piece := re.fullmatch(r"(?:.*[/\\])?(.*)\.part(\d+)of(\d+)", source.address.file):
         return _unknown(source, f"piece {piece[2]} of {piece[3]} of a file", joining_hint(piece[1]))
     if not head[:_UNWRITTEN_HEADER].strip(b"\0") and head[_UNWRITTEN_HEADER:].strip(b"\0"):
-        what = "an unfinished write: its header is zeros, though data follows"
-        return _unknown(
-            source, what, "the writer stopped before the end; write or download it again"
-        )
+        what = "an unfinished write or raw data: it has zeros where a header would be"
+        hint = "write or download it again; or, if it is an ONNX model's data, name that model"
+        return _unknown(source, what, hint)
     if not head.strip(b"\0"):
         what = (
             f"{size_text(source.size)} that start with nothing but zeros, as an unfinished "

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ckptscope.formats.registry import claimed_by_name, declared
 from ckptscope.formats.unread import is_unread
 from ckptscope.loading.files import OpenFiles, stem_and_extension
+from ckptscope.loading.graph_data import data_named_as_weights
 from ckptscope.loading.shards import INDEX_NAME, NUMBERED, read_index
 from ckptscope.model.errors import AccessError, DamageError
 from ckptscope.model.words import natural_order
@@ -99,7 +100,7 @@ def _candidates(folder: Location, unreadable: Callable[[AccessError], None]) -> 
     for error in errors:
         unreadable(error)
     names = _without_machinery(sorted(listed, key=natural_order))
-    claimed = shards_listed(folder, names)
+    claimed = shards_listed(folder, names) | data_named_as_weights(folder, names)
     candidates: dict[object, Candidate] = {}
     for relative in names:
         name = posixpath.basename(relative)

@@ -215,6 +215,11 @@ def read_contents(location: Location, files: OpenFiles, options: Loading, alone:
     if numbered := shards.NUMBERED.fullmatch(name):
         return shards.read_numbered(location, numbered, files)
     contents = files.read(location)
+    if contents.has("unknown-format"):
+        from ckptscope.loading.graph_data import graph_that_uses
+
+        if graph := graph_that_uses(location):
+            return files.read(graph)
     shards.report_lone_split(contents)
     return contents
 

@@ -45,7 +45,7 @@ CODES: dict[str, tuple[Severity, str]] = {
     "empty-tensors": (Severity.WARNING, "gather the parameters before saving"),
     "all-zero": (Severity.WARNING, "unless the model is untrained there, download it again"),
     "index-mismatch": (Severity.WARNING, "take the index and the shards from one revision"),
-    "invalid-graph": (Severity.WARNING, "a runtime may refuse it; export the model again"),
+    "invalid-graph": (Severity.WARNING, "export the model again, or undo the edit that broke it"),
     "duplicate-key": (Severity.WARNING, "llama.cpp refuses such a file; convert the model again"),
     "loader-refuses": (Severity.WARNING, "`ckptscope convert` writes a clean copy"),
     "conflicting-weights": (Severity.WARNING, "remove the set that is out of date"),
@@ -56,7 +56,10 @@ CODES: dict[str, tuple[Severity, str]] = {
     "foreign-class": (Severity.NOTE, "none was imported; load it only if you trust its source"),
     "wrapper-prefix": (Severity.NOTE, "`ckptscope convert --strip-prefix` removes it"),
     "oversized-storage": (Severity.NOTE, "clone slices before saving, or `ckptscope convert` it"),
-    "nonstandard-graph": (Severity.NOTE, "ONNX Runtime loads it; a stricter runtime may not"),
+    "nonstandard-graph": (
+        Severity.NOTE,
+        "ONNX Runtime is not known to refuse this; a stricter runtime may",
+    ),
     "settings-differ": (Severity.NOTE, ""),
     "not-checked": (Severity.NOTE, ""),
 }

@@ -75,6 +75,7 @@ class Group(NamedTuple):
                 for (dtype, shape), count in self.variants.items()
             ],
             "inferred": self.inferred,
+            "uncertain": any(tensor.name_doubt for tensor in self.members if tensor.graph),
         }
 
 

@@ -156,7 +156,15 @@ def convert(
     )
     left_out = [*namer.left_out, *_unselected(inputs)]
     return Conversion(
-        shown, written, entries, left_out, remarks.warnings, dry_run, carried, remarks.notes
+        shown,
+        written,
+        entries,
+        left_out,
+        remarks.warnings,
+        dry_run,
+        carried,
+        remarks.notes,
+        namer.uncertain,
     )
 
 

@@ -1,6 +1,7 @@
 """The result of `convert`."""
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from ckptscope.commands.convert.outgoing import Change, LeftOut
@@ -19,6 +20,7 @@ class Conversion(NamedTuple):
     dry_run: bool
     companions: list[str]  # config and tokenizer files, written beside the weights
     notes: list[str]
+    uncertain_names: Mapping[str, str] = {}  # that a graph doesn't prove, each with the reason
 
     @property
     def ok(self) -> bool:
@@ -50,4 +52,5 @@ class Conversion(NamedTuple):
             warnings=self.warnings,
             companions=self.companions,
             notes=self.notes,
+            uncertain_names=dict(self.uncertain_names),
         )

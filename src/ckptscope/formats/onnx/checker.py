@@ -32,8 +32,6 @@ _TYPE_NAMES = {
     for name, number in onnx.TensorProto.DataType.items()
     if number
 }
-_EXPORT_AGAIN = "export the model again, or undo the edit that broke it"
-_NOT_KNOWN_TO_MATTER = "ONNX Runtime is not known to refuse this; a stricter runtime may"
 
 
 def check_graph(source: Source) -> Outcome:
@@ -65,7 +63,7 @@ def _findings(model: onnx.ModelProto, source: Source) -> Iterator[Finding]:
         resolution.run()
     except RefusalError as refusal:
         message = f"{source}: ONNX Runtime will refuse it: {refusal}"
-        yield finding("invalid-graph", message, _EXPORT_AGAIN)
+        yield finding("invalid-graph", message)
         return
     if unknown := resolution.unknown_operators:
         message = f"operators that onnx doesn't know were not checked: {some_of(unknown, 8)}"
@@ -80,7 +78,7 @@ def _findings(model: onnx.ModelProto, source: Source) -> Iterator[Finding]:
         except _OBJECTIONS as error:
             departures.append(f"onnx's checker objects: {_reason(error)}")
     for departure in departures:
-        yield finding("nonstandard-graph", f"{source}: {departure}", _NOT_KNOWN_TO_MATTER)
+        yield finding("nonstandard-graph", f"{source}: {departure}")
 
 
 class Operators:

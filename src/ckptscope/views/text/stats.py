@@ -22,7 +22,8 @@ def print_statistics(screen: Screen, statistics: Statistics, show_plumbing: bool
             ]
         else:
             rows = [
-                (common.name_cell(g.label, g.inferred), figures) for g, figures in statistics.groups
+                (common.shared_name(g.label, g.members), figures)
+                for g, figures in statistics.groups
             ]
         columns = [
             Column("Tensor"),

@@ -45,7 +45,7 @@ def _label(node: Node, tree: Tree, style: TreeStyle, is_root: bool) -> Iterator[
         name = tensor.label
     if not node.path:
         name = tree.manifest.path
-    yield bold(name) if is_branch else common.name_cell(name, tensors[0].label != tensors[0].name)
+    yield bold(name) if is_branch else common.shared_name(name, tensors)
     if node.repeat > 1:
         yield f" ×{node.repeat:,}"
     if tensor and style.shape:
