@@ -150,6 +150,13 @@ def test_a_norm_after_an_activation_is_kept(state_file, out, activation):
     assert torch.equal(load_file(out)["conv1.weight"], model.conv1.weight)
 
 
+def test_a_graph_shows_an_activation_that_the_means_do_not(tmp_path, out):
+    model = calibrated(Block(between=nn.Tanh()))
+    conversion = fold(unfused_graph(model, tmp_path / "model.onnx"), out)
+    assert conversion.warnings[0].endswith("the layer's output goes elsewhere: bn1")
+    assert torch.equal(load_file(out)["conv1.weight"], model.conv1.weight)
+
+
 def test_positive_means_are_no_sign_in_a_pickled_sequential(tmp_path, out):
     model = calibrated(Block())
     model.tail[1].running_mean.abs_()

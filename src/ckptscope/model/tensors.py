@@ -143,6 +143,7 @@ class GraphFacts(NamedTuple):
     folded_from: tuple[str, ...] = ()  # the values that the exporter computed it from
     quantization: QuantizedInput | None = None
     uses: tuple[NodeUse, ...] = ()
+    normalized: tuple[str, ...] = ()  # of a statistic: the nodes that feed only its batch norm
 
 
 class Tensor(NamedTuple):

@@ -80,8 +80,14 @@ class NormEvidence:
             return {}
         return {name: position for position, name in enumerate(names)}
 
-    def sign_of_activation(self, norm: BatchNorm, layer: str, tensors: Tensors) -> str | None:
+    def sign_of_activation(
+        self, norm: BatchNorm, layer: str, weight: Tensor, tensors: Tensors
+    ) -> str | None:
         """Return what shows that a norm doesn't come straight after a layer, if anything does."""
+        statistic = tensors[f"{norm.module}.running_var"].graph
+        if statistic and (nodes := _nodes_of(weight)):
+            is_direct = nodes.issubset(statistic.normalized)
+            return None if is_direct else "in the graph, the layer's output goes elsewhere"
         if self._are_neighbours(layer, norm.module):
             return None
         if self._has_one_sided_means(norm, tensors):
@@ -121,6 +127,12 @@ class NormEvidence:
         for level in filter(None, (self._prefix + module).split(".")):
             attributes = table_in(attributes, level)
         return attributes if "__class__" in attributes else {}
+
+
+def _nodes_of(weight: Tensor) -> set[str]:
+    """Return the names of the nodes that use a weight, or none if one of them has no name."""
+    names = {use.node for use in weight.graph.uses} if weight.graph else set()
+    return set() if "" in names else names
 
 
 def epsilon_in(config: Mapping[str, Any], module: str) -> float | None:

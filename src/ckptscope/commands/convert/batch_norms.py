@@ -60,9 +60,11 @@ class BatchNormFuser:
         for norm, layer in foldable(self._tensors, is_in_order).items():
             if layer is None:
                 kept["the layer before is not certain"].append(norm.module)
-            elif self._evidence.is_transposed(layer, self._tensors[f"{layer}.weight"]):
+                continue
+            weight = self._items[f"{layer}.weight"].stored
+            if self._evidence.is_transposed(layer, weight):
                 kept["the layer before is a transposed convolution"].append(norm.module)
-            elif sign := self._evidence.sign_of_activation(norm, layer, self._tensors):
+            elif sign := self._evidence.sign_of_activation(norm, layer, weight, self._tensors):
                 kept[sign].append(norm.module)
             else:
                 layers[norm] = layer

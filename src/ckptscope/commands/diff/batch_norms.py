@@ -166,7 +166,7 @@ class _FusionFinder:
             return None
         if self._evidence.is_saved_before(norm, layer.name):
             return "the file has the norm before the layer, as a pre-activation network does"
-        return self._evidence.sign_of_activation(norm, layer.name, self._tensors)
+        return self._evidence.sign_of_activation(norm, layer.name, own.tensor, self._tensors)
 
     def _take(self, norm: BatchNorm, fusion: _Fusion) -> None:
         layer = fusion.layer

@@ -126,6 +126,7 @@ def _list_tensors(graph: Graph, contents: Contents) -> None:
     recovered = recover(uses, weights)
     for (tensor, site), (role, anonymous) in zip(graph.held, roles, strict=True):
         names = recovered.get(tensor.name, ()) if uses.stored[tensor.name] is tensor else ()
+        is_statistic = uses.is_statistic(tensor)
         facts = GraphFacts(
             site,
             anonymous,
@@ -135,7 +136,8 @@ def _list_tensors(graph: Graph, contents: Contents) -> None:
             folded_from=tuple(uses.sources_of(tensor.name)),
             quantization=uses.quantization_of(tensor),
             is_bias=uses.is_bias(tensor),
-            is_statistic=uses.is_statistic(tensor),
+            is_statistic=is_statistic,
             uses=uses.described(tensor),
+            normalized=uses.normalized_by(tensor) if is_statistic else (),
         )
         contents.add(tensor._replace(role=role, graph=facts))

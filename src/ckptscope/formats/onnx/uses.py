@@ -204,6 +204,16 @@ class Uses:
         uses = self.of(tensor.name)
         return any(use.node.op == "BatchNormalization" and use.input >= 3 for use in uses)
 
+    def normalized_by(self, statistic: Tensor) -> tuple[str, ...]:
+        """Return the nodes whose output goes to this statistic's batch norm, and nowhere else."""
+        norms = (use.node for use in self.of(statistic.name) if use.node.op == "BatchNormalization")
+        inputs = (norm.inputs[0] for norm in norms)
+        return tuple(
+            self.producers[value].name
+            for value in inputs
+            if value in self.producers and len(self.consumers[value]) == 1
+        )
+
     def described(self, tensor: Tensor) -> tuple[NodeUse, ...]:
         """The first nodes that compute with a tensor, beyond those that only hand it on."""
         uses = [use for use in self.of(tensor.name) if use.node.op not in _CARRIERS or use.input]
