@@ -72,6 +72,12 @@ def test_an_earlier_output_beside_the_source_may_be_replaced(folder):
     assert ckptscope.convert(source, "run/out.safetensors", max_shard_size=100, force=True).ok
 
 
+def test_an_earlier_map_inside_a_models_folder_may_be_replaced(run):
+    command = ["diff", "base", "base", "--write-map", "base/port.map", "--force"]
+    assert run(*command).code == 0
+    assert run(*command).code == 0
+
+
 def test_a_report_that_could_not_finish_keeps_the_older_page(run, folder, monkeypatch):
     def killed(*arguments):
         raise ckptscope.AccessError("a worker process was killed")

@@ -14,6 +14,7 @@ from ckptscope.loading.graph_data import data_named_as_weights
 from ckptscope.loading.shards import INDEX_NAME, NUMBERED, read_index
 from ckptscope.model.errors import AccessError, DamageError
 from ckptscope.model.words import natural_order
+from ckptscope.sources.inputs import not_recording_inputs
 from ckptscope.sources.location import Location
 from ckptscope.sources.threads import in_parallel
 
@@ -42,12 +43,14 @@ class Candidate(NamedTuple):
     certain: bool  # its name claims that it is a checkpoint
 
 
+@not_recording_inputs()  # it looks inside files that prove to be none
 def checkpoints_in(folder: Location, unreadable: Callable[[AccessError], None]) -> list[Location]:
     """`unreadable` is told of each subfolder that had to be passed over."""
     candidates = _candidates(folder, unreadable)
     return [found.location for found in _confirmed(candidates, with_unread=True)]
 
 
+@not_recording_inputs()
 def main_checkpoints(folder: Location, unreadable: Callable[[AccessError], None]) -> list[Location]:
     """One checkpoint, unless several have equal claims."""
     candidates = _candidates(folder, unreadable)
