@@ -19,6 +19,7 @@ from ckptscope.model.errors import CkptscopeError, EmptyFolderError, NotFoundErr
 from ckptscope.model.findings import CODES, Finding
 from ckptscope.model.manifest import Manifest
 from ckptscope.model.words import did_you_mean, natural_order, plural, some_of
+from ckptscope.semantics.quantization.floats import how_to_decode
 from ckptscope.semantics.quantization.records import Quantized
 from ckptscope.sources.location import Entity, Location
 from ckptscope.sources.session import Session, Target, is_url
@@ -106,9 +107,8 @@ def mention_quantized(weights: Sequence[Quantized], session: Session) -> None:
     if weights:
         schemes = some_of(dict.fromkeys(weight.label for weight in weights))
         what = plural(len(weights), "weight is", "weights are")
-        session.notify(
-            f"{what} quantized ({schemes}) and taken as stored; --dequantize decodes them"
-        )
+        remedy = how_to_decode(weights)
+        session.notify(f"{what} quantized ({schemes}) and taken as stored; {remedy}")
 
 
 def several(equals: Sequence[Location]) -> UsageError:

@@ -24,7 +24,10 @@ _ONE_MODEL = "take the weights and the files beside them from one model"
 CODES: dict[str, tuple[Severity, str]] = {
     "lfs-pointer": (Severity.ERROR, "run `git lfs pull` in that repository"),
     "html-page": (Severity.ERROR, "the download failed; fetch the file's raw URL, signed in"),
-    "unknown-format": (Severity.ERROR, "ckptscope reads PyTorch, safetensors, ONNX and GGUF"),
+    "unknown-format": (
+        Severity.ERROR,
+        "ckptscope reads PyTorch, safetensors, ONNX, GGUF, NumPy and Paddle",
+    ),
     "malformed": (Severity.ERROR, _AGAIN),
     "truncated": (Severity.ERROR, f"the download or save stopped early; {_AGAIN}"),
     "missing-shard": (Severity.ERROR, "put every shard in the same folder"),

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from operator import attrgetter
 
+from ckptscope.formats.unread import UNREAD
 from ckptscope.model.manifest import Adjustment, Recount, RecountKind, Totals
 from ckptscope.model.tensors import Role, Tensor, elements_in, storages_of
 from ckptscope.semantics.quantization.records import Quantization, Quantized
@@ -53,6 +54,8 @@ def _unpacked(weight: Quantized) -> Recount | None:
 
 def _by_itself(tensor: Tensor) -> Recount | None:
     """What can be told without a look at other tensors."""
+    if tensor.dtype == UNREAD:
+        return Recount(RecountKind.PACKED, 0, False, "data that was not read", exact=False)
     if tensor.role not in _COUNTED_ROLES:
         return Recount(RecountKind(tensor.role), 0, inferred=tensor.graph is not None)
     if tensor.graph and tensor.graph.is_copy:

@@ -10,7 +10,6 @@ from ckptscope.model.tensors import Tensor
 from ckptscope.model.words import clip, plural, shape_text, some_of
 from ckptscope.userfiles.map_steps import MapStep, parse_step
 from ckptscope.userfiles.placeholders import (
-    CHOICES,
     WILDCARD,
     names_of_side,
     require_fillable,
@@ -110,12 +109,6 @@ class Renames:
     @property
     def has_steps(self) -> bool:
         return any(rule.steps for rule in self._rules)
-
-    @property
-    def braces_without_steps(self) -> list[str]:
-        return [
-            rule.new[0] for rule in self._rules if not rule.steps and CHOICES.search(rule.new[0])
-        ]
 
     @property
     def unused(self) -> list[str]:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from ckptscope.commands.convert.naming import Namer
 from ckptscope.commands.convert.outgoing import Change, Outgoing
 from ckptscope.commands.convert.plan import Entry
+from ckptscope.formats.onnx.neighbours import SCOPE_ALONE
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.errors import UsageError
 from ckptscope.model.findings import Severity
@@ -13,6 +14,7 @@ from ckptscope.model.words import plural, some_of
 from ckptscope.scan.underflow import Underflow
 from ckptscope.semantics.folding import folded_names
 from ckptscope.semantics.llama_cpp import is_changed
+from ckptscope.semantics.quantization.floats import how_to_decode
 from ckptscope.semantics.quantization.records import Quantized
 from ckptscope.userfiles.convert_presets import Rules
 from ckptscope.userfiles.presets import listed
@@ -58,10 +60,6 @@ class Remarks:
             for item in namer.collisions
         ]
         self._on_uncertain_names(namer.uncertain)
-        self.warnings += [
-            f"{name} is one name: several need `| split` or `| copy`"
-            for name in renames.braces_without_steps
-        ]
         if renames.unused:
             self.warnings.append(
                 f"no tensor matches these names in the map: {some_of(renames.unused, 10)}"
@@ -104,14 +102,16 @@ class Remarks:
             raise UsageError(message, "mend that, or drop --strict")
 
     def _on_uncertain_names(self, doubts: Mapping[str, str]) -> None:
-        """Add one warning for each kind of doubt, with the names of each module together."""
+        """Add one remark for each kind of doubt, with the names of each module together."""
         names_by_doubt: dict[str, list[str]] = defaultdict(list)
         for name, doubt in doubts.items():
             names_by_doubt[doubt].append(name)
         for doubt, names in names_by_doubt.items():
             count = plural(len(names), "name is", "names are")
             listed_names = some_of(folded_names(_by_module(names)), _MOST_UNCERTAIN_FAMILIES)
-            self.warnings.append(
+            # With nothing to speak against them, most such names are right.
+            remarks = self.notes if doubt == SCOPE_ALONE else self.warnings
+            remarks.append(
                 f"{count} uncertain ({listed_names}): {doubt}; "
                 "`ckptscope diff --write-map` against the original finds a map of true names"
             )
@@ -119,12 +119,11 @@ class Remarks:
     def _on_quantized(self, weights: Sequence[Quantized], is_cast: bool) -> None:
         schemes = some_of(dict.fromkeys(weight.label for weight in weights))
         which = f"{plural(len(weights), 'quantized weight')} ({schemes}) and their scales"
+        remedy = how_to_decode(weights)
         if is_cast:
-            self.warnings.append(
-                f"--dtype leaves {which} as they are; add --dequantize to decode them"
-            )
+            self.warnings.append(f"--dtype leaves {which} as they are; {remedy}")
         else:
-            self.notes.append(f"{which} are copied as stored; --dequantize decodes them")
+            self.notes.append(f"{which} are copied as stored; {remedy}")
 
 
 def _by_module(names: Sequence[str]) -> list[str]:

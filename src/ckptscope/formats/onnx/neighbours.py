@@ -15,7 +15,7 @@ from ckptscope.formats.onnx.parameters import MATMULS, PARAMETERS
 from ckptscope.formats.onnx.uses import QUANTIZED_SUFFIX, Uses
 from ckptscope.model.words import some_of
 
-_SCOPE_ALONE = "only the node's name shows the module, and that can leave out a parent"
+SCOPE_ALONE = "only the node's name shows the module, and that can leave out a parent"
 OWN_CLASS = "the module is none of torch's layers, and may name its parameters otherwise"
 _LOOSE_BIAS = "only a bias shows the module, and that bias may be another layer's"
 _PAIRED_BIASES = ("bias", "in_proj_bias")  # torch's layers name their weights to match these
@@ -73,7 +73,7 @@ class Neighbours:
             return Clue(module, evidence)
         if node.facts.get("scopes"):  # the dynamo exporter's are whole
             return Clue(module, evidence, OWN_CLASS)
-        doubt = _SCOPE_ALONE
+        doubt = SCOPE_ALONE
         if parents := self._paths.hidden_parents_near(module):
             doubt = f"the module may belong in {some_of(parents)}, as others called beside it do"
         return Clue(self._paths.of(module), evidence, doubt)

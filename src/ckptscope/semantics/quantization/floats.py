@@ -25,6 +25,13 @@ def always_decoded(quantization: Quantization) -> dict[str, Quantized]:
     return {weight.name: weight for weight in quantization.weights if weight.is_always_decoded}
 
 
+def how_to_decode(weights: Iterable[Quantized]) -> str:
+    """Return the hint for a command that leaves these weights as they are stored."""
+    if any(weight.fault() for weight in weights):
+        return "`ckptscope check` says why they can't all be decoded"
+    return "--dequantize decodes them"
+
+
 class SchemeUse(NamedTuple):
     """The weights of a checkpoint that are quantized alike."""
 

@@ -152,7 +152,14 @@ class Browser(App[None]):
         self.push_screen(
             Pager(
                 "Metadata",
-                [Metadata(self.explorer.manifest, None, None, self.explorer.checkpoint.config)],
+                [
+                    Metadata(
+                        self.explorer.manifest,
+                        None,
+                        None,
+                        self.explorer.checkpoint.config_if_readable,
+                    )
+                ],
             )
         )
 
