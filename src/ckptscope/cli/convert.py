@@ -21,7 +21,7 @@ def command(
             "--output",
             "-o",
             metavar="OUT",
-            help="A .safetensors, .npz or .npy file.",
+            help="A .safetensors, .npz or .npy file; or a folder, with the config too.",
             rich_help_panel=Heading.OUTPUT,
         ),
     ] = None,
@@ -85,7 +85,7 @@ def command(
         str | None,
         Option(
             metavar="DIR",
-            help="Where to put the preset's file, or model.safetensors.",
+            help="The folder for the preset's file, or for the model.",
             rich_help_panel=Heading.OUTPUT,
         ),
     ] = None,
