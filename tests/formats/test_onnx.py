@@ -229,7 +229,7 @@ def test_names_are_inferred_from_a_bias_and_never_contested(tmp_path, run):
     tensors = {f"onnx::MatMul_{n}": W + n for n in range(3)} | {"fc.bias": np.ones(6, np.float32)}
     nodes = [
         helper.make_node("MatMul", ["x", "onnx::MatMul_0"], ["a"], "MatMul_0"),
-        helper.make_node("Add", ["a", "fc.bias"], ["b"]),
+        helper.make_node("Add", ["fc.bias", "a"], ["b"]),
         helper.make_node("MatMul", ["x", "onnx::MatMul_1"], ["c"], "/twice/MatMul"),
         helper.make_node("MatMul", ["x", "onnx::MatMul_2"], ["d"], "/twice/MatMul"),
     ]
