@@ -23,10 +23,10 @@ import atheris
 with atheris.instrument_imports(include=["ckptscope"], enable_loader_override=False):
     import ckptscope
     from ckptscope.commands.convert.writers import CODE_BY_DTYPE
-    from ckptscope.model.dtypes import DTYPES
+    from ckptscope.core.dtypes import DTYPES
 
     for module in pkgutil.walk_packages(ckptscope.__path__, "ckptscope."):
-        if module.name.split(".")[1] in ("semantics", "checks", "loading", "commands"):
+        if module.name.split(".")[1] in ("model", "checks", "loading", "commands"):
             import_module(module.name)
 
 ROOT = Path(__file__).parents[1]
@@ -212,7 +212,7 @@ def main(subject, seconds="600"):
     # The keys that the product looks for.
     sources = (
         path.read_text("utf-8")
-        for part in ("semantics", "checks")
+        for part in ("model", "checks")
         for path in (ROOT / "src/ckptscope" / part).rglob("*.py")
     )
     keys = sorted({key for text in sources for key in re.findall(r'"([a-z_0-9]{2,40})"', text)})

@@ -15,7 +15,7 @@ from pathlib import Path
 import transformers
 from transformers.models.auto import modeling_auto
 
-TABLE = Path(__file__).parents[1] / "src/ckptscope/semantics/adapters/tied_heads.json"
+TABLE = Path(__file__).parents[1] / "src/ckptscope/model/adapters/tied_heads.json"
 PLAIN_NAME = re.compile(r"[\w.]+")  # as against a pattern
 EMBEDDING = re.compile(r"emb|wte|\.w\.")
 BRANCH_ON_THE_FLAG = re.compile(r"if .*config\.tie_word_embeddings")

@@ -2,8 +2,8 @@
 
 import onnxruntime
 
+from ckptscope.core.tensors import Address
 from ckptscope.formats.onnx.checker import check_graph
-from ckptscope.model.tensors import Address
 from ckptscope.sources.base import Memory
 
 

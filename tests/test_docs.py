@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from builders import FIXTURES
 
-from ckptscope.model.findings import CODES
+from ckptscope.core.findings import CODES
 
 ROOT = FIXTURES.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import ckptscope
-from ckptscope.model.errors import UsageError
+from ckptscope.core.errors import UsageError
 
 
 class Predictor(nn.Module):

@@ -18,9 +18,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from invariants import message, read, rows, torch_rows
 
+from ckptscope.core.tensors import Address
 from ckptscope.formats.pytorch import opcodes, repeats
 from ckptscope.formats.safetensors import reader as safetensors
-from ckptscope.model.tensors import Address
 from ckptscope.sources.base import Memory
 
 NAMES = st.text('ab.r(X"\\é\n0', max_size=6) | st.sampled_from(["w" * 300, "r1234h\x02(("])

@@ -7,8 +7,8 @@ from builders import FIXTURES
 from invariants import SPECIMENS
 
 import ckptscope
-from ckptscope.model.errors import truncated
-from ckptscope.model.findings import CODES
+from ckptscope.core.errors import truncated
+from ckptscope.core.findings import CODES
 
 
 @pytest.fixture

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ckptscope.model.dtypes import DTYPES
-from ckptscope.model.layout import inverse, permutation
+from ckptscope.core.dtypes import DTYPES
+from ckptscope.core.layout import inverse, permutation
 from ckptscope.values import lazy
 from ckptscope.values.lazy import InMemory
 

@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ckptscope.core.findings import Finding, finding
+from ckptscope.core.tensors import Tensor, Wrapped
+from ckptscope.core.words import clip, some_of
 from ckptscope.formats.registry import CONFIG
 from ckptscope.formats.unread import UNREAD, is_unread
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.discovery import TRAINER_STATE, claims_to_be_weights
 from ckptscope.loading.names import loader_name
-from ckptscope.model.findings import Finding, finding
-from ckptscope.model.tensors import Tensor, Wrapped
-from ckptscope.model.words import clip, some_of
-from ckptscope.semantics.parameters import stored_bytes
+from ckptscope.model.parameters import stored_bytes
 
 _SAVE_AGAIN = "load it with the library that wrote it, and save the weights as safetensors"
 _WEIGHTS_ENTRIES = ("state_dict", "model_state_dict")

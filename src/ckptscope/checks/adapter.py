@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Iterable, Iterator
 
+from ckptscope.core.findings import Finding, Outcome, finding
+from ckptscope.core.words import plural, some_of
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.model.findings import Finding, Outcome, finding
-from ckptscope.model.words import plural, some_of
-from ckptscope.semantics.adapters.adapter import Adapter, Fault
-from ckptscope.semantics.folding import folded_names
-from ckptscope.semantics.layers import layer_of
+from ckptscope.model.adapters.adapter import Adapter, Fault
+from ckptscope.model.folding import folded_names
+from ckptscope.model.layers import layer_of
 from ckptscope.sources.session import Session
 from ckptscope.values.store import Store
 

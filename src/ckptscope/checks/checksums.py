@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
+from ckptscope.core.errors import DamageError
+from ckptscope.core.findings import Outcome, finding
+from ckptscope.core.tensors import Address, Encoding, Storage, Tensor, storages_of
+from ckptscope.core.words import plural, some_of
 from ckptscope.formats.contents import Checksum
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.model.errors import DamageError
-from ckptscope.model.findings import Outcome, finding
-from ckptscope.model.tensors import Address, Encoding, Storage, Tensor, storages_of
-from ckptscope.model.words import plural, some_of
 from ckptscope.scan.crc import CrcLog, corrupt_members
 from ckptscope.sources.session import Session
 

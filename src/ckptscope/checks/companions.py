@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from functools import partial
 
+from ckptscope.core.errors import DamageError
+from ckptscope.core.findings import Outcome
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.names import loader_name
-from ckptscope.model.errors import DamageError
-from ckptscope.model.findings import Outcome
 
 _JSON_FILES = (
     "config.json",

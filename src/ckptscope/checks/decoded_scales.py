@@ -5,15 +5,15 @@ A divisor may be zero, an exponent too large, or an offset in a JSON state not a
 
 from collections.abc import Container, Iterator, Sequence
 
-from ckptscope.model import recipes
-from ckptscope.model.findings import Finding, finding
-from ckptscope.model.recipes import Operation
-from ckptscope.model.tensors import Derived, Tensor
-from ckptscope.model.words import plural, some_of
+from ckptscope.core import recipes
+from ckptscope.core.findings import Finding, finding
+from ckptscope.core.recipes import Operation
+from ckptscope.core.tensors import Derived, Tensor
+from ckptscope.core.words import plural, some_of
+from ckptscope.model import derive
+from ckptscope.model.quantization.records import Quantized
 from ckptscope.scan.finiteness import Finiteness, finiteness
 from ckptscope.scan.passes import Input, Measurement, scan
-from ckptscope.semantics import derive
-from ckptscope.semantics.quantization.records import Quantized
 from ckptscope.sources.session import Session
 from ckptscope.values.store import Store
 

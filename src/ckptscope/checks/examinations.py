@@ -8,12 +8,12 @@ from ckptscope.checks.config.audit import audit_config
 from ckptscope.checks.folder import check_files, check_named_hashes
 from ckptscope.checks.quantization import check_quantization
 from ckptscope.checks.tokenizer import audit_tokenizer
+from ckptscope.core.errors import DamageError
+from ckptscope.core.findings import Outcome, finding
+from ckptscope.core.words import plural
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.discovery import TRAINER_STATE
 from ckptscope.loading.names import loader_name
-from ckptscope.model.errors import DamageError
-from ckptscope.model.findings import Outcome, finding
-from ckptscope.model.words import plural
 from ckptscope.sources.session import Session
 
 

@@ -7,19 +7,19 @@ from ckptscope.checks.decoded_scales import decoded_scale_findings
 from ckptscope.checks.quantization import zero_scale_findings
 from ckptscope.checks.unread import unread_findings
 from ckptscope.checks.zeros import zero_findings
+from ckptscope.core.dtypes import Kind
+from ckptscope.core.findings import Finding, Outcome, finding
+from ckptscope.core.manifest import RecountKind
+from ckptscope.core.tensors import Role, Tensor
+from ckptscope.core.words import plural, size_text, some_of
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.runs import optimizer_state_names
-from ckptscope.model.dtypes import Kind
-from ckptscope.model.findings import Finding, Outcome, finding
-from ckptscope.model.manifest import RecountKind
-from ckptscope.model.tensors import Role, Tensor
-from ckptscope.model.words import plural, size_text, some_of
+from ckptscope.model.annotation import Annotations
+from ckptscope.model.quantization.records import Quantized
+from ckptscope.model.roles import is_buffer
+from ckptscope.model.selection import with_aliases
 from ckptscope.scan.finiteness import Finiteness, finiteness
 from ckptscope.scan.passes import Input, Measurement, scan
-from ckptscope.semantics.annotation import Annotations
-from ckptscope.semantics.quantization.records import Quantized
-from ckptscope.semantics.roles import is_buffer
-from ckptscope.semantics.selection import with_aliases
 from ckptscope.sources.session import Session
 from ckptscope.values.store import Store
 

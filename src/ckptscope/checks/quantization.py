@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
-from ckptscope.model.findings import Finding, Outcome, finding
-from ckptscope.model.words import plural, some_of
-from ckptscope.semantics.quantization.records import Quantized
-from ckptscope.semantics.quantization.weight import MissingScaleError
+from ckptscope.core.findings import Finding, Outcome, finding
+from ckptscope.core.words import plural, some_of
+from ckptscope.model.quantization.records import Quantized
+from ckptscope.model.quantization.weight import MissingScaleError
 
 
 def check_quantization(

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 from ckptscope.checks.config.architectures import skips
 from ckptscope.checks.config.vocabulary import embeddings_of
+from ckptscope.core.findings import Finding, Outcome, finding
+from ckptscope.core.manifest import LongArray
+from ckptscope.core.words import plural, some_of
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.model.findings import Finding, Outcome, finding
-from ckptscope.model.manifest import LongArray
-from ckptscope.model.words import plural, some_of
-from ckptscope.semantics.embeddings import is_surely_token_embedding
-from ckptscope.semantics.settings.config import from_config
-from ckptscope.semantics.settings.record import Settings
-from ckptscope.semantics.settings.tokenizer import Tokenizer, read_tokenizer
+from ckptscope.model.embeddings import is_surely_token_embedding
+from ckptscope.model.settings.config import from_config
+from ckptscope.model.settings.record import Settings
+from ckptscope.model.settings.tokenizer import Tokenizer, read_tokenizer
 
 _SPECIAL = (
     "bos_token_id",

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-from ckptscope.model.errors import DamageError, UndecodableError
-from ckptscope.model.findings import Finding, finding
-from ckptscope.model.words import plural, some_of
+from ckptscope.core.errors import DamageError, UndecodableError
+from ckptscope.core.findings import Finding, finding
+from ckptscope.core.words import plural, some_of
 
 
 def unread_findings(label: str, results: Mapping[str, object]) -> list[Finding]:

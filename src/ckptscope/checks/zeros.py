@@ -7,11 +7,11 @@ from collections.abc import Container, Iterator, Sequence
 from math import prod
 
 from ckptscope.checks.zero_runs import start_of_zeros, zero_runs
-from ckptscope.model.findings import Finding, finding
-from ckptscope.model.tensors import Address, Encoding, Role, Tensor
-from ckptscope.model.words import plural, size_text, some_of
-from ckptscope.semantics.embeddings import is_embedding, is_output_head
-from ckptscope.semantics.roles import is_buffer
+from ckptscope.core.findings import Finding, finding
+from ckptscope.core.tensors import Address, Encoding, Role, Tensor
+from ckptscope.core.words import plural, size_text, some_of
+from ckptscope.model.embeddings import is_embedding, is_output_head
+from ckptscope.model.roles import is_buffer
 from ckptscope.sources.base import Source
 from ckptscope.sources.decoded import Decoded
 from ckptscope.values.store import Store

@@ -6,7 +6,7 @@ import ckptscope
 from ckptscope.cli import options as shared
 from ckptscope.cli.help import Heading
 from ckptscope.cli.output import finish
-from ckptscope.model.errors import UsageError
+from ckptscope.core.errors import UsageError
 
 
 def command(

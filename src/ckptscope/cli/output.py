@@ -9,9 +9,9 @@ from typing import Any, NoReturn, ParamSpec, Protocol
 
 import typer
 
-from ckptscope.model.errors import CkptscopeError, UsageError, from_os_error
-from ckptscope.model.findings import Finding, Severity
-from ckptscope.model.words import plural, size_text
+from ckptscope.core.errors import CkptscopeError, UsageError, from_os_error
+from ckptscope.core.findings import Finding, Severity
+from ckptscope.core.words import plural, size_text
 from ckptscope.sources.session import Session, no_progress
 from ckptscope.views.text.screen import Screen, dim
 

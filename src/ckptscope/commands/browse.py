@@ -5,11 +5,11 @@ from functools import partial
 from math import prod
 from typing import TYPE_CHECKING, NamedTuple
 
+from ckptscope.core.tensors import Role, Tensor
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.options import Options, session_of
-from ckptscope.model.tensors import Role, Tensor
-from ckptscope.semantics import derive
-from ckptscope.semantics.hierarchy import Node, build_tree
+from ckptscope.model import derive
+from ckptscope.model.hierarchy import Node, build_tree
 from ckptscope.sources.session import Session, Target
 
 if TYPE_CHECKING:

@@ -5,12 +5,12 @@ import sys
 from contextlib import suppress
 from typing import NamedTuple
 
+from ckptscope.core.arguments import checked_arguments
+from ckptscope.core.documents import Json, document
+from ckptscope.core.errors import CkptscopeError, EmptyFolderError
+from ckptscope.core.showing import viewable
+from ckptscope.core.words import natural_order
 from ckptscope.loading.targets import Targets, as_list, locate
-from ckptscope.model.arguments import checked_arguments
-from ckptscope.model.documents import Json, document
-from ckptscope.model.errors import CkptscopeError, EmptyFolderError
-from ckptscope.model.showing import viewable
-from ckptscope.model.words import natural_order
 from ckptscope.scan.digests import Digest, DigestTask, digest_all
 from ckptscope.sources.local import LocalPath
 from ckptscope.sources.location import Entity, Location

@@ -3,25 +3,25 @@
 from collections import Counter, defaultdict
 from typing import TYPE_CHECKING, Literal, NamedTuple, Unpack
 
+from ckptscope.core.arguments import checked_arguments
+from ckptscope.core.documents import Json, checkpoint_json, document, plain
+from ckptscope.core.manifest import Manifest, RecountKind
+from ckptscope.core.showing import viewable
+from ckptscope.core.tensors import Tensor
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.options import Options, loading, session_of
 from ckptscope.loading.stores import real_names
 from ckptscope.loading.targets import StateDict, mention_unmatched, open_equals, pipeline_of
-from ckptscope.model.arguments import checked_arguments
-from ckptscope.model.documents import Json, checkpoint_json, document, plain
-from ckptscope.model.manifest import Manifest, RecountKind
-from ckptscope.model.showing import viewable
-from ckptscope.model.tensors import Tensor
-from ckptscope.semantics.description import Description, ModelKind, describe
-from ckptscope.semantics.groups import PLUMBING, Group, collapse
-from ckptscope.semantics.nemo_voice import Voice, diagnose_voice
-from ckptscope.semantics.quantization.floats import SchemeUse, schemes_among
-from ckptscope.semantics.training import Training
+from ckptscope.model.description import Description, ModelKind, describe
+from ckptscope.model.groups import PLUMBING, Group, collapse
+from ckptscope.model.nemo_voice import Voice, diagnose_voice
+from ckptscope.model.quantization.floats import SchemeUse, schemes_among
+from ckptscope.model.training import Training
 from ckptscope.sources.session import Target
 
 if TYPE_CHECKING:
-    from ckptscope.semantics.adapters.adapter import AdapterSummary
-    from ckptscope.semantics.memory.estimate import MemoryEstimate
+    from ckptscope.model.adapters.adapter import AdapterSummary
+    from ckptscope.model.memory.estimate import MemoryEstimate
 
 _PART_OF_A_WEIGHT = (RecountKind.PACKED, RecountKind.QUANTIZATION)
 

@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, Unpack
 
+from ckptscope.core.arguments import checked_arguments
+from ckptscope.core.documents import Json, checkpoint_json, document, ops_json, tensor_json
+from ckptscope.core.errors import AccessError, CkptscopeError, EmptyFolderError
+from ckptscope.core.findings import finding
+from ckptscope.core.manifest import Manifest
+from ckptscope.core.showing import viewable
+from ckptscope.core.words import natural_order
 from ckptscope.loading.options import Options, globs_of, loading, session_of
 from ckptscope.loading.targets import Targets, absent, as_list, open_each
-from ckptscope.model.arguments import checked_arguments
-from ckptscope.model.documents import Json, checkpoint_json, document, ops_json, tensor_json
-from ckptscope.model.errors import AccessError, CkptscopeError, EmptyFolderError
-from ckptscope.model.findings import finding
-from ckptscope.model.manifest import Manifest
-from ckptscope.model.showing import viewable
-from ckptscope.model.words import natural_order
-from ckptscope.semantics.groups import Group
-from ckptscope.semantics.groups import collapse as collapsed
-from ckptscope.semantics.selection import glob_matcher
+from ckptscope.model.groups import Group
+from ckptscope.model.groups import collapse as collapsed
+from ckptscope.model.selection import glob_matcher
 from ckptscope.sources.location import Entity
 from ckptscope.sources.session import Session
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
+from ckptscope.core.dtypes import Kind
+from ckptscope.core.errors import UsageError
 from ckptscope.formats.gguf.types import DTYPE_BY_ID
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.model.dtypes import Kind
-from ckptscope.model.errors import UsageError
-from ckptscope.semantics.memory.estimate import MemoryEstimate, MemoryRequest, RuntimeName, estimate
+from ckptscope.model.memory.estimate import MemoryEstimate, MemoryRequest, RuntimeName, estimate
 from ckptscope.userfiles.convert_presets import float_dtype
 from ckptscope.userfiles.sizes import parse_size
 

@@ -9,13 +9,13 @@ from ckptscope.commands.diff.comparison import Comparison
 from ckptscope.commands.inspect import Overview, overview_of
 from ckptscope.commands.meta import Metadata
 from ckptscope.commands.stats import Statistics, stats
+from ckptscope.core.documents import Json, document
+from ckptscope.core.findings import Verdict
+from ckptscope.core.showing import viewable
 from ckptscope.loading.options import Options, loading, session_of
 from ckptscope.loading.stores import real_names
 from ckptscope.loading.targets import open_main
-from ckptscope.model.documents import Json, document
-from ckptscope.model.findings import Verdict
-from ckptscope.model.showing import viewable
-from ckptscope.semantics.layers import layer_of
+from ckptscope.model.layers import layer_of
 from ckptscope.sources.session import Target
 
 

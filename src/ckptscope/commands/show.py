@@ -6,15 +6,15 @@ from typing import NamedTuple, Unpack
 
 import numpy as np
 
+from ckptscope.core.arguments import checked_arguments
+from ckptscope.core.documents import Json, document, plain
+from ckptscope.core.errors import UsageError
+from ckptscope.core.layout import Shape
+from ckptscope.core.manifest import Manifest
+from ckptscope.core.showing import viewable
+from ckptscope.core.words import shape_text
 from ckptscope.loading.options import Options, loading, session_of
 from ckptscope.loading.targets import mention_quantized, open_main
-from ckptscope.model.arguments import checked_arguments
-from ckptscope.model.documents import Json, document, plain
-from ckptscope.model.errors import UsageError
-from ckptscope.model.layout import Shape
-from ckptscope.model.manifest import Manifest
-from ckptscope.model.showing import viewable
-from ckptscope.model.words import shape_text
 from ckptscope.sources.session import Target
 from ckptscope.values.excerpts import Item, read_ranges, resolve
 from ckptscope.values.lazy import Values

@@ -6,22 +6,22 @@ from functools import partial, reduce
 from typing import NamedTuple, Unpack
 
 from ckptscope.checks.unread import unread_findings
+from ckptscope.core.arguments import checked_arguments
+from ckptscope.core.documents import Json, checkpoint_json, document, tensor_json
+from ckptscope.core.findings import worst_first
+from ckptscope.core.manifest import Manifest
+from ckptscope.core.showing import viewable
+from ckptscope.core.tensors import Tensor
 from ckptscope.loading.options import Options, loading, session_of
 from ckptscope.loading.targets import StateDict, mention_quantized, open_main
-from ckptscope.model.arguments import checked_arguments
-from ckptscope.model.documents import Json, checkpoint_json, document, tensor_json
-from ckptscope.model.findings import worst_first
-from ckptscope.model.manifest import Manifest
-from ckptscope.model.showing import viewable
-from ckptscope.model.tensors import Tensor
+from ckptscope.model.groups import Group
+from ckptscope.model.groups import collapse as collapsed
+from ckptscope.model.quantization.floats import always_decoded
+from ckptscope.model.quantization.records import Quantized
 from ckptscope.scan import statistics
 from ckptscope.scan.moments import Stats
 from ckptscope.scan.passes import Input, Measurement, Unreadable, scan
 from ckptscope.scan.statistics import Histogram
-from ckptscope.semantics.groups import Group
-from ckptscope.semantics.groups import collapse as collapsed
-from ckptscope.semantics.quantization.floats import always_decoded
-from ckptscope.semantics.quantization.records import Quantized
 from ckptscope.sources.session import Session, Target
 from ckptscope.values.store import Store
 

@@ -2,14 +2,14 @@
 
 from typing import NamedTuple, Unpack
 
+from ckptscope.core.arguments import checked_arguments
+from ckptscope.core.documents import Json, checkpoint_json, document
+from ckptscope.core.manifest import Manifest
+from ckptscope.core.showing import viewable
+from ckptscope.core.tensors import Role
 from ckptscope.loading.options import Options, loading
 from ckptscope.loading.targets import open_main
-from ckptscope.model.arguments import checked_arguments
-from ckptscope.model.documents import Json, checkpoint_json, document
-from ckptscope.model.manifest import Manifest
-from ckptscope.model.showing import viewable
-from ckptscope.model.tensors import Role
-from ckptscope.semantics.hierarchy import Node, build_tree
+from ckptscope.model.hierarchy import Node, build_tree
 from ckptscope.sources.session import Target
 
 

@@ -9,15 +9,15 @@ from contextlib import closing
 from enum import StrEnum
 from typing import NamedTuple
 
+from ckptscope.core.arguments import checked_arguments
+from ckptscope.core.documents import Json, document
+from ckptscope.core.errors import AccessError, CkptscopeError, NotFoundError, UsageError
+from ckptscope.core.showing import viewable
+from ckptscope.core.words import natural_order, plural
 from ckptscope.formats.lookalikes import stand_in
 from ckptscope.loading.discovery import claims_to_be_weights, shards_listed
 from ckptscope.loading.shards import NUMBERED
 from ckptscope.loading.targets import locate
-from ckptscope.model.arguments import checked_arguments
-from ckptscope.model.documents import Json, document
-from ckptscope.model.errors import AccessError, CkptscopeError, NotFoundError, UsageError
-from ckptscope.model.showing import viewable
-from ckptscope.model.words import natural_order, plural
 from ckptscope.scan.digests import Digest, DigestTask, digest_all
 from ckptscope.sources.location import Entity, Location
 from ckptscope.sources.session import Session, Target

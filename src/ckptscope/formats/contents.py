@@ -8,20 +8,20 @@ from functools import partial
 from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ckptscope.formats.unread import UNREAD
-from ckptscope.model.errors import (
+from ckptscope.core.errors import (
     DamageError,
     NotFoundError,
     malformed,
     over_limit,
     too_many_tensors,
 )
-from ckptscope.model.findings import Finding, finding
-from ckptscope.model.layout import Shape
-from ckptscope.model.limits import MAX_ELEMENTS, MAX_RANK, MAX_TENSORS
-from ckptscope.model.manifest import File
-from ckptscope.model.tensors import Address, Storage, Tensor
-from ckptscope.model.words import plural, size_text, some_of
+from ckptscope.core.findings import Finding, finding
+from ckptscope.core.layout import Shape
+from ckptscope.core.limits import MAX_ELEMENTS, MAX_RANK, MAX_TENSORS
+from ckptscope.core.manifest import File
+from ckptscope.core.tensors import Address, Storage, Tensor
+from ckptscope.core.words import plural, size_text, some_of
+from ckptscope.formats.unread import UNREAD
 from ckptscope.sources.base import Source
 
 if TYPE_CHECKING:

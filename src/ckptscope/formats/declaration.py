@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from ckptscope.core.findings import Outcome
+from ckptscope.core.manifest import Manifest
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.probe import Probe
-from ckptscope.model.findings import Outcome
-from ckptscope.model.manifest import Manifest
 from ckptscope.sources.base import Source
 
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
-from ckptscope.model.errors import malformed, over_limit
-from ckptscope.model.limits import MAX_DEPTH, MAX_TENSORS
+from ckptscope.core.errors import malformed, over_limit
+from ckptscope.core.limits import MAX_DEPTH, MAX_TENSORS
 
 _MOST_CONTAINERS = 3 * MAX_TENSORS
 

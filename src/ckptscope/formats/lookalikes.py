@@ -4,11 +4,11 @@ import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from ckptscope.core.errors import DamageError, damage
+from ckptscope.core.words import clip, plural, size_text, some_of
 from ckptscope.formats.contents import joining_hint
 from ckptscope.formats.probe import HEAD_BYTES, Probe
 from ckptscope.formats.wrapped import CHECKPOINT_NAME
-from ckptscope.model.errors import DamageError, damage
-from ckptscope.model.words import clip, plural, size_text, some_of
 from ckptscope.sources.base import Source
 from ckptscope.sources.text import decode_text
 

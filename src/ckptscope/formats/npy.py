@@ -6,15 +6,15 @@ from math import prod
 from pathlib import PurePath
 from typing import TYPE_CHECKING, NamedTuple
 
+from ckptscope.core.dtypes import DTYPES, DType, is_numpy_text, numpy_dtype
+from ckptscope.core.errors import malformed, over_limit
+from ckptscope.core.layout import Shape, is_row_major, row_major
+from ckptscope.core.tensors import Tensor
+from ckptscope.core.words import clip
 from ckptscope.formats.contents import Contents, checked_shape, checksums_of, raw_range
 from ckptscope.formats.declaration import Format
 from ckptscope.formats.probe import Probe
 from ckptscope.formats.unread import unknown_array, unread_data
-from ckptscope.model.dtypes import DTYPES, DType, is_numpy_text, numpy_dtype
-from ckptscope.model.errors import malformed, over_limit
-from ckptscope.model.layout import Shape, is_row_major, row_major
-from ckptscope.model.tensors import Tensor
-from ckptscope.model.words import clip
 from ckptscope.sources.base import Source
 
 if TYPE_CHECKING:

@@ -4,10 +4,10 @@ Listed among the tensors, such data can't be taken for absent: whatever asks for
 `convert` and `diff` do, is refused with the reason.
 """
 
-from ckptscope.model.dtypes import DTYPES, DType
-from ckptscope.model.layout import Shape
-from ckptscope.model.recipes import Unknowable
-from ckptscope.model.tensors import Derived, Storage, Tensor
+from ckptscope.core.dtypes import DTYPES, DType
+from ckptscope.core.layout import Shape
+from ckptscope.core.recipes import Unknowable
+from ckptscope.core.tensors import Derived, Storage, Tensor
 
 UNREAD = DType("unread")  # the dtype of data that isn't one number for each element
 _REMEDY = "leave it out with --exclude, or save it as safetensors with the library that wrote it"

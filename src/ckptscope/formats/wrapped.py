@@ -4,10 +4,10 @@ import posixpath
 import re
 from functools import partial
 
+from ckptscope.core.errors import NotFoundError
+from ckptscope.core.words import plural
 from ckptscope.formats.contents import Contents, checksums_of
 from ckptscope.formats.probe import Probe
-from ckptscope.model.errors import NotFoundError
-from ckptscope.model.words import plural
 from ckptscope.sources.base import Source
 from ckptscope.sources.zip import open_header
 

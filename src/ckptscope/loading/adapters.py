@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from ckptscope.core.errors import UsageError, damage
+from ckptscope.core.words import some_of
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.whole import open_sound
-from ckptscope.model.errors import UsageError, damage
-from ckptscope.model.words import some_of
-from ckptscope.semantics.adapters.adapter import Adapter
-from ckptscope.semantics.adapters.merging import Merged
+from ckptscope.model.adapters.adapter import Adapter
+from ckptscope.model.adapters.merging import Merged
 from ckptscope.sources.session import Session, Target
 
 

@@ -4,6 +4,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
+from ckptscope.core.arguments import checked_arguments
+from ckptscope.core.errors import DamageError, UndecodableError, UnknownTensorError, UsageError
+from ckptscope.core.findings import Finding, finding, worst_first
+from ckptscope.core.layout import Rearrangement
+from ckptscope.core.manifest import Manifest
+from ckptscope.core.tensors import Tensor
+from ckptscope.core.words import clip, did_you_mean, plural, some_of
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.registry import declared
 from ckptscope.loading.companions import UNREADABLE, Companions, Unreadable, stated_architecture
@@ -11,30 +18,23 @@ from ckptscope.loading.files import OpenFiles
 from ckptscope.loading.header_findings import header_findings, misstated_parameters
 from ckptscope.loading.options import Loading, globs_of
 from ckptscope.loading.quantizer_configs import with_quantizer_config
-from ckptscope.model.arguments import checked_arguments
-from ckptscope.model.errors import DamageError, UndecodableError, UnknownTensorError, UsageError
-from ckptscope.model.findings import Finding, finding, worst_first
-from ckptscope.model.layout import Rearrangement
-from ckptscope.model.manifest import Manifest
-from ckptscope.model.tensors import Tensor
-from ckptscope.model.words import clip, did_you_mean, plural, some_of
-from ckptscope.semantics import parameters, selection
-from ckptscope.semantics.annotation import Annotations, annotate
-from ckptscope.semantics.quantization.floats import always_decoded, dequantized
-from ckptscope.semantics.quantization.records import Quantized
-from ckptscope.semantics.roles import may_be_adapter
-from ckptscope.semantics.settings.config import from_config
-from ckptscope.semantics.settings.gguf import from_gguf
-from ckptscope.semantics.settings.record import Settings
-from ckptscope.semantics.trainer_state import without_lone_averages
-from ckptscope.semantics.training import Training, describe_training
+from ckptscope.model import parameters, selection
+from ckptscope.model.annotation import Annotations, annotate
+from ckptscope.model.quantization.floats import always_decoded, dequantized
+from ckptscope.model.quantization.records import Quantized
+from ckptscope.model.roles import may_be_adapter
+from ckptscope.model.settings.config import from_config
+from ckptscope.model.settings.gguf import from_gguf
+from ckptscope.model.settings.record import Settings
+from ckptscope.model.trainer_state import without_lone_averages
+from ckptscope.model.training import Training, describe_training
 from ckptscope.values.scalars import read_scalars
 from ckptscope.values.store import Store
 
 if TYPE_CHECKING:
-    from ckptscope.semantics.adapters.adapter import Adapter
-    from ckptscope.semantics.adapters.merging import Merge
-    from ckptscope.semantics.norm_evidence import NormEvidence
+    from ckptscope.model.adapters.adapter import Adapter
+    from ckptscope.model.adapters.merging import Merge
+    from ckptscope.model.norm_evidence import NormEvidence
     from ckptscope.values.excerpts import Index
     from ckptscope.values.lazy import Values
     from ckptscope.values.numbers import Array
@@ -212,7 +212,7 @@ class Checkpoint:
         tensors = self.contents.tensors
         if not may_be_adapter(tensors):
             return None
-        from ckptscope.semantics.adapters.recognition import recognise
+        from ckptscope.model.adapters.recognition import recognise
 
         entry = self.annotations.weights_entry
         self.store.expect(tensor for tensor in tensors if tensor.elements == 1)
@@ -235,13 +235,13 @@ class Checkpoint:
 
     @cached_property
     def norm_evidence(self) -> "NormEvidence":
-        from ckptscope.semantics.norm_evidence import NormEvidence
+        from ckptscope.model.norm_evidence import NormEvidence
 
         read = partial(read_scalars, store=self.store)
         return NormEvidence(self.contents, self.prefix, lambda: self.config, read)
 
     def merged_with(self, adapter: "Adapter") -> "Merge":
-        from ckptscope.semantics.adapters.merging import merge
+        from ckptscope.model.adapters.merging import merge
 
         return merge(adapter, self.model_tensors, self.config, self.format.is_llama_cpp)
 

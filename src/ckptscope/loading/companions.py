@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ckptscope.core.errors import AccessError, DamageError, ForbiddenError, NotFoundError
+from ckptscope.core.tensors import Address
+from ckptscope.core.words import clip
 from ckptscope.formats.jsontext import json_object, refuse_deep_nesting
-from ckptscope.model.errors import AccessError, DamageError, ForbiddenError, NotFoundError
-from ckptscope.model.tensors import Address
-from ckptscope.model.words import clip
 from ckptscope.sources.base import Memory
 from ckptscope.sources.location import Location
 

@@ -9,16 +9,16 @@ from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from typing import Any
 
+from ckptscope.core.dtypes import DTYPES, DType
+from ckptscope.core.errors import CkptscopeError, DamageError, UsageError, missing_package
+from ckptscope.core.manifest import File
+from ckptscope.core.tensors import Address, Encoding, Role, Storage, Tensor
+from ckptscope.core.words import clip
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.jsontext import bounded, json_object
 from ckptscope.formats.registry import CONFIG
 from ckptscope.loading.files import stem_and_extension
 from ckptscope.loading.options import Loading
-from ckptscope.model.dtypes import DTYPES, DType
-from ckptscope.model.errors import CkptscopeError, DamageError, UsageError, missing_package
-from ckptscope.model.manifest import File
-from ckptscope.model.tensors import Address, Encoding, Role, Storage, Tensor
-from ckptscope.model.words import clip
 from ckptscope.sources.local import LocalPath
 from ckptscope.sources.location import Location
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
+from ckptscope.core.errors import AccessError, ForbiddenError, NotFoundError
+from ckptscope.core.manifest import File
 from ckptscope.formats import registry
 from ckptscope.formats.contents import Contents
-from ckptscope.model.errors import AccessError, ForbiddenError, NotFoundError
-from ckptscope.model.manifest import File
 from ckptscope.sources.base import Source
 from ckptscope.sources.location import Location
 from ckptscope.values.store import Openers

@@ -6,9 +6,9 @@ Such a file has no header and may start with anything, so only the graph can say
 import posixpath
 from collections.abc import Collection
 
+from ckptscope.core.errors import AccessError
 from ckptscope.formats.registry import claimed_by_name
 from ckptscope.loading.files import OpenFiles, names_beside
-from ckptscope.model.errors import AccessError
 from ckptscope.sources.location import Location
 
 

@@ -4,13 +4,13 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
+from ckptscope.core.findings import Finding, finding
+from ckptscope.core.manifest import Recount, RecountKind
+from ckptscope.core.tensors import Storage, Tensor, elements_in
+from ckptscope.core.words import plural, size_text, some_of
 from ckptscope.formats.contents import Contents
-from ckptscope.model.findings import Finding, finding
-from ckptscope.model.manifest import Recount, RecountKind
-from ckptscope.model.tensors import Storage, Tensor, elements_in
-from ckptscope.model.words import plural, size_text, some_of
-from ckptscope.semantics.deepspeed import describe_zero_3
-from ckptscope.semantics.wrappers import WRAPPERS
+from ckptscope.model.deepspeed import describe_zero_3
+from ckptscope.model.wrappers import WRAPPERS
 
 _LEADING_WRAPPERS = re.compile(f"({'|'.join(map(re.escape, WRAPPERS))})+")
 _LEAST_WASTE = 4096
@@ -93,7 +93,7 @@ def misstated_parameters(contents: Contents, recounts: Mapping[str, Recount]) ->
         return
     if any(item.kind is not RecountKind.BUFFER for item in recounts.values()):
         return
-    from ckptscope.semantics.embeddings import has_row_for_each_token
+    from ckptscope.model.embeddings import has_row_for_each_token
 
     tensors = contents.tensors
     # Buffers with unusual names, and a tied head's copy, are more than we can tell apart.

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from ckptscope.core.dtypes import DTYPES, DType
+from ckptscope.core.errors import over_limit
+from ckptscope.core.limits import MAX_DEPTH
+from ckptscope.core.tensors import Address, Storage, Tensor
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.registry import IN_MEMORY
-from ckptscope.model.dtypes import DTYPES, DType
-from ckptscope.model.errors import over_limit
-from ckptscope.model.limits import MAX_DEPTH
-from ckptscope.model.tensors import Address, Storage, Tensor
 from ckptscope.sources.base import Source
 
 _LABEL = "<in memory>"

@@ -4,9 +4,9 @@ import posixpath
 import re
 from collections.abc import Iterator
 
+from ckptscope.core.errors import NotFoundError
 from ckptscope.formats.jsontext import json_value
 from ckptscope.loading.companions import Companions
-from ckptscope.model.errors import NotFoundError
 from ckptscope.sources.location import confined
 
 # Every name that a tokenizer of transformers looks for.

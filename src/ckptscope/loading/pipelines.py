@@ -4,11 +4,11 @@ import posixpath
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from ckptscope.core.errors import AccessError, DamageError
+from ckptscope.core.findings import Finding
 from ckptscope.loading.companions import Companions
 from ckptscope.loading.discovery import claims_to_be_weights, main_checkpoints
 from ckptscope.loading.names import UNLISTED, loader_name
-from ckptscope.model.errors import AccessError, DamageError
-from ckptscope.model.findings import Finding
 from ckptscope.sources.location import Location, confined
 
 INDEX = "model_index.json"

@@ -7,13 +7,13 @@ from contextlib import suppress
 from itertools import combinations
 from typing import NamedTuple
 
+from ckptscope.core.errors import CkptscopeError, UsageError
+from ckptscope.core.words import natural_order
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.discovery import TRAINER_STATE, checkpoints_in, main_checkpoints
 from ckptscope.loading.names import UNLISTED, loader_name
 from ckptscope.loading.targets import Targets, all_in, as_list, locate, open_location
-from ckptscope.model.errors import CkptscopeError, UsageError
-from ckptscope.model.words import natural_order
-from ckptscope.semantics.optimizers import Optimizer, optimizers_in, parameters_among, state_names
+from ckptscope.model.optimizers import Optimizer, optimizers_in, parameters_among, state_names
 from ckptscope.sources.location import Entity, Location
 from ckptscope.sources.session import Session
 

@@ -6,11 +6,7 @@ from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
-from ckptscope.formats.contents import Contents
-from ckptscope.formats.jsontext import bounded, json_object
-from ckptscope.formats.registry import claimed_by_name
-from ckptscope.loading.files import OpenFiles, names_beside
-from ckptscope.model.errors import (
+from ckptscope.core.errors import (
     DamageError,
     ForbiddenError,
     NotFoundError,
@@ -18,11 +14,15 @@ from ckptscope.model.errors import (
     over_limit,
     too_many_tensors,
 )
-from ckptscope.model.limits import MAX_TENSORS
-from ckptscope.model.manifest import File
-from ckptscope.model.tensors import Address, Tensor
-from ckptscope.model.words import natural_order, plural, some_of
-from ckptscope.semantics.parameters import stored_bytes
+from ckptscope.core.limits import MAX_TENSORS
+from ckptscope.core.manifest import File
+from ckptscope.core.tensors import Address, Tensor
+from ckptscope.core.words import natural_order, plural, some_of
+from ckptscope.formats.contents import Contents
+from ckptscope.formats.jsontext import bounded, json_object
+from ckptscope.formats.registry import claimed_by_name
+from ckptscope.loading.files import OpenFiles, names_beside
+from ckptscope.model.parameters import stored_bytes
 from ckptscope.sources.base import Memory
 from ckptscope.sources.inputs import not_recording_inputs
 from ckptscope.sources.location import Location

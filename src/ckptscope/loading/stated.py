@@ -4,15 +4,15 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
+from ckptscope.core.errors import CkptscopeError
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.companions import UNREADABLE
-from ckptscope.model.errors import CkptscopeError
-from ckptscope.semantics.adapters.adapter import Adapter
-from ckptscope.semantics.settings.config import from_config, with_changes
-from ckptscope.semantics.settings.differences import Stated
-from ckptscope.semantics.settings.gguf import from_gguf
-from ckptscope.semantics.settings.record import Settings
-from ckptscope.semantics.settings.tokenizer import read_tokenizer
+from ckptscope.model.adapters.adapter import Adapter
+from ckptscope.model.settings.config import from_config, with_changes
+from ckptscope.model.settings.differences import Stated
+from ckptscope.model.settings.gguf import from_gguf
+from ckptscope.model.settings.record import Settings
+from ckptscope.model.settings.tokenizer import read_tokenizer
 
 Part = TypeVar("Part")
 

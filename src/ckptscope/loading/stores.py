@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 
+from ckptscope.core.errors import AccessError
 from ckptscope.loading.companions import UNREADABLE, Companions
-from ckptscope.model.errors import AccessError
 from ckptscope.sources.local import LocalPath
 from ckptscope.sources.location import Location
 

@@ -6,6 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Unpack
 
+from ckptscope.core.arguments import checked_arguments
+from ckptscope.core.errors import CkptscopeError, EmptyFolderError, NotFoundError, UsageError
+from ckptscope.core.findings import CODES, Finding
+from ckptscope.core.manifest import Manifest
+from ckptscope.core.words import did_you_mean, natural_order, plural, some_of
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.registry import claimed_by_name
 from ckptscope.loading import shards
@@ -14,13 +19,8 @@ from ckptscope.loading.companions import Companions
 from ckptscope.loading.files import OpenFiles, names_beside, stem_and_extension
 from ckptscope.loading.options import Loading, Options, globs_of, loading, session_of
 from ckptscope.loading.pipelines import Pipeline, pipeline_at
-from ckptscope.model.arguments import checked_arguments
-from ckptscope.model.errors import CkptscopeError, EmptyFolderError, NotFoundError, UsageError
-from ckptscope.model.findings import CODES, Finding
-from ckptscope.model.manifest import Manifest
-from ckptscope.model.words import did_you_mean, natural_order, plural, some_of
-from ckptscope.semantics.quantization.floats import how_to_decode
-from ckptscope.semantics.quantization.records import Quantized
+from ckptscope.model.quantization.floats import how_to_decode
+from ckptscope.model.quantization.records import Quantized
 from ckptscope.sources.location import Entity, Location
 from ckptscope.sources.session import Session, Target, is_url
 

@@ -1,5 +1,6 @@
 """Opens a whole, undamaged model, for the commands that compare or combine two."""
 
+from ckptscope.core.errors import DamageError
 from ckptscope.formats.contents import Contents
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.companions import Companions
@@ -7,7 +8,6 @@ from ckptscope.loading.files import OpenFiles
 from ckptscope.loading.options import Loading, session_of
 from ckptscope.loading.pipelines import Pipeline, component_configs, component_weights
 from ckptscope.loading.targets import StateDict, open_main, pipeline_of, read_contents
-from ckptscope.model.errors import DamageError
 from ckptscope.sources.session import Target
 
 

@@ -1,1 +1,1 @@
-"""The data that every format is read into. Frozen, and free of I/O."""
+"""What tensors mean: their layers and roles, their quantization, and how they are counted."""

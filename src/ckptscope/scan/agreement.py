@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckptscope.model.dtypes import DType
+from ckptscope.core.dtypes import DType
 from ckptscope.scan.distance import Agreement, Distance, chunk_distance, side_by_side
 from ckptscope.values.lazy import Values
 from ckptscope.values.numbers import Array, rounded, to_numbers

@@ -13,14 +13,14 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import ckptscope
-from ckptscope.model.errors import (
+from ckptscope.core.errors import (
     AccessError,
     CkptscopeError,
     UnreachableError,
     UsageError,
     missing_package,
 )
-from ckptscope.model.words import clip
+from ckptscope.core.words import clip
 
 if TYPE_CHECKING:
     from ckptscope.scan.executor import SomeTask, Task

@@ -7,9 +7,9 @@ from contextlib import suppress
 from functools import lru_cache, partial
 from typing import NamedTuple
 
+from ckptscope.core.errors import DamageError
+from ckptscope.core.tensors import Address
 from ckptscope.formats.contents import Checksum
-from ckptscope.model.errors import DamageError
-from ckptscope.model.tensors import Address
 from ckptscope.scan.executor import execute, reach_of
 from ckptscope.sources.base import Slice, Source
 from ckptscope.sources.session import Advance, Session

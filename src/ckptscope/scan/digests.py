@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from typing import NamedTuple
 
-from ckptscope.model.errors import AccessError, CkptscopeError, DamageError, changed_midway
+from ckptscope.core.errors import AccessError, CkptscopeError, DamageError, changed_midway
 from ckptscope.scan.executor import execute
 from ckptscope.sources.location import Location
 from ckptscope.sources.session import Advance, Session

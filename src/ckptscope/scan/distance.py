@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckptscope.model.dtypes import DType, Kind
+from ckptscope.core.dtypes import DType, Kind
 from ckptscope.scan.underflow import Underflow, can_underflow, underflow
 from ckptscope.values import simd
 from ckptscope.values.lazy import CHUNK_ELEMENTS, Values

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from ckptscope.model.dtypes import DType
-from ckptscope.model.errors import UndecodableError
-from ckptscope.model.tensors import Address, Encoding, Storage, Tensor
+from ckptscope.core.dtypes import DType
+from ckptscope.core.errors import UndecodableError
+from ckptscope.core.tensors import Address, Encoding, Storage, Tensor
 from ckptscope.scan.executor import execute, reach_of
 from ckptscope.scan.finiteness import Finiteness, finiteness
 from ckptscope.sources.base import Memory, Slice, Source

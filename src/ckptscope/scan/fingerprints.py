@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckptscope.model.dtypes import DType
-from ckptscope.model.layout import Window, span
+from ckptscope.core.dtypes import DType
+from ckptscope.core.layout import Window, span
 from ckptscope.values.lazy import Values
 from ckptscope.values.numbers import Array, rounded, to_numbers
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckptscope.model.dtypes import DType
+from ckptscope.core.dtypes import DType
 from ckptscope.values.blocks import Dequantized
 from ckptscope.values.lazy import Values
 from ckptscope.values.numbers import Bits, to_numbers

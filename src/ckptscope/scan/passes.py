@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
-from ckptscope.model.errors import DamageError, UndecodableError
-from ckptscope.model.tensors import Tensor, elements_in
+from ckptscope.core.errors import DamageError, UndecodableError
+from ckptscope.core.tensors import Tensor, elements_in
 from ckptscope.scan.executor import Reach, execute
 from ckptscope.sources.session import Advance, Session
 from ckptscope.values.decode import open_unordered, open_values

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ckptscope.model.errors import AccessError
+from ckptscope.core.errors import AccessError
 
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckptscope.model.dtypes import Kind
-from ckptscope.model.errors import UndecodableError
+from ckptscope.core.dtypes import Kind
+from ckptscope.core.errors import UndecodableError
 from ckptscope.scan.moments import Stats
 from ckptscope.values import simd
 from ckptscope.values.lazy import Values

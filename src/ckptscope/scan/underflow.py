@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckptscope.model.dtypes import DType
+from ckptscope.core.dtypes import DType
 from ckptscope.values import simd
 from ckptscope.values.numbers import Array
 

@@ -3,9 +3,9 @@
 from struct import Struct
 from typing import Any
 
-from ckptscope.model.errors import over_limit, truncated
-from ckptscope.model.limits import MAX_HEADER_BYTES
-from ckptscope.model.words import size_text
+from ckptscope.core.errors import over_limit, truncated
+from ckptscope.core.limits import MAX_HEADER_BYTES
+from ckptscope.core.words import size_text
 from ckptscope.sources.base import Source
 
 _FIRST_WINDOW = 16 << 10

@@ -7,9 +7,9 @@ from abc import ABC, abstractmethod
 from collections import deque
 from typing import NamedTuple, Self
 
-from ckptscope.model.errors import AccessError, malformed, over_limit
-from ckptscope.model.limits import FREE_ARCHIVE_INFLATION_BYTES, MAX_INFLATION
-from ckptscope.model.tensors import Address
+from ckptscope.core.errors import AccessError, malformed, over_limit
+from ckptscope.core.limits import FREE_ARCHIVE_INFLATION_BYTES, MAX_INFLATION
+from ckptscope.core.tensors import Address
 from ckptscope.sources.base import CHUNK_BYTES, Source
 
 GZIP_MAGIC = b"\x1f\x8b"

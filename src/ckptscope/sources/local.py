@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from ckptscope.model.errors import AccessError, changed_midway, damage, from_os_error
-from ckptscope.model.tensors import Address
-from ckptscope.model.words import size_text
+from ckptscope.core.errors import AccessError, changed_midway, damage, from_os_error
+from ckptscope.core.tensors import Address
+from ckptscope.core.words import size_text
 from ckptscope.sources.base import Source
 from ckptscope.sources.descriptors import POOL, Descriptor
 from ckptscope.sources.inputs import record_input

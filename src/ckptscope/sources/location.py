@@ -4,8 +4,8 @@ import re
 from abc import ABC, abstractmethod
 from enum import Enum
 
-from ckptscope.model.errors import AccessError, NotFoundError, damage
-from ckptscope.model.words import clip
+from ckptscope.core.errors import AccessError, NotFoundError, damage
+from ckptscope.core.words import clip
 from ckptscope.sources.base import Source
 
 _IGNORED_FOLDERS = frozenset(

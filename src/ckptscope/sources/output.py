@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from ckptscope.model.errors import UsageError, from_os_error
+from ckptscope.core.errors import UsageError, from_os_error
 from ckptscope.sources.inputs import is_input
 
 _ENDING_SIGNALS = [

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from ckptscope.model.errors import UsageError
+from ckptscope.core.errors import UsageError
 from ckptscope.sources.local import LocalPath
 from ckptscope.sources.location import Location
 

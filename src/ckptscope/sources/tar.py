@@ -5,8 +5,8 @@ import posixpath
 import tarfile
 from typing import NamedTuple
 
-from ckptscope.model.errors import malformed, over_limit
-from ckptscope.model.limits import MAX_TENSORS
+from ckptscope.core.errors import malformed, over_limit
+from ckptscope.core.limits import MAX_TENSORS
 from ckptscope.sources.base import Slice, Source
 from ckptscope.sources.cursor import Cursor
 

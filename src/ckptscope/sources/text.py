@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ckptscope.model.errors import UsageError
+from ckptscope.core.errors import UsageError
 from ckptscope.sources.location import Location
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252", "latin_1"]

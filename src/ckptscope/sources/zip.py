@@ -9,14 +9,14 @@ from struct import Struct
 from struct import error as StructError
 from typing import NamedTuple
 
-from ckptscope.model.errors import DamageError, malformed, over_limit
-from ckptscope.model.limits import (
+from ckptscope.core.errors import DamageError, malformed, over_limit
+from ckptscope.core.limits import (
     FREE_HEADER_INFLATION_BYTES,
     MAX_HEADER_BYTES,
     MAX_INFLATION,
     MAX_TENSORS,
 )
-from ckptscope.model.words import clip, size_text
+from ckptscope.core.words import clip, size_text
 from ckptscope.sources.base import Source
 from ckptscope.sources.cursor import Cursor
 from ckptscope.sources.decoded import Decoded, Inflater

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ckptscope.model.errors import UsageError
-from ckptscope.model.words import clip
+from ckptscope.core.errors import UsageError
+from ckptscope.core.words import clip
 from ckptscope.sources.location import Location, confined
 from ckptscope.sources.text import read_text
 

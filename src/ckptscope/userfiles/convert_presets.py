@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from ckptscope.model.dtypes import DTYPES, DType, Kind
-from ckptscope.model.errors import UsageError
+from ckptscope.core.dtypes import DTYPES, DType, Kind
+from ckptscope.core.errors import UsageError
 from ckptscope.sources.local import LocalPath
 from ckptscope.sources.session import Target
 from ckptscope.sources.text import read_text

@@ -7,9 +7,9 @@ from itertools import accumulate
 from math import prod
 from typing import NamedTuple
 
-from ckptscope.model.dtypes import Kind
-from ckptscope.model.errors import UsageError
-from ckptscope.model.layout import (
+from ckptscope.core.dtypes import Kind
+from ckptscope.core.errors import UsageError
+from ckptscope.core.layout import (
     LayoutChange,
     Rearrangement,
     Shape,
@@ -17,10 +17,10 @@ from ckptscope.model.layout import (
     permutation,
     transposition,
 )
-from ckptscope.model.limits import MAX_RANK
-from ckptscope.model.tensors import Tensor
-from ckptscope.model.words import clip, did_you_mean, plural
-from ckptscope.semantics import derive
+from ckptscope.core.limits import MAX_RANK
+from ckptscope.core.tensors import Tensor
+from ckptscope.core.words import clip, did_you_mean, plural
+from ckptscope.model import derive
 
 
 class Verb(StrEnum):

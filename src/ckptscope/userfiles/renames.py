@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
-from ckptscope.model.errors import UsageError
-from ckptscope.model.tensors import Tensor
-from ckptscope.model.words import clip, plural, shape_text, some_of
+from ckptscope.core.errors import UsageError
+from ckptscope.core.tensors import Tensor
+from ckptscope.core.words import clip, plural, shape_text, some_of
 from ckptscope.userfiles.map_steps import MapStep, parse_step
 from ckptscope.userfiles.placeholders import (
     WILDCARD,

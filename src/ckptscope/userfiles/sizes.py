@@ -2,7 +2,7 @@
 
 import re
 
-from ckptscope.model.errors import UsageError
+from ckptscope.core.errors import UsageError
 
 
 def parse_size(size: int | str) -> int:

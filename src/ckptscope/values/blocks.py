@@ -4,9 +4,9 @@ import threading
 
 import numpy as np
 
-from ckptscope.model.dtypes import FLOAT32, DType
-from ckptscope.model.errors import UndecodableError
-from ckptscope.model.layout import Shape
+from ckptscope.core.dtypes import FLOAT32, DType
+from ckptscope.core.errors import UndecodableError
+from ckptscope.core.layout import Shape
 from ckptscope.sources.base import Source
 from ckptscope.values.ggml import DECODERS
 from ckptscope.values.lazy import CHUNK_ELEMENTS, Values

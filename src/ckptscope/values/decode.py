@@ -6,14 +6,12 @@ from math import prod
 
 import numpy as np
 
-from ckptscope.formats import registry
-from ckptscope.formats.contents import Contents
-from ckptscope.model.dtypes import DTYPES, FLOAT32, DType, Kind
-from ckptscope.model.errors import DamageError, UndecodableError, malformed
-from ckptscope.model.findings import Severity
-from ckptscope.model.layout import LayoutChange, Window, row_major, span
-from ckptscope.model.recipes import Rearranged
-from ckptscope.model.tensors import (
+from ckptscope.core.dtypes import DTYPES, FLOAT32, DType, Kind
+from ckptscope.core.errors import DamageError, UndecodableError, malformed
+from ckptscope.core.findings import Severity
+from ckptscope.core.layout import LayoutChange, Window, row_major, span
+from ckptscope.core.recipes import Rearranged
+from ckptscope.core.tensors import (
     Affine,
     Derived,
     Encoding,
@@ -23,6 +21,8 @@ from ckptscope.model.tensors import (
     Tiled,
     Wrapped,
 )
+from ckptscope.formats import registry
+from ckptscope.formats.contents import Contents
 from ckptscope.sources.base import Slice
 from ckptscope.sources.decoded import Decoded
 from ckptscope.values.blocks import Dequantized

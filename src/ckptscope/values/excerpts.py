@@ -5,9 +5,9 @@ from types import EllipsisType
 
 import numpy as np
 
-from ckptscope.model.errors import UsageError
-from ckptscope.model.layout import Shape
-from ckptscope.model.words import shape_text
+from ckptscope.core.errors import UsageError
+from ckptscope.core.layout import Shape
+from ckptscope.core.words import shape_text
 from ckptscope.values.decode import read_array
 from ckptscope.values.lazy import Values
 from ckptscope.values.numbers import Array, Bits, to_array

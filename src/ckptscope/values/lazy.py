@@ -12,9 +12,9 @@ from math import prod
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from ckptscope.model.dtypes import DType
-from ckptscope.model.errors import from_os_error
-from ckptscope.model.layout import Rearrangement, Shape, Window, is_row_major, row_major, span
+from ckptscope.core.dtypes import DType
+from ckptscope.core.errors import from_os_error
+from ckptscope.core.layout import Rearrangement, Shape, Window, is_row_major, row_major, span
 from ckptscope.values.boxes import (
     Box,
     as_index,

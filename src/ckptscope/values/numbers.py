@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ckptscope.model.dtypes import DType, Kind
+from ckptscope.core.dtypes import DType, Kind
 from ckptscope.values import simd
 
 Array = NDArray[Any]

@@ -6,9 +6,9 @@ from math import gcd
 
 import numpy as np
 
-from ckptscope.model.dtypes import DTYPES, FLOAT32
-from ckptscope.model.errors import UndecodableError
-from ckptscope.model.layout import Shape
+from ckptscope.core.dtypes import DTYPES, FLOAT32
+from ckptscope.core.errors import UndecodableError
+from ckptscope.core.layout import Shape
 from ckptscope.values.lazy import Values
 from ckptscope.values.numbers import Array, Bits
 from ckptscope.values.once import Once

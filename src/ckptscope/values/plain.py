@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from ckptscope.model.dtypes import DType
-from ckptscope.model.errors import malformed
-from ckptscope.model.layout import Shape
+from ckptscope.core.dtypes import DType
+from ckptscope.core.errors import malformed
+from ckptscope.core.layout import Shape
 from ckptscope.sources.base import Source
 from ckptscope.sources.decoded import Decoder
 from ckptscope.values.lazy import Values

@@ -2,9 +2,9 @@
 
 import struct
 
-from ckptscope.model.dtypes import STRUCT_CODES
-from ckptscope.model.errors import DamageError, UndecodableError
-from ckptscope.model.tensors import Encoding, Tensor
+from ckptscope.core.dtypes import STRUCT_CODES
+from ckptscope.core.errors import DamageError, UndecodableError
+from ckptscope.core.tensors import Encoding, Tensor
 from ckptscope.values.store import Store, stored
 
 _MOST_ELEMENTS = 1 << 16

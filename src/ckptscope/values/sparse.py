@@ -4,8 +4,8 @@ from math import prod
 
 import numpy as np
 
-from ckptscope.model.errors import UndecodableError
-from ckptscope.model.layout import Shape, row_major
+from ckptscope.core.errors import UndecodableError
+from ckptscope.core.layout import Shape, row_major
 from ckptscope.values.lazy import Values
 from ckptscope.values.numbers import Array, Bits, is_native, rounded, to_numbers
 

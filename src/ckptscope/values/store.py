@@ -5,9 +5,9 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
+from ckptscope.core.errors import DamageError, UndecodableError, damage
+from ckptscope.core.tensors import Address, Encoding, Storage, Tensor
 from ckptscope.formats.contents import Opener
-from ckptscope.model.errors import DamageError, UndecodableError, damage
-from ckptscope.model.tensors import Address, Encoding, Storage, Tensor
 from ckptscope.sources.base import Slice, Source
 
 Openers = Mapping[Address, Opener]

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from ckptscope.model.dtypes import Kind
-from ckptscope.model.errors import UndecodableError, missing_package
+from ckptscope.core.dtypes import Kind
+from ckptscope.core.errors import UndecodableError, missing_package
 from ckptscope.values.excerpts import Index, read_index
 from ckptscope.values.lazy import Values
 from ckptscope.values.numbers import bits_dtype, is_native

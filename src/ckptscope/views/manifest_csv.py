@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ckptscope.commands.manifest import Listed, Listing
-from ckptscope.model.documents import location_json
+from ckptscope.core.documents import location_json
 from ckptscope.views.text.screen import Screen, text_of
 
 _GROUP_COLUMNS = ("path", "pattern", "names", "count", "dtype", "shape")

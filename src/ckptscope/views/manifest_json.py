@@ -7,10 +7,10 @@ from json.encoder import encode_basestring_ascii as quoted
 from operator import attrgetter
 
 from ckptscope.commands.manifest import Listing
-from ckptscope.model.documents import Json, tensor_json
-from ckptscope.model.dtypes import FLOAT32
-from ckptscope.model.manifest import Manifest
-from ckptscope.model.tensors import Encoding, Tensor
+from ckptscope.core.documents import Json, tensor_json
+from ckptscope.core.dtypes import FLOAT32
+from ckptscope.core.manifest import Manifest
+from ckptscope.core.tensors import Encoding, Tensor
 
 _ROWS_AT_ONCE = 1000
 _HOLE = "\0"  # no dtype's name, and no path

@@ -5,8 +5,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ckptscope.semantics.settings.gguf import ARCHITECTURE
-from ckptscope.semantics.settings.record import Settings
+from ckptscope.model.settings.gguf import ARCHITECTURE
+from ckptscope.model.settings.record import Settings
 
 
 def exceptions_for(settings: Settings) -> dict[str, Any]:

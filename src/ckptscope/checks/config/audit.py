@@ -8,13 +8,13 @@ from ckptscope.checks.config.layers import layer_counts, whole_layers
 from ckptscope.checks.config.sizes import flat_pieces, sizes
 from ckptscope.checks.config.subject import Judgement, Subject
 from ckptscope.checks.config.vocabulary import absent_head, stored_twice, vocabulary
+from ckptscope.core.dtypes import main_float_dtype
+from ckptscope.core.findings import Finding, Outcome, finding
+from ckptscope.core.tensors import Tensor
+from ckptscope.core.words import clip
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.model.dtypes import main_float_dtype
-from ckptscope.model.findings import Finding, Outcome, finding
-from ckptscope.model.tensors import Tensor
-from ckptscope.model.words import clip
-from ckptscope.semantics.settings.record import Settings
-from ckptscope.semantics.stacks import divide, stacks_of
+from ckptscope.model.settings.record import Settings
+from ckptscope.model.stacks import divide, stacks_of
 from ckptscope.sources.session import Session
 
 _RULES = (layer_counts, whole_layers, sizes, flat_pieces, vocabulary, ends, positions)

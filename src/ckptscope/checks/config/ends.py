@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from ckptscope.checks.config.subject import Judgement, Subject, shaped
 from ckptscope.checks.config.vocabulary import is_tied
-from ckptscope.model.words import plural
-from ckptscope.semantics.embeddings import is_embedding, is_output_head
-from ckptscope.semantics.layers import layer_of
+from ckptscope.core.words import plural
+from ckptscope.model.embeddings import is_embedding, is_output_head
+from ckptscope.model.layers import layer_of
 
 _POSITIONS = re.compile(r"(.*\.)?(wpe|embeddings\.position_embeddings|embed_positions)\.weight")
 _MOST_OFFSET = 2  # rows that BART and RoBERTa keep before the first position

@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from ckptscope.checks.config.subject import Judgement, Subject
-from ckptscope.model.layout import Shape
-from ckptscope.model.words import plural, some_of
-from ckptscope.semantics.folding import as_ranges, ranges_text
-from ckptscope.semantics.roles import is_recomputed
-from ckptscope.semantics.stacks import Stack
+from ckptscope.core.layout import Shape
+from ckptscope.core.words import plural, some_of
+from ckptscope.model.folding import as_ranges, ranges_text
+from ckptscope.model.roles import is_recomputed
+from ckptscope.model.stacks import Stack
 
 # Each setting that counts layers, and the word that their stack must have, if any.
 _COUNTS = {

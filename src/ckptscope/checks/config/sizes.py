@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from ckptscope.checks.config.subject import Judgement, Subject, shaped
-from ckptscope.model.layout import Shape
-from ckptscope.model.tensors import Tensor
-from ckptscope.model.words import plural, shape_text, some_of
-from ckptscope.semantics.stacks import Stack
+from ckptscope.core.layout import Shape
+from ckptscope.core.tensors import Tensor
+from ckptscope.core.words import plural, shape_text, some_of
+from ckptscope.model.stacks import Stack
 
 
 def _parts(pattern: str) -> re.Pattern[str]:

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ckptscope.model.tensors import Tensor
-from ckptscope.semantics import derive
-from ckptscope.semantics.settings.record import Settings
-from ckptscope.semantics.stacks import Stack
+from ckptscope.core.tensors import Tensor
+from ckptscope.model import derive
+from ckptscope.model.settings.record import Settings
+from ckptscope.model.stacks import Stack
 
 _STAGES = ("depths", "hidden_sizes", "num_block_repeats", "blocks_per_stage")
 

@@ -4,16 +4,16 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from ckptscope.checks.config.subject import Judgement, Subject, generates, shaped
-from ckptscope.model.tensors import Tensor
-from ckptscope.model.words import plural
-from ckptscope.semantics.embeddings import (
+from ckptscope.core.tensors import Tensor
+from ckptscope.core.words import plural
+from ckptscope.model.embeddings import (
     is_output_head,
     is_surely_token_embedding,
     is_token_embedding,
     may_be_output_head,
 )
-from ckptscope.semantics.layers import layer_of
-from ckptscope.semantics.settings.record import Settings
+from ckptscope.model.layers import layer_of
+from ckptscope.model.settings.record import Settings
 
 # Settings that say how many rows the embedding has in place of `vocab_size`, or beside it.
 _OTHER_SIZES = re.compile(

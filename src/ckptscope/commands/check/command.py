@@ -7,15 +7,15 @@ from typing import NamedTuple, Unpack
 
 from ckptscope.checks.examinations import examine
 from ckptscope.commands.check.folders import absent_components, conflicts
+from ckptscope.core.arguments import checked_arguments
+from ckptscope.core.documents import Json, checkpoint_json, document
+from ckptscope.core.errors import CkptscopeError, UsageError
+from ckptscope.core.findings import Finding, Outcome, Severity, Verdict, verdict_of, worst_first
+from ckptscope.core.manifest import Manifest
+from ckptscope.core.showing import viewable
 from ckptscope.loading.options import Options, loading, session_of
 from ckptscope.loading.targets import Targets, absent, folders_among, open_each
 from ckptscope.loading.whole import open_sound
-from ckptscope.model.arguments import checked_arguments
-from ckptscope.model.documents import Json, checkpoint_json, document
-from ckptscope.model.errors import CkptscopeError, UsageError
-from ckptscope.model.findings import Finding, Outcome, Severity, Verdict, verdict_of, worst_first
-from ckptscope.model.manifest import Manifest
-from ckptscope.model.showing import viewable
 from ckptscope.sources.location import Location
 from ckptscope.sources.session import Target
 

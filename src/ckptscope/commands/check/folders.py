@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from operator import itemgetter
 
+from ckptscope.core.errors import AccessError, CkptscopeError
+from ckptscope.core.findings import Finding, Outcome, finding
+from ckptscope.core.words import plural
 from ckptscope.loading.names import loader_name
 from ckptscope.loading.pipelines import pipelines_in
-from ckptscope.model.errors import AccessError, CkptscopeError
-from ckptscope.model.findings import Finding, Outcome, finding
-from ckptscope.model.words import plural
 from ckptscope.sources.location import Location
 from ckptscope.sources.session import Session
 

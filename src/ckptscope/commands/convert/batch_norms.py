@@ -6,14 +6,14 @@ from math import hypot
 
 from ckptscope.commands.convert.outgoing import Change, Outgoing, stored_float
 from ckptscope.commands.convert.remarks import Remarks
-from ckptscope.model.errors import UsageError
-from ckptscope.model.recipes import Operation
-from ckptscope.model.tensors import Tensor
-from ckptscope.model.words import plural, some_of
-from ckptscope.semantics import derive
-from ckptscope.semantics.folding import folded_names
-from ckptscope.semantics.norm_evidence import NormEvidence
-from ckptscope.semantics.norms import OTHER_USUAL_EPSILON, USUAL_EPSILON, BatchNorm, foldable
+from ckptscope.core.errors import UsageError
+from ckptscope.core.recipes import Operation
+from ckptscope.core.tensors import Tensor
+from ckptscope.core.words import plural, some_of
+from ckptscope.model import derive
+from ckptscope.model.folding import folded_names
+from ckptscope.model.norm_evidence import NormEvidence
+from ckptscope.model.norms import OTHER_USUAL_EPSILON, USUAL_EPSILON, BatchNorm, foldable
 from ckptscope.values.decode import open_values
 from ckptscope.values.store import Store
 

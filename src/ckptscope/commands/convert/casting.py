@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckptscope.model.dtypes import DType, Kind
-from ckptscope.model.errors import UsageError
+from ckptscope.core.dtypes import DType, Kind
+from ckptscope.core.errors import UsageError
 from ckptscope.scan.underflow import Underflow, can_underflow, underflow
 from ckptscope.values.lazy import Values
 from ckptscope.values.numbers import Array, Bits, pack, rounded, to_numbers

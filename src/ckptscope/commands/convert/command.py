@@ -29,17 +29,17 @@ from ckptscope.commands.convert.plan import Entry, plan
 from ckptscope.commands.convert.remarks import Remarks
 from ckptscope.commands.convert.restoring import restored
 from ckptscope.commands.convert.writers import Writer
+from ckptscope.core.arguments import checked_arguments
+from ckptscope.core.dtypes import main_float_dtype
+from ckptscope.core.errors import NotFoundError, UsageError
+from ckptscope.core.words import some_of
 from ckptscope.formats.registry import claimed_by_name
 from ckptscope.loading.adapters import open_applied
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.options import Options, globs_of, loading, session_of
 from ckptscope.loading.targets import locate, main_locations, open_location, several
-from ckptscope.model.arguments import checked_arguments
-from ckptscope.model.dtypes import main_float_dtype
-from ckptscope.model.errors import NotFoundError, UsageError
-from ckptscope.model.words import some_of
+from ckptscope.model.names import clean
 from ckptscope.scan.crc import CrcLog
-from ckptscope.semantics.names import clean
 from ckptscope.sources.inputs import recording_inputs
 from ckptscope.sources.location import Entity, Location
 from ckptscope.sources.session import Session, Target

@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 
 from ckptscope.commands.convert.destination import Destination
 from ckptscope.commands.convert.remarks import Remarks
+from ckptscope.core.errors import CkptscopeError
+from ckptscope.core.tensors import Tensor, storages_of
+from ckptscope.core.words import plural, some_of
 from ckptscope.loading.adapters import Applied
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.model_files import (
@@ -16,13 +19,10 @@ from ckptscope.loading.model_files import (
     VOCABULARY_FILES,
     ModelFiles,
 )
-from ckptscope.model.errors import CkptscopeError
-from ckptscope.model.tensors import Tensor, storages_of
-from ckptscope.model.words import plural, some_of
-from ckptscope.semantics.embeddings import is_output_head
-from ckptscope.semantics.folding import folded_names
-from ckptscope.semantics.roles import is_recomputed
-from ckptscope.semantics.settings.config import with_changes
+from ckptscope.model.embeddings import is_output_head
+from ckptscope.model.folding import folded_names
+from ckptscope.model.roles import is_recomputed
+from ckptscope.model.settings.config import with_changes
 
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
 _WEIGHTS_FILE_KEY = "transformers_weights"  # it would send the loader to the source's file name

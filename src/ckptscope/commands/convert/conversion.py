@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from ckptscope.commands.convert.outgoing import Change, LeftOut
 from ckptscope.commands.convert.plan import Entry
-from ckptscope.model.documents import Json, document
-from ckptscope.model.showing import viewable
+from ckptscope.core.documents import Json, document
+from ckptscope.core.showing import viewable
 
 
 @viewable

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from ckptscope.commands.convert.plan import Planned
 from ckptscope.commands.convert.writers import CODE_BY_DTYPE, Writer, prove_loadable
+from ckptscope.core.documents import Json
+from ckptscope.core.dtypes import DTYPES
+from ckptscope.core.errors import UsageError
+from ckptscope.core.words import plural, some_of
 from ckptscope.loading.names import loader_name
-from ckptscope.model.documents import Json
-from ckptscope.model.dtypes import DTYPES
-from ckptscope.model.errors import UsageError
-from ckptscope.model.words import plural, some_of
 from ckptscope.sources.output import claim, staged
 from ckptscope.sources.session import Target
 from ckptscope.userfiles.convert_presets import Rules

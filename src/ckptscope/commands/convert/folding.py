@@ -8,11 +8,11 @@ from operator import attrgetter
 from ckptscope.commands.convert.batch_norms import BatchNormFuser, Replacements, folded
 from ckptscope.commands.convert.outgoing import Outgoing
 from ckptscope.commands.convert.remarks import Remarks
+from ckptscope.core.errors import UsageError
+from ckptscope.core.words import some_of
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.options import globs_of
-from ckptscope.model.errors import UsageError
-from ckptscope.model.words import some_of
-from ckptscope.semantics.norms import weight_norms
+from ckptscope.model.norms import weight_norms
 from ckptscope.values.store import Store
 
 

@@ -10,16 +10,16 @@ from ckptscope.commands.convert.destination import Destination
 from ckptscope.commands.convert.outgoing import Change, Outgoing, stored_float
 from ckptscope.commands.convert.plan import wanted_dtype
 from ckptscope.commands.convert.remarks import Remarks
+from ckptscope.core.dtypes import DTYPES, main_float_dtype
+from ckptscope.core.errors import UsageError
+from ckptscope.core.words import some_of
 from ckptscope.loading.adapters import Applied
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.model_files import ADAPTER_CONFIG
-from ckptscope.model.dtypes import DTYPES, main_float_dtype
-from ckptscope.model.errors import UsageError
-from ckptscope.model.words import some_of
+from ckptscope.model.adapters.merging import LEAST_KEPT, Merged
 from ckptscope.scan.agreement import agreement_once_rounded
 from ckptscope.scan.distance import Agreement
 from ckptscope.scan.passes import Input, Measurement, scan
-from ckptscope.semantics.adapters.merging import LEAST_KEPT, Merged
 from ckptscope.sources.session import Session
 from ckptscope.userfiles.convert_presets import Rules
 from ckptscope.values.store import Store

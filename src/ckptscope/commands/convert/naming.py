@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from ckptscope.commands.convert.outgoing import Change, LeftOut, Outgoing
-from ckptscope.model.dtypes import Kind
-from ckptscope.model.errors import UsageError
-from ckptscope.model.layout import LayoutChange
-from ckptscope.model.tensors import Parameter, Role, Tensor
-from ckptscope.semantics import derive
-from ckptscope.semantics.names import clean, told_apart
+from ckptscope.core.dtypes import Kind
+from ckptscope.core.errors import UsageError
+from ckptscope.core.layout import LayoutChange
+from ckptscope.core.tensors import Parameter, Role, Tensor
+from ckptscope.model import derive
+from ckptscope.model.names import clean, told_apart
 from ckptscope.userfiles.convert_presets import Rules
 from ckptscope.userfiles.map_steps import Verb
 from ckptscope.userfiles.presets import listed

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
+from ckptscope.core.dtypes import DType, Kind
+from ckptscope.core.errors import UndecodableError
+from ckptscope.core.tensors import Sparse, Tensor, Wrapped
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.model.dtypes import DType, Kind
-from ckptscope.model.errors import UndecodableError
-from ckptscope.model.tensors import Sparse, Tensor, Wrapped
-from ckptscope.semantics import derive
-from ckptscope.semantics.names import stored_name
-from ckptscope.semantics.quantization.floats import always_decoded, dequantized
+from ckptscope.model import derive
+from ckptscope.model.names import stored_name
+from ckptscope.model.quantization.floats import always_decoded, dequantized
 
 
 class Change(StrEnum):

@@ -5,11 +5,11 @@ from math import prod
 from typing import NamedTuple
 
 from ckptscope.commands.convert.outgoing import Change, Outgoing
-from ckptscope.model.dtypes import DTYPES, DType, Kind
-from ckptscope.model.errors import UndecodableError
-from ckptscope.model.layout import Shape
-from ckptscope.model.tensors import Tensor
-from ckptscope.semantics import derive
+from ckptscope.core.dtypes import DTYPES, DType, Kind
+from ckptscope.core.errors import UndecodableError
+from ckptscope.core.layout import Shape
+from ckptscope.core.tensors import Tensor
+from ckptscope.model import derive
 from ckptscope.userfiles.convert_presets import Rules, float_dtype
 from ckptscope.values.decode import open_values
 from ckptscope.values.store import Store

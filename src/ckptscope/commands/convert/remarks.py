@@ -6,16 +6,16 @@ from collections.abc import Collection, Mapping, Sequence
 from ckptscope.commands.convert.naming import Namer
 from ckptscope.commands.convert.outgoing import Change, Outgoing
 from ckptscope.commands.convert.plan import Entry
+from ckptscope.core.errors import UsageError
+from ckptscope.core.findings import Severity
+from ckptscope.core.words import plural, some_of
 from ckptscope.formats.onnx.neighbours import SCOPE_ALONE
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.model.errors import UsageError
-from ckptscope.model.findings import Severity
-from ckptscope.model.words import plural, some_of
+from ckptscope.model.folding import folded_names
+from ckptscope.model.llama_cpp import is_changed
+from ckptscope.model.quantization.floats import how_to_decode
+from ckptscope.model.quantization.records import Quantized
 from ckptscope.scan.underflow import Underflow
-from ckptscope.semantics.folding import folded_names
-from ckptscope.semantics.llama_cpp import is_changed
-from ckptscope.semantics.quantization.floats import how_to_decode
-from ckptscope.semantics.quantization.records import Quantized
 from ckptscope.userfiles.convert_presets import Rules
 from ckptscope.userfiles.presets import listed
 from ckptscope.userfiles.renames import Renames

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from ckptscope.commands.convert.outgoing import Change, LeftOut, Outgoing
 from ckptscope.commands.convert.remarks import Remarks
+from ckptscope.core.errors import UsageError
+from ckptscope.core.words import clip
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.model.errors import UsageError
-from ckptscope.model.words import clip
-from ckptscope.semantics.roles import is_recomputed
-from ckptscope.semantics.settings.gguf import ARCHITECTURE
-from ckptscope.semantics.transformers_names import has_rules, restore
+from ckptscope.model.roles import is_recomputed
+from ckptscope.model.settings.gguf import ARCHITECTURE
+from ckptscope.model.transformers_names import has_rules, restore
 
 
 def restored(

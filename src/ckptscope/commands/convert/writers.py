@@ -12,8 +12,8 @@ from safetensors import SafetensorError, safe_open
 
 from ckptscope.commands.convert.casting import encode
 from ckptscope.commands.convert.plan import Entry, Planned
+from ckptscope.core.errors import CkptscopeError, UsageError
 from ckptscope.formats.safetensors.types import DTYPE_BY_CODE
-from ckptscope.model.errors import CkptscopeError, UsageError
 from ckptscope.scan.executor import Reach, execute
 from ckptscope.scan.passes import Input, PieceTask, piece_tasks
 from ckptscope.scan.underflow import Underflow

@@ -7,12 +7,12 @@ from ckptscope.commands.diff.operands import Match, Operand
 from ckptscope.commands.diff.pairing import Pairing
 from ckptscope.commands.diff.pairs import judged
 from ckptscope.commands.diff.transforms import Naming
-from ckptscope.model.layout import LayoutChange, Rearrangement, Shape
-from ckptscope.model.tensors import Tensor
-from ckptscope.semantics.adapters.adapter import Update
-from ckptscope.semantics.adapters.placing import flat_name
-from ckptscope.semantics.llama_cpp import interleaving, is_interleaved, name_map
-from ckptscope.semantics.settings.gguf import ARCHITECTURE
+from ckptscope.core.layout import LayoutChange, Rearrangement, Shape
+from ckptscope.core.tensors import Tensor
+from ckptscope.model.adapters.adapter import Update
+from ckptscope.model.adapters.placing import flat_name
+from ckptscope.model.llama_cpp import interleaving, is_interleaved, name_map
+from ckptscope.model.settings.gguf import ARCHITECTURE
 
 
 def pair_adapters(pairing: Pairing, measurer: Measurer | None) -> None:

@@ -11,11 +11,11 @@ from ckptscope.commands.diff.pairing import Pairing
 from ckptscope.commands.diff.pairs import Status, judged
 from ckptscope.commands.diff.transforms import BatchNormFolded, Naming
 from ckptscope.commands.diff.weight_norms import NORM_ROUNDINGS
-from ckptscope.model.words import plural, some_of
-from ckptscope.semantics import derive
-from ckptscope.semantics.folding import folded_names
-from ckptscope.semantics.norm_evidence import NormEvidence
-from ckptscope.semantics.norms import (
+from ckptscope.core.words import plural, some_of
+from ckptscope.model import derive
+from ckptscope.model.folding import folded_names
+from ckptscope.model.norm_evidence import NormEvidence
+from ckptscope.model.norms import (
     OTHER_USUAL_EPSILON,
     USUAL_EPSILON,
     BatchNorm,

@@ -24,18 +24,18 @@ from ckptscope.commands.diff.pairs import judged
 from ckptscope.commands.diff.quantized import stored_alike
 from ckptscope.commands.diff.verdicts import expectation, likeness, names_of, sorted_out, spellings
 from ckptscope.commands.diff.weight_norms import weight_norms_folded
+from ckptscope.core.arguments import checked_arguments
+from ckptscope.core.errors import UsageError
+from ckptscope.core.words import some_of
 from ckptscope.loading.adapters import Applied, open_applied
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.options import Options, globs_of, loading, session_of
 from ckptscope.loading.stated import read_stated
 from ckptscope.loading.targets import StateDict, mention_unmatched
 from ckptscope.loading.whole import open_sound
-from ckptscope.model.arguments import checked_arguments
-from ckptscope.model.errors import UsageError
-from ckptscope.model.words import some_of
+from ckptscope.model.selection import glob_matcher, unmatched
+from ckptscope.model.settings.differences import compare_settings
 from ckptscope.scan.crc import CrcLog
-from ckptscope.semantics.selection import glob_matcher, unmatched
-from ckptscope.semantics.settings.differences import compare_settings
 from ckptscope.sources.inputs import recording_inputs
 from ckptscope.sources.output import claim, write_whole
 from ckptscope.sources.session import Session, Target

@@ -18,11 +18,11 @@ from ckptscope.commands.diff.summaries import (
     quantization_costs,
     unpaired_rows,
 )
-from ckptscope.model.documents import Json, document, plain
-from ckptscope.model.manifest import Manifest
-from ckptscope.model.showing import viewable
-from ckptscope.semantics.heat import HeatGrid
-from ckptscope.semantics.settings.differences import SettingDifference, SettingsComparison
+from ckptscope.core.documents import Json, document, plain
+from ckptscope.core.manifest import Manifest
+from ckptscope.core.showing import viewable
+from ckptscope.model.heat import HeatGrid
+from ckptscope.model.settings.differences import SettingDifference, SettingsComparison
 
 
 class Likeness(StrEnum):

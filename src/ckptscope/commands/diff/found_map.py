@@ -8,10 +8,10 @@ from ckptscope.commands.diff.content.layouts import for_parts
 from ckptscope.commands.diff.operands import Match
 from ckptscope.commands.diff.pairs import Status
 from ckptscope.commands.diff.transforms import BatchNormFolded, Naming
+from ckptscope.core.dtypes import Kind
+from ckptscope.core.words import some_of
 from ckptscope.formats.registry import declared
-from ckptscope.model.dtypes import Kind
-from ckptscope.model.words import some_of
-from ckptscope.semantics.folding import folded_names
+from ckptscope.model.folding import folded_names
 from ckptscope.userfiles.map_steps import MapStep, Verb
 from ckptscope.userfiles.map_writing import can_write, map_text
 from ckptscope.userfiles.renames import Link

@@ -5,14 +5,14 @@ from functools import partial, reduce
 from typing import TypeVar
 
 from ckptscope.commands.diff.operands import Match, Operand, Origin
-from ckptscope.model.errors import DamageError, UndecodableError
-from ckptscope.model.tensors import Tensor
+from ckptscope.core.errors import DamageError, UndecodableError
+from ckptscope.core.tensors import Tensor
+from ckptscope.model import derive
 from ckptscope.scan.agreement import Allowance, agreement, can_allow_for
 from ckptscope.scan.distance import UNMEASURABLE, Distance, NonFinite, distance
 from ckptscope.scan.equality import are_stored_alike, compare_bytes
 from ckptscope.scan.finiteness import Finiteness
 from ckptscope.scan.passes import Input, Measurement, Unreadable, scan
-from ckptscope.semantics import derive
 from ckptscope.sources.session import Session
 from ckptscope.values.store import Store
 

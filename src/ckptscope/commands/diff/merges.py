@@ -7,12 +7,12 @@ from typing import NamedTuple
 from ckptscope.commands.diff.operands import Operand, Origin
 from ckptscope.commands.diff.pairs import Pair, Status
 from ckptscope.commands.diff.transforms import Naming
+from ckptscope.core.documents import Json
+from ckptscope.core.words import plural, some_of
 from ckptscope.loading.adapters import Applied
-from ckptscope.model.documents import Json
-from ckptscope.model.words import plural, some_of
+from ckptscope.model.adapters.merging import LEAST_KEPT
+from ckptscope.model.folding import folded_names
 from ckptscope.scan.distance import Agreement
-from ckptscope.semantics.adapters.merging import LEAST_KEPT
-from ckptscope.semantics.folding import folded_names
 
 _NOTHING = 0.05  # a smaller multiple is none
 _MOST_UNEXPLAINED = 0.25

@@ -5,13 +5,13 @@ from functools import reduce
 from typing import NamedTuple
 
 from ckptscope.commands.diff.transforms import Naming, Transform
+from ckptscope.core.dtypes import DType
+from ckptscope.core.layout import Rearrangement, Shape, Step
+from ckptscope.core.recipes import Unknowable
+from ckptscope.core.tensors import Derived, Parameter, Tensor
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.model.dtypes import DType
-from ckptscope.model.layout import Rearrangement, Shape, Step
-from ckptscope.model.recipes import Unknowable
-from ckptscope.model.tensors import Derived, Parameter, Tensor
-from ckptscope.semantics import derive
-from ckptscope.semantics.quantization.weight import is_for_activations
+from ckptscope.model import derive
+from ckptscope.model.quantization.weight import is_for_activations
 from ckptscope.userfiles.renames import Link
 
 

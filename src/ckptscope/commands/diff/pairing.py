@@ -9,13 +9,13 @@ from operator import ne
 from ckptscope.commands.diff import prefixes
 from ckptscope.commands.diff.operands import Match, Operand, operands_of
 from ckptscope.commands.diff.transforms import Naming, PrefixRemoved
+from ckptscope.core.layout import LayoutChange, transposition
+from ckptscope.core.tensors import Role
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.model.layout import LayoutChange, transposition
-from ckptscope.model.tensors import Role
-from ckptscope.semantics import derive
-from ckptscope.semantics.embeddings import is_token_embedding, may_be_output_head
-from ckptscope.semantics.llama_cpp import conversions
-from ckptscope.semantics.names import clean, stored_name, told_apart
+from ckptscope.model import derive
+from ckptscope.model.embeddings import is_token_embedding, may_be_output_head
+from ckptscope.model.llama_cpp import conversions
+from ckptscope.model.names import clean, stored_name, told_apart
 from ckptscope.userfiles.renames import Renames
 
 _HEAD_BIAS = re.compile(r"(?:(?<=lm_head)|(?<=predictions))\.decoder\.bias$")

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from ckptscope.commands.diff.measuring import Measurer
 from ckptscope.commands.diff.operands import Match
-from ckptscope.model.documents import Json
-from ckptscope.model.layout import Arithmetic
+from ckptscope.core.documents import Json
+from ckptscope.core.layout import Arithmetic
+from ckptscope.model.heat import EQUAL
 from ckptscope.scan.distance import Distance
-from ckptscope.semantics.heat import EQUAL
 
 _MOST_ROUNDING = 0.125  # of a tensor's length; only underflow loses more, even in float8_e5m2
 _EXP_SLACK = 1e-6  # the relative error by which two libraries' exponentials may differ

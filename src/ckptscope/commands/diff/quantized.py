@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from operator import attrgetter
 
 from ckptscope.commands.diff.measuring import Measurer
+from ckptscope.core.tensors import Derived, Tensor
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.model.tensors import Derived, Tensor
+from ckptscope.model.names import clean
+from ckptscope.model.quantization.records import Quantized
 from ckptscope.scan.equality import are_stored_alike
-from ckptscope.semantics.names import clean
-from ckptscope.semantics.quantization.records import Quantized
 from ckptscope.values.store import with_parts
 
 

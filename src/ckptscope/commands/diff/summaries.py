@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from ckptscope.commands.diff.operands import Operand
 from ckptscope.commands.diff.pairs import Pair
-from ckptscope.model.dtypes import Kind
-from ckptscope.model.layout import Shape
+from ckptscope.core.dtypes import Kind
+from ckptscope.core.layout import Shape
+from ckptscope.model.folding import fold
+from ckptscope.model.heat import HeatGrid, heat_grids
 from ckptscope.scan.distance import Distance
-from ckptscope.semantics.folding import fold
-from ckptscope.semantics.heat import HeatGrid, heat_grids
 
 
 class Folded(NamedTuple):

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from ckptscope.commands.diff.comparison import Expectation, Likeness, Unpaired
 from ckptscope.commands.diff.operands import Operand
 from ckptscope.commands.diff.pairs import Pair, Status
+from ckptscope.core.errors import UsageError
+from ckptscope.core.tensors import Role
+from ckptscope.core.words import did_you_mean
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.model.errors import UsageError
-from ckptscope.model.tensors import Role
-from ckptscope.model.words import did_you_mean
-from ckptscope.semantics.roles import is_recomputed
-from ckptscope.semantics.selection import glob_matcher
+from ckptscope.model.roles import is_recomputed
+from ckptscope.model.selection import glob_matcher
 
 
 def sorted_out(

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from ckptscope.commands.diff.operands import Origin
 from ckptscope.commands.diff.pairing import Pairing
 from ckptscope.commands.diff.transforms import Naming
-from ckptscope.semantics.norms import WeightNorm, weight_norms
+from ckptscope.model.norms import WeightNorm, weight_norms
 
 NORM_ROUNDINGS = 4  # a square root, a division and products
 

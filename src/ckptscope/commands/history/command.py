@@ -19,15 +19,15 @@ from ckptscope.commands.history.resuming import resumption
 from ckptscope.commands.history.run import History, Stage
 from ckptscope.commands.history.saves import OpenSave
 from ckptscope.commands.history.sudden import Watch, has_shrunk_back
+from ckptscope.core.arguments import checked_arguments
+from ckptscope.core.errors import CkptscopeError, DamageError, EmptyFolderError
+from ckptscope.core.findings import Finding, Verdict, finding, verdict_of, worst_first
+from ckptscope.core.words import plural, some_of
 from ckptscope.loading.options import Loading
 from ckptscope.loading.runs import optimizer_state_names, saves_in
 from ckptscope.loading.targets import Targets
-from ckptscope.model.arguments import checked_arguments
-from ckptscope.model.errors import CkptscopeError, DamageError, EmptyFolderError
-from ckptscope.model.findings import Finding, Verdict, finding, verdict_of, worst_first
-from ckptscope.model.words import plural, some_of
-from ckptscope.semantics.heat import EQUAL
-from ckptscope.semantics.layers import layer_of
+from ckptscope.model.heat import EQUAL
+from ckptscope.model.layers import layer_of
 from ckptscope.sources.session import Session
 
 

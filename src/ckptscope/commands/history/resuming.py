@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from ckptscope.commands.history.movement import Move
 from ckptscope.commands.history.saves import OpenSave
+from ckptscope.core.errors import DamageError
+from ckptscope.core.findings import Finding
+from ckptscope.core.layout import Shape
+from ckptscope.core.words import clip, plural, shape_text, some_of
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.names import loader_name
 from ckptscope.loading.runs import TRAINER_RECORD
-from ckptscope.model.errors import DamageError
-from ckptscope.model.findings import Finding
-from ckptscope.model.layout import Shape
-from ckptscope.model.words import clip, plural, shape_text, some_of
 
 # For each trainer that keeps all in one file, the entries that it resumes from.
 _ENTRIES = {

@@ -4,12 +4,12 @@ from itertools import takewhile
 from math import inf
 from typing import NamedTuple
 
-from ckptscope.model.documents import Json, document, plain
-from ckptscope.model.errors import CkptscopeError
-from ckptscope.model.findings import Finding, Severity, Verdict
-from ckptscope.model.showing import viewable
-from ckptscope.model.words import natural_order, some_of
-from ckptscope.semantics.folding import folded_names
+from ckptscope.core.documents import Json, document, plain
+from ckptscope.core.errors import CkptscopeError
+from ckptscope.core.findings import Finding, Severity, Verdict
+from ckptscope.core.showing import viewable
+from ckptscope.core.words import natural_order, some_of
+from ckptscope.model.folding import folded_names
 
 _MOST_ROWS = 20
 _MOST_LAYERS = 24

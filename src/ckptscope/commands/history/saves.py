@@ -7,25 +7,25 @@ from functools import cached_property, partial, reduce
 from operator import attrgetter
 from typing import Any
 
+from ckptscope.core.dtypes import Kind
+from ckptscope.core.errors import DamageError, NotFoundError, UndecodableError, UsageError
+from ckptscope.core.findings import Finding, finding
+from ckptscope.core.tensors import Tensor
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.companions import Companions
 from ckptscope.loading.options import Loading
 from ckptscope.loading.runs import TRAINER_RECORD, Save
 from ckptscope.loading.targets import open_location
-from ckptscope.model.dtypes import Kind
-from ckptscope.model.errors import DamageError, NotFoundError, UndecodableError, UsageError
-from ckptscope.model.findings import Finding, finding
-from ckptscope.model.tensors import Tensor
-from ckptscope.semantics.optimizers import Optimizer, optimizers_in, parameters_among
-from ckptscope.semantics.progress import (
+from ckptscope.model.optimizers import Optimizer, optimizers_in, parameters_among
+from ckptscope.model.progress import (
     TrainingProgress,
     from_checkpoint,
     from_name,
     from_trainer_record,
 )
-from ckptscope.semantics.selection import under
-from ckptscope.semantics.training import SWAPPED
-from ckptscope.semantics.wrappers import WRAPPERS
+from ckptscope.model.selection import under
+from ckptscope.model.training import SWAPPED
+from ckptscope.model.wrappers import WRAPPERS
 from ckptscope.values.decode import open_values
 from ckptscope.values.numbers import to_numbers
 

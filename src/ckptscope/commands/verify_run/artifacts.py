@@ -6,14 +6,14 @@ from fnmatch import fnmatchcase
 
 from ckptscope.commands.verify import find_reference, mismatch
 from ckptscope.commands.verify_run.ledger import Ledger
+from ckptscope.core.documents import Json
+from ckptscope.core.findings import Severity
+from ckptscope.core.words import some_of
 from ckptscope.formats.lookalikes import is_failed_download
 from ckptscope.formats.probe import HEAD_BYTES
 from ckptscope.formats.registry import claimed_by_name
 from ckptscope.loading.files import OpenFiles
 from ckptscope.loading.shards import report_lone_split
-from ckptscope.model.documents import Json
-from ckptscope.model.findings import Severity
-from ckptscope.model.words import some_of
 from ckptscope.scan.digests import Digest, DigestTask, digest_all
 from ckptscope.sources.inputs import record_input
 from ckptscope.sources.local import LocalPath

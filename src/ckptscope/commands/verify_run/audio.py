@@ -9,8 +9,8 @@ from math import sqrt
 from typing import NamedTuple
 
 from ckptscope.commands.verify_run.ledger import Chunks, Ledger, check_sequence, find_chunks
-from ckptscope.model.documents import Json
-from ckptscope.model.errors import NotFoundError
+from ckptscope.core.documents import Json
+from ckptscope.core.errors import NotFoundError
 from ckptscope.sources.local import LocalPath
 from ckptscope.userfiles.run_presets import AudioRules
 

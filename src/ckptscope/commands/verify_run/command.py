@@ -9,10 +9,10 @@ from ckptscope.commands.verify_run.artifacts import check_artifacts
 from ckptscope.commands.verify_run.audio import check_audio
 from ckptscope.commands.verify_run.ledger import Failure, Ledger, check_sequence, find_chunks
 from ckptscope.commands.verify_run.process import check_process
-from ckptscope.model.arguments import checked_arguments
-from ckptscope.model.documents import Json, document
-from ckptscope.model.errors import UsageError
-from ckptscope.model.showing import viewable
+from ckptscope.core.arguments import checked_arguments
+from ckptscope.core.documents import Json, document
+from ckptscope.core.errors import UsageError
+from ckptscope.core.showing import viewable
 from ckptscope.scan.digests import Digest, DigestTask, digest_all
 from ckptscope.sources.inputs import record_input, recording_inputs
 from ckptscope.sources.local import LocalPath

@@ -7,8 +7,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from ckptscope.model.errors import CkptscopeError
-from ckptscope.semantics.folding import as_ranges, ranges_text
+from ckptscope.core.errors import CkptscopeError
+from ckptscope.model.folding import as_ranges, ranges_text
 from ckptscope.sources.local import LocalPath
 
 Subject = Literal["model", "input", "log", "exit", "audio", "text"]

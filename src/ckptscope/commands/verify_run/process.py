@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 from ckptscope.commands.verify_run.ledger import Ledger
+from ckptscope.core.documents import Json, plain
 from ckptscope.formats.jsontext import bounded, json_object
-from ckptscope.model.documents import Json, plain
 from ckptscope.sources.local import LocalPath
 from ckptscope.userfiles.presets import listed
 from ckptscope.userfiles.run_presets import RunPreset

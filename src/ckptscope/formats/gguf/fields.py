@@ -4,9 +4,9 @@ from array import array
 from struct import Struct
 from typing import Any
 
-from ckptscope.model.errors import malformed, over_limit
-from ckptscope.model.limits import MAX_DEPTH
-from ckptscope.model.manifest import LongArray
+from ckptscope.core.errors import malformed, over_limit
+from ckptscope.core.limits import MAX_DEPTH
+from ckptscope.core.manifest import LongArray
 from ckptscope.sources.base import Source
 from ckptscope.sources.cursor import Cursor
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
+from ckptscope.core.findings import Outcome
+from ckptscope.core.manifest import Manifest
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.declaration import Format
 from ckptscope.formats.probe import Probe
-from ckptscope.model.findings import Outcome
-from ckptscope.model.manifest import Manifest
 from ckptscope.sources.base import Source
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from itertools import pairwise
 
+from ckptscope.core.findings import Outcome, finding
+from ckptscope.core.tensors import Tensor
+from ckptscope.core.words import plural, some_of
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.gguf.types import DEFAULT_ALIGNMENT
-from ckptscope.model.findings import Outcome, finding
-from ckptscope.model.tensors import Tensor
-from ckptscope.model.words import plural, some_of
 
 _LONGEST_NAME = 63  # bytes
 _MOST_DIMENSIONS = 4

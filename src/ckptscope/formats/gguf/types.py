@@ -1,6 +1,6 @@
 """ggml's tensor types, and llama.cpp's names for recipes that mix them."""
 
-from ckptscope.model.dtypes import DTYPES, DType, Kind
+from ckptscope.core.dtypes import DTYPES, DType, Kind
 
 DEFAULT_ALIGNMENT = 32
 

@@ -9,13 +9,13 @@ from collections.abc import Iterable, Iterator, Sequence
 import onnx
 from google.protobuf.message import DecodeError
 
+from ckptscope.core.findings import Finding, Outcome, finding
+from ckptscope.core.words import clip, some_of
 from ckptscope.formats.onnx import shape_rules
 from ckptscope.formats.onnx.resolution import Resolution
 from ckptscope.formats.onnx.skeleton import IN_ANOTHER_FILE, skeleton
 from ckptscope.formats.onnx.values import Value
 from ckptscope.formats.onnx.wiring import STANDARD_DOMAINS, RefusalError, node_label, quoted
-from ckptscope.model.findings import Finding, Outcome, finding
-from ckptscope.model.words import clip, some_of
 from ckptscope.sources.base import Source
 
 # ONNX Runtime had these under the standard's domain before the standard did.

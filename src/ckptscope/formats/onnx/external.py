@@ -3,12 +3,12 @@
 from collections import defaultdict
 from math import prod
 
+from ckptscope.core.dtypes import DType
+from ckptscope.core.errors import DamageError, NotFoundError
+from ckptscope.core.layout import Shape
+from ckptscope.core.tensors import Address, Storage
+from ckptscope.core.words import clip, plural
 from ckptscope.formats.contents import Contents, raw_range
-from ckptscope.model.dtypes import DType
-from ckptscope.model.errors import DamageError, NotFoundError
-from ckptscope.model.layout import Shape
-from ckptscope.model.tensors import Address, Storage
-from ckptscope.model.words import clip, plural
 from ckptscope.sources.base import Source
 
 

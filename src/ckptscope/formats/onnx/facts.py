@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ckptscope.core.manifest import Manifest
+from ckptscope.core.tensors import Role, Tensor
+from ckptscope.core.words import clip, plural, some_of
 from ckptscope.formats.onnx.parameters import MATMULS
-from ckptscope.model.manifest import Manifest
-from ckptscope.model.tensors import Role, Tensor
-from ckptscope.model.words import clip, plural, some_of
 
 _SITES = {
     "initializer": "initializers",

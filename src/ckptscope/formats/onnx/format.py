@@ -3,6 +3,9 @@
 import re
 from collections.abc import Iterator
 
+from ckptscope.core.errors import DamageError
+from ckptscope.core.findings import Outcome, finding
+from ckptscope.core.manifest import Manifest
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.declaration import Format
 from ckptscope.formats.onnx.schema import (
@@ -14,9 +17,6 @@ from ckptscope.formats.onnx.schema import (
 )
 from ckptscope.formats.onnx.wire import DELIMITED, VARINT, Wire
 from ckptscope.formats.probe import Probe
-from ckptscope.model.errors import DamageError
-from ckptscope.model.findings import Outcome, finding
-from ckptscope.model.manifest import Manifest
 from ckptscope.sources.base import Source
 
 _MODEL_FIELDS = {VARINT: set(MODEL_NUMBERS), DELIMITED: MODEL_MESSAGES}

@@ -5,6 +5,10 @@ import struct
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from ckptscope.core.dtypes import DTYPES
+from ckptscope.core.errors import DamageError, over_limit, too_many_tensors
+from ckptscope.core.limits import MAX_DEPTH, MAX_TENSORS
+from ckptscope.core.tensors import Attribute, Encoding, Tensor
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.onnx.ports import read_port
 from ckptscope.formats.onnx.schema import (
@@ -16,10 +20,6 @@ from ckptscope.formats.onnx.schema import (
 )
 from ckptscope.formats.onnx.tensors import TensorReader
 from ckptscope.formats.onnx.wire import DELIMITED, VARINT, Field, Wire, signed
-from ckptscope.model.dtypes import DTYPES
-from ckptscope.model.errors import DamageError, over_limit, too_many_tensors
-from ckptscope.model.limits import MAX_DEPTH, MAX_TENSORS
-from ckptscope.model.tensors import Attribute, Encoding, Tensor
 
 # Standard operators whose attributes hold tensors or graphs, or tell how a weight is applied.
 _ATTRIBUTES_MATTER = frozenset(

@@ -9,11 +9,11 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
+from ckptscope.core.words import some_of
 from ckptscope.formats.onnx import scopes
 from ckptscope.formats.onnx.graph import Node
 from ckptscope.formats.onnx.parameters import MATMULS, PARAMETERS
 from ckptscope.formats.onnx.uses import QUANTIZED_SUFFIX, Uses
-from ckptscope.model.words import some_of
 
 SCOPE_ALONE = "only the node's name shows the module, and that can leave out a parent"
 OWN_CLASS = "the module is none of torch's layers, and may name its parameters otherwise"

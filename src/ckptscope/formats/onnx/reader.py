@@ -3,6 +3,8 @@
 from collections import Counter
 from typing import Any
 
+from ckptscope.core.errors import DamageError, truncated
+from ckptscope.core.tensors import GraphFacts, Role
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.onnx.graph import Graph
 from ckptscope.formats.onnx.recovery import recover
@@ -14,8 +16,6 @@ from ckptscope.formats.onnx.schema import (
 )
 from ckptscope.formats.onnx.uses import Uses
 from ckptscope.formats.onnx.wire import DELIMITED, VARINT, Wire, signed
-from ckptscope.model.errors import DamageError, truncated
-from ckptscope.model.tensors import GraphFacts, Role
 from ckptscope.sources.base import Source
 
 _TEXT_FIELDS = {

@@ -4,14 +4,14 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from ckptscope.core.layout import LayoutChange, Rearrangement, excerpt, transposition
+from ckptscope.core.tensors import Parameter, Recovered, Tensor
 from ckptscope.formats.onnx import scopes
 from ckptscope.formats.onnx.graph import Node
 from ckptscope.formats.onnx.neighbours import OWN_CLASS, Clue, Neighbours
 from ckptscope.formats.onnx.parameters import MATMULS, PACKED_MATMULS, PARAMETERS
 from ckptscope.formats.onnx.recurrent import recurrent_weight
 from ckptscope.formats.onnx.uses import QUANTIZED_SUFFIX, RECURRENT, Use, Uses
-from ckptscope.model.layout import LayoutChange, Rearrangement, excerpt, transposition
-from ckptscope.model.tensors import Parameter, Recovered, Tensor
 
 _ATTENTION_PARAMETERS = {("Add", 1): "in_proj_bias", ("Gemm", 2): "out_proj.bias"}
 # Without its class, only these operators prove that their module has such a parameter.

@@ -2,9 +2,9 @@
 
 from math import prod
 
+from ckptscope.core.layout import LayoutChange, Rearrangement, Window
+from ckptscope.core.tensors import Parameter, Recovered, Tensor
 from ckptscope.formats.onnx.uses import QUANTIZED_SUFFIX, Use
-from ckptscope.model.layout import LayoutChange, Rearrangement, Window
-from ckptscope.model.tensors import Parameter, Recovered, Tensor
 
 # For each of torch's gates in turn, its place in ONNX: iofc to ifgo, and zrh to rzn.
 _GATE_ORDER = {"LSTM": (0, 2, 3, 1), "GRU": (1, 0, 2), "RNN": (0,)}

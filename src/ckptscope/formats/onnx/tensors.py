@@ -4,15 +4,15 @@ import json
 from functools import partial
 from math import prod
 
+from ckptscope.core.dtypes import DTYPES, DType, Kind
+from ckptscope.core.errors import DamageError, malformed
+from ckptscope.core.layout import Shape
+from ckptscope.core.limits import MAX_RANK
+from ckptscope.core.tensors import Encoding, Sparse, Storage, Tensor
 from ckptscope.formats.contents import Contents, checked_shape, raw_range
 from ckptscope.formats.onnx.external import ExternalData
 from ckptscope.formats.onnx.schema import SparseTensorProto, TensorProto
 from ckptscope.formats.onnx.wire import DELIMITED, VARINT, Field, Wire, varint
-from ckptscope.model.dtypes import DTYPES, DType, Kind
-from ckptscope.model.errors import DamageError, malformed
-from ckptscope.model.layout import Shape
-from ckptscope.model.limits import MAX_RANK
-from ckptscope.model.tensors import Encoding, Sparse, Storage, Tensor
 from ckptscope.sources.base import Memory
 
 _DTYPE_NAMES = """

@@ -4,9 +4,9 @@ import re
 from collections import defaultdict
 from typing import NamedTuple
 
+from ckptscope.core.dtypes import Kind
+from ckptscope.core.tensors import NodeUse, QuantizedInput, Role, Tensor
 from ckptscope.formats.onnx.graph import Graph, Held, Node
-from ckptscope.model.dtypes import Kind
-from ckptscope.model.tensors import NodeUse, QuantizedInput, Role, Tensor
 
 _PLUMBING_ELEMENTS = 16
 _MOST_STEPS = 4096  # followed from one tensor

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ckptscope.model.errors import DamageError, malformed, truncated
+from ckptscope.core.errors import DamageError, malformed, truncated
 from ckptscope.sources.base import Source
 from ckptscope.sources.cursor import Cursor
 

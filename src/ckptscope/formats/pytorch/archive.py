@@ -5,6 +5,10 @@ from collections import Counter
 from functools import cache, partial
 from typing import Any
 
+from ckptscope.core.errors import damage, malformed, too_many_tensors
+from ckptscope.core.limits import MAX_TENSORS
+from ckptscope.core.tensors import Role, Storage
+from ckptscope.core.words import clip, size_text
 from ckptscope.formats.contents import Checksum, Contents, checksums_of
 from ckptscope.formats.pytorch.format import ZIP_MARKS
 from ckptscope.formats.pytorch.legacy import declared_storages
@@ -12,10 +16,6 @@ from ckptscope.formats.pytorch.opcodes import Pickle
 from ckptscope.formats.pytorch.storages import TypedStorage, storage_id
 from ckptscope.formats.pytorch.unpickling import Unpickling
 from ckptscope.formats.pytorch.walk import walk
-from ckptscope.model.errors import damage, malformed, too_many_tensors
-from ckptscope.model.limits import MAX_TENSORS
-from ckptscope.model.tensors import Role, Storage
-from ckptscope.model.words import clip, size_text
 from ckptscope.sources.base import Source
 from ckptscope.sources.zip import Entry, Salvage, open_header, open_member, read_index
 

@@ -6,12 +6,12 @@ from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
+from ckptscope.core.dtypes import DTYPES, STRUCT_CODES, DType, is_numpy_text, numpy_dtype
+from ckptscope.core.layout import Shape, row_major
+from ckptscope.core.tensors import Storage, Tensor
 from ckptscope.formats.contents import Contents, checked_shape
 from ckptscope.formats.pytorch.records import Blob, Global, Record, text_of
 from ckptscope.formats.unread import unknown_array, unread_data
-from ckptscope.model.dtypes import DTYPES, STRUCT_CODES, DType, is_numpy_text, numpy_dtype
-from ckptscope.model.layout import Shape, row_major
-from ckptscope.model.tensors import Storage, Tensor
 from ckptscope.sources.base import Memory, Slice, Source
 from ckptscope.sources.decoded import Decoded, Latin1Decoder
 

@@ -6,6 +6,10 @@ from itertools import accumulate
 from math import prod
 from typing import Any
 
+from ckptscope.core.errors import DamageError, NotFoundError, malformed
+from ckptscope.core.layout import Shape
+from ckptscope.core.tensors import Address, Encoding, Storage, Tensor, Tiled
+from ckptscope.core.words import plural
 from ckptscope.formats import registry
 from ckptscope.formats.contents import Checksum, Contents, checked_shape, checksums_of
 from ckptscope.formats.pytorch.archive import Archive, read_saved
@@ -13,10 +17,6 @@ from ckptscope.formats.pytorch.opcodes import Pickle
 from ckptscope.formats.pytorch.records import NONSENSE, Record, attributes_of, fields_of, pairs_of
 from ckptscope.formats.pytorch.storages import named_dtype, natural
 from ckptscope.formats.pytorch.unpickling import Unpickling
-from ckptscope.model.errors import DamageError, NotFoundError, malformed
-from ckptscope.model.layout import Shape
-from ckptscope.model.tensors import Address, Encoding, Storage, Tensor, Tiled
-from ckptscope.model.words import plural
 from ckptscope.sources.base import Slice, Source
 from ckptscope.sources.zip import LOCAL_MAGIC, read_index
 

@@ -2,16 +2,16 @@
 
 from typing import Any
 
+from ckptscope.core.dtypes import DTYPES
+from ckptscope.core.errors import malformed
+from ckptscope.core.layout import span
+from ckptscope.core.tensors import Role, Tensor
 from ckptscope.formats.contents import checked_shape
 from ckptscope.formats.jsontext import json_object
 from ckptscope.formats.pytorch.archive import Archive, read_saved
 from ckptscope.formats.pytorch.rebuild import view
 from ckptscope.formats.pytorch.records import NONSENSE
 from ckptscope.formats.pytorch.storages import TypedStorage
-from ckptscope.model.dtypes import DTYPES
-from ckptscope.model.errors import malformed
-from ckptscope.model.layout import span
-from ckptscope.model.tensors import Role, Tensor
 
 _DTYPE_NAMES = {
     1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 6: "float16", 7: "float32",

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ckptscope.core.dtypes import DTYPES
+from ckptscope.core.tensors import Tensor
 from ckptscope.formats.pytorch.arrays import Embedded, array_call, numpy_function
 from ckptscope.formats.pytorch.records import Record, fields_of, text_of
-from ckptscope.model.dtypes import DTYPES
-from ckptscope.model.tensors import Tensor
 from ckptscope.sources.base import Source
 
 _NUMPY_FUNCTIONS = ("_reconstruct", "_frombuffer")

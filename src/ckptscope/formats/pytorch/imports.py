@@ -2,11 +2,11 @@
 
 import re
 
+from ckptscope.core.dtypes import DTYPES
+from ckptscope.core.words import clip, plural, some_of
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.pytorch.opcodes import Pickle
 from ckptscope.formats.pytorch.records import Global, text_of
-from ckptscope.model.dtypes import DTYPES
-from ckptscope.model.words import clip, plural, some_of
 
 # What `torch.load(weights_only=True)` accepts without being told to.
 _ACCEPTED = re.compile(

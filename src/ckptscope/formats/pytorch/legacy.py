@@ -4,6 +4,8 @@ from contextlib import suppress
 from struct import Struct
 from typing import Any
 
+from ckptscope.core.errors import malformed
+from ckptscope.core.limits import MAX_RANK
 from ckptscope.formats.contents import raw_range
 from ckptscope.formats.paddle import FORMAT as PADDLE
 from ckptscope.formats.pytorch.opcodes import Pickle
@@ -23,8 +25,6 @@ from ckptscope.formats.pytorch.storages import (
 from ckptscope.formats.pytorch.unpickling import Unpickling
 from ckptscope.formats.pytorch.walk import walk
 from ckptscope.formats.unread import unread_data
-from ckptscope.model.errors import malformed
-from ckptscope.model.limits import MAX_RANK
 from ckptscope.sources.base import Memory, Source
 from ckptscope.sources.cursor import Cursor
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from ckptscope.core.tensors import Role
 from ckptscope.formats.pytorch.records import Record, fields_of, text_of
-from ckptscope.model.tensors import Role
 
 Member = tuple[str, Any, Role | None]  # with no role, it is no part of the state dict
 

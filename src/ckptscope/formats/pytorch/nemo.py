@@ -5,9 +5,9 @@ from typing import Any
 
 import yaml
 
+from ckptscope.core.errors import malformed, over_limit
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.jsontext import bounded, json_object
-from ckptscope.model.errors import malformed, over_limit
 from ckptscope.sources.base import Source
 
 _WEIGHTS = re.compile(r"(?:(.*)/)?model_weights(\.ckpt|/\.metadata)")

@@ -10,10 +10,10 @@ from struct import Struct
 from struct import error as StructError
 from typing import Any
 
+from ckptscope.core.errors import DamageError, malformed, over_limit, truncated
 from ckptscope.formats.pytorch import joblib
 from ckptscope.formats.pytorch.records import DICT, SET, Blob, Global, Persistent, Record
 from ckptscope.formats.pytorch.repeats import RepeatMatcher
-from ckptscope.model.errors import DamageError, malformed, over_limit, truncated
 from ckptscope.sources.base import Source
 from ckptscope.sources.cursor import Cursor
 

@@ -6,17 +6,17 @@ A state dict has a table of its tensors' names. Anywhere else a tensor is a (nam
 from math import prod
 from typing import Any
 
+from ckptscope.core.dtypes import DTYPES
+from ckptscope.core.errors import malformed
+from ckptscope.core.layout import LayoutChange, Shape, excerpt
+from ckptscope.core.recipes import Concatenated, Rearranged
+from ckptscope.core.tensors import Derived, Tensor
+from ckptscope.core.words import clip
 from ckptscope.formats.contents import Contents, checked_shape
 from ckptscope.formats.paddle import FORMAT
 from ckptscope.formats.pytorch.arrays import is_numeric_array
 from ckptscope.formats.pytorch.opcodes import Pickle
 from ckptscope.formats.pytorch.records import Record, fields_of, pairs_of, text_of
-from ckptscope.model.dtypes import DTYPES
-from ckptscope.model.errors import malformed
-from ckptscope.model.layout import LayoutChange, Shape, excerpt
-from ckptscope.model.recipes import Concatenated, Rearranged
-from ckptscope.model.tensors import Derived, Tensor
-from ckptscope.model.words import clip
 
 _NAME_TABLE = "StructuredToParameterName@@"
 _SLICE_TABLE = "UnpackBigParamInfor@@"  # protocols 2 and 3 cut an array of over 1 GiB in pieces

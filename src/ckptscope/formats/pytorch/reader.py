@@ -5,12 +5,12 @@ import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from ckptscope.core.errors import NotFoundError, malformed
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.probe import Probe
 from ckptscope.formats.pytorch import legacy
 from ckptscope.formats.pytorch.archive import Archive, read_saved
 from ckptscope.formats.pytorch.unpickling import Unpickling
-from ckptscope.model.errors import NotFoundError, malformed
 from ckptscope.sources.base import Source
 from ckptscope.sources.zip import LOCAL_MAGIC
 

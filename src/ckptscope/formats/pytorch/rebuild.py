@@ -4,6 +4,10 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
+from ckptscope.core.dtypes import FLOAT32, DType
+from ckptscope.core.errors import over_limit
+from ckptscope.core.layout import Shape, is_row_major, span
+from ckptscope.core.tensors import Affine, Sparse, Tensor, Wrapped
 from ckptscope.formats.contents import checked_shape
 from ckptscope.formats.pytorch.arrays import payload
 from ckptscope.formats.pytorch.frameworks import array_of
@@ -25,10 +29,6 @@ from ckptscope.formats.pytorch.storages import (
     storage_id,
 )
 from ckptscope.formats.pytorch.unpickling import Unpickling
-from ckptscope.model.dtypes import FLOAT32, DType
-from ckptscope.model.errors import over_limit
-from ckptscope.model.layout import Shape, is_row_major, span
-from ckptscope.model.tensors import Affine, Sparse, Tensor, Wrapped
 from ckptscope.sources.base import Source
 
 Args = tuple[Any, ...]

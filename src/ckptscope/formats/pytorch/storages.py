@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ckptscope.core.dtypes import DTYPES, DType
+from ckptscope.core.tensors import Storage
 from ckptscope.formats.pytorch.records import Global, text_of
-from ckptscope.model.dtypes import DTYPES, DType
-from ckptscope.model.tensors import Storage
 
 _DTYPE_BY_STORAGE = {
     f"{prefix}Storage": DTYPES[name]

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+from ckptscope.core.errors import NotFoundError
+from ckptscope.core.tensors import Address, Storage
+from ckptscope.core.words import plural
 from ckptscope.formats.contents import raw_range
 from ckptscope.formats.pytorch import legacy
 from ckptscope.formats.pytorch.storages import TypedStorage, storage_id
 from ckptscope.formats.pytorch.unpickling import Unpickling
 from ckptscope.formats.pytorch.walk import walk
-from ckptscope.model.errors import NotFoundError
-from ckptscope.model.tensors import Address, Storage
-from ckptscope.model.words import plural
 from ckptscope.sources.base import Source
 
 

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+from ckptscope.core.errors import over_limit
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.pytorch.arrays import Embedded, payload
 from ckptscope.formats.pytorch.imports import Imports
 from ckptscope.formats.pytorch.opcodes import Pickle
 from ckptscope.formats.pytorch.records import Blob, Record
-from ckptscope.model.errors import over_limit
 from ckptscope.sources.base import Source
 
 

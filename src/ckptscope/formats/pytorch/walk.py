@@ -3,6 +3,10 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from ckptscope.core.errors import over_limit, too_many_tensors
+from ckptscope.core.limits import FREE_VISITS, MAX_DEPTH, MAX_REACHED, MAX_TENSORS
+from ckptscope.core.tensors import Role
+from ckptscope.core.words import clip, some_of
 from ckptscope.formats.pytorch.arrays import (
     ArrayParts,
     array_parts,
@@ -31,10 +35,6 @@ from ckptscope.formats.pytorch.records import (
 from ckptscope.formats.pytorch.storages import Resolver
 from ckptscope.formats.pytorch.unpickling import Unpickling
 from ckptscope.formats.unread import is_unread, unread_data
-from ckptscope.model.errors import over_limit, too_many_tensors
-from ckptscope.model.limits import FREE_VISITS, MAX_DEPTH, MAX_REACHED, MAX_TENSORS
-from ckptscope.model.tensors import Role
-from ckptscope.model.words import clip, some_of
 
 _NOTHING: Any = object()  # stands for a value that held only tensors
 _WORTH_REMEMBERING = 8

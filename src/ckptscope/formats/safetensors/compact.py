@@ -7,10 +7,10 @@ can say what is wrong with it.
 import json
 import re
 
+from ckptscope.core.errors import DamageError
+from ckptscope.core.limits import MAX_TENSORS
+from ckptscope.core.tensors import Storage, Tensor
 from ckptscope.formats.safetensors.types import Layout, layout_of
-from ckptscope.model.errors import DamageError
-from ckptscope.model.limits import MAX_TENSORS
-from ckptscope.model.tensors import Storage, Tensor
 from ckptscope.sources.base import Source
 
 _STRING = r'"(?:[^"\\]++|\\.)*+"'

@@ -4,14 +4,14 @@ from collections import Counter
 from operator import attrgetter
 from typing import Any
 
+from ckptscope.core.errors import DamageError, malformed, over_limit, too_many_tensors
+from ckptscope.core.limits import MAX_TENSORS
+from ckptscope.core.tensors import Tensor
+from ckptscope.core.words import clip, plural
 from ckptscope.formats.contents import Contents, raw_range
 from ckptscope.formats.jsontext import bounded, json_object
 from ckptscope.formats.safetensors.compact import read_compact
 from ckptscope.formats.safetensors.types import Layout, layout_of
-from ckptscope.model.errors import DamageError, malformed, over_limit, too_many_tensors
-from ckptscope.model.limits import MAX_TENSORS
-from ckptscope.model.tensors import Tensor
-from ckptscope.model.words import clip, plural
 from ckptscope.sources.base import Source
 
 MAX_HEADER = 100_000_000  # the format's own limit

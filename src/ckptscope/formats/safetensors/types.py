@@ -2,10 +2,10 @@
 
 from math import prod
 
+from ckptscope.core.dtypes import DTYPES, DType
+from ckptscope.core.layout import Shape
+from ckptscope.core.words import clip
 from ckptscope.formats.contents import checked_shape
-from ckptscope.model.dtypes import DTYPES, DType
-from ckptscope.model.layout import Shape
-from ckptscope.model.words import clip
 
 DTYPE_BY_CODE = {
     code: DTYPES[name]

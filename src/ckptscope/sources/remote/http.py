@@ -10,14 +10,14 @@ from urllib.parse import SplitResult, quote, unquote
 
 import httpx2
 
-from ckptscope.model.errors import (
+from ckptscope.core.errors import (
     AccessError,
     ForbiddenError,
     NotFoundError,
     changed_midway,
     missing_package,
 )
-from ckptscope.model.words import without_secrets
+from ckptscope.core.words import without_secrets
 from ckptscope.sources.base import Source
 from ckptscope.sources.location import Entity, Location
 from ckptscope.sources.remote.ranged import Ranged, Traffic

@@ -13,8 +13,8 @@ import huggingface_hub
 from huggingface_hub import constants
 from huggingface_hub.utils import build_hf_headers, validate_repo_id  # type: ignore[attr-defined]
 
-from ckptscope.model.errors import AccessError, NotFoundError, UnreachableError, UsageError
-from ckptscope.model.words import did_you_mean
+from ckptscope.core.errors import AccessError, NotFoundError, UnreachableError, UsageError
+from ckptscope.core.words import did_you_mean
 from ckptscope.sources.base import Source
 from ckptscope.sources.local import LocalFile, LocalPath
 from ckptscope.sources.location import Entity, Location, confined

@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from ckptscope.model.errors import UsageError
+from ckptscope.core.errors import UsageError
 
 _REPOSITORY = r"(?:(?P<kind>model|dataset|space)s/)?(?P<repo>[\w.-]+(?:/[\w.-]+)??)"
 _REVISION = r"(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+)"

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-from ckptscope.model.errors import UsageError
+from ckptscope.core.errors import UsageError
 from ckptscope.sources.location import Location
 from ckptscope.sources.remote.ranged import Traffic
 

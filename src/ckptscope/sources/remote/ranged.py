@@ -4,7 +4,7 @@ import threading
 from abc import abstractmethod
 from collections import deque
 
-from ckptscope.model.tensors import Address
+from ckptscope.core.tensors import Address
 from ckptscope.sources.base import Source
 
 _LEAST_BYTES = 16 << 10

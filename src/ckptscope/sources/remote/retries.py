@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import httpx2
 
-from ckptscope.model.errors import AccessError, UnreachableError
+from ckptscope.core.errors import AccessError, UnreachableError
 
 Result = TypeVar("Result")
 

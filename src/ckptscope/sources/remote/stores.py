@@ -11,7 +11,7 @@ from urllib.request import url2pathname
 
 import fsspec
 
-from ckptscope.model.errors import (
+from ckptscope.core.errors import (
     AccessError,
     CkptscopeError,
     ForbiddenError,
@@ -20,7 +20,7 @@ from ckptscope.model.errors import (
     changed_midway,
     missing_package,
 )
-from ckptscope.model.words import without_secrets
+from ckptscope.core.words import without_secrets
 from ckptscope.sources.base import Source
 from ckptscope.sources.local import LocalPath
 from ckptscope.sources.location import Entity, Location, is_ignored_folder

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from textual.app import App
 
-from ckptscope.model.errors import CkptscopeError
+from ckptscope.core.errors import CkptscopeError
 from ckptscope.sources.session import Advance, Session
 
 Result = TypeVar("Result")

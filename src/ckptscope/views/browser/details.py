@@ -10,12 +10,12 @@ from textual.containers import Container
 from textual.widgets import Static
 
 from ckptscope.commands.browse import Explorer, Profile
-from ckptscope.model.documents import location_json
-from ckptscope.model.errors import CkptscopeError
-from ckptscope.model.tensors import Tensor
-from ckptscope.model.words import plural, shape_text, size_text, some_of
-from ckptscope.semantics.heat import EQUAL
-from ckptscope.semantics.parameters import stored_bytes
+from ckptscope.core.documents import location_json
+from ckptscope.core.errors import CkptscopeError
+from ckptscope.core.tensors import Tensor
+from ckptscope.core.words import plural, shape_text, size_text, some_of
+from ckptscope.model.heat import EQUAL
+from ckptscope.model.parameters import stored_bytes
 from ckptscope.views.browser.names import Item, NameTree
 from ckptscope.views.browser.pictures import HeatMap, histogram
 from ckptscope.views.text import common

@@ -5,10 +5,10 @@ import sys
 from typing import Unpack
 
 from ckptscope.commands.browse import Explorer
+from ckptscope.core.arguments import checked_arguments
+from ckptscope.core.errors import UsageError
 from ckptscope.loading.options import Options, loading, session_of
 from ckptscope.loading.targets import locate, open_main
-from ckptscope.model.arguments import checked_arguments
-from ckptscope.model.errors import UsageError
 from ckptscope.sources.session import Target
 
 

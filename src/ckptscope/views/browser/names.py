@@ -11,11 +11,11 @@ from textual.widgets import Tree
 from textual.widgets.tree import TreeNode
 
 from ckptscope.commands.browse import Explorer
-from ckptscope.model.findings import Finding
-from ckptscope.model.tensors import Tensor, elements_in
-from ckptscope.model.words import count_text, natural_order
-from ckptscope.semantics.heat import EQUAL, HeatScale
-from ckptscope.semantics.hierarchy import Node
+from ckptscope.core.findings import Finding
+from ckptscope.core.tensors import Tensor, elements_in
+from ckptscope.core.words import count_text, natural_order
+from ckptscope.model.heat import EQUAL, HeatScale
+from ckptscope.model.hierarchy import Node
 from ckptscope.views.text import common
 from ckptscope.views.text.screen import text_of
 

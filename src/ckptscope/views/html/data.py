@@ -7,10 +7,10 @@ from typing import Any
 from ckptscope.commands.diff.comparison import Comparison
 from ckptscope.commands.report import Report
 from ckptscope.commands.stats import Statistics
-from ckptscope.model.documents import Json
-from ckptscope.model.tensors import Tensor
-from ckptscope.model.words import shape_text
-from ckptscope.semantics.heat import EQUAL
+from ckptscope.core.documents import Json
+from ckptscope.core.tensors import Tensor
+from ckptscope.core.words import shape_text
+from ckptscope.model.heat import EQUAL
 from ckptscope.views.text.screen import text_of
 
 _MOST_CHARTS = 24

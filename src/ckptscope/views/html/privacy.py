@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
-from ckptscope.model.manifest import LongArray
+from ckptscope.core.manifest import LongArray
 from ckptscope.sources.session import is_url
 
 _GAP = "…/"

@@ -11,10 +11,10 @@ from typing import Any, Unpack
 import ckptscope
 from ckptscope.commands.inspect import Overview
 from ckptscope.commands.report import Report, gather
+from ckptscope.core.arguments import checked_arguments
+from ckptscope.core.words import clip, count_text, size_text
 from ckptscope.formats.registry import declared
 from ckptscope.loading.options import Options
-from ckptscope.model.arguments import checked_arguments
-from ckptscope.model.words import clip, count_text, size_text
 from ckptscope.sources.inputs import record_input, recording_inputs
 from ckptscope.sources.output import claim, write_whole
 from ckptscope.sources.session import Target

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from ckptscope.commands.check.command import Check, Checked
-from ckptscope.model.findings import Finding, Severity, Verdict
+from ckptscope.core.findings import Finding, Severity, Verdict
 from ckptscope.views.text import common
 from ckptscope.views.text.screen import Facts, Screen, Styled, bold, dim
 

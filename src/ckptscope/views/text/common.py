@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from ckptscope.core.findings import Finding, Severity
+from ckptscope.core.manifest import Manifest
+from ckptscope.core.tensors import Attributes, Role, Tensor
+from ckptscope.core.words import plural, size_text
 from ckptscope.formats.registry import declared
-from ckptscope.model.findings import Finding, Severity
-from ckptscope.model.manifest import Manifest
-from ckptscope.model.tensors import Attributes, Role, Tensor
-from ckptscope.model.words import plural, size_text
 from ckptscope.views.text.screen import Screen, Span, Styled, bold, dim
 
 _COLOURS = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow", Severity.NOTE: "cyan"}

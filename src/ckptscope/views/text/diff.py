@@ -8,11 +8,11 @@ from ckptscope.commands.diff.comparison import Comparison, Likeness
 from ckptscope.commands.diff.content.matcher import Ambiguity
 from ckptscope.commands.diff.pairs import Status
 from ckptscope.commands.diff.summaries import Folded, QuantizationCost
-from ckptscope.model.documents import plain
-from ckptscope.model.manifest import Manifest
-from ckptscope.model.words import clip, plural, shape_text, some_of
-from ckptscope.semantics.folding import folded_names
-from ckptscope.semantics.settings.differences import SettingsComparison
+from ckptscope.core.documents import plain
+from ckptscope.core.manifest import Manifest
+from ckptscope.core.words import clip, plural, shape_text, some_of
+from ckptscope.model.folding import folded_names
+from ckptscope.model.settings.differences import SettingsComparison
 from ckptscope.views.text.common import figure, times
 from ckptscope.views.text.heat import print_grid
 from ckptscope.views.text.screen import Screen, Span, Styled, bold, dim

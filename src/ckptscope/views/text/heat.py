@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from math import inf
 
-from ckptscope.semantics.heat import EQUAL, HeatScale
+from ckptscope.model.heat import EQUAL, HeatScale
 from ckptscope.views.document import Document, Grid
 from ckptscope.views.text.screen import Screen, Span, Styled, bold, dim, width_of
 

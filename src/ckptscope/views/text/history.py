@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from itertools import islice, pairwise, takewhile
 
 from ckptscope.commands.history.run import History, Stage
-from ckptscope.model.findings import Verdict
-from ckptscope.model.words import plural, some_of
-from ckptscope.semantics.folding import folded_names
-from ckptscope.semantics.heat import HeatScale
+from ckptscope.core.findings import Verdict
+from ckptscope.core.words import plural, some_of
+from ckptscope.model.folding import folded_names
+from ckptscope.model.heat import HeatScale
 from ckptscope.views.text import common
 from ckptscope.views.text.check import VERDICT_COLOURS
 from ckptscope.views.text.heat import print_grid

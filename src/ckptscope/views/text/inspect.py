@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING
 
 from ckptscope.commands.inspect import Inspection, Overview
-from ckptscope.model.findings import Severity
-from ckptscope.model.words import count_text, plural, size_text, some_of
+from ckptscope.core.findings import Severity
+from ckptscope.core.words import count_text, plural, size_text, some_of
 from ckptscope.views.text import common
 from ckptscope.views.text.inspect_facts import (
     adapter_facts,
@@ -19,7 +19,7 @@ from ckptscope.views.text.screen import Facts, Screen, Span, Styled, bold, dim
 from ckptscope.views.text.table import Column, Row, number, print_table
 
 if TYPE_CHECKING:
-    from ckptscope.semantics.memory.estimate import MemoryEstimate
+    from ckptscope.model.memory.estimate import MemoryEstimate
 
 
 def print_inspection(screen: Screen, inspection: Inspection, show_voice: bool) -> None:

@@ -4,17 +4,17 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from ckptscope.model.words import count_text, plural, size_text, some_of
-from ckptscope.semantics.description import Description
-from ckptscope.semantics.folding import folded_names
-from ckptscope.semantics.quantization.floats import SchemeUse
-from ckptscope.semantics.training import Training
+from ckptscope.core.words import count_text, plural, size_text, some_of
+from ckptscope.model.description import Description
+from ckptscope.model.folding import folded_names
+from ckptscope.model.quantization.floats import SchemeUse
+from ckptscope.model.training import Training
 from ckptscope.views.text import common
 from ckptscope.views.text.screen import Span, Styled, bold, dim
 
 if TYPE_CHECKING:
-    from ckptscope.semantics.adapters.adapter import AdapterSummary
-    from ckptscope.semantics.memory.estimate import MemoryEstimate
+    from ckptscope.model.adapters.adapter import AdapterSummary
+    from ckptscope.model.memory.estimate import MemoryEstimate
 
 
 def training_facts(training: Training) -> Iterator[tuple[str, Span]]:

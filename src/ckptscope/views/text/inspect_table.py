@@ -1,8 +1,8 @@
 """`inspect`'s table: the largest groups, with their shares of the parameters."""
 
-from ckptscope.model.manifest import Manifest, RecountKind
-from ckptscope.model.words import count_text, shape_text
-from ckptscope.semantics.groups import Group
+from ckptscope.core.manifest import Manifest, RecountKind
+from ckptscope.core.words import count_text, shape_text
+from ckptscope.model.groups import Group
 from ckptscope.views.text import common
 from ckptscope.views.text.screen import Screen, Span, Styled, dim
 from ckptscope.views.text.table import Column, Row, number, print_table

@@ -1,7 +1,7 @@
 """The voice section of `inspect`."""
 
-from ckptscope.model.words import plural, shape_text, size_text, some_of
-from ckptscope.semantics.nemo_voice import Voice
+from ckptscope.core.words import plural, shape_text, size_text, some_of
+from ckptscope.model.nemo_voice import Voice
 from ckptscope.views.text.screen import Facts, Screen, Styled, bold, dim
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 
 from ckptscope.commands.manifest import Listed, Listing
-from ckptscope.model.manifest import Manifest
-from ckptscope.model.tensors import Role, Tensor
-from ckptscope.model.words import count_text, plural, shape_text, size_text
-from ckptscope.semantics.folding import ranges_text
-from ckptscope.semantics.groups import Group
+from ckptscope.core.manifest import Manifest
+from ckptscope.core.tensors import Role, Tensor
+from ckptscope.core.words import count_text, plural, shape_text, size_text
+from ckptscope.model.folding import ranges_text
+from ckptscope.model.groups import Group
 from ckptscope.views.text import common
 from ckptscope.views.text.screen import Screen, bold, dim
 from ckptscope.views.text.table import Column, Row, number, print_table

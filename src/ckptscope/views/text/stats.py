@@ -3,7 +3,7 @@
 from math import sqrt
 
 from ckptscope.commands.stats import Figures, Statistics
-from ckptscope.model.tensors import Role
+from ckptscope.core.tensors import Role
 from ckptscope.views.text import common
 from ckptscope.views.text.screen import Screen, Span, Styled, dim
 from ckptscope.views.text.table import Column, Row, number, print_table

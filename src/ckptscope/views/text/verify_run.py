@@ -1,8 +1,8 @@
 """The view of `verify-run`."""
 
 from ckptscope.commands.verify_run.command import Run
-from ckptscope.model.findings import Severity
-from ckptscope.model.words import plural
+from ckptscope.core.findings import Severity
+from ckptscope.core.words import plural
 from ckptscope.views.text.common import print_message
 from ckptscope.views.text.screen import Facts, Screen, Styled
 

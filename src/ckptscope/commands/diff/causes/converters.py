@@ -6,9 +6,9 @@ from ckptscope.commands.diff.causes.differences import Differences
 from ckptscope.commands.diff.operands import Match
 from ckptscope.commands.diff.pairs import Status, judged
 from ckptscope.commands.diff.transforms import Naming
-from ckptscope.model.layout import LayoutChange
-from ckptscope.model.words import plural, some_of
-from ckptscope.semantics import llama_cpp
+from ckptscope.core.layout import LayoutChange
+from ckptscope.core.words import plural, some_of
+from ckptscope.model import llama_cpp
 
 
 def _missing_permutation(differences: Differences) -> Iterator[str]:

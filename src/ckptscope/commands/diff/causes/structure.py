@@ -7,10 +7,10 @@ from ckptscope.commands.diff.causes.differences import Differences
 from ckptscope.commands.diff.operands import Match, Operand
 from ckptscope.commands.diff.pairs import Status
 from ckptscope.commands.diff.transforms import Naming, PrefixRemoved
-from ckptscope.model.words import plural, some_of
-from ckptscope.semantics.embeddings import has_row_for_each_token
-from ckptscope.semantics.folding import fold
-from ckptscope.semantics.layers import layer_of
+from ckptscope.core.words import plural, some_of
+from ckptscope.model.embeddings import has_row_for_each_token
+from ckptscope.model.folding import fold
+from ckptscope.model.layers import layer_of
 
 
 def _adapter_against_model(differences: Differences) -> Iterator[str]:

@@ -9,10 +9,10 @@ from ckptscope.commands.diff.causes.moves import moved
 from ckptscope.commands.diff.content.glances import Glances
 from ckptscope.commands.diff.content.layouts import layouts
 from ckptscope.commands.diff.pairs import Pair, Status
-from ckptscope.model.dtypes import DType
-from ckptscope.model.words import plural, some_of
-from ckptscope.semantics.folding import folded_names
-from ckptscope.semantics.roles import is_buffer, is_recomputed
+from ckptscope.core.dtypes import DType
+from ckptscope.core.words import plural, some_of
+from ckptscope.model.folding import folded_names
+from ckptscope.model.roles import is_buffer, is_recomputed
 
 
 def _other_layouts(differences: Differences) -> Iterator[str]:

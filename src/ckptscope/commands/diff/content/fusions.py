@@ -9,10 +9,10 @@ from ckptscope.commands.diff.content.glances import Glances, casts_between
 from ckptscope.commands.diff.content.groups import by_dtype
 from ckptscope.commands.diff.content.layouts import extent_of
 from ckptscope.commands.diff.operands import Operand
-from ckptscope.model.dtypes import DType
-from ckptscope.model.layout import LayoutChange, Shape, Window, narrowing
-from ckptscope.model.tensors import Tensor
-from ckptscope.semantics import derive
+from ckptscope.core.dtypes import DType
+from ckptscope.core.layout import LayoutChange, Shape, Window, narrowing
+from ckptscope.core.tensors import Tensor
+from ckptscope.model import derive
 from ckptscope.userfiles.map_steps import MapStep, Verb
 
 

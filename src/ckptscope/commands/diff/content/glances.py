@@ -8,10 +8,11 @@ from ckptscope.commands.diff.content.layouts import Steps, extent_of, layouts, s
 from ckptscope.commands.diff.measuring import Measurer
 from ckptscope.commands.diff.operands import Match, Operand
 from ckptscope.commands.diff.pairs import Status, judged
-from ckptscope.model.dtypes import DType, Kind
-from ckptscope.model.errors import UndecodableError
-from ckptscope.model.layout import Window, row_major
-from ckptscope.model.tensors import Tensor
+from ckptscope.core.dtypes import DType, Kind
+from ckptscope.core.errors import UndecodableError
+from ckptscope.core.layout import Window, row_major
+from ckptscope.core.tensors import Tensor
+from ckptscope.model import derive
 from ckptscope.scan.fingerprints import (
     Digest64,
     as_cast,
@@ -20,7 +21,6 @@ from ckptscope.scan.fingerprints import (
     values_at,
 )
 from ckptscope.scan.passes import Input, Measurement, scan
-from ckptscope.semantics import derive
 from ckptscope.values.decode import open_values
 from ckptscope.values.numbers import Array
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from ckptscope.commands.diff.content.glances import Glances, casts_between
 from ckptscope.commands.diff.operands import Operand
-from ckptscope.model.dtypes import DType
-from ckptscope.semantics import derive
+from ckptscope.core.dtypes import DType
+from ckptscope.model import derive
 
 
 class Alike(NamedTuple):

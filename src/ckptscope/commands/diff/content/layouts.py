@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from functools import reduce
 from itertools import islice
 
-from ckptscope.model.layout import Shape
-from ckptscope.model.tensors import Tensor
+from ckptscope.core.layout import Shape
+from ckptscope.core.tensors import Tensor
 from ckptscope.userfiles.map_steps import MapStep, Verb
 
 _MOST_ORDERS = 720  # as for six axes of one length

@@ -14,9 +14,9 @@ from ckptscope.commands.diff.operands import Match, Operand
 from ckptscope.commands.diff.pairing import Pairing
 from ckptscope.commands.diff.pairs import Pair, Status, judged
 from ckptscope.commands.diff.transforms import Naming
-from ckptscope.model.documents import Json
-from ckptscope.model.tensors import Role
-from ckptscope.model.words import natural_order
+from ckptscope.core.documents import Json
+from ckptscope.core.tensors import Role
+from ckptscope.core.words import natural_order
 from ckptscope.userfiles.map_steps import MapStep, Verb
 from ckptscope.userfiles.renames import Link
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 from operator import itemgetter
 
-from ckptscope.model.limits import MAX_DEPTH
+from ckptscope.core.limits import MAX_DEPTH
 
 _NUMBER = re.compile(r"\d+")
 

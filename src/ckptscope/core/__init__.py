@@ -1,0 +1,1 @@
+"""The data that every format is read into. Frozen, and free of I/O."""

@@ -1,0 +1,108 @@
+"""Every error that ckptscope raises. Each names a cause and a remedy."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from ckptscope.core.findings import Finding, finding
+from ckptscope.core.limits import MAX_TENSORS
+from ckptscope.core.words import without_secrets
+
+
+class CkptscopeError(Exception):
+    def __init__(self, message: str, hint: str = "") -> None:
+        self.message = without_secrets(message)  # a URL may turn up where a path was expected
+        super().__init__(self.message)
+        self.hint = hint
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.message, self.hint)
+
+    def to_json(self) -> dict[str, str]:
+        return {"message": self.message, "hint": self.hint}
+
+
+class UsageError(CkptscopeError):
+    """The request can't be met as it was made."""
+
+
+class UnknownTensorError(UsageError, KeyError):
+    """A KeyError too, as a mapping would raise."""
+
+    __str__ = Exception.__str__  # KeyError's would put the message in quotes
+
+
+class AccessError(CkptscopeError):
+    """A file can't be read or written: permissions, a full disk, the network."""
+
+
+class UnreachableError(AccessError):
+    """A server gave no answer at all."""
+
+
+class ForbiddenError(AccessError):
+    """A server refused access. Many give the same answer for a file that they don't have."""
+
+
+class NotFoundError(AccessError):
+    """No such file, folder or repository."""
+
+
+class EmptyFolderError(NotFoundError):
+    """A folder holds no checkpoint."""
+
+
+class UndecodableError(CkptscopeError):
+    """A tensor's values can't be known from the file."""
+
+
+class DamageError(CkptscopeError):
+    """The file isn't a sound checkpoint; `finding` says why."""
+
+    def __init__(self, cause: Finding) -> None:
+        super().__init__(cause.message, cause.hint)
+        self.finding = cause
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.finding,)
+
+
+def damage(code: str, message: str, hint: str = "", tensors: Iterable[str] = ()) -> DamageError:
+    return DamageError(finding(code, message, hint, tensors))
+
+
+def malformed(where: object, why: str) -> DamageError:
+    return damage("malformed", f"{where} is malformed: {why}")
+
+
+def over_limit(where: object, what: str) -> DamageError:
+    return damage("limit-exceeded", f"{where} passes a limit: {what}")
+
+
+def truncated(where: object, needed: int, found: int) -> DamageError:
+    return damage(
+        "truncated",
+        f"{where} is truncated: expected at least {needed:,} bytes, found {found:,} "
+        f"({needed - found:,} or more are missing)",
+    )
+
+
+def from_os_error(error: OSError, path: object, verb: str = "read") -> AccessError:
+    if verb == "read" and isinstance(error, FileNotFoundError | NotADirectoryError):
+        return NotFoundError(f"{path} does not exist", "check the path")
+    return AccessError(
+        f"can't {verb} {path}: {error.strerror or error}",
+        "check the path, its permissions" + (" and the free space" if verb == "write" else ""),
+    )
+
+
+def changed_midway(path: object) -> AccessError:
+    hint = "try again once it is saved, or pin a revision"
+    return AccessError(f"{path} changed while it was being read", hint)
+
+
+def too_many_tensors(where: object) -> DamageError:
+    return over_limit(where, f"more than {MAX_TENSORS:,} tensors")
+
+
+def missing_package(need: str, package: str) -> UsageError:
+    return UsageError(f"{need}, which is not installed", f"run `pip install {package}`")

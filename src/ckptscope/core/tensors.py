@@ -1,0 +1,249 @@
+"""A tensor is a view of a storage; ties, slices and transposes follow from that."""
+
+from collections.abc import Collection, Iterable
+from enum import StrEnum
+from math import prod
+from operator import attrgetter
+from typing import TYPE_CHECKING, NamedTuple
+
+from ckptscope.core.dtypes import DType
+from ckptscope.core.layout import Rearrangement, Shape, span
+from ckptscope.core.limits import MAX_DEPTH
+
+if TYPE_CHECKING:
+    from ckptscope.core.recipes import Recipe
+
+
+class Address(NamedTuple):
+    """A run of bytes that can be opened: a file, an archive member, or data embedded in one."""
+
+    file: str
+    member: str | None = None
+    embedded: int | None = None  # tells apart data with no raw range, such as bytes kept as text
+
+    def __str__(self) -> str:
+        return f"{self.file} ({self.member})" if self.member else self.file
+
+
+class Encoding(StrEnum):
+    RAW = "raw"
+    VARINTS = "varints"  # protobuf integers
+    STRINGS = "strings"  # a JSON list
+    TORCH_ARCHIVE = "torch archive"  # a whole `torch.save` file of one tensor
+    ABSENT = "absent"  # a config describes the data, and nothing holds it
+
+
+class Storage(NamedTuple):
+    address: Address
+    offset: int
+    size: int  # once decoded
+    missing: int = 0  # bytes lost from its end
+    big_endian: bool = False
+    encoding: Encoding = Encoding.RAW
+    encoded_size: int = 0
+
+
+class Role(StrEnum):
+    """What the file itself says that a tensor is for."""
+
+    WEIGHT = "weight"
+    BUFFER = "buffer"
+    QUANTIZATION = "quantization"  # scales and zero points
+    CONSTANT = "constant"  # an anonymous graph value that feeds no weight input
+    PLUMBING = "plumbing"  # the same, of at most 16 elements
+
+
+class Affine(NamedTuple):
+    """value = (stored − zero point) × scale, for the whole tensor or along `axis`."""
+
+    scale: "float | Tensor"
+    zero_point: "float | Tensor"
+    axis: int = 0
+
+    @property
+    def parts(self) -> "tuple[Tensor, ...]":
+        return tuple(part for part in (self.scale, self.zero_point) if isinstance(part, Tensor))
+
+
+class Sparse(NamedTuple):
+    layout: str  # coo, csr, csc, bsr, bsc, or rows: a row of coordinates for each value
+    parts: "tuple[Tensor, ...]"  # the indexes, then the values
+
+
+class Tiled(NamedTuple):
+    """Boxes of one tensor, saved apart."""
+
+    parts: "tuple[Tensor, ...]"
+    origins: tuple[Shape, ...]
+
+
+class Wrapped(NamedTuple):
+    """A tensor subclass, whose own code alone knows how the parts make the values."""
+
+    class_name: str
+    parts: "tuple[Tensor, ...]"
+
+
+class Derived(NamedTuple):
+    """Values that are computed from other tensors, as a dequantized weight's are."""
+
+    recipe: "Recipe"
+    parts: "tuple[Tensor, ...]"
+
+
+class Parameter(NamedTuple):
+    """A parameter of the model that a graph was exported from."""
+
+    name: str
+    rearrangement: Rearrangement | None = None
+
+
+class Recovered(NamedTuple):
+    """A name inferred from a graph, and the source model's parameters that the tensor holds."""
+
+    name: str
+    evidence: str
+    parameters: tuple[Parameter, ...]
+    doubt: str = ""  # why the name may be wrong; empty where the graph proves it
+
+
+Attribute = int | float | str | tuple[int, ...]
+Attributes = tuple[tuple[str, Attribute], ...]
+
+
+class NodeUse(NamedTuple):
+    """A graph's node that takes a tensor as one of its inputs."""
+
+    node: str
+    op: str
+    input: int
+    attributes: Attributes
+
+
+class QuantizedInput(NamedTuple):
+    """How a node turns stored integers into numbers. The strings name other tensors."""
+
+    op: str
+    scale: str | None
+    zero_point: str | None
+    group_index: str | None
+    attributes: Attributes
+
+
+class GraphFacts(NamedTuple):
+    """What the graph around a tensor tells of it."""
+
+    site: str  # initializer, constant, attribute, subgraph, function or sparse
+    anonymous: bool = False
+    recovered: tuple[Recovered, ...] = ()
+    used: bool = False
+    is_copy: bool = False  # of another tensor, transposed
+    is_bias: bool = False  # of a recurrent layer, though it has two dimensions
+    is_statistic: bool = False  # of a batch norm
+    folded_from: tuple[str, ...] = ()  # the values that the exporter computed it from
+    quantization: QuantizedInput | None = None
+    uses: tuple[NodeUse, ...] = ()
+    normalized: tuple[str, ...] = ()  # of a statistic: the nodes that feed only its batch norm
+
+
+class Tensor(NamedTuple):
+    name: str
+    dtype: DType
+    shape: Shape
+    storage: Storage | None = None
+    offset: int = 0  # in elements, as strides are
+    strides: Shape | None = None  # None is row-major
+    role: Role = Role.WEIGHT
+    alias_of: str | None = None
+    assembly: Affine | Sparse | Tiled | Wrapped | Derived | None = None
+    conj: bool = False
+    neg: bool = False
+    graph: GraphFacts | None = None
+
+    @property
+    def elements(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def value_shape(self) -> Shape:
+        """The shape once decoded. It differs only for float4, which torch counts in pairs."""
+        if self.dtype == "float4_e2m1fn_x2":
+            return (*self.shape[:-1], 2 * (self.shape or (1,))[-1])
+        return self.shape
+
+    @property
+    def bytes(self) -> int:
+        """What its own elements take. A slice's storage may be larger."""
+        if self.storage is None and self.assembly:
+            return sum(part.bytes for part in self.assembly.parts)
+        if self.storage and not self.dtype.block_bytes:
+            return self.storage.size
+        return self.dtype.bytes_for(prod(self.shape))
+
+    @property
+    def label(self) -> str:
+        """The name to show: the one recovered from a graph, else the stored one."""
+        if self.graph and self.graph.recovered:
+            return self.graph.recovered[0].name
+        return self.name
+
+    @property
+    def recovered_name(self) -> str | None:
+        """The name inferred from a graph, where that is not the stored one."""
+        return self.label if self.graph and self.label != self.name else None
+
+    @property
+    def name_doubt(self) -> str | None:
+        """Why the recovered name may be wrong, where the graph doesn't prove it."""
+        if self.graph and self.graph.recovered:
+            return self.graph.recovered[0].doubt or None
+        return None
+
+    @property
+    def path(self) -> list[str]:
+        """The label's levels. In a graph, `/` separates them as `.` does."""
+        if self.graph is None:
+            return self.name.split(".", MAX_DEPTH)
+        return self.label.replace("/", ".").lstrip(".").split(".", MAX_DEPTH)
+
+    @property
+    def storages(self) -> list[Storage]:
+        own = [self.storage] if self.storage else []
+        if self.assembly is None:
+            return own
+        return own + [storage for part in self.assembly.parts for storage in part.storages]
+
+    @property
+    def byte_range(self) -> tuple[int, int]:
+        """Where its first element starts and its last one ends, within its storage."""
+        if not self.dtype.block_bytes:
+            return 0, self.bytes
+        reach = self.elements if self.strides is None else span(self.shape, self.strides)
+        return self.dtype.bytes_for(self.offset), self.dtype.bytes_for(self.offset + reach)
+
+    @property
+    def complete(self) -> bool:
+        """Whether all of its bytes are present."""
+        if self.assembly and not all(part.complete for part in self.assembly.parts):
+            return False
+        storage = self.storage
+        if storage is None or not storage.missing:
+            return True
+        return self.byte_range[1] <= storage.size - storage.missing
+
+    def unwrapped(self) -> "list[Tensor]":
+        """Itself; or for a wrapper, whose values we can't know, its parts under dotted names."""
+        if not isinstance(self.assembly, Wrapped) or not self.assembly.parts:
+            return [self]
+        parts = (part._replace(name=f"{self.name}.{part.name}") for part in self.assembly.parts)
+        return [inner for part in parts for inner in part.unwrapped()]
+
+
+def elements_in(tensors: Iterable[Tensor]) -> int:
+    return sum(map(prod, map(attrgetter("shape"), tensors)))
+
+
+def storages_of(tensors: Collection[Tensor]) -> set[Storage]:
+    """The storages behind these tensors. One that several share is there once."""
+    assembled = {storage for tensor in tensors if tensor.assembly for storage in tensor.storages}
+    return assembled.union(filter(None, map(attrgetter("storage"), tensors)))

@@ -1,0 +1,58 @@
+"""ComfyUI states each layer's format, in a `comfy_quant` tensor or in the file's header."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ckptscope.core.tensors import Tensor
+from ckptscope.model.quantization.statement import Statement, json_table, table_in
+from ckptscope.model.quantization.weight import Surroundings
+
+METHOD = "ComfyUI"
+MARKER = "comfy_quant"
+_HEADER_KEY = "_quantization_metadata"
+
+
+def layers_in_header(metadata: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    """Return each layer's options, or None if the header is not ComfyUI's."""
+    if _HEADER_KEY not in metadata:
+        return None
+    return table_in(json_table(metadata[_HEADER_KEY]), "layers")
+
+
+def wrote_the_file(around: Surroundings) -> bool:
+    if around.comfy_layers is not None:
+        return True
+    return any(name.endswith((MARKER, "scaled_fp8")) for name in around.tensors)
+
+
+def lists(module: str, around: Surroundings) -> bool:
+    """Tell whether ComfyUI has been told that a module is quantized."""
+    return module + MARKER in around.tensors or bool(_header_entry(module, around))
+
+
+def statement_for(module: str, around: Surroundings) -> Statement | None:
+    """Return what is stated for a module, or None if this is not ComfyUI's to say."""
+    marker = around.tensors.get(module + MARKER)
+    if marker is None and around.comfy_layers is None:
+        return None
+    options = _header_entry(module, around)
+    if marker and not options:
+        options = _read_marker(marker, around)
+    # With no format, or none that can be read, nothing says that the layout is a known one.
+    return Statement(METHOD, {**options, "format": options.get("format") or "unknown"})
+
+
+def _header_entry(module: str, around: Surroundings) -> Mapping[str, Any]:
+    """The header may name a layer without its prefix, such as `model.diffusion_model`."""
+    name = module.removesuffix(".")
+    while name and around.comfy_layers:
+        if entry := around.comfy_layers.get(name):
+            return entry if isinstance(entry, dict) else {"format": entry}
+        name = name.partition(".")[2]
+    return {}
+
+
+def _read_marker(marker: Tensor, around: Surroundings) -> Mapping[str, Any]:
+    if marker.dtype != "uint8":
+        return {}
+    return json_table(bytes(map(int, around.read(marker) or ())))

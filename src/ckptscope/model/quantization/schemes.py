@@ -1,0 +1,165 @@
+"""Finds a checkpoint's quantized weights, by asking each scheme about the names that it marks."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ckptscope.core.dtypes import Kind
+from ckptscope.core.tensors import Role, Tensor
+from ckptscope.model.quantization import (
+    awq,
+    bitsandbytes,
+    comfyui,
+    compressed_tensors,
+    fp4,
+    gptq,
+    mlx,
+    onnx,
+    scaled,
+    undecoded,
+    unmarked,
+)
+from ckptscope.model.quantization.gate import Gate
+from ckptscope.model.quantization.modules import Modules, is_activation_state
+from ckptscope.model.quantization.records import (
+    NO_QUANTIZATION,
+    Quantization,
+    Quantized,
+    ReadScalars,
+)
+from ckptscope.model.quantization.statement import (
+    NOTHING_STATED,
+    Statement,
+    statement_in,
+    statement_in_header,
+    table_in,
+)
+from ckptscope.model.quantization.weight import Recogniser, Surroundings
+
+# The end of a name, and the scheme to ask. Of two that claim one tensor, the earlier has it.
+_RECOGNISERS: list[tuple[str, Recogniser]] = [
+    *undecoded.LAYOUT_MARKS,
+    *(
+        item
+        for scheme in (awq, gptq, bitsandbytes, compressed_tensors, fp4, mlx)
+        for item in scheme.MARKS.items()
+    ),
+    *undecoded.SCALE_MARKS.items(),
+    *scaled.MARKS.items(),
+]
+_MARKS = tuple({mark for mark, _ in _RECOGNISERS} | {"zero_point"})
+# Scales of activations and of the attention cache, and ComfyUI's markers.
+_OTHER_STATE = re.compile(
+    r"(.*\.)?([kvq]_(scale|zero_point)|kv_scale|prob_scale|scaled_fp8|comfy_quant)"
+)
+
+
+def find_quantization(
+    tensors: Sequence[Tensor],
+    config: Mapping[str, Any],
+    metadata: Mapping[str, Any],
+    read: ReadScalars,
+) -> Quantization:
+    """Return the quantized weights among some tensors, and the tensors that describe them."""
+    if tensors and tensors[0].graph:
+        around = Surroundings(_by_name(tensors), config, NOTHING_STATED, None, read)
+        weights = list(_in_graph(around))
+        return Quantization(weights, frozenset(_state_of(weights, tensors)))
+    comfy_layers = comfyui.layers_in_header(metadata)
+    parts = [
+        _find_in_part(Surroundings(_by_name(own), config, statement, comfy_layers, read))
+        for statement, own in _divided(tensors, config, metadata)
+    ]
+    return Quantization(
+        [weight for part in parts for weight in part.weights],
+        frozenset(name for part in parts for name in part.state),
+        next((part.unknown for part in parts if part.unknown), None),
+    )
+
+
+def _by_name(tensors: Sequence[Tensor]) -> dict[str, Tensor]:
+    return {tensor.name: tensor for tensor in tensors}
+
+
+def _divided(
+    tensors: Sequence[Tensor], config: Mapping[str, Any], metadata: Mapping[str, Any]
+) -> Iterator[tuple[Statement, Sequence[Tensor]]]:
+    """Yield each statement with the tensors that it is for.
+
+    `NAME_config` is for those under `NAME`, as in a pipeline. If there are none, as with
+    `text_config`, it is for the whole model.
+    """
+    whole = statement_in(config)
+    for key in config:
+        own = statement_in(table_in(config, key))
+        if whole.method or not own.method or not str(key).endswith("_config"):
+            continue
+        prefix = key.removesuffix("_config") + "."
+        if under := [tensor for tensor in tensors if tensor.name.startswith(prefix)]:
+            yield own, under
+            tensors = [tensor for tensor in tensors if not tensor.name.startswith(prefix)]
+        else:
+            whole = own
+    if not whole.method:
+        whole = statement_in_header(metadata)
+    yield whole, tensors
+
+
+def _find_in_part(around: Surroundings) -> Quantization:
+    tensors = list(around.tensors.values())
+    marked = [tensor for tensor in tensors if tensor.name.endswith(_MARKS)]
+    is_announced = around.method or comfyui.wrote_the_file(around)
+    if not (marked or is_announced):
+        return NO_QUANTIZATION
+    gate, modules = Gate(around), Modules(tensors)
+    modules.add(_marked(marked, around))
+    modules.add(unmarked.without_scales(modules.unclaimed(), modules.weights.values(), around))
+    modules.add(unmarked.in_unknown_layouts(modules.outside(), around, bool(gate.unknown)))
+    modules.add(unmarked.lost_weights(modules.outside(), around, bool(modules.weights)))
+    extras = modules.extras()
+    weights = [gate.passed(weight, extras[name]) for name, weight in modules.weights.items()]
+    state = {*_state_of(weights, tensors), *_activation_state(marked, around)}
+    for others in extras.values():
+        state.update(part.name for ending, part in others.items() if is_activation_state(ending))
+    unknown = gate.unknown or awq.scaled_activations(modules.outside(), around)
+    return Quantization(weights, frozenset(state), unknown)
+
+
+def _state_of(weights: Sequence[Quantized], tensors: Sequence[Tensor]) -> Iterator[str]:
+    for weight in weights:
+        yield from (part.name for part in weight.companions)
+    for tensor in tensors if weights else ():
+        if tensor.role is Role.QUANTIZATION or _OTHER_STATE.fullmatch(tensor.name):
+            yield tensor.name
+
+
+def _in_graph(around: Surroundings) -> Iterator[Quantized]:
+    narrow = (
+        t
+        for t in around.tensors.values()
+        if t.dtype.bits <= 8 or t.dtype.kind in (Kind.INT, Kind.UINT)
+    )
+    return filter(
+        None, (onnx.recognise(t, around) for t in narrow if t.role is not Role.QUANTIZATION)
+    )
+
+
+def _marked(marked: Sequence[Tensor], around: Surroundings) -> Iterator[Quantized]:
+    for mark, recognise in _RECOGNISERS:
+        for tensor in marked:
+            if tensor.name.endswith(mark) and (
+                weight := recognise(tensor.name.removesuffix(mark), tensor, around)
+            ):
+                yield weight
+
+
+def _activation_state(marked: Sequence[Tensor], around: Surroundings) -> Iterator[str]:
+    """torch's own quantized modules keep their output's `scale` and `zero_point`."""
+    for tensor in marked:
+        scale = tensor.name.removesuffix("zero_point") + "scale"
+        if (
+            tensor.name.endswith("zero_point")
+            and tensor.dtype.kind is Kind.INT
+            and scale in around.tensors
+        ):
+            yield from (tensor.name, scale)

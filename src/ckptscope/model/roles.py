@@ -1,0 +1,77 @@
+"""Tensors that are no parameters, going by their names and shapes."""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+
+from ckptscope.core.tensors import Role, Tensor
+
+# Buffers that a model makes anew from its settings, or that only count steps.
+_RECOMPUTED = (
+    r"num_batches_tracked|n_averaged|_float_tensor|_extra_state"
+    r"|(causal|attn|attention|future|subsequent)_mask|masked_bias|tril"
+    r"|position_ids|token_type_ids|relative_position_index|relative_coords_table"
+    r"|(original_)?inv_freq|_?(cos|sin)_cached|freqs_(cis|cos|sin)|rope_(freqs|factors_\w+)"
+)
+# Buffers that training filled, and that nothing can bring back.
+_LEARNED = (
+    r"running_(mean|var)|moving_(mean|variance)"
+    r"|embed_(avg|sum)|cluster_(size|usage)|initt?ed"  # those of a codebook
+    r"|e_score_correction_bias"  # a router's running balance
+    r"|(weight|bias)_mask"  # pruning's
+    r"|_baked_embedding_[TD]|\w+_embedding_len"
+)
+
+
+_ADAPTER_MARKS = ("lora", "base_model.", "hada_", "lokr_", "ia3_", "oft_", "prompt_embeddings")
+
+
+_WEIGHT = Role.WEIGHT  # looking a member up takes as long as the rest of the test
+
+
+@lru_cache(maxsize=4096)
+def _is_named(pattern: str, leaf: str) -> bool:
+    return re.fullmatch(pattern, leaf) is not None
+
+
+def looks_like_buffer(tensor: Tensor) -> bool:
+    name = tensor.name
+    if name.endswith(".weight") and tensor.role is _WEIGHT and not name.startswith("rope_f"):
+        return False  # most tensors leave here
+    stem, _, leaf = name.rpartition(".")
+    if leaf in ("weight_u", "weight_v"):  # spectral norm's; weight norm's `v` is no vector
+        return len(tensor.shape) == 1
+    if leaf == "embed":  # updated by averaging, not by gradients
+        return stem.endswith("codebook")
+    return _is_named(_LEARNED, leaf) or _looks_recomputed(tensor)
+
+
+def is_buffer(tensor: Tensor) -> bool:
+    return tensor.role is Role.BUFFER or looks_like_buffer(tensor)
+
+
+def is_recomputed(tensor: Tensor) -> bool:
+    """Whether a model makes it anew: a mask, positions, a rotary table or a counter."""
+    if tensor.role is Role.PLUMBING or _looks_recomputed(tensor):
+        return True
+    graph = tensor.graph
+    if graph is None or tensor.role is not Role.BUFFER or graph.is_statistic:
+        return False
+    return graph.anonymous or not tensor.dtype.holds_reals  # what a tracer left in the graph
+
+
+def _looks_recomputed(tensor: Tensor) -> bool:
+    stem, _, leaf = tensor.name.rpartition(".")
+    if leaf == "weight":  # GGUF gives every tensor this suffix
+        return stem.startswith("rope_f") and _is_named(_RECOMPUTED, stem)
+    if leaf in ("bias", "mask") or tensor.role is Role.CONSTANT:  # GPT-2 calls its mask a bias
+        shape = tensor.shape
+        if len(shape) == 4 and shape[:2] == (1, 1) and shape[2] == shape[3] > 1:
+            return True
+    return _is_named(_RECOMPUTED, leaf)
+
+
+def may_be_adapter(tensors: Sequence[Tensor]) -> bool:
+    """Cheap, since every listing asks: an adapter shows what it is in a few names, taken evenly."""
+    names = (tensor.name for tensor in tensors[:: len(tensors) // 64 | 1])
+    return any(mark in name for name in names for mark in _ADAPTER_MARKS)

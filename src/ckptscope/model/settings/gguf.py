@@ -1,0 +1,60 @@
+"""Settings from a GGUF's metadata."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ckptscope.core.manifest import LongArray
+from ckptscope.model.settings.record import Settings
+
+# Keys, without the architecture before them, and the settings that they are.
+_NAMES = {
+    "block_count": "num_hidden_layers",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "expert_feed_forward_length": "moe_intermediate_size",
+    "context_length": "max_position_embeddings",
+    "attention.head_count": "num_attention_heads",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.key_length": "head_dim",
+    "attention.value_length": "v_head_dim",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.layer_norm_epsilon": "layer_norm_epsilon",
+    "attention.sliding_window": "sliding_window",
+    "attention.shared_kv_layers": "num_kv_shared_layers",
+    "attention.kv_lora_rank": "kv_lora_rank",
+    "attention.q_lora_rank": "q_lora_rank",
+    "expert_count": "num_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "nextn_predict_layers": "num_nextn_predict_layers",
+    "rope.freq_base": "rope_theta",
+    "rope.freq_base_swa": "rope_local_base_freq",
+    "rope.scaling.type": "rope_type",
+    "rope.scaling.factor": "rope_factor",
+    "rope.scaling.original_context_length": "original_max_position_embeddings",
+    "tokenizer.ggml.bos_token_id": "bos_token_id",
+    "tokenizer.ggml.eos_token_id": "eos_token_id",
+    "tokenizer.ggml.padding_token_id": "pad_token_id",
+    "tokenizer.ggml.unknown_token_id": "unk_token_id",
+    "tokenizer.ggml.add_bos_token": "add_bos_token",
+    "tokenizer.ggml.add_eos_token": "add_eos_token",
+    "tokenizer.ggml.tokens": "tokens",
+    "tokenizer.chat_template": "chat_template",
+}
+ARCHITECTURE = "general.architecture"
+_ABOUT_THE_FILE = ("general.", "split.", "quantize.")
+
+
+def from_gguf(metadata: Mapping[str, Any], read_whole: Callable[[str], list[Any]]) -> Settings:
+    """A list with an item for each layer is read whole; longer ones stay in the file."""
+    architecture = str(metadata.get(ARCHITECTURE, ""))
+    values: dict[str, Any] = {ARCHITECTURE: architecture}
+    spelled = {}
+    for key, value in metadata.items():
+        if not key.startswith(_ABOUT_THE_FILE):
+            own = key.removeprefix(f"{architecture}.")
+            is_by_layer = isinstance(value, LongArray) and own != key
+            name = _NAMES.get(own, own)
+            values[name], spelled[name] = read_whole(key) if is_by_layer else value, key
+    if values.get("rope_type") == "none":
+        values["rope_type"] = "default"
+    return Settings(values, spelled, {})

@@ -1,1 +1,0 @@
-"""What tensors mean: their layers and roles, their quantization, and how they are counted."""

@@ -1,0 +1,242 @@
+"""Fused batch norms, against torch's own fusion and the model's outputs."""
+
+import copy
+import re
+import tomllib
+from pathlib import Path
+
+import onnx
+import pytest
+import torch
+import transformers
+from builders import export, torch_file
+from models import saved
+from safetensors.torch import load_file
+from torch import nn
+
+import ckptscope
+from ckptscope.model import norm_evidence
+
+IMAGES = torch.randn(4, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+EPSILONS = tomllib.loads(Path(norm_evidence.__file__).with_name("norm_epsilons.toml").read_text())
+
+
+class Block(nn.Module):
+    def __init__(self, epsilon=1e-5, between=None):
+        super().__init__()
+        torch.manual_seed(0)
+        self.conv1, self.bn1 = nn.Conv2d(3, 16, 3, bias=False), nn.BatchNorm2d(16, epsilon)
+        self.tail = nn.Sequential(nn.Conv2d(16, 16, 1), nn.BatchNorm2d(16, epsilon))
+        self.between = between or nn.Identity()
+
+    def forward(self, x):
+        return self.tail(self.bn1(self.between(self.conv1(x))).relu())
+
+
+def calibrated(model, scale=1.0):
+    """With the statistics of real activations. A small `scale` makes the variances small."""
+    for norm in model.modules():
+        if isinstance(norm, nn.BatchNorm2d):
+            norm.momentum = None
+            nn.init.uniform_(norm.weight, 0.5, 1.5)
+            nn.init.normal_(norm.bias)
+    model.train()(IMAGES * scale)
+    return model.eval()
+
+
+def fused_by_torch(model, epsilon=None):
+    state = {}
+    for name, layer, norm in (("conv1", model.conv1, model.bn1), ("tail.0", *model.tail)):
+        norm = copy.deepcopy(norm)
+        norm.eps = epsilon or norm.eps
+        state |= nn.utils.fuse_conv_bn_eval(layer, norm).state_dict(prefix=f"{name}.")
+    return state
+
+
+def fold(source, out, **options):
+    return ckptscope.convert(source, out, fold=["batch-norm"], **options)
+
+
+@pytest.fixture
+def state_file(tmp_path):
+    return lambda model: torch_file(tmp_path / "model.pt", model.state_dict())
+
+
+def test_where_the_epsilon_hardly_matters(state_file, out):
+    model = calibrated(Block())
+    conversion = fold(state_file(model), out, strict=True)
+    torch.testing.assert_close(load_file(out), fused_by_torch(model))
+    assert "epsilon 1e-05, since none is recorded" in conversion.notes[0]
+
+
+def test_an_epsilon_that_matters_is_asked_for(run, state_file, out):
+    source = state_file(calibrated(Block(1e-3), scale=0.1))
+    outcome = run("convert", source, "--fold", "batch-norm", "-o", out)
+    assert outcome.code == 2
+    assert "--epsilon" in outcome.err
+    assert not out.exists()
+
+
+def test_a_given_epsilon(state_file, out):
+    model = calibrated(Block(1e-3), scale=0.1)
+    fold(state_file(model), out, epsilon=1e-3, strict=True)
+    torch.testing.assert_close(load_file(out), fused_by_torch(model))
+
+
+@pytest.mark.parametrize("entry", [None, "model"])
+def test_the_epsilons_of_a_pickled_module(tmp_path, out, entry):
+    model = calibrated(Block(1e-3), scale=0.1)
+    model.tail[1].eps = 0.02
+    fold(torch_file(tmp_path / "model.pt", {entry: model} if entry else model), out, strict=True)
+    torch.testing.assert_close(load_file(out), fused_by_torch(model))
+
+
+def test_overriding_a_recorded_epsilon_is_a_warning(tmp_path, out):
+    source = torch_file(tmp_path / "model.pt", calibrated(Block(1e-3)))
+    assert "model's own, which is 0.001" in fold(source, out, epsilon=1e-5).warnings[0]
+
+
+def unfused_graph(model, path):
+    torch.onnx.export(model, (IMAGES,), path, dynamo=False, do_constant_folding=False)
+    return path
+
+
+def test_the_epsilon_of_a_graph(tmp_path, out):
+    model = calibrated(Block(1e-3), scale=0.1)
+    fold(unfused_graph(model, tmp_path / "model.onnx"), out, strict=True)
+    torch.testing.assert_close(load_file(out), fused_by_torch(model))
+
+
+def test_the_epsilon_of_a_config(tmp_path, out):
+    config = transformers.MobileNetV2Config(depth_multiplier=0.25, image_size=32)
+    model = calibrated(transformers.MobileNetV2ForImageClassification(config))
+    expected = model(IMAGES).logits
+    fold(saved(model, tmp_path / "model"), out, strict=True)
+    for module in model.modules():
+        if getattr(module, "normalization", None):
+            module.convolution.bias = nn.Parameter(torch.empty_like(module.normalization.bias))
+            module.normalization = None
+    model.load_state_dict(load_file(out))
+    torch.testing.assert_close(model(IMAGES).logits, expected, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("is_stated", [True, False])
+@pytest.mark.parametrize("model_type", EPSILONS)
+def test_the_table_of_epsilons_is_what_transformers_builds(model_type, is_stated):
+    key = EPSILONS[model_type].get("key")
+    stated = {key: 0.0123} if key and is_stated else {}
+    config = transformers.CONFIG_MAPPING[model_type](architectures=[], **stated)
+    heads = [transformers.AutoModelForImageClassification]
+    if type(config) in transformers.MODEL_FOR_SEMANTIC_SEGMENTATION_MAPPING:
+        heads.append(transformers.AutoModelForSemanticSegmentation)
+    with torch.device("meta"):
+        models = [head.from_config(config) for head in heads]
+    built = {
+        name: module.eps
+        for model in models
+        for name, module in model.named_modules()
+        if isinstance(module, nn.modules.batchnorm._BatchNorm)
+    }
+    assert built
+    document = {"model_type": model_type} | stated
+    assert {name: norm_evidence.epsilon_in(document, name) for name in built} == built
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.GELU, nn.SiLU, nn.LeakyReLU, nn.Mish])
+def test_a_norm_after_an_activation_is_kept(state_file, out, activation):
+    model = calibrated(Block(between=activation()))
+    conversion = fold(state_file(model), out, epsilon=1e-5)
+    assert re.search(r"after an activation: bn1$", conversion.warnings[0])
+    assert torch.equal(load_file(out)["conv1.weight"], model.conv1.weight)
+
+
+def test_a_graph_shows_an_activation_that_the_means_do_not(tmp_path, out):
+    model = calibrated(Block(between=nn.Tanh()))
+    conversion = fold(unfused_graph(model, tmp_path / "model.onnx"), out)
+    assert conversion.warnings[0].endswith("the layer's output goes elsewhere: bn1")
+    assert torch.equal(load_file(out)["conv1.weight"], model.conv1.weight)
+
+
+def test_positive_means_are_no_sign_in_a_pickled_sequential(tmp_path, out):
+    model = calibrated(Block())
+    model.tail[1].running_mean.abs_()
+    fold(torch_file(tmp_path / "model.pt", model), out, strict=True)
+    torch.testing.assert_close(load_file(out), fused_by_torch(model))
+
+
+def test_a_norm_after_a_transposed_convolution_is_kept(tmp_path, out):
+    model = calibrated(nn.Sequential(nn.ConvTranspose2d(3, 3, 2), nn.BatchNorm2d(3)))
+    conversion = fold(torch_file(tmp_path / "model.pt", model), out)
+    assert "transposed convolution" in conversion.warnings[0]
+
+
+def test_a_norm_before_its_namesake_is_kept(state_file, out):
+    model = nn.ModuleDict({"bn1": nn.BatchNorm2d(4), "conv1": nn.Conv2d(4, 4, 1)})
+    conversion = fold(state_file(model), out)
+    assert "1 batch norm was kept" in conversion.warnings[0]
+    assert load_file(out).keys() == model.state_dict().keys()
+
+
+@pytest.mark.parametrize("epsilon", [1e-5, 1e-3])
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_diff_verifies_what_an_exporter_fused(tmp_path, dynamo, epsilon):
+    model = calibrated(Block(epsilon))
+    model.bn1.running_mean.abs_()  # the exporter saw that no activation lies between
+    graph = export(model, IMAGES, tmp_path / "model.onnx", dynamo)
+    comparison = ckptscope.diff(model.state_dict(), graph)
+    assert comparison.verdict == "equivalent", comparison.causes
+    assert f"assuming epsilon {epsilon:g}" in comparison.causes[0]
+    model.bn1.running_mean[0] += 0.01
+    assert ckptscope.diff(graph, model.state_dict()).verdict == "different"
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_diff_verifies_fresh_norms_after_layers_without_biases(tmp_path, dynamo):
+    """Their fused biases are all zero, so one exporter shares them and the other drops them."""
+    config = transformers.ResNetConfig(
+        embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], layer_type="basic", return_dict=False
+    )
+    model = transformers.ResNetModel(config).eval()
+    graph = export(model, IMAGES, tmp_path / "model.onnx", dynamo)
+    assert ckptscope.diff(model.state_dict(), graph).verdict == "equivalent"
+    nn.init.ones_(model.embedder.embedder.normalization.bias)
+    assert ckptscope.diff(model.state_dict(), graph).verdict == "different"
+
+
+def test_diff_verifies_fused_weights_that_have_no_names(tmp_path):
+    model = calibrated(Block())
+    graph = onnx.load(export(model, IMAGES, tmp_path / "model.onnx", dynamo=False))
+    for number, node in enumerate(graph.graph.node):
+        node.name = f"{node.op_type}_{number}"  # as older releases of torch wrote them
+    onnx.save(graph, tmp_path / "model.onnx")
+    assert ckptscope.diff(model.state_dict(), tmp_path / "model.onnx").verdict == "equivalent"
+
+
+def test_diff_holds_a_fusion_to_the_recorded_epsilon(tmp_path):
+    model = calibrated(Block(1e-3))
+    source = torch_file(tmp_path / "model.pt", model)
+    assert ckptscope.diff(source, fused_by_torch(model)).verdict == "equivalent"
+    wrong = ckptscope.diff(source, fused_by_torch(model, epsilon=1e-5))
+    assert wrong.verdict == "different"
+    assert "with epsilon 1e-05, where the model has 0.001" in wrong.causes[0]
+
+
+def test_diff_refuses_a_fusion_across_an_activation():
+    model = calibrated(Block(between=nn.ReLU()))
+    comparison = ckptscope.diff(model.state_dict(), fused_by_torch(model))
+    assert comparison.verdict == "different"
+    assert any("after an activation" in cause for cause in comparison.causes)
+
+
+def test_diff_refuses_a_fusion_along_the_inputs():
+    model = calibrated(nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3)))
+    wrong = nn.utils.fuse_conv_bn_eval(*model, transpose=True).state_dict(prefix="0.")
+    assert ckptscope.diff(model.state_dict(), wrong).verdict == "different"
+
+
+def test_diff_refuses_to_fuse_a_norm_into_the_layer_after_it(state_file):
+    model = nn.Sequential()
+    model.bn1, model.conv1 = nn.BatchNorm2d(3), nn.Conv2d(3, 3, 1)
+    calibrated(model)
+    wrong = nn.utils.fuse_conv_bn_eval(model.conv1, model.bn1).state_dict(prefix="conv1.")
+    assert "pre-activation" in ckptscope.diff(state_file(model), wrong).causes[0]

@@ -1,0 +1,34 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ckptscope.model.folding import fold
+
+
+def labels(names):
+    return [found.label for found in fold(names)]
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ([f"h.{n}.w" for n in (0, 1, 2, 4, 10)], ["h.{0..2,4,10}.w"]),
+        ([f"r.{a}.c1.{b}" for a in range(3) for b in range(2)], ["r.{0..2}.c1.{0..1}"]),
+        (["fc1.w", "fc2.w", "fc3.w"], ["fc1.w", "fc2.w", "fc3.w"]),
+        (
+            [f"b{b}.tdnnd{n}.bn{k}" for b in (1, 2) for n in range(1, 5) for k in (1, 2)],
+            [f"b{b}.tdnnd{{1..4}}.bn{k}" for b in (1, 2) for k in (1, 2)],
+        ),
+        ([f"conv2d_{n}" for n in range(4)], ["conv2d_{0..3}"]),
+        (["/a/0/w", "/a/1/w"], ["/a/{0..1}/w"]),
+    ],
+)
+def test_folding(names, expected):
+    assert labels(names) == expected
+
+
+@given(st.lists(st.text("ab.12/{i}", max_size=6), unique=True, max_size=30))
+def test_folding_loses_no_name(names):
+    folds = fold(names)
+    assert sorted(at for found in folds for at in found.members) == list(range(len(names)))
+    assert all(found.label == names[found.members[0]] for found in folds if len(found.members) == 1)

@@ -1,0 +1,239 @@
+"""A merged model gives the logits of the model that was trained, which is the unmerged one."""
+
+import json
+import runpy
+
+import peft
+import pytest
+import torch
+import transformers
+from builders import FIXTURES, gguf_file, safetensors_file, torch_file
+from hypothesis import given
+from hypothesis import strategies as st
+from models import edit_json, gpt2, llama, saved, tiny, trained
+from peft.utils.other import get_pattern_key
+from safetensors.torch import load_file
+
+import ckptscope
+from ckptscope.model.adapters.module_settings import ModuleSettings
+
+IDS = torch.arange(3, 15)[None]
+BOTH = ["embed_tokens", "lm_head"]
+
+
+def tied_llama():
+    return llama(tie_word_embeddings=True)
+
+
+def bert():
+    model = tiny("BertForMaskedLM")
+    torch.nn.init.normal_(model.cls.predictions.bias)
+    return model
+
+
+def t5(**changes):
+    return tiny("T5ForConditionalGeneration", d_kv=8, d_ff=48, **changes)
+
+
+TIED = {
+    "head": (tied_llama, {"target_modules": ["lm_head", "q_proj"]}),
+    "embedding": (tied_llama, {"target_modules": ["embed_tokens"]}),
+    "both": (tied_llama, {"target_modules": BOTH}),
+    "both-dora": (tied_llama, {"target_modules": BOTH, "use_dora": True}),
+    "embedding-saved-whole": (
+        tied_llama,
+        {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens"]},
+    ),
+    "head-and-embedding-saved-whole": (
+        tied_llama,
+        {"target_modules": ["lm_head"], "modules_to_save": ["embed_tokens"]},
+    ),
+    "gpt2-embedding": (gpt2, {"target_modules": ["wte"]}),
+    "gpt2-head": (gpt2, {"target_modules": ["lm_head"]}),
+    "gpt2-that-peft-does-not-tie": (gpt2, {"target_modules": ["wte"], "ensure_weight_tying": True}),
+    "scaled-embedding": (lambda: tiny("Gemma2ForCausalLM"), {"target_modules": ["embed_tokens"]}),
+    "head-with-a-bias": (bert, {"target_modules": ["word_embeddings"]}),
+    "head-inside-a-module-saved-whole": (
+        bert,
+        {"target_modules": ["query"], "modules_to_save": ["transform"]},
+    ),
+    "head-of-another-name": (
+        lambda: tiny("BioGptForCausalLM"),
+        {"target_modules": ["embed_tokens"]},
+    ),
+}
+KEPT_TIED = {
+    "embedding": {"target_modules": ["embed_tokens"]},
+    "both": {"target_modules": BOTH},
+    "saved-whole": {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens"]},
+}
+
+
+def logits(model):
+    with torch.no_grad():
+        return model.eval()(input_ids=IDS).logits
+
+
+def merged_by_us(folder, model, **options):
+    """Trains an adapter and merges it. Returns the trained model's logits and the merged model."""
+    kind, base = type(model), saved(model, folder / "base")
+    lora = saved(model := trained(model, **options), folder / "lora")
+    ckptscope.convert(base, folder / "merged", adapter=lora, strict=True)
+    merged, report = kind.from_pretrained(folder / "merged", output_loading_info=True)
+    assert not report["missing_keys"]
+    assert not report["unexpected_keys"]
+    return logits(model), merged
+
+
+@pytest.mark.parametrize("case", TIED)
+def test_a_tied_model(tmp_path, case):
+    build, options = TIED[case]
+    expected, merged = merged_by_us(tmp_path, build(), **options)
+    torch.testing.assert_close(logits(merged), expected)
+    comparison = ckptscope.diff(tmp_path / "base", tmp_path / "merged", adapter=tmp_path / "lora")
+    assert comparison.verdict == "equivalent"
+    assert comparison.settings == []
+    assert ckptscope.check(tmp_path / "merged", strict=True).ok
+
+
+def test_an_untied_merge_says_so_in_its_config(tmp_path):
+    _, merged = merged_by_us(tmp_path, tied_llama(), target_modules=["lm_head"])
+    assert merged.config.tie_word_embeddings is False
+
+
+@pytest.mark.parametrize("case", KEPT_TIED)
+def test_an_adapter_that_peft_tied_is_added_once(tmp_path, case):
+    options = KEPT_TIED[case] | {"ensure_weight_tying": True}
+    expected, merged = merged_by_us(tmp_path, tied_llama(), **options)
+    torch.testing.assert_close(logits(merged), expected)
+    assert merged.config.tie_word_embeddings is True
+
+
+def test_a_classifier_gains_no_output_head(tmp_path):
+    model = llama(transformers.LlamaForSequenceClassification, tie_word_embeddings=True)
+    options = {"target_modules": ["embed_tokens"], "task_type": "SEQ_CLS"}
+    expected, merged = merged_by_us(tmp_path, model, **options)
+    torch.testing.assert_close(logits(merged), expected)
+
+
+@pytest.mark.parametrize("targets", [["lm_head"], ["embed_tokens"], BOTH], ids=str)
+def test_a_merge_that_kept_the_tie_is_different(tmp_path, targets):
+    base = saved(model := tied_llama(), tmp_path / "base")
+    lora = saved(model := trained(model, target_modules=targets), tmp_path / "lora")
+    for module in model.modules():
+        if isinstance(module, peft.tuners.lora.LoraLayer):
+            module.merge()  # into the one matrix, as PEFT long did
+    wrong = saved(model.unload(), tmp_path / "wrong")
+    comparison = ckptscope.diff(base, wrong, adapter=lora)
+    assert comparison.verdict == "different"
+    assert "still tied" in comparison.adapter.answer
+
+
+def test_a_head_that_a_torch_file_stores_as_the_same_tensor(tmp_path, out):
+    base = torch_file(tmp_path / "base.bin", (model := tied_llama()).state_dict())
+    lora = saved(model := trained(model, target_modules=["embed_tokens"]), tmp_path / "lora")
+    conversion = ckptscope.convert(base, out, adapter=lora)
+    (merged := llama()).load_state_dict(load_file(out))
+    torch.testing.assert_close(logits(merged), logits(model))
+    assert "set tie_word_embeddings to false" in conversion.warnings[0]
+
+
+@pytest.mark.parametrize("targets", [["lm_head"], ["embed_tokens"], ["shared"]], ids=str)
+def test_a_tie_that_no_config_can_undo_is_refused(tmp_path, targets):
+    base = saved(model := t5(), tmp_path / "base")
+    lora = saved(trained(model, target_modules=targets), tmp_path / "lora")
+    with pytest.raises(ckptscope.UsageError, match="can't be applied"):
+        ckptscope.convert(base, tmp_path / "merged", adapter=lora)
+
+
+def test_the_table_of_tied_heads_is_what_transformers_has():
+    script = runpy.run_path(str(FIXTURES.parent / "scripts/make_tied_heads.py"))
+    assert json.loads(script["TABLE"].read_text()) == script["table"]()
+
+
+def loaded_by_peft(base, lora):
+    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    return peft.PeftModel.from_pretrained(model, lora)
+
+
+@pytest.mark.parametrize(
+    ("build", "targets", "edit"),
+    [
+        (llama, ["q_proj"], lambda config: config.update(fan_in_fan_out=True)),
+        (gpt2, ["attn.c_proj"], lambda config: config.update(fan_in_fan_out=False)),
+        (llama, ["q_proj"], lambda config: config.pop("lora_alpha")),
+    ],
+    ids=["linear-said-to-be-conv1d", "conv1d-said-to-be-linear", "no-alpha"],
+)
+def test_a_config_that_peft_corrects(tmp_path, build, targets, edit):
+    base = saved(model := build(), tmp_path / "base")
+    lora = saved(trained(model, target_modules=targets, lora_alpha=2), tmp_path / "lora")
+    edit(config := json.loads((lora / "adapter_config.json").read_text()))
+    (lora / "adapter_config.json").write_text(json.dumps(config))
+    ckptscope.convert(base, tmp_path / "merged", adapter=lora)
+    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    torch.testing.assert_close(logits(merged), logits(loaded_by_peft(base, lora)))
+
+
+def test_a_square_layer_of_unknown_class_is_refused(tmp_path, out):
+    base = safetensors_file(tmp_path / "base.safetensors", (model := llama()).state_dict())
+    lora = saved(trained(model, target_modules=["q_proj"]), tmp_path / "lora")
+    edit_json(lora / "adapter_config.json", fan_in_fan_out=True)
+    with pytest.raises(ckptscope.UsageError, match="nothing shows whether"):
+        ckptscope.convert(base, out, adapter=lora)
+
+
+@pytest.mark.parametrize(("alpha", "scale"), [(8.0, 2), (0.0, 1), (None, 1)])
+def test_the_scale_of_a_gguf_adapter(tmp_path, out, alpha, scale):
+    """llama.cpp multiplies by `alpha ? alpha / rank : 1`, and reads an absent alpha as 0."""
+    name, down, up = "blk.0.ffn_up.weight", torch.randn(4, 32), torch.randn(48, 4)
+    base = gguf_file(tmp_path / "base.gguf", {name: torch.zeros(48, 32)})
+    fields = {"general.type": "adapter", "adapter.type": "lora"}
+    fields |= {} if alpha is None else {"adapter.lora.alpha": alpha}
+    halves = {f"{name}.lora_a": down, f"{name}.lora_b": up}
+    ckptscope.convert(base, out, adapter=gguf_file(tmp_path / "lora.gguf", halves, fields=fields))
+    torch.testing.assert_close(load_file(out)[name], scale * up @ down)
+
+
+class TestAnUpdateTooSmallForBfloat16:
+    @pytest.fixture
+    def folders(self, tmp_path):
+        base = saved(model := llama().bfloat16(), tmp_path / "base")
+        lora = saved(trained(model, target_modules=["q_proj"], lora_alpha=0.002), tmp_path / "lora")
+        return base, lora, tmp_path / "merged"
+
+    def test_is_refused_with_the_choices(self, run, folders):
+        base, lora, merged = folders
+        outcome = run("convert", base, "--adapter", lora, "-o", merged)
+        assert outcome.code == 2
+        assert "--dtype float32" in outcome.err
+        assert not merged.exists()
+
+    def test_is_kept_in_float32(self, folders):
+        base, lora, merged = folders
+        ckptscope.convert(base, merged, adapter=lora, dtype="float32", strict=True)
+        assert ckptscope.diff(base, merged, adapter=lora).adapter.applied == pytest.approx(1, 1e-3)
+
+    def test_may_be_lost_on_request(self, folders):
+        base, lora, merged = folders
+        (warning,) = ckptscope.convert(base, merged, adapter=lora, dtype="bfloat16").warnings
+        kept = ckptscope.diff(base, merged, adapter=lora).adapter.applied
+        assert f"keeps {kept:.0%} of it" in warning
+
+
+names = st.lists(st.sampled_from(["a", "b", "1", "11", "a_1"]), min_size=1, max_size=3).map(
+    ".".join
+)
+
+
+@given(st.lists(names | st.sampled_from(["^a.*", r"b\.1", "a|b", "a.."]), max_size=8), names)
+def test_rank_patterns_match_as_in_peft(patterns, module):
+    ranks = {pattern: rank for rank, pattern in enumerate(patterns, 1)}
+    expected = ranks.get(get_pattern_key(ranks, module), 99)
+    assert ModuleSettings({"r": 99, "rank_pattern": ranks}).get(module, "r") == expected
+
+
+def test_plain_rank_patterns_need_no_regular_expression(monkeypatch):
+    monkeypatch.setattr(ckptscope.model.adapters.module_settings, "pattern_matches", None)
+    ranks = {f"model.layers.{layer}.mlp.up_proj": layer for layer in range(600)}
+    assert ModuleSettings({"rank_pattern": ranks}).get("model.layers.559.mlp.up_proj", "r") == 559
