@@ -9,7 +9,7 @@ from runs import edit_save, lightning_run, trainer_run
 from torch import nn
 
 import ckptscope
-from ckptscope.core.words import natural_order
+from ckptscope.core.formatting import natural_order
 
 MATRIX = {
     "trainer": "model.layers.1.mlp.down_proj.weight",

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ckptscope.core.dtypes import DTYPES
-from ckptscope.core.layout import inverse, permutation
+from ckptscope.core.shapes import inverse, permutation
 from ckptscope.values import lazy
 from ckptscope.values.lazy import InMemory
 

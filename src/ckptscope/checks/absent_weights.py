@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ckptscope.core.findings import Finding, finding
+from ckptscope.core.formatting import clip, some_of
 from ckptscope.core.tensors import Tensor, Wrapped
-from ckptscope.core.words import clip, some_of
 from ckptscope.formats.registry import CONFIG
 from ckptscope.formats.unread import UNREAD, is_unread
 from ckptscope.loading.checkpoint import Checkpoint

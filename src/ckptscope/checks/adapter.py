@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterable, Iterator
 
 from ckptscope.core.findings import Finding, Outcome, finding
-from ckptscope.core.words import plural, some_of
+from ckptscope.core.formatting import plural, some_of
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.adapters.adapter import Adapter, Fault
-from ckptscope.model.folding import folded_names
+from ckptscope.model.collapsing import collapsed_names
 from ckptscope.model.layers import layer_of
 from ckptscope.sources.session import Session
 from ckptscope.values.store import Store
@@ -38,7 +38,7 @@ def audit_adapter(
         idle = _idle_modules(adapter, checkpoint.store, session)
         checked.append(
             "that its updates are not zero"
-            + (f", though {len(idle):,} are: {some_of(folded_names(idle))}" if idle else "")
+            + (f", though {len(idle):,} are: {some_of(collapsed_names(idle))}" if idle else "")
         )
         if len(idle) == len(adapter.updates):
             checked.pop()
@@ -132,7 +132,7 @@ def _uncovered(adapter: Adapter, base: Checkpoint, covered: Collection[str]) -> 
     ]:
         yield Fault(
             f"it lacks {plural(len(lacking), 'module')} of the base that its config names: "
-            f"{some_of(folded_names(lacking))}"
+            f"{some_of(collapsed_names(lacking))}"
         )
 
 

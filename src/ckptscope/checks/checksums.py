@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from ckptscope.core.errors import DamageError
 from ckptscope.core.findings import Outcome, finding
+from ckptscope.core.formatting import plural, some_of
 from ckptscope.core.tensors import Address, Encoding, Storage, Tensor, storages_of
-from ckptscope.core.words import plural, some_of
 from ckptscope.formats.contents import Checksum
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.scan.crc import CrcLog, corrupt_members

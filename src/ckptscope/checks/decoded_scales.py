@@ -7,9 +7,9 @@ from collections.abc import Container, Iterator, Sequence
 
 from ckptscope.core import recipes
 from ckptscope.core.findings import Finding, finding
+from ckptscope.core.formatting import plural, some_of
 from ckptscope.core.recipes import Operation
 from ckptscope.core.tensors import Derived, Tensor
-from ckptscope.core.words import plural, some_of
 from ckptscope.model import derive
 from ckptscope.model.quantization.records import Quantized
 from ckptscope.scan.finiteness import Finiteness, finiteness

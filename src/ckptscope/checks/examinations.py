@@ -10,7 +10,7 @@ from ckptscope.checks.quantization import check_quantization
 from ckptscope.checks.tokenizer import audit_tokenizer
 from ckptscope.core.errors import DamageError
 from ckptscope.core.findings import Outcome, finding
-from ckptscope.core.words import plural
+from ckptscope.core.formatting import plural
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.discovery import TRAINER_STATE
 from ckptscope.loading.names import loader_name

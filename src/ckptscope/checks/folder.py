@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ckptscope.checks.absent_weights import absent_weights
 from ckptscope.core.findings import Outcome, finding
-from ckptscope.core.words import plural, some_of
+from ckptscope.core.formatting import plural, some_of
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.names import loader_name
 from ckptscope.loading.shards import NUMBERED

@@ -9,9 +9,9 @@ from ckptscope.checks.unread import unread_findings
 from ckptscope.checks.zeros import zero_findings
 from ckptscope.core.dtypes import Kind
 from ckptscope.core.findings import Finding, Outcome, finding
+from ckptscope.core.formatting import plural, size_text, some_of
 from ckptscope.core.manifest import RecountKind
 from ckptscope.core.tensors import Role, Tensor
-from ckptscope.core.words import plural, size_text, some_of
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.runs import optimizer_state_names
 from ckptscope.model.annotation import Annotations

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
 from ckptscope.core.findings import Finding, Outcome, finding
-from ckptscope.core.words import plural, some_of
+from ckptscope.core.formatting import plural, some_of
 from ckptscope.model.quantization.records import Quantized
 from ckptscope.model.quantization.weight import MissingScaleError
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from ckptscope.checks.config.architectures import skips
 from ckptscope.checks.config.vocabulary import embeddings_of
 from ckptscope.core.findings import Finding, Outcome, finding
+from ckptscope.core.formatting import plural, some_of
 from ckptscope.core.manifest import LongArray
-from ckptscope.core.words import plural, some_of
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.embeddings import is_surely_token_embedding
 from ckptscope.model.settings.config import from_config

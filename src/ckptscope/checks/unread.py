@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from ckptscope.core.errors import DamageError, UndecodableError
 from ckptscope.core.findings import Finding, finding
-from ckptscope.core.words import plural, some_of
+from ckptscope.core.formatting import plural, some_of
 
 
 def unread_findings(label: str, results: Mapping[str, object]) -> list[Finding]:

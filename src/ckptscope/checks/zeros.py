@@ -8,8 +8,8 @@ from math import prod
 
 from ckptscope.checks.zero_runs import start_of_zeros, zero_runs
 from ckptscope.core.findings import Finding, finding
+from ckptscope.core.formatting import plural, size_text, some_of
 from ckptscope.core.tensors import Address, Encoding, Role, Tensor
-from ckptscope.core.words import plural, size_text, some_of
 from ckptscope.model.embeddings import is_embedding, is_output_head
 from ckptscope.model.roles import is_buffer
 from ckptscope.sources.base import Source

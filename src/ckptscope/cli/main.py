@@ -13,7 +13,7 @@ import ckptscope
 from ckptscope.cli.help import COMMANDS_BY_TASK, CommandsByTask, FlagsByTask
 from ckptscope.cli.output import guarded
 from ckptscope.cli.streams import prepare_streams
-from ckptscope.core.words import without_secrets
+from ckptscope.core.formatting import without_secrets
 from ckptscope.views.text.screen import text_of
 
 COMMANDS = tuple(name for names in COMMANDS_BY_TASK.values() for name in names)

@@ -11,7 +11,7 @@ import typer
 
 from ckptscope.core.errors import CkptscopeError, UsageError, from_os_error
 from ckptscope.core.findings import Finding, Severity
-from ckptscope.core.words import plural, size_text
+from ckptscope.core.formatting import plural, size_text
 from ckptscope.sources.session import Session, no_progress
 from ckptscope.views.text.screen import Screen, dim
 

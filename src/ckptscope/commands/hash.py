@@ -8,8 +8,8 @@ from typing import NamedTuple
 from ckptscope.core.arguments import checked_arguments
 from ckptscope.core.documents import Json, document
 from ckptscope.core.errors import CkptscopeError, EmptyFolderError
+from ckptscope.core.formatting import natural_order
 from ckptscope.core.showing import viewable
-from ckptscope.core.words import natural_order
 from ckptscope.loading.targets import Targets, as_list, locate
 from ckptscope.scan.digests import Digest, DigestTask, digest_all
 from ckptscope.sources.local import LocalPath

@@ -7,9 +7,9 @@ from ckptscope.core.arguments import checked_arguments
 from ckptscope.core.documents import Json, checkpoint_json, document, ops_json, tensor_json
 from ckptscope.core.errors import AccessError, CkptscopeError, EmptyFolderError
 from ckptscope.core.findings import finding
+from ckptscope.core.formatting import natural_order
 from ckptscope.core.manifest import Manifest
 from ckptscope.core.showing import viewable
-from ckptscope.core.words import natural_order
 from ckptscope.loading.options import Options, globs_of, loading, session_of
 from ckptscope.loading.targets import Targets, absent, as_list, open_each
 from ckptscope.model.groups import Group

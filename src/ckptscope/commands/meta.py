@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, Unpack
 from ckptscope.core.arguments import checked_arguments
 from ckptscope.core.documents import LONGEST_LIST, Json, document, plain
 from ckptscope.core.errors import UsageError
+from ckptscope.core.formatting import did_you_mean, plural
 from ckptscope.core.manifest import Manifest
 from ckptscope.core.showing import viewable
-from ckptscope.core.words import did_you_mean, plural
 from ckptscope.loading.options import Options, loading, session_of
 from ckptscope.loading.targets import locate, open_main
 from ckptscope.sources.location import Entity

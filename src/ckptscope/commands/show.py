@@ -9,10 +9,10 @@ import numpy as np
 from ckptscope.core.arguments import checked_arguments
 from ckptscope.core.documents import Json, document, plain
 from ckptscope.core.errors import UsageError
-from ckptscope.core.layout import Shape
+from ckptscope.core.formatting import shape_text
 from ckptscope.core.manifest import Manifest
+from ckptscope.core.shapes import Shape
 from ckptscope.core.showing import viewable
-from ckptscope.core.words import shape_text
 from ckptscope.loading.options import Options, loading, session_of
 from ckptscope.loading.targets import mention_quantized, open_main
 from ckptscope.sources.session import Target

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from ckptscope.core.arguments import checked_arguments
 from ckptscope.core.documents import Json, document
 from ckptscope.core.errors import AccessError, CkptscopeError, NotFoundError, UsageError
+from ckptscope.core.formatting import natural_order, plural
 from ckptscope.core.showing import viewable
-from ckptscope.core.words import natural_order, plural
 from ckptscope.formats.lookalikes import stand_in
 from ckptscope.loading.discovery import claims_to_be_weights, shards_listed
 from ckptscope.loading.shards import NUMBERED

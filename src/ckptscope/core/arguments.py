@@ -6,7 +6,7 @@ from types import NoneType, UnionType
 from typing import Any, Literal, ParamSpec, TypeVar, Union, Unpack, get_args, get_origin
 
 from ckptscope.core.errors import UsageError
-from ckptscope.core.words import did_you_mean
+from ckptscope.core.formatting import did_you_mean
 
 P = ParamSpec("P")
 Result = TypeVar("Result")

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from ckptscope.core.findings import Finding, finding
+from ckptscope.core.formatting import without_secrets
 from ckptscope.core.limits import MAX_TENSORS
-from ckptscope.core.words import without_secrets
 
 
 class CkptscopeError(Exception):

@@ -6,7 +6,7 @@ Together they make dequantized weights, merged adapters, folded norms and the st
 from enum import StrEnum
 from typing import NamedTuple
 
-from ckptscope.core.layout import Rearrangement, Shape
+from ckptscope.core.shapes import Rearrangement, Shape
 
 
 class Operation(StrEnum):

@@ -7,8 +7,8 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple
 
 from ckptscope.core.dtypes import DType
-from ckptscope.core.layout import Rearrangement, Shape, span
 from ckptscope.core.limits import MAX_DEPTH
+from ckptscope.core.shapes import Rearrangement, Shape, span
 
 if TYPE_CHECKING:
     from ckptscope.core.recipes import Recipe

@@ -16,11 +16,11 @@ from ckptscope.core.errors import (
     too_many_tensors,
 )
 from ckptscope.core.findings import Finding, finding
-from ckptscope.core.layout import Shape
+from ckptscope.core.formatting import plural, size_text, some_of
 from ckptscope.core.limits import MAX_ELEMENTS, MAX_RANK, MAX_TENSORS
 from ckptscope.core.manifest import File
+from ckptscope.core.shapes import Shape
 from ckptscope.core.tensors import Address, Storage, Tensor
-from ckptscope.core.words import plural, size_text, some_of
 from ckptscope.formats.unread import UNREAD
 from ckptscope.sources.base import Source
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from ckptscope.core.errors import DamageError, damage
-from ckptscope.core.words import clip, plural, size_text, some_of
+from ckptscope.core.formatting import clip, plural, size_text, some_of
 from ckptscope.formats.contents import joining_hint
 from ckptscope.formats.probe import HEAD_BYTES, Probe
 from ckptscope.formats.wrapped import CHECKPOINT_NAME

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ckptscope.core.dtypes import DTYPES, DType, is_numpy_text, numpy_dtype
 from ckptscope.core.errors import malformed, over_limit
-from ckptscope.core.layout import Shape, is_row_major, row_major
+from ckptscope.core.formatting import clip
+from ckptscope.core.shapes import Shape, is_row_major, row_major
 from ckptscope.core.tensors import Tensor
-from ckptscope.core.words import clip
 from ckptscope.formats.contents import Contents, checked_shape, checksums_of, raw_range
 from ckptscope.formats.declaration import Format
 from ckptscope.formats.probe import Probe

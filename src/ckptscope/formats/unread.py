@@ -5,8 +5,8 @@ Listed among the tensors, such data can't be taken for absent: whatever asks for
 """
 
 from ckptscope.core.dtypes import DTYPES, DType
-from ckptscope.core.layout import Shape
 from ckptscope.core.recipes import Unknowable
+from ckptscope.core.shapes import Shape
 from ckptscope.core.tensors import Derived, Storage, Tensor
 
 UNREAD = DType("unread")  # the dtype of data that isn't one number for each element

@@ -5,7 +5,7 @@ import re
 from functools import partial
 
 from ckptscope.core.errors import NotFoundError
-from ckptscope.core.words import plural
+from ckptscope.core.formatting import plural
 from ckptscope.formats.contents import Contents, checksums_of
 from ckptscope.formats.probe import Probe
 from ckptscope.sources.base import Source

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from ckptscope.core.errors import UsageError, damage
-from ckptscope.core.words import some_of
+from ckptscope.core.formatting import some_of
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.loading.whole import open_sound
+from ckptscope.loading.whole import open_undamaged
 from ckptscope.model.adapters.adapter import Adapter
 from ckptscope.model.adapters.merging import Merged
 from ckptscope.sources.session import Session, Target
@@ -27,7 +27,7 @@ def open_applied(
     target: Target, base: Checkpoint, strength: float | None, session: Session
 ) -> Iterator[Applied]:
     """Raises DamageError for an adapter that doesn't fit, and UsageError for any other obstacle."""
-    with open_sound(target, {"session": session, "seek_companions": True}) as checkpoint:
+    with open_undamaged(target, {"session": session, "seek_companions": True}) as checkpoint:
         path, adapter = checkpoint.manifest.path, checkpoint.adapter
         checkpoint.adapter_config()  # raises if it is there, and can't be read
         if adapter is None:

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, Self
 from ckptscope.core.arguments import checked_arguments
 from ckptscope.core.errors import DamageError, UndecodableError, UnknownTensorError, UsageError
 from ckptscope.core.findings import Finding, finding, worst_first
-from ckptscope.core.layout import Rearrangement
+from ckptscope.core.formatting import clip, did_you_mean, plural, some_of
 from ckptscope.core.manifest import Manifest
+from ckptscope.core.shapes import Rearrangement
 from ckptscope.core.tensors import Tensor
-from ckptscope.core.words import clip, did_you_mean, plural, some_of
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.registry import declared
 from ckptscope.loading.companions import UNREADABLE, Companions, Unreadable, stated_architecture

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckptscope.core.errors import AccessError, DamageError, ForbiddenError, NotFoundError
+from ckptscope.core.formatting import clip
 from ckptscope.core.tensors import Address
-from ckptscope.core.words import clip
 from ckptscope.formats.jsontext import json_object, refuse_deep_nesting
 from ckptscope.sources.base import Memory
 from ckptscope.sources.location import Location

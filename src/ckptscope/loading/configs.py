@@ -11,9 +11,9 @@ from typing import Any
 
 from ckptscope.core.dtypes import DTYPES, DType
 from ckptscope.core.errors import CkptscopeError, DamageError, UsageError, missing_package
+from ckptscope.core.formatting import clip
 from ckptscope.core.manifest import File
 from ckptscope.core.tensors import Address, Encoding, Role, Storage, Tensor
-from ckptscope.core.words import clip
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.jsontext import bounded, json_object
 from ckptscope.formats.registry import CONFIG

@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from ckptscope.core.errors import AccessError, DamageError
-from ckptscope.core.words import natural_order
+from ckptscope.core.formatting import natural_order
 from ckptscope.formats.registry import claimed_by_name, declared
 from ckptscope.formats.unread import is_unread
 from ckptscope.loading.files import OpenFiles, stem_and_extension

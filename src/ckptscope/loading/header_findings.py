@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from ckptscope.core.findings import Finding, finding
+from ckptscope.core.formatting import plural, size_text, some_of
 from ckptscope.core.manifest import Recount, RecountKind
 from ckptscope.core.tensors import Storage, Tensor, elements_in
-from ckptscope.core.words import plural, size_text, some_of
 from ckptscope.formats.contents import Contents
 from ckptscope.model.deepspeed import describe_zero_3
 from ckptscope.model.wrappers import WRAPPERS

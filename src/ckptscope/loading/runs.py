@@ -8,7 +8,7 @@ from itertools import combinations
 from typing import NamedTuple
 
 from ckptscope.core.errors import CkptscopeError, UsageError
-from ckptscope.core.words import natural_order
+from ckptscope.core.formatting import natural_order
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.discovery import TRAINER_STATE, checkpoints_in, main_checkpoints
 from ckptscope.loading.names import UNLISTED, loader_name

@@ -14,10 +14,10 @@ from ckptscope.core.errors import (
     over_limit,
     too_many_tensors,
 )
+from ckptscope.core.formatting import natural_order, plural, some_of
 from ckptscope.core.limits import MAX_TENSORS
 from ckptscope.core.manifest import File
 from ckptscope.core.tensors import Address, Tensor
-from ckptscope.core.words import natural_order, plural, some_of
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.jsontext import bounded, json_object
 from ckptscope.formats.registry import claimed_by_name

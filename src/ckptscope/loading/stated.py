@@ -9,7 +9,7 @@ from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.companions import UNREADABLE
 from ckptscope.model.adapters.adapter import Adapter
 from ckptscope.model.settings.config import from_config, with_changes
-from ckptscope.model.settings.differences import Stated
+from ckptscope.model.settings.differences import ModelConfig
 from ckptscope.model.settings.gguf import from_gguf
 from ckptscope.model.settings.record import Settings
 from ckptscope.model.settings.tokenizer import read_tokenizer
@@ -17,7 +17,9 @@ from ckptscope.model.settings.tokenizer import read_tokenizer
 Part = TypeVar("Part")
 
 
-def read_stated(checkpoint: Checkpoint, config_changes: Mapping[str, Any] | None = None) -> Stated:
+def read_stated(
+    checkpoint: Checkpoint, config_changes: Mapping[str, Any] | None = None
+) -> ModelConfig:
     """Return a checkpoint's settings, tokenizer and generation config, and what is unreadable.
 
     `config_changes` are those that merging an adapter makes.
@@ -34,14 +36,14 @@ def read_stated(checkpoint: Checkpoint, config_changes: Mapping[str, Any] | None
     contents, companions = checkpoint.contents, checkpoint.companions
     if checkpoint.adapter:
         attempt(checkpoint.adapter_config)
-        return Stated(_adapter_settings(checkpoint.adapter), unread=unread)
+        return ModelConfig(_adapter_settings(checkpoint.adapter), unread=unread)
     if checkpoint.format.is_llama_cpp:
         arrays = {key: read() for key, read in contents.long_arrays.items()}
-        return Stated(from_gguf(contents.metadata | arrays, arrays.__getitem__))
+        return ModelConfig(from_gguf(contents.metadata | arrays, arrays.__getitem__))
     config = attempt(lambda: with_changes(checkpoint.config, config_changes or {}))
     tokenizer = attempt(partial(read_tokenizer, companions))
     generation = attempt(partial(companions.json, "generation_config.json"))
-    return Stated(from_config(config or {}), tokenizer, generation or {}, unread)
+    return ModelConfig(from_config(config or {}), tokenizer, generation or {}, unread)
 
 
 def _adapter_settings(adapter: Adapter) -> Settings:

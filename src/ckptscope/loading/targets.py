@@ -9,8 +9,8 @@ from typing import Any, Unpack
 from ckptscope.core.arguments import checked_arguments
 from ckptscope.core.errors import CkptscopeError, EmptyFolderError, NotFoundError, UsageError
 from ckptscope.core.findings import CODES, Finding
+from ckptscope.core.formatting import did_you_mean, natural_order, plural, some_of
 from ckptscope.core.manifest import Manifest
-from ckptscope.core.words import did_you_mean, natural_order, plural, some_of
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.registry import claimed_by_name
 from ckptscope.loading import shards

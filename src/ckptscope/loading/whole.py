@@ -11,7 +11,7 @@ from ckptscope.loading.targets import StateDict, open_main, pipeline_of, read_co
 from ckptscope.sources.session import Target
 
 
-def open_sound(target: Target | StateDict, options: Loading) -> Checkpoint:
+def open_undamaged(target: Target | StateDict, options: Loading) -> Checkpoint:
     """The main checkpoint, or a pipeline's components as one. Raises DamageError for any damage."""
     pipeline = pipeline_of(target, session_of(options))
     checkpoint = _open_pipeline(pipeline, options) if pipeline else open_main(target, options)

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from math import prod
 from typing import Any
 
+from ckptscope.core.formatting import plural
 from ckptscope.core.limits import MAX_RANK
-from ckptscope.core.words import plural
 
 
 def describe_zero_3(metadata: Mapping[str, Any]) -> str | None:

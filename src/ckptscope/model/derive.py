@@ -5,7 +5,8 @@ from math import prod
 
 from ckptscope.core import recipes
 from ckptscope.core.dtypes import DTYPES, FLOAT32, DType, Kind
-from ckptscope.core.layout import (
+from ckptscope.core.recipes import Function, Operation, Recipe
+from ckptscope.core.shapes import (
     Arithmetic,
     LayoutChange,
     Rearrangement,
@@ -16,7 +17,6 @@ from ckptscope.core.layout import (
     narrowing,
     transposition,
 )
-from ckptscope.core.recipes import Function, Operation, Recipe
 from ckptscope.core.tensors import Derived, Tensor
 
 UINT8 = DTYPES["uint8"]

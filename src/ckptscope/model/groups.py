@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ckptscope.core.manifest import Manifest
 from ckptscope.core.tensors import Role, Tensor, elements_in
-from ckptscope.model.folding import Fold, Pattern, Ranges, as_ranges, fold
+from ckptscope.model.collapsing import NameFamily, Pattern, Ranges, as_ranges, collapse_names
 
 PLUMBING = "(graph plumbing)"
 
@@ -86,7 +86,7 @@ def collapse(manifest: Manifest) -> list[Group]:
         plumbing = [tensor for tensor in tensors if tensor.role is Role.PLUMBING]
         tensors = tuple(tensor for tensor in tensors if tensor.role is not Role.PLUMBING)
 
-    def group(found: Fold, members: list[Tensor]) -> Group:
+    def group(found: NameFamily, members: list[Tensor]) -> Group:
         elements = elements_in(members)
         parameters = sum(map(manifest.parameters_of, members)) if manifest.recounts else elements
         label = members[0].label if len(members) == 1 and members is not plumbing else found.label
@@ -94,8 +94,10 @@ def collapse(manifest: Manifest) -> list[Group]:
 
     groups = [
         group(found, [tensors[at] for at in found.members])
-        for found in fold([tensor.label if tensor.graph else tensor.name for tensor in tensors])
+        for found in collapse_names(
+            [tensor.label if tensor.graph else tensor.name for tensor in tensors]
+        )
     ]
     if plumbing:
-        groups.append(group(Fold(Pattern((PLUMBING,)), [], []), plumbing))
+        groups.append(group(NameFamily(Pattern((PLUMBING,)), [], []), plumbing))
     return groups

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ckptscope.core.errors import UsageError
+from ckptscope.core.formatting import did_you_mean
 from ckptscope.core.manifest import Manifest
 from ckptscope.core.tensors import Tensor, elements_in
-from ckptscope.core.words import did_you_mean
-from ckptscope.model.folding import fold
+from ckptscope.model.collapsing import collapse_names
 
 Entry = tuple[list[str], Tensor]
 
@@ -74,13 +74,13 @@ class Node:
 
     def _folded(self, branches: dict[str, list[Entry]]) -> Iterator[tuple[str, list[Entry], int]]:
         names, below = list(branches), len(self.path) + 1
-        for family in fold(names):
+        for family in collapse_names(names):
             alike: dict[object, list[str]] = defaultdict(list)
             for name in (names[at] for at in family.members):
                 shapes = ((*path[below:], t.dtype, t.shape) for path, t in branches[name])
                 alike[frozenset(shapes)].append(name)
             for twins in alike.values():
-                for layers in fold(twins):
+                for layers in collapse_names(twins):
                     members = [twins[at] for at in layers.members]
                     label = layers.label if len(members) > 1 else members[0]
                     yield (

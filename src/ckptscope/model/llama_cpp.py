@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from math import prod
 from typing import Any, NamedTuple
 
-from ckptscope.core.layout import (
+from ckptscope.core.shapes import (
     Arithmetic,
     LayoutChange,
     Rearrangement,
@@ -37,7 +37,7 @@ class Context(NamedTuple):
     settings: Mapping[str, Any]  # the architecture's metadata, without its prefix
 
 
-Rule = Callable[[Context], Step | None]
+ConverterRule = Callable[[Context], Step | None]
 
 
 def interleaving(shape: Shape, heads: object) -> Rearrangement | None:
@@ -50,7 +50,7 @@ def interleaving(shape: Shape, heads: object) -> Rearrangement | None:
     return Rearrangement(LayoutChange.PERMUTE_QK, shape, (window,))
 
 
-def _interleave(*head_counts: str) -> Rule:
+def _interleave(*head_counts: str) -> ConverterRule:
     return lambda context: interleaving(
         context.shape, next(filter(None, map(context.settings.get, head_counts)), None)
     )
@@ -109,7 +109,7 @@ _UNCHANGED = (
 )  # fmt: skip
 
 # By architecture, the change to each tensor whose GGUF name matches.
-RULES: dict[str, Mapping[str, Rule]] = {
+RULES: dict[str, Mapping[str, ConverterRule]] = {
     **dict.fromkeys(("llama", "arcee", "granite", "olmo", "smollm3"), _ROTARY),
     **dict.fromkeys(("gemma", "gemma2", "nemotron"), _OFFSET_NORMS),
     **dict.fromkeys(("mamba", "jamba"), _MAMBA),
@@ -121,7 +121,7 @@ RULES: dict[str, Mapping[str, Rule]] = {
     "mamba2": {**_MAMBA, r".*ssm_(a|d|norm\.weight)": _reshape},
 }
 # These have further changes, which are not described here.
-_PARTIAL_RULES: dict[str, Mapping[str, Rule]] = {
+_PARTIAL_RULES: dict[str, Mapping[str, ConverterRule]] = {
     "granitemoe": _ROTARY,
     "qwen3next": {r"(?!.*ssm_norm).*norm\.weight": _add_one, **_MAMBA},
 }
@@ -186,7 +186,7 @@ def is_interleaved(name: str, metadata: Mapping[str, Any]) -> bool:
     return any(rule in _ROTARY.values() for rule in _rules_for(name, metadata))
 
 
-def _rules_for(name: str, metadata: Mapping[str, Any]) -> list[Rule]:
+def _rules_for(name: str, metadata: Mapping[str, Any]) -> list[ConverterRule]:
     architecture = str(metadata.get("general.architecture"))
     rules = RULES.get(architecture) or _PARTIAL_RULES.get(architecture, {})
     return [rule for pattern, rule in rules.items() if re.fullmatch(pattern, name)]

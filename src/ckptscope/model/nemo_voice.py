@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from ckptscope.core.formatting import plural, shape_text
 from ckptscope.core.manifest import Manifest
 from ckptscope.core.tensors import Tensor
-from ckptscope.core.words import plural, shape_text
 from ckptscope.model.parameters import stored_bytes
 from ckptscope.values.scalars import read_scalars
 from ckptscope.values.store import Store

@@ -5,9 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ckptscope.core.layout import Shape
+from ckptscope.core.formatting import natural_order
+from ckptscope.core.shapes import Shape
 from ckptscope.core.tensors import Tensor
-from ckptscope.core.words import natural_order
 from ckptscope.model.layers import layer_of
 from ckptscope.model.roles import is_buffer
 

@@ -4,7 +4,7 @@ from functools import lru_cache
 from typing import Any
 
 from ckptscope.core.errors import malformed
-from ckptscope.core.words import clip
+from ckptscope.core.formatting import clip
 
 _PATIENCE_SECONDS = 0.2
 

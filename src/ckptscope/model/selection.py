@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from fnmatch import translate
 
 from ckptscope.core.errors import UsageError
+from ckptscope.core.formatting import did_you_mean
 from ckptscope.core.tensors import Tensor
-from ckptscope.core.words import did_you_mean
 
 # In order of preference. Within one, the entries that end in "dict" are looked for again.
 _NESTED_ENTRIES = ("state_dict", "model_state_dict", "model_state", "model")

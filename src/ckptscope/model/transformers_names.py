@@ -7,7 +7,7 @@ from functools import cache, reduce
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ckptscope.core.layout import Step
+from ckptscope.core.shapes import Step
 from ckptscope.core.tensors import Tensor
 from ckptscope.model import derive
 from ckptscope.model.llama_cpp import RULES, one_expert, original_shape, steps_for

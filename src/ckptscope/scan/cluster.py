@@ -20,7 +20,7 @@ from ckptscope.core.errors import (
     UsageError,
     missing_package,
 )
-from ckptscope.core.words import clip
+from ckptscope.core.formatting import clip
 
 if TYPE_CHECKING:
     from ckptscope.scan.executor import SomeTask, Task

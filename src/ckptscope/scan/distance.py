@@ -48,7 +48,7 @@ class NonFinite(NamedTuple):
     inf_b: int = 0
 
 
-class Agreement(NamedTuple):
+class DeltaFit(NamedTuple):
     """How stored values follow a computed change to their origin. The sums are of products."""
 
     outside: int = 0  # values that lie further from the computed ones than rounding allows
@@ -57,8 +57,8 @@ class Agreement(NamedTuple):
     move_squared: float = 0.0
     allowed_squared: float = 0.0
 
-    def merged(self, other: "Agreement") -> "Agreement":
-        return Agreement(*map(add, self, other))
+    def merged(self, other: "DeltaFit") -> "DeltaFit":
+        return DeltaFit(*map(add, self, other))
 
     @property
     def multiple(self) -> float | None:
@@ -80,7 +80,7 @@ class Distance(NamedTuple):
     incomparable: int = 0  # places that differ, and by no finite amount
     overflowed: int = 0  # of those, the ones where a finite value was cast to Inf
     roundings: frozenset[str] = frozenset("ab")  # the sides that are the other, rounded
-    agreement: Agreement | None = None  # where one side was computed
+    delta_fit: DeltaFit | None = None  # where one side was computed
     underflow: Underflow = Underflow()  # where one side is the other, rounded
 
     def merged(self, other: "Distance") -> "Distance":
@@ -91,9 +91,9 @@ class Distance(NamedTuple):
             self.incomparable + other.incomparable,
             self.overflowed + other.overflowed,
             self.roundings & other.roundings,
-            self.agreement.merged(other.agreement)
-            if self.agreement and other.agreement
-            else self.agreement or other.agreement,
+            self.delta_fit.merged(other.delta_fit)
+            if self.delta_fit and other.delta_fit
+            else self.delta_fit or other.delta_fit,
             self.underflow.merged(other.underflow),
         )
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ckptscope.core.dtypes import DType
-from ckptscope.core.layout import Window, span
+from ckptscope.core.shapes import Window, span
 from ckptscope.values.lazy import Values
 from ckptscope.values.numbers import Array, rounded, to_numbers
 

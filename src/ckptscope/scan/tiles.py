@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckptscope.core.layout import Shape
+from ckptscope.core.shapes import Shape
 from ckptscope.values.boxes import boxes_within
 from ckptscope.values.lazy import Values
 from ckptscope.values.numbers import Array, to_numbers

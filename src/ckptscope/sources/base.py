@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
 from ckptscope.core.errors import over_limit, truncated
+from ckptscope.core.formatting import size_text
 from ckptscope.core.limits import MAX_HEADER_BYTES
 from ckptscope.core.tensors import Address
-from ckptscope.core.words import size_text
 
 CHUNK_BYTES = 1 << 20  # stays in a core's cache
 REMOTE_CHUNK_BYTES = 8 << 20  # outweighs a round trip

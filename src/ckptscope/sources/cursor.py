@@ -4,8 +4,8 @@ from struct import Struct
 from typing import Any
 
 from ckptscope.core.errors import over_limit, truncated
+from ckptscope.core.formatting import size_text
 from ckptscope.core.limits import MAX_HEADER_BYTES
-from ckptscope.core.words import size_text
 from ckptscope.sources.base import Source
 
 _FIRST_WINDOW = 16 << 10

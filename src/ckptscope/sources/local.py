@@ -9,8 +9,8 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from ckptscope.core.errors import AccessError, changed_midway, damage, from_os_error
+from ckptscope.core.formatting import size_text
 from ckptscope.core.tensors import Address
-from ckptscope.core.words import size_text
 from ckptscope.sources.base import Source
 from ckptscope.sources.descriptors import POOL, Descriptor
 from ckptscope.sources.inputs import record_input

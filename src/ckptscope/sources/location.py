@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from enum import Enum
 
 from ckptscope.core.errors import AccessError, NotFoundError, damage
-from ckptscope.core.words import clip
+from ckptscope.core.formatting import clip
 from ckptscope.sources.base import Source
 
 _IGNORED_FOLDERS = frozenset(

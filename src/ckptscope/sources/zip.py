@@ -10,13 +10,13 @@ from struct import error as StructError
 from typing import NamedTuple
 
 from ckptscope.core.errors import DamageError, malformed, over_limit
+from ckptscope.core.formatting import clip, size_text
 from ckptscope.core.limits import (
     FREE_HEADER_INFLATION_BYTES,
     MAX_HEADER_BYTES,
     MAX_INFLATION,
     MAX_TENSORS,
 )
-from ckptscope.core.words import clip, size_text
 from ckptscope.sources.base import Source
 from ckptscope.sources.cursor import Cursor
 from ckptscope.sources.decoded import Decoded, Inflater

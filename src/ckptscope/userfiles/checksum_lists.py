@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ckptscope.core.errors import UsageError
-from ckptscope.core.words import clip
+from ckptscope.core.formatting import clip
 from ckptscope.sources.location import Location, confined
 from ckptscope.sources.text import read_text
 

@@ -24,7 +24,7 @@ _NICKNAMES = {
 }
 
 
-class Rules(Table, kw_only=True, frozen=True):
+class ConvertPreset(Table, kw_only=True, frozen=True):
     source: str = ""
     output_dir: str = ""
     output_name: str = "model.safetensors"
@@ -51,11 +51,11 @@ class Rules(Table, kw_only=True, frozen=True):
                 )
 
 
-def read_rules(preset: Target | None) -> tuple[Rules, Renames]:
+def read_convert_preset(preset: Target | None) -> tuple[ConvertPreset, Renames]:
     """The rules, and their `names` as a map."""
     if preset is None:
-        return Rules(), Renames()
-    rules, file = read_preset(preset, Rules, Path(__file__).parent / "built_in/convert")
+        return ConvertPreset(), Renames()
+    rules, file = read_preset(preset, ConvertPreset, Path(__file__).parent / "built_in/convert")
     lines = EntryLines(read_text(LocalPath(file)).text)
     return rules, Renames(rules.names, file, lines.line_of)
 

@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 from ckptscope.core.dtypes import Kind
 from ckptscope.core.errors import UsageError
-from ckptscope.core.layout import (
+from ckptscope.core.formatting import clip, did_you_mean, plural
+from ckptscope.core.limits import MAX_RANK
+from ckptscope.core.shapes import (
     LayoutChange,
     Rearrangement,
     Shape,
@@ -17,9 +19,7 @@ from ckptscope.core.layout import (
     permutation,
     transposition,
 )
-from ckptscope.core.limits import MAX_RANK
 from ckptscope.core.tensors import Tensor
-from ckptscope.core.words import clip, did_you_mean, plural
 from ckptscope.model import derive
 
 

@@ -9,7 +9,7 @@ from functools import partial
 from itertools import product, takewhile
 from typing import NamedTuple
 
-from ckptscope.core.words import natural_order
+from ckptscope.core.formatting import natural_order
 from ckptscope.userfiles.placeholders import MOST_WILDCARDS, has_unknown_placeholder, spelled_out
 from ckptscope.userfiles.renames import Link, filled_in, wildcard_pattern
 

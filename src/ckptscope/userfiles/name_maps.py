@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from ckptscope.core.errors import UsageError
-from ckptscope.core.words import clip
+from ckptscope.core.formatting import clip
 from ckptscope.sources.session import Session, Target
 from ckptscope.sources.text import read_text
 from ckptscope.userfiles.entry_lines import EntryLines

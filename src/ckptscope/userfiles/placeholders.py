@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from ckptscope.core.errors import UsageError
-from ckptscope.core.words import clip
+from ckptscope.core.formatting import clip
 
 MOST_WILDCARDS = 5  # each multiplies the ways that a name can fail to match
 WILDCARD = re.compile(r"(\*|\{i\})")

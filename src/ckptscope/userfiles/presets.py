@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from ckptscope.core.errors import UsageError
-from ckptscope.core.words import did_you_mean
+from ckptscope.core.formatting import did_you_mean
 from ckptscope.sources.local import LocalPath
 from ckptscope.sources.session import Target
 from ckptscope.sources.text import read_text

@@ -6,8 +6,8 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from ckptscope.core.errors import UsageError
+from ckptscope.core.formatting import clip, plural, shape_text, some_of
 from ckptscope.core.tensors import Tensor
-from ckptscope.core.words import clip, plural, shape_text, some_of
 from ckptscope.userfiles.map_steps import MapStep, parse_step
 from ckptscope.userfiles.placeholders import (
     WILDCARD,
@@ -19,7 +19,7 @@ from ckptscope.userfiles.placeholders import (
 STEP_SEPARATOR = re.compile(r"\s+\|\s*|\|\s+")
 
 
-class Rule(NamedTuple):
+class MapRule(NamedTuple):
     """With steps, either side may be several names, written as `{q,k,v}`."""
 
     text: str  # the old side, as it was written
@@ -32,7 +32,7 @@ class Rule(NamedTuple):
 class Found(NamedTuple):
     """A rule that a name matches, and what its wildcards stood for."""
 
-    rule: Rule
+    rule: MapRule
     captured: tuple[str, ...]
 
     def filled(self, names: Sequence[str]) -> list[str]:
@@ -68,9 +68,9 @@ class Renames:
         line_of: Callable[[str, str], int | None] = lambda old, new: None,
     ) -> None:
         """`line_of` gives the line of the file on which an old name is given its new one."""
-        self._rules: list[Rule] = []
-        self._exact: dict[str, Rule] = {}
-        self._patterns: list[tuple[re.Pattern[str], Rule]] = []
+        self._rules: list[MapRule] = []
+        self._exact: dict[str, MapRule] = {}
+        self._patterns: list[tuple[re.Pattern[str], MapRule]] = []
         self._used: set[str] = set()
         for old, new in _flattened(table or {}, where):
             line = line_of(old, new)
@@ -120,7 +120,7 @@ class Renames:
         old_names = names_of_side(old, bool(steps), where)
         new_names = names_of_side(new, bool(steps), where)
         require_fillable(old_names, new_names, where)
-        rule = Rule(old, old_names, new_names, parsed_steps, where)
+        rule = MapRule(old, old_names, new_names, parsed_steps, where)
         self._rules.append(rule)
         for name in rule.old:
             if WILDCARD.search(name):

@@ -6,7 +6,7 @@ import numpy as np
 
 from ckptscope.core.dtypes import FLOAT32, DType
 from ckptscope.core.errors import UndecodableError
-from ckptscope.core.layout import Shape
+from ckptscope.core.shapes import Shape
 from ckptscope.sources.base import Source
 from ckptscope.values.ggml import DECODERS
 from ckptscope.values.lazy import CHUNK_ELEMENTS, Values

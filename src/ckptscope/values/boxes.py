@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from math import prod
 
-from ckptscope.core.layout import Shape, Window
+from ckptscope.core.shapes import Shape, Window
 from ckptscope.values.numbers import Bits
 
 Box = tuple[range, ...]

@@ -11,7 +11,7 @@ import numpy as np
 from ckptscope.core import recipes
 from ckptscope.core.dtypes import DType, Kind
 from ckptscope.core.errors import UndecodableError
-from ckptscope.core.layout import Shape
+from ckptscope.core.shapes import Shape
 from ckptscope.values.boxes import Box, boxes_within, whole
 from ckptscope.values.lazy import InMemory, Joined, Kept, Mapped, Mosaic, Values, kept_if_small
 from ckptscope.values.numbers import Array, Bits, bits_dtype, rounded, to_numbers

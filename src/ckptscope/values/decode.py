@@ -9,8 +9,8 @@ import numpy as np
 from ckptscope.core.dtypes import DTYPES, FLOAT32, DType, Kind
 from ckptscope.core.errors import DamageError, UndecodableError, malformed
 from ckptscope.core.findings import Severity
-from ckptscope.core.layout import LayoutChange, Window, row_major, span
 from ckptscope.core.recipes import Rearranged
+from ckptscope.core.shapes import LayoutChange, Window, row_major, span
 from ckptscope.core.tensors import (
     Affine,
     Derived,

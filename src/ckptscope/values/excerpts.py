@@ -6,8 +6,8 @@ from types import EllipsisType
 import numpy as np
 
 from ckptscope.core.errors import UsageError
-from ckptscope.core.layout import Shape
-from ckptscope.core.words import shape_text
+from ckptscope.core.formatting import shape_text
+from ckptscope.core.shapes import Shape
 from ckptscope.values.decode import read_array
 from ckptscope.values.lazy import Values
 from ckptscope.values.numbers import Array, Bits, to_array

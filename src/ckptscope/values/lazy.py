@@ -14,7 +14,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from ckptscope.core.dtypes import DType
 from ckptscope.core.errors import from_os_error
-from ckptscope.core.layout import Rearrangement, Shape, Window, is_row_major, row_major, span
+from ckptscope.core.shapes import Rearrangement, Shape, Window, is_row_major, row_major, span
 from ckptscope.values.boxes import (
     Box,
     as_index,

@@ -8,7 +8,7 @@ import numpy as np
 
 from ckptscope.core.dtypes import DTYPES, FLOAT32
 from ckptscope.core.errors import UndecodableError
-from ckptscope.core.layout import Shape
+from ckptscope.core.shapes import Shape
 from ckptscope.values.lazy import Values
 from ckptscope.values.numbers import Array, Bits
 from ckptscope.values.once import Once

@@ -4,7 +4,7 @@ import numpy as np
 
 from ckptscope.core.dtypes import DType
 from ckptscope.core.errors import malformed
-from ckptscope.core.layout import Shape
+from ckptscope.core.shapes import Shape
 from ckptscope.sources.base import Source
 from ckptscope.sources.decoded import Decoder
 from ckptscope.values.lazy import Values

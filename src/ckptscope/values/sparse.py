@@ -5,7 +5,7 @@ from math import prod
 import numpy as np
 
 from ckptscope.core.errors import UndecodableError
-from ckptscope.core.layout import Shape, row_major
+from ckptscope.core.shapes import Shape, row_major
 from ckptscope.values.lazy import Values
 from ckptscope.values.numbers import Array, Bits, is_native, rounded, to_numbers
 

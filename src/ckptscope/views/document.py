@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import Any, NamedTuple
 
-from ckptscope.core.words import plural
+from ckptscope.core.formatting import plural
 from ckptscope.views.secrets import mask_by_look, masked
 from ckptscope.views.text.screen import Facts, Screen, Span, dim, restyled, text_of
 

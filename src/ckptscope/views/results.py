@@ -17,8 +17,8 @@ from ckptscope.commands.stats import Statistics
 from ckptscope.commands.tree import Tree
 from ckptscope.commands.verify import Verification
 from ckptscope.commands.verify_run.command import Run
+from ckptscope.core.formatting import clip, plural, shape_text
 from ckptscope.core.manifest import Manifest
-from ckptscope.core.words import clip, plural, shape_text
 from ckptscope.views.document import Block, Document
 from ckptscope.views.markdown import markdown
 from ckptscope.views.secrets import mask_by_look

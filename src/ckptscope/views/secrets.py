@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any, TypeGuard
 
+from ckptscope.core.formatting import without_secrets
 from ckptscope.core.manifest import LongArray
-from ckptscope.core.words import without_secrets
 
 MASK = "(hidden)"
 _LONGEST_SECRET = 8192  # bounds the search for a closing quote

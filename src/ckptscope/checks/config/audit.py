@@ -10,8 +10,8 @@ from ckptscope.checks.config.subject import Judgement, Subject
 from ckptscope.checks.config.vocabulary import absent_head, stored_twice, vocabulary
 from ckptscope.core.dtypes import main_float_dtype
 from ckptscope.core.findings import Finding, Outcome, finding
+from ckptscope.core.formatting import clip
 from ckptscope.core.tensors import Tensor
-from ckptscope.core.words import clip
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.settings.record import Settings
 from ckptscope.model.stacks import divide, stacks_of

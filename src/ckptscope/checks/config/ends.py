@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ckptscope.checks.config.subject import Judgement, Subject, shaped
 from ckptscope.checks.config.vocabulary import is_tied
-from ckptscope.core.words import plural
+from ckptscope.core.formatting import plural
 from ckptscope.model.embeddings import is_embedding, is_output_head
 from ckptscope.model.layers import layer_of
 

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from ckptscope.checks.config.subject import Judgement, Subject
-from ckptscope.core.layout import Shape
-from ckptscope.core.words import plural, some_of
-from ckptscope.model.folding import as_ranges, ranges_text
+from ckptscope.core.formatting import plural, some_of
+from ckptscope.core.shapes import Shape
+from ckptscope.model.collapsing import as_ranges, ranges_text
 from ckptscope.model.roles import is_recomputed
 from ckptscope.model.stacks import Stack
 

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from ckptscope.checks.config.subject import Judgement, Subject, shaped
-from ckptscope.core.layout import Shape
+from ckptscope.core.formatting import plural, shape_text, some_of
+from ckptscope.core.shapes import Shape
 from ckptscope.core.tensors import Tensor
-from ckptscope.core.words import plural, shape_text, some_of
 from ckptscope.model.stacks import Stack
 
 

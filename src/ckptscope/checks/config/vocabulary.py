@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from ckptscope.checks.config.subject import Judgement, Subject, generates, shaped
+from ckptscope.core.formatting import plural
 from ckptscope.core.tensors import Tensor
-from ckptscope.core.words import plural
 from ckptscope.model.embeddings import (
     is_output_head,
     is_surely_token_embedding,

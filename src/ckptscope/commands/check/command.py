@@ -15,7 +15,7 @@ from ckptscope.core.manifest import Manifest
 from ckptscope.core.showing import viewable
 from ckptscope.loading.options import Options, loading, session_of
 from ckptscope.loading.targets import Targets, absent, folders_among, open_each
-from ckptscope.loading.whole import open_sound
+from ckptscope.loading.whole import open_undamaged
 from ckptscope.sources.location import Location
 from ckptscope.sources.session import Target
 
@@ -99,7 +99,7 @@ def check(
     with (
         nullcontext()
         if base is None
-        else open_sound(base, {"session": session, "seek_companions": True}) as model
+        else open_undamaged(base, {"session": session, "seek_companions": True}) as model
     ):
         has_adapter = False
         for checkpoint in open_each(targets, opening, failures):

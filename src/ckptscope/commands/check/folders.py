@@ -6,7 +6,7 @@ from operator import itemgetter
 
 from ckptscope.core.errors import AccessError, CkptscopeError
 from ckptscope.core.findings import Finding, Outcome, finding
-from ckptscope.core.words import plural
+from ckptscope.core.formatting import plural
 from ckptscope.loading.names import loader_name
 from ckptscope.loading.pipelines import pipelines_in
 from ckptscope.sources.location import Location

@@ -7,11 +7,11 @@ from math import hypot
 from ckptscope.commands.convert.outgoing import Change, Outgoing, stored_float
 from ckptscope.commands.convert.remarks import Remarks
 from ckptscope.core.errors import UsageError
+from ckptscope.core.formatting import plural, some_of
 from ckptscope.core.recipes import Operation
 from ckptscope.core.tensors import Tensor
-from ckptscope.core.words import plural, some_of
 from ckptscope.model import derive
-from ckptscope.model.folding import folded_names
+from ckptscope.model.collapsing import collapsed_names
 from ckptscope.model.norm_evidence import NormEvidence
 from ckptscope.model.norms import OTHER_USUAL_EPSILON, USUAL_EPSILON, BatchNorm, foldable
 from ckptscope.values.decode import open_values
@@ -70,7 +70,7 @@ class BatchNormFuser:
                 layers[norm] = layer
         for reason, modules in kept.items():
             which = plural(len(modules), "batch norm was", "batch norms were")
-            names = some_of(folded_names(modules))
+            names = some_of(collapsed_names(modules))
             self._remarks.warnings.append(f"{which} kept, since {reason}: {names}")
         return layers
 

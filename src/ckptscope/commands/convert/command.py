@@ -32,7 +32,7 @@ from ckptscope.commands.convert.writers import Writer
 from ckptscope.core.arguments import checked_arguments
 from ckptscope.core.dtypes import main_float_dtype
 from ckptscope.core.errors import NotFoundError, UsageError
-from ckptscope.core.words import some_of
+from ckptscope.core.formatting import some_of
 from ckptscope.formats.registry import claimed_by_name
 from ckptscope.loading.adapters import open_applied
 from ckptscope.loading.checkpoint import Checkpoint
@@ -43,7 +43,7 @@ from ckptscope.scan.crc import CrcLog
 from ckptscope.sources.inputs import recording_inputs
 from ckptscope.sources.location import Entity, Location
 from ckptscope.sources.session import Session, Target
-from ckptscope.userfiles.convert_presets import Rules, float_dtype, read_rules
+from ckptscope.userfiles.convert_presets import ConvertPreset, float_dtype, read_convert_preset
 from ckptscope.userfiles.name_maps import NameMap, read_renames
 from ckptscope.userfiles.presets import listed
 from ckptscope.userfiles.sizes import parse_size
@@ -78,7 +78,7 @@ def convert(
     The `adapter` is merged first; then come `names`, `fold` and the name map. With `strict`, any
     warning raises UsageError.
     """
-    session, (rules, preset_names) = session_of(options), read_rules(preset)
+    session, (rules, preset_names) = session_of(options), read_convert_preset(preset)
     rules, folds = _overridden(rules, layout, dtype, strip_prefix), fold_kinds(fold)
     options["include"] = globs_of(options.get("include")) or listed(rules.include)
     options["exclude"] = [*globs_of(options.get("exclude")), *listed(rules.exclude)]
@@ -169,11 +169,11 @@ def convert(
 
 
 def _overridden(
-    rules: Rules,
+    rules: ConvertPreset,
     layout: Literal["torch", "stored"] | None,
     dtype: str | None,
     strip_prefix: Sequence[str],
-) -> Rules:
+) -> ConvertPreset:
     """A flag comes before the preset."""
     return msgspec.structs.replace(
         rules,
@@ -196,7 +196,7 @@ def _unselected(inputs: Mapping[str, Checkpoint]) -> Iterator[LeftOut]:
             yield LeftOut(f"{graph}.{tensor.name}" if graph else tensor.name, "not selected", False)
 
 
-def _locations(source: str, rules: Rules, session: Session) -> list[tuple[str, Location]]:
+def _locations(source: str, rules: ConvertPreset, session: Session) -> list[tuple[str, Location]]:
     """Each file to read, with the prefix for its tensors."""
     if rules.graphs:
         folder, entity = locate(source, session)
@@ -222,7 +222,9 @@ def _locations(source: str, rules: Rules, session: Session) -> list[tuple[str, L
     return list(zip(map(clean, names), locations, strict=True))
 
 
-def _metadata(first: Checkpoint, entries: list[Entry], rules: Rules, source: str) -> dict[str, str]:
+def _metadata(
+    first: Checkpoint, entries: list[Entry], rules: ConvertPreset, source: str
+) -> dict[str, str]:
     if rules.metadata:
         return {
             key: value.replace("{tensor_count}", str(len(entries))).replace("{source}", source)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from ckptscope.commands.convert.destination import Destination
 from ckptscope.commands.convert.remarks import Remarks
 from ckptscope.core.errors import CkptscopeError
+from ckptscope.core.formatting import plural, some_of
 from ckptscope.core.tensors import Tensor, storages_of
-from ckptscope.core.words import plural, some_of
 from ckptscope.loading.adapters import Applied
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.model_files import (
@@ -19,8 +19,8 @@ from ckptscope.loading.model_files import (
     VOCABULARY_FILES,
     ModelFiles,
 )
+from ckptscope.model.collapsing import collapsed_names
 from ckptscope.model.embeddings import is_output_head
-from ckptscope.model.folding import folded_names
 from ckptscope.model.roles import is_recomputed
 from ckptscope.model.settings.config import with_changes
 
@@ -82,7 +82,7 @@ def _weights_left_out(source: Checkpoint) -> list[str]:
 def _leave_companions_behind(
     source: Checkpoint, left_out: Sequence[str], destination: Destination, remarks: Remarks
 ) -> None:
-    what = f"{plural(len(left_out), 'tensor')} ({some_of(folded_names(left_out), 2)})"
+    what = f"{plural(len(left_out), 'tensor')} ({some_of(collapsed_names(left_out), 2)})"
     destination.refuse_leftovers(["config.json"], f"which may describe the {what} left out")
     remarks.warnings.append(
         f"the config and tokenizer were not written, since the config describes {what} that the "

@@ -12,18 +12,20 @@ from ckptscope.commands.convert.writers import CODE_BY_DTYPE, Writer, prove_load
 from ckptscope.core.documents import Json
 from ckptscope.core.dtypes import DTYPES
 from ckptscope.core.errors import UsageError
-from ckptscope.core.words import plural, some_of
+from ckptscope.core.formatting import plural, some_of
 from ckptscope.loading.names import loader_name
 from ckptscope.sources.output import claim, staged
 from ckptscope.sources.session import Target
-from ckptscope.userfiles.convert_presets import Rules
+from ckptscope.userfiles.convert_presets import ConvertPreset
 from ckptscope.values.numbers import is_native
 
 _NUMPY_DTYPES = frozenset(filter(is_native, DTYPES.values()))
 
 
 class Destination:
-    def __init__(self, output: Target | None, output_dir: Target | None, rules: Rules) -> None:
+    def __init__(
+        self, output: Target | None, output_dir: Target | None, rules: ConvertPreset
+    ) -> None:
         if output and output_dir:
             raise UsageError("both -o and --output-dir were given", "give one of them")
         if not (output or output_dir or rules.output_dir):
@@ -40,7 +42,7 @@ class Destination:
         self.is_folder = self.path != path
         self.is_numpy = self.path.suffix != ".safetensors"
         self.storable = _NUMPY_DTYPES if self.is_numpy else CODE_BY_DTYPE
-        self._has_default_name = self.is_folder and rules.output_name == Rules().output_name
+        self._has_default_name = self.is_folder and rules.output_name == ConvertPreset().output_name
         self.companion_names: set[str] = set()
         self.companions: dict[Path, bytes] = {}  # those that must be written
         self._shards: dict[Path, Sequence[Planned]] = {}

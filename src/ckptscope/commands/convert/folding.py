@@ -9,7 +9,7 @@ from ckptscope.commands.convert.batch_norms import BatchNormFuser, Replacements,
 from ckptscope.commands.convert.outgoing import Outgoing
 from ckptscope.commands.convert.remarks import Remarks
 from ckptscope.core.errors import UsageError
-from ckptscope.core.words import some_of
+from ckptscope.core.formatting import some_of
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.options import globs_of
 from ckptscope.model.norms import weight_norms

@@ -12,16 +12,16 @@ from ckptscope.commands.convert.plan import wanted_dtype
 from ckptscope.commands.convert.remarks import Remarks
 from ckptscope.core.dtypes import DTYPES, main_float_dtype
 from ckptscope.core.errors import UsageError
-from ckptscope.core.words import some_of
+from ckptscope.core.formatting import some_of
 from ckptscope.loading.adapters import Applied
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.model_files import ADAPTER_CONFIG
 from ckptscope.model.adapters.merging import LEAST_KEPT, Merged
-from ckptscope.scan.agreement import agreement_once_rounded
-from ckptscope.scan.distance import Agreement
+from ckptscope.scan.delta_fit import delta_fit_once_rounded
+from ckptscope.scan.distance import DeltaFit
 from ckptscope.scan.passes import Input, Measurement, scan
 from ckptscope.sources.session import Session
-from ckptscope.userfiles.convert_presets import Rules
+from ckptscope.userfiles.convert_presets import ConvertPreset
 from ckptscope.values.store import Store
 
 
@@ -74,7 +74,7 @@ def _detail(merged: Merged, adapter: str) -> str:
 def check_rounding(
     merged: Sequence[Outgoing],
     applied: Applied,
-    rules: Rules,
+    rules: ConvertPreset,
     store: Store,
     session: Session,
     remarks: Remarks,
@@ -88,14 +88,14 @@ def check_rounding(
         origin = applied.tensors[item.name].origin if item.name in applied.tensors else None
         dtype = wanted_dtype(item.values.dtype, item, rules)
         if origin and dtype.bits < item.values.dtype.bits:
-            kernel = partial(agreement_once_rounded, dtype=dtype)
+            kernel = partial(delta_fit_once_rounded, dtype=dtype)
             inputs = (Input(item.values, store), Input(origin, store))
-            measurements.append(Measurement(kernel, inputs, Agreement()))
+            measurements.append(Measurement(kernel, inputs, DeltaFit()))
             dtypes.append(dtype)
     found = scan("trying the merge", measurements, session) if measurements else []
     # Values that can't be read will stop the writing, with their own message.
-    readable = (result for result in found if isinstance(result, Agreement))
-    kept = reduce(Agreement.merged, readable, Agreement()).multiple
+    readable = (result for result in found if isinstance(result, DeltaFit))
+    kept = reduce(DeltaFit.merged, readable, DeltaFit()).multiple
     if kept is None or kept >= LEAST_KEPT:
         return
     message = (

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from ckptscope.commands.convert.outgoing import Change, LeftOut, Outgoing
 from ckptscope.core.dtypes import Kind
 from ckptscope.core.errors import UsageError
-from ckptscope.core.layout import LayoutChange
+from ckptscope.core.shapes import LayoutChange
 from ckptscope.core.tensors import Parameter, Role, Tensor
 from ckptscope.model import derive
 from ckptscope.model.names import clean, told_apart
-from ckptscope.userfiles.convert_presets import Rules
+from ckptscope.userfiles.convert_presets import ConvertPreset
 from ckptscope.userfiles.map_steps import Verb
 from ckptscope.userfiles.presets import listed
 from ckptscope.userfiles.renames import Renames
@@ -20,7 +20,7 @@ _MAPPED = "the name map"
 class Namer:
     """Names tensors by the maps, by what a graph reveals, and without the prefixes to strip."""
 
-    def __init__(self, rules: Rules, maps: Sequence[Renames], keep_plumbing: bool) -> None:
+    def __init__(self, rules: ConvertPreset, maps: Sequence[Renames], keep_plumbing: bool) -> None:
         self._rules, self._maps, self._keep_plumbing = rules, maps, keep_plumbing
         self.left_out: list[LeftOut] = []
         self.collisions: list[Outgoing] = []

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from ckptscope.commands.convert.outgoing import Change, Outgoing
 from ckptscope.core.dtypes import DTYPES, DType, Kind
 from ckptscope.core.errors import UndecodableError
-from ckptscope.core.layout import Shape
+from ckptscope.core.shapes import Shape
 from ckptscope.core.tensors import Tensor
 from ckptscope.model import derive
-from ckptscope.userfiles.convert_presets import Rules, float_dtype
+from ckptscope.userfiles.convert_presets import ConvertPreset, float_dtype
 from ckptscope.values.decode import open_values
 from ckptscope.values.store import Store
 
@@ -36,7 +36,7 @@ class Planned(NamedTuple):
     origin: str  # for messages
 
 
-def plan(item: Outgoing, rules: Rules, storable: Container[str], store: Store) -> Planned:
+def plan(item: Outgoing, rules: ConvertPreset, storable: Container[str], store: Store) -> Planned:
     tensor, storages = item.values, item.stored.storages
     origin = f"{storages[0].address.file}: {item.stored.name}" if storages else item.stored.name
     try:
@@ -57,7 +57,7 @@ def plan(item: Outgoing, rules: Rules, storable: Container[str], store: Store) -
     return Planned(Entry(item.name, source, dtype, shape, changes), tensor, origin)
 
 
-def wanted_dtype(computed: DType, item: Outgoing, rules: Rules) -> DType:
+def wanted_dtype(computed: DType, item: Outgoing, rules: ConvertPreset) -> DType:
     """Return the dtype that values of the `computed` one should be written as."""
     dtype = item.dtype or computed
     dtype = DTYPES.get(rules.dtypes.get(dtype, ""), dtype)
@@ -66,7 +66,9 @@ def wanted_dtype(computed: DType, item: Outgoing, rules: Rules) -> DType:
     return dtype
 
 
-def _output_dtype(stored: DType, item: Outgoing, rules: Rules, storable: Container[str]) -> DType:
+def _output_dtype(
+    stored: DType, item: Outgoing, rules: ConvertPreset, storable: Container[str]
+) -> DType:
     dtype = wanted_dtype(stored, item, rules)
     is_storable = dtype in storable and not prod(item.values.value_shape) % dtype.block_elements
     return dtype if is_storable else DTYPES[_WIDER[dtype.kind]]

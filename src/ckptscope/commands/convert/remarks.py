@@ -8,15 +8,15 @@ from ckptscope.commands.convert.outgoing import Change, Outgoing
 from ckptscope.commands.convert.plan import Entry
 from ckptscope.core.errors import UsageError
 from ckptscope.core.findings import Severity
-from ckptscope.core.words import plural, some_of
+from ckptscope.core.formatting import plural, some_of
 from ckptscope.formats.onnx.neighbours import SCOPE_ALONE
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.model.folding import folded_names
+from ckptscope.model.collapsing import collapsed_names
 from ckptscope.model.llama_cpp import is_changed
 from ckptscope.model.quantization.floats import how_to_decode
 from ckptscope.model.quantization.records import Quantized
 from ckptscope.scan.underflow import Underflow
-from ckptscope.userfiles.convert_presets import Rules
+from ckptscope.userfiles.convert_presets import ConvertPreset
 from ckptscope.userfiles.presets import listed
 from ckptscope.userfiles.renames import Renames
 
@@ -29,7 +29,9 @@ class Remarks:
         self.warnings: list[str] = []
         self.notes: list[str] = []
 
-    def on_inputs(self, inputs: Collection[Checkpoint], rules: Rules, dequantize: bool) -> None:
+    def on_inputs(
+        self, inputs: Collection[Checkpoint], rules: ConvertPreset, dequantize: bool
+    ) -> None:
         for checkpoint in inputs:
             manifest = checkpoint.manifest
             self.warnings += [
@@ -51,7 +53,7 @@ class Remarks:
             f"{glob} matches no tensor; a glob must match a whole name" for glob in unmatched
         ]
 
-    def on_names(self, namer: Namer, rules: Rules, renames: Renames) -> None:
+    def on_names(self, namer: Namer, rules: ConvertPreset, renames: Renames) -> None:
         self.warnings += [
             f"left out {item.name}: {item.reason}" for item in namer.left_out if item.is_weight
         ]
@@ -76,7 +78,7 @@ class Remarks:
             item for item in items if is_changed(item.stored.name, checkpoint.manifest.metadata)
         ]
         if changed:
-            names = some_of(folded_names([item.stored.name for item in changed]), 2)
+            names = some_of(collapsed_names([item.stored.name for item in changed]), 2)
             text = (
                 f"{plural(len(changed), 'tensor')} keep llama.cpp's changes, such as permuted Q "
                 f"and K rows ({names}); --names transformers undoes them"
@@ -108,7 +110,7 @@ class Remarks:
             names_by_doubt[doubt].append(name)
         for doubt, names in names_by_doubt.items():
             count = plural(len(names), "name is", "names are")
-            listed_names = some_of(folded_names(_by_module(names)), _MOST_UNCERTAIN_FAMILIES)
+            listed_names = some_of(collapsed_names(_by_module(names)), _MOST_UNCERTAIN_FAMILIES)
             # With nothing to speak against them, most such names are right.
             remarks = self.notes if doubt == SCOPE_ALONE else self.warnings
             remarks.append(

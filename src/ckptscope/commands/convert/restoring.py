@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ckptscope.commands.convert.outgoing import Change, LeftOut, Outgoing
 from ckptscope.commands.convert.remarks import Remarks
 from ckptscope.core.errors import UsageError
-from ckptscope.core.words import clip
+from ckptscope.core.formatting import clip
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.roles import is_recomputed
 from ckptscope.model.settings.gguf import ARCHITECTURE

@@ -7,7 +7,7 @@ from ckptscope.commands.diff.operands import Match, Operand
 from ckptscope.commands.diff.pairing import Pairing
 from ckptscope.commands.diff.pairs import judged
 from ckptscope.commands.diff.transforms import Naming
-from ckptscope.core.layout import LayoutChange, Rearrangement, Shape
+from ckptscope.core.shapes import LayoutChange, Rearrangement, Shape
 from ckptscope.core.tensors import Tensor
 from ckptscope.model.adapters.adapter import Update
 from ckptscope.model.adapters.placing import flat_name

@@ -7,7 +7,7 @@ from ckptscope.commands.diff.measuring import Measurer
 from ckptscope.commands.diff.operands import Match, Operand
 from ckptscope.commands.diff.pairing import Pairing
 from ckptscope.commands.diff.transforms import Naming
-from ckptscope.core.layout import LayoutChange, excerpt, transposition
+from ckptscope.core.shapes import LayoutChange, excerpt, transposition
 from ckptscope.core.tensors import Role
 from ckptscope.scan import statistics
 from ckptscope.scan.moments import Stats

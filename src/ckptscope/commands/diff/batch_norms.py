@@ -11,9 +11,9 @@ from ckptscope.commands.diff.pairing import Pairing
 from ckptscope.commands.diff.pairs import Status, judged
 from ckptscope.commands.diff.transforms import BatchNormFolded, Naming
 from ckptscope.commands.diff.weight_norms import NORM_ROUNDINGS
-from ckptscope.core.words import plural, some_of
+from ckptscope.core.formatting import plural, some_of
 from ckptscope.model import derive
-from ckptscope.model.folding import folded_names
+from ckptscope.model.collapsing import collapsed_names
 from ckptscope.model.norm_evidence import NormEvidence
 from ckptscope.model.norms import (
     OTHER_USUAL_EPSILON,
@@ -46,7 +46,7 @@ def pair_fused_norms(pairing: Pairing, measurer: Measurer) -> list[str]:
             norms = plural(count, "batch norm")
             causes.append(f"{other} has {norms} of {letter} folded into the layer before, {how}")
         for fault, modules in finder.rejected.items():
-            norms = f"{plural(len(modules), 'batch norm')} ({some_of(folded_names(modules), 2)})"
+            norms = f"{plural(len(modules), 'batch norm')} ({some_of(collapsed_names(modules), 2)})"
             causes.append(f"{other} has {norms} of {letter} folded wrongly: {fault}")
     return causes
 

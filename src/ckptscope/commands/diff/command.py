@@ -26,13 +26,13 @@ from ckptscope.commands.diff.verdicts import expectation, likeness, names_of, so
 from ckptscope.commands.diff.weight_norms import weight_norms_folded
 from ckptscope.core.arguments import checked_arguments
 from ckptscope.core.errors import UsageError
-from ckptscope.core.words import some_of
+from ckptscope.core.formatting import some_of
 from ckptscope.loading.adapters import Applied, open_applied
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.options import Options, globs_of, loading, session_of
 from ckptscope.loading.stated import read_stated
 from ckptscope.loading.targets import StateDict, mention_unmatched
-from ckptscope.loading.whole import open_sound
+from ckptscope.loading.whole import open_undamaged
 from ckptscope.model.selection import glob_matcher, unmatched
 from ckptscope.model.settings.differences import compare_settings
 from ckptscope.scan.crc import CrcLog
@@ -162,7 +162,7 @@ def _open(target: Target | StateDict, state_key: str | None, options: Options) -
     own["include"] = own["exclude"] = ()
     if state_key:
         own["state_key"], own["all"] = state_key, False
-    checkpoint = open_sound(target, own)
+    checkpoint = open_undamaged(target, own)
     if checkpoint.quantized and checkpoint.config_fault:
         checkpoint.close()
         raise checkpoint.config_fault

@@ -9,9 +9,9 @@ from ckptscope.commands.diff.operands import Match
 from ckptscope.commands.diff.pairs import Status
 from ckptscope.commands.diff.transforms import BatchNormFolded, Naming
 from ckptscope.core.dtypes import Kind
-from ckptscope.core.words import some_of
+from ckptscope.core.formatting import some_of
 from ckptscope.formats.registry import declared
-from ckptscope.model.folding import folded_names
+from ckptscope.model.collapsing import collapsed_names
 from ckptscope.userfiles.map_steps import MapStep, Verb
 from ckptscope.userfiles.map_writing import can_write, map_text
 from ckptscope.userfiles.renames import Link
@@ -106,5 +106,5 @@ def _comments(comparison: Comparison, beyond: Sequence[str]) -> Iterator[str]:
         ],
     }
     yield from (
-        f"{what}: {some_of(folded_names(names), 8)}" for what, names in remarks.items() if names
+        f"{what}: {some_of(collapsed_names(names), 8)}" for what, names in remarks.items() if names
     )

@@ -8,7 +8,7 @@ from ckptscope.commands.diff.operands import Match, Operand, Origin
 from ckptscope.core.errors import DamageError, UndecodableError
 from ckptscope.core.tensors import Tensor
 from ckptscope.model import derive
-from ckptscope.scan.agreement import Allowance, agreement, can_allow_for
+from ckptscope.scan.delta_fit import RoundingTolerance, can_allow_for, distance_with_delta_fit
 from ckptscope.scan.distance import UNMEASURABLE, Distance, NonFinite, distance
 from ckptscope.scan.equality import are_stored_alike, compare_bytes
 from ckptscope.scan.finiteness import Finiteness
@@ -63,8 +63,8 @@ class Measurer:
             return Measurement(distance, self.inputs(match.a.values, match.b.values), Distance())
         origin = reduce(derive.applied, computed.steps, computed.origin.values)
         kernel = partial(
-            agreement,
-            allowance=_allowance(computed.origin, stored),
+            distance_with_delta_fit,
+            tolerance=_allowance(computed.origin, stored),
             computed_is_first=computed is match.a,
         )
         return Measurement(kernel, self.inputs(match.a.values, match.b.values, origin), Distance())
@@ -82,10 +82,10 @@ def readable(result: Result | Unreadable, name: str) -> Result:
     return result
 
 
-def _allowance(origin: Origin, stored: Operand) -> Allowance | None:
+def _allowance(origin: Origin, stored: Operand) -> RoundingTolerance | None:
     """A quantized weight is too far from its source for any."""
     if stored.scheme or not can_allow_for(stored.dtype):
         return None
     dtype, before = stored.dtype, derive.value_dtype(origin.values)
     was_cast = before != dtype and before.bits >= dtype.bits
-    return Allowance(dtype, int(was_cast), origin.roundings)
+    return RoundingTolerance(dtype, int(was_cast), origin.roundings)

@@ -8,11 +8,11 @@ from ckptscope.commands.diff.operands import Operand, Origin
 from ckptscope.commands.diff.pairs import Pair, Status
 from ckptscope.commands.diff.transforms import Naming
 from ckptscope.core.documents import Json
-from ckptscope.core.words import plural, some_of
+from ckptscope.core.formatting import plural, some_of
 from ckptscope.loading.adapters import Applied
 from ckptscope.model.adapters.merging import LEAST_KEPT
-from ckptscope.model.folding import folded_names
-from ckptscope.scan.distance import Agreement
+from ckptscope.model.collapsing import collapsed_names
+from ckptscope.scan.distance import DeltaFit
 
 _NOTHING = 0.05  # a smaller multiple is none
 _MOST_UNEXPLAINED = 0.25
@@ -44,11 +44,11 @@ def review(
 ) -> tuple[list[Pair], MergeReview]:
     """The pairs come back too, since an update that rounding swallowed counts as a change."""
     followed = {
-        pair.match.a.key: pair.distance.agreement
+        pair.match.a.key: pair.distance.delta_fit
         for pair in pairs
-        if pair.distance and pair.distance.agreement and Naming.ADAPTER in pair.match.a.how
+        if pair.distance and pair.distance.delta_fit and Naming.ADAPTER in pair.match.a.how
     }
-    total = reduce(Agreement.merged, followed.values(), Agreement())
+    total = reduce(DeltaFit.merged, followed.values(), DeltaFit())
     multiple = total.multiple
     is_lost = not total.outside and multiple is not None and multiple < LEAST_KEPT
     if is_lost:
@@ -105,7 +105,7 @@ def _is_still_tied(pairs: Sequence[Pair], applied: Applied) -> bool:
         matrix = _stored_name(head.match.b)
         uses = [pair for pair in pairs if _stored_name(pair.match.b) == matrix]
         has_moved = any(
-            pair.distance and pair.distance.agreement and pair.distance.agreement.move_squared
+            pair.distance and pair.distance.delta_fit and pair.distance.delta_fit.move_squared
             for pair in uses
         )
         if len(uses) > 1 and has_moved and any(pair.status is not Status.SAME for pair in uses):
@@ -118,7 +118,7 @@ def _stored_name(operand: Operand) -> str:
 
 
 def _of_the_update(
-    followed: Mapping[str, Agreement], total: Agreement, is_lost: bool, dtypes: str, has_scale: bool
+    followed: Mapping[str, DeltaFit], total: DeltaFit, is_lost: bool, dtypes: str, has_scale: bool
 ) -> str:
     multiple = total.multiple
     if not followed:
@@ -147,7 +147,7 @@ def _of_the_update(
     if len(skipped) == len(wrong):
         return (
             f"the merge skipped {len(skipped):,} of {plural(len(followed), 'target')}: "
-            f"{some_of(folded_names(skipped))}"
+            f"{some_of(collapsed_names(skipped))}"
         )
     if (
         multiple is not None
@@ -164,13 +164,13 @@ def _of_the_update(
     )
 
 
-def _are_alike(agreements: Iterable[Agreement], multiple: float) -> bool:
+def _are_alike(agreements: Iterable[DeltaFit], multiple: float) -> bool:
     return all(abs((item.multiple or 0) - multiple) < 0.5 * abs(multiple) for item in agreements)
 
 
 def _listed(what: str, names: Sequence[str]) -> str:
     return (
-        f"{plural(len(names), 'tensor')} that {what}: {some_of(folded_names(names))}"
+        f"{plural(len(names), 'tensor')} that {what}: {some_of(collapsed_names(names))}"
         if names
         else ""
     )

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from ckptscope.commands.diff.transforms import Naming, Transform
 from ckptscope.core.dtypes import DType
-from ckptscope.core.layout import Rearrangement, Shape, Step
 from ckptscope.core.recipes import Unknowable
+from ckptscope.core.shapes import Rearrangement, Shape, Step
 from ckptscope.core.tensors import Derived, Parameter, Tensor
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model import derive

@@ -9,7 +9,7 @@ from operator import ne
 from ckptscope.commands.diff import prefixes
 from ckptscope.commands.diff.operands import Match, Operand, operands_of
 from ckptscope.commands.diff.transforms import Naming, PrefixRemoved
-from ckptscope.core.layout import LayoutChange, transposition
+from ckptscope.core.shapes import LayoutChange, transposition
 from ckptscope.core.tensors import Role
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model import derive

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ckptscope.commands.diff.measuring import Measurer
 from ckptscope.commands.diff.operands import Match
 from ckptscope.core.documents import Json
-from ckptscope.core.layout import Arithmetic
+from ckptscope.core.shapes import Arithmetic
 from ckptscope.model.heat import EQUAL
 from ckptscope.scan.distance import Distance
 
@@ -105,8 +105,8 @@ def judge(match: Match, distance: Distance | None) -> Pair:
         return Pair(match, Status.NOT_CHECKED, None, None)
     if match.a.shape != match.b.shape:
         return Pair(match, Status.SHAPE, None, None)
-    if distance and distance.agreement:
-        agrees = not (distance.agreement.outside or distance.incomparable)
+    if distance and distance.delta_fit:
+        agrees = not (distance.delta_fit.outside or distance.incomparable)
         return Pair(match, Status.SAME if agrees else Status.CHANGED, None, distance)
     if distance is None:
         is_same = a.holds_reals == b.holds_reals

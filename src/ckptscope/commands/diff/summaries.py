@@ -8,8 +8,8 @@ from typing import NamedTuple
 from ckptscope.commands.diff.operands import Operand
 from ckptscope.commands.diff.pairs import Pair
 from ckptscope.core.dtypes import Kind
-from ckptscope.core.layout import Shape
-from ckptscope.model.folding import fold
+from ckptscope.core.shapes import Shape
+from ckptscope.model.collapsing import collapse_names
 from ckptscope.model.heat import HeatGrid, heat_grids
 from ckptscope.scan.distance import Distance
 
@@ -36,7 +36,7 @@ class UnpairedRow(NamedTuple):
 def folded(pairs: Sequence[Pair]) -> list[Folded]:
     """Worst first."""
     rows = []
-    for found in fold(pair.match.a.key for pair in pairs):
+    for found in collapse_names(pair.match.a.key for pair in pairs):
         members = [pairs[at] for at in found.members]
         label = found.label if len(members) > 1 else members[0].match.a.key
         rows.append(Folded(label, members, max(members, key=lambda pair: pair.badness)))
@@ -78,7 +78,7 @@ def unpaired_rows(operands: Sequence[Operand]) -> list[UnpairedRow]:
                 )
             ),
         )
-        for found in fold(labels)
+        for found in collapse_names(labels)
     ]
 
 

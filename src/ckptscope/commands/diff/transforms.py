@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import NamedTuple
 
-from ckptscope.core.layout import Arithmetic, LayoutChange
+from ckptscope.core.shapes import Arithmetic, LayoutChange
 from ckptscope.userfiles.map_steps import MapStep
 
 

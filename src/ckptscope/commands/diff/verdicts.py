@@ -6,8 +6,8 @@ from ckptscope.commands.diff.comparison import Expectation, Likeness, Unpaired
 from ckptscope.commands.diff.operands import Operand
 from ckptscope.commands.diff.pairs import Pair, Status
 from ckptscope.core.errors import UsageError
+from ckptscope.core.formatting import did_you_mean
 from ckptscope.core.tensors import Role
-from ckptscope.core.words import did_you_mean
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.roles import is_recomputed
 from ckptscope.model.selection import glob_matcher

@@ -8,7 +8,7 @@ from math import inf, isnan
 from ckptscope.checks.examinations import examine
 from ckptscope.commands.check.command import with_verdict
 from ckptscope.commands.history.movement import (
-    Move,
+    WeightDelta,
     drift_of,
     moved_most,
     moves_between,
@@ -18,11 +18,11 @@ from ckptscope.commands.history.order import in_order
 from ckptscope.commands.history.resuming import resumption
 from ckptscope.commands.history.run import History, Stage
 from ckptscope.commands.history.saves import OpenSave
-from ckptscope.commands.history.sudden import Watch, has_shrunk_back
+from ckptscope.commands.history.spikes import SpikeDetector, has_shrunk_back
 from ckptscope.core.arguments import checked_arguments
 from ckptscope.core.errors import CkptscopeError, DamageError, EmptyFolderError
 from ckptscope.core.findings import Finding, Verdict, finding, verdict_of, worst_first
-from ckptscope.core.words import plural, some_of
+from ckptscope.core.formatting import plural, some_of
 from ckptscope.loading.options import Loading
 from ckptscope.loading.runs import optimizer_state_names, saves_in
 from ckptscope.loading.targets import Targets
@@ -67,7 +67,7 @@ class _Reader:
     def __init__(self, quick: bool, session: Session) -> None:
         self._quick, self._session = quick, session
         self._before: OpenSave | None = None
-        self._watch = Watch()
+        self._watch = SpikeDetector()
         self.stages: list[Stage] = []
         self.has_moved: dict[str, bool] = {}
 
@@ -112,7 +112,7 @@ class _Reader:
         self,
         save: OpenSave,
         may_be_copy: bool,
-        moves: Mapping[str, Move],
+        moves: Mapping[str, WeightDelta],
         findings: Sequence[Finding],
     ) -> bool:
         """Whether it is the save before under another name, and no worse."""
@@ -134,7 +134,7 @@ class _Reader:
         )
         return is_equal and (may_be_copy or is_same_step)
 
-    def _blame_first_save(self, moves: Mapping[str, Move]) -> None:
+    def _blame_first_save(self, moves: Mapping[str, WeightDelta]) -> None:
         """Nothing came before it, so only the second save can show that it had blown up."""
         if len(self.stages) != 2 or not (name := self.stages[1].worst) or name not in moves:
             return
@@ -152,7 +152,9 @@ class _Reader:
             )
             self.stages[1] = second._replace(findings=rest, verdict=verdict_of(rest))
 
-    def _stage(self, save: OpenSave, moves: Mapping[str, Move], findings: list[Finding]) -> Stage:
+    def _stage(
+        self, save: OpenSave, moves: Mapping[str, WeightDelta], findings: list[Finding]
+    ) -> Stage:
         findings += _other_changes(save, self._before)
         findings += self._sudden_changes(save, moves) if not self._quick else []
         ranked = worst_first(findings)
@@ -178,7 +180,9 @@ class _Reader:
             _by_layer(moves),
         )
 
-    def _sudden_changes(self, save: OpenSave, moves: Mapping[str, Move]) -> Iterator[Finding]:
+    def _sudden_changes(
+        self, save: OpenSave, moves: Mapping[str, WeightDelta]
+    ) -> Iterator[Finding]:
         start, end = self._before.progress.step if self._before else None, save.progress.step
         interval = (
             (start, end) if start is not None and end is not None and 0 <= start < end else None
@@ -211,9 +215,9 @@ class _Reader:
         return name.removeprefix(f"{entry}.")
 
 
-def _by_layer(moves: Mapping[str, Move]) -> dict[str, float]:
+def _by_layer(moves: Mapping[str, WeightDelta]) -> dict[str, float]:
     """The drift of each layer as a whole."""
-    layers: dict[str, list[Move]] = defaultdict(list)
+    layers: dict[str, list[WeightDelta]] = defaultdict(list)
     for name, move in moves.items():
         layers[layer.name if (layer := layer_of(name)) else name.rpartition(".")[0] or name].append(
             move
@@ -225,7 +229,7 @@ def _by_layer(moves: Mapping[str, Move]) -> dict[str, float]:
     return {name: inf if drift is None else drift for name, drift in drifts.items()}
 
 
-def _size_of(move: Move) -> str:
+def _size_of(move: WeightDelta) -> str:
     if not move.before:
         return "from zero"
     return f"by {move.relative:{',.3g' if move.relative < 1000 else ',.0f'}} times its length"

@@ -14,7 +14,7 @@ from ckptscope.sources.session import Session
 _OF_SQUARES, _OF_GRADIENTS = ("exp_avg_sq", "square_avg"), ("exp_avg", "momentum_buffer")
 
 
-class Move(NamedTuple):
+class WeightDelta(NamedTuple):
     """Root mean squares, so that tensors of any size can be held against each other."""
 
     before: float
@@ -28,7 +28,7 @@ class Move(NamedTuple):
         return self.distance / self.before if self.before else inf if self.distance else 0.0
 
 
-def moves_between(before: OpenSave, after: OpenSave, session: Session) -> dict[str, Move]:
+def moves_between(before: OpenSave, after: OpenSave, session: Session) -> dict[str, WeightDelta]:
     if not (before.model and after.model):
         return {}
     pairs = {
@@ -47,20 +47,20 @@ def moves_between(before: OpenSave, after: OpenSave, session: Session) -> dict[s
     ):
         if isinstance(found, Distance):
             a, b, apart = (length / sqrt(tensor.elements) for length in found.lengths[:3])
-            moves[name] = Move(
+            moves[name] = WeightDelta(
                 a, b, inf if found.incomparable else apart, tensor.elements, len(tensor.shape) > 1
             )
     return moves
 
 
-def drift_of(moves: Collection[Move]) -> float | None:
+def drift_of(moves: Collection[WeightDelta]) -> float | None:
     """The relative L2 distance of all weights as one."""
     apart = hypot(*(move.distance * sqrt(move.elements) for move in moves))
     before = hypot(*(move.before * sqrt(move.elements) for move in moves))
     return apart / before if 0 < before < inf and apart < inf else None
 
 
-def moved_most(moves: Mapping[str, Move]) -> str | None:
+def moved_most(moves: Mapping[str, WeightDelta]) -> str | None:
     """A matrix where one moved, since a bias that started at zero always seems to move much."""
     moved = {
         name: (move.is_matrix and move.before > 0, move.relative)

@@ -8,12 +8,12 @@ from functools import reduce
 from operator import or_
 from typing import Any, NamedTuple
 
-from ckptscope.commands.history.movement import Move
+from ckptscope.commands.history.movement import WeightDelta
 from ckptscope.commands.history.saves import OpenSave
 from ckptscope.core.errors import DamageError
 from ckptscope.core.findings import Finding
-from ckptscope.core.layout import Shape
-from ckptscope.core.words import clip, plural, shape_text, some_of
+from ckptscope.core.formatting import clip, plural, shape_text, some_of
+from ckptscope.core.shapes import Shape
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.names import loader_name
 from ckptscope.loading.runs import TRAINER_RECORD
@@ -33,7 +33,10 @@ class Resumption(NamedTuple):
 
 
 def resumption(
-    save: OpenSave, before: OpenSave | None, moves: Mapping[str, Move], findings: Sequence[Finding]
+    save: OpenSave,
+    before: OpenSave | None,
+    moves: Mapping[str, WeightDelta],
+    findings: Sequence[Finding],
 ) -> Resumption:
     if errors := [item.code for item in findings if item.is_damage or item.code == "non-finite"]:
         return Resumption(
@@ -100,13 +103,15 @@ def _entries(save: OpenSave | None) -> set[str]:
     )
 
 
-def _misfits(save: OpenSave, before: OpenSave | None, moves: Mapping[str, Move]) -> Iterator[str]:
+def _misfits(
+    save: OpenSave, before: OpenSave | None, moves: Mapping[str, WeightDelta]
+) -> Iterator[str]:
     if not (save.model and save.optimizers):
         return
     scheduler, steps = _scheduler(save), (save.progress.step, save.optimizer_step)
     if not any(optimizer.slots for optimizer, _ in save.optimizers) and _keeps_state(save):
         yield "its optimizer's state is empty"
-    elif strangers := _strangers(save, save.model):
+    elif strangers := _unmatched_optimizer_shapes(save, save.model):
         what = f"{plural(strangers.total(), 'parameter')} that they lack"
         shapes = some_of(list(map(shape_text, strangers)), 2)
         yield f"its optimizer doesn't fit the weights: it has state for {what} ({shapes})"
@@ -125,7 +130,7 @@ def _keeps_state(save: OpenSave) -> bool:
     )
 
 
-def _strangers(save: OpenSave, model: Checkpoint) -> Counter[Shape]:
+def _unmatched_optimizer_shapes(save: OpenSave, model: Checkpoint) -> Counter[Shape]:
     """transformers trains experts stacked and saves them apart; peft saves no prompt encoder."""
     if model.adapter and model.adapter.not_applied:
         return Counter()
@@ -144,7 +149,7 @@ def _shapes_on_offer(save: OpenSave, model: Checkpoint) -> Counter[Shape]:
     return stored | Counter(tensor.shape for tensor in save.weights.values())
 
 
-def _forgotten(save: OpenSave, before: OpenSave, moves: Mapping[str, Move]) -> int:
+def _forgotten(save: OpenSave, before: OpenSave, moves: Mapping[str, WeightDelta]) -> int:
     """Parameters that moved, and whose state the save before still had."""
     moved = Counter(save.weights[name].shape for name, move in moves.items() if move.distance)
     return ((moved & _shapes(before)) - _shapes(save)).total()

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from ckptscope.core.documents import Json, document, plain
 from ckptscope.core.errors import CkptscopeError
 from ckptscope.core.findings import Finding, Severity, Verdict
+from ckptscope.core.formatting import natural_order, some_of
 from ckptscope.core.showing import viewable
-from ckptscope.core.words import natural_order, some_of
-from ckptscope.model.folding import folded_names
+from ckptscope.model.collapsing import collapsed_names
 
 _MOST_ROWS = 20
 _MOST_LAYERS = 24
@@ -104,7 +104,7 @@ class History(NamedTuple):
                 at: max(self.checkpoints[at].drift_by_layer.get(name, -inf) for name in group)
                 for at in self.abridged
             }
-            cells[some_of(folded_names(group), 1)] = {
+            cells[some_of(collapsed_names(group), 1)] = {
                 at: error for at, error in errors.items() if error > -inf
             }
         return cells

@@ -8,7 +8,7 @@ from ckptscope.commands.verify import find_reference, mismatch
 from ckptscope.commands.verify_run.ledger import Ledger
 from ckptscope.core.documents import Json
 from ckptscope.core.findings import Severity
-from ckptscope.core.words import some_of
+from ckptscope.core.formatting import some_of
 from ckptscope.formats.lookalikes import is_failed_download
 from ckptscope.formats.probe import HEAD_BYTES
 from ckptscope.formats.registry import claimed_by_name

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from ckptscope.core.errors import CkptscopeError
-from ckptscope.model.folding import as_ranges, ranges_text
+from ckptscope.model.collapsing import as_ranges, ranges_text
 from ckptscope.sources.local import LocalPath
 
 Subject = Literal["model", "input", "log", "exit", "audio", "text"]

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from ckptscope.core.findings import Outcome, finding
+from ckptscope.core.formatting import plural, some_of
 from ckptscope.core.tensors import Tensor
-from ckptscope.core.words import plural, some_of
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.gguf.types import DEFAULT_ALIGNMENT
 

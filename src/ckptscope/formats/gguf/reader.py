@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from ckptscope.core.dtypes import DType
 from ckptscope.core.errors import DamageError, malformed, over_limit
-from ckptscope.core.layout import Shape
+from ckptscope.core.formatting import clip
 from ckptscope.core.limits import MAX_RANK, MAX_TENSORS
 from ckptscope.core.manifest import LongArray
+from ckptscope.core.shapes import Shape
 from ckptscope.core.tensors import Tensor
-from ckptscope.core.words import clip
 from ckptscope.formats.contents import Contents, checked_shape, raw_range
 from ckptscope.formats.gguf.fields import Fields
 from ckptscope.formats.gguf.types import DEFAULT_ALIGNMENT, DTYPE_BY_ID, RECIPES

@@ -10,7 +10,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from ckptscope.core.findings import Finding, Outcome, finding
-from ckptscope.core.words import clip, some_of
+from ckptscope.core.formatting import clip, some_of
 from ckptscope.formats.onnx import shape_rules
 from ckptscope.formats.onnx.resolution import Resolution
 from ckptscope.formats.onnx.skeleton import IN_ANOTHER_FILE, skeleton

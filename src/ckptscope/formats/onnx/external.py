@@ -5,9 +5,9 @@ from math import prod
 
 from ckptscope.core.dtypes import DType
 from ckptscope.core.errors import DamageError, NotFoundError
-from ckptscope.core.layout import Shape
+from ckptscope.core.formatting import clip, plural
+from ckptscope.core.shapes import Shape
 from ckptscope.core.tensors import Address, Storage
-from ckptscope.core.words import clip, plural
 from ckptscope.formats.contents import Contents, raw_range
 from ckptscope.sources.base import Source
 

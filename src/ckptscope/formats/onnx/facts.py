@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ckptscope.core.formatting import clip, plural, some_of
 from ckptscope.core.manifest import Manifest
 from ckptscope.core.tensors import Role, Tensor
-from ckptscope.core.words import clip, plural, some_of
 from ckptscope.formats.onnx.parameters import MATMULS
 
 _SITES = {

@@ -9,7 +9,7 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from ckptscope.core.words import some_of
+from ckptscope.core.formatting import some_of
 from ckptscope.formats.onnx import scopes
 from ckptscope.formats.onnx.graph import Node
 from ckptscope.formats.onnx.parameters import MATMULS, PARAMETERS

@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from ckptscope.core.layout import LayoutChange, Rearrangement, excerpt, transposition
+from ckptscope.core.shapes import LayoutChange, Rearrangement, excerpt, transposition
 from ckptscope.core.tensors import Parameter, Recovered, Tensor
 from ckptscope.formats.onnx import scopes
 from ckptscope.formats.onnx.graph import Node

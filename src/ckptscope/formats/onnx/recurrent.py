@@ -2,7 +2,7 @@
 
 from math import prod
 
-from ckptscope.core.layout import LayoutChange, Rearrangement, Window
+from ckptscope.core.shapes import LayoutChange, Rearrangement, Window
 from ckptscope.core.tensors import Parameter, Recovered, Tensor
 from ckptscope.formats.onnx.uses import QUANTIZED_SUFFIX, Use
 

@@ -6,8 +6,8 @@ from math import prod
 
 from ckptscope.core.dtypes import DTYPES, DType, Kind
 from ckptscope.core.errors import DamageError, malformed
-from ckptscope.core.layout import Shape
 from ckptscope.core.limits import MAX_RANK
+from ckptscope.core.shapes import Shape
 from ckptscope.core.tensors import Encoding, Sparse, Storage, Tensor
 from ckptscope.formats.contents import Contents, checked_shape, raw_range
 from ckptscope.formats.onnx.external import ExternalData

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable, Sequence
 from graphlib import CycleError, TopologicalSorter
 from typing import TYPE_CHECKING
 
-from ckptscope.core.words import clip
+from ckptscope.core.formatting import clip
 
 if TYPE_CHECKING:
     from onnx import GraphProto, NodeProto

@@ -6,9 +6,9 @@ from functools import cache, partial
 from typing import Any
 
 from ckptscope.core.errors import damage, malformed, too_many_tensors
+from ckptscope.core.formatting import clip, size_text
 from ckptscope.core.limits import MAX_TENSORS
 from ckptscope.core.tensors import Role, Storage
-from ckptscope.core.words import clip, size_text
 from ckptscope.formats.contents import Checksum, Contents, checksums_of
 from ckptscope.formats.pytorch.format import ZIP_MARKS
 from ckptscope.formats.pytorch.legacy import declared_storages

@@ -7,7 +7,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from ckptscope.core.dtypes import DTYPES, STRUCT_CODES, DType, is_numpy_text, numpy_dtype
-from ckptscope.core.layout import Shape, row_major
+from ckptscope.core.shapes import Shape, row_major
 from ckptscope.core.tensors import Storage, Tensor
 from ckptscope.formats.contents import Contents, checked_shape
 from ckptscope.formats.pytorch.records import Blob, Global, Record, text_of

@@ -7,9 +7,9 @@ from math import prod
 from typing import Any
 
 from ckptscope.core.errors import DamageError, NotFoundError, malformed
-from ckptscope.core.layout import Shape
+from ckptscope.core.formatting import plural
+from ckptscope.core.shapes import Shape
 from ckptscope.core.tensors import Address, Encoding, Storage, Tensor, Tiled
-from ckptscope.core.words import plural
 from ckptscope.formats import registry
 from ckptscope.formats.contents import Checksum, Contents, checked_shape, checksums_of
 from ckptscope.formats.pytorch.archive import Archive, read_saved

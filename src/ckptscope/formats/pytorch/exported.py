@@ -4,7 +4,7 @@ from typing import Any
 
 from ckptscope.core.dtypes import DTYPES
 from ckptscope.core.errors import malformed
-from ckptscope.core.layout import span
+from ckptscope.core.shapes import span
 from ckptscope.core.tensors import Role, Tensor
 from ckptscope.formats.contents import checked_shape
 from ckptscope.formats.jsontext import json_object

@@ -3,7 +3,7 @@
 import re
 
 from ckptscope.core.dtypes import DTYPES
-from ckptscope.core.words import clip, plural, some_of
+from ckptscope.core.formatting import clip, plural, some_of
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.pytorch.opcodes import Pickle
 from ckptscope.formats.pytorch.records import Global, text_of

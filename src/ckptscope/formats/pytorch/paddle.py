@@ -8,10 +8,10 @@ from typing import Any
 
 from ckptscope.core.dtypes import DTYPES
 from ckptscope.core.errors import malformed
-from ckptscope.core.layout import LayoutChange, Shape, excerpt
+from ckptscope.core.formatting import clip
 from ckptscope.core.recipes import Concatenated, Rearranged
+from ckptscope.core.shapes import LayoutChange, Shape, excerpt
 from ckptscope.core.tensors import Derived, Tensor
-from ckptscope.core.words import clip
 from ckptscope.formats.contents import Contents, checked_shape
 from ckptscope.formats.paddle import FORMAT
 from ckptscope.formats.pytorch.arrays import is_numeric_array

@@ -6,7 +6,7 @@ from typing import Any
 
 from ckptscope.core.dtypes import FLOAT32, DType
 from ckptscope.core.errors import over_limit
-from ckptscope.core.layout import Shape, is_row_major, span
+from ckptscope.core.shapes import Shape, is_row_major, span
 from ckptscope.core.tensors import Affine, Sparse, Tensor, Wrapped
 from ckptscope.formats.contents import checked_shape
 from ckptscope.formats.pytorch.arrays import payload

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ckptscope.core.errors import NotFoundError
+from ckptscope.core.formatting import plural
 from ckptscope.core.tensors import Address, Storage
-from ckptscope.core.words import plural
 from ckptscope.formats.contents import raw_range
 from ckptscope.formats.pytorch import legacy
 from ckptscope.formats.pytorch.storages import TypedStorage, storage_id

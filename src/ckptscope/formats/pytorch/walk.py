@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ckptscope.core.errors import over_limit, too_many_tensors
+from ckptscope.core.formatting import clip, some_of
 from ckptscope.core.limits import FREE_VISITS, MAX_DEPTH, MAX_REACHED, MAX_TENSORS
 from ckptscope.core.tensors import Role
-from ckptscope.core.words import clip, some_of
 from ckptscope.formats.pytorch.arrays import (
     ArrayParts,
     array_parts,

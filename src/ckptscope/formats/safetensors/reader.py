@@ -5,9 +5,9 @@ from operator import attrgetter
 from typing import Any
 
 from ckptscope.core.errors import DamageError, malformed, over_limit, too_many_tensors
+from ckptscope.core.formatting import clip, plural
 from ckptscope.core.limits import MAX_TENSORS
 from ckptscope.core.tensors import Tensor
-from ckptscope.core.words import clip, plural
 from ckptscope.formats.contents import Contents, raw_range
 from ckptscope.formats.jsontext import bounded, json_object
 from ckptscope.formats.safetensors.compact import read_compact

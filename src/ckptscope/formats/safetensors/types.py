@@ -3,8 +3,8 @@
 from math import prod
 
 from ckptscope.core.dtypes import DTYPES, DType
-from ckptscope.core.layout import Shape
-from ckptscope.core.words import clip
+from ckptscope.core.formatting import clip
+from ckptscope.core.shapes import Shape
 from ckptscope.formats.contents import checked_shape
 
 DTYPE_BY_CODE = {

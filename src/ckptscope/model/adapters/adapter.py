@@ -10,7 +10,7 @@ from ckptscope.model.adapters.module_settings import endings
 from ckptscope.model.patterns import pattern_matches
 
 
-class Convention(StrEnum):
+class AdapterFormat(StrEnum):
     PEFT = "PEFT"
     DIFFUSERS = "diffusers"
     KOHYA = "kohya"
@@ -45,7 +45,7 @@ class Fault(NamedTuple):
 
 class AdapterSummary(NamedTuple):
     method: str
-    convention: Convention
+    convention: AdapterFormat
     ranks: list[int]
     alpha: float | None
     scales: list[float]
@@ -59,7 +59,7 @@ class AdapterSummary(NamedTuple):
 
 class Adapter(NamedTuple):
     method: str
-    convention: Convention
+    convention: AdapterFormat
     targets: list[str]  # the base's modules, also for a method that we can't apply
     updates: list[Update]
     whole: dict[str, Tensor]  # tensors that replace the base's, by their names there

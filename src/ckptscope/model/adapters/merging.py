@@ -5,21 +5,21 @@ from collections.abc import Collection, Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-from ckptscope.core.layout import Shape
+from ckptscope.core.formatting import plural, shape_text, some_of
 from ckptscope.core.recipes import Operation
+from ckptscope.core.shapes import Shape
 from ckptscope.core.tensors import Tensor
-from ckptscope.core.words import plural, shape_text, some_of
 from ckptscope.model import derive
-from ckptscope.model.adapters.adapter import Adapter, Convention, Fault, Update
+from ckptscope.model.adapters.adapter import Adapter, AdapterFormat, Fault, Update
 from ckptscope.model.adapters.axis_order import AxisOrder
 from ckptscope.model.adapters.placing import Places, flat_name, prefix_fault
 from ckptscope.model.adapters.ties import TIE_FLAG, Tie, find_tie
+from ckptscope.model.collapsing import collapsed_names
 from ckptscope.model.embeddings import (
     has_row_for_each_token,
     is_output_head,
     is_surely_token_embedding,
 )
-from ckptscope.model.folding import folded_names
 from ckptscope.model.layers import layer_of
 
 LEAST_KEPT = 0.5  # of an update; rounding that keeps less has lost it
@@ -62,11 +62,11 @@ def merge(
 def _cannot_judge(adapter: Adapter, base: Collection[str], is_gguf: bool) -> str | None:
     if adapter.not_applied:
         return adapter.not_applied
-    if is_gguf != (adapter.convention is Convention.GGUF):
+    if is_gguf != (adapter.convention is AdapterFormat.GGUF):
         return "one of the adapter and the base is a GGUF, and the other is not"
     if len(adapter.updates) < len(adapter.targets) and not adapter.faults:
         return "ckptscope can't apply updates to stacked experts"
-    if adapter.convention in (Convention.KOHYA, Convention.DIFFUSERS):
+    if adapter.convention in (AdapterFormat.KOHYA, AdapterFormat.DIFFUSERS):
         own, theirs = (
             [any(word in name for name in names for word in words) for words in _BLOCK_WORDS]
             for names in (adapter.targets, base)
@@ -264,7 +264,7 @@ class _Merger:
     def _report_absent(self, absent: list[Update]) -> None:
         present = set(self.adapter.targets).difference(update.module for update in absent)
         found = {flat_name(module)[0] for module in present}
-        if found and self.adapter.convention in (Convention.KOHYA, Convention.DIFFUSERS):
+        if found and self.adapter.convention in (AdapterFormat.KOHYA, AdapterFormat.DIFFUSERS):
             elsewhere = {flat_name(update.module)[0] for update in absent} - found
             self.result.not_checked.extend(
                 f"its updates to the {component} have no place in this base"
@@ -276,10 +276,12 @@ class _Merger:
                 message = (
                     f"the base lacks {len(modules):,} of "
                     f"{plural(len(self.adapter.updates), 'target')}: "
-                    f"{some_of(folded_names(modules))}"
+                    f"{some_of(collapsed_names(modules))}"
                 )
             else:
-                other = f"it is for another architecture, with {some_of(folded_names(modules), 2)}"
+                other = (
+                    f"it is for another architecture, with {some_of(collapsed_names(modules), 2)}"
+                )
                 message = (
                     f"no target exists in the base; {prefix_fault(modules, self.base) or other}"
                 )

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from ckptscope.core.tensors import Tensor
-from ckptscope.model.adapters.adapter import Adapter, Convention
+from ckptscope.model.adapters.adapter import Adapter, AdapterFormat
 from ckptscope.model.embeddings import is_output_head
 from ckptscope.model.quantization.weight import table_in
 
@@ -59,7 +59,7 @@ class Places:
         self._outer_levels = list(_outer_levels(adapter, base, config))
         self._head = next(filter(is_output_head, base), None)
         self._by_flat_name: dict[tuple[str | None, str], str] = {}
-        if adapter.convention in (Convention.KOHYA, Convention.DIFFUSERS):
+        if adapter.convention in (AdapterFormat.KOHYA, AdapterFormat.DIFFUSERS):
             self._by_flat_name = {flat_name(name): name for name in base}
             self._claim_bare_names(adapter)
 

@@ -8,11 +8,11 @@ from math import prod, sqrt
 from typing import Any, NamedTuple
 
 from ckptscope.core.errors import DamageError
+from ckptscope.core.formatting import clip, natural_order, plural, some_of
 from ckptscope.core.tensors import Tensor
-from ckptscope.core.words import clip, natural_order, plural, some_of
 from ckptscope.formats.jsontext import json_object
 from ckptscope.model import derive
-from ckptscope.model.adapters.adapter import Adapter, Convention, Fault, Update
+from ckptscope.model.adapters.adapter import Adapter, AdapterFormat, Fault, Update
 from ckptscope.model.adapters.module_settings import ModuleSettings
 from ckptscope.model.adapters.spellings import Piece, convention_of, name_in_base, parse
 from ckptscope.model.embeddings import has_row_for_each_token
@@ -175,7 +175,7 @@ def _beyond_us(
 def _updates(
     modules: Mapping[str, Pieces],
     settings: ModuleSettings,
-    convention: Convention,
+    convention: AdapterFormat,
     read: ReadScalars,
     faults: list[Fault],
 ) -> Iterator[Update]:
@@ -187,9 +187,9 @@ def _updates(
             lone += [tensor.name for tensor in pieces.values()]
             continue
         is_embedding = Piece.EMBEDDING_DOWN in pieces
-        if convention is Convention.GGUF and module == "token_embd" and len(down.shape) == 2:
+        if convention is AdapterFormat.GGUF and module == "token_embd" and len(down.shape) == 2:
             down, is_embedding = derive.transposed(down), True
-        if convention is Convention.GGUF and len(down.shape) == 3:  # stacked experts
+        if convention is AdapterFormat.GGUF and len(down.shape) == 3:  # stacked experts
             continue
         if not _can_multiply(up, down):
             unfit += [down.name, up.name]
@@ -223,13 +223,13 @@ def _scale(
     rank: int,
     stored_alpha: Tensor | None,
     settings: ModuleSettings,
-    convention: Convention,
+    convention: AdapterFormat,
     read: ReadScalars,
 ) -> float | None:
     """Return what the loader multiplies an update by, or None if that isn't known."""
     stored = read(stored_alpha) if stored_alpha and stored_alpha.elements == 1 else None
     alpha = _number(stored[0] if stored else settings.get(module, "lora_alpha"))
-    if convention is Convention.GGUF and not alpha:
+    if convention is AdapterFormat.GGUF and not alpha:
         return 1.0  # llama.cpp's rule, for an alpha that is 0 or absent
     if alpha is None or stored == [0]:  # kohya takes a stored 0 for the rank, and ComfyUI for 0
         return None

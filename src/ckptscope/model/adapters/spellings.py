@@ -3,7 +3,7 @@
 import re
 from enum import StrEnum
 
-from ckptscope.model.adapters.adapter import Convention
+from ckptscope.model.adapters.adapter import AdapterFormat
 
 _PEFT_ROOT = re.compile(r"^(.*?\.)??base_model\.(model\.)?")
 _NAME = r"(?:\.[\w-]+?)??"  # of the adapter, which a raw state dict still has
@@ -68,13 +68,13 @@ def name_in_base(name: str) -> str:
     return _WRAPPED.sub("", _PEFT_ROOT.sub("", name))
 
 
-def convention_of(name: str, has_config: bool) -> Convention:
+def convention_of(name: str, has_config: bool) -> AdapterFormat:
     if name.endswith((".weight.lora_a", ".weight.lora_b")):
-        return Convention.GGUF
+        return AdapterFormat.GGUF
     if name.startswith(tuple(_KOHYA_ROOTS)):
-        return Convention.KOHYA
+        return AdapterFormat.KOHYA
     is_diffusers = name.startswith(_DIFFUSERS_ROOTS) or ".processor." in name
-    return Convention.DIFFUSERS if is_diffusers and not has_config else Convention.PEFT
+    return AdapterFormat.DIFFUSERS if is_diffusers and not has_config else AdapterFormat.PEFT
 
 
 def _module(stem: str) -> str:

@@ -11,9 +11,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ckptscope.core.formatting import clip
 from ckptscope.core.tensors import Tensor
-from ckptscope.core.words import clip
-from ckptscope.model.adapters.adapter import Adapter, Convention
+from ckptscope.model.adapters.adapter import Adapter, AdapterFormat
 from ckptscope.model.adapters.placing import respelled
 from ckptscope.model.embeddings import is_output_head, is_surely_token_embedding
 from ckptscope.model.quantization.weight import table_in
@@ -90,7 +90,7 @@ def _head_in(base: Mapping[str, Tensor], known: KnownHead | None, adapter: Adapt
         return stored
     if known:
         return known.head
-    if adapter.convention is Convention.GGUF:
+    if adapter.convention is AdapterFormat.GGUF:
         return "output.weight"
     return next(filter(is_output_head, _changed_names(adapter)), "lm_head.weight")
 
@@ -109,7 +109,7 @@ def _has_head(
     adapter: Adapter, head: str, config: Mapping[str, Any], known: KnownHead | None
 ) -> bool:
     """Return whether the trained model had a head. A classifier on the same base has none."""
-    if head in _changed_names(adapter) or adapter.convention is Convention.GGUF:
+    if head in _changed_names(adapter) or adapter.convention is AdapterFormat.GGUF:
         return True
     if task := adapter.config.get("task_type"):
         return task in _TASKS_WITH_HEAD
@@ -124,7 +124,7 @@ def _has_head(
 
 def _obstacle(adapter: Adapter, config: Mapping[str, Any], is_head_named: bool) -> str | None:
     """Return why a head that the table lacks can't be untied, or None if it can."""
-    if adapter.convention is Convention.GGUF:  # llama.cpp uses a head wherever the file has one
+    if adapter.convention is AdapterFormat.GGUF:  # llama.cpp uses a head wherever the file has one
         return None
     if model_type := config.get("model_type"):
         return f"ckptscope doesn't know how to untie that of a {clip(str(model_type), 60)} model"

@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ckptscope.core.words import clip
+from ckptscope.core.formatting import clip
 from ckptscope.model.settings.gguf import ARCHITECTURE
 from ckptscope.model.settings.record import Settings
 

@@ -5,15 +5,15 @@ from contextlib import suppress
 
 from ckptscope.core.dtypes import Kind
 from ckptscope.core.errors import UndecodableError
-from ckptscope.core.layout import LayoutChange, Rearrangement, Window
+from ckptscope.core.formatting import clip
+from ckptscope.core.shapes import LayoutChange, Rearrangement, Window
 from ckptscope.core.tensors import Tensor
-from ckptscope.core.words import clip
 from ckptscope.model import derive
 from ckptscope.model.quantization.group_sizes import input_group_size
 from ckptscope.model.quantization.records import Quantized
 from ckptscope.model.quantization.weight import (
+    QuantContext,
     Recogniser,
-    Surroundings,
     expect_shape,
     grouping_of,
     refusal,
@@ -26,7 +26,7 @@ from ckptscope.model.quantization.weight import (
 _BITS, _PER_WORD = 4, 8
 
 
-def recognise(stem: str, packed: Tensor, around: Surroundings) -> Quantized | None:
+def recognise(stem: str, packed: Tensor, around: QuantContext) -> Quantized | None:
     parts = around.find(stem, "scales qzeros scaled_zeros")
     layout = _layout(packed, parts, around) if len(packed.shape) == 2 else None
     if layout is None or packed.dtype.kind not in (Kind.INT, Kind.UINT):
@@ -66,7 +66,7 @@ def recognise(stem: str, packed: Tensor, around: Surroundings) -> Quantized | No
     )
 
 
-def scaled_activations(outside: Iterable[Tensor], around: Surroundings) -> str | None:
+def scaled_activations(outside: Iterable[Tensor], around: QuantContext) -> str | None:
     """Describe the scales that AutoAWQ puts after an activation, if there are any.
 
     The next weight makes up for them, so it is right only in a model that divides by them.
@@ -77,7 +77,7 @@ def scaled_activations(outside: Iterable[Tensor], around: Surroundings) -> str |
     return None
 
 
-def _layout(packed: Tensor, parts: Mapping[str, Tensor], around: Surroundings) -> str | None:
+def _layout(packed: Tensor, parts: Mapping[str, Tensor], around: QuantContext) -> str | None:
     """None where the tensor is GPTQ's, which has the same name."""
     scales, zeros = parts.get("scales"), parts.get("qzeros")
     version = str(around.stated.get("version") or around.stated.get("format") or "gemm").upper()

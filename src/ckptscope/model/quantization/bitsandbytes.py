@@ -7,17 +7,17 @@ from math import prod
 from typing import NamedTuple
 
 from ckptscope.core.errors import UndecodableError
-from ckptscope.core.layout import Shape
+from ckptscope.core.formatting import shape_text, some_of
 from ckptscope.core.limits import MAX_RANK
 from ckptscope.core.recipes import Operation
+from ckptscope.core.shapes import Shape
 from ckptscope.core.tensors import Tensor
-from ckptscope.core.words import shape_text, some_of
 from ckptscope.model import derive
 from ckptscope.model.quantization.records import Quantized
 from ckptscope.model.quantization.weight import (
     MissingScaleError,
+    QuantContext,
     Recogniser,
-    Surroundings,
     expect_shape,
     positive,
     refusal,
@@ -44,7 +44,7 @@ class _State(NamedTuple):
     nested_offset: float
 
 
-def recognise_four_bits(stem: str, marked: Tensor, around: Surroundings) -> Quantized | None:
+def recognise_four_bits(stem: str, marked: Tensor, around: QuantContext) -> Quantized | None:
     packed, parts = around.tensors.get(stem), around.find(stem, _PARTS)
     if packed is None:
         return None
@@ -101,7 +101,7 @@ def _scales(parts: Mapping[str, Tensor]) -> tuple[Tensor, ...]:
     return (scales,) if scales and absmax and (scales is absmax or absmax.elements > 1) else ()
 
 
-def _read_state(tensor: Tensor, most: int, around: Surroundings) -> _State:
+def _read_state(tensor: Tensor, most: int, around: QuantContext) -> _State:
     try:
         fields = json.loads(bytes(map(int, around.read(tensor) or ())))
         state = _State(
@@ -126,7 +126,7 @@ def _read_state(tensor: Tensor, most: int, around: Surroundings) -> _State:
     return state
 
 
-def recognise_int8(stem: str, marked: Tensor, around: Surroundings) -> Quantized | None:
+def recognise_int8(stem: str, marked: Tensor, around: QuantContext) -> Quantized | None:
     packed, parts = around.tensors.get(stem + "weight"), around.find(stem, "SCB weight_format")
     if packed is None or packed.dtype != "int8" or len(packed.shape) != 2:
         return None

@@ -5,7 +5,7 @@ from typing import Any
 
 from ckptscope.core.tensors import Tensor
 from ckptscope.model.quantization.statement import Statement, json_table, table_in
-from ckptscope.model.quantization.weight import Surroundings
+from ckptscope.model.quantization.weight import QuantContext
 
 METHOD = "ComfyUI"
 MARKER = "comfy_quant"
@@ -19,18 +19,18 @@ def layers_in_header(metadata: Mapping[str, Any]) -> Mapping[str, Any] | None:
     return table_in(json_table(metadata[_HEADER_KEY]), "layers")
 
 
-def wrote_the_file(around: Surroundings) -> bool:
+def wrote_the_file(around: QuantContext) -> bool:
     if around.comfy_layers is not None:
         return True
     return any(name.endswith((MARKER, "scaled_fp8")) for name in around.tensors)
 
 
-def lists(module: str, around: Surroundings) -> bool:
+def lists(module: str, around: QuantContext) -> bool:
     """Tell whether ComfyUI has been told that a module is quantized."""
     return module + MARKER in around.tensors or bool(_header_entry(module, around))
 
 
-def statement_for(module: str, around: Surroundings) -> Statement | None:
+def statement_for(module: str, around: QuantContext) -> Statement | None:
     """Return what is stated for a module, or None if this is not ComfyUI's to say."""
     marker = around.tensors.get(module + MARKER)
     if marker is None and around.comfy_layers is None:
@@ -42,7 +42,7 @@ def statement_for(module: str, around: Surroundings) -> Statement | None:
     return Statement(METHOD, {**options, "format": options.get("format") or "unknown"})
 
 
-def _header_entry(module: str, around: Surroundings) -> Mapping[str, Any]:
+def _header_entry(module: str, around: QuantContext) -> Mapping[str, Any]:
     """The header may name a layer without its prefix, such as `model.diffusion_model`."""
     name = module.removesuffix(".")
     while name and around.comfy_layers:
@@ -52,7 +52,7 @@ def _header_entry(module: str, around: Surroundings) -> Mapping[str, Any]:
     return {}
 
 
-def _read_marker(marker: Tensor, around: Surroundings) -> Mapping[str, Any]:
+def _read_marker(marker: Tensor, around: QuantContext) -> Mapping[str, Any]:
     if marker.dtype != "uint8":
         return {}
     return json_table(bytes(map(int, around.read(marker) or ())))

@@ -8,8 +8,8 @@ from typing import Any
 
 from ckptscope.core.dtypes import Kind
 from ckptscope.core.errors import UndecodableError
-from ckptscope.core.layout import Shape, permutation
 from ckptscope.core.recipes import Operation
+from ckptscope.core.shapes import Shape, permutation
 from ckptscope.core.tensors import Tensor
 from ckptscope.model import derive
 from ckptscope.model.embeddings import is_embedding
@@ -18,8 +18,8 @@ from ckptscope.model.quantization.group_sizes import inferred_size
 from ckptscope.model.quantization.records import Quantized
 from ckptscope.model.quantization.weight import (
     MissingScaleError,
+    QuantContext,
     Recogniser,
-    Surroundings,
     along_rows,
     expect_shape,
     grouping_of,
@@ -35,7 +35,7 @@ ACTIVATION_PARTS = "input_scale input_zero_point input_global_scale"
 _PARTS = f"weight_scale weight_zero_point weight_shape weight_g_idx {ACTIVATION_PARTS}"
 
 
-def recognise(stem: str, packed: Tensor, around: Surroundings) -> Quantized | None:
+def recognise(stem: str, packed: Tensor, around: QuantContext) -> Quantized | None:
     if packed.dtype != "int32" or len(packed.shape) < 2:
         return None
     parts, stated = around.find(stem, _PARTS), stated_weights(stem, around)
@@ -114,7 +114,7 @@ def stated_block(shape: Shape, stated: Mapping[str, Any]) -> Shape | None:
     return None
 
 
-def stated_weights(stem: str, around: Surroundings) -> Mapping[str, Any]:
+def stated_weights(stem: str, around: QuantContext) -> Mapping[str, Any]:
     """The config's settings for a module: by its name, else a pattern, else its class."""
     groups = table_in(around.stated, "config_groups")
     module, ranked = stem.removesuffix("."), []
@@ -133,7 +133,7 @@ def stated_weights(stem: str, around: Surroundings) -> Mapping[str, Any]:
 
 
 def _stored_shape(
-    packed: Tensor, parts: Mapping[str, Tensor], around: Surroundings
+    packed: Tensor, parts: Mapping[str, Tensor], around: QuantContext
 ) -> Shape | None:
     tensor = parts.get("weight_shape")
     if tensor is None or tensor.dtype.kind is not Kind.INT or tensor.elements != len(packed.shape):

@@ -2,16 +2,16 @@
 
 from collections.abc import Callable, Mapping
 
-from ckptscope.core.layout import permutation
 from ckptscope.core.recipes import Operation
+from ckptscope.core.shapes import permutation
 from ckptscope.core.tensors import Tensor
 from ckptscope.model import derive
 from ckptscope.model.quantization import compressed_tensors, modelopt
 from ckptscope.model.quantization.records import Quantized
 from ckptscope.model.quantization.weight import (
     E2M1,
+    QuantContext,
     Recogniser,
-    Surroundings,
     along_rows,
     as_exponents,
     expect_shape,
@@ -24,7 +24,7 @@ from ckptscope.model.quantization.weight import (
 _NVFP4_GROUP, _MXFP4_GROUP = 16, 32
 
 
-def recognise_modelopt(stem: str, marked: Tensor, around: Surroundings) -> Quantized | None:
+def recognise_modelopt(stem: str, marked: Tensor, around: QuantContext) -> Quantized | None:
     """NVIDIA's and ComfyUI's NVFP4, whose second scale is for the whole tensor."""
     packed, parts = (
         around.tensors.get(stem + "weight"),
@@ -48,7 +48,7 @@ def recognise_modelopt(stem: str, marked: Tensor, around: Surroundings) -> Quant
 
 
 def recognise_compressed_tensors(
-    stem: str, packed: Tensor, around: Surroundings
+    stem: str, packed: Tensor, around: QuantContext
 ) -> Quantized | None:
     """Here the tensor's own scale divides."""
     stated = compressed_tensors.stated_weights(stem, around)
@@ -81,7 +81,7 @@ def recognise_compressed_tensors(
     return _weight(stem + "weight", scheme, "packed floats", packed, parts, scales, decoder)
 
 
-def recognise_gpt_oss(stem: str, blocks: Tensor, around: Surroundings) -> Quantized | None:
+def recognise_gpt_oss(stem: str, blocks: Tensor, around: QuantContext) -> Quantized | None:
     """`NAME_blocks` with `NAME_scales`; in the original release, with a dot for the underscore."""
     if (
         blocks.dtype != "uint8"

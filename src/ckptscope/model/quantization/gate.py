@@ -7,20 +7,20 @@ from collections.abc import Mapping
 from functools import partial
 
 from ckptscope.core.dtypes import Kind
+from ckptscope.core.formatting import clip, some_of
 from ckptscope.core.tensors import Tensor
-from ckptscope.core.words import clip, some_of
 from ckptscope.model.quantization import comfyui, methods
 from ckptscope.model.quantization.modules import is_activation_state, is_own_parameter, module_of
 from ckptscope.model.quantization.records import Quantized
 from ckptscope.model.quantization.statement import UNKNOWN_SCHEME, Statement
-from ckptscope.model.quantization.weight import Surroundings, refusal, refusing
+from ckptscope.model.quantization.weight import QuantContext, refusal, refusing
 
 # These differ from the schemes that they look like, but not in their bits.
 _COUNTED_AS_THEY_LOOK = ("ComfyUI nvfp4", "ComfyUI int8_tensorwise")
 
 
 class Gate:
-    def __init__(self, around: Surroundings) -> None:
+    def __init__(self, around: QuantContext) -> None:
         self._around = around
         self.unknown = methods.unknown_in(around.statement)  # of the model as a whole
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ckptscope.core.dtypes import Kind
+from ckptscope.core.formatting import shape_text
 from ckptscope.core.tensors import Tensor
-from ckptscope.core.words import shape_text
 from ckptscope.model.quantization.records import Quantization, Quantized
 from ckptscope.model.quantization.weight import refusal, scaled, wrong_shape
 from ckptscope.model.settings.gguf import ARCHITECTURE

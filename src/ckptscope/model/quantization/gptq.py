@@ -13,8 +13,8 @@ from ckptscope.model.quantization.group_sizes import input_group_size
 from ckptscope.model.quantization.records import Quantized
 from ckptscope.model.quantization.weight import (
     MissingScaleError,
+    QuantContext,
     Recogniser,
-    Surroundings,
     expect_shape,
     grouping_of,
     refusal,
@@ -40,7 +40,7 @@ _ZERO_POINT_OFFSETS = {
 _WORDS_AT_ONCE = 1 << 16
 
 
-def recognise(stem: str, packed: Tensor, around: Surroundings) -> Quantized | None:
+def recognise(stem: str, packed: Tensor, around: QuantContext) -> Quantized | None:
     if len(packed.shape) != 2 or packed.dtype.kind not in (Kind.INT, Kind.UINT):
         return None
     parts = around.find(stem, "scales qzeros g_idx")
@@ -100,7 +100,7 @@ def recognise(stem: str, packed: Tensor, around: Surroundings) -> Quantized | No
     )
 
 
-def _stated_layout(around: Surroundings) -> str:
+def _stated_layout(around: QuantContext) -> str:
     """Return the format that the config gives, or nothing if it leaves that open."""
     stated = around.stated
     if stated.get("is_marlin_format"):
@@ -112,7 +112,7 @@ def _stated_layout(around: Surroundings) -> str:
     return ""
 
 
-def _expect_inputs_in_order(around: Surroundings) -> None:
+def _expect_inputs_in_order(around: QuantContext) -> None:
     """Raise if the groups follow the activations' order, which only `g_idx` records."""
     stated = around.stated
     if stated.get("static_groups") or table_in(stated, "meta").get("static_groups"):
@@ -124,7 +124,7 @@ def _expect_inputs_in_order(around: Surroundings) -> None:
         raise MissingScaleError("it has no g_idx, which desc_act needs")
 
 
-def _bits(packed: Tensor, parts: Mapping[str, Tensor], around: Surroundings) -> int | None:
+def _bits(packed: Tensor, parts: Mapping[str, Tensor], around: QuantContext) -> int | None:
     """Layers may differ, so the shapes come before the config."""
     words, outputs = packed.shape
     indexes, zeros = parts.get("g_idx"), parts.get("qzeros")
@@ -153,7 +153,7 @@ def _zero_points(zeros: Tensor, bits: int, outputs: int, offset: int) -> Tensor:
     return derive.unpacked(words, bits, outputs)
 
 
-def _proven_offset(zeros: Tensor, bits: int, outputs: int, around: Surroundings) -> int:
+def _proven_offset(zeros: Tensor, bits: int, outputs: int, around: QuantContext) -> int:
     """Return the offset that only symmetric zero points show: all at the middle, or one below."""
     first_row = derive.narrowed(zeros, 0, 0, 1)
     codes = set(around.read(derive.unpacked(first_row, bits, outputs)) or ())
@@ -166,7 +166,7 @@ def _proven_offset(zeros: Tensor, bits: int, outputs: int, around: Surroundings)
     )
 
 
-def _has_equal_rows(zeros: Tensor, around: Surroundings) -> bool:
+def _has_equal_rows(zeros: Tensor, around: QuantContext) -> bool:
     rows, words = zeros.shape
     first_row = around.read(derive.narrowed(zeros, 0, 0, 1)) or []
     step = max(1, _WORDS_AT_ONCE // words)

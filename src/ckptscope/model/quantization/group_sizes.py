@@ -3,12 +3,12 @@
 from ckptscope.core.errors import UndecodableError
 from ckptscope.core.tensors import Tensor
 from ckptscope.model.quantization.statement import table_in
-from ckptscope.model.quantization.weight import LAYER_TABLES, Surroundings, wrong_shape
+from ckptscope.model.quantization.weight import LAYER_TABLES, QuantContext, wrong_shape
 
 _WHOLE_ROW = -1
 
 
-def input_group_size(stem: str, inputs: int, scales: Tensor, around: Surroundings) -> int:
+def input_group_size(stem: str, inputs: int, scales: Tensor, around: QuantContext) -> int:
     """Return the group size of a `qweight`, whose scales have a row for each group."""
     groups = scales.shape[0] if len(scales.shape) > 1 else 1
     sizes = set()
@@ -24,7 +24,7 @@ def input_group_size(stem: str, inputs: int, scales: Tensor, around: Surrounding
     return min(fitting or sizes)  # where none fits, the scales are found to have the wrong shape
 
 
-def _stated_sizes(stem: str, around: Surroundings) -> set[int]:
+def _stated_sizes(stem: str, around: QuantContext) -> set[int]:
     """Return the sizes that a module may have: its own, or any that is given to a pattern."""
     name = stem.removesuffix(".")
     for key in LAYER_TABLES:

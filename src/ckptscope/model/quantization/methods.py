@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ckptscope.core.words import clip
+from ckptscope.core.formatting import clip
 from ckptscope.model.quantization.statement import Statement
 
 

@@ -9,8 +9,8 @@ from ckptscope.model.quantization.fp4 import with_global_scale
 from ckptscope.model.quantization.records import Quantized
 from ckptscope.model.quantization.weight import (
     E2M1,
+    QuantContext,
     Recogniser,
-    Surroundings,
     along_rows,
     as_exponents,
     expect_shape,
@@ -28,7 +28,7 @@ _PARTS = {"affine": "scales biases", "nvfp4": "scales global_scale"}
 _NVFP4_RANGE = 448 * 6
 
 
-def recognise(stem: str, marked: Tensor, around: Surroundings) -> Quantized | None:
+def recognise(stem: str, marked: Tensor, around: QuantContext) -> Quantized | None:
     packed = around.tensors.get(stem + "weight")
     if packed is None or packed.dtype != "uint32" or not packed.shape:
         return None

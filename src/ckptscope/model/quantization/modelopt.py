@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ckptscope.model.quantization.weight import Surroundings, table_in
+from ckptscope.model.quantization.weight import QuantContext, table_in
 
 _USUAL_BLOCK = 128
 
 
-def stated_weights(stem: str, around: Surroundings) -> Mapping[str, Any]:
+def stated_weights(stem: str, around: QuantContext) -> Mapping[str, Any]:
     """Return a module's settings, in compressed-tensors' words."""
     layers = table_in(around.stated, "quantized_layers")
     stated = table_in(layers, stem.removesuffix(".")) or around.stated

@@ -4,13 +4,13 @@ import re
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from ckptscope.core.layout import Rearrangement, Shape, transposition
+from ckptscope.core.formatting import shape_text
+from ckptscope.core.shapes import Rearrangement, Shape, transposition
 from ckptscope.core.tensors import Parameter, QuantizedInput, Recovered, Role, Tensor
-from ckptscope.core.words import shape_text
 from ckptscope.model import derive
 from ckptscope.model.quantization.records import Quantized
 from ckptscope.model.quantization.weight import (
-    Surroundings,
+    QuantContext,
     grouping_of,
     positive,
     refusing,
@@ -23,7 +23,7 @@ _SUFFIX = re.compile(r"(_DQ)?(_quantized|_Q\d+|_Bnb4)$")
 _WITH_OWN_LAYOUT = ("MatMulBnb4", "GatherBlockQuantized", "DynamicQuantizeLSTM")
 
 
-def recognise(packed: Tensor, around: Surroundings) -> Quantized | None:
+def recognise(packed: Tensor, around: QuantContext) -> Quantized | None:
     graph = packed.graph
     if graph is None or (graph.anonymous and not graph.recovered and packed.role is Role.PLUMBING):
         return None
@@ -73,7 +73,7 @@ def recognise(packed: Tensor, around: Surroundings) -> Quantized | None:
     )
 
 
-def _first(around: Surroundings, *names: str | None) -> Tensor | None:
+def _first(around: QuantContext, *names: str | None) -> Tensor | None:
     return next((around.tensors[name] for name in names if name and name in around.tensors), None)
 
 

@@ -7,17 +7,17 @@ from typing import Any
 
 from ckptscope.core.dtypes import Kind
 from ckptscope.core.errors import UndecodableError
-from ckptscope.core.layout import Shape
+from ckptscope.core.formatting import shape_text
+from ckptscope.core.shapes import Shape
 from ckptscope.core.tensors import Tensor
-from ckptscope.core.words import shape_text
 from ckptscope.model import derive
 from ckptscope.model.quantization import compressed_tensors, modelopt
 from ckptscope.model.quantization.group_sizes import inferred_size
 from ckptscope.model.quantization.records import Quantized
 from ckptscope.model.quantization.weight import (
     MissingScaleError,
+    QuantContext,
     Recogniser,
-    Surroundings,
     as_exponents,
     expect_shape,
     grouping_of,
@@ -36,7 +36,7 @@ _USUAL_BLOCK = 128
 _SMALLEST_BLOCK = 16
 
 
-def recognise(stem: str, marked: Tensor, around: Surroundings) -> Quantized | None:
+def recognise(stem: str, marked: Tensor, around: QuantContext) -> Quantized | None:
     """A scale's name is its weight's with more, or has another word in place of `weight`."""
     weight = around.tensors.get(stem + "weight" if stem[-1:] in (".", "") else stem)
     if weight is None or not has_eight_bits(weight) or marked.dtype.kind is Kind.INT:
@@ -44,7 +44,7 @@ def recognise(stem: str, marked: Tensor, around: Surroundings) -> Quantized | No
     return _weight(weight, marked, around)
 
 
-def without_scale(weight: Tensor, around: Surroundings) -> Quantized:
+def without_scale(weight: Tensor, around: QuantContext) -> Quantized:
     return _weight(weight, None, around)
 
 
@@ -56,7 +56,7 @@ def has_eight_bits(tensor: Tensor) -> bool:
     )
 
 
-def _weight(weight: Tensor, scale: Tensor | None, around: Surroundings) -> Quantized:
+def _weight(weight: Tensor, scale: Tensor | None, around: QuantContext) -> Quantized:
     module = weight.name.removesuffix("weight")
     state = around.find(module, _STATE)
     if own := around.tensors.get(weight.name + "_zero_point"):
@@ -100,7 +100,7 @@ def _weight(weight: Tensor, scale: Tensor | None, around: Surroundings) -> Quant
     )
 
 
-def _stated_weights(module: str, scale: Tensor | None, around: Surroundings) -> Mapping[str, Any]:
+def _stated_weights(module: str, scale: Tensor | None, around: QuantContext) -> Mapping[str, Any]:
     """Return a module's settings in compressed-tensors' words, whichever method states them."""
     if around.method == "modelopt":
         return modelopt.stated_weights(module, around)

@@ -34,7 +34,7 @@ from ckptscope.model.quantization.statement import (
     statement_in_header,
     table_in,
 )
-from ckptscope.model.quantization.weight import Recogniser, Surroundings
+from ckptscope.model.quantization.weight import QuantContext, Recogniser
 
 # The end of a name, and the scheme to ask. Of two that claim one tensor, the earlier has it.
 _RECOGNISERS: list[tuple[str, Recogniser]] = [
@@ -62,12 +62,12 @@ def find_quantization(
 ) -> Quantization:
     """Return the quantized weights among some tensors, and the tensors that describe them."""
     if tensors and tensors[0].graph:
-        around = Surroundings(_by_name(tensors), config, NOTHING_STATED, None, read)
+        around = QuantContext(_by_name(tensors), config, NOTHING_STATED, None, read)
         weights = list(_in_graph(around))
         return Quantization(weights, frozenset(_state_of(weights, tensors)))
     comfy_layers = comfyui.layers_in_header(metadata)
     parts = [
-        _find_in_part(Surroundings(_by_name(own), config, statement, comfy_layers, read))
+        _find_in_part(QuantContext(_by_name(own), config, statement, comfy_layers, read))
         for statement, own in _divided(tensors, config, metadata)
     ]
     return Quantization(
@@ -105,7 +105,7 @@ def _divided(
     yield whole, tensors
 
 
-def _find_in_part(around: Surroundings) -> Quantization:
+def _find_in_part(around: QuantContext) -> Quantization:
     tensors = list(around.tensors.values())
     marked = [tensor for tensor in tensors if tensor.name.endswith(_MARKS)]
     is_announced = around.method or comfyui.wrote_the_file(around)
@@ -133,7 +133,7 @@ def _state_of(weights: Sequence[Quantized], tensors: Sequence[Tensor]) -> Iterat
             yield tensor.name
 
 
-def _in_graph(around: Surroundings) -> Iterator[Quantized]:
+def _in_graph(around: QuantContext) -> Iterator[Quantized]:
     narrow = (
         t
         for t in around.tensors.values()
@@ -144,7 +144,7 @@ def _in_graph(around: Surroundings) -> Iterator[Quantized]:
     )
 
 
-def _marked(marked: Sequence[Tensor], around: Surroundings) -> Iterator[Quantized]:
+def _marked(marked: Sequence[Tensor], around: QuantContext) -> Iterator[Quantized]:
     for mark, recognise in _RECOGNISERS:
         for tensor in marked:
             if tensor.name.endswith(mark) and (
@@ -153,7 +153,7 @@ def _marked(marked: Sequence[Tensor], around: Surroundings) -> Iterator[Quantize
                 yield weight
 
 
-def _activation_state(marked: Sequence[Tensor], around: Surroundings) -> Iterator[str]:
+def _activation_state(marked: Sequence[Tensor], around: QuantContext) -> Iterator[str]:
     """torch's own quantized modules keep their output's `scale` and `zero_point`."""
     for tensor in marked:
         scale = tensor.name.removesuffix("zero_point") + "scale"

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ckptscope.core.words import clip
+from ckptscope.core.formatting import clip
 
 UNNAMED = "unnamed"
 UNKNOWN_SCHEME = "an unknown scheme"

@@ -8,7 +8,7 @@ from ckptscope.core.dtypes import Kind
 from ckptscope.core.tensors import Tensor
 from ckptscope.model.quantization.records import Quantized
 from ckptscope.model.quantization.statement import UNKNOWN_SCHEME
-from ckptscope.model.quantization.weight import Recogniser, Surroundings, positive, refusing
+from ckptscope.model.quantization.weight import QuantContext, Recogniser, positive, refusing
 
 
 class _Layout(NamedTuple):
@@ -64,7 +64,7 @@ _MICROSCALED = {16: ("FP4", 4), 24: ("MXFP6", 6)}
 
 
 def _recognise_layout(
-    layout: _Layout, stem: str, marked: Tensor, around: Surroundings
+    layout: _Layout, stem: str, marked: Tensor, around: QuantContext
 ) -> Quantized | None:
     packed = around.tensors.get(stem + layout.packed)
     if packed is None or (layout.scheme == "EETQ" and packed.dtype != "int8"):
@@ -86,7 +86,7 @@ def _recognise_layout(
     )
 
 
-def recognise_by_scale(stem: str, scale: Tensor, around: Surroundings) -> Quantized | None:
+def recognise_by_scale(stem: str, scale: Tensor, around: QuantContext) -> Quantized | None:
     """Bytes with a scale beside them, which hold something other than one weight each."""
     weights = around.find(stem, "weight weight_packed").values()
     packed = next(

@@ -11,7 +11,7 @@ from ckptscope.model.quantization.modules import module_of
 from ckptscope.model.quantization.records import Quantized
 from ckptscope.model.quantization.statement import UNKNOWN_SCHEME
 from ckptscope.model.quantization.undecoded import undecoded
-from ckptscope.model.quantization.weight import MissingScaleError, Surroundings
+from ckptscope.model.quantization.weight import MissingScaleError, QuantContext
 from ckptscope.model.roles import looks_like_buffer
 
 _WEIGHT_SCALES = ("weight_scale", "weight_scale_inv")
@@ -31,7 +31,7 @@ _UNMISTAKABLE = ("qzeros", ".SCB", "bitsandbytes__nf4", "bitsandbytes__fp4")
 
 
 def without_scales(
-    unclaimed: Iterable[Tensor], found: Collection[Quantized], around: Surroundings
+    unclaimed: Iterable[Tensor], found: Collection[Quantized], around: QuantContext
 ) -> Iterator[Quantized]:
     """Yield the narrow matrices for which the config or the other weights promise a scale.
 
@@ -51,7 +51,7 @@ def without_scales(
             yield weight
 
 
-def _without_scale(tensor: Tensor, around: Surroundings) -> Quantized | None:
+def _without_scale(tensor: Tensor, around: QuantContext) -> Quantized | None:
     if scaled.has_eight_bits(tensor):
         return scaled.without_scale(tensor, around)
     if not _holds_codes(tensor):
@@ -64,7 +64,7 @@ def _without_scale(tensor: Tensor, around: Surroundings) -> Quantized | None:
 
 
 def in_unknown_layouts(
-    outside: Iterable[Tensor], around: Surroundings, is_unknown: bool
+    outside: Iterable[Tensor], around: QuantContext, is_unknown: bool
 ) -> Iterator[Quantized]:
     """Yield a weight for each other module that the stated method has evidently changed.
 
@@ -89,7 +89,7 @@ def in_unknown_layouts(
 
 
 def lost_weights(
-    outside: Iterable[Tensor], around: Surroundings, has_others: bool
+    outside: Iterable[Tensor], around: QuantContext, has_others: bool
 ) -> Iterator[Quantized]:
     """Yield a weight for each set of scales that has none. A scale stands in for its tensor.
 
@@ -116,7 +116,7 @@ def lost_weights(
             yield _lost(module + "weight", [*parts, *common], around)
 
 
-def _lost(name: str, parts: list[Tensor], around: Surroundings) -> Quantized:
+def _lost(name: str, parts: list[Tensor], around: QuantContext) -> Quantized:
     def decoder() -> Tensor:
         raise MissingScaleError("its scales are there, but the weight itself is missing")
 

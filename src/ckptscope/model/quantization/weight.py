@@ -6,10 +6,10 @@ from typing import Any
 
 from ckptscope.core.dtypes import DTYPES
 from ckptscope.core.errors import UndecodableError
-from ckptscope.core.layout import Shape
+from ckptscope.core.formatting import shape_text
 from ckptscope.core.recipes import Operation
+from ckptscope.core.shapes import Shape
 from ckptscope.core.tensors import Tensor
-from ckptscope.core.words import shape_text
 from ckptscope.model import derive
 from ckptscope.model.quantization.records import Quantized, ReadScalars
 from ckptscope.model.quantization.statement import Statement
@@ -25,7 +25,7 @@ class MissingScaleError(UndecodableError):
     """A weight lacks a tensor that its scheme needs, or has one of the wrong shape."""
 
 
-class Surroundings:
+class QuantContext:
     """What a scheme may look at: every tensor, what is stated, and small tensors' values."""
 
     def __init__(
@@ -62,7 +62,7 @@ class Surroundings:
 
 
 # Given a name less its mark, and the tensor with that name: the weight that it belongs to.
-Recogniser = Callable[[str, Tensor, Surroundings], Quantized | None]
+Recogniser = Callable[[str, Tensor, QuantContext], Quantized | None]
 
 
 def positive(value: object) -> int | None:

@@ -8,7 +8,7 @@ from math import isclose, isnan
 from typing import Any, NamedTuple, TypeGuard
 
 from ckptscope.core.errors import CkptscopeError
-from ckptscope.core.words import clip, plural
+from ckptscope.core.formatting import clip, plural
 from ckptscope.model.settings.gguf import ARCHITECTURE
 from ckptscope.model.settings.record import Settings
 from ckptscope.model.settings.tokenizer import Tokenizer
@@ -38,7 +38,7 @@ _ROPE_TYPES_IN_METADATA = ("default", "linear", "yarn")  # a GGUF holds the othe
 _MOST_LINES = 12
 
 
-class Stated(NamedTuple):
+class ModelConfig(NamedTuple):
     """All that a model says of itself."""
 
     settings: Settings
@@ -60,7 +60,7 @@ class SettingsComparison(NamedTuple):
     one_sided: list[str]  # weighty settings that only one side states
 
 
-def compare_settings(first: Stated, second: Stated) -> SettingsComparison:
+def compare_settings(first: ModelConfig, second: ModelConfig) -> SettingsComparison:
     is_converted = (ARCHITECTURE in first.settings.values) != (
         ARCHITECTURE in second.settings.values
     )
@@ -75,7 +75,7 @@ def compare_settings(first: Stated, second: Stated) -> SettingsComparison:
     )
 
 
-def _flattened(stated: Stated, is_converted: bool) -> dict[str, Any]:
+def _flattened(stated: ModelConfig, is_converted: bool) -> dict[str, Any]:
     """The language model's settings have no prefix."""
     settings, tokenizer, generation, _ = stated
     values = {**_with_parts(settings, settings.text, ""), **settings.text.values}

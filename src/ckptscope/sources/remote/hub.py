@@ -14,7 +14,7 @@ from huggingface_hub import constants
 from huggingface_hub.utils import build_hf_headers, validate_repo_id  # type: ignore[attr-defined]
 
 from ckptscope.core.errors import AccessError, NotFoundError, UnreachableError, UsageError
-from ckptscope.core.words import did_you_mean
+from ckptscope.core.formatting import did_you_mean
 from ckptscope.sources.base import Source
 from ckptscope.sources.local import LocalFile, LocalPath
 from ckptscope.sources.location import Entity, Location, confined

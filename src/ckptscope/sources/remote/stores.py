@@ -20,7 +20,7 @@ from ckptscope.core.errors import (
     changed_midway,
     missing_package,
 )
-from ckptscope.core.words import without_secrets
+from ckptscope.core.formatting import without_secrets
 from ckptscope.sources.base import Source
 from ckptscope.sources.local import LocalPath
 from ckptscope.sources.location import Entity, Location, is_ignored_folder

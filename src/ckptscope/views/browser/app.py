@@ -13,7 +13,7 @@ from textual.widgets import Footer, Input, Static
 from ckptscope.commands.browse import Explorer, Profile
 from ckptscope.commands.meta import Metadata
 from ckptscope.core.errors import CkptscopeError
-from ckptscope.core.words import count_text, size_text
+from ckptscope.core.formatting import count_text, size_text
 from ckptscope.loading.stores import real_names
 from ckptscope.views.browser.background import Background
 from ckptscope.views.browser.details import Details

@@ -12,8 +12,8 @@ from textual.widgets import Static
 from ckptscope.commands.browse import Explorer, Profile
 from ckptscope.core.documents import location_json
 from ckptscope.core.errors import CkptscopeError
+from ckptscope.core.formatting import plural, shape_text, size_text, some_of
 from ckptscope.core.tensors import Tensor
-from ckptscope.core.words import plural, shape_text, size_text, some_of
 from ckptscope.model.heat import EQUAL
 from ckptscope.model.parameters import stored_bytes
 from ckptscope.views.browser.names import Item, NameTree

@@ -12,8 +12,8 @@ from textual.widgets.tree import TreeNode
 
 from ckptscope.commands.browse import Explorer
 from ckptscope.core.findings import Finding
+from ckptscope.core.formatting import count_text, natural_order
 from ckptscope.core.tensors import Tensor, elements_in
-from ckptscope.core.words import count_text, natural_order
 from ckptscope.model.heat import EQUAL, HeatScale
 from ckptscope.model.hierarchy import Node
 from ckptscope.views.text import common

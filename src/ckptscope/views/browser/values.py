@@ -14,9 +14,9 @@ from textual.widgets import Footer, Static
 
 from ckptscope.commands.browse import Explorer
 from ckptscope.core.errors import CkptscopeError
-from ckptscope.core.layout import row_major
+from ckptscope.core.formatting import clip, shape_text
+from ckptscope.core.shapes import row_major
 from ckptscope.core.tensors import Tensor
-from ckptscope.core.words import clip, shape_text
 from ckptscope.views.browser.background import Background
 from ckptscope.views.browser.pictures import HeatMap
 from ckptscope.views.text.screen import text_of

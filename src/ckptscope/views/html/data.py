@@ -8,8 +8,8 @@ from ckptscope.commands.diff.comparison import Comparison
 from ckptscope.commands.report import Report
 from ckptscope.commands.stats import Statistics
 from ckptscope.core.documents import Json
+from ckptscope.core.formatting import shape_text
 from ckptscope.core.tensors import Tensor
-from ckptscope.core.words import shape_text
 from ckptscope.model.heat import EQUAL
 from ckptscope.views.text.screen import text_of
 

@@ -12,7 +12,7 @@ import ckptscope
 from ckptscope.commands.inspect import Overview
 from ckptscope.commands.report import Report, gather
 from ckptscope.core.arguments import checked_arguments
-from ckptscope.core.words import clip, count_text, size_text
+from ckptscope.core.formatting import clip, count_text, size_text
 from ckptscope.formats.registry import declared
 from ckptscope.loading.options import Options
 from ckptscope.sources.inputs import record_input, recording_inputs

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from ckptscope.core.findings import Finding, Severity
+from ckptscope.core.formatting import plural, size_text
 from ckptscope.core.manifest import Manifest
 from ckptscope.core.tensors import Attributes, Role, Tensor
-from ckptscope.core.words import plural, size_text
 from ckptscope.formats.registry import declared
 from ckptscope.views.text.screen import Screen, Span, Styled, bold, dim
 

@@ -9,9 +9,9 @@ from ckptscope.commands.diff.content.matcher import Ambiguity
 from ckptscope.commands.diff.pairs import Status
 from ckptscope.commands.diff.summaries import Folded, QuantizationCost
 from ckptscope.core.documents import plain
+from ckptscope.core.formatting import clip, plural, shape_text, some_of
 from ckptscope.core.manifest import Manifest
-from ckptscope.core.words import clip, plural, shape_text, some_of
-from ckptscope.model.folding import folded_names
+from ckptscope.model.collapsing import collapsed_names
 from ckptscope.model.settings.differences import SettingsComparison
 from ckptscope.views.text.common import figure, times
 from ckptscope.views.text.heat import print_grid
@@ -103,7 +103,8 @@ def _print_ambiguous(screen: Screen, groups: list[Ambiguity]) -> None:
         screen.text(bold("Ambiguous: equal values, and nothing says which is which"))
     for group in groups[:_MOST_ROWS]:
         screen.facts(
-            [("A", some_of(folded_names(group.a))), ("B", some_of(folded_names(group.b)))], "  "
+            [("A", some_of(collapsed_names(group.a))), ("B", some_of(collapsed_names(group.b)))],
+            "  ",
         )
 
 

@@ -7,8 +7,8 @@ from itertools import islice, pairwise, takewhile
 
 from ckptscope.commands.history.run import History, Stage
 from ckptscope.core.findings import Verdict
-from ckptscope.core.words import plural, some_of
-from ckptscope.model.folding import folded_names
+from ckptscope.core.formatting import plural, some_of
+from ckptscope.model.collapsing import collapsed_names
 from ckptscope.model.heat import HeatScale
 from ckptscope.views.text import common
 from ckptscope.views.text.check import VERDICT_COLOURS
@@ -126,7 +126,7 @@ def _remarks(history: History) -> Iterator[tuple[str, Span]]:
         yield (
             "never moved",
             f"{plural(len(history.never_moved), 'tensor')}: "
-            f"{some_of(folded_names(history.never_moved))}",
+            f"{some_of(collapsed_names(history.never_moved))}",
         )
     by_reason: dict[str, list[str]] = defaultdict(list)
     for stage in (

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from ckptscope.commands.inspect import Inspection, Overview
 from ckptscope.core.findings import Severity
-from ckptscope.core.words import count_text, plural, size_text, some_of
+from ckptscope.core.formatting import count_text, plural, size_text, some_of
 from ckptscope.views.text import common
 from ckptscope.views.text.inspect_facts import (
     adapter_facts,

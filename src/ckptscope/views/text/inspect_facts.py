@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from ckptscope.core.words import count_text, plural, size_text, some_of
+from ckptscope.core.formatting import count_text, plural, size_text, some_of
+from ckptscope.model.collapsing import collapsed_names
 from ckptscope.model.description import Description
-from ckptscope.model.folding import folded_names
 from ckptscope.model.quantization.floats import SchemeUse
 from ckptscope.model.training import Training
 from ckptscope.views.text import common
@@ -87,7 +87,7 @@ def adapter_facts(adapter: "AdapterSummary") -> Iterator[tuple[str, Span]]:
         yield "Base", adapter.base
     for label, names in (("Targets", adapter.targets), ("Saved whole", adapter.saved_whole)):
         if names:
-            yield label, some_of(list(_siblings_joined(folded_names(names))), 8)
+            yield label, some_of(list(_siblings_joined(collapsed_names(names))), 8)
     if adapter.training:
         yield "Training", " · ".join(f"{name} {value}" for name, value in adapter.training.items())
     if adapter.not_applied:

@@ -1,7 +1,7 @@
 """`inspect`'s table: the largest groups, with their shares of the parameters."""
 
+from ckptscope.core.formatting import count_text, shape_text
 from ckptscope.core.manifest import Manifest, RecountKind
-from ckptscope.core.words import count_text, shape_text
 from ckptscope.model.groups import Group
 from ckptscope.views.text import common
 from ckptscope.views.text.screen import Screen, Span, Styled, dim

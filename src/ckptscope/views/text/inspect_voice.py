@@ -1,6 +1,6 @@
 """The voice section of `inspect`."""
 
-from ckptscope.core.words import plural, shape_text, size_text, some_of
+from ckptscope.core.formatting import plural, shape_text, size_text, some_of
 from ckptscope.model.nemo_voice import Voice
 from ckptscope.views.text.screen import Facts, Screen, Styled, bold, dim
 

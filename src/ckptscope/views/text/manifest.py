@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from ckptscope.commands.manifest import Listed, Listing
+from ckptscope.core.formatting import count_text, plural, shape_text, size_text
 from ckptscope.core.manifest import Manifest
 from ckptscope.core.tensors import Role, Tensor
-from ckptscope.core.words import count_text, plural, shape_text, size_text
-from ckptscope.model.folding import ranges_text
+from ckptscope.model.collapsing import ranges_text
 from ckptscope.model.groups import Group
 from ckptscope.views.text import common
 from ckptscope.views.text.screen import Screen, bold, dim

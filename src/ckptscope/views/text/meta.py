@@ -5,8 +5,8 @@ from typing import Any
 
 from ckptscope.commands.meta import Metadata
 from ckptscope.core.documents import LONGEST_LIST, plain
+from ckptscope.core.formatting import clip
 from ckptscope.core.manifest import LongArray
-from ckptscope.core.words import clip
 from ckptscope.views.text.screen import Screen, dim, text_of, width_of
 
 _WIDEST_KEY = 44

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 
 from ckptscope.commands.show import EDGE, Excerpt
-from ckptscope.core.words import shape_text
+from ckptscope.core.formatting import shape_text
 from ckptscope.views.text.screen import Screen, bold
 
 

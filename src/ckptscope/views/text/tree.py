@@ -5,7 +5,7 @@ from itertools import count
 from typing import NamedTuple
 
 from ckptscope.commands.tree import Tree
-from ckptscope.core.words import count_text, shape_text
+from ckptscope.core.formatting import count_text, shape_text
 from ckptscope.model.hierarchy import Node
 from ckptscope.views.text import common
 from ckptscope.views.text.screen import Screen, Span, bold, dim

@@ -2,7 +2,7 @@
 
 from ckptscope.commands.verify_run.command import Run
 from ckptscope.core.findings import Severity
-from ckptscope.core.words import plural
+from ckptscope.core.formatting import plural
 from ckptscope.views.text.common import print_message
 from ckptscope.views.text.screen import Facts, Screen, Styled
 

@@ -6,8 +6,8 @@ from ckptscope.commands.diff.causes.differences import Differences
 from ckptscope.commands.diff.operands import Match
 from ckptscope.commands.diff.pairs import Status, judged
 from ckptscope.commands.diff.transforms import Naming
-from ckptscope.core.layout import LayoutChange
-from ckptscope.core.words import plural, some_of
+from ckptscope.core.formatting import plural, some_of
+from ckptscope.core.shapes import LayoutChange
 from ckptscope.model import llama_cpp
 
 

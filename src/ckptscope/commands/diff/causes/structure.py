@@ -7,9 +7,9 @@ from ckptscope.commands.diff.causes.differences import Differences
 from ckptscope.commands.diff.operands import Match, Operand
 from ckptscope.commands.diff.pairs import Status
 from ckptscope.commands.diff.transforms import Naming, PrefixRemoved
-from ckptscope.core.words import plural, some_of
+from ckptscope.core.formatting import plural, some_of
+from ckptscope.model.collapsing import collapse_names
 from ckptscope.model.embeddings import has_row_for_each_token
-from ckptscope.model.folding import fold
 from ckptscope.model.layers import layer_of
 
 
@@ -123,7 +123,7 @@ def _extra_layers(differences: Differences) -> Iterator[str]:
             and (their_stacks[stack], number) not in unpaired
         ]
         if extra:
-            names = some_of([item.label for item in fold(extra)])
+            names = some_of([item.label for item in collapse_names(extra)])
             yield f"{side} has {plural(len(extra), 'more layer')}: {names}"
 
 

@@ -10,8 +10,8 @@ from ckptscope.commands.diff.content.glances import Glances
 from ckptscope.commands.diff.content.layouts import layouts
 from ckptscope.commands.diff.pairs import Pair, Status
 from ckptscope.core.dtypes import DType
-from ckptscope.core.words import plural, some_of
-from ckptscope.model.folding import folded_names
+from ckptscope.core.formatting import plural, some_of
+from ckptscope.model.collapsing import collapsed_names
 from ckptscope.model.roles import is_buffer, is_recomputed
 
 
@@ -43,7 +43,7 @@ def _other_layouts(differences: Differences) -> Iterator[str]:
         for text, keys in names.items():
             yield (
                 f"B has A's values after `{text}` in {plural(len(keys), 'tensor')} "
-                f"({some_of(folded_names(keys), 2)}); --by-content allows for that"
+                f"({some_of(collapsed_names(keys), 2)}); --by-content allows for that"
             )
 
 

@@ -10,7 +10,7 @@ from ckptscope.commands.diff.content.groups import by_dtype
 from ckptscope.commands.diff.content.layouts import extent_of
 from ckptscope.commands.diff.operands import Operand
 from ckptscope.core.dtypes import DType
-from ckptscope.core.layout import LayoutChange, Shape, Window, narrowing
+from ckptscope.core.shapes import LayoutChange, Shape, Window, narrowing
 from ckptscope.core.tensors import Tensor
 from ckptscope.model import derive
 from ckptscope.userfiles.map_steps import MapStep, Verb

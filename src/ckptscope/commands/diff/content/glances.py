@@ -10,7 +10,7 @@ from ckptscope.commands.diff.operands import Match, Operand
 from ckptscope.commands.diff.pairs import Status, judged
 from ckptscope.core.dtypes import DType, Kind
 from ckptscope.core.errors import UndecodableError
-from ckptscope.core.layout import Window, row_major
+from ckptscope.core.shapes import Window, row_major
 from ckptscope.core.tensors import Tensor
 from ckptscope.model import derive
 from ckptscope.scan.fingerprints import (

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import reduce
 from itertools import islice
 
-from ckptscope.core.layout import Shape
+from ckptscope.core.shapes import Shape
 from ckptscope.core.tensors import Tensor
 from ckptscope.userfiles.map_steps import MapStep, Verb
 

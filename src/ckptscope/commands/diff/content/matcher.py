@@ -15,8 +15,8 @@ from ckptscope.commands.diff.pairing import Pairing
 from ckptscope.commands.diff.pairs import Pair, Status, judged
 from ckptscope.commands.diff.transforms import Naming
 from ckptscope.core.documents import Json
+from ckptscope.core.formatting import natural_order
 from ckptscope.core.tensors import Role
-from ckptscope.core.words import natural_order
 from ckptscope.userfiles.map_steps import MapStep, Verb
 from ckptscope.userfiles.renames import Link
 

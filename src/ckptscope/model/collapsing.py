@@ -32,7 +32,7 @@ class Pattern(NamedTuple):
         return "".join(piece + number for piece, number in zip(self.pieces, numbers, strict=True))
 
 
-class Fold(NamedTuple):
+class NameFamily(NamedTuple):
     pattern: Pattern
     members: list[int]  # positions among the names
     indexes: list[Ranges]
@@ -47,7 +47,7 @@ class _Members(NamedTuple):
     numbers: list[set[int]]  # those seen in each gap
 
 
-def fold(names: Iterable[str]) -> list[Fold]:
+def collapse_names(names: Iterable[str]) -> list[NameFamily]:
     """In the order of first appearance."""
     found = _fold_segments(list(names))
     folds: dict[tuple[str, ...], _Members] = {}
@@ -58,7 +58,7 @@ def fold(names: Iterable[str]) -> list[Fold]:
         for values, number in zip(seen, numbers, strict=True):
             values.update(next(whole) if number is None else (number,))
     return [
-        Fold(Pattern(pieces), sorted(positions), [as_ranges(values) for values in seen])
+        NameFamily(Pattern(pieces), sorted(positions), [as_ranges(values) for values in seen])
         for pieces, (positions, seen) in sorted(
             folds.items(), key=lambda item: min(item[1].positions)
         )
@@ -178,8 +178,9 @@ def ranges_text(ranges: Ranges) -> str:
     return "{" + ",".join(runs) + "}"
 
 
-def folded_names(names: Sequence[str]) -> list[str]:
+def collapsed_names(names: Sequence[str]) -> list[str]:
     """One label for each family of names."""
     return [
-        found.label if len(found.members) > 1 else names[found.members[0]] for found in fold(names)
+        found.label if len(found.members) > 1 else names[found.members[0]]
+        for found in collapse_names(names)
     ]

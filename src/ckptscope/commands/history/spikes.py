@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from math import inf
 from statistics import median
 
-from ckptscope.commands.history.movement import Move
+from ckptscope.commands.history.movement import WeightDelta
 
 _FAR_MORE = 10  # times the most that was seen before
 _FAR_MORE_THAN_OTHERS = 50  # where there is no earlier step, and only other tensors to go by
@@ -15,7 +15,7 @@ _OWN_SQUARES, _ALL_SQUARES = 1e6, 1e4
 Interval = tuple[float, float] | None  # its first and last step
 
 
-class Watch:
+class SpikeDetector:
     """Remembers what is usual. It learns nothing from a move that it finds sudden."""
 
     def __init__(self) -> None:
@@ -25,7 +25,9 @@ class Watch:
         self._sizes_before_alarm: dict[str, float] = {}
         self._squares: dict[str, float] = {}
 
-    def sudden_moves(self, moves: Mapping[str, Move], interval: Interval) -> dict[str, Move]:
+    def sudden_moves(
+        self, moves: Mapping[str, WeightDelta], interval: Interval
+    ) -> dict[str, WeightDelta]:
         """The worst first."""
         distances = {name: move.distance for name, move in moves.items() if 0 < move.distance < inf}
         usual = self._usual(distances, interval)
@@ -96,7 +98,7 @@ class Watch:
         return median(distances.values() or [0]) / median(self._latest.values())
 
 
-def _has_blown_up(move: Move, usual_size: float) -> bool:
+def _has_blown_up(move: WeightDelta, usual_size: float) -> bool:
     """However fast a run is, no matrix outgrows itself and all the others at once."""
     return move.is_matrix and move.after > 3 * _FAR_MORE * max(move.before, usual_size) > 0
 
@@ -106,5 +108,5 @@ def _upper_quartile(values: Iterable[float]) -> float:
     return ordered[3 * (len(ordered) - 1) // 4]
 
 
-def has_shrunk_back(move: Move) -> bool:
+def has_shrunk_back(move: WeightDelta) -> bool:
     return move.before > 3 * _FAR_MORE * move.after > 0

@@ -2,11 +2,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ckptscope.model.folding import fold
+from ckptscope.model.collapsing import collapse_names
 
 
 def labels(names):
-    return [found.label for found in fold(names)]
+    return [found.label for found in collapse_names(names)]
 
 
 @pytest.mark.parametrize(
@@ -29,6 +29,6 @@ def test_folding(names, expected):
 
 @given(st.lists(st.text("ab.12/{i}", max_size=6), unique=True, max_size=30))
 def test_folding_loses_no_name(names):
-    folds = fold(names)
+    folds = collapse_names(names)
     assert sorted(at for found in folds for at in found.members) == list(range(len(names)))
     assert all(found.label == names[found.members[0]] for found in folds if len(found.members) == 1)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from itertools import islice
 
-from ckptscope.core.layout import Shape
+from ckptscope.core.shapes import Shape
 
 # A path that was made from a URL may have lost one of the two slashes.
 _URL = re.compile(
