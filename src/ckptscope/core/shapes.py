@@ -1,7 +1,6 @@
 """Arithmetic on shapes and strides."""
 
 from collections.abc import Sequence
-from enum import StrEnum
 from math import prod
 from typing import NamedTuple
 
@@ -9,10 +8,12 @@ Shape = tuple[int, ...]
 
 
 def row_major(shape: Shape) -> Shape:
+    """Return the strides of a contiguous tensor, whose last axis varies fastest."""
     return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def is_row_major(shape: Shape, strides: Shape) -> bool:
+    """Return whether a view with these strides is contiguous."""
     expected = 1
     for size, stride in zip(reversed(shape), reversed(strides), strict=True):
         if size != 1 and stride != expected:
@@ -22,7 +23,7 @@ def is_row_major(shape: Shape, strides: Shape) -> bool:
 
 
 def span(shape: Shape, strides: Shape) -> int:
-    """The elements from a view's first to its last."""
+    """Return how many elements of its storage a view spans, from its first to its last."""
     if 0 in shape:
         return 0
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
@@ -36,76 +37,45 @@ class Window(NamedTuple):
     offset: int = 0
 
 
-class LayoutChange(StrEnum):
-    """What a rearrangement does. The values are the words that results show."""
-
-    TRANSPOSE = "transpose"
-    FLATTEN = "flatten"
-    SQUEEZE = "squeeze"
-    RESHAPE = "reshape"
-    TRIM_ROWS = "trim padding rows"
-    PERMUTE_QK = "permute Q/K rows for rotary embedding"
-    GROUP_QKV = "group Q, K and V rows"
-    SPLIT_GATE_UP = "split fused gate and up"
-    UNSTACK_EXPERTS = "unstack experts"
-    UNSTACK_GATES = "unstack recurrent gates"
-    PERMUTE = "permute axes"
-    UNSQUEEZE = "unsqueeze"
-    SPLIT = "split"
-    REAL_PAIRS = "complex as real pairs"
-
-
-class Arithmetic(StrEnum):
-    """A change that a converter makes to each value, in float32."""
-
-    ADD_ONE = "add 1 to norm weights"
-    NEGATIVE_EXP = "−exp of A_log"
-
-    @property
-    def label(self) -> "Arithmetic":
-        return self
-
-
 class Rearrangement(NamedTuple):
     """New positions for a tensor's elements: its windows, read one after another, fill `shape`."""
 
-    label: LayoutChange
     shape: Shape
     windows: tuple[Window, ...]
 
-
-def transposition(shape: Shape) -> Rearrangement:
-    rows, columns = shape
-    window = Window((columns, rows), (1, columns))
-    return Rearrangement(LayoutChange.TRANSPOSE, window.shape, (window,))
-
-
-def excerpt(label: LayoutChange, shape: Shape, offset: int = 0) -> Rearrangement:
-    """The elements from `offset` on, in their order, under another shape."""
-    return Rearrangement(label, shape, (Window(shape, row_major(shape), offset),))
+    def is_reordering_of(self, shape: Shape) -> bool:
+        """Return whether it takes each element of a tensor of this shape exactly once."""
+        return len(self.windows) == 1 and prod(self.windows[0].shape) == prod(shape)
 
 
 def permutation(shape: Shape, axes: Sequence[int]) -> Rearrangement:
-    """As NumPy's `transpose(axes)`."""
+    """Return what NumPy's `transpose(axes)` does to a tensor of this shape."""
     strides = row_major(shape)
     window = Window(tuple(shape[axis] for axis in axes), tuple(strides[axis] for axis in axes))
-    label = LayoutChange.TRANSPOSE if tuple(axes) == (1, 0) else LayoutChange.PERMUTE
-    return Rearrangement(label, window.shape, (window,))
+    return Rearrangement(window.shape, (window,))
+
+
+def transposition(shape: Shape) -> Rearrangement:
+    """Return the swap of a matrix's rows and columns."""
+    return permutation(shape, (1, 0))
+
+
+def reshaping(shape: Shape, offset: int = 0) -> Rearrangement:
+    """Return the elements from `offset` on, in their order, under a new shape."""
+    return Rearrangement(shape, (Window(shape, row_major(shape), offset),))
 
 
 def narrowing(shape: Shape, axis: int, start: int, length: int) -> Rearrangement:
-    """The part from `start` on along one axis."""
-    strides, part = row_major(shape), (*shape[:axis], length, *shape[axis + 1 :])
-    return Rearrangement(LayoutChange.SPLIT, part, (Window(part, strides, start * strides[axis]),))
+    """Return the slice of `length` items from `start` along one axis."""
+    strides = row_major(shape)
+    sliced = (*shape[:axis], length, *shape[axis + 1 :])
+    return Rearrangement(sliced, (Window(sliced, strides, start * strides[axis]),))
 
 
 def inverse(rearrangement: Rearrangement, shape: Shape) -> Rearrangement | None:
-    """What gives back the original, which had `shape`; None where elements were left behind."""
-    (window, *others), label = rearrangement.windows, rearrangement.label
-    if others or prod(window.shape) != prod(shape):
+    """Return what gives back the original, which had `shape`; None if elements were dropped."""
+    if not rearrangement.is_reordering_of(shape):
         return None
+    window = rearrangement.windows[0]
     axes = sorted(range(len(window.shape)), key=lambda axis: -window.strides[axis])
-    return Rearrangement(label, shape, permutation(window.shape, axes).windows)
-
-
-Step = Rearrangement | Arithmetic  # one reversible change to a tensor
+    return Rearrangement(shape, permutation(window.shape, axes).windows)

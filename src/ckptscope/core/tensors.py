@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ckptscope.core.dtypes import DType
 from ckptscope.core.limits import MAX_DEPTH
-from ckptscope.core.shapes import Rearrangement, Shape, span
+from ckptscope.core.shapes import Shape, span
+from ckptscope.core.steps import Step
 
 if TYPE_CHECKING:
     from ckptscope.core.recipes import Recipe
@@ -95,7 +96,7 @@ class Parameter(NamedTuple):
     """A parameter of the model that a graph was exported from."""
 
     name: str
-    rearrangement: Rearrangement | None = None
+    step: Step | None = None  # that gives it from the graph's tensor
 
 
 class Recovered(NamedTuple):

@@ -358,8 +358,8 @@ def _findable(tensors: Iterable[Tensor]) -> _Findable:
     for tensor in tensors:
         found.setdefault(tensor.name, (tensor, None))
         for recovered in tensor.graph.recovered if tensor.graph else ():
-            for name, rearrangement in (*recovered.parameters, (recovered.name, None)):
-                found.setdefault(name, (tensor, rearrangement))
+            for name, step in (*recovered.parameters, (recovered.name, None)):
+                found.setdefault(name, (tensor, step and step.rearrangement))
     return found
 
 

@@ -6,17 +6,8 @@ from math import prod
 from ckptscope.core import recipes
 from ckptscope.core.dtypes import DTYPES, FLOAT32, DType, Kind
 from ckptscope.core.recipes import Function, Operation, Recipe
-from ckptscope.core.shapes import (
-    Arithmetic,
-    LayoutChange,
-    Rearrangement,
-    Shape,
-    Step,
-    excerpt,
-    inverse,
-    narrowing,
-    transposition,
-)
+from ckptscope.core.shapes import Rearrangement, Shape, inverse, narrowing, reshaping, transposition
+from ckptscope.core.steps import Step, StepKind
 from ckptscope.core.tensors import Derived, Tensor
 
 UINT8 = DTYPES["uint8"]
@@ -55,7 +46,7 @@ def transposed(tensor: Tensor) -> Tensor:
 def reshaped(tensor: Tensor, *shape: int) -> Tensor:
     """With fewer elements than the tensor has, it takes the first ones."""
     is_same = shape == tensor.value_shape
-    return tensor if is_same else rearranged(tensor, excerpt(LayoutChange.RESHAPE, shape))
+    return tensor if is_same else rearranged(tensor, reshaping(shape))
 
 
 def narrowed(tensor: Tensor, axis: int, start: int, length: int) -> Tensor:
@@ -185,22 +176,22 @@ def norms(tensor: Tensor, axis: int) -> Tensor:
 
 
 def applied(tensor: Tensor, step: Step) -> Tensor:
-    match step:
-        case Arithmetic.ADD_ONE:
+    match step.kind:
+        case StepKind.ADD_ONE:
             return combined(cast(tensor, FLOAT32), Operation.ADD, 1)
-        case Arithmetic.NEGATIVE_EXP:
+        case StepKind.NEGATIVE_EXP:
             return mapped(cast(tensor, FLOAT32), Function.EXP, Function.NEGATIVE)
-    return rearranged(tensor, step)
+    return rearranged(tensor, step.rearrangement)
 
 
 def undone(tensor: Tensor, step: Step, shape: Shape) -> Tensor:
     """The tensor of `shape` that the step made this one from, as far as it kept its elements."""
-    match step:
-        case Arithmetic.ADD_ONE:
+    match step.kind:
+        case StepKind.ADD_ONE:
             return combined(tensor, Operation.SUBTRACT, 1)
-        case Arithmetic.NEGATIVE_EXP:
+        case StepKind.NEGATIVE_EXP:
             return mapped(tensor, Function.NEGATIVE, Function.LOG)
-    return rearranged(tensor, inverse(step, shape))
+    return rearranged(tensor, step.rearrangement and inverse(step.rearrangement, shape))
 
 
 def value_dtype(tensor: Tensor) -> DType:

@@ -5,17 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from math import prod
 from typing import Any, NamedTuple
 
-from ckptscope.core.shapes import (
-    Arithmetic,
-    LayoutChange,
-    Rearrangement,
-    Shape,
-    Step,
-    Window,
-    excerpt,
-    narrowing,
-    transposition,
-)
+from ckptscope.core.shapes import Rearrangement, Shape, Window, narrowing
+from ckptscope.core.steps import Step, StepKind, reshape_step, transpose_step
 
 _MOST_LAYERS = 1000
 _EXPERT = re.compile(r"(.*\.experts)\.(\d{1,6})(\..*)")
@@ -40,14 +31,14 @@ class Context(NamedTuple):
 ConverterRule = Callable[[Context], Step | None]
 
 
-def interleaving(shape: Shape, heads: object) -> Rearrangement | None:
+def interleaving(shape: Shape, heads: object) -> Step | None:
     """Within each head, new row 2i is old row i, and new row 2i + 1 is old row i + d/2."""
     rows, width = (shape or (1,))[0], prod(shape[1:])
     if type(heads) is not int or heads < 1 or rows % (2 * heads):
         return None
     half = rows // heads // 2
     window = Window((heads, half, 2, width), (2 * half * width, width, half * width, 1))
-    return Rearrangement(LayoutChange.PERMUTE_QK, shape, (window,))
+    return Step(StepKind.PERMUTE_QK, rearrangement=Rearrangement(shape, (window,)))
 
 
 def _interleave(*head_counts: str) -> ConverterRule:
@@ -56,45 +47,45 @@ def _interleave(*head_counts: str) -> ConverterRule:
     )
 
 
-def _group_qkv(context: Context) -> Rearrangement | None:
+def _group_qkv(context: Context) -> Step | None:
     """From each head's Q, K and V in turn, to all of Q, then K, then V."""
     heads = context.settings.get("attention.head_count")
     if type(heads) is not int or heads < 1 or (context.shape or (1,))[0] % (3 * heads):
         return None
     part = prod(context.shape) // (3 * heads)
     window = Window((3, heads, part), (part, 3 * part, 1))
-    return Rearrangement(LayoutChange.GROUP_QKV, context.shape, (window,))
+    return Step(StepKind.GROUP_QKV, rearrangement=Rearrangement(context.shape, (window,)))
 
 
-def _add_one(context: Context) -> Arithmetic:
-    return Arithmetic.ADD_ONE
+def _add_one(context: Context) -> Step:
+    return Step(StepKind.ADD_ONE)
 
 
-def _negative_exp(context: Context) -> Arithmetic:
-    return Arithmetic.NEGATIVE_EXP
+def _negative_exp(context: Context) -> Step:
+    return Step(StepKind.NEGATIVE_EXP)
 
 
-def _transpose(context: Context) -> Rearrangement | None:
-    return transposition(context.shape) if len(context.shape) == 2 else None
+def _transpose(context: Context) -> Step | None:
+    return transpose_step(context.shape) if len(context.shape) == 2 else None
 
 
-def _squeeze(context: Context) -> Rearrangement | None:
+def _squeeze(context: Context) -> Step | None:
     squeezed = tuple(size for size in context.shape if size != 1)
     return (
-        excerpt(LayoutChange.SQUEEZE, squeezed)
+        reshape_step(StepKind.SQUEEZE, squeezed)
         if context.shape != squeezed == context.converted_shape
         else None
     )
 
 
-def _reshape(context: Context) -> Rearrangement | None:
+def _reshape(context: Context) -> Step | None:
     old, new = context.shape, context.converted_shape
-    return excerpt(LayoutChange.RESHAPE, new) if old != new and prod(old) == prod(new) else None
+    return reshape_step(StepKind.RESHAPE, new) if old != new and prod(old) == prod(new) else None
 
 
-def _trim_rows(context: Context) -> Rearrangement | None:
+def _trim_rows(context: Context) -> Step | None:
     old, new = context.shape, context.converted_shape
-    return excerpt(LayoutChange.TRIM_ROWS, new) if old[1:] == new[1:] and new < old else None
+    return reshape_step(StepKind.TRIM_ROWS, new) if old[1:] == new[1:] and new < old else None
 
 
 _ROTARY = {
@@ -192,8 +183,8 @@ def _rules_for(name: str, metadata: Mapping[str, Any]) -> list[ConverterRule]:
     return [rule for pattern, rule in rules.items() if re.fullmatch(pattern, name)]
 
 
-def one_expert(stack: Shape, number: int) -> Rearrangement:
-    return excerpt(LayoutChange.UNSTACK_EXPERTS, stack[1:], number * prod(stack[1:]))
+def one_expert(stack: Shape, number: int) -> Step:
+    return reshape_step(StepKind.UNSTACK_EXPERTS, stack[1:], number * prod(stack[1:]))
 
 
 def _unfused(
@@ -211,7 +202,7 @@ def _unfused(
                 else None
             )
             yield Counterparts(
-                key, target, (half._replace(label=LayoutChange.SPLIT_GATE_UP),) if half else ()
+                key, target, (Step(StepKind.SPLIT_GATE_UP, rearrangement=half),) if half else ()
             )
 
 

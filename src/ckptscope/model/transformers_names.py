@@ -7,7 +7,7 @@ from functools import cache, reduce
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ckptscope.core.shapes import Step
+from ckptscope.core.steps import Step
 from ckptscope.core.tensors import Tensor
 from ckptscope.model import derive
 from ckptscope.model.llama_cpp import RULES, one_expert, original_shape, steps_for
@@ -38,7 +38,7 @@ def restore(tensor: Tensor, metadata: Mapping[str, Any], has_gates: bool) -> lis
             else ()
         )
         return [
-            Restored(name.replace("{e}", str(number)), derive.rearranged(tensor, step), (step,))
+            Restored(name.replace("{e}", str(number)), derive.applied(tensor, step), (step,))
             for number, step in enumerate(experts)
         ] or None
     shape = original_shape(tensor.name, tensor.shape, metadata)

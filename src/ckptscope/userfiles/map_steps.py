@@ -1,139 +1,132 @@
-"""The steps that may end a line of a name map, such as `| split 0` and `| transpose`."""
+"""Parses and applies the steps that may end a line of a name map, such as `| transpose`."""
 
 import re
 from collections.abc import Sequence
-from enum import StrEnum
+from dataclasses import dataclass
 from itertools import accumulate
 from math import prod
-from typing import NamedTuple
 
 from ckptscope.core.dtypes import Kind
 from ckptscope.core.errors import UsageError
 from ckptscope.core.formatting import clip, did_you_mean, plural
 from ckptscope.core.limits import MAX_RANK
-from ckptscope.core.shapes import (
-    LayoutChange,
-    Rearrangement,
-    Shape,
-    excerpt,
-    permutation,
-    transposition,
-)
+from ckptscope.core.shapes import Rearrangement, Shape, permutation, reshaping, transposition
+from ckptscope.core.steps import Step, StepKind
 from ckptscope.core.tensors import Tensor
 from ckptscope.model import derive
 
 
-class Verb(StrEnum):
-    SPLIT = "split"
-    CONCAT = "concat"
-    COPY = "copy"
-    TRANSPOSE = "transpose"
-    PERMUTE = "permute"
-    SQUEEZE = "squeeze"
-    UNSQUEEZE = "unsqueeze"
-    RESHAPE = "reshape"
+@dataclass(frozen=True)
+class _Syntax:
+    fewest_numbers: int
+    most_numbers: int
+    example: str
 
 
-# For each verb, the fewest and the most numbers that it takes, and an example.
-_FORMS = {
-    Verb.SPLIT: (1, 1000, "split 0 64,16,16"),
-    Verb.CONCAT: (1, 1, "concat 0"),
-    Verb.COPY: (0, 0, "copy"),
-    Verb.TRANSPOSE: (0, 0, "transpose"),
-    Verb.PERMUTE: (1, MAX_RANK, "permute 0,2,3,1"),
-    Verb.SQUEEZE: (0, 1, "squeeze 2"),
-    Verb.UNSQUEEZE: (1, 1, "unsqueeze 0"),
-    Verb.RESHAPE: (1, MAX_RANK, "reshape 64,-1"),
+_SYNTAX = {
+    StepKind.SPLIT: _Syntax(1, 1000, "split 0 64,16,16"),
+    StepKind.CONCAT: _Syntax(1, 1, "concat 0"),
+    StepKind.COPY: _Syntax(0, 0, "copy"),
+    StepKind.TRANSPOSE: _Syntax(0, 0, "transpose"),
+    StepKind.PERMUTE: _Syntax(1, MAX_RANK, "permute 0,2,3,1"),
+    StepKind.SQUEEZE: _Syntax(0, 1, "squeeze 2"),
+    StepKind.UNSQUEEZE: _Syntax(1, 1, "unsqueeze 0"),
+    StepKind.RESHAPE: _Syntax(1, MAX_RANK, "reshape 64,-1"),
 }
+_PART = re.compile(r"@\s*([0-9]{1,4})\s*$")
+_ARGUMENT = re.compile(r"[^\s,()\[\]]+")
+_NUMBER = re.compile(r"-?[0-9]{1,18}")
 
 
-class MapStep(NamedTuple):
-    verb: Verb
-    numbers: tuple[int, ...] = ()
-    part: int | None = None  # of a line's several tensors, the only one that it is for
+def parse_step(text: str, where: str) -> Step:
+    """Return the step that some text spells. `where` is its place in the map, for messages."""
+    part = _PART.search(text)
+    word, _, rest = " ".join(_PART.sub("", text).split()).partition(" ")
+    if word.lower() not in _SYNTAX:
+        hint = did_you_mean(word, _SYNTAX, "steps")
+        raise UsageError(f"{where}: {clip(word, 40)!r} is no step", hint)
 
-    def __str__(self) -> str:
-        lists = [self.numbers[:1], self.numbers[1:]] if self.verb is Verb.SPLIT else [self.numbers]
-        words = [self.verb, *(",".join(map(str, numbers)) for numbers in lists if numbers)]
-        return " ".join(words) + ("" if self.part is None else f" @{self.part}")
-
-    def apply(self, tensors: Sequence[Tensor], names: int) -> list[Tensor]:
-        """`names` is how many the line ends in. Raises ValueError, saying why, on a misfit."""
-        if self.part is not None:
-            _require(self.part < len(tensors), f"parts count from 0, and there are {len(tensors)}")
-            changed = self._replace(part=None).apply([tensors[self.part]], 1)
-            return [*tensors[: self.part], *changed, *tensors[self.part + 1 :]]
-        if self.verb is Verb.CONCAT:
-            return [_concatenated(tensors, self.numbers[0])]
-        if self.verb is Verb.SPLIT:
-            return [
-                part
-                for tensor in tensors
-                for part in _split(tensor, self.numbers, names // len(tensors))
-            ]
-        if self.verb is Verb.COPY:
-            return [tensor for tensor in tensors for _ in range(names // len(tensors))]
-        return [
-            derive.rearranged(tensor, self._rearrangement(tensor.value_shape)) for tensor in tensors
-        ]
-
-    def _rearrangement(self, shape: Shape) -> Rearrangement:
-        sizes, numbers = list(shape), self.numbers
-        match self.verb:
-            case Verb.TRANSPOSE:
-                _require(len(shape) == 2, "it needs a matrix; `permute` takes any other")
-                return transposition(shape)
-            case Verb.PERMUTE:
-                axes = [_axis(number, len(shape)) for number in numbers]
-                _require(sorted(axes) == list(range(len(shape))), "it must name each axis once")
-                return permutation(shape, axes)
-            case Verb.SQUEEZE if numbers:
-                _require(
-                    sizes.pop(_axis(numbers[0], len(shape))) == 1, "that axis is longer than 1"
-                )
-                return excerpt(LayoutChange.SQUEEZE, tuple(sizes))
-            case Verb.SQUEEZE:
-                return excerpt(LayoutChange.SQUEEZE, tuple(size for size in shape if size != 1))
-            case Verb.UNSQUEEZE:
-                _require(len(shape) < MAX_RANK, "it has too many axes already")
-                sizes.insert(_axis(numbers[0], len(shape) + 1), 1)
-                return excerpt(LayoutChange.UNSQUEEZE, tuple(sizes))
-        known = prod(size for size in numbers if size != -1)
-        sizes = [prod(shape) // (known or 1) if size == -1 else size for size in numbers]
-        fits = numbers.count(-1) <= 1 and min(sizes) >= 0 and prod(sizes) == prod(shape)
-        _require(fits, f"it has {plural(prod(shape), 'element')}")
-        return excerpt(LayoutChange.RESHAPE, tuple(sizes))
+    kind = StepKind(word.lower())
+    syntax = _SYNTAX[kind]
+    arguments = _ARGUMENT.findall(rest)
+    is_right_count = syntax.fewest_numbers <= len(arguments) <= syntax.most_numbers
+    if not (is_right_count and all(map(_NUMBER.fullmatch, arguments))):
+        message = f"{where}: {clip(text.strip(), 60)!r} is not a whole step"
+        raise UsageError(message, f"write it as in `{syntax.example}`")
+    return Step(kind, numbers=tuple(map(int, arguments)), part=part and int(part[1]))
 
 
-def parse_step(text: str, where: str) -> MapStep:
-    part = re.search(r"@\s*([0-9]{1,4})\s*$", text)
-    word, _, rest = " ".join(text[: part and part.start()].split()).partition(" ")
-    if word.lower() not in _FORMS:
-        raise UsageError(
-            f"{where}: {clip(word, 40)!r} is no step", did_you_mean(word, _FORMS, "steps")
-        )
-    verb, items = Verb(word.lower()), re.findall(r"[^\s,()\[\]]+", rest)
-    fewest, most, example = _FORMS[verb]
-    if not (
-        fewest <= len(items) <= most and all(re.fullmatch(r"-?[0-9]{1,18}", item) for item in items)
-    ):
-        raise UsageError(
-            f"{where}: {clip(text.strip(), 60)!r} is not a whole step",
-            f"write it as in `{example}`",
-        )
-    return MapStep(verb, tuple(map(int, items)), part and int(part[1]))
+def apply_step(step: Step, tensors: Sequence[Tensor], name_count: int = 1) -> list[Tensor]:
+    """Return what a map's step makes of a line's tensors.
+
+    Args:
+        step: One that `parse_step` could have returned.
+        tensors: What the line's earlier steps gave.
+        name_count: How many new names the line has.
+
+    Raises:
+        ValueError: The step doesn't fit the tensors. The message says why.
+    """
+    if step.part is not None:
+        _require(step.part < len(tensors), f"parts count from 0, and there are {len(tensors)}")
+        changed = apply_step(step._replace(part=None), [tensors[step.part]])
+        return [*tensors[: step.part], *changed, *tensors[step.part + 1 :]]
+
+    names_each = name_count // len(tensors)
+    match step.kind:
+        case StepKind.CONCAT:
+            return [_concatenated(tensors, step.numbers[0])]
+        case StepKind.SPLIT:
+            return [part for tensor in tensors for part in _split(tensor, step.numbers, names_each)]
+        case StepKind.COPY:
+            return [tensor for tensor in tensors for _ in range(names_each)]
+    return [
+        derive.rearranged(tensor, _rearrangement(step, tensor.value_shape)) for tensor in tensors
+    ]
+
+
+def _rearrangement(step: Step, shape: Shape) -> Rearrangement:
+    sizes = list(shape)
+    match step.kind:
+        case StepKind.TRANSPOSE:
+            _require(len(shape) == 2, "it needs a matrix; `permute` takes any other")
+            return transposition(shape)
+        case StepKind.PERMUTE:
+            axes = [_axis(number, len(shape)) for number in step.numbers]
+            _require(sorted(axes) == list(range(len(shape))), "it must name each axis once")
+            return permutation(shape, axes)
+        case StepKind.SQUEEZE if step.numbers:
+            removed = sizes.pop(_axis(step.numbers[0], len(shape)))
+            _require(removed == 1, "that axis is longer than 1")
+        case StepKind.SQUEEZE:
+            sizes = [size for size in shape if size != 1]
+        case StepKind.UNSQUEEZE:
+            _require(len(shape) < MAX_RANK, "it has too many axes already")
+            sizes.insert(_axis(step.numbers[0], len(shape) + 1), 1)
+        case _:
+            sizes = _new_sizes(step.numbers, prod(shape))
+    return reshaping(tuple(sizes))
+
+
+def _new_sizes(numbers: Sequence[int], elements: int) -> list[int]:
+    """Return a reshape's sizes, with the one that is -1 worked out."""
+    stated = prod(size for size in numbers if size != -1)
+    sizes = [elements // (stated or 1) if size == -1 else size for size in numbers]
+    fits = numbers.count(-1) <= 1 and min(sizes) >= 0 and prod(sizes) == elements
+    _require(fits, f"it has {plural(elements, 'element')}")
+    return sizes
 
 
 def _split(tensor: Tensor, numbers: tuple[int, ...], count: int) -> list[Tensor]:
     axis = _axis(numbers[0], len(tensor.value_shape))
     size = tensor.value_shape[axis]
-    lengths = numbers[1:] or (size // (count or 1),) * count
+    lengths, misfit = numbers[1:], "don't add up to"
+    if not lengths:
+        lengths, misfit = (size // (count or 1),) * count, "can't be equal, with"
     _require(len(lengths) == count, f"it makes {len(lengths)} parts, for {plural(count, 'name')}")
-    how = "don't add up to" if numbers[1:] else "can't be equal, with"
-    _require(
-        sum(lengths) == size and min(lengths, default=0) > 0,
-        f"{count} parts {how} {size:,} along that axis",
-    )
+    covers_axis = sum(lengths) == size and min(lengths, default=0) > 0
+    _require(covers_axis, f"{count} parts {misfit} {size:,} along that axis")
+
     starts = accumulate(lengths, initial=0)
     return [
         derive.narrowed(tensor, axis, start, length)
@@ -142,15 +135,14 @@ def _split(tensor: Tensor, numbers: tuple[int, ...], count: int) -> list[Tensor]
 
 
 def _concatenated(tensors: Sequence[Tensor], number: int) -> Tensor:
-    axis = _axis(number, len(tensors[0].value_shape))
-    others = {
-        (len(t.value_shape), t.value_shape[:axis], t.value_shape[axis + 1 :]) for t in tensors
-    }
-    _require(len(others) == 1, "their other axes differ")
+    shapes = [tensor.value_shape for tensor in tensors]
+    axis = _axis(number, len(shapes[0]))
+    other_axes = {(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}
+    _require(len(other_axes) == 1, "their other axes differ")
+
     dtypes = {derive.value_dtype(tensor) for tensor in tensors}
-    _require(
-        len(dtypes) == 1 or all(dtype.kind is Kind.FLOAT for dtype in dtypes), "their dtypes differ"
-    )
+    are_floats = all(dtype.kind is Kind.FLOAT for dtype in dtypes)
+    _require(len(dtypes) == 1 or are_floats, "their dtypes differ")
     return derive.concatenated(tensors, axis)
 
 

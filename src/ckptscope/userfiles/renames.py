@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from ckptscope.core.errors import UsageError
 from ckptscope.core.formatting import clip, plural, shape_text, some_of
+from ckptscope.core.steps import Step
 from ckptscope.core.tensors import Tensor
-from ckptscope.userfiles.map_steps import MapStep, parse_step
+from ckptscope.userfiles.map_steps import apply_step, parse_step
 from ckptscope.userfiles.placeholders import (
     WILDCARD,
     names_of_side,
@@ -25,7 +26,7 @@ class MapRule(NamedTuple):
     text: str  # the old side, as it was written
     old: tuple[str, ...]
     new: tuple[str, ...]
-    steps: tuple[MapStep, ...]
+    steps: tuple[Step, ...]
     where: str
 
 
@@ -47,7 +48,7 @@ class Link(NamedTuple):
 
     old: tuple[str, ...]
     new: tuple[str, ...]
-    steps: tuple[MapStep, ...] = ()
+    steps: tuple[Step, ...] = ()
 
 
 class Made(NamedTuple):
@@ -154,7 +155,7 @@ def _made(found: Found, tensors: Mapping[str, Tensor]) -> Iterator[Made]:
     parts = [tensors[name] for name in sources]
     for step in rule.steps:
         try:
-            parts = step.apply(parts, len(rule.new))
+            parts = apply_step(step, parts, len(rule.new))
         except ValueError as error:
             shapes = " and ".join(shape_text(part.value_shape) for part in parts)
             message = (

@@ -10,7 +10,7 @@ from ckptscope.core.dtypes import DTYPES, FLOAT32, DType, Kind
 from ckptscope.core.errors import DamageError, UndecodableError, malformed
 from ckptscope.core.findings import Severity
 from ckptscope.core.recipes import Rearranged
-from ckptscope.core.shapes import LayoutChange, Window, row_major, span
+from ckptscope.core.shapes import Window, row_major, span
 from ckptscope.core.tensors import (
     Affine,
     Derived,
@@ -83,11 +83,9 @@ def open_values(tensor: Tensor, store: Store) -> Values:
 def open_unordered(tensor: Tensor, store: Store) -> Values:
     """The same values in the order that is quickest to read, for sums and counts."""
     match tensor.assembly:
-        case Derived(Rearranged(step), (original,)) if step.label in (
-            LayoutChange.TRANSPOSE,
-            LayoutChange.PERMUTE,
-        ):
-            return open_unordered(original, store)
+        case Derived(Rearranged(rearrangement), (original,)):
+            if rearrangement.is_reordering_of(original.value_shape):
+                return open_unordered(original, store)
     if tensor.strides and tensor.assembly is None:
         strides, shape = zip(
             *sorted(zip(tensor.strides, tensor.shape, strict=True))[::-1], strict=True

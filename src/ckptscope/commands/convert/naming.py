@@ -5,12 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from ckptscope.commands.convert.outgoing import Change, LeftOut, Outgoing
 from ckptscope.core.dtypes import Kind
 from ckptscope.core.errors import UsageError
-from ckptscope.core.shapes import LayoutChange
+from ckptscope.core.steps import StepKind
 from ckptscope.core.tensors import Parameter, Role, Tensor
 from ckptscope.model import derive
 from ckptscope.model.names import clean, told_apart
 from ckptscope.userfiles.convert_presets import ConvertPreset
-from ckptscope.userfiles.map_steps import Verb
 from ckptscope.userfiles.presets import listed
 from ckptscope.userfiles.renames import Renames
 
@@ -107,13 +106,13 @@ class Namer:
                 found.parameters if self._rules.layout == "torch" else [Parameter(found.name)]
             ):
                 part = item.renamed(name, found.evidence if name != item.name else "")
-                if step and step.label is LayoutChange.TRANSPOSE:
+                if step and step.kind is StepKind.TRANSPOSE:
                     part = part.changed(
-                        Change.TRANSPOSED, "to torch's layout", derive.rearranged(item.values, step)
+                        Change.TRANSPOSED, "to torch's layout", derive.applied(item.values, step)
                     )
                 elif step:
                     part = part.changed(
-                        Change.REARRANGED, step.label, derive.rearranged(item.values, step)
+                        Change.REARRANGED, step.kind, derive.applied(item.values, step)
                     )
                 yield part
 
@@ -135,7 +134,7 @@ class Namer:
                     f"{made.link.old[0]} belongs to a quantized weight, which steps would ruin"
                 )
                 raise UsageError(message, "add --dequantize")
-            is_turned = [step.verb for step in made.link.steps] == [Verb.TRANSPOSE]
+            is_turned = [step.kind for step in made.link.steps] == [StepKind.TRANSPOSE]
             change = Change.TRANSPOSED if is_turned else Change.REARRANGED
             item = first.changed(change, ", ".join(map(str, made.link.steps)), made.tensor)
             made_of.setdefault(id(first), []).append(

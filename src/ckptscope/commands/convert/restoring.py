@@ -40,7 +40,7 @@ def restored(
             raise UsageError(f"{path}: there is no rule for {item.name} in {architecture}", hint)
         for name, values, undone in parts:
             changed = (
-                item.changed(Change.REARRANGED, f"undo: {', '.join(step.label for step in undone)}")
+                item.changed(Change.REARRANGED, f"undo: {', '.join(step.kind for step in undone)}")
                 if undone
                 else item
             )

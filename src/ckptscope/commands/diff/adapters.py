@@ -7,7 +7,8 @@ from ckptscope.commands.diff.operands import Match, Operand
 from ckptscope.commands.diff.pairing import Pairing
 from ckptscope.commands.diff.pairs import judged
 from ckptscope.commands.diff.transforms import Naming
-from ckptscope.core.shapes import LayoutChange, Rearrangement, Shape
+from ckptscope.core.shapes import Shape
+from ckptscope.core.steps import Step, StepKind
 from ckptscope.core.tensors import Tensor
 from ckptscope.model.adapters.adapter import Update
 from ckptscope.model.adapters.placing import flat_name
@@ -25,7 +26,7 @@ def pair_adapters(pairing: Pairing, measurer: Measurer | None) -> None:
         rename = name_map(str(gguf.manifest.metadata.get(ARCHITECTURE)), gguf.keys())
         key_of = lambda name: rename(name) or name  # noqa: E731
     theirs = {key_of(f"{update.module}.weight"): update for update in b.updates}
-    head_sizes: dict[Shape, Rearrangement | None] = {}
+    head_sizes: dict[Shape, Step | None] = {}
     for mine in a.updates:
         if (other := theirs.get(key := key_of(f"{mine.module}.weight"))) and (
             halves := _halves(pairing, mine, other)
@@ -42,9 +43,7 @@ def pair_adapters(pairing: Pairing, measurer: Measurer | None) -> None:
 def _halves(pairing: Pairing, mine: Update, other: Update) -> list[Match]:
     def operand(left: Mapping[str, Operand], half: Tensor) -> Operand:
         return (
-            left[half.name].becoming(half, LayoutChange.TRANSPOSE)
-            if half.assembly
-            else left[half.name]
+            left[half.name].becoming(half, StepKind.TRANSPOSE) if half.assembly else left[half.name]
         )
 
     pairs = ((mine.down, other.down), (mine.up, other.up))
@@ -57,11 +56,11 @@ def _halves(pairing: Pairing, mine: Update, other: Update) -> list[Match]:
 
 
 def _interleaved(
-    match: Match, b_is_gguf: bool, known: dict[Shape, Rearrangement | None], measurer: Measurer
+    match: Match, b_is_gguf: bool, known: dict[Shape, Step | None], measurer: Measurer
 ) -> Match:
     """A GGUF adapter doesn't state its heads, so one matrix of each shape tries every count."""
 
-    def permuted(step: Rearrangement | None) -> Match:
+    def permuted(step: Step | None) -> Match:
         steps = (step,) if step else ()
         return (
             match._replace(a=match.a.then(*steps))

@@ -7,7 +7,7 @@ from ckptscope.commands.diff.measuring import Measurer
 from ckptscope.commands.diff.operands import Match, Operand
 from ckptscope.commands.diff.pairing import Pairing
 from ckptscope.commands.diff.transforms import Naming
-from ckptscope.core.shapes import LayoutChange, excerpt, transposition
+from ckptscope.core.steps import StepKind, reshape_step, transpose_step
 from ckptscope.core.tensors import Role
 from ckptscope.scan import statistics
 from ckptscope.scan.moments import Stats
@@ -71,6 +71,6 @@ def _views(operand: Operand, other: Operand) -> Iterator[Operand]:
     if operand.shape == other.shape:
         yield operand
     elif [n for n in operand.shape if n != 1] == [n for n in other.shape if n != 1]:
-        yield operand.then(excerpt(LayoutChange.RESHAPE, other.shape))
+        yield operand.then(reshape_step(StepKind.RESHAPE, other.shape))
     if len(operand.shape) == 2 and operand.shape[::-1] == other.shape:
-        yield operand.then(transposition(operand.shape))
+        yield operand.then(transpose_step(operand.shape))

@@ -10,9 +10,9 @@ from ckptscope.commands.diff.pairs import Status
 from ckptscope.commands.diff.transforms import BatchNormFolded, Naming
 from ckptscope.core.dtypes import Kind
 from ckptscope.core.formatting import some_of
+from ckptscope.core.steps import Step, StepKind
 from ckptscope.formats.registry import declared
 from ckptscope.model.collapsing import collapsed_names
-from ckptscope.userfiles.map_steps import MapStep, Verb
 from ckptscope.userfiles.map_writing import can_write, map_text
 from ckptscope.userfiles.renames import Link
 
@@ -53,7 +53,7 @@ def _link(match: Match) -> Link | None:
     # Recovered parameters come in torch's layout. Pairing turns any other matrix that it must.
     is_recovered = b.tensor.graph and b.tensor.graph.recovered
     is_turned = b.steps and not is_recovered and len(b.shape) == 2
-    return Link((a.key,), (b.key,), (MapStep(Verb.TRANSPOSE),) if is_turned else ())
+    return Link((a.key,), (b.key,), (Step(StepKind.TRANSPOSE),) if is_turned else ())
 
 
 def _with_copies(links: Sequence[Link]) -> list[Link]:
@@ -67,7 +67,7 @@ def _with_copies(links: Sequence[Link]) -> list[Link]:
 def _as_one(links: Sequence[Link]) -> Link:
     if len(links) == 1 or any(len(link.old + link.new) > 2 for link in links):
         return links[0]
-    steps = (MapStep(Verb.COPY), *for_parts([link.steps for link in links]))
+    steps = (Step(StepKind.COPY), *for_parts([link.steps for link in links]))
     return Link(links[0].old, tuple(link.new[0] for link in links), steps)
 
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from ckptscope.commands.diff.transforms import Naming, Transform
 from ckptscope.core.dtypes import DType
 from ckptscope.core.recipes import Unknowable
-from ckptscope.core.shapes import Rearrangement, Shape, Step
+from ckptscope.core.shapes import Shape
+from ckptscope.core.steps import Step
 from ckptscope.core.tensors import Derived, Parameter, Tensor
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model import derive
@@ -46,7 +47,7 @@ class Operand(NamedTuple):
 
     @property
     def shape(self) -> Shape:
-        shapes = [step.shape for step in self.steps if isinstance(step, Rearrangement)]
+        shapes = [step.rearrangement.shape for step in self.steps if step.rearrangement]
         return shapes[-1] if shapes else (self.derived or self.tensor).value_shape
 
     @property
@@ -70,7 +71,7 @@ class Operand(NamedTuple):
         return self._replace(
             steps=(),
             derived=values,
-            how=(*self.how, *(step.label for step in self.steps), *how),
+            how=(*self.how, *(step.kind for step in self.steps), *how),
             origin=None,
         )
 
@@ -89,7 +90,7 @@ class Match(NamedTuple):
         steps = () if self.a.steps == self.b.steps else (*self.a.steps, *self.b.steps)
         return [
             *dict.fromkeys((*self.how, *self.a.how, *self.b.how)),
-            *(step.label for step in steps),
+            *(step.kind for step in steps),
         ]
 
     def flipped(self) -> "Match":

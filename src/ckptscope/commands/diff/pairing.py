@@ -9,7 +9,7 @@ from operator import ne
 from ckptscope.commands.diff import prefixes
 from ckptscope.commands.diff.operands import Match, Operand, operands_of
 from ckptscope.commands.diff.transforms import Naming, PrefixRemoved
-from ckptscope.core.shapes import LayoutChange, transposition
+from ckptscope.core.steps import StepKind, transpose_step
 from ckptscope.core.tensors import Role
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model import derive
@@ -229,11 +229,11 @@ def _aligned(match: Match) -> Match:
         return Match(a, b, how)
     if a.name != b.name and (a.key != a.name or b.key != b.name):
         how = (Naming.RECOVERED_NAME, *how)
-    if a.steps and a.steps == b.steps and a.steps[0].label is LayoutChange.TRANSPOSE:
+    if a.steps and a.steps == b.steps and a.steps[0].kind is StepKind.TRANSPOSE:
         return Match(a._replace(steps=()), b._replace(steps=()), how)  # two graphs of one layout
     is_turned = len(a.shape) == 2 and a.shape != b.shape and a.shape[::-1] == b.shape
     if is_turned and not (a.steps or b.steps):
-        b = b.then(transposition(b.shape))
+        b = b.then(transpose_step(b.shape))
     return Match(a, b, how)
 
 
@@ -241,4 +241,4 @@ def _as_real_pairs(operand: Operand, other: Operand) -> Operand:
     """safetensors has no complex128, so `convert` writes it with a last axis of two."""
     if (operand.dtype, other.dtype, other.shape) != ("complex128", "float64", (*operand.shape, 2)):
         return operand
-    return operand.becoming(derive.real_pairs(operand.values), LayoutChange.REAL_PAIRS)
+    return operand.becoming(derive.real_pairs(operand.values), StepKind.REAL_PAIRS)

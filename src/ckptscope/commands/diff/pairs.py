@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ckptscope.commands.diff.measuring import Measurer
 from ckptscope.commands.diff.operands import Match
 from ckptscope.core.documents import Json
-from ckptscope.core.shapes import Arithmetic
+from ckptscope.core.steps import StepKind
 from ckptscope.model.heat import EQUAL
 from ckptscope.scan.distance import Distance
 
@@ -111,7 +111,7 @@ def judge(match: Match, distance: Distance | None) -> Pair:
     if distance is None:
         is_same = a.holds_reals == b.holds_reals
     else:
-        has_exp = Arithmetic.NEGATIVE_EXP in match.transforms
+        has_exp = StepKind.NEGATIVE_EXP in match.transforms
         is_close = has_exp and distance.rel_l2 is not None and distance.rel_l2 <= _EXP_SLACK
         is_same = (
             not distance.differing

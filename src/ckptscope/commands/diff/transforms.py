@@ -3,8 +3,7 @@
 from enum import StrEnum
 from typing import NamedTuple
 
-from ckptscope.core.shapes import Arithmetic, LayoutChange
-from ckptscope.userfiles.map_steps import MapStep
+from ckptscope.core.steps import Step, StepKind
 
 
 class Naming(StrEnum):
@@ -35,4 +34,4 @@ class BatchNormFolded(NamedTuple):
         return "fold batch norm"
 
 
-Transform = Naming | BatchNormFolded | PrefixRemoved | LayoutChange | Arithmetic | MapStep
+Transform = Naming | BatchNormFolded | PrefixRemoved | StepKind | Step

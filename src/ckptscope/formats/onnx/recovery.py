@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from ckptscope.core.shapes import LayoutChange, Rearrangement, excerpt, transposition
+from ckptscope.core.steps import Step, StepKind, reshape_step, transpose_step
 from ckptscope.core.tensors import Parameter, Recovered, Tensor
 from ckptscope.formats.onnx import scopes
 from ckptscope.formats.onnx.graph import Node
@@ -73,18 +73,15 @@ def _companions(
                     for new, item in zip(names, recovered[weight], strict=True)
                 ]
                 shape = uses.stored[name].shape
-                turns = len(shape) == 2 and recovered[weight][0].parameters[0].rearrangement
-                turned = (
-                    transposition(shape)
-                    if turns and turns.label is LayoutChange.TRANSPOSE
-                    else None
-                )
+                step = recovered[weight][0].parameters[0].step
+                is_transposed = step is not None and step.kind is StepKind.TRANSPOSE
+                turned = transpose_step(shape) if is_transposed and len(shape) == 2 else None
                 yield name, tuple(_whole(clue, turned) for clue in clues)
 
 
-def _whole(clue: Clue, rearrangement: Rearrangement | None = None) -> Recovered:
+def _whole(clue: Clue, step: Step | None = None) -> Recovered:
     """Return the record of a tensor that holds one parameter."""
-    return Recovered(clue.name, clue.evidence, (Parameter(clue.name, rearrangement),), clue.doubt)
+    return Recovered(clue.name, clue.evidence, (Parameter(clue.name, step),), clue.doubt)
 
 
 def _is_known(name: str, names: list[Recovered], anonymous: bool) -> bool:
@@ -110,7 +107,7 @@ class _NameFinder:
         anonymous = self._uses.is_anonymous(tensor.name)
         if _TURNED_GEMM.search(tensor.name) and len(tensor.shape) == 2 and not anonymous:
             name = _TURNED_GEMM.sub("", tensor.name)
-            return [_whole(Clue(name, "ONNX Runtime's mark on it"), transposition(tensor.shape))]
+            return [_whole(Clue(name, "ONNX Runtime's mark on it"), transpose_step(tensor.shape))]
         names = [] if anonymous else [_whole(Clue(tensor.name, "its stored name"))]
         for use in self._uses.of(tensor.name):
             for found in self._from_use(tensor, use, anonymous):
@@ -129,23 +126,23 @@ class _NameFinder:
                 yield _whole(Clue(lost, f"an Identity node repeats {tensor.name}"))
         elif parameter := self._uses.group_norm_parameter(node):
             if anonymous and (clue := self._group_norm(tensor, node, parameter)):
-                yield _whole(clue, excerpt(LayoutChange.FLATTEN, (tensor.elements,)))
+                yield _whole(clue, reshape_step(StepKind.FLATTEN, (tensor.elements,)))
         elif node.op in RECURRENT:
             if anonymous and (found := self._recurrent(tensor, use)):
                 yield found
         elif node.op in PARAMETERS:
             suffix = QUANTIZED_SUFFIX.search(tensor.name)
-            rearrangement = _undoing(tensor, use) if anonymous else None
-            if rearrangement and node.op in MATMULS and node.facts.get("scopes"):
+            step = _undoing(tensor, use) if anonymous else None
+            if step and node.op in MATMULS and node.facts.get("scopes"):
                 # The dynamo exporter says which of torch's operators it folded.
                 made_by = f"{node.facts['scopes'][-1]} {tensor.name}"
                 if re.search(_CAST, made_by):
-                    rearrangement = None
+                    step = None
                 elif not re.search(_TRANSPOSING, made_by):
                     return
             for clue in self._clues(tensor, use, anonymous):
                 name = clue.name + (suffix[0] if suffix else "")
-                yield _whole(clue._replace(name=name), rearrangement)
+                yield _whole(clue._replace(name=name), step)
 
     def _clues(self, tensor: Tensor, use: Use, anonymous: bool) -> Iterator[Clue]:
         node = use.node
@@ -195,12 +192,12 @@ class _NameFinder:
         return found._replace(doubt=module.doubt) if found else None
 
 
-def _undoing(tensor: Tensor, use: Use) -> Rearrangement | None:
+def _undoing(tensor: Tensor, use: Use) -> Step | None:
     """What gives an anonymous weight its shape in torch again."""
     op = use.node.op
     if op == "PRelu" and len(tensor.shape) > 1 and tensor.elements in tensor.shape:
-        return excerpt(LayoutChange.FLATTEN, (tensor.elements,))
+        return reshape_step(StepKind.FLATTEN, (tensor.elements,))
     takes_in_by_out = (op in MATMULS and op not in PACKED_MATMULS) or (
         op == "Gemm" and use.input == 1 and not use.node.attributes.get("transB")
     )
-    return transposition(tensor.shape) if takes_in_by_out and len(tensor.shape) == 2 else None
+    return transpose_step(tensor.shape) if takes_in_by_out and len(tensor.shape) == 2 else None

@@ -2,7 +2,8 @@
 
 from math import prod
 
-from ckptscope.core.shapes import LayoutChange, Rearrangement, Window
+from ckptscope.core.shapes import Rearrangement, Window
+from ckptscope.core.steps import Step, StepKind
 from ckptscope.core.tensors import Parameter, Recovered, Tensor
 from ckptscope.formats.onnx.uses import QUANTIZED_SUFFIX, Use
 
@@ -34,6 +35,6 @@ def recurrent_weight(
         for name in held:
             start = len(parameters) * prod(shape)
             windows = tuple(Window((gate_size,), (1,), start + gate * gate_size) for gate in gates)
-            rearrangement = Rearrangement(LayoutChange.UNSTACK_GATES, shape, windows)
-            parameters.append(Parameter(f"{prefix}{name}_l{layer}{direction}", rearrangement))
+            step = Step(StepKind.UNSTACK_GATES, rearrangement=Rearrangement(shape, windows))
+            parameters.append(Parameter(f"{prefix}{name}_l{layer}{direction}", step))
     return Recovered(stacked_name, evidence, tuple(parameters))

@@ -10,7 +10,7 @@ from ckptscope.core.dtypes import DTYPES
 from ckptscope.core.errors import malformed
 from ckptscope.core.formatting import clip
 from ckptscope.core.recipes import Concatenated, Rearranged
-from ckptscope.core.shapes import LayoutChange, Shape, excerpt
+from ckptscope.core.shapes import Shape, reshaping
 from ckptscope.core.tensors import Derived, Tensor
 from ckptscope.formats.contents import Contents, checked_shape
 from ckptscope.formats.paddle import FORMAT
@@ -110,5 +110,5 @@ def _is_pair(value: object) -> bool:
 def _joined(name: str, shape: Shape, slices: list[Tensor]) -> Tensor:
     dtype = slices[0].dtype
     flat = Tensor(name, dtype, (prod(shape),), assembly=Derived(Concatenated(0), tuple(slices)))
-    reshaping = Rearranged(excerpt(LayoutChange.RESHAPE, shape))
-    return Tensor(name, dtype, shape, assembly=Derived(reshaping, (flat,)))
+    recipe = Rearranged(reshaping(shape))
+    return Tensor(name, dtype, shape, assembly=Derived(recipe, (flat,)))

@@ -6,7 +6,7 @@ from contextlib import suppress
 from ckptscope.core.dtypes import Kind
 from ckptscope.core.errors import UndecodableError
 from ckptscope.core.formatting import clip
-from ckptscope.core.shapes import LayoutChange, Rearrangement, Window
+from ckptscope.core.shapes import Rearrangement, Window
 from ckptscope.core.tensors import Tensor
 from ckptscope.model import derive
 from ckptscope.model.quantization.group_sizes import input_group_size
@@ -105,7 +105,7 @@ def _codes(packed: Tensor) -> Tensor:
     if packed.dtype.bits != 32:
         raise wrong_shape(packed, "one of 32-bit words")
     window = Window((words, 4, 2, rows), (_PER_WORD, 1, 4, _PER_WORD * words))
-    turned = Rearrangement(LayoutChange.TRANSPOSE, (_PER_WORD * words, rows), (window,))
+    turned = Rearrangement((_PER_WORD * words, rows), (window,))
     return derive.rearranged(derive.unpacked(packed, _BITS), turned)
 
 

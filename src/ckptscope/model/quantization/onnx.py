@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 from ckptscope.core.formatting import shape_text
-from ckptscope.core.shapes import Rearrangement, Shape, transposition
+from ckptscope.core.shapes import Shape
+from ckptscope.core.steps import Step, transpose_step
 from ckptscope.core.tensors import Parameter, QuantizedInput, Recovered, Role, Tensor
 from ckptscope.model import derive
 from ckptscope.model.quantization.records import Quantized
@@ -63,7 +64,7 @@ def recognise(packed: Tensor, around: QuantContext) -> Quantized | None:
 
     def with_names() -> Tensor:
         tensor = decoder()
-        turned = transposition(tensor.shape) if node.op == "MatMulNBits" else None
+        turned = transpose_step(tensor.shape) if node.op == "MatMulNBits" else None
         recovered = tuple(_as_floats(item, turned) for item in graph.recovered)
         return tensor._replace(graph=graph._replace(recovered=recovered, quantization=None))
 
@@ -77,7 +78,7 @@ def _first(around: QuantContext, *names: str | None) -> Tensor | None:
     return next((around.tensors[name] for name in names if name and name in around.tensors), None)
 
 
-def _as_floats(item: Recovered, turned: Rearrangement | None) -> Recovered:
+def _as_floats(item: Recovered, turned: Step | None) -> Recovered:
     parameters = tuple(
         Parameter(_SUFFIX.sub("", name), turned or step) for name, step in item.parameters
     )

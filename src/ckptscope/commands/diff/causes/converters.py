@@ -7,7 +7,7 @@ from ckptscope.commands.diff.operands import Match
 from ckptscope.commands.diff.pairs import Status, judged
 from ckptscope.commands.diff.transforms import Naming
 from ckptscope.core.formatting import plural, some_of
-from ckptscope.core.shapes import LayoutChange
+from ckptscope.core.steps import StepKind
 from ckptscope.model import llama_cpp
 
 
@@ -15,7 +15,7 @@ def _missing_permutation(differences: Differences) -> Iterator[str]:
     suspects = [
         pair
         for pair in differences.changed
-        if LayoutChange.PERMUTE_QK in pair.match.transforms and pair.badness > 0.5
+        if StepKind.PERMUTE_QK in pair.match.transforms and pair.badness > 0.5
     ]
     bare = [
         Match(pair.match.a._replace(steps=()), pair.match.b._replace(steps=())) for pair in suspects

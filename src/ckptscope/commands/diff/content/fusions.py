@@ -10,10 +10,11 @@ from ckptscope.commands.diff.content.groups import by_dtype
 from ckptscope.commands.diff.content.layouts import extent_of
 from ckptscope.commands.diff.operands import Operand
 from ckptscope.core.dtypes import DType
-from ckptscope.core.shapes import LayoutChange, Shape, Window, narrowing
+from ckptscope.core.shapes import Shape, Window, narrowing
+from ckptscope.core.steps import Step, StepKind
 from ckptscope.core.tensors import Tensor
 from ckptscope.model import derive
-from ckptscope.userfiles.map_steps import MapStep, Verb
+from ckptscope.userfiles.map_steps import apply_step
 
 
 class Fusion(NamedTuple):
@@ -25,14 +26,15 @@ class Fusion(NamedTuple):
     @property
     def slices(self) -> list[Operand]:
         return [
-            self.fused.becoming(part, LayoutChange.SPLIT)
-            for part in self.split.apply([self.fused.values], len(self.parts))
+            self.fused.becoming(part, StepKind.SPLIT)
+            for part in apply_step(self.split, [self.fused.values], len(self.parts))
         ]
 
     @property
-    def split(self) -> MapStep:
-        return MapStep(
-            Verb.SPLIT, (self.axis, *(self.lengths if len(set(self.lengths)) > 1 else ()))
+    def split(self) -> Step:
+        return Step(
+            StepKind.SPLIT,
+            numbers=(self.axis, *(self.lengths if len(set(self.lengths)) > 1 else ())),
         )
 
 

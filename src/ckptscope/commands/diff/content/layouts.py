@@ -5,12 +5,13 @@ from functools import reduce
 from itertools import islice
 
 from ckptscope.core.shapes import Shape
+from ckptscope.core.steps import Step, StepKind
 from ckptscope.core.tensors import Tensor
-from ckptscope.userfiles.map_steps import MapStep, Verb
+from ckptscope.userfiles.map_steps import apply_step
 
 _MOST_ORDERS = 720  # as for six axes of one length
 
-Steps = tuple[MapStep, ...]
+Steps = tuple[Step, ...]
 
 
 def extent_of(shape: Shape) -> Shape:
@@ -30,19 +31,19 @@ def layouts(source: Shape, target: Shape) -> Iterator[Steps]:
         [size for at, size in enumerate(shape) if at not in ones]
         for shape, ones in ((source, dropped), (target, added))
     )
-    squeezes = [MapStep(Verb.SQUEEZE, (at,)) for at in reversed(dropped)]
-    squeezes = [MapStep(Verb.SQUEEZE)] if len(dropped) > 1 and 1 not in target else squeezes
+    squeezes = [Step(StepKind.SQUEEZE, numbers=(at,)) for at in reversed(dropped)]
+    squeezes = [Step(StepKind.SQUEEZE)] if len(dropped) > 1 and 1 not in target else squeezes
     for axes in islice(_orders(before, after), _MOST_ORDERS):
-        turn = MapStep(Verb.TRANSPOSE) if axes == (1, 0) else MapStep(Verb.PERMUTE, axes)
+        turn = Step(StepKind.TRANSPOSE) if axes == (1, 0) else Step(StepKind.PERMUTE, numbers=axes)
         yield (
             *squeezes,
             *([] if axes == tuple(sorted(axes)) else [turn]),
-            *(MapStep(Verb.UNSQUEEZE, (at,)) for at in added),
+            *(Step(StepKind.UNSQUEEZE, numbers=(at,)) for at in added),
         )
 
 
 def stepped(tensor: Tensor, steps: Steps) -> Tensor:
-    return reduce(lambda tensor, step: step.apply([tensor], 1)[0], steps, tensor)
+    return reduce(lambda tensor, step: apply_step(step, [tensor], 1)[0], steps, tensor)
 
 
 def for_parts(each: Sequence[Steps]) -> Steps:

@@ -16,8 +16,8 @@ from ckptscope.commands.diff.pairs import Pair, Status, judged
 from ckptscope.commands.diff.transforms import Naming
 from ckptscope.core.documents import Json
 from ckptscope.core.formatting import natural_order
+from ckptscope.core.steps import Step, StepKind
 from ckptscope.core.tensors import Role
-from ckptscope.userfiles.map_steps import MapStep, Verb
 from ckptscope.userfiles.renames import Link
 
 
@@ -136,7 +136,9 @@ class _Matcher:
             link = (
                 Link(whole, parts, (fusion.split, *for_parts(each)))
                 if a_is_fused
-                else Link(parts, whole, (*for_parts(each), MapStep(Verb.CONCAT, (fusion.axis,))))
+                else Link(
+                    parts, whole, (*for_parts(each), Step(StepKind.CONCAT, numbers=(fusion.axis,)))
+                )
             )
             self._pairing.take_as_they_are(
                 Match(with_steps(a, steps)._replace(link=link), b, (Naming.CONTENT,))
