@@ -14,7 +14,7 @@ from builders import FIXTURES, LFS_POINTER, torch_file, write
 from models import edit_json, llama, saved, with_tokenizer
 
 import ckptscope
-from ckptscope.loading.model_files import TOKENIZER_FILES
+from ckptscope.layouts.model_files import TOKENIZER_FILES
 
 CONFIG_CODE = """
 from transformers import LlamaConfig

@@ -5,13 +5,12 @@ from typing import Any
 
 from ckptscope.core.findings import Finding, finding
 from ckptscope.core.formatting import clip, some_of
-from ckptscope.core.tensors import Tensor, Wrapped
+from ckptscope.core.tensors import Tensor, Wrapped, stored_bytes
 from ckptscope.formats.registry import CONFIG
 from ckptscope.formats.unread import UNREAD, is_unread
+from ckptscope.layouts.discovery import TRAINER_STATE, claims_to_be_weights
+from ckptscope.layouts.names import loader_name
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.loading.discovery import TRAINER_STATE, claims_to_be_weights
-from ckptscope.loading.names import loader_name
-from ckptscope.model.parameters import stored_bytes
 
 _SAVE_AGAIN = "load it with the library that wrote it, and save the weights as safetensors"
 _WEIGHTS_ENTRIES = ("state_dict", "model_state_dict")

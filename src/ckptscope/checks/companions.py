@@ -5,8 +5,8 @@ from functools import partial
 
 from ckptscope.core.errors import DamageError
 from ckptscope.core.findings import Outcome
+from ckptscope.layouts.names import loader_name
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.loading.names import loader_name
 
 _JSON_FILES = (
     "config.json",

@@ -11,9 +11,9 @@ from ckptscope.checks.tokenizer import audit_tokenizer
 from ckptscope.core.errors import DamageError
 from ckptscope.core.findings import Outcome, finding
 from ckptscope.core.formatting import plural
+from ckptscope.layouts.discovery import TRAINER_STATE
+from ckptscope.layouts.names import loader_name
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.loading.discovery import TRAINER_STATE
-from ckptscope.loading.names import loader_name
 from ckptscope.sources.session import Session
 
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from ckptscope.checks.absent_weights import absent_weights
 from ckptscope.core.findings import Outcome, finding
 from ckptscope.core.formatting import plural, some_of
+from ckptscope.layouts.names import loader_name
+from ckptscope.layouts.shards import NUMBERED
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.loading.names import loader_name
-from ckptscope.loading.shards import NUMBERED
 from ckptscope.sources.location import Location
 from ckptscope.sources.session import Session
 

@@ -248,3 +248,8 @@ def storages_of(tensors: Collection[Tensor]) -> set[Storage]:
     """The storages behind these tensors. One that several share is there once."""
     assembled = {storage for tensor in tensors if tensor.assembly for storage in tensor.storages}
     return assembled.union(filter(None, map(attrgetter("storage"), tensors)))
+
+
+def stored_bytes(tensors: Collection[Tensor]) -> int:
+    """Return the size of the storages behind these tensors, each counted once."""
+    return sum(map(attrgetter("size"), storages_of(tensors)))

@@ -13,13 +13,13 @@ from ckptscope.core.shapes import Rearrangement
 from ckptscope.core.tensors import Tensor
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.registry import declared
-from ckptscope.loading.companions import UNREADABLE, Companions, Unreadable, stated_architecture
-from ckptscope.loading.files import OpenFiles
+from ckptscope.layouts.companions import UNREADABLE, Companions, Unreadable, stated_architecture
+from ckptscope.layouts.files import OpenFiles
 from ckptscope.loading.header_findings import header_findings, misstated_parameters
 from ckptscope.loading.options import Loading, globs_of
-from ckptscope.loading.quantizer_configs import with_quantizer_config
 from ckptscope.model import parameters, selection
 from ckptscope.model.annotation import Annotations, annotate
+from ckptscope.model.quantization.config_files import with_quantizer_config
 from ckptscope.model.quantization.floats import always_decoded, dequantized
 from ckptscope.model.quantization.records import Quantized
 from ckptscope.model.roles import may_be_adapter

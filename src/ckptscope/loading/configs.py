@@ -17,7 +17,7 @@ from ckptscope.core.tensors import Address, Encoding, Role, Storage, Tensor
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.jsontext import bounded, json_object
 from ckptscope.formats.registry import CONFIG
-from ckptscope.loading.files import stem_and_extension
+from ckptscope.layouts.files import stem_and_extension
 from ckptscope.loading.options import Loading
 from ckptscope.sources.local import LocalPath
 from ckptscope.sources.location import Location

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from ckptscope.core.errors import CkptscopeError, UsageError
 from ckptscope.core.formatting import natural_order
+from ckptscope.layouts.discovery import TRAINER_STATE, checkpoints_in, main_checkpoints
+from ckptscope.layouts.names import UNLISTED, loader_name
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.loading.discovery import TRAINER_STATE, checkpoints_in, main_checkpoints
-from ckptscope.loading.names import UNLISTED, loader_name
 from ckptscope.loading.targets import Targets, all_in, as_list, locate, open_location
 from ckptscope.model.optimizers import Optimizer, optimizers_in, parameters_among, state_names
 from ckptscope.sources.location import Entity, Location

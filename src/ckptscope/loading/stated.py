@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any, TypeVar
 
 from ckptscope.core.errors import CkptscopeError
+from ckptscope.layouts.companions import UNREADABLE
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.loading.companions import UNREADABLE
 from ckptscope.model.adapters.adapter import Adapter
 from ckptscope.model.settings.config import from_config, with_changes
 from ckptscope.model.settings.differences import ModelConfig

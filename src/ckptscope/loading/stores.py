@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from ckptscope.core.errors import AccessError
-from ckptscope.loading.companions import UNREADABLE, Companions
+from ckptscope.layouts.companions import UNREADABLE, Companions
 from ckptscope.sources.local import LocalPath
 from ckptscope.sources.location import Location
 

@@ -13,12 +13,12 @@ from ckptscope.core.formatting import did_you_mean, natural_order, plural, some_
 from ckptscope.core.manifest import Manifest
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.registry import claimed_by_name
-from ckptscope.loading import shards
+from ckptscope.layouts import shards
+from ckptscope.layouts.companions import Companions
+from ckptscope.layouts.files import OpenFiles, names_beside, stem_and_extension
+from ckptscope.layouts.pipelines import Pipeline, pipeline_at
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.loading.companions import Companions
-from ckptscope.loading.files import OpenFiles, names_beside, stem_and_extension
 from ckptscope.loading.options import Loading, Options, globs_of, loading, session_of
-from ckptscope.loading.pipelines import Pipeline, pipeline_at
 from ckptscope.model.quantization.floats import how_to_decode
 from ckptscope.model.quantization.records import Quantized
 from ckptscope.sources.location import Entity, Location
@@ -120,7 +120,7 @@ def main_locations(target: Target, session: Session) -> list[Location]:
     location, entity = locate(target, session)
     if entity is Entity.FILE:
         return [location]
-    from ckptscope.loading.discovery import main_checkpoints
+    from ckptscope.layouts.discovery import main_checkpoints
 
     found = main_checkpoints(location, lambda error: session.notify(error.message)) or _none_in(
         location
@@ -216,7 +216,7 @@ def read_contents(location: Location, files: OpenFiles, options: Loading, alone:
         return shards.read_numbered(location, numbered, files)
     contents = files.read(location)
     if contents.has("unknown-format"):
-        from ckptscope.loading.graph_data import graph_that_uses
+        from ckptscope.layouts.graph_data import graph_that_uses
 
         if graph := graph_that_uses(location):
             return files.read(graph)
@@ -240,7 +240,7 @@ def _read_distributed(part: Location, files: OpenFiles) -> Contents:
 
 
 def all_in(folder: Location, failures: list[CkptscopeError]) -> list[Location]:
-    from ckptscope.loading.discovery import checkpoints_in
+    from ckptscope.layouts.discovery import checkpoints_in
 
     return checkpoints_in(folder, failures.append) or _none_in(folder)
 

@@ -2,11 +2,11 @@
 
 from ckptscope.core.errors import DamageError
 from ckptscope.formats.contents import Contents
+from ckptscope.layouts.companions import Companions
+from ckptscope.layouts.files import OpenFiles
+from ckptscope.layouts.pipelines import Pipeline, component_configs, component_weights
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.loading.companions import Companions
-from ckptscope.loading.files import OpenFiles
 from ckptscope.loading.options import Loading, session_of
-from ckptscope.loading.pipelines import Pipeline, component_configs, component_weights
 from ckptscope.loading.targets import StateDict, open_main, pipeline_of, read_contents
 from ckptscope.sources.session import Target
 

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 from ckptscope.core.formatting import plural, shape_text
 from ckptscope.core.manifest import Manifest
-from ckptscope.core.tensors import Tensor
-from ckptscope.model.parameters import stored_bytes
+from ckptscope.core.tensors import Tensor, stored_bytes
 from ckptscope.values.scalars import read_scalars
 from ckptscope.values.store import Store
 

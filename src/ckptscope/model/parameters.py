@@ -1,10 +1,9 @@
 """From stored elements to parameters, one explained step at a time."""
 
-from collections.abc import Collection, Mapping, Sequence
-from operator import attrgetter
+from collections.abc import Mapping, Sequence
 
 from ckptscope.core.manifest import Adjustment, Recount, RecountKind, Totals
-from ckptscope.core.tensors import Role, Tensor, elements_in, storages_of
+from ckptscope.core.tensors import Role, Tensor, elements_in, stored_bytes
 from ckptscope.formats.unread import UNREAD
 from ckptscope.model.quantization.records import Quantization, Quantized
 from ckptscope.model.roles import looks_like_buffer
@@ -105,7 +104,3 @@ def total(tensors: Sequence[Tensor], recounts: Mapping[str, Recount], partial: b
     parameters = elements + sum(step.elements for step in adjustments)
     partial |= not all(step.exact for step in steps)
     return Totals(len(tensors), elements, stored_bytes(tensors), parameters, adjustments, partial)
-
-
-def stored_bytes(tensors: Collection[Tensor]) -> int:
-    return sum(map(attrgetter("size"), storages_of(tensors)))

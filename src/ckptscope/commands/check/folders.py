@@ -7,8 +7,8 @@ from operator import itemgetter
 from ckptscope.core.errors import AccessError, CkptscopeError
 from ckptscope.core.findings import Finding, Outcome, finding
 from ckptscope.core.formatting import plural
-from ckptscope.loading.names import loader_name
-from ckptscope.loading.pipelines import pipelines_in
+from ckptscope.layouts.names import loader_name
+from ckptscope.layouts.pipelines import pipelines_in
 from ckptscope.sources.location import Location
 from ckptscope.sources.session import Session
 

@@ -9,9 +9,7 @@ from ckptscope.commands.convert.remarks import Remarks
 from ckptscope.core.errors import CkptscopeError
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.core.tensors import Tensor, storages_of
-from ckptscope.loading.adapters import Applied
-from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.loading.model_files import (
+from ckptscope.layouts.model_files import (
     ADAPTER_CONFIG,
     KNOWN_FILES,
     QUANTIZER_FILES,
@@ -19,6 +17,8 @@ from ckptscope.loading.model_files import (
     VOCABULARY_FILES,
     ModelFiles,
 )
+from ckptscope.loading.adapters import Applied
+from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.collapsing import collapsed_names
 from ckptscope.model.embeddings import is_output_head
 from ckptscope.model.roles import is_recomputed

@@ -13,7 +13,7 @@ from ckptscope.core.documents import Json
 from ckptscope.core.dtypes import DTYPES
 from ckptscope.core.errors import UsageError
 from ckptscope.core.formatting import plural, some_of
-from ckptscope.loading.names import loader_name
+from ckptscope.layouts.names import loader_name
 from ckptscope.sources.output import claim, staged
 from ckptscope.sources.session import Target
 from ckptscope.userfiles.convert_presets import ConvertPreset

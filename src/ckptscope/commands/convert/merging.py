@@ -13,9 +13,9 @@ from ckptscope.commands.convert.remarks import Remarks
 from ckptscope.core.dtypes import DTYPES, main_float_dtype
 from ckptscope.core.errors import UsageError
 from ckptscope.core.formatting import some_of
+from ckptscope.layouts.model_files import ADAPTER_CONFIG
 from ckptscope.loading.adapters import Applied
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.loading.model_files import ADAPTER_CONFIG
 from ckptscope.model.adapters.merging import LEAST_KEPT, Merged
 from ckptscope.scan.delta_fit import delta_fit_once_rounded
 from ckptscope.scan.distance import DeltaFit

@@ -14,8 +14,8 @@ from ckptscope.core.errors import DamageError
 from ckptscope.core.findings import Finding
 from ckptscope.core.formatting import clip, plural, shape_text, some_of
 from ckptscope.core.shapes import Shape
+from ckptscope.layouts.names import loader_name
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.loading.names import loader_name
 from ckptscope.loading.runs import TRAINER_RECORD
 
 # For each trainer that keeps all in one file, the entries that it resumes from.

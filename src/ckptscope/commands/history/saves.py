@@ -11,8 +11,8 @@ from ckptscope.core.dtypes import Kind
 from ckptscope.core.errors import DamageError, NotFoundError, UndecodableError, UsageError
 from ckptscope.core.findings import Finding, finding
 from ckptscope.core.tensors import Tensor
+from ckptscope.layouts.companions import Companions
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.loading.companions import Companions
 from ckptscope.loading.options import Loading
 from ckptscope.loading.runs import TRAINER_RECORD, Save
 from ckptscope.loading.targets import open_location

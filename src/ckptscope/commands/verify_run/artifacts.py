@@ -12,8 +12,8 @@ from ckptscope.core.formatting import some_of
 from ckptscope.formats.lookalikes import is_failed_download
 from ckptscope.formats.probe import HEAD_BYTES
 from ckptscope.formats.registry import claimed_by_name
-from ckptscope.loading.files import OpenFiles
-from ckptscope.loading.shards import report_lone_split
+from ckptscope.layouts.files import OpenFiles
+from ckptscope.layouts.shards import report_lone_split
 from ckptscope.scan.digests import Digest, DigestTask, digest_all
 from ckptscope.sources.inputs import record_input
 from ckptscope.sources.local import LocalPath

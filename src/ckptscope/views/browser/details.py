@@ -13,9 +13,8 @@ from ckptscope.commands.browse import Explorer, Profile
 from ckptscope.core.documents import location_json
 from ckptscope.core.errors import CkptscopeError
 from ckptscope.core.formatting import plural, shape_text, size_text, some_of
-from ckptscope.core.tensors import Tensor
+from ckptscope.core.tensors import Tensor, stored_bytes
 from ckptscope.model.heat import EQUAL
-from ckptscope.model.parameters import stored_bytes
 from ckptscope.views.browser.names import Item, NameTree
 from ckptscope.views.browser.pictures import HeatMap, histogram
 from ckptscope.views.text import common

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from ckptscope.loading.names import loader_name
+from ckptscope.layouts.names import loader_name
 
 _PART = re.compile(r"[^/\\]*[/\\]|[^/\\]+")
 _LEVEL = re.compile(r"(?:\{[^}]*\}|[^.])*\.|.+")

@@ -8,7 +8,7 @@ from collections.abc import Collection
 
 from ckptscope.core.errors import AccessError
 from ckptscope.formats.registry import claimed_by_name
-from ckptscope.loading.files import OpenFiles, names_beside
+from ckptscope.layouts.files import OpenFiles, names_beside
 from ckptscope.sources.location import Location
 
 

@@ -17,12 +17,11 @@ from ckptscope.core.errors import (
 from ckptscope.core.formatting import natural_order, plural, some_of
 from ckptscope.core.limits import MAX_TENSORS
 from ckptscope.core.manifest import File
-from ckptscope.core.tensors import Address, Tensor
+from ckptscope.core.tensors import Address, Tensor, stored_bytes
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.jsontext import bounded, json_object
 from ckptscope.formats.registry import claimed_by_name
-from ckptscope.loading.files import OpenFiles, names_beside
-from ckptscope.model.parameters import stored_bytes
+from ckptscope.layouts.files import OpenFiles, names_beside
 from ckptscope.sources.base import Memory
 from ckptscope.sources.inputs import not_recording_inputs
 from ckptscope.sources.location import Location

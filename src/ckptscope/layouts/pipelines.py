@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from ckptscope.core.errors import AccessError, DamageError
 from ckptscope.core.findings import Finding
-from ckptscope.loading.companions import Companions
-from ckptscope.loading.discovery import claims_to_be_weights, main_checkpoints
-from ckptscope.loading.names import UNLISTED, loader_name
+from ckptscope.layouts.companions import Companions
+from ckptscope.layouts.discovery import claims_to_be_weights, main_checkpoints
+from ckptscope.layouts.names import UNLISTED, loader_name
 from ckptscope.sources.location import Location, confined
 
 INDEX = "model_index.json"

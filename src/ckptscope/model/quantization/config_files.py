@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ckptscope.core.tensors import Tensor
-from ckptscope.loading.companions import Companions
+from ckptscope.layouts.companions import Companions
 
 # By the end of a name that its weights have: each file, and the method that it implies.
 _FILES: dict[str, dict[str, str | None]] = {

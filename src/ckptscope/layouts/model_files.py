@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ckptscope.core.errors import NotFoundError
 from ckptscope.formats.jsontext import json_value
-from ckptscope.loading.companions import Companions
+from ckptscope.layouts.companions import Companions
 from ckptscope.sources.location import confined
 
 # Every name that a tokenizer of transformers looks for.

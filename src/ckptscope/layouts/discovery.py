@@ -11,9 +11,9 @@ from ckptscope.core.errors import AccessError, DamageError
 from ckptscope.core.formatting import natural_order
 from ckptscope.formats.registry import claimed_by_name, declared
 from ckptscope.formats.unread import is_unread
-from ckptscope.loading.files import OpenFiles, stem_and_extension
-from ckptscope.loading.graph_data import data_named_as_weights
-from ckptscope.loading.shards import INDEX_NAME, NUMBERED, read_index
+from ckptscope.layouts.files import OpenFiles, stem_and_extension
+from ckptscope.layouts.graph_data import data_named_as_weights
+from ckptscope.layouts.shards import INDEX_NAME, NUMBERED, read_index
 from ckptscope.sources.inputs import not_recording_inputs
 from ckptscope.sources.location import Location
 from ckptscope.sources.threads import in_parallel
