@@ -6,6 +6,7 @@ from typing import Any
 from ckptscope.core.findings import Finding, finding
 from ckptscope.core.formatting import clip, some_of
 from ckptscope.core.tensors import Tensor, Wrapped, stored_bytes
+from ckptscope.formats.declaration import ConventionName
 from ckptscope.formats.registry import CONFIG
 from ckptscope.formats.unread import UNREAD, is_unread
 from ckptscope.layouts.discovery import TRAINER_STATE, claims_to_be_weights
@@ -20,7 +21,7 @@ _LEAST_MATRIX = 16  # numbers; a smaller table is more likely a setting, such as
 
 def absent_weights(checkpoint: Checkpoint, file_name: str) -> Iterator[Finding]:
     """Yield a finding where no tensor was read from a file of weights, or some data was not."""
-    if checkpoint.format.holds_graph or checkpoint.format is CONFIG:
+    if checkpoint.format.convention is ConventionName.ONNX or checkpoint.format is CONFIG:
         return
     if any(item.is_damage for item in checkpoint.manifest.findings):
         return  # which says why tensors are missing
@@ -42,7 +43,7 @@ def _unread_tensors(checkpoint: Checkpoint) -> Iterator[Finding]:
         yield _only_shapes(label, tensors[0])
         return
     # Beside a model's own entry, a little unread data is a tokenizer, a scaler or the like.
-    entry = checkpoint.annotations.weights_entry
+    entry = checkpoint.model.weights_entry
     is_most_of_file = _is_most_of_file(unread, tensors)
     suspects = [
         tensor.name
@@ -71,7 +72,10 @@ def _only_shapes(label: str, first: Tensor) -> Finding:
 
 def _no_tensors(checkpoint: Checkpoint, file_name: str) -> Iterator[Finding]:
     label, metadata = checkpoint.manifest.path, checkpoint.contents.metadata
-    is_blank = metadata.keys() <= {"format"} and not checkpoint.format.is_llama_cpp
+    is_blank = (
+        metadata.keys() <= {"format"}
+        and checkpoint.format.convention is not ConventionName.LLAMA_CPP
+    )
     if claims_to_be_weights(file_name):
         is_blank = metadata.keys() <= {"format"} or loader_name(file_name) is not None
     has_empty_entry = any(metadata.get(entry) == {} for entry in _WEIGHTS_ENTRIES)

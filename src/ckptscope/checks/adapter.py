@@ -6,6 +6,7 @@ from ckptscope.core.findings import Finding, Outcome, finding
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.adapters.adapter import Adapter, Fault
+from ckptscope.model.adapters.merging import merge
 from ckptscope.model.collapsing import collapsed_names
 from ckptscope.model.layers import layer_of
 from ckptscope.sources.session import Session
@@ -62,10 +63,10 @@ def check_fit(label: str, adapter: Adapter, base: Checkpoint | None) -> Outcome:
         return Outcome(
             [], [finding("not-checked", f"{label}: whether it fits its base; --base names one")]
         )
-    merge = base.merged_with(adapter)
-    faults, not_checked = merge.faults, merge.not_checked
+    merged = merge(adapter, base.model)
+    faults, not_checked = merged.faults, merged.not_checked
     if not (faults or not_checked):
-        faults = list(_uncovered(adapter, base, merge.tensors))
+        faults = list(_uncovered(adapter, base, merged.tensors))
     notes = [
         finding("not-checked", f"{label}: whether all of it fits the base, since {reason}")
         for reason in not_checked
@@ -106,7 +107,9 @@ def _uncovered(adapter: Adapter, base: Checkpoint, covered: Collection[str]) -> 
         adapter.config.get(key) is not None for key in ("layers_to_transform", "exclude_modules")
     )
     stacks = {layer.stack for layer in map(layer_of, covered) if layer and not is_partial}
-    depth = base.settings.text.number("num_hidden_layers") or 0  # any beyond it only predict ahead
+    depth = (
+        base.model.settings.text.number("num_hidden_layers") or 0
+    )  # any beyond it only predict ahead
 
     def is_wanted(module: str) -> bool:
         layer = layer_of(module)
@@ -122,7 +125,7 @@ def _uncovered(adapter: Adapter, base: Checkpoint, covered: Collection[str]) -> 
 
     weights = (
         t.name
-        for t in base.model_tensors
+        for t in base.model.tensors
         if t.name.endswith(".weight") and len(t.shape) > 1 and not t.alias_of
     )
     if lacking := [

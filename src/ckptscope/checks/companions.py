@@ -28,9 +28,9 @@ def check_companions(checkpoint: Checkpoint) -> Outcome:
     is_loaded_from_folder = loader_name(companions.file_name) is not None
     reads: list[Callable[[], object]] = []
     if is_loaded_from_folder or checkpoint.quantized:
-        reads.append(checkpoint.refuse_unreadable_config)
-    if checkpoint.adapter:
-        reads.append(checkpoint.adapter_config)
+        reads.append(checkpoint.model.refuse_unreadable_config)
+    if checkpoint.model.adapter:
+        reads.append(checkpoint.model.adapter_config)
     if is_loaded_from_folder:
         reads += [partial(companions.json, name) for name in _JSON_FILES]
         reads += [partial(companions.data, name) for name in _OTHER_FILES]

@@ -11,6 +11,7 @@ from ckptscope.checks.tokenizer import audit_tokenizer
 from ckptscope.core.errors import DamageError
 from ckptscope.core.findings import Outcome, finding
 from ckptscope.core.formatting import plural
+from ckptscope.formats.declaration import ConventionName
 from ckptscope.layouts.discovery import TRAINER_STATE
 from ckptscope.layouts.names import loader_name
 from ckptscope.loading.checkpoint import Checkpoint
@@ -35,10 +36,10 @@ def examine(
         scanned = f"the pickle's {plural(len(imports), 'import')}, against known dangers"
         yield Outcome([scanned], [finding("not-checked", message)])
     yield check_files(checkpoint)
-    quantization = checkpoint.annotations.quantization
+    quantization = checkpoint.model.quantization
     yield check_quantization(label, quantization.weights, quantization.unknown)
     yield check_companions(checkpoint)
-    if adapter := checkpoint.adapter:
+    if adapter := checkpoint.model.adapter:
         yield audit_adapter(checkpoint, adapter, quick, session)
         yield check_fit(label, adapter, base)
     else:
@@ -67,7 +68,7 @@ def _audit(checkpoint: Checkpoint, quick: bool, session: Session) -> Iterator[Ou
     has_weights = checkpoint.contents.tensors and checkpoint.format.has_values
     if not has_weights or TRAINER_STATE.fullmatch(checkpoint.companions.file_name):
         return
-    if checkpoint.config_fault:  # the manifest's findings say so already
+    if checkpoint.model.config_fault:  # the manifest's findings say so already
         return
     if reason := _why_no_audit(checkpoint):
         message = f"{label}: its config and tokenizer, since {reason}"
@@ -86,11 +87,11 @@ def _why_no_audit(checkpoint: Checkpoint) -> str | None:
     has_empty_tensors = any(item.code == "empty-tensors" for item in checkpoint.manifest.findings)
     if contents.partial or contents.promised or has_empty_tensors:
         return "some tensors are missing"
-    if checkpoint.format.is_llama_cpp:
+    if checkpoint.format.convention is ConventionName.LLAMA_CPP:
         return None
     if "config.json" in companions.forbidden:
         return "the server refuses access to config.json, if it has one"
-    if not checkpoint.config:
+    if not checkpoint.model.config:
         return "no config.json lies beside it"
     if not loader_name(companions.file_name):
         return "no loader would take this file for the config's model"

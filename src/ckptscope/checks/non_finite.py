@@ -14,7 +14,7 @@ from ckptscope.core.manifest import RecountKind
 from ckptscope.core.tensors import Role, Tensor
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.runs import optimizer_state_names
-from ckptscope.model.annotation import Annotations
+from ckptscope.model.model import Model
 from ckptscope.model.quantization.records import Quantized
 from ckptscope.model.roles import is_buffer
 from ckptscope.model.selection import with_aliases
@@ -38,9 +38,9 @@ _FLOAT16_LIMIT = (
 
 
 def check_numbers(checkpoint: Checkpoint, store: Store, session: Session) -> Outcome:
-    label, annotations = checkpoint.manifest.path, checkpoint.annotations
+    label, model = checkpoint.manifest.path, checkpoint.model
     whole = with_aliases(checkpoint.contents.tensors)
-    quantized = annotations.quantization.weights
+    quantized = model.quantization.weights
     tensors = list(_scannable(whole, quantized))
     measurements = [
         Measurement(finiteness, (Input(t, store, in_order=False),), Finiteness()) for t in tensors
@@ -50,9 +50,7 @@ def check_numbers(checkpoint: Checkpoint, store: Store, session: Session) -> Out
     scans = {name: result for name, result in results.items() if isinstance(result, Finiteness)}
     read = [tensor for tensor in tensors if tensor.name in scans]
     suspects = [tensor for tensor in read if scans[tensor.name].nan or scans[tensor.name].inf]
-    by_design = dict.fromkeys(
-        t.name for t in suspects if _is_by_design(t, scans[t.name], annotations)
-    )
+    by_design = dict.fromkeys(t.name for t in suspects if _is_by_design(t, scans[t.name], model))
     flawed = {tensor.name for tensor in suspects}
     blank = {name for name, result in scans.items() if result == Finiteness()}
 
@@ -71,7 +69,7 @@ def check_numbers(checkpoint: Checkpoint, store: Store, session: Session) -> Out
             for t in suspects
             if t.name not in by_design
         ),
-        *zero_findings(label, _weights_among(whole, scans, annotations), blank, checkpoint.store),
+        *zero_findings(label, _weights_among(whole, scans, model), blank, checkpoint),
         *zero_scale_findings(label, quantized, blank),
         *decoded_scale_findings(label, quantized, flawed, checkpoint.store, session),
         *unread_findings(label, results),
@@ -93,17 +91,15 @@ def _scannable(tensors: Sequence[Tensor], quantized: Sequence[Quantized]) -> Ite
                 yield tensor
 
 
-def _weights_among(
-    whole: Sequence[Tensor], read: Container[str], annotations: Annotations
-) -> list[Tensor]:
+def _weights_among(whole: Sequence[Tensor], read: Container[str], model: Model) -> list[Tensor]:
     """The tensors in which zeros may mean a loss: floats that were read, and packed integers."""
-    quantization = annotations.quantization
+    quantization = model.quantization
     packed = {weight.packed.name for weight in quantization.weights}
     return [
         tensor._replace(role=Role.QUANTIZATION) if tensor.name in quantization.state else tensor
         for outer in whole
         for tensor in outer.unwrapped()
-        if annotations.trainer_state.get(tensor.name) is not RecountKind.OPTIMIZER
+        if model.trainer_state.get(tensor.name) is not RecountKind.OPTIMIZER
         and (
             tensor.name in read
             or (
@@ -114,8 +110,8 @@ def _weights_among(
     ]
 
 
-def _is_by_design(tensor: Tensor, found: Finiteness, annotations: Annotations) -> bool:
-    name, entry = tensor.name[-200:], annotations.weights_entry
+def _is_by_design(tensor: Tensor, found: Finiteness, model: Model) -> bool:
+    name, entry = tensor.name[-200:], model.weights_entry
     is_outside_model = entry is not None and not tensor.name.startswith(entry + ".")
     is_log = _LOG.search(tensor.name) and (
         is_outside_model or tensor.name.partition(".")[0] in ("message_hub", tensor.name)
@@ -123,16 +119,15 @@ def _is_by_design(tensor: Tensor, found: Finiteness, annotations: Annotations) -
     if tensor.role is Role.PLUMBING or is_log:
         return True
     is_square = len(tensor.shape) > 1 and tensor.shape[-1] == tensor.shape[-2]
-    is_statistic = tensor.graph and tensor.graph.is_statistic
-    is_mask = bool(_MASK.search(name)) or (
-        is_buffer(tensor) and not is_statistic and (is_square or bool(tensor.graph))
-    )
+    is_mask = bool(_MASK.search(name)) or (is_buffer(tensor) and is_square)
     is_parameter = name.endswith((".weight", ".bias"))
-    is_bound = tensor.elements == 1 and bool(
-        tensor.graph or (_BOUND.search(name) and not is_parameter)
-    )
+    is_bound = tensor.elements == 1 and bool(_BOUND.search(name)) and not is_parameter
     return not found.nan and (
-        tensor.role is Role.CONSTANT or is_mask or is_bound or bool(_SPACE_BOUND.search(name))
+        tensor.role is Role.CONSTANT
+        or is_mask
+        or is_bound
+        or model.convention.may_hold_infinity(tensor)
+        or bool(_SPACE_BOUND.search(name))
     )
 
 

@@ -4,15 +4,14 @@ import re
 from collections.abc import Iterator
 
 from ckptscope.checks.config.architectures import skips
-from ckptscope.checks.config.vocabulary import embeddings_of
 from ckptscope.core.findings import Finding, Outcome, finding
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.core.manifest import LongArray
+from ckptscope.formats.declaration import ConventionName
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.model.embeddings import is_surely_token_embedding
 from ckptscope.model.settings.config import from_config
 from ckptscope.model.settings.record import Settings
-from ckptscope.model.settings.tokenizer import Tokenizer, read_tokenizer
+from ckptscope.model.settings.tokenizer import Tokenizer
 
 _SPECIAL = (
     "bos_token_id",
@@ -28,18 +27,14 @@ _GENERATES = re.compile(r"CausalLM|LMHead")
 
 
 def audit_tokenizer(checkpoint: Checkpoint) -> Outcome:
-    label, settings = checkpoint.manifest.path, checkpoint.settings
-    embeddings = [
-        tensor
-        for tensor in embeddings_of(checkpoint.model_tensors)
-        if is_surely_token_embedding(tensor.name)
-    ]
-    rows = max((tensor.shape[0] for tensor in embeddings), default=0)
+    label, settings = checkpoint.manifest.path, checkpoint.model.settings
+    embedding = checkpoint.model.embedding
+    rows = embedding.shape[0] if embedding else 0
     rows += settings.number("additional_vocab_size") or 0 if rows else 0
-    if checkpoint.format.is_llama_cpp:
+    if checkpoint.format.convention is ConventionName.LLAMA_CPP:
         return _audit_gguf(label, settings, rows)
-    tokenizer = read_tokenizer(checkpoint.companions)
-    generation = from_config(checkpoint.companions.json("generation_config.json"))
+    tokenizer = checkpoint.model.tokenizer
+    generation = from_config(checkpoint.model.generation_config)
     if not (tokenizer.tokens or settings.text.number("vocab_size")):
         return Outcome([], [])
     if not rows:

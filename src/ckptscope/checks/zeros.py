@@ -10,11 +10,12 @@ from ckptscope.checks.zero_runs import start_of_zeros, zero_runs
 from ckptscope.core.findings import Finding, finding
 from ckptscope.core.formatting import plural, size_text, some_of
 from ckptscope.core.tensors import Address, Encoding, Role, Tensor
+from ckptscope.loading.checkpoint import Checkpoint
+from ckptscope.model.conventions.pytorch import Convention
 from ckptscope.model.embeddings import is_embedding, is_output_head
 from ckptscope.model.roles import is_buffer
 from ckptscope.sources.base import Source
 from ckptscope.sources.decoded import Decoded
-from ckptscope.values.store import Store
 
 # Matrices that training starts at zero, or that are no weights.
 _ZERO_BY_DESIGN = re.compile(
@@ -34,10 +35,11 @@ _DOWNLOAD_AGAIN = (
 
 
 def zero_findings(
-    label: str, weights: Sequence[Tensor], blank: Container[str], store: Store
+    label: str, weights: Sequence[Tensor], blank: Container[str], checkpoint: Checkpoint
 ) -> Iterator[Finding]:
     """`blank` names the tensors that hold nothing but zeros."""
-    if names := [t.name for t in weights if t.name in blank and _is_weight_matrix(t)]:
+    store, convention = checkpoint.store, checkpoint.model.convention
+    if names := [t.name for t in weights if t.name in blank and _is_weight_matrix(t, convention)]:
         what = plural(len(names), "weight matrix is", "weight matrices are")
         yield finding("all-zero", f"{label}: {what} all zero ({some_of(names)})", tensors=names)
     by_address: dict[Address, list[Tensor]] = defaultdict(list)
@@ -48,12 +50,14 @@ def zero_findings(
     for address, tensors in by_address.items():
         source = store.open(address)
         if not isinstance(source, Decoded):  # a hole in compressed data would not inflate
-            yield from _hole_findings(source, tensors)
+            yield from _hole_findings(source, tensors, convention)
 
 
-def _hole_findings(source: Source, tensors: list[Tensor]) -> Iterator[Finding]:
+def _hole_findings(
+    source: Source, tensors: list[Tensor], convention: Convention
+) -> Iterator[Finding]:
     tail = source.size if source.address.member else start_of_zeros(source, source.size)
-    if names := [tensor.name for tensor in tensors if _loses_to_zeros(tensor, tail)]:
+    if names := [tensor.name for tensor in tensors if _loses_to_zeros(tensor, tail, convention)]:
         message = (
             f"{source} ends in {size_text(source.size - tail)} of zeros, from byte {tail:,}, "
             f"which cover all or part of {some_of(names)}"
@@ -68,7 +72,7 @@ def _hole_findings(source: Source, tensors: list[Tensor]) -> Iterator[Finding]:
         touched = [
             (place, tensor) for place, tensor in placed[first:last] if place.stop > run.start
         ]
-        if any(_is_cut_by(run, place, tensor, source) for place, tensor in touched):
+        if any(_is_cut_by(run, place, tensor, source, convention) for place, tensor in touched):
             covered = [tensor.name for _, tensor in touched]
             message = (
                 f"{source} has {size_text(len(run))} of zeros from byte {run.start:,}, "
@@ -82,7 +86,9 @@ def _place(tensor: Tensor) -> range:
     return range(offset + tensor.byte_range[0], offset + tensor.byte_range[1])
 
 
-def _is_cut_by(run: range, place: range, tensor: Tensor, source: Source) -> bool:
+def _is_cut_by(
+    run: range, place: range, tensor: Tensor, source: Source, convention: Convention
+) -> bool:
     """Whether a run of zeros pays no heed to a tensor's layout. Pruning and padding go by rows.
 
     A hole starts or ends in mid-row, and there it covers columns that the next row has data in.
@@ -95,7 +101,7 @@ def _is_cut_by(run: range, place: range, tensor: Tensor, source: Source) -> bool
     )
     row = next((size for size in rows if size >= _SHORTEST_ROW), None)
     if place.start >= run.start and place.stop <= run.stop:  # floats are reported as all zero
-        return not tensor.dtype.holds_reals and _is_weight_matrix(tensor)
+        return not tensor.dtype.holds_reals and _is_weight_matrix(tensor, convention)
     if row is None:  # it is flat, so only the zeros' length can tell
         covered = min(run.stop, place.stop) - max(run.start, place.start)
         return covered >= _LONGEST_FLAT_RUN and not _ZERO_BY_DESIGN.search(tensor.label)
@@ -112,29 +118,24 @@ def _is_cut_by(run: range, place: range, tensor: Tensor, source: Source) -> bool
     return any(len(part) - part.count(0) >= _TELLING_BYTES for part in data)
 
 
-def _is_weight_matrix(tensor: Tensor) -> bool:
-    graph = tensor.graph
-    # A tracer leaves these for an initial state or queries, which then feed a product.
-    is_traced = graph and graph.site == "constant" and graph.anonymous and not graph.recovered
-    # A constant that no node computes with is only handed out, as a branch's result is.
-    is_result = graph and graph.site in ("constant", "subgraph") and not graph.uses
+def _is_weight_matrix(tensor: Tensor, convention: Convention) -> bool:
     return (
         tensor.role is Role.WEIGHT
         and sum(size > 1 for size in tensor.shape) > 1
-        and not is_traced
-        and not is_result
-        and not (graph and (graph.is_bias or graph.site == "attribute"))
+        and not convention.may_be_all_zero(tensor)
         and not is_buffer(tensor)
         and not _ZERO_BY_DESIGN.search(tensor.label)
     )
 
 
-def _loses_to_zeros(tensor: Tensor, zeros_start: int) -> bool:
+def _loses_to_zeros(tensor: Tensor, zeros_start: int, convention: Convention) -> bool:
     assert tensor.storage
     lost = min(tensor.bytes, tensor.storage.offset + tensor.byte_range[1] - zeros_start)
     if lost < _SHORTEST_TAIL:
         return False
-    if not _is_weight_matrix(tensor):  # a norm's weights may start as zeros, but never in part
+    if not _is_weight_matrix(
+        tensor, convention
+    ):  # a norm's weights may start as zeros, but never in part
         return tensor.name.endswith(".weight") and len(tensor.shape) == 1 and lost < tensor.bytes
     # A vocabulary is often padded with a few rows of zeros.
     row = max(1, tensor.bytes // tensor.shape[0])

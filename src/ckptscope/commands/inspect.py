@@ -140,20 +140,20 @@ def overview_of(checkpoint: Checkpoint) -> Overview:
         dict(by_dtype.most_common()),
         8 * weight_bytes / parameters if parameters else None,
         checkpoint.training,
-        diagnose_voice(manifest, checkpoint.store, checkpoint.config_if_readable),
+        diagnose_voice(manifest, checkpoint.store, checkpoint.model.config_if_readable),
         schemes_among(checkpoint.quantized),
         list(checkpoint.format.describe(manifest)),
         _description(checkpoint),
-        checkpoint.adapter and checkpoint.adapter.summary,
+        checkpoint.model.adapter and checkpoint.model.adapter.summary,
     )
 
 
 def _description(checkpoint: Checkpoint) -> Description:
-    if checkpoint.adapter:
+    if checkpoint.model.adapter:
         return Description(ModelKind.ADAPTER)
-    if checkpoint.config_fault:  # a finding says so
+    if checkpoint.model.config_fault:  # a finding says so
         return Description()
-    return describe(checkpoint.settings, checkpoint.manifest)
+    return describe(checkpoint.model.settings, checkpoint.manifest)
 
 
 def _alike(manifest: Manifest) -> list[tuple[Tensor, int]]:

@@ -30,4 +30,4 @@ def estimator(
     request = MemoryRequest(
         context, batch, runtime, dtype, None if memory is None else parse_size(memory)
     )
-    return lambda checkpoint: estimate(request, checkpoint.settings, checkpoint.manifest)
+    return lambda checkpoint: estimate(request, checkpoint.model.settings, checkpoint.manifest)

@@ -64,7 +64,7 @@ def meta(target: Target = ".", key: str | None = None, **options: Unpack[Options
     with open_main(target, loading(options)) as checkpoint:
         manifest, arrays = checkpoint.manifest, checkpoint.contents.long_arrays
         is_folder = locate(target, session_of(options))[1] is Entity.FOLDER
-        config = checkpoint.config_if_readable if is_folder else {}
+        config = checkpoint.model.config_if_readable if is_folder else {}
         if key is None or manifest.unreadable:
             return Metadata(manifest, None, None, config)
         whole = {
@@ -77,7 +77,7 @@ def meta(target: Target = ".", key: str | None = None, **options: Unpack[Options
         value = _lookup({**config, "config": config}, key)
     if value is _ABSENT:
         if is_folder:
-            checkpoint.refuse_unreadable_config()  # the key may well be there
+            checkpoint.model.refuse_unreadable_config()  # the key may well be there
         keys = [name for table in (manifest.metadata, config) for name, _ in flattened(table)]
         hint = did_you_mean(key, [*manifest.metadata, *keys], "keys")
         if any(tensor.name == key for tensor in checkpoint.contents.tensors):

@@ -75,7 +75,7 @@ def gather(target: Target, against: Target | None, quick: bool, options: Options
         overview, manifest = overview_of(checkpoint), checkpoint.manifest
         place = checkpoint.companions.checkpoint or target
         overview = overview._replace(name=real_names(checkpoint.files.locations).get(manifest.path))
-        metadata = Metadata(manifest, None, None, checkpoint.config_if_readable)
+        metadata = Metadata(manifest, None, None, checkpoint.model.config_if_readable)
         has_values = not quick and checkpoint.format.has_values and not manifest.unreadable
     # A folder's other files have a say in its verdict.
     checked = check(

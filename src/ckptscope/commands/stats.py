@@ -88,7 +88,7 @@ def stats(
         as_stored = [weight for weight in checkpoint.quantized if not weight.is_always_decoded]
         mention_quantized([] if dequantize else as_stored, session_of(options))
         manifest = checkpoint.manifest
-        scaled = always_decoded(checkpoint.annotations.quantization)
+        scaled = always_decoded(checkpoint.model.quantization)
         scanner = _Scanner(checkpoint.store, session_of(options), scaled)
         results = scanner.measure(manifest.tensors)
         measured = {t.name: _known(results[t.alias_of or t.name]) for t in manifest.tensors}

@@ -51,7 +51,6 @@ def tensor_json(tensor: Tensor, manifest: Manifest) -> Json:
 
 
 def ops_json(tensor: Tensor) -> list[Json]:
-    uses = tensor.graph.uses if tensor.graph else ()
     return [
         use._asdict()
         | {
@@ -63,7 +62,7 @@ def ops_json(tensor: Tensor) -> list[Json]:
                 whole=True,
             )
         }
-        for use in uses
+        for use in tensor.uses
     ]
 
 

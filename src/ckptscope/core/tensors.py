@@ -201,6 +201,16 @@ class Tensor(NamedTuple):
         return None
 
     @property
+    def is_anonymous(self) -> bool:
+        """Whether a graph's exporter made its stored name up."""
+        return self.graph is not None and self.graph.anonymous
+
+    @property
+    def uses(self) -> tuple[NodeUse, ...]:
+        """The nodes of a graph that take it as an input."""
+        return self.graph.uses if self.graph else ()
+
+    @property
     def path(self) -> list[str]:
         """The label's levels. In a graph, `/` separates them as `.` does."""
         if self.graph is None:

@@ -1,6 +1,7 @@
 """What a format says of itself. Nothing outside `formats` knows a format by its name."""
 
 from collections.abc import Callable, Iterable
+from enum import StrEnum
 from typing import NamedTuple
 
 from ckptscope.core.findings import Outcome
@@ -8,6 +9,14 @@ from ckptscope.core.manifest import Manifest
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.probe import Probe
 from ckptscope.sources.base import Source
+
+
+class ConventionName(StrEnum):
+    """Whose names, axis orders and settings a format has: a module of `model.conventions`."""
+
+    PYTORCH = "pytorch"
+    LLAMA_CPP = "llama_cpp"
+    ONNX = "onnx"
 
 
 class Format(NamedTuple):
@@ -25,7 +34,5 @@ class Format(NamedTuple):
     has_values: bool = True
     has_shard_index: bool = False  # a JSON file beside the shards may list them
     has_text_metadata: bool = False  # which a conversion carries over
-    holds_graph: bool = False
     holds_trainer_state: bool = False
-    # It has llama.cpp's names and layouts, and its own settings in place of a config.
-    is_llama_cpp: bool = False
+    convention: ConventionName = ConventionName.PYTORCH

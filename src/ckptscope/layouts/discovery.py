@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ckptscope.core.errors import AccessError, DamageError
 from ckptscope.core.formatting import natural_order
+from ckptscope.formats.declaration import ConventionName
 from ckptscope.formats.registry import claimed_by_name, declared
 from ckptscope.formats.unread import is_unread
 from ckptscope.layouts.files import OpenFiles, stem_and_extension
@@ -178,7 +179,11 @@ def _holds_checkpoint(candidate: Candidate, with_unread: bool) -> bool:
     if not found.found_in_folders:
         return False
     has_read_tensors = not all(map(is_unread, contents.tensors))
-    if has_read_tensors or contents.has("unsafe-pickle") or found.is_llama_cpp:
+    if (
+        has_read_tensors
+        or contents.has("unsafe-pickle")
+        or found.convention is ConventionName.LLAMA_CPP
+    ):
         return True
     if contents.tensors:  # a pickled tokenizer holds its own model as raw bytes
         return with_unread and not _TOKENIZER.fullmatch(candidate.location.name)

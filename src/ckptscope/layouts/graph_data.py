@@ -7,6 +7,7 @@ import posixpath
 from collections.abc import Collection
 
 from ckptscope.core.errors import AccessError
+from ckptscope.formats.declaration import ConventionName
 from ckptscope.formats.registry import claimed_by_name
 from ckptscope.layouts.files import OpenFiles, names_beside
 from ckptscope.sources.location import Location
@@ -36,7 +37,7 @@ def data_named_as_weights(folder: Location, names: Collection[str]) -> set[str]:
 
 def _is_named_as_graph(name: str) -> bool:
     claimed = claimed_by_name(name)
-    return claimed is not None and claimed.holds_graph
+    return claimed is not None and claimed.convention is ConventionName.ONNX
 
 
 def _files_of(graph: Location) -> set[str]:

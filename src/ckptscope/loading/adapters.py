@@ -9,7 +9,7 @@ from ckptscope.core.formatting import some_of
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.whole import open_undamaged
 from ckptscope.model.adapters.adapter import Adapter
-from ckptscope.model.adapters.merging import Merged
+from ckptscope.model.adapters.merging import Merged, merge
 from ckptscope.sources.session import Session, Target
 
 
@@ -28,13 +28,13 @@ def open_applied(
 ) -> Iterator[Applied]:
     """Raises DamageError for an adapter that doesn't fit, and UsageError for any other obstacle."""
     with open_undamaged(target, {"session": session, "seek_companions": True}) as checkpoint:
-        path, adapter = checkpoint.manifest.path, checkpoint.adapter
-        checkpoint.adapter_config()  # raises if it is there, and can't be read
+        path, adapter = checkpoint.manifest.path, checkpoint.model.adapter
+        checkpoint.model.adapter_config()  # raises if it is there, and can't be read
         if adapter is None:
             cause = "it has no LoRA's tensors" if checkpoint.manifest.tensors else "it is empty"
             raise UsageError(f"{path} is no adapter: {cause}", "name the adapter's file or folder")
         adapter = adapter if strength is None else adapter.at_strength(strength)
-        tensors, config_changes, faults, not_checked, new_heads = base.merged_with(adapter)
+        tensors, config_changes, faults, not_checked, new_heads = merge(adapter, base.model)
         for message, names in (*adapter.faults, *faults):
             raise damage(
                 "adapter-mismatch",

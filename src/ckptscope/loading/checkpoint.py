@@ -1,7 +1,7 @@
 """An open checkpoint: its manifest, and its values on request."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 from ckptscope.core.arguments import checked_arguments
@@ -13,32 +13,22 @@ from ckptscope.core.shapes import Rearrangement
 from ckptscope.core.tensors import Tensor
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.registry import declared
-from ckptscope.layouts.companions import UNREADABLE, Companions, Unreadable, stated_architecture
+from ckptscope.layouts.companions import Companions, stated_architecture
 from ckptscope.layouts.files import OpenFiles
 from ckptscope.loading.header_findings import header_findings, misstated_parameters
 from ckptscope.loading.options import Loading, globs_of
 from ckptscope.model import parameters, selection
-from ckptscope.model.annotation import Annotations, annotate
-from ckptscope.model.quantization.config_files import with_quantizer_config
-from ckptscope.model.quantization.floats import always_decoded, dequantized
+from ckptscope.model.model import Model
+from ckptscope.model.quantization.floats import always_decoded
 from ckptscope.model.quantization.records import Quantized
-from ckptscope.model.roles import may_be_adapter
-from ckptscope.model.settings.config import from_config
-from ckptscope.model.settings.gguf import from_gguf
-from ckptscope.model.settings.record import Settings
 from ckptscope.model.trainer_state import without_lone_averages
 from ckptscope.model.training import Training, describe_training
-from ckptscope.values.scalars import read_scalars
 from ckptscope.values.store import Store
 
 if TYPE_CHECKING:
-    from ckptscope.model.adapters.adapter import Adapter
-    from ckptscope.model.adapters.merging import Merge
-    from ckptscope.model.norm_evidence import NormEvidence
     from ckptscope.values.excerpts import Index
     from ckptscope.values.lazy import Values
     from ckptscope.values.numbers import Array
-_TINY_BYTES = 1024  # decoding may read such a tensor, for a shape
 
 _Findable = dict[str, tuple[Tensor, Rearrangement | None]]
 
@@ -52,17 +42,10 @@ class Checkpoint:
         self.contents = contents
         self.companions = companions
         self.format = declared(contents.format)
-        # A listing can do without the config, so a fault in it waits for the code that needs it.
-        self.config_if_readable: Mapping[str, Any] = {}
-        self.config_fault: Unreadable | None = None
-        try:
-            self.config_if_readable = contents.config or self._config_beside()
-        except UNREADABLE as error:
-            self.config_fault = error
         self.store = Store(
             contents.openers, files.reopeners(), not any(place.remote for place in files.locations)
         )
-        self.annotations = self._annotate(options.get("weights_entry"))
+        self.model = Model(contents, companions, self.store, options.get("weights_entry"))
         self.files, self._options = files, options
         self.unmatched_globs: list[str] = []
         self.unselected: list[Tensor] = []  # by --include and --exclude
@@ -152,12 +135,6 @@ class Checkpoint:
         return self._by_name[name]
 
     @property
-    def config(self) -> Mapping[str, Any]:
-        """The model's config, which is empty if it has none. Raises if it can't be read."""
-        self.refuse_unreadable_config()
-        return self.config_if_readable
-
-    @property
     def prefix(self) -> str:
         """What the names in the manifest lack of their whole paths."""
         entry = self.manifest.state_key
@@ -166,32 +143,9 @@ class Checkpoint:
     @cached_property
     def quantized(self) -> list[Quantized]:
         """The quantized weights among the selected tensors. Their names are whole paths."""
-        weights = self.annotations.quantization.weights
+        weights = self.model.quantization.weights
         names = {self.prefix + tensor.name for tensor in self.manifest.tensors} if weights else ()
         return [weight for weight in weights if weight.packed.name in names or weight.name in names]
-
-    @cached_property
-    def model_tensors(self) -> list[Tensor]:
-        """The model's tensors as floats, under its own names, whatever is selected."""
-        entry, quantization = self.annotations.weights_entry, self.annotations.quantization
-        tensors = (
-            selection.under(self.contents.tensors, entry, "") if entry else self.contents.tensors
-        )
-        self.store.expect(
-            part
-            for weight in quantization.weights
-            for part in weight.companions
-            if part.bytes < _TINY_BYTES
-        )
-        return dequantized(
-            selection.with_aliases(tensors), f"{entry}." if entry else "", quantization
-        )
-
-    @cached_property
-    def settings(self) -> Settings:
-        if self.format.is_llama_cpp:
-            return from_gguf(self.contents.metadata, lambda key: self.contents.long_arrays[key]())
-        return from_config(self.config)
 
     @cached_property
     def training(self) -> Training | None:
@@ -199,60 +153,17 @@ class Checkpoint:
             return None
         return describe_training(
             self.contents.tensors,
-            self.annotations.weights_entry or self.manifest.state_key,
-            self.annotations.trainer_state,
+            self.model.weights_entry or self.manifest.state_key,
+            self.model.trainer_state,
             self.manifest.metadata,
             sum(file.bytes for file in self.manifest.files),
             self.store,
         )
 
-    @cached_property
-    def adapter(self) -> "Adapter | None":
-        """None for a model."""
-        tensors = self.contents.tensors
-        if not may_be_adapter(tensors):
-            return None
-        from ckptscope.model.adapters.recognition import recognise
-
-        entry = self.annotations.weights_entry
-        self.store.expect(tensor for tensor in tensors if tensor.elements == 1)
-        recognised = partial(
-            recognise,
-            selection.under(tensors, entry, "") if entry else tensors,
-            metadata=self.contents.metadata,
-            read=partial(read_scalars, store=self.store),
-        )
-        try:
-            config = self.adapter_config()
-        except UNREADABLE as error:
-            adapter = recognised({})
-            return adapter and adapter._replace(not_applied=error.message)
-        return recognised(config)
-
-    def adapter_config(self) -> Mapping[str, Any]:
-        """Return PEFT's config, which is empty if there is none. Raises if it can't be read."""
-        return {} if self.format.is_llama_cpp else self.companions.json("adapter_config.json")
-
-    @cached_property
-    def norm_evidence(self) -> "NormEvidence":
-        from ckptscope.model.norm_evidence import NormEvidence
-
-        read = partial(read_scalars, store=self.store)
-        return NormEvidence(self.contents, self.prefix, lambda: self.config, read)
-
-    def merged_with(self, adapter: "Adapter") -> "Merge":
-        from ckptscope.model.adapters.merging import merge
-
-        return merge(adapter, self.model_tensors, self.config, self.format.is_llama_cpp)
-
     def refuse_damage(self) -> None:
         for item in self.manifest.findings:
             if item.is_damage:
                 raise DamageError(item)
-
-    def refuse_unreadable_config(self) -> None:
-        if self.config_fault:
-            raise self.config_fault
 
     def passed_over(self) -> Iterator[str]:
         """A warning, where the usual entry was taken and other weights lie outside it."""
@@ -260,10 +171,10 @@ class Checkpoint:
         outside = [
             tensor.name
             for tensor in (
-                self.contents.tensors if entry and entry == self.annotations.weights_entry else ()
+                self.contents.tensors if entry and entry == self.model.weights_entry else ()
             )
             if not tensor.name.startswith(f"{entry}.")
-            and tensor.name not in self.annotations.trainer_state
+            and tensor.name not in self.model.trainer_state
             and tensor.dtype.holds_reals
             and tensor.elements > 1
         ]
@@ -276,59 +187,40 @@ class Checkpoint:
 
     @cached_property
     def _always_decoded(self) -> Mapping[str, Quantized]:
-        return always_decoded(self.annotations.quantization)
+        return always_decoded(self.model.quantization)
 
     @cached_property
     def _as_floats(self) -> _Findable:
         """Each quantized weight, under its float name and under that of its packed tensor."""
         found: _Findable = {}
-        for weight in self.annotations.quantization.weights:
+        for weight in self.model.quantization.weights:
             tensor = weight.decoded()
             found |= _findable([tensor])
             for name in (weight.name, weight.packed.name):
                 found.setdefault(name.removeprefix(self.prefix), (tensor, None))
         return found
 
-    def _config_beside(self) -> Mapping[str, Any]:
-        tensors = self.contents.tensors
-        if not tensors or self.format.is_llama_cpp:
-            return {}
-        return with_quantizer_config(self.companions.config(), tensors, self.companions)
-
-    def _annotate(self, weights_entry: str | None) -> Annotations:
-        read = partial(read_scalars, store=self.store)
-        annotations = annotate(self.contents, self.config_if_readable, read, weights_entry)
-        if (fault := self.config_fault) is None:
-            return annotations
-
-        # The config says how to decode them, and the same shapes may mean several schemes.
-        def refuse() -> Tensor:
-            raise UndecodableError(fault.message, fault.hint)
-
-        weights = [weight._replace(decoder=refuse) for weight in annotations.quantization.weights]
-        return annotations._replace(quantization=annotations.quantization._replace(weights=weights))
-
     def _select(self, options: Loading) -> Manifest:
         contents, label = self.contents, self.contents.label
         if options.get("all") and options.get("state_key"):
             raise UsageError("--all and --state-key contradict each other", "give one of them")
-        entry = (
-            options.get("state_key") if contents.tensors else None
-        ) or self.annotations.weights_entry
+        entry = (options.get("state_key") if contents.tensors else None) or self.model.weights_entry
         weights: Sequence[Tensor] = (
             selection.under(contents.tensors, entry, label) if entry else contents.tensors
         )
         findings = [*contents.findings, *header_findings(contents, weights)]
-        findings += misstated_parameters(contents, self.annotations.recounts)
-        if fault := self.config_fault:
+        findings += misstated_parameters(contents, self.model.recounts)
+        if fault := self.model.config_fault:
             message = f"{label}: what its config says, since {fault.message}"
             findings.append(finding("not-checked", message, fault.hint))
         if options.get("all"):
             entry, weights = None, contents.tensors
         prefix = entry.removesuffix(".") + "." if entry else ""
-        recounted = self.annotations.recounts
-        if options.get("dequantize") and (quantization := self.annotations.quantization).weights:
-            weights = dequantized(weights, prefix, quantization)
+        recounted = self.model.recounts
+        if options.get("dequantize") and (quantization := self.model.quantization).weights:
+            from ckptscope.model.weights import float_weights
+
+            weights = [weight.tensor for weight in float_weights(weights, prefix, quantization)]
             decodable = {w.packed.name for w in quantization.weights if w.fault() is None}
             recounted = {name: item for name, item in recounted.items() if name not in decodable}
         include, exclude = globs_of(options.get("include")), globs_of(options.get("exclude"))
@@ -336,9 +228,9 @@ class Checkpoint:
         names = (name for tensor in weights for name in (tensor.name, tensor.label))
         self.unmatched_globs = selection.unmatched([*include, *exclude], names)
         tensors = selection.with_aliases(chosen)
-        trainer_state = without_lone_averages(self.annotations.trainer_state, weights, prefix)
+        trainer_state = without_lone_averages(self.model.trainer_state, weights, prefix)
         recounts = parameters.recounts_among(tensors, prefix, recounted, trainer_state)
-        architecture = stated_architecture(contents.metadata, self.config_if_readable)
+        architecture = stated_architecture(contents.metadata, self.model.config_if_readable)
         return Manifest(
             path=label,
             format=contents.format,

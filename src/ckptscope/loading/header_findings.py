@@ -1,6 +1,5 @@
 """Signs, in the headers alone, of how a checkpoint was saved."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -10,9 +9,8 @@ from ckptscope.core.manifest import Recount, RecountKind
 from ckptscope.core.tensors import Storage, Tensor, elements_in
 from ckptscope.formats.contents import Contents
 from ckptscope.model.deepspeed import describe_zero_3
-from ckptscope.model.wrappers import WRAPPERS
+from ckptscope.model.wrappers import WRAPPERS, leading_wrappers
 
-_LEADING_WRAPPERS = re.compile(f"({'|'.join(map(re.escape, WRAPPERS))})+")
 _LEAST_WASTE = 4096
 _UNGATHERED = "probably a sharded save, such as ZeRO-3, that was not gathered"
 
@@ -26,14 +24,14 @@ def header_findings(contents: Contents, weights: Sequence[Tensor]) -> Iterator[F
 
 
 def _wrapper_prefix(label: str, tensors: Sequence[Tensor]) -> Iterator[Finding]:
-    leading = _LEADING_WRAPPERS.match(tensors[0].name) if tensors else None
-    if leading and all(tensor.name.startswith(leading[0]) for tensor in tensors):
+    leading = leading_wrappers(tensors[0].name) if tensors else ""
+    if leading and all(tensor.name.startswith(leading) for tensor in tensors):
         makers = " and ".join(
-            maker for prefix, maker in WRAPPERS.items() if f".{prefix}" in f".{leading[0]}"
+            maker for prefix, maker in WRAPPERS.items() if f".{prefix}" in f".{leading}"
         )
-        message = f"{label}: every name starts with `{leading[0]}`, which {makers} adds"
+        message = f"{label}: every name starts with `{leading}`, which {makers} adds"
         yield finding(
-            "wrapper-prefix", message, f"`ckptscope convert --strip-prefix {leading[0]}` removes it"
+            "wrapper-prefix", message, f"`ckptscope convert --strip-prefix {leading}` removes it"
         )
         return
     names = "\n".join([tensor.name for tensor in tensors])

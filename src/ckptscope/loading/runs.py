@@ -129,7 +129,7 @@ def optimizer_state_names(checkpoint: Checkpoint, session: Session) -> dict[str,
 def _named(optimizers: list[Optimizer], weights: Checkpoint) -> dict[str, str]:
     in_order = weights.format.holds_trainer_state and not weights.contents.has_index
     return (
-        state_names(optimizers, parameters_among(weights.model_tensors), in_order)
+        state_names(optimizers, parameters_among(weights.model.tensors), in_order)
         if optimizers
         else {}
     )

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from ckptscope.core.errors import CkptscopeError
+from ckptscope.formats.declaration import ConventionName
 from ckptscope.layouts.companions import UNREADABLE
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.adapters.adapter import Adapter
@@ -34,13 +35,13 @@ def read_stated(
             return None
 
     contents, companions = checkpoint.contents, checkpoint.companions
-    if checkpoint.adapter:
-        attempt(checkpoint.adapter_config)
-        return ModelConfig(_adapter_settings(checkpoint.adapter), unread=unread)
-    if checkpoint.format.is_llama_cpp:
+    if checkpoint.model.adapter:
+        attempt(checkpoint.model.adapter_config)
+        return ModelConfig(_adapter_settings(checkpoint.model.adapter), unread=unread)
+    if checkpoint.format.convention is ConventionName.LLAMA_CPP:
         arrays = {key: read() for key, read in contents.long_arrays.items()}
         return ModelConfig(from_gguf(contents.metadata | arrays, arrays.__getitem__))
-    config = attempt(lambda: with_changes(checkpoint.config, config_changes or {}))
+    config = attempt(lambda: with_changes(checkpoint.model.config, config_changes or {}))
     tokenizer = attempt(partial(read_tokenizer, companions))
     generation = attempt(partial(companions.json, "generation_config.json"))
     return ModelConfig(from_config(config or {}), tokenizer, generation or {}, unread)

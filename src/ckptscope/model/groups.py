@@ -55,7 +55,7 @@ class Group(NamedTuple):
 
     @property
     def inferred(self) -> bool:
-        return any(tensor.label != tensor.name for tensor in self.members if tensor.graph)
+        return any(tensor.recovered_name for tensor in self.members)
 
     def to_json(self) -> dict[str, Any]:
         indexes = self.indexes_by_variant
@@ -75,7 +75,7 @@ class Group(NamedTuple):
                 for (dtype, shape), count in self.variants.items()
             ],
             "inferred": self.inferred,
-            "uncertain": any(tensor.name_doubt for tensor in self.members if tensor.graph),
+            "uncertain": any(tensor.name_doubt for tensor in self.members),
         }
 
 

@@ -5,16 +5,15 @@ statistics show most activations.
 """
 
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache, cached_property
 from math import sqrt
 from pathlib import Path
 from typing import Any
 
 from ckptscope.core.tensors import Tensor
-from ckptscope.formats.contents import Contents
+from ckptscope.model.model import Model
 from ckptscope.model.norms import USUAL_EPSILON, BatchNorm, Tensors
-from ckptscope.model.quantization.records import ReadScalars
 from ckptscope.model.quantization.weight import table_in
 
 _EPSILON_KEYS = ("batch_norm_eps", "batch_norm_epsilon", "bn_eps", "bn_epsilon")
@@ -28,20 +27,13 @@ class NormEvidence:
     """Answers questions on the batch norms of one checkpoint.
 
     Args:
-        contents: The file's. Its metadata has a pickled module's attributes.
-        prefix: The path from the file's root to the model.
-        config: Gives the model's config. It is called only where nothing else has the answer.
-        read: Gives a small tensor's values.
+        model: The checkpoint's.
+        prefix: The path from the file's root to the tensors that are asked about.
     """
 
-    def __init__(
-        self,
-        contents: Contents,
-        prefix: str,
-        config: Callable[[], Mapping[str, Any]],
-        read: ReadScalars,
-    ) -> None:
-        self._contents, self._prefix, self._config, self._read = contents, prefix, config, read
+    def __init__(self, model: Model, prefix: str) -> None:
+        self._model, self._prefix = model, prefix
+        self._contents, self._read = model.contents, model.read_scalars
 
     def epsilon(self, norm: BatchNorm, tensors: Tensors) -> float | None:
         """Return the epsilon that is recorded for a norm, or None if none is."""
@@ -55,7 +47,7 @@ class NormEvidence:
             }
             if len(stated) == 1:  # an exporter stores equal statistics once, for several nodes
                 return _number(stated.pop())
-        return epsilon_in(self._config(), norm.module)
+        return epsilon_in(self._model.config, norm.module)
 
     def is_transposed(self, layer: str, weight: Tensor) -> bool | None:
         """Return whether a layer is a transposed convolution, or None if that isn't recorded."""

@@ -13,6 +13,7 @@ from ckptscope.core.findings import Finding, Outcome, finding
 from ckptscope.core.formatting import clip
 from ckptscope.core.tensors import Tensor
 from ckptscope.loading.checkpoint import Checkpoint
+from ckptscope.model.model import Model
 from ckptscope.model.settings.record import Settings
 from ckptscope.model.stacks import divide, stacks_of
 from ckptscope.sources.session import Session
@@ -30,17 +31,17 @@ _EXPECTED = {
 
 
 def audit_config(checkpoint: Checkpoint, quick: bool, session: Session) -> Outcome:
-    label, settings = checkpoint.manifest.path, checkpoint.settings
-    source = "its metadata" if checkpoint.format.is_llama_cpp else "config.json"
-    tensors = checkpoint.model_tensors
-    judgements = list(_judgements(source, settings, tensors))
+    label, settings = checkpoint.manifest.path, checkpoint.model.settings
+    model = checkpoint.model
+    source = model.convention.settings_source
+    judgements = list(_judgements(model))
     findings = list(
         _dtype_findings(label, settings, checkpoint.manifest.tensors, bool(checkpoint.quantized))
     )
     if not skips(settings, "output head"):
-        if absent := absent_head(source, settings, tensors):
+        if absent := absent_head(model):
             judgements.append(("output head", absent))
-        if (pair := stored_twice(settings, tensors)) and quick:
+        if (pair := stored_twice(model)) and quick:
             findings.append(
                 finding("not-checked", f"{label}: whether its tied head equals the embedding")
             )
@@ -69,12 +70,17 @@ def audit_config(checkpoint: Checkpoint, quick: bool, session: Session) -> Outco
     )
 
 
-def _judgements(
-    source: str, settings: Settings, tensors: Sequence[Tensor]
-) -> Iterator[tuple[str, Judgement]]:
+def _judgements(model: Model) -> Iterator[tuple[str, Judgement]]:
+    source, settings, tensors = model.convention.settings_source, model.settings, model.tensors
     for path, part, own in divide(settings, tensors):
         subject = Subject(
-            source, path, part, own, stacks_of(own), exceptions_for(settings) | exceptions_for(part)
+            source,
+            path,
+            part,
+            own,
+            stacks_of(own),
+            exceptions_for(settings) | exceptions_for(part),
+            model.is_head_tied,
         )
         for rule in _RULES:
             yield from rule(subject)

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 
 from ckptscope.checks.config.subject import Judgement, Subject, shaped
-from ckptscope.checks.config.vocabulary import is_tied
 from ckptscope.core.formatting import plural
 from ckptscope.model.embeddings import is_embedding, is_output_head
 from ckptscope.model.layers import layer_of
@@ -23,7 +22,7 @@ def ends(subject: Subject) -> Iterator[tuple[str, Judgement]]:
         for t in subject.tensors
         if is_embedding(t.name) or t.shape[:1] == (settings.number("vocab_size"),)
     ]
-    if not any(is_tied(settings) is not False or not is_output_head(t.name) for t in tables):
+    if not any(subject.is_head_tied is not False or not is_output_head(t.name) for t in tables):
         yield (
             "embedding",
             Judgement(

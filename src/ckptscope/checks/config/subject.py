@@ -21,6 +21,7 @@ class Subject(NamedTuple):
     tensors: Sequence[Tensor]  # as floats; one whose shape can't be known is `unknowable`
     stacks: list[Stack]
     exceptions: Mapping[str, Any]  # the model type's row of architectures.toml
+    is_head_tied: bool | None
 
     def says(self, name: str, what: str) -> str:
         key = self.path + self.settings.spelled.get(name, name)

@@ -1,7 +1,7 @@
 """The token embedding and the output head."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from ckptscope.checks.config.subject import Judgement, Subject, generates, shaped
 from ckptscope.core.formatting import plural
@@ -13,7 +13,7 @@ from ckptscope.model.embeddings import (
     may_be_output_head,
 )
 from ckptscope.model.layers import layer_of
-from ckptscope.model.settings.record import Settings
+from ckptscope.model.model import Model
 
 # Settings that say how many rows the embedding has in place of `vocab_size`, or beside it.
 _OTHER_SIZES = re.compile(
@@ -62,22 +62,13 @@ def vocabulary(subject: Subject) -> Iterator[tuple[str, Judgement]]:
         yield "vocabulary", Judgement(matched=True)
 
 
-def is_tied(settings: Settings) -> bool | None:
-    """None where the config is silent or says both. transformers 4 omits the key when true."""
-    values = (part.values.get("tie_word_embeddings") for part in (settings, settings.text))
-    stated = {value for value in values if isinstance(value, bool)}
-    is_older = str(settings.values.get("transformers_version", "")).partition(".")[0] == "4"
-    if not stated and is_older and settings.text is settings:
-        return True
-    return stated.pop() if len(stated) == 1 else None
-
-
-def absent_head(source: str, settings: Settings, tensors: Sequence[Tensor]) -> Judgement | None:
+def absent_head(model: Model) -> Judgement | None:
     """An untied model that generates needs a second matrix with a row for each token."""
+    source, settings, tensors = model.convention.settings_source, model.settings, model.tensors
     embeddings = [
         tensor for tensor in embeddings_of(tensors) if is_surely_token_embedding(tensor.name)
     ]
-    if is_tied(settings) is not False or not embeddings or not generates(settings):
+    if model.is_head_tied is not False or not embeddings or not generates(settings):
         return None
     outside = (
         tensor for tensor in tensors if layer_of(tensor.name) is None or "head" in tensor.name
@@ -96,12 +87,13 @@ def absent_head(source: str, settings: Settings, tensors: Sequence[Tensor]) -> J
     )
 
 
-def stored_twice(settings: Settings, tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor] | None:
+def stored_twice(model: Model) -> tuple[Tensor, Tensor] | None:
     """The embedding and the head, where the config ties them and the file holds each."""
+    tensors = model.tensors
     heads = [
         tensor for tensor in tensors if tensor.name.endswith(("lm_head.weight", "embed_out.weight"))
     ]
-    if not is_tied(settings) or len(heads) != 1 or heads[0].assembly or heads[0].alias_of:
+    if not model.is_head_tied or len(heads) != 1 or heads[0].assembly or heads[0].alias_of:
         return None
     alike = [
         t

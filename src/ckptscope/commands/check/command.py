@@ -109,7 +109,7 @@ def check(
             except CkptscopeError as error:
                 failures.append(error)
                 continue
-            has_adapter |= bool(checkpoint.adapter) or not manifest.tensors
+            has_adapter |= bool(checkpoint.model.adapter) or not manifest.tensors
             if checkpoint.companions.checkpoint and manifest.tensors and manifest.ok:
                 sound.append(checkpoint.companions.checkpoint)
     if model and not (has_adapter or failures):

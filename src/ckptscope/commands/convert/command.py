@@ -33,12 +33,13 @@ from ckptscope.core.arguments import checked_arguments
 from ckptscope.core.dtypes import main_float_dtype
 from ckptscope.core.errors import NotFoundError, UsageError
 from ckptscope.core.formatting import some_of
+from ckptscope.formats.declaration import ConventionName
 from ckptscope.formats.registry import claimed_by_name
 from ckptscope.loading.adapters import open_applied
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.options import Options, globs_of, loading, session_of
 from ckptscope.loading.targets import locate, main_locations, open_location, several
-from ckptscope.model.names import clean
+from ckptscope.model.conventions.onnx import clean_name
 from ckptscope.scan.crc import CrcLog
 from ckptscope.sources.inputs import recording_inputs
 from ckptscope.sources.location import Entity, Location
@@ -102,7 +103,7 @@ def convert(
         for checkpoint in opened:
             checkpoint.refuse_damage()
             if dequantize:
-                checkpoint.refuse_unreadable_config()
+                checkpoint.model.refuse_unreadable_config()
         items = list(
             namer.recovered(
                 item
@@ -130,7 +131,7 @@ def convert(
         entries = [item.entry for item in planned]
         remarks.on_inputs(inputs.values(), rules, dequantize)
         remarks.on_names(namer, rules, renames)
-        if first.format.is_llama_cpp and not names:
+        if first.format.convention is ConventionName.LLAMA_CPP and not names:
             remarks.on_layout(first, items)
         if destination.is_folder and not (renames or preset_names or folds or len(inputs) > 1):
             stated = _main_dtype(entries, items) if rules.dtype or dequantize else None
@@ -213,13 +214,14 @@ def _locations(source: str, rules: ConvertPreset, session: Session) -> list[tupl
     if len(locations) == 1:
         return [("", locations[0])]
     if not all(
-        (found := claimed_by_name(location.name)) and found.holds_graph for location in locations
+        (found := claimed_by_name(location.name)) and found.convention is ConventionName.ONNX
+        for location in locations
     ):
         raise several(locations)
     folders = zip(*(Path(str(location)).parent.parts for location in locations), strict=False)
     shared = len(list(takewhile(lambda level: len(set(level)) == 1, folders)))
     names = (".".join(Path(str(location)).with_suffix("").parts[shared:]) for location in locations)
-    return list(zip(map(clean, names), locations, strict=True))
+    return list(zip(map(clean_name, names), locations, strict=True))
 
 
 def _metadata(

@@ -55,7 +55,7 @@ def carry_companions(
     if ADAPTER_CONFIG in files:
         destination.rename("adapter_model.safetensors")
     elif "config.json" in files:
-        if source.config.keys() & _KEYS_OF_DIFFUSERS:
+        if source.model.config.keys() & _KEYS_OF_DIFFUSERS:
             destination.rename("diffusion_pytorch_model.safetensors")
         destination.refuse_leftovers(
             (name for name in KNOWN_FILES if name not in files),
@@ -65,13 +65,13 @@ def carry_companions(
 
 def _weights_left_out(source: Checkpoint) -> list[str]:
     """Return the weights that the config describes, and that the selection leaves out."""
-    if not (source.unselected and source.config):
+    if not (source.unselected and source.model.config):
         return []
-    tie_flag = source.config.get("tie_word_embeddings")
+    tie_flag = source.model.is_head_tied
     written = storages_of(source.manifest.tensors)
 
     def is_needed(tensor: Tensor) -> bool:
-        if is_recomputed(tensor) or source.prefix + tensor.name in source.annotations.trainer_state:
+        if is_recomputed(tensor) or source.prefix + tensor.name in source.model.trainer_state:
             return False
         is_tied = tie_flag is True or (tie_flag is None and tensor.storage in written)
         return not (is_tied and is_output_head(tensor.name))
@@ -120,7 +120,7 @@ def _read(checkpoint: Checkpoint, remarks: Remarks) -> dict[str, bytes]:
         remarks.warnings.append(
             f"the server refuses access to {companions.path('config.json')}, if there is one"
         )
-    if not checkpoint.adapter:  # transformers would apply an adapter that isn't there
+    if not checkpoint.model.adapter:  # transformers would apply an adapter that isn't there
         found.data.pop(ADAPTER_CONFIG, None)
     return found.data
 

@@ -12,6 +12,7 @@ from ckptscope.core.errors import UsageError
 from ckptscope.core.formatting import some_of
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.options import globs_of
+from ckptscope.model.norm_evidence import NormEvidence
 from ckptscope.model.norms import weight_norms
 from ckptscope.values.store import Store
 
@@ -45,7 +46,9 @@ def with_folds(
     """
 
     def batch_norms(graph: str, named: Mapping[str, Outgoing]) -> Replacements:
-        fuser = BatchNormFuser(named, inputs[graph].norm_evidence, store, remarks)
+        fuser = BatchNormFuser(
+            named, NormEvidence(inputs[graph].model, inputs[graph].prefix), store, remarks
+        )
         return fuser.fused(epsilon)
 
     if FoldKind.WEIGHT_NORM in kinds:

@@ -30,7 +30,7 @@ def with_adapter(
 ) -> list[Outgoing]:
     """Return the base's tensors with the adapter's updates, and then those that it adds."""
     _refuse_unmergeable(applied, base, dequantize)
-    stored = {tensor.name for tensor in base.model_tensors}
+    stored = {tensor.name for tensor in base.model.tensors}
     sizes = ((item.stored.dtype, item.stored.elements) for item in items)
     usual_dtype = DTYPES.get(main_float_dtype(sizes) or "")
     added = [
@@ -61,7 +61,7 @@ def _refuse_unmergeable(applied: Applied, base: Checkpoint, dequantize: bool) ->
         raise UsageError(
             f"{base.manifest.path} is quantized where the adapter changes it", "add --dequantize"
         )
-    if base.manifest.state_key != base.annotations.weights_entry:
+    if base.manifest.state_key != base.model.weights_entry:
         raise UsageError("--adapter goes by the model's own names", "drop --all and --state-key")
 
 

@@ -8,7 +8,7 @@ from ckptscope.core.errors import UsageError
 from ckptscope.core.steps import StepKind
 from ckptscope.core.tensors import Parameter, Role, Tensor
 from ckptscope.model import derive
-from ckptscope.model.names import clean, told_apart
+from ckptscope.model.conventions.onnx import clean_name, unique_names
 from ckptscope.userfiles.convert_presets import ConvertPreset
 from ckptscope.userfiles.presets import listed
 from ckptscope.userfiles.renames import Renames
@@ -49,7 +49,7 @@ class Namer:
         named = [self._cleaned(item if item.is_mapped else self._renamed(item)) for item in items]
         wanted = [_qualified(item.name, item.graph) for item in named]
         is_changed = [Change.RENAMED in item.changes for item in named]
-        names = told_apart(wanted, is_changed, in_order=not self._rules.recover_names)
+        names = unique_names(wanted, is_changed, in_order=not self._rules.recover_names)
         result = []
         for given, item, name, unique in zip(items, named, wanted, names, strict=True):
             if doubt := self._doubt_about(given):
@@ -167,9 +167,9 @@ class Namer:
 
     @staticmethod
     def _cleaned(item: Outgoing) -> Outgoing:
-        if not item.stored.graph or clean(item.name) == item.name:
+        if not item.stored.graph or clean_name(item.name) == item.name:
             return item
-        return item.renamed(clean(item.name), item.changes.get(Change.RENAMED, "cleaned"))
+        return item.renamed(clean_name(item.name), item.changes.get(Change.RENAMED, "cleaned"))
 
 
 def _whole(prefix: str) -> str:

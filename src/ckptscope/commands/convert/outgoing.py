@@ -9,7 +9,7 @@ from ckptscope.core.errors import UndecodableError
 from ckptscope.core.tensors import Sparse, Tensor, Wrapped
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model import derive
-from ckptscope.model.names import stored_name
+from ckptscope.model.conventions.onnx import name_in_graph
 from ckptscope.model.quantization.floats import always_decoded, dequantized
 
 
@@ -53,7 +53,7 @@ class LeftOut(NamedTuple):
 
 def outgoing_of(checkpoint: Checkpoint, graph: str, dequantize: bool) -> Iterator[Outgoing]:
     """The selected tensors. With `dequantize`, the checkpoint must have been opened so."""
-    prefix, quantization = checkpoint.prefix, checkpoint.annotations.quantization
+    prefix, quantization = checkpoint.prefix, checkpoint.model.quantization
     if dequantize and quantization.unknown:
         raise UndecodableError(
             f"{checkpoint.manifest.path} can't be dequantized: ckptscope can't decode "
@@ -79,7 +79,7 @@ def outgoing_of(checkpoint: Checkpoint, graph: str, dequantize: bool) -> Iterato
             or bool(weight and not dequantize)
         )
         for tensor in whole.unwrapped():
-            item = Outgoing(stored_name(tensor), tensor, tensor, graph, is_quantization=is_kept)
+            item = Outgoing(name_in_graph(tensor), tensor, tensor, graph, is_quantization=is_kept)
             if weight and dequantize:
                 item = item.changed(Change.DEQUANTIZED, f"from {weight.label}")
             elif tensor.dtype.kind in (Kind.BLOCK, Kind.AFFINE):

@@ -12,7 +12,7 @@ from ckptscope.core.formatting import plural, some_of
 from ckptscope.formats.onnx.neighbours import SCOPE_ALONE
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.collapsing import collapsed_names
-from ckptscope.model.llama_cpp import is_changed
+from ckptscope.model.conventions.gguf_converter import is_changed
 from ckptscope.model.quantization.floats import how_to_decode
 from ckptscope.model.quantization.records import Quantized
 from ckptscope.scan.underflow import Underflow

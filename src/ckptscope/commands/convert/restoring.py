@@ -6,10 +6,11 @@ from ckptscope.commands.convert.outgoing import Change, LeftOut, Outgoing
 from ckptscope.commands.convert.remarks import Remarks
 from ckptscope.core.errors import UsageError
 from ckptscope.core.formatting import clip
+from ckptscope.formats.declaration import ConventionName
 from ckptscope.loading.checkpoint import Checkpoint
+from ckptscope.model.conventions.from_gguf import has_rules, restore
 from ckptscope.model.roles import is_recomputed
 from ckptscope.model.settings.gguf import ARCHITECTURE
-from ckptscope.model.transformers_names import has_rules, restore
 
 
 def restored(
@@ -17,7 +18,7 @@ def restored(
 ) -> list[Outgoing]:
     """Raises UsageError rather than write a model that is only partly restored."""
     path, metadata = checkpoint.manifest.path, checkpoint.manifest.metadata
-    if not checkpoint.format.is_llama_cpp or checkpoint.adapter:
+    if checkpoint.format.convention is not ConventionName.LLAMA_CPP or checkpoint.model.adapter:
         raise UsageError(
             f"--names transformers is for a GGUF model, and {path} is none", "rename it with --map"
         )

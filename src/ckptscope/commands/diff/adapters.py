@@ -10,17 +10,25 @@ from ckptscope.commands.diff.transforms import Naming
 from ckptscope.core.shapes import Shape
 from ckptscope.core.steps import Step, StepKind
 from ckptscope.core.tensors import Tensor
+from ckptscope.formats.declaration import ConventionName
 from ckptscope.model.adapters.adapter import Update
 from ckptscope.model.adapters.placing import flat_name
-from ckptscope.model.llama_cpp import interleaving, is_interleaved, name_map
+from ckptscope.model.conventions.gguf_converter import interleaving, is_interleaved, name_map
 from ckptscope.model.settings.gguf import ARCHITECTURE
 
 
 def pair_adapters(pairing: Pairing, measurer: Measurer | None) -> None:
-    a, b = pairing.a.adapter, pairing.b.adapter
+    a, b = pairing.a.model.adapter, pairing.b.model.adapter
     if not (a and b) or a.convention is b.convention:
         return
-    gguf = next((side for side in (pairing.a, pairing.b) if side.format.is_llama_cpp), None)
+    gguf = next(
+        (
+            side
+            for side in (pairing.a, pairing.b)
+            if side.format.convention is ConventionName.LLAMA_CPP
+        ),
+        None,
+    )
     key_of: Callable[[str], object] = flat_name
     if gguf:
         rename = name_map(str(gguf.manifest.metadata.get(ARCHITECTURE)), gguf.keys())

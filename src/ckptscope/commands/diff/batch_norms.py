@@ -39,7 +39,9 @@ def pair_fused_norms(pairing: Pairing, measurer: Measurer) -> list[str]:
             continue
         is_a = letter == "A"
         oriented = [match if is_a else match.flipped() for match in pairing.matches]
-        finder = _FusionFinder(oriented, mine, theirs, checkpoint.norm_evidence, measurer)
+        finder = _FusionFinder(
+            oriented, mine, theirs, NormEvidence(checkpoint.model, checkpoint.prefix), measurer
+        )
         finder.run()
         pairing.matches = [match if is_a else match.flipped() for match in finder.matches.values()]
         for how, count in finder.accepted.items():

@@ -163,9 +163,9 @@ def _open(target: Target | StateDict, state_key: str | None, options: Options) -
     if state_key:
         own["state_key"], own["all"] = state_key, False
     checkpoint = open_undamaged(target, own)
-    if checkpoint.quantized and checkpoint.config_fault:
+    if checkpoint.quantized and checkpoint.model.config_fault:
         checkpoint.close()
-        raise checkpoint.config_fault
+        raise checkpoint.model.config_fault
     return checkpoint
 
 

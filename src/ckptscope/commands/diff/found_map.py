@@ -11,6 +11,7 @@ from ckptscope.commands.diff.transforms import BatchNormFolded, Naming
 from ckptscope.core.dtypes import Kind
 from ckptscope.core.formatting import some_of
 from ckptscope.core.steps import Step, StepKind
+from ckptscope.formats.declaration import ConventionName
 from ckptscope.formats.registry import declared
 from ckptscope.model.collapsing import collapsed_names
 from ckptscope.userfiles.map_writing import can_write, map_text
@@ -85,7 +86,7 @@ def _comments(comparison: Comparison, beyond: Sequence[str]) -> Iterator[str]:
         if isinstance(how, BatchNormFolded)
     ]
     flags += [f"--state-key {key}" for key in [comparison.a.state_key] if key]
-    if beyond and declared(comparison.a.format).is_llama_cpp:
+    if beyond and declared(comparison.a.format).convention is ConventionName.LLAMA_CPP:
         yield "For a GGUF, `ckptscope convert --names transformers` needs no map"
     casts = {
         pair.match.b.dtype

@@ -12,7 +12,6 @@ from ckptscope.core.steps import Step
 from ckptscope.core.tensors import Derived, Parameter, Tensor
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model import derive
-from ckptscope.model.quantization.weight import is_for_activations
 from ckptscope.userfiles.renames import Link
 
 
@@ -105,12 +104,7 @@ def operands_of(checkpoint: Checkpoint, as_stored: Container[str] = ()) -> dict[
         for weight in checkpoint.quantized
         if (name := weight.packed.name.removeprefix(prefix)) not in as_stored
     }
-    consumed = {
-        part.name
-        for weight in quantized.values()
-        for part in weight.companions
-        if not is_for_activations(part)
-    }
+    consumed = {part.name for weight in quantized.values() for part in weight.weight_companions}
     operands: dict[str, Operand] = {}
     for tensor in (part for whole in checkpoint.manifest.tensors for part in whole.unwrapped()):
         whole = Operand(tensor.name, tensor)

@@ -11,11 +11,12 @@ from ckptscope.commands.diff.operands import Match, Operand, operands_of
 from ckptscope.commands.diff.transforms import Naming, PrefixRemoved
 from ckptscope.core.steps import StepKind, transpose_step
 from ckptscope.core.tensors import Role
+from ckptscope.formats.declaration import ConventionName
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model import derive
+from ckptscope.model.conventions.gguf_converter import conversions
+from ckptscope.model.conventions.onnx import clean_name, name_in_graph, unique_names
 from ckptscope.model.embeddings import is_token_embedding, may_be_output_head
-from ckptscope.model.llama_cpp import conversions
-from ckptscope.model.names import clean, stored_name, told_apart
 from ckptscope.userfiles.renames import Renames
 
 _HEAD_BIAS = re.compile(r"(?:(?<=lm_head)|(?<=predictions))\.decoder\.bias$")
@@ -37,7 +38,9 @@ class Pairing:
         if renames:
             self._by_map(renames)
         self._by_key()
-        if self.a.format.is_llama_cpp != self.b.format.is_llama_cpp:
+        if (self.a.format.convention is ConventionName.LLAMA_CPP) != (
+            self.b.format.convention is ConventionName.LLAMA_CPP
+        ):
             self._by_converter()
         self._by_cleaned_name(*in_graphs)
         self._by_prefix()
@@ -93,7 +96,7 @@ class Pairing:
                 mine[item.key if item.key not in mine else f"{item.key} (mapped)"] = item
 
     def _by_converter(self) -> None:
-        b_is_gguf = self.b.format.is_llama_cpp
+        b_is_gguf = self.b.format.convention is ConventionName.LLAMA_CPP
         originals, converted = (
             (self.left_a, self.left_b) if b_is_gguf else (self.left_b, self.left_a)
         )
@@ -131,12 +134,12 @@ class Pairing:
                 [item for item in graph if item.tensor.role is not Role.PLUMBING],
                 graph,
             ):
-                stored = [stored_name(item.tensor) for item in written]
+                stored = [name_in_graph(item.tensor) for item in written]
                 cleaned = [
-                    clean(name if item.key == item.name else item.key)
+                    clean_name(name if item.key == item.name else item.key)
                     for item, name in zip(written, stored, strict=True)
                 ]
-                names = told_apart(cleaned, list(map(ne, cleaned, stored)))
+                names = unique_names(cleaned, list(map(ne, cleaned, stored)))
                 found = [
                     Match(item, theirs[name], (Naming.CLEANED_NAME,))
                     for item, name in zip(written, names, strict=True)
@@ -185,11 +188,12 @@ class Pairing:
             (self.left_a, self.a, self.b, self.matches),
             (self.left_b, self.b, self.a, [match.flipped() for match in self.matches]),
         ):
+            both_tie = other.model.is_head_tied and own.model.is_head_tied is not False
             partners = {match.a.tensor.alias_of or match.a.name: match.b for match in matches}
             embeddings = [match.b for match in matches if is_token_embedding(match.b.key)]
             for operand in list(left.values()):
                 partner = partners.get(operand.tensor.alias_of or operand.name)
-                if partner is None and may_be_output_head(operand.key) and _is_tied(own, other):
+                if partner is None and may_be_output_head(operand.key) and both_tie:
                     partner = next(
                         (item for item in embeddings if item.shape == operand.shape), None
                     )
@@ -205,20 +209,6 @@ class Pairing:
             for key, operand in self.left_a.items()
             if (twin := twins.get(_HEAD_BIAS.sub(".bias", key)))
         )
-
-
-def _is_tied(with_head: Checkpoint, without_head: Checkpoint) -> bool:
-    """Return whether a head that only one side stores may be a copy of the embedding."""
-    is_untied = with_head.config.get("tie_word_embeddings") is False
-    return _ties_its_head(without_head) and not is_untied
-
-
-def _ties_its_head(checkpoint: Checkpoint) -> bool:
-    """llama.cpp ties the head wherever the file has none."""
-    if checkpoint.format.is_llama_cpp:
-        return True
-    config = checkpoint.config  # transformers leaves the key out when it is true
-    return config.get("tie_word_embeddings", "transformers_version" in config) is True
 
 
 def _aligned(match: Match) -> Match:

@@ -5,8 +5,9 @@ from operator import attrgetter
 
 from ckptscope.commands.diff.measuring import Measurer
 from ckptscope.core.tensors import Derived, Tensor
+from ckptscope.formats.declaration import ConventionName
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.model.names import clean
+from ckptscope.model.conventions.onnx import clean_name
 from ckptscope.model.quantization.records import Quantized
 from ckptscope.scan.equality import are_stored_alike
 from ckptscope.values.store import with_parts
@@ -35,7 +36,11 @@ def stored_alike(a: Checkpoint, b: Checkpoint, measurer: Measurer | None) -> set
 
 def _copied_from_graph(graph: Checkpoint, other: Checkpoint) -> Iterator[str]:
     """`convert` copies a graph's integers and scales, which only the graph joined."""
-    if graph.format.holds_graph and not other.format.holds_graph and graph.quantized:
+    if (
+        graph.format.convention is ConventionName.ONNX
+        and other.format.convention is not ConventionName.ONNX
+        and graph.quantized
+    ):
         integers = {
             t.name for t in other.manifest.tensors if t.dtype.bits <= 8 or not t.dtype.holds_reals
         }
@@ -43,8 +48,8 @@ def _copied_from_graph(graph: Checkpoint, other: Checkpoint) -> Iterator[str]:
             weight.packed.name for weight in other.quantized if weight.scheme not in ("FP8", "int8")
         }
         for packed in (weight.packed for weight in graph.quantized):
-            if clean(packed.label) in integers:
-                yield from (packed.name, clean(packed.label))
+            if clean_name(packed.label) in integers:
+                yield from (packed.name, clean_name(packed.label))
 
 
 def _parts(weight: Quantized) -> tuple[Tensor, ...]:

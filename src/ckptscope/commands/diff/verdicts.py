@@ -27,7 +27,7 @@ def sorted_out(
     ):
         sizes = {item.tensor.elements for item in theirs if not is_recomputed(item.tensor)}
         labels = [{weight.label for weight in side.quantized} for side in (own, other)]
-        state = own.annotations.quantization.state if labels[0] and labels[0] != labels[1] else ()
+        state = own.model.quantization.state if labels[0] and labels[0] != labels[1] else ()
         for operand in mine:
             tensor = operand.tensor
             is_constant = tensor.role is Role.CONSTANT and tensor.graph and tensor.graph.used

@@ -211,7 +211,7 @@ class _Reader:
         for _, file in save.optimizers:
             if named := optimizer_state_names(file, self._session).get(name):
                 return named
-        entry = save.model and save.model.annotations.weights_entry
+        entry = save.checkpoint and save.checkpoint.model.weights_entry
         return name.removeprefix(f"{entry}.")
 
 

@@ -29,14 +29,14 @@ class WeightDelta(NamedTuple):
 
 
 def moves_between(before: OpenSave, after: OpenSave, session: Session) -> dict[str, WeightDelta]:
-    if not (before.model and after.model):
+    if not (before.checkpoint and after.checkpoint):
         return {}
     pairs = {
         name: (old, new)
         for name, new in after.weights.items()
         if (old := before.weights.get(name)) and old.shape == new.shape and new.elements
     }
-    stores = before.model.store, after.model.store
+    stores = before.checkpoint.store, after.checkpoint.store
     measurements = [
         Measurement(distance, tuple(map(Input, pair, stores)), Distance())
         for pair in pairs.values()

@@ -80,7 +80,7 @@ def _scheduler(save: OpenSave) -> Mapping[str, Any]:
 def _missing_entries(save: OpenSave, before: OpenSave | None) -> list[str]:
     """A plain dictionary needs a scheduler only if the run has saved one."""
     own, earlier = (_entries(item) for item in (save, before))
-    trainer = save.model and save.model.training and save.model.training.trainer
+    trainer = save.checkpoint and save.checkpoint.training and save.checkpoint.training.trainer
     missing = [f"`{entry}`" for entry in _ENTRIES.get(trainer or "", ()) if entry not in own]
     missing += [
         f"`{entry}`"
@@ -95,7 +95,7 @@ def _missing_entries(save: OpenSave, before: OpenSave | None) -> list[str]:
 
 
 def _entries(save: OpenSave | None) -> set[str]:
-    contents = save and save.model and save.model.contents
+    contents = save and save.checkpoint and save.checkpoint.contents
     return (
         {*contents.metadata, *(entry for entry in contents.entries if "." not in entry)}
         if contents
@@ -106,12 +106,12 @@ def _entries(save: OpenSave | None) -> set[str]:
 def _misfits(
     save: OpenSave, before: OpenSave | None, moves: Mapping[str, WeightDelta]
 ) -> Iterator[str]:
-    if not (save.model and save.optimizers):
+    if not (save.checkpoint and save.optimizers):
         return
     scheduler, steps = _scheduler(save), (save.progress.step, save.optimizer_step)
     if not any(optimizer.slots for optimizer, _ in save.optimizers) and _keeps_state(save):
         yield "its optimizer's state is empty"
-    elif strangers := _unmatched_optimizer_shapes(save, save.model):
+    elif strangers := _unmatched_optimizer_shapes(save, save.checkpoint):
         what = f"{plural(strangers.total(), 'parameter')} that they lack"
         shapes = some_of(list(map(shape_text, strangers)), 2)
         yield f"its optimizer doesn't fit the weights: it has state for {what} ({shapes})"
@@ -130,22 +130,22 @@ def _keeps_state(save: OpenSave) -> bool:
     )
 
 
-def _unmatched_optimizer_shapes(save: OpenSave, model: Checkpoint) -> Counter[Shape]:
+def _unmatched_optimizer_shapes(save: OpenSave, checkpoint: Checkpoint) -> Counter[Shape]:
     """transformers trains experts stacked and saves them apart; peft saves no prompt encoder."""
-    if model.adapter and model.adapter.not_applied:
+    if checkpoint.model.adapter and checkpoint.model.adapter.not_applied:
         return Counter()
     has_experts = any("experts." in name for name in save.weights)
-    found = _shapes(save) - _shapes_on_offer(save, model)
+    found = _shapes(save) - _shapes_on_offer(save, checkpoint)
     return Counter(
         {shape: count for shape, count in found.items() if not (has_experts and len(shape) == 3)}
     )
 
 
-def _shapes_on_offer(save: OpenSave, model: Checkpoint) -> Counter[Shape]:
+def _shapes_on_offer(save: OpenSave, checkpoint: Checkpoint) -> Counter[Shape]:
     """A plain dictionary may hold several networks, each with an optimizer of its own."""
     slots = (own for optimizer, _ in save.optimizers for own in optimizer.slots.values())
     state = {tensor.name for own in slots for tensor in own.values()}
-    stored = Counter(t.shape for t in model.contents.tensors if t.name not in state)
+    stored = Counter(t.shape for t in checkpoint.contents.tensors if t.name not in state)
     return stored | Counter(tensor.shape for tensor in save.weights.values())
 
 
@@ -162,7 +162,7 @@ def _shapes(save: OpenSave) -> Counter[Shape]:
 def _is_of_another_step(save: OpenSave, before: OpenSave | None) -> bool:
     """Only Trainer and Lightning are known to count optimizer steps. A loss scaler skips a few."""
     training, step, counted = (
-        save.model and save.model.training,
+        save.checkpoint and save.checkpoint.training,
         save.progress.step,
         save.optimizer_step,
     )

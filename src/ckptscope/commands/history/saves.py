@@ -1,6 +1,5 @@
 """One save of a run, opened: its weights, its progress, and its optimizer."""
 
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property, partial, reduce
@@ -25,13 +24,11 @@ from ckptscope.model.progress import (
 )
 from ckptscope.model.selection import under
 from ckptscope.model.training import SWAPPED
-from ckptscope.model.wrappers import WRAPPERS
+from ckptscope.model.wrappers import without_wrappers
 from ckptscope.values.decode import open_values
 from ckptscope.values.numbers import to_numbers
 
 _SAMPLED_TENSORS = 8
-# A run that is resumed on other hardware may gain or lose these.
-_WRAPPED = re.compile(f"(?<![^.])({'|'.join(map(re.escape, WRAPPERS))})")
 
 
 class OpenSave:
@@ -52,7 +49,7 @@ class OpenSave:
             self.faults.append(
                 finding("missing-file", f"{self.path} has no weights", "the save stopped early")
             )
-        self.model = self.files.get(save.weights.name) if save.weights else None
+        self.checkpoint = self.files.get(save.weights.name) if save.weights else None
         self.companions = Companions(
             None if save.weights is save.place else save.place.child(TRAINER_RECORD)
         )
@@ -68,15 +65,15 @@ class OpenSave:
 
     @property
     def is_readable(self) -> bool:
-        return self.model is not None and not any(
-            item.is_damage for item in self.model.manifest.findings
+        return self.checkpoint is not None and not any(
+            item.is_damage for item in self.checkpoint.manifest.findings
         )
 
     @cached_property
     def progress(self) -> TrainingProgress:
         found = [from_trainer_record(self.trainer_record)]
         for checkpoint in self.files.values():
-            is_model, contents = checkpoint is self.model, checkpoint.contents
+            is_model, contents = checkpoint is self.checkpoint, checkpoint.contents
             found.append(
                 from_checkpoint(
                     checkpoint.training if is_model else None,
@@ -93,26 +90,27 @@ class OpenSave:
     @cached_property
     def weights(self) -> dict[str, Tensor]:
         """The parameters as they were trained, also where averages have taken their place."""
-        if self.model is None or not self.is_readable:
+        if self.checkpoint is None or not self.is_readable:
             return {}
-        tensors, training = self.model.model_tensors, self.model.training
+        tensors, training = self.checkpoint.model.tensors, self.checkpoint.training
         if training and training.remark and (entry := SWAPPED.get(training.trainer or "")):
             trained = {
                 t.name.removeprefix("module."): t
-                for t in under(self.model.contents.tensors, entry, self.path)
+                for t in under(self.checkpoint.contents.tensors, entry, self.path)
             }
             tensors = [
                 trained.get(t.name, t)._replace(name=t.name, alias_of=t.alias_of) for t in tensors
             ]
-        prefix = self.model.annotations.weights_entry
+        prefix = self.checkpoint.model.weights_entry
         own = (
             t
             for t in tensors
             if (f"{prefix}.{t.name}" if prefix else t.name)
-            not in self.model.annotations.trainer_state
+            not in self.checkpoint.model.trainer_state
         )
+        # A run that is resumed on other hardware may gain or lose its wrappers.
         return {
-            _WRAPPED.sub("", tensor.name): tensor
+            without_wrappers(tensor.name): tensor
             for tensor in parameters_among(own)
             if prefix or not training or tensor.shape
         }
@@ -140,9 +138,9 @@ class OpenSave:
         """A few values, which are equal in a copy."""
         tensors = sorted(self.weights.values(), key=attrgetter("name"))
         return tuple(
-            last_value(tensor, self.model)
+            last_value(tensor, self.checkpoint)
             for tensor in tensors[:: len(tensors) // _SAMPLED_TENSORS + 1]
-            if self.model
+            if self.checkpoint
         )
 
 

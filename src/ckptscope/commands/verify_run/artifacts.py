@@ -9,6 +9,7 @@ from ckptscope.commands.verify_run.ledger import Ledger
 from ckptscope.core.documents import Json
 from ckptscope.core.findings import Severity
 from ckptscope.core.formatting import some_of
+from ckptscope.formats.declaration import ConventionName
 from ckptscope.formats.lookalikes import is_failed_download
 from ckptscope.formats.probe import HEAD_BYTES
 from ckptscope.formats.registry import claimed_by_name
@@ -45,7 +46,9 @@ def check_artifacts(
             if not isinstance(digest, Digest):
                 raise digest
             artifacts[path] = {"bytes": digest.bytes, "sha256": digest.hex}
-            if (claimed := claimed_by_name(path)) and claimed.is_llama_cpp:
+            if (
+                claimed := claimed_by_name(path)
+            ) and claimed.convention is ConventionName.LLAMA_CPP:
                 artifacts[path] |= _describe(location, ledger)
             if reference and path not in expected:
                 ledger.fail("model", f"{source} has no hash for {path}")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ckptscope.core.findings import Outcome
 from ckptscope.core.manifest import Manifest
 from ckptscope.formats.contents import Contents
-from ckptscope.formats.declaration import Format
+from ckptscope.formats.declaration import ConventionName, Format
 from ckptscope.formats.probe import Probe
 from ckptscope.sources.base import Source
 
@@ -48,5 +48,5 @@ FORMAT = Format(
             "convert it to GGUF with llama.cpp",
         ),
     ),
-    is_llama_cpp=True,
+    convention=ConventionName.LLAMA_CPP,
 )

@@ -7,7 +7,7 @@ from ckptscope.core.errors import DamageError
 from ckptscope.core.findings import Outcome, finding
 from ckptscope.core.manifest import Manifest
 from ckptscope.formats.contents import Contents
-from ckptscope.formats.declaration import Format
+from ckptscope.formats.declaration import ConventionName, Format
 from ckptscope.formats.onnx.schema import (
     MODEL_MESSAGES,
     MODEL_NUMBERS,
@@ -74,5 +74,5 @@ FORMAT = Format(
     look_alikes=(
         (rb"....ORTM", "an ONNX Runtime .ort model", "use the .onnx file that it was made from"),
     ),
-    holds_graph=True,
+    convention=ConventionName.ONNX,
 )

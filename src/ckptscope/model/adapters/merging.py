@@ -1,7 +1,7 @@
 """A base's weights with an adapter applied, as lazy tensors; or why it doesn't fit."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from math import prod
 from typing import Any, NamedTuple
 
@@ -13,14 +13,17 @@ from ckptscope.model import derive
 from ckptscope.model.adapters.adapter import Adapter, AdapterFormat, Fault, Update
 from ckptscope.model.adapters.axis_order import AxisOrder
 from ckptscope.model.adapters.placing import Places, flat_name, prefix_fault
-from ckptscope.model.adapters.ties import TIE_FLAG, Tie, find_tie
+from ckptscope.model.adapters.ties import Tie, find_tie
 from ckptscope.model.collapsing import collapsed_names
+from ckptscope.model.conventions.llama_cpp import LlamaCpp
+from ckptscope.model.conventions.pytorch import TIE_SETTING
 from ckptscope.model.embeddings import (
     has_row_for_each_token,
     is_output_head,
     is_surely_token_embedding,
 )
 from ckptscope.model.layers import layer_of
+from ckptscope.model.model import Model
 
 LEAST_KEPT = 0.5  # of an update; rounding that keeps less has lost it
 _ENCODER_AND_DECODER = re.compile(r"(.*\.)?shared\.weight")
@@ -46,15 +49,14 @@ class Merge(NamedTuple):
     new_heads: list[str]  # tensors saved whole that the base's config doesn't describe
 
 
-def merge(
-    adapter: Adapter, tensors: Sequence[Tensor], config: Mapping[str, Any], is_gguf: bool
-) -> Merge:
-    """`tensors` and `config` are the base's. Only headers are read."""
-    base = {tensor.name: tensor for tensor in tensors}
-    if reason := _cannot_judge(adapter, base, is_gguf):
+def merge(adapter: Adapter, model: Model) -> Merge:
+    """Return what an adapter makes of a base model's weights. Only headers are read."""
+    model.refuse_unreadable_config()
+    base = {tensor.name: tensor for tensor in model.tensors}
+    if reason := _cannot_judge(adapter, base, isinstance(model.convention, LlamaCpp)):
         return Merge({}, {}, [], [reason], [])
     try:
-        return _Merger(adapter, base, config).merged()
+        return _Merger(adapter, base, model).merged()
     except _UnmergeableError as error:
         return Merge({}, {}, [], [str(error)], [])
 
@@ -81,12 +83,11 @@ class _UnmergeableError(Exception):
 
 
 class _Merger:
-    def __init__(
-        self, adapter: Adapter, stored: dict[str, Tensor], config: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, adapter: Adapter, stored: dict[str, Tensor], model: Model) -> None:
+        config = model.config
         self.adapter, self.stored = adapter, stored
         self.result = Merge({}, {}, [], [], [])
-        self.tie = find_tie(adapter, stored, config)
+        self.tie = find_tie(adapter, stored, model)
         self.tied = _tied_names(self.tie, stored)
         # Each use of a tied tensor has a name here, whether or not the base stores it.
         self.base = {name: stored[original] for name, original in self.tied.items()} | stored
@@ -171,7 +172,7 @@ class _Merger:
             self.result.tensors.pop(name, None)
 
     def _untie(self) -> None:
-        self.result.config_changes[TIE_FLAG] = False
+        self.result.config_changes[TIE_SETTING] = False
         for name in self.tied:
             merged = self.result.tensors.get(name) or Merged(self.base[name], None)
             self.result.tensors[name] = merged._replace(is_untied=True)

@@ -15,10 +15,11 @@ from ckptscope.core.formatting import clip
 from ckptscope.core.tensors import Tensor
 from ckptscope.model.adapters.adapter import Adapter, AdapterFormat
 from ckptscope.model.adapters.placing import respelled
+from ckptscope.model.conventions.pytorch import TIE_SETTING
 from ckptscope.model.embeddings import is_output_head, is_surely_token_embedding
+from ckptscope.model.model import Model
 from ckptscope.model.quantization.weight import table_in
 
-TIE_FLAG = "tie_word_embeddings"
 _TASKS_WITH_HEAD = ("CAUSAL_LM", "SEQ_2_SEQ_LM")
 _CLASS_WITH_HEAD = re.compile(r"LM|Generation|PreTraining")  # for a model that the table lacks
 
@@ -51,9 +52,10 @@ class Tie(NamedTuple):
     obstacle: str | None
 
 
-def find_tie(adapter: Adapter, base: Mapping[str, Tensor], config: Mapping[str, Any]) -> Tie | None:
+def find_tie(adapter: Adapter, base: Mapping[str, Tensor], model: Model) -> Tie | None:
     """Return the tied head of the model that an adapter was trained on, if it has one."""
-    flag = config.get(TIE_FLAG, table_in(config, "text_config").get(TIE_FLAG))
+    config = model.config
+    flag = model.is_head_tied
     known = _known_heads().get(str(config.get("model_type")))
     head, embedding = _head_in(base, known, adapter), _embedding_in(base, known)
     if head not in base:
@@ -116,7 +118,7 @@ def _has_head(
     trained_as = table_in(adapter.config, "auto_mapping").get("base_model_class")
     classes = [trained_as] if trained_as else config.get("architectures")
     if not isinstance(classes, list) or not classes:
-        return known is not None or config.get(TIE_FLAG) is True
+        return known is not None or config.get(TIE_SETTING) is True
     if known and "auto_map" not in config:
         return classes[0] in known.classes
     return _CLASS_WITH_HEAD.search(str(classes[0])) is not None

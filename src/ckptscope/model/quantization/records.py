@@ -1,5 +1,6 @@
 """Weights that are stored quantized, whatever the scheme."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -7,6 +8,8 @@ from ckptscope.core.errors import UndecodableError
 from ckptscope.core.tensors import Tensor
 
 ReadScalars = Callable[[Tensor], list[float] | None]
+
+_FOR_ACTIVATIONS = re.compile("input|act")
 
 
 class Quantized(NamedTuple):
@@ -29,6 +32,15 @@ class Quantized(NamedTuple):
         """The scheme, with its bits where its name doesn't give them."""
         says_bits = self.bits is None or str(self.bits) in self.scheme
         return self.scheme if says_bits else f"{self.scheme} {self.bits}-bit"
+
+    @property
+    def weight_companions(self) -> list[Tensor]:
+        """The companions that have a part in its values, as against describing its input."""
+        return [
+            part
+            for part in self.companions
+            if part.graph or not _FOR_ACTIVATIONS.search(part.name.rpartition(".")[2])
+        ]
 
     def decoded(self) -> Tensor:
         """The weight as floats. Where it can't be decoded, reading that tensor says why."""

@@ -1,6 +1,5 @@
 """What every scheme's module works with."""
 
-import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -156,11 +155,3 @@ def grouping_of(block: Shape | None, shape: Shape) -> str | None:
         return "per channel"
     sides = tuple(side for side in block if side > 1)
     return f"group size {sides[0]}" if len(sides) == 1 else f"blocks of {shape_text(sides)}"
-
-
-def is_for_activations(companion: Tensor) -> bool:
-    """Whether a weight's companion describes its input, and so has no part in its values."""
-    return (
-        re.search(r"input|act", companion.name.rpartition(".")[2]) is not None
-        and not companion.graph
-    )

@@ -157,7 +157,7 @@ class Browser(App[None]):
                         self.explorer.manifest,
                         None,
                         None,
-                        self.explorer.checkpoint.config_if_readable,
+                        self.explorer.checkpoint.model.config_if_readable,
                     )
                 ],
             )

@@ -63,7 +63,7 @@ def _tensor_facts(tensor: Tensor, explorer: Explorer) -> Facts:
         facts.append(("Place", f"{place['member'] or PurePath(place['file']).name}{offset}"))
     if text_of(remark := common.remark(tensor, explorer.manifest)):
         facts.append(("Note", remark))
-    uses = tensor.graph.uses[:1] if tensor.graph else ()
+    uses = tensor.uses[:1]
     return facts + [
         ("Used by", " ".join((use.op, *common.attribute_words(use.attributes)))) for use in uses
     ]

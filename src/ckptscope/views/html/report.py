@@ -13,6 +13,7 @@ from ckptscope.commands.inspect import Overview
 from ckptscope.commands.report import Report, gather
 from ckptscope.core.arguments import checked_arguments
 from ckptscope.core.formatting import clip, count_text, size_text
+from ckptscope.formats.declaration import ConventionName
 from ckptscope.formats.registry import declared
 from ckptscope.loading.options import Options
 from ckptscope.sources.inputs import record_input, recording_inputs
@@ -55,7 +56,9 @@ def report(
     ]
     inputs = [file.path for manifest in manifests for file in manifest.files]
     paths = [*inputs, *(manifest.path for manifest in manifests)]
-    has_graph = any(declared(manifest.format).holds_graph for manifest in manifests)
+    has_graph = any(
+        declared(manifest.format).convention is ConventionName.ONNX for manifest in manifests
+    )
     write_whole(path, _page(found, FolderCensor(paths, has_graph)).encode(), force)
     return found._replace(output=str(path))
 

@@ -125,7 +125,7 @@ def _group_rows(group: Group, manifest: Manifest) -> Iterator[Row]:
 
 def _op_rows(tensors: Sequence[Tensor]) -> Iterator[Row]:
     """A line for each way in which these tensors are used."""
-    uses = [use for tensor in tensors if tensor.graph for use in tensor.graph.uses]
+    uses = [use for tensor in tensors for use in tensor.uses]
     for use in {(use.op, use.input, use.attributes): use for use in uses}.values():
         words = [f"{use.op} input {use.input}", " ".join(common.attribute_words(use.attributes))]
         yield [dim("    " + " · ".join(filter(None, (*words, use.node * (len(tensors) == 1)))))]

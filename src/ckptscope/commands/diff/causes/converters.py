@@ -8,7 +8,8 @@ from ckptscope.commands.diff.pairs import Status, judged
 from ckptscope.commands.diff.transforms import Naming
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.core.steps import StepKind
-from ckptscope.model import llama_cpp
+from ckptscope.formats.declaration import ConventionName
+from ckptscope.model.conventions import gguf_converter
 
 
 def _missing_permutation(differences: Differences) -> Iterator[str]:
@@ -42,7 +43,10 @@ def _folded_norms(differences: Differences) -> Iterator[str]:
         if (
             lost
             and convolutions
-            and any(side.format.holds_graph for side in (differences.a, differences.b))
+            and any(
+                side.format.convention is ConventionName.ONNX
+                for side in (differences.a, differences.b)
+            )
         ):
             yield (
                 f"the graph lacks {plural(len(lost), 'batch norm')}, which exporters fold into "
@@ -62,10 +66,14 @@ def _folded_weights(differences: Differences) -> Iterator[str]:
 
 
 def _unknown_architecture(differences: Differences) -> Iterator[str]:
-    converted = [side for side in (differences.a, differences.b) if side.format.is_llama_cpp]
+    converted = [
+        side
+        for side in (differences.a, differences.b)
+        if side.format.convention is ConventionName.LLAMA_CPP
+    ]
     if len(converted) == 1 and any(pair.status is not Status.SAME for pair in differences.pairs):
         architecture = converted[0].manifest.details.get("architecture", "an unnamed architecture")
-        if architecture not in llama_cpp.RULES and any(
+        if architecture not in gguf_converter.RULES and any(
             Naming.GGUF_NAME in p.match.how for p in differences.pairs
         ):
             yield (

@@ -15,8 +15,8 @@ from ckptscope.model.layers import layer_of
 
 def _adapter_against_model(differences: Differences) -> Iterator[str]:
     a, b = differences.a, differences.b
-    if bool(a.adapter) != bool(b.adapter):
-        letter, lora, base = ("A", a, b) if a.adapter else ("B", b, a)
+    if bool(a.model.adapter) != bool(b.model.adapter):
+        letter, lora, base = ("A", a, b) if a.model.adapter else ("B", b, a)
         lora_path, base_path = lora.manifest.path, base.manifest.path
         yield (
             f"{letter} is an adapter: `ckptscope check {lora_path} --base {base_path}` says "
@@ -132,7 +132,9 @@ def _renamed(differences: Differences) -> Iterator[str]:
         Counter(operand.shape for operand in only)
         for only in (differences.only_a, differences.only_b)
     )
-    if differences.by_content or bool(differences.a.adapter) != bool(differences.b.adapter):
+    if differences.by_content or bool(differences.a.model.adapter) != bool(
+        differences.b.model.adapter
+    ):
         return
     if shapes_a and shapes_a == shapes_b:
         yield (

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 from ckptscope.core.shapes import Rearrangement, Shape, Window, narrowing
 from ckptscope.core.steps import Step, StepKind, reshape_step, transpose_step
+from ckptscope.model.conventions.pytorch import Counterparts
+from ckptscope.model.wrappers import without_wrappers
 
 _MOST_LAYERS = 1000
 _EXPERT = re.compile(r"(.*\.experts)\.(\d{1,6})(\..*)")
 _FUSED_EXPERTS = re.compile(r".*layers\.(\d+)\.(?:.*\.)?experts\.(gate_up|down)_proj(\.weight)?")
 # Meta's and Mistral's own releases have these rows interleaved already.
 _ALREADY_INTERLEAVED = re.compile(r".*attention\.w[qk]\.\w+")
-_OUTER_MODULES = re.compile(r"^(module\.|_orig_mod\.)+|language_model\.")
 # Ends of names that the converter rewrites before it looks them up.
 _RESPELLED = {
     ".dt_bias": ".dt_proj.bias",
@@ -118,15 +119,6 @@ _PARTIAL_RULES: dict[str, Mapping[str, ConverterRule]] = {
 }
 
 
-class Counterparts(NamedTuple):
-    """A tensor and the one that the converter makes of it. After their steps, they are equal."""
-
-    original: str
-    converted: str
-    original_steps: tuple[Step, ...] = ()
-    converted_steps: tuple[Step, ...] = ()
-
-
 def conversions(
     originals: Mapping[str, Shape], converted: Mapping[str, Shape], metadata: Mapping[str, Any]
 ) -> Iterator[Counterparts]:
@@ -218,7 +210,7 @@ def name_map(architecture: str, converted: Iterable[str]) -> Callable[[str], str
     )
 
     def gguf_name(key: str) -> str | None:
-        stem, dot, leaf = _OUTER_MODULES.sub("", key).rpartition(".")
+        stem, dot, leaf = without_wrappers(key).replace("language_model.", "").rpartition(".")
         key = stem + _RESPELLED.get(dot + leaf, dot + leaf)
         spellings = (key, f"model.{key}", f"transformer.{key}", key.partition(".")[2])
         found = (names.get_name(spelling, (".weight", ".bias")) for spelling in spellings)

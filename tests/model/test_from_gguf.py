@@ -10,7 +10,7 @@ from models import LLAMA, saved
 from safetensors.torch import load_file
 
 import ckptscope
-from ckptscope.model import llama_cpp
+from ckptscope.model.conventions import gguf_converter
 
 PAIRS = sorted(FIXTURES.glob("pairs/*"))
 
@@ -29,7 +29,8 @@ def test_the_converters_changes_are_undone(pair, out):
 # Each architecture that has no pair among the fixtures, and its model type.
 OTHERS = {"command-r": "cohere", "qwen2moe": "qwen2_moe", "qwen3moe": "qwen3_moe", "phi2": "phi"}
 OTHERS |= {
-    name: name for name in llama_cpp.RULES.keys() - OTHERS.keys() - {path.name for path in PAIRS}
+    name: name
+    for name in gguf_converter.RULES.keys() - OTHERS.keys() - {path.name for path in PAIRS}
 }
 
 
@@ -51,7 +52,7 @@ def test_names_are_those_that_the_gguf_package_maps_from(tmp_path, out, architec
         else transformers.AutoModelForCausalLM
     )
     theirs = load_file(saved(build.from_config(config), tmp_path / "hf") / "model.safetensors")
-    rename, tensors = llama_cpp.name_map(architecture, ["blk.9."]), {}
+    rename, tensors = gguf_converter.name_map(architecture, ["blk.9."]), {}
     for name, value in theirs.items():
         is_expert = (general := re.sub(r"experts\.\d+", "experts", name)) != name
         tensors[rename(general)] = torch.stack([value] * 2) if is_expert else value.squeeze()

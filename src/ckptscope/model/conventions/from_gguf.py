@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ckptscope.core.steps import Step
 from ckptscope.core.tensors import Tensor
 from ckptscope.model import derive
-from ckptscope.model.llama_cpp import RULES, one_expert, original_shape, steps_for
+from ckptscope.model.conventions.gguf_converter import RULES, one_expert, original_shape, steps_for
 from ckptscope.model.settings.gguf import ARCHITECTURE
 
 _LAYER = re.compile(r"(?<=blk\.)\d{1,6}")

@@ -1,0 +1,125 @@
+"""PyTorch's convention, as Hugging Face's libraries save a model. Every other one extends it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ckptscope.core.dtypes import Kind
+from ckptscope.core.shapes import Shape
+from ckptscope.core.steps import Step
+from ckptscope.core.tensors import Tensor
+from ckptscope.formats.contents import Contents
+from ckptscope.layouts.companions import Companions
+from ckptscope.model.quantization.config_files import with_quantizer_config
+from ckptscope.model.quantization.records import NO_QUANTIZATION, Quantization, ReadScalars
+from ckptscope.model.settings.config import from_config
+from ckptscope.model.settings.record import Settings
+
+if TYPE_CHECKING:
+    from ckptscope.model.weights import Weight
+
+TIE_SETTING = "tie_word_embeddings"
+QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
+
+
+class Counterparts(NamedTuple):
+    """A PyTorch tensor and the one that a converter makes of it: equal after their steps."""
+
+    original: str
+    converted: str
+    original_steps: tuple[Step, ...] = ()
+    converted_steps: tuple[Step, ...] = ()
+
+
+class Convention:
+    """How a framework names a model's weights, orders their axes and states its settings.
+
+    This class is PyTorch's way, in which a tensor is stored as the model has it and the settings
+    lie in files beside it. Another framework's subclass overrides what it does otherwise.
+
+    Attributes:
+        settings_source: Where the settings are stated, for messages.
+        unquantized_dtypes: Types that are no sign of a quantization scheme.
+    """
+
+    settings_source = "config.json"
+    unquantized_dtypes = frozenset({"float16", "bfloat16", "float32", "int64"})
+
+    def describing_files(self, companions: Companions) -> Companions:
+        """Return the files beside a checkpoint that the framework's loader reads."""
+        return companions
+
+    def config(self, contents: Contents, companions: Companions) -> Mapping[str, Any]:
+        """Return the model's config, which is empty if it has none. Raise if it can't be read."""
+        if contents.config or not contents.tensors:
+            return contents.config
+        return with_quantizer_config(companions.config(), contents.tensors, companions)
+
+    def settings(
+        self, contents: Contents, config: Mapping[str, Any], with_tokens: bool = False
+    ) -> Settings:
+        """Return the settings in transformers' words.
+
+        `with_tokens` also reads a vocabulary that is kept among them, which takes time.
+        """
+        return from_config(config)
+
+    def is_head_tied(self, settings: Settings, tensors: Sequence[Tensor]) -> bool | None:
+        """Return whether the loader uses the embedding as the head; None if that isn't known."""
+        flags = (settings.values.get(TIE_SETTING), settings.text.values.get(TIE_SETTING))
+        stated = {flag for flag in flags if isinstance(flag, bool)}
+        if len(stated) == 1:
+            return stated.pop()
+        # transformers 4 leaves the flag out when it is true. In a part's config it leaves out
+        # that class's own default, whichever that is.
+        is_version_4 = str(settings.values.get("transformers_version")).startswith("4.")
+        if not stated and is_version_4 and settings.text is settings:
+            return True
+        return None
+
+    def quantization(
+        self, contents: Contents, config: Mapping[str, Any], read: ReadScalars
+    ) -> Quantization:
+        """Return the weights that are stored as several tensors: codes, scales and zero points."""
+        dtypes = set(map(attrgetter("dtype"), contents.tensors)) - self.unquantized_dtypes
+        has_narrow_tensors = any(dtype.kind is not Kind.BLOCK for dtype in dtypes)
+        if not (has_narrow_tensors or _mentions_quantization(config)):
+            return NO_QUANTIZATION  # as most models have, which then import no scheme
+        from ckptscope.model.quantization.schemes import find_quantization
+
+        return find_quantization(contents.tensors, config, contents.metadata, read)
+
+    def parameters_in(self, weight: "Weight", in_torch_layout: bool = True) -> "list[Weight]":
+        """Return the source model's parameters that a stored weight holds, as the file tells."""
+        return [weight]
+
+    def counterparts(
+        self,
+        originals: Mapping[str, Shape],
+        converted: Mapping[str, Shape],
+        metadata: Mapping[str, Any],
+    ) -> Iterator[Counterparts]:
+        """Pair a PyTorch model's tensors with those that the framework's converter makes of them.
+
+        Args:
+            originals: The shape of each of the PyTorch model's tensors.
+            converted: The same, for the file in this convention.
+            metadata: That file's.
+        """
+        return iter(())
+
+    def may_be_all_zero(self, tensor: Tensor) -> bool:
+        """Return whether the framework itself leaves such a matrix of zeros in a sound file."""
+        return False
+
+    def may_hold_infinity(self, tensor: Tensor) -> bool:
+        """Return whether the framework itself leaves infinities in such a tensor."""
+        return False
+
+
+def _mentions_quantization(config: Mapping[str, Any]) -> bool:
+    parts = [part for part in config.values() if isinstance(part, dict)]
+    return any(key in table for table in (config, *parts) for key in QUANTIZATION_KEYS)
+
+
+CONVENTION = Convention()

@@ -1,0 +1,196 @@
+"""The model that a checkpoint holds. Each fact about it is worked out here, for every command."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ckptscope.core.errors import UndecodableError
+from ckptscope.core.tensors import Tensor
+from ckptscope.formats.contents import Contents
+from ckptscope.formats.registry import declared
+from ckptscope.layouts.companions import UNREADABLE, Companions, Unreadable
+from ckptscope.model import selection
+from ckptscope.model.conventions.pytorch import Convention
+from ckptscope.model.parameters import recount
+from ckptscope.model.quantization.records import Quantization
+from ckptscope.model.roles import may_be_adapter
+from ckptscope.model.settings.record import Settings
+from ckptscope.model.trainer_state import trainer_state
+from ckptscope.values.scalars import read_scalars
+from ckptscope.values.store import Store
+
+if TYPE_CHECKING:
+    from ckptscope.model.adapters.adapter import Adapter
+    from ckptscope.model.settings.tokenizer import Tokenizer
+    from ckptscope.model.weights import Weight
+
+_TINY_BYTES = 1024  # decoding may read such a tensor, for a shape
+
+
+class Model:
+    """A checkpoint's weights and settings, whatever a command selects of them.
+
+    What a listing needs is worked out at once, from the headers. All else waits until it is asked
+    for, and so do the imports that it takes.
+
+    Attributes:
+        contents: What the readers found.
+        convention: How its framework names and lays out weights, and states settings.
+        companions: The files beside it that its loader reads.
+        read_scalars: Gives a small tensor's values.
+        config_if_readable: Its config, which is empty if it has none or it can't be read.
+        config_fault: Why the config can't be read. A listing does without; other code raises it.
+        weights_entry: The entry that holds the weights, where the file holds more.
+        trainer_state: What each tensor of optimizer state or averaged weights is, by whole path.
+        quantization: Its quantized weights, by whole path.
+        recounts: Each tensor whose elements are not one parameter each, by whole path.
+    """
+
+    def __init__(
+        self,
+        contents: Contents,
+        companions: Companions,
+        store: Store,
+        weights_entry: str | None = None,
+    ) -> None:
+        self.contents = contents
+        self.convention = convention_of(contents.format)
+        self.companions = self.convention.describing_files(companions)
+        self.read_scalars = partial(read_scalars, store=store)
+        self._store = store
+
+        self.config_if_readable: Mapping[str, Any] = {}
+        self.config_fault: Unreadable | None = None
+        try:
+            self.config_if_readable = self.convention.config(contents, self.companions)
+        except UNREADABLE as error:
+            self.config_fault = error
+
+        tensors, entries = contents.tensors, contents.entries
+        self.weights_entry = weights_entry or selection.weights_entry(tensors, entries)
+        self.trainer_state = trainer_state(tensors, entries, self.weights_entry)
+        self.quantization = self._find_quantization()
+        self.recounts = recount(tensors, self.quantization)
+
+    @property
+    def prefix(self) -> str:
+        """What the weights' own names lack of their whole paths."""
+        return f"{self.weights_entry}." if self.weights_entry else ""
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        """Its config, which is empty if it has none. Raises if that can't be read."""
+        self.refuse_unreadable_config()
+        return self.config_if_readable
+
+    def refuse_unreadable_config(self) -> None:
+        """Raise AccessError or DamageError if the config is there, and can't be read."""
+        if self.config_fault:
+            raise self.config_fault
+
+    @cached_property
+    def settings(self) -> Settings:
+        """Its settings in transformers' words, wherever they are stated."""
+        return self.convention.settings(self.contents, self.config)
+
+    @cached_property
+    def tokenizer(self) -> "Tokenizer":
+        """The tokenizer in the files beside it, which has no tokens if there is none."""
+        from ckptscope.model.settings.tokenizer import read_tokenizer
+
+        return read_tokenizer(self.companions)
+
+    @property
+    def generation_config(self) -> Mapping[str, Any]:
+        """Its `generation_config.json`, which is empty if it has none."""
+        return self.companions.json("generation_config.json")
+
+    @cached_property
+    def weights(self) -> "list[Weight]":
+        """Its weights under its own names, with the quantized ones as floats."""
+        from ckptscope.model.weights import float_weights
+
+        quantized = self.quantization.weights
+        companions = (part for weight in quantized for part in weight.companions)
+        self._store.expect(part for part in companions if part.bytes < _TINY_BYTES)
+        tensors = selection.with_aliases(self._stored_tensors())
+        return float_weights(tensors, self.prefix, self.quantization)
+
+    @cached_property
+    def tensors(self) -> list[Tensor]:
+        """The values of its `weights`, each under its name."""
+        return [weight.tensor for weight in self.weights]
+
+    @cached_property
+    def embedding(self) -> Tensor | None:
+        """The token embedding, where a name leaves no doubt; the longest, if there are several."""
+        from ckptscope.model.embeddings import is_surely_token_embedding
+
+        named = (tensor for tensor in self._matrices if is_surely_token_embedding(tensor.name))
+        return max(named, key=lambda tensor: tensor.shape[0], default=None)
+
+    @cached_property
+    def head(self) -> Tensor | None:
+        """The matrix that scores each token, where it is stored and its name leaves no doubt."""
+        from ckptscope.model.embeddings import is_output_head
+
+        return next((tensor for tensor in self._matrices if is_output_head(tensor.name)), None)
+
+    @cached_property
+    def is_head_tied(self) -> bool | None:
+        """Whether its loader uses the embedding as the head. None where that isn't known."""
+        return self.convention.is_head_tied(self.settings, self.contents.tensors)
+
+    @cached_property
+    def adapter(self) -> "Adapter | None":
+        """The LoRA or other adapter that it is; None for a whole model."""
+        if not may_be_adapter(self.contents.tensors):
+            return None
+        from ckptscope.model.adapters.recognition import recognise
+
+        tensors = self._stored_tensors()
+        metadata = self.contents.metadata
+        self._store.expect(tensor for tensor in tensors if tensor.elements == 1)  # its alphas
+        try:
+            config = self.adapter_config()
+        except UNREADABLE as error:
+            adapter = recognise(tensors, {}, metadata, self.read_scalars)
+            return adapter and adapter._replace(not_applied=error.message)
+        return recognise(tensors, config, metadata, self.read_scalars)
+
+    def adapter_config(self) -> Mapping[str, Any]:
+        """Return PEFT's config, which is empty if there is none. Raise if it can't be read."""
+        return self.companions.json("adapter_config.json")
+
+    @cached_property
+    def _matrices(self) -> list[Tensor]:
+        """The weights that are known to have two axes."""
+        known = (weight.tensor for weight in self.weights if not weight.undecodable)
+        return [tensor for tensor in known if len(tensor.shape) == 2 and tensor.elements]
+
+    def _stored_tensors(self) -> Sequence[Tensor]:
+        if self.weights_entry is None:
+            return self.contents.tensors
+        return selection.under(self.contents.tensors, self.weights_entry, self.contents.label)
+
+    def _find_quantization(self) -> Quantization:
+        config = self.config_if_readable
+        quantization = self.convention.quantization(self.contents, config, self.read_scalars)
+        fault = self.config_fault
+        if fault is None:
+            return quantization
+
+        # The config says how to decode them, and the same shapes may mean several schemes.
+        def refuse() -> Tensor:
+            raise UndecodableError(fault.message, fault.hint)
+
+        refused = [weight._replace(decoder=refuse) for weight in quantization.weights]
+        return quantization._replace(weights=refused)
+
+
+def convention_of(format_name: str | None) -> Convention:
+    """Return the convention that a format declares. No other is imported."""
+    module = import_module(f"ckptscope.model.conventions.{declared(format_name).convention}")
+    convention: Convention = module.CONVENTION
+    return convention
