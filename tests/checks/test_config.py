@@ -12,7 +12,7 @@ from models import LLAMA, edit_json, edit_tensors, llama, saved
 from transformers.models.auto import modeling_auto
 
 import ckptscope
-from ckptscope.model.optimizers import Optimizer, parameters_among, state_names
+from ckptscope.model.training.optimizers import Optimizer, parameters_among, state_names
 
 SMALL = {
     "vocab_size": 96, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2,

@@ -8,7 +8,7 @@ from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.adapters.adapter import Adapter, Fault
 from ckptscope.model.adapters.merging import merge
 from ckptscope.model.collapsing import collapsed_names
-from ckptscope.model.layers import layer_of
+from ckptscope.model.names import layer_of
 from ckptscope.sources.session import Session
 from ckptscope.values.store import Store
 

@@ -12,7 +12,7 @@ from ckptscope.core.formatting import plural, size_text, some_of
 from ckptscope.core.tensors import Address, Encoding, Role, Tensor
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.conventions.pytorch import Convention
-from ckptscope.model.embeddings import is_embedding, is_output_head
+from ckptscope.model.names import is_embedding, is_output_head
 from ckptscope.model.roles import is_buffer
 from ckptscope.sources.base import Source
 from ckptscope.sources.decoded import Decoded

@@ -16,7 +16,7 @@ from ckptscope.model.description import Description, ModelKind, describe
 from ckptscope.model.groups import PLUMBING, Group, collapse
 from ckptscope.model.nemo_voice import Voice, diagnose_voice
 from ckptscope.model.quantization.floats import SchemeUse, schemes_among
-from ckptscope.model.training import Training
+from ckptscope.model.training.summary import Training
 from ckptscope.sources.session import Target
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ from ckptscope.core.showing import viewable
 from ckptscope.loading.options import Options, loading, session_of
 from ckptscope.loading.stores import real_names
 from ckptscope.loading.targets import open_main
-from ckptscope.model.layers import layer_of
+from ckptscope.model.names import layer_of
 from ckptscope.sources.session import Target
 
 

@@ -21,8 +21,8 @@ from ckptscope.model import parameters, selection
 from ckptscope.model.model import Model
 from ckptscope.model.quantization.floats import always_decoded
 from ckptscope.model.quantization.records import Quantized
-from ckptscope.model.trainer_state import without_lone_averages
-from ckptscope.model.training import Training, describe_training
+from ckptscope.model.training.summary import Training, describe_training
+from ckptscope.model.training.trainer_state import without_lone_averages
 from ckptscope.values.store import Store
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ from ckptscope.core.formatting import plural, size_text, some_of
 from ckptscope.core.manifest import Recount, RecountKind
 from ckptscope.core.tensors import Storage, Tensor, elements_in
 from ckptscope.formats.contents import Contents
-from ckptscope.model.deepspeed import describe_zero_3
-from ckptscope.model.wrappers import WRAPPERS, leading_wrappers
+from ckptscope.model.names import WRAPPERS, leading_wrappers
+from ckptscope.model.training.summary import describe_zero_3
 
 _LEAST_WASTE = 4096
 _UNGATHERED = "probably a sharded save, such as ZeRO-3, that was not gathered"
@@ -91,7 +91,7 @@ def misstated_parameters(contents: Contents, recounts: Mapping[str, Recount]) ->
         return
     if any(item.kind is not RecountKind.BUFFER for item in recounts.values()):
         return
-    from ckptscope.model.embeddings import has_row_for_each_token
+    from ckptscope.model.names import has_row_for_each_token
 
     tensors = contents.tensors
     # Buffers with unusual names, and a tied head's copy, are more than we can tell apart.

@@ -13,7 +13,12 @@ from ckptscope.layouts.discovery import TRAINER_STATE, checkpoints_in, main_chec
 from ckptscope.layouts.names import UNLISTED, loader_name
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.targets import Targets, all_in, as_list, locate, open_location
-from ckptscope.model.optimizers import Optimizer, optimizers_in, parameters_among, state_names
+from ckptscope.model.training.optimizers import (
+    Optimizer,
+    optimizers_in,
+    parameters_among,
+    state_names,
+)
 from ckptscope.sources.location import Entity, Location
 from ckptscope.sources.session import Session
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from math import exp, inf, log
 from typing import NamedTuple
 
-from ckptscope.model.layers import layer_of
+from ckptscope.model.names import layer_of
 
 LEVELS = 4
 EQUAL = -1.0  # in place of an error; one that can't be measured is infinite

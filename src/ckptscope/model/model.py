@@ -16,7 +16,7 @@ from ckptscope.model.parameters import recount
 from ckptscope.model.quantization.records import Quantization
 from ckptscope.model.roles import may_be_adapter
 from ckptscope.model.settings.record import Settings
-from ckptscope.model.trainer_state import trainer_state
+from ckptscope.model.training.trainer_state import trainer_state
 from ckptscope.values.scalars import read_scalars
 from ckptscope.values.store import Store
 
@@ -125,7 +125,7 @@ class Model:
     @cached_property
     def embedding(self) -> Tensor | None:
         """The token embedding, where a name leaves no doubt; the longest, if there are several."""
-        from ckptscope.model.embeddings import is_surely_token_embedding
+        from ckptscope.model.names import is_surely_token_embedding
 
         named = (tensor for tensor in self._matrices if is_surely_token_embedding(tensor.name))
         return max(named, key=lambda tensor: tensor.shape[0], default=None)
@@ -133,7 +133,7 @@ class Model:
     @cached_property
     def head(self) -> Tensor | None:
         """The matrix that scores each token, where it is stored and its name leaves no doubt."""
-        from ckptscope.model.embeddings import is_output_head
+        from ckptscope.model.names import is_output_head
 
         return next((tensor for tensor in self._matrices if is_output_head(tensor.name)), None)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ckptscope.core.tensors import Tensor
-from ckptscope.model.layers import layer_of
+from ckptscope.model.names import layer_of
 from ckptscope.model.settings.record import Settings
 
 _LAYERS = re.compile(r"(?!.*(conv|fpn|pan)_\w+\.$)(.*[._])?(layers?|h|blocks?|blk|resblocks)\.")

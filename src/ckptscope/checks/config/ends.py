@@ -5,8 +5,7 @@ from collections.abc import Iterator
 
 from ckptscope.checks.config.subject import Judgement, Subject, shaped
 from ckptscope.core.formatting import plural
-from ckptscope.model.embeddings import is_embedding, is_output_head
-from ckptscope.model.layers import layer_of
+from ckptscope.model.names import is_embedding, is_output_head, layer_of
 
 _POSITIONS = re.compile(r"(.*\.)?(wpe|embeddings\.position_embeddings|embed_positions)\.weight")
 _MOST_OFFSET = 2  # rows that BART and RoBERTa keep before the first position

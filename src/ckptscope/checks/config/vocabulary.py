@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator
 from ckptscope.checks.config.subject import Judgement, Subject, generates, shaped
 from ckptscope.core.formatting import plural
 from ckptscope.core.tensors import Tensor
-from ckptscope.model.embeddings import (
+from ckptscope.model.model import Model
+from ckptscope.model.names import (
     is_output_head,
     is_surely_token_embedding,
     is_token_embedding,
+    layer_of,
     may_be_output_head,
 )
-from ckptscope.model.layers import layer_of
-from ckptscope.model.model import Model
 
 # Settings that say how many rows the embedding has in place of `vocab_size`, or beside it.
 _OTHER_SIZES = re.compile(

@@ -20,7 +20,7 @@ from ckptscope.layouts.model_files import (
 from ckptscope.loading.adapters import Applied
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.collapsing import collapsed_names
-from ckptscope.model.embeddings import is_output_head
+from ckptscope.model.names import is_output_head
 from ckptscope.model.roles import is_recomputed
 from ckptscope.model.settings.config import with_changes
 

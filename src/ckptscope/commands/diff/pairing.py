@@ -16,7 +16,7 @@ from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model import derive
 from ckptscope.model.conventions.gguf_converter import conversions
 from ckptscope.model.conventions.onnx import clean_name, name_in_graph, unique_names
-from ckptscope.model.embeddings import is_token_embedding, may_be_output_head
+from ckptscope.model.names import is_token_embedding, may_be_output_head
 from ckptscope.userfiles.renames import Renames
 
 _HEAD_BIAS = re.compile(r"(?:(?<=lm_head)|(?<=predictions))\.decoder\.bias$")

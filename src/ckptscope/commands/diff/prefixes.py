@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 
-from ckptscope.model.wrappers import WRAPPERS
+from ckptscope.model.names import WRAPPERS
 
 _INNER_WRAPPERS = re.compile(
     r"(?<![^.])("

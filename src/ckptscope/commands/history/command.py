@@ -27,7 +27,7 @@ from ckptscope.loading.options import Loading
 from ckptscope.loading.runs import optimizer_state_names, saves_in
 from ckptscope.loading.targets import Targets
 from ckptscope.model.heat import EQUAL
-from ckptscope.model.layers import layer_of
+from ckptscope.model.names import layer_of
 from ckptscope.sources.session import Session
 
 

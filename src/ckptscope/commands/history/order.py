@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ckptscope.commands.history.saves import OpenSave
 from ckptscope.loading.options import Loading
 from ckptscope.loading.runs import Save
-from ckptscope.model.progress import TrainingProgress
+from ckptscope.model.training.progress import TrainingProgress
 from ckptscope.sources.location import Location
 
 _COPY = re.compile(r"(?i)last|best|latest|final")

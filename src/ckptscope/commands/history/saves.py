@@ -15,16 +15,16 @@ from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.options import Loading
 from ckptscope.loading.runs import TRAINER_RECORD, Save
 from ckptscope.loading.targets import open_location
-from ckptscope.model.optimizers import Optimizer, optimizers_in, parameters_among
-from ckptscope.model.progress import (
+from ckptscope.model.names import without_wrappers
+from ckptscope.model.selection import under
+from ckptscope.model.training.optimizers import Optimizer, optimizers_in, parameters_among
+from ckptscope.model.training.progress import (
     TrainingProgress,
     from_checkpoint,
     from_name,
     from_trainer_record,
 )
-from ckptscope.model.selection import under
-from ckptscope.model.training import SWAPPED
-from ckptscope.model.wrappers import without_wrappers
+from ckptscope.model.training.summary import SWAPPED
 from ckptscope.values.decode import open_values
 from ckptscope.values.numbers import to_numbers
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ckptscope.core.tensors import Tensor
 from ckptscope.model.adapters.module_settings import endings
-from ckptscope.model.patterns import pattern_matches
+from ckptscope.model.settings.config import pattern_matches
 
 
 class AdapterFormat(StrEnum):

@@ -17,13 +17,13 @@ from ckptscope.model.adapters.ties import Tie, find_tie
 from ckptscope.model.collapsing import collapsed_names
 from ckptscope.model.conventions.llama_cpp import LlamaCpp
 from ckptscope.model.conventions.pytorch import TIE_SETTING
-from ckptscope.model.embeddings import (
+from ckptscope.model.model import Model
+from ckptscope.model.names import (
     has_row_for_each_token,
     is_output_head,
     is_surely_token_embedding,
+    layer_of,
 )
-from ckptscope.model.layers import layer_of
-from ckptscope.model.model import Model
 
 LEAST_KEPT = 0.5  # of an update; rounding that keeps less has lost it
 _ENCODER_AND_DECODER = re.compile(r"(.*\.)?shared\.weight")

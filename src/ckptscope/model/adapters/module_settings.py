@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from ckptscope.model.patterns import pattern_matches
 from ckptscope.model.quantization.weight import table_in
+from ckptscope.model.settings.config import pattern_matches
 
 _DEFAULTS = {"r": 8, "lora_alpha": 8}  # LoraConfig's
 _PATTERN_TABLES = {"r": "rank_pattern", "lora_alpha": "alpha_pattern"}

@@ -8,7 +8,7 @@ from typing import Any
 
 from ckptscope.core.tensors import Tensor
 from ckptscope.model.adapters.adapter import Adapter, AdapterFormat
-from ckptscope.model.embeddings import is_output_head
+from ckptscope.model.names import is_output_head
 from ckptscope.model.quantization.weight import table_in
 
 # transformers holds some modules under other names than it saves, and has changed those names.

@@ -15,7 +15,7 @@ from ckptscope.model import derive
 from ckptscope.model.adapters.adapter import Adapter, AdapterFormat, Fault, Update
 from ckptscope.model.adapters.module_settings import ModuleSettings
 from ckptscope.model.adapters.spellings import Piece, convention_of, name_in_base, parse
-from ckptscope.model.embeddings import has_row_for_each_token
+from ckptscope.model.names import has_row_for_each_token
 from ckptscope.model.quantization.records import ReadScalars
 
 _METHODS = {

@@ -16,8 +16,8 @@ from ckptscope.core.tensors import Tensor
 from ckptscope.model.adapters.adapter import Adapter, AdapterFormat
 from ckptscope.model.adapters.placing import respelled
 from ckptscope.model.conventions.pytorch import TIE_SETTING
-from ckptscope.model.embeddings import is_output_head, is_surely_token_embedding
 from ckptscope.model.model import Model
+from ckptscope.model.names import is_output_head, is_surely_token_embedding
 from ckptscope.model.quantization.weight import table_in
 
 _TASKS_WITH_HEAD = ("CAUSAL_LM", "SEQ_2_SEQ_LM")

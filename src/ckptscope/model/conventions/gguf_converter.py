@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ckptscope.core.shapes import Rearrangement, Shape, Window, narrowing
 from ckptscope.core.steps import Step, StepKind, reshape_step, transpose_step
 from ckptscope.model.conventions.pytorch import Counterparts
-from ckptscope.model.wrappers import without_wrappers
+from ckptscope.model.names import without_wrappers
 
 _MOST_LAYERS = 1000
 _EXPERT = re.compile(r"(.*\.experts)\.(\d{1,6})(\..*)")

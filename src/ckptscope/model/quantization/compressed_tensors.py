@@ -12,8 +12,7 @@ from ckptscope.core.recipes import Operation
 from ckptscope.core.shapes import Shape, permutation
 from ckptscope.core.tensors import Tensor
 from ckptscope.model import derive
-from ckptscope.model.embeddings import is_embedding
-from ckptscope.model.patterns import pattern_matches
+from ckptscope.model.names import is_embedding
 from ckptscope.model.quantization.group_sizes import inferred_size
 from ckptscope.model.quantization.records import Quantized
 from ckptscope.model.quantization.weight import (
@@ -30,6 +29,7 @@ from ckptscope.model.quantization.weight import (
     scaled_by_index,
     table_in,
 )
+from ckptscope.model.settings.config import pattern_matches
 
 ACTIVATION_PARTS = "input_scale input_zero_point input_global_scale"
 _PARTS = f"weight_scale weight_zero_point weight_shape weight_g_idx {ACTIVATION_PARTS}"

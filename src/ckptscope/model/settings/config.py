@@ -2,8 +2,11 @@
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
+from ckptscope.core.errors import malformed
+from ckptscope.core.formatting import clip
 from ckptscope.model.settings.record import Settings
 
 # Other architectures' keys for each setting, in order of preference.
@@ -41,6 +44,7 @@ _SYNONYMS = {
 _PART = re.compile(r"\w+_config|encoder|decoder")
 _NO_PART = ("quantization_config", "compression_config", "attn_config", "ffn_config")
 _DEEPEST = 3
+_PATIENCE_SECONDS = 0.2
 
 
 def from_config(config: Mapping[str, Any], depth: int = 0) -> Settings:
@@ -86,3 +90,22 @@ def _rope(values: dict[str, Any]) -> dict[str, Any]:
     return found | {
         key if key in as_named else f"rope_{key}": value for key, value in table.items()
     }
+
+
+def pattern_matches(pattern: str, text: str) -> bool:
+    """As `re.match`. Raises DamageError for a pattern that is not valid or takes too long."""
+    import regex
+
+    try:
+        return _compiled(pattern).match(text, timeout=_PATIENCE_SECONDS) is not None
+    except (regex.error, TimeoutError, RecursionError, OverflowError):
+        raise malformed(
+            "the config", f"its pattern {clip(pattern, 60)!r} is not valid, or never ends"
+        ) from None
+
+
+@lru_cache(maxsize=50_000)  # regex's own cache holds 500, and a config may have one for each layer
+def _compiled(pattern: str) -> Any:
+    import regex
+
+    return regex.compile(pattern)

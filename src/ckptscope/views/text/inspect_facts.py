@@ -8,7 +8,7 @@ from ckptscope.core.formatting import count_text, plural, size_text, some_of
 from ckptscope.model.collapsing import collapsed_names
 from ckptscope.model.description import Description
 from ckptscope.model.quantization.floats import SchemeUse
-from ckptscope.model.training import Training
+from ckptscope.model.training.summary import Training
 from ckptscope.views.text import common
 from ckptscope.views.text.screen import Span, Styled, bold, dim
 

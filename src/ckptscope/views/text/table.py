@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
-from ckptscope.model.layers import split_after_first_index
+from ckptscope.model.names import split_after_first_index
 from ckptscope.views.text.screen import Screen, Span, bold, restyled, text_of, width_of
 
 _MEASURED_ROWS = 2000

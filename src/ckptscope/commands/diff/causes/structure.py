@@ -9,8 +9,7 @@ from ckptscope.commands.diff.pairs import Status
 from ckptscope.commands.diff.transforms import Naming, PrefixRemoved
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.model.collapsing import collapse_names
-from ckptscope.model.embeddings import has_row_for_each_token
-from ckptscope.model.layers import layer_of
+from ckptscope.model.names import has_row_for_each_token, layer_of
 
 
 def _adapter_against_model(differences: Differences) -> Iterator[str]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ckptscope.core.formatting import natural_order
 from ckptscope.core.shapes import Shape
 from ckptscope.core.tensors import Tensor
-from ckptscope.model.layers import layer_of
+from ckptscope.model.names import layer_of
 from ckptscope.model.roles import is_buffer
 
 _STATE = re.compile(r"(|.*\.)state\.(\d{1,9})\.(\w+)", re.S)

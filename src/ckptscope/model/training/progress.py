@@ -7,8 +7,8 @@ from math import isfinite
 from typing import Any, NamedTuple
 
 from ckptscope.core.tensors import Tensor
-from ckptscope.model.optimizers import optimizers_in
-from ckptscope.model.training import Training
+from ckptscope.model.training.optimizers import optimizers_in
+from ckptscope.model.training.summary import Training
 
 _LOSS_KEYS = ("loss", "train_loss", "val_loss", "valid_loss", "eval_loss", "current_score", "score")
 _RATE_KEYS = ("learning_rate", "lr")

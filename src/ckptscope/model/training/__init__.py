@@ -1,0 +1,1 @@
+"""What trainers save beside the weights: optimizer state, averaged copies and counters."""
