@@ -12,8 +12,13 @@ from ckptscope.core.recipes import Operation
 from ckptscope.core.tensors import Tensor
 from ckptscope.model import derive
 from ckptscope.model.collapsing import collapsed_names
-from ckptscope.model.norm_evidence import NormEvidence
-from ckptscope.model.norms import OTHER_USUAL_EPSILON, USUAL_EPSILON, BatchNorm, foldable
+from ckptscope.transforms.batch_norms.evidence import NormEvidence
+from ckptscope.transforms.batch_norms.norms import (
+    OTHER_USUAL_EPSILON,
+    USUAL_EPSILON,
+    BatchNorm,
+    foldable,
+)
 from ckptscope.values.decode import open_values
 from ckptscope.values.store import Store
 

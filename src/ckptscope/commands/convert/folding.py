@@ -12,8 +12,8 @@ from ckptscope.core.errors import UsageError
 from ckptscope.core.formatting import some_of
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.options import globs_of
-from ckptscope.model.norm_evidence import NormEvidence
-from ckptscope.model.norms import weight_norms
+from ckptscope.transforms.batch_norms.evidence import NormEvidence
+from ckptscope.transforms.batch_norms.norms import weight_norms
 from ckptscope.values.store import Store
 
 

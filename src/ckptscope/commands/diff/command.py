@@ -8,33 +8,33 @@ from pathlib import Path
 from typing import Unpack
 
 from ckptscope.checks.checksums import refuse_corrupt
-from ckptscope.commands.diff.adapters import pair_adapters
-from ckptscope.commands.diff.anonymous import pair_anonymous
-from ckptscope.commands.diff.batch_norms import pair_fused_norms
-from ckptscope.commands.diff.causes.differences import Differences
-from ckptscope.commands.diff.causes.explain import explain
 from ckptscope.commands.diff.comparison import Comparison, Likeness
-from ckptscope.commands.diff.content.matcher import pair_by_content
 from ckptscope.commands.diff.found_map import found_map
-from ckptscope.commands.diff.measuring import Measurer
-from ckptscope.commands.diff.merges import apply_adapter, review
-from ckptscope.commands.diff.operands import Match, Operand
-from ckptscope.commands.diff.pairing import Pairing
-from ckptscope.commands.diff.pairs import judged
-from ckptscope.commands.diff.quantized import stored_alike
-from ckptscope.commands.diff.verdicts import expectation, likeness, names_of, sorted_out, spellings
-from ckptscope.commands.diff.weight_norms import weight_norms_folded
+from ckptscope.compare.adapter_review import apply_adapter, review
+from ckptscope.compare.causes.differences import Differences
+from ckptscope.compare.causes.explain import explain
+from ckptscope.compare.content.matcher import pair_by_content
+from ckptscope.compare.matchers.adapters import pair_adapters
+from ckptscope.compare.matchers.anonymous import pair_anonymous
+from ckptscope.compare.matchers.batch_norms import pair_fused_norms
+from ckptscope.compare.matchers.quantized import stored_alike
+from ckptscope.compare.matchers.weight_norms import weight_norms_folded
+from ckptscope.compare.matches import Match, Operand
+from ckptscope.compare.measuring import Measurer
+from ckptscope.compare.model_config import read_stated
+from ckptscope.compare.pairing import Pairing
+from ckptscope.compare.pairs import judged
+from ckptscope.compare.settings import compare_settings
+from ckptscope.compare.verdicts import expectation, likeness, names_of, sorted_out, spellings
 from ckptscope.core.arguments import checked_arguments
 from ckptscope.core.errors import UsageError
 from ckptscope.core.formatting import some_of
 from ckptscope.loading.adapters import Applied, open_applied
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.options import Options, globs_of, loading, session_of
-from ckptscope.loading.stated import read_stated
 from ckptscope.loading.targets import StateDict, mention_unmatched
 from ckptscope.loading.whole import open_undamaged
 from ckptscope.model.selection import glob_matcher, unmatched
-from ckptscope.model.settings.differences import compare_settings
 from ckptscope.scan.crc import CrcLog
 from ckptscope.sources.inputs import recording_inputs
 from ckptscope.sources.output import claim, write_whole

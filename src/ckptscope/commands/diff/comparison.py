@@ -5,10 +5,6 @@ from enum import StrEnum
 from math import inf
 from typing import NamedTuple
 
-from ckptscope.commands.diff.content.matcher import Ambiguity
-from ckptscope.commands.diff.merges import MergeReview
-from ckptscope.commands.diff.operands import Operand
-from ckptscope.commands.diff.pairs import Pair, Status
 from ckptscope.commands.diff.summaries import (
     Folded,
     QuantizationCost,
@@ -18,11 +14,15 @@ from ckptscope.commands.diff.summaries import (
     quantization_costs,
     unpaired_rows,
 )
+from ckptscope.compare.adapter_review import MergeReview
+from ckptscope.compare.content.matcher import Ambiguity
+from ckptscope.compare.matches import Operand
+from ckptscope.compare.pairs import Pair, Status
+from ckptscope.compare.settings import SettingDifference, SettingsComparison
 from ckptscope.core.documents import Json, document, plain
 from ckptscope.core.manifest import Manifest
 from ckptscope.core.showing import viewable
 from ckptscope.model.heat import HeatGrid
-from ckptscope.model.settings.differences import SettingDifference, SettingsComparison
 
 
 class Likeness(StrEnum):

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from ckptscope.commands.diff.comparison import Comparison
-from ckptscope.commands.diff.content.layouts import for_parts
-from ckptscope.commands.diff.operands import Match
-from ckptscope.commands.diff.pairs import Status
-from ckptscope.commands.diff.transforms import BatchNormFolded, Naming
+from ckptscope.compare.content.axis_orders import for_parts
+from ckptscope.compare.matches import Match
+from ckptscope.compare.pairs import Status
+from ckptscope.compare.transforms import BatchNormFolded, Naming
 from ckptscope.core.dtypes import Kind
 from ckptscope.core.formatting import some_of
 from ckptscope.core.steps import Step, StepKind

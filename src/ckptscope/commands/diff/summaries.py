@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from ckptscope.commands.diff.operands import Operand
-from ckptscope.commands.diff.pairs import Pair
+from ckptscope.compare.matches import Operand
+from ckptscope.compare.pairs import Pair
 from ckptscope.core.dtypes import Kind
 from ckptscope.core.shapes import Shape
 from ckptscope.model.collapsing import collapse_names

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from itertools import islice
 
 from ckptscope.commands.diff.comparison import Comparison, Likeness
-from ckptscope.commands.diff.content.matcher import Ambiguity
-from ckptscope.commands.diff.pairs import Status
 from ckptscope.commands.diff.summaries import Folded, QuantizationCost
+from ckptscope.compare.content.matcher import Ambiguity
+from ckptscope.compare.pairs import Status
+from ckptscope.compare.settings import SettingsComparison
 from ckptscope.core.documents import plain
 from ckptscope.core.formatting import clip, plural, shape_text, some_of
 from ckptscope.core.manifest import Manifest
 from ckptscope.model.collapsing import collapsed_names
-from ckptscope.model.settings.differences import SettingsComparison
 from ckptscope.views.text.common import figure, times
 from ckptscope.views.text.heat import print_grid
 from ckptscope.views.text.screen import Screen, Span, Styled, bold, dim

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from ckptscope.commands.diff.causes.differences import Differences
-from ckptscope.commands.diff.operands import Match
-from ckptscope.commands.diff.pairs import Status, judged
-from ckptscope.commands.diff.transforms import Naming
+from ckptscope.compare.causes.differences import Differences
+from ckptscope.compare.matches import Match
+from ckptscope.compare.pairs import Status, judged
+from ckptscope.compare.transforms import Naming
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.core.steps import StepKind
 from ckptscope.formats.declaration import ConventionName

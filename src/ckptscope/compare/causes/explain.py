@@ -1,7 +1,7 @@
 """Asks for each cause in turn."""
 
-from ckptscope.commands.diff.causes import converters, structure, values
-from ckptscope.commands.diff.causes.differences import Differences
+from ckptscope.compare.causes import converters, structure, values
+from ckptscope.compare.causes.differences import Differences
 
 
 def explain(differences: Differences) -> list[str]:

@@ -5,17 +5,17 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import NamedTuple
 
-from ckptscope.commands.diff.measuring import Measurer
-from ckptscope.commands.diff.operands import Match, Operand, Origin
-from ckptscope.commands.diff.pairing import Pairing
-from ckptscope.commands.diff.pairs import Status, judged
-from ckptscope.commands.diff.transforms import BatchNormFolded, Naming
-from ckptscope.commands.diff.weight_norms import NORM_ROUNDINGS
+from ckptscope.compare.matchers.weight_norms import NORM_ROUNDINGS
+from ckptscope.compare.matches import Match, Operand, Origin
+from ckptscope.compare.measuring import Measurer
+from ckptscope.compare.pairing import Pairing
+from ckptscope.compare.pairs import Status, judged
+from ckptscope.compare.transforms import BatchNormFolded, Naming
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.model import derive
 from ckptscope.model.collapsing import collapsed_names
-from ckptscope.model.norm_evidence import NormEvidence
-from ckptscope.model.norms import (
+from ckptscope.transforms.batch_norms.evidence import NormEvidence
+from ckptscope.transforms.batch_norms.norms import (
     OTHER_USUAL_EPSILON,
     USUAL_EPSILON,
     BatchNorm,

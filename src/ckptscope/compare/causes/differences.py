@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ckptscope.commands.diff.measuring import Measurer
-from ckptscope.commands.diff.operands import Match, Operand
-from ckptscope.commands.diff.pairs import Pair, Status
+from ckptscope.compare.matches import Match, Operand
+from ckptscope.compare.measuring import Measurer
+from ckptscope.compare.pairs import Pair, Status
 from ckptscope.loading.checkpoint import Checkpoint
 
 

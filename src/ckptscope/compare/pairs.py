@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
-from ckptscope.commands.diff.measuring import Measurer
-from ckptscope.commands.diff.operands import Match
+from ckptscope.compare.matches import Match
+from ckptscope.compare.measuring import Measurer
 from ckptscope.core.documents import Json
 from ckptscope.core.steps import StepKind
 from ckptscope.model.heat import EQUAL

@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ckptscope.commands.diff.content.glances import Glances, casts_between
-from ckptscope.commands.diff.content.groups import by_dtype
-from ckptscope.commands.diff.content.layouts import extent_of
-from ckptscope.commands.diff.operands import Operand
+from ckptscope.compare.content.axis_orders import extent_of
+from ckptscope.compare.content.fingerprinter import Glances, casts_between
+from ckptscope.compare.content.groups import by_dtype
+from ckptscope.compare.matches import Operand
 from ckptscope.core.dtypes import DType
 from ckptscope.core.shapes import Shape, Window, narrowing
 from ckptscope.core.steps import Step, StepKind

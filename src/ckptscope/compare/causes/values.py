@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from math import isclose
 
-from ckptscope.commands.diff.causes.differences import Differences
-from ckptscope.commands.diff.causes.moves import moved
-from ckptscope.commands.diff.content.glances import Glances
-from ckptscope.commands.diff.content.layouts import layouts
-from ckptscope.commands.diff.pairs import Pair, Status
+from ckptscope.compare.causes.differences import Differences
+from ckptscope.compare.causes.moves import moved
+from ckptscope.compare.content.axis_orders import layouts
+from ckptscope.compare.content.fingerprinter import Glances
+from ckptscope.compare.pairs import Pair, Status
 from ckptscope.core.dtypes import DType
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.model.collapsing import collapsed_names

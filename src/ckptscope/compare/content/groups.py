@@ -5,8 +5,8 @@ from collections.abc import Hashable, Iterable, Sequence
 from itertools import islice, product
 from typing import NamedTuple
 
-from ckptscope.commands.diff.content.glances import Glances, casts_between
-from ckptscope.commands.diff.operands import Operand
+from ckptscope.compare.content.fingerprinter import Glances, casts_between
+from ckptscope.compare.matches import Operand
 from ckptscope.core.dtypes import DType
 from ckptscope.model import derive
 

@@ -4,7 +4,7 @@ from collections.abc import Container
 from functools import reduce
 from typing import NamedTuple
 
-from ckptscope.commands.diff.transforms import Naming, Transform
+from ckptscope.compare.transforms import Naming, Transform
 from ckptscope.core.dtypes import DType
 from ckptscope.core.recipes import Unknowable
 from ckptscope.core.shapes import Shape

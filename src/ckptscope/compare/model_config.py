@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
+from ckptscope.compare.settings import ModelConfig
 from ckptscope.core.errors import CkptscopeError
 from ckptscope.formats.declaration import ConventionName
 from ckptscope.layouts.companions import UNREADABLE
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.adapters.adapter import Adapter
 from ckptscope.model.settings.config import from_config, with_changes
-from ckptscope.model.settings.differences import ModelConfig
 from ckptscope.model.settings.gguf import from_gguf
 from ckptscope.model.settings.record import Settings
 from ckptscope.model.settings.tokenizer import read_tokenizer

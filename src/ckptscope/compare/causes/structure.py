@@ -3,10 +3,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from ckptscope.commands.diff.causes.differences import Differences
-from ckptscope.commands.diff.operands import Match, Operand
-from ckptscope.commands.diff.pairs import Status
-from ckptscope.commands.diff.transforms import Naming, PrefixRemoved
+from ckptscope.compare.causes.differences import Differences
+from ckptscope.compare.matches import Match, Operand
+from ckptscope.compare.pairs import Status
+from ckptscope.compare.transforms import Naming, PrefixRemoved
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.model.collapsing import collapse_names
 from ckptscope.model.names import has_row_for_each_token, layer_of

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from operator import attrgetter
 
-from ckptscope.commands.diff.measuring import Measurer
+from ckptscope.compare.measuring import Measurer
 from ckptscope.core.tensors import Derived, Tensor
 from ckptscope.formats.declaration import ConventionName
 from ckptscope.loading.checkpoint import Checkpoint

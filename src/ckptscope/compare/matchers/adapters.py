@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Mapping
 
-from ckptscope.commands.diff.measuring import Measurer
-from ckptscope.commands.diff.operands import Match, Operand
-from ckptscope.commands.diff.pairing import Pairing
-from ckptscope.commands.diff.pairs import judged
-from ckptscope.commands.diff.transforms import Naming
+from ckptscope.compare.matches import Match, Operand
+from ckptscope.compare.measuring import Measurer
+from ckptscope.compare.pairing import Pairing
+from ckptscope.compare.pairs import judged
+from ckptscope.compare.transforms import Naming
 from ckptscope.core.shapes import Shape
 from ckptscope.core.steps import Step, StepKind
 from ckptscope.core.tensors import Tensor

@@ -4,10 +4,10 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
-from ckptscope.commands.diff.content.layouts import Steps, extent_of, layouts, stepped
-from ckptscope.commands.diff.measuring import Measurer
-from ckptscope.commands.diff.operands import Match, Operand
-from ckptscope.commands.diff.pairs import Status, judged
+from ckptscope.compare.content.axis_orders import Steps, extent_of, layouts, stepped
+from ckptscope.compare.matches import Match, Operand
+from ckptscope.compare.measuring import Measurer
+from ckptscope.compare.pairs import Status, judged
 from ckptscope.core.dtypes import DType, Kind
 from ckptscope.core.errors import UndecodableError
 from ckptscope.core.shapes import Window, row_major

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import ckptscope
-from ckptscope.model import norm_evidence
+from ckptscope.transforms.batch_norms import evidence as norm_evidence
 
 IMAGES = torch.randn(4, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 EPSILONS = tomllib.loads(Path(norm_evidence.__file__).with_name("norm_epsilons.toml").read_text())

@@ -4,9 +4,9 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from ckptscope.commands.diff.operands import Operand, Origin
-from ckptscope.commands.diff.pairs import Pair, Status
-from ckptscope.commands.diff.transforms import Naming
+from ckptscope.compare.matches import Operand, Origin
+from ckptscope.compare.pairs import Pair, Status
+from ckptscope.compare.transforms import Naming
 from ckptscope.core.documents import Json
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.loading.adapters import Applied

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from ckptscope.commands.diff.comparison import Expectation, Likeness, Unpaired
-from ckptscope.commands.diff.operands import Operand
-from ckptscope.commands.diff.pairs import Pair, Status
+from ckptscope.compare.matches import Operand
+from ckptscope.compare.pairs import Pair, Status
 from ckptscope.core.errors import UsageError
 from ckptscope.core.formatting import did_you_mean
 from ckptscope.core.tensors import Role

@@ -4,9 +4,9 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 
-from ckptscope.commands.diff.measuring import Measurer
-from ckptscope.commands.diff.operands import Match
-from ckptscope.commands.diff.pairs import Pair, Status, judged
+from ckptscope.compare.matches import Match
+from ckptscope.compare.measuring import Measurer
+from ckptscope.compare.pairs import Pair, Status, judged
 
 _MOST_RETRIED = 64
 _EXACT = 1e-10

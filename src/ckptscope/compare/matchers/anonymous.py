@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from ckptscope.commands.diff.measuring import Measurer
-from ckptscope.commands.diff.operands import Match, Operand
-from ckptscope.commands.diff.pairing import Pairing
-from ckptscope.commands.diff.transforms import Naming
+from ckptscope.compare.matches import Match, Operand
+from ckptscope.compare.measuring import Measurer
+from ckptscope.compare.pairing import Pairing
+from ckptscope.compare.transforms import Naming
 from ckptscope.core.steps import StepKind, reshape_step, transpose_step
 from ckptscope.core.tensors import Role
 from ckptscope.scan import statistics

@@ -13,8 +13,8 @@ from typing import Any
 
 from ckptscope.core.tensors import Tensor
 from ckptscope.model.model import Model
-from ckptscope.model.norms import USUAL_EPSILON, BatchNorm, Tensors
 from ckptscope.model.quantization.weight import table_in
+from ckptscope.transforms.batch_norms.norms import USUAL_EPSILON, BatchNorm, Tensors
 
 _EPSILON_KEYS = ("batch_norm_eps", "batch_norm_epsilon", "bn_eps", "bn_epsilon")
 # Straight after a layer, a third or more of the running means' total size is negative. After ReLU

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial, reduce
 from typing import TypeVar
 
-from ckptscope.commands.diff.operands import Match, Operand, Origin
+from ckptscope.compare.matches import Match, Operand, Origin
 from ckptscope.core.errors import DamageError, UndecodableError
 from ckptscope.core.tensors import Tensor
 from ckptscope.model import derive

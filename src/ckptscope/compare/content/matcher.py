@@ -4,16 +4,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, product
 from typing import NamedTuple
 
-from ckptscope.commands.diff.content.fusions import Fusion, by_analogy, fusions
-from ckptscope.commands.diff.content.glances import Glances, with_steps
-from ckptscope.commands.diff.content.groups import Alike, alike_groups
-from ckptscope.commands.diff.content.layouts import for_parts
-from ckptscope.commands.diff.content.neighbours import Neighbours
-from ckptscope.commands.diff.measuring import Measurer
-from ckptscope.commands.diff.operands import Match, Operand
-from ckptscope.commands.diff.pairing import Pairing
-from ckptscope.commands.diff.pairs import Pair, Status, judged
-from ckptscope.commands.diff.transforms import Naming
+from ckptscope.compare.content.axis_orders import for_parts
+from ckptscope.compare.content.concatenations import Fusion, by_analogy, fusions
+from ckptscope.compare.content.fingerprinter import Glances, with_steps
+from ckptscope.compare.content.groups import Alike, alike_groups
+from ckptscope.compare.content.tie_breaker import Neighbours
+from ckptscope.compare.matches import Match, Operand
+from ckptscope.compare.measuring import Measurer
+from ckptscope.compare.pairing import Pairing
+from ckptscope.compare.pairs import Pair, Status, judged
+from ckptscope.compare.transforms import Naming
 from ckptscope.core.documents import Json
 from ckptscope.core.formatting import natural_order
 from ckptscope.core.steps import Step, StepKind

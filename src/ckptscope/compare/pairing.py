@@ -6,9 +6,9 @@ from collections.abc import Container, Iterable
 from math import prod
 from operator import ne
 
-from ckptscope.commands.diff import prefixes
-from ckptscope.commands.diff.operands import Match, Operand, operands_of
-from ckptscope.commands.diff.transforms import Naming, PrefixRemoved
+from ckptscope.compare.matchers import prefixes
+from ckptscope.compare.matches import Match, Operand, operands_of
+from ckptscope.compare.transforms import Naming, PrefixRemoved
 from ckptscope.core.steps import StepKind, transpose_step
 from ckptscope.core.tensors import Role
 from ckptscope.formats.declaration import ConventionName

@@ -1,0 +1,1 @@
+"""Turns weights into other weights, lazily: dequantizes, merges, fuses and renames them."""

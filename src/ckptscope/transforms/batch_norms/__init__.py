@@ -1,0 +1,1 @@
+"""Finds batch norms and the layers before them, and fuses the two."""
