@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from builders import Calls, torch_file, weights, write
-from invariants import codes, read
+from invariants import codes, message, read
 
 import ckptscope
 
@@ -123,6 +123,86 @@ def test_a_little_beside_the_models_entry_is_only_noted(tmp_path, out):
     assert verdict(path) == "pass"
     assert "not-checked" in codes(read(path))
     assert len(ckptscope.convert(path, out).tensors) == len(weights())
+
+
+def gan(**others):
+    """Return a checkpoint with no single entry of weights."""
+    return {"G": {"fc.weight": torch.ones(4, 4)}, "D": {"fc.weight": torch.eye(4)}, **others}
+
+
+def unread_names(path):
+    return [tensor.name for tensor in read(path, all=True).tensors if tensor.dtype == "unread"]
+
+
+ATTACHMENTS = {
+    "bytes": numbers(0).tobytes(),
+    "long bytes": numbers(0, 60_000).tobytes(),
+    "bytearray": bytearray(numbers(0)),
+    "stream": io.BytesIO(numbers(0).tobytes()),
+    "in a dict": {"proto": numbers(0).tobytes()},
+    "in an object": Namespace(proto=numbers(0).tobytes()),
+}
+
+
+@pytest.mark.parametrize("kind", ATTACHMENTS)
+class TestBytesOutsideTheEntriesWithTensors:
+    @pytest.fixture
+    def path(self, tmp_path, kind):
+        return torch_file(tmp_path / "a.pt", gan(spm=ATTACHMENTS[kind]))
+
+    def test_convert_writes_the_tensors(self, path, out):
+        names = [entry.name for entry in ckptscope.convert(path, out).tensors]
+        assert sorted(names) == ["D.fc.weight", "G.fc.weight"]
+
+    def test_diff_compares_the_tensors(self, path, tmp_path):
+        assert ckptscope.diff(path, torch_file(tmp_path / "b.pt", gan())).verdict == "identical"
+
+    def test_check_passes(self, path):
+        assert verdict(path) == "pass"
+
+    def test_the_totals_are_whole(self, path):
+        assert not read(path).totals.partial
+
+    def test_a_note_names_them(self, path):
+        assert "not examined: spm" in message(read(path), "not-checked")
+
+
+def test_a_few_tensors_at_the_top_do_not_make_the_file_a_state_dict(tmp_path):
+    state = gan(step=torch.tensor(5), noise=torch.ones(8), spm=ATTACHMENTS["bytes"])
+    assert unread_names(torch_file(tmp_path / "a.pt", state)) == []
+
+
+def test_an_attachment_of_a_distributed_checkpoint_is_no_lost_weight(tmp_path):
+    from torch.distributed import checkpoint
+
+    checkpoint.save({"spm": ATTACHMENTS["bytes"], **gan()}, checkpoint_id=tmp_path, no_dist=True)
+    assert unread_names(tmp_path) == []
+
+
+@pytest.mark.parametrize(
+    ("others", "name"),
+    [
+        ({"G": {"fc.weight": torch.ones(4), "packed": ATTACHMENTS["bytes"]}}, "G.packed"),
+        ({"E": {"fc.weight": ATTACHMENTS["bytes"]}}, "E.fc.weight"),
+        ({"table": torch.ones(64), "packed": ATTACHMENTS["bytes"]}, "packed"),
+        ({"table": UNREADABLE["unknown class"](0)}, "table.0"),
+        ({"table": UNREADABLE["records"](0)}, "table"),
+        ({"packed": numbers(0, 300_000).tobytes()}, "packed"),
+    ],
+    ids=["in an entry", "named as a tensor", "in a state dict", "an array's", "records", "large"],
+)
+def test_data_that_may_be_weights_is_no_attachment(tmp_path, others, name):
+    assert unread_names(torch_file(tmp_path / "a.pt", gan(**others))) == [name]
+
+
+def test_attachments_are_measured_together(tmp_path):
+    pieces = [numbers(seed, 100_000).tobytes() for seed in range(3)]
+    assert len(unread_names(torch_file(tmp_path / "a.pt", gan(pieces=pieces)))) == 3
+
+
+def test_a_larger_model_may_have_a_larger_attachment(tmp_path):
+    state = gan(E={"table": torch.zeros(6_000_000)}, spm=numbers(0, 300_000).tobytes())
+    assert unread_names(torch_file(tmp_path / "a.pt", state)) == []
 
 
 def test_weights_in_a_second_pickle_are_not_called_identical(tmp_path):

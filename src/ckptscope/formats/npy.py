@@ -59,7 +59,7 @@ def _read(probe: Probe, contents: Contents) -> None:
             reader.read_file(probe.source)
     finally:
         if reader.object_arrays:
-            reader.object_arrays.report_imports()
+            reader.object_arrays.finish()
 
 
 class _Reader:

@@ -21,5 +21,6 @@ class ObjectArrays:
             raise pickle.damage
         return pickle.end
 
-    def report_imports(self) -> None:
-        self._unpickling.imports.report(self._unpickling.contents)
+    def finish(self) -> None:
+        """Report on the file's arrays of objects as a whole."""
+        self._unpickling.finish()

@@ -30,7 +30,7 @@ def read(probe: Probe, contents: Contents) -> None:
         else:
             _read_file(probe.source, unpickling, contents.open_sibling)
     finally:
-        unpickling.imports.report(contents)
+        unpickling.finish()
 
 
 def _read_file(

@@ -7,6 +7,7 @@ from ckptscope.core.errors import over_limit
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.pytorch.arrays import Embedded, payload
 from ckptscope.formats.pytorch.imports import Imports
+from ckptscope.formats.pytorch.opaque import OpaqueBytes
 from ckptscope.formats.pytorch.opcodes import Pickle
 from ckptscope.formats.pytorch.records import Blob, Record
 from ckptscope.sources.base import Source
@@ -17,6 +18,7 @@ class Unpickling:
         self.contents = contents
         self.imports = Imports()
         self.embedded = Embedded(contents)
+        self.opaque = OpaqueBytes(contents, self.embedded)
         self.script_parameters: Callable[[str], set[str] | None] = lambda name: None
         self._read_nested = read_nested
         self._nested: dict[int, Any] = {}
@@ -32,6 +34,11 @@ class Unpickling:
                     with self.contents.surviving_damage():
                         self.nested_storage(call, payload(call.args[0]), source)
         return pickle
+
+    def finish(self) -> None:
+        """Report what only the whole file shows: its imports, and bytes that may be weights."""
+        self.imports.report(self.contents)
+        self.opaque.report()
 
     def nested_storage(self, call: Record, data: bytes | Blob | None, within: Source) -> Any:
         """The storage that a plain pickle holds as the bytes of a whole legacy file."""

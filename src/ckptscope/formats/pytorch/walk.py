@@ -16,7 +16,6 @@ from ckptscope.formats.pytorch.arrays import (
     scalar_value,
 )
 from ckptscope.formats.pytorch.modules import eager_members, script_members
-from ckptscope.formats.pytorch.opaque import OpaqueBytes
 from ckptscope.formats.pytorch.opcodes import Pickle
 from ckptscope.formats.pytorch.rebuild import Rebuilder
 from ckptscope.formats.pytorch.records import (
@@ -79,7 +78,7 @@ class _Walk:
     ) -> None:
         self._unpickling = unpickling
         self._unwrap_tuple = unwrap_tuple
-        self._opaque = OpaqueBytes(unpickling, pickle.source)
+        self._opaque = unpickling.opaque
         self._contents = unpickling.contents
         self._source = pickle.source
         self._root = pickle.root
@@ -97,7 +96,6 @@ class _Walk:
 
     def run(self, prefix: str) -> None:
         rest = self._visit(self._root, prefix)
-        self._opaque.list_as_unread()
         if not self._contents.tensors:  # then they are all the weights that it has
             for name in self._loose:
                 self._contents.add_unread(name, unread_data("a tensor outside the state dict"))
@@ -124,7 +122,7 @@ class _Walk:
                 return _NOTHING
         elif kind is not list and kind is not tuple:
             if role and (kind is bytes or (kind is Blob and not value.is_text)):
-                self._opaque.note(path, value)
+                self._opaque.note(path, value, self._source)
             return self._leaf(value)
         if id(value) in self._ancestors:
             if role:
@@ -275,7 +273,7 @@ class _Walk:
             return self._array_of_no_numbers(parts, path, role)
         if (data := payload(record)) is not None:
             if role:
-                self._opaque.note(path, data)
+                self._opaque.note(path, data, self._source)
             return f"<{len(data) if isinstance(data, bytes) else data.size:,} bytes>"
         if name.startswith("pathlib.") and all(type(part) is str for part in args):
             return self._leaf("/".join(args).replace("//", "/"))
@@ -291,7 +289,7 @@ class _Walk:
             return number
         data = payload(record.args[-1]) if record.args else None
         if role and data and not is_text_scalar(record):
-            self._opaque.note(path, data)
+            self._opaque.note(path, data, self._source)
         return "<numpy scalar>"
 
     def _array_of_no_numbers(self, parts: ArrayParts, path: str, role: Role | None) -> Any:
