@@ -1,0 +1,96 @@
+"""A file of weights that gives none fails, and a file that was never meant for weights passes."""
+
+import hashlib
+import pickle
+from argparse import Namespace
+
+import numpy as np
+import pytest
+import torch
+from builders import torch_file, weights, write
+from invariants import codes
+
+import ckptscope
+
+MATRIX = [[0.5] * 10 for _ in range(20)]
+RAW = np.random.default_rng(0).bytes(800)
+
+
+def faults(path):
+    (checked,) = ckptscope.check(path).checkpoints
+    return codes(checked.manifest, "error", "warning")
+
+
+def as_lists(module):
+    return {name: tensor.tolist() for name, tensor in module.state_dict().items()}
+
+
+@pytest.mark.parametrize(
+    "state",
+    [
+        {"model": {}},
+        {"model": None},
+        {"state_dict": None},
+        {"epoch": 3, "model": {"state_dict": {}}},
+        as_lists(torch.nn.Conv2d(3, 4, 3)),
+        as_lists(torch.nn.Sequential(torch.nn.Conv2d(1, 2, 1))),
+        {"state_dict": {"table": MATRIX}},
+        {"fc": {"kernel": RAW}},
+    ],
+    ids=range(8),
+)
+def test_a_key_claims_weights(tmp_path, state):
+    assert faults(torch_file(tmp_path / "saved", state)) == {"no-tensors"}
+
+
+@pytest.mark.parametrize("name", ["model.pt", "best_model.pth", "checkpoint-5.pkl", "a.ckpt"])
+@pytest.mark.parametrize("state", [{}, {"first": MATRIX}, {"first": RAW}], ids=range(3))
+def test_the_name_claims_weights(tmp_path, name, state):
+    assert faults(torch_file(tmp_path / name, state)) == {"no-tensors"}
+
+
+def test_an_empty_file_with_a_checkpoints_extension(tmp_path):
+    assert faults(torch_file(tmp_path / "a.pt", {})) == {"no-tensors"}
+
+
+def test_a_loaders_file_that_holds_something_else(tmp_path):
+    assert faults(torch_file(tmp_path / "pytorch_model.bin", {"epoch": 3})) == {"no-tensors"}
+
+
+@pytest.mark.parametrize("make", [lambda: RAW * 2000, lambda: torch.rand(400, 400).tolist()])
+def test_much_unread_data_fails_under_any_name(tmp_path, make):
+    assert faults(torch_file(tmp_path / "saved", {"first": make()})) == {"no-tensors"}
+
+
+def test_a_weight_kept_as_lists_beside_tensors(tmp_path):
+    state = weights() | {"conv.weight": torch.rand(4, 3, 3, 3).tolist()}
+    assert faults(torch_file(tmp_path / "a.pt", state)) == {"unknown-dtype"}
+
+
+@pytest.mark.parametrize(
+    ("name", "state"),
+    [
+        ("history.pt", {"confusion": MATRIX, "loss": [0.5] * 30}),
+        ("model_metrics.pt", {"confusion": MATRIX}),
+        ("args.pt", Namespace(model=None, lr=0.1)),
+        ("config.pt", {"model": "resnet50", "weights": [0.3, 0.7]}),
+        ("custom_checkpoint_0.pkl", {}),
+        ("a.ckpt", {"state_dict": weights(), "hyper_parameters": {"weight": MATRIX}}),
+    ],
+)
+def test_what_torch_saved_for_another_purpose_passes(tmp_path, name, state):
+    assert not faults(torch_file(tmp_path / name, state))
+
+
+@pytest.mark.parametrize(
+    ("name", "state"),
+    [("metrics.pkl", {"per_class": MATRIX}), ("params.pkl", {"lr": 0.1}), ("cache.pkl", {})],
+)
+def test_a_pickle_for_another_purpose_passes(tmp_path, name, state):
+    assert not faults(write(tmp_path / name, pickle.dumps(state)))
+
+
+@pytest.mark.parametrize("count", [5, 20_000])
+def test_digests_pass_however_many(tmp_path, count):
+    digests = {f"{n}.jpg": hashlib.sha512(str(n).encode()).digest() for n in range(count)}
+    assert not faults(write(tmp_path / "hashes.pkl", pickle.dumps(digests)))
