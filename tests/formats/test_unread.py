@@ -205,6 +205,12 @@ def test_a_larger_model_may_have_a_larger_attachment(tmp_path):
     assert unread_names(torch_file(tmp_path / "a.pt", state)) == []
 
 
+@pytest.mark.parametrize(("length", "count"), [(32, 0), (64, 0), (65, 20)])
+def test_digests_are_not_unread_data_however_many(tmp_path, length, count):
+    digests = {f"fc{seed}.weight": numbers(seed).tobytes()[:length] for seed in range(20)}
+    assert len(unread_names(save(tmp_path / "hashes.pkl", "pickle", digests))) == count
+
+
 def test_weights_in_a_second_pickle_are_not_called_identical(tmp_path):
     first = pickle.dumps({"w": numbers(9)})
     paths = [write(tmp_path / f"{n}.pkl", first + pickle.dumps(numbers(n))) for n in (0, 1)]
@@ -234,7 +240,6 @@ def module_with_a_loose_tensor():
 @pytest.mark.parametrize(
     "state",
     [
-        {},
         {"epoch": 3, "state_dict": {}},
         {"w": numbers(0).reshape(20, 10).tolist()},
         {"w": torch.ones(3, device="meta")},

@@ -13,8 +13,7 @@ from ckptscope.formats.unread import unread_data
 from ckptscope.sources.base import Source
 
 _LONGEST_BESIDE_TENSORS = 256  # up to here, bytes beside tensors are a digest, a key or a seed
-_LONGEST_ALONE = 64  # the same, for all the bytes of a file without tensors
-_LONGEST_SCALAR = 16  # a date, or a token of a vocabulary
+_LONGEST_ALONE = 64  # the same, in a file without tensors
 # Attachments, such as a tokenizer's model, are together small: a share of the tensors' bytes,
 # within these bounds.
 _ATTACHMENT_SHARE = 0.1
@@ -76,10 +75,9 @@ class OpaqueBytes:
                 contents.add_unread(item.path, unread_data("raw bytes", storage))
 
     def _long_or_in_arrays(self) -> list[_ByteString]:
-        longest_harmless = _LONGEST_BESIDE_TENSORS
-        total = sum(item.size for item in self._found if item.size > _LONGEST_SCALAR)
-        if not self._contents.tensors and total > _LONGEST_ALONE:
-            longest_harmless = _LONGEST_SCALAR
+        longest_harmless = _LONGEST_ALONE
+        if self._contents.tensors:
+            longest_harmless = _LONGEST_BESIDE_TENSORS
         return [item for item in self._found if item.is_in_array or item.size > longest_harmless]
 
 
