@@ -1,4 +1,4 @@
-"""A name map fills the placeholders that it knows, and refuses all others."""
+"""A name map fills its wildcards, refuses to write other placeholders, and keeps plain text."""
 
 import json
 
@@ -27,13 +27,11 @@ def map_file(folder, text, name="map.txt"):
     "placeholder",
     [
         "{i-1}", "{i + 1}", "{2*i}", "{i:02d}", "{I}", "{j}", "{0}", "{}", "{layer}", "{{i}}", "{i",
-        "i}", "{0..3}", "${i}", "$1", r"\1", r"\g<1>", r"(\d+)", "(.*)", "%d", "<i>", "?", "[0-9]",
-        "**",
+        "i}", "{0..3}", "${n}", "$1", r"\1", r"\g<1>", "%d", "<i>",
     ],
 )  # fmt: skip
-@pytest.mark.parametrize("rule", ["net.layers.{i}.* -> b.@.w", "net.layers.@.weight -> b"])
-def test_an_unknown_placeholder_is_an_error_on_either_side(tmp_path, model, out, rule, placeholder):
-    path = map_file(tmp_path, f"# names\n{rule.replace('@', placeholder)}\n")
+def test_an_unknown_placeholder_in_a_new_name_is_an_error(tmp_path, model, out, placeholder):
+    path = map_file(tmp_path, f"# names\n{OLD} -> b.{placeholder}.w\n")
     with pytest.raises(ckptscope.UsageError, match=r"line 2: .* is an unknown placeholder"):
         ckptscope.convert(model, out, name_map=path)
 
@@ -64,9 +62,13 @@ def test_a_preset_names_the_line(tmp_path, model, out):
         (OLD, "b.{i-1,i}.* | copy", "unknown placeholder"),
         (OLD, "{a,b}.{i}.{c,d}.* | copy", "unknown placeholder"),
         (OLD, "b.{i}.{q,k}.*", "has no step"),
-        ("net.layers.{1,2}.weight", "b", "has no step"),
+        ("net.layers.1.weight", "b.{q,k}", "has no step"),
+        ("net.layers.1.weight", "b.{i-1}", "unknown placeholder"),
+        ("net.layers.1.weight", "{a,b}.{c,d} | copy", "unknown placeholder"),
+        (OLD, "{prefix}.{i}.*", "unknown placeholder"),
+        ("*.*.*.*.*.*", "b", "too many wildcards"),
         (OLD, "b.{i}.{i}.*", "more wildcards"),
-        ("net.{layers.1.*,bias}", "b | concat 0", "different wildcards"),
+        ("net.{layers.1.*,bias}", "b.* | concat 0", "more wildcards"),
         (OLD, "b.*", "would take the number"),
         (OLD, "*.{i}", "'weight', which is no number"),
         ("*.layers.{i}.weight", "b.{i}", "'net', which is no number"),
@@ -83,6 +85,9 @@ def test_a_rule_that_cannot_be_filled_names_its_entry(model, out, old, new, word
         (OLD, "b.{i}.*", "b.1.weight"),
         (OLD, "b.{i}", "b.1"),
         ("net.layers.*.weight", "b.{i}", "b.1"),
+        ("net.*", "b.{i}", "b.layers.1.weight"),
+        ("net.**", "b.**", "b.layers.1.weight"),
+        (OLD, "b.*.*", "b.1.weight"),
         ("net.layers.{i}.weight", "b[*]", "b[1]"),
         (OLD, "{f,i}.{i}.* | split 0", "f.1.weight"),
     ],
@@ -90,3 +95,51 @@ def test_a_rule_that_cannot_be_filled_names_its_entry(model, out, old, new, word
 def test_known_placeholders_are_filled(model, out, old, new, first):
     ckptscope.convert(model, out, name_map={old: new})
     assert min(load_file(out)) == first
+
+
+LITERALS = ["ok?", "[0-9]", "$1", r"\1", "%d", "<i>", r"(\d+)"]
+BRACES = ["{x}", "{0..3}", "{a,b}", "{i-1}", "{", "}"]
+
+
+def renamed(folder, name, name_map):
+    """Return the name that `convert` gives the one tensor of a model."""
+    model = safetensors_file(folder / "one.safetensors", {name: torch.ones(2)})
+    ckptscope.convert(model, folder / "renamed.safetensors", name_map=name_map)
+    [new_name] = load_file(folder / "renamed.safetensors")
+    return new_name
+
+
+@pytest.mark.parametrize("text", LITERALS + BRACES)
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [("a.@.w", "b", "b"), ("a.@.*", "b.*", "b.w"), ("a.@.*", "b.@.*", "b.@.w")],
+)
+def test_an_old_name_may_hold_any_text(tmp_path, text, old, new, expected):
+    name_map = {old.replace("@", text): new.replace("@", text)}
+    assert renamed(tmp_path, f"a.{text}.w", name_map) == expected.replace("@", text)
+
+
+@pytest.mark.parametrize("text", LITERALS)
+@pytest.mark.parametrize(("old", "new"), [("a.w", "b.@.w"), ("a.*", "b.@.*")])
+def test_a_new_name_may_hold_what_stands_for_no_wildcard(tmp_path, text, old, new):
+    assert renamed(tmp_path, "a.w", {old: new.replace("@", text)}) == f"b.{text}.w"
+
+
+def test_a_rule_without_wildcards_may_write_braces(tmp_path):
+    assert renamed(tmp_path, "a.w", {"a.w": "b{x}"}) == "b{x}"
+
+
+@pytest.mark.parametrize("old", ["c.{i}.*", "a.?", "a.[0-9]", "a.{n}"])
+def test_a_rule_that_matches_nothing_does_not_spoil_the_map(tmp_path, old):
+    assert renamed(tmp_path, "a.1", {old: "b.{i-1}", "a.*": "b.*"}) == "b.1"
+
+
+@pytest.mark.parametrize("name", ["ok?.{}", "[0-9].{}", "b${}", "%d.{}"])
+def test_a_written_map_with_such_names_reads_back(tmp_path, out, name):
+    weights = torch.arange(48.0).reshape(3, 4, 4)
+    a = {f"a.{n}": weight.clone() for n, weight in enumerate(weights)}
+    b = {name.format(n): weight.clone() for n, weight in enumerate(weights)}
+    model = safetensors_file(tmp_path / "a.safetensors", a)
+    ckptscope.diff(model, b, write_map=tmp_path / "found.map")
+    ckptscope.convert(model, out, name_map=tmp_path / "found.map")
+    assert set(load_file(out)) == set(b)

@@ -10,8 +10,13 @@ from itertools import product, takewhile
 from typing import NamedTuple
 
 from ckptscope.core.formatting import natural_order
-from ckptscope.userfiles.placeholders import MOST_WILDCARDS, has_unknown_placeholder, spelled_out
-from ckptscope.userfiles.renames import Link, filled_in, wildcard_pattern
+from ckptscope.userfiles.placeholders import (
+    MOST_WILDCARDS,
+    expand_choices,
+    fill_wildcards,
+    wildcard_pattern,
+)
+from ckptscope.userfiles.renames import Link
 
 _TOKEN = re.compile(r"\d+|[^\d.]+")
 _MOST_SHARED_RUNS = 4
@@ -64,7 +69,6 @@ def can_write(link: Link) -> bool:
     has_comma = link.steps and any("," in name for name in names)
     return not (
         has_comma
-        or any(map(has_unknown_placeholder, names))
         or any(_UNWRITABLE.search(name) or not name.isprintable() or not name for name in names)
     )
 
@@ -111,7 +115,7 @@ class _Folder:
             for name in min(levels, key=len, default=self._by_old.keys()):
                 if found := pattern.fullmatch(name):
                     sides = (
-                        tuple(filled_in(item, found.groups()) for item in side)
+                        tuple(fill_wildcards(item, found.groups()) for item in side)
                         for side in (rule.old, rule.new)
                     )
                     if Link(next(sides), next(sides), rule.steps) != self._by_old[name]:
@@ -139,7 +143,7 @@ def _generalisations(link: Link) -> list[Link]:
                 )
             if 0 < (count := old.count("*") + old.count("{i}")) <= MOST_WILDCARDS:
                 rule = (
-                    Link(spelled_out(old), spelled_out(new), link.steps)
+                    Link(expand_choices(old), expand_choices(new), link.steps)
                     if link.steps
                     else Link((old,), (new,))
                 )

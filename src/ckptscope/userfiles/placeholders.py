@@ -1,4 +1,8 @@
-"""The placeholders that a name map knows, and the errors for all others."""
+"""Match and fill the wildcards of a name map, and refuse placeholders that it doesn't know.
+
+A map knows `*`, `{i}` and, with steps, `{q,k,v}`. All other text is literal, since a tensor's name
+may hold any character. So a rule is refused only for the names that it would write.
+"""
 
 import re
 from collections.abc import Sequence
@@ -7,100 +11,130 @@ from ckptscope.core.errors import UsageError
 from ckptscope.core.formatting import clip
 
 MOST_WILDCARDS = 5  # each multiplies the ways that a name can fail to match
-WILDCARD = re.compile(r"(\*|\{i\})")
-CHOICES = re.compile(r"\{([^{}]*,[^{}]*)\}")
 
-_UNKNOWN = re.compile(
+_WILDCARD = re.compile(r"(\*|\{i\})")
+_WILDCARD_PATTERNS = {"*": "(.*)", "{i}": r"(\d+)"}
+_CHOICES = re.compile(r"\{([^{}]*,[^{}]*)\}")
+
+_BRACES = re.compile(r"\{(?!i\})[^{}]*(?:\{i\}[^{}]*)?\}")  # any but those of {i}
+_INDEX = re.compile(r"\bi\b")
+_ARITHMETIC = re.compile(r"\bi\s*[-+*/%]\s*\d|\d\s*[-+*]\s*i\b")
+_BACKREFERENCE = re.compile(
     r"""
-      \$\{[^{}]*\} | \$\d+ | \$[a-z]\b          # a shell's, or an editor's
-    | \{(?!i\})[^{}]*(?:\{i\}[^{}]*)?\}?        # any braces but those of {i}
-    | (?<!\{i)\}
-    | %(?:\(\w+\))?\d*[dis]\b | <[ijkn]>        # printf's, and prose's
-    | \\(?:\d+|g<\w+>|[dw.]) | \(\.[*+]\)       # a regular expression's
-    | \*\* | \? | \[\w-\w\]                     # a glob's
+      \$\d+ | \$[a-z]\b                     # a shell's, or an editor's
+    | \\\d+ | \\g<\w+>                      # a regular expression's
+    | %(?:\(\w+\))?\d*[dis]\b | <[ijkn]>    # printf's, and prose's
+    | \{i\b(?!\}) | (?<!\{)\bi\}            # {i} with a brace missing
     """,
     re.VERBOSE,
 )
-_ARITHMETIC = re.compile(r"\bi\s*[-+*/%]\s*\d|\d\s*[-+*]\s*i\b")
-_KNOWN = "a map knows `*` for any text and `{i}` for a number; else write each name on its own line"
 
 
-def has_unknown_placeholder(name: str) -> bool:
-    """Return whether a map would refuse this name."""
-    return _UNKNOWN.search(name) is not None
+def has_wildcard(name: str) -> bool:
+    """Return whether a name holds `*` or `{i}`."""
+    return _WILDCARD.search(name) is not None
 
 
-def spelled_out(side: str) -> tuple[str, ...]:
+def wildcard_pattern(name: str) -> re.Pattern[str]:
+    """Return the pattern that a name stands for, with a group for each wildcard."""
+    pieces = _WILDCARD.split(name)
+    return re.compile("".join(_WILDCARD_PATTERNS.get(piece, re.escape(piece)) for piece in pieces))
+
+
+def fill_wildcards(name: str, captured: Sequence[str]) -> str:
+    """Return a name with the captured texts in place of its wildcards, in order."""
+    texts = iter(captured)
+    return _WILDCARD.sub(lambda wildcard: next(texts, wildcard[0]), name)
+
+
+def expand_choices(side: str) -> tuple[str, ...]:
     """Return a name for each choice in a side's braces, as in `{q,k,v}`."""
-    found = CHOICES.search(side)
-    if found is None:
+    choices = _CHOICES.search(side)
+    if choices is None:
         return (side,)
-    return tuple(
-        side[: found.start()] + choice.strip() + side[found.end() :]
-        for choice in found[1].split(",")
-    )
+    before = side[: choices.start()]
+    after = side[choices.end() :]
+    return tuple(before + choice.strip() + after for choice in choices[1].split(","))
 
 
-def names_of_side(side: str, has_steps: bool, where: str) -> tuple[str, ...]:
-    """Return the names on one side of a rule. Raises UsageError for an unknown placeholder."""
-    choices = CHOICES.search(side)
-    if choices and _ARITHMETIC.search(choices[1]):
-        raise _unknown_placeholder(choices[0], side, where)
-    if choices and not has_steps:
-        raise UsageError(
-            f"{where}: {clip(choices[0], 40)} in {clip(side)} stands for several names, "
-            "and the rule has no step",
-            "end it in `| split`, `| concat` or `| copy`, or write a rule for each name",
-        )
-    names = spelled_out(side)
-    for name in names:
-        if unknown := _UNKNOWN.search(name):
-            raise _unknown_placeholder(unknown[0], side, where)
-    return names
+def require_wildcard_counts(old_names: Sequence[str], new_names: Sequence[str], where: str) -> None:
+    """Raise UsageError if a rule has too many wildcards, or more in a new name than in an old."""
+    old = min(old_names, key=_wildcard_count)
+    new = max(new_names, key=_wildcard_count)
+    if _wildcard_count(new) > _wildcard_count(old):
+        message = f"{where}: {clip(new)} has more wildcards than {clip(old)}"
+        raise UsageError(message, "give both the same ones")
+
+    for name in old_names:
+        if _wildcard_count(name) > MOST_WILDCARDS:
+            message = f"{where}: {clip(name)} has too many wildcards"
+            raise UsageError(message, f"use at most {MOST_WILDCARDS}")
 
 
-def require_fillable(old_names: Sequence[str], new_names: Sequence[str], where: str) -> None:
-    """Raise UsageError unless any one old name gives what all the rule's wildcards stand for."""
-    old = old_names[0]
-    given = WILDCARD.findall(old)
-    if len(given) > MOST_WILDCARDS:
-        raise UsageError(
-            f"{where}: {clip(old)} has too many wildcards", f"use at most {MOST_WILDCARDS}"
-        )
-    for other in old_names[1:]:
-        if WILDCARD.findall(other) != given:
+def require_known_placeholders(old: str, new: str, has_steps: bool, where: str) -> None:
+    """Raise UsageError if a rule's new side has a placeholder that would be written as it stands.
+
+    The old side must have matched a tensor. Text that it holds too is thus part of a real name.
+    """
+    choices = _CHOICES.search(new)
+    if choices and choices[0] not in old:
+        if _ARITHMETIC.search(choices[1]):
+            raise _unknown_placeholder(choices[0], new, where)
+        if not has_steps:
             raise UsageError(
-                f"{where}: {clip(old)} and {clip(other)} have different wildcards",
-                "give both the same ones",
+                f"{where}: {clip(choices[0], 40)} in {clip(new)} stands for several names, "
+                "and the rule has no step",
+                "end it in `| split` or `| copy`, or write a rule for each name",
             )
-    for new in new_names:
-        taken = WILDCARD.findall(new)
-        if len(taken) > len(given):
-            raise UsageError(
-                f"{where}: {clip(new)} has more wildcards than {clip(old)}",
-                "give both the same ones",
-            )
+
+    for new_name in expand_choices(new):
+        placeholders = _unfilled_placeholders(old, new_name)
+        if placeholders:
+            raise _unknown_placeholder(placeholders[0], new, where)
+
+
+def require_wildcards_in_order(old: str, new: str, captured: Sequence[str], where: str) -> None:
+    """Raise UsageError if a new name's wildcard would take the text that is meant for another."""
+    given = _WILDCARD.findall(old)
+    taken = _WILDCARD.findall(new)
+    drops_text = "*" in given[len(taken) :]
+    for old_wildcard, new_wildcard, text in zip(given, taken, captured, strict=False):
         # In `layers.{i}.* -> head.*`, the `*` would take the number, and the text would be lost.
-        if "*" in given[len(taken) :] and ("{i}", "*") in zip(given, taken, strict=False):
+        if old_wildcard == "{i}" and new_wildcard == "*" and drops_text:
             raise UsageError(
                 f"{where}: a `*` of {clip(new)} would take the number that `{{i}}` matches in "
                 f"{clip(old)}, since wildcards are filled in order",
                 "give both the same ones, or write the number out",
             )
-
-
-def require_numbers(name: str, captured: Sequence[str], where: str) -> None:
-    """Raise UsageError where a name's `{i}` would take text that a `*` matched."""
-    for wildcard, text in zip(WILDCARD.findall(name), captured, strict=False):
-        if wildcard == "{i}" and not text.isdecimal():
+        if new_wildcard == "{i}" and "{i}" in given and not text.isdecimal():
             raise UsageError(
-                f"{where}: `{{i}}` in {clip(name)} would take {clip(text, 60)!r}, which is no "
+                f"{where}: `{{i}}` in {clip(new)} would take {clip(text, 60)!r}, which is no "
                 "number",
                 "wildcards are filled in order, so give both names the same ones in one order",
             )
 
 
+def _unfilled_placeholders(old: str, new: str) -> list[str]:
+    """Return the pieces of a new name that were written to be filled, and won't be."""
+    placeholders = []
+    for braces in _BRACES.findall(new):
+        is_placeholder = has_wildcard(old) or _INDEX.search(braces) or _CHOICES.search(braces)
+        if is_placeholder and braces not in old:
+            placeholders.append(braces)
+
+    # `$1` and its like may be part of a name, unless a wildcard is left over for them to stand for.
+    if _wildcard_count(new) < _wildcard_count(expand_choices(old)[0]):
+        literal = _BACKREFERENCE.findall(old)
+        placeholders += [text for text in _BACKREFERENCE.findall(new) if text not in literal]
+    return placeholders
+
+
+def _wildcard_count(name: str) -> int:
+    return len(_WILDCARD.findall(name))
+
+
 def _unknown_placeholder(placeholder: str, side: str, where: str) -> UsageError:
     return UsageError(
-        f"{where}: {clip(placeholder, 40)} in {clip(side)} is an unknown placeholder", _KNOWN
+        f"{where}: {clip(placeholder, 40)} in {clip(side)} is an unknown placeholder",
+        "a map knows `*` for any text and `{i}` for a number; else write each name on its own line",
     )

@@ -11,10 +11,13 @@ from ckptscope.core.steps import Step
 from ckptscope.core.tensors import Tensor
 from ckptscope.userfiles.map_steps import apply_step, parse_step
 from ckptscope.userfiles.placeholders import (
-    WILDCARD,
-    names_of_side,
-    require_fillable,
-    require_numbers,
+    expand_choices,
+    fill_wildcards,
+    has_wildcard,
+    require_known_placeholders,
+    require_wildcard_counts,
+    require_wildcards_in_order,
+    wildcard_pattern,
 )
 
 STEP_SEPARATOR = re.compile(r"\s+\|\s*|\|\s+")
@@ -24,6 +27,7 @@ class MapRule(NamedTuple):
     """With steps, either side may be several names, written as `{q,k,v}`."""
 
     text: str  # the old side, as it was written
+    new_text: str  # the new side, without its steps
     old: tuple[str, ...]
     new: tuple[str, ...]
     steps: tuple[Step, ...]
@@ -38,9 +42,11 @@ class Found(NamedTuple):
 
     def filled(self, names: Sequence[str]) -> list[str]:
         """Return the names with their wildcards filled. Raises UsageError where one can't be."""
-        for name in names:
-            require_numbers(name, self.captured, self.rule.where)
-        return [filled_in(name, self.captured) for name in names]
+        rule = self.rule
+        require_known_placeholders(rule.text, rule.new_text, bool(rule.steps), rule.where)
+        for new in rule.new:
+            require_wildcards_in_order(rule.old[0], new, self.captured, rule.where)
+        return [fill_wildcards(name, self.captured) for name in names]
 
 
 class Link(NamedTuple):
@@ -118,31 +124,19 @@ class Renames:
     def _add(self, old: str, value: str, where: str) -> None:
         new, *steps = STEP_SEPARATOR.split(value)
         parsed_steps = tuple(parse_step(step, where) for step in steps)
-        old_names = names_of_side(old, bool(steps), where)
-        new_names = names_of_side(new, bool(steps), where)
-        require_fillable(old_names, new_names, where)
-        rule = MapRule(old, old_names, new_names, parsed_steps, where)
+        old_names: tuple[str, ...] = (old,)
+        new_names: tuple[str, ...] = (new,)
+        if steps:
+            old_names = expand_choices(old)
+            new_names = expand_choices(new)
+        require_wildcard_counts(old_names, new_names, where)
+        rule = MapRule(old, new, old_names, new_names, parsed_steps, where)
         self._rules.append(rule)
         for name in rule.old:
-            if WILDCARD.search(name):
+            if has_wildcard(name):
                 self._patterns.append((wildcard_pattern(name), rule))
             else:
                 self._exact[name] = rule
-
-
-def wildcard_pattern(name: str) -> re.Pattern[str]:
-    return re.compile(
-        "".join(
-            {"*": "(.*)", "{i}": r"(\d+)"}.get(piece) or re.escape(piece)
-            for piece in WILDCARD.split(name)
-        )
-    )
-
-
-def filled_in(name: str, captured: tuple[str, ...]) -> str:
-    pieces = WILDCARD.split(name)
-    pieces[1::2] = (*captured, *pieces[1::2])[: len(pieces) // 2]
-    return "".join(pieces)
 
 
 def _made(found: Found, tensors: Mapping[str, Tensor]) -> Iterator[Made]:
