@@ -1,16 +1,35 @@
-"""How a tensor's values follow from those of other tensors, its parts. `values` carries these out.
+"""Recipes: how a tensor's values follow from those of other tensors, its parts.
 
-Together they make dequantized weights, merged adapters, folded norms and the steps of a name map.
+Together they make dequantized weights, merged adapters, fused norms and the steps of a name map.
+`values.computed` carries them out. Listing a checkpoint imports this module, so recipes are named
+tuples and not dataclasses, which are slow to import and to define.
 """
 
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ckptscope.core.shapes import Rearrangement, Shape
 
+_RecipeType = TypeVar("_RecipeType", bound=type)
+
+
+def _compared_by_type(recipe_type: _RecipeType) -> _RecipeType:
+    """Make a named tuple unequal to one of another type, even where their fields are equal."""
+
+    def is_equal(recipe: Any, other: Any) -> bool:
+        return type(recipe) is type(other) and tuple.__eq__(recipe, other)
+
+    def is_unequal(recipe: Any, other: Any) -> bool:
+        return not is_equal(recipe, other)
+
+    patched: Any = recipe_type
+    patched.__eq__ = is_equal
+    patched.__ne__ = is_unequal
+    return recipe_type
+
 
 class Operation(StrEnum):
-    """The values are NumPy's names."""
+    """An arithmetic operation on two numbers. The values are NumPy's names."""
 
     ADD = "add"
     SUBTRACT = "subtract"
@@ -19,7 +38,7 @@ class Operation(StrEnum):
 
 
 class Function(StrEnum):
-    """The values are NumPy's names."""
+    """A function of one number. The values are NumPy's names."""
 
     SQRT = "sqrt"
     EXP = "exp"
@@ -27,28 +46,38 @@ class Function(StrEnum):
     NEGATIVE = "negative"
 
 
+@_compared_by_type
 class Constant(NamedTuple):
     """These very numbers. It has no parts."""
 
     numbers: tuple[float, ...]
 
 
+@_compared_by_type
 class Rearranged(NamedTuple):
+    """The elements of its part, or some of them, in another order or shape."""
+
     rearrangement: Rearrangement
 
 
+@_compared_by_type
 class Concatenated(NamedTuple):
+    """Its parts, joined along an axis."""
+
     axis: int
 
 
+@_compared_by_type
 class Reinterpreted(NamedTuple):
     """The same bytes, under another dtype."""
 
 
+@_compared_by_type
 class Cast(NamedTuple):
     """The same numbers, rounded to another float type."""
 
 
+@_compared_by_type
 class Unpacked(NamedTuple):
     """Codes from bytes, lowest bits first, with each row starting at a new byte.
 
@@ -59,6 +88,7 @@ class Unpacked(NamedTuple):
     high_first: bool = False
 
 
+@_compared_by_type
 class Blockwise(NamedTuple):
     """An operation between a tensor, and another that has one value for each block of it."""
 
@@ -66,24 +96,31 @@ class Blockwise(NamedTuple):
     block: Shape  # the last block along each axis may be partial
 
 
+@_compared_by_type
 class Elementwise(NamedTuple):
+    """A function applied to each element of its part."""
+
     function: Function
 
 
+@_compared_by_type
 class TakenColumns(NamedTuple):
     """For each index in the second part, that column of the first."""
 
 
+@_compared_by_type
 class MatrixProduct(NamedTuple):
-    """Of its two parts."""
+    """The matrix product of its two parts."""
 
 
+@_compared_by_type
 class Norms(NamedTuple):
     """The L2 norm of each slice along an axis."""
 
     axis: int
 
 
+@_compared_by_type
 class Unknowable(NamedTuple):
     """The parts make the values in a way that we can't follow."""
 
