@@ -1,4 +1,4 @@
-"""Tasks on a Dask cluster. Workers read the bytes themselves, and send back only figures."""
+"""Runs tasks on a Dask cluster. Workers read the bytes themselves, and send back only figures."""
 
 import asyncio
 import pickle
@@ -7,10 +7,10 @@ import time
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ckptscope
 from ckptscope.core.errors import (
@@ -21,9 +21,7 @@ from ckptscope.core.errors import (
     missing_package,
 )
 from ckptscope.core.formatting import clip
-
-if TYPE_CHECKING:
-    from ckptscope.scan.executor import SomeTask, Task
+from ckptscope.scan.tasks import SomeTask, Task, in_batches, run_without_progress
 
 _CONNECT_SECONDS = 10
 _WORKERLESS_SECONDS = 20  # long enough for a worker to be restarted
@@ -33,7 +31,7 @@ _BATCHES_PER_THREAD = 4
 
 
 class Cluster:
-    """Connects on first use. `scheduler` is an address, or a `distributed.Client`."""
+    """A Dask cluster, connected on first use. `scheduler` is an address or a `Client`."""
 
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
@@ -52,31 +50,21 @@ class Cluster:
                 client = Client(self._scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError, RuntimeError, TypeError) as error:
             message = f"can't reach a Dask scheduler at {self._name}: {clip(str(error), 120)}"
-            raise UnreachableError(
-                message, "start one with `dask scheduler`, and give the address that it prints"
-            ) from None
+            hint = "start one with `dask scheduler`, and give the address that it prints"
+            raise UnreachableError(message, hint) from None
         weakref.finalize(self, client.close, _POLL_SECONDS)
         return client
 
-    def run(
-        self, batches_of: "Callable[[int], Iterator[list[SomeTask]]]", total_bytes: int
-    ) -> "Iterator[tuple[SomeTask, Any]]":
-        """Each task with its result, in order. Dask runs a lost worker's batches again."""
-        pending: deque[tuple[list[SomeTask], Any]] = deque()
+    def run(self, tasks: Iterable[SomeTask], total_bytes: int) -> Iterator[tuple[SomeTask, Any]]:
+        """Yield each task with its result, in order. Dask runs a lost worker's batches again."""
+        pending: deque[tuple[list[SomeTask], Any]] = deque()  # each batch with its future
         with self._as_our_errors():
-            window = _BATCHES_PER_THREAD * self._threads()
+            most_pending = _BATCHES_PER_THREAD * self._wait_for_threads()
+            batch_bytes = min(_MOST_BATCH_BYTES, total_bytes // most_pending + 1)
             try:
-                for batch in batches_of(min(_MOST_BATCH_BYTES, total_bytes // window + 1)):
-                    # As bytes, so that a worker of another version can say so before it unpickles.
-                    pending.append(
-                        (
-                            batch,
-                            self._client.submit(
-                                run_batch, ckptscope.__version__, pickle.dumps(batch), pure=False
-                            ),
-                        )
-                    )
-                    while len(pending) > window:
+                for batch in in_batches(tasks, batch_bytes):
+                    pending.append((batch, self._submit(batch)))
+                    while len(pending) > most_pending:
                         yield from self._results(*pending.popleft())
                 while pending:
                     yield from self._results(*pending.popleft())
@@ -84,23 +72,29 @@ class Cluster:
                 with suppress(Exception):
                     self._client.cancel([future for _, future in pending])
 
-    def _results(self, batch: "list[SomeTask]", future: Any) -> "Iterator[tuple[SomeTask, Any]]":
+    def _submit(self, batch: list[SomeTask]) -> Any:
+        # As bytes, so that a worker of another version can say so before it unpickles.
+        pickled = pickle.dumps(batch)
+        return self._client.submit(run_batch, ckptscope.__version__, pickled, pure=False)
+
+    def _results(self, batch: list[SomeTask], future: Any) -> Iterator[tuple[SomeTask, Any]]:
+        """Wait for a batch's results, for as long as the cluster has workers."""
         while True:
             with suppress(TimeoutError):
                 results = future.result(_POLL_SECONDS)
                 break
-            self._threads()
+            self._wait_for_threads()
         if isinstance(results, CkptscopeError):
             raise results
         return zip(batch, results, strict=True)
 
-    def _threads(self) -> int:
+    def _wait_for_threads(self) -> int:
+        """Return the number of the workers' threads, as soon as there is one."""
         deadline = time.monotonic() + _WORKERLESS_SECONDS
         while not (threads := sum(self._client.nthreads().values())):
             if time.monotonic() > deadline:
-                raise UnreachableError(
-                    f"{self._name} has no workers", "start some with `dask worker ADDRESS`"
-                )
+                hint = "start some with `dask worker ADDRESS`"
+                raise UnreachableError(f"{self._name} has no workers", hint)
             time.sleep(_POLL_SECONDS / 4)
         return int(threads)
 
@@ -111,17 +105,14 @@ class Cluster:
         except CkptscopeError:
             raise
         except (Exception, asyncio.CancelledError) as error:
-            hint = (
-                "check that it is running, and that each worker has ckptscope "
-                f"{ckptscope.__version__}"
-            )
-            raise AccessError(
-                f"the work on {self._name} failed: {type(error).__name__}: {clip(str(error))}", hint
-            ) from None
+            message = f"the work on {self._name} failed: {type(error).__name__}: {clip(str(error))}"
+            version = ckptscope.__version__
+            hint = f"check that it is running, and that each worker has ckptscope {version}"
+            raise AccessError(message, hint) from None
 
 
 def run_batch(version: str, pickled: bytes) -> list[Any] | CkptscopeError:
-    """Runs on a worker."""
+    """Run pickled tasks on a worker, and return their results or an error to raise."""
     worker = f"a worker on {socket.gethostname()}"
     if version != ckptscope.__version__:
         return UsageError(
@@ -130,10 +121,15 @@ def run_batch(version: str, pickled: bytes) -> list[Any] | CkptscopeError:
         )
     try:
         tasks: list[Task] = pickle.loads(pickled)
-        results = [task.run(lambda done: None) for task in tasks]
+        results = [run_without_progress(task) for task in tasks]
     except AccessError as error:
-        results = [error]
-    if failure := next((result for result in results if isinstance(result, AccessError)), None):
-        hint = "each worker needs the same file, at the same path or URL, and its own credentials"
-        return AccessError(f"{worker}: {failure.message}", hint)
+        return _out_of_reach(worker, error)
+    for result in results:
+        if isinstance(result, AccessError):
+            return _out_of_reach(worker, result)
     return results
+
+
+def _out_of_reach(worker: str, error: AccessError) -> AccessError:
+    hint = "each worker needs the same file, at the same path or URL, and its own credentials"
+    return AccessError(f"{worker}: {error.message}", hint)

@@ -1,38 +1,19 @@
-"""Runs tasks side by side. Tasks can be pickled and share nothing, so they could run anywhere."""
+"""Runs tasks side by side: on threads, on forked processes or on a Dask cluster."""
 
 from collections.abc import Iterable, Iterator
 from enum import IntEnum
-from functools import partial
 from operator import attrgetter
 from threading import Event, Lock
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import Any
 
 from ckptscope.scan.processes import can_fork, in_processes
+from ckptscope.scan.tasks import SomeTask, in_batches
 from ckptscope.sources.session import Advance, Session
 from ckptscope.sources.threads import in_parallel, keep_scratch_memory
 from ckptscope.values.store import Store
 
-if TYPE_CHECKING:
-    from ckptscope.scan.cluster import Cluster
-
-_FORKED_BATCH_BYTES = 16 << 20
-_MOST_IN_A_BATCH = 2000
-
-
-class Task(Protocol):
-    @property
-    def memory(self) -> int:
-        """The bytes that it holds until its result has been taken."""
-
-    @property
-    def work(self) -> int:
-        """The stored bytes that it reads."""
-
-    def run(self, advance: Advance) -> Any:
-        """Does the work, calling `advance` with each number of bytes done."""
-
-
-SomeTask = TypeVar("SomeTask", bound=Task)
+_MOST_FORKED_BATCH_BYTES = 16 << 20
+_FORKED_BATCHES_PER_JOB = 16
 
 
 class _Abandoned(BaseException):
@@ -48,6 +29,7 @@ class Reach(IntEnum):
 
 
 def reach_of(store: Store) -> Reach:
+    """Return how far away tasks that only read from this store may run."""
     return Reach.CLUSTER if store.can_travel else Reach.HERE
 
 
@@ -58,54 +40,58 @@ def execute(
     session: Session,
     reach: Reach = Reach.CLUSTER,
 ) -> Iterator[tuple[SomeTask, Any]]:
-    """Each task with its result, in order, under a progress bar. Tasks are drawn as needed."""
-    with session.progress(label, total_bytes) as show:
+    """Run tasks under a progress bar, and yield each with its result, in order.
+
+    Args:
+        label: What the progress bar says.
+        total_bytes: The `work` of all the tasks together.
+        tasks: What to run. Tasks are drawn only as they are needed, except for forked workers.
+        session: Gives the number of jobs, the progress bar and any cluster.
+        reach: How far from this process the tasks may run.
+    """
+    with session.progress(label, total_bytes) as show_progress:
         if session.cluster is not None and reach >= Reach.CLUSTER and total_bytes:
-            results = _cluster_of(session).run(partial(_batches, tasks), total_bytes)
+            results = _on_cluster(tasks, total_bytes, session)
         elif reach is Reach.FORK and session.jobs > 1 and can_fork():
-            keep_scratch_memory()
-            size = min(_FORKED_BATCH_BYTES, total_bytes // (16 * session.jobs) + 1)
-            results = in_processes(
-                lambda task: task.run(lambda done: None), list(_batches(tasks, size)), session.jobs
-            )
+            results = _on_forks(tasks, total_bytes, session.jobs)
         else:
-            yield from _in_threads(tasks, session.jobs, show)
+            yield from _on_threads(tasks, session.jobs, show_progress)
             return
         for task, result in results:
-            show(task.work)
+            show_progress(task.work)
             yield task, result
 
 
-def _in_threads(
-    tasks: Iterable[SomeTask], jobs: int, show: Advance
+def _on_threads(
+    tasks: Iterable[SomeTask], jobs: int, show_progress: Advance
 ) -> Iterator[tuple[SomeTask, Any]]:
-    abandoned, lock = Event(), Lock()
+    abandoned = Event()
+    lock = Lock()
 
     def advance(count: int) -> None:
         if abandoned.is_set():
             raise _Abandoned
         with lock:
-            show(count)
+            show_progress(count)
 
     return in_parallel(lambda task: task.run(advance), tasks, jobs, attrgetter("memory"), abandoned)
 
 
-def _batches(tasks: Iterable[SomeTask], size: int) -> Iterator[list[SomeTask]]:
-    """Neighbours, which read about `size` bytes together."""
-    batch, held = [], 0
-    for task in tasks:
-        batch.append(task)
-        held += task.work
-        if held >= size or len(batch) >= _MOST_IN_A_BATCH:
-            yield batch
-            batch, held = [], 0
-    if batch:
-        yield batch
+def _on_forks(
+    tasks: Iterable[SomeTask], total_bytes: int, jobs: int
+) -> Iterator[tuple[SomeTask, Any]]:
+    keep_scratch_memory()
+    even_share = total_bytes // (_FORKED_BATCHES_PER_JOB * jobs) + 1
+    batches = in_batches(tasks, min(even_share, _MOST_FORKED_BATCH_BYTES))
+    return in_processes(list(batches), jobs)
 
 
-def _cluster_of(session: Session) -> "Cluster":
-    from ckptscope.scan.cluster import Cluster
+def _on_cluster(
+    tasks: Iterable[SomeTask], total_bytes: int, session: Session
+) -> Iterator[tuple[SomeTask, Any]]:
+    from ckptscope.scan.cluster import Cluster  # it imports asyncio, which is slow
 
     if not isinstance(session.cluster, Cluster):
-        session.cluster = Cluster(session.cluster)
-    return session.cluster
+        session.cluster = Cluster(session.cluster)  # so that later scans share the connection
+    cluster: Cluster = session.cluster
+    return cluster.run(tasks, total_bytes)
