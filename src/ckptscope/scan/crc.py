@@ -1,11 +1,11 @@
-"""Holds archive members against the CRCs that were recorded for them, reading no byte twice."""
+"""Checks archive members against the CRCs that were recorded for them, reading no byte twice."""
 
 import zlib
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import NamedTuple
 
 from ckptscope.core.errors import DamageError
 from ckptscope.core.tensors import Address
@@ -15,7 +15,7 @@ from ckptscope.sources.base import Slice, Source
 from ckptscope.sources.session import Advance, Session
 from ckptscope.values.store import Store
 
-_POLYNOMIAL = 0xEDB88320
+_POLYNOMIAL = 0xEDB88320  # CRC-32's, with the highest bit for the lowest power
 
 Pieces = dict[int, tuple[int, int]]  # by offset, the length and the CRC of bytes that were read
 
@@ -25,29 +25,38 @@ class CrcLog:
 
     def __init__(self, checksums: Iterable[Checksum]) -> None:
         self._checksums = [checksum for checksum in checksums if checksum.crc32]
-        self.pieces: dict[Address, Pieces] = {item.address: {} for item in self._checksums}
+        self.pieces: dict[Address, Pieces] = {checksum.address: {} for checksum in self._checksums}
 
     def watching(self, store: Store) -> Store:
-        watched = {item.address: partial(self._open, item) for item in self._checksums}
-        return store | Store(watched) if watched else store
+        """Return a store that reads the same bytes, and notes their CRCs in this log."""
+        if not self._checksums:
+            return store
+        openers = {checksum.address: partial(self._open, checksum) for checksum in self._checksums}
+        return store | Store(openers)
 
     def _open(self, checksum: Checksum) -> Source:
-        return _Logged(checksum.open(), self.pieces[checksum.address])
+        return _LoggedMember(checksum.open(), self.pieces[checksum.address])
 
 
-class _Logged(Slice):
+class _LoggedMember(Slice):
+    """A member that notes the CRC of the longest read at each offset."""
+
     def __init__(self, member: Source, pieces: Pieces) -> None:
         super().__init__(member, 0, member.size)
         self._pieces = pieces
 
     def _read(self, offset: int, length: int) -> bytes:
         data = super()._read(offset, length)
-        if length > self._pieces.get(offset, (0, 0))[0]:
+        logged_length, _ = self._pieces.get(offset, (0, 0))
+        if length > logged_length:
             self._pieces[offset] = length, zlib.crc32(data)
         return data
 
 
-class CrcTask(NamedTuple):
+@dataclass(frozen=True)
+class CrcTask:
+    """The task of checking one member, of which the `known` pieces need no second read."""
+
     store: Store
     address: Address
     crc32: int
@@ -56,66 +65,79 @@ class CrcTask(NamedTuple):
     memory: int = 0  # it holds one chunk at a time
 
     def run(self, advance: Advance) -> bool:
-        """Whether the member has its CRC."""
-        crc = at = 0
-        starts = sorted(self.known)
+        """Return whether the member has its CRC."""
         try:
-            source = self.store.open(self.address)
-            while at < source.size:
-                if at in self.known:
-                    length, own = self.known[at]
-                    crc = _shifted(crc, length) ^ own
-                else:
-                    following = next(iter(starts[bisect_right(starts, at) :][:1]), source.size)
-                    length = min(following - at, source.chunk_bytes)
-                    crc = zlib.crc32(source.read_at(at, length), crc)
-                at += length
-                advance(length)
+            return self._crc_of(self.store.open(self.address), advance) == self.crc32
         except DamageError:
             return False
-        return crc == self.crc32
+
+    def _crc_of(self, member: Source, advance: Advance) -> int:
+        stops = [*sorted(self.known), member.size]  # a read ends where a known piece starts
+        crc = 0
+        position = 0
+        while position < member.size:
+            if position in self.known:
+                length, piece_crc = self.known[position]
+                crc = _shifted(crc, length) ^ piece_crc
+            else:
+                next_stop = stops[bisect_right(stops, position)]
+                length = min(next_stop - position, member.chunk_bytes)
+                crc = zlib.crc32(member.read_at(position, length), crc)
+            position += length
+            advance(length)
+        return crc
 
 
 def corrupt_members(
     checksums: Sequence[Checksum], log: CrcLog, store: Store, session: Session
 ) -> list[Address]:
-    """The members, among those with a recorded CRC, whose bytes give another."""
+    """Return the members, among those with a recorded CRC, whose bytes give another."""
     recorded = [checksum for checksum in checksums if checksum.crc32]
-    with suppress(DamageError):  # reading them will say what is wrong
-        if recorded and recorded[0].open().remote:
-            for checksum in recorded:
-                checksum.open().expect(0, 0 if log.pieces[checksum.address] else checksum.size)
+    _announce_unread(recorded, log)
     store = store | Store({checksum.address: checksum.open for checksum in recorded})
     tasks = (
-        CrcTask(store, item.address, item.crc32, item.size, log.pieces[item.address])
-        for item in recorded
+        CrcTask(store, member.address, member.crc32, member.size, log.pieces[member.address])
+        for member in recorded
     )
-    results = execute(
-        "checking CRCs",
-        sum(checksum.size for checksum in recorded),
-        tasks,
-        session,
-        reach_of(store),
-    )
+    total_bytes = sum(checksum.size for checksum in recorded)
+    results = execute("checking CRCs", total_bytes, tasks, session, reach_of(store))
     return [task.address for task, is_sound in results if not is_sound]
 
 
+def _announce_unread(checksums: Sequence[Checksum], log: CrcLog) -> None:
+    """Say which members will be read whole, so that a remote file can fetch them together."""
+    with suppress(DamageError):  # reading them will say what is wrong
+        if not checksums or not checksums[0].open().remote:
+            return
+        for checksum in checksums:
+            unread_bytes = 0 if log.pieces[checksum.address] else checksum.size
+            checksum.open().expect(0, unread_bytes)
+
+
 def _shifted(crc: int, length: int) -> int:
-    """A CRC's share in that of its bytes followed by `length` more."""
-    return crc and _product(crc, _power(8 * length))
+    """Return a CRC's share in that of its bytes followed by `length` more."""
+    if not crc:
+        return 0
+    return _product(crc, _power(8 * length))
 
 
 @lru_cache(maxsize=256)
 def _power(exponent: int) -> int:
-    """x to this power, modulo the polynomial. The highest bit stands for the lowest power."""
+    """Return x to this power, modulo the polynomial."""
     if exponent < 32:
-        return 1 << 31 - exponent
-    return _product(_product(_power(exponent // 2), _power(exponent // 2)), _power(exponent % 2))
+        return 1 << (31 - exponent)
+    root = _power(exponent // 2)
+    return _product(_product(root, root), _power(exponent % 2))
 
 
 def _product(a: int, b: int) -> int:
+    """Multiply two polynomials, modulo the CRC's."""
     result = 0
     for bit in range(31, -1, -1):
-        result ^= b if a >> bit & 1 else 0
-        b = b >> 1 ^ (_POLYNOMIAL if b & 1 else 0)
+        if (a >> bit) & 1:
+            result ^= b
+        if b & 1:
+            b = (b >> 1) ^ _POLYNOMIAL
+        else:
+            b >>= 1
     return result

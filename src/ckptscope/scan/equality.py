@@ -1,8 +1,8 @@
 """Finds the pairs of tensors that are stored as the very same bytes, and so need no decoding."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 from ckptscope.core.dtypes import DType
 from ckptscope.core.errors import UndecodableError
@@ -16,10 +16,14 @@ from ckptscope.values.store import Store, stored
 
 _PIECE_BYTES = 8 << 20
 _AT_HAND = Address("bytes that were just compared")
-_GLANCE_BYTES = 4096  # tensors that differ mostly do so at once
+_SAMPLE_BYTES = 4096  # tensors that differ mostly do so at once
+_WORTH_SAMPLING_BYTES = 16 * _SAMPLE_BYTES
 
 
-class EqualityTask(NamedTuple):
+@dataclass(frozen=True)
+class EqualityTask:
+    """The task of comparing `work` bytes of two tensors, from `start` on."""
+
     position: int  # of its pair
     store: Store
     tensors: tuple[Tensor, Tensor]
@@ -29,64 +33,68 @@ class EqualityTask(NamedTuple):
 
     def run(self, advance: Advance) -> Finiteness | None:
         """Return the NaN and Inf that both tensors have in this piece, or None if they differ."""
-        found = self._compare()
+        result = self._compare()
         advance(self.work)
-        return found
+        return result
 
     def _compare(self) -> Finiteness | None:
-        a, b = (self._bytes(tensor) for tensor in self.tensors)
-        is_long = self.work > 16 * _GLANCE_BYTES
-        if is_long and a.read_some(0, _GLANCE_BYTES) != b.read_some(0, _GLANCE_BYTES):
+        tensor, other = self.tensors
+        a = self._bytes(tensor)
+        b = self._bytes(other)
+        is_long = self.work > _WORTH_SAMPLING_BYTES
+        if is_long and a.read_some(0, _SAMPLE_BYTES) != b.read_some(0, _SAMPLE_BYTES):
             return None
-        found = Finiteness()
-        step = _in_whole_blocks(max(a.chunk_bytes, b.chunk_bytes), self.tensors[0].dtype)
-        for at in range(0, self.work, step):
-            data = a.read_some(at, step)
-            if data != b.read_some(at, step):
+        total = Finiteness()
+        step = _in_whole_blocks(max(a.chunk_bytes, b.chunk_bytes), tensor.dtype)
+        for offset in range(0, self.work, step):
+            data = a.read_some(offset, step)
+            if data != b.read_some(offset, step):
                 return None
-            found = found.merged(_finiteness_of(data, self.tensors[0]))
-        return found
+            total = total.merged(_finiteness_of(data, tensor))
+        return total
 
     def _bytes(self, tensor: Tensor) -> Source:
-        return Slice(
-            self.store.bytes_of(stored(tensor)), tensor.byte_range[0] + self.start, self.work
-        )
+        tensor_start, _ = tensor.byte_range
+        return Slice(self.store.bytes_of(stored(tensor)), tensor_start + self.start, self.work)
 
 
 def are_stored_alike(a: Tensor, b: Tensor) -> bool:
-    """Whether equal values would be equal bytes."""
-    if a.assembly or b.assembly or not (a.storage and b.storage) or a.strides or b.strides:
+    """Return whether equal values would be equal bytes."""
+    if a.assembly or b.assembly or a.strides or b.strides:
         return False
-    traits_a, traits_b = ((t.dtype, t.shape, t.bytes, t.conj, t.neg) for t in (a, b))
-    return (
-        traits_a == traits_b
-        and a.storage.encoding is b.storage.encoding is Encoding.RAW
-        and a.storage.big_endian == b.storage.big_endian
-        and not (a.offset % a.dtype.block_elements or b.offset % b.dtype.block_elements)
-    )
+    if not a.storage or not b.storage:
+        return False
+    if (a.dtype, a.shape, a.bytes, a.conj, a.neg) != (b.dtype, b.shape, b.bytes, b.conj, b.neg):
+        return False
+    are_raw = a.storage.encoding is b.storage.encoding is Encoding.RAW
+    block = a.dtype.block_elements
+    start_at_blocks = a.offset % block == 0 and b.offset % block == 0
+    return are_raw and start_at_blocks and a.storage.big_endian == b.storage.big_endian
 
 
 def compare_bytes(
     pairs: Sequence[tuple[Tensor, Tensor]], store: Store, session: Session
 ) -> list[Finiteness | None]:
     """Return the NaN and Inf in each pair whose bytes are equal, and None for each other pair."""
-    found = [Finiteness() if are_stored_alike(a, b) else None for a, b in pairs]
-    candidates = [(at, pair) for at, pair in enumerate(pairs) if found[at] is not None]
-    store.expect(tensor for _, pair in candidates for tensor in pair)
+    candidates = {index: pair for index, pair in enumerate(pairs) if are_stored_alike(*pair)}
+    equal_so_far = dict.fromkeys(candidates, Finiteness())
+    store.expect(tensor for pair in candidates.values() for tensor in pair)
 
     def tasks() -> Iterator[EqualityTask]:
-        for position, (a, b) in candidates:
+        for position, (a, b) in candidates.items():
             size = _in_whole_blocks(_PIECE_BYTES, a.dtype)
             for start in range(0, a.bytes, size):
-                if found[position] is None:  # tasks are drawn late, so it may be settled by now
+                if position not in equal_so_far:  # tasks are drawn late, so it may be settled
                     break
                 yield EqualityTask(position, store, (a, b), start, min(size, a.bytes - start))
 
-    total = sum(a.bytes for _, (a, _) in candidates)
-    for task, piece in execute("comparing bytes", total, tasks(), session, reach_of(store)):
-        so_far = found[task.position]
-        found[task.position] = None if so_far is None or piece is None else so_far.merged(piece)
-    return found
+    total_bytes = sum(a.bytes for a, _ in candidates.values())
+    for task, piece in execute("comparing bytes", total_bytes, tasks(), session, reach_of(store)):
+        if piece is None:
+            equal_so_far.pop(task.position, None)
+        elif task.position in equal_so_far:
+            equal_so_far[task.position] = equal_so_far[task.position].merged(piece)
+    return [equal_so_far.get(position) for position in range(len(pairs))]
 
 
 def _in_whole_blocks(size: int, dtype: DType) -> int:

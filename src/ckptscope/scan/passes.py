@@ -1,7 +1,8 @@
-"""One pass over many tensors' values: a kernel measures each piece, and the results merge."""
+"""Makes one pass over many tensors' values: a kernel measures each piece, and results merge."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
@@ -21,20 +22,30 @@ Unreadable = UndecodableError | DamageError
 
 
 class Mergeable(Protocol):
-    def merged(self, other: Self) -> Self: ...
+    """A kernel's result for some values."""
+
+    def merged(self, other: Self) -> Self:
+        """Return the result for the values of both."""
 
 
 Result = TypeVar("Result", bound=Mergeable)
 
 
-class Input(NamedTuple):
+@dataclass(frozen=True)
+class Input:
+    """A tensor that a kernel reads, with the store that holds its bytes."""
+
     tensor: Tensor
     store: Store
     in_order: bool = True  # sums and counts need no order, and read a transposed tensor quicker
 
 
-class Measurement(NamedTuple, Generic[Result]):
-    """`kernel(*values, piece)` is a pure function of the inputs' values, which have one size."""
+@dataclass(frozen=True)
+class Measurement(Generic[Result]):
+    """A kernel, with the tensors to apply it to.
+
+    `kernel(*values, piece)` is a pure function of the inputs' values, which have one size.
+    """
 
     kernel: Callable[..., Result]
     inputs: tuple[Input, ...]
@@ -44,7 +55,10 @@ class Measurement(NamedTuple, Generic[Result]):
 def scan(
     label: str, measurements: Sequence[Measurement[Result]], session: Session
 ) -> list[Result | Unreadable]:
-    """Each measurement's result, or why its values could not be read, which stops no other."""
+    """Return each measurement's result, or why its values could not be read.
+
+    One that can't be read stops no other.
+    """
     results = [measurement.initial for measurement in measurements]
     failures: dict[int, Unreadable] = {}
 
@@ -55,36 +69,47 @@ def scan(
             except (UndecodableError, DamageError) as error:
                 failures[position] = error
 
-    inputs = [item for measurement in measurements for item in measurement.inputs]
+    inputs = [each for measurement in measurements for each in measurement.inputs]
     _announce(inputs)
-    total = sum(measurement.inputs[0].tensor.bytes for measurement in measurements)
-    for task, found in execute(label, total, tasks(), session, _reach(inputs)):
-        if isinstance(found, Unreadable):
-            failures.setdefault(task.position, found)
+    total_bytes = sum(measurement.inputs[0].tensor.bytes for measurement in measurements)
+    for task, outcome in execute(label, total_bytes, tasks(), session, _reach(inputs)):
+        if isinstance(outcome, Unreadable):
+            failures.setdefault(task.position, outcome)
         else:
-            results[task.position] = results[task.position].merged(found)
+            results[task.position] = results[task.position].merged(outcome)
     return [failures.get(position, result) for position, result in enumerate(results)]
 
 
 def measure_one(
     kernel: Callable[..., Result], values: Input, initial: Result, session: Session
 ) -> Result:
-    """Raises where the values can't be read."""
-    (found,) = scan("reading values", [Measurement(kernel, (values,), initial)], session)
-    if isinstance(found, Unreadable):
-        raise found
-    return found
+    """Return a kernel's result for one tensor.
+
+    Raises:
+        UndecodableError: Its values can't be known.
+        DamageError: They are lost.
+    """
+    (outcome,) = scan("reading values", [Measurement(kernel, (values,), initial)], session)
+    if isinstance(outcome, Unreadable):
+        raise outcome
+    return outcome
 
 
 def _open(inputs: tuple[Input, ...]) -> list[Values]:
-    return [
-        (open_values if in_order else open_unordered)(tensor, store)
-        for tensor, store, in_order in inputs
-    ]
+    opened = []
+    for each in inputs:
+        if each.in_order:
+            opened.append(open_values(each.tensor, each.store))
+        else:
+            opened.append(open_unordered(each.tensor, each.store))
+    return opened
 
 
 class _OpenedInputs:
-    """Opened once for all the pieces, since a compressed or sparse tensor is costly to open."""
+    """A measurement's values, opened once for all its pieces.
+
+    A compressed or sparse tensor is costly to open.
+    """
 
     def __init__(self, inputs: tuple[Input, ...]) -> None:
         self.inputs = inputs
@@ -94,14 +119,18 @@ class _OpenedInputs:
         return _OpenedInputs, (self.inputs,)
 
     def forget(self) -> None:
+        """Let go of the values. They are opened again when they are next asked for."""
         self._values = Once(partial(_open, self.inputs))
 
     @property
     def values(self) -> list[Values]:
+        """The values of each input."""
         return self._values()
 
 
 class PieceTask(NamedTuple):
+    """The task of applying a kernel to one range of a measurement's values."""
+
     position: int  # of its measurement
     kernel: Callable[..., Any]
     opened: _OpenedInputs
@@ -110,6 +139,7 @@ class PieceTask(NamedTuple):
     memory: int
 
     def run(self, advance: Advance) -> Any:
+        """Return the kernel's result for this piece, or why its values could not be read."""
         try:
             result = self.kernel(*self.opened.values, self.piece)
         except (UndecodableError, DamageError) as error:
@@ -121,35 +151,42 @@ class PieceTask(NamedTuple):
 def piece_tasks(
     position: int, kernel: Callable[..., Any], inputs: tuple[Input, ...]
 ) -> list[PieceTask]:
-    """Raises UndecodableError or DamageError where an input can't be opened."""
+    """Cut the measurement at `position` into tasks, in the pieces that suit its inputs.
+
+    Raises:
+        UndecodableError: An input's values can't be known.
+        DamageError: They are lost.
+    """
     opened = _OpenedInputs(inputs)
     coarsest = max(opened.values, key=lambda values: values.step)
-    stored_bytes, tasks = inputs[0].tensor.bytes, []
+    stored_bytes = inputs[0].tensor.bytes
+    tasks = []
     for piece in coarsest.pieces():
         count = min(coarsest.step, len(piece))
         memory = sum(values.bytes_held(count) for values in opened.values)
         memory += _SCRATCH_BYTES * min(count, CHUNK_ELEMENTS)
-        share = stored_bytes * len(piece) // coarsest.size
-        tasks.append(PieceTask(position, kernel, opened, piece, share, memory))
+        work = stored_bytes * len(piece) // coarsest.size
+        tasks.append(PieceTask(position, kernel, opened, piece, work, memory))
     opened.forget()  # a long list of tasks must not hold what opening has read
     return tasks
 
 
 def _reach(inputs: Sequence[Input]) -> Reach:
-    """A forked worker can't share a connection, nor tell the parent's CRC log what it has read."""
-    stores = {item.store for item in inputs}
+    """Return how far from this process a pass over these inputs may run."""
+    stores = {each.store for each in inputs}
     if not all(store.can_travel for store in stores):
         return Reach.HERE
-    is_long = elements_in(item.tensor for item in inputs) >= _WORTH_FORKING
-    return (
-        Reach.FORK if is_long and all(store.can_be_inherited for store in stores) else Reach.CLUSTER
-    )
+    is_long = elements_in(each.tensor for each in inputs) >= _WORTH_FORKING
+    # A forked worker can't share a connection, nor tell the parent's CRC log what it has read.
+    if is_long and all(store.can_be_inherited for store in stores):
+        return Reach.FORK
+    return Reach.CLUSTER
 
 
 def _announce(inputs: Sequence[Input]) -> None:
-    """Lets each remote file fetch neighbouring tensors together."""
+    """Say what will be read, so that each remote file can fetch neighbouring tensors together."""
     by_store: dict[Store, list[Tensor]] = defaultdict(list)
-    for item in inputs:
-        by_store[item.store].append(item.tensor)
+    for each in inputs:
+        by_store[each.store].append(each.tensor)
     for store, tensors in by_store.items():
         store.expect(tensors)
