@@ -1,6 +1,6 @@
-"""The kernel that holds stored values against computed ones, allowing for rounding."""
+"""The kernels that compare stored values with computed ones, allowing for rounding."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,7 +14,8 @@ _SMALLEST_STEP = {"float16": 2.0**-24}
 _ARITHMETIC_SLACK = 2.0**-20  # sums in float32 differ by this much with their order
 
 
-class RoundingTolerance(NamedTuple):
+@dataclass(frozen=True)
+class RoundingTolerance:
     """The roundings that may lie between a computed value and a stored one, besides the last."""
 
     dtype: DType
@@ -23,6 +24,7 @@ class RoundingTolerance(NamedTuple):
 
 
 def can_allow_for(dtype: DType) -> bool:
+    """Return whether the error of rounding to this dtype can be bounded."""
     return dtype in _SIGNIFICANT_BITS
 
 
@@ -34,36 +36,62 @@ def distance_with_delta_fit(
     tolerance: RoundingTolerance | None,
     computed_is_first: bool,
 ) -> Distance:
-    """`origin` is what the computed values were made from. With no tolerance they must be equal."""
+    """Measure the distance between a computed and a stored tensor, with its `delta_fit`.
+
+    Args:
+        a: One side's values.
+        b: The other side's.
+        origin: What the computed values were made from.
+        piece: The range of elements to measure.
+        tolerance: The roundings to allow for. With None, the sides must be equal.
+        computed_is_first: Whether `a` is the computed side.
+    """
     total = Distance(roundings=frozenset())
     with np.errstate(all="ignore"):
         for x, y, before in side_by_side([a, b, origin], piece):
-            found = chunk_distance(x, y, a.dtype, b.dtype, frozenset())
-            computed, stored = (x, y) if computed_is_first else (y, x)
-            total = total.merged(
-                found._replace(delta_fit=_delta_fit(computed, stored, before, tolerance))
-            )
+            chunk = chunk_distance(x, y, a.dtype, b.dtype, frozenset())
+            if computed_is_first:
+                fit = _delta_fit(x, y, before, tolerance)
+            else:
+                fit = _delta_fit(y, x, before, tolerance)
+            total = total.merged(chunk._replace(delta_fit=fit))
     return total
 
 
 def _delta_fit(
     computed: Array, stored: Array, origin: Array, tolerance: RoundingTolerance | None
 ) -> DeltaFit:
-    change, moved = computed - origin, stored - origin
-    bound = _bound(computed, origin, np.abs(change), tolerance) if tolerance else np.zeros(1)
-    products = ((change, change), (change, moved), (moved, moved), (bound, bound))
+    change = computed - origin
+    move = stored - origin
+    allowed = np.zeros(1)
+    if tolerance:
+        allowed = _rounding_bound(computed, origin, np.abs(change), tolerance)
     return DeltaFit(
-        int(np.count_nonzero(np.abs(stored - computed) > bound)), *(_dot(x, y) for x, y in products)
+        outside=int(np.count_nonzero(np.abs(stored - computed) > allowed)),
+        change_squared=_dot(change, change),
+        change_times_move=_dot(change, move),
+        move_squared=_dot(move, move),
+        allowed_squared=_dot(allowed, allowed),
     )
 
 
-def _bound(computed: Array, origin: Array, change: Array, tolerance: RoundingTolerance) -> Array:
-    unit, size = 2.0 ** -_SIGNIFICANT_BITS[tolerance.dtype], np.abs(computed)
+def _rounding_bound(
+    computed: Array, origin: Array, change: Array, tolerance: RoundingTolerance
+) -> Array:
+    """Return how far rounding may take each stored value from the computed one.
+
+    `change` is the magnitude of the computed values' difference from the origin.
+    """
+    unit = 2.0 ** -_SIGNIFICANT_BITS[tolerance.dtype]
+    size = np.abs(computed)
     # The change itself may have been rounded twice: as a product, and when it was scaled.
+    # This is one expression so that NumPy can reuse its temporary arrays.
     earlier = unit * (
         2 * change + tolerance.of_origin * np.abs(origin) + tolerance.of_result * (size + change)
     )
-    earlier += _ARITHMETIC_SLACK * (size / 4 + change.max(initial=0, where=np.isfinite(change)))
+    largest_change = change.max(initial=0, where=np.isfinite(change))
+    earlier += _ARITHMETIC_SLACK * (size / 4 + largest_change)
+    # The last rounding is by at most half of the step between numbers of the result's size.
     half_step = np.ldexp(np.full_like(size, unit / 2), np.frexp(size + earlier)[1])
     return np.asarray(earlier + half_step + _SMALLEST_STEP.get(tolerance.dtype, 0))
 
@@ -76,8 +104,11 @@ def delta_fit_once_rounded(
     with np.errstate(all="ignore"):
         for after, before in side_by_side([computed, origin], piece):
             change = after - before
-            moved = to_numbers(rounded(after, dtype), dtype) - before
-            total = total.merged(DeltaFit(0, _dot(change, change), _dot(change, moved)))
+            move = to_numbers(rounded(after, dtype), dtype) - before
+            fit = DeltaFit(
+                change_squared=_dot(change, change), change_times_move=_dot(change, move)
+            )
+            total = total.merged(fit)
     return total
 
 

@@ -1,6 +1,7 @@
-"""How far apart two runs of values are."""
+"""The kernel that measures how far apart two tensors' values are."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from math import hypot, inf, isfinite, sqrt
 from operator import add
 from typing import NamedTuple
@@ -13,11 +14,15 @@ from ckptscope.values import simd
 from ckptscope.values.lazy import CHUNK_ELEMENTS, Values
 from ckptscope.values.numbers import Array, rounded, to_numbers, to_shuffled_numbers
 
-_SHORT = 4096  # tensors that are no casts show it within this many values
+_SAMPLE_ELEMENTS = 4096  # tensors that are no casts show it within this many values
+_COSTLY_STEP = 8 * CHUNK_ELEMENTS  # a longer step is that of remote or reordered values
 
 
 class Lengths(NamedTuple):
-    """L2 norms, over the places where both values are finite. Squares could overflow or vanish."""
+    """The L2 norms of two sides and of their difference, where both values are finite.
+
+    They are kept as norms because their squares could overflow or vanish.
+    """
 
     a: float = 0.0
     b: float = 0.0
@@ -26,30 +31,37 @@ class Lengths(NamedTuple):
     largest_apart: float = 0.0
 
     def merged(self, other: "Lengths") -> "Lengths":
-        a, b = hypot(self.a, other.a), hypot(self.b, other.b)
-        cosine = (
-            sum(part.cosine * (part.a / a) * (part.b / b) for part in (self, other))
-            if a and b
-            else 0.0
-        )
-        return Lengths(
-            a,
-            b,
-            hypot(self.apart, other.apart),
-            cosine,
-            max(self.largest_apart, other.largest_apart),
-        )
+        """Return the lengths of both pieces together."""
+        a = hypot(self.a, other.a)
+        b = hypot(self.b, other.b)
+        cosine = 0.0
+        if a and b:
+            cosine += self.cosine * (self.a / a) * (self.b / b)
+            cosine += other.cosine * (other.a / a) * (other.b / b)
+        apart = hypot(self.apart, other.apart)
+        return Lengths(a, b, apart, cosine, max(self.largest_apart, other.largest_apart))
 
 
 class NonFinite(NamedTuple):
+    """How many NaN and Inf each side has."""
+
     nan_a: int = 0
     inf_a: int = 0
     nan_b: int = 0
     inf_b: int = 0
 
+    def merged(self, other: "NonFinite") -> "NonFinite":
+        """Return the counts of both pieces together."""
+        return NonFinite(*map(add, self, other))
 
-class DeltaFit(NamedTuple):
-    """How stored values follow a computed change to their origin. The sums are of products."""
+
+@dataclass(frozen=True)
+class DeltaFit:
+    """How well stored values follow a change that was computed from their origin.
+
+    The change is the computed values less the origin, and the move is the stored values less the
+    origin. Each figure but `outside` is a sum of products.
+    """
 
     outside: int = 0  # values that lie further from the computed ones than rounding allows
     change_squared: float = 0.0
@@ -58,22 +70,36 @@ class DeltaFit(NamedTuple):
     allowed_squared: float = 0.0
 
     def merged(self, other: "DeltaFit") -> "DeltaFit":
-        return DeltaFit(*map(add, self, other))
+        """Return the fit of both pieces together."""
+        return DeltaFit(
+            self.outside + other.outside,
+            self.change_squared + other.change_squared,
+            self.change_times_move + other.change_times_move,
+            self.move_squared + other.move_squared,
+            self.allowed_squared + other.allowed_squared,
+        )
 
     @property
     def multiple(self) -> float | None:
-        """Of the computed change, that best explains how the values moved."""
-        ratio = self.change_times_move / self.change_squared if self.change_squared else inf
-        return ratio if isfinite(ratio) else None
+        """The multiple of the computed change that best explains how the values moved."""
+        if not self.change_squared:
+            return None
+        ratio = self.change_times_move / self.change_squared
+        if not isfinite(ratio):
+            return None
+        return ratio
 
     @property
     def unexplained(self) -> float:
         """The share of the move's length that neither that multiple nor rounding accounts for."""
-        rest = self.move_squared - (self.multiple or 0) * self.change_times_move
-        return sqrt(max(0.0, rest - self.allowed_squared) / (self.move_squared or 1))
+        explained = (self.multiple or 0) * self.change_times_move
+        rest = max(0.0, self.move_squared - explained - self.allowed_squared)
+        return sqrt(rest / (self.move_squared or 1))
 
 
 class Distance(NamedTuple):
+    """How far side b's values lie from side a's, and whether one is a rounding of the other."""
+
     differing: int = 0
     lengths: Lengths = Lengths()
     non_finite: NonFinite = NonFinite()
@@ -84,159 +110,206 @@ class Distance(NamedTuple):
     underflow: Underflow = Underflow()  # where one side is the other, rounded
 
     def merged(self, other: "Distance") -> "Distance":
+        """Return the distance over both pieces together."""
+        if self.delta_fit and other.delta_fit:
+            delta_fit: DeltaFit | None = self.delta_fit.merged(other.delta_fit)
+        else:
+            delta_fit = self.delta_fit or other.delta_fit
         return Distance(
             self.differing + other.differing,
             self.lengths.merged(other.lengths),
-            NonFinite(*map(add, self.non_finite, other.non_finite)),
+            self.non_finite.merged(other.non_finite),
             self.incomparable + other.incomparable,
             self.overflowed + other.overflowed,
             self.roundings & other.roundings,
-            self.delta_fit.merged(other.delta_fit)
-            if self.delta_fit and other.delta_fit
-            else self.delta_fit or other.delta_fit,
+            delta_fit,
             self.underflow.merged(other.underflow),
         )
 
     @property
     def rel_l2(self) -> float | None:
+        """The length of the difference over that of side a, or None where it is not defined."""
         if not self.differing:
             return 0.0
-        return self._defined(
-            self.lengths.apart / self.lengths.a if 0 < self.lengths.a < inf else None
-        )
+        if not 0 < self.lengths.a < inf:
+            return None
+        return self._if_defined(self.lengths.apart / self.lengths.a)
 
     @property
     def cosine(self) -> float | None:
+        """The cosine of the angle between the sides, or None where it is not defined."""
         if not self.differing:
             return 1.0
-        a, b, _, cosine, _ = self.lengths
-        defined = self._defined(cosine if 0 < a < inf and 0 < b < inf else None)
-        return defined and max(-1.0, min(1.0, defined))
+        lengths = self.lengths
+        if not (0 < lengths.a < inf and 0 < lengths.b < inf):
+            return None
+        cosine = self._if_defined(lengths.cosine)
+        if cosine is None:
+            return None
+        return max(-1.0, min(1.0, cosine))
 
     @property
     def max_abs(self) -> float | None:
-        return self._defined(self.lengths.largest_apart)
+        """The largest difference at any place, or None where one is not finite."""
+        return self._if_defined(self.lengths.largest_apart)
 
-    def _defined(self, figure: float | None) -> float | None:
-        return figure if figure is not None and isfinite(figure) and not self.incomparable else None
+    def _if_defined(self, figure: float) -> float | None:
+        if self.incomparable or not isfinite(figure):
+            return None
+        return figure
 
 
 UNMEASURABLE = Distance(1, incomparable=1, roundings=frozenset())  # they differ, somehow
 
 
 def distance(a: Values, b: Values, piece: range) -> Distance:
+    """Measure how far apart two tensors' values are in one piece."""
     total = Distance(roundings=_possible_roundings(a.dtype, b.dtype))
     with np.errstate(all="ignore"):
         for x, y in side_by_side([a, b], piece):
-            found = chunk_distance(x, y, a.dtype, b.dtype, total.roundings)
-            if "b" in found.roundings and can_underflow(a.dtype, b.dtype):
-                found = found._replace(underflow=underflow(x, y))
-            elif "a" in found.roundings and can_underflow(b.dtype, a.dtype):
-                found = found._replace(underflow=underflow(y, x))
-            total = total.merged(found)
+            chunk = chunk_distance(x, y, a.dtype, b.dtype, total.roundings)
+            if "b" in chunk.roundings and can_underflow(a.dtype, b.dtype):
+                chunk = chunk._replace(underflow=underflow(x, y))
+            elif "a" in chunk.roundings and can_underflow(b.dtype, a.dtype):
+                chunk = chunk._replace(underflow=underflow(y, x))
+            total = total.merged(chunk)
     return total
 
 
 def side_by_side(sides: Sequence[Values], piece: range) -> Iterator[list[Array]]:
-    """The numbers of several tensors at the same places, a chunk at a time, in no set order."""
-    widen = to_shuffled_numbers if len({side.dtype for side in sides}) == 1 else to_numbers
+    """Yield several tensors' numbers at the same places, a chunk at a time, in no set order."""
+    have_one_dtype = len({side.dtype for side in sides}) == 1
+    widen = to_shuffled_numbers if have_one_dtype else to_numbers
     step = max(side.step for side in sides)
-    step = step if step > 8 * CHUNK_ELEMENTS else min(step, 2 * CHUNK_ELEMENTS)
+    if step <= _COSTLY_STEP:
+        step = min(step, 2 * CHUNK_ELEMENTS)
     for start in range(piece.start, piece.stop, step):
-        read = [side.read(start, min(start + step, piece.stop)) for side in sides]
-        for at in range(0, len(read[0]), CHUNK_ELEMENTS):
+        stop = min(start + step, piece.stop)
+        reads = [side.read(start, stop) for side in sides]
+        for first in range(0, len(reads[0]), CHUNK_ELEMENTS):
             yield [
-                widen(bits[at : at + CHUNK_ELEMENTS], side.dtype)
-                for bits, side in zip(read, sides, strict=True)
+                widen(bits[first : first + CHUNK_ELEMENTS], side.dtype)
+                for bits, side in zip(reads, sides, strict=True)
             ]
 
 
 def _possible_roundings(a: DType, b: DType) -> frozenset[str]:
+    """Return the sides whose dtype allows them to be the other side, rounded."""
     if a == b or a.kind is not Kind.FLOAT or b.kind is not Kind.FLOAT:
         return frozenset()
-    return frozenset(
-        side for side, own, other in (("a", a, b), ("b", b, a)) if own.bits <= other.bits
-    )
+    if a.bits < b.bits:
+        return frozenset("a")
+    if b.bits < a.bits:
+        return frozenset("b")
+    return frozenset("ab")
 
 
 def chunk_distance(x: Array, y: Array, a: DType, b: DType, roundings: frozenset[str]) -> Distance:
+    """Measure how far apart two chunks of numbers are.
+
+    Args:
+        x: The numbers of side a.
+        y: Those of side b, at the same places.
+        a: The dtype in which side a is stored.
+        b: That of side b.
+        roundings: The sides that may still be the other side, rounded.
+    """
     if Kind.STRING in (a.kind, b.kind):
         differing = int(np.count_nonzero(x != y))
         return Distance(differing, incomparable=differing, roundings=frozenset())
-    sides = {"a": (x, y, a), "b": (y, x, b)}
-    roundings = frozenset(side for side in roundings if _is_rounding(*sides[side]))
-    if x.dtype == y.dtype == np.float32 and (quick := _single_lengths(x, y)):
-        return Distance(int(np.count_nonzero(x != y)), quick, roundings=roundings)
+    if "a" in roundings and not _is_rounding(x, y, a):
+        roundings -= {"a"}
+    if "b" in roundings and not _is_rounding(y, x, b):
+        roundings -= {"b"}
+    if x.dtype == y.dtype == np.float32:
+        lengths = _float32_lengths(x, y)
+        if lengths is not None:
+            return Distance(int(np.count_nonzero(x != y)), lengths, roundings=roundings)
     finite = np.isfinite(x) & np.isfinite(y)
-    if finite.all():
-        return Distance(*_wide_lengths(x, y), roundings=roundings)
-    differing, lengths = _wide_lengths(x[finite], y[finite])
-    x, y = x[~finite], y[~finite]
-    unequal = (x != y) & ~(np.isnan(x) & np.isnan(y))
+    if not finite.all():
+        return _distance_with_non_finite(x, y, finite, roundings)
+    differing, lengths = _float64_lengths(x, y)
+    return Distance(differing, lengths, roundings=roundings)
+
+
+def _distance_with_non_finite(
+    x: Array, y: Array, finite: Array, roundings: frozenset[str]
+) -> Distance:
+    """Measure the places where both sides are `finite`, and count what is at the others."""
+    differing, lengths = _float64_lengths(x[finite], y[finite])
+    other_x, other_y = x[~finite], y[~finite]
+    unequal = (other_x != other_y) & ~(np.isnan(other_x) & np.isnan(other_y))
     incomparable = int(unequal.sum())
-    nan_a, nan_b = int(np.isnan(x).sum()), int(np.isnan(y).sum())
-    counts = NonFinite(
-        nan_a, int((~np.isfinite(x)).sum()) - nan_a, nan_b, int((~np.isfinite(y)).sum()) - nan_b
-    )
-    # A value that overflowed was lost, not rounded.
-    overflowed = incomparable if roundings else 0
-    return Distance(
-        differing + incomparable,
-        lengths,
-        counts,
-        incomparable,
-        overflowed,
-        frozenset() if incomparable else roundings,
-    )
+    counts = NonFinite(*_count_nan_and_inf(other_x), *_count_nan_and_inf(other_y))
+    overflowed = 0
+    if roundings and incomparable:  # a value that overflowed was lost, not rounded
+        overflowed = incomparable
+        roundings = frozenset()
+    return Distance(differing + incomparable, lengths, counts, incomparable, overflowed, roundings)
 
 
-def _is_rounding(own: Array, other: Array, dtype: DType) -> bool:
+def _count_nan_and_inf(numbers: Array) -> tuple[int, int]:
+    nan = int(np.isnan(numbers).sum())
+    return nan, int((~np.isfinite(numbers)).sum()) - nan
+
+
+def _is_rounding(narrow: Array, original: Array, dtype: DType) -> bool:
+    """Return whether `narrow` is `original`, rounded to `dtype`."""
+
     def holds(part: slice) -> bool:
-        return bool(
-            np.array_equal(
-                own[part], to_numbers(rounded(other[part], dtype), dtype), equal_nan=True
-            )
-        )
+        expected = to_numbers(rounded(original[part], dtype), dtype)
+        return bool(np.array_equal(narrow[part], expected, equal_nan=True))
 
-    return holds(np.s_[:_SHORT]) and (np.array_equal(own, other) or holds(np.s_[_SHORT:]))
+    if not holds(np.s_[:_SAMPLE_ELEMENTS]):
+        return False
+    return np.array_equal(narrow, original) or holds(np.s_[_SAMPLE_ELEMENTS:])
 
 
-def _single_lengths(x: Array, y: Array) -> Lengths | None:
-    """For float32. None where a value or a difference is not finite."""
+def _float32_lengths(x: Array, y: Array) -> Lengths | None:
+    """Measure float32 numbers quickly. Return None where a value or a difference is not finite."""
     apart = y - x
-    a, b, gap = (simd.sums(numbers)[1] for numbers in (x, y, apart))
-    if not isfinite(a + b + gap):
+    _, a_squared = simd.sums(x)
+    _, b_squared = simd.sums(y)
+    _, apart_squared = simd.sums(apart)
+    if not isfinite(a_squared + b_squared + apart_squared):
         return None
     # The law of cosines saves a pass, but cancels digits where one side is far longer.
-    is_alike = a < 16 * b < 256 * a
-    product = (a + b - gap) / 2 if is_alike else float(np.einsum("i,i->", x, y, dtype=np.float64))
-    cosine = product / (sqrt(a) * sqrt(b)) if a and b else 0.0
-    return Lengths(sqrt(a), sqrt(b), sqrt(gap), cosine, max(map(abs, simd.extremes(apart))))
+    if a_squared < 16 * b_squared < 256 * a_squared:
+        product = (a_squared + b_squared - apart_squared) / 2
+    else:
+        product = float(np.einsum("i,i->", x, y, dtype=np.float64))
+    a, b = sqrt(a_squared), sqrt(b_squared)
+    cosine = product / (a * b) if a and b else 0.0
+    lowest, highest = simd.extremes(apart)
+    return Lengths(a, b, sqrt(apart_squared), cosine, max(abs(lowest), abs(highest)))
 
 
-def _wide_lengths(x: Array, y: Array) -> tuple[int, Lengths]:
-    """For finite numbers of any type and size: how many differ, and the lengths."""
-    wide = np.complex128 if "c" in (x.dtype.kind, y.dtype.kind) else np.float64
-    near_x, near_y = x.astype(wide), y.astype(wide)
-    apart = (near_y - near_x) + (_rounded_away(y) - _rounded_away(x))
-    (length_a, unit_a), (length_b, unit_b), (gap, _) = map(
-        _length_and_direction, (near_x, near_y, apart)
-    )
-    cosine = float(np.einsum("i,i->", unit_a, unit_b))
-    return int(np.count_nonzero(apart)), Lengths(
-        length_a, length_b, gap, cosine, float(np.abs(apart).max(initial=0))
-    )
+def _float64_lengths(x: Array, y: Array) -> tuple[int, Lengths]:
+    """Measure finite numbers of any type and size. Return how many differ, and the lengths."""
+    is_complex = "c" in (x.dtype.kind, y.dtype.kind)
+    wide = np.complex128 if is_complex else np.float64
+    wide_x, wide_y = x.astype(wide), y.astype(wide)
+    apart = (wide_y - wide_x) + (_rounded_away(y) - _rounded_away(x))
+    length_a, direction_a = _length_and_direction(wide_x)
+    length_b, direction_b = _length_and_direction(wide_y)
+    length_apart, _ = _length_and_direction(apart)
+    cosine = float(np.einsum("i,i->", direction_a, direction_b))
+    largest_apart = float(np.abs(apart).max(initial=0))
+    differing = int(np.count_nonzero(apart))
+    return differing, Lengths(length_a, length_b, length_apart, cosine, largest_apart)
 
 
 def _rounded_away(numbers: Array) -> Array | float:
-    """What float64 loses of each number, which for a 64-bit integer may be up to 1,024."""
+    """Return what float64 loses of each number, which for a 64-bit integer may be up to 1,024."""
     if numbers.dtype.kind not in "iu" or numbers.itemsize < 8:
         return 0.0
-    high, low = (numbers >> 32 << 32).astype(np.float64), (numbers & 0xFFFFFFFF).astype(np.float64)
+    high = (numbers >> 32 << 32).astype(np.float64)
+    low = (numbers & 0xFFFFFFFF).astype(np.float64)
     return np.asarray((high - numbers.astype(np.float64)) + low)
 
 
 def _length_and_direction(numbers: Array) -> tuple[float, Array]:
+    """Return the L2 norm and the unit vector, scaling first so that no square overflows."""
     reals = numbers.view(np.float64)
     largest = float(np.abs(reals).max(initial=0))
     if not 0 < largest < inf:

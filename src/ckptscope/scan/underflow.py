@@ -1,7 +1,7 @@
 """Counts the values that a cast to a narrower float type turns to zero."""
 
+from dataclasses import dataclass
 from math import hypot, isfinite, sqrt
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,8 @@ _MOST_FLUSHED = 0.1  # of the values that were not zero
 _NEGLIGIBLE = 1e-4
 
 
-class Underflow(NamedTuple):
+@dataclass(frozen=True)
+class Underflow:
     """What a cast did to a tensor's small values. The lengths are L2 norms, before the cast."""
 
     nonzero: int = 0
@@ -23,6 +24,7 @@ class Underflow(NamedTuple):
     flushed_length: float = 0.0
 
     def merged(self, other: "Underflow") -> "Underflow":
+        """Return the result for both pieces together."""
         return Underflow(
             self.nonzero + other.nonzero,
             self.flushed + other.flushed,
@@ -32,7 +34,10 @@ class Underflow(NamedTuple):
 
     @property
     def share(self) -> float:
-        return self.flushed / self.nonzero if self.nonzero else 0.0
+        """The share of the nonzero values that became zero."""
+        if not self.nonzero:
+            return 0.0
+        return self.flushed / self.nonzero
 
     @property
     def is_serious(self) -> bool:
@@ -49,19 +54,24 @@ def underflow(before: Array, after: Array) -> Underflow:
     """Measure the same values before and after a cast."""
     was_nonzero = before != 0
     flushed = before[was_nonzero & (after == 0)]
-    return Underflow(
-        int(np.count_nonzero(was_nonzero)), len(flushed), _length(before), _length(flushed)
-    )
+    nonzero = int(np.count_nonzero(was_nonzero))
+    return Underflow(nonzero, len(flushed), _length(before), _length(flushed))
 
 
 def _range_of(dtype: DType) -> float:
-    return 32 if dtype == "bfloat16" else dtype.bits  # it has float32's exponents
+    """Return the bits of the standard float type that reaches as far as this one."""
+    if dtype == "bfloat16":
+        return 32  # it has float32's exponents
+    return dtype.bits
 
 
 def _length(numbers: Array) -> float:
+    """Return the L2 norm of the finite numbers."""
     if not len(numbers):
         return 0.0
-    if numbers.dtype == np.float32 and isfinite(squares := simd.sums(numbers)[1]):
-        return sqrt(squares)
+    if numbers.dtype == np.float32:
+        _, squares = simd.sums(numbers)
+        if isfinite(squares):
+            return sqrt(squares)
     finite = numbers[np.isfinite(numbers)].astype(np.float64)
     return float(np.hypot.reduce(finite, initial=0))  # squares could overflow or vanish
