@@ -82,4 +82,5 @@ def test_without_numkong(monkeypatch, dtype):
     tensors = {"w": values(0, dtype, "normal", 5000, "usual")}
     expected = ckptscope.stats(tensors).tensors["w"].stats
     monkeypatch.setattr("ckptscope.values.simd.numkong", None)
-    assert ckptscope.stats(tensors).tensors["w"].stats == pytest.approx(expected, rel=1e-9)
+    stats = ckptscope.stats(tensors).tensors["w"].stats
+    assert stats.to_json() == pytest.approx(expected.to_json(), rel=1e-9)

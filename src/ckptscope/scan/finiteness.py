@@ -1,6 +1,6 @@
 """The kernel that counts NaN and Inf, and notices a tensor of nothing but zeros."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,37 +12,45 @@ from ckptscope.values.numbers import Bits, to_numbers
 _INFINITY_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0x7F800000}
 
 
-class Finiteness(NamedTuple):
+@dataclass(frozen=True)
+class Finiteness:
+    """How many values are NaN and Inf, and whether any value is other than zero."""
+
     nan: int = 0
     inf: int = 0
     nonzero: bool = False
 
     def merged(self, other: "Finiteness") -> "Finiteness":
+        """Return the result for both pieces together."""
         return Finiteness(self.nan + other.nan, self.inf + other.inf, self.nonzero or other.nonzero)
 
 
 def finiteness(values: Values, piece: range) -> Finiteness:
+    """Count NaN and Inf in one piece of a tensor. Finite scales spare decoding ggml's blocks."""
     if isinstance(values, Dequantized):
         scales = values.scales(piece)
         if np.isfinite(scales).all():
             return Finiteness(nonzero=bool(scales.any()))
-    found = Finiteness()
+    total = Finiteness()
     for start in range(piece.start, piece.stop, values.step):
         bits = values.read(start, min(start + values.step, piece.stop))
-        found = found.merged(_of_bits(bits, values.dtype))
-    return found
+        total = total.merged(_of_bits(bits, values.dtype))
+    return total
 
 
 def _of_bits(bits: Bits, dtype: DType) -> Finiteness:
-    if infinity := _INFINITY_BITS.get(dtype):
+    if dtype in _INFINITY_BITS:
         # As integers, the largest signed pattern is the largest positive number, and the largest
         # unsigned one is the most negative: two quick passes that allocate nothing.
-        sign = 1 << 8 * bits.itemsize - 1
+        sign_bit = 1 << (8 * bits.itemsize - 1)
         positive = int(bits.view(f"i{bits.itemsize}").max())
-        negative = int(bits.view(f"u{bits.itemsize}").max()) - sign
-        if max(positive, negative) < infinity:
-            return Finiteness(nonzero=max(positive, negative) > 0)
+        negative = int(bits.view(f"u{bits.itemsize}").max()) - sign_bit
+        largest = max(positive, negative)
+        if largest < _INFINITY_BITS[dtype]:
+            return Finiteness(nonzero=largest > 0)
     numbers = to_numbers(bits, dtype)
     nan = int(np.count_nonzero(np.isnan(numbers)))
-    nonzero = bits.any() if dtype == "float8_e8m0fnu" else numbers.any()  # that type has no zero
-    return Finiteness(nan, int(np.count_nonzero(~np.isfinite(numbers))) - nan, bool(nonzero))
+    inf = int(np.count_nonzero(~np.isfinite(numbers))) - nan
+    if dtype == "float8_e8m0fnu":  # it has no zero, so clear bits count as zero
+        return Finiteness(nan, inf, bool(bits.any()))
+    return Finiteness(nan, inf, bool(numbers.any()))
