@@ -12,6 +12,9 @@ from ckptscope.values.numbers import Array
 _MOST_FLUSHED = 0.1  # of the values that were not zero
 # Of the tensor's length. Weight decay leaves dead channels far below this, and they don't matter.
 _NEGLIGIBLE = 1e-4
+# A value smaller than this is as good as zero already. Dead channels hold such values, and so do
+# their batch norms' statistics: over 40% of some tensors of a ResNet-50.
+_DEAD = 1e-10
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class Underflow:
     flushed: int = 0
     length: float = 0.0
     flushed_length: float = 0.0
+    flushed_live: int = 0  # the flushed values that were not dead
 
     def merged(self, other: "Underflow") -> "Underflow":
         """Return the result for both pieces together."""
@@ -30,6 +34,7 @@ class Underflow:
             self.flushed + other.flushed,
             hypot(self.length, other.length),
             hypot(self.flushed_length, other.flushed_length),
+            self.flushed_live + other.flushed_live,
         )
 
     @property
@@ -42,6 +47,9 @@ class Underflow:
     @property
     def is_serious(self) -> bool:
         """Whether the cast lost a real part of the tensor, and so did more than round it."""
+        surviving = self.nonzero - self.flushed
+        if self.flushed_live > surviving:  # one outlier can make up nearly all of the length
+            return True
         return self.share > _MOST_FLUSHED and self.flushed_length > _NEGLIGIBLE * self.length
 
 
@@ -55,7 +63,8 @@ def underflow(before: Array, after: Array) -> Underflow:
     was_nonzero = before != 0
     flushed = before[was_nonzero & (after == 0)]
     nonzero = int(np.count_nonzero(was_nonzero))
-    return Underflow(nonzero, len(flushed), _length(before), _length(flushed))
+    flushed_live = int(np.count_nonzero(np.abs(flushed) >= np.float32(_DEAD)))
+    return Underflow(nonzero, len(flushed), _length(before), _length(flushed), flushed_live)
 
 
 def _range_of(dtype: DType) -> float:
