@@ -1,9 +1,11 @@
 """The files beside a checkpoint that describe its model: its config, its tokenizer and the like."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
-from ckptscope.core.errors import AccessError, DamageError, ForbiddenError, NotFoundError
+from ckptscope.core.errors import AccessError, DamageError, ForbiddenError, NotFoundError, damage
+from ckptscope.core.findings import Finding, finding
 from ckptscope.core.formatting import clip
 from ckptscope.core.tensors import Address
 from ckptscope.formats.jsontext import json_object, refuse_deep_nesting
@@ -17,6 +19,7 @@ UNREADABLE = (AccessError, DamageError)
 _CONFIG_KEYS = ("model_type", "architecture", "_class_name", "target")
 _METADATA_KEYS = ("modelspec.architecture", "architecture", "arch", "model_type")
 _STARTS_OF_STAND_INS = (b"version ", b"# xet", b"/annex", b"<!", b"<html")
+_SAVE_AS_UTF_8 = "save it as UTF-8, without a byte order mark"
 
 
 class Companions:
@@ -61,13 +64,10 @@ class Companions:
 
         Raises:
             AccessError: It can't be fetched.
-            DamageError: It is no JSON object, or is nested too deeply.
+            DamageError: It is no JSON object in plain UTF-8, or is nested too deeply.
         """
         if name not in self._documents:
-            data = self.data(name)
-            document = {} if data is None else json_object(data, self.path(name))
-            refuse_deep_nesting(document, self.path(name))
-            self._documents[name] = document
+            self._documents[name] = self._parse(name)
         return self._documents[name]
 
     def path(self, name: str) -> str:
@@ -88,6 +88,16 @@ class Companions:
             return Companions(self.folder).json("config.json")
         return config
 
+    def _parse(self, name: str) -> dict[str, Any]:
+        data = self.data(name)
+        if data is None:
+            return {}
+        path = self.path(name)
+        document = json_object(data, path)
+        refuse_misencoded_json(data, path)
+        refuse_deep_nesting(document, path)
+        return document
+
     def _read(self, name: str) -> bytes | None:
         if self.folder is None:
             return None
@@ -105,6 +115,28 @@ class Companions:
             if impostor := stand_in(Memory(Address(str(location)), data)):
                 raise impostor.error(location)
         return data
+
+
+def refuse_misencoded_json(data: bytes, where: object) -> None:
+    """Raise DamageError for JSON that is valid, but not in the plain UTF-8 that loaders take."""
+    for fault in encoding_findings(data, where):
+        raise damage("malformed", fault.message, fault.hint)
+
+
+def encoding_findings(data: bytes, where: object) -> list[Finding]:
+    """Return a finding for valid JSON that is not in plain UTF-8, as Windows' tools may save it.
+
+    transformers, tokenizers, peft and diffusers all refuse such a file. The one exception is
+    worse: transformers passes over a `generation_config.json` in silence.
+    """
+    encoding = json.detect_encoding(data)
+    if encoding == "utf-8":
+        return []
+    cause = f"is in {encoding.upper()}"
+    if encoding == "utf-8-sig":
+        cause = "starts with a byte order mark"
+    message = f"{where} {cause}, so Hugging Face's libraries can't read it"
+    return [finding("loader-refuses", message, _SAVE_AS_UTF_8)]
 
 
 def stated_architecture(metadata: Mapping[str, Any], config: Mapping[str, Any]) -> str | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ckptscope.core.errors import NotFoundError
 from ckptscope.formats.jsontext import json_value
-from ckptscope.layouts.companions import Companions
+from ckptscope.layouts.companions import Companions, refuse_misencoded_json
 from ckptscope.sources.location import confined
 
 # Every name that a tokenizer of transformers looks for.
@@ -70,8 +70,10 @@ class ModelFiles:
         data = self._companions.data(name)
         if data is None:
             return False
-        if name.endswith(".json"):
-            json_value(data, self._companions.path(name))  # a broken one must not be passed on
+        if name.endswith(".json"):  # a broken one must not be passed on
+            path = self._companions.path(name)
+            json_value(data, path)
+            refuse_misencoded_json(data, path)
         self.data[name] = data
         return True
 

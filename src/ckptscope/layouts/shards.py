@@ -14,6 +14,7 @@ from ckptscope.core.errors import (
     over_limit,
     too_many_tensors,
 )
+from ckptscope.core.findings import Finding
 from ckptscope.core.formatting import natural_order, plural, some_of
 from ckptscope.core.limits import MAX_TENSORS
 from ckptscope.core.manifest import File
@@ -21,6 +22,7 @@ from ckptscope.core.tensors import Address, Tensor, stored_bytes
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.jsontext import bounded, json_object
 from ckptscope.formats.registry import claimed_by_name
+from ckptscope.layouts.companions import encoding_findings
 from ckptscope.layouts.files import OpenFiles, names_beside
 from ckptscope.sources.base import Memory
 from ckptscope.sources.inputs import not_recording_inputs
@@ -37,6 +39,7 @@ class ShardIndex(NamedTuple):
     weight_map: dict[str, str]
     metadata: dict[str, Any]
     size: int
+    findings: list[Finding]
 
 
 def read_index(location: Location) -> ShardIndex:
@@ -58,7 +61,10 @@ def read_index(location: Location) -> ShardIndex:
     ):
         raise malformed(location, "it has no weight_map from tensor names to files")
     return ShardIndex(
-        weight_map, bounded(metadata, location) if isinstance(metadata, dict) else {}, len(data)
+        weight_map,
+        bounded(metadata, location) if isinstance(metadata, dict) else {},
+        len(data),
+        encoding_findings(data, location),
     )
 
 
@@ -100,6 +106,7 @@ def read_indexed(location: Location, files: OpenFiles) -> Contents:
             tensor for name in shards for tensor in listed[name] if tensor not in present
         ]
         _compare_total_size(index, merged)
+        merged.findings += index.findings
     return merged
 
 

@@ -17,6 +17,7 @@ from ckptscope.core.tensors import Address, Encoding, Role, Storage, Tensor
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.jsontext import bounded, json_object
 from ckptscope.formats.registry import CONFIG
+from ckptscope.layouts.companions import encoding_findings
 from ckptscope.layouts.files import stem_and_extension
 from ckptscope.loading.options import Loading
 from ckptscope.sources.local import LocalPath
@@ -48,6 +49,7 @@ def read_config(location: Location, options: Loading) -> Contents | None:
     contents.format = CONFIG.name
     contents.files.append(File(str(location), len(data)))
     if isinstance(document.get("model_type"), str):
+        contents.findings += encoding_findings(data, location)
         contents.metadata |= document
         contents.details["architecture"] = document["model_type"]
         try:
