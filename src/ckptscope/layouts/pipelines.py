@@ -9,6 +9,8 @@ from ckptscope.core.findings import Finding
 from ckptscope.layouts.companions import Companions
 from ckptscope.layouts.discovery import claims_to_be_weights, main_checkpoints
 from ckptscope.layouts.names import UNLISTED, loader_name
+from ckptscope.sources.inputs import record_input
+from ckptscope.sources.local import LocalPath
 from ckptscope.sources.location import Location, confined
 
 INDEX = "model_index.json"
@@ -52,6 +54,7 @@ def _read(index: Location, files: Sequence[str]) -> Pipeline:
         and isinstance(entry[1], str)
         and confined(name) == name
     }
+    _record_as_inputs(index.parent, [name for name in files if name.partition("/")[0] in classes])
     components = [
         name for name, kind in classes.items() if not any(word in kind for word in _WITHOUT_WEIGHTS)
     ]
@@ -72,6 +75,13 @@ def _read(index: Location, files: Sequence[str]) -> Pipeline:
             if name not in described and not kind.startswith("Onnx")
         ],
     )
+
+
+def _record_as_inputs(folder: Location, files: Sequence[str]) -> None:
+    """Keep an output from replacing these files, which diffusers reads though we may not."""
+    if isinstance(folder, LocalPath):
+        for name in files:
+            record_input(folder.child(name).path)
 
 
 def component_weights(pipeline: Pipeline, name: str) -> Location | None:
