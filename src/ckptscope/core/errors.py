@@ -9,6 +9,13 @@ from ckptscope.core.limits import MAX_TENSORS
 
 
 class CkptscopeError(Exception):
+    """The base of every error that ckptscope raises.
+
+    Attributes:
+        message: What went wrong, and with which file.
+        hint: The remedy, if there is one.
+    """
+
     def __init__(self, message: str, hint: str = "") -> None:
         self.message = without_secrets(message)  # a URL may turn up where a path was expected
         super().__init__(self.message)
@@ -18,6 +25,7 @@ class CkptscopeError(Exception):
         return type(self), (self.message, self.hint)
 
     def to_json(self) -> dict[str, str]:
+        """Return it as JSON."""
         return {"message": self.message, "hint": self.hint}
 
 
@@ -26,7 +34,7 @@ class UsageError(CkptscopeError):
 
 
 class UnknownTensorError(UsageError, KeyError):
-    """A KeyError too, as a mapping would raise."""
+    """No tensor has that name. It is a KeyError too, as a mapping would raise."""
 
     __str__ = Exception.__str__  # KeyError's would put the message in quotes
 
@@ -67,18 +75,27 @@ class DamageError(CkptscopeError):
 
 
 def damage(code: str, message: str, hint: str = "", tensors: Iterable[str] = ()) -> DamageError:
+    """Return the error that stops a reader, with a finding of this code."""
     return DamageError(finding(code, message, hint, tensors))
 
 
 def malformed(where: object, why: str) -> DamageError:
+    """Return the error for a file that contradicts its format."""
     return damage("malformed", f"{where} is malformed: {why}")
 
 
 def over_limit(where: object, what: str) -> DamageError:
+    """Return the error for a file that passes one of `core.limits`."""
     return damage("limit-exceeded", f"{where} passes a limit: {what}")
 
 
+def too_many_tensors(where: object) -> DamageError:
+    """Return the error for a file that passes the limit on tensors."""
+    return over_limit(where, f"more than {MAX_TENSORS:,} tensors")
+
+
 def truncated(where: object, needed: int, found: int) -> DamageError:
+    """Return the error for a file of `found` bytes that should have `needed` or more."""
     return damage(
         "truncated",
         f"{where} is truncated: expected at least {needed:,} bytes, found {found:,} "
@@ -87,22 +104,21 @@ def truncated(where: object, needed: int, found: int) -> DamageError:
 
 
 def from_os_error(error: OSError, path: object, verb: str = "read") -> AccessError:
+    """Return the error for a path that the system could not read or write."""
     if verb == "read" and isinstance(error, FileNotFoundError | NotADirectoryError):
         return NotFoundError(f"{path} does not exist", "check the path")
-    return AccessError(
-        f"can't {verb} {path}: {error.strerror or error}",
-        "check the path, its permissions" + (" and the free space" if verb == "write" else ""),
-    )
+    hint = "check the path, its permissions"
+    if verb == "write":
+        hint += " and the free space"
+    return AccessError(f"can't {verb} {path}: {error.strerror or error}", hint)
 
 
 def changed_midway(path: object) -> AccessError:
+    """Return the error for a file that was replaced or written to during a read."""
     hint = "try again once it is saved, or pin a revision"
     return AccessError(f"{path} changed while it was being read", hint)
 
 
-def too_many_tensors(where: object) -> DamageError:
-    return over_limit(where, f"more than {MAX_TENSORS:,} tensors")
-
-
 def missing_package(need: str, package: str) -> UsageError:
+    """Return the error for an optional package. `need` says what needs it, and ends in its name."""
     return UsageError(f"{need}, which is not installed", f"run `pip install {package}`")
