@@ -33,6 +33,7 @@ def read(path, **options):
     listing = ckptscope.manifest(path, collapse=True, **options)
     assert not listing.failures, listing.failures
     ((manifest, groups, _),) = listing.checkpoints
+    assert all(item.rule for item in manifest.findings)
     totals = manifest.totals
     assert len({tensor.name for tensor in manifest.tensors}) == totals.tensors
     assert sum(len(group.members) for group in groups) == totals.tensors
@@ -65,6 +66,26 @@ def codes(manifest, *severities):
     return {
         item.code for item in manifest.findings if item.severity in severities or not severities
     }
+
+
+def rules(manifest, *severities):
+    """Return the rule and the code of each finding of these severities, or of all."""
+    return {
+        (item.rule, item.code)
+        for item in manifest.findings
+        if item.severity in severities or not severities
+    }
+
+
+def faults(target, **options):
+    """Return the rule and the code of each error and warning that `check` finds in a target."""
+    check = ckptscope.check(target, **options)
+    assert not check.failures
+    found = set()
+    for checked in check.checkpoints:
+        assert not [text for text in checked.not_checked if "gave no answer" in text]
+        found |= rules(checked.manifest, "error", "warning")
+    return found
 
 
 def message(manifest, code):

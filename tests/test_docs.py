@@ -59,7 +59,7 @@ def test_every_finding_code_is_documented():
     documented = re.findall(
         r"^\| `(.*?)` \| (\w+)", (ROOT / "docs/findings.md").read_text("utf-8"), re.M
     )
-    assert dict(documented) == {code: severity for code, (severity, _) in CODES.items()}
+    assert dict(documented) == {name: code.severity for name, code in CODES.items()}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,116 +1,315 @@
-"""What is wrong with a checkpoint, or worth knowing about it."""
+"""Findings: what is wrong with a checkpoint or worth knowing about it, and their codes."""
 
 from collections.abc import Collection, Iterable
 from enum import StrEnum
 from typing import Any, NamedTuple
 
+NOT_CHECKED = "not-checked"
+
 
 class Severity(StrEnum):
+    """How much a finding matters, from the most to the least."""
+
     ERROR = "error"
     WARNING = "warning"
     NOTE = "note"
 
 
 class Verdict(StrEnum):
+    """What a checkpoint's findings come to, from the best to the worst."""
+
     PASS = "pass"
     WARN = "warn"
     FAIL = "fail"
 
 
+class Code(NamedTuple):
+    """A kind of finding, which several rules and readers may report.
+
+    Attributes:
+        severity: That of every such finding.
+        remedy: The hint, where a finding names no better one.
+        meaning: For docs/findings.md, in Markdown.
+        is_damage: Whether tensors are lost or unreadable. With any other error every tensor can
+            still be read, and people convert or compare to mend it.
+    """
+
+    severity: Severity
+    remedy: str
+    meaning: str
+    is_damage: bool = False
+
+
+def _damage(meaning: str, remedy: str) -> Code:
+    return Code(Severity.ERROR, remedy, meaning, is_damage=True)
+
+
+def _error(meaning: str, remedy: str) -> Code:
+    return Code(Severity.ERROR, remedy, meaning)
+
+
+def _warning(meaning: str, remedy: str) -> Code:
+    return Code(Severity.WARNING, remedy, meaning)
+
+
+def _note(meaning: str, remedy: str = "") -> Code:
+    return Code(Severity.NOTE, remedy, meaning)
+
+
 _AGAIN = "download or save the file again"
 _ONE_MODEL = "take the weights and the files beside them from one model"
 
-# Each code's severity, and its remedy where a finding names no better one.
-CODES: dict[str, tuple[Severity, str]] = {
-    "lfs-pointer": (Severity.ERROR, "run `git lfs pull` in that repository"),
-    "html-page": (Severity.ERROR, "the download failed; fetch the file's raw URL, signed in"),
-    "unknown-format": (
-        Severity.ERROR,
+CODES = {
+    "lfs-pointer": _damage(
+        "A Git LFS, Xet or git-annex stand-in", "run `git lfs pull` in that repository"
+    ),
+    "html-page": _damage(
+        "A web page was saved in place of the file",
+        "the download failed; fetch the file's raw URL, signed in",
+    ),
+    "unknown-format": _damage(
+        "No format that is read; the message says what it is",
         "ckptscope reads PyTorch, safetensors, ONNX, GGUF, NumPy and Paddle",
     ),
-    "malformed": (Severity.ERROR, _AGAIN),
-    "truncated": (Severity.ERROR, f"the download or save stopped early; {_AGAIN}"),
-    "missing-shard": (Severity.ERROR, "put every shard in the same folder"),
-    "missing-external-data": (Severity.ERROR, "put that file beside the model"),
-    "missing-file": (Severity.ERROR, "download it, or check its name"),
-    "unsafe-path": (Severity.ERROR, "it was not opened; keep a model's files inside its folder"),
-    "limit-exceeded": (Severity.ERROR, "no real checkpoint needs this; distrust the file"),
-    "unsafe-pickle": (Severity.ERROR, "don't load it; `ckptscope convert` gets the weights out"),
-    "checksum-mismatch": (Severity.ERROR, _AGAIN),
-    "non-finite": (Severity.ERROR, "go back to a checkpoint from before the values diverged"),
-    "config-mismatch": (Severity.ERROR, _ONE_MODEL),
-    "tokenizer-mismatch": (Severity.ERROR, f"resize the embedding, or {_ONE_MODEL}"),
-    "missing-scale": (Severity.ERROR, "get the whole quantized model, or quantize it again"),
-    "no-tensors": (Severity.ERROR, "save it again; a sharded model must be gathered first"),
-    "adapter-mismatch": (Severity.ERROR, "use the base and the config that it was trained with"),
-    "trailing-bytes": (Severity.WARNING, f"if a loader refuses it, {_AGAIN}"),
-    "unknown-dtype": (Severity.WARNING, "a fork or a newer release may have written it"),
-    "empty-tensors": (Severity.WARNING, "gather the parameters before saving"),
-    "all-zero": (Severity.WARNING, "unless the model is untrained there, download it again"),
-    "index-mismatch": (Severity.WARNING, "take the index and the shards from one revision"),
-    "invalid-graph": (Severity.WARNING, "export the model again, or undo the edit that broke it"),
-    "duplicate-key": (Severity.WARNING, "llama.cpp refuses such a file; convert the model again"),
-    "loader-refuses": (Severity.WARNING, "`ckptscope convert` writes a clean copy"),
-    "conflicting-weights": (Severity.WARNING, "remove the set that is out of date"),
-    "special-token-conflict": (Severity.WARNING, "make them agree"),
-    "untrained-adapter": (Severity.WARNING, "save it after training, from the trained model"),
-    "sudden-change": (Severity.WARNING, "resume from the checkpoint before it"),
-    "misleading-extension": (Severity.NOTE, "rename it, for loaders that trust the name"),
-    "foreign-class": (Severity.NOTE, "none was imported; load it only if you trust its source"),
-    "wrapper-prefix": (Severity.NOTE, "`ckptscope convert --strip-prefix` removes it"),
-    "oversized-storage": (Severity.NOTE, "clone slices before saving, or `ckptscope convert` it"),
-    "nonstandard-graph": (
-        Severity.NOTE,
+    "malformed": _damage("The headers contradict themselves or the data", _AGAIN),
+    "truncated": _damage(
+        "The file ends early; what survives is listed",
+        f"the download or save stopped early; {_AGAIN}",
+    ),
+    "missing-shard": _damage(
+        "A shard is absent, or lacks a tensor that its index lists",
+        "put every shard in the same folder",
+    ),
+    "missing-external-data": _damage(
+        "An ONNX model's data file is absent; the hint names a similar file, if there is one",
+        "put that file beside the model",
+    ),
+    "missing-file": _damage(
+        "An index, a component, an `--expect`ed file, a link's target or a `.metadata` is absent",
+        "download it, or check its name",
+    ),
+    "unsafe-path": _damage(
+        "The file refers to a path outside its folder",
+        "it was not opened; keep a model's files inside its folder",
+    ),
+    "limit-exceeded": _damage(
+        "A [limit](formats.md#limits) was passed",
+        "no real checkpoint needs this; distrust the file",
+    ),
+    "checksum-mismatch": _damage(
+        "A zip member's CRC is wrong, or a blob lacks the hash in its name", _AGAIN
+    ),
+    "unsafe-pickle": _error(
+        "Loading it can run commands or code, or open files or sockets",
+        "don't load it; `ckptscope convert` gets the weights out",
+    ),
+    "non-finite": _error(
+        "NaN, or Inf that is not there by design",
+        "go back to a checkpoint from before the values diverged",
+    ),
+    "config-mismatch": _error(
+        "The config, or a GGUF's metadata, contradicts the tensors", _ONE_MODEL
+    ),
+    "tokenizer-mismatch": _error(
+        "A token id has no row, or a GGUF's token list has another length",
+        f"resize the embedding, or {_ONE_MODEL}",
+    ),
+    "missing-scale": _error(
+        "A quantized weight lacks what decoding needs, or scales lack their weight",
+        "get the whole quantized model, or quantize it again",
+    ),
+    "no-tensors": _error(
+        "A file that should hold weights holds none that can be read",
+        "save it again; a sharded model must be gathered first",
+    ),
+    "adapter-mismatch": _error(
+        "An adapter doesn't fit its config, or the `--base`",
+        "use the base and the config that it was trained with",
+    ),
+    "trailing-bytes": _warning("Bytes follow the last tensor", f"if a loader refuses it, {_AGAIN}"),
+    "unknown-dtype": _warning(
+        "A type that is not known, or data that may be weights and was not read",
+        "a fork or a newer release may have written it",
+    ),
+    "empty-tensors": _warning(
+        "Weights of shape [0], as an ungathered ZeRO-3 save leaves",
+        "gather the parameters before saving",
+    ),
+    "all-zero": _warning(
+        "Weight matrices, or a long run of the file, are all zeros",
+        "unless the model is untrained there, download it again",
+    ),
+    "index-mismatch": _warning(
+        "An index and its shards disagree", "take the index and the shards from one revision"
+    ),
+    "invalid-graph": _warning(
+        "The graph has [a fault that ONNX Runtime refuses](formats.md#onnx-graphs)",
+        "export the model again, or undo the edit that broke it",
+    ),
+    "duplicate-key": _warning(
+        "A GGUF key occurs twice with one value",
+        "llama.cpp refuses such a file; convert the model again",
+    ),
+    "loader-refuses": _warning(
+        "It can be read here, but the format's usual loader won't",
+        "`ckptscope convert` writes a clean copy",
+    ),
+    "conflicting-weights": _warning(
+        "A folder has two sets of weights that differ", "remove the set that is out of date"
+    ),
+    "special-token-conflict": _warning(
+        "The tokenizer and the configs name different special tokens", "make them agree"
+    ),
+    "untrained-adapter": _warning(
+        "Every update is zero", "save it after training, from the trained model"
+    ),
+    "sudden-change": _warning(
+        "In `history`, a tensor [moved far more than usual](training.md#what-is-sudden)",
+        "resume from the checkpoint before it",
+    ),
+    "misleading-extension": _note(
+        "The name claims another format", "rename it, for loaders that trust the name"
+    ),
+    "foreign-class": _note(
+        "Imports that `torch.load(weights_only=True)` refuses",
+        "none was imported; load it only if you trust its source",
+    ),
+    "wrapper-prefix": _note(
+        "`module.`, `_orig_mod.` or the like is in the names",
+        "`ckptscope convert --strip-prefix` removes it",
+    ),
+    "oversized-storage": _note(
+        "Slices were saved with their whole storage",
+        "clone slices before saving, or `ckptscope convert` it",
+    ),
+    "nonstandard-graph": _note(
+        "The graph breaks the standard",
         "ONNX Runtime is not known to refuse this; a stricter runtime may",
     ),
-    "settings-differ": (Severity.NOTE, ""),
-    "not-checked": (Severity.NOTE, ""),
+    "settings-differ": _note("A stated setting, such as the dtype, is not what the weights have"),
+    NOT_CHECKED: _note("Something was not examined; the message says what"),
 }
 
-# With these errors every tensor can still be read, and people convert or compare to mend them.
-_NO_DAMAGE = (
-    "unsafe-pickle", "non-finite", "config-mismatch", "tokenizer-mismatch", "missing-scale",
-    "no-tensors", "adapter-mismatch",
-)  # fmt: skip
+
+class ReadingRule(NamedTuple):
+    """A rule that the readers and layouts apply as they parse, so that it has no one function."""
+
+    explanation: str
+    codes: tuple[str, ...]
+
+
+READING_RULES = {
+    "file-format": ReadingRule(
+        "A file must be of a format that is read, and be named for it.",
+        ("lfs-pointer", "html-page", "unknown-format", "misleading-extension"),
+    ),
+    "file-structure": ReadingRule(
+        "A file must be laid out as its format and its usual loader demand.",
+        ("malformed", "truncated", "trailing-bytes", "duplicate-key", "loader-refuses"),
+    ),
+    "limits": ReadingRule("A file must stay within the limits.", ("limit-exceeded",)),
+    "files-present": ReadingRule(
+        "Every file of a checkpoint must be there, inside its folder.",
+        ("missing-file", "missing-shard", "missing-external-data", "unsafe-path"),
+    ),
+    "shard-index": ReadingRule("An index must agree with its shards.", ("index-mismatch",)),
+    "pickle-imports": ReadingRule(
+        "A pickle should import only what `torch.load(weights_only=True)` allows.",
+        ("unsafe-pickle", "foreign-class"),
+    ),
+    "readable-data": ReadingRule(
+        "All that a file holds should be in a form that is read.", ("unknown-dtype", NOT_CHECKED)
+    ),
+}
+_READING_RULE_BY_CODE = {
+    code: rule_id for rule_id, rule in READING_RULES.items() for code in rule.codes
+}
 
 
 class Finding(NamedTuple):
+    """One thing that is wrong with a checkpoint, or worth knowing about it.
+
+    Attributes:
+        code: Its kind, as docs/findings.md lists them.
+        severity: `error`, `warning` or `note`.
+        message: A sentence that names the file and the cause.
+        hint: The remedy, if there is one.
+        tensors: The names of the tensors that it is about.
+        rule: The id of the rule that it comes from.
+        without_path: The sentence that the checkpoint's path was put before, if it was made so.
+    """
+
     code: str
     severity: Severity
     message: str
     hint: str
     tensors: tuple[str, ...] = ()
+    rule: str = ""
+    without_path: str = ""
+
+    @property
+    def brief(self) -> str:
+        """Its message, for a place that names the checkpoint already."""
+        return self.without_path or self.message
 
     @property
     def is_damage(self) -> bool:
         """Whether tensors are lost or unreadable, as against unsafe to load or ill in value."""
-        return self.severity is Severity.ERROR and self.code not in _NO_DAMAGE
+        return CODES[self.code].is_damage
 
     def to_json(self) -> dict[str, Any]:
-        return {**self._asdict(), "severity": self.severity.value, "tensors": list(self.tensors)}
+        """Return it as JSON."""
+        return {
+            "code": self.code,
+            "rule": self.rule,
+            "severity": self.severity.value,
+            "message": self.message,
+            "hint": self.hint,
+            "tensors": list(self.tensors),
+        }
 
 
-def finding(code: str, message: str, hint: str = "", tensors: Iterable[str] = ()) -> Finding:
-    severity, remedy = CODES[code]
-    return Finding(code, severity, message, hint or remedy, tuple(tensors))
+def finding(
+    code: str, message: str, hint: str = "", tensors: Iterable[str] = (), *, path: str = ""
+) -> Finding:
+    """Return a finding of a reader or a layout. Its rule is the reading rule that has the code.
+
+    Args:
+        code: A key of `CODES`.
+        message: A sentence that names the file, unless `path` is given.
+        hint: A better remedy than the code's own.
+        tensors: The names of those that it is about.
+        path: The checkpoint's, to be put before the message.
+    """
+    kind = CODES[code]
+    rule_id = _READING_RULE_BY_CODE.get(code, code)
+    found = Finding(code, kind.severity, message, hint or kind.remedy, tuple(tensors), rule_id)
+    if path:
+        return found._replace(message=f"{path}: {message}", without_path=message)
+    return found
 
 
 def has(severity: Severity, findings: Iterable[Finding]) -> bool:
+    """Return whether any of the findings has this severity."""
     return any(item.severity is severity for item in findings)
 
 
 def verdict_of(findings: Collection[Finding], strict: bool = False) -> Verdict:
-    """`strict` fails on warnings too."""
+    """Return what the findings come to. `strict` fails on warnings too."""
     if has(Severity.ERROR, findings):
         return Verdict.FAIL
-    if has(Severity.WARNING, findings):
-        return Verdict.FAIL if strict else Verdict.WARN
-    return Verdict.PASS
+    if not has(Severity.WARNING, findings):
+        return Verdict.PASS
+    if strict:
+        return Verdict.FAIL
+    return Verdict.WARN
 
 
 def worst_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    """Return each finding once, in order of severity."""
     order = list(Severity)
-    return tuple(sorted(dict.fromkeys(findings), key=lambda item: order.index(item.severity)))
+    distinct = dict.fromkeys(findings)
+    return tuple(sorted(distinct, key=lambda item: order.index(item.severity)))
 
 
 class Outcome(NamedTuple):

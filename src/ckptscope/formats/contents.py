@@ -1,4 +1,4 @@
-"""What a reader fills in. Whatever it holds when damage stops the reader is kept."""
+"""Collects what a reader finds in a file. Whatever it holds when damage stops it is kept."""
 
 import re
 from collections import defaultdict
@@ -29,8 +29,12 @@ if TYPE_CHECKING:
 
 Opener = Callable[[], Source]
 
+_FIRST_PIECE = r"(?:.*[/\\])?(?P<whole>.*)\.part0*1of(?P<count>\d+)"
+
 
 class Checksum(NamedTuple):
+    """The CRC that an archive records for one of its members."""
+
     address: Address
     size: int
     crc32: int  # 0 where none was recorded
@@ -42,19 +46,42 @@ def _no_sibling(name: str) -> Source:
 
 
 class Contents:
+    """The tensors, metadata and findings of a file, or of several files that are one checkpoint.
+
+    Attributes:
+        label: Its path, for messages.
+        open_sibling: Opens a file beside it, such as a graph's external data.
+        format: The name of its format, once that is known.
+        main: The file, or the member of it, that has that format.
+        parts: The number of files that it says it was split into.
+        has_index: Whether an index lists its shards.
+        promised: Tensors that an index lists, and that no shard has.
+        files: Each file behind it.
+        tensors: All that it holds, under their whole paths.
+        entries: Names that are containers, as against mere prefixes.
+        metadata: What it holds besides tensors.
+        config: Its config, where the target is one, or is made of several.
+        long_arrays: For each metadata array, a function that reads all of it.
+        details: Facts about the file, as against the model.
+        findings: What its readers reported.
+        partial: Whether tensors are missing from the list.
+        openers: For each address of a storage, a function that opens it.
+        checksums: Functions that list the recorded CRCs, which few commands need.
+    """
+
     def __init__(self, label: str, open_sibling: Callable[[str], Source] = _no_sibling) -> None:
         self.label = label
         self.open_sibling = open_sibling
         self.format: str | None = None
-        self.main: Address | None = None  # the file, or the member of it, that has that format
-        self.parts = 1  # the number of files that it says it was split into
+        self.main: Address | None = None
+        self.parts = 1
         self.has_index = False
-        self.promised: list[str] = []  # tensors that an index lists, and that no shard has
+        self.promised: list[str] = []
         self.files: list[File] = []
         self.tensors: list[Tensor] = []
-        self.entries: set[str] = set()  # names that are containers, as against mere prefixes
+        self.entries: set[str] = set()
         self.metadata: dict[str, Any] = {}
-        self.config: Mapping[str, Any] = {}  # where the target is one, or is made of several
+        self.config: Mapping[str, Any] = {}
         self.long_arrays: dict[str, Callable[[], list[Any]]] = {}
         self.details: dict[str, Any] = {}
         self.findings: list[Finding] = []
@@ -65,7 +92,7 @@ class Contents:
         self._flagged: dict[tuple[str, str], list[str]] = defaultdict(list)
 
     def add(self, tensor: Tensor) -> Tensor:
-        """Lists a tensor. The second use of a name becomes `name#2`."""
+        """List a tensor, and return it as listed. The second use of a name becomes `name#2`."""
         if len(self.tensors) >= MAX_TENSORS:
             raise too_many_tensors(self.label)
         name = tensor.name
@@ -88,13 +115,13 @@ class Contents:
             )
 
     def set_tensors(self, tensors: list[Tensor]) -> None:
-        """Lists all of a file's tensors at once, where their names are known to differ."""
+        """List all of a file's tensors at once, where their names are known to differ."""
         if len(tensors) > MAX_TENSORS:
             raise too_many_tensors(self.label)
         self.tensors = tensors
 
     def absorb(self, shard: "Contents") -> None:
-        """Takes in all of a shard but its tensors. Of two that state a fact, the first stands."""
+        """Take in all of a shard but its tensors. Of two that state a fact, the first stands."""
         self.format = self.format or shard.format
         self.main = self.main or shard.main
         self.partial |= shard.partial
@@ -108,50 +135,59 @@ class Contents:
         self.checksums += shard.checksums
 
     def recorded_checksums(self) -> list[Checksum]:
+        """Return the CRCs that its archives record."""
         return [checksum for listed in self.checksums for checksum in listed()]
 
     def has(self, code: str) -> bool:
+        """Return whether a finding of this code has been reported."""
         return any(item.code == code for item in self.findings)
 
     def keep(self, source: Source) -> Address:
-        """Makes a source's bytes available to the tensors stored at its address."""
+        """Make a source's bytes available to the tensors stored at its address."""
         self.openers[source.address] = lambda: source
         return source.address
 
     def report(self, code: str, message: str, hint: str = "", tensors: Iterable[str] = ()) -> None:
+        """Add a finding, whose message names the file. The arguments are those of `finding`."""
         self.findings.append(finding(code, message, hint, tensors))
 
     def flag(self, code: str, problem: str, name: str) -> None:
-        """Reports a tensor's problem, in one finding with all others that have it."""
+        """Report a tensor's problem, in one finding with all others that have it."""
         self._flagged[code, problem].append(name)
 
     def report_cut(self, source: Source, expected: int, exact: bool = True) -> None:
-        """Reports a source that is shorter than its headers say, and the tensors that suffer."""
+        """Report a source that is shorter than its headers say, and the tensors that suffer."""
         lost = [
             tensor.name
             for tensor in self.tensors
             if not tensor.complete
             and any(part.address.file == source.address.file for part in tensor.storages)
         ]
-        about = "" if exact else "at least "
+        expected_text = f"{expected:,} bytes"
+        missing_text = f"{size_text(expected - source.size)} missing"
+        if not exact:
+            expected_text = f"at least {expected_text}"
+            missing_text = f"at least {missing_text}"
         message = (
-            f"{source} is truncated: expected {about}{expected:,} bytes, found {source.size:,} "
-            f"({about}{size_text(expected - source.size)} missing)"
+            f"{source} is truncated: expected {expected_text}, found {source.size:,} "
+            f"({missing_text})"
         )
         if lost:
             message += f"; {len(lost):,} of {plural(len(self.tensors), 'tensor')} incomplete"
-        piece = re.fullmatch(r"(?:.*[/\\])?(.*)\.part0*1of(\d+)", source.address.file)
-        if piece:
-            message += f"; it is only the first of {piece[2]} pieces"
-        self.report("truncated", message, joining_hint(piece[1]) if piece else "", lost)
+        hint = ""
+        if piece := re.fullmatch(_FIRST_PIECE, source.address.file):
+            message += f"; it is only the first of {piece['count']} pieces"
+            hint = joining_hint(piece["whole"])
+        self.report("truncated", message, hint, lost)
 
     def report_trailing(self, source: Source, count: int, consequence: str = "") -> None:
+        """Report `count` bytes after the last tensor."""
         message = f"{source} has {plural(count, 'trailing byte')}; all tensors are complete"
         self.report("trailing-bytes", message + consequence)
 
     @contextmanager
     def surviving_damage(self) -> Iterator[None]:
-        """Damage inside becomes a finding, and what it hid is missing from the totals."""
+        """Turn damage inside the block into a finding, and mark the list as partial."""
         try:
             yield
         except DamageError as error:
@@ -159,20 +195,24 @@ class Contents:
             self.partial = True
 
     def finish(self) -> None:
+        """Report the problems that were flagged, each once."""
         for (code, problem), names in self._flagged.items():
-            what = f"{problem} in {plural(len(names), 'tensor')}"
-            self.report(code, f"{self.label}: {what} ({some_of(names)})", tensors=names)
+            message = f"{problem} in {plural(len(names), 'tensor')} ({some_of(names)})"
+            self.findings.append(finding(code, message, tensors=names, path=self.label))
         self._flagged.clear()
 
 
 def raw_range(source: Source, offset: int, size: int, big_endian: bool = False) -> Storage:
-    """A range of a source, which may reach past its end."""
+    """Return the storage at a range of a source, which may reach past its end."""
     beyond = offset + size - source.size
-    return Storage(source.address, offset, size, min(size, beyond) if beyond > 0 else 0, big_endian)
+    missing = 0
+    if beyond > 0:
+        missing = min(size, beyond)
+    return Storage(source.address, offset, size, missing, big_endian)
 
 
 def checked_shape(dimensions: object, where: object) -> Shape:
-    """Dimensions from a file, proven to be few, whole and not negative."""
+    """Return dimensions from a file, once they are proven to be few, whole and not negative."""
     if not isinstance(dimensions, tuple | list):
         raise malformed(where, "a shape is not a list of dimensions")
     for size in dimensions:
@@ -180,13 +220,16 @@ def checked_shape(dimensions: object, where: object) -> Shape:
             raise malformed(where, "a dimension is negative or not a whole number")
     if len(dimensions) > MAX_RANK:
         raise over_limit(where, f"a tensor of more than {MAX_RANK} dimensions")
-    if (prod(dimensions) or prod(filter(None, dimensions))) > MAX_ELEMENTS:
+    elements = prod(dimensions)
+    if elements == 0:  # an empty tensor's other dimensions must be within the limit too
+        elements = prod(size for size in dimensions if size)
+    if elements > MAX_ELEMENTS:
         raise over_limit(where, "a tensor of more than 2^62 elements")
     return tuple(dimensions)
 
 
 def checksums_of(archive: Source, entries: "list[Entry]") -> list[Checksum]:
-    """For the members of a zip archive that are all there."""
+    """Return the checksums of those members of a zip archive that are all there."""
     from ckptscope.sources.zip import open_member
 
     return [
@@ -202,5 +245,5 @@ def checksums_of(archive: Source, entries: "list[Entry]") -> list[Checksum]:
 
 
 def joining_hint(whole: str) -> str:
-    """For a file that was cut into pieces to fit a host's limit."""
+    """Return the remedy for a file that was cut into pieces to fit a host's limit."""
     return f"join the pieces first: `cat {whole}.part*of* > {whole}`"

@@ -1,110 +1,145 @@
-"""Signs, in the headers alone, of how a checkpoint was saved."""
+"""Rules that need only the headers, and so are run for every command: how a model was saved."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from ckptscope.core.findings import Finding, finding
+from ckptscope.core.findings import Finding
 from ckptscope.core.formatting import plural, size_text, some_of
 from ckptscope.core.manifest import Recount, RecountKind
+from ckptscope.core.rules import Failed, Passed, Result, rule, run_rules
 from ckptscope.core.tensors import Storage, Tensor, elements_in
 from ckptscope.formats.contents import Contents
-from ckptscope.model.names import WRAPPERS, leading_wrappers
+from ckptscope.model.names import WRAPPERS, has_row_for_each_token, leading_wrappers
 from ckptscope.model.training.summary import describe_zero_3
 
-_LEAST_WASTE = 4096
-_UNGATHERED = "probably a sharded save, such as ZeRO-3, that was not gathered"
+_LEAST_WASTE = 4096  # bytes
 
 
-def header_findings(contents: Contents, weights: Sequence[Tensor]) -> Iterator[Finding]:
-    """`weights` are the model's tensors, among all that the file holds."""
-    label, whole = contents.label, contents.tensors
-    yield from _wrapper_prefix(label, weights)
-    yield from _empty_tensors(label, weights, describe_zero_3(contents.metadata))
-    yield from _oversized_storages(label, whole)
+class Headers(NamedTuple):
+    """What the readers found, with the model's own tensors among all that the file holds."""
+
+    contents: Contents
+    weights: Sequence[Tensor] = ()
+    recounts: Mapping[str, Recount] = {}
 
 
-def _wrapper_prefix(label: str, tensors: Sequence[Tensor]) -> Iterator[Finding]:
-    leading = leading_wrappers(tensors[0].name) if tensors else ""
-    if leading and all(tensor.name.startswith(leading) for tensor in tensors):
-        makers = " and ".join(
-            maker for prefix, maker in WRAPPERS.items() if f".{prefix}" in f".{leading}"
-        )
-        message = f"{label}: every name starts with `{leading}`, which {makers} adds"
-        yield finding(
-            "wrapper-prefix", message, f"`ckptscope convert --strip-prefix {leading}` removes it"
-        )
+def header_findings(contents: Contents, weights: Sequence[Tensor]) -> list[Finding]:
+    """Return the signs of a faulty save. `weights` are the model's own tensors."""
+    rules = (wrapper_prefix, gathered_weights, storage_size)
+    return run_rules(rules, Headers(contents, weights), contents.label).findings
+
+
+def misstated_parameters(contents: Contents, recounts: Mapping[str, Recount]) -> list[Finding]:
+    """Return a finding if an index states another number of parameters than its shards hold."""
+    headers = Headers(contents, recounts=recounts)
+    return run_rules([total_parameters], headers, contents.label).findings
+
+
+@rule("plain-names", code="wrapper-prefix", when=lambda headers: headers.weights)
+def wrapper_prefix(headers: Headers) -> Iterator[Result]:
+    """Names should be the model's own, without what DDP, FSDP or `torch.compile` add."""
+    names = [tensor.name for tensor in headers.weights]
+    leading = leading_wrappers(names[0])
+    if leading and all(name.startswith(leading) for name in names):
+        makers = [maker for prefix, maker in WRAPPERS.items() if f".{prefix}" in f".{leading}"]
+        message = f"every name starts with `{leading}`, which {' and '.join(makers)} adds"
+        yield Failed(message, remedy=f"`ckptscope convert --strip-prefix {leading}` removes it")
         return
-    names = "\n".join([tensor.name for tensor in tensors])
+
+    all_names = "\n".join(names)  # one search is quicker than one for each name
     for prefix, maker in WRAPPERS.items():
-        if prefix.startswith("_") and prefix in names:
-            wrapped = [tensor.name for tensor in tensors if prefix in tensor.name]
-            message = (
-                f"{label}: `{prefix}`, which {maker} adds, is in {plural(len(wrapped), 'name')}"
-            )
-            yield finding(
-                "wrapper-prefix", message, "`ckptscope convert --map` can rename them", wrapped
-            )
+        if prefix.startswith("_") and prefix in all_names:
+            wrapped = [name for name in names if prefix in name]
+            message = f"`{prefix}`, which {maker} adds, is in {plural(len(wrapped), 'name')}"
+            yield Failed(message, wrapped, remedy="`ckptscope convert --map` can rename them")
+    yield Passed()
 
 
-def _empty_tensors(
-    label: str, tensors: Sequence[Tensor], deepspeed: str | None
-) -> Iterator[Finding]:
-    empty = [tensor.name for tensor in tensors if tensor.shape == (0,) and tensor.graph is None]
-    if any(name.endswith("weight") for name in empty) or 2 * len(empty) > max(2, len(tensors)):
-        message = (
-            f"{label}: {len(empty):,} of {plural(len(tensors), 'tensor')} are empty "
-            f"({some_of(empty)}); {deepspeed or _UNGATHERED}"
-        )
-        hint = "run `python zero_to_fp32.py . OUT` in the checkpoint's folder" if deepspeed else ""
-        yield finding("empty-tensors", message, hint, empty)
+@rule("gathered-weights", code="empty-tensors")
+def gathered_weights(headers: Headers) -> Iterator[Result]:
+    """Weights must not be the empty stand-ins that a sharded trainer keeps on each rank."""
+    weights = headers.weights
+    empty = [tensor.name for tensor in weights if tensor.shape == (0,) and tensor.graph is None]
+    has_empty_weight = any(name.endswith("weight") for name in empty)
+    is_mostly_empty = len(empty) > 1 and 2 * len(empty) > len(weights)
+    if not (has_empty_weight or is_mostly_empty):
+        yield Passed()
+        return
+
+    fault = f"{len(empty):,} of {plural(len(weights), 'tensor')} are empty ({some_of(empty)})"
+    if zero_3 := describe_zero_3(headers.contents.metadata):
+        remedy = "run `python zero_to_fp32.py . OUT` in the checkpoint's folder"
+        yield Failed(f"{fault}; {zero_3}", empty, remedy=remedy)
+    else:
+        cause = "probably a sharded save, such as ZeRO-3, that was not gathered"
+        yield Failed(f"{fault}; {cause}", empty)
 
 
-def _oversized_storages(label: str, tensors: Sequence[Tensor]) -> Iterator[Finding]:
-    suspects = {
+@rule("storage-size", code="oversized-storage")
+def storage_size(headers: Headers) -> Iterator[Result]:
+    """The tensors in a storage should use at least half of it."""
+    names = []
+    used_bytes = stored_bytes = 0
+    for storage, views in _views_of_sliced_storages(headers.contents.tensors).items():
+        ranges = {(view.offset, view.bytes) for view in views}
+        used = sum(size for _, size in ranges)
+        if 2 * used < storage.size:
+            names += [view.name for view in views]
+            used_bytes += used
+            stored_bytes += storage.size
+    if names:
+        share = f"{size_text(used_bytes)} of the {size_text(stored_bytes)}"
+        yield Failed(f"slices ({some_of(names)}) use {share} stored for them", names)
+    yield Passed()
+
+
+def _views_of_sliced_storages(tensors: Sequence[Tensor]) -> dict[Storage, list[Tensor]]:
+    """Return the tensors in each storage of which some tensor uses less than half."""
+    sliced = {
         tensor.storage
         for tensor in tensors
         if tensor.storage
         and tensor.storage.size > _LEAST_WASTE
         and 2 * tensor.bytes < tensor.storage.size
     }
-    views: dict[Storage, list[Tensor]] = defaultdict(list)
-    for tensor in tensors if suspects else ():
-        if tensor.storage and tensor.storage in suspects:
+    if not sliced:
+        return {}
+    views = defaultdict(list)
+    for tensor in tensors:
+        if tensor.storage and tensor.storage in sliced:
             views[tensor.storage].append(tensor)
-    used = {
-        storage: sum({(view.offset, view.bytes): view.bytes for view in group}.values())
-        for storage, group in views.items()
-    }
-    if wasteful := [storage for storage in views if 2 * used[storage] < storage.size]:
-        names = [tensor.name for storage in wasteful for tensor in views[storage]]
-        message = (
-            f"{label}: slices ({some_of(names)}) use {size_text(sum(used[s] for s in wasteful))} "
-            f"of the {size_text(sum(storage.size for storage in wasteful))} stored for them"
-        )
-        yield finding("oversized-storage", message, tensors=names)
+    return views
 
 
-def misstated_parameters(contents: Contents, recounts: Mapping[str, Recount]) -> Iterator[Finding]:
-    """An index's `total_parameters`. Writers differ over buffers, scales and packed weights."""
+def _has_comparable_total(headers: Headers) -> bool:
+    """Return whether an index states a total, for a model without scales or packed weights."""
+    contents = headers.contents
     stated = contents.metadata.get("total_parameters")
-    if type(stated) is not int or "shards" not in contents.details or contents.findings:
-        return
-    if any(item.kind is not RecountKind.BUFFER for item in recounts.values()):
-        return
-    from ckptscope.model.names import has_row_for_each_token
+    if type(stated) is not int or stated == 0:
+        return False
+    if "shards" not in contents.details or contents.findings:
+        return False
+    # Writers differ over how those count.
+    return all(item.kind is RecountKind.BUFFER for item in headers.recounts.values())
 
-    tensors = contents.tensors
-    # Buffers with unusual names, and a tied head's copy, are more than we can tell apart.
-    doubtful = [
-        t
-        for t in tensors
-        if t.name in recounts or not t.name.endswith(("weight", "bias")) or "correction" in t.name
-    ]
+
+@rule("total-parameters", code="index-mismatch", when=_has_comparable_total)
+def total_parameters(headers: Headers) -> Iterator[Result]:
+    """An index's `total_parameters` must be what its shards hold."""
+    stated = headers.contents.metadata["total_parameters"]
+    tensors = headers.contents.tensors
     elements = elements_in(tensors)
-    heads = [0, *(t.elements for t in tensors if has_row_for_each_token(t.name))]
-    if stated and not any(0 <= elements - head - stated <= elements_in(doubtful) for head in heads):
-        message = (
-            f"{contents.label} gives {stated:,} as total_parameters, and the shards hold "
-            f"{elements:,}"
-        )
-        yield finding("index-mismatch", message)
+
+    # Buffers with unusual names, and a tied head's copy, are more than we can tell apart.
+    doubtful = elements_in(tensor for tensor in tensors if _may_be_buffer(tensor, headers))
+    heads = [tensor.elements for tensor in tensors if has_row_for_each_token(tensor.name)]
+    if any(0 <= elements - head - stated <= doubtful for head in (0, *heads)):
+        yield Passed()
+    else:
+        yield Failed(f"it gives {stated:,} as total_parameters, and the shards hold {elements:,}")
+
+
+def _may_be_buffer(tensor: Tensor, headers: Headers) -> bool:
+    name = tensor.name
+    return name in headers.recounts or not name.endswith(("weight", "bias")) or "correction" in name

@@ -1,0 +1,207 @@
+"""Declares rules, and runs them to find what passed, what failed and what was not checked.
+
+Listing runs a few rules, so these classes are no dataclasses, whose import is slow.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from ckptscope.core.findings import CODES, NOT_CHECKED, Finding, finding
+
+Subject = TypeVar("Subject")
+
+
+class Passed:
+    """What a rule examined. It counts only if the rule finds no fault, so it may be yielded last.
+
+    Attributes:
+        what: Its words in the list of what was checked; none, if it is not worth a line.
+        heading: Puts it on one line with others, as `heading: this, that`.
+        within: Puts it on one line with others, as `this and that in within`.
+    """
+
+    def __init__(self, what: str = "", *, heading: str = "", within: str = "") -> None:
+        self.what = what
+        self.heading = heading
+        self.within = within
+
+
+class Failed:
+    """A fault that a rule found.
+
+    Attributes:
+        message: The fault, without the path.
+        tensors: The names of those that have it.
+        remedy: A better one than the rule's own.
+        file: The file that has it, where that may be only a part of the checkpoint.
+    """
+
+    def __init__(
+        self, message: str, tensors: Iterable[str] = (), *, remedy: str = "", file: str = ""
+    ) -> None:
+        self.message = message
+        self.tensors = tuple(tensors)
+        self.remedy = remedy
+        self.file = file
+
+
+class Skipped:
+    """Something that a rule is for, and could not examine.
+
+    Attributes:
+        reason: What was not checked and why, as in `its graph, since the file doesn't parse`.
+        tensors: The names of those that were passed over.
+        remedy: What would let it be checked.
+    """
+
+    def __init__(self, reason: str, tensors: Iterable[str] = (), *, remedy: str = "") -> None:
+        self.reason = reason
+        self.tensors = tuple(tensors)
+        self.remedy = remedy
+
+
+# A `Finding` is damage that a reader met on the rule's behalf. It keeps the reader's identity.
+Result = Passed | Failed | Skipped | Finding
+Logic = Callable[[Subject], Iterable[Result]]
+
+
+class Rule(Generic[Subject]):
+    """One thing that must hold, with its identity. `rule` makes one of a function."""
+
+    def __init__(
+        self,
+        id: str,
+        logic: Logic[Subject],
+        code: str,
+        remedy: str,
+        when: Callable[[Subject], object] | None,
+        needs: "Rule[Subject] | None",
+    ) -> None:
+        self.id = id
+        self.logic = logic
+        self.code = code
+        self.remedy = remedy or CODES[code].remedy
+        self.when = when
+        self.needs = needs
+
+    @property
+    def explanation(self) -> str:
+        """What must hold: the first line of its function's docstring."""
+        return (self.logic.__doc__ or "").partition("\n")[0]
+
+    def finding(self, result: Failed | Skipped | Finding, path: str) -> Finding:
+        """Return one of its results as a finding on the checkpoint at `path`."""
+        if isinstance(result, Finding):
+            return result
+        if isinstance(result, Skipped):
+            found = finding(NOT_CHECKED, result.reason, result.remedy, result.tensors, path=path)
+            return found._replace(rule=self.id)
+        remedy = result.remedy or self.remedy
+        file = result.file or path
+        found = finding(self.code, result.message, remedy, result.tensors, path=file)
+        if file != path:  # then no heading can stand for the file's name
+            found = found._replace(without_path="")
+        return found._replace(rule=self.id)
+
+
+def rule(
+    id: str,
+    *,
+    code: str = NOT_CHECKED,
+    remedy: str = "",
+    when: Callable[[Any], object] | None = None,
+    needs: Rule[Any] | None = None,
+) -> Callable[[Logic[Subject]], Rule[Subject]]:
+    """Declare a function to be a rule.
+
+    The first line of its docstring says what must hold. It yields at least one result.
+
+    Args:
+        id: Its name in findings, which people script against.
+        code: That of its failures, from `CODES`. A rule that can only pass or skip needs none.
+        remedy: For its failures, where the code's own doesn't suit.
+        when: Says whether it applies to a subject. Where it doesn't, it adds nothing.
+        needs: A rule that must have passed. Otherwise that one has said why, and this is not run.
+    """
+
+    def declare(logic: Logic[Subject]) -> Rule[Subject]:
+        return Rule(id, logic, code, remedy, when, needs)
+
+    return declare
+
+
+def rules_in(namespace: Mapping[str, Any]) -> list[Rule[Any]]:
+    """Return the rules that a module declares, in their order, given its `globals()`."""
+    rules = [value for value in namespace.values() if isinstance(value, Rule)]
+    return [item for item in rules if item.logic.__module__ == namespace["__name__"]]
+
+
+class Report(NamedTuple):
+    """What some rules came to.
+
+    Attributes:
+        checked: What passed, in words.
+        findings: One for each failure, and a `not-checked` note for each skip.
+    """
+
+    checked: list[str]
+    findings: list[Finding]
+
+
+def run_rules(rules: Iterable[Rule[Subject]], subject: Subject, path: str) -> Report:
+    """Run the rules that apply to a subject, and report on it under `path`."""
+    rules = list(rules)
+    results: dict[Rule[Subject], list[Result]] = {}
+    for item in rules:
+        _run(item, subject, results)
+
+    passes, findings = [], []
+    for item in dict.fromkeys([*rules, *results]):  # the rules that these needed speak too
+        has_failed = any(isinstance(result, Failed | Finding) for result in results[item])
+        for result in results[item]:
+            if not isinstance(result, Passed):
+                findings.append(item.finding(result, path))
+            elif result.what and not has_failed:
+                passes.append(result)
+    return Report(_lines(passes), findings)
+
+
+def _run(
+    item: Rule[Subject], subject: Subject, results: dict[Rule[Subject], list[Result]]
+) -> list[Result]:
+    """Return a rule's results, and keep them in `results`. There are none if it was not run."""
+    if item in results:
+        return results[item]
+    results[item] = []
+    if item.needs and not _has_passed(_run(item.needs, subject, results)):
+        return []
+    if item.when and not item.when(subject):
+        return []
+    results[item] = list(item.logic(subject))
+    if not results[item]:
+        results[item] = [Skipped(f"what the rule {item.id} is for, since it gave no answer")]
+    return results[item]
+
+
+def _has_passed(results: list[Result]) -> bool:
+    return bool(results) and all(isinstance(result, Passed) for result in results)
+
+
+def _lines(passes: Iterable[Passed]) -> list[str]:
+    """Return a line for each pass, or for all that share a heading or a place."""
+    groups: dict[object, list[Passed]] = {}
+    for passed in passes:
+        key = passed.heading or passed.within or passed.what
+        groups.setdefault(key, []).append(passed)
+
+    lines = []
+    for group in groups.values():
+        first = group[0]
+        items = dict.fromkeys(passed.what for passed in group)
+        if first.heading:
+            lines.append(f"{first.heading}: {', '.join(items)}")
+        elif first.within:
+            lines.append(f"{' and '.join(items)} in {first.within}")
+        else:
+            lines.append(first.what)
+    return lines
