@@ -1,68 +1,74 @@
-"""How an output breaks with a recorded one. Added fields and reworded prose are no break."""
+"""Find where an observation breaks with a recorded one."""
 
-import csv
-import re
 from math import isclose
 
-# JSON fields that hold sentences for people.
-_PROSE = {
-    "message", "hint", "description", "reason", "meaning", "remark", "quality", "causes",
-    "checked", "not_checked", "warnings", "problems",
-}  # fmt: skip
-# What prose must keep: numbers, names with a dot, digit or underscore, finding codes, verdicts.
-_FACT = re.compile(
-    r"\[[a-z-]+\]|[\w{}]*[\d_][\w{}]*(?:[.,/][\w{}]+)*|\w+(?:[./][\w{}]+)+"
-    r"|^(?:PASS|WARN|FAIL|identical|equivalent|different|verified|failed)\b",
-    re.M,
-)
-_LIBRARY_VERSION = re.compile(r"(?<=onnx )\d+\.\d+\.\d+")
+from fields import TEXT
 
 
-def lost_facts(old, new):
-    """The facts of the text `old` that the text `new` lacks."""
-    old, new = (set(_FACT.findall(_LIBRARY_VERSION.sub("", text))) for text in (old, new))
-    return sorted(old - new)
+def breaks(recorded, observed, path=""):
+    """Return a sentence for each place where `observed` doesn't say what `recorded` does.
+
+    A dict may gain keys, findings may gain notes, and a list of sentences may gain its first.
+    A finding that had no hint may gain one.
+    """
+    if isinstance(recorded, dict) and isinstance(observed, dict):
+        return _dict_breaks(recorded, observed, path)
+    if isinstance(recorded, list) and isinstance(observed, list):
+        return _list_breaks(recorded, observed, path)
+    if path.endswith(".hint") and recorded is None and observed == TEXT:
+        return []
+    if _is_same_value(recorded, observed):
+        return []
+    return [f"{path} was {recorded!r}, and is {observed!r}"]
 
 
-def json_breaks(old, new, path=""):
-    """Yields each place where `new` doesn't say what `old` did."""
-    key = path.rpartition(".")[2]
-    if key == "findings" and isinstance(new, list):  # a further note changes no verdict
-        yield from _finding_breaks(old, new, path)
-    elif key in _PROSE and type(old) is type(new) and isinstance(old, str | list):
-        old_text, new_text = (item if type(item) is str else "\n".join(item) for item in (old, new))
-        if (lost := lost_facts(old_text, new_text)) or (old and not new):
-            yield f"{path} lost {lost or old}"
-    elif isinstance(old, dict) and isinstance(new, dict):
-        yield from (f"{path}.{name} is gone" for name in old if name not in new)
-        for name in old.keys() & new.keys():
-            yield from json_breaks(old[name], new[name], f"{path}.{name}")
-    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
-        for position, items in enumerate(zip(old, new, strict=True)):
-            yield from json_breaks(*items, f"{path}.{position}")
-    elif not _is_same_value(old, new):
-        yield f"{path} was {old!r}, and is {new!r}"
-
-
-def _finding_breaks(old, new, path):
-    added = list(new)
-    for finding in old:
-        kept = [item for item in added if not any(json_breaks(finding, item))]
-        if kept:
-            added.remove(kept[0])
+def _dict_breaks(recorded, observed, path):
+    sentences = []
+    for name, value in recorded.items():
+        if name in observed:
+            sentences += breaks(value, observed[name], f"{path}.{name}")
         else:
-            yield f"{path} lost {finding}"
-    yield from (f"{path} gained {item}" for item in added if item["severity"] != "note")
+            sentences.append(f"{path}.{name} is gone")
+    return sentences
 
 
-def _is_same_value(old, new):
-    if type(old) is float is type(new):  # sums depend on the order that a processor adds in
-        return isclose(old, new, rel_tol=1e-5, abs_tol=1e-12)
-    return type(old) is type(new) and old == new
+def _list_breaks(recorded, observed, path):
+    if path.endswith(".findings"):
+        return _finding_breaks(recorded, observed, path)
+    if path == ".keywords":
+        return [f"the text lost {word}" for word in recorded if word not in observed]
+    if path == ".csv":
+        width = len(recorded[0])  # columns may be added after the recorded ones
+        observed = [row[:width] for row in observed]
+    if recorded == [] and observed == [TEXT]:
+        return []
+    if len(recorded) != len(observed):
+        return [f"{path} was {recorded!r}, and is {observed!r}"]
+    sentences = []
+    for index, (old, new) in enumerate(zip(recorded, observed, strict=True)):
+        sentences += breaks(old, new, f"{path}.{index}")
+    return sentences
 
 
-def csv_breaks(old, new):
-    """Columns may be added after the recorded ones."""
-    old, new = (list(csv.reader(text.splitlines())) for text in (old, new))
-    width = len(old[0])
-    return list(json_breaks(old, [row[:width] for row in new]))
+def _finding_breaks(recorded, observed, path):
+    """Findings come in any order, and a further note changes no verdict."""
+    sentences = []
+    added = list(observed)
+    for finding in recorded:
+        matches = [candidate for candidate in added if not breaks(finding, candidate)]
+        if matches:
+            added.remove(matches[0])
+        else:
+            sentences.append(f"{path} lost {finding}")
+    for finding in added:
+        if finding["severity"] != "note":
+            sentences.append(f"{path} gained {finding}")
+    return sentences
+
+
+def _is_same_value(recorded, observed):
+    if type(recorded) is not type(observed):
+        return False
+    if isinstance(recorded, float):  # a sum depends on the order in which a processor adds
+        return isclose(recorded, observed, rel_tol=1e-5, abs_tol=1e-12)
+    return recorded == observed

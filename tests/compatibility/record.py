@@ -1,70 +1,93 @@
-"""Records what a release does, for test_release.py to hold later code to.
+"""Record what the last release does, for the tests beside this file to hold later code to.
 
-python record.py COMMIT                 records every case, and the surface
-python record.py --correct CASE WHY     records one case anew, where the release was wrong
+python record.py                      records the release's flags and every case
+python record.py --correct CASE WHY   records one case from this tree, where the release was wrong
 """
 
 import json
-import os
-import shlex
 import subprocess
 import sys
 import tempfile
+from contextlib import chdir
 from pathlib import Path
 
-from cases import CASES, HERE, file_name, lay_out, written
+from cases import CASES
+from fields import DOCUMENTED
+from observing import flags, observe
+from samples import lay_out
 
-ROOT = HERE.parents[1]
-RECORDED = HERE / "recorded"
+RELEASE = "f9ee79e"
 
-
-def python(source, *arguments):
-    """Runs in a fresh folder, with ckptscope imported from `source`."""
-    with tempfile.TemporaryDirectory() as folder:
-        lay_out(Path(folder))
-        done = subprocess.run(
-            [sys.executable, *arguments],
-            cwd=folder,
-            env=os.environ | {"PYTHONPATH": str(source)},
-            capture_output=True,
-            encoding="utf-8",
-        )
-        return done, written(Path(folder))
+ROOT = Path(__file__).resolve().parents[2]
+RECORDED = ROOT / "tests/compatibility/recorded"
+LINE_WIDTH = 100
+ROW_WIDTH = 420  # a record in a list, such as a tensor, stays on one line up to this width
 
 
-def record(case, source, **remarks):
-    text, files = python(source, "-m", "ckptscope", *shlex.split(case))
-    as_json, _ = python(source, "-m", "ckptscope", *shlex.split(case), "--json")
-    fields = {
-        "case": case,
-        **remarks,
-        "exit": [text.returncode, as_json.returncode],
-        "written": files,
-        "text": text.stdout,
-        "json": json.loads(as_json.stdout or "null"),
-    }
-    lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in fields.items())
-    (RECORDED / file_name(case)).write_text("{" + ",\n ".join(lines) + "}\n")
+def load(topic):
+    """Return a topic's recording."""
+    return json.loads((RECORDED / f"{topic}.json").read_text())
 
 
-def record_release(commit):
-    with tempfile.TemporaryDirectory() as export:
-        archive = subprocess.check_output(["git", "archive", commit, "src"], cwd=ROOT)
-        subprocess.run(["tar", "-x", "-C", export], input=archive, check=True)
-        source = Path(export, "src")
-        RECORDED.mkdir(exist_ok=True)
-        for case in CASES:
-            record(case, source, release=commit)
-        surface, _ = python(source, HERE / "surface.py")
-        surface.check_returncode()
-        (RECORDED / "surface.json").write_text(surface.stdout)
+def save(topic, recording):
+    (RECORDED / f"{topic}.json").write_text(formatted(recording) + "\n")
+
+
+def formatted(value, indent="", width=LINE_WIDTH):
+    """Return `value` as JSON that is indented only where it is too long for a line."""
+    line = json.dumps(value)
+    if len(line) <= width or not isinstance(value, dict | list):
+        return line
+    inner = indent + " "
+    if isinstance(value, dict):
+        rows = [f"{json.dumps(name)}: {formatted(field, inner)}" for name, field in value.items()]
+        opening, closing = "{}"
+    else:
+        rows = [formatted(element, inner, ROW_WIDTH) for element in value]
+        opening, closing = "[]"
+    body = ",\n".join(inner + row for row in rows)
+    return f"{opening}\n{body}\n{indent}{closing}"
+
+
+def corrections(topic):
+    """Return the topic's cases that correct this release, which recording it again must keep."""
+    if not (RECORDED / f"{topic}.json").exists():
+        return {}
+    return {line: case for line, case in load(topic).items() if case.get("corrects") == RELEASE}
+
+
+def record_release(source):
+    """Unpack the release into the folder `source`, and record it."""
+    archive = subprocess.check_output(["git", "archive", RELEASE, "src"], cwd=ROOT)
+    subprocess.run(["tar", "-x", "-C", source], input=archive, check=True)
+    sys.path.insert(0, str(source / "src"))
+    save("flags", {command: " ".join(flags(command)) for command in ["", *DOCUMENTED]})
+    for topic, cases in CASES.items():
+        save(topic, {case.line: observe(case) for case in cases} | corrections(topic))
+
+
+def record_correction(line, why):
+    """Record one case as this tree runs it, with the reason."""
+    sys.path.insert(0, str(ROOT / "src"))
+    for topic, cases in CASES.items():
+        for case in cases:
+            if case.line == line:
+                corrected = {"corrects": RELEASE, "because": why, **observe(case)}
+                save(topic, load(topic) | {line: corrected})
+                return
+    sys.exit(f"cases.py has no case {line!r}")
+
+
+def main():
+    with tempfile.TemporaryDirectory() as scratch, chdir(lay_out(Path(scratch, "samples"))):
+        match sys.argv[1:]:
+            case []:
+                record_release(Path(scratch))
+            case ["--correct", line, why]:
+                record_correction(line, why)
+            case _:
+                sys.exit(__doc__)
 
 
 if __name__ == "__main__":
-    match sys.argv[1:]:
-        case ["--correct", case, why] if case in CASES:
-            record(case, ROOT / "src", corrected=why)
-        case [commit]:
-            record_release(commit)
-        case _:
-            sys.exit(__doc__)
+    main()

@@ -1,69 +1,69 @@
-"""Programs written against the last release, and files stored with it, keep working."""
+"""Command lines written against the last release, and files stored with any, keep working."""
 
 import json
-import re
 import shlex
-import shutil
+from pathlib import Path
 
 import pytest
-import surface
-from cases import CASES, HERE, file_name, lay_out, written
-from differences import csv_breaks, json_breaks, lost_facts
+from cases import CASES, OLD, STORED_RUN
+from differences import breaks
+from fields import DOCUMENTED, promised
+from observing import flags, observe, prepare, run
+from record import load
 
-# These print data for other programs, so their text is pinned to the letter.
-EXACT = re.compile(r"hash .*|meta \S+ \S+")
+import ckptscope
 
+pytestmark = pytest.mark.usefixtures("in_samples")
 
-def recorded(name):
-    return json.loads((HERE / "recorded" / name).read_text())
-
-
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    lay_out(tmp_path)
-    monkeypatch.chdir(tmp_path)
-    yield tmp_path
-    shutil.rmtree(tmp_path / "pairs")
-
-
-@pytest.mark.parametrize("case", CASES)
-def test_text(case, run, folder):
-    # Several checkpoints get a line each, and the rest of what the release printed on request.
-    detail = ["--verbose"] if case.startswith("check ") else []
-    release, outcome = recorded(file_name(case)), run(*shlex.split(case), *detail)
-    assert outcome.code == release["exit"][0]
-    assert list(json_breaks(release["written"], written(folder))) == []
-    if EXACT.fullmatch(case):
-        assert outcome.out == release["text"]
-    elif "--csv" in case:
-        assert csv_breaks(release["text"], outcome.out) == []
-    else:
-        assert lost_facts(release["text"], outcome.out) == []
+EVERY_CASE = [
+    pytest.param(topic, case, id=case.line) for topic, cases in CASES.items() for case in cases
+]
+# No case can use these: they change the shell, need a cluster, or ignore --json.
+UNUSED_FLAGS = {
+    "--install-completion", "--show-completion", "--cluster", "--version", "-h", "--help",
+}  # fmt: skip
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_json(case, run):
-    release, outcome = recorded(file_name(case)), run(*shlex.split(case), "--json")
-    assert outcome.code == release["exit"][1]
-    assert list(json_breaks(release["json"], outcome.json if outcome.out else None)) == []
+@pytest.mark.parametrize(("topic", "case"), EVERY_CASE)
+def test_a_case_gives_what_was_recorded(topic, case):
+    recorded = load(topic)[case.line]
+    recorded.pop("corrects", None)
+    recorded.pop("because", None)
+    assert breaks(recorded, observe(case)) == []
 
 
-def test_flags():
-    assert lost(recorded("surface.json")["flags"], surface.flags()) == {}
+@pytest.mark.parametrize("command", load("flags"))
+def test_help_lists_every_flag_that_it_did(command):
+    assert set(load("flags")[command].split()) - set(flags(command)) == set()
 
 
-def test_python_names():
-    release, now = recorded("surface.json"), json.loads(json.dumps(surface.python_names()))
-    assert set(release["exported"]) <= set(now["exported"])
-    assert lost(release["attributes"], now["attributes"]) == {}
-    assert lost(release["bases"], now["bases"]) == {}
-    for name, fields in release["fields"].items():
-        assert now["fields"][name][: len(fields)] == fields
-    for name, old in release["signatures"].items():
-        new = now["signatures"][name]
-        assert new["positional"][: len(old["positional"])] == old["positional"]
-        assert old["defaults"].items() <= new["defaults"].items()
+@pytest.mark.parametrize("command", DOCUMENTED)
+def test_help_lists_every_command(command):
+    _, text = run(["--help"])
+    assert f"\n  {command} " in text
 
 
-def lost(old, new):
-    return {key: gone for key, names in old.items() if (gone := set(names) - set(new[key]))}
+def test_version_prints_the_name_and_the_number():
+    assert run(["--version"]) == (0, f"ckptscope {ckptscope.__version__}\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "line"), [("run-report.json", STORED_RUN), ("manifest.json", "manifest tied.pt")]
+)
+def test_json_still_has_what_the_first_release_stored_as_schema_1(name, line):
+    arguments = prepare(line)
+    stored = json.loads(Path(OLD, name).read_text())
+    _, text = run([*arguments, "--json"])
+    assert breaks(promised(arguments[0], stored), promised(arguments[0], json.loads(text))) == []
+
+
+@pytest.mark.parametrize("topic", CASES)
+def test_a_recording_has_exactly_its_topics_cases(topic):
+    assert list(load(topic)) == [case.line for case in CASES[topic]]
+
+
+def test_every_flag_is_used_by_a_case():
+    listed = set(" ".join(load("flags").values()).split())
+    lines = [case.line for cases in CASES.values() for case in cases]
+    used = {"--json", *shlex.split(" ".join(lines))}
+    assert listed - used == UNUSED_FLAGS
