@@ -1,38 +1,43 @@
-"""The JSON forms that all commands share."""
+"""Builds the parts of `--json` output that all commands share."""
 
 from math import isfinite, prod
 from typing import Any
 
 from ckptscope.core.manifest import LongArray, Manifest
-from ckptscope.core.tensors import Encoding, Tensor
+from ckptscope.core.tensors import Encoding, NodeUse, Tensor
 
 SCHEMA = 1
 LONGEST_LIST = 32
+_ITEMS_SHOWN = 8  # of a longer list
 
 Json = dict[str, Any]
 
 
 def document(**fields: Any) -> Json:
+    """Return a command's JSON document: the schema's version, and then these fields."""
     return {"schema": SCHEMA, **fields}
 
 
 def checkpoint_json(manifest: Manifest) -> Json:
-    totals = manifest.totals
+    """Return what a manifest says of the checkpoint as a whole, without its tensors."""
+    totals = manifest.totals._asdict()
+    totals["adjustments"] = [adjustment._asdict() for adjustment in manifest.totals.adjustments]
     return {
         "path": manifest.path,
         "format": manifest.format,
         "files": [file._asdict() for file in manifest.files],
         "state_key": manifest.state_key,
         "details": plain(manifest.details, whole=True),
-        "totals": totals._asdict()
-        | {"adjustments": [step._asdict() for step in totals.adjustments]},
+        "totals": totals,
         "metadata": plain(manifest.metadata),
         "findings": [item.to_json() for item in manifest.findings],
     }
 
 
 def tensor_json(tensor: Tensor, manifest: Manifest) -> Json:
-    elements, recount = prod(tensor.shape), manifest.recounts.get(tensor.name)
+    """Return what a manifest says of one of its tensors."""
+    elements = prod(tensor.shape)
+    recount = manifest.recounts.get(tensor.name)
     return {
         "name": tensor.name,
         "dtype": tensor.dtype,
@@ -51,34 +56,41 @@ def tensor_json(tensor: Tensor, manifest: Manifest) -> Json:
 
 
 def ops_json(tensor: Tensor) -> list[Json]:
-    return [
-        use._asdict()
-        | {
-            "attributes": plain(
-                {
-                    name: list(value) if isinstance(value, tuple) else value
-                    for name, value in use.attributes
-                },
-                whole=True,
-            )
-        }
-        for use in tensor.uses
-    ]
+    """Return the nodes of a graph that take a tensor, each with its attributes."""
+    return [_use_json(use) for use in tensor.uses]
+
+
+def _use_json(use: NodeUse) -> Json:
+    attributes: Json = dict(use.attributes)
+    for name, value in use.attributes:
+        if isinstance(value, tuple):
+            attributes[name] = list(value)
+    return use._asdict() | {"attributes": plain(attributes, whole=True)}
 
 
 def location_json(tensor: Tensor) -> Json | None:
-    """The offset is null where the data is no raw range: text, varints, or several parts."""
+    """Return where a tensor's data lies, or None if nothing holds it.
+
+    The offset is null where the data is no raw range: text, varints, or several parts.
+    """
     storage = tensor.storage or next(iter(tensor.storages), None)
     if storage is None or storage.encoding is Encoding.ABSENT:
         return None
     file, member, embedded = storage.address
     is_range = embedded is None and storage.encoding is Encoding.RAW and storage is tensor.storage
-    offset = storage.offset + (tensor.offset and tensor.dtype.bytes_for(tensor.offset))
-    return {"file": file, "member": member, "offset": offset if is_range else None}
+    if not is_range:
+        return {"file": file, "member": member, "offset": None}
+    offset = storage.offset
+    if tensor.offset:
+        offset += tensor.dtype.bytes_for(tensor.offset)
+    return {"file": file, "member": member, "offset": offset}
 
 
 def plain(value: Any, whole: bool = False) -> Any:
-    """Metadata as strict JSON. Unless `whole`, a long list is its type, length and first items."""
+    """Return metadata as strict JSON, which has no NaN or infinity.
+
+    Unless `whole`, a long list becomes its type, its length and its first items.
+    """
     if isinstance(value, LongArray):
         return {"type": value.type, "length": value.length, "first": plain(value.first)}
     if isinstance(value, dict):
@@ -86,7 +98,7 @@ def plain(value: Any, whole: bool = False) -> Any:
     if isinstance(value, list):
         if whole or len(value) <= LONGEST_LIST:
             return [plain(item, whole) for item in value]
-        return plain(LongArray(type(value[0]).__name__, len(value), value[:8]))
+        return plain(LongArray(type(value[0]).__name__, len(value), value[:_ITEMS_SHOWN]))
     if isinstance(value, float) and not isfinite(value):
         return {"inf": "Infinity", "-inf": "-Infinity"}.get(str(value), "NaN")
     return value

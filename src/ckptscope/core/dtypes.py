@@ -7,6 +7,8 @@ from typing import Self
 
 
 class Kind(Enum):
+    """What sort of values a dtype holds."""
+
     FLOAT = "float"
     INT = "int"
     UINT = "uint"
@@ -32,15 +34,19 @@ class DType(str):
         cls, name: str, kind: Kind = Kind.OPAQUE, block_bytes: int = 0, block_elements: int = 1
     ) -> Self:
         self = super().__new__(cls, name)
-        self.kind, self.block_bytes, self.block_elements = kind, block_bytes, block_elements
+        self.kind = kind
+        self.block_bytes = block_bytes
+        self.block_elements = block_elements
         return self
 
     @property
     def name(self) -> str:
+        """Its name, as a plain string."""
         return str(self)
 
     @property
     def bits(self) -> float:
+        """The bits that one element takes, on average."""
         return 8 * self.block_bytes / self.block_elements
 
     @property
@@ -49,6 +55,7 @@ class DType(str):
         return self.kind in (Kind.FLOAT, Kind.COMPLEX, Kind.BLOCK, Kind.AFFINE)
 
     def bytes_for(self, elements: int) -> int:
+        """Return the bytes that this many elements take, rounded up."""
         return -(-elements * self.block_bytes // self.block_elements)
 
 
@@ -70,15 +77,23 @@ _NAMES_BY_BITS = {
     Kind.OPAQUE: {8: "bits8 bits1x8 bits2x4 bits4x2", 16: "bits16"},
     Kind.STRING: {0: "string"},
 }
-_SUB_BYTE_BLOCKS = {2: (1, 4), 4: (1, 2), 6: (3, 4)}
+_SUB_BYTE_BLOCKS = {2: (1, 4), 4: (1, 2), 6: (3, 4)}  # by bits: a block's bytes and elements
 
-DTYPES: dict[str, DType] = {
-    name: DType(name, kind, *_SUB_BYTE_BLOCKS.get(bits, (bits // 8, 1)))
-    for kind, names_by_bits in _NAMES_BY_BITS.items()
-    for bits, names in names_by_bits.items()
-    for name in names.split()
-}
+
+def _all_dtypes() -> dict[str, DType]:
+    dtypes = {}
+    for kind, names_by_bits in _NAMES_BY_BITS.items():
+        for bits, names in names_by_bits.items():
+            block_bytes, block_elements = _SUB_BYTE_BLOCKS.get(bits, (bits // 8, 1))
+            for name in names.split():
+                dtypes[name] = DType(name, kind, block_bytes, block_elements)
+    return dtypes
+
+
+DTYPES = _all_dtypes()
 FLOAT32 = DTYPES["float32"]
+
+_NUMPY_KINDS = {"f": "float", "i": "int", "u": "uint", "c": "complex"}
 _LONGEST_NUMPY_BYTES = 256
 
 STRUCT_CODES = {
@@ -88,11 +103,13 @@ STRUCT_CODES = {
 
 
 def numpy_dtype(code: str) -> DType | None:
-    """The dtype for NumPy's code, such as `f4`; None for text, objects and other non-numbers."""
-    kind = {"f": "float", "i": "int", "u": "uint", "c": "complex"}.get(code[:1])
-    if kind and code[1:] in ("1", "2", "4", "8", "16"):
-        return DTYPES.get(f"{kind}{8 * int(code[1:])}")
-    return DTYPES["bool"] if code == "b1" else None
+    """Return the dtype for NumPy's code, such as `f4`; None for text and other non-numbers."""
+    if code == "b1":
+        return DTYPES["bool"]
+    kind, size = code[:1], code[1:]
+    if kind not in _NUMPY_KINDS or size not in ("1", "2", "4", "8", "16"):
+        return None
+    return DTYPES.get(f"{_NUMPY_KINDS[kind]}{8 * int(size)}")
 
 
 def is_numpy_text(code: str) -> bool:
@@ -104,9 +121,15 @@ def is_numpy_text(code: str) -> bool:
 
 
 def main_float_dtype(tensors: Iterable[tuple[DType, int]]) -> str | None:
-    """Given each tensor's dtype and elements, the float type that a loader should be told of."""
+    """Return the float type that a loader should be told of.
+
+    That is the type of 16 bits or more with the most elements, given each tensor's dtype and
+    its number of elements.
+    """
     elements: Counter[str] = Counter()
     for dtype, count in tensors:
         if dtype.kind is Kind.FLOAT and dtype.bits >= 16:
             elements[dtype] += count
-    return next((str(dtype) for dtype, _ in elements.most_common(1)), None)
+    if not elements:
+        return None
+    return str(max(elements, key=elements.__getitem__))

@@ -1,7 +1,8 @@
-"""Everything that a checkpoint's headers say."""
+"""Defines the manifest: everything that a checkpoint's headers say, with its totals."""
 
 from collections.abc import Mapping
 from enum import StrEnum
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from ckptscope.core.findings import Finding, Severity, has
@@ -10,6 +11,8 @@ from ckptscope.core.tensors import Tensor
 
 
 class File(NamedTuple):
+    """One of a checkpoint's files, and its size."""
+
     path: str
     bytes: int
 
@@ -45,6 +48,8 @@ class Adjustment(NamedTuple):
 
 
 class Totals(NamedTuple):
+    """The size of the listed tensors, with the adjustments from elements to parameters."""
+
     tensors: int
     elements: int
     bytes: int
@@ -65,6 +70,21 @@ class Recount(NamedTuple):
 
 @viewable
 class Manifest(NamedTuple):
+    """A checkpoint's tensors and metadata, as its headers list them. It holds no values.
+
+    Attributes:
+        path: The file, folder or URL that was opened.
+        format: The name of its format; None if that is not known.
+        files: The files that it is made of.
+        tensors: The selected tensors, in the order of the files.
+        totals: Their elements, bytes and parameters.
+        metadata: All that it holds beside tensors.
+        findings: What the headers show to be wrong, or worth knowing.
+        details: The format's own facts: opset, context length and so on.
+        state_key: The entry that the names are relative to.
+        recounts: By name, each tensor whose elements are not one parameter each.
+    """
+
     path: str
     format: str | None
     files: tuple[File, ...]
@@ -72,13 +92,24 @@ class Manifest(NamedTuple):
     totals: Totals
     metadata: Mapping[str, Any]
     findings: tuple[Finding, ...]
-    details: Mapping[str, Any]  # the format's own facts: opset, context length and so on
-    state_key: str | None  # the entry that the names are relative to
-    recounts: Mapping[str, Recount]  # by tensor name
+    details: Mapping[str, Any]
+    state_key: str | None
+    recounts: Mapping[str, Recount]
 
     @property
     def ok(self) -> bool:
+        """Whether no finding is an error."""
         return not has(Severity.ERROR, self.findings)
+
+    @property
+    def file_bytes(self) -> int:
+        """The sum of its files' sizes."""
+        return sum(file.bytes for file in self.files)
+
+    @property
+    def is_graph(self) -> bool:
+        """Whether any of its tensors comes from a graph, where a name may look like a path."""
+        return any(map(attrgetter("graph"), self.tensors))
 
     @property
     def unreadable(self) -> bool:
@@ -87,5 +118,8 @@ class Manifest(NamedTuple):
         return damaged and not self.tensors and not self.metadata
 
     def parameters_of(self, tensor: Tensor) -> int:
+        """Return how many parameters one of its tensors counts for."""
         recount = self.recounts.get(tensor.name)
-        return tensor.elements if recount is None else recount.parameters
+        if recount is None:
+            return tensor.elements
+        return recount.parameters

@@ -51,8 +51,9 @@ class Rearrangement(NamedTuple):
 def permutation(shape: Shape, axes: Sequence[int]) -> Rearrangement:
     """Return what NumPy's `transpose(axes)` does to a tensor of this shape."""
     strides = row_major(shape)
-    window = Window(tuple(shape[axis] for axis in axes), tuple(strides[axis] for axis in axes))
-    return Rearrangement(window.shape, (window,))
+    new_shape = tuple(shape[axis] for axis in axes)
+    new_strides = tuple(strides[axis] for axis in axes)
+    return Rearrangement(new_shape, (Window(new_shape, new_strides),))
 
 
 def transposition(shape: Shape) -> Rearrangement:

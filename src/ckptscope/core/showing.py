@@ -6,21 +6,29 @@ from typing import TypeVar
 
 Result = TypeVar("Result")
 
+_VIEW_BY_METHOD = {
+    "__str__": "as_text",
+    "__repr__": "as_summary",
+    "_repr_html_": "as_html",
+    "to_markdown": "as_markdown",
+}
+
 
 def viewable(result: type[Result]) -> type[Result]:
-    """Gives the class `str`, a short `repr` and HTML.
+    """Give a result's class `str`, a short `repr`, HTML and Markdown."""
+    for method, view in _VIEW_BY_METHOD.items():
+        setattr(result, method, _method_calling(view))
+    return result
 
-    The views are looked up by name when first used, so no command pays for them or depends on them.
+
+def _method_calling(view: str) -> Callable[[object], str]:
+    """Return a method that calls a function of `views.results`.
+
+    The view is looked up by name when it is used, so no command pays for it or depends on it.
     """
 
-    def method(view: str) -> Callable[[object], str]:
-        return lambda self: str(getattr(import_module("ckptscope.views.results"), view)(self))
+    def show(self: object) -> str:
+        views = import_module("ckptscope.views.results")
+        return str(getattr(views, view)(self))
 
-    for name, view in (
-        ("__str__", "as_text"),
-        ("__repr__", "as_summary"),
-        ("_repr_html_", "as_html"),
-        ("to_markdown", "as_markdown"),
-    ):
-        setattr(result, name, method(view))
-    return result
+    return show

@@ -1,4 +1,4 @@
-"""A tensor is a view of a storage; ties, slices and transposes follow from that."""
+"""Defines `Tensor`, a view of a storage. Ties, slices and transposes all follow from that."""
 
 from collections.abc import Collection, Iterable
 from enum import StrEnum
@@ -23,10 +23,14 @@ class Address(NamedTuple):
     embedded: int | None = None  # tells apart data with no raw range, such as bytes kept as text
 
     def __str__(self) -> str:
-        return f"{self.file} ({self.member})" if self.member else self.file
+        if self.member:
+            return f"{self.file} ({self.member})"
+        return self.file
 
 
 class Encoding(StrEnum):
+    """How a storage's bytes hold its elements."""
+
     RAW = "raw"
     VARINTS = "varints"  # protobuf integers
     STRINGS = "strings"  # a JSON list
@@ -35,6 +39,8 @@ class Encoding(StrEnum):
 
 
 class Storage(NamedTuple):
+    """The bytes at an address that one or more tensors are views of."""
+
     address: Address
     offset: int
     size: int  # once decoded
@@ -55,7 +61,7 @@ class Role(StrEnum):
 
 
 class Affine(NamedTuple):
-    """value = (stored − zero point) × scale, for the whole tensor or along `axis`."""
+    """Quantized integers: value = (stored − zero point) × scale, overall or along `axis`."""
 
     scale: "float | Tensor"
     zero_point: "float | Tensor"
@@ -63,10 +69,13 @@ class Affine(NamedTuple):
 
     @property
     def parts(self) -> "tuple[Tensor, ...]":
+        """The scale and the zero point, as far as they are tensors."""
         return tuple(part for part in (self.scale, self.zero_point) if isinstance(part, Tensor))
 
 
 class Sparse(NamedTuple):
+    """A tensor of which only some elements are stored, with their indexes."""
+
     layout: str  # coo, csr, csc, bsr, bsc, or rows: a row of coordinates for each value
     parts: "tuple[Tensor, ...]"  # the indexes, then the values
 
@@ -148,12 +157,29 @@ class GraphFacts(NamedTuple):
 
 
 class Tensor(NamedTuple):
+    """A tensor as a header describes it. It says where the values are, and holds none.
+
+    Attributes:
+        name: Its stored name.
+        dtype: The type of its elements.
+        shape: Its size along each axis, outermost first.
+        storage: The bytes that it is a view of; None if it is only made of parts.
+        offset: Where it starts in its storage, in elements.
+        strides: Its steps along each axis, in elements; None is row-major.
+        role: What the file says that it is for.
+        alias_of: The name of an earlier tensor that is the very same view.
+        assembly: How other tensors make its values, or help to.
+        conj: Whether its values are the conjugates of the stored ones.
+        neg: Whether its values are the negatives of the stored ones.
+        graph: What the graph around it tells of it.
+    """
+
     name: str
     dtype: DType
     shape: Shape
     storage: Storage | None = None
-    offset: int = 0  # in elements, as strides are
-    strides: Shape | None = None  # None is row-major
+    offset: int = 0
+    strides: Shape | None = None
     role: Role = Role.WEIGHT
     alias_of: str | None = None
     assembly: Affine | Sparse | Tiled | Wrapped | Derived | None = None
@@ -163,18 +189,20 @@ class Tensor(NamedTuple):
 
     @property
     def elements(self) -> int:
+        """The number of its elements."""
         return prod(self.shape)
 
     @property
     def value_shape(self) -> Shape:
         """The shape once decoded. It differs only for float4, which torch counts in pairs."""
-        if self.dtype == "float4_e2m1fn_x2":
-            return (*self.shape[:-1], 2 * (self.shape or (1,))[-1])
-        return self.shape
+        if self.dtype != "float4_e2m1fn_x2":
+            return self.shape
+        *rows, pairs = self.shape or (1,)
+        return (*rows, 2 * pairs)
 
     @property
     def bytes(self) -> int:
-        """What its own elements take. A slice's storage may be larger."""
+        """The bytes that its own elements take. A slice's storage may be larger."""
         if self.storage is None and self.assembly:
             return sum(part.bytes for part in self.assembly.parts)
         if self.storage and not self.dtype.block_bytes:
@@ -191,7 +219,9 @@ class Tensor(NamedTuple):
     @property
     def recovered_name(self) -> str | None:
         """The name inferred from a graph, where that is not the stored one."""
-        return self.label if self.graph and self.label != self.name else None
+        if self.graph and self.label != self.name:
+            return self.label
+        return None
 
     @property
     def name_doubt(self) -> str | None:
@@ -201,6 +231,16 @@ class Tensor(NamedTuple):
         return None
 
     @property
+    def is_in_graph(self) -> bool:
+        """Whether it comes from a graph, as against a file of weights alone."""
+        return self.graph is not None
+
+    @property
+    def is_statistic(self) -> bool:
+        """Whether a graph takes it as a batch norm's running mean or variance."""
+        return self.graph is not None and self.graph.is_statistic
+
+    @property
     def is_anonymous(self) -> bool:
         """Whether a graph's exporter made its stored name up."""
         return self.graph is not None and self.graph.anonymous
@@ -208,7 +248,9 @@ class Tensor(NamedTuple):
     @property
     def uses(self) -> tuple[NodeUse, ...]:
         """The nodes of a graph that take it as an input."""
-        return self.graph.uses if self.graph else ()
+        if self.graph is None:
+            return ()
+        return self.graph.uses
 
     @property
     def path(self) -> list[str]:
@@ -219,10 +261,14 @@ class Tensor(NamedTuple):
 
     @property
     def storages(self) -> list[Storage]:
-        own = [self.storage] if self.storage else []
-        if self.assembly is None:
-            return own
-        return own + [storage for part in self.assembly.parts for storage in part.storages]
+        """Its own storage, and those of its parts."""
+        storages = []
+        if self.storage:
+            storages.append(self.storage)
+        if self.assembly:
+            for part in self.assembly.parts:
+                storages += part.storages
+        return storages
 
     @property
     def byte_range(self) -> tuple[int, int]:
@@ -240,24 +286,40 @@ class Tensor(NamedTuple):
         storage = self.storage
         if storage is None or not storage.missing:
             return True
-        return self.byte_range[1] <= storage.size - storage.missing
+        _, end = self.byte_range
+        return end <= storage.size - storage.missing
 
     def unwrapped(self) -> "list[Tensor]":
-        """Itself; or for a wrapper, whose values we can't know, its parts under dotted names."""
+        """Return itself; or the parts of a tensor subclass, whose values only its class knows."""
         if not isinstance(self.assembly, Wrapped) or not self.assembly.parts:
             return [self]
-        parts = (part._replace(name=f"{self.name}.{part.name}") for part in self.assembly.parts)
-        return [inner for part in parts for inner in part.unwrapped()]
+        tensors = []
+        for part in self.assembly.parts:
+            tensors += part._replace(name=f"{self.name}.{part.name}").unwrapped()
+        return tensors
+
+
+# These may be given a million tensors, and `map` and `attrgetter` make no Python call for each.
+
+
+def labels_of(tensors: Collection[Tensor]) -> list[str]:
+    """Return each tensor's `label`."""
+    if any(map(attrgetter("graph"), tensors)):
+        return [tensor.label for tensor in tensors]
+    return [tensor.name for tensor in tensors]
 
 
 def elements_in(tensors: Iterable[Tensor]) -> int:
+    """Return the number of elements in these tensors."""
     return sum(map(prod, map(attrgetter("shape"), tensors)))
 
 
 def storages_of(tensors: Collection[Tensor]) -> set[Storage]:
-    """The storages behind these tensors. One that several share is there once."""
-    assembled = {storage for tensor in tensors if tensor.assembly for storage in tensor.storages}
-    return assembled.union(filter(None, map(attrgetter("storage"), tensors)))
+    """Return the storages behind these tensors. One that several share is there once."""
+    storages = set(filter(None, map(attrgetter("storage"), tensors)))
+    for assembled in filter(attrgetter("assembly"), tensors):
+        storages.update(assembled.storages)
+    return storages
 
 
 def stored_bytes(tensors: Collection[Tensor]) -> int:
