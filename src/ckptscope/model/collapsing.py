@@ -1,4 +1,4 @@
-"""Finds the names that differ only in their numbers."""
+"""Collapses names that differ only in their numbers into one, such as `layers.{0..31}.weight`."""
 
 import re
 from collections import defaultdict
@@ -9,157 +9,207 @@ from typing import NamedTuple
 
 from ckptscope.core.limits import MAX_DEPTH
 
-_WHOLE_NUMBER = re.compile(r"(?<![^./])([0-9]{1,18})(?![^./])")
+_WHOLE_LEVEL_NUMBER = re.compile(r"(?<![^./])([0-9]{1,18})(?![^./])")
 _NUMBER = re.compile(r"([0-9]{1,18})")
-_SEGMENT = re.compile(r"[./]*[^./]+[./]*|[./]+")
-_ZEROS = bytes.maketrans(b"123456789", b"000000000")
+_LEVEL = re.compile(r"[./]*[^./]+[./]*|[./]+")  # with its separators
+_DIGITS_TO_ZEROS = bytes.maketrans(b"123456789", b"000000000")
+_GAP = "\0"  # stands for a number that is a whole level
 _LEAST_SIBLINGS = 4  # fewer are roles, such as fc1 and fc2, not repeats
 _MOST_RUNS = 6
 
-Ranges = list[tuple[int, int]]
+Ranges = list[tuple[int, int]]  # the first and the last of each run of numbers
+Pieces = tuple[str, ...]  # the text around a pattern's gaps
 
 
 class Pattern(NamedTuple):
-    """Text with a number between each two pieces of it."""
+    """Pieces of text, with a gap for a number between each two."""
 
-    pieces: tuple[str, ...]
+    pieces: Pieces
 
     def __str__(self) -> str:
         return "{i}".join(self.pieces)
 
     def filled(self, indexes: Sequence[Ranges]) -> str:
+        """Return the text with these ranges in its gaps."""
         numbers = [*map(ranges_text, indexes), ""]
         return "".join(piece + number for piece, number in zip(self.pieces, numbers, strict=True))
 
 
 class NameFamily(NamedTuple):
+    """Names that follow one pattern."""
+
     pattern: Pattern
     members: list[int]  # positions among the names
-    indexes: list[Ranges]
+    indexes: list[Ranges]  # for each gap
 
     @property
     def label(self) -> str:
+        """Its pattern, with its indexes filled in."""
         return self.pattern.filled(self.indexes)
 
 
-class _Members(NamedTuple):
-    positions: list[int]
-    numbers: list[set[int]]  # those seen in each gap
+class _Members:
+    """The names that were found to have one pattern."""
+
+    def __init__(self, gaps: int) -> None:
+        self.positions: list[int] = []
+        self.numbers: list[set[int]] = [set() for _ in range(gaps)]  # those seen in each gap
 
 
 def collapse_names(names: Iterable[str]) -> list[NameFamily]:
-    """In the order of first appearance."""
-    found = _fold_segments(list(names))
-    folds: dict[tuple[str, ...], _Members] = {}
-    for members, (pieces, numbers) in zip(found.values(), _fold_words(list(found)), strict=True):
-        positions, seen = folds.setdefault(pieces, _Members([], [set() for _ in numbers]))
-        positions += members.positions
-        whole = iter(members.numbers)
-        for values, number in zip(seen, numbers, strict=True):
-            values.update(next(whole) if number is None else (number,))
-    return [
-        NameFamily(Pattern(pieces), sorted(positions), [as_ranges(values) for values in seen])
-        for pieces, (positions, seen) in sorted(
-            folds.items(), key=lambda item: min(item[1].positions)
-        )
+    """Return the families that these names form, in the order of their first members.
+
+    A number that is a whole level, as in `layers.3.`, is always an index. One inside a word, as in
+    `block3`, is an index only where enough siblings differ in it.
+    """
+    by_levels = _collapse_whole_levels(list(names))
+    drafts = [_Draft(pieces) for pieces in by_levels]
+    _collapse_within_words(drafts)
+
+    by_pattern: dict[Pieces, _Members] = {}
+    for draft, members in zip(drafts, by_levels.values(), strict=True):
+        merged = by_pattern.setdefault(tuple(draft.pieces), _Members(len(draft.numbers)))
+        merged.positions += members.positions
+        in_whole_levels = iter(members.numbers)
+        for seen, number in zip(merged.numbers, draft.numbers, strict=True):
+            if number is None:
+                seen.update(next(in_whole_levels))
+            else:
+                seen.add(number)
+
+    families = [
+        NameFamily(Pattern(pieces), sorted(found.positions), list(map(as_ranges, found.numbers)))
+        for pieces, found in by_pattern.items()
     ]
+    return sorted(families, key=lambda family: family.members[0])
 
 
-def _fold_segments(names: list[str]) -> dict[tuple[str, ...], _Members]:
-    """Folds the numbers that are whole segments.
+def collapsed_names(names: Sequence[str]) -> list[str]:
+    """Return a label for each family of names. A name that is alone stays as it is."""
+    labels = []
+    for family in collapse_names(names):
+        if len(family.members) == 1:
+            labels.append(names[family.members[0]])
+        else:
+            labels.append(family.label)
+    return labels
+
+
+def _collapse_whole_levels(names: list[str]) -> dict[Pieces, _Members]:
+    """Group the names that differ only in numbers that are whole levels.
 
     Names that are equal once every digit is 0 have their numbers in the same places, so one
     search serves them all.
     """
     by_mask: dict[bytes, list[int]] = defaultdict(list)
     for position, name in enumerate(names):
-        by_mask[name.encode(errors="surrogatepass").translate(_ZEROS)].append(position)
-    found: dict[tuple[str, ...], _Members] = {}
+        mask = name.encode(errors="surrogatepass").translate(_DIGITS_TO_ZEROS)
+        by_mask[mask].append(position)
+
+    found: dict[Pieces, _Members] = {}
     for positions in by_mask.values():
-        edges = (
-            at for number in _WHOLE_NUMBER.finditer(names[positions[0]]) for at in number.span()
-        )
-        parts = [slice(*pair) for pair in pairwise([0, *edges, None])]
-        texts, gaps = parts[::2], parts[1::2]
-        for pieces, alike in _by_pieces(names, positions, texts).items():
-            members = found.setdefault(pieces, _Members([], [set() for _ in gaps]))
-            members.positions.extend(alike)
+        texts, gaps = _texts_and_gaps(names[positions[0]])
+        for pieces, alike in _group_by_pieces(names, positions, texts).items():
+            members = found.setdefault(pieces, _Members(len(gaps)))
+            members.positions += alike
             for numbers, gap in zip(members.numbers, gaps, strict=True):
-                numbers.update(map(int, {names[position][gap] for position in alike}))
+                digits = {names[position][gap] for position in alike}
+                numbers.update(map(int, digits))
     return found
 
 
-def _by_pieces(
+def _texts_and_gaps(name: str) -> tuple[list[slice], list[slice]]:
+    """Return where a name has text, and where it has the numbers that are whole levels."""
+    edges = [edge for number in _WHOLE_LEVEL_NUMBER.finditer(name) for edge in number.span()]
+    parts = [slice(start, end) for start, end in pairwise([0, *edges, None])]
+    return parts[::2], parts[1::2]
+
+
+def _group_by_pieces(
     names: list[str], positions: list[int], texts: list[slice]
-) -> dict[tuple[str, ...], list[int]]:
-    """Names of one mask may still differ in the digits within their words."""
+) -> dict[Pieces, list[int]]:
+    """Group names of one mask by their text, which may still differ in the digits of words."""
     first = tuple(names[positions[0]][text] for text in texts)
     if not any(map(_NUMBER.search, first)):
         return {first: positions}
-    pieces_of = itemgetter(*texts, slice(0))  # the spare one makes it give a tuple
-    found: dict[tuple[str, ...], list[int]] = defaultdict(list)
+    pieces_of = itemgetter(*texts, slice(0))  # the spare slice makes it give a tuple
+    found: dict[Pieces, list[int]] = defaultdict(list)
     for position in positions:
         found[pieces_of(names[position])].append(position)
     return {pieces[:-1]: alike for pieces, alike in found.items()}
 
 
-def _fold_words(patterns: list[tuple[str, ...]]) -> list[tuple[tuple[str, ...], list[int | None]]]:
-    """Also folds numbers inside words, level by level.
+class _Draft:
+    """A pattern that is built again, level by level, with gaps inside its words too."""
 
-    Gives each pattern's new pieces, and for each gap the word's number; None for a whole segment.
+    __slots__ = ("levels", "numbers", "parent", "pieces")
+
+    def __init__(self, pieces: Pieces) -> None:
+        self.levels = _levels_of(pieces)
+        self.parent = 0  # equal for the drafts whose patterns are equal so far
+        self.pieces = [""]
+        self.numbers: list[int | None] = []  # in each gap; None where that is a whole level
+
+    def add_level(self, parts: list[str], varying: set[int]) -> None:
+        """Add a level that was split at its numbers. The `varying` parts become gaps."""
+        for at, part in enumerate(parts):
+            if at in varying:
+                self.numbers.append(int(part))
+                self.pieces.append("")
+            else:
+                first, *rest = part.split(_GAP)
+                self.pieces[-1] += first
+                self.pieces += rest
+                self.numbers += [None] * len(rest)
+
+
+def _collapse_within_words(drafts: list[_Draft]) -> None:
+    """Build each draft, with a gap for each number in a word that varies among its siblings."""
+    deepest = max((len(draft.levels) for draft in drafts), default=0)
+    for depth in range(deepest):
+        parent_numbers: dict[object, int] = {}
+        for key, siblings in _siblings_at(depth, drafts).items():
+            varying = _varying_parts([parts for _, parts in siblings])
+            for draft, parts in siblings:
+                draft.add_level(parts, varying)
+                # Siblings that were not collapsed are different parents of the next level.
+                parent = key if varying else (key, *parts)
+                draft.parent = parent_numbers.setdefault(parent, len(parent_numbers))
+
+
+def _siblings_at(depth: int, drafts: list[_Draft]) -> dict[object, list[tuple[_Draft, list[str]]]]:
+    """Group the drafts that have one parent, and differ at this depth only in their numbers.
+
+    Each comes with its level there, split into text and numbers by turns.
     """
-    segments = [_segments(pieces) for pieces in patterns]
-    parents = [0] * len(patterns)
-    pieces = [[""] for _ in patterns]
-    numbers: list[list[int | None]] = [[] for _ in patterns]
-    for level in range(max(map(len, segments), default=0)):
-        siblings: dict[tuple[object, ...], list[tuple[int, list[str]]]] = defaultdict(list)
-        for at, path in enumerate(segments):
-            if level < len(path):
-                parts = _NUMBER.split(path[level])
-                siblings[parents[at], *parts[::2]].append((at, parts))
-        identities: dict[object, int] = {}
-        for key, members in siblings.items():
-            varying = _varying([parts for _, parts in members])
-            for at, parts in members:
-                _append(parts, varying, pieces[at], numbers[at])
-                parents[at] = identities.setdefault(
-                    key if varying else (key, *parts), len(identities)
-                )
-    return [(tuple(text), gaps) for text, gaps in zip(pieces, numbers, strict=True)]
+    siblings: dict[object, list[tuple[_Draft, list[str]]]] = defaultdict(list)
+    for draft in drafts:
+        if depth < len(draft.levels):
+            parts = _NUMBER.split(draft.levels[depth])
+            siblings[draft.parent, *parts[::2]].append((draft, parts))
+    return siblings
 
 
-def _varying(words: list[list[str]]) -> set[int]:
-    if len(words[0]) == 1 or len(set(map(tuple, words))) < _LEAST_SIBLINGS:
+def _varying_parts(siblings: list[list[str]]) -> set[int]:
+    """Return the places of the numbers in which these split levels differ, if enough do."""
+    first = siblings[0]
+    if len(first) == 1 or len(set(map(tuple, siblings))) < _LEAST_SIBLINGS:
         return set()
-    return {
-        at for at in range(1, len(words[0]), 2) if any(word[at] != words[0][at] for word in words)
-    }
+    numbers_at = range(1, len(first), 2)
+    return {at for at in numbers_at if any(parts[at] != first[at] for parts in siblings)}
 
 
-def _append(
-    parts: list[str], varying: set[int], pieces: list[str], numbers: list[int | None]
-) -> None:
-    for at, part in enumerate(parts):
-        if at in varying:
-            numbers.append(int(part))
-            pieces.append("")
-        else:
-            first, *rest = part.split("\0")
-            pieces[-1] += first
-            pieces += rest
-            numbers += [None] * len(rest)
-
-
-def _segments(pieces: tuple[str, ...]) -> list[str]:
-    """With NUL in place of each whole number."""
-    segments = _SEGMENT.findall("\0".join(piece.replace("\0", "\\x00") for piece in pieces))
-    if len(segments) > MAX_DEPTH:
-        segments[MAX_DEPTH:] = ["".join(segments[MAX_DEPTH:])]
-    return segments
+def _levels_of(pieces: Pieces) -> list[str]:
+    """Return a pattern's levels, with `_GAP` in each gap."""
+    escaped = (piece.replace(_GAP, "\\x00") for piece in pieces)
+    levels = _LEVEL.findall(_GAP.join(escaped))
+    if len(levels) > MAX_DEPTH:
+        levels[MAX_DEPTH:] = ["".join(levels[MAX_DEPTH:])]
+    return levels
 
 
 def as_ranges(numbers: Iterable[int]) -> Ranges:
+    """Return distinct numbers as runs of consecutive ones."""
     ranges: Ranges = []
     for number in sorted(numbers):
         if ranges and ranges[-1][1] == number - 1:
@@ -170,7 +220,8 @@ def as_ranges(numbers: Iterable[int]) -> Ranges:
 
 
 def ranges_text(ranges: Ranges) -> str:
-    runs = [str(first) if first == last else f"{first}..{last}" for first, last in ranges]
+    """Return ranges as `{0..3,7}`, or a single number as it is."""
+    runs = [_run_text(first, last) for first, last in ranges]
     if len(runs) == 1 and ranges[0][0] == ranges[0][1]:
         return runs[0]
     if len(runs) > _MOST_RUNS:
@@ -178,9 +229,7 @@ def ranges_text(ranges: Ranges) -> str:
     return "{" + ",".join(runs) + "}"
 
 
-def collapsed_names(names: Sequence[str]) -> list[str]:
-    """One label for each family of names."""
-    return [
-        found.label if len(found.members) > 1 else names[found.members[0]]
-        for found in collapse_names(names)
-    ]
+def _run_text(first: int, last: int) -> str:
+    if first == last:
+        return str(first)
+    return f"{first}..{last}"

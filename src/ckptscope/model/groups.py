@@ -1,19 +1,26 @@
-"""Repeated layers as one row each."""
+"""Groups a checkpoint's tensors so that each weight of its repeated layers is one row."""
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from math import prod
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from ckptscope.core.documents import Json
 from ckptscope.core.manifest import Manifest
-from ckptscope.core.tensors import Role, Tensor, elements_in
-from ckptscope.model.collapsing import NameFamily, Pattern, Ranges, as_ranges, collapse_names
+from ckptscope.core.shapes import Shape
+from ckptscope.core.tensors import Role, Tensor, elements_in, labels_of
+from ckptscope.model.collapsing import Ranges, as_ranges, collapse_names
 
 PLUMBING = "(graph plumbing)"
 
+Variant = tuple[str, Shape]  # a dtype and a shape
+
 
 class Group(NamedTuple):
+    """Tensors whose names differ only in their indexes, such as one weight of every layer."""
+
     pattern: str  # with `{i}` for each index
     label: str  # with the ranges filled in
     indexes: list[Ranges]
@@ -22,82 +29,107 @@ class Group(NamedTuple):
     parameters: int
 
     @property
-    def variants(self) -> Counter[tuple[str, tuple[int, ...]]]:
+    def variants(self) -> Counter[Variant]:
         """How many members have each dtype and shape."""
         return Counter(map(attrgetter("dtype", "shape"), self.members))
 
     @property
     def numbers(self) -> list[tuple[str, ...]] | None:
         """Each member's digits in each gap. None for names that only look like a pattern."""
-        pattern = re.compile(r"(\d+)".join(map(re.escape, self.pattern.split("{i}"))))
-        found = [
-            item.groups() for tensor in self.members if (item := pattern.fullmatch(tensor.label))
-        ]
-        return found if len(found) == len(self.members) else None
+        pieces = map(re.escape, self.pattern.split("{i}"))
+        pattern = re.compile(r"(\d+)".join(pieces))
+        numbers = []
+        for label in labels_of(self.members):
+            found = pattern.fullmatch(label)
+            if found is None:
+                return None
+            numbers.append(found.groups())
+        return numbers
 
     @property
-    def indexes_by_variant(self) -> dict[tuple[str, tuple[int, ...]], list[Ranges]]:
+    def indexes_by_variant(self) -> dict[Variant, list[Ranges]]:
         """For each dtype and shape, the numbers that its members have in each gap."""
-        if len(variants := self.variants) == 1 or not (numbers := self.numbers):
+        variants = self.variants
+        numbers = self.numbers if len(variants) > 1 else None
+        if not numbers:
             return dict.fromkeys(variants, self.indexes)
-        rows = defaultdict(list)
+        by_variant = defaultdict(list)
         for tensor, digits in zip(self.members, numbers, strict=True):
-            rows[str(tensor.dtype), tensor.shape].append(digits)
-        return {
-            variant: [as_ranges(set(map(int, gap))) for gap in zip(*found, strict=True)]
-            for variant, found in rows.items()
-        }
+            by_variant[str(tensor.dtype), tensor.shape].append(digits)
+        return {variant: _ranges_by_gap(rows) for variant, rows in by_variant.items()}
 
     @property
     def combinations(self) -> int:
         """How many members there would be, were no combination of the indexes missing."""
-        return prod(sum(last - first + 1 for first, last in ranges) for ranges in self.indexes)
+        return prod(map(_count_in, self.indexes))
 
     @property
     def inferred(self) -> bool:
+        """Whether any member's name was recovered from a graph."""
         return any(tensor.recovered_name for tensor in self.members)
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> Json:
+        """Return it as `inspect --json` lists it."""
         indexes = self.indexes_by_variant
+        variants = [
+            {
+                "dtype": dtype,
+                "shape": list(shape),
+                "count": count,
+                "indexes": _indexes_json(indexes[dtype, shape]),
+            }
+            for (dtype, shape), count in self.variants.items()
+        ]
         return {
             "pattern": self.pattern,
             "count": len(self.members),
             "elements": self.elements,
             "parameters": self.parameters,
-            "indexes": [list(map(list, ranges)) for ranges in self.indexes],
-            "variants": [
-                {
-                    "dtype": dtype,
-                    "shape": list(shape),
-                    "count": count,
-                    "indexes": [list(map(list, ranges)) for ranges in indexes[dtype, shape]],
-                }
-                for (dtype, shape), count in self.variants.items()
-            ],
+            "indexes": _indexes_json(self.indexes),
+            "variants": variants,
             "inferred": self.inferred,
             "uncertain": any(tensor.name_doubt for tensor in self.members),
         }
 
 
+def _ranges_by_gap(rows: list[tuple[str, ...]]) -> list[Ranges]:
+    """Return the numbers in each gap, given a row of digits for each name."""
+    return [as_ranges(set(map(int, column))) for column in zip(*rows, strict=True)]
+
+
+def _count_in(ranges: Ranges) -> int:
+    return sum(last - first + 1 for first, last in ranges)
+
+
+def _indexes_json(indexes: list[Ranges]) -> list[list[list[int]]]:
+    return [list(map(list, ranges)) for ranges in indexes]
+
+
 def collapse(manifest: Manifest) -> list[Group]:
-    """In the file's order. A graph's plumbing, however it is named, is one group at the end."""
-    tensors, plumbing = manifest.tensors, []
-    if tensors and tensors[0].graph:
+    """Return a manifest's tensors in groups, in the file's order.
+
+    A graph's plumbing, however it is named, is one group at the end.
+    """
+    tensors: Sequence[Tensor] = manifest.tensors
+    plumbing = []
+    if tensors and tensors[0].is_in_graph:
         plumbing = [tensor for tensor in tensors if tensor.role is Role.PLUMBING]
-        tensors = tuple(tensor for tensor in tensors if tensor.role is not Role.PLUMBING)
+        tensors = [tensor for tensor in tensors if tensor.role is not Role.PLUMBING]
 
-    def group(found: NameFamily, members: list[Tensor]) -> Group:
-        elements = elements_in(members)
-        parameters = sum(map(manifest.parameters_of, members)) if manifest.recounts else elements
-        label = members[0].label if len(members) == 1 and members is not plumbing else found.label
-        return Group(str(found.pattern), label, found.indexes, members, elements, parameters)
-
-    groups = [
-        group(found, [tensors[at] for at in found.members])
-        for found in collapse_names(
-            [tensor.label if tensor.graph else tensor.name for tensor in tensors]
-        )
-    ]
+    groups = []
+    for family in collapse_names(labels_of(tensors)):
+        members = [tensors[at] for at in family.members]
+        label = members[0].label if len(members) == 1 else family.label
+        groups.append(_group(str(family.pattern), label, family.indexes, members, manifest))
     if plumbing:
-        groups.append(group(NameFamily(Pattern((PLUMBING,)), [], []), plumbing))
+        groups.append(_group(PLUMBING, PLUMBING, [], plumbing, manifest))
     return groups
+
+
+def _group(
+    pattern: str, label: str, indexes: list[Ranges], members: list[Tensor], manifest: Manifest
+) -> Group:
+    elements = parameters = elements_in(members)
+    if manifest.recounts:
+        parameters = sum(map(manifest.parameters_of, members))
+    return Group(pattern, label, indexes, members, elements, parameters)

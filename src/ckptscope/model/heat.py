@@ -1,4 +1,4 @@
-"""Errors laid out by layer and role, on a scale that noise can't stretch."""
+"""Lays errors out by layer and role, for the heat maps of `diff` and `history`."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -12,51 +12,73 @@ EQUAL = -1.0  # in place of an error; one that can't be measured is infinite
 _LEAST_STEP = 2  # a level is at least this many times the one before
 
 
+ErrorsByRole = dict[str, dict[int, float]]  # each role's worst error in each layer
+
+
 class HeatScale(NamedTuple):
+    """A logarithmic scale of `LEVELS` levels, wide enough that noise doesn't fill it."""
+
     low: float
     high: float
 
     @classmethod
     def over(cls, errors: Iterable[float]) -> "HeatScale":
+        """Return the scale from the least to the greatest error that is finite and above 0."""
         measured = [error for error in errors if 0 < error < inf] or [1.0]
         return cls(min(measured), max(measured))
 
     @property
     def step(self) -> float:
-        return max(_LEAST_STEP, exp((log(self.high) - log(self.low)) / LEVELS))
+        """The factor from one level to the next."""
+        even_step = exp((log(self.high) - log(self.low)) / LEVELS)
+        return max(_LEAST_STEP, even_step)
 
     def level(self, error: float) -> int:
-        return min(LEVELS - 1, int((log(max(error, self.low)) - log(self.low)) / log(self.step)))
+        """Return the level that an error falls in, counted from 0."""
+        above_low = log(max(error, self.low)) - log(self.low)
+        return min(LEVELS - 1, int(above_low / log(self.step)))
 
 
 class HeatGrid(NamedTuple):
+    """The errors in one stack, with a row for each role and a column for each layer."""
+
     stack: str  # what comes before the layer's number
     layers: list[int]
-    cells: dict[
-        str, dict[int, float]
-    ]  # each role's worst error in each layer; the worst role first
+    cells: ErrorsByRole  # the worst role first
+
+    @property
+    def errors(self) -> list[float]:
+        """The errors in all of its cells."""
+        return [error for row in self.cells.values() for error in row.values()]
 
     @property
     def scale(self) -> HeatScale:
-        return HeatScale.over(error for row in self.cells.values() for error in row.values())
+        """The scale that spans its errors."""
+        return HeatScale.over(self.errors)
 
 
 def heat_grids(errors: Iterable[tuple[str, float]]) -> list[HeatGrid]:
-    """From each tensor's name and error: a grid for each stack in which something changed."""
-    stacks: dict[str, dict[str, dict[int, float]]] = defaultdict(lambda: defaultdict(dict))
+    """Return a grid for each stack of layers in which something changed, the longest first.
+
+    Args:
+        errors: Each tensor's name, with its error or `EQUAL`.
+    """
+    stacks: dict[str, ErrorsByRole] = defaultdict(lambda: defaultdict(dict))
     for name, error in errors:
         if layer := layer_of(name):
             row = stacks[layer.stack][layer.role]
             row[layer.number] = max(error, row.get(layer.number, EQUAL))
-    grids = [
-        HeatGrid(
-            stack,
-            sorted({layer for row in cells.values() for layer in row}),
-            dict(sorted(cells.items(), key=lambda item: -max(item[1].values()))),
-        )
-        for stack, cells in stacks.items()
-        if any(error > EQUAL for row in cells.values() for error in row.values())
-    ]
-    return sorted(
-        (grid for grid in grids if len(grid.layers) > 1), key=lambda grid: -len(grid.layers)
-    )
+
+    grids = []
+    for stack, cells in stacks.items():
+        grid = _grid(stack, cells)
+        has_changed = any(error > EQUAL for error in grid.errors)
+        if has_changed and len(grid.layers) > 1:
+            grids.append(grid)
+    return sorted(grids, key=lambda grid: -len(grid.layers))
+
+
+def _grid(stack: str, cells: ErrorsByRole) -> HeatGrid:
+    layers = sorted({layer for row in cells.values() for layer in row})
+    worst_first = sorted(cells, key=lambda role: -max(cells[role].values()))
+    return HeatGrid(stack, layers, {role: cells[role] for role in worst_first})

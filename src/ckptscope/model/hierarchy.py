@@ -1,23 +1,24 @@
-"""Names as a hierarchy, with totals on each branch."""
+"""Arranges tensors in a tree by the levels of their names, with totals on each branch."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
 
+from ckptscope.core.documents import Json
 from ckptscope.core.errors import UsageError
 from ckptscope.core.formatting import did_you_mean
 from ckptscope.core.manifest import Manifest
 from ckptscope.core.tensors import Tensor, elements_in
 from ckptscope.model.collapsing import collapse_names
 
-Entry = tuple[list[str], Tensor]
+Entry = tuple[list[str], Tensor]  # the levels of a name, and its tensor
+Branches = dict[str, list[Entry]]  # by the name of a child
 
 
 class Node:
     """A level of the names. It may be a tensor and a parent at once.
 
-    Children are worked out when asked for, so the top of a huge tree prints at once. A folded node
-    stands for `repeat` identical siblings, and its totals and its children's cover them all.
+    Children are worked out when asked for, so the top of a huge tree prints at once. A collapsed
+    node stands for `repeat` identical siblings, and its totals and its children's cover them all.
     """
 
     def __init__(
@@ -36,62 +37,77 @@ class Node:
 
     @property
     def name(self) -> str:
-        return self.path[-1] if self.path else ""
+        """The last level of its path. The root's is empty."""
+        if not self.path:
+            return ""
+        return self.path[-1]
 
     @property
     def tensor(self) -> Tensor | None:
+        """The tensor whose name ends at this level, if there is one."""
         depth = len(self.path)
-        return next((tensor for path, tensor in self._entries if len(path) == depth), None)
+        for path, tensor in self._entries:
+            if len(path) == depth:
+                return tensor
+        return None
 
     @property
     def tensors(self) -> list[Tensor]:
+        """The tensors at and under it."""
         return [tensor for _, tensor in self._entries]
 
     @property
     def elements(self) -> int:
+        """The elements at and under it."""
         return elements_in(self.tensors)
 
     @property
     def parameters(self) -> int:
+        """The parameters at and under it."""
         if not self._manifest.recounts:
             return self.elements
         return sum(map(self._manifest.parameters_of, self.tensors))
 
     @property
     def children(self) -> list["Node"]:
+        """The nodes of the next level."""
         depth = len(self.path)
-        branches: dict[str, list[Entry]] = defaultdict(list)
+        branches: Branches = defaultdict(list)
         for entry in self._entries:
-            if len(entry[0]) > depth:
-                branches[entry[0][depth]].append(entry)
-        found = (
-            self._folded(branches) if self._collapse else ((n, e, 1) for n, e in branches.items())
-        )
-        return [
-            Node(self._manifest, [*self.path, name], entries, self._collapse, repeat)
-            for name, entries, repeat in found
-        ]
+            path, _ = entry
+            if len(path) > depth:
+                branches[path[depth]].append(entry)
+        if self._collapse:
+            return list(self._collapsed_children(branches))
+        return [self._child(name, entries) for name, entries in branches.items()]
 
-    def _folded(self, branches: dict[str, list[Entry]]) -> Iterator[tuple[str, list[Entry], int]]:
-        names, below = list(branches), len(self.path) + 1
+    def _child(self, name: str, entries: list[Entry], repeat: int = 1) -> "Node":
+        return Node(self._manifest, [*self.path, name], entries, self._collapse, repeat)
+
+    def _collapsed_children(self, branches: Branches) -> Iterator["Node"]:
+        for names in self._identical_siblings(branches):
+            for family in collapse_names(names):
+                members = [names[at] for at in family.members]
+                label = family.label if len(members) > 1 else members[0]
+                entries = [entry for name in members for entry in branches[name]]
+                yield self._child(label, entries, repeat=len(members))
+
+    def _identical_siblings(self, branches: Branches) -> Iterator[list[str]]:
+        """Yield each set of children whose names are of one family, and whose tensors are alike."""
+        names = list(branches)
+        below = len(self.path) + 1
         for family in collapse_names(names):
-            alike: dict[object, list[str]] = defaultdict(list)
-            for name in (names[at] for at in family.members):
-                shapes = ((*path[below:], t.dtype, t.shape) for path, t in branches[name])
-                alike[frozenset(shapes)].append(name)
-            for twins in alike.values():
-                for layers in collapse_names(twins):
-                    members = [twins[at] for at in layers.members]
-                    label = layers.label if len(members) > 1 else members[0]
-                    yield (
-                        label,
-                        [entry for name in members for entry in branches[name]],
-                        len(members),
-                    )
+            by_structure: dict[object, list[str]] = defaultdict(list)
+            for at in family.members:
+                entries = branches[names[at]]
+                structure = frozenset(
+                    (*path[below:], tensor.dtype, tensor.shape) for path, tensor in entries
+                )
+                by_structure[structure].append(names[at])
+            yield from by_structure.values()
 
-    def to_json(self, depth: int | None) -> dict[str, Any]:
-        tensor = self.tensor
-        deeper = None if depth is None else depth - 1
+    def to_json(self, depth: int | None) -> Json:
+        """Return it with `depth` levels of children, or with all of them."""
         return {
             "name": self.name,
             "path": ".".join(self.path),
@@ -99,21 +115,46 @@ class Node:
             "tensors": len(self._entries),
             "elements": self.elements,
             "parameters": self.parameters,
-            "tensor": tensor
-            and {"name": tensor.name, "dtype": tensor.dtype, "shape": list(tensor.shape)},
-            "children": [] if depth == 0 else [child.to_json(deeper) for child in self.children],
+            "tensor": self._tensor_json(),
+            "children": self._children_json(depth),
         }
+
+    def _tensor_json(self) -> Json | None:
+        tensor = self.tensor
+        if tensor is None:
+            return None
+        return {"name": tensor.name, "dtype": tensor.dtype, "shape": list(tensor.shape)}
+
+    def _children_json(self, depth: int | None) -> list[Json]:
+        if depth == 0:
+            return []
+        if depth is not None:
+            depth -= 1
+        return [child.to_json(depth) for child in self.children]
 
 
 def build_tree(
     manifest: Manifest, tensors: Sequence[Tensor], node: str | None, collapse: bool
 ) -> Node:
+    """Return the root of the tree that these tensors' names form.
+
+    Args:
+        manifest: The one that lists them.
+        tensors: Those to put in the tree.
+        node: The path of the level to make the root, with dots or slashes.
+        collapse: Whether identical numbered siblings become one node.
+
+    Raises:
+        UsageError: No tensor is at or under `node`.
+    """
     entries = [(tensor.path, tensor) for tensor in tensors]
     if not node:
         return Node(manifest, [], entries, collapse)
     for spelling in (node, node.replace("/", ".")):
-        path = spelling.strip(".").split(".")
-        if below := [entry for entry in entries if entry[0][: len(path)] == path]:
-            return Node(manifest, path, below, collapse)
-    known = (".".join(full[:depth]) for full, _ in entries for depth in range(1, len(path) + 3))
+        root = spelling.strip(".").split(".")
+        below = [(path, tensor) for path, tensor in entries if path[: len(root)] == root]
+        if below:
+            return Node(manifest, root, below, collapse)
+    depths = range(1, len(root) + 3)
+    known = (".".join(path[:depth]) for path, _ in entries for depth in depths)
     raise UsageError(f"{manifest.path} has no node {node!r}", did_you_mean(node, known, "nodes"))
