@@ -1,4 +1,4 @@
-"""Tensors that are computed from others. Nothing is read until their values are asked for."""
+"""Makes tensors that are computed from others. Nothing is read until values are asked for."""
 
 from collections.abc import Sequence
 from math import prod
@@ -14,61 +14,67 @@ UINT8 = DTYPES["uint8"]
 
 
 def constant(*numbers: float, dtype: DType = FLOAT32) -> Tensor:
+    """Return a vector of these numbers."""
     return Tensor("", dtype, (len(numbers),), assembly=Derived(recipes.Constant(numbers), ()))
 
 
 def unknowable(like: Tensor, reason: str, hint: str = "") -> Tensor:
+    """Return a tensor like this one, whose values raise UndecodableError with this reason."""
     return _derived(recipes.Unknowable(reason, hint), like.dtype, like.shape, like)
 
 
 def is_unknowable(tensor: Tensor) -> bool:
-    return isinstance(tensor.assembly, Derived) and isinstance(
-        tensor.assembly.recipe, recipes.Unknowable
-    )
+    """Return whether `unknowable` made this tensor."""
+    assembly = tensor.assembly
+    return isinstance(assembly, Derived) and isinstance(assembly.recipe, recipes.Unknowable)
 
 
 def rearranged(tensor: Tensor, rearrangement: Rearrangement | None) -> Tensor:
+    """Return a tensor with its elements in new places. Undoing that gives the original back."""
     if rearrangement is None:
         return tensor
     match tensor.assembly:
         case Derived(recipes.Rearranged(earlier), (original,)):
             if inverse(earlier, original.value_shape) == rearrangement:
                 return original._replace(name=tensor.name)
-    return _derived(
-        recipes.Rearranged(rearrangement), value_dtype(tensor), rearrangement.shape, tensor
-    )
+    recipe = recipes.Rearranged(rearrangement)
+    return _derived(recipe, value_dtype(tensor), rearrangement.shape, tensor)
 
 
 def transposed(tensor: Tensor) -> Tensor:
+    """Return a matrix with its rows and columns swapped."""
     return rearranged(tensor, transposition(tensor.value_shape))
 
 
 def reshaped(tensor: Tensor, *shape: int) -> Tensor:
-    """With fewer elements than the tensor has, it takes the first ones."""
-    is_same = shape == tensor.value_shape
-    return tensor if is_same else rearranged(tensor, reshaping(shape))
+    """Return a tensor under a new shape. If that has fewer elements, it takes the first ones."""
+    if shape == tensor.value_shape:
+        return tensor
+    return rearranged(tensor, reshaping(shape))
 
 
 def narrowed(tensor: Tensor, axis: int, start: int, length: int) -> Tensor:
-    is_whole = length == tensor.value_shape[axis]
-    return (
-        tensor
-        if is_whole
-        else rearranged(tensor, narrowing(tensor.value_shape, axis, start, length))
-    )
+    """Return the slice of `length` items from `start` along one axis."""
+    if length == tensor.value_shape[axis]:
+        return tensor
+    return rearranged(tensor, narrowing(tensor.value_shape, axis, start, length))
 
 
 def concatenated(tensors: Sequence[Tensor], axis: int) -> Tensor:
-    """Tensors of different dtypes meet in float32, or in float64 if one has that."""
+    """Return tensors joined along an axis.
+
+    Those of different dtypes meet in float32, or in float64 if one has that.
+    """
     if len({value_dtype(tensor) for tensor in tensors}) > 1:
-        tensors = [cast(tensor, _working_dtype(*tensors)) for tensor in tensors]
+        common = _working_dtype(*tensors)
+        tensors = [cast(tensor, common) for tensor in tensors]
     shape = list(tensors[0].value_shape)
     shape[axis] = sum(tensor.value_shape[axis] for tensor in tensors)
     return _derived(recipes.Concatenated(axis), value_dtype(tensors[0]), tuple(shape), *tensors)
 
 
 def reinterpreted(tensor: Tensor, dtype: DType) -> Tensor:
-    """The last axis grows or shrinks to hold the same bytes."""
+    """Return the same bytes under another dtype. The last axis grows or shrinks to hold them."""
     if tensor.dtype == dtype:
         return tensor
     *rows, columns = tensor.shape or (1,)
@@ -77,13 +83,15 @@ def reinterpreted(tensor: Tensor, dtype: DType) -> Tensor:
 
 
 def real_pairs(tensor: Tensor) -> Tensor:
-    """complex128 as float64, with a last axis of the real and the imaginary part."""
+    """Return complex128 as float64, with a last axis of the real and the imaginary part."""
     return reinterpreted(reshaped(tensor, *tensor.shape, 1), DTYPES["float64"])
 
 
 def cast(tensor: Tensor, dtype: DType) -> Tensor:
-    is_same = value_dtype(tensor) == dtype
-    return tensor if is_same else _derived(recipes.Cast(), dtype, tensor.value_shape, tensor)
+    """Return the same numbers, rounded to another float type."""
+    if value_dtype(tensor) == dtype:
+        return tensor
+    return _derived(recipes.Cast(), dtype, tensor.value_shape, tensor)
 
 
 def unpacked(
@@ -93,15 +101,23 @@ def unpacked(
     table: Tensor | None = None,
     high_first: bool = False,
 ) -> Tensor:
-    """The first `columns` codes in each row, as bytes or as their entries in a `table`."""
+    """Return the codes that are packed into a tensor's rows, each as a byte.
+
+    Args:
+        packed: Its bytes hold the codes, whatever its dtype. Each row starts at a new byte.
+        bits: The width of a code.
+        columns: How many codes to take from each row; by default, all.
+        table: The number for each code. With it, the result has those numbers, as float32.
+        high_first: Whether a byte's first code is in its highest bits.
+    """
     data = reinterpreted(packed, UINT8)
-    shape = (*data.shape[:-1], 8 * data.shape[-1] // bits if columns is None else columns)
+    rows = data.shape[:-1]
+    if columns is None:
+        columns = 8 * data.shape[-1] // bits
     recipe = recipes.Unpacked(bits, high_first)
-    return (
-        _derived(recipe, FLOAT32, shape, data, table)
-        if table
-        else _derived(recipe, UINT8, shape, data)
-    )
+    if table is None:
+        return _derived(recipe, UINT8, (*rows, columns), data)
+    return _derived(recipe, FLOAT32, (*rows, columns), data, table)
 
 
 def combined(
@@ -111,71 +127,82 @@ def combined(
     block: Shape | None = None,
     dtype: DType | None = None,
 ) -> Tensor:
-    """`other` has a value for each `block` of the tensor, or else broadcasts as in NumPy."""
+    """Return the sum, difference, product or quotient of a tensor and another, or a number.
+
+    Args:
+        tensor: The left operand, whose shape the result has.
+        operation: What to compute.
+        other: The right operand.
+        block: The part of `tensor` that each value of `other` is for. Without it, `other`
+            broadcasts as in NumPy.
+        dtype: That of the result; by default float32, or float64 if an operand has that.
+    """
     shape = tensor.value_shape
-    other = (
-        other
-        if isinstance(other, Tensor)
-        else constant(other, dtype=dtype or _working_dtype(tensor))
-    )
+    if not isinstance(other, Tensor):
+        other = constant(other, dtype=dtype or _working_dtype(tensor))
     if block is None:
-        sizes = (1,) * len(shape) + other.value_shape
-        block = tuple(
-            size if n == 1 else 1
-            for size, n in zip(shape, sizes[len(sizes) - len(shape) :], strict=True)
-        )
+        block = _broadcast_block(shape, other.value_shape)
     other = reshaped(other, *blocks_in(shape, block))
-    return _derived(
-        recipes.Blockwise(operation, block),
-        dtype or _working_dtype(tensor, other),
-        shape,
-        tensor,
-        other,
-    )
+    dtype = dtype or _working_dtype(tensor, other)
+    return _derived(recipes.Blockwise(operation, block), dtype, shape, tensor, other)
+
+
+def _broadcast_block(shape: Shape, other: Shape) -> Shape:
+    """Return the block of a tensor that each value of another meets, as NumPy broadcasts it."""
+    padded = (1,) * len(shape) + other
+    aligned = padded[len(other) :]
+    block = [1] * len(shape)
+    for axis, other_size in enumerate(aligned):
+        if other_size == 1:
+            block[axis] = shape[axis]
+    return tuple(block)
 
 
 def blocks_in(shape: Shape, block: Shape) -> Shape:
+    """Return the number of blocks along each axis, where the last may be partial."""
     return tuple(-(-size // (side or 1)) for size, side in zip(shape, block, strict=True))
 
 
 def along(tensor: Tensor, operation: Operation, vector: Tensor, axis: int) -> Tensor:
-    """`vector` has one value for each index of an axis."""
+    """Return a tensor combined with a vector that has a value for each index of one axis."""
     block = tuple(1 if at == axis else size for at, size in enumerate(tensor.value_shape))
     return combined(tensor, operation, vector, block)
 
 
 def mapped(tensor: Tensor, *functions: Function) -> Tensor:
+    """Return a tensor with these functions applied to each element, in turn."""
     for function in functions:
-        tensor = _derived(
-            recipes.Elementwise(function), _working_dtype(tensor), tensor.value_shape, tensor
-        )
+        recipe = recipes.Elementwise(function)
+        tensor = _derived(recipe, _working_dtype(tensor), tensor.value_shape, tensor)
     return tensor
 
 
 def columns_at(matrix: Tensor, indexes: Tensor) -> Tensor:
+    """Return a matrix's columns at these indexes."""
     shape = (matrix.value_shape[0], indexes.elements)
     return _derived(recipes.TakenColumns(), value_dtype(matrix), shape, matrix, indexes)
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
-    """Of two matrices. All axes after the first count as one, as a convolution's do."""
-    left, right = (reshaped(t, t.shape[0], prod(t.shape[1:])) for t in (left, right))
-    return _derived(
-        recipes.MatrixProduct(),
-        _working_dtype(left, right),
-        (left.shape[0], right.shape[1]),
-        left,
-        right,
-    )
+    """Return the matrix product. All axes after the first count as one, as a convolution's do."""
+    left = _as_matrix(left)
+    right = _as_matrix(right)
+    shape = (left.shape[0], right.shape[1])
+    return _derived(recipes.MatrixProduct(), _working_dtype(left, right), shape, left, right)
+
+
+def _as_matrix(tensor: Tensor) -> Tensor:
+    return reshaped(tensor, tensor.shape[0], prod(tensor.shape[1:]))
 
 
 def norms(tensor: Tensor, axis: int) -> Tensor:
-    return _derived(
-        recipes.Norms(axis), _working_dtype(tensor), (tensor.value_shape[axis],), tensor
-    )
+    """Return the L2 norm of each slice along an axis."""
+    shape = (tensor.value_shape[axis],)
+    return _derived(recipes.Norms(axis), _working_dtype(tensor), shape, tensor)
 
 
 def applied(tensor: Tensor, step: Step) -> Tensor:
+    """Return a tensor after an exporter's or a converter's step."""
     match step.kind:
         case StepKind.ADD_ONE:
             return combined(cast(tensor, FLOAT32), Operation.ADD, 1)
@@ -185,24 +212,31 @@ def applied(tensor: Tensor, step: Step) -> Tensor:
 
 
 def undone(tensor: Tensor, step: Step, shape: Shape) -> Tensor:
-    """The tensor of `shape` that the step made this one from, as far as it kept its elements."""
+    """Return the tensor of `shape` that a step made this one from, if it kept all elements."""
     match step.kind:
         case StepKind.ADD_ONE:
             return combined(tensor, Operation.SUBTRACT, 1)
         case StepKind.NEGATIVE_EXP:
             return mapped(tensor, Function.NEGATIVE, Function.LOG)
-    return rearranged(tensor, step.rearrangement and inverse(step.rearrangement, shape))
+    if step.rearrangement is None:
+        return tensor
+    return rearranged(tensor, inverse(step.rearrangement, shape))
 
 
 def value_dtype(tensor: Tensor) -> DType:
-    """The dtype that a tensor's values are read as."""
+    """Return the dtype that a tensor's values are read as."""
     if tensor.dtype.kind in (Kind.BLOCK, Kind.AFFINE):
         return FLOAT32
-    return DTYPES["float4_e2m1fn"] if tensor.dtype == "float4_e2m1fn_x2" else tensor.dtype
+    if tensor.dtype == "float4_e2m1fn_x2":
+        return DTYPES["float4_e2m1fn"]
+    return tensor.dtype
 
 
 def _working_dtype(*tensors: Tensor) -> DType:
-    return DTYPES["float64"] if any(tensor.dtype == "float64" for tensor in tensors) else FLOAT32
+    """Return the float type in which to compute with these tensors."""
+    if any(tensor.dtype == "float64" for tensor in tensors):
+        return DTYPES["float64"]
+    return FLOAT32
 
 
 def _derived(recipe: Recipe, dtype: DType, shape: Shape, *parts: Tensor) -> Tensor:

@@ -1,10 +1,12 @@
-"""What a model is, in a few figures."""
+"""Describes a model in a few figures: its layers, width, heads, vocabulary and experts."""
 
 import re
+from collections.abc import Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
 from ckptscope.core.manifest import Manifest
+from ckptscope.core.tensors import Tensor
 from ckptscope.model.settings.record import Settings
 
 _ROUTED = r"(?<!shared_)experts\.|_exps\.|moe\.\w+_linear\.weight$"  # the last are Granite's
@@ -18,13 +20,15 @@ _COMPONENTS = {
 
 
 class ModelKind(StrEnum):
+    """What sort of thing a checkpoint holds."""
+
     MODEL = "model"
     ADAPTER = "adapter"
     PIPELINE = "pipeline"
 
 
 class Description(NamedTuple):
-    """What isn't known is None."""
+    """A model's main figures. One that isn't known is None."""
 
     kind: ModelKind | None = None
     layers: int | None = None
@@ -41,51 +45,61 @@ class Description(NamedTuple):
 
 
 def describe(settings: Settings, manifest: Manifest) -> Description:
-    if components := _components(manifest):
-        return Description(
-            ModelKind.PIPELINE,
-            components=components,
-            absent_components=[name for name in _COMPONENTS if name not in components],
-        )
+    """Return what a checkpoint's settings and tensors say that it is."""
+    if components := _diffusion_components(manifest.tensors):
+        absent = [name for name in _COMPONENTS if name not in components]
+        return Description(ModelKind.PIPELINE, components=components, absent_components=absent)
+
     text = settings.text
-    experts, active = text.number("num_experts"), text.number("num_experts_per_tok")
-    is_mixture = experts and experts > 1
-    figures = Description(
-        None,
-        text.number("num_hidden_layers")
-        or (text.number("encoder_layers") or 0) + (text.number("decoder_layers") or 0)
-        or None,
-        text.number("hidden_size"),
-        text.number("num_attention_heads"),
-        text.kv_heads,
-        manifest.details.get("vocabulary_size") or text.number("vocab_size"),
-        text.number("max_position_embeddings"),
-        experts if is_mixture else None,
-        active if is_mixture else None,
-        _active_parameters(manifest, experts, active)
-        if is_mixture and experts and active
-        else None,
+    description = Description(
+        layers=_layer_count(text),
+        hidden_size=text.number("hidden_size"),
+        heads=text.number("num_attention_heads"),
+        kv_heads=text.kv_heads,
+        vocabulary=manifest.details.get("vocabulary_size") or text.number("vocab_size"),
+        context_length=text.number("max_position_embeddings"),
     )
-    return (
-        figures._replace(kind=ModelKind.MODEL) if any(figures) or settings.model_type else figures
-    )
+    experts = text.number("num_experts")
+    if experts and experts > 1:
+        active = text.number("num_experts_per_tok")
+        description = description._replace(
+            experts=experts,
+            active_experts=active,
+            active_parameters=_active_parameters(manifest, experts, active),
+        )
+    if any(description) or settings.model_type:
+        return description._replace(kind=ModelKind.MODEL)
+    return description
 
 
-def _components(manifest: Manifest) -> list[str]:
-    if not any(
-        tensor.name.startswith(_COMPONENTS["denoiser"])
-        for tensor in manifest.tensors[:_MOST_SEARCHED]
-    ):
+def _layer_count(settings: Settings) -> int | None:
+    """Return the number of layers, which for an encoder and a decoder is the sum of theirs."""
+    if layers := settings.number("num_hidden_layers"):
+        return layers
+    in_encoder = settings.number("encoder_layers") or 0
+    in_decoder = settings.number("decoder_layers") or 0
+    return in_encoder + in_decoder or None
+
+
+def _diffusion_components(tensors: Sequence[Tensor]) -> list[str]:
+    """Return the components that a single diffusion file holds; none for any other file."""
+    if not _has_component("denoiser", tensors[:_MOST_SEARCHED]):
         return []
-    return [
-        name
-        for name, starts in _COMPONENTS.items()
-        if any(t.name.startswith(starts) for t in manifest.tensors)
-    ]
+    return [name for name in _COMPONENTS if _has_component(name, tensors)]
 
 
-def _active_parameters(manifest: Manifest, experts: int, active: int) -> int | None:
-    routed = sum(manifest.parameters_of(t) for t in manifest.tensors if re.search(_ROUTED, t.name))
-    if not routed or manifest.totals.partial or active > experts:
+def _has_component(name: str, tensors: Sequence[Tensor]) -> bool:
+    prefixes = _COMPONENTS[name]
+    return any(tensor.name.startswith(prefixes) for tensor in tensors)
+
+
+def _active_parameters(manifest: Manifest, experts: int, active: int | None) -> int | None:
+    """Return the parameters that one token uses, in a mixture of experts."""
+    if active is None or active > experts or manifest.totals.partial:
         return None
-    return manifest.totals.parameters - routed * (experts - active) // experts
+    of_experts = (tensor for tensor in manifest.tensors if re.search(_ROUTED, tensor.name))
+    routed = sum(map(manifest.parameters_of, of_experts))
+    if not routed:
+        return None
+    idle = routed * (experts - active) // experts
+    return manifest.totals.parameters - idle

@@ -19,24 +19,27 @@ WRAPPERS = {
 # One or more of them, as whole levels of a name.
 _WRAPPED = re.compile(f"(?<![^.])(?:{'|'.join(map(re.escape, WRAPPERS))})+")
 
-_TABLE = re.compile(r"(?:.*\.)?(\w*emb\w*|wte|wpe|shared)(?:\.weight)?", re.S)
-_NOT_OF_TOKENS = re.compile(r"pos|wpe|type|segment|patch|time|rel|norm|speaker|lang|proj|_out$")
-_OF_TOKENS = re.compile(
-    r"(.*\.)?(embed_(text_)?tokens|wte|word_embeddings?|token_embd|tok_embeddings|token_embedding|tokens_embed"
-    r"|embed_in|shared|backbone\.embeddings?|transformer\.(w|embeddings))\.weight"
-    r"|(embeddings?|w)\.weight",
-    re.S,
+# Few listings need these, so they are not compiled until they are used.
+_TABLE = r"(?s)(?:.*\.)?(\w*emb\w*|wte|wpe|shared)(?:\.weight)?"
+_NOT_OF_TOKENS = r"pos|wpe|type|segment|patch|time|rel|norm|speaker|lang|proj|_out$"
+_OF_TOKENS = (
+    r"(?s)(.*\.)?(embed_(text_)?tokens|wte|word_embeddings?|token_embd|tok_embeddings"
+    r"|token_embedding|tokens_embed|embed_in|shared|backbone\.embeddings?"
+    r"|transformer\.(w|embeddings))\.weight"
+    r"|(embeddings?|w)\.weight"
 )
-_HEAD = re.compile(
-    r"(.*\.)?(lm_head(\.decoder)?|predictions\.decoder|embed_out|vocab_projector)\.weight"
-    r"|output\.weight",
-    re.S,
+_HEAD = (
+    r"(?s)(.*\.)?(lm_head(\.decoder)?|predictions\.decoder|embed_out|vocab_projector)\.weight"
+    r"|output\.weight"
 )
-_PERHAPS_HEAD = re.compile(r"(.*\.)?(output|proj_out|head|decoder)\.weight", re.S)
+_PERHAPS_HEAD = r"(?s)(.*\.)?(output|proj_out|head|decoder)\.weight"
 
 
 class Layer(NamedTuple):
-    """`model.layers.7.mlp.weight` is part `mlp.weight` of layer 7 in the stack `model.layers.`."""
+    """Where a name lies in a stack of repeated layers.
+
+    `model.layers.7.mlp.weight` is part `mlp.weight` of layer 7 in the stack `model.layers.`.
+    """
 
     stack: str
     number: int
@@ -44,6 +47,7 @@ class Layer(NamedTuple):
 
     @property
     def name(self) -> str:
+        """The layer's own path, such as `model.layers.7`."""
         return f"{self.stack}{self.number}"
 
     @property
@@ -53,21 +57,31 @@ class Layer(NamedTuple):
 
 
 def layer_of(name: str) -> Layer | None:
-    """Goes by the first level of the name that is a number; None where no level is."""
+    """Return the layer at the first level of a name that is a number; None if no level is."""
     found = _LAYER.fullmatch(name)
-    return Layer(found[1], int(found[2]), found[3]) if found else None
+    if found is None:
+        return None
+    stack, number, part = found.groups()
+    return Layer(stack, int(number), part)
 
 
 def split_after_first_index(label: str) -> tuple[str, str] | None:
-    """For headings, where `block2.` and a folded `{0..3}.` count as indexes too."""
+    """Split a label into a heading and the rest; None if it has no index.
+
+    Here `block2.` and a collapsed `{0..3}.` count as indexes too.
+    """
     found = _FIRST_INDEX.fullmatch(label)
-    return (found[1], found[2]) if found else None
+    if found is None:
+        return None
+    return found[1], found[2]
 
 
 def leading_wrappers(name: str) -> str:
     """Return the wrappers' levels that a name starts with, such as `module._orig_mod.`."""
     found = _WRAPPED.match(name)
-    return found[0] if found else ""
+    if found is None:
+        return ""
+    return found[0]
 
 
 def wrappers_in(name: str) -> list[str]:
@@ -82,28 +96,31 @@ def without_wrappers(name: str) -> str:
 
 
 def is_embedding(name: str) -> bool:
-    """Whether it is a table with a row for each token, position, speaker or the like."""
-    return _TABLE.fullmatch(name) is not None
+    """Return whether it names a table with a row for each token, position, speaker or the like."""
+    return re.fullmatch(_TABLE, name) is not None
 
 
 def is_token_embedding(name: str) -> bool:
-    table = _TABLE.fullmatch(name)
-    return table is not None and not _NOT_OF_TOKENS.search(table[1])
+    """Return whether it names a table, and nothing says that its rows are not for tokens."""
+    table = re.fullmatch(_TABLE, name)
+    return table is not None and not re.search(_NOT_OF_TOKENS, table[1])
 
 
 def is_surely_token_embedding(name: str) -> bool:
-    return _OF_TOKENS.fullmatch(name) is not None
+    """Return whether it is a name that only token embeddings have."""
+    return re.fullmatch(_OF_TOKENS, name) is not None
 
 
 def is_output_head(name: str) -> bool:
-    """Whether it is surely the matrix that scores each token."""
-    return _HEAD.fullmatch(name) is not None
+    """Return whether it surely names the matrix that scores each token."""
+    return re.fullmatch(_HEAD, name) is not None
 
 
 def may_be_output_head(name: str) -> bool:
-    """Also true of names that other layers have too, so the shape must settle it."""
-    return is_output_head(name) or _PERHAPS_HEAD.fullmatch(name) is not None
+    """Return whether some heads have this name. Other layers may too, so the shape must tell."""
+    return is_output_head(name) or re.fullmatch(_PERHAPS_HEAD, name) is not None
 
 
 def has_row_for_each_token(name: str) -> bool:
+    """Return whether it names a token embedding or an output head."""
     return is_token_embedding(name) or is_output_head(name)

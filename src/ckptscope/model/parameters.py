@@ -1,5 +1,6 @@
-"""From stored elements to parameters, one explained step at a time."""
+"""Counts parameters, and explains each step by which the count differs from the elements."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from ckptscope.core.manifest import Adjustment, Recount, RecountKind, Totals
@@ -21,47 +22,56 @@ _COUNTED_ROLES = (Role.WEIGHT, Role.CONSTANT)
 
 
 def recount(tensors: Sequence[Tensor], quantization: Quantization) -> dict[str, Recount]:
-    """By name, each tensor whose elements are not one parameter each, ties and trainers aside."""
+    """Return, by name, each tensor whose elements are not one parameter each.
+
+    Ties and a trainer's state depend on the selection, so `recounts_among` adds those.
+    """
     packed = {weight.packed.name: weight for weight in quantization.weights}
     recounts = {}
     for tensor in tensors:
         if tensor.name in quantization.state:
             recounts[tensor.name] = Recount(RecountKind.QUANTIZATION, 0, inferred=True)
-        elif found := _by_itself(tensor) or (
-            tensor.name in packed and _unpacked(packed[tensor.name])
-        ):
+            continue
+        found = _recount_alone(tensor)
+        if found is None and tensor.name in packed:
+            found = _recount_packed(packed[tensor.name])
+        if found is not None:
             recounts[tensor.name] = found
     return recounts
 
 
-def _unpacked(weight: Quantized) -> Recount | None:
-    stored, inferred = weight.packed.elements, weight.packed.graph is None
-    if weight.parameters is None:
-        return Recount(
-            RecountKind.PACKED,
-            stored,
-            True,
-            f"{weight.scheme} weights, {_STILL_PACKED}",
-            exact=False,
-        )
-    if weight.parameters == stored:
-        return None
-    return Recount(
-        RecountKind.PACKED, weight.parameters, inferred, f"{weight.scheme} weights, unpacked"
-    )
-
-
-def _by_itself(tensor: Tensor) -> Recount | None:
-    """What can be told without a look at other tensors."""
+def _recount_alone(tensor: Tensor) -> Recount | None:
+    """Return what can be told of a tensor without a look at the others."""
     if tensor.dtype == UNREAD:
-        return Recount(RecountKind.PACKED, 0, False, "data that was not read", exact=False)
+        description = "data that was not read"
+        return Recount(RecountKind.PACKED, 0, inferred=False, description=description, exact=False)
     if tensor.role not in _COUNTED_ROLES:
-        return Recount(RecountKind(tensor.role), 0, inferred=tensor.graph is not None)
-    if tensor.graph and tensor.graph.is_copy:
+        return Recount(RecountKind(tensor.role), 0, inferred=tensor.is_in_graph)
+    if tensor.graph and tensor.graph.is_copy:  # a property would cost a call for every tensor
         return Recount(RecountKind.TIED, 0, inferred=True)
     if tensor.dtype == "float4_e2m1fn_x2":
-        return Recount(RecountKind.PACKED, 2 * tensor.elements, False, "float4 pairs, unpacked")
-    return Recount(RecountKind.BUFFER, 0, inferred=True) if looks_like_buffer(tensor) else None
+        description = "float4 pairs, unpacked"
+        return Recount(
+            RecountKind.PACKED, 2 * tensor.elements, inferred=False, description=description
+        )
+    if looks_like_buffer(tensor):
+        return Recount(RecountKind.BUFFER, 0, inferred=True)
+    return None
+
+
+def _recount_packed(weight: Quantized) -> Recount | None:
+    """Return how many parameters a quantized weight's codes stand for, if not one each."""
+    stored = weight.packed.elements
+    if weight.parameters == stored:
+        return None
+    if weight.parameters is None:
+        description = f"{weight.scheme} weights, {_STILL_PACKED}"
+        return Recount(
+            RecountKind.PACKED, stored, inferred=True, description=description, exact=False
+        )
+    inferred = not weight.packed.is_in_graph  # a graph's node states the bits
+    description = f"{weight.scheme} weights, unpacked"
+    return Recount(RecountKind.PACKED, weight.parameters, inferred, description)
 
 
 def recounts_among(
@@ -70,7 +80,14 @@ def recounts_among(
     recounts: Mapping[str, Recount],
     trainer_state: Mapping[str, RecountKind],
 ) -> dict[str, Recount]:
-    """The recounts of a selection, whose names lack the `prefix` that those of the tables have."""
+    """Return the recounts of a selection, by its own names.
+
+    Args:
+        selected: The tensors, with their aliases marked.
+        prefix: What their names lack of their whole paths.
+        recounts: What `recount` gave, by whole path.
+        trainer_state: What each of a trainer's own tensors is, by whole path.
+    """
     found = {}
     for tensor in selected:
         name = prefix + tensor.name
@@ -84,23 +101,34 @@ def recounts_among(
 
 
 def total(tensors: Sequence[Tensor], recounts: Mapping[str, Recount], partial: bool) -> Totals:
-    steps: dict[Recount, list[int]] = {}
-    for tensor in tensors if recounts else ():
-        if found := recounts.get(tensor.name):
-            steps.setdefault(found._replace(parameters=0), []).append(
-                found.parameters - tensor.elements
-            )
-    adjustments = tuple(
-        Adjustment(
-            step.kind,
-            step.description or _DESCRIPTIONS[step.kind],
-            sum(changes),
-            len(changes),
-            step.inferred,
-        )
-        for step, changes in steps.items()
-    )
+    """Return the totals of these tensors. `partial` says that some could not be listed."""
+    changes = _changes_by_reason(tensors, recounts)
+    adjustments = tuple(_adjustment(reason, by_tensor) for reason, by_tensor in changes.items())
     elements = elements_in(tensors)
-    parameters = elements + sum(step.elements for step in adjustments)
-    partial |= not all(step.exact for step in steps)
-    return Totals(len(tensors), elements, stored_bytes(tensors), parameters, adjustments, partial)
+    return Totals(
+        tensors=len(tensors),
+        elements=elements,
+        bytes=stored_bytes(tensors),
+        parameters=elements + sum(adjustment.elements for adjustment in adjustments),
+        adjustments=adjustments,
+        partial=partial or not all(reason.exact for reason in changes),
+    )
+
+
+def _changes_by_reason(
+    tensors: Sequence[Tensor], recounts: Mapping[str, Recount]
+) -> dict[Recount, list[int]]:
+    """Return how each recounted tensor changes the total. A reason is a recount with no count."""
+    changes: dict[Recount, list[int]] = defaultdict(list)
+    if not recounts:
+        return changes
+    for tensor in tensors:
+        if found := recounts.get(tensor.name):
+            reason = found._replace(parameters=0)
+            changes[reason].append(found.parameters - tensor.elements)
+    return changes
+
+
+def _adjustment(reason: Recount, changes: list[int]) -> Adjustment:
+    description = reason.description or _DESCRIPTIONS[reason.kind]
+    return Adjustment(reason.kind, description, sum(changes), len(changes), reason.inferred)

@@ -1,9 +1,10 @@
-"""Tensors that are no parameters, going by their names and shapes."""
+"""Tells buffers from parameters, and adapters from models, by their names and shapes."""
 
 import re
 from collections.abc import Sequence
 from functools import lru_cache
 
+from ckptscope.core.shapes import Shape
 from ckptscope.core.tensors import Role, Tensor
 
 # Buffers that a model makes anew from its settings, or that only count steps.
@@ -24,7 +25,7 @@ _LEARNED = (
 
 
 _ADAPTER_MARKS = ("lora", "base_model.", "hada_", "lokr_", "ia3_", "oft_", "prompt_embeddings")
-
+_NAMES_SAMPLED = 64
 
 _WEIGHT = Role.WEIGHT  # looking a member up takes as long as the rest of the test
 
@@ -35,6 +36,7 @@ def _is_named(pattern: str, leaf: str) -> bool:
 
 
 def looks_like_buffer(tensor: Tensor) -> bool:
+    """Return whether a tensor's name and shape are those of a well-known buffer."""
     name = tensor.name
     if name.endswith(".weight") and tensor.role is _WEIGHT and not name.startswith("rope_f"):
         return False  # most tensors leave here
@@ -47,31 +49,36 @@ def looks_like_buffer(tensor: Tensor) -> bool:
 
 
 def is_buffer(tensor: Tensor) -> bool:
+    """Return whether the file says that a tensor is a buffer, or it looks like one."""
     return tensor.role is Role.BUFFER or looks_like_buffer(tensor)
 
 
 def is_recomputed(tensor: Tensor) -> bool:
-    """Whether a model makes it anew: a mask, positions, a rotary table or a counter."""
+    """Return whether a model makes it anew: a mask, positions, a rotary table or a counter."""
     if tensor.role is Role.PLUMBING or _looks_recomputed(tensor):
         return True
-    graph = tensor.graph
-    if graph is None or tensor.role is not Role.BUFFER or graph.is_statistic:
+    if not tensor.is_in_graph or tensor.role is not Role.BUFFER or tensor.is_statistic:
         return False
-    return graph.anonymous or not tensor.dtype.holds_reals  # what a tracer left in the graph
+    return tensor.is_anonymous or not tensor.dtype.holds_reals  # what a tracer left in the graph
 
 
 def _looks_recomputed(tensor: Tensor) -> bool:
     stem, _, leaf = tensor.name.rpartition(".")
     if leaf == "weight":  # GGUF gives every tensor this suffix
         return stem.startswith("rope_f") and _is_named(_RECOMPUTED, stem)
-    if leaf in ("bias", "mask") or tensor.role is Role.CONSTANT:  # GPT-2 calls its mask a bias
-        shape = tensor.shape
-        if len(shape) == 4 and shape[:2] == (1, 1) and shape[2] == shape[3] > 1:
-            return True
+    may_be_mask = leaf in ("bias", "mask") or tensor.role is Role.CONSTANT  # GPT-2's is a "bias"
+    if may_be_mask and _is_mask_shaped(tensor.shape):
+        return True
     return _is_named(_RECOMPUTED, leaf)
 
 
+def _is_mask_shaped(shape: Shape) -> bool:
+    """Return whether a shape is 1 × 1 × N × N, as that of a causal mask is."""
+    return len(shape) == 4 and shape[:2] == (1, 1) and shape[2] == shape[3] > 1
+
+
 def may_be_adapter(tensors: Sequence[Tensor]) -> bool:
-    """Cheap, since every listing asks: an adapter shows what it is in a few names, taken evenly."""
-    names = (tensor.name for tensor in tensors[:: len(tensors) // 64 | 1])
+    """Return whether a few names, taken evenly, show an adapter. Every listing asks this."""
+    stride = len(tensors) // _NAMES_SAMPLED | 1  # odd, so it meets both of each pair of tensors
+    names = (tensor.name for tensor in tensors[::stride])
     return any(mark in name for name in names for mark in _ADAPTER_MARKS)
