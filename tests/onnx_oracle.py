@@ -3,7 +3,7 @@
 import onnxruntime
 
 from ckptscope.core.tensors import Address
-from ckptscope.formats.onnx.checker import check_graph
+from ckptscope.formats.onnx.checker import examine_graph
 from ckptscope.sources.base import Memory
 
 
@@ -19,5 +19,5 @@ def runtime_refusal(model):
     return None
 
 
-def graph_findings(model):
-    return check_graph(Memory(Address("model.onnx"), model.SerializeToString())).findings
+def graph_report(model):
+    return examine_graph(Memory(Address("model.onnx"), model.SerializeToString()))

@@ -5,7 +5,7 @@ import onnx
 import pytest
 from invariants import codes, message
 from onnx import helper, numpy_helper
-from onnx_oracle import graph_findings, runtime_refusal
+from onnx_oracle import graph_report, runtime_refusal
 
 import ckptscope
 
@@ -197,8 +197,9 @@ def test_what_onnx_runtime_loads_passes(tmp_path, quirk):
     assert ckptscope.check(tmp_path / "a.onnx", strict=True).ok
 
 
-def test_a_note_does_not_promise_that_the_graph_loads():
-    (note,) = graph_findings(LOADED["a graph without a name"])
+def test_a_note_does_not_promise_that_the_graph_loads(tmp_path):
+    onnx.save(LOADED["a graph without a name"], tmp_path / "a.onnx")
+    (note,) = ckptscope.check(tmp_path / "a.onnx").checkpoints[0].manifest.findings
     assert note.code == "nonstandard-graph"
     assert "not known to refuse" in note.hint
 
@@ -207,7 +208,7 @@ def test_a_function_that_calls_itself_is_not_checked():
     endless = '<domain: "local", opset_import: ["local": 1]> F (a) => (b) '
     endless += "{ h = local.F(a) b = local.F(h) }"
     graph = model("g (float[2] x) => (float[2] y) { y = local.F(x) }" + endless)
-    assert [item.code for item in graph_findings(graph)] == ["not-checked"]
+    assert graph_report(graph).unknown_operators == ("local.F",)
 
 
 def padded_by_external_data(tmp_path, inputs):

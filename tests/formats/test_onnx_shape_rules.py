@@ -1,4 +1,4 @@
-"""Proves each operator in `shape_rules`, by breaking onnx's own examples of it."""
+"""Proves each operator in the checker's `ENFORCED`, by breaking onnx's own examples of it."""
 
 import copy
 import re
@@ -10,9 +10,9 @@ import onnx
 import pytest
 from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
-from onnx_oracle import graph_findings, runtime_refusal
+from onnx_oracle import graph_report, runtime_refusal
 
-from ckptscope.formats.onnx.shape_rules import ENFORCED, ENFORCED_IN_PART
+from ckptscope.formats.onnx.checker import ENFORCED, ENFORCED_IN_PART
 
 IR_VERSION = 11
 EXAMPLES_OF_EACH = 3
@@ -84,10 +84,6 @@ def mutants(model):
                 yield mutant
 
 
-def is_shape_warning(finding):
-    return finding.code == "invalid-graph" and "doesn't fit its inputs" in finding.message
-
-
 def refusals_of_flagged_mutants(cases):
     """Return ONNX Runtime's answer to each mutant that is said not to fit its operator."""
     models = list(filter(None, map(resolvable, cases)))
@@ -96,7 +92,7 @@ def refusals_of_flagged_mutants(cases):
         runtime_refusal(mutant)
         for model in spread
         for mutant in mutants(model)
-        if any(map(is_shape_warning, graph_findings(mutant)))
+        if "doesn't fit its inputs" in graph_report(mutant).refusal
     ]
 
 

@@ -1,18 +1,17 @@
-"""Whether ONNX Runtime would refuse a graph, going by onnx's definitions of the operators.
+"""Finds out whether ONNX Runtime would refuse a graph, by onnx's definitions of the operators.
 
-A warning is only for a fault that ONNX Runtime is known to refuse. Whatever else breaks the
-standard is a note. This is the one module that imports onnx.
+A refusal is only a fault that ONNX Runtime is known to refuse. Whatever else breaks the standard is
+a departure. This is the one module that imports onnx.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 import onnx
 from google.protobuf.message import DecodeError
 
-from ckptscope.core.findings import Finding, Outcome, finding
 from ckptscope.core.formatting import clip, some_of
-from ckptscope.formats.onnx import shape_rules
-from ckptscope.formats.onnx.resolution import Resolution
+from ckptscope.formats.onnx.resolution import Operators, Resolution
 from ckptscope.formats.onnx.skeleton import IN_ANOTHER_FILE, skeleton
 from ckptscope.formats.onnx.values import Value
 from ckptscope.formats.onnx.wiring import STANDARD_DOMAINS, RefusalError, node_label, quoted
@@ -33,56 +32,100 @@ _TYPE_NAMES = {
     if number
 }
 
+# The operators whose rules for shapes and attributes ONNX Runtime enforces when it loads a graph.
+# It runs its own copy of onnx's shape inference, which is older and patched, so it lets some broken
+# rules pass. The tests prove each entry here with a graph that ONNX Runtime refuses.
+_ENFORCED_NAMES = """
+    Add AffineGrid And ArgMax ArgMin Attention AveragePool BatchNormalization Bernoulli BitCast
+    BitShift BitwiseAnd BitwiseOr BitwiseXor Cast CausalConvWithState CenterCropPad Col2Im Compress
+    Concat ConstantOfShape Conv ConvInteger ConvTranspose DFT DeformConv Det Div Dropout Einsum
+    Equal Expand EyeLike Flatten GRU Gather Gemm Greater GreaterOrEqual GridSample Hardmax LSTM
+    LabelEncoder LayerNormalization Less LessOrEqual LinearAttention LogSoftmax LpPool MatMul
+    MatMulInteger Max MaxPool MaxUnpool Mean Min Mod Mul NegativeLogLikelihoodLoss OneHot Or Pad Pow
+    QLinearConv QLinearMatMul RMSNormalization RNN ReduceL1 ReduceL2 ReduceLogSum
+    ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Reshape
+    Resize ReverseSequence RoiAlign RotaryEmbedding Slice Softmax Split SplitToSequence Squeeze
+    StringConcat StringNormalizer Sub Sum SwiGLU TensorScatter TfIdfVectorizer Tile Transpose
+    TreeEnsemble Trilu Unique Unsqueeze Upsample Where Xor
+"""
+ENFORCED = frozenset(_ENFORCED_NAMES.split())
 
-def check_graph(source: Source) -> Outcome:
-    """Return what was checked of a model's graph, and what is wrong with it."""
+# Operators with only some rules enforced. onnx tells its rules apart by nothing but their words.
+ENFORCED_IN_PART = {
+    "DepthToSpace": ("must be 4-dimensional", "Blocksize must be positive"),
+    "SpaceToDepth": ("must be 4-dimensional", "Blocksize must be positive"),
+    "GatherND": ("Last dimension of `indices`", "need to have rank larger than 0"),
+    "TopK": ("attribute axis", "less than the requested k", "one-dimensional tensor of size 1"),
+}
+_NEEDS_EXTERNAL_DATA = "Cannot parse data from external tensors"
+
+
+@dataclass(frozen=True)
+class GraphReport:
+    """What is wrong with a model's graph. Any of the first four faults ends the examination.
+
+    Attributes:
+        onnx_version: The release of onnx whose definitions were used.
+        parse_error: Why onnx can't parse the model.
+        lacks_opset: Whether it states no opset, though its IR version asks for one.
+        is_too_new: Whether its IR version or its opset is newer than that release.
+        refusal: The first reason for which ONNX Runtime will refuse it.
+        unknown_operators: Those that onnx has no definition of, and that were not checked.
+        departures: How it breaks the standard, in ways that ONNX Runtime is not known to refuse.
+    """
+
+    onnx_version: str
+    parse_error: str = ""
+    lacks_opset: bool = False
+    is_too_new: bool = False
+    refusal: str = ""
+    unknown_operators: Sequence[str] = ()
+    departures: Sequence[str] = ()
+
+
+def examine_graph(source: Source) -> GraphReport:
+    """Return what is wrong with the graph of the model in a file. No weight is read."""
+    version = onnx.__version__
     try:
         model = onnx.ModelProto.FromString(skeleton(source))
     except DecodeError as error:
-        return Outcome(
-            [], [finding("malformed", f"{source} is malformed: onnx can't parse it ({error})")]
-        )
+        return GraphReport(version, parse_error=str(error))
     if not model.opset_import and model.ir_version >= _FIRST_IR_WITH_OPSETS:
-        return Outcome([], [finding("not-checked", f"{source}: its graph, which has no opset")])
+        return GraphReport(version, lacks_opset=True)
     opset = _versions(model.opset_import).get("", 0)
     if model.ir_version > onnx.IR_VERSION or opset > onnx.defs.onnx_opset_version():
-        message = f"{source}: its graph is newer than onnx {onnx.__version__}, and was not checked"
-        return Outcome([], [finding("not-checked", message, "upgrade onnx")])
-    checked = f"the graph and its types, by the checker of onnx {onnx.__version__}"
-    return Outcome([checked], list(_findings(model, source)))
+        return GraphReport(version, is_too_new=True)
 
-
-def _findings(model: onnx.ModelProto, source: Source) -> Iterator[Finding]:
-    operators = Operators(model)
+    operators = OnnxOperators(model)
     resolution = Resolution(model, operators)
     try:
-        if not model.opset_import:
-            raise RefusalError("it states no opset")
-        if not model.HasField("ir_version"):
-            raise RefusalError("it states no IR version")
         resolution.run()
     except RefusalError as refusal:
-        message = f"{source}: ONNX Runtime will refuse it: {refusal}"
-        yield finding("invalid-graph", message)
-        return
-    if unknown := resolution.unknown_operators:
-        message = f"operators that onnx doesn't know were not checked: {some_of(unknown, 8)}"
-        yield finding("not-checked", f"{source}: {message}")
+        return GraphReport(version, refusal=str(refusal))
+    return GraphReport(
+        version,
+        unknown_operators=tuple(resolution.unknown_operators),
+        departures=_departures(model, operators, resolution),
+    )
 
+
+def _departures(
+    model: onnx.ModelProto, operators: "OnnxOperators", resolution: Resolution
+) -> tuple[str, ...]:
+    """Return how a model that was resolved without a refusal still breaks the standard."""
     departures = operators.objections[:1]
     if resolution.stale_shapes:
         departures.append(f"the declared shape is wrong for {some_of(resolution.stale_shapes)}")
-    if not unknown:  # onnx's checker stops at the first of them
+    if not resolution.unknown_operators:  # onnx's checker stops at the first of them
         try:
             onnx.checker.check_model(model)
         except _OBJECTIONS as error:
             departures.append(f"onnx's checker objects: {_reason(error)}")
-    for departure in departures:
-        yield finding("nonstandard-graph", f"{source}: {departure}")
+    return tuple(departures)
 
 
-class Operators:
-    """onnx's definitions of the operators, at a model's opsets."""
+class OnnxOperators(Operators):
+    """The operators as the onnx package defines them, at a model's opsets."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
         self._defined = {(schema.domain, schema.name) for schema in onnx.defs.get_all_schemas()}
@@ -91,16 +134,15 @@ class Operators:
         self._context = onnx.checker.C.CheckerContext()
         self._context.opset_imports = self._versions
         # ONNX Runtime takes any dtype at any IR version, but asks less of the oldest attributes.
-        is_old = model.ir_version < _FIRST_IR_WITH_OPSETS
-        self._context.ir_version = model.ir_version if is_old else onnx.IR_VERSION
+        self._context.ir_version = onnx.IR_VERSION
+        if model.ir_version < _FIRST_IR_WITH_OPSETS:
+            self._context.ir_version = model.ir_version
         self.objections: list[str] = []  # onnx's, which ONNX Runtime is not known to share
 
     def has_opsets(self, opsets: Iterable[onnx.OperatorSetIdProto]) -> bool:
-        """Return whether the model imports these opsets too, at the same versions."""
         return self._known_versions(opsets).items() <= self._versions.items()
 
     def knows(self, node: onnx.NodeProto) -> bool:
-        """Return whether onnx's definition of the operator is the one that ONNX Runtime uses."""
         domain = _domain(node.domain)
         # For a domain that the model doesn't import, ONNX Runtime takes its own newest opset.
         if domain not in self._versions or (domain, node.op_type) not in self._defined:
@@ -112,14 +154,12 @@ class Operators:
         return True
 
     def check_signature(self, node: onnx.NodeProto) -> None:
-        """Raise RefusalError unless the opset has the operator, with such inputs and attributes."""
         try:
             onnx.checker.check_node(_isolated(node), self._context)
         except _OBJECTIONS as error:
             raise RefusalError(f"{node_label(node)} is ill-formed: {_reason(error)}") from None
 
     def check_input_types(self, node: onnx.NodeProto, inputs: Sequence[Value | None]) -> None:
-        """Raise RefusalError for a type that the operator doesn't take, or for mixed types."""
         formals = self._schema(node).inputs
         bound: dict[str, Value] = {}
         for position, value in enumerate(inputs):
@@ -136,7 +176,6 @@ class Operators:
     def inferred_outputs(
         self, node: onnx.NodeProto, inputs: Sequence[Value | None]
     ) -> dict[str, Value]:
-        """Return the outputs' types and shapes, where all that they depend on is known."""
         if any(attribute.ref_attr_name for attribute in node.attribute):
             return {}  # in a function, whose caller sets the attribute
         isolated = _isolated(node)
@@ -153,7 +192,7 @@ class Operators:
         except _OBJECTIONS as error:
             objection = f"{node_label(node)} doesn't fit its inputs: {_reason(error)}"
             is_broken_rule = isinstance(error, _BROKEN_RULES)
-            if is_broken_rule and shape_rules.is_enforced(node.op_type, str(error)):
+            if is_broken_rule and _is_enforced(node.op_type, str(error)):
                 raise RefusalError(objection) from None
             self.objections.append(objection)
             return {}
@@ -164,12 +203,13 @@ class Operators:
         }
 
     def stored_value(self, tensor: onnx.TensorProto) -> Value:
-        """Return an initializer's type and shape, with its data where the skeleton kept that."""
         stated = onnx.helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             # ONNX Runtime doesn't open external data for inference, which fails if it needs that.
             is_outside = any(entry.value == IN_ANOTHER_FILE for entry in tensor.external_data)
-            return Value(stated, tensor if is_outside else None)
+            if is_outside:
+                return Value(stated, tensor)
+            return Value(stated)
         try:
             onnx.checker.check_tensor(tensor)
         except _OBJECTIONS:  # inference must not read it; the reader has said what is wrong
@@ -177,10 +217,10 @@ class Operators:
         return Value(stated, tensor)
 
     def constant_value(self, node: onnx.NodeProto) -> Value | None:
-        """Return what a Constant node holds, unless that is sparse, text or a caller's choice."""
         if not node.attribute:
             raise RefusalError(f"{node_label(node)} has no value")
-        attribute, kinds = node.attribute[0], onnx.AttributeProto
+        attribute = node.attribute[0]
+        kinds = onnx.AttributeProto
         if attribute.ref_attr_name:
             return None
         if attribute.type == kinds.TENSOR:
@@ -193,9 +233,11 @@ class Operators:
         }
         if attribute.type not in plain:
             return None
-        return self.stored_value(onnx.helper.make_tensor("", *plain[attribute.type]))
+        element_type, shape, numbers = plain[attribute.type]
+        return self.stored_value(onnx.helper.make_tensor("", element_type, shape, numbers))
 
     def _known_versions(self, opsets: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+        """Return the version of each opset that onnx has definitions for."""
         return {
             domain: version
             for domain, version in _versions(opsets).items()
@@ -207,8 +249,18 @@ class Operators:
         return onnx.defs.get_schema(node.op_type, self._versions[domain], domain)
 
 
+def _is_enforced(operator: str, objection: str) -> bool:
+    """Return whether ONNX Runtime is known to share an objection of onnx's to a node."""
+    if operator in ENFORCED or _NEEDS_EXTERNAL_DATA in objection:
+        return True
+    return any(words in objection for words in ENFORCED_IN_PART.get(operator, ()))
+
+
 def _domain(name: str) -> str:
-    return "" if name in STANDARD_DOMAINS else name
+    """Return a domain as onnx's functions spell it. The standard's is empty."""
+    if name in STANDARD_DOMAINS:
+        return ""
+    return name
 
 
 def _versions(opsets: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:

@@ -1,10 +1,11 @@
-"""What ONNX says of itself."""
+"""Declares the ONNX format, and recognises its files. The rest is imported when it is needed."""
 
 import re
 from collections.abc import Iterator
 
 from ckptscope.core.errors import DamageError
 from ckptscope.core.findings import Outcome, finding
+from ckptscope.core.formatting import some_of
 from ckptscope.core.manifest import Manifest
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.declaration import ConventionName, Format
@@ -21,23 +22,31 @@ from ckptscope.sources.base import Source
 
 _MODEL_FIELDS = {VARINT: set(MODEL_NUMBERS), DELIMITED: MODEL_MESSAGES}
 _USUAL_START = re.compile(rb"\x08[\x01-\x20][\x12\x3a]")  # an IR version; a producer or a graph
+_IR_VERSION_TAG = b"\x08"
+_MOST_FIELDS_BEFORE_GRAPH = 1000
 
 
 def _recognises(probe: Probe) -> bool:
-    """There is no magic: a model's own fields must lead up to a graph, or to a cut."""
-    head, source = probe.head, probe.source
-    wire = Wire(source)
-    starts_as_usual = _USUAL_START.match(head) is not None
+    """Return whether a model's own fields lead up to a graph, or to a cut. ONNX has no magic."""
+    wire = Wire(probe.source)
+    starts_as_usual = _USUAL_START.match(probe.head) is not None
     try:
         for count, (number, kind, first, last) in enumerate(wire.fields(0, None)):
-            if number not in _MODEL_FIELDS.get(kind, ()) or count > 1000:
+            if number not in _MODEL_FIELDS.get(kind, ()) or count > _MOST_FIELDS_BEFORE_GRAPH:
                 return False
             if number == ModelProto.GRAPH:
-                inner, inner_kind, _, _ = next(wire.fields(first, last), (0, 0, 0, 0))
-                is_graph = inner in numbers_of(GraphProto) and inner_kind == DELIMITED
-                return starts_as_usual or (is_graph and (head[0] == 8 or last <= source.size))
+                is_graph = _starts_as_graph(wire, first, last)
+                is_plausible = probe.head.startswith(_IR_VERSION_TAG) or last <= probe.source.size
+                return starts_as_usual or (is_graph and is_plausible)
     except DamageError as error:
         return starts_as_usual and error.finding.code == "truncated"
+    return False
+
+
+def _starts_as_graph(wire: Wire, start: int, end: int) -> bool:
+    """Return whether a message's first field is one that a graph has."""
+    for number, kind, _, _ in wire.fields(start, end):
+        return number in numbers_of(GraphProto) and kind == DELIMITED
     return False
 
 
@@ -53,9 +62,30 @@ def _check(source: Source, contents: Contents, quick: bool) -> Outcome:
     if contents.partial or contents.has("trailing-bytes"):
         message = f"{contents.label}: its graph, since the file doesn't parse"
         return Outcome([], [finding("not-checked", message)])
-    from ckptscope.formats.onnx.checker import check_graph
+    from ckptscope.formats.onnx.checker import examine_graph
 
-    return check_graph(source)
+    report = examine_graph(source)
+    if report.parse_error:
+        message = f"{source} is malformed: onnx can't parse it ({report.parse_error})"
+        return Outcome([], [finding("malformed", message)])
+    if report.lacks_opset:
+        return Outcome([], [finding("not-checked", f"{source}: its graph, which has no opset")])
+    if report.is_too_new:
+        message = (
+            f"{source}: its graph is newer than onnx {report.onnx_version}, and was not checked"
+        )
+        return Outcome([], [finding("not-checked", message, "upgrade onnx")])
+    findings = []
+    if report.refusal:
+        message = f"{source}: ONNX Runtime will refuse it: {report.refusal}"
+        findings.append(finding("invalid-graph", message))
+    if unknown := report.unknown_operators:
+        message = f"operators that onnx doesn't know were not checked: {some_of(unknown, 8)}"
+        findings.append(finding("not-checked", f"{source}: {message}"))
+    for departure in report.departures:
+        findings.append(finding("nonstandard-graph", f"{source}: {departure}"))
+    checked = f"the graph and its types, by the checker of onnx {report.onnx_version}"
+    return Outcome([checked], findings)
 
 
 def _describe(manifest: Manifest) -> Iterator[tuple[str, str]]:
@@ -69,8 +99,8 @@ FORMAT = Format(
     (".onnx",),
     _recognises,
     _read,
-    _check,
-    _describe,
+    check=_check,
+    describe=_describe,
     look_alikes=(
         (rb"....ORTM", "an ONNX Runtime .ort model", "use the .onnx file that it was made from"),
     ),

@@ -4,8 +4,9 @@ What is known here of a value is never more than ONNX Runtime knows, so a fault 
 shows there too. A value of unknown type is None, and the node that takes it is checked in part.
 """
 
+from abc import ABC, abstractmethod
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from ckptscope.formats.onnx import control_flow, wiring
@@ -13,9 +14,14 @@ from ckptscope.formats.onnx.values import Value, declared_value, declared_values
 from ckptscope.formats.onnx.wiring import RefusalError, node_label, quoted
 
 if TYPE_CHECKING:
-    from onnx import FunctionProto, GraphProto, ModelProto, NodeProto
-
-    from ckptscope.formats.onnx.checker import Operators
+    from onnx import (
+        FunctionProto,
+        GraphProto,
+        ModelProto,
+        NodeProto,
+        OperatorSetIdProto,
+        TensorProto,
+    )
 
 Scope = ChainMap[str, Value | None]
 
@@ -25,20 +31,58 @@ _DEEPEST_NESTING = 64
 _MOST_NESTED_NODES = 100_000
 
 
+class Operators(ABC):
+    """What resolving a graph needs to know of its operators and constants."""
+
+    @abstractmethod
+    def has_opsets(self, opsets: Iterable["OperatorSetIdProto"]) -> bool:
+        """Return whether the model imports these opsets too, at the same versions."""
+
+    @abstractmethod
+    def knows(self, node: "NodeProto") -> bool:
+        """Return whether onnx's definition of the operator is the one that ONNX Runtime uses."""
+
+    @abstractmethod
+    def check_signature(self, node: "NodeProto") -> None:
+        """Raise RefusalError unless the opset has the operator, with such inputs and attributes."""
+
+    @abstractmethod
+    def check_input_types(self, node: "NodeProto", inputs: Sequence[Value | None]) -> None:
+        """Raise RefusalError for a type that the operator doesn't take, or for mixed types."""
+
+    @abstractmethod
+    def inferred_outputs(
+        self, node: "NodeProto", inputs: Sequence[Value | None]
+    ) -> dict[str, Value]:
+        """Return the outputs' types and shapes, where all that they depend on is known."""
+
+    @abstractmethod
+    def stored_value(self, tensor: "TensorProto") -> Value:
+        """Return an initializer's type and shape, with its data where the skeleton kept that."""
+
+    @abstractmethod
+    def constant_value(self, node: "NodeProto") -> Value | None:
+        """Return what a Constant node holds, unless that is sparse, text or a caller's choice."""
+
+
 class Resolution:
     """One pass over a model. `run` raises RefusalError at the first fault."""
 
-    def __init__(self, model: "ModelProto", operators: "Operators") -> None:
+    def __init__(self, model: "ModelProto", operators: Operators) -> None:
         self._model = model
         self._operators = operators
         self._functions = {(item.domain, item.name): item for item in model.functions}
         self._depth = 0  # of the calls and subgraphs under way
         self._nested_nodes = 0
-        self.unknown_operators: dict[str, None] = {}
+        self.unknown_operators: dict[str, None] = {}  # a set that keeps its order
         self.stale_shapes: list[str] = []  # the values that are declared with a wrong one
 
     def run(self) -> None:
         """Resolve the main graph, with its subgraphs and the functions that it calls."""
+        if not self._model.opset_import:
+            raise RefusalError("it states no opset")
+        if not self._model.HasField("ir_version"):
+            raise RefusalError("it states no IR version")
         self._resolve_graph(self._model.graph, ChainMap())
 
     def _resolve_graph(self, graph: "GraphProto", outer: Scope) -> list[Value | None]:
@@ -46,7 +90,8 @@ class Resolution:
         wiring.check_wiring(graph, outer)
         scope = outer.new_child(self._given_values(graph))
         # An output's declaration comes last, since it outranks one among the inner values.
-        self._resolve_nodes(graph.node, scope, declared_values([*graph.value_info, *graph.output]))
+        declared = declared_values([*graph.value_info, *graph.output])
+        self._resolve_nodes(graph.node, scope, declared)
         return [scope[output.name] for output in graph.output]
 
     def _resolve_call(
@@ -55,13 +100,14 @@ class Resolution:
         """Return what is known of a function's outputs, given these inputs."""
         scope: Scope = ChainMap(dict.fromkeys(function.input))
         for name, value in zip(function.input, inputs, strict=False):
-            scope[name] = value and Value(value.type)
+            scope[name] = Value(value.type) if value else None  # without a constant's data
         self._depth += 1
         self._resolve_nodes(function.node, scope, {})
         self._depth -= 1
         return [scope.get(name) for name in function.output]
 
     def _can_enter(self, function: "FunctionProto") -> bool:
+        """Return whether a call is within the limits, and its function has the model's opsets."""
         is_in_bounds = self._depth < _DEEPEST_NESTING and self._nested_nodes < _MOST_NESTED_NODES
         return is_in_bounds and self._operators.has_opsets(function.opset_import)
 
@@ -72,7 +118,8 @@ class Resolution:
             values[tensor.name] = self._operators.stored_value(tensor)
         is_main = graph is self._model.graph
         for port in graph.input:
-            declared, stored = declared_value(port), values.get(port.name)
+            declared = declared_value(port)
+            stored = values.get(port.name)
             if stored and declared:
                 _check_default(port.name, stored, declared)
             if stored and self._model.ir_version < _FIRST_IR_WITH_DEFAULTS:
@@ -87,6 +134,7 @@ class Resolution:
     def _resolve_nodes(
         self, nodes: Sequence["NodeProto"], scope: Scope, declared: Mapping[str, Value]
     ) -> None:
+        """Check these nodes in their running order, and add their outputs to the scope."""
         if self._depth:
             self._nested_nodes += len(nodes)
         others = []
@@ -111,7 +159,8 @@ class Resolution:
             return self._operators.inferred_outputs(node, inputs)
         function = self._functions.get((node.domain, node.op_type))
         if function and self._can_enter(function):
-            return dict(zip(node.output, self._resolve_call(function, inputs), strict=False))
+            results = self._resolve_call(function, inputs)
+            return dict(zip(node.output, results, strict=False))
         self.unknown_operators[_full_name(node.domain, node.op_type)] = None
         return {}
 
