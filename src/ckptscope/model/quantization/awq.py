@@ -26,9 +26,9 @@ from ckptscope.model.quantization.weight import (
 _BITS, _PER_WORD = 4, 8
 
 
-def recognise(stem: str, packed: Tensor, around: QuantContext) -> Quantized | None:
-    parts = around.find(stem, "scales qzeros scaled_zeros")
-    layout = _layout(packed, parts, around) if len(packed.shape) == 2 else None
+def recognise(stem: str, packed: Tensor, context: QuantContext) -> Quantized | None:
+    parts = context.find(stem, "scales qzeros scaled_zeros")
+    layout = _layout(packed, parts, context) if len(packed.shape) == 2 else None
     if layout is None or packed.dtype.kind not in (Kind.INT, Kind.UINT):
         return None
     inputs, outputs = packed.shape[0], _PER_WORD * packed.shape[1]
@@ -36,16 +36,16 @@ def recognise(stem: str, packed: Tensor, around: QuantContext) -> Quantized | No
     grouping = None
     if scales and layout == "GEMM":
         with suppress(UndecodableError):  # the decoder says why
-            group_size = input_group_size(stem, inputs, scales, around)
+            group_size = input_group_size(stem, inputs, scales, context)
             grouping = grouping_of((1, group_size), (outputs, inputs))
 
     def decoder() -> Tensor:
-        if "qzeros" not in parts and around.stated.get("zero_point") is False:
+        if "qzeros" not in parts and context.stated.get("zero_point") is False:
             raise refusal("AWQ without zero points")
         scales, zeros = required(parts, "scales"), required(parts, "qzeros")
-        if around.method == "auto-round" and scales.shape[1:] != (outputs,):
+        if context.method == "auto-round" and scales.shape[1:] != (outputs,):
             raise refusal("AWQ's layout with other than 4 bits")
-        group_size = input_group_size(stem, inputs, scales, around)
+        group_size = input_group_size(stem, inputs, scales, context)
         count = -(-inputs // group_size)
         scale = derive.transposed(expect_shape(scales, (count, outputs)))
         zero_point = _codes(expect_shape(zeros, (count, packed.shape[1])))
@@ -66,37 +66,37 @@ def recognise(stem: str, packed: Tensor, around: QuantContext) -> Quantized | No
     )
 
 
-def scaled_activations(outside: Iterable[Tensor], around: QuantContext) -> str | None:
+def scaled_activations(outside: Iterable[Tensor], context: QuantContext) -> str | None:
     """Describe the scales that AutoAWQ puts after an activation, if there are any.
 
     The next weight makes up for them, so it is right only in a model that divides by them.
     """
-    for tensor in outside if around.method == "awq" else ():
+    for tensor in outside if context.method == "awq" else ():
         if tensor.name.endswith(".scales") and len(tensor.shape) == 1:
             return f"AWQ with scaled activations ({clip(tensor.name)})"
     return None
 
 
-def _layout(packed: Tensor, parts: Mapping[str, Tensor], around: QuantContext) -> str | None:
+def _layout(packed: Tensor, parts: Mapping[str, Tensor], context: QuantContext) -> str | None:
     """None where the tensor is GPTQ's, which has the same name."""
     scales, zeros = parts.get("scales"), parts.get("qzeros")
-    version = str(around.stated.get("version") or around.stated.get("format") or "gemm").upper()
-    if around.method == "gptq":
+    version = str(context.stated.get("version") or context.stated.get("format") or "gemm").upper()
+    if context.method == "gptq":
         return None
-    if around.method == "auto-round" and (packing := around.stated.get("packing_format")):
+    if context.method == "auto-round" and (packing := context.stated.get("packing_format")):
         return "GEMM" if "awq" in str(packing) else None
     if packed.dtype.bits == 16 or "scaled_zeros" in parts:
         return "GEMV_FAST"
-    if around.method == "awq" and version in ("GEMV", "GEMV_FAST", "MARLIN"):
+    if context.method == "awq" and version in ("GEMV", "GEMV_FAST", "MARLIN"):
         return version
     if scales and len(scales.shape) == 2 and packed.dtype.bits == 32:
         if scales.shape[1] == _PER_WORD * packed.shape[1]:
             return "GEMM"
-        if scales.shape[0] == packed.shape[0] and not around.method:
+        if scales.shape[0] == packed.shape[0] and not context.method:
             return "GEMV"
         if 2 * scales.shape[1] == packed.shape[1] and zeros is None:
             return "MARLIN"
-    return "GEMM" if around.method == "awq" and packed.dtype.bits == 32 else None
+    return "GEMM" if context.method == "awq" and packed.dtype.bits == 32 else None
 
 
 def _codes(packed: Tensor) -> Tensor:

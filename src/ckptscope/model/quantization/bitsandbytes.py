@@ -44,13 +44,13 @@ class _State(NamedTuple):
     nested_offset: float
 
 
-def recognise_four_bits(stem: str, marked: Tensor, around: QuantContext) -> Quantized | None:
-    packed, parts = around.tensors.get(stem), around.find(stem, _PARTS)
+def recognise_four_bits(stem: str, marked: Tensor, context: QuantContext) -> Quantized | None:
+    packed, parts = context.tensors.get(stem), context.find(stem, _PARTS)
     if packed is None:
         return None
     state_key = next((key for key in _STATES if key in parts), None)
     stated_kind = (
-        str(around.stated.get("bnb_4bit_quant_type", "4-bit")).upper().replace("BIT", "bit")
+        str(context.stated.get("bnb_4bit_quant_type", "4-bit")).upper().replace("BIT", "bit")
     )
     absmax, count = parts.get(".absmax"), 2 * packed.bytes
     block = absmax and absmax.elements and 1 << (-(-count // absmax.elements) - 1).bit_length()
@@ -58,7 +58,7 @@ def recognise_four_bits(stem: str, marked: Tensor, around: QuantContext) -> Quan
     def state() -> _State:
         if state_key is None:
             raise MissingScaleError("it has no quant_state, which gives its shape")
-        return _read_state(parts[state_key], count, around)
+        return _read_state(parts[state_key], count, context)
 
     def decoder() -> Tensor:
         shape, block, nested_block, nested_offset = state()
@@ -101,9 +101,9 @@ def _scales(parts: Mapping[str, Tensor]) -> tuple[Tensor, ...]:
     return (scales,) if scales and absmax and (scales is absmax or absmax.elements > 1) else ()
 
 
-def _read_state(tensor: Tensor, most: int, around: QuantContext) -> _State:
+def _read_state(tensor: Tensor, most: int, context: QuantContext) -> _State:
     try:
-        fields = json.loads(bytes(map(int, around.read(tensor) or ())))
+        fields = json.loads(bytes(map(int, context.read(tensor) or ())))
         state = _State(
             tuple(fields["shape"]),
             fields["blocksize"],
@@ -126,18 +126,18 @@ def _read_state(tensor: Tensor, most: int, around: QuantContext) -> _State:
     return state
 
 
-def recognise_int8(stem: str, marked: Tensor, around: QuantContext) -> Quantized | None:
-    packed, parts = around.tensors.get(stem + "weight"), around.find(stem, "SCB weight_format")
+def recognise_int8(stem: str, marked: Tensor, context: QuantContext) -> Quantized | None:
+    packed, parts = context.tensors.get(stem + "weight"), context.find(stem, "SCB weight_format")
     if packed is None or packed.dtype != "int8" or len(packed.shape) != 2:
         return None
 
     def decoder() -> Tensor:
-        if "weight_format" in parts and any(around.read(parts["weight_format"]) or ()):
+        if "weight_format" in parts and any(context.read(parts["weight_format"]) or ()):
             raise refusal("bitsandbytes' int8 in a GPU's tiled order")
         by_row = scaled(packed, required(parts, "SCB"), (1, packed.shape[1]))
         return derive.combined(by_row, Operation.MULTIPLY, 1 / _INT8_RANGE)
 
-    scales = tuple(around.find(stem, "SCB").values())
+    scales = tuple(context.find(stem, "SCB").values())
     return Quantized(
         packed.name,
         "bitsandbytes int8",

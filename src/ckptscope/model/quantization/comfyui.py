@@ -19,40 +19,40 @@ def layers_in_header(metadata: Mapping[str, Any]) -> Mapping[str, Any] | None:
     return table_in(json_table(metadata[_HEADER_KEY]), "layers")
 
 
-def wrote_the_file(around: QuantContext) -> bool:
-    if around.comfy_layers is not None:
+def wrote_the_file(context: QuantContext) -> bool:
+    if context.comfy_layers is not None:
         return True
-    return any(name.endswith((MARKER, "scaled_fp8")) for name in around.tensors)
+    return any(name.endswith((MARKER, "scaled_fp8")) for name in context.tensors)
 
 
-def lists(module: str, around: QuantContext) -> bool:
+def lists(module: str, context: QuantContext) -> bool:
     """Tell whether ComfyUI has been told that a module is quantized."""
-    return module + MARKER in around.tensors or bool(_header_entry(module, around))
+    return module + MARKER in context.tensors or bool(_header_entry(module, context))
 
 
-def statement_for(module: str, around: QuantContext) -> Statement | None:
+def statement_for(module: str, context: QuantContext) -> Statement | None:
     """Return what is stated for a module, or None if this is not ComfyUI's to say."""
-    marker = around.tensors.get(module + MARKER)
-    if marker is None and around.comfy_layers is None:
+    marker = context.tensors.get(module + MARKER)
+    if marker is None and context.comfy_layers is None:
         return None
-    options = _header_entry(module, around)
+    options = _header_entry(module, context)
     if marker and not options:
-        options = _read_marker(marker, around)
+        options = _read_marker(marker, context)
     # With no format, or none that can be read, nothing says that the layout is a known one.
     return Statement(METHOD, {**options, "format": options.get("format") or "unknown"})
 
 
-def _header_entry(module: str, around: QuantContext) -> Mapping[str, Any]:
+def _header_entry(module: str, context: QuantContext) -> Mapping[str, Any]:
     """The header may name a layer without its prefix, such as `model.diffusion_model`."""
     name = module.removesuffix(".")
-    while name and around.comfy_layers:
-        if entry := around.comfy_layers.get(name):
+    while name and context.comfy_layers:
+        if entry := context.comfy_layers.get(name):
             return entry if isinstance(entry, dict) else {"format": entry}
         name = name.partition(".")[2]
     return {}
 
 
-def _read_marker(marker: Tensor, around: QuantContext) -> Mapping[str, Any]:
+def _read_marker(marker: Tensor, context: QuantContext) -> Mapping[str, Any]:
     if marker.dtype != "uint8":
         return {}
-    return json_table(bytes(map(int, around.read(marker) or ())))
+    return json_table(bytes(map(int, context.read(marker) or ())))

@@ -35,10 +35,10 @@ ACTIVATION_PARTS = "input_scale input_zero_point input_global_scale"
 _PARTS = f"weight_scale weight_zero_point weight_shape weight_g_idx {ACTIVATION_PARTS}"
 
 
-def recognise(stem: str, packed: Tensor, around: QuantContext) -> Quantized | None:
+def recognise(stem: str, packed: Tensor, context: QuantContext) -> Quantized | None:
     if packed.dtype != "int32" or len(packed.shape) < 2:
         return None
-    parts, stated = around.find(stem, _PARTS), stated_weights(stem, around)
+    parts, stated = context.find(stem, _PARTS), stated_weights(stem, context)
     scale, stated_size = parts.get("weight_scale"), positive(stated.get("group_size"))
     bits = positive(stated.get("num_bits"))
     if (
@@ -50,7 +50,7 @@ def recognise(stem: str, packed: Tensor, around: QuantContext) -> Quantized | No
     ):
         shape: Shape | None = (*packed.shape[:-1], stated_size * scale.shape[-1])  # saves a read
     else:
-        shape = _stored_shape(packed, parts, around)
+        shape = _stored_shape(packed, parts, context)
     if shape and not bits and 32 * packed.shape[-1] in (4 * shape[-1], 8 * shape[-1]):
         bits = 32 * packed.shape[-1] // shape[-1]
     grouping = None
@@ -114,9 +114,9 @@ def stated_block(shape: Shape, stated: Mapping[str, Any]) -> Shape | None:
     return None
 
 
-def stated_weights(stem: str, around: QuantContext) -> Mapping[str, Any]:
+def stated_weights(stem: str, context: QuantContext) -> Mapping[str, Any]:
     """The config's settings for a module: by its name, else a pattern, else its class."""
-    groups = table_in(around.stated, "config_groups")
+    groups = table_in(context.stated, "config_groups")
     module, ranked = stem.removesuffix("."), []
     for group in (table_in(groups, key) for key in groups):
         targets = group.get("targets")
@@ -133,12 +133,12 @@ def stated_weights(stem: str, around: QuantContext) -> Mapping[str, Any]:
 
 
 def _stored_shape(
-    packed: Tensor, parts: Mapping[str, Tensor], around: QuantContext
+    packed: Tensor, parts: Mapping[str, Tensor], context: QuantContext
 ) -> Shape | None:
     tensor = parts.get("weight_shape")
     if tensor is None or tensor.dtype.kind is not Kind.INT or tensor.elements != len(packed.shape):
         return None
-    shape = tuple(map(int, around.read(tensor) or ()))
+    shape = tuple(map(int, context.read(tensor) or ()))
     fits = shape[:-1] == packed.shape[:-1] and 0 < shape[-1] <= 32 * packed.shape[-1]
     return shape if fits else None
 

@@ -24,11 +24,11 @@ from ckptscope.model.quantization.weight import (
 _NVFP4_GROUP, _MXFP4_GROUP = 16, 32
 
 
-def recognise_modelopt(stem: str, marked: Tensor, around: QuantContext) -> Quantized | None:
+def recognise_modelopt(stem: str, marked: Tensor, context: QuantContext) -> Quantized | None:
     """NVIDIA's and ComfyUI's NVFP4, whose second scale is for the whole tensor."""
     packed, parts = (
-        around.tensors.get(stem + "weight"),
-        around.find(stem, "weight_scale weight_scale_2 input_scale comfy_quant"),
+        context.tensors.get(stem + "weight"),
+        context.find(stem, "weight_scale weight_scale_2 input_scale comfy_quant"),
     )
     scale = parts.get("weight_scale")
     is_nvfp4 = "weight_scale_2" in parts or (scale and scale.dtype == "float8_e4m3fn")
@@ -36,23 +36,23 @@ def recognise_modelopt(stem: str, marked: Tensor, around: QuantContext) -> Quant
         return None
 
     def decoder() -> Tensor:
-        group_size = modelopt.stated_weights(stem, around).get("group_size")
+        group_size = modelopt.stated_weights(stem, context).get("group_size")
         if group_size is None and scale and packed.elements == _NVFP4_GROUP * scale.elements:
             group_size = 2 * _NVFP4_GROUP  # as ModelOpt's W4A8 has
         if group_size not in (None, _NVFP4_GROUP):
             raise refusal("NVFP4 in groups of other than 16")
         return _nvfp4(packed, parts, "weight_scale_2", Operation.MULTIPLY)
 
-    scales = tuple(around.find(stem, "weight_scale weight_scale_2").values())
+    scales = tuple(context.find(stem, "weight_scale weight_scale_2").values())
     return _weight(packed.name, "NVFP4", "ModelOpt NVFP4", packed, parts, scales, decoder)
 
 
 def recognise_compressed_tensors(
-    stem: str, packed: Tensor, around: QuantContext
+    stem: str, packed: Tensor, context: QuantContext
 ) -> Quantized | None:
     """Here the tensor's own scale divides."""
-    stated = compressed_tensors.stated_weights(stem, around)
-    scale = around.tensors.get(stem + "weight_scale")
+    stated = compressed_tensors.stated_weights(stem, context)
+    scale = context.tensors.get(stem + "weight_scale")
     is_mx = (
         scale.dtype.bits == 8 and scale.dtype != "float8_e4m3fn"
         if scale
@@ -66,7 +66,7 @@ def recognise_compressed_tensors(
         return None
 
     scale_names = "weight_scale" if is_mx else "weight_scale weight_global_scale"
-    parts = around.find(stem, f"{scale_names} weight_shape {compressed_tensors.ACTIVATION_PARTS}")
+    parts = context.find(stem, f"{scale_names} weight_shape {compressed_tensors.ACTIVATION_PARTS}")
 
     def decoder() -> Tensor:
         usual_size = _MXFP4_GROUP if is_mx else _NVFP4_GROUP
@@ -76,12 +76,12 @@ def recognise_compressed_tensors(
             return _mxfp4(packed, required(parts, "weight_scale"))
         return _nvfp4(packed, parts, "weight_global_scale", Operation.DIVIDE)
 
-    scales = tuple(map(as_exponents, around.find(stem, scale_names).values()))
+    scales = tuple(map(as_exponents, context.find(stem, scale_names).values()))
     scheme = "MXFP4" if is_mx else "NVFP4"
     return _weight(stem + "weight", scheme, "packed floats", packed, parts, scales, decoder)
 
 
-def recognise_gpt_oss(stem: str, blocks: Tensor, around: QuantContext) -> Quantized | None:
+def recognise_gpt_oss(stem: str, blocks: Tensor, context: QuantContext) -> Quantized | None:
     """`NAME_blocks` with `NAME_scales`; in the original release, with a dot for the underscore."""
     if (
         blocks.dtype != "uint8"
@@ -90,7 +90,7 @@ def recognise_gpt_oss(stem: str, blocks: Tensor, around: QuantContext) -> Quanti
         or stem[-1:] not in ("_", ".")
     ):
         return None
-    parts = around.find(stem, "scales")
+    parts = context.find(stem, "scales")
 
     def decoder() -> Tensor:
         *rows, groups, _ = blocks.shape

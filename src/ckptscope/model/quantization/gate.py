@@ -20,9 +20,9 @@ _COUNTED_AS_THEY_LOOK = ("ComfyUI nvfp4", "ComfyUI int8_tensorwise")
 
 
 class Gate:
-    def __init__(self, around: QuantContext) -> None:
-        self._around = around
-        self.unknown = methods.unknown_in(around.statement)  # of the model as a whole
+    def __init__(self, context: QuantContext) -> None:
+        self._context = context
+        self.unknown = methods.unknown_in(context.statement)  # of the model as a whole
 
     def passed(self, weight: Quantized, extras: Mapping[str, Tensor]) -> Quantized:
         """Return the weight, or one in its place that is named and can't be decoded.
@@ -38,7 +38,7 @@ class Gate:
         kept_with_it = (extras[end] for end in foreign if not end.endswith((".weight", ".bias")))
         marker = [extras[comfyui.MARKER]] if comfyui.MARKER in extras else []
         weight = weight._replace(companions=(*weight.companions, *kept_with_it, *marker))
-        has_marker = module_of(weight.name) + comfyui.MARKER in self._around.tensors
+        has_marker = module_of(weight.name) + comfyui.MARKER in self._context.tensors
         if has_marker and weight.family == "FP8" and not foreign:
             # Its count is known without the marker, so a listing needn't read each layer's.
             return weight._replace(decoder=partial(self._decode_if_known, weight))
@@ -63,9 +63,9 @@ class Gate:
 
     def _stated_for(self, weight: Quantized) -> tuple[Statement, str | None]:
         """Return the statement that applies to a weight, and what is unknown in it."""
-        if own := comfyui.statement_for(module_of(weight.name), self._around):
+        if own := comfyui.statement_for(module_of(weight.name), self._context):
             return own, methods.unknown_in(own)
-        return self._around.statement, self.unknown
+        return self._context.statement, self.unknown
 
 
 def _objection(weight: Quantized, statement: Statement, foreign: list[str]) -> str | None:

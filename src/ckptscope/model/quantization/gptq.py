@@ -40,19 +40,19 @@ _ZERO_POINT_OFFSETS = {
 _WORDS_AT_ONCE = 1 << 16
 
 
-def recognise(stem: str, packed: Tensor, around: QuantContext) -> Quantized | None:
+def recognise(stem: str, packed: Tensor, context: QuantContext) -> Quantized | None:
     if len(packed.shape) != 2 or packed.dtype.kind not in (Kind.INT, Kind.UINT):
         return None
-    parts = around.find(stem, "scales qzeros g_idx")
+    parts = context.find(stem, "scales qzeros g_idx")
     words, outputs = packed.shape
-    bits = _bits(packed, parts, around)
+    bits = _bits(packed, parts, context)
     inputs = 8 * packed.dtype.block_bytes * words // bits if bits else None
     scales = parts.get("scales")
-    layout = _stated_layout(around)
+    layout = _stated_layout(context)
     grouping = None
     if scales and inputs:
         with suppress(UndecodableError):  # the decoder says why
-            group_size = input_group_size(stem, inputs, scales, around)
+            group_size = input_group_size(stem, inputs, scales, context)
             grouping = grouping_of((1, group_size), (outputs, inputs))
 
     @cache
@@ -65,20 +65,20 @@ def recognise(stem: str, packed: Tensor, around: QuantContext) -> Quantized | No
         indexes = parts.get("g_idx")
         if indexes and not indexes.elements:
             indexes = None
-        if indexes and not around.method:
+        if indexes and not context.method:
             group_size, count = 0, (*scales.shape, 1)[0]  # the indexes make the size needless
         else:
-            group_size = input_group_size(stem, inputs, scales, around)
+            group_size = input_group_size(stem, inputs, scales, context)
             count = -(-inputs // group_size)
         scale = derive.transposed(expect_shape(scales, (count, outputs)))
         zeros = expect_shape(
             zeros, (count, -(-outputs * bits // (8 * zeros.dtype.block_bytes or 1)))
         )
         if indexes is None and count > 1:
-            _expect_inputs_in_order(around)
+            _expect_inputs_in_order(context)
         offset = _ZERO_POINT_OFFSETS.get(layout)
         if offset is None:
-            offset = _proven_offset(zeros, bits, outputs, around)
+            offset = _proven_offset(zeros, bits, outputs, context)
         zero_point = derive.transposed(_zero_points(zeros, bits, outputs, offset))
         codes = derive.unpacked(derive.transposed(packed), bits, inputs)
         if indexes:
@@ -100,31 +100,31 @@ def recognise(stem: str, packed: Tensor, around: QuantContext) -> Quantized | No
     )
 
 
-def _stated_layout(around: QuantContext) -> str:
+def _stated_layout(context: QuantContext) -> str:
     """Return the format that the config gives, or nothing if it leaves that open."""
-    stated = around.stated
+    stated = context.stated
     if stated.get("is_marlin_format"):
         return "marlin"
-    if around.method == "auto-round":
+    if context.method == "auto-round":
         return str(stated.get("packing_format")).lower()
-    if around.method == "gptq":
+    if context.method == "gptq":
         return str(stated.get("checkpoint_format") or stated.get("format") or "gptq").lower()
     return ""
 
 
-def _expect_inputs_in_order(around: QuantContext) -> None:
+def _expect_inputs_in_order(context: QuantContext) -> None:
     """Raise if the groups follow the activations' order, which only `g_idx` records."""
-    stated = around.stated
+    stated = context.stated
     if stated.get("static_groups") or table_in(stated, "meta").get("static_groups"):
         return
-    orders = {bool(stated.get("desc_act")), *around.layers_values("desc_act")}
+    orders = {bool(stated.get("desc_act")), *context.layers_values("desc_act")}
     if len(orders) > 1:
         raise UndecodableError("it has no g_idx, and the config gives some layers desc_act")
     if orders == {True}:
         raise MissingScaleError("it has no g_idx, which desc_act needs")
 
 
-def _bits(packed: Tensor, parts: Mapping[str, Tensor], around: QuantContext) -> int | None:
+def _bits(packed: Tensor, parts: Mapping[str, Tensor], context: QuantContext) -> int | None:
     """Layers may differ, so the shapes come before the config."""
     words, outputs = packed.shape
     indexes, zeros = parts.get("g_idx"), parts.get("qzeros")
@@ -134,7 +134,7 @@ def _bits(packed: Tensor, parts: Mapping[str, Tensor], around: QuantContext) -> 
         and zeros.shape
         and outputs
         and 8 * zeros.dtype.block_bytes * zeros.shape[-1] / outputs,
-        around.stated.get("bits"),
+        context.stated.get("bits"),
     ]
     return next((int(bits) for bits in candidates if bits in (2, 3, 4, 5, 6, 7, 8)), None)
 
@@ -153,12 +153,12 @@ def _zero_points(zeros: Tensor, bits: int, outputs: int, offset: int) -> Tensor:
     return derive.unpacked(words, bits, outputs)
 
 
-def _proven_offset(zeros: Tensor, bits: int, outputs: int, around: QuantContext) -> int:
+def _proven_offset(zeros: Tensor, bits: int, outputs: int, context: QuantContext) -> int:
     """Return the offset that only symmetric zero points show: all at the middle, or one below."""
     first_row = derive.narrowed(zeros, 0, 0, 1)
-    codes = set(around.read(derive.unpacked(first_row, bits, outputs)) or ())
+    codes = set(context.read(derive.unpacked(first_row, bits, outputs)) or ())
     middle = 1 << bits - 1
-    if codes in ({middle}, {middle - 1}) and _has_equal_rows(zeros, around):
+    if codes in ({middle}, {middle - 1}) and _has_equal_rows(zeros, context):
         return middle - int(codes.pop())
     raise UndecodableError(
         "no config gives its GPTQ version, and its zero points fit either",
@@ -166,13 +166,13 @@ def _proven_offset(zeros: Tensor, bits: int, outputs: int, around: QuantContext)
     )
 
 
-def _has_equal_rows(zeros: Tensor, around: QuantContext) -> bool:
+def _has_equal_rows(zeros: Tensor, context: QuantContext) -> bool:
     rows, words = zeros.shape
-    first_row = around.read(derive.narrowed(zeros, 0, 0, 1)) or []
+    first_row = context.read(derive.narrowed(zeros, 0, 0, 1)) or []
     step = max(1, _WORDS_AT_ONCE // words)
     for start in range(0, rows, step):
         count = min(step, rows - start)
-        if around.read(derive.narrowed(zeros, 0, start, count)) != first_row * count:
+        if context.read(derive.narrowed(zeros, 0, start, count)) != first_row * count:
             return False
     return True
 

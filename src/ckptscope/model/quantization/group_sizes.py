@@ -8,11 +8,11 @@ from ckptscope.model.quantization.weight import LAYER_TABLES, QuantContext, wron
 _WHOLE_ROW = -1
 
 
-def input_group_size(stem: str, inputs: int, scales: Tensor, around: QuantContext) -> int:
+def input_group_size(stem: str, inputs: int, scales: Tensor, context: QuantContext) -> int:
     """Return the group size of a `qweight`, whose scales have a row for each group."""
     groups = scales.shape[0] if len(scales.shape) > 1 else 1
     sizes = set()
-    for stated in _stated_sizes(stem, around):
+    for stated in _stated_sizes(stem, context):
         size = inputs if stated == _WHOLE_ROW else min(stated, inputs)
         if size > 0:
             sizes.add(size)
@@ -24,17 +24,17 @@ def input_group_size(stem: str, inputs: int, scales: Tensor, around: QuantContex
     return min(fitting or sizes)  # where none fits, the scales are found to have the wrong shape
 
 
-def _stated_sizes(stem: str, around: QuantContext) -> set[int]:
+def _stated_sizes(stem: str, context: QuantContext) -> set[int]:
     """Return the sizes that a module may have: its own, or any that is given to a pattern."""
     name = stem.removesuffix(".")
     for key in LAYER_TABLES:
-        own = table_in(table_in(around.stated, key), name).get("group_size")
+        own = table_in(table_in(context.stated, key), name).get("group_size")
         if type(own) is int:
             return {own}
-    usual = around.stated.get("group_size", around.stated.get("q_group_size"))
+    usual = context.stated.get("group_size", context.stated.get("q_group_size"))
     if type(usual) is not int:
         return set()
-    return {usual, *around.layers_values("group_size")}
+    return {usual, *context.layers_values("group_size")}
 
 
 def inferred_size(size: int, count: int, scale: Tensor) -> int:

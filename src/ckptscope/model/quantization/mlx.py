@@ -28,13 +28,13 @@ _PARTS = {"affine": "scales biases", "nvfp4": "scales global_scale"}
 _NVFP4_RANGE = 448 * 6
 
 
-def recognise(stem: str, marked: Tensor, around: QuantContext) -> Quantized | None:
-    packed = around.tensors.get(stem + "weight")
+def recognise(stem: str, marked: Tensor, context: QuantContext) -> Quantized | None:
+    packed = context.tensors.get(stem + "weight")
     if packed is None or packed.dtype != "uint32" or not packed.shape:
         return None
-    stated = table_in(around.stated, stem.removesuffix(".")) or around.stated  # or its own
+    stated = table_in(context.stated, stem.removesuffix(".")) or context.stated  # or its own
     mode = str(stated.get("mode") or "affine").lower()
-    parts = around.find(stem, _PARTS.get(mode, "scales"))
+    parts = context.find(stem, _PARTS.get(mode, "scales"))
     bits, group_size = _BITS_AND_GROUP.get(mode) or (
         positive(stated.get("bits")),
         positive(stated.get("group_size")),

@@ -8,10 +8,10 @@ from ckptscope.model.quantization.weight import QuantContext, table_in
 _USUAL_BLOCK = 128
 
 
-def stated_weights(stem: str, around: QuantContext) -> Mapping[str, Any]:
+def stated_weights(stem: str, context: QuantContext) -> Mapping[str, Any]:
     """Return a module's settings, in compressed-tensors' words."""
-    layers = table_in(around.stated, "quantized_layers")
-    stated = table_in(layers, stem.removesuffix(".")) or around.stated
+    layers = table_in(context.stated, "quantized_layers")
+    stated = table_in(layers, stem.removesuffix(".")) or context.stated
     group_size = stated.get("group_size")
     match str(stated.get("quant_algo")).upper():
         case "FP8_PER_CHANNEL_PER_TOKEN" | "W8A16":

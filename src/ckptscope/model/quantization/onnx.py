@@ -24,16 +24,16 @@ _SUFFIX = re.compile(r"(_DQ)?(_quantized|_Q\d+|_Bnb4)$")
 _WITH_OWN_LAYOUT = ("MatMulBnb4", "GatherBlockQuantized", "DynamicQuantizeLSTM")
 
 
-def recognise(packed: Tensor, around: QuantContext) -> Quantized | None:
+def recognise(packed: Tensor, context: QuantContext) -> Quantized | None:
     graph = packed.graph
     if graph is None or (graph.anonymous and not graph.recovered and packed.role is Role.PLUMBING):
         return None
     name = _SUFFIX.sub("", packed.name)
-    name = packed.name if name in around.tensors else name
+    name = packed.name if name in context.tensors else name
     node = graph.quantization or QuantizedInput("", None, None, None, ())
-    scale = _first(around, node.scale, f"{name}_scale", f"{packed.name}_scale")
-    zero_point = _first(around, node.zero_point, f"{name}_zero_point", f"{packed.name}_zero_point")
-    is_computed = node.zero_point is not None and node.zero_point not in around.tensors
+    scale = _first(context, node.scale, f"{name}_scale", f"{packed.name}_scale")
+    zero_point = _first(context, node.zero_point, f"{name}_zero_point", f"{packed.name}_zero_point")
+    is_computed = node.zero_point is not None and node.zero_point not in context.tensors
     if (
         scale is None
         or is_computed
@@ -41,7 +41,7 @@ def recognise(packed: Tensor, around: QuantContext) -> Quantized | None:
     ):
         return None  # an activation's, or the graph computes it: then these are just its inputs
     attributes = {key: value for key, value in node.attributes if isinstance(value, int)}
-    indexes = _first(around, node.group_index)
+    indexes = _first(context, node.group_index)
     bits, parameters = attributes.get("bits", int(packed.dtype.bits)), packed.elements
     decoder: Callable[[], Tensor]
     if node.op in ("MatMulNBits", "MatMulBnb4"):
@@ -74,8 +74,8 @@ def recognise(packed: Tensor, around: QuantContext) -> Quantized | None:
     )
 
 
-def _first(around: QuantContext, *names: str | None) -> Tensor | None:
-    return next((around.tensors[name] for name in names if name and name in around.tensors), None)
+def _first(context: QuantContext, *names: str | None) -> Tensor | None:
+    return next((context.tensors[name] for name in names if name and name in context.tensors), None)
 
 
 def _as_floats(item: Recovered, turned: Step | None) -> Recovered:

@@ -36,16 +36,16 @@ _USUAL_BLOCK = 128
 _SMALLEST_BLOCK = 16
 
 
-def recognise(stem: str, marked: Tensor, around: QuantContext) -> Quantized | None:
+def recognise(stem: str, marked: Tensor, context: QuantContext) -> Quantized | None:
     """A scale's name is its weight's with more, or has another word in place of `weight`."""
-    weight = around.tensors.get(stem + "weight" if stem[-1:] in (".", "") else stem)
+    weight = context.tensors.get(stem + "weight" if stem[-1:] in (".", "") else stem)
     if weight is None or not has_eight_bits(weight) or marked.dtype.kind is Kind.INT:
         return None
-    return _weight(weight, marked, around)
+    return _weight(weight, marked, context)
 
 
-def without_scale(weight: Tensor, around: QuantContext) -> Quantized:
-    return _weight(weight, None, around)
+def without_scale(weight: Tensor, context: QuantContext) -> Quantized:
+    return _weight(weight, None, context)
 
 
 def has_eight_bits(tensor: Tensor) -> bool:
@@ -56,12 +56,12 @@ def has_eight_bits(tensor: Tensor) -> bool:
     )
 
 
-def _weight(weight: Tensor, scale: Tensor | None, around: QuantContext) -> Quantized:
+def _weight(weight: Tensor, scale: Tensor | None, context: QuantContext) -> Quantized:
     module = weight.name.removesuffix("weight")
-    state = around.find(module, _STATE)
-    if own := around.tensors.get(weight.name + "_zero_point"):
+    state = context.find(module, _STATE)
+    if own := context.tensors.get(weight.name + "_zero_point"):
         state["weight_zero_point"] = own
-    stated = _stated_weights(module, scale, around)
+    stated = _stated_weights(module, scale, context)
     block = None
     with suppress(UndecodableError):  # the decoder says why
         block = scale and _block(weight.shape, scale, stated)
@@ -100,17 +100,17 @@ def _weight(weight: Tensor, scale: Tensor | None, around: QuantContext) -> Quant
     )
 
 
-def _stated_weights(module: str, scale: Tensor | None, around: QuantContext) -> Mapping[str, Any]:
+def _stated_weights(module: str, scale: Tensor | None, context: QuantContext) -> Mapping[str, Any]:
     """Return a module's settings in compressed-tensors' words, whichever method states them."""
-    if around.method == "modelopt":
-        return modelopt.stated_weights(module, around)
-    if around.method == "fbgemm_fp8":
+    if context.method == "modelopt":
+        return modelopt.stated_weights(module, context)
+    if context.method == "fbgemm_fp8":
         return {"strategy": "channel"}
-    if sides := around.stated.get("weight_block_size"):
+    if sides := context.stated.get("weight_block_size"):
         # transformers gives an embedding one scale, under a name of its own.
         is_embedding = scale and scale.elements == 1 and scale.name.endswith("weight_scale")
         return {} if is_embedding else {"block_structure": sides}
-    return compressed_tensors.stated_weights(module, around)
+    return compressed_tensors.stated_weights(module, context)
 
 
 def _block(shape: Shape, scale: Tensor, stated: Mapping[str, Any]) -> Shape:

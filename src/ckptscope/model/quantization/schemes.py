@@ -62,8 +62,8 @@ def find_quantization(
 ) -> Quantization:
     """Return the quantized weights among some tensors, and the tensors that describe them."""
     if tensors and tensors[0].graph:
-        around = QuantContext(_by_name(tensors), config, NOTHING_STATED, None, read)
-        weights = list(_in_graph(around))
+        context = QuantContext(_by_name(tensors), config, NOTHING_STATED, None, read)
+        weights = list(_in_graph(context))
         return Quantization(weights, frozenset(_state_of(weights, tensors)))
     comfy_layers = comfyui.layers_in_header(metadata)
     parts = [
@@ -105,23 +105,23 @@ def _divided(
     yield whole, tensors
 
 
-def _find_in_part(around: QuantContext) -> Quantization:
-    tensors = list(around.tensors.values())
+def _find_in_part(context: QuantContext) -> Quantization:
+    tensors = list(context.tensors.values())
     marked = [tensor for tensor in tensors if tensor.name.endswith(_MARKS)]
-    is_announced = around.method or comfyui.wrote_the_file(around)
+    is_announced = context.method or comfyui.wrote_the_file(context)
     if not (marked or is_announced):
         return NO_QUANTIZATION
-    gate, modules = Gate(around), Modules(tensors)
-    modules.add(_marked(marked, around))
-    modules.add(unmarked.without_scales(modules.unclaimed(), modules.weights.values(), around))
-    modules.add(unmarked.in_unknown_layouts(modules.outside(), around, bool(gate.unknown)))
-    modules.add(unmarked.lost_weights(modules.outside(), around, bool(modules.weights)))
+    gate, modules = Gate(context), Modules(tensors)
+    modules.add(_marked(marked, context))
+    modules.add(unmarked.without_scales(modules.unclaimed(), modules.weights.values(), context))
+    modules.add(unmarked.in_unknown_layouts(modules.outside(), context, bool(gate.unknown)))
+    modules.add(unmarked.lost_weights(modules.outside(), context, bool(modules.weights)))
     extras = modules.extras()
     weights = [gate.passed(weight, extras[name]) for name, weight in modules.weights.items()]
-    state = {*_state_of(weights, tensors), *_activation_state(marked, around)}
+    state = {*_state_of(weights, tensors), *_activation_state(marked, context)}
     for others in extras.values():
         state.update(part.name for ending, part in others.items() if is_activation_state(ending))
-    unknown = gate.unknown or awq.scaled_activations(modules.outside(), around)
+    unknown = gate.unknown or awq.scaled_activations(modules.outside(), context)
     return Quantization(weights, frozenset(state), unknown)
 
 
@@ -133,33 +133,33 @@ def _state_of(weights: Sequence[Quantized], tensors: Sequence[Tensor]) -> Iterat
             yield tensor.name
 
 
-def _in_graph(around: QuantContext) -> Iterator[Quantized]:
+def _in_graph(context: QuantContext) -> Iterator[Quantized]:
     narrow = (
         t
-        for t in around.tensors.values()
+        for t in context.tensors.values()
         if t.dtype.bits <= 8 or t.dtype.kind in (Kind.INT, Kind.UINT)
     )
     return filter(
-        None, (onnx.recognise(t, around) for t in narrow if t.role is not Role.QUANTIZATION)
+        None, (onnx.recognise(t, context) for t in narrow if t.role is not Role.QUANTIZATION)
     )
 
 
-def _marked(marked: Sequence[Tensor], around: QuantContext) -> Iterator[Quantized]:
+def _marked(marked: Sequence[Tensor], context: QuantContext) -> Iterator[Quantized]:
     for mark, recognise in _RECOGNISERS:
         for tensor in marked:
             if tensor.name.endswith(mark) and (
-                weight := recognise(tensor.name.removesuffix(mark), tensor, around)
+                weight := recognise(tensor.name.removesuffix(mark), tensor, context)
             ):
                 yield weight
 
 
-def _activation_state(marked: Sequence[Tensor], around: QuantContext) -> Iterator[str]:
+def _activation_state(marked: Sequence[Tensor], context: QuantContext) -> Iterator[str]:
     """torch's own quantized modules keep their output's `scale` and `zero_point`."""
     for tensor in marked:
         scale = tensor.name.removesuffix("zero_point") + "scale"
         if (
             tensor.name.endswith("zero_point")
             and tensor.dtype.kind is Kind.INT
-            and scale in around.tensors
+            and scale in context.tensors
         ):
             yield from (tensor.name, scale)

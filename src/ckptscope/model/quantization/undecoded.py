@@ -64,9 +64,9 @@ _MICROSCALED = {16: ("FP4", 4), 24: ("MXFP6", 6)}
 
 
 def _recognise_layout(
-    layout: _Layout, stem: str, marked: Tensor, around: QuantContext
+    layout: _Layout, stem: str, marked: Tensor, context: QuantContext
 ) -> Quantized | None:
-    packed = around.tensors.get(stem + layout.packed)
+    packed = context.tensors.get(stem + layout.packed)
     if packed is None or (layout.scheme == "EETQ" and packed.dtype != "int8"):
         return None
     is_narrow = (
@@ -74,21 +74,21 @@ def _recognise_layout(
         or packed.dtype.bits <= 8
         or layout.scheme in ("HQQ", "compressed-tensors' bitmask")
     )
-    if stem[-1:] not in (".", "") or stem + layout.needs not in around.tensors or not is_narrow:
+    if stem[-1:] not in (".", "") or stem + layout.needs not in context.tensors or not is_narrow:
         return None
     bits = layout.bits
     if layout.has_stated_bits:
-        bits = positive(around.stated.get("bits"))
+        bits = positive(context.stated.get("bits"))
     elif packed.dtype.kind is Kind.FLOAT and packed.dtype.bits == 8:
         bits = 8
     return undecoded(
-        stem + "weight", layout.scheme, bits, packed, around.find(stem, layout.companions).values()
+        stem + "weight", layout.scheme, bits, packed, context.find(stem, layout.companions).values()
     )
 
 
-def recognise_by_scale(stem: str, scale: Tensor, around: QuantContext) -> Quantized | None:
+def recognise_by_scale(stem: str, scale: Tensor, context: QuantContext) -> Quantized | None:
     """Bytes with a scale beside them, which hold something other than one weight each."""
-    weights = around.find(stem, "weight weight_packed").values()
+    weights = context.find(stem, "weight weight_packed").values()
     packed = next(
         (tensor for tensor in weights if tensor.dtype.kind in (Kind.INT, Kind.UINT)), None
     )
@@ -98,10 +98,10 @@ def recognise_by_scale(stem: str, scale: Tensor, around: QuantContext) -> Quanti
         or (packed.dtype.kind is Kind.INT and packed.dtype.bits == 8 and scale.dtype.bits > 8)
     ):
         return None
-    companions = around.find(
+    companions = context.find(
         stem, "scale weight_scale weight_scale_inv weight_zero_point weight_shape input_scale"
     ).values()
-    if around.method == "bitnet" or around.config.get("model_type") == "bitnet":
+    if context.method == "bitnet" or context.config.get("model_type") == "bitnet":
         return undecoded(stem + "weight", "BitNet", 2, packed, companions)
     covered = packed.bytes / (scale.elements or 1) if scale.dtype.bits == 8 else 0
     if packed.dtype == "int8" and covered not in _MICROSCALED:

@@ -31,7 +31,7 @@ _UNMISTAKABLE = ("qzeros", ".SCB", "bitsandbytes__nf4", "bitsandbytes__fp4")
 
 
 def without_scales(
-    unclaimed: Iterable[Tensor], found: Collection[Quantized], around: QuantContext
+    unclaimed: Iterable[Tensor], found: Collection[Quantized], context: QuantContext
 ) -> Iterator[Quantized]:
     """Yield the narrow matrices for which the config or the other weights promise a scale.
 
@@ -39,39 +39,39 @@ def without_scales(
     for such a one.
     """
     promised = {weight.packed.dtype for weight in found if weight.name == weight.packed.name}
-    is_comfy = comfyui.wrote_the_file(around)
+    is_comfy = comfyui.wrote_the_file(context)
     for tensor in unclaimed:
         if len(tensor.shape) < 2 or not tensor.name.endswith(("weight", "_proj")):
             continue
         if is_comfy:
-            is_promised = comfyui.lists(module_of(tensor.name), around)
+            is_promised = comfyui.lists(module_of(tensor.name), context)
         else:
-            is_promised = bool(around.method) or tensor.dtype in promised
-        if is_promised and (weight := _without_scale(tensor, around)):
+            is_promised = bool(context.method) or tensor.dtype in promised
+        if is_promised and (weight := _without_scale(tensor, context)):
             yield weight
 
 
-def _without_scale(tensor: Tensor, around: QuantContext) -> Quantized | None:
+def _without_scale(tensor: Tensor, context: QuantContext) -> Quantized | None:
     if scaled.has_eight_bits(tensor):
-        return scaled.without_scale(tensor, around)
+        return scaled.without_scale(tensor, context)
     if not _holds_codes(tensor):
         return None
     if tensor.shape[1:] == (1,):
-        known = bitsandbytes.recognise_four_bits(tensor.name, tensor, around)
+        known = bitsandbytes.recognise_four_bits(tensor.name, tensor, context)
     else:
-        known = mlx.recognise(tensor.name.removesuffix("weight"), tensor, around)
+        known = mlx.recognise(tensor.name.removesuffix("weight"), tensor, context)
     return known or undecoded(tensor.name, UNKNOWN_SCHEME, None, tensor)
 
 
 def in_unknown_layouts(
-    outside: Iterable[Tensor], around: QuantContext, is_unknown: bool
+    outside: Iterable[Tensor], context: QuantContext, is_unknown: bool
 ) -> Iterator[Quantized]:
     """Yield a weight for each other module that the stated method has evidently changed.
 
     Under a method that `is_unknown`, any codes or scales are evidence. Under a known one, only a
     weight's scale beside floats is: nothing says whether it has been applied.
     """
-    if not around.method:
+    if not context.method:
         return
     for module, members in _by_module(outside).items():
         matrices = [tensor for tensor in members.values() if len(tensor.shape) > 1]
@@ -89,38 +89,38 @@ def in_unknown_layouts(
 
 
 def lost_weights(
-    outside: Iterable[Tensor], around: QuantContext, has_others: bool
+    outside: Iterable[Tensor], context: QuantContext, has_others: bool
 ) -> Iterator[Quantized]:
     """Yield a weight for each set of scales that has none. A scale stands in for its tensor.
 
     `has_others` tells whether any other weight is quantized.
     """
     tensors = {tensor.name: tensor for tensor in outside}
-    if not (around.method or has_others or any(name.endswith(_UNMISTAKABLE) for name in tensors)):
+    if not (context.method or has_others or any(name.endswith(_UNMISTAKABLE) for name in tensors)):
         return
     modules: dict[str, None] = {}
     for name, tensor in tensors.items():
         if name.endswith(_ENDINGS):
             weight_name = name.removesuffix("_scale_inv").removesuffix("scales").rstrip("_.")
-            if weight_name not in around.tensors:
-                yield _lost(weight_name, [tensor], around)
+            if weight_name not in context.tensors:
+                yield _lost(weight_name, [tensor], context)
         elif name.endswith((*_COMPANIONS, "scales")):
             before, is_nested, _ = name.rpartition(".weight.")
             modules[before + "." if is_nested else module_of(name)] = None
     for module in modules:
         parts = _present(module, _COMPANIONS, tensors)
         common = _present(module, _COMMON_COMPANIONS, tensors)
-        is_mlx = around.method == "mlx" or module + "biases" in tensors
+        is_mlx = context.method == "mlx" or module + "biases" in tensors
         has_matrix = any(len(tensor.shape) > 1 for tensor in common)
-        if (parts or (is_mlx and has_matrix)) and module + "weight" not in around.tensors:
-            yield _lost(module + "weight", [*parts, *common], around)
+        if (parts or (is_mlx and has_matrix)) and module + "weight" not in context.tensors:
+            yield _lost(module + "weight", [*parts, *common], context)
 
 
-def _lost(name: str, parts: list[Tensor], around: QuantContext) -> Quantized:
+def _lost(name: str, parts: list[Tensor], context: QuantContext) -> Quantized:
     def decoder() -> Tensor:
         raise MissingScaleError("its scales are there, but the weight itself is missing")
 
-    scheme = around.statement.name
+    scheme = context.statement.name
     return undecoded(name, scheme, None, parts[0], parts)._replace(decoder=decoder, is_lost=True)
 
 
