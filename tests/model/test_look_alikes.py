@@ -9,55 +9,19 @@ import pytest
 import torch
 from builders import FIXTURES, gguf_file, safetensors_file, write
 from invariants import codes, message
+from quantized import KNOWN, assert_named_and_refused, checked, decoded, layer, parts_of, stated_in
 from safetensors.torch import load_file
 from torch import ones
 
 import ckptscope
 
-LOOK_ALIKES, KNOWN = FIXTURES / "look_alikes", FIXTURES / "quantized"
+LOOK_ALIKES = FIXTURES / "look_alikes"
 I8, I32, U8, FP8 = torch.int8, torch.int32, torch.uint8, torch.float8_e4m3fn
 Q_PROJ = "model.layers.0.self_attn.q_proj"
 
 
-def checked(target):
-    (result,) = ckptscope.check(target).checkpoints
-    return result.manifest
-
-
-def decoded(target, name="fc.weight"):
-    with ckptscope.open(target) as checkpoint:
-        return checkpoint.read(name, dequantize=True)
-
-
-def layer(folder, tensors, stated=None, metadata=None):
-    """Write one module, `fc`, with a config if anything is `stated`."""
-    named = {f"fc.{name}": value for name, value in tensors.items()}
-    safetensors_file(folder / "model.safetensors", named, metadata)
-    if stated:
-        write(folder / "config.json", json.dumps({"quantization_config": stated}))
-    return folder
-
-
-def parts_of(case):
-    tensors = load_file(KNOWN / case / "model.safetensors")
-    return {name.removeprefix("fc."): value for name, value in tensors.items()}
-
-
-def stated_in(case):
-    (table,) = json.loads((KNOWN / case / "config.json").read_text()).values()
-    return table
-
-
 def as_bytes(document):
     return torch.tensor(list(json.dumps(document).encode()), dtype=U8)
-
-
-def assert_named_and_refused(target, words, out):
-    manifest = checked(target)
-    assert codes(manifest, "error", "warning") == set()
-    assert words in message(manifest, "not-checked")
-    with pytest.raises(ckptscope.UndecodableError):
-        ckptscope.convert(target, out, dequantize=True)
 
 
 REFUSED = {

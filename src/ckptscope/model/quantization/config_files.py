@@ -1,45 +1,58 @@
-"""The files in which a quantizer states its settings apart from `config.json`."""
+"""Reads the files in which a quantizer states its settings apart from `config.json`."""
 
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
+from ckptscope.core.dtypes import DType, Kind
 from ckptscope.core.tensors import Tensor
 from ckptscope.layouts.companions import Companions
 
-# By the end of a name that its weights have: each file, and the method that it implies.
-_FILES: dict[str, dict[str, str | None]] = {
-    "qweight": {
-        "quantize_config.json": "gptq",
-        "quant_config.json": "awq",
-        "quantization_config.json": None,
-    },
-    "weight_scale": {"hf_quant_config.json": "modelopt"},
-}
-_MARKS = tuple(_FILES)
+FILES_KEY = "quantizer_files"
+
+_FILES_OF_ANY_SCHEME = ("quantize_config.json", "quantization_config.json")
+# Each of these is read only if a tensor's name ends so, since a remote file costs a request.
+_FILES_BY_ENDING = {"qweight": "quant_config.json", "weight_scale": "hf_quant_config.json"}
 
 
 def with_quantizer_config(
     config: Mapping[str, Any], tensors: Sequence[Tensor], companions: Companions
 ) -> Mapping[str, Any]:
-    """Return the model's config, with a quantizer's own file as its `quantization_config`."""
-    if config.get("quantization_config"):
+    """Return a model's config, with the quantizer's own files by name under `FILES_KEY`.
+
+    A file that only repeats the config's `quantization_config` is left out.
+
+    Raises:
+        AccessError: Such a file can't be fetched.
+        DamageError: It is no JSON object.
+    """
+    files = {}
+    for name in _files_to_read(tensors):
+        document = companions.json(name)
+        if document and document != config.get("quantization_config"):
+            files[name] = document
+    if not files:
         return config
-    # safetensors sorts by dtype, so the packed weights may come first or last.
-    sample = (*tensors[:500], *tensors[-500:])
-    marked = [tensor.name for tensor in sample if tensor.name.endswith(_MARKS)]
-    for mark, files in _FILES.items():
-        if not any(name.endswith(mark) for name in marked):
-            continue
-        for name, method in files.items():
-            if stated := _read(name, method, companions):
-                return {**config, "quantization_config": stated}
-    return config
+    return {**config, FILES_KEY: files}
 
 
-def _read(name: str, method: str | None, companions: Companions) -> Mapping[str, Any]:
-    document = companions.json(name)
-    if not document:
-        return {}
-    nested = document.get("quantization")  # as ModelOpt has it
-    options = nested if isinstance(nested, dict) else document
-    return {"quant_method": method, **options}
+def _files_to_read(tensors: Sequence[Tensor]) -> list[str]:
+    dtypes = set(map(attrgetter("dtype"), tensors))
+    code_dtypes = set(filter(may_hold_codes, dtypes))
+    if not code_dtypes or tensors[0].graph:
+        return []
+    if not any(len(tensor.shape) > 1 and tensor.dtype in code_dtypes for tensor in tensors):
+        return []
+
+    files = list(_FILES_OF_ANY_SCHEME)
+    for ending, name in _FILES_BY_ENDING.items():
+        if any(tensor.name.endswith(ending) for tensor in tensors):
+            files.append(name)
+    return files
+
+
+def may_hold_codes(dtype: DType) -> bool:
+    """Return whether quantized weights are ever stored in a type."""
+    if dtype.kind is Kind.FLOAT:
+        return dtype.bits <= 8
+    return dtype.kind in (Kind.INT, Kind.UINT) and dtype.bits < 64

@@ -22,7 +22,6 @@ _COUNTED_AS_THEY_LOOK = ("ComfyUI nvfp4", "ComfyUI int8_tensorwise")
 class Gate:
     def __init__(self, context: QuantContext) -> None:
         self._context = context
-        self.unknown = methods.unknown_in(context.statement)  # of the model as a whole
 
     def passed(self, weight: Quantized, extras: Mapping[str, Tensor]) -> Quantized:
         """Return the weight, or one in its place that is named and can't be decoded.
@@ -65,7 +64,7 @@ class Gate:
         """Return the statement that applies to a weight, and what is unknown in it."""
         if own := comfyui.statement_for(module_of(weight.name), self._context):
             return own, methods.unknown_in(own)
-        return self._context.statement, self.unknown
+        return self._context.statement, self._context.statement.unknown
 
 
 def _objection(weight: Quantized, statement: Statement, foreign: list[str]) -> str | None:
@@ -73,7 +72,7 @@ def _objection(weight: Quantized, statement: Statement, foreign: list[str]) -> s
         return f"a module that keeps {some_of(foreign)} in place of a weight"
     if not weight.family:
         return None  # it is refused already, under its own name
-    if statement.method and weight.family not in methods.families_of(statement.method):
+    if statement.method and weight.family not in methods.families_of(statement):
         return f"{statement.name} that is stored like {weight.scheme}"
     if foreign:
         return f"a module that also has {some_of(foreign)}"
@@ -86,7 +85,7 @@ def _is_misnamed(weight: Quantized, statement: Statement) -> bool:
         return False
     if not weight.family:
         return weight.scheme == UNKNOWN_SCHEME
-    families = methods.families_of(statement.method)
+    families = methods.families_of(statement)
     if statement.method == comfyui.METHOD or not families:
         return True
     return weight.family == "int8" and weight.family not in families  # bytes of other codes

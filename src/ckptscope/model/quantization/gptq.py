@@ -108,7 +108,7 @@ def _stated_layout(context: QuantContext) -> str:
     if context.method == "auto-round":
         return str(stated.get("packing_format")).lower()
     if context.method == "gptq":
-        return str(stated.get("checkpoint_format") or stated.get("format") or "gptq").lower()
+        return str(stated.get("format") or stated.get("checkpoint_format") or "gptq").lower()
     return ""
 
 

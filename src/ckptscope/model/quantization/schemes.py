@@ -1,6 +1,7 @@
 """Finds a checkpoint's quantized weights, by asking each scheme about the names that it marks."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from ckptscope.model.quantization import (
     undecoded,
     unmarked,
 )
+from ckptscope.model.quantization.combining import combine
 from ckptscope.model.quantization.gate import Gate
 from ckptscope.model.quantization.modules import Modules, is_activation_state
 from ckptscope.model.quantization.records import (
@@ -30,9 +32,8 @@ from ckptscope.model.quantization.records import (
 from ckptscope.model.quantization.statement import (
     NOTHING_STATED,
     Statement,
-    statement_in,
-    statement_in_header,
-    table_in,
+    statements_in_config,
+    statements_in_header,
 )
 from ckptscope.model.quantization.weight import QuantContext, Recogniser
 
@@ -84,25 +85,37 @@ def _by_name(tensors: Sequence[Tensor]) -> dict[str, Tensor]:
 def _divided(
     tensors: Sequence[Tensor], config: Mapping[str, Any], metadata: Mapping[str, Any]
 ) -> Iterator[tuple[Statement, Sequence[Tensor]]]:
-    """Yield each statement with the tensors that it is for.
+    """Yield the tensors of each part of a model, after all that is stated about them."""
+    found = list(statements_in_config(config))
+    found += [([], statement) for statement in statements_in_header(metadata)]
 
-    `NAME_config` is for those under `NAME`, as in a pipeline. If there are none, as with
-    `text_config`, it is for the whole model.
-    """
-    whole = statement_in(config)
-    for key in config:
-        own = statement_in(table_in(config, key))
-        if whole.method or not own.method or not str(key).endswith("_config"):
+    by_prefix: dict[str, list[Statement]] = defaultdict(list)
+    for path, statement in found:
+        if statement.may_be_about_other_things and not unmarked.has_codes(tensors):
             continue
-        prefix = key.removesuffix("_config") + "."
-        if under := [tensor for tensor in tensors if tensor.name.startswith(prefix)]:
-            yield own, under
-            tensors = [tensor for tensor in tensors if not tensor.name.startswith(prefix)]
-        else:
-            whole = own
-    if not whole.method:
-        whole = statement_in_header(metadata)
-    yield whole, tensors
+        by_prefix[_prefix_of_part(path, tensors)].append(statement)
+
+    # An inner part comes first, and takes its tensors out of the parts around it.
+    for prefix in sorted(by_prefix.keys() - {""}, reverse=True):
+        outer = [other for other in by_prefix if prefix.startswith(other)]
+        statements = [statement for other in outer for statement in by_prefix[other]]
+        yield combine(statements), [item for item in tensors if item.name.startswith(prefix)]
+        tensors = [item for item in tensors if not item.name.startswith(prefix)]
+    yield combine(by_prefix[""]), tensors
+
+
+def _prefix_of_part(path: Sequence[str], tensors: Sequence[Tensor]) -> str:
+    """Return how the names start that a part of a config describes.
+
+    `NAME_config` is for the tensors under `NAME`, as in a pipeline. If there are none, as with
+    `text_config`, it is for all that the config around it is for.
+    """
+    prefix = ""
+    for key in path:
+        longer = prefix + key.removesuffix("_config") + "."
+        if any(tensor.name.startswith(longer) for tensor in tensors):
+            prefix = longer
+    return prefix
 
 
 def _find_in_part(context: QuantContext) -> Quantization:
@@ -114,14 +127,16 @@ def _find_in_part(context: QuantContext) -> Quantization:
     gate, modules = Gate(context), Modules(tensors)
     modules.add(_marked(marked, context))
     modules.add(unmarked.without_scales(modules.unclaimed(), modules.weights.values(), context))
-    modules.add(unmarked.in_unknown_layouts(modules.outside(), context, bool(gate.unknown)))
+    modules.add(
+        unmarked.in_unknown_layouts(modules.outside(), context, bool(context.statement.unknown))
+    )
     modules.add(unmarked.lost_weights(modules.outside(), context, bool(modules.weights)))
     extras = modules.extras()
     weights = [gate.passed(weight, extras[name]) for name, weight in modules.weights.items()]
     state = {*_state_of(weights, tensors), *_activation_state(marked, context)}
     for others in extras.values():
         state.update(part.name for ending, part in others.items() if is_activation_state(ending))
-    unknown = gate.unknown or awq.scaled_activations(modules.outside(), context)
+    unknown = context.statement.unknown or awq.scaled_activations(modules.outside(), context)
     return Quantization(weights, frozenset(state), unknown)
 
 

@@ -7,6 +7,7 @@ from operator import attrgetter
 from ckptscope.core.dtypes import Kind
 from ckptscope.core.tensors import Tensor
 from ckptscope.model.quantization import bitsandbytes, comfyui, mlx, scaled
+from ckptscope.model.quantization.config_files import may_hold_codes
 from ckptscope.model.quantization.modules import module_of
 from ckptscope.model.quantization.records import Quantized
 from ckptscope.model.quantization.statement import UNKNOWN_SCHEME
@@ -128,12 +129,16 @@ def _present(module: str, endings: Iterable[str], tensors: Mapping[str, Tensor])
     return [tensors[module + ending] for ending in endings if module + ending in tensors]
 
 
+def has_codes(tensors: Iterable[Tensor]) -> bool:
+    """Return whether any of the tensors may be a quantized matrix."""
+    return any(len(tensor.shape) > 1 and _holds_codes(tensor) for tensor in tensors)
+
+
 def _holds_codes(tensor: Tensor) -> bool:
-    """Tell whether a tensor is narrow enough to be a quantized weight, and is no mask or index."""
-    dtype = tensor.dtype
-    if dtype.kind is Kind.FLOAT:
-        return dtype.bits <= 8
-    return dtype.kind in (Kind.INT, Kind.UINT) and dtype.bits < 64 and not looks_like_buffer(tensor)
+    """Return whether a tensor is narrow enough to be a quantized weight, and no mask or index."""
+    if not may_hold_codes(tensor.dtype):
+        return False
+    return tensor.dtype.kind is Kind.FLOAT or not looks_like_buffer(tensor)
 
 
 def _by_module(tensors: Iterable[Tensor]) -> dict[str, dict[str, Tensor]]:

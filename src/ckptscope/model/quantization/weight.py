@@ -38,7 +38,8 @@ class QuantContext:
         self.tensors = tensors
         self.config = config
         self.statement = statement
-        self.method, self.stated = statement
+        self.method = statement.method
+        self.stated = statement.options
         self.comfy_layers = comfy_layers  # from the header, if ComfyUI's is there
         self.read = read
         self._layers_values: dict[str, set[int]] = {}
