@@ -1,4 +1,4 @@
-"""What is made to be sent on has no secrets, and a page has no local folders either."""
+"""What is made to be sent on has no secrets, and none of the folders in its metadata."""
 
 import html
 import json
@@ -7,12 +7,14 @@ import shutil
 import pytest
 import torch
 import transformers
+import yaml
 from builders import FIXTURES, safetensors_file, torch_file, weights
 from models import edit_json
 
 import ckptscope
-from ckptscope.views.html.privacy import FolderCensor
-from ckptscope.views.secrets import MASK, masked
+from ckptscope.views.privacy.folders import FolderCensor
+from ckptscope.views.privacy.metadata import censor_value
+from ckptscope.views.privacy.secrets import MASK
 
 SECRET = "Zq7plainWordsXy"
 # Built from parts, so that no scanner takes them for real ones.
@@ -28,6 +30,8 @@ BY_LOOK = [
 KEYS = [
     "hf_token", "hub_token", "token", "use_auth_token", "wandb_api_key", "WANDB_API_KEY", "apiKey",
     "aws_secret_access_key", "aws_access_key_id", "db_password", "client_secret", "neptune_token",
+    "wandbkey", "hftoken", "HFTOKEN", "secretkey", "accesstoken", "db_pass", "dbpass", "smtp_pw",
+    "wandbapikey", "awssecretaccesskey", "dbpassword", "githubtoken",
 ]  # fmt: skip
 
 
@@ -76,11 +80,81 @@ def test_a_secret_is_known_by_its_look(tmp_path, secret):
         ["train.py", "--wandb_api_key", SECRET],
         f"https://user:{SECRET}@example.org/repo",
         f"https://example.org/data?signature={SECRET}",
+        f"password=b'{SECRET}'",
+        f"password=SecretStr('{SECRET}')",
+        f"neptune_token=SecretStr('{SECRET}')",
+        f"password='{SECRET}",
+        f"--password a(b),{SECRET}",
+        f"password: two words {SECRET}",
+        f"password: |\n  first\n  {SECRET}\nlr: 1",
+        f"os.environ['HF_TOKEN'] = '{SECRET}'",
+        f"train.py --hf_token \\\n  {SECRET}",
+        f"train.py -hf_token {SECRET}",
+        f"Authorization: Token {SECRET}",
+        f"wandb login {SECRET}",
+        f"wandb login --relogin --host https://example.org {SECRET} && python train.py",
+        f"wandb.login(key='{SECRET}')",
+        f"wandb.login('{SECRET}')",
+        f"first line\n{BY_LOOK[0]}",
     ],
     ids=str,
 )
-def test_a_secret_inside_another_value(value):
-    assert SECRET not in str(masked("run", value))
+@pytest.mark.parametrize(
+    "wrap", [lambda value: value, repr, json.dumps], ids=["as is", "repr", "json"]
+)
+def test_a_secret_inside_another_value(value, wrap):
+    assert "Zq7" not in str(censor_value("run", wrap(value)))
+
+
+STRUCTURES = [
+    ["train.py", "--hf_token", SECRET, "--lr", "1"],
+    ["--hf_token", SECRET],
+    ["wandb", "login", SECRET],
+    ["wandb", "login", "--relogin", SECRET],
+    {"api_key": {"desc": None, "value": SECRET}},
+    {"hf_token": {"desc": None, "value": SECRET}},
+    {"token": {"value": SECRET}},
+    {"wandb": {"entity": "acme", "key": SECRET}},
+    {"_content": {"hf_token": {"_val": SECRET}}},
+    {"api_keys": ["first", SECRET]},
+    {"password": 'a"b}' + SECRET},
+    [["lr", "1"], ["hf_token", SECRET]],
+    [{"name": "LR", "value": "1"}, {"name": "HF_TOKEN", "value": SECRET}],
+    [{"key": "db_pass", "value": SECRET}],
+]
+NOTATIONS = {
+    "stored": lambda value: value,
+    "repr": repr,
+    "json": json.dumps,
+    "indented json": lambda value: json.dumps(value, indent=2),
+    "json in json": lambda value: json.dumps({"config": json.dumps(value)}),
+    "yaml": yaml.safe_dump,
+    "flow yaml": lambda value: yaml.safe_dump(value, default_flow_style=True),
+    "yaml in json": lambda value: json.dumps({"config": yaml.safe_dump(value)}),
+}
+
+
+@pytest.mark.parametrize("notation", NOTATIONS)
+@pytest.mark.parametrize("value", STRUCTURES, ids=str)
+def test_a_secret_in_any_notation(value, notation):
+    assert SECRET not in str(censor_value("run", NOTATIONS[notation](value)))
+
+
+@pytest.mark.parametrize("notation", NOTATIONS)
+def test_what_follows_a_secret_is_shown(notation):
+    value = {"api_key": {"value": SECRET}, "optimizer": {"value": "adamw"}}
+    assert "adamw" in str(censor_value("run", NOTATIONS[notation](value)))
+
+
+def test_no_structure_reaches_a_page_or_a_notebook(tmp_path):
+    source = lightning_file(tmp_path / "a.ckpt", **{f"n{n}": s for n, s in enumerate(STRUCTURES)})
+    assert SECRET not in page_of(source, tmp_path, quick=True)
+    assert SECRET not in sendable(ckptscope.meta(source))
+
+
+@pytest.mark.parametrize("key", ["password", "db_pass"])
+def test_a_password_of_digits(key):
+    assert censor_value(key, 1234) == MASK
 
 
 @pytest.mark.parametrize(
@@ -94,12 +168,28 @@ def test_a_secret_inside_another_value(value):
         ("num_key_value_heads", 8),
         ("image_key", "jpg"),
         ("hub_token", None),
+        ("hub_token", "<HUB_TOKEN>"),
+        ("padtoken", "endoftext"),
+        ("tokenizer", "sentencepiece"),
+        ("state_key", "state_dict"),
+        ("passes", "constant_folding"),
+        ("forward_pass", "chunked"),
+        ("bypass", "residual"),
+        ("pass", 2),
+        ("monkey", "patched"),
+        ("secretary", "problem"),
+        ("target_modules", ["query", "key", "value"]),
+        ("pairs", [["pad_token", "endoftext"], ["state_key", "state_dict"]]),
+        ("argv", "['--tokenizer', 'sentencepiece', '--max_token', '100000', '--passes', 'every']"),
+        ("config", '{"pad_token": {"value": "endoftext"}, "hf_token": {"value": null}}'),
+        ("config", "Namespace(token=None,lr=0.0001,password=None)"),
+        ("config", "password:\nlr: 0.0001"),
         ("revision", "0123456789abcdef0123456789abcdef01234567"),
         ("chat_template", "{% set eos_token = '</s>' %}{{ message['role'] }}: {{ token }}"),
     ],
 )
 def test_an_ordinary_setting_is_shown(key, value):
-    assert masked(key, value) == value
+    assert censor_value(key, value) == value
 
 
 def test_the_arguments_of_a_trainer(tmp_path):
@@ -158,6 +248,25 @@ def test_a_path_in_a_key_or_a_tensors_name(tmp_path):
         ("data", "runs/acme/train.txt", "…/train.txt"),
         ("output_dir", "acme/run7", "…/run7"),
         ("files", ["/mnt/acme/a.txt"], ["…/a.txt"]),
+        ("data", "file:/home/acme/x", "file:…/x"),
+        ("data", "file:///gpfs/acme/x", "…/x"),
+        ("storage", "sqlite:////home/acme/study.db", "sqlite:…/study.db"),
+        ("storage", "sqlite:///runs/acme/study.db", "sqlite:…/study.db"),
+        ("data", "host:/gpfs/acme/x", "host:…/x"),
+        ("data", "ssh://host/gpfs/acme/x", "…/x"),
+        ("PATH", "/gpfs/acme/bin:/opt/acme/lib", "…/lib"),
+        ("notes", r"first\n/gpfs/acme/x\nlast", r"first\n…/x\nlast"),
+        ("notes", "see runs/acme/log.txt and/or ask", "see …/log.txt and/or ask"),
+        ("notes", "cc -I/home/acme/include", "cc -I…/include"),
+        ("notes", "run >/gpfs/acme/log", "run >…/log"),
+        ("notes", "in $SCRATCH/acme/x", "in …/x"),
+        ("run", "python acme/train.py acme/set", "python …/train.py …/set"),
+        ("run", "--data acme/set --out=runs/acme/7", "--data …/set --out=…/7"),
+        ("run", "python a.py data=acme/set", "python a.py data=…/set"),
+        ("run", "--model owner/name --split 1/2", "--model owner/name --split 1/2"),
+        ("run", "python a.py --monitor val/loss", "python a.py --monitor val/loss"),
+        ("source", "ggml-org/llama.cpp", "ggml-org/llama.cpp"),
+        ("url", "https://example.org/home/a/b", "https://example.org/home/a/b"),
         ("_name_or_path", "openai-community/gpt2", "openai-community/gpt2"),
         ("monitor", "val/loss", "val/loss"),
         ("url", "https://example.org/a/b/c.txt", "https://example.org/a/b/c.txt"),
@@ -165,12 +274,74 @@ def test_a_path_in_a_key_or_a_tensors_name(tmp_path):
     ],
 )
 def test_a_path_in_metadata(key, value, shown):
-    assert FolderCensor([], has_graph=False).value(key, value) == shown
+    assert censor_value(key, value) == shown
+
+
+@pytest.mark.parametrize("notation", [*NOTATIONS, "escaped json"])
+@pytest.mark.parametrize(
+    "value",
+    [
+        {"data": "/gpfs/acme/kept"},
+        {"notes": "first\n/gpfs/acme/kept"},
+        {"output_dir": {"value": "acme/kept"}},
+        {"data_dirs": ["acme/first", "acme/kept"]},
+        ["train.py", "acme/first", "--data", "acme/kept"],
+    ],
+    ids=str,
+)
+def test_a_path_in_any_notation(value, notation):
+    escaped = {"escaped json": lambda value: json.dumps(value).replace("/", "\\/")}
+    shown = str(censor_value("run", (NOTATIONS | escaped)[notation](value)))
+    assert "acme" not in shown
+    assert "kept" in shown
+
+
+@pytest.mark.parametrize("notation", ["repr", "json", "json in json", "yaml"])
+@pytest.mark.parametrize("path", ["/gpfs/the acme corp/kept", r"C:\Users\me\acme\kept"])
+def test_a_path_with_spaces_or_backslashes(path, notation):
+    shown = censor_value("run", NOTATIONS[notation]({"data": path}))
+    assert shown == NOTATIONS[notation]({"data": "GAP/kept"}).replace("GAP", "…")
+
+
+def test_a_notebook_and_markdown_lose_the_folders_in_metadata(tmp_path):
+    sizes = {"/lustre/acme/data/train.txt": 3}
+    source = lightning_file(tmp_path / "a.ckpt", output_dir="acme/run7", sizes=sizes)
+    assert "acme" not in sendable(ckptscope.meta(source))
+    assert "acme" not in sendable(ckptscope.meta(source, "hyper_parameters"))
+
+
+@pytest.mark.parametrize("base", ["/gpfs/acme/base", "runs/acme/base"])
+def test_an_adapters_base_loses_its_folders(run, tmp_path, base):
+    lora = shutil.copytree(FIXTURES / "tuning/lora", tmp_path / "lora")
+    edit_json(lora / "adapter_config.json", base_model_name_or_path=base)
+    assert "…/base" in run("inspect", lora, "--markdown").out
+    assert "acme" not in sendable(ckptscope.inspect(lora))
+    assert "acme" not in sendable(ckptscope.check(lora))
+    assert "acme" not in page_of(lora, tmp_path, quick=True)
+
+
+def test_a_path_in_a_setting_that_differs(run, tmp_path):
+    a, b = (shutil.copytree(FIXTURES / "tuning/base", tmp_path / name) for name in "ab")
+    edit_json(a / "config.json", vision_tower="/acme/a")
+    edit_json(b / "config.json", vision_tower="/acme/b")
+    assert "…/b" in run("diff", a, b, "--markdown").out
+
+
+def test_markdown_loses_the_folders_in_a_tensors_name(run, tmp_path):
+    best = {"/gpfs/acme/epoch=1.ckpt": torch.ones(1)}
+    source = torch_file(tmp_path / "a.ckpt", {"state_dict": weights(), "best_k_models": best})
+    assert "…/epoch=1.ckpt" in run("inspect", source, "--all", "--markdown").out
+
+
+@pytest.mark.parametrize("command", ["inspect", "check", "history"])
+def test_markdown_keeps_the_path_that_was_typed(run, command):
+    source = FIXTURES / "run/step-20.pt"
+    assert str(source) in run(command, source, "--markdown").out.replace("\\", "")
 
 
 def test_a_graphs_names_are_no_paths():
     name = "/encoder/layer.0/Constant_output_0"
-    assert FolderCensor([], has_graph=True).text(name) == name
+    assert FolderCensor(has_graph=True).censor(name) == name
 
 
 def test_metadata_of_safetensors(tmp_path):

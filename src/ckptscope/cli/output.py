@@ -56,10 +56,10 @@ def finish(
         if as_json:
             _print_json(result, json_pieces)
         elif as_markdown:
-            from ckptscope.views.document import Document
+            from ckptscope.views.document import document_for
             from ckptscope.views.markdown import markdown
 
-            show(document := Document())
+            show(document := document_for(result))
             sys.stdout.buffer.write(markdown(document.blocks).encode())
         else:
             show(Screen(sys.stdout))

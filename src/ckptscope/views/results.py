@@ -19,9 +19,9 @@ from ckptscope.commands.verify import Verification
 from ckptscope.commands.verify_run.command import Run
 from ckptscope.core.formatting import clip, plural, shape_text
 from ckptscope.core.manifest import Manifest
-from ckptscope.views.document import Block, Document
+from ckptscope.views.document import Block, document_for
 from ckptscope.views.markdown import markdown
-from ckptscope.views.secrets import mask_by_look
+from ckptscope.views.privacy.secrets import mask_by_look
 from ckptscope.views.text.check import print_check
 from ckptscope.views.text.common import totals_text
 from ckptscope.views.text.convert import print_conversion
@@ -107,7 +107,7 @@ def as_html(result: object) -> str:
 
 
 def blocks_of(result: object) -> list[Block]:
-    show(document := Document(), result)
+    show(document := document_for(result), result)
     return document.blocks
 
 

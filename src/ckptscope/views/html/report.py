@@ -4,27 +4,23 @@ import base64
 import hashlib
 import json
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Unpack
 
 import ckptscope
 from ckptscope.commands.inspect import Overview
 from ckptscope.commands.report import Report, gather
 from ckptscope.core.arguments import checked_arguments
 from ckptscope.core.formatting import clip, count_text, size_text
-from ckptscope.formats.declaration import ConventionName
-from ckptscope.formats.registry import declared
 from ckptscope.loading.options import Options
 from ckptscope.sources.inputs import record_input, recording_inputs
 from ckptscope.sources.output import claim, write_whole
 from ckptscope.sources.session import Target
-from ckptscope.views.document import Block, Document
+from ckptscope.views.document import Block, Document, has_graph
 from ckptscope.views.html.data import page_data
-from ckptscope.views.html.privacy import FolderCensor
 from ckptscope.views.html.rendering import render, source_of
+from ckptscope.views.privacy.folders import FolderCensor
 from ckptscope.views.results import show
-from ckptscope.views.secrets import mask_by_look
 from ckptscope.views.text.inspect import print_facts
 from ckptscope.views.text.meta import brief
 
@@ -56,30 +52,14 @@ def report(
     ]
     inputs = [file.path for manifest in manifests for file in manifest.files]
     paths = [*inputs, *(manifest.path for manifest in manifests)]
-    has_graph = any(
-        declared(manifest.format).convention is ConventionName.ONNX for manifest in manifests
-    )
-    write_whole(path, _page(found, FolderCensor(paths, has_graph)).encode(), force)
+    folders = FolderCensor(has_graph(manifests), shortened=paths)
+    write_whole(path, _page(found, folders).encode(), force)
     return found._replace(output=str(path))
 
 
-class _PageDocument(Document):
-    """A document whose settings also lose the folders of their paths."""
-
-    def __init__(self, folders: FolderCensor) -> None:
-        super().__init__()
-        self._folders = folders
-
-    def shown(self, key: str, value: Any) -> Any:
-        return self._folders.value(key, super().shown(key, value))
-
-
 def _page(found: Report, folders: FolderCensor) -> str:
-    def censor(text: str) -> str:
-        return folders.text(mask_by_look(text))
-
     def blocks_of(result: object) -> list[Block]:
-        show(document := _PageDocument(folders), result)
+        show(document := Document(None), result)
         return document.blocks
 
     overview, manifest = found.overview, found.overview.manifest
@@ -87,11 +67,12 @@ def _page(found: Report, folders: FolderCensor) -> str:
         source_of("report.css", "blocks.css"),
         source_of("common.js", "treemap.js", "table.js", "charts.js"),
     )
-    summary = _PageDocument(folders)
+    summary = Document(None)
+    censor = Document(folders).censor
     print_facts(summary, overview)
     entries = [
-        (folders.value("", key), clip(brief(summary.shown(key, value)), _LONGEST_VALUE))
-        for key, value in islice(found.metadata.entries, 4 * _MOST_ENTRIES)
+        (key, clip(brief(value), _LONGEST_VALUE))
+        for key, value in summary.shown_entries(found.metadata.entries[: 4 * _MOST_ENTRIES])
     ]
     is_setting = [
         key.startswith(("config.", f"{manifest.details.get('architecture')}."))

@@ -28,9 +28,12 @@ def print_grid(
 
     if isinstance(screen, Document):
         cells_by_row = {
-            label: [cell(row.get(column)) for column in columns] for label, row in rows.items()
+            screen.censor(label): [cell(row.get(column)) for column in columns]
+            for label, row in rows.items()
         }
-        screen.blocks.append(Grid(title, list(names.values()), cells_by_row, _legend(scale, rows)))
+        screen.blocks.append(
+            Grid(screen.censor(title), list(names.values()), cells_by_row, _legend(scale, rows))
+        )
         return
     margin = min(max(map(width_of, (title, *rows))), screen.width // 2 if screen.width else 1000)
     room = max(8, (screen.width or 1000) - margin - 2)

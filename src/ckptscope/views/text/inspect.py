@@ -96,7 +96,9 @@ def _print_summary(screen: Screen, overview: Overview) -> None:
 def print_facts(screen: Screen, overview: Overview) -> None:
     manifest, by_dtype = overview.manifest, overview.bytes_by_dtype
     facts: Facts = []
-    facts += adapter_facts(overview.adapter) if overview.adapter else model_facts(overview.model)
+    facts += (
+        adapter_facts(screen, overview.adapter) if overview.adapter else model_facts(overview.model)
+    )
     if len(by_dtype) > 1:
         whole = sum(by_dtype.values()) or 1
         shares = (

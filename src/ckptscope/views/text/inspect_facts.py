@@ -10,7 +10,7 @@ from ckptscope.model.description import Description
 from ckptscope.model.quantization.floats import SchemeUse
 from ckptscope.model.training.summary import Training
 from ckptscope.views.text import common
-from ckptscope.views.text.screen import Span, Styled, bold, dim
+from ckptscope.views.text.screen import Screen, Span, Styled, bold, dim
 
 if TYPE_CHECKING:
     from ckptscope.model.adapters.adapter import AdapterSummary
@@ -73,7 +73,7 @@ def model_facts(model: Description) -> Iterator[tuple[str, Span]]:
         yield "", _joined(mixture)
 
 
-def adapter_facts(adapter: "AdapterSummary") -> Iterator[tuple[str, Span]]:
+def adapter_facts(screen: Screen, adapter: "AdapterSummary") -> Iterator[tuple[str, Span]]:
     scales = some_of([f"{scale:.4g}" for scale in adapter.scales])
     figures = [
         f"{adapter.method} ({adapter.convention})",
@@ -84,7 +84,7 @@ def adapter_facts(adapter: "AdapterSummary") -> Iterator[tuple[str, Span]]:
     ]
     yield "Adapter", _joined(figures)
     if adapter.base:
-        yield "Base", adapter.base
+        yield "Base", screen.shown("base_model_name_or_path", adapter.base)
     for label, names in (("Targets", adapter.targets), ("Saved whole", adapter.saved_whole)):
         if names:
             yield label, some_of(list(_siblings_joined(collapsed_names(names))), 8)

@@ -18,7 +18,8 @@ def print_metadata(screen: Screen, metadata: Metadata) -> None:
         _print_bare(screen, screen.shown(metadata.key, metadata.value))
         return
     entries = [
-        (text_of(key), text_of(brief(screen.shown(key, value)))) for key, value in metadata.entries
+        (text_of(key), text_of(brief(value)))
+        for key, value in screen.shown_entries(metadata.entries)
     ]
     if not entries and not metadata.manifest.unreadable:
         screen.line(dim(f"{metadata.manifest.path} has no metadata"))

@@ -102,6 +102,10 @@ class Screen:
         """Return a setting's value as it may be shown here. A terminal shows it as it is."""
         return value
 
+    def shown_entries(self, entries: Sequence[tuple[str, Any]]) -> Sequence[tuple[str, Any]]:
+        """Return keys and their values as they may be shown here."""
+        return entries
+
     def verbatim(self) -> AbstractContextManager[None]:
         """For lines whose spaces matter, which in a terminal they always do."""
         return nullcontext()
