@@ -22,8 +22,8 @@ from .core.findings import Finding as Finding
 from .core.manifest import Manifest as Manifest
 from .core.tensors import Tensor as Tensor
 from .loading.checkpoint import Checkpoint as Checkpoint
-from .loading.targets import open as open
-from .loading.targets import read_manifest as read_manifest
+from .loading.opening import open as open
+from .loading.opening import read_manifest as read_manifest
 from .sources.session import Session as Session
 
 __version__: str

@@ -37,7 +37,7 @@ class Explorer:
             t for t in self.manifest.tensors if t.role is not Role.PLUMBING or options.get("all")
         ]
         self.is_remote = any(place.remote for place in checkpoint.files.locations)
-        self._place = checkpoint.companions.checkpoint or self.manifest.path
+        self._place = checkpoint.location or self.manifest.path
 
     def tree(self, collapse: bool) -> Node:
         return build_tree(self.manifest, self.tensors, None, collapse)

@@ -1,23 +1,34 @@
-"""`inspect`: a checkpoint on one screen."""
+"""Summarises a checkpoint from its headers, for the command `inspect`."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Literal, NamedTuple, Unpack
 
 from ckptscope.core.arguments import checked_arguments
 from ckptscope.core.documents import Json, checkpoint_json, document, plain
+from ckptscope.core.errors import EmptyFolderError
 from ckptscope.core.manifest import Manifest, RecountKind
 from ckptscope.core.showing import viewable
 from ckptscope.core.tensors import Tensor
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.loading.options import Options, loading, session_of
+from ckptscope.loading.opening import open_candidate, open_state_dict
+from ckptscope.loading.options import Loading, Options, loading, session_of
 from ckptscope.loading.stores import real_names
-from ckptscope.loading.targets import StateDict, mention_unmatched, open_equals, pipeline_of
+from ckptscope.loading.targets import (
+    Candidate,
+    Scope,
+    StateDict,
+    locate,
+    mention_unmatched,
+    resolve,
+)
 from ckptscope.model.description import Description, ModelKind, describe
 from ckptscope.model.groups import PLUMBING, Group, collapse
 from ckptscope.model.nemo_voice import Voice, diagnose_voice
 from ckptscope.model.quantization.floats import SchemeUse, schemes_among
 from ckptscope.model.training.summary import Training
-from ckptscope.sources.session import Target
+from ckptscope.sources.location import Entity, Location
+from ckptscope.sources.session import Session, Target
 
 if TYPE_CHECKING:
     from ckptscope.model.adapters.adapter import AdapterSummary
@@ -27,18 +38,35 @@ _PART_OF_A_WEIGHT = (RecountKind.PACKED, RecountKind.QUANTIZATION)
 
 
 class Overview(NamedTuple):
+    """The summary of one checkpoint.
+
+    Attributes:
+        manifest: Its tensors.
+        groups: The same, with those of repeated layers collapsed.
+        bytes_by_dtype: The size of each dtype's tensors, the largest first.
+        bits_per_weight: What a parameter costs, with its scales; None if there are no parameters.
+        training: What it holds of a training run, if anything.
+        voice: Whether it is a speech model with a voice built in.
+        quantization: The schemes that its weights are quantized in.
+        format_facts: Its format's own facts, as labelled lines.
+        model: What kind of model it is, in a few figures.
+        adapter: What kind of adapter it is, if it is one.
+        memory: What it takes to run, if that was asked.
+        name: The model's own name, in a store whose paths are hashes.
+    """
+
     manifest: Manifest
     groups: list[Group]
-    bytes_by_dtype: dict[str, int]  # largest first
+    bytes_by_dtype: dict[str, int]
     bits_per_weight: float | None
     training: Training | None
     voice: Voice
     quantization: list[SchemeUse]
-    format_facts: list[tuple[str, str]]  # labelled lines
+    format_facts: list[tuple[str, str]]
     model: Description
     adapter: "AdapterSummary | None"
     memory: "MemoryEstimate | None" = None
-    name: str | None = None  # the model's own, in a store whose paths are hashes
+    name: str | None = None
 
     @property
     def largest_groups(self) -> list[Group]:
@@ -47,31 +75,47 @@ class Overview(NamedTuple):
         return sorted(weights, key=lambda group: (-group.parameters, -group.elements))
 
     def to_json(self) -> Json:
-        return checkpoint_json(self.manifest) | {
+        """Return it as plain data."""
+        fields = checkpoint_json(self.manifest) | {
             "architecture": self.manifest.details.get("architecture"),
             "bytes_by_dtype": self.bytes_by_dtype,
             "bits_per_weight": self.bits_per_weight,
             "groups": [group.to_json() for group in self.groups],
             "quantization": [use._asdict() for use in self.quantization],
-            "training": self.training and plain(self.training.to_json()),
+            "training": None,
             "diagnostics": {"voice": self.voice.to_json()},
             "name": self.name,
             "model": self.model._asdict(),
-            "adapter": self.adapter and plain(self.adapter._asdict(), whole=True),
-            **({"memory": self.memory.to_json()} if self.memory else {}),
+            "adapter": None,
         }
+        if self.training:
+            fields["training"] = plain(self.training.to_json())
+        if self.adapter:
+            fields["adapter"] = plain(self.adapter._asdict(), whole=True)
+        if self.memory:
+            fields["memory"] = self.memory.to_json()
+        return fields
 
 
 @viewable
 class Inspection(NamedTuple):
-    checkpoints: list[Overview]  # several where a folder has no one main checkpoint
-    total_bytes: int  # of their files; a blob that two of them link to counts once
+    """The result of `inspect`.
+
+    Attributes:
+        checkpoints: One summary; or several, where a folder has no one main checkpoint.
+        total_bytes: The size of their files. A blob that two of them link to counts once.
+    """
+
+    checkpoints: list[Overview]
+    total_bytes: int
 
     @property
     def ok(self) -> bool:
+        """Whether no checkpoint has a finding that is an error."""
         return all(overview.manifest.ok for overview in self.checkpoints)
 
     def to_json(self) -> Json:
+        """Return what `--json` prints."""
         return document(
             checkpoints=[overview.to_json() for overview in self.checkpoints],
             total_bytes=self.total_bytes,
@@ -89,66 +133,139 @@ def inspect(
     memory: int | str | None = None,
     **options: Unpack[Options],
 ) -> Inspection:
-    """Summarises a checkpoint from its headers.
+    """Summarise a checkpoint from its headers.
 
-    The other keywords ask for a memory estimate: of `context` tokens, by default the trained
-    length, and against `memory`, which is a number of bytes or a size such as "24GiB".
+    Any of the keywords from `context` to `memory` asks for an estimate of the memory to run it.
+
+    Args:
+        target: A file, a folder, a URL or a state dict.
+        context: The number of tokens. By default it is the length that the model was trained on.
+        batch: The number of sequences.
+        runtime: Whose cache to estimate. By default it is the one that loads this format.
+        cache_dtype: The type of that cache.
+        memory: What is available, as a number of bytes or a size such as "24GiB".
+        **options: As for `open`.
+
+    Returns:
+        A summary of the main checkpoint, or of each of several with equal claims. Damage is
+        listed in its findings.
+
+    Raises:
+        AccessError: The target doesn't exist, or can't be read.
     """
+    session = session_of(options)
     estimate = None
-    if is_asked := (context, batch, runtime, cache_dtype, memory) != (None, 1, None, None, None):
+    wants_estimate = (context, batch, runtime, cache_dtype, memory) != (None, 1, None, None, None)
+    if wants_estimate:
         from ckptscope.commands.memory import estimator
 
         estimate = estimator(context, batch, runtime, cache_dtype, memory)
-    opening = loading(options, seek_companions=is_asked)
-    opening["settings_suffice"] = is_asked
-    overviews, unmatched, locations = [], [], []
+    opening = loading(options, seek_companions=wants_estimate)
+    opening["settings_suffice"] = wants_estimate
+
+    overviews = []
+    unmatched = []
+    locations: list[Location] = []
     sizes: dict[str, int] = {}
-    for checkpoint in open_equals(target, opening):
-        overviews.append(overview_of(checkpoint)._replace(memory=estimate and estimate(checkpoint)))
+    for checkpoint in _open_in_turn(target, opening):
+        overview = overview_of(checkpoint)
+        if estimate:
+            overview = overview._replace(memory=estimate(checkpoint))
+        overviews.append(overview)
         unmatched.append(checkpoint.unmatched_globs)
         locations += checkpoint.files.locations
-        hashes = {str(place): place.named_hash for place in checkpoint.files.locations}
-        sizes |= {hashes.get(path) or path: size for path, size in checkpoint.manifest.files}
-    mention_unmatched(unmatched, session_of(options))
+        sizes |= _sizes_by_blob(checkpoint)
+    mention_unmatched(unmatched, session)
+
     names = real_names(locations)
     overviews = [item._replace(name=names.get(item.manifest.path)) for item in overviews]
-    if pipeline := pipeline_of(target, session_of(options)):
-        present = [name for name in pipeline.components if name not in pipeline.absent]
-        overviews = [
-            item._replace(
-                model=item.model._replace(
-                    kind=ModelKind.PIPELINE, components=present, absent_components=pipeline.absent
-                )
-            )
-            for item in overviews
-        ]
+    if not isinstance(target, Mapping):
+        overviews = _with_pipeline(overviews, target, session)
     return Inspection(overviews, sum(sizes.values()))
 
 
 def overview_of(checkpoint: Checkpoint) -> Overview:
+    """Summarise an open checkpoint."""
     manifest = checkpoint.manifest
-    by_dtype: Counter[str] = Counter()
+    model = checkpoint.model
+    bytes_by_dtype: Counter[str] = Counter()
     weight_bytes = 0  # scales are part of what a weight costs; buffers are not
-    for tensor, count in _alike(manifest):
-        size, recount = tensor.bytes * count, manifest.recounts.get(tensor.name)
-        by_dtype[tensor.dtype] += size
-        weight_bytes += size if recount is None or recount.kind in _PART_OF_A_WEIGHT else 0
-    parameters = manifest.totals.parameters
+    for tensor, count in _count_alike(manifest):
+        size = tensor.bytes * count
+        bytes_by_dtype[tensor.dtype] += size
+        recount = manifest.recounts.get(tensor.name)
+        if recount is None or recount.kind in _PART_OF_A_WEIGHT:
+            weight_bytes += size
+
+    bits_per_weight = None
+    if manifest.totals.parameters:
+        bits_per_weight = 8 * weight_bytes / manifest.totals.parameters
+    format_facts = []
+    if not checkpoint.composite:  # those are facts of one file
+        format_facts = list(checkpoint.format.describe(manifest))
     return Overview(
-        manifest,
-        collapse(manifest),
-        dict(by_dtype.most_common()),
-        8 * weight_bytes / parameters if parameters else None,
-        checkpoint.training,
-        diagnose_voice(manifest, checkpoint.store, checkpoint.model.config_if_readable),
-        schemes_among(checkpoint.quantized),
-        list(checkpoint.format.describe(manifest)),
-        _description(checkpoint),
-        checkpoint.model.adapter and checkpoint.model.adapter.summary,
+        manifest=manifest,
+        groups=collapse(manifest),
+        bytes_by_dtype=dict(bytes_by_dtype.most_common()),
+        bits_per_weight=bits_per_weight,
+        training=checkpoint.training,
+        voice=diagnose_voice(manifest, checkpoint.store, model.config_if_readable),
+        quantization=schemes_among(checkpoint.quantized),
+        format_facts=format_facts,
+        model=_describe(checkpoint),
+        adapter=model.adapter.summary if model.adapter else None,
     )
 
 
-def _description(checkpoint: Checkpoint) -> Description:
+def _open_in_turn(target: Target | StateDict, options: Loading) -> Iterator[Checkpoint]:
+    """Yield the main checkpoint, or each of several. Each is closed before the next is opened."""
+    if isinstance(target, Mapping):
+        yield open_state_dict(target, options)
+        return
+    session = session_of(options)
+    try:
+        candidates = resolve(target, session, Scope.MAIN)
+    except EmptyFolderError:
+        config = session.locate(target).child("config.json")
+        if not (options.get("settings_suffice") and config.exists()):
+            raise
+        candidates = [Candidate(config)]
+    for candidate in candidates:
+        with open_candidate(candidate, options) as checkpoint:
+            yield checkpoint
+
+
+def _sizes_by_blob(checkpoint: Checkpoint) -> dict[str, int]:
+    """Return each file's size by its path; or by its hash, where several paths may link to it."""
+    hashes = {str(file): file.named_hash for file in checkpoint.files.locations}
+    return {hashes.get(path) or path: size for path, size in checkpoint.manifest.files}
+
+
+def _with_pipeline(overviews: list[Overview], target: Target, session: Session) -> list[Overview]:
+    """Add the list of components to each summary, where the target is a pipeline's folder."""
+    folder, entity = locate(target, session)
+    if entity is not Entity.FOLDER:
+        return overviews
+    from ckptscope.layouts.pipelines import pipeline_at
+
+    pipeline = pipeline_at(folder)
+    if pipeline is None:
+        return overviews
+    marked = []
+    for overview in overviews:
+        description = overview.model._replace(
+            kind=ModelKind.PIPELINE, components=pipeline.present, absent_components=pipeline.absent
+        )
+        marked.append(overview._replace(model=description))
+    return marked
+
+
+def _describe(checkpoint: Checkpoint) -> Description:
+    composite = checkpoint.composite
+    if composite:
+        kind = ModelKind.PIPELINE if composite.is_pipeline else ModelKind.MODEL
+        absent = list(composite.absent)
+        return Description(kind, components=list(composite.components), absent_components=absent)
     if checkpoint.model.adapter:
         return Description(ModelKind.ADAPTER)
     if checkpoint.model.config_fault:  # a finding says so
@@ -156,8 +273,11 @@ def _description(checkpoint: Checkpoint) -> Description:
     return describe(checkpoint.model.settings, checkpoint.manifest)
 
 
-def _alike(manifest: Manifest) -> list[tuple[Tensor, int]]:
-    """Each tensor that is no alias. One stands for all the ordinary ones of its dtype and shape."""
+def _count_alike(manifest: Manifest) -> list[tuple[Tensor, int]]:
+    """Return the tensors that are no aliases, each with the number that it stands for.
+
+    One stands for all the ordinary ones of its dtype and shape, since sizes are slow to work out.
+    """
     special = []
     ordinary: dict[object, list[Tensor]] = defaultdict(list)
     for tensor in manifest.tensors:
@@ -165,5 +285,5 @@ def _alike(manifest: Manifest) -> list[tuple[Tensor, int]]:
             special.append(tensor)
         else:
             ordinary[tensor.dtype, tensor.shape].append(tensor)
-    groups = [[tensor] for tensor in special if tensor.alias_of is None] + list(ordinary.values())
-    return [(group[0], len(group)) for group in groups]
+    counted = [(tensor, 1) for tensor in special if tensor.alias_of is None]
+    return counted + [(alike[0], len(alike)) for alike in ordinary.values()]

@@ -10,8 +10,10 @@ from ckptscope.core.findings import finding
 from ckptscope.core.formatting import natural_order
 from ckptscope.core.manifest import Manifest
 from ckptscope.core.showing import viewable
+from ckptscope.loading.manifests import manifest_of_absent
+from ckptscope.loading.opening import open_each
 from ckptscope.loading.options import Options, globs_of, loading, session_of
-from ckptscope.loading.targets import Targets, absent, as_list, open_each
+from ckptscope.loading.targets import Targets, as_list
 from ckptscope.model.groups import Group
 from ckptscope.model.groups import collapse as collapsed
 from ckptscope.model.selection import glob_matcher
@@ -124,4 +126,6 @@ def _not_present(expected: list[str], targets: Targets, session: Session) -> lis
 
 
 def _missing(name: str) -> Manifest:
-    return absent(name, finding("missing-file", f"{name} was expected, and is not present"))
+    return manifest_of_absent(
+        name, finding("missing-file", f"{name} was expected, and is not present")
+    )

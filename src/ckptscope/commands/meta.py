@@ -9,8 +9,9 @@ from ckptscope.core.errors import UsageError
 from ckptscope.core.formatting import did_you_mean, plural
 from ckptscope.core.manifest import Manifest
 from ckptscope.core.showing import viewable
+from ckptscope.loading.opening import open_model
 from ckptscope.loading.options import Options, loading, session_of
-from ckptscope.loading.targets import locate, open_main
+from ckptscope.loading.targets import locate
 from ckptscope.sources.location import Entity
 from ckptscope.sources.session import Target
 
@@ -61,7 +62,7 @@ class Metadata(NamedTuple):
 @checked_arguments
 def meta(target: Target = ".", key: str | None = None, **options: Unpack[Options]) -> Metadata:
     """A checkpoint's metadata, or the whole value at a dotted `key`."""
-    with open_main(target, loading(options)) as checkpoint:
+    with open_model(target, loading(options)) as checkpoint:
         manifest, arrays = checkpoint.manifest, checkpoint.contents.long_arrays
         is_folder = locate(target, session_of(options))[1] is Entity.FOLDER
         config = checkpoint.model.config_if_readable if is_folder else {}

@@ -12,9 +12,9 @@ from ckptscope.commands.stats import Statistics, stats
 from ckptscope.core.documents import Json, document
 from ckptscope.core.findings import Verdict
 from ckptscope.core.showing import viewable
+from ckptscope.loading.opening import open_model
 from ckptscope.loading.options import Options, loading, session_of
 from ckptscope.loading.stores import real_names
-from ckptscope.loading.targets import open_main
 from ckptscope.model.names import layer_of
 from ckptscope.sources.session import Target
 
@@ -71,9 +71,9 @@ class Report(NamedTuple):
 def gather(target: Target, against: Target | None, quick: bool, options: Options) -> Report:
     """Quantized weights are described as floats. `against` is the comparison's A."""
     session = session_of(options)
-    with open_main(target, loading(options, dequantize=False, seek_companions=True)) as checkpoint:
+    with open_model(target, loading(options, dequantize=False, seek_companions=True)) as checkpoint:
         overview, manifest = overview_of(checkpoint), checkpoint.manifest
-        place = checkpoint.companions.checkpoint or target
+        place = checkpoint.location or target
         overview = overview._replace(name=real_names(checkpoint.files.locations).get(manifest.path))
         metadata = Metadata(manifest, None, None, checkpoint.model.config_if_readable)
         has_values = not quick and checkpoint.format.has_values and not manifest.unreadable

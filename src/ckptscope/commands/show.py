@@ -13,8 +13,9 @@ from ckptscope.core.formatting import shape_text
 from ckptscope.core.manifest import Manifest
 from ckptscope.core.shapes import Shape
 from ckptscope.core.showing import viewable
+from ckptscope.loading.checkpoint import mention_quantized
+from ckptscope.loading.opening import open_model
 from ckptscope.loading.options import Options, loading, session_of
-from ckptscope.loading.targets import mention_quantized, open_main
 from ckptscope.sources.session import Target
 from ckptscope.values.excerpts import Item, read_ranges, resolve
 from ckptscope.values.lazy import Values
@@ -67,7 +68,7 @@ def show(
     **options: Unpack[Options],
 ) -> Excerpt:
     """Reads only what is shown. `slice` is written as in NumPy: `0:4,:8`."""
-    with open_main(target, loading(options, dequantize=dequantize)) as checkpoint:
+    with open_model(target, loading(options, dequantize=dequantize)) as checkpoint:
         manifest = checkpoint.manifest
         if manifest.unreadable:
             return Excerpt(manifest, name, "", (), slice, (), None, False)

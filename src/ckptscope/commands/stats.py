@@ -12,8 +12,10 @@ from ckptscope.core.findings import worst_first
 from ckptscope.core.manifest import Manifest
 from ckptscope.core.showing import viewable
 from ckptscope.core.tensors import Tensor
+from ckptscope.loading.checkpoint import mention_quantized
+from ckptscope.loading.opening import open_model
 from ckptscope.loading.options import Options, loading, session_of
-from ckptscope.loading.targets import StateDict, mention_quantized, open_main
+from ckptscope.loading.targets import StateDict
 from ckptscope.model.groups import Group
 from ckptscope.model.groups import collapse as collapsed
 from ckptscope.model.quantization.floats import always_decoded
@@ -84,7 +86,7 @@ def stats(
 
     With `dequantize`, each quantized weight is described as floats, under its float name.
     """
-    with open_main(target, loading(options, dequantize=dequantize)) as checkpoint:
+    with open_model(target, loading(options, dequantize=dequantize)) as checkpoint:
         as_stored = [weight for weight in checkpoint.quantized if not weight.is_always_decoded]
         mention_quantized([] if dequantize else as_stored, session_of(options))
         manifest = checkpoint.manifest

@@ -7,8 +7,8 @@ from ckptscope.core.documents import Json, checkpoint_json, document
 from ckptscope.core.manifest import Manifest
 from ckptscope.core.showing import viewable
 from ckptscope.core.tensors import Role
+from ckptscope.loading.opening import open_model
 from ckptscope.loading.options import Options, loading
-from ckptscope.loading.targets import open_main
 from ckptscope.model.hierarchy import Node, build_tree
 from ckptscope.sources.session import Target
 
@@ -38,7 +38,7 @@ def tree(
     **options: Unpack[Options],
 ) -> Tree:
     """`depth` counts from `node`. `collapse` folds identical sibling layers."""
-    with open_main(target, loading(options)) as checkpoint:
+    with open_model(target, loading(options)) as checkpoint:
         manifest = checkpoint.manifest
     shown = [t for t in manifest.tensors if t.role is not Role.PLUMBING or options.get("all")]
     root = build_tree(manifest, shown, None if manifest.unreadable else node, collapse)

@@ -15,8 +15,9 @@ from ckptscope.core.errors import AccessError, CkptscopeError, NotFoundError, Us
 from ckptscope.core.formatting import natural_order, plural
 from ckptscope.core.showing import viewable
 from ckptscope.formats.lookalikes import stand_in
-from ckptscope.layouts.discovery import claims_to_be_weights, shards_listed
-from ckptscope.layouts.shards import NUMBERED
+from ckptscope.layouts.discovery import claims_to_be_weights
+from ckptscope.layouts.indexed_shards import shards_listed
+from ckptscope.layouts.names import NUMBERED
 from ckptscope.loading.targets import locate
 from ckptscope.scan.digests import Digest, DigestTask, digest_all
 from ckptscope.sources.location import Entity, Location

@@ -1,4 +1,4 @@
-"""The files beside a checkpoint that describe its model: its config, its tokenizer and the like."""
+"""Reads the files beside a checkpoint that describe its model, such as its config and tokenizer."""
 
 import json
 from collections.abc import Mapping
@@ -19,6 +19,7 @@ UNREADABLE = (AccessError, DamageError)
 _CONFIG_KEYS = ("model_type", "architecture", "_class_name", "target")
 _METADATA_KEYS = ("modelspec.architecture", "architecture", "arch", "model_type")
 _STARTS_OF_STAND_INS = (b"version ", b"# xet", b"/annex", b"<!", b"<html")
+_NEMO_CONFIG = "model_config.yaml"
 _SAVE_AS_UTF_8 = "save it as UTF-8, without a byte order mark"
 
 
@@ -28,16 +29,20 @@ class Companions:
     An unreadable file is never taken for an absent one: asking for it raises.
 
     Attributes:
+        checkpoint: The checkpoint's own file. With None, there are no companions.
+        folder: The folder that it lies in.
         file_name: The name of the checkpoint's own file.
         forbidden: The files for which a server refused access. Such a server answers alike for a
             file that it doesn't have, so these count as absent, and commands mention them.
     """
 
     def __init__(self, checkpoint: Location | None) -> None:
-        """With no checkpoint, there are no companions."""
         self.checkpoint = checkpoint
-        self.folder = checkpoint and checkpoint.parent
-        self.file_name = checkpoint.name if checkpoint else ""
+        self.folder: Location | None = None
+        self.file_name = ""
+        if checkpoint:
+            self.folder = checkpoint.parent
+            self.file_name = checkpoint.name
         self.forbidden: list[str] = []
         self._data: dict[str, bytes | Unreadable | None] = {}
         self._documents: dict[str, dict[str, Any]] = {}
@@ -71,22 +76,30 @@ class Companions:
         return self._documents[name]
 
     def path(self, name: str) -> str:
-        return str(self.folder.child(name)) if self.folder else name
+        """Return a file's path, for messages."""
+        if self.folder is None:
+            return name
+        return str(self.folder.child(name))
 
     def config(self) -> Mapping[str, Any]:
-        """Return the model's config, which is empty if there is none. Raises as `json` does."""
+        """Return the model's config, which is empty if there is none. Raise as `json` does."""
         if self.folder is None:
             return {}
         is_unpacked_nemo = self.file_name == "model_weights.ckpt"
-        if is_unpacked_nemo and (data := self.data("model_config.yaml")):
-            from ckptscope.formats.pytorch.nemo import yaml_document
-
-            document = yaml_document(data, self.path("model_config.yaml"))
-            return document if isinstance(document, dict) else {}
+        if is_unpacked_nemo and self.data(_NEMO_CONFIG):
+            return self._nemo_config()
         config = self.json("config.json")
         if not config and self.folder.name == "onnx":  # exports keep theirs one level up
             return Companions(self.folder).json("config.json")
         return config
+
+    def _nemo_config(self) -> Mapping[str, Any]:
+        from ckptscope.formats.pytorch.nemo import yaml_document
+
+        document = yaml_document(self.data(_NEMO_CONFIG) or b"", self.path(_NEMO_CONFIG))
+        if not isinstance(document, dict):
+            return {}
+        return document
 
     def _parse(self, name: str) -> dict[str, Any]:
         data = self.data(name)
@@ -110,11 +123,17 @@ class Companions:
             self.forbidden.append(name)
             return None
         if data.startswith(_STARTS_OF_STAND_INS):
-            from ckptscope.formats.lookalikes import stand_in
-
-            if impostor := stand_in(Memory(Address(str(location)), data)):
-                raise impostor.error(location)
+            refuse_stand_in(data, location)
         return data
+
+
+def refuse_stand_in(data: bytes, location: Location) -> None:
+    """Raise DamageError if a file's bytes are a pointer or a web page that stands in for it."""
+    from ckptscope.formats.lookalikes import stand_in
+
+    impostor = stand_in(Memory(Address(str(location)), data))
+    if impostor:
+        raise impostor.error(location) from None
 
 
 def refuse_misencoded_json(data: bytes, where: object) -> None:
@@ -140,7 +159,13 @@ def encoding_findings(data: bytes, where: object) -> list[Finding]:
 
 
 def stated_architecture(metadata: Mapping[str, Any], config: Mapping[str, Any]) -> str | None:
+    """Return the architecture that a checkpoint's metadata names, or else that its config does."""
+    stated = [metadata.get(key) for key in _METADATA_KEYS]
+    stated += [config.get(key) for key in _CONFIG_KEYS]
     classes = config.get("architectures")
-    stated = [*map(metadata.get, _METADATA_KEYS), *map(config.get, _CONFIG_KEYS)]
-    stated += classes[:1] if isinstance(classes, list) else []
-    return next((clip(name, 60) for name in stated if isinstance(name, str)), None)
+    if isinstance(classes, list):
+        stated += classes[:1]
+    for name in stated:
+        if isinstance(name, str):
+            return clip(name, 60)
+    return None

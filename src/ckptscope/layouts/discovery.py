@@ -2,28 +2,29 @@
 
 import posixpath
 import re
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from ckptscope.core.errors import AccessError, DamageError
+from ckptscope.core.errors import AccessError
 from ckptscope.core.formatting import natural_order
+from ckptscope.formats.contents import Contents
 from ckptscope.formats.declaration import ConventionName
 from ckptscope.formats.registry import claimed_by_name, declared
 from ckptscope.formats.unread import is_unread
-from ckptscope.layouts.files import OpenFiles, stem_and_extension
-from ckptscope.layouts.graph_data import data_named_as_weights
-from ckptscope.layouts.shards import INDEX_NAME, NUMBERED, read_index
+from ckptscope.layouts.files import read_headers
+from ckptscope.layouts.names import INDEX_NAME, NUMBERED, extension_of
+from ckptscope.layouts.names import TRAINER_STATE as TRAINER_STATE
+from ckptscope.layouts.registry import layouts
 from ckptscope.sources.inputs import not_recording_inputs
 from ckptscope.sources.location import Location
 from ckptscope.sources.threads import in_parallel
 
-_DISTRIBUTED = re.compile(r"(__\d+)?\.metadata|.*\.distcp")
 _ARCHIVED = (".pth.tar", ".ckpt.tar")
-_CACHED_REPOSITORY = re.compile(r"(.*/)?(models|datasets|spaces)--[^/]*/")
+_CACHED_REPOSITORY = re.compile(r"(?P<cache>.*/)?(models|datasets|spaces)--[^/]*/")
 _WEIGHTS_BIN = re.compile(r"(?!openvino)(.*model|consolidated).*\.bin")
-_PLAINLY_NOT = frozenset(
+_TOKENIZER = re.compile(r".*(tokeni[sz]er|vocab|spiece|sentencepiece).*", re.I)
+_OTHER_EXTENSIONS = frozenset(
     {".json", ".jsonl", ".txt", ".md", ".rst", ".yml", ".yaml", ".toml", ".cfg", ".ini", ".xml",
      ".html", ".csv", ".tsv", ".log", ".lock", ".pdf", ".py", ".pyc", ".ipynb", ".sh", ".js",
      ".c", ".h", ".cpp", ".so", ".jinja", ".model", ".vocab", ".tiktoken", ".sha256", ".png",
@@ -31,164 +32,188 @@ _PLAINLY_NOT = frozenset(
      ".parquet", ".arrow", ".h5", ".msgpack", ".ot", ".tflite", ".pb", ".ort", ".zip", ".gz",
      ".tgz", ".xz", ".zst", ".onnx_data", ".data", ".distcp", ".incomplete", ".partial"}
 )  # fmt: skip
-TRAINER_STATE = re.compile(
-    r"(optimizer|scheduler|scaler|rng_state|random_states|training_args|sampler|trainer_state)"
-    r"([-_.].*)?|.*_optim_states\.pt|.*\.pdopt"
-)
-_TOKENIZER = re.compile(r".*(tokeni[sz]er|vocab|spiece|sentencepiece).*", re.I)
+_REMOTE_READS = 8
+
+# Is told of each subfolder that can't be read, and so is passed over.
+OnUnreadable = Callable[[AccessError], None]
 
 
-class Candidate(NamedTuple):
+class _Suspect(NamedTuple):
+    """A file that may stand for a checkpoint."""
+
     location: Location
-    relative: str
-    certain: bool  # its name claims that it is a checkpoint
+    path: str  # from the folder that is searched
+    is_named_as_checkpoint: bool
 
 
 @not_recording_inputs()  # it looks inside files that prove to be none
-def checkpoints_in(folder: Location, unreadable: Callable[[AccessError], None]) -> list[Location]:
-    """`unreadable` is told of each subfolder that had to be passed over."""
-    candidates = _candidates(folder, unreadable)
-    return [found.location for found in _confirmed(candidates, with_unread=True)]
+def checkpoints_in(folder: Location, on_unreadable: OnUnreadable) -> list[Location]:
+    """Return one file of each checkpoint under a folder, in natural order."""
+    suspects = _suspects_in(folder, on_unreadable)
+    return [found.location for found in _confirm(suspects, with_unread=True)]
 
 
 @not_recording_inputs()
-def main_checkpoints(folder: Location, unreadable: Callable[[AccessError], None]) -> list[Location]:
-    """One checkpoint, unless several have equal claims."""
-    candidates = _candidates(folder, unreadable)
-    models = [item for item in candidates if not TRAINER_STATE.fullmatch(item.location.name)]
-    top_level = [item for item in models if "/" not in item.relative]
-    found = _confirmed(top_level) or _confirmed(models) or _confirmed(candidates)
-    found = found or _confirmed(candidates, with_unread=True)
-    safetensors = {_family(item) for item in found if ".safetensors" in item.location.name}
-    safe_folders = {folder for folder, _ in safetensors}
-
-    def is_outranked(item: Candidate) -> bool:
-        folder, stem = _family(item)
-        if ".safetensors" in item.location.name:
-            return False
-        is_bin = ".bin" in item.location.name and folder in safe_folders
-        return is_bin or (folder, stem) in safetensors or (folder, "model") in safetensors
-
-    return [item.location for item in found if not is_outranked(item)]
+def main_checkpoints(folder: Location, on_unreadable: OnUnreadable) -> list[Location]:
+    """Return one file of a folder's main checkpoint, or of each of several with equal claims."""
+    suspects = _suspects_in(folder, on_unreadable)
+    models = [item for item in suspects if not TRAINER_STATE.fullmatch(item.location.name)]
+    top_level = [item for item in models if "/" not in item.path]
+    found = (
+        _confirm(top_level)
+        or _confirm(models)
+        or _confirm(suspects)
+        or _confirm(suspects, with_unread=True)
+    )
+    return [item.location for item in _preferring_safetensors(found)]
 
 
 def claims_to_be_weights(name: str) -> bool:
-    is_bookkeeping = TRAINER_STATE.fullmatch(name) or INDEX_NAME.fullmatch(name)
-    return _is_named_as_checkpoint(name) and not is_bookkeeping
+    """Return whether a file's name says that it holds a model's weights."""
+    if TRAINER_STATE.fullmatch(name) or INDEX_NAME.fullmatch(name):
+        return False
+    return _is_named_as_checkpoint(name)
 
 
-def shards_listed(folder: Location, names: Iterable[str]) -> set[str]:
-    """The files that the indexes among these names refer to."""
-    claimed: set[str] = set()
-    for name in filter(INDEX_NAME.fullmatch, names):
-        with suppress(AccessError, DamageError):
-            shards = set(read_index(folder.child(name)).weight_map.values())
-            claimed |= {
-                posixpath.normpath(posixpath.join(posixpath.dirname(name), shard))
-                for shard in shards
-            }
-    return claimed
-
-
-def _family(item: Candidate) -> tuple[str, str]:
-    """Its folder, and its name without shard numbers and extensions."""
-    folder, name = posixpath.split(item.relative)
-    if numbered := NUMBERED.fullmatch(name):
-        return folder, numbered["stem"]
-    return folder, stem_and_extension(name.partition(".index.")[0])[0]
-
-
-def _candidates(folder: Location, unreadable: Callable[[AccessError], None]) -> list[Candidate]:
-    """One file of each checkpoint that there may be."""
+def _suspects_in(folder: Location, on_unreadable: OnUnreadable) -> list[_Suspect]:
+    """Return one file of each checkpoint that a folder may hold, judging mostly by names."""
     listed, errors = folder.walk()
     for error in errors:
-        unreadable(error)
-    names = _without_machinery(sorted(listed, key=natural_order))
-    claimed = shards_listed(folder, names) | data_named_as_weights(folder, names)
-    candidates: dict[object, Candidate] = {}
-    for relative in names:
-        name = posixpath.basename(relative)
-        if relative in claimed or name.startswith("._"):
-            continue
-        certain = _is_named_as_checkpoint(name)
-        if certain or _may_be_checkpoint(name, folder.remote):
-            candidates.setdefault(
-                _whole_of(relative), Candidate(folder.child(relative), relative, certain)
-            )
-    return list(candidates.values())
+        on_unreadable(error)
+    paths = _without_machinery(sorted(listed, key=natural_order))
+    for layout in layouts():
+        secondary = layout.secondary_files(folder, paths)
+        if secondary:
+            paths = [path for path in paths if path not in secondary]
+
+    suspects = []
+    for path in paths:
+        name = posixpath.basename(path)
+        is_named = _is_named_as_checkpoint(name)
+        if is_named or _is_worth_a_look(name, folder.remote):
+            suspects.append(_Suspect(folder.child(path), path, is_named))
+    return suspects
 
 
-def _without_machinery(names: list[str]) -> list[str]:
-    """Leaves out a hub cache's blobs, an unpacked archive's storages, and virtual environments."""
-    caches = {name.partition("snapshots/")[0] for name in names if "snapshots/" in name}
-    hidden = [cache + part for cache in caches for part in ("blobs/", "refs/", ".no_exist/")]
-    hidden += [name.removesuffix("pyvenv.cfg") for name in names if name.endswith("/pyvenv.cfg")]
-    roots = {found[1] or "" for found in map(_CACHED_REPOSITORY.fullmatch, caches) if found}
-    hidden += [root + part for root in roots for part in ("blobs/", ".locks/")]
-    unpacked = [name.removesuffix("data.pkl") for name in names if f"/{name}".endswith("/data.pkl")]
-    hidden += [
-        folder + "data/" for folder in unpacked if any(folder + "data/" + n in names for n in "01")
+def _without_machinery(paths: list[str]) -> list[str]:
+    """Leave out the files of hub caches, virtual environments, unpacked archives and macOS."""
+    environments = [
+        path.removesuffix("pyvenv.cfg") for path in paths if path.endswith("/pyvenv.cfg")
     ]
-    prefixes = tuple(hidden)
-    return [name for name in names if not name.startswith(prefixes)]
+    hidden = (*environments, *_hub_cache_folders(paths), *_storage_folders(paths))
+    visible = [path for path in paths if not path.startswith(hidden)]
+    return [path for path in visible if not posixpath.basename(path).startswith("._")]
+
+
+def _hub_cache_folders(paths: Iterable[str]) -> list[str]:
+    """Return the folders in which a hub cache keeps its blobs and its bookkeeping."""
+    repositories = {path.partition("snapshots/")[0] for path in paths if "snapshots/" in path}
+    folders = []
+    for repository in repositories:
+        folders += [repository + name for name in ("blobs/", "refs/", ".no_exist/")]
+        in_cache = _CACHED_REPOSITORY.fullmatch(repository)
+        if in_cache:
+            cache = in_cache["cache"] or ""
+            folders += [cache + name for name in ("blobs/", ".locks/")]
+    return folders
+
+
+def _storage_folders(paths: Sequence[str]) -> list[str]:
+    """Return the folders that hold the storages of a PyTorch archive that was unpacked."""
+    folders = []
+    for path in paths:
+        if path != "data.pkl" and not path.endswith("/data.pkl"):
+            continue
+        storages = path.removesuffix(".pkl") + "/"
+        if storages + "0" in paths or storages + "1" in paths:
+            folders.append(storages)
+    return folders
 
 
 def _is_named_as_checkpoint(name: str) -> bool:
-    patterns = (_WEIGHTS_BIN, _DISTRIBUTED, INDEX_NAME)
-    if claimed := claimed_by_name(name):
+    claimed = claimed_by_name(name)
+    if claimed:
         return claimed.found_in_folders
-    return name.lower().endswith(_ARCHIVED) or any(pattern.fullmatch(name) for pattern in patterns)
+    if name.lower().endswith(_ARCHIVED) or _WEIGHTS_BIN.fullmatch(name):
+        return True
+    return any(layout.claims_name(name) for layout in layouts())
 
 
-def _may_be_checkpoint(name: str, remote: bool) -> bool:
-    """Whether it is worth a look inside, which for a remote file costs a request."""
-    extension = stem_and_extension(name)[1]
+def _is_worth_a_look(name: str, is_remote: bool) -> bool:
+    """Return whether to look inside a file whose name doesn't say that it is a checkpoint."""
     if claimed_by_name(name):
         return False  # its format isn't looked for in folders
-    return extension == ".bin" or not (remote or extension in _PLAINLY_NOT or name[0] == ".")
-
-
-def _whole_of(relative: str) -> object:
-    """Equal for all the parts of one checkpoint."""
-    parent, name = posixpath.split(relative)
-    if _DISTRIBUTED.fullmatch(name):
-        return f"{parent}/"
-    numbered = NUMBERED.fullmatch(relative)
-    return numbered.group("stem", "count", "extension") if numbered else relative
-
-
-def _confirmed(candidates: list[Candidate], with_unread: bool = False) -> list[Candidate]:
-    """`with_unread` takes in the files that hold only data that we can't read."""
-    jobs = 8 if any(item.location.remote for item in candidates) else 1
-    is_confirmed = partial(_holds_checkpoint, with_unread=with_unread)
-    return [item for item, holds in in_parallel(is_confirmed, candidates, jobs) if holds]
-
-
-def _holds_checkpoint(candidate: Candidate, with_unread: bool) -> bool:
-    """Where the name says nothing, only the contents can."""
-    if candidate.certain:
+    extension = extension_of(name)
+    if extension == ".bin":
         return True
-    files = OpenFiles()
+    if is_remote:
+        return False  # each look costs a request
+    return extension not in _OTHER_EXTENSIONS and not name.startswith(".")
+
+
+def _confirm(suspects: list[_Suspect], with_unread: bool = False) -> list[_Suspect]:
+    """Return the real checkpoints. `with_unread` takes in those whose data we can't read."""
+    jobs = 1
+    if any(item.location.remote for item in suspects):
+        jobs = _REMOTE_READS
+    test = partial(_holds_checkpoint, with_unread=with_unread)
+    return [item for item, holds in in_parallel(test, suspects, jobs) if holds]
+
+
+def _holds_checkpoint(suspect: _Suspect, with_unread: bool) -> bool:
+    """Return whether a file is a checkpoint, by its name or else by its contents."""
+    if suspect.is_named_as_checkpoint:
+        return True
+    is_bin = suspect.path.endswith(".bin")
     try:
-        contents = files.read(candidate.location)
+        contents = read_headers(suspect.location)
     except AccessError:
-        return candidate.relative.endswith(".bin")
-    finally:
-        files.close()
-    found = declared(contents.format)
-    if not found.found_in_folders:
+        return is_bin
+
+    file_format = declared(contents.format)
+    if not file_format.found_in_folders:
         return False
+    if file_format.convention is ConventionName.LLAMA_CPP:  # it may hold only a vocabulary
+        return True
     has_read_tensors = not all(map(is_unread, contents.tensors))
-    if (
-        has_read_tensors
-        or contents.has("unsafe-pickle")
-        or found.convention is ConventionName.LLAMA_CPP
-    ):
+    if has_read_tensors or contents.has("unsafe-pickle"):
         return True
     if contents.tensors:  # a pickled tokenizer holds its own model as raw bytes
-        return with_unread and not _TOKENIZER.fullmatch(candidate.location.name)
-    stands_in = contents.has("lfs-pointer") or contents.has("html-page")
-    is_torch = contents.details.get("container") == "zip" or contents.has("truncated")
-    return candidate.relative.endswith(".bin") and (
-        stands_in or (is_torch and found.holds_trainer_state)
-    )
+        return with_unread and not _TOKENIZER.fullmatch(suspect.location.name)
+    return is_bin and _is_failed_checkpoint(contents)
+
+
+def _is_failed_checkpoint(contents: Contents) -> bool:
+    """Return whether a file with no tensors stands in for a checkpoint, or was meant as one."""
+    if contents.has("lfs-pointer") or contents.has("html-page"):
+        return True
+    is_from_torch = contents.details.get("container") == "zip" or contents.has("truncated")
+    return is_from_torch and declared(contents.format).holds_trainer_state
+
+
+def _preferring_safetensors(found: Sequence[_Suspect]) -> list[_Suspect]:
+    """Leave out each checkpoint that is likely a copy, in another format, of a safetensors one."""
+    safetensors = {_family(item) for item in found if ".safetensors" in item.location.name}
+    folders = {folder for folder, _ in safetensors}
+
+    def is_outranked(item: _Suspect) -> bool:
+        name = item.location.name
+        if ".safetensors" in name:
+            return False
+        folder, stem = _family(item)
+        if ".bin" in name and folder in folders:
+            return True
+        return (folder, stem) in safetensors or (folder, "model") in safetensors
+
+    return [item for item in found if not is_outranked(item)]
+
+
+def _family(item: _Suspect) -> tuple[str, str]:
+    """Return a file's folder, and its name without shard numbers and extensions."""
+    folder, name = posixpath.split(item.path)
+    numbered = NUMBERED.fullmatch(name)
+    if numbered:
+        return folder, numbered["stem"]
+    indexed_name, _, _ = name.partition(".index.")
+    stem, _ = posixpath.splitext(indexed_name)
+    return folder, stem

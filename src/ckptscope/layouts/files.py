@@ -1,7 +1,7 @@
-"""Reads one file, and keeps hold of it and of the files that it names."""
+"""Reads one file's headers, and keeps it open along with the files that it names."""
 
-import posixpath
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -15,79 +15,109 @@ from ckptscope.values.store import Openers
 
 
 class OpenFiles:
+    """The files behind one checkpoint, which stay open so that its values can be read."""
+
     def __init__(self) -> None:
         self._sources: list[Source] = []
         self._origins: list[_Origin] = []
 
     @property
     def locations(self) -> list[Location]:
+        """The files whose headers were read."""
         return [origin.location for origin in self._origins]
 
-    def reopeners(self) -> dict[str, Callable[[], Openers]]:
-        """For each file, a function that can be pickled, and opens it again in another process."""
-        return {file: origin.reopen for origin in self._origins for file in origin.states}
-
-    def close(self) -> None:
-        for source in self._sources:
-            source.close()
+    @property
+    def is_remote(self) -> bool:
+        """Whether any of them lies on another machine."""
+        return any(location.remote for location in self.locations)
 
     def read(self, location: Location) -> Contents:
-        """Raises AccessError where the file can't be had. Damage ends up in the findings."""
+        """Read a file's headers.
+
+        Raises:
+            AccessError: The file can't be had. Damage ends up in the findings instead.
+        """
         opened: dict[str, Source] = {}
 
-        def open_at(place: Location) -> Source:
-            if str(place) not in opened:
-                source = opened[str(place)] = place.open()
+        def open_once(file: Location) -> Source:
+            path = str(file)
+            if path not in opened:
+                source = file.open()
+                opened[path] = source
                 self._sources.append(source)
-                contents.files.append(File(str(place), source.size))
-            return opened[str(place)]
+                contents.files.append(File(path, source.size))
+            return opened[path]
 
         def open_sibling(relative: str) -> Source:
             sibling = location.beside(relative)
             try:
-                return open_at(sibling)
+                return open_once(sibling)
             except NotFoundError as error:
-                raise NotFoundError(error.message, _similar_file(sibling)) from None
+                raise NotFoundError(error.message, _renaming_hint(sibling)) from None
 
         contents = Contents(str(location), open_sibling)
         with contents.surviving_damage():
-            registry.read(open_at(location), contents)
-        self._origins.append(
-            _Origin(location, {path: _state(source) for path, source in opened.items()})
-        )
+            registry.read(open_once(location), contents)
+        states = {path: _State(source.size, source.version) for path, source in opened.items()}
+        self._origins.append(_Origin(location, states))
         return contents
 
+    def add(self, other: "OpenFiles") -> None:
+        """Take in another checkpoint's files, which then close with these."""
+        self._sources += other._sources
+        self._origins += other._origins
 
-def _state(source: Source) -> tuple[int, str | None]:
-    return source.size, source.version
+    def reopeners(self) -> dict[str, Callable[[], Openers]]:
+        """Return, for each file, a function that can be pickled and opens it in another process."""
+        return {path: origin.reopen for origin in self._origins for path in origin.states}
+
+    def close(self) -> None:
+        """Close them all."""
+        for source in self._sources:
+            source.close()
+
+
+class _State(NamedTuple):
+    """What tells a file from another one at the same path."""
+
+    size: int
+    version: str | None
+
+    def differs_from(self, other: "_State") -> bool:
+        if self.version and other.version and self.version != other.version:
+            return True
+        return self.size != other.size
 
 
 class _Origin(NamedTuple):
     """A file whose headers were read, and the state of each file that they lead to."""
 
     location: Location
-    states: Mapping[str, tuple[int, str | None]]
+    states: Mapping[str, _State]
 
     def reopen(self) -> Openers:
-        return _reopened(self.location, tuple(self.states.items()))
+        return _reopen(self.location, tuple(self.states.items()))
 
 
 @lru_cache(maxsize=32)  # a worker gets many tasks for one file
-def _reopened(
-    location: Location, states: tuple[tuple[str, tuple[int, str | None]], ...]
-) -> Openers:
+def _reopen(location: Location, states: tuple[tuple[str, _State], ...]) -> Openers:
     files = OpenFiles()
     contents = files.read(location)
-    for path, (size, version) in states:
-        found_size, found_version = files._origins[0].states.get(path, (None, None))
-        if found_size != size or (version and found_version and version != found_version):
-            message = (
-                f"{path} is another file there than here: its size or its time of change differs"
-            )
+    found = files._origins[0].states
+    for path, state in states:
+        if path not in found or state.differs_from(found[path]):
             raise AccessError(
-                message, "give all machines the same file, on shared storage or at a URL"
+                f"{path} is another file there than here: its size or its time of change differs",
+                "give all machines the same file, on shared storage or at a URL",
             )
-    return {item.address: item.open for item in contents.recorded_checksums()} | contents.openers
+    checksummed = {checksum.address: checksum.open for checksum in contents.recorded_checksums()}
+    return checksummed | contents.openers
+
+
+def read_headers(location: Location) -> Contents:
+    """Read one file's headers and close it again, so that its values can't be read."""
+    with closing(OpenFiles()) as files:
+        return files.read(location)
 
 
 def names_beside(location: Location) -> list[str]:
@@ -102,14 +132,20 @@ def names_beside(location: Location) -> list[str]:
         return []
 
 
-def _similar_file(missing: Location) -> str:
+def format_named(file_name: str) -> str | None:
+    """Return the format that a file's name claims, for a file that can't be read."""
+    claimed = registry.claimed_by_name(file_name)
+    if claimed is None:
+        return None
+    return claimed.name
+
+
+def _renaming_hint(missing: Location) -> str:
+    """Return a hint about a file with nearly the missing one's name, if there is such a file."""
     import difflib
 
     others = [name for name in names_beside(missing) if not registry.claimed_by_name(name)]
-    similar = difflib.get_close_matches(missing.name, others, 1, 0.75)
-    return f"{similar[0]} lies there: if it is that file, rename it" if similar else ""
-
-
-def stem_and_extension(name: str) -> tuple[str, str]:
-    stem, extension = posixpath.splitext(name)
-    return stem, extension.lower()
+    similar = difflib.get_close_matches(missing.name, others, n=1, cutoff=0.75)
+    if not similar:
+        return ""
+    return f"{similar[0]} lies there: if it is that file, rename it"

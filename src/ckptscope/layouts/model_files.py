@@ -66,7 +66,7 @@ class ModelFiles:
                 self.absent_code.append(name)
 
     def _add(self, name: str) -> bool:
-        """Return whether the file exists."""
+        """Add a file, and return whether it exists."""
         data = self._companions.data(name)
         if data is None:
             return False
@@ -89,26 +89,27 @@ class ModelFiles:
             return True
         if not self._add_named(name):
             return False
-        code, folder = self.data[name], posixpath.dirname(name)
-        for module, imported in _RELATIVE_IMPORT.findall(code):
-            # In `from . import a, b` the imported names are the modules.
-            for dotted in [module] if module else re.findall(rb"\w+", imported):
-                path = dotted.decode().strip(".").replace(".", "/")
-                self._add_code(posixpath.join(folder, f"{path}.py"))
+        code = self.data[name]
+        folder = posixpath.dirname(name)
+        for module in _relative_imports(code):
+            path = module.strip(".").replace(".", "/")
+            self._add_code(posixpath.join(folder, f"{path}.py"))
         for table in _VOCABULARY_TABLE.findall(code):
             for vocabulary in _QUOTED_FILE.findall(table):
                 self._add_named(vocabulary.decode())
         return True
 
     def _code_files(self) -> Iterator[str]:
-        """The files that `auto_map` and `custom_pipelines` name."""
+        """Yield the Python files that `auto_map` and `custom_pipelines` name."""
         for name in (*_CONFIGS, "tokenizer_config.json"):
             config = self._companions.json(name)
             for reference in _strings_in([config.get("auto_map"), config.get("custom_pipelines")]):
-                if "--" not in reference and (found := _CLASS_REFERENCE.fullmatch(reference)):
+                found = _CLASS_REFERENCE.fullmatch(reference)
+                if found and "--" not in reference:
                     yield f"{found[1]}.py"
 
     def _templates(self) -> list[str]:
+        """Return the paths of the chat templates other than the default one."""
         folder = self._companions.folder
         if folder is None or not folder.listable or "chat_template.jinja" not in self.data:
             return []
@@ -119,16 +120,33 @@ class ModelFiles:
         return [f"{_TEMPLATES_FOLDER}/{name}" for name in names if name.endswith(".jinja")]
 
     def _module_files(self) -> Iterator[str]:
-        """sentence-transformers keeps its pooling and dense layers in folders of their own."""
+        """Yield the files that sentence-transformers' pooling and dense layers may have."""
         modules = json_value(self.data.get("modules.json", b"[]"), "modules.json")
-        for module in modules if isinstance(modules, list) else ():
-            if isinstance(module, dict) and (folder := confined(str(module.get("path", "")))):
+        if not isinstance(modules, list):
+            return
+        for module in modules:
+            if not isinstance(module, dict):
+                continue
+            folder = confined(str(module.get("path", "")))
+            if folder:
                 yield from (f"{folder}/{name}" for name in _FILES_OF_A_MODULE)
 
 
+def _relative_imports(code: bytes) -> Iterator[str]:
+    """Yield the dotted name of each module that Python code imports from its own folder."""
+    for module, imported in _RELATIVE_IMPORT.findall(code):
+        if module:
+            yield module.decode()
+        else:  # in `from . import a, b` the imported names are the modules
+            yield from (name.decode() for name in re.findall(rb"\w+", imported))
+
+
 def _strings_in(value: object) -> Iterator[str]:
+    """Yield each string in a JSON value, however deep it lies."""
     if isinstance(value, str):
         yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
+    elif isinstance(value, dict):
+        yield from _strings_in(list(value.values()))
+    elif isinstance(value, list):
+        for item in value:
             yield from _strings_in(item)

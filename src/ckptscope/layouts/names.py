@@ -1,30 +1,77 @@
-"""File names that a loader looks for."""
+"""Tells what a file's name says: whether it is a shard, an index, or one that a loader takes."""
 
+import posixpath
 import re
 from typing import NamedTuple
 
-# transformers' and diffusers', in the order that they try them. A variant may follow the stem.
+from ckptscope.formats.declaration import ConventionName
+from ckptscope.formats.registry import claimed_by_name
+from ckptscope.sources.location import Location
+
+NUMBERED = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5,6})(?P<extension>\.\w+)")
+INDEX_NAME = re.compile(r".*\.(safetensors|bin|pt|pth)\.index(\.\w+)?\.json")
+TRAINER_STATE = re.compile(
+    r"(optimizer|scheduler|scaler|rng_state|random_states|training_args|sampler|trainer_state)"
+    r"([-_.].*)?|.*_optim_states\.pt|.*\.pdopt"
+)
+
+# What transformers and diffusers look for. A variant, such as `.fp16`, may follow the stem.
 _LOADED = re.compile(
-    r"(model|pytorch_model|diffusion_pytorch_model|adapter_model|weights)(\.[\w-]+?)??(-\d{5}-of-\d{5,6})?"
-    r"\.(safetensors|bin)(\.index(\.\w+)?\.json)?"
+    r"(model|pytorch_model|diffusion_pytorch_model|adapter_model|weights)"
+    r"(\.[\w-]+?)??(-\d{5}-of-\d{5,6})?\.(safetensors|bin)(\.index(\.\w+)?\.json)?"
 )
 
 
 class LoaderName(NamedTuple):
-    family: tuple[bool, str]  # equal for files of which a loader takes only one
-    rank: tuple[bool, bool]  # the lowest is taken
+    """Where a file stands among those that a loader looks for.
+
+    Attributes:
+        family: Whether it is an adapter's, and its variant. A loader takes one file of a family.
+        rank: Whether it is a `.bin`, and whether it is sharded. A loader takes the lowest.
+    """
+
+    family: tuple[bool, str]
+    rank: tuple[bool, bool]
+
+
+_UNLISTED = LoaderName((True, ""), (True, True))
 
 
 def loader_name(name: str) -> LoaderName | None:
-    """None for a file that no loader would pick from its folder."""
+    """Return where a name stands with loaders, or None if none would pick it from its folder."""
     found = _LOADED.fullmatch(name)
     if found is None:
         return None
     stem, variant, shard, extension, index, index_variant = found.groups()
-    return LoaderName(
-        (stem == "adapter_model", variant or index_variant or ""),
-        (extension == "bin", bool(shard or index)),
-    )
+    family = (stem == "adapter_model", variant or index_variant or "")
+    rank = (extension == "bin", bool(shard or index))
+    return LoaderName(family, rank)
 
 
-UNLISTED = LoaderName((True, ""), (True, True))  # sorts after every name that a loader knows
+def loading_order(file: Location) -> LoaderName:
+    """Return a key by which the file that a loader takes sorts first, and unknown names last."""
+    return loader_name(file.name) or _UNLISTED
+
+
+def shard_series(name: str) -> tuple[str, str, str] | None:
+    """Return what a numbered shard's name shares with its fellows', or None for another name."""
+    numbered = NUMBERED.fullmatch(name)
+    if numbered is None:
+        return None
+    return numbered["stem"], numbered["count"], numbered["extension"]
+
+
+def is_named_as_index(name: str) -> bool:
+    """Return whether a file that the user names is meant as an index of shards."""
+    return name.endswith(".index.json") or INDEX_NAME.fullmatch(name) is not None
+
+
+def is_named_as_graph(name: str) -> bool:
+    """Return whether a name has the extension of an ONNX graph."""
+    claimed = claimed_by_name(name)
+    return claimed is not None and claimed.convention is ConventionName.ONNX
+
+
+def extension_of(name: str) -> str:
+    """Return a name's last extension, with its dot and in lower case."""
+    return posixpath.splitext(name)[1].lower()

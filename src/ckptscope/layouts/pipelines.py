@@ -1,108 +1,147 @@
-"""diffusers' pipelines: a `model_index.json`, and a folder for each component."""
+"""The layout of a diffusers pipeline: a `model_index.json`, and a folder for each component."""
 
 import posixpath
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 from ckptscope.core.errors import AccessError, DamageError
 from ckptscope.core.findings import Finding
 from ckptscope.layouts.companions import Companions
 from ckptscope.layouts.discovery import claims_to_be_weights, main_checkpoints
-from ckptscope.layouts.names import UNLISTED, loader_name
+from ckptscope.layouts.layout import Composite, Layout
+from ckptscope.layouts.names import loading_order
 from ckptscope.sources.inputs import record_input
 from ckptscope.sources.local import LocalPath
 from ckptscope.sources.location import Location, confined
 
 INDEX = "model_index.json"
+_SCHEDULER_CONFIG = "scheduler/scheduler_config.json"
+# Words in the names of the classes that have no weights.
 _WITHOUT_WEIGHTS = ("Tokenizer", "Scheduler", "Processor", "FeatureExtractor", "Guid")
 
 
 class Pipeline(NamedTuple):
-    file: Location  # its index
-    components: list[str]  # those that need weights
-    absent: list[str]  # of those, the ones that have none
-    fault: Finding | None  # of the index itself
-    undescribed: list[str]  # components with no file to build them from
+    """What a pipeline's index lists, held against the files that its folder has.
+
+    Attributes:
+        file: The index.
+        components: The components that need weights.
+        absent: Those of them that have none.
+        fault: Why the index can't be read, if it can't.
+        undescribed: The components of any kind that have no config to build them from.
+    """
+
+    file: Location
+    components: list[str]
+    absent: list[str]
+    fault: Finding | None
+    undescribed: list[str]
+
+    @property
+    def present(self) -> list[str]:
+        """The components that have weights."""
+        return [name for name in self.components if name not in self.absent]
+
+
+class DiffusersPipeline(Layout):
+    """A folder with such an index. Of each component it takes the file that diffusers would."""
+
+    def composite(self, folder: Location, main: Sequence[Location]) -> Composite | None:
+        pipeline = pipeline_at(folder)
+        if pipeline is None:
+            return None
+        if pipeline.fault:
+            return Composite(folder, {}, is_pipeline=True, faults=[pipeline.fault])
+
+        components = {}
+        for name in pipeline.present:
+            found = main_checkpoints(folder.child(name), _give_up)
+            if found:
+                components[name] = min(found, key=loading_order)
+        if not components:  # as where only a single-file copy of the pipeline was downloaded
+            return None
+        return Composite(
+            folder,
+            components,
+            is_pipeline=True,
+            absent=[name for name in pipeline.components if name not in components],
+            other_configs={"scheduler": folder.child(_SCHEDULER_CONFIG)},
+        )
 
 
 def pipeline_at(folder: Location) -> Pipeline | None:
+    """Return the pipeline that a folder is, or None if it is none."""
     index = folder.child(INDEX)
-    return _read(index, folder.walk()[0]) if folder.listable and index.exists() else None
+    if not (folder.listable and index.exists()):
+        return None
+    files, _ = folder.walk()
+    return _read_pipeline(index, files)
 
 
 def pipelines_in(folder: Location) -> Iterator[Pipeline]:
-    names = folder.walk()[0]
-    for name in names:
-        if posixpath.basename(name) == INDEX:
-            inner = name.removesuffix(INDEX)
-            yield _read(
-                folder.child(name),
-                [other[len(inner) :] for other in names if other.startswith(inner)],
-            )
+    """Yield each pipeline in a folder or below it."""
+    paths, _ = folder.walk()
+    for path in paths:
+        if posixpath.basename(path) != INDEX:
+            continue
+        parent = path.removesuffix(INDEX)
+        own_files = [other.removeprefix(parent) for other in paths if other.startswith(parent)]
+        yield _read_pipeline(folder.child(path), own_files)
 
 
-def _read(index: Location, files: Sequence[str]) -> Pipeline:
+def _read_pipeline(index: Location, files: Sequence[str]) -> Pipeline:
+    """Read an index. `files` are the paths of all that lies in its folder."""
     try:
-        entries = Companions(index).json(INDEX)
+        classes = _component_classes(Companions(index).json(INDEX))
     except DamageError as error:
         return Pipeline(index, [], [], error.finding, [])
-    classes = {
-        name: entry[1]
-        for name, entry in entries.items()
-        if isinstance(entry, list)
-        and len(entry) >= 2
-        and isinstance(entry[1], str)
-        and confined(name) == name
-    }
-    _record_as_inputs(index.parent, [name for name in files if name.partition("/")[0] in classes])
-    components = [
-        name for name, kind in classes.items() if not any(word in kind for word in _WITHOUT_WEIGHTS)
-    ]
-    described = {name.partition("/")[0] for name in files if name.endswith((".json", ".model"))}
-    with_weights = {
-        name.partition("/")[0]
-        for name in files
-        if claims_to_be_weights(posixpath.basename(name)) or name.endswith((".msgpack", ".xml"))
-    }
-    return Pipeline(
-        index,
-        components,
-        [name for name in components if name not in with_weights],
-        None,
-        [
-            name
-            for name, kind in classes.items()
-            if name not in described and not kind.startswith("Onnx")
-        ],
-    )
+
+    with_config = set()
+    with_weights = set()
+    for path in files:
+        component, _, _ = path.partition("/")
+        if component not in classes:
+            continue
+        _record_as_input(index.parent.child(path))
+        if path.endswith((".json", ".model")):
+            with_config.add(component)
+        if _holds_weights(path):
+            with_weights.add(component)
+
+    components = [name for name, class_name in classes.items() if _needs_weights(class_name)]
+    absent = [name for name in components if name not in with_weights]
+    needing_config = [name for name in classes if not classes[name].startswith("Onnx")]
+    undescribed = [name for name in needing_config if name not in with_config]
+    return Pipeline(index, components, absent, None, undescribed)
 
 
-def _record_as_inputs(folder: Location, files: Sequence[str]) -> None:
-    """Keep an output from replacing these files, which diffusers reads though we may not."""
-    if isinstance(folder, LocalPath):
-        for name in files:
-            record_input(folder.child(name).path)
+def _component_classes(index: Mapping[str, Any]) -> dict[str, str]:
+    """Return each component's class. Its entry in the index is `[library, class]`."""
+    classes = {}
+    for name, entry in index.items():
+        is_component = isinstance(entry, list) and len(entry) >= 2 and isinstance(entry[1], str)
+        if is_component and confined(name) == name:
+            classes[name] = entry[1]
+    return classes
 
 
-def component_weights(pipeline: Pipeline, name: str) -> Location | None:
-    """The file that diffusers would load for a component."""
-
-    def give_up(error: AccessError) -> None:
-        raise error
-
-    if name in pipeline.absent:
-        return None
-    found = main_checkpoints(pipeline.file.parent.child(name), give_up)
-    return min(found, key=lambda place: loader_name(place.name) or UNLISTED, default=None)
+def _needs_weights(class_name: str) -> bool:
+    return not any(word in class_name for word in _WITHOUT_WEIGHTS)
 
 
-def component_configs(pipeline: Pipeline) -> dict[str, Any]:
-    """As the parts of one config."""
-    folder = pipeline.file.parent
-    files = dict.fromkeys(pipeline.components, "config.json") | {
-        "scheduler": "scheduler_config.json"
-    }
-    return {
-        f"{name}_config": Companions(folder.child(f"{name}/{file}")).json(file)
-        for name, file in files.items()
-    }
+def _holds_weights(path: str) -> bool:
+    is_flax_or_openvino = path.endswith((".msgpack", ".xml"))
+    return is_flax_or_openvino or claims_to_be_weights(posixpath.basename(path))
+
+
+def _record_as_input(file: Location) -> None:
+    """Keep an output from replacing a file that diffusers reads, though we may not."""
+    if isinstance(file, LocalPath):
+        record_input(file.path)
+
+
+def _give_up(error: AccessError) -> NoReturn:
+    raise error
+
+
+LAYOUT = DiffusersPipeline()

@@ -1,1 +1,1 @@
-"""From a target to open checkpoints: folders, shards and model configs."""
+"""Resolves what a user names to checkpoints, and opens them."""

@@ -1,28 +1,29 @@
-"""An open checkpoint: its manifest, and its values on request."""
+"""An open checkpoint: its manifest, its model, and its values on request."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from ckptscope.core.arguments import checked_arguments
-from ckptscope.core.errors import DamageError, UndecodableError, UnknownTensorError, UsageError
-from ckptscope.core.findings import Finding, finding, worst_first
+from ckptscope.core.errors import CkptscopeError, DamageError, UndecodableError, UnknownTensorError
+from ckptscope.core.findings import Finding, finding
 from ckptscope.core.formatting import clip, did_you_mean, plural, some_of
-from ckptscope.core.manifest import Manifest
 from ckptscope.core.shapes import Rearrangement
 from ckptscope.core.tensors import Tensor
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.registry import declared
-from ckptscope.layouts.companions import Companions, stated_architecture
+from ckptscope.layouts.companions import Companions
 from ckptscope.layouts.files import OpenFiles
+from ckptscope.layouts.layout import Composite
 from ckptscope.loading.header_findings import header_findings, misstated_parameters
-from ckptscope.loading.options import Loading, globs_of
-from ckptscope.model import parameters, selection
+from ckptscope.loading.manifests import prefix_of, select
+from ckptscope.loading.options import Loading
 from ckptscope.model.model import Model
-from ckptscope.model.quantization.floats import always_decoded
+from ckptscope.model.quantization.floats import always_decoded, how_to_decode
 from ckptscope.model.quantization.records import Quantized
 from ckptscope.model.training.summary import Training, describe_training
-from ckptscope.model.training.trainer_state import without_lone_averages
+from ckptscope.sources.location import Location
+from ckptscope.sources.session import Session
 from ckptscope.values.store import Store
 
 if TYPE_CHECKING:
@@ -30,26 +31,53 @@ if TYPE_CHECKING:
     from ckptscope.values.lazy import Values
     from ckptscope.values.numbers import Array
 
-_Findable = dict[str, tuple[Tensor, Rearrangement | None]]
+
+class Found(NamedTuple):
+    """What a name stands for: a tensor, whose elements may have to be put in another order."""
+
+    tensor: Tensor
+    rearrangement: Rearrangement | None = None
 
 
 class Checkpoint:
-    """Use it in a `with` block: it holds its files open. It reads like a mapping of arrays."""
+    """An open checkpoint, which reads like a mapping of names to NumPy arrays.
+
+    It holds its files open, so use it in a `with` block. `ckptscope.open` makes one.
+
+    Attributes:
+        manifest: The selected tensors, and all else that the headers say.
+        location: The file or folder that it was opened by; None for arrays in memory.
+        contents: What the readers found, whatever is selected.
+        model: The model that it holds, whatever is selected.
+        format: What its format says of itself.
+        companions: The files beside it.
+        files: Its own files.
+        store: The bytes of its tensors.
+        composite: Its components, if it is a pipeline or a folder of graphs.
+        unselected: The tensors that `include` and `exclude` left out.
+        unmatched_globs: The globs of those options that match no tensor.
+    """
+
+    composite: Composite | None = None
 
     def __init__(
-        self, contents: Contents, companions: Companions, files: OpenFiles, options: Loading
-    ):
+        self,
+        location: Location | None,
+        contents: Contents,
+        companions: Companions,
+        files: OpenFiles,
+        options: Loading,
+    ) -> None:
+        self.location = location
         self.contents = contents
         self.companions = companions
+        self.files = files
+        self._options = options
         self.format = declared(contents.format)
-        self.store = Store(
-            contents.openers, files.reopeners(), not any(place.remote for place in files.locations)
-        )
-        self.model = Model(contents, companions, self.store, options.get("weights_entry"))
-        self.files, self._options = files, options
-        self.unmatched_globs: list[str] = []
-        self.unselected: list[Tensor] = []  # by --include and --exclude
-        self.manifest = self._select(options)
+        self.store = Store(contents.openers, files.reopeners(), not files.is_remote)
+        self.model = self._build_model()
+        selected = select(self.model, options, self._find_faults)
+        self.manifest, self.unselected, self.unmatched_globs = selected
 
     def __repr__(self) -> str:
         return f"<Checkpoint {self.manifest.path}: {plural(len(self), 'tensor')}>"
@@ -61,6 +89,7 @@ class Checkpoint:
         self.close()
 
     def close(self) -> None:
+        """Close its files. The manifest stays usable."""
         self.files.close()
 
     def __len__(self) -> int:
@@ -73,31 +102,45 @@ class Checkpoint:
         return iter(self.keys())
 
     def __contains__(self, name: object) -> bool:
-        return name in self._by_name
+        return name in self._as_stored
 
     def __getitem__(self, name: str) -> "Array":
         return self.read(name)
 
     def keys(self) -> list[str]:
+        """Return the names of the selected tensors, in the file's order."""
         return [tensor.name for tensor in self.manifest.tensors]
 
     def items(self) -> "Iterator[tuple[str, Array]]":
-        """Reads one tensor at a time."""
+        """Yield each name with its array, reading one tensor at a time."""
         return ((name, self.read(name)) for name in self)
 
-    def get(self, name: str, default: Any = None) -> Any:
-        return self.read(name) if name in self else default
+    def values(self) -> "Iterator[Array]":
+        """Yield each array, reading one tensor at a time."""
+        return map(self.read, self)
 
-    def values(self, name: str | None = None) -> Any:
-        """Each tensor's array in turn; or with a name, that tensor's values, not yet read."""
-        return map(self.read, self) if name is None else self.lazy(name)
+    def get(self, name: str, default: Any = None) -> Any:
+        """Read a tensor, or return `default` if there is none of that name."""
+        if name not in self:
+            return default
+        return self.read(name)
 
     @checked_arguments
     def read(self, name: str, *, dequantize: bool = False, index: "Index | None" = None) -> "Array":
-        """One tensor as a NumPy array, or its part at an `index` such as `numpy.s_[:2]`.
+        """Read one tensor, or a part of it.
 
-        GGUF's and torch's quantized types come as float32. With `dequantize` so do weights that
-        are stored as several tensors, under their float names.
+        Args:
+            name: Its stored name; or one recovered from a graph, which gives it in torch's layout.
+            dequantize: Decode a weight that is stored as several tensors. Its float name will do.
+            index: The part to read, such as `numpy.s_[:2]`.
+
+        Returns:
+            A NumPy array. GGUF's and torch's quantized types come as float32.
+
+        Raises:
+            KeyError: There is no such tensor. This is a UsageError too.
+            UndecodableError: Its values can't be known.
+            DamageError: Its data is not all there.
         """
         from ckptscope.values.excerpts import read_index
 
@@ -107,12 +150,16 @@ class Checkpoint:
     def read_torch(
         self, name: str, *, dequantize: bool = False, index: "Index | None" = None
     ) -> Any:
-        """As `read`, but gives a `torch.Tensor`."""
+        """Read one tensor, or a part of it, as a `torch.Tensor`.
+
+        It takes and raises what `read` does, and needs the `torch` extra.
+        """
         from ckptscope.values.to_torch import read_torch
 
         return read_torch(self.lazy(name, dequantize), index, name)
 
     def lazy(self, name: str, dequantize: bool = False) -> "Values":
+        """Return a tensor's values, of which none is read yet."""
         from ckptscope.values.decode import open_values
 
         tensor, rearrangement = self.find(name, dequantize)
@@ -122,33 +169,43 @@ class Checkpoint:
             message = f"{self.manifest.path}: the values of {name} can't be read: {error.message}"
             raise UndecodableError(message, error.hint or "leave this tensor out") from None
 
-    def find(self, name: str, dequantize: bool = False) -> tuple[Tensor, Rearrangement | None]:
-        """A recovered name gives the tensor in torch's layout; a stored name, as it is stored."""
-        dequantize = dequantize or self._options.get("dequantize", False)
-        if (dequantize or name in self._always_decoded) and name in self._as_floats:
+    def find(self, name: str, dequantize: bool = False) -> Found:
+        """Return what a name stands for, or raise UnknownTensorError."""
+        wants_floats = dequantize or self._options.get("dequantize") or name in self.always_decoded
+        if wants_floats and name in self._as_floats:
             return self._as_floats[name]
-        if name not in self._by_name:
-            hint = did_you_mean(name, self._by_name)
-            if name in self._as_floats:
-                hint = "it is stored quantized; --dequantize, or dequantize=True, gives it"
-            raise UnknownTensorError(f"{self.manifest.path} has no tensor {clip(name)!r}", hint)
-        return self._by_name[name]
+        if name in self._as_stored:
+            return self._as_stored[name]
+        if name in self._as_floats:
+            hint = "it is stored quantized; --dequantize, or dequantize=True, gives it"
+        else:
+            hint = did_you_mean(name, self._as_stored)
+        raise UnknownTensorError(f"{self.manifest.path} has no tensor {clip(name)!r}", hint)
 
     @property
     def prefix(self) -> str:
         """What the names in the manifest lack of their whole paths."""
-        entry = self.manifest.state_key
-        return entry.removesuffix(".") + "." if entry else ""
+        return prefix_of(self.manifest.state_key)
 
     @cached_property
     def quantized(self) -> list[Quantized]:
         """The quantized weights among the selected tensors. Their names are whole paths."""
         weights = self.model.quantization.weights
-        names = {self.prefix + tensor.name for tensor in self.manifest.tensors} if weights else ()
-        return [weight for weight in weights if weight.packed.name in names or weight.name in names]
+        if not weights:
+            return []
+        prefix = self.prefix
+        paths = {prefix + tensor.name for tensor in self.manifest.tensors}
+        return [weight for weight in weights if weight.packed.name in paths or weight.name in paths]
+
+    @cached_property
+    def always_decoded(self) -> Mapping[str, Quantized]:
+        """The weights that are never given without their scale, by their names in the manifest."""
+        weights = always_decoded(self.model.quantization)
+        return {path.removeprefix(self.prefix): weight for path, weight in weights.items()}
 
     @cached_property
     def training(self) -> Training | None:
+        """What it holds of a training run, if anything."""
         if not self.format.holds_trainer_state:
             return None
         return describe_training(
@@ -161,101 +218,84 @@ class Checkpoint:
         )
 
     def refuse_damage(self) -> None:
+        """Raise DamageError if any of its tensors is lost or unreadable."""
         for item in self.manifest.findings:
             if item.is_damage:
                 raise DamageError(item)
 
     def passed_over(self) -> Iterator[str]:
-        """A warning, where the usual entry was taken and other weights lie outside it."""
+        """Yield a warning if the usual entry was taken, and other weights lie outside it."""
         entry = self.manifest.state_key
+        if not entry or entry != self.model.weights_entry:
+            return
+        prefix = self.prefix
         outside = [
             tensor.name
-            for tensor in (
-                self.contents.tensors if entry and entry == self.model.weights_entry else ()
-            )
-            if not tensor.name.startswith(f"{entry}.")
-            and tensor.name not in self.model.trainer_state
-            and tensor.dtype.holds_reals
-            and tensor.elements > 1
+            for tensor in self.contents.tensors
+            if not tensor.name.startswith(prefix) and self._may_be_weight(tensor)
         ]
         if outside:
             yield f"only `{entry}` of {self.manifest.path} was taken; --all adds {some_of(outside)}"
 
-    @cached_property
-    def _by_name(self) -> _Findable:
-        return _findable((*self.manifest.tensors, *self.contents.tensors))
+    def _may_be_weight(self, tensor: Tensor) -> bool:
+        if tensor.name in self.model.trainer_state:
+            return False
+        return tensor.dtype.holds_reals and tensor.elements > 1
+
+    def _build_model(self) -> Model:
+        return Model(self.contents, self.companions, self.store, self._options.get("weights_entry"))
+
+    def _find_faults(self, weights: Sequence[Tensor]) -> Iterator[Finding]:
+        """Yield what the readers found wrong, and what the headers show of how it was saved."""
+        yield from self.contents.findings
+        yield from header_findings(self.contents, weights)
+        yield from misstated_parameters(self.contents, self.model.recounts)
+        if self.model.config_fault:
+            yield unread_config(self.contents.label, self.model.config_fault)
 
     @cached_property
-    def _always_decoded(self) -> Mapping[str, Quantized]:
-        return always_decoded(self.model.quantization)
+    def _as_stored(self) -> dict[str, Found]:
+        """Each tensor under its name in the manifest, and under its whole path."""
+        return _by_name((*self.manifest.tensors, *self.contents.tensors))
 
     @cached_property
-    def _as_floats(self) -> _Findable:
+    def _as_floats(self) -> dict[str, Found]:
         """Each quantized weight, under its float name and under that of its packed tensor."""
-        found: _Findable = {}
+        found: dict[str, Found] = {}
         for weight in self.model.quantization.weights:
             tensor = weight.decoded()
-            found |= _findable([tensor])
-            for name in (weight.name, weight.packed.name):
-                found.setdefault(name.removeprefix(self.prefix), (tensor, None))
+            found |= _by_name([tensor])
+            for path in (weight.name, weight.packed.name):
+                found.setdefault(path.removeprefix(self.prefix), Found(tensor))
         return found
 
-    def _select(self, options: Loading) -> Manifest:
-        contents, label = self.contents, self.contents.label
-        if options.get("all") and options.get("state_key"):
-            raise UsageError("--all and --state-key contradict each other", "give one of them")
-        entry = (options.get("state_key") if contents.tensors else None) or self.model.weights_entry
-        weights: Sequence[Tensor] = (
-            selection.under(contents.tensors, entry, label) if entry else contents.tensors
-        )
-        findings = [*contents.findings, *header_findings(contents, weights)]
-        findings += misstated_parameters(contents, self.model.recounts)
-        if fault := self.model.config_fault:
-            message = f"{label}: what its config says, since {fault.message}"
-            findings.append(finding("not-checked", message, fault.hint))
-        if options.get("all"):
-            entry, weights = None, contents.tensors
-        prefix = entry.removesuffix(".") + "." if entry else ""
-        recounted = self.model.recounts
-        if options.get("dequantize") and (quantization := self.model.quantization).weights:
-            from ckptscope.model.weights import float_weights
 
-            weights = [weight.tensor for weight in float_weights(weights, prefix, quantization)]
-            decodable = {w.packed.name for w in quantization.weights if w.fault() is None}
-            recounted = {name: item for name, item in recounted.items() if name not in decodable}
-        include, exclude = globs_of(options.get("include")), globs_of(options.get("exclude"))
-        chosen, self.unselected = selection.matching(weights, include, exclude)
-        names = (name for tensor in weights for name in (tensor.name, tensor.label))
-        self.unmatched_globs = selection.unmatched([*include, *exclude], names)
-        tensors = selection.with_aliases(chosen)
-        trainer_state = without_lone_averages(self.model.trainer_state, weights, prefix)
-        recounts = parameters.recounts_among(tensors, prefix, recounted, trainer_state)
-        architecture = stated_architecture(contents.metadata, self.model.config_if_readable)
-        return Manifest(
-            path=label,
-            format=contents.format,
-            files=tuple(contents.files),
-            tensors=tensors,
-            totals=parameters.total(tensors, recounts, contents.partial),
-            metadata=contents.metadata,
-            findings=worst_first(_relative(item, entry) for item in findings),
-            details=({"architecture": architecture} if architecture else {}) | contents.details,
-            state_key=entry,
-            recounts=recounts,
-        )
+def unread_config(label: str, fault: CkptscopeError) -> Finding:
+    """Return the note that a checkpoint is listed without its config, which can't be read."""
+    message = f"{label}: what its config says, since {fault.message}"
+    return finding("not-checked", message, fault.hint)
 
 
-def _findable(tensors: Iterable[Tensor]) -> _Findable:
-    found: _Findable = {}
+def mention_quantized(weights: Sequence[Quantized], session: Session) -> None:
+    """Tell the user that a command shows these weights as they are stored, undecoded."""
+    as_stored = [weight for weight in weights if not weight.is_always_decoded]
+    if not as_stored:
+        return
+    schemes = some_of(dict.fromkeys(weight.label for weight in as_stored))
+    what = plural(len(as_stored), "weight is", "weights are")
+    session.notify(f"{what} quantized ({schemes}) and taken as stored; {how_to_decode(as_stored)}")
+
+
+def _by_name(tensors: Iterable[Tensor]) -> dict[str, Found]:
+    """Index tensors by their stored names, and by those that were recovered from a graph."""
+    found: dict[str, Found] = {}
     for tensor in tensors:
-        found.setdefault(tensor.name, (tensor, None))
-        for recovered in tensor.graph.recovered if tensor.graph else ():
-            for name, step in (*recovered.parameters, (recovered.name, None)):
-                found.setdefault(name, (tensor, step and step.rearrangement))
+        found.setdefault(tensor.name, Found(tensor))
+        if tensor.graph is None:
+            continue
+        for recovered in tensor.graph.recovered:
+            for name, step in recovered.parameters:
+                rearrangement = step.rearrangement if step else None
+                found.setdefault(name, Found(tensor, rearrangement))
+            found.setdefault(recovered.name, Found(tensor))
     return found
-
-
-def _relative(item: Finding, entry: str | None) -> Finding:
-    if entry is None:
-        return item
-    return item._replace(tensors=tuple(name.removeprefix(entry + ".") for name in item.tensors))

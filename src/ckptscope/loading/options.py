@@ -1,4 +1,4 @@
-"""The keywords that every function which reads tensors accepts."""
+"""Declares the keywords that every function which reads tensors accepts."""
 
 from collections.abc import Sequence
 from typing import TypedDict, cast
@@ -7,34 +7,61 @@ from ckptscope.sources.session import Session
 
 
 class Options(TypedDict, total=False):
-    state_key: str | None  # the entry that holds the weights; a dotted path is allowed
-    all: bool  # every tensor, under its path from the file's root
-    include: Sequence[str]  # globs
+    """Which of a checkpoint's tensors to take, and how to reach it.
+
+    Attributes:
+        state_key: The entry that holds the weights. A dotted path is allowed.
+        all: Take every tensor, under its path from the file's root.
+        include: Globs for the names to take.
+        exclude: Globs for the names to leave out.
+        trust_config: Let an mmpretrain config run its code.
+        session: The threads, messages and connections to use.
+    """
+
+    state_key: str | None
+    all: bool
+    include: Sequence[str]
     exclude: Sequence[str]
-    trust_config: bool  # lets an mmpretrain config run its code
+    trust_config: bool
     session: Session
 
 
 class Loading(Options, total=False):
-    """What a command may add to the user's options."""
+    """The user's options, with what a command may add to them.
 
-    dequantize: bool  # each quantized weight is listed as floats, without its scales
-    seek_companions: bool  # also over HTTP, where each look costs a request
-    weights_entry: str | None  # in place of the usual one, while all tensors stay listed
-    settings_suffice: bool  # a config whose model can't be built still opens, with no tensors
+    Attributes:
+        dequantize: List each quantized weight as floats, without its scales.
+        seek_companions: Look for them over HTTP too, where each look costs a request.
+        weights_entry: Take this entry for the model's weights, while all tensors stay listed.
+        settings_suffice: Open a config whose model can't be built, with no tensors.
+        component: Its name in a larger model, with which a glob may start.
+    """
+
+    dequantize: bool
+    seek_companions: bool
+    weights_entry: str | None
+    settings_suffice: bool
+    component: str
 
 
 def session_of(options: Options) -> Session:
+    """Return the options' session. If they have none, give them a new one."""
     return options.setdefault("session", Session())
 
 
 def globs_of(value: Sequence[str] | None) -> list[str]:
-    return [value] if isinstance(value, str) else list(value or ())
+    """Return an option's globs as a list, though it may be one string or None."""
+    if isinstance(value, str):
+        return [value]
+    return list(value or ())
 
 
 def loading(
     options: Options, *, dequantize: bool = False, seek_companions: bool = False
 ) -> Loading:
-    session_of(options)  # so that the copy has the same one
-    own: Loading = {"dequantize": dequantize, "seek_companions": seek_companions or dequantize}
-    return cast(Loading, {**options, **own})
+    """Return a copy of the user's options, with a command's own. The two share their session."""
+    session_of(options)
+    copied = cast(Loading, dict(options))
+    copied["dequantize"] = dequantize
+    copied["seek_companions"] = seek_companions or dequantize  # the config says how to decode
+    return copied

@@ -14,7 +14,7 @@ from ckptscope.formats.lookalikes import is_failed_download
 from ckptscope.formats.probe import HEAD_BYTES
 from ckptscope.formats.registry import claimed_by_name
 from ckptscope.layouts.files import OpenFiles
-from ckptscope.layouts.shards import report_lone_split
+from ckptscope.layouts.single_file import report_lone_split
 from ckptscope.scan.digests import Digest, DigestTask, digest_all
 from ckptscope.sources.inputs import record_input
 from ckptscope.sources.local import LocalPath

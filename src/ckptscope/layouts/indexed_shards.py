@@ -1,0 +1,179 @@
+"""The layout of shards with a JSON index, such as `model.safetensors.index.json`."""
+
+import posixpath
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from ckptscope.core.errors import (
+    AccessError,
+    DamageError,
+    ForbiddenError,
+    NotFoundError,
+    malformed,
+    too_many_tensors,
+)
+from ckptscope.core.findings import Finding
+from ckptscope.core.formatting import natural_order, some_of
+from ckptscope.core.limits import MAX_TENSORS
+from ckptscope.core.manifest import File
+from ckptscope.core.tensors import stored_bytes
+from ckptscope.formats.contents import Contents
+from ckptscope.formats.jsontext import bounded, json_object
+from ckptscope.formats.registry import claimed_by_name
+from ckptscope.layouts.companions import encoding_findings, refuse_stand_in
+from ckptscope.layouts.files import OpenFiles, format_named, names_beside
+from ckptscope.layouts.layout import Layout, Reading
+from ckptscope.layouts.names import INDEX_NAME, NUMBERED, is_named_as_index
+from ckptscope.layouts.shards import MOST_SHARDS, merge_shards
+from ckptscope.sources.inputs import not_recording_inputs
+from ckptscope.sources.location import Location
+
+
+class IndexedShards(Layout):
+    """An index and its shards, whichever of those files is named."""
+
+    def claims_name(self, name: str) -> bool:
+        return INDEX_NAME.fullmatch(name) is not None
+
+    def secondary_files(self, folder: Location, names: Sequence[str]) -> set[str]:
+        return shards_listed(folder, names)
+
+    def read(self, reading: Reading) -> Contents | None:
+        if is_named_as_index(reading.file.name):
+            return _read_shards(reading.file, reading.files)
+        if reading.was_discovered:
+            return None
+        index = _index_that_lists(reading.file)
+        if index is None:
+            return None
+        return _read_shards(index, reading.files)
+
+
+class _Index(NamedTuple):
+    weight_map: dict[str, str]  # each tensor's file
+    metadata: dict[str, Any]
+    size: int
+    findings: list[Finding]
+
+
+def shards_listed(folder: Location, names: Iterable[str]) -> set[str]:
+    """Return the paths of the shards that the indexes among a folder's files list."""
+    listed = set()
+    for name in filter(INDEX_NAME.fullmatch, names):
+        try:
+            index = _read_index(folder.child(name))
+        except (AccessError, DamageError):
+            continue  # opening it will say why
+        parent = posixpath.dirname(name)
+        for shard in set(index.weight_map.values()):
+            listed.add(posixpath.normpath(posixpath.join(parent, shard)))
+    return listed
+
+
+def _read_index(location: Location) -> _Index:
+    data = location.read()
+    if len(data) > 8 * MAX_TENSORS and data.count(b'":') > MAX_TENSORS + MOST_SHARDS:
+        raise too_many_tensors(location)
+    try:
+        document = json_object(data, location)
+    except DamageError:
+        refuse_stand_in(data, location)
+        raise
+
+    weight_map = document.get("weight_map")
+    if not isinstance(weight_map, dict) or set(map(type, weight_map.values())) != {str}:
+        raise malformed(location, "it has no weight_map from tensor names to files")
+    metadata = document.get("metadata")
+    if not isinstance(metadata, dict):
+        metadata = {}
+    findings = encoding_findings(data, location)
+    return _Index(weight_map, bounded(metadata, location), len(data), findings)
+
+
+@not_recording_inputs()  # an index that lists other files is no input
+def _index_that_lists(shard: Location) -> Location | None:
+    for name in sorted(_possible_indexes(shard)):
+        location = shard.parent.child(name)
+        try:
+            index = _read_index(location)
+        except (NotFoundError, ForbiddenError, DamageError):
+            continue
+        if shard.name in index.weight_map.values():
+            return location
+    return None
+
+
+def _possible_indexes(shard: Location) -> list[str]:
+    """Return the names of the indexes that may lie beside a file."""
+    claimed = claimed_by_name(shard.name)
+    if claimed and not claimed.has_shard_index:
+        return []
+    if shard.listable:
+        return list(filter(INDEX_NAME.fullmatch, names_beside(shard)))
+    # A guess costs a request, so it is made only for a file that is named as a shard.
+    numbered = NUMBERED.fullmatch(shard.name)
+    if numbered is None:
+        return []
+    return [f"{numbered['stem']}{numbered['extension']}.index.json"]
+
+
+def _read_shards(location: Location, files: OpenFiles) -> Contents:
+    """Read an index's shards as one checkpoint, and report where they disagree with it."""
+    merged = Contents(str(location))
+    with merged.surviving_damage():
+        index = _read_index(location)
+        merged.files.append(File(str(location), index.size))
+        merged.metadata |= index.metadata
+        merged.has_index = True
+        listed = _tensors_by_shard(index)
+        shards = merge_shards(location, listed, files, merged)
+        if merged.format is None:  # no shard could be read
+            merged.format = format_named(next(iter(listed))) or format_named(".pt")
+
+        present = {tensor.name for tensor in merged.tensors}
+        for name, shard in shards.items():
+            _compare_with_index(set(listed[name]), shard, merged)
+            merged.promised += [tensor for tensor in listed[name] if tensor not in present]
+        _compare_total_size(index, merged)
+        merged.findings += index.findings
+    return merged
+
+
+def _tensors_by_shard(index: _Index) -> dict[str, list[str]]:
+    """Return the names of each shard's tensors, with the shards in natural order."""
+    listed: dict[str, list[str]] = {}
+    for tensor, shard in index.weight_map.items():
+        listed.setdefault(shard, []).append(tensor)
+    return {shard: listed[shard] for shard in sorted(listed, key=natural_order)}
+
+
+def _compare_with_index(listed: set[str], shard: Contents, merged: Contents) -> None:
+    held = {tensor.name for tensor in shard.tensors}
+
+    def report(names: Collection[str], problem: str) -> None:
+        if names:
+            in_order = sorted(names)
+            message = f"{shard.label} {problem}: {some_of(in_order)}"
+            merged.report("index-mismatch", message, tensors=in_order)
+
+    report(listed - held, "lacks tensors that the index puts in it")
+    report(held - listed, "has tensors that the index doesn't put in it")
+
+
+def _compare_total_size(index: _Index, merged: Contents) -> None:
+    stated = index.metadata.get("total_size")
+    if type(stated) is not int or merged.partial or merged.has("index-mismatch"):
+        return
+    # Writers differ in whether ties count twice, and whether headers count.
+    stored = stored_bytes(merged.tensors)
+    with_ties = sum(tensor.bytes for tensor in merged.tensors)
+    with_headers = sum(file.bytes for file in merged.files[1:])
+    if stated in (0, stored, with_ties, with_headers):
+        return
+    message = (
+        f"{merged.label} gives a total_size of {stated:,} bytes, and the shards hold {stored:,}"
+    )
+    merged.report("index-mismatch", message)
+
+
+LAYOUT = IndexedShards()

@@ -1,0 +1,102 @@
+"""What a layout is: one way in which files make up a checkpoint."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from ckptscope.core.findings import Finding
+from ckptscope.formats.contents import Contents
+from ckptscope.layouts.files import OpenFiles
+from ckptscope.sources.location import Location
+
+
+class Reading:
+    """A request to read the checkpoint that a file belongs to.
+
+    Attributes:
+        file: The file that was named, or that was found in a folder.
+        files: Reads files, and keeps them open for their values.
+        was_discovered: Whether a folder's search gave it, so that no other file stands for it.
+        trust_config: Whether a config may run its code.
+        settings_suffice: Whether a config will do though its model can't be built.
+    """
+
+    def __init__(
+        self,
+        file: Location,
+        files: OpenFiles,
+        *,
+        was_discovered: bool = False,
+        trust_config: bool = False,
+        settings_suffice: bool = False,
+    ) -> None:
+        self.file = file
+        self.files = files
+        self.was_discovered = was_discovered
+        self.trust_config = trust_config
+        self.settings_suffice = settings_suffice
+
+    @cached_property
+    def contents(self) -> Contents:
+        """What the file holds by itself. It is read once, however many layouts ask."""
+        return self.files.read(self.file)
+
+
+class Composite(NamedTuple):
+    """A folder whose model is made of components, each of which is a checkpoint by itself.
+
+    Attributes:
+        folder: The folder.
+        components: The file that stands for each component, by the name that its tensors get.
+        is_pipeline: Whether each component has a config of its own. Else they share the folder's.
+        absent: The components that the folder should have, and whose weights it lacks.
+        other_configs: The config file of each component that has settings and no weights.
+        faults: What is wrong with the files that list the components.
+    """
+
+    folder: Location
+    components: Mapping[str, Location]
+    is_pipeline: bool = False
+    absent: Sequence[str] = ()
+    other_configs: Mapping[str, Location] = {}
+    faults: Sequence[Finding] = ()
+
+
+class Layout:
+    """Recognises a set of files, and assembles it into one checkpoint.
+
+    This class recognises nothing. A layout overrides the methods that it needs, and its module
+    has an instance as `LAYOUT`, which `registry.py` lists.
+    """
+
+    def claims_name(self, name: str) -> bool:
+        """Return whether a file's name says that it is this layout's, though no format's."""
+        return False
+
+    def secondary_files(self, folder: Location, names: Sequence[str]) -> set[str]:
+        """Return those of a folder's files that another one stands for.
+
+        A folder's search passes over these, and so finds each checkpoint once.
+
+        Args:
+            folder: The folder that is searched.
+            names: The paths from there that no earlier layout took away, in natural order.
+        """
+        return set()
+
+    def read(self, reading: Reading) -> Contents | None:
+        """Read the whole checkpoint that a file belongs to; return None if it isn't this layout's.
+
+        Damage goes into the contents' findings. Every file that is opened meets this method, so
+        decline by the name where that is possible: over HTTP each look costs a request.
+        """
+        return None
+
+    def composite(self, folder: Location, main: Sequence[Location]) -> Composite | None:
+        """Return the components of a folder that is one model in this layout, or else None.
+
+        Args:
+            folder: The target.
+            main: Its checkpoints that have the best claim to be the main one.
+        """
+        return None

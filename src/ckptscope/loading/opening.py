@@ -1,0 +1,261 @@
+"""Opens checkpoints. `open_candidate` does the work; the rest resolve a target and then call it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Unpack
+
+from ckptscope.core.arguments import checked_arguments
+from ckptscope.core.errors import CkptscopeError, DamageError, UsageError
+from ckptscope.core.formatting import did_you_mean
+from ckptscope.core.manifest import Manifest
+from ckptscope.layouts.companions import Companions
+from ckptscope.layouts.files import OpenFiles
+from ckptscope.layouts.layout import Composite, Reading
+from ckptscope.layouts.registry import read_checkpoint
+from ckptscope.loading.checkpoint import Checkpoint
+from ckptscope.loading.options import Loading, Options, globs_of, loading, session_of
+from ckptscope.loading.targets import (
+    Candidate,
+    Scope,
+    StateDict,
+    Targets,
+    as_list,
+    locate,
+    mention_unmatched,
+    resolve,
+)
+from ckptscope.sources.session import Session, Target
+
+
+@checked_arguments
+def open(target: Target = ".", **options: Unpack[Options]) -> Checkpoint:
+    """Open a checkpoint, to read its tensors. Use the result in a `with` block.
+
+    Args:
+        target: A file, a shard index, a config or a URL; or a folder, for its main checkpoint. A
+            diffusers pipeline or a folder of ONNX graphs opens as one checkpoint, whose names
+            start with the component's.
+        **options: `state_key`, `all`, `include`, `exclude`, `trust_config` and `session`.
+
+    Returns:
+        The open checkpoint. Any damage is listed in its manifest's findings.
+
+    Raises:
+        AccessError: The target doesn't exist, or can't be read.
+        DamageError: Damage left nothing to read.
+        UsageError: The folder holds several models, or the options select no tensor.
+    """
+    # The config says how to decode quantized weights, should they be asked for.
+    return open_readable(target, loading(options, seek_companions=True))
+
+
+@checked_arguments
+def read_manifest(target: Target = ".", **options: Unpack[Options]) -> Manifest:
+    """Read all that a checkpoint's headers say, and leave no file open.
+
+    Args:
+        target: As for `open`.
+        **options: As for `open`.
+
+    Returns:
+        The manifest that `open` gives, as plain data. Test its `ok` for damage.
+
+    Raises:
+        CkptscopeError: As `open` does.
+    """
+    with open_readable(target, loading(options)) as checkpoint:
+        return checkpoint.manifest
+
+
+def open_candidate(candidate: Candidate, options: Loading) -> Checkpoint:
+    """Open one checkpoint, whatever its layout. Damage ends up in its manifest's findings.
+
+    Raises:
+        AccessError: One of its files can't be had.
+    """
+    if candidate.composite:
+        return _open_composite(candidate.composite, options)
+    file = candidate.location
+    companions = Companions(None)
+    if file.listable or options.get("seek_companions"):
+        companions = Companions(file)
+    files = OpenFiles()
+    reading = Reading(
+        file,
+        files,
+        was_discovered=candidate.was_discovered,
+        trust_config=options.get("trust_config", False),
+        settings_suffice=options.get("settings_suffice", False),
+    )
+    with _closing_on_error(files):
+        return Checkpoint(file, read_checkpoint(reading), companions, files, options)
+
+
+def open_state_dict(state_dict: StateDict, options: Loading) -> Checkpoint:
+    """Open a mapping of names to arrays as a checkpoint."""
+    from ckptscope.loading.in_memory import read_mapping
+
+    return Checkpoint(None, read_mapping(state_dict), Companions(None), OpenFiles(), options)
+
+
+def open_model(target: Target | StateDict, options: Loading) -> Checkpoint:
+    """Open the one model that a target is. Damage ends up in its manifest's findings.
+
+    Raises:
+        UsageError: The folder holds several models, or the options select no tensor.
+    """
+    session = session_of(options)
+    if isinstance(target, Mapping):
+        checkpoint = open_state_dict(target, options)
+    else:
+        (candidate,) = resolve(target, session, Scope.MODEL)
+        checkpoint = open_candidate(candidate, options)
+    if checkpoint.unselected and not checkpoint.manifest.tensors:
+        checkpoint.close()
+        raise _nothing_selected(checkpoint, options)
+    mention_unmatched([checkpoint.unmatched_globs], session)
+    return checkpoint
+
+
+def open_readable(target: Target, options: Loading) -> Checkpoint:
+    """Open the one model that a target is, and raise DamageError if nothing of it can be read."""
+    checkpoint = open_model(target, options)
+    if checkpoint.manifest.unreadable:
+        with checkpoint:
+            checkpoint.refuse_damage()
+    return checkpoint
+
+
+def open_undamaged(target: Target | StateDict, options: Loading) -> Checkpoint:
+    """Open the one model that a target is, and raise DamageError if any of it is damaged."""
+    checkpoint = open_model(target, options)
+    with _closing_on_error(checkpoint.files):
+        checkpoint.refuse_damage()
+    return checkpoint
+
+
+@contextmanager
+def open_components(
+    target: Target, options: Loading, graphs: Sequence[str] = ()
+) -> Iterator[dict[str, Checkpoint]]:
+    """Open each component of the model that a target is as an undamaged checkpoint of its own.
+
+    The tensors keep their own names, and a glob may match those with the component's or without.
+
+    Args:
+        target: The model.
+        options: For each component. A `state_key` that names one gives that one alone.
+        graphs: The ONNX graphs to take from the target's folder, in place of what it would mean.
+
+    Yields:
+        Each component by its name; or for a model that has none, that model under the name "".
+    """
+    session = session_of(options)
+    if graphs:
+        from ckptscope.layouts.graph_folders import named_graphs
+
+        folder, _ = locate(target, session)
+        candidate = Candidate(folder, composite=named_graphs(folder, graphs))
+    else:
+        (candidate,) = resolve(target, session, Scope.MODEL)
+
+    composite = candidate.composite
+    candidates = {"": candidate}
+    if composite:
+        for fault in composite.faults:
+            raise DamageError(fault)
+        for name in composite.absent:
+            session.notify(f"{composite.folder} has no weights for its component {name}")
+        candidates = _candidates_in(composite)
+
+    options = options.copy()
+    state_key = options.get("state_key")
+    if composite and state_key in candidates:
+        candidates = {"": candidates[state_key]}
+        options["state_key"] = None
+
+    with ExitStack() as stack:
+        components = {}
+        for name, component in candidates.items():
+            checkpoint = open_candidate(component, options | {"component": name})
+            components[name] = stack.enter_context(checkpoint)
+            checkpoint.refuse_damage()
+        yield components
+
+
+def open_each(
+    targets: Targets, options: Loading, failures: list[CkptscopeError]
+) -> Iterator[Checkpoint]:
+    """Yield every checkpoint under the targets, and close each before the next is opened.
+
+    What can't be found or opened is added to `failures`, and doesn't stop the rest.
+    """
+    session = session_of(options)
+    seen: set[str] = set()
+    unmatched = []
+    for candidate in _all_candidates(targets, session, failures):
+        if str(candidate.location) in seen:  # a shard of a checkpoint that came earlier
+            continue
+        try:
+            checkpoint = open_candidate(candidate, options)
+        except CkptscopeError as error:
+            failures.append(error)
+            continue
+        with checkpoint:
+            seen.update(file.path for file in checkpoint.manifest.files)
+            unmatched.append(checkpoint.unmatched_globs)
+            yield checkpoint
+    mention_unmatched(unmatched, session)
+
+
+def _all_candidates(
+    targets: Targets, session: Session, failures: list[CkptscopeError]
+) -> Iterator[Candidate]:
+    for target in as_list(targets):
+        try:
+            candidates = resolve(target, session, Scope.ALL, failures.append)
+        except CkptscopeError as error:
+            failures.append(error)
+            continue
+        yield from candidates
+
+
+def _open_composite(composite: Composite, options: Loading) -> Checkpoint:
+    from ckptscope.loading.composite import CompositeCheckpoint
+
+    # The options select among the tensors of the whole, so each component lists all of its own.
+    component_options: Loading = {
+        "all": options.get("all", False),
+        "seek_companions": options.get("seek_companions", False),
+    }
+    files = OpenFiles()
+    components = {}
+    with _closing_on_error(files):
+        for name, candidate in _candidates_in(composite).items():
+            components[name] = open_candidate(candidate, component_options)
+            files.add(components[name].files)
+        return CompositeCheckpoint(composite, components, files, options)
+
+
+def _candidates_in(composite: Composite) -> dict[str, Candidate]:
+    files = composite.components
+    return {name: Candidate(file, was_discovered=True) for name, file in files.items()}
+
+
+def _nothing_selected(checkpoint: Checkpoint, options: Loading) -> UsageError:
+    hint = "loosen --exclude"
+    include = globs_of(options.get("include"))
+    if include:
+        labels = (tensor.label for tensor in checkpoint.unselected)
+        hint = did_you_mean(include[0].strip("*."), labels)
+    message = f"no tensor of {checkpoint.manifest.path} is selected"
+    return UsageError(message, f"a glob must match a whole name; {hint}")
+
+
+@contextmanager
+def _closing_on_error(files: OpenFiles) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        files.close()
+        raise
