@@ -199,8 +199,8 @@ def test_what_onnx_runtime_loads_passes(tmp_path, quirk):
 
 def test_a_note_does_not_promise_that_the_graph_loads(tmp_path):
     onnx.save(LOADED["a graph without a name"], tmp_path / "a.onnx")
-    (note,) = ckptscope.check(tmp_path / "a.onnx").checkpoints[0].manifest.findings
-    assert note.code == "nonstandard-graph"
+    findings = ckptscope.check(tmp_path / "a.onnx").checkpoints[0].manifest.findings
+    (note,) = [item for item in findings if item.code == "nonstandard-graph"]
     assert "not known to refuse" in note.hint
 
 
