@@ -43,6 +43,13 @@ class QuantContext:
         self.comfy_layers = comfy_layers  # from the header, if ComfyUI's is there
         self.read = read
         self._layers_values: dict[str, set[int]] = {}
+        self._answers: dict[object, bool] = {}
+
+    def cached(self, question: "Callable[[QuantContext], bool]") -> bool:
+        """Return the answer to a question about the whole model, which is worked out once."""
+        if question not in self._answers:
+            self._answers[question] = question(self)
+        return self._answers[question]
 
     def layers_values(self, option: str) -> set[int]:
         """Return the numbers or flags that single layers are given for an option."""
@@ -145,6 +152,20 @@ def as_exponents(scales: Tensor) -> Tensor:
         if scales.dtype == "uint8"
         else scales
     )
+
+
+def codes_in(packed: Tensor, bits: int | None) -> int | None:
+    """Return how many codes a tensor's bytes hold, or None if their bits are not known."""
+    if not bits:
+        return None
+    return 8 * packed.bytes // bits
+
+
+def groups_of(size: int | None) -> str | None:
+    """Describe groups of a size, if that is known."""
+    if not size:
+        return None
+    return f"group size {size}"
 
 
 def grouping_of(block: Shape | None, shape: Shape) -> str | None:
