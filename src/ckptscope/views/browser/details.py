@@ -99,10 +99,8 @@ def _verdict_facts(item: Item, tree: NameTree) -> Facts:
     found = dict.fromkeys(
         finding for tensor in item.tensors for finding in tree.findings.get(tensor.label, ())
     )
-    path = tree.explorer.manifest.path
     return facts + [
-        (item.severity.title(), Styled(item.message.removeprefix(f"{path}: "), "#ff757f"))
-        for item in islice(found, 2)
+        (item.severity.title(), Styled(item.brief, "#ff757f")) for item in islice(found, 2)
     ]
 
 

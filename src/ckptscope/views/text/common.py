@@ -24,15 +24,23 @@ def print_message(
         screen.paragraph(dim(f"{indent}  hint: "), dim(hint), len(indent) + 4)
 
 
-def print_findings(screen: Screen, findings: Iterable[Finding], indent: str = "") -> None:
-    """A remedy is given once for a run of findings, and a flood of one kind is counted."""
+def print_findings(
+    screen: Screen, findings: Iterable[Finding], indent: str = "", brief: bool = False
+) -> None:
+    """Print findings. A remedy is given once for a run of them, and a flood of one kind is counted.
+
+    With `brief`, they leave out their checkpoint's path, which a heading has given.
+    """
     listed = list(findings)
     totals, seen = Counter(item.code for item in listed), Counter[str]()
     for item, following in zip(listed, [*listed[1:], None], strict=False):
         seen[item.code] += 1
         hint = "" if following and following.hint == item.hint else item.hint
         if seen[item.code] <= _MOST_OF_A_CODE:
-            print_message(screen, item.severity, f"{item.message} [{item.code}]", hint, indent)
+            message = item.message
+            if brief:
+                message = item.brief
+            print_message(screen, item.severity, f"{message} [{item.code}]", hint, indent)
         elif seen[item.code] == totals[item.code]:
             more = f"{totals[item.code] - _MOST_OF_A_CODE:,} more like these; --json lists them all"
             print_message(screen, item.severity, more, hint, indent)
