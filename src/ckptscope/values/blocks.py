@@ -1,4 +1,4 @@
-"""ggml's block types, as float32."""
+"""Reads tensors of ggml's block types as float32."""
 
 import threading
 
@@ -27,69 +27,88 @@ _OTHER_SCALES = ("IQ1_M", "MXFP4", "NVFP4")
 # In these the scales are the only fields wider than a byte, so swapping them is all it takes.
 _SWAPPABLE = ("Q4_0", "Q4_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "MXFP4", "NVFP4")
 _first_use = threading.Lock()
-_ready: set[str] = set()
+_used_types: set[str] = set()
 
 
 class Dequantized(Values):
+    """The float32 values of a tensor that is stored in ggml's blocks."""
+
     def __init__(self, source: Source, dtype: DType, shape: Shape, big_endian: bool) -> None:
         if dtype not in _SCALES_AT and dtype not in _OTHER_SCALES:
             raise UndecodableError(f"the gguf package can't dequantize {dtype}")
         if big_endian and dtype not in _SWAPPABLE:
             raise UndecodableError(f"the layout of big-endian {dtype} is not defined")
-        super().__init__(
-            FLOAT32, shape, source.chunk_bytes // 4 if source.remote else CHUNK_ELEMENTS
-        )
+        step = CHUNK_ELEMENTS
+        if source.remote:
+            step = source.chunk_bytes // 4
+        super().__init__(FLOAT32, shape, step)
         self.remote = source.remote
-        self._source, self._type, self._big_endian = source, dtype, big_endian
+        self._source = source
+        self._block_type = dtype
+        self._big_endian = big_endian
 
     def read(self, start: int, stop: int) -> Bits:
-        per_block = self._type.block_elements
-        blocks, at = self._blocks(start, stop), -(start % per_block)
-        if 0 < stop - start <= CHUNK_ELEMENTS:
-            return self._dequantize(blocks)[-at:][: stop - start]
-        out = np.empty(stop - start, np.float32)
-        for first in range(0, len(blocks), CHUNK_ELEMENTS // per_block):
-            numbers = self._dequantize(blocks[first : first + CHUNK_ELEMENTS // per_block])
-            out[max(at, 0) : at + len(numbers)] = numbers[max(-at, 0) : len(out) - at]
-            at += len(numbers)
+        """Read the blocks that hold a range, and dequantize them a chunk at a time."""
+        blocks = self._read_blocks(start, stop)
+        count = stop - start
+        skipped = start % self._block_type.block_elements  # of the first block's values
+        if 0 < count <= CHUNK_ELEMENTS:
+            return self._dequantize(blocks)[skipped : skipped + count]
+        out = np.empty(count, np.float32)
+        filled = 0
+        blocks_per_chunk = CHUNK_ELEMENTS // self._block_type.block_elements
+        for first in range(0, len(blocks), blocks_per_chunk):
+            numbers = self._dequantize(blocks[first : first + blocks_per_chunk])
+            wanted = numbers[skipped : skipped + count - filled]
+            out[filled : filled + len(wanted)] = wanted
+            filled += len(wanted)
+            skipped = 0
         return out
 
     def scales(self, piece: range) -> Array:
-        """Numbers that are finite wherever the values are, and zero where they all are."""
-        blocks = self._blocks(piece.start, piece.stop)
-        if self._type == "MXFP4":  # the largest exponents overflow float32
-            return np.where(blocks[:, 0] > 250, np.inf, (blocks[:, 1:] & 0x77).any(axis=1))
-        if self._type == "NVFP4":
+        """Return numbers that are finite wherever the values are, and zero where they all are."""
+        blocks = self._read_blocks(piece.start, piece.stop)
+        if self._block_type == "MXFP4":
+            overflows = blocks[:, 0] > 250  # the largest exponents overflow float32
+            has_nonzero_code = (blocks[:, 1:] & 0x77).any(axis=1)
+            return np.where(overflows, np.inf, has_nonzero_code)
+        if self._block_type == "NVFP4":
             return blocks[:, :4].astype(np.float32)
         words = blocks.view("<u2")
-        if self._type == "IQ1_M":  # its scale is spread over the top bits of four words
-            nibbles = words[:, 24:28] >> 12 << np.array([0, 4, 8, 12], np.uint16)
+        if self._block_type == "IQ1_M":  # its scale is spread over the top bits of four words
+            nibbles = (words[:, 24:28] >> 12) << np.array([0, 4, 8, 12], np.uint16)
             return np.asarray(np.bitwise_or.reduce(nibbles, axis=1)).view(np.float16)
-        return words[:, [at // 2 for at in _SCALES_AT[self._type]]].view(np.float16)
+        columns = [offset // 2 for offset in _SCALES_AT[self._block_type]]
+        return words[:, columns].view(np.float16)
 
-    def _blocks(self, start: int, stop: int) -> Array:
-        dtype = self._type
-        first, last = start // dtype.block_elements, -(-stop // dtype.block_elements)
+    def _read_blocks(self, start: int, stop: int) -> Array:
+        """Read the blocks that hold a range of values, as rows of little-endian bytes."""
+        dtype = self._block_type
+        first = start // dtype.block_elements
+        last = (stop + dtype.block_elements - 1) // dtype.block_elements
         data = self._source.read_at(first * dtype.block_bytes, (last - first) * dtype.block_bytes)
         blocks = np.frombuffer(data, np.uint8).reshape(-1, dtype.block_bytes)
         if self._big_endian:
             blocks = blocks.copy()
-            for at in _SCALES_AT.get(dtype, ()):
-                blocks[:, [at, at + 1]] = blocks[:, [at + 1, at]]
+            for offset in _SCALES_AT.get(dtype, ()):
+                blocks[:, [offset, offset + 1]] = blocks[:, [offset + 1, offset]]
         return blocks
 
     def _dequantize(self, blocks: Array) -> Array:
-        if self._type in DECODERS:
-            with np.errstate(all="ignore"):
-                return DECODERS[self._type](blocks)
-        from gguf.constants import GGMLQuantizationType
-        from gguf.quants import dequantize
-
-        ggml_type = GGMLQuantizationType[self._type]
         with np.errstate(all="ignore"):
-            with _first_use:  # gguf builds a type's lookup grid on first use
-                if self._type not in _ready:
-                    dequantize(blocks[:1], ggml_type)
-                    _ready.add(self._type)
-            # As one long row: gguf loops in Python over groups of rows.
-            return np.asarray(dequantize(blocks.reshape(1, -1), ggml_type)).ravel()
+            if self._block_type in DECODERS:
+                return DECODERS[self._block_type](blocks)
+            return _dequantize_with_gguf(blocks, self._block_type)
+
+
+def _dequantize_with_gguf(blocks: Array, dtype: DType) -> Array:
+    from gguf.constants import GGMLQuantizationType
+    from gguf.quants import dequantize
+
+    ggml_type = GGMLQuantizationType[dtype]
+    with _first_use:  # gguf builds a type's lookup grid on first use
+        if dtype not in _used_types:
+            dequantize(blocks[:1], ggml_type)
+            _used_types.add(dtype)
+    # As one long row: gguf loops in Python over groups of rows.
+    return np.asarray(dequantize(blocks.reshape(1, -1), ggml_type)).ravel()

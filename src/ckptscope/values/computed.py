@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from functools import partial
-from itertools import accumulate
 from math import prod
 
 import numpy as np
@@ -12,16 +11,32 @@ from ckptscope.core import recipes
 from ckptscope.core.dtypes import DType, Kind
 from ckptscope.core.errors import UndecodableError
 from ckptscope.core.shapes import Shape
-from ckptscope.values.boxes import Box, boxes_within, whole
-from ckptscope.values.lazy import InMemory, Joined, Kept, Mapped, Mosaic, Values, kept_if_small
+from ckptscope.values.boxes import Box, boxes_within, whole, with_side
+from ckptscope.values.lazy import (
+    Cached,
+    InMemory,
+    Joined,
+    Mapped,
+    TiledValues,
+    Values,
+    cached_if_small,
+)
 from ckptscope.values.numbers import Array, Bits, bits_dtype, rounded, to_numbers
 from ckptscope.values.once import Once
-from ckptscope.values.packed import Codes
+from ckptscope.values.packed import UnpackedCodes
 
 _STEP = 1 << 18  # as float32, a chunk and its operands stay in a core's cache
+_COSTLY_STEP = 8 * _STEP  # a step this long is that of remote or reordered values
 
 
-def computed(recipe: recipes.Recipe, parts: Sequence[Values], dtype: DType, shape: Shape) -> Values:
+def apply_recipe(
+    recipe: recipes.Recipe, parts: Sequence[Values], dtype: DType, shape: Shape
+) -> Values:
+    """Return the lazy values, of this dtype and shape, that a recipe makes from its parts.
+
+    Raises:
+        UndecodableError: The recipe says that they can't be known.
+    """
     match recipe:
         case recipes.Constant(numbers):
             return InMemory(dtype, shape, np.array(numbers, bits_dtype(dtype)))
@@ -32,113 +47,143 @@ def computed(recipe: recipes.Recipe, parts: Sequence[Values], dtype: DType, shap
         case recipes.Reinterpreted():
             return _Reinterpreted(parts[0], dtype, shape)
         case recipes.Cast():
-            return Mapped(
-                parts[0], dtype, lambda bits, _: rounded(to_numbers(bits, parts[0].dtype), dtype)
-            )
+            return _cast(parts[0], dtype)
         case recipes.Unpacked(bits, high_first):
-            table = Once(partial(_whole, parts[1], np.float32)) if parts[1:] else None
-            return Codes(parts[0], shape, bits, high_first, table)
+            table = None
+            if len(parts) > 1:
+                table = Once(partial(_read_whole, parts[1], np.float32))
+            return UnpackedCodes(parts[0], shape, bits, high_first, table)
         case recipes.Blockwise(operation, block):
             return _Blockwise(getattr(np, operation), parts[0], parts[1], block, dtype)
         case recipes.Elementwise(function):
-            return Mapped(
-                parts[0], dtype, partial(_apply, getattr(np, function), parts[0].dtype, dtype)
-            )
+            return _elementwise(getattr(np, function), parts[0], dtype)
         case recipes.TakenColumns():
             return _TakenColumns(parts[0], parts[1])
         case recipes.MatrixProduct():
             return _MatrixProduct(parts[0], parts[1], dtype)
         case recipes.Norms(axis):
-            return Kept(_Norms(parts[0], axis, dtype))
+            return Cached(_Norms(parts[0], axis, dtype))
         case recipes.Unknowable(reason, hint):
             raise UndecodableError(reason, hint)
 
 
-def _whole(values: Values, dtype: type | np.dtype[np.generic]) -> Array:
-    return _numbers(values.read(0, values.size), values.dtype, dtype).reshape(values.shape)
+def _read_whole(values: Values, dtype: type | np.dtype[np.generic]) -> Array:
+    """Read all of some values, as numbers of a NumPy dtype and in their shape."""
+    bits = values.read(0, values.size)
+    return _as_reals(bits, values.dtype, dtype).reshape(values.shape)
 
 
-def _numbers(bits: Bits, stored: DType, dtype: type | np.dtype[np.generic]) -> Array:
+def _as_reals(bits: Bits, stored: DType, dtype: type | np.dtype[np.generic]) -> Array:
+    """Return bits of the `stored` type as numbers of a NumPy dtype, to compute with."""
     if stored.kind in (Kind.STRING, Kind.COMPLEX):
         raise UndecodableError(f"no weight can be computed from {stored}")
     return to_numbers(bits, stored).astype(dtype, copy=False)
 
 
-def _apply(function: np.ufunc, stored: DType, dtype: DType, bits: Bits, position: int) -> Bits:
-    with np.errstate(all="ignore"):
-        return np.asarray(function(_numbers(bits, stored, bits_dtype(dtype))))
+def _cast(base: Values, dtype: DType) -> Values:
+    def cast(bits: Bits, position: int) -> Bits:
+        return rounded(to_numbers(bits, base.dtype), dtype)
+
+    return Mapped(base, dtype, cast)
+
+
+def _elementwise(function: np.ufunc, base: Values, dtype: DType) -> Values:
+    def apply(bits: Bits, position: int) -> Bits:
+        with np.errstate(all="ignore"):
+            return np.asarray(function(_as_reals(bits, base.dtype, bits_dtype(dtype))))
+
+    return Mapped(base, dtype, apply)
 
 
 def _concatenated(parts: Sequence[Values], axis: int, shape: Shape) -> Values:
-    if prod(shape[:axis]) == 1:
+    if prod(shape[:axis]) == 1:  # each part's elements stay together
         return Joined(parts, shape)
-    starts = accumulate((part.shape[axis] for part in parts), initial=0)
-    places = (
-        (*whole(shape[:axis]), range(start, start + part.shape[axis]), *whole(shape[axis + 1 :]))
-        for start, part in zip(starts, parts, strict=False)
-    )
-    return Mosaic(
-        parts[0].dtype,
-        shape,
-        [(place, partial(_same, part)) for place, part in zip(places, parts, strict=True)],
-    )
+    tiles = []
+    start = 0
+    for part in parts:
+        stop = start + part.shape[axis]
+        place = with_side(whole(shape), axis, range(start, stop))
+        tiles.append((place, partial(_already_open, part)))
+        start = stop
+    return TiledValues(parts[0].dtype, shape, tiles)
 
 
-def _same(values: Values) -> Values:
+def _already_open(values: Values) -> Values:
     return values
 
 
 class _Reinterpreted(Values):
+    """The bytes of other values, under another dtype."""
+
     def __init__(self, base: Values, dtype: DType, shape: Shape) -> None:
         super().__init__(dtype, shape, base.bytes_held(base.step) // dtype.block_bytes)
         self._base = base
 
     def read(self, start: int, stop: int) -> Bits:
-        unit, first, last = self._base.bytes_held(1), self.bytes_held(start), self.bytes_held(stop)
-        data = np.ascontiguousarray(self._base.read(first // unit, -(-last // unit))).view(np.uint8)
-        return data[first % unit :][: last - first].view(bits_dtype(self.dtype))
+        first_byte = self.bytes_held(start)
+        last_byte = self.bytes_held(stop)
+        width = self._base.bytes_held(1)
+        first, skipped = divmod(first_byte, width)
+        last = (last_byte + width - 1) // width
+        data = np.ascontiguousarray(self._base.read(first, last)).view(np.uint8)
+        wanted = data[skipped : skipped + last_byte - first_byte]
+        return wanted.view(bits_dtype(self.dtype))
 
 
 def _step_over(base: Values) -> int:
-    """Local data is worked on in the cache; far or reordered data in the pieces that suit it."""
-    return base.step if base.step >= 8 * _STEP and not isinstance(base, Codes) else _STEP
+    """Return how many of `base`'s elements to work on at once.
+
+    Local data is worked on in the cache; remote or reordered data in the pieces that suit it.
+    """
+    if base.step >= _COSTLY_STEP and not isinstance(base, UnpackedCodes):
+        return base.step
+    return _STEP
 
 
 class _Blockwise(Values):
+    """An operation between `base`, and an operand that has one value for each block of it."""
+
     def __init__(
-        self, operation: np.ufunc, base: Values, other: Values, block: Shape, dtype: DType
+        self, operation: np.ufunc, base: Values, operand: Values, block: Shape, dtype: DType
     ) -> None:
         super().__init__(dtype, base.shape, _step_over(base))
-        self._operation, self._base, self._block = operation, base, block
-        self._other = other if other.size == base.size else kept_if_small(other)
+        self._operation = operation
+        self._base = base
+        self._block = block
+        self._operand = operand
+        if operand.size != base.size:  # its values are used more than once
+            self._operand = cached_if_small(operand)
 
     def read(self, start: int, stop: int) -> Bits:
-        working = bits_dtype(self.dtype)
-        numbers = _numbers(self._base.read(start, stop), self._base.dtype, working)
-        out = numbers if numbers.flags.writeable and numbers.flags.c_contiguous else numbers.copy()
+        out = _as_reals(self._base.read(start, stop), self._base.dtype, bits_dtype(self.dtype))
+        if not (out.flags.writeable and out.flags.c_contiguous):
+            out = out.copy()
         with np.errstate(all="ignore"):
             for box, part in boxes_within(out, self.shape, start):
-                self._operation(part, self._spread(box), out=part)
+                self._operation(part, self._operand_for(box), out=part)
         return out
 
-    def _spread(self, box: Box) -> Array:
-        """The other tensor's values for a box, in a shape that broadcasts over it."""
-        sides = list(zip(box, self._block, strict=True))
+    def _operand_for(self, box: Box) -> Array:
+        """Return the operand's values for a box, in a shape that broadcasts over it."""
         blocks = tuple(
-            range(side.start // size, (side.stop - 1) // size + 1) for side, size in sides
+            range(side.start // size, (side.stop - 1) // size + 1)
+            for side, size in zip(box, self._block, strict=True)
         )
-        bits = self._other.read_box(blocks)
-        spread = _numbers(bits.ravel(), self._other.dtype, bits_dtype(self.dtype)).reshape(
-            bits.shape
-        )
-        for axis, (side, size) in enumerate(sides):
+        bits = self._operand.read_box(blocks)
+        numbers = _as_reals(bits.ravel(), self._operand.dtype, bits_dtype(self.dtype))
+        numbers = numbers.reshape(bits.shape)
+        for axis, size in enumerate(self._block):
             if size > 1 and len(blocks[axis]) > 1:
-                edges = np.arange(blocks[axis].start, blocks[axis].stop + 1) * size
-                is_aligned = edges[0] == side.start and edges[-1] == side.stop
-                spread = spread.repeat(
-                    size if is_aligned else np.diff(edges.clip(side.start, side.stop)), axis
-                )
-        return spread
+                numbers = numbers.repeat(_overlaps(blocks[axis], size, box[axis]), axis)
+        return numbers
+
+
+def _overlaps(blocks: range, block_size: int, side: range) -> int | Array:
+    """Return how much of a side lies in each of its blocks: one number if all lie in it whole."""
+    edges = np.arange(blocks.start, blocks.stop + 1) * block_size
+    if edges[0] == side.start and edges[-1] == side.stop:
+        return block_size
+    return np.diff(edges.clip(side.start, side.stop))
 
 
 class _ByRows(Values):
@@ -146,53 +191,63 @@ class _ByRows(Values):
 
     def read(self, start: int, stop: int) -> Bits:
         width = self.shape[1] or 1
-        return self._rows(range(start // width, -(-stop // width))).ravel()[start % width :][
-            : stop - start
-        ]
+        first_row, skipped = divmod(start, width)
+        last_row = (stop + width - 1) // width
+        bits = self._compute_rows(range(first_row, last_row)).ravel()
+        return bits[skipped : skipped + stop - start]
 
     @abstractmethod
-    def _rows(self, rows: range) -> Bits: ...
+    def _compute_rows(self, rows: range) -> Bits: ...
 
 
 class _TakenColumns(_ByRows):
+    """For each index, that column of a matrix."""
+
     def __init__(self, matrix: Values, indexes: Values) -> None:
         super().__init__(matrix.dtype, (matrix.shape[0], indexes.size), _STEP)
-        self._matrix = kept_if_small(matrix)
-        self._indexes = Once(partial(_whole, indexes, np.intp))
+        self._matrix = cached_if_small(matrix)
+        self._indexes = Once(partial(_read_whole, indexes, np.intp))
 
-    def _rows(self, rows: range) -> Bits:
-        indexes, columns = self._indexes().ravel(), self._matrix.shape[1]
+    def _compute_rows(self, rows: range) -> Bits:
+        indexes = self._indexes().ravel()
+        columns = self._matrix.shape[1]
         if indexes.min(initial=0) < 0 or indexes.max(initial=0) >= columns:
             raise UndecodableError(f"its group indexes lie outside its {columns:,} groups")
         return self._matrix.read_box((rows, range(columns))).take(indexes, axis=1)
 
 
 class _MatrixProduct(_ByRows):
+    """The product of two matrices, of which the right one is held in memory."""
+
     def __init__(self, left: Values, right: Values, dtype: DType) -> None:
         super().__init__(dtype, (left.shape[0], right.shape[1]), _STEP)
-        self._left = kept_if_small(left)
-        self._right = Once(partial(_whole, right, bits_dtype(dtype)))
+        self._left = cached_if_small(left)
+        self._right = Once(partial(_read_whole, right, bits_dtype(dtype)))
 
-    def _rows(self, rows: range) -> Bits:
-        left = self._left.read_box((rows, range(self._left.shape[1])))
+    def _compute_rows(self, rows: range) -> Bits:
+        bits = self._left.read_box((rows, range(self._left.shape[1])))
         with np.errstate(all="ignore"):
-            return np.asarray(
-                _numbers(left, self._left.dtype, bits_dtype(self.dtype)) @ self._right()
-            )
+            left = _as_reals(bits, self._left.dtype, bits_dtype(self.dtype))
+            return np.asarray(left @ self._right())
 
 
 class _Norms(Values):
+    """The L2 norm of each slice along an axis. Any read takes a pass over all of `base`."""
+
     def __init__(self, base: Values, axis: int, dtype: DType) -> None:
         super().__init__(dtype, (base.shape[axis],))
-        self._base, self._axis = base, axis
+        self._base = base
+        self._axis = axis
 
     def read(self, start: int, stop: int) -> Bits:
-        base, axis, squares = self._base, self._axis, np.zeros(self.size)
-        others = tuple(at for at in range(len(base.shape)) if at != axis)
+        base = self._base
+        other_axes = tuple(axis for axis in range(len(base.shape)) if axis != self._axis)
+        sums = np.zeros(self.size)
         with np.errstate(all="ignore"):
             for first in range(0, base.size, base.step):
                 bits = base.read(first, min(first + base.step, base.size))
-                chunk = np.square(_numbers(bits, base.dtype, np.float64))
-                for box, part in boxes_within(chunk, base.shape, first):
-                    squares[box[axis].start : box[axis].stop] += part.sum(others)
-            return np.sqrt(squares[start:stop]).astype(bits_dtype(self.dtype))
+                squares = np.square(_as_reals(bits, base.dtype, np.float64))
+                for box, part in boxes_within(squares, base.shape, first):
+                    side = box[self._axis]
+                    sums[side.start : side.stop] += part.sum(other_axes)
+            return np.sqrt(sums[start:stop]).astype(bits_dtype(self.dtype))

@@ -1,4 +1,4 @@
-"""Parts of a tensor, chosen as NumPy's basic indexing chooses them."""
+"""Reads parts of a tensor, chosen as NumPy's basic indexing chooses them."""
 
 from collections.abc import Sequence
 from types import EllipsisType
@@ -17,37 +17,52 @@ Index = Item | tuple[Item, ...]
 
 
 def resolve(index: Index, shape: Shape) -> list[int | range]:
-    """A position or a range for each axis. Raises what Python's own indexing would."""
+    """Return the position or the range that an index chooses along each axis.
+
+    It raises what Python's own indexing would.
+    """
     items = list(index) if isinstance(index, tuple) else [index]
-    if not any(item is ... for item in items):
-        items.append(...)
-    at = next(at for at, item in enumerate(items) if item is ...)
-    items[at : at + 1] = [slice(None)] * (len(shape) - len(items) + 1)
+    # By identity, since an item may be an array, which `==` can't be asked about.
+    ellipses = [place for place, item in enumerate(items) if item is ...]
+    if ellipses:
+        place = ellipses[0]
+        del items[place]
+    else:
+        place = len(items)
+    items[place:place] = [slice(None)] * (len(shape) - len(items))
     return [range(size)[item] for item, size in zip(items, shape, strict=True)]  # type: ignore[index]
 
 
 def read_ranges(values: Values, sides: Sequence[range]) -> Bits:
-    """The elements that a range along each axis chooses, reading little else."""
-    backwards = tuple(axis for axis, side in enumerate(sides) if side.step < 0)
-    return np.flip(
-        values.read_box(tuple(side[::-1] if side.step < 0 else side for side in sides)), backwards
-    )
+    """Read the elements that a range along each axis chooses, and little else."""
+    box = list(sides)
+    backward_axes = tuple(axis for axis, side in enumerate(sides) if side.step < 0)
+    for axis in backward_axes:
+        box[axis] = box[axis][::-1]
+    return np.flip(values.read_box(tuple(box)), backward_axes)
 
 
 def read_index(values: Values, index: Index | None, name: str) -> Array:
-    """The whole tensor or a part of it, under its own dtype. Raises UsageError for a bad index."""
+    """Read a whole tensor or a part of it, under its own dtype.
+
+    Raises:
+        UsageError: The index doesn't fit the tensor, which the message calls `name`.
+    """
     if index is None:
         return read_array(values)
     try:
         chosen = resolve(index, values.shape)
     except (ValueError, TypeError, IndexError):
         message = f"the index {index!r} doesn't fit {name}, of shape {shape_text(values.shape)}"
-        raise UsageError(
-            message, "give an integer or a slice for each axis, as in numpy.s_[:2, 0]"
-        ) from None
-    bits = read_ranges(
-        values, [range(side, side + 1) if isinstance(side, int) else side for side in chosen]
-    )
-    return to_array(bits.flatten(), values.dtype).reshape(
-        [len(side) for side in chosen if isinstance(side, range)]
-    )
+        hint = "give an integer or a slice for each axis, as in numpy.s_[:2, 0]"
+        raise UsageError(message, hint) from None
+    sides = []
+    shape = []  # an axis that an integer indexes is dropped
+    for side in chosen:
+        if isinstance(side, range):
+            sides.append(side)
+            shape.append(len(side))
+        else:
+            sides.append(range(side, side + 1))
+    bits = read_ranges(values, sides)
+    return to_array(bits.flatten(), values.dtype).reshape(shape)

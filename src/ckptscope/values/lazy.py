@@ -1,4 +1,4 @@
-"""Values that are read only when asked for, any range at a time. Views compose."""
+"""Lazy values, which are read a range at a time, and the views that compose them."""
 
 import tempfile
 import threading
@@ -6,7 +6,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import accumulate, chain
+from itertools import accumulate
 from math import prod
 
 import numpy as np
@@ -22,9 +22,9 @@ from ckptscope.values.boxes import (
     boxes_within,
     extent,
     halves,
+    relative_to,
     whole,
     window_of,
-    within,
 )
 from ckptscope.values.numbers import Bits, bits_dtype
 from ckptscope.values.once import Once
@@ -32,16 +32,19 @@ from ckptscope.values.once import Once
 CHUNK_ELEMENTS = 1 << 17  # as float64, these still fit in a core's cache
 _PIECE_ELEMENTS = 1 << 21
 _REORDERED_BYTES = 16 << 20  # more than this is put in order on disk
-_KEPT_ELEMENTS = 1 << 22
+_MOST_CACHED_ELEMENTS = 1 << 22
 _FEW_ELEMENTS = 64  # are worth a read each
 _SCAN_ELEMENTS = 1 << 14  # a read this long is taken for part of a pass over the whole
 _NEARBY_BYTES = 64 << 10
 
 
 class Values(ABC):
-    """A tensor's elements in row-major order. `step` is the best number to read at once.
+    """A tensor's elements in row-major order.
 
-    An array that `read` gives is the caller's own if it is writeable.
+    Attributes:
+        size: The number of elements.
+        step: The best number of them to read at once.
+        remote: Whether each read may cost a round trip.
     """
 
     remote = False
@@ -53,123 +56,156 @@ class Values(ABC):
         self.step = step
 
     @abstractmethod
-    def read(self, start: int, stop: int) -> Bits: ...
+    def read(self, start: int, stop: int) -> Bits:
+        """Read a range of elements. The array is the caller's own if it is writeable."""
 
     def chunks(self, piece: range) -> Iterator[Bits]:
+        """Yield a range of elements in chunks that fit in a core's cache."""
         for start in range(piece.start, piece.stop, self.step):
             bits = self.read(start, min(start + self.step, piece.stop))
-            for at in range(0, len(bits), CHUNK_ELEMENTS):
-                yield bits[at : at + CHUNK_ELEMENTS]
+            for first in range(0, len(bits), CHUNK_ELEMENTS):
+                yield bits[first : first + CHUNK_ELEMENTS]
 
     def pieces(self) -> Iterator[range]:
-        """Ranges that are each worth a task on a thread."""
+        """Yield ranges that cover the tensor, and are each worth a task on a thread."""
         length = max(self.step, _PIECE_ELEMENTS)
-        return (range(at, min(at + length, self.size)) for at in range(0, self.size, length))
+        for start in range(0, self.size, length):
+            yield range(start, min(start + length, self.size))
 
     def bytes_held(self, elements: int) -> int:
+        """Return the memory that this many elements take once they are read."""
         return elements * bits_dtype(self.dtype).itemsize
 
     def view(self, window: Window) -> "Values":
-        whole = window.offset == 0 and window.shape == self.shape
-        return self if whole and is_row_major(self.shape, window.strides) else Viewed(self, window)
+        """Return the elements that a strided window selects."""
+        is_whole = window.offset == 0 and window.shape == self.shape
+        if is_whole and is_row_major(self.shape, window.strides):
+            return self
+        return StridedView(self, window)
 
     def rearranged(self, rearrangement: Rearrangement | None) -> "Values":
+        """Return the elements in the order and shape that a rearrangement gives them."""
         if rearrangement is None:
             return self
         views = [self.view(window) for window in rearrangement.windows]
-        is_one_view = len(views) == 1 and views[0].shape == rearrangement.shape
-        return views[0] if is_one_view else Joined(views, rearrangement.shape)
+        if len(views) == 1 and views[0].shape == rearrangement.shape:
+            return views[0]
+        return Joined(views, rearrangement.shape)
 
     def read_box(self, box: Box) -> Bits:
-        """The elements in a box, in its shape. No step may be negative."""
+        """Read the elements in a box, in its shape. No step may be negative."""
         return self._read_window(window_of(box, row_major(self.shape)))
 
     def _read_window(self, window: Window) -> Bits:
+        """Read a strided window: at once where its elements lie near each other, else in parts."""
         shape, strides, offset = window
-        size, reach = prod(shape), span(shape, strides)
-        if not size or is_row_major(shape, strides):
-            return self.read(offset, offset + size).reshape(shape) if size else self._empty(shape)
-        is_sparse = size <= _FEW_ELEMENTS and self.bytes_held(reach) > _NEARBY_BYTES
-        if reach <= self.step and not is_sparse:
-            flat = self.read(offset, offset + reach)
-            steps = [s * flat.strides[0] * (n > 1) for n, s in zip(shape, strides, strict=True)]
-            return as_strided(flat, shape, steps, writeable=False)
+        size = prod(shape)
+        if not size:
+            return self._empty(shape)
+        if is_row_major(shape, strides):
+            return self.read(offset, offset + size).reshape(shape)
+        reach = span(shape, strides)
+        is_scattered = size <= _FEW_ELEMENTS and self.bytes_held(reach) > _NEARBY_BYTES
+        if reach <= self.step and not is_scattered:
+            return _strided(self.read(offset, offset + reach), shape, strides)
         out = self._empty(shape)
-        for part in self._nearby_parts(whole(shape), strides, is_sparse):
+        for part in self._nearby_parts(whole(shape), strides, is_scattered):
             out[as_index(part)] = self._read_window(window_of(part, strides, offset))
         return out
 
-    def _nearby_parts(self, box: Box, strides: Shape, is_sparse: bool) -> Iterator[Box]:
+    def _nearby_parts(self, box: Box, strides: Shape, is_scattered: bool) -> Iterator[Box]:
+        """Halve a box until each part lies within one read, or just once if it is scattered."""
         for half in halves(box, strides):
-            if is_sparse or span(extent(half), strides) <= self.step:
+            if is_scattered or span(extent(half), strides) <= self.step:
                 yield half
             else:
-                yield from self._nearby_parts(half, strides, is_sparse)
+                yield from self._nearby_parts(half, strides, is_scattered)
 
     def _empty(self, shape: int | Shape) -> Bits:
         return np.empty(shape, bits_dtype(self.dtype))
 
 
-class Viewed(Values):
-    """A strided view. One that would reread its storage for each read is reordered once."""
+def _strided(flat: Bits, shape: Shape, strides: Shape) -> Bits:
+    """Return a read-only view of an array, with strides that are counted in elements."""
+    byte_strides = []
+    for size, stride in zip(shape, strides, strict=True):
+        if size > 1:
+            byte_strides.append(stride * flat.strides[0])
+        else:  # the stride is never used, and a file may give it any size
+            byte_strides.append(0)
+    return as_strided(flat, shape, byte_strides, writeable=False)
+
+
+class StridedView(Values):
+    """A window on other values. One that would reread them for each read is reordered once."""
 
     def __init__(self, base: Values, window: Window) -> None:
         super().__init__(base.dtype, window.shape, base.step)
-        self._base, self._window = base, window
-        self._contiguous = is_row_major(window.shape, window.strides)
-        self.remote = base.remote and self._contiguous
+        self._base = base
+        self._window = window
+        self._is_contiguous = is_row_major(window.shape, window.strides)
+        self.remote = base.remote and self._is_contiguous
         self._in_order: Once[Values] | None = None
-        if not self._contiguous and self._rereads_storage():
+        if not self._is_contiguous and self._rereads_storage():
             self._in_order = Once(partial(_reordered, base, window))
             if self.bytes_held(self.size) > _REORDERED_BYTES:
                 self.step = _PIECE_ELEMENTS
 
     def read(self, start: int, stop: int) -> Bits:
-        offset = self._window.offset
-        if self._contiguous:
+        """Read a range, from the reordered copy if there is one or the read is worth one."""
+        if self._is_contiguous:
+            offset = self._window.offset
             return self._base.read(offset + start, offset + stop)
         if self._in_order and (self._in_order.is_done or stop - start >= _SCAN_ELEMENTS):
             return self._in_order().read(start, stop)
         out = self._empty(stop - start)
         for box, part in boxes_within(out, self.shape, start):
-            part[...] = self._base._read_window(window_of(box, self._window.strides, offset))
+            part[...] = _read_box_of_window(self._base, self._window, box)
         return out
 
     def read_box(self, box: Box) -> Bits:
-        if (
-            self._in_order
-            and prod(extent(box)) >= _SCAN_ELEMENTS
-            and extent(box)[1:] == self.shape[1:]
-        ):
-            return super().read_box(box)
-        return self._base._read_window(window_of(box, self._window.strides, self._window.offset))
+        """Read a box. Many whole rows are taken for part of a pass, and use the reordered copy."""
+        if self._in_order:
+            shape = extent(box)
+            if prod(shape) >= _SCAN_ELEMENTS and shape[1:] == self.shape[1:]:
+                return super().read_box(box)
+        return _read_box_of_window(self._base, self._window, box)
 
     def _rereads_storage(self) -> bool:
-        strides, reach = self._window.strides, span(self.shape, self._window.strides)
+        """Return whether a pass in this view's order would read the storage more than twice."""
+        strides = self._window.strides
+        reach = span(self.shape, strides)
         if min(self.size, reach) <= 2 * self.step:
             return False
+        reads = self.size // self.step
         first_read = next(boxes(self.shape, 0, self.step))
-        return self.size // self.step * span(extent(first_read), strides) > 2 * reach
+        return reads * span(extent(first_read), strides) > 2 * reach
+
+
+def _read_box_of_window(base: Values, window: Window, box: Box) -> Bits:
+    return base._read_window(window_of(box, window.strides, window.offset))
 
 
 def _reordered(base: Values, window: Window) -> Values:
-    """A view's elements in their new order, from one pass over the storage."""
-    most = _REORDERED_BYTES // base.bytes_held(1)
-    if prod(window.shape) <= most:
+    """Return a window's elements in their new order, from one pass over the storage."""
+    most_elements = _REORDERED_BYTES // base.bytes_held(1)
+    if prod(window.shape) <= most_elements:
         return InMemory(base.dtype, window.shape, base._read_window(window).ravel())
-
-    def tiles(box: Box) -> Iterator[Box]:
-        if prod(extent(box)) <= most:
-            yield box
-        else:
-            yield from chain.from_iterable(map(tiles, halves(box, window.strides)))
-
     spool = _Spool(base.dtype)
-    placed = [
-        (box, spool.keep(base._read_window(window_of(box, window.strides, window.offset))))
-        for box in tiles(whole(window.shape))
-    ]
-    return Mosaic(base.dtype, window.shape, [(box, partial(spool.view, at)) for box, at in placed])
+    tiles = []
+    for box in _cut_up(whole(window.shape), window.strides, most_elements):
+        place = spool.append(_read_box_of_window(base, window, box))
+        tiles.append((box, partial(spool.view, place)))
+    return TiledValues(base.dtype, window.shape, tiles)
+
+
+def _cut_up(box: Box, strides: Shape, most_elements: int) -> Iterator[Box]:
+    """Halve a box until no part has more than `most_elements`."""
+    if prod(extent(box)) <= most_elements:
+        yield box
+        return
+    for half in halves(box, strides):
+        yield from _cut_up(half, strides, most_elements)
 
 
 class _Spool(Values):
@@ -181,16 +217,17 @@ class _Spool(Values):
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 
-    def keep(self, bits: Bits) -> Window:
+    def append(self, bits: Bits) -> Window:
+        """Write an array at the end, and return where it lies."""
         try:
             self._file.write(np.ascontiguousarray(bits).data)
             self._file.flush()
         except OSError as error:
-            raise from_os_error(
-                error, f"a temporary file in {tempfile.gettempdir()}", "write"
-            ) from None
+            shown = f"a temporary file in {tempfile.gettempdir()}"
+            raise from_os_error(error, shown, "write") from None
+        place = Window(bits.shape, row_major(bits.shape), self.size)
         self.size += bits.size
-        return Window(bits.shape, row_major(bits.shape), self.size - bits.size)
+        return place
 
     def read(self, start: int, stop: int) -> Bits:
         with self._lock:
@@ -199,82 +236,97 @@ class _Spool(Values):
         return np.frombuffer(data, bits_dtype(self.dtype))
 
 
-class Kept(Values):
+class Cached(Values):
     """Values that are used again and again, held in memory from the first read on."""
 
     def __init__(self, base: Values) -> None:
         super().__init__(base.dtype, base.shape)
-        self._held = Once(lambda: InMemory(base.dtype, base.shape, base.read(0, base.size)))
+        self._in_memory = Once(lambda: InMemory(base.dtype, base.shape, base.read(0, base.size)))
 
     def read(self, start: int, stop: int) -> Bits:
-        return self._held().read(start, stop)
+        """Read a range from memory, loading all the values the first time."""
+        return self._in_memory().read(start, stop)
 
 
-def kept_if_small(values: Values) -> Values:
-    return Kept(values) if values.size <= _KEPT_ELEMENTS else values
+def cached_if_small(values: Values) -> Values:
+    """Return values that will be held in memory, unless they are too many."""
+    if values.size > _MOST_CACHED_ELEMENTS:
+        return values
+    return Cached(values)
 
 
 class Joined(Values):
+    """The elements of several parts, one part after another."""
+
     def __init__(self, parts: Sequence[Values], shape: Shape) -> None:
         super().__init__(parts[0].dtype, shape, max(part.step for part in parts))
-        self._parts = list(
-            zip(accumulate((part.size for part in parts), initial=0), parts, strict=False)
-        )
+        offsets = accumulate((part.size for part in parts), initial=0)
+        self._parts = list(zip(offsets, parts, strict=False))
 
     def read(self, start: int, stop: int) -> Bits:
-        found = [
-            part.read(max(0, start - first), min(part.size, stop - first))
-            for first, part in self._parts
-            if max(start, first) < min(stop, first + part.size)
-        ]
-        return found[0] if len(found) == 1 else np.concatenate([self._empty(0), *found])
+        """Read a range from each part that it touches."""
+        reads = []
+        for offset, part in self._parts:
+            first = max(0, start - offset)
+            last = min(part.size, stop - offset)
+            if first < last:
+                reads.append(part.read(first, last))
+        if len(reads) == 1:
+            return reads[0]
+        return np.concatenate([self._empty(0), *reads])
 
 
 class Mapped(Values):
-    """`change(bits, position)` applied to each chunk."""
+    """Other values, with `change(bits, position)` applied to each chunk."""
 
     def __init__(self, base: Values, dtype: DType, change: Callable[[Bits, int], Bits]) -> None:
         super().__init__(dtype, base.shape, base.step)
-        self._base, self._change = base, change
+        self._base = base
+        self._change = change
 
     def read(self, start: int, stop: int) -> Bits:
+        """Read a range, and change it a chunk at a time."""
         out = self._empty(stop - start)
-        at = 0
+        filled = 0
         for bits in self._base.chunks(range(start, stop)):
-            out[at : at + len(bits)] = self._change(bits, start + at)
-            at += len(bits)
+            out[filled : filled + len(bits)] = self._change(bits, start + filled)
+            filled += len(bits)
         return out
 
 
-class Mosaic(Values):
-    """A tensor made of boxes, each opened when a read touches it."""
+Tile = tuple[Box, Callable[[], Values]]  # where it lies, and a function that opens it
 
-    def __init__(
-        self, dtype: DType, shape: Shape, tiles: Sequence[tuple[Box, Callable[[], Values]]]
-    ) -> None:
+
+class TiledValues(Values):
+    """A tensor made of tiles, each opened when a read touches it. What none covers is zero."""
+
+    def __init__(self, dtype: DType, shape: Shape, tiles: Sequence[Tile]) -> None:
         super().__init__(dtype, shape, _PIECE_ELEMENTS)
         self._tiles = tiles
 
     def read(self, start: int, stop: int) -> Bits:
+        """Read a range from each tile that it touches."""
         out = np.zeros(stop - start, bits_dtype(self.dtype))
         for box, part in boxes_within(out, self.shape, start):
             for place, open_tile in self._tiles:
-                shared = [
+                overlap = [
                     range(max(a.start, b.start), min(a.stop, b.stop))
                     for a, b in zip(box, place, strict=True)
                 ]
-                if all(shared):
-                    part[as_index(within(shared, box))] = open_tile().read_box(
-                        within(shared, place)
-                    )
+                if all(overlap):
+                    index = as_index(relative_to(overlap, box))
+                    part[index] = open_tile().read_box(relative_to(overlap, place))
         return out
 
 
 class InMemory(Values):
+    """The elements of a flat array."""
+
     def __init__(self, dtype: DType, shape: Shape, bits: Bits) -> None:
         super().__init__(dtype, shape)
         self._bits = bits.view()
         self._bits.flags.writeable = False
 
     def read(self, start: int, stop: int) -> Bits:
+        """Return a read-only view of a range."""
         return self._bits[start:stop]

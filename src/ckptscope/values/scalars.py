@@ -1,4 +1,4 @@
-"""A few numbers from a small tensor, mostly without the cost of importing NumPy."""
+"""Reads a few numbers from a small tensor, mostly without the cost of importing NumPy."""
 
 import struct
 
@@ -11,27 +11,41 @@ _MOST_ELEMENTS = 1 << 16
 
 
 def read_scalars(tensor: Tensor, store: Store) -> list[float] | None:
-    """The values in row-major order; None where they are many, or can't be read."""
+    """Read a tensor's values in row-major order. Return None if they are many, or unreadable."""
     if tensor.elements > _MOST_ELEMENTS:
         return None
     if tensor.elements == 0:
         return []
     try:
-        storage, code = None if tensor.assembly else stored(tensor), STRUCT_CODES.get(tensor.dtype)
-        if (
-            code
-            and storage
-            and storage.encoding is Encoding.RAW
-            and not (tensor.strides or tensor.neg)
-        ):
-            data = store.bytes_of(storage).read_at(tensor.byte_range[0], tensor.bytes)
-            return list(struct.unpack(f"{'<>'[storage.big_endian]}{tensor.elements}{code}", data))
-
-        from ckptscope.values.decode import open_values
-        from ckptscope.values.numbers import to_numbers
-
-        values = open_values(tensor, store)
-        numbers = to_numbers(values.read(0, values.size), values.dtype)
-        return list(numbers.tolist()) if numbers.dtype.kind in "biuf" else None
+        if _can_unpack(tensor):
+            return _unpack(tensor, store)
+        return _decode(tensor, store)
     except (DamageError, UndecodableError):
         return None
+
+
+def _can_unpack(tensor: Tensor) -> bool:
+    """Return whether the values are stored as `struct` reads them."""
+    if tensor.assembly or tensor.strides or tensor.neg:
+        return False
+    return tensor.dtype in STRUCT_CODES and stored(tensor).encoding is Encoding.RAW
+
+
+def _unpack(tensor: Tensor, store: Store) -> list[float]:
+    storage = stored(tensor)
+    start, _ = tensor.byte_range
+    data = store.bytes_of(storage).read_at(start, tensor.bytes)
+    byte_order = ">" if storage.big_endian else "<"
+    return list(struct.unpack(f"{byte_order}{tensor.elements}{STRUCT_CODES[tensor.dtype]}", data))
+
+
+def _decode(tensor: Tensor, store: Store) -> list[float] | None:
+    """Read the values with NumPy. Return None unless they are real numbers or booleans."""
+    from ckptscope.values.decode import open_values
+    from ckptscope.values.numbers import to_numbers
+
+    values = open_values(tensor, store)
+    numbers = to_numbers(values.read(0, values.size), values.dtype)
+    if numbers.dtype.kind not in "biuf":
+        return None
+    return list(numbers.tolist())

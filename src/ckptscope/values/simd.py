@@ -1,6 +1,7 @@
 """Passes over float32 that numkong does several times as fast as NumPy.
 
-It has no wheel for the newest Python at first, and an install must need no compiler.
+numkong is optional: it has no wheel for the newest Python at first, and an install must need no
+compiler.
 """
 
 from typing import Any, cast
@@ -14,11 +15,14 @@ except ModuleNotFoundError:
     numkong = None  # type: ignore[assignment]
 
 Floats = NDArray[np.float32]
-_WIDENS = {"float16": "f16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
+_NUMKONG_NAMES = {"float16": "f16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 
 
 def sums(numbers: Floats) -> tuple[float, float]:
-    """Of the numbers and of their squares, in float64. numkong sums narrower types in float32."""
+    """Return the sum of the numbers and that of their squares, in float64.
+
+    They must be float32, since numkong sums narrower types in float32.
+    """
     if numkong is None:
         wide = numbers.astype(np.float64)
         return float(np.einsum("i->", wide)), float(np.einsum("i,i->", wide, wide))
@@ -27,18 +31,21 @@ def sums(numbers: Floats) -> tuple[float, float]:
 
 
 def extremes(numbers: Floats) -> tuple[float, float]:
-    """Of numbers that are known to be finite: numkong would skip a NaN."""
-    if found := numkong and numkong.minmax(np.require(numbers, requirements=["C", "A"])):
-        return float(found[0]), float(found[2])
+    """Return the least and the greatest of finite numbers. numkong would skip a NaN."""
+    if numkong is not None:
+        found = numkong.minmax(np.require(numbers, requirements=["C", "A"]))
+        if found:
+            least, _, greatest, _ = found
+            return float(least), float(greatest)
     return float(numbers.min()), float(numbers.max())
 
 
 def widened(bits: NDArray[Any], dtype: str) -> Floats | None:
-    """None where NumPy has to do it."""
-    if numkong is None or dtype not in _WIDENS or not bits.flags.c_contiguous:
+    """Return narrow floats as float32, or None where NumPy has to do it."""
+    if numkong is None or dtype not in _NUMKONG_NAMES or not bits.flags.c_contiguous:
         return None
-    out, name = np.empty(bits.shape, np.float32), cast(Any, _WIDENS[dtype])
-    numkong.astype(
-        numkong.from_pointer(bits.ctypes.data, bits.shape, name, owner=bits), "f32", out=out
-    )
+    name = cast(Any, _NUMKONG_NAMES[dtype])
+    narrow = numkong.from_pointer(bits.ctypes.data, bits.shape, name, owner=bits)
+    out = np.empty(bits.shape, np.float32)
+    numkong.astype(narrow, "f32", out=out)
     return out

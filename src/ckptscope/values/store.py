@@ -1,4 +1,4 @@
-"""The open bytes behind a checkpoint's storages."""
+"""Opens the bytes behind a checkpoint's storages."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -14,8 +14,9 @@ Openers = Mapping[Address, Opener]
 
 
 class Store:
-    """Opens addresses. It can be pickled: another process then reopens the files that it needs.
+    """The means to open each address of a checkpoint.
 
+    It can be pickled: another process then reopens the files that it needs.
     `reopeners` has, for each file, a picklable function that reads its headers again.
     `can_be_inherited` says that a forked process can use it as it is.
     """
@@ -34,7 +35,7 @@ class Store:
         return Store, ({}, self._reopeners)
 
     def __or__(self, other: "Store") -> "Store":
-        """For tensors of two checkpoints."""
+        """Return a store for the tensors of both. `other` opens an address that they share."""
         return Store(
             {**self._openers, **other._openers},
             {**self._reopeners, **other._reopeners},
@@ -47,29 +48,38 @@ class Store:
         return all(address.file in self._reopeners for address in self._openers)
 
     def open(self, address: Address) -> Source:
+        """Open the file or the archive member at an address."""
         if address not in self._openers:
-            return self._reopeners[address.file]()[address]()
+            openers = self._reopeners[address.file]()
+            return openers[address]()
         return self._openers[address]()
 
     def expect(self, tensors: Iterable[Tensor]) -> None:
-        """Says which tensors will be read, so that a remote file can fetch neighbours together."""
-        local: set[str] = set()
+        """Say which tensors will be read, so that a remote file can fetch neighbours together."""
+        local_files: set[str] = set()  # which need not be told
         for tensor in with_parts(tensors):
             storage = tensor.storage
-            if storage and storage.encoding is Encoding.RAW and storage.address.file not in local:
-                with suppress(KeyError, DamageError):  # reading it will say what is wrong
-                    source, (start, end) = self.bytes_of(storage), tensor.byte_range
-                    source.expect(start, end - start)
-                    if not source.remote and storage.address.embedded is None:
-                        local.add(storage.address.file)
+            if not storage or storage.encoding is not Encoding.RAW:
+                continue
+            if storage.address.file in local_files:
+                continue
+            with suppress(KeyError, DamageError):  # reading it will say what is wrong
+                source = self.bytes_of(storage)
+                start, end = tensor.byte_range
+                source.expect(start, end - start)
+                if not source.remote and storage.address.embedded is None:
+                    local_files.add(storage.address.file)
 
     def bytes_of(self, storage: Storage) -> Source:
-        """A storage as it is stored, which for some encodings is not yet its elements."""
-        size = storage.size if storage.encoding is Encoding.RAW else storage.encoded_size
+        """Open a storage as it is stored, which for some encodings is not yet its elements."""
+        size = storage.size
+        if storage.encoding is not Encoding.RAW:
+            size = storage.encoded_size
         return Slice(self.open(storage.address), storage.offset, size)
 
 
 def with_parts(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Yield each tensor, and after it those that it is made from, at any depth."""
     for tensor in tensors:
         yield tensor
         if tensor.assembly:
@@ -77,7 +87,12 @@ def with_parts(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
 
 
 def stored(tensor: Tensor) -> Storage:
-    """The storage of a tensor whose data is all there."""
+    """Return the storage of a tensor whose data is all there.
+
+    Raises:
+        UndecodableError: It never had any data.
+        DamageError: Some of it is lost.
+    """
     storage = tensor.storage
     if storage is None or storage.encoding is Encoding.ABSENT:
         raise UndecodableError("it has a shape but no data", "use a checkpoint that holds weights")
@@ -87,5 +102,6 @@ def stored(tensor: Tensor) -> Storage:
 
 
 def incomplete(tensor: Tensor) -> DamageError:
-    where = tensor.storages[0].address.file
-    return damage("truncated", f"{where} lacks data of {tensor.name}", tensors=[tensor.name])
+    """Return the error for a tensor that lacks some of its data."""
+    file = tensor.storages[0].address.file
+    return damage("truncated", f"{file} lacks data of {tensor.name}", tensors=[tensor.name])

@@ -1,18 +1,19 @@
-"""Values as a torch tensor."""
+"""Reads values into a torch tensor."""
 
 from typing import Any
-
-import numpy as np
 
 from ckptscope.core.dtypes import Kind
 from ckptscope.core.errors import UndecodableError, missing_package
 from ckptscope.values.excerpts import Index, read_index
 from ckptscope.values.lazy import Values
-from ckptscope.values.numbers import bits_dtype, is_native
+from ckptscope.values.numbers import WIDER_TYPES, bits_dtype, is_native
 
 
 def read_torch(values: Values, index: Index | None, name: str) -> Any:
-    """Types of under eight bits, which torch can't compute with, are widened exactly."""
+    """Read a whole tensor or a part of it into a torch tensor.
+
+    Types of under eight bits, which torch can't compute with, are widened exactly.
+    """
     try:
         import torch
     except ImportError:
@@ -22,10 +23,10 @@ def read_torch(values: Values, index: Index | None, name: str) -> Any:
         raise UndecodableError("torch has no tensors of strings", "use `read` for a NumPy array")
     array = read_index(values, index, name)
     if dtype.bits < 8:
-        wider = {Kind.FLOAT: np.float32, Kind.INT: np.int8, Kind.UINT: np.uint8}[dtype.kind]
-        return torch.from_numpy(array.astype(wider))
+        return torch.from_numpy(array.astype(WIDER_TYPES[dtype.kind]))
     if dtype == "complex32":
         return torch.from_numpy(array).to(torch.complex32)
     if is_native(dtype):
         return torch.from_numpy(array)
-    return torch.from_numpy(array.view(bits_dtype(dtype))).view(getattr(torch, dtype))
+    bits = torch.from_numpy(array.view(bits_dtype(dtype)))
+    return bits.view(getattr(torch, dtype))
