@@ -47,7 +47,7 @@ def possible_packings(stem: str, context: QuantContext) -> list[Packing]:
         return [_stated_packing(own)]
     default = _stated_packing(context.stated)
     fitting = _fitting_shapes(stem, context)
-    if not fitting or not context.method:
+    if not fitting or default.group_size is None:
         return [default]
 
     if proven := _proven_packing(stem, fitting, context):
