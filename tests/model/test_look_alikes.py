@@ -104,6 +104,33 @@ def test_every_option_that_transformers_writes_is_known(case, kind, options, tmp
     np.testing.assert_array_equal(decoded(folder), decoded(KNOWN / case))
 
 
+@pytest.mark.parametrize(
+    "option",
+    [{"fmt": "float8_e4m3fn"}, {"packed_modules_mapping": {"qkv_proj": ["q_proj", "k_proj"]}}],
+    ids=["minimax", "sglang"],
+)
+def test_an_option_that_transformers_decodes_without(option, tmp_path):
+    from transformers import FineGrainedFP8Config
+
+    stated = stated_in("fp8-blocks")
+    loaded = FineGrainedFP8Config.from_dict(stated | option)
+    assert loaded.weight_block_size == stated["weight_block_size"]
+    folder = layer(tmp_path, parts_of("fp8-blocks"), stated | option)
+    np.testing.assert_allclose(decoded(folder), np.load(KNOWN / "fp8-blocks/expected.npy"))
+
+
+def test_integers_that_autoround_calls_floats_are_refused(tmp_path, out):
+    stated = {"quant_method": "auto-round", "bits": 8, "group_size": 32, "data_type": "fp"}
+    folder = layer(tmp_path / "a", parts_of("gptq-8"), stated)
+    assert_named_and_refused(folder, "stored like GPTQ", out)
+
+
+def test_a_layer_of_autorounds_fp8_may_have_its_own_groups(tmp_path):
+    stated = stated_in("autoround-fp8-blocks") | {"extra_config": {"fc": {"group_size": 32}}}
+    folder = layer(tmp_path, parts_of("autoround-fp8-groups"), stated)
+    np.testing.assert_array_equal(decoded(folder), decoded(KNOWN / "autoround-fp8-groups"))
+
+
 SCALES = ones(32, 2)
 OTHER_LAYOUTS = {
     "Nunchaku": (

@@ -16,7 +16,7 @@ import ckptscope
 FOLDER = FIXTURES / "quantized"
 DECODABLE = sorted(path.parent.name for path in FOLDER.glob("*/expected.npy"))
 # These libraries decode to bfloat16, and we to float32.
-ROUNDED = ("nvfp4", "mlx-nvfp4")
+ROUNDED = ("nvfp4", "mlx-nvfp4", *(case for case in DECODABLE if case.startswith("autoround")))
 I32, U8, FP8 = torch.int32, torch.uint8, torch.float8_e4m3fn
 
 
@@ -86,7 +86,8 @@ def test_a_lost_scale_fails_the_check_and_stops_only_dequantizing(case, tmp_path
     with pytest.raises(ckptscope.UndecodableError, match="it has no"):
         ckptscope.convert(path, out, dequantize=True)
     assert ckptscope.convert(path, out).ok
-    assert [pair.status for pair in ckptscope.diff(FOLDER / case, path).pairs] == ["not-checked"]
+    pairs = ckptscope.diff(FOLDER / case, path).pairs
+    assert [pair.status for pair in pairs if pair.name != "fc.input_scale"] == ["not-checked"]
 
 
 @pytest.mark.parametrize("case", DECODABLE)

@@ -9,7 +9,7 @@ from ckptscope.core.formatting import clip
 from ckptscope.core.shapes import Rearrangement, Window
 from ckptscope.core.tensors import Tensor
 from ckptscope.model import derive
-from ckptscope.model.quantization.group_sizes import input_group_size
+from ckptscope.model.quantization.layer_settings import input_group_size
 from ckptscope.model.quantization.records import Quantized
 from ckptscope.model.quantization.weight import (
     QuantContext,

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from math import prod
-from operator import itemgetter
 from typing import Any
 
 from ckptscope.core.dtypes import Kind
@@ -12,8 +11,12 @@ from ckptscope.core.recipes import Operation
 from ckptscope.core.shapes import Shape, permutation
 from ckptscope.core.tensors import Tensor
 from ckptscope.model import derive
-from ckptscope.model.names import is_embedding
-from ckptscope.model.quantization.group_sizes import inferred_size
+from ckptscope.model.quantization.layer_settings import (
+    compressed_tensors_settings,
+    expect_group_indexes,
+    inferred_size,
+    stated_block,
+)
 from ckptscope.model.quantization.records import Quantized
 from ckptscope.model.quantization.weight import (
     MissingScaleError,
@@ -27,9 +30,7 @@ from ckptscope.model.quantization.weight import (
     required,
     scaled,
     scaled_by_index,
-    table_in,
 )
-from ckptscope.model.settings.config import pattern_matches
 
 ACTIVATION_PARTS = "input_scale input_zero_point input_global_scale"
 _PARTS = f"weight_scale weight_zero_point weight_shape weight_g_idx {ACTIVATION_PARTS}"
@@ -38,7 +39,7 @@ _PARTS = f"weight_scale weight_zero_point weight_shape weight_g_idx {ACTIVATION_
 def recognise(stem: str, packed: Tensor, context: QuantContext) -> Quantized | None:
     if packed.dtype != "int32" or len(packed.shape) < 2:
         return None
-    parts, stated = context.find(stem, _PARTS), stated_weights(stem, context)
+    parts, stated = context.find(stem, _PARTS), compressed_tensors_settings(stem, context)
     scale, stated_size = parts.get("weight_scale"), positive(stated.get("group_size"))
     bits = positive(stated.get("num_bits"))
     if (
@@ -91,45 +92,6 @@ def recognise(stem: str, packed: Tensor, context: QuantContext) -> Quantized | N
         decoder,
         family="packed integers",
     )
-
-
-def expect_group_indexes(parts: Mapping[str, Tensor], stated: Mapping[str, Any]) -> None:
-    """Raise if the groups follow the activations' order, and nothing records that order."""
-    is_reordered = stated.get("actorder") in (True, "group", "dynamic")
-    if is_reordered and positive(stated.get("group_size")) and "weight_g_idx" not in parts:
-        raise MissingScaleError("it has no weight_g_idx, which actorder needs")
-
-
-def stated_block(shape: Shape, stated: Mapping[str, Any]) -> Shape | None:
-    """Return the block that each scale covers, if a module's settings give it."""
-    sides = stated.get("block_structure")
-    if isinstance(sides, list) and len(sides) == 2 <= len(shape) and all(map(positive, sides)):
-        return (*[1] * (len(shape) - 2), *sides)
-    if shape and (group_size := positive(stated.get("group_size"))):
-        return along_rows(shape, group_size)
-    if stated.get("strategy") == "channel" and len(shape) == 2:
-        return (1, shape[1])
-    if stated.get("strategy") == "tensor" and len(shape) == 2:
-        return shape
-    return None
-
-
-def stated_weights(stem: str, context: QuantContext) -> Mapping[str, Any]:
-    """The config's settings for a module: by its name, else a pattern, else its class."""
-    groups = table_in(context.stated, "config_groups")
-    module, ranked = stem.removesuffix("."), []
-    for group in (table_in(groups, key) for key in groups):
-        targets = group.get("targets")
-        for target in map(str, targets if isinstance(targets, list) else ["Linear"]):
-            if target.startswith("re:"):
-                rank = 1 if pattern_matches(target.removeprefix("re:"), module) else None
-            else:
-                is_class = target[:1].isupper() and "." not in target
-                is_my_class = ("Embedding" in target) == is_embedding(module)
-                rank = 0 if target == module else 2 if is_class and is_my_class else None
-            if rank is not None:
-                ranked.append((rank, table_in(group, "weights")))
-    return min(ranked, key=itemgetter(0), default=(0, {}))[1]
 
 
 def _stored_shape(

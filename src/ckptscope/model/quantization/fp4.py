@@ -6,7 +6,7 @@ from ckptscope.core.recipes import Operation
 from ckptscope.core.shapes import permutation
 from ckptscope.core.tensors import Tensor
 from ckptscope.model import derive
-from ckptscope.model.quantization import compressed_tensors, modelopt
+from ckptscope.model.quantization import compressed_tensors, layer_settings
 from ckptscope.model.quantization.records import Quantized
 from ckptscope.model.quantization.weight import (
     E2M1,
@@ -36,7 +36,7 @@ def recognise_modelopt(stem: str, marked: Tensor, context: QuantContext) -> Quan
         return None
 
     def decoder() -> Tensor:
-        group_size = modelopt.stated_weights(stem, context).get("group_size")
+        group_size = layer_settings.modelopt_settings(stem, context).get("group_size")
         if group_size is None and scale and packed.elements == _NVFP4_GROUP * scale.elements:
             group_size = 2 * _NVFP4_GROUP  # as ModelOpt's W4A8 has
         if group_size not in (None, _NVFP4_GROUP):
@@ -51,7 +51,7 @@ def recognise_compressed_tensors(
     stem: str, packed: Tensor, context: QuantContext
 ) -> Quantized | None:
     """Here the tensor's own scale divides."""
-    stated = compressed_tensors.stated_weights(stem, context)
+    stated = layer_settings.compressed_tensors_settings(stem, context)
     scale = context.tensors.get(stem + "weight_scale")
     is_mx = (
         scale.dtype.bits == 8 and scale.dtype != "float8_e4m3fn"

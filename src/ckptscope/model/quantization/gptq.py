@@ -9,7 +9,7 @@ from ckptscope.core.errors import UndecodableError
 from ckptscope.core.recipes import Operation
 from ckptscope.core.tensors import Tensor
 from ckptscope.model import derive
-from ckptscope.model.quantization.group_sizes import input_group_size
+from ckptscope.model.quantization.layer_settings import input_group_size
 from ckptscope.model.quantization.records import Quantized
 from ckptscope.model.quantization.weight import (
     MissingScaleError,

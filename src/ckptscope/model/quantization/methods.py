@@ -65,7 +65,9 @@ def option_text(key: str, value: object) -> str:
 
 
 def _table_name(statement: Statement) -> str:
-    return statement.method
+    """Return the table for a statement: its method's, or that for its `data_type`."""
+    variants = _tables().get(statement.method, {}).get("by_data_type", {})
+    return str(variants.get(str(statement.options.get("data_type")), statement.method))
 
 
 def _unknown_options(options: Mapping[str, Any], rules: _Rules) -> Iterator[str]:

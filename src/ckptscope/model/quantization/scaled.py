@@ -11,8 +11,8 @@ from ckptscope.core.formatting import shape_text
 from ckptscope.core.shapes import Shape
 from ckptscope.core.tensors import Tensor
 from ckptscope.model import derive
-from ckptscope.model.quantization import compressed_tensors, modelopt
-from ckptscope.model.quantization.group_sizes import inferred_size
+from ckptscope.model.quantization import layer_settings
+from ckptscope.model.quantization.layer_settings import inferred_size
 from ckptscope.model.quantization.records import Quantized
 from ckptscope.model.quantization.weight import (
     MissingScaleError,
@@ -73,7 +73,7 @@ def _weight(weight: Tensor, scale: Tensor | None, context: QuantContext) -> Quan
             raise refusal("int8 beside a bare `scale`, which several libraries lay out differently")
         if stated.get("num_bits", 8) != 8 and weight.dtype.kind is Kind.FLOAT:
             raise refusal("FP8 that the config gives other than 8 bits")
-        compressed_tensors.expect_group_indexes(state, stated)
+        layer_settings.expect_group_indexes(state, stated)
         if stated.get("symmetric") is False:
             required(state, "weight_zero_point")
         zero_point = state.get("weight_zero_point", 0)
@@ -83,6 +83,10 @@ def _weight(weight: Tensor, scale: Tensor | None, context: QuantContext) -> Quan
                 raise refusal("group indexes for a stack of weights")
             by_group = expect_shape(scale, derive.blocks_in(weight.shape, block))
             return scaled_by_index(weight, by_group, groups, zero_point)
+        blocks = derive.blocks_in(weight.shape, block)
+        if context.stated.get("data_type") == "fp" and scale.shape == (prod(blocks),):
+            # AutoRound lists its groups' scales row by row, along one axis.
+            return scaled(weight, derive.reshaped(scale, *blocks), block, zero_point)
         return scaled(weight, as_exponents(scale), block, zero_point)
 
     scheme = "FP8" if weight.dtype.kind is Kind.FLOAT else "int8"
@@ -103,19 +107,21 @@ def _weight(weight: Tensor, scale: Tensor | None, context: QuantContext) -> Quan
 def _stated_weights(module: str, scale: Tensor | None, context: QuantContext) -> Mapping[str, Any]:
     """Return a module's settings in compressed-tensors' words, whichever method states them."""
     if context.method == "modelopt":
-        return modelopt.stated_weights(module, context)
+        return layer_settings.modelopt_settings(module, context)
     if context.method == "fbgemm_fp8":
         return {"strategy": "channel"}
+    if context.stated.get("data_type") == "fp":
+        return layer_settings.autoround_fp8_settings(module, context)
     if sides := context.stated.get("weight_block_size"):
         # transformers gives an embedding one scale, under a name of its own.
         is_embedding = scale and scale.elements == 1 and scale.name.endswith("weight_scale")
         return {} if is_embedding else {"block_structure": sides}
-    return compressed_tensors.stated_weights(module, context)
+    return layer_settings.compressed_tensors_settings(module, context)
 
 
 def _block(shape: Shape, scale: Tensor, stated: Mapping[str, Any]) -> Shape:
     """Return the block that each scale covers: as the config says, or else as the shapes do."""
-    if block := compressed_tensors.stated_block(shape, stated):
+    if block := layer_settings.stated_block(shape, stated):
         return block
     if scale.elements == 1:
         return shape
