@@ -87,7 +87,7 @@ def test_a_lost_scale_fails_the_check_and_stops_only_dequantizing(case, tmp_path
         ckptscope.convert(path, out, dequantize=True)
     assert ckptscope.convert(path, out).ok
     pairs = ckptscope.diff(FOLDER / case, path).pairs
-    assert [pair.status for pair in pairs if pair.name != "fc.input_scale"] == ["not-checked"]
+    assert [pair.status for pair in pairs if pair.a != "fc.input_scale"] == ["not-checked"]
 
 
 @pytest.mark.parametrize("case", DECODABLE)
