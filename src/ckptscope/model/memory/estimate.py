@@ -1,7 +1,9 @@
-"""Weights plus cache, as each runtime allocates them. Activations are left out."""
+"""Estimates memory as weights plus cache, as each runtime allocates them, without activations."""
 
 from bisect import bisect_right
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from ckptscope.core.documents import Json
 from ckptscope.core.dtypes import DTYPES, DType, main_float_dtype
@@ -19,15 +21,44 @@ _LONGEST_CONTEXT = 1 << 31
 _CONVERTED_WITHOUT_WINDOW = ("mistral", "mixtral", "phi3")
 
 
-class MemoryRequest(NamedTuple):
-    context: int | None = None  # None is the trained length
+@dataclass(frozen=True)
+class MemoryRequest:
+    """What to estimate the memory for.
+
+    Attributes:
+        context: The tokens in each sequence; by default, the trained length.
+        batch: The sequences at once.
+        runtime: By default llama.cpp for a GGUF, and transformers for all else.
+        cache_dtype: By default, the one that the runtime would take.
+        memory: The bytes that it has to fit in, if that is asked.
+    """
+
+    context: int | None = None
     batch: int = 1
     runtime: RuntimeName | None = None
     cache_dtype: DType | None = None
     memory: int | None = None
 
 
-class MemoryEstimate(NamedTuple):
+@dataclass(frozen=True)
+class MemoryEstimate:
+    """The memory that a model's weights and its cache take.
+
+    Attributes:
+        runtime: The one whose allocations are counted.
+        context: The tokens in each sequence.
+        batch: The sequences at once.
+        cache_dtype: The type of the cached keys and values.
+        weights_bytes: None where the weights are absent or damaged.
+        cache_bytes: None where the cache is not understood.
+        trained_context: The longest context that its settings state.
+        unknown: Why there is no figure for the cache.
+        memory_bytes: The memory that it was asked to fit in.
+        fits: Whether it does; None where that wasn't asked, or can't be told.
+        max_context: The longest context that fits: 0 where nothing does, and the trained length
+            where the cache stops growing.
+    """
+
     runtime: RuntimeName
     context: int | None
     batch: int
@@ -35,73 +66,114 @@ class MemoryEstimate(NamedTuple):
     weights_bytes: int | None
     cache_bytes: int | None
     trained_context: int | None
-    unknown: str | None  # why there is no figure
+    unknown: str | None
     memory_bytes: int | None = None
     fits: bool | None = None
-    max_context: int | None = None  # 0 where nothing fits; with a bounded cache, the trained length
+    max_context: int | None = None
 
     def to_json(self) -> Json:
-        asked = self.memory_bytes is not None
-        return {
-            key: value
-            for key, value in self._asdict().items()
-            if asked or key not in self._field_defaults
-        }
+        """Return it as `inspect --json` gives it. The fields about a fit are there if asked for."""
+        fields = dict(vars(self))
+        if self.memory_bytes is None:
+            del fields["memory_bytes"], fields["fits"], fields["max_context"]
+        return fields
 
 
 def estimate(request: MemoryRequest, settings: Settings, manifest: Manifest) -> MemoryEstimate:
-    runtime = request.runtime or (
-        "llama.cpp" if ARCHITECTURE in settings.values else "transformers"
-    )
+    """Return the memory that a model takes, or else why that is not known."""
+    runtime = request.runtime or _usual_runtime(settings)
     dtype = request.cache_dtype or _usual_dtype(runtime, settings, manifest)
-    trained = settings.text.number("max_position_embeddings")
-    context = request.context or trained
-    weights = manifest.totals.bytes if manifest.tensors and manifest.ok else None
+    trained_context = settings.text.number("max_position_embeddings")
     result = MemoryEstimate(
-        runtime, context, request.batch, dtype, weights, None, trained, None, request.memory
+        runtime=runtime,
+        context=request.context or trained_context,
+        batch=request.batch,
+        cache_dtype=dtype,
+        weights_bytes=_weights_bytes(manifest),
+        cache_bytes=None,
+        trained_context=trained_context,
+        unknown=None,
+        memory_bytes=request.memory,
     )
     try:
-        layers = layer_caches(settings)
+        layers = _layers_in(runtime, settings)
     except UnknownCacheError as error:
-        is_too_small = weights and request.memory is not None and weights > request.memory
-        return result._replace(unknown=str(error), fits=False if is_too_small else None)
-    if runtime == "llama.cpp" and settings.text.model_type in _CONVERTED_WITHOUT_WINDOW:
-        layers = [layer._replace(window=None) for layer in layers]
-    layer_bytes = _in_llama_cpp if runtime == "llama.cpp" else _in_transformers
+        return _without_cache(result, str(error))
 
     def cache_bytes(tokens: int) -> int:
+        layer_bytes = _LAYER_BYTES[runtime]
         return request.batch * sum(layer_bytes(layer, tokens, dtype) for layer in layers)
 
-    result = result._replace(cache_bytes=cache_bytes(context or 1))
-    if request.memory is None or weights is None:
+    return _with_cache(result, cache_bytes)
+
+
+def _without_cache(result: MemoryEstimate, reason: str) -> MemoryEstimate:
+    """Complete an estimate whose cache is not known. Its weights alone may still be too large."""
+    result = replace(result, unknown=reason)
+    if result.memory_bytes is None or result.weights_bytes is None:
         return result
-    room = request.memory - weights
-    longest = bisect_right(range(1, _LONGEST_CONTEXT), room, key=cache_bytes)
-    is_unbounded = longest == _LONGEST_CONTEXT - 1
-    return result._replace(
-        fits=cache_bytes(context or 1) <= room,
-        max_context=max(trained or 0, context or 0) or None if is_unbounded else longest,
-    )
+    if result.weights_bytes > result.memory_bytes:
+        return replace(result, fits=False)
+    return result
+
+
+def _with_cache(result: MemoryEstimate, cache_bytes: Callable[[int], int]) -> MemoryEstimate:
+    """Complete an estimate, given the size of its cache for any number of tokens."""
+    needed = cache_bytes(result.context or 1)
+    result = replace(result, cache_bytes=needed)
+    if result.memory_bytes is None or result.weights_bytes is None:
+        return result
+    room = result.memory_bytes - result.weights_bytes
+    contexts = range(1, _LONGEST_CONTEXT)
+    longest: int | None = bisect_right(contexts, room, key=cache_bytes)
+    if longest == contexts[-1]:  # the cache stops growing
+        longest = max(result.trained_context or 0, result.context or 0) or None
+    return replace(result, fits=needed <= room, max_context=longest)
+
+
+def _weights_bytes(manifest: Manifest) -> int | None:
+    if manifest.tensors and manifest.ok:
+        return manifest.totals.bytes
+    return None
+
+
+def _usual_runtime(settings: Settings) -> RuntimeName:
+    if ARCHITECTURE in settings.values:
+        return "llama.cpp"
+    return "transformers"
 
 
 def _usual_dtype(runtime: RuntimeName, settings: Settings, manifest: Manifest) -> DType:
-    """transformers keeps the cache in the dtype that it computes in."""
-    stated = str(settings.values.get("dtype") or settings.text.values.get("dtype"))
-    stored = main_float_dtype((tensor.dtype, tensor.elements) for tensor in manifest.tensors)
+    """Return the cache's type by default. transformers takes the one that it computes in."""
     if runtime == "llama.cpp":
         return DTYPES["float16"]
-    return DTYPES[stated if stated in ("float16", "bfloat16", "float32") else stored or "float32"]
+    stated = str(settings.values.get("dtype") or settings.text.values.get("dtype"))
+    if stated in ("float16", "bfloat16", "float32"):
+        return DTYPES[stated]
+    stored = main_float_dtype((tensor.dtype, tensor.elements) for tensor in manifest.tensors)
+    return DTYPES[stored or "float32"]
 
 
-def _in_transformers(layer: LayerCache, tokens: int, dtype: DType) -> int:
-    held = layer.per_token * min(tokens, layer.window or tokens) + layer.channels * layer.kernel
-    return dtype.bytes_for(held) + _FLOAT32_BYTES * layer.recurrent
+def _layers_in(runtime: RuntimeName, settings: Settings) -> list[LayerCache]:
+    layers = layer_caches(settings)
+    if runtime == "llama.cpp" and settings.text.model_type in _CONVERTED_WITHOUT_WINDOW:
+        return [replace(layer, window=None) for layer in layers]
+    return layers
 
 
-def _in_llama_cpp(layer: LayerCache, tokens: int, dtype: DType) -> int:
-    cells = min(tokens, layer.window + _MICRO_BATCH) if layer.window else tokens
+def _bytes_in_transformers(layer: LayerCache, tokens: int, dtype: DType) -> int:
+    if layer.window:
+        tokens = min(tokens, layer.window)
+    elements = layer.per_token * tokens + layer.channels * layer.kernel
+    return dtype.bytes_for(elements) + _FLOAT32_BYTES * layer.recurrent
+
+
+def _bytes_in_llama_cpp(layer: LayerCache, tokens: int, dtype: DType) -> int:
+    if layer.window:
+        tokens = min(tokens, layer.window + _MICRO_BATCH)
+    padding = -tokens % _CELLS_PADDED_TO
     state = layer.channels * (layer.kernel - 1) + layer.recurrent
-    return (
-        dtype.bytes_for(layer.per_token * (cells + -cells % _CELLS_PADDED_TO))
-        + _FLOAT32_BYTES * state
-    )
+    return dtype.bytes_for(layer.per_token * (tokens + padding)) + _FLOAT32_BYTES * state
+
+
+_LAYER_BYTES = {"transformers": _bytes_in_transformers, "llama.cpp": _bytes_in_llama_cpp}
