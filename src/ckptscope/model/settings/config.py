@@ -1,4 +1,4 @@
-"""Settings from a `config.json`."""
+"""Reads the settings in a `config.json`, and matches the patterns that a config may have."""
 
 import re
 from collections.abc import Mapping
@@ -44,24 +44,63 @@ _SYNONYMS = {
 _PART = re.compile(r"\w+_config|encoder|decoder")
 _NO_PART = ("quantization_config", "compression_config", "attn_config", "ffn_config")
 _DEEPEST = 3
-_PATIENCE_SECONDS = 0.2
+# The keys of a rope table that need no `rope_` before them.
+_ROPE_AS_NAMED = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
+_PATIENCE_SECONDS = 0.2  # a config's pattern may be slow, on purpose or by mistake
 
 
 def from_config(config: Mapping[str, Any], depth: int = 0) -> Settings:
-    values, spelled = dict(config), {}
-    parts = {
-        key: from_config(values.pop(key), depth + 1)
-        for key, value in config.items()
-        if isinstance(value, dict)
-        and _PART.fullmatch(key)
-        and key not in _NO_PART
-        and depth < _DEEPEST
-    }
+    """Return the settings in a config, which lies `depth` parts deep in its file."""
+    values = {}
+    parts = {}
+    for key, value in config.items():
+        if depth < _DEEPEST and _is_part(key, value):
+            parts[key] = from_config(value, depth + 1)
+        else:
+            values[key] = value
+    spelled = _rename_synonyms(values)
+    _flatten_rope(values)
+    return Settings(values, spelled, parts)
+
+
+def _is_part(key: str, value: object) -> bool:
+    """Return whether an entry is the config of a part of the model, such as its vision tower."""
+    return isinstance(value, dict) and _PART.fullmatch(key) is not None and key not in _NO_PART
+
+
+def _rename_synonyms(values: dict[str, Any]) -> dict[str, str]:
+    """Give each setting Llama's name for it, and return the keys that the renamed ones had."""
+    spelled = {}
     for name, synonyms in _SYNONYMS.items():
-        own = next((key for key in (name, *synonyms) if values.get(key) is not None), name)
-        if own != name:
-            values[name], spelled[name] = values.pop(own), own
-    return Settings(values | _rope(values), spelled, parts)
+        stated = [key for key in synonyms if values.get(key) is not None]
+        if stated and values.get(name) is None:
+            spelled[name] = stated[0]
+            values[name] = values.pop(stated[0])
+    return spelled
+
+
+def _flatten_rope(values: dict[str, Any]) -> None:
+    """Replace `rope_scaling` and the newer `rope_parameters` by the settings in them."""
+    rope: dict[str, Any] = {}
+    for key in ("rope_scaling", "rope_parameters"):
+        table = values.pop(key, None)
+        if isinstance(table, dict):
+            rope |= table
+
+    # A model with two types of layer has a table for each.
+    sliding = rope.pop("sliding_attention", None)
+    if isinstance(sliding, dict):
+        values["rope_local_base_freq"] = sliding.get("rope_theta")
+    if isinstance(rope.get("full_attention"), dict):
+        rope |= rope.pop("full_attention")
+
+    if rope or "rope_theta" in values:
+        rope_type = rope.pop("rope_type", None)
+        older_type = rope.pop("type", None)
+        values["rope_type"] = rope_type or older_type or "default"
+    for key, value in rope.items():
+        name = key if key in _ROPE_AS_NAMED else f"rope_{key}"
+        values[name] = value
 
 
 def with_changes(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -69,39 +108,25 @@ def with_changes(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[
     if not config:
         return {}
     changed = {**config, **changes}
-    if isinstance(text_config := config.get("text_config"), dict):
+    text_config = config.get("text_config")
+    if isinstance(text_config, dict):
         changed["text_config"] = {**text_config, **changes}
     return changed
 
 
-def _rope(values: dict[str, Any]) -> dict[str, Any]:
-    """Takes out `rope_scaling` or the newer `rope_parameters`, and gives their settings."""
-    tables = [values.pop(key, None) for key in ("rope_scaling", "rope_parameters")]
-    table = {
-        key: value for table in tables if isinstance(table, dict) for key, value in table.items()
-    }
-    local = table.pop("sliding_attention", None)
-    table |= table.pop("full_attention") if isinstance(table.get("full_attention"), dict) else {}
-    found = {"rope_local_base_freq": local.get("rope_theta")} if isinstance(local, dict) else {}
-    if table or "rope_theta" in values:
-        kinds = [table.pop(key, None) for key in ("rope_type", "type")]
-        found["rope_type"] = next(filter(None, kinds), "default")
-    as_named = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
-    return found | {
-        key if key in as_named else f"rope_{key}": value for key, value in table.items()
-    }
-
-
 def pattern_matches(pattern: str, text: str) -> bool:
-    """As `re.match`. Raises DamageError for a pattern that is not valid or takes too long."""
+    """Return whether a config's regular expression matches the start of a text, as `re.match`.
+
+    Raises:
+        DamageError: The pattern is not valid, or takes too long.
+    """
     import regex
 
     try:
         return _compiled(pattern).match(text, timeout=_PATIENCE_SECONDS) is not None
     except (regex.error, TimeoutError, RecursionError, OverflowError):
-        raise malformed(
-            "the config", f"its pattern {clip(pattern, 60)!r} is not valid, or never ends"
-        ) from None
+        why = f"its pattern {clip(pattern, 60)!r} is not valid, or never ends"
+        raise malformed("the config", why) from None
 
 
 @lru_cache(maxsize=50_000)  # regex's own cache holds 500, and a config may have one for each layer

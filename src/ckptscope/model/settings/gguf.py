@@ -1,4 +1,4 @@
-"""Settings from a GGUF's metadata."""
+"""Reads the settings in a GGUF's metadata, under transformers' names for them."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -45,16 +45,25 @@ _ABOUT_THE_FILE = ("general.", "split.", "quantize.")
 
 
 def from_gguf(metadata: Mapping[str, Any], read_whole: Callable[[str], list[Any]]) -> Settings:
-    """A list with an item for each layer is read whole; longer ones stay in the file."""
+    """Return the settings in a GGUF's metadata.
+
+    Args:
+        metadata: Its keys and values.
+        read_whole: Reads the long array under a key. Only the architecture's own are read; the
+            tokenizer's stay in the file.
+    """
     architecture = str(metadata.get(ARCHITECTURE, ""))
     values: dict[str, Any] = {ARCHITECTURE: architecture}
     spelled = {}
     for key, value in metadata.items():
-        if not key.startswith(_ABOUT_THE_FILE):
-            own = key.removeprefix(f"{architecture}.")
-            is_by_layer = isinstance(value, LongArray) and own != key
-            name = _NAMES.get(own, own)
-            values[name], spelled[name] = read_whole(key) if is_by_layer else value, key
+        if key.startswith(_ABOUT_THE_FILE):
+            continue
+        bare_key = key.removeprefix(f"{architecture}.")
+        if isinstance(value, LongArray) and bare_key != key:  # it has an item for each layer
+            value = read_whole(key)
+        name = _NAMES.get(bare_key, bare_key)
+        values[name] = value
+        spelled[name] = key
     if values.get("rope_type") == "none":
         values["rope_type"] = "default"
     return Settings(values, spelled, {})

@@ -1,4 +1,4 @@
-"""A model's settings, under the names that transformers has for Llama's."""
+"""Defines `Settings`, the one form in which a config's or a GGUF's settings are read."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -8,43 +8,62 @@ _TEXT_PARTS = ("text_config", "llm_config", "language_config", "thinker_config")
 
 
 class Settings(NamedTuple):
+    """A model's settings, under the names that transformers has for Llama's.
+
+    Attributes:
+        values: Each setting, as the source states it. It may be of any type.
+        spelled: The source's own key, for each setting that has another name there.
+        parts: The settings of each part of a model that has several, such as `vision_config`.
+    """
+
     values: Mapping[str, Any]
-    spelled: Mapping[str, str]  # the source's own key, for each setting that has another name there
-    parts: "Mapping[str, Settings]"  # of a model that has several, such as `vision_config`
+    spelled: Mapping[str, str]
+    parts: "Mapping[str, Settings]"
 
     @property
     def model_type(self) -> str:
+        """Its `model_type`, which is empty if it states none."""
         return str(self.values.get("model_type", ""))
 
     @property
     def text(self) -> "Settings":
-        """The language model's, where that is only a part."""
-        return next((self.parts[key].text for key in _TEXT_PARTS if key in self.parts), self)
+        """The language model's settings, which are these unless that is only a part."""
+        for key in _TEXT_PARTS:
+            if key in self.parts:
+                return self.parts[key].text
+        return self
 
     def number(self, *names: str) -> int | None:
-        """The first of these settings that is a positive whole number."""
-        found = map(self.values.get, names)
-        return next(
-            (value for value in found if type(value) is int and 0 < value < _LARGEST_COUNT), None
-        )
+        """Return the first of these settings that is a positive whole number."""
+        for name in names:
+            value = self.values.get(name)
+            if type(value) is int and 0 < value < _LARGEST_COUNT:
+                return value
+        return None
 
     def ids(self, name: str) -> list[int]:
-        """A setting that is a token's id, or a list of them."""
-        value = self.values.get(name)
-        return [
-            item for item in (value if isinstance(value, list) else [value]) if type(item) is int
-        ]
+        """Return the whole numbers of a setting that may be one or a list, as token ids are."""
+        items = self.values.get(name)
+        if not isinstance(items, list):
+            items = [items]
+        return [item for item in items if type(item) is int]
 
     @property
     def head_size(self) -> int | None:
-        width, heads = self.number("hidden_size"), self.number("num_attention_heads")
-        return self.number("head_dim") or (width and heads and width // heads) or None
+        """The width of an attention head: as stated, or else its share of the hidden size."""
+        if stated := self.number("head_dim"):
+            return stated
+        width = self.number("hidden_size")
+        heads = self.number("num_attention_heads")
+        if width is None or heads is None or width < heads:
+            return None
+        return width // heads
 
     @property
     def kv_heads(self) -> int | None:
-        if self.values.get("multi_query") is True and not self.values.get(
-            "new_decoder_architecture"
-        ):
+        """The number of key and value heads; the greatest, where layers differ."""
+        is_multi_query = self.values.get("multi_query") is True
+        if is_multi_query and not self.values.get("new_decoder_architecture"):
             return 1
         by_layer = self.ids("num_key_value_heads")
         return max(by_layer, default=0) or self.number("num_attention_heads")

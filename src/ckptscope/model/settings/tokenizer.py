@@ -1,7 +1,8 @@
-"""A tokenizer's tokens, special ids and chat template, from whichever files it has."""
+"""Reads a tokenizer's tokens, special ids and chat template, from whichever files it has."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 from ckptscope.core.errors import DamageError
 from ckptscope.core.tensors import Address
@@ -10,52 +11,58 @@ from ckptscope.sources.base import Memory
 
 SPECIAL_TOKENS = ("bos", "eos", "pad", "unk")
 _SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model")
-_PIECES = 1  # the field, in SentencePiece's model and again in each piece
+_PIECES = 1  # the field, in SentencePiece's model
+_PIECE_TEXT = 1  # the field, in each piece
+_FLAGS = ("add_bos_token", "add_eos_token")
+_LONGEST_ID = 18  # digits
 
 
 class Files(Protocol):
-    def json(self, name: str) -> dict[str, Any]: ...
+    """The files beside a model, by name."""
 
-    def data(self, name: str) -> bytes | None: ...
+    def json(self, name: str) -> dict[str, Any]:
+        """Return a file's JSON object, which is empty if there is no such file."""
+
+    def data(self, name: str) -> bytes | None:
+        """Return a file's bytes, or None if there is no such file."""
 
 
-class Tokenizer(NamedTuple):
-    tokens: Mapping[int, str]  # by id; none where the vocabulary's file is of no kind that we read
-    special_ids: Mapping[str, int]  # by setting, such as `eos_token_id`
+@dataclass(frozen=True)
+class Tokenizer:
+    """What a tokenizer's files say.
+
+    Attributes:
+        tokens: Each token's text, by id.
+        special_ids: The special tokens' ids, by setting, such as `eos_token_id`.
+        chat_template: Its Jinja text, if there is one.
+        flags: `add_bos_token` and `add_eos_token`, where they are stated.
+        has_vocabulary: Whether a vocabulary was read. If not, `tokens` are only the added ones.
+    """
+
+    tokens: Mapping[int, str]
+    special_ids: Mapping[str, int]
     chat_template: str | None
-    flags: Mapping[str, bool]  # `add_bos_token` and `add_eos_token`, where they are stated
-    has_vocabulary: bool  # else `tokens` are only the added ones
+    flags: Mapping[str, bool]
+    has_vocabulary: bool
 
 
 def read_tokenizer(files: Files) -> Tokenizer:
-    config, document = files.json("tokenizer_config.json"), files.json("tokenizer.json")
-    tokens = _vocabulary(document, files)
-    has_vocabulary = bool(tokens)
-    tokens |= _by_id(files.json("added_tokens.json"))
-    for key, token in _table(config.get("added_tokens_decoder")).items():
-        tokens |= {int(key): _content(token) or ""} if key.isdecimal() and len(key) < 19 else {}
-    added = document.get("added_tokens")
-    for token in map(_table, added if isinstance(added, list) else ()):
-        tokens |= {token["id"]: _content(token) or ""} if type(token.get("id")) is int else {}
-    named = files.json("special_tokens_map.json") | {
-        key: value for key, value in config.items() if value
-    }
-    wanted = {f"{role}_token_id": _content(named.get(f"{role}_token")) for role in SPECIAL_TOKENS}
-    ids = {token: number for number, token in tokens.items() if token in wanted.values()}
+    """Return the tokenizer in these files, which has no tokens if there is none."""
+    config = files.json("tokenizer_config.json")
+    document = files.json("tokenizer.json")
+    vocabulary = _vocabulary(document, files)
+    tokens = vocabulary | _added_tokens(config, document, files)
     return Tokenizer(
-        tokens,
-        {name: ids[token] for name, token in wanted.items() if token in ids},
-        _chat_template(config, files),
-        {
-            key: config[key]
-            for key in ("add_bos_token", "add_eos_token")
-            if type(config.get(key)) is bool
-        },
-        has_vocabulary,
+        tokens=tokens,
+        special_ids=_special_ids(tokens, config, files),
+        chat_template=_chat_template(config, files),
+        flags={key: config[key] for key in _FLAGS if type(config.get(key)) is bool},
+        has_vocabulary=bool(vocabulary),
     )
 
 
 def _vocabulary(document: Mapping[str, Any], files: Files) -> dict[int, str]:
+    """Return the tokens of `tokenizer.json`, or else those of a slow tokenizer's file."""
     vocabulary = _table(document.get("model")).get("vocab")
     if isinstance(vocabulary, list):  # Unigram's pieces, each with its score
         return {
@@ -63,47 +70,81 @@ def _vocabulary(document: Mapping[str, Any], files: Files) -> dict[int, str]:
             for number, item in enumerate(vocabulary)
             if isinstance(item, list) and item
         }
-    if found := _by_id(_table(vocabulary)) or _by_id(files.json("vocab.json")):
-        return found
+    if tokens := _by_id(_table(vocabulary)):
+        return tokens
+    if tokens := _by_id(files.json("vocab.json")):
+        return tokens
     if data := files.data("vocab.txt"):
-        return dict(
-            enumerate(
-                data.decode(errors="replace").replace("\r\n", "\n").removesuffix("\n").split("\n")
-            )
-        )
-    return dict(enumerate(_pieces(next(filter(None, map(files.data, _SENTENCEPIECE_FILES)), b""))))
+        lines = _text(data).removesuffix("\n").split("\n")
+        return dict(enumerate(lines))
+    for name in _SENTENCEPIECE_FILES:
+        if data := files.data(name):
+            return dict(enumerate(_pieces(data)))
+    return {}
 
 
 def _pieces(model: bytes) -> list[str]:
-    """Nothing for a file that is no SentencePiece model, as tiktoken's of the same name is not."""
+    """Return a SentencePiece model's pieces; none for tiktoken's file, which has the same name."""
     wire = Wire(Memory(Address("the tokenizer"), model))
+    pieces = []
     try:
-        return [
-            wire.text(start, end)
-            for number, kind, first, last in wire.fields(0, len(model))
-            if (number, kind) == (_PIECES, DELIMITED)
-            for inner, _, start, end in wire.fields(first, last)
-            if inner == _PIECES
-        ]
+        for number, kind, first, last in wire.fields(0, len(model)):
+            if number != _PIECES or kind != DELIMITED:
+                continue
+            for inner, _, start, end in wire.fields(first, last):
+                if inner == _PIECE_TEXT:
+                    pieces.append(wire.text(start, end))
     except DamageError:
         return []
+    return pieces
+
+
+def _added_tokens(
+    config: Mapping[str, Any], document: Mapping[str, Any], files: Files
+) -> dict[int, str]:
+    """Return the added tokens of all three files that may list them. The last one's stand."""
+    tokens = _by_id(files.json("added_tokens.json"))
+    for key, token in _table(config.get("added_tokens_decoder")).items():
+        if key.isdecimal() and len(key) <= _LONGEST_ID:
+            tokens[int(key)] = _content(token) or ""
+    for token in _tables(document.get("added_tokens")):
+        if type(token.get("id")) is int:
+            tokens[token["id"]] = _content(token) or ""
+    return tokens
+
+
+def _special_ids(
+    tokens: Mapping[int, str], config: Mapping[str, Any], files: Files
+) -> dict[str, int]:
+    """Return the id of each special token that is named, by the config or else by its own file."""
+    token_map = files.json("special_tokens_map.json")
+    ids = {token: number for number, token in tokens.items()}
+    special_ids = {}
+    for role in SPECIAL_TOKENS:
+        key = f"{role}_token"
+        token = _content(config.get(key) or token_map.get(key))
+        if token in ids:
+            special_ids[f"{key}_id"] = ids[token]
+    return special_ids
 
 
 def _chat_template(config: Mapping[str, Any], files: Files) -> str | None:
-    """A file of its own comes first. Of several named templates, the default one."""
+    """Return the template in a file of its own, or else the one in a config."""
     if data := files.data("chat_template.jinja"):
-        return data.decode(errors="replace").replace("\r\n", "\n")
+        return _text(data)
     template = config.get("chat_template") or files.json("chat_template.json").get("chat_template")
     if isinstance(template, list):
-        template = next(
-            (
-                _table(item).get("template")
-                for item in template
-                if _table(item).get("name") == "default"
-            ),
-            None,
-        )
-    return template if isinstance(template, str) else None
+        template = _default_template(template)
+    if isinstance(template, str):
+        return template
+    return None
+
+
+def _default_template(named_templates: list[Any]) -> object:
+    for item in _tables(named_templates):
+        if item.get("name") == "default":
+            return item.get("template")
+    return None
 
 
 def _by_id(ids: Mapping[str, Any]) -> dict[int, str]:
@@ -111,10 +152,27 @@ def _by_id(ids: Mapping[str, Any]) -> dict[int, str]:
 
 
 def _content(token: object) -> str | None:
-    """A token is saved as its text, or as a table that has it."""
-    text = _table(token).get("content", token)
-    return text if isinstance(text, str) else None
+    """Return the text of a token, which is saved as that text or as a table that has it."""
+    if isinstance(token, dict):
+        token = token.get("content")
+    if isinstance(token, str):
+        return token
+    return None
+
+
+def _text(data: bytes) -> str:
+    return data.decode(errors="replace").replace("\r\n", "\n")
 
 
 def _table(value: object) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}
+    """Return a JSON value if it is an object, and else an empty one."""
+    if isinstance(value, dict):
+        return value
+    return {}
+
+
+def _tables(value: object) -> list[dict[str, Any]]:
+    """Return the objects in a JSON value, if that is a list."""
+    if not isinstance(value, list):
+        return []
+    return [item for item in value if isinstance(item, dict)]
