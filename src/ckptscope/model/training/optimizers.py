@@ -1,9 +1,10 @@
-"""A torch optimizer's saved state, and the parameter that each part of it belongs to."""
+"""Finds a torch optimizer's saved state, and the parameter that each part of it belongs to."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from ckptscope.core.formatting import natural_order
 from ckptscope.core.shapes import Shape
@@ -21,154 +22,211 @@ _SHAPED_LIKE_THE_PARAMETER = (
     "exp_inf",
 )
 _AVERAGED_COPY = re.compile(r"(?i)(^|\.)(\w+_)?(ema|swa)(_\w+)?\.")
-# The order in which Llama and the models derived from it define a layer's matrices.
-_LLAMA_LAYER = re.compile(
-    r"(?:.*\.)?model\.layers\.(\d{1,9})\.(?:self_attn|mlp)\.(q|k|v|o|gate|up|down)_proj\.(weight|lora_[AB]\.weight)"
+_DEEPEST = 3  # levels, of an optimizer's path
+_MOST_ITEMS = 100  # of a list, that are searched for optimizers
+
+_LLAMA_MATRIX = re.compile(
+    r"((?:.*\.)?model\.layers\.)(\d{1,9})\.(?:self_attn|mlp)"
+    r"\.(q|k|v|o|gate|up|down)_proj\.(weight|lora_[AB]\.weight)"
 )
-_LLAMA_ORDER = ("q", "k", "v", "o", "gate", "up", "down")
+# The order in which Llama and the models derived from it define a layer's matrices.
+_MLP_PROJECTIONS = ("gate", "up", "down")
+_LLAMA_ORDER = ("q", "k", "v", "o", *_MLP_PROJECTIONS)
 
 
-class Optimizer(NamedTuple):
+@dataclass(frozen=True)
+class Optimizer:
+    """The state dict of a torch optimizer, which knows its parameters only by their numbers."""
+
     slots: dict[int, dict[str, Tensor]]  # by a parameter's number: `exp_avg`, `step` and the like
     groups: list[dict[str, Any]]
 
     def shape_of(self, number: int) -> Shape | None:
-        """None for a parameter that has no state yet, or only a factored one."""
+        """Return a parameter's shape; None if it has no state yet, or only a factored one."""
         slots = self.slots.get(number, {})
-        return next(
-            (slots[name].shape for name in _SHAPED_LIKE_THE_PARAMETER if name in slots), None
-        )
+        for name in _SHAPED_LIKE_THE_PARAMETER:
+            if name in slots:
+                return slots[name].shape
+        return None
 
     @property
     def shapes(self) -> Counter[Shape]:
-        return Counter(
-            shape for number in self.slots if (shape := self.shape_of(number)) is not None
-        )
+        """How many of its parameters are known to have each shape."""
+        shapes = map(self.shape_of, self.slots)
+        return Counter(shape for shape in shapes if shape is not None)
 
 
 def optimizers_in(tensors: Iterable[Tensor], metadata: Mapping[str, Any]) -> list[Optimizer]:
-    """The tensors have their whole names."""
-    found = {
-        root: Optimizer(defaultdict(dict), groups)
-        for root, groups in _parameter_groups(metadata, "")
+    """Return the optimizers in a checkpoint, given its tensors under their whole paths."""
+    by_prefix = {
+        prefix: Optimizer(defaultdict(dict), groups)
+        for prefix, groups in _parameter_groups(metadata, "")
     }
-    for tensor in tensors if found else ():
-        if (state := _STATE.fullmatch(tensor.name)) and state[1] in found:
-            found[state[1]].slots[int(state[2])][state[3]] = tensor
-    return list(found.values())
+    if not by_prefix:
+        return []
+    for tensor in tensors:
+        if found := _STATE.fullmatch(tensor.name):
+            prefix, number, slot = found.groups()
+            if prefix in by_prefix:
+                by_prefix[prefix].slots[int(number)][slot] = tensor
+    return list(by_prefix.values())
 
 
-def _parameter_groups(value: object, path: str) -> Iterator[tuple[str, list[dict[str, Any]]]]:
-    table = dict(enumerate(value[:100])) if type(value) is list else value
-    if isinstance(table, dict) and path.count(".") < 4:
-        if isinstance(groups := table.get("param_groups"), list):
-            yield path, [group for group in groups if isinstance(group, dict)]
-        else:
-            for key, item in table.items():
-                yield from _parameter_groups(item, f"{path}{key}.")
+def _parameter_groups(value: object, prefix: str) -> Iterator[tuple[str, list[dict[str, Any]]]]:
+    """Yield each `param_groups` in nested metadata, with the prefix of its optimizer's names."""
+    if type(value) is list:
+        value = dict(enumerate(value[:_MOST_ITEMS]))
+    if not isinstance(value, dict) or prefix.count(".") > _DEEPEST:
+        return
+    groups = value.get("param_groups")
+    if isinstance(groups, list):
+        yield prefix, [group for group in groups if isinstance(group, dict)]
+        return
+    for key, item in value.items():
+        yield from _parameter_groups(item, f"{prefix}{key}.")
 
 
 def parameters_among(weights: Iterable[Tensor]) -> list[Tensor]:
-    """Those that an optimizer may have: each tied one once, and no buffer or averaged copy."""
-    return [
-        t
-        for t in weights
-        if t.dtype.holds_reals and not (t.alias_of or is_buffer(t) or _AVERAGED_COPY.search(t.name))
-    ]
+    """Return those that an optimizer may have: each tied one once, and no buffer or average."""
+    return list(filter(_is_trainable, weights))
+
+
+def _is_trainable(tensor: Tensor) -> bool:
+    if not tensor.dtype.holds_reals or tensor.alias_of:
+        return False
+    return not is_buffer(tensor) and not _AVERAGED_COPY.search(tensor.name)
 
 
 def state_names(
     optimizers: Iterable[Optimizer], parameters: Sequence[Tensor], in_order: bool
 ) -> dict[str, str]:
-    """`exp_avg of fc.weight` for a stored name, wherever that is certain.
+    """Return a name like `exp_avg of fc.weight` for each stored name, wherever that is certain.
 
-    `in_order` says that the parameters are in the model's order, which safetensors doesn't keep.
+    Args:
+        optimizers: Those whose state is to be named.
+        parameters: The model's, as `parameters_among` gives them.
+        in_order: Whether those are in the model's order, which safetensors doesn't keep.
     """
-    names: dict[str, str] = {}
+    names = {}
     for optimizer in optimizers:
-        owners = _stated(optimizer) or (_by_order if in_order else _by_shape)(optimizer, parameters)
-        names |= {
-            tensor.name: f"{slot} of {owner}"
-            for number, owner in owners.items()
-            for slot, tensor in optimizer.slots.get(number, {}).items()
-        }
+        for number, owner in _owners(optimizer, parameters, in_order).items():
+            for slot, tensor in optimizer.slots.get(number, {}).items():
+                names[tensor.name] = f"{slot} of {owner}"
     return names
 
 
-def _numbers(group: Mapping[str, Any]) -> list[int]:
+def _owners(optimizer: Optimizer, parameters: Sequence[Tensor], in_order: bool) -> dict[int, str]:
+    """Return the name of the parameter that each number stands for, where that is certain."""
+    if stated := _stated_owners(optimizer):
+        return stated
+    if in_order:
+        return _owners_by_order(optimizer, parameters)
+    return _owners_by_shape(optimizer, parameters)
+
+
+def _numbers_in(group: Mapping[str, Any]) -> list[int]:
+    """Return the numbers of a group's parameters."""
     numbers = group.get("params")
-    return (
-        [number for number in numbers if type(number) is int] if isinstance(numbers, list) else []
-    )
+    if not isinstance(numbers, list):
+        return []
+    return [number for number in numbers if type(number) is int]
 
 
-def _stated(optimizer: Optimizer) -> dict[int, str]:
-    named = (group for group in optimizer.groups if isinstance(group.get("param_names"), list))
-    return {
-        number: str(name)
-        for group in named
-        for number, name in zip(_numbers(group), group["param_names"], strict=False)
-    }
-
-
-def _by_order(optimizer: Optimizer, parameters: Sequence[Tensor]) -> dict[int, str]:
-    """A group lists some parameters in their order. Its earliest and latest fit must agree."""
-    owners: dict[int, str] = {}
-    for _ in range(2):  # what one group is sure of leaves less choice for the others
-        for numbers in map(_numbers, optimizer.groups):
-            others = {owners[number] for number in owners.keys() - set(numbers)}
-            free = [tensor for tensor in parameters if tensor.name not in others]
-            shapes = list(map(optimizer.shape_of, numbers))
-            earliest, latest = _fit(shapes, free), _fit(shapes[::-1], free[::-1])[::-1]
-            if len(earliest) < len(numbers):
-                return {}
-            owners |= {n: a for n, a, b in zip(numbers, earliest, latest, strict=True) if a == b}
-    return owners if len(set(owners.values())) == len(owners) else {}
-
-
-def _fit(shapes: Iterable[Shape | None], parameters: Iterable[Tensor]) -> list[str]:
-    left = iter(parameters)
-    found = (next((t.name for t in left if shape in (None, t.shape)), None) for shape in shapes)
-    return list(filter(None, found))
-
-
-def _by_shape(optimizer: Optimizer, parameters: Sequence[Tensor]) -> dict[int, str]:
-    """Parameters of one shape and one group, whose order follows from their layers' numbers."""
-    names: dict[Shape | None, list[str]] = defaultdict(list)
-    for tensor in parameters:
-        names[tensor.shape].append(tensor.name)
+def _stated_owners(optimizer: Optimizer) -> dict[int, str]:
+    """Return the names that an optimizer saved, as it does if it was given named parameters."""
     owners: dict[int, str] = {}
     for group in optimizer.groups:
-        numbers: dict[Shape | None, list[int]] = defaultdict(list)
-        for number in _numbers(group):
-            numbers[optimizer.shape_of(number)].append(number)
-        for shape, alike in numbers.items():
-            if len(alike) == len(ordered := _in_defined_order(names[shape])) == len(names[shape]):
-                owners |= zip(alike, ordered, strict=True)
+        names = group.get("param_names")
+        if isinstance(names, list):
+            owners.update(zip(_numbers_in(group), map(str, names), strict=False))
+    return owners
+
+
+def _owners_by_order(optimizer: Optimizer, parameters: Sequence[Tensor]) -> dict[int, str]:
+    """Match each group's shapes against the parameters, of which it lists some in their order.
+
+    A number's owner is certain where the earliest and the latest match agree on it.
+    """
+    owners: dict[int, str] = {}
+    for _ in range(2):  # what one group is sure of leaves less choice for the others
+        for group in optimizer.groups:
+            numbers = _numbers_in(group)
+            taken = {owners[number] for number in owners.keys() - set(numbers)}
+            free = [tensor for tensor in parameters if tensor.name not in taken]
+            shapes = [optimizer.shape_of(number) for number in numbers]
+            earliest = _earliest_match(shapes, free)
+            if len(earliest) < len(numbers):
+                return {}
+            latest = _earliest_match(shapes[::-1], free[::-1])[::-1]
+            for number, first, last in zip(numbers, earliest, latest, strict=True):
+                if first == last:
+                    owners[number] = first
+    if len(set(owners.values())) < len(owners):
+        return {}
+    return owners
+
+
+def _earliest_match(shapes: Sequence[Shape | None], parameters: Iterable[Tensor]) -> list[str]:
+    """Return the first parameters that have these shapes in turn, as far as there are any."""
+    names: list[str] = []
+    for tensor in parameters:
+        if len(names) == len(shapes):
+            break
+        wanted = shapes[len(names)]
+        if wanted is None or wanted == tensor.shape:
+            names.append(tensor.name)
+    return names
+
+
+def _owners_by_shape(optimizer: Optimizer, parameters: Sequence[Tensor]) -> dict[int, str]:
+    """Match the parameters of one shape, where one group has them all and their order is known."""
+    names_by_shape: dict[Shape | None, list[str]] = defaultdict(list)
+    for tensor in parameters:
+        names_by_shape[tensor.shape].append(tensor.name)
+
+    owners: dict[int, str] = {}
+    for group in optimizer.groups:
+        numbers_by_shape: dict[Shape | None, list[int]] = defaultdict(list)
+        for number in _numbers_in(group):
+            numbers_by_shape[optimizer.shape_of(number)].append(number)
+        for shape, numbers in numbers_by_shape.items():
+            names = names_by_shape[shape]
+            ordered = _in_defined_order(names)
+            if len(numbers) == len(names) == len(ordered):
+                owners.update(zip(numbers, ordered, strict=True))
     return owners
 
 
 def _in_defined_order(names: Sequence[str]) -> list[str]:
-    """Nothing where that can't be known."""
-    if (
-        len({layer.part if (layer := layer_of(name)) else name for name in names}) == 1
-        and len({re.sub(r"\d+", "", name) for name in names}) == 1
-    ):
+    """Return the names whose order in the model is known, in that order."""
+    if _is_one_part_of_each_layer(names):
         return sorted(names, key=natural_order)
-    found = list(filter(None, map(_LLAMA_LAYER.fullmatch, names)))
-    if (
-        len(
-            {
-                (item.string[: item.start(1)], item[2] in _LLAMA_ORDER[:4] or item[3] != "weight")
-                for item in found
-            }
-        )
-        != 1
-    ):
+    return _in_llama_order(names)
+
+
+def _is_one_part_of_each_layer(names: Sequence[str]) -> bool:
+    """Return whether these names differ only in the numbers of their layers."""
+    parts = set()
+    for name in names:
+        layer = layer_of(name)
+        parts.add(layer.part if layer else name)
+    without_digits = {re.sub(r"\d+", "", name) for name in names}
+    return len(parts) == 1 and len(without_digits) == 1
+
+
+def _in_llama_order(names: Sequence[str]) -> list[str]:
+    """Return those that are a Llama's matrices, in the order in which it defines them.
+
+    It gives none if they are of several stacks, or mix the MLP's own weights with others.
+    """
+    places = {}
+    sorts = set()
+    for name in names:
+        if found := _LLAMA_MATRIX.fullmatch(name):
+            stack, layer, projection, leaf = found.groups()
+            places[name] = (int(layer), _LLAMA_ORDER.index(projection), leaf)
+            is_mlp_weight = projection in _MLP_PROJECTIONS and leaf == "weight"
+            sorts.add((stack, is_mlp_weight))
+    if len(sorts) != 1:
         return []
-    return [
-        item.string
-        for item in sorted(
-            found, key=lambda item: (int(item[1]), _LLAMA_ORDER.index(item[2]), item[3])
-        )
-    ]
+    return sorted(places, key=places.__getitem__)

@@ -1,6 +1,6 @@
-"""What a trainer saved beside the weights."""
+"""Summarises a training checkpoint: its trainer, its step, and what its bytes are spent on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -24,6 +24,8 @@ SWAPPED = {"mmengine": "ema_state_dict", "Lightning": "current_model_state"}
 
 
 class Training(NamedTuple):
+    """What a trainer saved beside the weights."""
+
     trainer: str | None
     weights_entry: str | None
     epoch: int | float | None
@@ -32,6 +34,7 @@ class Training(NamedTuple):
     remark: str | None
 
     def to_json(self) -> dict[str, Any]:
+        """Return it as `inspect --json` gives it."""
         return self._asdict()
 
 
@@ -43,45 +46,74 @@ def describe_training(
     file_bytes: int,
     store: Store,
 ) -> Training | None:
-    """None for a file of weights alone."""
-    epoch, step = (_counter(keys, metadata, whole, store) for keys in (_EPOCH_KEYS, _STEP_KEYS))
+    """Return what a trainer saved beside the weights; None for a file of weights alone.
+
+    Args:
+        whole: All of the file's tensors, under their whole paths.
+        entry: The entry that holds the weights, where the file holds more.
+        trainer_state: What each of a trainer's own tensors is, by whole path.
+        metadata: All that the file holds beside tensors.
+        file_bytes: The size of the checkpoint's files.
+        store: Reads a counter that was saved as a tensor.
+    """
+    epoch = _counter(_EPOCH_KEYS, metadata, whole, store)
+    step = _counter(_STEP_KEYS, metadata, whole, store)
     if entry is None and epoch is None and step is None and not trainer_state:
         return None
     sizes = _bytes_by_part(whole, entry, trainer_state)
     sizes["other"] = max(0, file_bytes - sum(sizes.values()))
-    trainer = next((name for key, name in _TRAINERS.items() if key in metadata), None)
-    remark = None
-    if (key := SWAPPED.get(trainer or "")) and any(
-        name.startswith(f"{key}.") for name in trainer_state
-    ):
-        remark = f"`state_dict` holds the averages, and `{key}` the weights as trained"
-    return Training(trainer, entry, epoch, step, sizes, remark)
+    trainer = _trainer_of(metadata)
+    return Training(trainer, entry, epoch, step, sizes, _swap_remark(trainer, trainer_state))
+
+
+def _trainer_of(metadata: Mapping[str, Any]) -> str | None:
+    for key, trainer in _TRAINERS.items():
+        if key in metadata:
+            return trainer
+    return None
+
+
+def _swap_remark(trainer: str | None, trainer_state: Iterable[str]) -> str | None:
+    """Return a remark if the averages and the trained weights have changed places."""
+    if trainer not in SWAPPED:
+        return None
+    key = SWAPPED[trainer]
+    if not any(name.startswith(f"{key}.") for name in trainer_state):
+        return None
+    return f"`state_dict` holds the averages, and `{key}` the weights as trained"
 
 
 def _counter(
     keys: Sequence[str], metadata: Mapping[str, Any], tensors: Sequence[Tensor], store: Store
 ) -> int | float | None:
-    """Stated as a plain number, or else as a tensor of one element."""
+    """Return a counter that is saved under one of these keys, as a number or else as a tensor."""
     for table in (metadata, metadata.get("meta"), metadata.get("trainer_state")):
-        for value in map(table.get, keys) if isinstance(table, dict) else ():
+        if not isinstance(table, dict):
+            continue
+        for value in map(table.get, keys):
             if isinstance(value, int | float):
                 return value
     for tensor in tensors:
-        if tensor.name in keys and tensor.elements == 1 and (read := read_scalars(tensor, store)):
-            return read[0]
+        if tensor.name not in keys or tensor.elements != 1:
+            continue
+        if values := read_scalars(tensor, store):
+            return values[0]
     return None
 
 
 def _bytes_by_part(
     tensors: Sequence[Tensor], entry: str | None, trainer_state: Mapping[str, RecountKind]
 ) -> dict[str, int]:
-    """A storage that two parts share counts for the first."""
+    """Return the bytes that each part takes. A storage that two share counts for the first."""
     parts: dict[str, set[Storage]] = {"weights": set(), "optimizer": set(), "ema": set()}
     for tensor in tensors:
-        is_weight = entry is None or tensor.name.startswith(entry + ".")
-        if part := trainer_state.get(tensor.name, "weights" if is_weight else None):
-            parts[part].update(tensor.storages)
-    sizes, counted = {}, set[Storage]()
+        if tensor.name in trainer_state:
+            parts[trainer_state[tensor.name]].update(tensor.storages)
+        elif entry is None or tensor.name.startswith(f"{entry}."):
+            parts["weights"].update(tensor.storages)
+
+    sizes = {}
+    counted: set[Storage] = set()
     for part, storages in parts.items():
         sizes[part] = sum(storage.size - storage.missing for storage in storages - counted)
         counted |= storages
@@ -89,23 +121,32 @@ def _bytes_by_part(
 
 
 def describe_zero_3(metadata: Mapping[str, Any]) -> str | None:
-    """For the metadata of a `model_states` file whose tensors are empty: where the weights are."""
+    """Return where the weights are, if this is a `model_states` file of DeepSpeed's ZeRO-3.
+
+    Ask only for a file whose tensors are empty, as that one's placeholders are.
+    """
     groups = metadata.get("param_shapes")
     if "ds_version" not in metadata or not isinstance(groups, list | dict):
         return None
-    tables = [
-        *(groups if isinstance(groups, list) else [groups]),
-        metadata.get("frozen_param_shapes"),
-    ]
-    shapes = [shape for table in tables if isinstance(table, dict) for shape in table.values()]
-    known = [
-        shape
-        for shape in shapes
-        if isinstance(shape, list) and len(shape) <= MAX_RANK and all(type(n) is int for n in shape)
-    ]
+    if isinstance(groups, dict):
+        groups = [groups]
+    parameters = sum(map(_elements_of_shapes, [*groups, metadata.get("frozen_param_shapes")]))
     ranks = metadata.get("dp_world_size")
     over = f" over {plural(ranks, 'rank')}" if type(ranks) is int else ""
     return (
-        f"this is DeepSpeed ZeRO-3{over}, with {plural(sum(map(prod, known)), 'parameter')}, "
+        f"this is DeepSpeed ZeRO-3{over}, with {plural(parameters, 'parameter')}, "
         "and the weights are in the optim_states files"
     )
+
+
+def _elements_of_shapes(table: object) -> int:
+    """Return the elements that a table of shapes adds up to. Whatever is no shape is left out."""
+    if not isinstance(table, dict):
+        return 0
+    return sum(prod(shape) for shape in table.values() if _is_shape(shape))
+
+
+def _is_shape(value: object) -> bool:
+    if not isinstance(value, list) or len(value) > MAX_RANK:
+        return False
+    return all(type(size) is int for size in value)

@@ -1,4 +1,4 @@
-"""Which tensors are a trainer's own: optimizer state, and averaged copies of the weights."""
+"""Finds the tensors that are a trainer's own: optimizer state, and averaged weights."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -14,12 +14,33 @@ _CONTAINERS = {
 }
 _FLAT_COPIES = ("model_ema.", "ema_model.")  # Stable Diffusion keeps these in its state dict
 _LONGEST_KEY = 60
+_DEEPEST = 3  # levels, of a container's path
+_MOST_PREFIXES = 100
 
 
 def trainer_state(
     tensors: Sequence[Tensor], entries: Collection[str], weights_entry: str | None
 ) -> dict[str, RecountKind]:
-    """OPTIMIZER or EMA for each tensor of a trainer's own, by its name from the file's root."""
+    """Return OPTIMIZER or EMA for each tensor of a trainer's own, by its whole path.
+
+    Args:
+        tensors: All of the file's, under their whole paths.
+        entries: The paths that are containers, as against mere prefixes of flat names.
+        weights_entry: The entry that holds the weights, where the file holds more.
+    """
+    prefixes = _state_prefixes(entries, weights_entry)
+    kinds: dict[str, RecountKind] = {}
+    for kind in (RecountKind.EMA, RecountKind.OPTIMIZER):  # where both fit, the later stands
+        starts = tuple(prefixes[kind][:_MOST_PREFIXES])
+        if starts:
+            kinds |= {tensor.name: kind for tensor in tensors if tensor.name.startswith(starts)}
+    return kinds
+
+
+def _state_prefixes(
+    entries: Collection[str], weights_entry: str | None
+) -> dict[RecountKind, list[str]]:
+    """Return what the names of optimizer state and of averaged copies start with."""
     inside = f"{weights_entry}." if weights_entry else ""
     prefixes = {
         RecountKind.OPTIMIZER: [],
@@ -29,30 +50,29 @@ def trainer_state(
         parent, dot, key = entry.rpartition(".")
         if key == "param_groups":  # whatever its name, this is torch's optimizer layout
             prefixes[RecountKind.OPTIMIZER].append(f"{parent}{dot}state.")
-        elif entry.count(".") < 3 and len(key) <= _LONGEST_KEY and not key.isdigit():
-            for part, pattern in _CONTAINERS.items():
+        elif entry.count(".") < _DEEPEST and len(key) <= _LONGEST_KEY and not key.isdigit():
+            for kind, pattern in _CONTAINERS.items():
                 if re.fullmatch(pattern, key):
-                    prefixes[part].append(entry + ".")
-    parts: dict[str, RecountKind] = {}
-    for part in (RecountKind.EMA, RecountKind.OPTIMIZER):
-        starts = tuple(prefixes[part][:100])
-        parts |= {
-            tensor.name: part for tensor in tensors if starts and tensor.name.startswith(starts)
-        }
-    return parts
+                    prefixes[kind].append(f"{entry}.")
+    return prefixes
 
 
 def without_lone_averages(
     state: Mapping[str, RecountKind], entry: Sequence[Tensor], prefix: str
 ) -> Mapping[str, RecountKind]:
-    """Where an entry holds little but averaged copies, those are its weights.
+    """Return a trainer's state without its averaged copies, if the entry holds little else.
 
-    The names of the entry's tensors lack the `prefix` that those in `state` have.
+    Those copies are then its weights.
+
+    Args:
+        state: What `trainer_state` gave.
+        entry: The tensors of the entry that is listed.
+        prefix: What their names lack of their whole paths.
     """
     if RecountKind.EMA not in state.values():
         return state
-    averaged = elements_in(t for t in entry if state.get(prefix + t.name) is RecountKind.EMA)
-    trained = elements_in(t for t in entry if prefix + t.name not in state)
-    if 10 * trained >= averaged:
+    averaged = [tensor for tensor in entry if state.get(prefix + tensor.name) is RecountKind.EMA]
+    trained = [tensor for tensor in entry if prefix + tensor.name not in state]
+    if 10 * elements_in(trained) >= elements_in(averaged):
         return state
     return {name: kind for name, kind in state.items() if kind is not RecountKind.EMA}
