@@ -1,0 +1,217 @@
+"""A pipeline or a folder of graphs is one checkpoint, and each component is as it is alone."""
+
+import json
+import shutil
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from builders import FIXTURES, export, onnx_file, safetensors_file, torch_file, weights, write
+from onnxruntime.quantization import quantize_dynamic
+
+import ckptscope
+from ckptscope.layouts.companions import Companions
+from ckptscope.loading.opening import open_components
+
+QUANTIZED = sorted(path.parent.name for path in FIXTURES.glob("quantized/*/model.safetensors"))
+
+
+def pipeline(folder, *components):
+    """Write the index of a pipeline whose components' folders the caller fills."""
+    index = {name: ["diffusers", "SomeModel"] for name in components}
+    write(folder / "model_index.json", json.dumps(index))
+    return folder
+
+
+@pytest.fixture
+def pipe(tmp_path):
+    for seed, name in enumerate(["unet", "vae"]):
+        safetensors_file(tmp_path / f"pipe/{name}/model.safetensors", weights(seed=seed))
+        write(tmp_path / f"pipe/{name}/config.json", json.dumps({"seed": seed}))
+    return pipeline(tmp_path / "pipe", "unet", "vae")
+
+
+def names_in(target, **options):
+    return [tensor.name for tensor in ckptscope.read_manifest(target, **options).tensors]
+
+
+def assert_decodes_as_alone(whole, component, alone):
+    figures = ckptscope.stats(alone, dequantize=True).tensors
+    in_whole = ckptscope.stats(whole, dequantize=True, include=f"{component}.*").tensors
+    assert in_whole == {f"{component}.{name}": item for name, item in figures.items()}
+    parameters = ckptscope.read_manifest(whole, include=f"{component}.*").totals.parameters
+    assert parameters == ckptscope.read_manifest(alone).totals.parameters
+
+
+@pytest.mark.parametrize("scheme", QUANTIZED)
+def test_a_quantized_component_decodes_as_it_does_alone(tmp_path, scheme):
+    shutil.copytree(FIXTURES / "quantized/gptq-4", tmp_path / "other")
+    alone = shutil.copytree(FIXTURES / "quantized" / scheme, tmp_path / "text")
+    assert_decodes_as_alone(pipeline(tmp_path, "other", "text"), "text", alone)
+
+
+def test_a_quantized_graph_decodes_as_it_does_alone(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Linear(16, 4))
+    floats = export(model, torch.ones(1, 2, 8), tmp_path / "floats.onnx", dynamo=False)
+    quantize_dynamic(floats, tmp_path / "integers.onnx")
+    assert_decodes_as_alone(tmp_path, "integers", tmp_path / "integers.onnx")
+    with ckptscope.open(tmp_path) as checkpoint:
+        decoded = checkpoint.read("integers.0.weight", dequantize=True)
+    np.testing.assert_allclose(decoded, model[0].weight.detach(), atol=0.01)
+
+
+def test_a_component_whose_config_is_broken_is_not_decoded(tmp_path):
+    shutil.copytree(FIXTURES / "quantized/gptq-v2", tmp_path / "text")
+    write(tmp_path / "text/config.json", "{,}")
+    with ckptscope.open(pipeline(tmp_path, "text")) as checkpoint:
+        (weight, *_) = checkpoint.quantized
+        with pytest.raises(ckptscope.UndecodableError, match=r"text.config\.json"):
+            checkpoint.read(weight.name, dequantize=True)
+
+
+@pytest.mark.parametrize("file", ["vae/config.json", "scheduler/scheduler_config.json"])
+def test_a_broken_config_is_noted_once_and_is_not_taken_for_absent(pipe, file):
+    write(pipe / file, "{,}")
+    assert [item.code for item in ckptscope.read_manifest(pipe).findings] == ["not-checked"]
+    with pytest.raises(ckptscope.DamageError):
+        ckptscope.meta(pipe, "some.key")
+
+
+def test_a_forbidden_config_is_remembered(pipe, monkeypatch):
+    monkeypatch.setattr(Companions, "_read", forbid_configs)
+    with ckptscope.open(pipe) as checkpoint:
+        assert "config.json" in checkpoint.companions.forbidden
+
+
+def forbid_configs(companions, name):
+    if name == "model_index.json":
+        return companions.folder.child(name).read()
+    companions.forbidden.append(name)
+    return None
+
+
+def test_metadata_and_configs_stay_with_their_components(pipe):
+    safetensors_file(pipe / "vae/model.safetensors", weights(), {"maker": "us"})
+    write(pipe / "scheduler/scheduler_config.json", '{"steps": 5}')
+    assert ckptscope.meta(pipe, "vae.maker").value == "us"
+    assert ckptscope.meta(pipe, "vae_config.seed").value == 1
+    assert ckptscope.meta(pipe, "scheduler_config.steps").value == 5
+
+
+def test_graphs_share_their_folders_config(tmp_path):
+    for name in ("a", "b"):
+        onnx_file(tmp_path / f"{name}.onnx", weights())
+    write(tmp_path / "config.json", '{"model_type": "t5"}')
+    assert ckptscope.meta(tmp_path).config == {"model_type": "t5"}
+
+
+def test_an_alias_names_its_component(pipe):
+    (pipe / "vae/model.safetensors").unlink()
+    tied = torch.ones(3)
+    torch_file(pipe / "vae/pytorch_model.bin", {"a": tied, "b": tied})
+    tensors = ckptscope.read_manifest(pipe, include="vae.*").tensors
+    assert [tensor.alias_of for tensor in tensors] == [None, "vae.a"]
+
+
+def test_a_components_usual_entry_is_taken(pipe):
+    (pipe / "vae/model.safetensors").unlink()
+    state = {"state_dict": {"w": torch.ones(3)}, "optimizer": {"w": torch.ones(3)}}
+    torch_file(pipe / "vae/pytorch_model.bin", state)
+    assert names_in(pipe, include="vae.*") == ["vae.w"]
+    everything = ckptscope.read_manifest(pipe, include="vae.*", all=True)
+    assert [tensor.name for tensor in everything.tensors] == ["vae.state_dict.w", "vae.optimizer.w"]
+    assert everything.totals.parameters == 3
+
+
+def test_a_finding_names_the_component_of_its_tensors(pipe):
+    file = pipe / "vae/model.safetensors"
+    file.write_bytes(file.read_bytes()[:-4])
+    (alone,) = ckptscope.read_manifest(file).findings
+    (in_whole,) = ckptscope.read_manifest(pipe).findings
+    assert alone.tensors
+    assert in_whole.tensors == tuple(f"vae.{name}" for name in alone.tensors)
+    with pytest.raises(ckptscope.DamageError):
+        ckptscope.diff(pipe, pipe)
+    with pytest.raises(ckptscope.DamageError), open_components(pipe, {}):
+        pass
+
+
+def test_an_absent_component_makes_the_totals_partial(pipe):
+    shutil.rmtree(pipe / "vae")
+    manifest = ckptscope.read_manifest(pipe)
+    assert manifest.totals.partial
+    assert "component vae" in manifest.findings[0].message
+
+
+@pytest.mark.parametrize("command", ["tree", "convert"])
+def test_a_broken_index_is_damage(run, pipe, out, command):
+    write(pipe / "model_index.json", "{,}")
+    outcome = run(command, pipe, *(["-o", out] if command == "convert" else []))
+    assert outcome.code != 0
+    assert "model_index.json is malformed" in outcome.out + outcome.err
+
+
+def test_the_file_that_diffusers_loads_is_taken(pipe):
+    safetensors_file(pipe / "vae/model.fp16.safetensors", {"half": torch.ones(1)})
+    assert "vae.half" not in names_in(pipe)
+
+
+def test_a_single_file_copy_is_taken_only_without_the_components(pipe):
+    safetensors_file(pipe / "all_in_one.safetensors", {"w": torch.ones(1)})
+    assert "w" not in names_in(pipe)
+    shutil.rmtree(pipe / "unet")
+    shutil.rmtree(pipe / "vae")
+    assert names_in(pipe) == ["w"]
+
+
+def test_a_state_key_picks_one_component(pipe):
+    assert names_in(pipe, state_key="vae") == names_in(pipe / "vae")
+    with open_components(pipe, {"state_key": "vae"}) as components:
+        assert list(components) == [""]
+        assert components[""].keys() == names_in(pipe / "vae")
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"include": "b.x"}, {"a": [], "b": ["x"]}),
+        ({"include": "x"}, {"a": ["x"], "b": ["x"]}),
+        ({"exclude": "a.*"}, {"a": [], "b": ["x", "y"]}),
+    ],
+)
+def test_a_glob_for_components_may_start_with_their_names(tmp_path, options, expected):
+    for name in ("a", "b"):
+        onnx_file(tmp_path / f"{name}.onnx", {"x": np.ones(20), "y": np.ones(20)})
+    with open_components(tmp_path, options) as components:
+        assert {name: checkpoint.keys() for name, checkpoint in components.items()} == expected
+        assert components["b" if "include" in options else "a"].unmatched_globs == []
+
+
+@pytest.mark.parametrize(
+    ("paths", "expected"),
+    [
+        (["onnx/a.onnx", "onnx/b int8.onnx"], ["a", "b.int8"]),
+        (["x/text/model.onnx", "x/vision/model.onnx"], ["text.model", "vision.model"]),
+        (["编码器.onnx", "解码器.onnx"], ["编码器.onnx", "解码器.onnx"]),
+    ],
+)
+def test_each_graph_gets_a_name_of_its_own(tmp_path, paths, expected):
+    for path in paths:
+        onnx_file(tmp_path / path, {"w": np.ones(20)})
+    assert names_in(tmp_path) == [f"{name}.w" for name in expected]
+
+
+def test_nodes_of_two_graphs_are_told_apart(tmp_path):
+    node = onnx.helper.make_node("Relu", ["w"], ["y"], name="node")
+    for name in ("a", "b"):
+        onnx_file(tmp_path / f"{name}.onnx", {"w": np.ones(20)}, [node])
+    tensors = ckptscope.read_manifest(tmp_path).tensors
+    assert [use.node for tensor in tensors for use in tensor.uses] == ["a.node", "b.node"]
+
+
+def test_a_graph_beside_other_weights_is_no_component(tmp_path):
+    onnx_file(tmp_path / "a.onnx", weights())
+    torch_file(tmp_path / "b.pt", weights())
+    with pytest.raises(ckptscope.UsageError, match="several checkpoints"):
+        ckptscope.read_manifest(tmp_path)

@@ -1,0 +1,230 @@
+"""Every command takes every layout, and finds in it the tensors that were saved."""
+
+import copy
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import diffusers
+import gguf
+import numpy as np
+import onnx
+import pytest
+import safetensors.numpy
+import torch
+import torch.distributed.checkpoint
+from builders import export
+from models import llama
+
+import ckptscope
+from ckptscope.commands.browse import Explorer
+from ckptscope.layouts.registry import layouts
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A target, and the values that its library was given."""
+
+    target: Path
+    arrays: Mapping[str, np.ndarray]
+    checkpoints: int = 1  # for the commands that list each one under a folder
+
+    @property
+    def parameters(self):
+        return sum(array.size for array in self.arrays.values())
+
+    @property
+    def last_name(self):
+        return max(self.arrays)
+
+
+def arrays_of(module, prefix=""):
+    return {prefix + name: value.numpy() for name, value in module.state_dict().items()}
+
+
+def perceptron(seed):
+    torch.manual_seed(seed)
+    layers = torch.nn.Sequential()
+    layers.add_module("up", torch.nn.Linear(6, 40))
+    layers.add_module("act", torch.nn.ReLU())
+    layers.add_module("down", torch.nn.Linear(40, 5))
+    return layers
+
+
+def single_file(folder):
+    module = perceptron(0)
+    torch.save(module.state_dict(), folder / "weights.pt")
+    return Saved(folder / "weights.pt", arrays_of(module))
+
+
+def indexed_shards(folder):
+    model = llama(tie_word_embeddings=False)
+    model.save_pretrained(folder, max_shard_size="20KB")
+    return Saved(folder, arrays_of(model))
+
+
+def numbered_shards(folder):
+    arrays = arrays_of(perceptron(0))
+    writer = gguf.GGUFWriter(folder / "model.gguf", "mlp", split_max_tensors=2)
+    for name, array in arrays.items():
+        writer.add_tensor(name, array)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return Saved(folder / "model-00002-of-00002.gguf", arrays)
+
+
+def distributed(folder):
+    module = perceptron(0)
+    torch.distributed.checkpoint.save(module.state_dict(), checkpoint_id=folder)
+    return Saved(folder / "__0_0.distcp", arrays_of(module))
+
+
+def graph_data(folder):
+    module = perceptron(0)
+    graph = export(module, torch.ones(1, 2, 6), folder / "model.onnx", dynamo=False)
+    onnx.save(onnx.load(graph), graph, save_as_external_data=True, location="w", size_threshold=0)
+    return Saved(folder / "w", arrays_of(module))
+
+
+def graph_folders(folder):
+    arrays = {}
+    for seed, name in enumerate(["encoder", "decoder"]):
+        module = perceptron(seed)
+        export(module, torch.ones(1, 2, 6), folder / f"{name}.onnx", dynamo=False)
+        arrays |= arrays_of(module, f"{name}.")
+    return Saved(folder, arrays, checkpoints=2)
+
+
+def pipelines(folder):
+    torch.manual_seed(0)
+    sizes = {"block_out_channels": (4,), "layers_per_block": 1, "norm_num_groups": 2}
+    blocks = {"down_block_types": ("DownBlock2D",), "up_block_types": ("UpBlock2D",)}
+    unet = diffusers.UNet2DModel(**sizes, **blocks, attention_head_dim=2)
+    vqvae = diffusers.VQModel(**sizes, num_vq_embeddings=8)
+    diffusers.LDMPipeline(vqvae, unet, diffusers.DDIMScheduler()).save_pretrained(folder)
+    return Saved(folder, arrays_of(unet, "unet.") | arrays_of(vqvae, "vqvae."), checkpoints=2)
+
+
+def config(folder):
+    model = llama(tie_word_embeddings=False)
+    model.save_pretrained(folder)
+    return Saved(folder / "config.json", arrays_of(model))
+
+
+# Each is named after its layout's module.
+SAVERS = [
+    single_file,
+    indexed_shards,
+    numbered_shards,
+    distributed,
+    graph_data,
+    graph_folders,
+    pipelines,
+    config,
+]
+
+
+@pytest.fixture(scope="module", params=SAVERS)
+def saved(request, tmp_path_factory):
+    with warnings.catch_warnings(action="ignore"):
+        return request.param(tmp_path_factory.mktemp(request.param.__name__))
+
+
+@pytest.fixture
+def with_values(saved):
+    if saved.target.name == "config.json":
+        pytest.skip("a config has no values")
+    return saved
+
+
+def test_every_layout_has_a_saver():
+    modules = {type(layout).__module__.rpartition(".")[2] for layout in layouts()}
+    assert modules == {saver.__name__ for saver in SAVERS}
+
+
+def test_read_manifest(saved):
+    manifest = ckptscope.read_manifest(saved.target)
+    assert {tensor.label for tensor in manifest.tensors} == saved.arrays.keys()
+    assert manifest.totals.parameters == saved.parameters
+    assert [item for item in manifest.findings if item.severity != "note"] == []
+
+
+def test_open(with_values):
+    with ckptscope.open(with_values.target) as checkpoint:
+        for name, array in with_values.arrays.items():
+            np.testing.assert_array_equal(checkpoint[name], array)
+
+
+def test_inspect(saved):
+    overviews = ckptscope.inspect(saved.target).checkpoints
+    assert len(overviews) == saved.checkpoints
+    assert sum(item.manifest.totals.parameters for item in overviews) == saved.parameters
+
+
+def test_manifest(saved):
+    listing = ckptscope.manifest(saved.target)
+    assert len(listing.checkpoints) == saved.checkpoints
+    assert listing.totals["parameters"] == saved.parameters
+
+
+def test_check(saved):
+    verdicts = [item.verdict for item in ckptscope.check(saved.target).checkpoints]
+    assert verdicts == ["pass"] * saved.checkpoints
+
+
+def test_tree(saved):
+    root = ckptscope.tree(saved.target).to_json()["tree"]
+    assert root["parameters"] == saved.parameters
+
+
+def test_meta(run, saved):
+    outcome = run("meta", saved.target, "--json")
+    assert outcome.code == 0
+    assert outcome.json["path"] == ckptscope.read_manifest(saved.target).path
+
+
+def test_stats(with_values):
+    statistics = ckptscope.stats(with_values.target)
+    found = {t.label: statistics.tensors[t.name].stats.max for t in statistics.manifest.tensors}
+    assert found == {name: array.max() for name, array in with_values.arrays.items()}
+
+
+def test_show(with_values):
+    name = with_values.last_name
+    excerpt = ckptscope.show(with_values.target, name, slice=":")
+    np.testing.assert_array_equal(excerpt.values, with_values.arrays[name])
+
+
+def test_diff(with_values):
+    assert ckptscope.diff(with_values.arrays, with_values.target).ok
+
+
+def test_diff_finds_the_one_tensor_that_changed(with_values):
+    changed = copy.deepcopy(with_values.arrays)
+    changed[with_values.last_name] += 1
+    pairs = ckptscope.diff(changed, with_values.target).to_json()["pairs"]
+    assert [pair["a"] for pair in pairs if pair["status"] != "same"] == [with_values.last_name]
+
+
+def test_convert(with_values, out, request):
+    if (with_values.target / "model_index.json").exists():
+        request.applymarker(pytest.mark.xfail(reason="convert takes no pipeline", strict=True))
+    ckptscope.convert(with_values.target, out)
+    np.testing.assert_equal(safetensors.numpy.load_file(out), with_values.arrays)
+
+
+def test_report(saved, tmp_path):
+    report = ckptscope.report(saved.target, tmp_path / "page.html")
+    assert report.verdict == "pass"
+    assert report.overview.manifest.totals.parameters == saved.parameters
+
+
+def test_browse(with_values):
+    with ckptscope.open(with_values.target) as checkpoint:
+        explorer = Explorer(checkpoint, with_values.target, {})
+        assert explorer.tree(collapse=False).parameters == with_values.parameters
+        assert len(explorer.check(True, explorer.session).checkpoints) == with_values.checkpoints
+        assert explorer.compare(explorer.session).verdict == "identical"
