@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -11,8 +12,9 @@ from builders import FIXTURES, export, onnx_file, safetensors_file, torch_file, 
 from onnxruntime.quantization import quantize_dynamic
 
 import ckptscope
-from ckptscope.layouts.companions import Companions
+from ckptscope.core.errors import ForbiddenError
 from ckptscope.loading.opening import open_components
+from ckptscope.sources.local import LocalPath
 
 QUANTIZED = sorted(path.parent.name for path in FIXTURES.glob("quantized/*/model.safetensors"))
 
@@ -78,17 +80,33 @@ def test_a_broken_config_is_noted_once_and_is_not_taken_for_absent(pipe, file):
         ckptscope.meta(pipe, "some.key")
 
 
-def test_a_forbidden_config_is_remembered(pipe, monkeypatch):
-    monkeypatch.setattr(Companions, "_read", forbid_configs)
-    with ckptscope.open(pipe) as checkpoint:
-        assert "config.json" in checkpoint.companions.forbidden
+@pytest.mark.parametrize("file", ["vae/config.json", "scheduler/scheduler_config.json"])
+def test_a_forbidden_config_that_no_listing_shows_can_be_refused(pipe, forbid, file):
+    (pipe / "vae/config.json").unlink()
+    forbid(pipe / file)
+    with ckptscope.open(pipe) as checkpoint, pytest.raises(ckptscope.AccessError, match="config"):
+        checkpoint.companions.refuse_forbidden()
 
 
-def forbid_configs(companions, name):
-    if name == "model_index.json":
-        return companions.folder.child(name).read()
-    companions.forbidden.append(name)
-    return None
+def test_a_forbidden_config_that_is_listed_is_unreadable(pipe, forbid):
+    forbid(pipe / "vae/config.json")
+    with ckptscope.open(pipe) as checkpoint, pytest.raises(ForbiddenError):
+        checkpoint.model.refuse_unreadable_config()
+
+
+@pytest.fixture
+def forbid(monkeypatch):
+    """Make a local file answer as an object store does that refuses it."""
+    forbidden = []
+    read = LocalPath.read
+
+    def read_if_allowed(location):
+        if Path(location.path) in forbidden:
+            raise ForbiddenError(f"access to {location} is unauthorized")
+        return read(location)
+
+    monkeypatch.setattr(LocalPath, "read", read_if_allowed)
+    return forbidden.append
 
 
 def test_metadata_and_configs_stay_with_their_components(pipe):
@@ -144,12 +162,17 @@ def test_an_absent_component_makes_the_totals_partial(pipe):
     assert "component vae" in manifest.findings[0].message
 
 
-@pytest.mark.parametrize("command", ["tree", "convert"])
-def test_a_broken_index_is_damage(run, pipe, out, command):
+def test_a_broken_index_is_damage(run, pipe):
     write(pipe / "model_index.json", "{,}")
-    outcome = run(command, pipe, *(["-o", out] if command == "convert" else []))
-    assert outcome.code != 0
+    outcome = run("tree", pipe)
+    assert outcome.code == 1
     assert "model_index.json is malformed" in outcome.out + outcome.err
+
+
+def test_no_component_is_opened_under_a_broken_index(pipe):
+    write(pipe / "model_index.json", "{,}")
+    with pytest.raises(ckptscope.DamageError, match="model_index"), open_components(pipe, {}):
+        pass
 
 
 def test_the_file_that_diffusers_loads_is_taken(pipe):

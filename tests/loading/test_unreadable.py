@@ -74,6 +74,19 @@ def test_a_server_that_hides_what_it_has_is_named_as_the_cause(server, model):
     assert any("refuses access to config.json" in text for text in checked.not_checked)
 
 
+@pytest.mark.parametrize("status", [401, 403])
+def test_a_caller_can_refuse_a_forbidden_file(server, model, status):
+    url = serve(server, model)
+    server.faults_by_name["generation_config.json"] = (status, {})
+    with ckptscope.open(url) as checkpoint:
+        companions = checkpoint.companions
+        with pytest.raises(ckptscope.AccessError, match=r"generation_config\.json"):
+            companions.refuse_forbidden("config.json", "generation_config.json")
+        with pytest.raises(ckptscope.AccessError, match=f"HTTP {status}"):
+            companions.refuse_forbidden()
+        companions.refuse_forbidden("config.json", "absent.json")
+
+
 @server_fault
 def test_no_dequantizing_without_the_config(run, server, gptq, out, fault):
     url = serve(server, gptq)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 from ckptscope.core.errors import AccessError, DamageError, ForbiddenError, NotFoundError, damage
@@ -9,6 +10,7 @@ from ckptscope.core.findings import Finding, finding
 from ckptscope.core.formatting import clip
 from ckptscope.core.tensors import Address
 from ckptscope.formats.jsontext import json_object, refuse_deep_nesting
+from ckptscope.layouts.files import names_beside
 from ckptscope.sources.base import Memory
 from ckptscope.sources.location import Location
 
@@ -20,6 +22,7 @@ _CONFIG_KEYS = ("model_type", "architecture", "_class_name", "target")
 _METADATA_KEYS = ("modelspec.architecture", "architecture", "arch", "model_type")
 _STARTS_OF_STAND_INS = (b"version ", b"# xet", b"/annex", b"<!", b"<html")
 _NEMO_CONFIG = "model_config.yaml"
+_DOWNLOAD_IT = "use a URL that grants access to the whole folder, or download the model first"
 _SAVE_AS_UTF_8 = "save it as UTF-8, without a byte order mark"
 
 
@@ -32,8 +35,9 @@ class Companions:
         checkpoint: The checkpoint's own file. With None, there are no companions.
         folder: The folder that it lies in.
         file_name: The name of the checkpoint's own file.
-        forbidden: The files for which a server refused access. Such a server answers alike for a
-            file that it doesn't have, so these count as absent, and commands mention them.
+        forbidden: The error for each file that a server refused, and that no listing shows. Such
+            a server answers alike for a file that it doesn't have, so these read as absent. What
+            would go wrong if one exists calls `refuse_forbidden`.
     """
 
     def __init__(self, checkpoint: Location | None) -> None:
@@ -43,7 +47,7 @@ class Companions:
         if checkpoint:
             self.folder = checkpoint.parent
             self.file_name = checkpoint.name
-        self.forbidden: list[str] = []
+        self.forbidden: dict[str, ForbiddenError] = {}
         self._data: dict[str, bytes | Unreadable | None] = {}
         self._documents: dict[str, dict[str, Any]] = {}
 
@@ -75,6 +79,18 @@ class Companions:
             self._documents[name] = self._parse(name)
         return self._documents[name]
 
+    def refuse_forbidden(self, *names: str) -> None:
+        """Raise ForbiddenError if a server refused one of these files, which so may exist.
+
+        With no names, this covers every file that has been asked for.
+        """
+        for name in names:
+            self.data(name)
+        for name, error in self.forbidden.items():
+            if name in names or not names:
+                message = f"{error.message}, so whether there is such a file is not known"
+                raise ForbiddenError(message, _DOWNLOAD_IT)
+
     def path(self, name: str) -> str:
         """Return a file's path, for messages."""
         if self.folder is None:
@@ -90,8 +106,14 @@ class Companions:
             return self._nemo_config()
         config = self.json("config.json")
         if not config and self.folder.name == "onnx":  # exports keep theirs one level up
-            return Companions(self.folder).json("config.json")
+            return self._companions_above.json("config.json")
         return config
+
+    @cached_property
+    def _companions_above(self) -> "Companions":
+        above = Companions(self.folder)
+        above.forbidden = self.forbidden
+        return above
 
     def _nemo_config(self) -> Mapping[str, Any]:
         from ckptscope.formats.pytorch.nemo import yaml_document
@@ -119,8 +141,10 @@ class Companions:
             data = location.read()
         except NotFoundError:
             return None
-        except ForbiddenError:
-            self.forbidden.append(name)
+        except ForbiddenError as error:
+            if location.name in names_beside(location):
+                raise
+            self.forbidden.setdefault(name, error)
             return None
         if data.startswith(_STARTS_OF_STAND_INS):
             refuse_stand_in(data, location)

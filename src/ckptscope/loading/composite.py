@@ -74,7 +74,7 @@ class CompositeCheckpoint(Checkpoint):
         for component in self._components:
             checkpoint = component.checkpoint
             config[f"{component.name}_config"] = dict(checkpoint.model.config_if_readable)
-            companions.forbidden += checkpoint.companions.forbidden
+            companions.forbidden |= checkpoint.companions.forbidden
         for name, file in composite.other_configs.items():
             beside = Companions(file)
             try:
@@ -82,7 +82,7 @@ class CompositeCheckpoint(Checkpoint):
             except UNREADABLE as error:
                 self._config_faults.append(error)
                 contents.findings.append(unread_config(str(file.parent), error))
-            companions.forbidden += beside.forbidden
+            companions.forbidden |= beside.forbidden
         return {key: part for key, part in config.items() if part}
 
 
