@@ -350,6 +350,47 @@ def test_too_few_channel_scales_fail_without_a_config(tmp_path):
     assert codes(checked(layer(tmp_path, tensors)), "error") == {"missing-scale"}
 
 
+BAD_INDEXES = {
+    "zero": lambda indexes: indexes.zero_(),
+    "partly-zero": lambda indexes: indexes[-48:].zero_(),
+    "all-in-the-last": lambda indexes: indexes.fill_(indexes.max()),
+    "too-large": lambda indexes: indexes[:1].fill_(indexes.max() + 1),
+    "negative": lambda indexes: indexes[:1].fill_(-1),
+}
+
+
+@pytest.mark.parametrize("damage", BAD_INDEXES)
+class TestGroupIndexesThatNoQuantizerWrites:
+    @pytest.fixture(params=["gptq", "gptq-without-config", "compressed-tensors"])
+    def folder(self, request, damage, tmp_path):
+        case, name = "gptq-reordered", "g_idx"
+        if request.param == "compressed-tensors":
+            case, name = "compressed-int4", "weight_g_idx"
+        tensors, stated = parts_of(case), stated_in(case)
+        if request.param == "gptq-without-config":
+            tensors["scales"] = tensors["scales"].repeat(2, 1)
+            tensors["qzeros"] = ones(4, 4, dtype=I32) * 0x77777777  # which prove the version
+            stated = None
+        tensors[name] = torch.arange(64, dtype=I32) % (4 if stated is None else 2)
+        BAD_INDEXES[damage](tensors[name])
+        return layer(tmp_path / "a", tensors, stated)
+
+    def test_are_not_decoded(self, folder):
+        with pytest.raises(ckptscope.UndecodableError, match="group indexes"):
+            decoded(folder)
+
+    def test_leave_no_output(self, folder, out):
+        with pytest.raises(ckptscope.UndecodableError, match="group indexes"):
+            ckptscope.convert(folder, out, dequantize=True)
+        assert not out.exists()
+
+
+def test_the_last_of_the_indexed_groups_may_be_smaller(tmp_path):
+    scales, indexes = torch.tensor([[1.0, 2, 3]] * 2), torch.tensor([1, 2, 0, 1, 0], dtype=I32)
+    tensors = {"weight": ones(2, 5, dtype=I8), "weight_scale": scales, "weight_g_idx": indexes}
+    np.testing.assert_array_equal(decoded(layer(tmp_path, tensors)), [[2, 3, 1, 2, 1]] * 2)
+
+
 def test_static_groups_need_no_indexes(tmp_path):
     tensors = parts_of("gptq-4")
     del tensors["g_idx"]

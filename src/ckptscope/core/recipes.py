@@ -105,7 +105,9 @@ class Elementwise(NamedTuple):
 
 @_compared_by_type
 class TakenColumns(NamedTuple):
-    """For each index in the second part, that column of the first."""
+    """For each of the group indexes in the second part, that column of the first."""
+
+    group_size: int | None = None  # how many of the indexes name each group, where that is known
 
 
 @_compared_by_type

@@ -57,8 +57,8 @@ def apply_recipe(
             return _Blockwise(getattr(np, operation), parts[0], parts[1], block, dtype)
         case recipes.Elementwise(function):
             return _elementwise(getattr(np, function), parts[0], dtype)
-        case recipes.TakenColumns():
-            return _TakenColumns(parts[0], parts[1])
+        case recipes.TakenColumns(group_size):
+            return _TakenColumns(parts[0], parts[1], group_size)
         case recipes.MatrixProduct():
             return _MatrixProduct(parts[0], parts[1], dtype)
         case recipes.Norms(axis):
@@ -201,19 +201,35 @@ class _ByRows(Values):
 
 
 class _TakenColumns(_ByRows):
-    """For each index, that column of a matrix."""
+    """For each group index, that column of a matrix."""
 
-    def __init__(self, matrix: Values, indexes: Values) -> None:
+    def __init__(self, matrix: Values, indexes: Values, group_size: int | None) -> None:
         super().__init__(matrix.dtype, (matrix.shape[0], indexes.size), _STEP)
         self._matrix = cached_if_small(matrix)
-        self._indexes = Once(partial(_read_whole, indexes, np.intp))
+        self._indexes = Once(partial(_read_group_indexes, indexes, matrix.shape[1], group_size))
 
     def _compute_rows(self, rows: range) -> Bits:
-        indexes = self._indexes().ravel()
-        columns = self._matrix.shape[1]
-        if indexes.min(initial=0) < 0 or indexes.max(initial=0) >= columns:
-            raise UndecodableError(f"its group indexes lie outside its {columns:,} groups")
-        return self._matrix.read_box((rows, range(columns))).take(indexes, axis=1)
+        columns = range(self._matrix.shape[1])
+        return self._matrix.read_box((rows, columns)).take(self._indexes(), axis=1)
+
+
+def _read_group_indexes(indexes: Values, groups: int, group_size: int | None) -> Array:
+    """Read the group of each of a quantized weight's inputs.
+
+    Raises:
+        UndecodableError: No quantizer makes such groups. In whichever order it takes the inputs,
+            it fills each group to one size, and only the last may be smaller.
+    """
+    remedy = "download it again, or quantize it again"
+    numbers = _read_whole(indexes, np.intp).ravel()
+    if numbers.min(initial=0) < 0 or numbers.max(initial=0) >= groups:
+        raise UndecodableError(f"its group indexes lie outside its {groups:,} groups", remedy)
+    sizes = np.bincount(numbers, minlength=groups)
+    full_size = group_size or sizes[0]
+    are_even = np.all(sizes[:-1] == full_size) and 0 < sizes[-1] <= full_size
+    if not are_even:
+        raise UndecodableError(f"its group indexes don't fill its {groups:,} groups evenly", remedy)
+    return numbers
 
 
 class _MatrixProduct(_ByRows):

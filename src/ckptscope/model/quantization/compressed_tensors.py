@@ -77,7 +77,7 @@ def recognise(stem: str, packed: Tensor, context: QuantContext) -> Quantized | N
         if "weight_g_idx" in parts:
             if len(shape) != 2:
                 raise refusal("group indexes for a stack of weights")
-            return scaled_by_index(codes, scale, parts["weight_g_idx"], zero_point)
+            return scaled_by_index(codes, scale, parts["weight_g_idx"], block[1], zero_point)
         return scaled(codes, scale, block, zero_point)
 
     return Quantized(

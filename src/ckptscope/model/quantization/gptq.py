@@ -82,7 +82,7 @@ def recognise(stem: str, packed: Tensor, context: QuantContext) -> Quantized | N
         zero_point = derive.transposed(_zero_points(zeros, bits, outputs, offset))
         codes = derive.unpacked(derive.transposed(packed), bits, inputs)
         if indexes:
-            return scaled_by_index(codes, scale, indexes, zero_point)
+            return scaled_by_index(codes, scale, indexes, group_size or None, zero_point)
         return scaled(codes, scale, (1, group_size), zero_point)
 
     other = _OTHER_LAYOUTS.get(layout)

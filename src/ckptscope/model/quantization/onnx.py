@@ -136,6 +136,6 @@ def _n_bits(
     codes = derive.unpacked(by_output(packed, -(-groups * size * bits // 8)), bits, inputs)
     if indexes:
         return derive.transposed(
-            scaled_by_index(codes, by_output(scale, groups), indexes, zero_point)
+            scaled_by_index(codes, by_output(scale, groups), indexes, size, zero_point)
         )
     return derive.transposed(scaled(codes, by_output(scale, groups), (1, size), zero_point))

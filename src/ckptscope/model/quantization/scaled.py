@@ -82,7 +82,7 @@ def _weight(weight: Tensor, scale: Tensor | None, context: QuantContext) -> Quan
             if len(weight.shape) != 2:
                 raise refusal("group indexes for a stack of weights")
             by_group = expect_shape(scale, derive.blocks_in(weight.shape, block))
-            return scaled_by_index(weight, by_group, groups, zero_point)
+            return scaled_by_index(weight, by_group, groups, block[1], zero_point)
         blocks = derive.blocks_in(weight.shape, block)
         if context.stated.get("data_type") == "fp" and scale.shape == (prod(blocks),):
             # AutoRound lists its groups' scales row by row, along one axis.

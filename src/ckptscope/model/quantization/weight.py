@@ -124,13 +124,13 @@ def scaled(codes: Tensor, scale: Tensor, block: Shape, zero_point: Tensor | floa
 
 
 def scaled_by_index(
-    codes: Tensor, scale: Tensor, groups: Tensor, zero_point: Tensor | float
+    codes: Tensor, scale: Tensor, groups: Tensor, group_size: int | None, zero_point: Tensor | float
 ) -> Tensor:
     """As `scaled`, for a matrix whose columns each name their group."""
     groups = expect_shape(groups, codes.shape[1:])
     if isinstance(zero_point, Tensor):
-        zero_point = derive.columns_at(zero_point, groups)
-    return scaled(codes, derive.columns_at(scale, groups), (1, 1), zero_point)
+        zero_point = derive.columns_at(zero_point, groups, group_size)
+    return scaled(codes, derive.columns_at(scale, groups, group_size), (1, 1), zero_point)
 
 
 def along_rows(shape: Shape, group_size: int) -> Shape:
