@@ -1,13 +1,16 @@
 """What only a process of its own can show: imports, pipes, signals and terminals."""
 
+import inspect
 import os
 import re
 import signal
 import subprocess
 import sys
+from importlib import import_module
 
 import pytest
 import torch
+import typer
 from builders import FIXTURES, safetensors_file, torch_file
 
 import ckptscope
@@ -152,3 +155,32 @@ def test_a_hangup_removes_what_was_staged(tmp_path):
         capture_output=True,
     )
     assert (done.returncode, list(tmp_path.iterdir())) == (130, [])
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_flag_defaults_as_its_keyword_does(command):
+    name = command.replace("-", "_")
+    app = typer.Typer(add_completion=False)
+    app.command()(import_module(f"ckptscope.cli.{name}").command)
+    keywords = inspect.signature(getattr(ckptscope, name)).parameters
+    flags = {
+        flag.name: flag.default
+        for flag in typer.main.get_command(app).params
+        if flag.param_type_name == "option" and flag.default is not None and flag.name in keywords
+    }
+    assert flags == {name: keywords[name].default for name in flags}
+
+
+def test_a_selection_reaches_the_command(run):
+    listed = run(
+        "manifest", FIXTURES / "llm", "--include", "*.0.mlp.*", "--exclude", "*gate*", "--json"
+    )
+    assert [tensor["name"] for tensor in listed.json["checkpoints"][0]["tensors"]] == [
+        "model.layers.0.mlp.down_proj.weight",
+        "model.layers.0.mlp.up_proj.weight",
+    ]
+
+
+def test_the_current_folder_is_the_default_target(run, monkeypatch):
+    monkeypatch.chdir(FIXTURES / "llm")
+    assert run("manifest").out == run("manifest", ".").out

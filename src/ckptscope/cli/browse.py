@@ -1,18 +1,19 @@
+"""Declares the flags of `ckptscope browse`, and runs it."""
+
 import ckptscope
 from ckptscope.cli import options as shared
-from ckptscope.cli.output import finish
+from ckptscope.cli.output import finish, new_session
 
 
+@shared.with_selection
 def command(
-    target: shared.OptionalTarget = ".",
-    against: shared.Against = None,
-    state_key: shared.StateKey = None,
-    everything: shared.All = False,
-    include: shared.Include = None,
-    exclude: shared.Exclude = None,
-    trust_config: shared.TrustConfig = False,
-    jobs: shared.Jobs = None,
-    as_json: shared.AsJson = False,
+    *,
+    target: str = shared.OPTIONAL_TARGET,
+    against: str | None = shared.AGAINST,
+    selection: shared.Selection,
+    trust_config: bool = shared.TRUST_CONFIG,
+    jobs: int | None = shared.JOBS,
+    as_json: bool = shared.JSON,
 ) -> None:
     """Move through a model's tensors and values in the terminal.
 
@@ -24,12 +25,9 @@ def command(
       ckptscope browse model.gguf
       ckptscope browse finetuned/ --against base/
     """
-    options = shared.selection(state_key, everything, include, exclude, trust_config, jobs)
+    session = new_session(jobs)
+    options = selection.keywords(session, trust_config)
     if as_json:
-        finish(
-            ckptscope.tree(target, collapse=True, **options),
-            options["session"],
-            True,
-            lambda screen: None,
-        )
+        tree = ckptscope.tree(target, collapse=True, **options)
+        finish(tree, session, as_json, lambda screen: None)
     ckptscope.browse(target, against=against, **options)

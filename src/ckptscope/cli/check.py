@@ -1,3 +1,5 @@
+"""Declares the flags of `ckptscope check`, and runs it."""
+
 from typing import Annotated
 
 from typer import Option
@@ -5,12 +7,14 @@ from typer import Option
 import ckptscope
 from ckptscope.cli import options as shared
 from ckptscope.cli.help import Heading
-from ckptscope.cli.output import finish
+from ckptscope.cli.output import finish, new_session
 
 
+@shared.with_selection
 def command(
-    targets: shared.Targets = None,
-    quick: shared.Quick = False,
+    *,
+    targets: list[str] = shared.TARGETS,
+    quick: bool = shared.QUICK,
     strict: Annotated[bool, Option("--strict", help="Fail on warnings too.")] = False,
     base: Annotated[
         str | None, Option(metavar="TARGET", help="The model that an adapter must fit.")
@@ -24,14 +28,11 @@ def command(
             rich_help_panel=Heading.OUTPUT,
         ),
     ] = False,
-    state_key: shared.StateKey = None,
-    everything: shared.All = False,
-    include: shared.Include = None,
-    exclude: shared.Exclude = None,
-    jobs: shared.Jobs = None,
-    cluster: shared.Cluster = None,
-    as_json: shared.AsJson = False,
-    as_markdown: shared.AsMarkdown = False,
+    selection: shared.Selection,
+    jobs: int | None = shared.JOBS,
+    cluster: str | None = shared.CLUSTER,
+    as_json: bool = shared.JSON,
+    as_markdown: bool = shared.MARKDOWN,
 ) -> None:
     """Give a verdict on each checkpoint, with the evidence.
 
@@ -47,11 +48,12 @@ def command(
     """
     from ckptscope.views.text.check import print_check
 
-    options = shared.selection(state_key, everything, include, exclude, jobs=jobs, cluster=cluster)
-    check = ckptscope.check(targets or ".", quick=quick, strict=strict, base=base, **options)
+    session = new_session(jobs, cluster)
+    options = selection.keywords(session)
+    check = ckptscope.check(targets, quick=quick, strict=strict, base=base, **options)
     finish(
         check,
-        options["session"],
+        session,
         as_json,
         lambda screen: print_check(screen, check, verbose),
         failures=check.failures,

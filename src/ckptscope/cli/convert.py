@@ -1,3 +1,5 @@
+"""Declares the flags of `ckptscope convert`, and runs it."""
+
 import sys
 from typing import Annotated, Literal
 
@@ -6,12 +8,13 @@ from typer import Argument, Option
 import ckptscope
 from ckptscope.cli import options as shared
 from ckptscope.cli.help import Heading
-from ckptscope.cli.output import finish
-from ckptscope.core.errors import UsageError
+from ckptscope.cli.output import finish, new_session
 from ckptscope.views.text.screen import Screen
 
 
+@shared.with_selection
 def command(
+    *,
     source: Annotated[
         str | None, Argument(metavar="SOURCE", help="Any checkpoint, or a folder of ONNX graphs.")
     ] = None,
@@ -51,7 +54,7 @@ def command(
             rich_help_panel=Heading.PORTING,
         ),
     ] = None,
-    name_map: shared.NameMap = None,
+    name_map: str | None = shared.NAME_MAP,
     max_shard_size: Annotated[
         str | None,
         Option(
@@ -68,7 +71,7 @@ def command(
             rich_help_panel=Heading.OUTPUT,
         ),
     ] = False,
-    force: shared.Force = False,
+    force: bool = shared.FORCE,
     strict: Annotated[
         bool,
         Option(
@@ -89,9 +92,9 @@ def command(
             rich_help_panel=Heading.OUTPUT,
         ),
     ] = None,
-    dequantize: shared.Dequantize = False,
-    adapter: shared.Adapter = None,
-    adapter_scale: shared.AdapterScale = None,
+    dequantize: bool = shared.DEQUANTIZE,
+    adapter: str | None = shared.ADAPTER,
+    adapter_scale: float | None = shared.ADAPTER_SCALE,
     fold: Annotated[
         list[str] | None,
         Option(
@@ -117,12 +120,9 @@ def command(
             rich_help_panel=Heading.PORTING,
         ),
     ] = None,
-    state_key: shared.StateKey = None,
-    everything: shared.All = False,
-    include: shared.Include = None,
-    exclude: shared.Exclude = None,
-    jobs: shared.Jobs = None,
-    as_json: shared.AsJson = False,
+    selection: shared.Selection,
+    jobs: int | None = shared.JOBS,
+    as_json: bool = shared.JSON,
 ) -> None:
     """Write any checkpoint as clean safetensors, or NumPy.
 
@@ -137,8 +137,9 @@ def command(
     from ckptscope.views.text.convert import print_conversion
 
     if source and onnx_dir:
-        raise UsageError("both a source and --onnx-dir were given", "give one of them")
-    options = shared.selection(state_key, everything, include, exclude, jobs=jobs)
+        raise shared.both_given("a source", "--onnx-dir")
+    session = new_session(jobs)
+    options = selection.keywords(session)
     conversion = ckptscope.convert(
         source or onnx_dir,
         output,
@@ -162,7 +163,7 @@ def command(
     )
     finish(
         conversion,
-        options["session"],
+        session,
         as_json,
         lambda screen: print_conversion(screen, conversion, Screen(sys.stderr)),
     )

@@ -1,3 +1,5 @@
+"""Declares the flags of `ckptscope diff`, and runs it."""
+
 from typing import Annotated
 
 from typer import Argument, Option
@@ -5,10 +7,12 @@ from typer import Argument, Option
 import ckptscope
 from ckptscope.cli import options as shared
 from ckptscope.cli.help import Heading
-from ckptscope.cli.output import finish
+from ckptscope.cli.output import finish, new_session
 
 
+@shared.with_selection
 def command(
+    *,
     a: Annotated[str, Argument(metavar="A", help="The reference: any target.")],
     b: Annotated[str, Argument(metavar="B", help="What to compare with it.")],
     structure: Annotated[
@@ -29,8 +33,8 @@ def command(
     expect_same_settings: Annotated[
         bool, Option("--expect-same-settings", help="Exit 1 if a setting differs.")
     ] = False,
-    adapter: shared.Adapter = None,
-    adapter_scale: shared.AdapterScale = None,
+    adapter: str | None = shared.ADAPTER,
+    adapter_scale: float | None = shared.ADAPTER_SCALE,
     by_content: Annotated[
         bool,
         Option(
@@ -45,8 +49,8 @@ def command(
             rich_help_panel=Heading.PORTING,
         ),
     ] = None,
-    force: shared.Force = False,
-    name_map: shared.NameMap = None,
+    force: bool = shared.FORCE,
+    name_map: str | None = shared.NAME_MAP,
     state_key_a: Annotated[
         str | None,
         Option(metavar="KEY", help="--state-key, for A alone.", rich_help_panel=Heading.SELECTION),
@@ -55,15 +59,12 @@ def command(
         str | None,
         Option(metavar="KEY", help="--state-key, for B alone.", rich_help_panel=Heading.SELECTION),
     ] = None,
-    state_key: shared.StateKey = None,
-    everything: shared.All = False,
-    include: shared.Include = None,
-    exclude: shared.Exclude = None,
-    trust_config: shared.TrustConfig = False,
-    jobs: shared.Jobs = None,
-    cluster: shared.Cluster = None,
-    as_json: shared.AsJson = False,
-    as_markdown: shared.AsMarkdown = False,
+    selection: shared.Selection,
+    trust_config: bool = shared.TRUST_CONFIG,
+    jobs: int | None = shared.JOBS,
+    cluster: str | None = shared.CLUSTER,
+    as_json: bool = shared.JSON,
+    as_markdown: bool = shared.MARKDOWN,
 ) -> None:
     """Compare two checkpoints of any formats, and name the cause.
 
@@ -78,7 +79,8 @@ def command(
     """
     from ckptscope.views.text.diff import print_comparison
 
-    options = shared.selection(state_key, everything, include, exclude, trust_config, jobs, cluster)
+    session = new_session(jobs, cluster)
+    options = selection.keywords(session, trust_config)
     comparison = ckptscope.diff(
         a,
         b,
@@ -99,7 +101,7 @@ def command(
     )
     finish(
         comparison,
-        options["session"],
+        session,
         as_json,
         lambda screen: print_comparison(screen, comparison),
         as_markdown=as_markdown,

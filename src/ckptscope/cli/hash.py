@@ -1,3 +1,5 @@
+"""Declares the flags of `ckptscope hash`, and runs it."""
+
 from typing import Annotated
 
 from typer import Option
@@ -8,13 +10,14 @@ from ckptscope.cli.output import finish, new_session
 
 
 def command(
-    targets: shared.Targets = None,
+    *,
+    targets: list[str] = shared.TARGETS,
     revision: Annotated[
         str | None, Option(metavar="TEXT", help="The model's revision, for the --json record.")
     ] = None,
-    jobs: shared.Jobs = None,
-    cluster: shared.Cluster = None,
-    as_json: shared.AsJson = False,
+    jobs: int | None = shared.JOBS,
+    cluster: str | None = shared.CLUSTER,
+    as_json: bool = shared.JSON,
 ) -> None:
     """Print SHA-256 lines that `sha256sum -c` accepts.
 
@@ -26,7 +29,7 @@ def command(
     from ckptscope.views.text.hash import print_hashes
 
     session = new_session(jobs, cluster)
-    record = ckptscope.hash(targets or ".", revision=revision, session=session)
+    record = ckptscope.hash(targets, revision=revision, session=session)
     finish(
         record,
         session,

@@ -1,4 +1,4 @@
-from typing import Annotated
+"""Declares the flags of `ckptscope history`, and runs it."""
 
 from typer import Argument
 
@@ -6,21 +6,23 @@ import ckptscope
 from ckptscope.cli import options as shared
 from ckptscope.cli.output import finish, new_session
 
+_TARGETS = Argument(
+    [shared.CURRENT_FOLDER],
+    metavar="[FOLDER | TARGET...]",
+    help="A run's folder, or its saves. By default, the current folder.",
+    show_default=False,
+)
+
 
 def command(
-    targets: Annotated[
-        list[str] | None,
-        Argument(
-            metavar="[FOLDER | TARGET...]",
-            help="A run's folder, or its saves. By default, the current folder.",
-        ),
-    ] = None,
-    quick: shared.Quick = False,
-    state_key: shared.StateKey = None,
-    jobs: shared.Jobs = None,
-    cluster: shared.Cluster = None,
-    as_json: shared.AsJson = False,
-    as_markdown: shared.AsMarkdown = False,
+    *,
+    targets: list[str] = _TARGETS,
+    quick: bool = shared.QUICK,
+    state_key: str | None = shared.STATE_KEY,
+    jobs: int | None = shared.JOBS,
+    cluster: str | None = shared.CLUSTER,
+    as_json: bool = shared.JSON,
+    as_markdown: bool = shared.MARKDOWN,
 ) -> None:
     """See a training run, and find its last good checkpoint.
 
@@ -32,7 +34,7 @@ def command(
     from ckptscope.views.text.history import print_history
 
     session = new_session(jobs, cluster)
-    history = ckptscope.history(targets or ".", quick=quick, state_key=state_key, session=session)
+    history = ckptscope.history(targets, quick=quick, state_key=state_key, session=session)
     finish(
         history,
         session,

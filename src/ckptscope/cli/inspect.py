@@ -1,3 +1,5 @@
+"""Declares the flags of `ckptscope inspect`, and runs it."""
+
 from typing import Annotated, Literal
 
 from typer import Option
@@ -5,13 +7,14 @@ from typer import Option
 import ckptscope
 from ckptscope.cli import options as shared
 from ckptscope.cli.help import Heading
-from ckptscope.cli.output import finish
-from ckptscope.core.errors import UsageError
+from ckptscope.cli.output import finish, new_session
 from ckptscope.views.text.screen import Screen
 
 
+@shared.with_selection
 def command(
-    target: shared.OptionalTarget = ".",
+    *,
+    target: str = shared.OPTIONAL_TARGET,
     context: Annotated[
         int | None,
         Option(
@@ -55,13 +58,10 @@ def command(
     checkpoint: Annotated[
         str | None, Option(metavar="PATH", help="The same as PATH --diagnose voice.")
     ] = None,
-    state_key: shared.StateKey = None,
-    everything: shared.All = False,
-    include: shared.Include = None,
-    exclude: shared.Exclude = None,
-    trust_config: shared.TrustConfig = False,
-    as_json: shared.AsJson = False,
-    as_markdown: shared.AsMarkdown = False,
+    selection: shared.Selection,
+    trust_config: bool = shared.TRUST_CONFIG,
+    as_json: bool = shared.JSON,
+    as_markdown: bool = shared.MARKDOWN,
 ) -> None:
     """Summarise a checkpoint on one screen.
 
@@ -72,9 +72,10 @@ def command(
       ckptscope inspect model.gguf --context 32768 --memory 24GiB
       ckptscope inspect magpie.nemo --diagnose voice
     """
-    if checkpoint and target != ".":
-        raise UsageError("both a target and --checkpoint were given", "give one of them")
-    options = shared.selection(state_key, everything, include, exclude, trust_config)
+    if checkpoint and target != shared.CURRENT_FOLDER:
+        raise shared.both_given("a target", "--checkpoint")
+    session = new_session()
+    options = selection.keywords(session, trust_config)
     inspection = ckptscope.inspect(
         checkpoint or target,
         context=context,
@@ -90,4 +91,4 @@ def command(
 
         print_inspection(screen, inspection, show_voice=bool(diagnose or checkpoint))
 
-    finish(inspection, options["session"], as_json, show, as_markdown=as_markdown)
+    finish(inspection, session, as_json, show, as_markdown=as_markdown)

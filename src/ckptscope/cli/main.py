@@ -1,4 +1,4 @@
-"""The command line. Each command is a module with a `command` function, loaded when asked for."""
+"""Runs the command line. Each command is a module with a `command` function, loaded on demand."""
 
 import os
 import signal
@@ -21,7 +21,10 @@ _OWN_OPTIONS = ("--help", "-h", "--version", "--install-completion", "--show-com
 
 
 class _DiscreetGroup(CommandsByTask):
-    """A usage error quotes arguments, which may be signed URLs or a stranger's file names."""
+    """A group that makes usage errors safe to show.
+
+    They quote arguments, which may be signed URLs or a stranger's file names.
+    """
 
     def invoke(self, ctx: Any) -> Any:
         try:
@@ -32,13 +35,10 @@ class _DiscreetGroup(CommandsByTask):
 
 
 def run_as_process() -> None:
+    """Run the command in `sys.argv`, and end the process."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # unused, and slow to start
-    for name in (
-        "SIGTERM",
-        "SIGHUP",
-    ):  # these end it as Ctrl-C does, so temporary files are removed
-        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
-            signal.signal(getattr(signal, name), signal.default_int_handler)
+    _treat_as_interrupt("SIGTERM")
+    _treat_as_interrupt("SIGHUP")
     prepare_streams()
     try:
         run(sys.argv[1:])
@@ -53,26 +53,48 @@ def run_as_process() -> None:
 
 
 def run(arguments: list[str]) -> None:
-    if arguments and arguments[0] not in (*COMMANDS, *_OWN_OPTIONS) and not _is_typo(arguments[0]):
+    """Run the command that the arguments name, or else `inspect`. End by raising SystemExit."""
+    if arguments and _is_for_inspect(arguments[0]):
         arguments = ["inspect", *arguments]
-    asked = arguments[:1] if arguments and arguments[0] in COMMANDS else None
+    names = COMMANDS
+    if arguments and arguments[0] in COMMANDS:
+        names = (arguments[0],)
+    _app_with(names)(arguments, prog_name="ckptscope")
+
+
+def _app_with(names: tuple[str, ...]) -> typer.Typer:
+    """Return the application, with only these commands loaded."""
     app = typer.Typer(
         cls=_DiscreetGroup,
         callback=_root,
-        add_completion=not asked,
+        add_completion=names == COMMANDS,
         no_args_is_help=True,
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
-    for name in asked or COMMANDS:
-        app.command(name, cls=FlagsByTask)(
-            guarded(import_module(f"{__package__}.{name.replace('-', '_')}").command)
-        )
-    app(arguments, prog_name="ckptscope")
+    for name in names:
+        module = import_module(f"{__package__}.{name.replace('-', '_')}")
+        register = app.command(name, cls=FlagsByTask)
+        register(guarded(module.command))
+    return app
+
+
+def _treat_as_interrupt(signal_name: str) -> None:
+    """Make a signal end the process as Ctrl-C does, so that temporary files are removed."""
+    number = getattr(signal, signal_name, None)
+    if number is not None and signal.getsignal(number) != signal.SIG_IGN:
+        signal.signal(number, signal.default_int_handler)
+
+
+def _is_for_inspect(first_argument: str) -> bool:
+    if first_argument in COMMANDS or first_argument in _OWN_OPTIONS:
+        return False
+    return not _is_typo(first_argument)
 
 
 def _is_typo(word: str) -> bool:
+    """Return whether a word is more likely a misspelt command than a target."""
     from difflib import get_close_matches
 
     is_word = word.replace("-", "").replace("_", "").isalpha() and not word.startswith("-")

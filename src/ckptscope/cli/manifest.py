@@ -1,3 +1,5 @@
+"""Declares the flags of `ckptscope manifest`, and runs it."""
+
 from typing import Annotated, Literal
 
 from typer import Option
@@ -5,13 +7,15 @@ from typer import Option
 import ckptscope
 from ckptscope.cli import options as shared
 from ckptscope.cli.help import Heading
-from ckptscope.cli.output import finish
-from ckptscope.core.errors import UsageError
+from ckptscope.cli.output import finish, new_session
+from ckptscope.views.text.screen import Screen
 
 
+@shared.with_selection
 def command(
-    targets: shared.Targets = None,
-    collapse: shared.Collapse = False,
+    *,
+    targets: list[str] = shared.TARGETS,
+    collapse: bool = shared.COLLAPSE,
     expect: Annotated[
         list[str] | None,
         Option(metavar="NAME", help="Fail unless this file is present. Repeatable."),
@@ -23,12 +27,9 @@ def command(
     as_csv: Annotated[
         bool, Option("--csv", help="Print CSV.", rich_help_panel=Heading.OUTPUT)
     ] = False,
-    state_key: shared.StateKey = None,
-    everything: shared.All = False,
-    include: shared.Include = None,
-    exclude: shared.Exclude = None,
-    trust_config: shared.TrustConfig = False,
-    as_json: shared.AsJson = False,
+    selection: shared.Selection,
+    trust_config: bool = shared.TRUST_CONFIG,
+    as_json: bool = shared.JSON,
 ) -> None:
     """List the tensors of files and folders.
 
@@ -43,23 +44,25 @@ def command(
     from ckptscope.views.text.manifest import print_listing
 
     if as_csv and as_json:
-        raise UsageError("both --csv and --json were given", "give one of them")
-    options = shared.selection(state_key, everything, include, exclude, trust_config)
+        raise shared.both_given("--csv", "--json")
+    session = new_session()
+    options = selection.keywords(session, trust_config)
     listing = ckptscope.manifest(
-        targets or ".", collapse=collapse, expect=expect or (), sort=sort, ops=ops, **options
+        targets, collapse=collapse, expect=expect or (), sort=sort, ops=ops, **options
     )
-    finish(
-        listing,
-        options["session"],
-        as_json,
-        lambda screen: (
+
+    def show(screen: Screen) -> None:
+        if as_csv:
             print_csv(screen, listing, collapse)
-            if as_csv
-            else print_listing(screen, listing, everything)
-        ),
-        aside=[
-            item for listed in listing.checkpoints if as_csv for item in listed.manifest.findings
-        ],
-        failures=listing.failures,
-        json_pieces=None if ops else json_pieces(listing),
+        else:
+            print_listing(screen, listing, selection.everything)
+
+    aside = []
+    if as_csv:
+        aside = [item for listed in listing.checkpoints for item in listed.manifest.findings]
+    pieces = None
+    if not ops:  # the quick writer doesn't know of them
+        pieces = json_pieces(listing)
+    finish(
+        listing, session, as_json, show, aside=aside, failures=listing.failures, json_pieces=pieces
     )

@@ -1,3 +1,5 @@
+"""Declares the flags of `ckptscope meta`, and runs it."""
+
 from typing import Annotated
 
 from typer import Argument
@@ -8,12 +10,13 @@ from ckptscope.cli.output import finish, new_session
 
 
 def command(
-    target: shared.OptionalTarget = ".",
+    *,
+    target: str = shared.OPTIONAL_TARGET,
     key: Annotated[
         str | None, Argument(metavar="[KEY]", help="Print this value, bare and whole.")
     ] = None,
-    trust_config: shared.TrustConfig = False,
-    as_json: shared.AsJson = False,
+    trust_config: bool = shared.TRUST_CONFIG,
+    as_json: bool = shared.JSON,
 ) -> None:
     """Print metadata, hyper-parameters and other entries.
 

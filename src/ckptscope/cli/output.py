@@ -1,32 +1,42 @@
-"""How every command ends: its result, its messages and its exit code."""
+"""Ends a command: prints its result and its messages, and sets its exit code."""
 
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import wraps
 from typing import Any, NoReturn, ParamSpec, Protocol
 
 import typer
 
-from ckptscope.core.errors import CkptscopeError, UsageError, from_os_error
+from ckptscope.cli.options import both_given
+from ckptscope.core.errors import CkptscopeError, from_os_error
 from ckptscope.core.findings import Finding, Severity
 from ckptscope.core.formatting import plural, size_text
 from ckptscope.sources.session import Session, no_progress
 from ckptscope.views.text.screen import Screen, dim
 
 P = ParamSpec("P")
-YES, NO, COULD_NOT_RUN = 0, 1, 2
+
+YES = 0
+NO = 1
+COULD_NOT_RUN = 2
 
 
 class Result(Protocol):
-    @property
-    def ok(self) -> bool: ...
+    """What every command returns."""
 
-    def to_json(self) -> dict[str, Any]: ...
+    @property
+    def ok(self) -> bool:
+        """Whether the answer is yes."""
+
+    def to_json(self) -> dict[str, Any]:
+        """Return what `--json` prints."""
 
 
 def new_session(jobs: int | None = None, cluster: str | None = None) -> Session:
+    """Return a session that makes its remarks on stderr, and shows progress in a terminal."""
     progress = no_progress
     if sys.stderr.isatty():
         from ckptscope.views.text.progress import progress_bar
@@ -46,43 +56,44 @@ def finish(
     json_pieces: Iterable[str] | None = None,
     as_markdown: bool = False,
 ) -> NoReturn:
-    """`aside` are findings for stderr, where stdout is data for another program.
+    """Print a result, then its messages, and exit with its code.
 
-    `json_pieces` is the result's JSON as a stream, for one that may be large.
+    Args:
+        result: What the command returned.
+        session: The session that it ran in, whose traffic is reported.
+        as_json: Whether to print JSON.
+        show: The text view, which also makes the Markdown.
+        aside: Findings for stderr, where stdout is data for another program.
+        failures: The targets on which it could not run.
+        json_pieces: The result's JSON as a stream, for one that may be large.
+        as_markdown: Whether to print Markdown.
     """
     if as_json and as_markdown:
-        raise UsageError("both --markdown and --json were given", "give one of them")
-    try:
+        raise both_given("--markdown", "--json")
+    with _writing_stdout():
         if as_json:
             _print_json(result, json_pieces)
         elif as_markdown:
-            from ckptscope.views.document import document_for
-            from ckptscope.views.markdown import markdown
-
-            show(document := document_for(result))
-            sys.stdout.buffer.write(markdown(document.blocks).encode())
+            _print_markdown(result, show)
         else:
             show(Screen(sys.stdout))
-        sys.stdout.flush()
-    except OSError as error:
-        # What is still buffered must not fail again as Python exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        if not isinstance(error, BrokenPipeError):
-            raise from_os_error(error, "the output", "write") from None
-    if not as_json and (serious := [item for item in aside if item.severity is not Severity.NOTE]):
-        from ckptscope.views.text.common import print_findings
-
-        print_findings(Screen(sys.stderr), serious)
+    if not as_json:
+        _print_aside(aside)
     for failure in failures:
         _print_error(failure.message, failure.hint)
     requests, fetched = session.traffic
     if requests:
         _remark(f"fetched {size_text(fetched)} in {plural(requests, 'request')}")
-    raise typer.Exit(COULD_NOT_RUN if failures else YES if result.ok else NO)
+
+    if failures:
+        raise typer.Exit(COULD_NOT_RUN)
+    if not result.ok:
+        raise typer.Exit(NO)
+    raise typer.Exit(YES)
 
 
 def guarded(command: Callable[P, None]) -> Callable[P, None]:
-    """No failure of a command reaches the user as a traceback."""
+    """Wrap a command, so that no failure of it reaches the user as a traceback."""
 
     @wraps(command)
     def run(*args: P.args, **kwargs: P.kwargs) -> None:
@@ -104,12 +115,44 @@ def guarded(command: Callable[P, None]) -> Callable[P, None]:
     return run
 
 
+@contextmanager
+def _writing_stdout() -> Iterator[None]:
+    """Flush stdout at the end. A closed pipe is no error, and a full disk is one."""
+    try:
+        yield
+        sys.stdout.flush()
+    except OSError as error:
+        # What is still buffered must not fail again as Python exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):
+            raise from_os_error(error, "the output", "write") from None
+
+
 def _print_json(result: Result, pieces: Iterable[str] | None) -> None:
-    indent = 2 if sys.stdout.isatty() else None
-    if indent or pieces is None:
-        pieces = [json.dumps(result.to_json(), indent=indent, allow_nan=False)]
+    if sys.stdout.isatty():
+        pieces = [json.dumps(result.to_json(), indent=2, allow_nan=False)]
+    elif pieces is None:
+        pieces = [json.dumps(result.to_json(), allow_nan=False)]
     sys.stdout.writelines(pieces)
     print()
+
+
+def _print_markdown(result: Result, show: Callable[[Screen], None]) -> None:
+    from ckptscope.views.document import document_for
+    from ckptscope.views.markdown import markdown
+
+    document = document_for(result)
+    show(document)
+    sys.stdout.buffer.write(markdown(document.blocks).encode())
+
+
+def _print_aside(findings: Iterable[Finding]) -> None:
+    """Print the errors and warnings among these findings on stderr."""
+    serious = [item for item in findings if item.severity is not Severity.NOTE]
+    if serious:
+        from ckptscope.views.text.common import print_findings
+
+        print_findings(Screen(sys.stderr), serious)
 
 
 def _remark(message: str) -> None:

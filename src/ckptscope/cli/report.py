@@ -1,3 +1,5 @@
+"""Declares the flags of `ckptscope report`, and runs it."""
+
 from typing import Annotated
 
 from typer import Option
@@ -5,11 +7,13 @@ from typer import Option
 import ckptscope
 from ckptscope.cli import options as shared
 from ckptscope.cli.help import Heading
-from ckptscope.cli.output import finish
+from ckptscope.cli.output import finish, new_session
 
 
+@shared.with_selection
 def command(
-    target: shared.Target,
+    *,
+    target: str = shared.TARGET,
     output: Annotated[
         str,
         Option(
@@ -20,16 +24,13 @@ def command(
             rich_help_panel=Heading.OUTPUT,
         ),
     ],
-    against: shared.Against = None,
-    quick: shared.Quick = False,
-    force: shared.Force = False,
-    state_key: shared.StateKey = None,
-    everything: shared.All = False,
-    include: shared.Include = None,
-    exclude: shared.Exclude = None,
-    trust_config: shared.TrustConfig = False,
-    jobs: shared.Jobs = None,
-    as_json: shared.AsJson = False,
+    against: str | None = shared.AGAINST,
+    quick: bool = shared.QUICK,
+    force: bool = shared.FORCE,
+    selection: shared.Selection,
+    trust_config: bool = shared.TRUST_CONFIG,
+    jobs: int | None = shared.JOBS,
+    as_json: bool = shared.JSON,
 ) -> None:
     """Write one HTML page about a model, to open offline or send on.
 
@@ -40,6 +41,7 @@ def command(
     """
     from ckptscope.views.text.report import print_report
 
-    options = shared.selection(state_key, everything, include, exclude, trust_config, jobs)
+    session = new_session(jobs)
+    options = selection.keywords(session, trust_config)
     report = ckptscope.report(target, output, against=against, quick=quick, force=force, **options)
-    finish(report, options["session"], as_json, lambda screen: print_report(screen, report))
+    finish(report, session, as_json, lambda screen: print_report(screen, report))

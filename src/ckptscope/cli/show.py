@@ -1,25 +1,26 @@
+"""Declares the flags of `ckptscope show`, and runs it."""
+
 from typing import Annotated
 
 from typer import Argument, Option
 
 import ckptscope
 from ckptscope.cli import options as shared
-from ckptscope.cli.output import finish
+from ckptscope.cli.output import finish, new_session
 
 
+@shared.with_selection
 def command(
-    target: shared.Target,
+    *,
+    target: str = shared.TARGET,
     name: Annotated[str, Argument(metavar="NAME", help="The tensor.")],
     part: Annotated[
         str | None,
         Option("--slice", metavar="0:4,:8", help="Print this part, as NumPy indexes it."),
     ] = None,
-    dequantize: shared.Dequantize = False,
-    state_key: shared.StateKey = None,
-    everything: shared.All = False,
-    include: shared.Include = None,
-    exclude: shared.Exclude = None,
-    as_json: shared.AsJson = False,
+    dequantize: bool = shared.DEQUANTIZE,
+    selection: shared.Selection,
+    as_json: bool = shared.JSON,
 ) -> None:
     """Print one tensor's values.
 
@@ -30,11 +31,12 @@ def command(
     """
     from ckptscope.views.text.show import print_excerpt
 
-    options = shared.selection(state_key, everything, include, exclude)
+    session = new_session()
+    options = selection.keywords(session)
     excerpt = ckptscope.show(target, name, slice=part, dequantize=dequantize, **options)
     finish(
         excerpt,
-        options["session"],
+        session,
         as_json,
         lambda screen: print_excerpt(screen, excerpt),
         aside=excerpt.manifest.findings,

@@ -1,24 +1,25 @@
+"""Declares the flags of `ckptscope stats`, and runs it."""
+
 from typing import Annotated
 
 from typer import Option
 
 import ckptscope
 from ckptscope.cli import options as shared
-from ckptscope.cli.output import finish
+from ckptscope.cli.output import finish, new_session
 
 
+@shared.with_selection
 def command(
-    target: shared.OptionalTarget = ".",
-    collapse: shared.Collapse = False,
+    *,
+    target: str = shared.OPTIONAL_TARGET,
+    collapse: bool = shared.COLLAPSE,
     histogram: Annotated[bool, Option("--histogram", help="Draw each distribution.")] = False,
-    dequantize: shared.Dequantize = False,
-    state_key: shared.StateKey = None,
-    everything: shared.All = False,
-    include: shared.Include = None,
-    exclude: shared.Exclude = None,
-    jobs: shared.Jobs = None,
-    cluster: shared.Cluster = None,
-    as_json: shared.AsJson = False,
+    dequantize: bool = shared.DEQUANTIZE,
+    selection: shared.Selection,
+    jobs: int | None = shared.JOBS,
+    cluster: str | None = shared.CLUSTER,
+    as_json: bool = shared.JSON,
 ) -> None:
     """Give min, max, mean, std, zeros, NaN and Inf for each tensor.
 
@@ -29,13 +30,14 @@ def command(
     """
     from ckptscope.views.text.stats import print_statistics
 
-    options = shared.selection(state_key, everything, include, exclude, jobs=jobs, cluster=cluster)
+    session = new_session(jobs, cluster)
+    options = selection.keywords(session)
     statistics = ckptscope.stats(
         target, collapse=collapse, histogram=histogram, dequantize=dequantize, **options
     )
     finish(
         statistics,
-        options["session"],
+        session,
         as_json,
-        lambda screen: print_statistics(screen, statistics, everything),
+        lambda screen: print_statistics(screen, statistics, selection.everything),
     )

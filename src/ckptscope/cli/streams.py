@@ -7,7 +7,7 @@ from contextlib import suppress
 
 
 class _Remarks(io.TextIOWrapper):
-    """stderr. That nobody can read a remark must not change a command's answer."""
+    """A stderr that never fails: that nobody can read a remark must not change an answer."""
 
     def write(self, text: str) -> int:
         with suppress(OSError):
@@ -20,18 +20,12 @@ class _Remarks(io.TextIOWrapper):
 
 
 def prepare_streams() -> None:
+    """Set stdout and stderr up, or exit if stdout is closed."""
     if sys.platform == "win32":
         from colorama import just_fix_windows_console
 
         just_fix_windows_console()  # the legacy console ignores ANSI codes until it is asked
-    # With stderr closed, this also keeps an input file from being given its descriptor.
-    encoding = sys.stderr.encoding if sys.stderr else "utf-8"
-    raw = (
-        io.FileIO(sys.stderr.fileno(), "w", closefd=False)
-        if sys.stderr
-        else io.FileIO(os.devnull, "w")
-    )
-    sys.stderr = _Remarks(raw, encoding, "backslashreplace", line_buffering=True)
+    sys.stderr = _open_stderr()
     if sys.stdout is None:
         print(
             "error: stdout is closed\n  hint: send it to a file, or to /dev/null", file=sys.stderr
@@ -42,3 +36,14 @@ def prepare_streams() -> None:
         sys.stdout.reconfigure(
             errors="backslashreplace", line_buffering=sys.stdout.isatty(), write_through=False
         )
+
+
+def _open_stderr() -> _Remarks:
+    if sys.stderr:
+        raw = io.FileIO(sys.stderr.fileno(), "w", closefd=False)
+        encoding = sys.stderr.encoding
+    else:
+        # This also keeps an input file from being given its descriptor.
+        raw = io.FileIO(os.devnull, "w")
+        encoding = "utf-8"
+    return _Remarks(raw, encoding, "backslashreplace", line_buffering=True)

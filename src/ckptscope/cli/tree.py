@@ -1,14 +1,18 @@
+"""Declares the flags of `ckptscope tree`, and runs it."""
+
 from typing import Annotated
 
 from typer import Option
 
 import ckptscope
 from ckptscope.cli import options as shared
-from ckptscope.cli.output import finish
+from ckptscope.cli.output import finish, new_session
 
 
+@shared.with_selection
 def command(
-    target: shared.OptionalTarget = ".",
+    *,
+    target: str = shared.OPTIONAL_TARGET,
     depth: Annotated[
         int | None, Option(min=0, metavar="N", help="Levels below the node; 0 prints it alone.")
     ] = None,
@@ -18,13 +22,10 @@ def command(
         bool, Option("--full-name", help="Print dotted names from the root.")
     ] = False,
     number: Annotated[bool, Option("--number", help="Number the displayed leaves from 0.")] = False,
-    collapse: shared.Collapse = False,
-    state_key: shared.StateKey = None,
-    everything: shared.All = False,
-    include: shared.Include = None,
-    exclude: shared.Exclude = None,
-    trust_config: shared.TrustConfig = False,
-    as_json: shared.AsJson = False,
+    collapse: bool = shared.COLLAPSE,
+    selection: shared.Selection,
+    trust_config: bool = shared.TRUST_CONFIG,
+    as_json: bool = shared.JSON,
 ) -> None:
     """Draw a checkpoint's names as a tree.
 
@@ -36,12 +37,13 @@ def command(
     """
     from ckptscope.views.text.tree import TreeStyle, print_tree
 
-    options = shared.selection(state_key, everything, include, exclude, trust_config)
+    session = new_session()
+    options = selection.keywords(session, trust_config)
     tree = ckptscope.tree(target, depth=depth, node=node, collapse=collapse, **options)
     style = TreeStyle(shape, full_name, number)
     finish(
         tree,
-        options["session"],
+        session,
         as_json,
         lambda screen: print_tree(screen, tree, style),
         aside=tree.manifest.findings,

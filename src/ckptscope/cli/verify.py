@@ -1,3 +1,5 @@
+"""Declares the flags of `ckptscope verify`, and runs it."""
+
 from typing import Annotated
 
 from typer import Argument, Option
@@ -8,6 +10,7 @@ from ckptscope.cli.output import finish, new_session
 
 
 def command(
+    *,
     folder: Annotated[
         str,
         Argument(
@@ -15,7 +18,7 @@ def command(
             show_default=False,
             help="The folder to verify. By default, the current one.",
         ),
-    ] = ".",
+    ] = shared.CURRENT_FOLDER,
     against: Annotated[
         str | None,
         Option(
@@ -23,8 +26,8 @@ def command(
             help="A hash record, checksum list or hub repository. By default, DIR/SHA256SUMS.",
         ),
     ] = None,
-    jobs: shared.Jobs = None,
-    as_json: shared.AsJson = False,
+    jobs: int | None = shared.JOBS,
+    as_json: bool = shared.JSON,
 ) -> None:
     """Hold a folder against recorded or published hashes.
 

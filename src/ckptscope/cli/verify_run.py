@@ -1,3 +1,5 @@
+"""Declares the flags of `ckptscope verify-run`, and runs it."""
+
 from typing import Annotated
 
 from typer import Option
@@ -8,6 +10,7 @@ from ckptscope.cli.output import finish, new_session
 
 
 def command(
+    *,
     output_dir: Annotated[
         str, Option(metavar="DIR", help="The run's output, with its round_NNN folders.")
     ],
@@ -39,8 +42,8 @@ def command(
     preset: Annotated[
         str, Option(metavar="NAME|FILE", help="What the model needs, in TOML.")
     ] = "minicpm-o",
-    jobs: shared.Jobs = None,
-    as_json: shared.AsJson = False,
+    jobs: int | None = shared.JOBS,
+    as_json: bool = shared.JSON,
 ) -> None:
     """Check a speech model's run, and write its report.
 
