@@ -31,7 +31,7 @@ KEYS = [
     "hf_token", "hub_token", "token", "use_auth_token", "wandb_api_key", "WANDB_API_KEY", "apiKey",
     "aws_secret_access_key", "aws_access_key_id", "db_password", "client_secret", "neptune_token",
     "wandbkey", "hftoken", "HFTOKEN", "secretkey", "accesstoken", "db_pass", "dbpass", "smtp_pw",
-    "wandbapikey", "awssecretaccesskey", "dbpassword", "githubtoken",
+    "wandbapikey", "awssecretaccesskey", "dbpassword", "githubtoken", "awsaccesskeyid",
 ]  # fmt: skip
 
 
@@ -91,6 +91,7 @@ def test_a_secret_is_known_by_its_look(tmp_path, secret):
         f"train.py --hf_token \\\n  {SECRET}",
         f"train.py -hf_token {SECRET}",
         f"Authorization: Token {SECRET}",
+        f"curl -u me:{SECRET} https://example.org",
         f"wandb login {SECRET}",
         f"wandb login --relogin --host https://example.org {SECRET} && python train.py",
         f"wandb.login(key='{SECRET}')",
@@ -247,6 +248,15 @@ def test_a_path_in_a_key_or_a_tensors_name(tmp_path):
         ("data", "../acme/train.txt", "…/train.txt"),
         ("data", "runs/acme/train.txt", "…/train.txt"),
         ("output_dir", "acme/run7", "…/run7"),
+        ("resume", "out/acme/checkpoint-500", "…/checkpoint-500"),
+        ("model", "out/acme/checkpoint-500", "…/checkpoint-500"),
+        ("data", "acme/images/", "…/images"),
+        ("data", "host:runs/acme/7", "host:…/7"),
+        ("data", "PosixPath('runs/acme/7')", "PosixPath('…/7')"),
+        ("monitor", "val/accuracy/top1", "val/accuracy/top1"),
+        ("scores", {"val/accuracy/top1": 1}, {"val/accuracy/top1": 1}),
+        ("date", "2024/05/17", "2024/05/17"),
+        ("source", "github.com/owner/repo", "github.com/owner/repo"),
         ("files", ["/mnt/acme/a.txt"], ["…/a.txt"]),
         ("data", "file:/home/acme/x", "file:…/x"),
         ("data", "file:///gpfs/acme/x", "…/x"),

@@ -52,6 +52,7 @@ _KEY_OF_AN_ARGUMENT = re.compile(
 _KEY_OF_A_NAME = re.compile(
     r"(?:name|repo|monitor|metric)[^.]*$|(?:model|dataset|tokenizer|project|id)$", re.IGNORECASE
 )
+_KEY_OF_A_METRIC = re.compile(r"monitor|metric", re.IGNORECASE)
 _PROGRAM = re.compile(
     r"\b(?:python|torchrun|deepspeed|bash|srun|sbatch)[\d.]* |\w\.(?:py|sh)[\s\"',\\]"
 )
@@ -60,6 +61,7 @@ _USUAL_FILE = re.compile(
     r"\S*\.(?:py|sh|ipynb|ya?ml|toml|jsonl?|txt|[ct]sv|log|db|parquet|arrow|tar|gz|zip|pth?|ckpt"
     r"|bin|safetensors|onnx|gguf|pkl|np[yz]|h5|wav|png|jpg)"
 )
+_THREE_LEVELS = re.compile(r"[\w.@+-]+/[\w.@+-]+/[\w.@+/-]*")
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 _WEB_ADDRESS = re.compile(r"[\w.-]+\.(?:com|org|net|co|io|ai)/.*")
 _FRACTION = re.compile(r"[\d./-]+")  # or a date
@@ -163,7 +165,19 @@ def _is_one_path(key: str, value: str) -> bool:
     # `owner/model` and `train/loss` look like a path too, so the key or a file's name must agree.
     if _KEY_OF_A_PATH.search(key):
         return not _is_name(key, value)
-    return _is_file(value) or (" " not in value and _is_argument_path(key, value))
+    if _is_file(value) or _is_deep_path(key, value):
+        return True
+    return " " not in value and _is_argument_path(key, value)
+
+
+def _is_deep_path(key: str, value: str) -> bool:
+    """Return whether a value has more levels than a name on the hub, as `runs/acme/7` has.
+
+    A metric may have as many, and so may a key, which itself stands under none.
+    """
+    if not key or _KEY_OF_A_METRIC.search(key) or not _THREE_LEVELS.fullmatch(value):
+        return False
+    return not (_FRACTION.fullmatch(value) or _WEB_ADDRESS.fullmatch(value))
 
 
 def _is_name(key: str, value: str) -> bool:

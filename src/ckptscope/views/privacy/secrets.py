@@ -23,6 +23,7 @@ _LOOKS = (
     r"dapi[0-9a-f]{32}",  # Databricks
     r"eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*",  # a JSON web token
     r"(?<=[Bb]earer )[\w.~+/=-]{12,}",
+    r"(?:(?<= -u )|(?<= --user ))[\w.@-]{2,}:[^\s/\\]\S*",  # curl's name and password
     r"(?<=hooks\.slack\.com/)\S+|(?<=/api/webhooks/)\S+",
 )
 _START_OF_A_WORD = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt]))"
@@ -34,7 +35,7 @@ _SECRET_BY_LOOK = re.compile(
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _RUN_TOGETHER = re.compile(
-    r"(.{2,}?)(keys?|token|secret|password|passwd|pass|pwd|credentials?|api|access|auth)"
+    r"(.{2,}?)(keys?|token|secret|password|passwd|pass|pwd|credentials?|api|access|auth|id)"
 )
 
 _SECRET_WORDS = frozenset(
