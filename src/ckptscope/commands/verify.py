@@ -80,10 +80,7 @@ def verify(
         session.notify(error.message)
     source, reference, from_hub = find_reference(root, against, session)
 
-    listed = (
-        entry._replace(path=next((name for name in entry.spellings if name in present), entry.path))
-        for entry in reference.files
-    )
+    listed = (entry.as_spelled_in(present) for entry in reference.files)
     expected = {unicodedata.normalize("NFC", entry.path): entry for entry in listed}
     # A list may name files in folders that the walk passes over.
     present |= {
