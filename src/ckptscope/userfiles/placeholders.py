@@ -35,6 +35,11 @@ def has_wildcard(name: str) -> bool:
     return _WILDCARD.search(name) is not None
 
 
+def wildcard_count(name: str) -> int:
+    """Return how many times a name holds `*` or `{i}`."""
+    return len(_WILDCARD.findall(name))
+
+
 def wildcard_pattern(name: str) -> re.Pattern[str]:
     """Return the pattern that a name stands for, with a group for each wildcard."""
     pieces = _WILDCARD.split(name)
@@ -57,16 +62,28 @@ def expand_choices(side: str) -> tuple[str, ...]:
     return tuple(before + choice.strip() + after for choice in choices[1].split(","))
 
 
+def join_choices(names: Sequence[str]) -> str:
+    """Return the side that stands for these names: `{q,k}.weight` for `q.weight` and `k.weight`."""
+    if len(names) == 1:
+        return names[0]
+    # The braces hold whole words, which end at a dot or an underscore.
+    before = re.sub(r"[^._]*$", "", _common_prefix(names))
+    rests = [name.removeprefix(before) for name in names]
+    after = re.sub(r"^[^._]*", "", _common_suffix(rests))
+    choices = ",".join(rest.removesuffix(after) for rest in rests)
+    return before + "{" + choices + "}" + after
+
+
 def require_wildcard_counts(old_names: Sequence[str], new_names: Sequence[str], where: str) -> None:
     """Raise UsageError if a rule has too many wildcards, or more in a new name than in an old."""
-    old = min(old_names, key=_wildcard_count)
-    new = max(new_names, key=_wildcard_count)
-    if _wildcard_count(new) > _wildcard_count(old):
+    old = min(old_names, key=wildcard_count)
+    new = max(new_names, key=wildcard_count)
+    if wildcard_count(new) > wildcard_count(old):
         message = f"{where}: {clip(new)} has more wildcards than {clip(old)}"
         raise UsageError(message, "give both the same ones")
 
     for name in old_names:
-        if _wildcard_count(name) > MOST_WILDCARDS:
+        if wildcard_count(name) > MOST_WILDCARDS:
             message = f"{where}: {clip(name)} has too many wildcards"
             raise UsageError(message, f"use at most {MOST_WILDCARDS}")
 
@@ -123,14 +140,22 @@ def _unfilled_placeholders(old: str, new: str) -> list[str]:
             placeholders.append(braces)
 
     # `$1` and its like may be part of a name, unless a wildcard is left over for them to stand for.
-    if _wildcard_count(new) < _wildcard_count(expand_choices(old)[0]):
+    if wildcard_count(new) < wildcard_count(expand_choices(old)[0]):
         literal = _BACKREFERENCE.findall(old)
         placeholders += [text for text in _BACKREFERENCE.findall(new) if text not in literal]
     return placeholders
 
 
-def _wildcard_count(name: str) -> int:
-    return len(_WILDCARD.findall(name))
+def _common_prefix(texts: Sequence[str]) -> str:
+    prefix = texts[0]
+    while not all(text.startswith(prefix) for text in texts):
+        prefix = prefix[:-1]
+    return prefix
+
+
+def _common_suffix(texts: Sequence[str]) -> str:
+    backwards = [text[::-1] for text in texts]
+    return _common_prefix(backwards)[::-1]
 
 
 def _unknown_placeholder(placeholder: str, side: str, where: str) -> UsageError:
