@@ -1,9 +1,9 @@
-"""Parses and applies the steps that may end a line of a name map, such as `| transpose`."""
+"""Parse and apply the steps that may end a line of a name map, such as `| transpose`."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain
 from math import prod
 
 from ckptscope.core.dtypes import Kind
@@ -53,7 +53,11 @@ def parse_step(text: str, where: str) -> Step:
     if not (is_right_count and all(map(_NUMBER.fullmatch, arguments))):
         message = f"{where}: {clip(text.strip(), 60)!r} is not a whole step"
         raise UsageError(message, f"write it as in `{syntax.example}`")
-    return Step(kind, numbers=tuple(map(int, arguments)), part=part and int(part[1]))
+
+    numbers = tuple(map(int, arguments))
+    if part is None:
+        return Step(kind, numbers=numbers)
+    return Step(kind, numbers=numbers, part=int(part[1]))
 
 
 def apply_step(step: Step, tensors: Sequence[Tensor], name_count: int = 1) -> list[Tensor]:
@@ -77,9 +81,11 @@ def apply_step(step: Step, tensors: Sequence[Tensor], name_count: int = 1) -> li
         case StepKind.CONCAT:
             return [_concatenated(tensors, step.numbers[0])]
         case StepKind.SPLIT:
-            return [part for tensor in tensors for part in _split(tensor, step.numbers, names_each)]
+            parts = (_split(tensor, step.numbers, names_each) for tensor in tensors)
+            return list(chain.from_iterable(parts))
         case StepKind.COPY:
-            return [tensor for tensor in tensors for _ in range(names_each)]
+            copies = ([tensor] * names_each for tensor in tensors)
+            return list(chain.from_iterable(copies))
     return [
         derive.rearranged(tensor, _rearrangement(step, tensor.value_shape)) for tensor in tensors
     ]
@@ -110,9 +116,11 @@ def _rearrangement(step: Step, shape: Shape) -> Rearrangement:
 
 def _new_sizes(numbers: Sequence[int], elements: int) -> list[int]:
     """Return a reshape's sizes, with the one that is -1 worked out."""
-    stated = prod(size for size in numbers if size != -1)
-    sizes = [elements // (stated or 1) if size == -1 else size for size in numbers]
-    fits = numbers.count(-1) <= 1 and min(sizes) >= 0 and prod(sizes) == elements
+    sizes = list(numbers)
+    if -1 in sizes:
+        stated = prod(size for size in sizes if size != -1)
+        sizes[sizes.index(-1)] = elements // max(stated, 1)
+    fits = min(sizes) >= 0 and prod(sizes) == elements
     _require(fits, f"it has {plural(elements, 'element')}")
     return sizes
 
@@ -120,9 +128,11 @@ def _new_sizes(numbers: Sequence[int], elements: int) -> list[int]:
 def _split(tensor: Tensor, numbers: tuple[int, ...], count: int) -> list[Tensor]:
     axis = _axis(numbers[0], len(tensor.value_shape))
     size = tensor.value_shape[axis]
-    lengths, misfit = numbers[1:], "don't add up to"
+    lengths = numbers[1:]
+    misfit = "don't add up to"
     if not lengths:
-        lengths, misfit = (size // (count or 1),) * count, "can't be equal, with"
+        lengths = tuple(size // count for _ in range(count))
+        misfit = "can't be equal, with"
     _require(len(lengths) == count, f"it makes {len(lengths)} parts, for {plural(count, 'name')}")
     covers_axis = sum(lengths) == size and min(lengths, default=0) > 0
     _require(covers_axis, f"{count} parts {misfit} {size:,} along that axis")

@@ -1,8 +1,8 @@
-"""A name map's rules, and what they make of a model's tensors."""
+"""Apply a name map: find the rule for a tensor's name, and make what the rule says."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import chain
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ckptscope.core.errors import UsageError
@@ -23,18 +23,20 @@ from ckptscope.userfiles.placeholders import (
 STEP_SEPARATOR = re.compile(r"\s+\|\s*|\|\s+")
 
 
-class MapRule(NamedTuple):
-    """With steps, either side may be several names, written as `{q,k,v}`."""
+@dataclass(frozen=True)
+class MapRule:
+    """One entry of a name map. With steps, either side may be several names, as in `{q,k,v}`."""
 
     text: str  # the old side, as it was written
     new_text: str  # the new side, without its steps
     old: tuple[str, ...]
     new: tuple[str, ...]
     steps: tuple[Step, ...]
-    where: str
+    where: str  # the file and line, for messages
 
 
-class Found(NamedTuple):
+@dataclass(frozen=True)
+class RuleMatch:
     """A rule that a name matches, and what its wildcards stood for."""
 
     rule: MapRule
@@ -49,16 +51,17 @@ class Found(NamedTuple):
         return [fill_wildcards(name, self.captured) for name in names]
 
 
-class Link(NamedTuple):
-    """Which tensors become which, and how: a rule without wildcards."""
+class Link(NamedTuple):  # a tuple, since writing a map hashes one for each tensor and trial rule
+    """Which tensors become which, and by what steps."""
 
     old: tuple[str, ...]
     new: tuple[str, ...]
     steps: tuple[Step, ...] = ()
 
 
-class Made(NamedTuple):
-    """A tensor that a rule with steps gives."""
+@dataclass(frozen=True)
+class MappedTensor:
+    """A tensor that a rule with steps makes, under its new name."""
 
     name: str
     tensor: Tensor
@@ -66,7 +69,10 @@ class Made(NamedTuple):
 
 
 class Renames:
-    """`*` stands for any text and `{i}` for a number, and the new name takes them in order."""
+    """The rules of a name map, and a record of which have matched a name.
+
+    `*` stands for any text and `{i}` for a number, and the new name takes them in order.
+    """
 
     def __init__(
         self,
@@ -74,63 +80,66 @@ class Renames:
         where: object = "the name map",
         line_of: Callable[[str, str], int | None] = lambda old, new: None,
     ) -> None:
-        """`line_of` gives the line of the file on which an old name is given its new one."""
+        """Parse a map's entries, or raise UsageError.
+
+        Args:
+            table: The new name, with any steps, of each old name. A nested table's key is a prefix.
+            where: The map's file, for messages.
+            line_of: Gives the line of that file on which an old name has its new one.
+        """
         self._rules: list[MapRule] = []
         self._exact: dict[str, MapRule] = {}
         self._patterns: list[tuple[re.Pattern[str], MapRule]] = []
         self._used: set[str] = set()
         for old, new in _flattened(table or {}, where):
-            line = line_of(old, new)
-            place = f"line {line}" if line else f"at {clip(old)}"
-            self._add(old, new, f"{where}, {place}")
+            place = f"at {clip(old)}"
+            if line := line_of(old, new):
+                place = f"line {line}"
+            self._add(_parse_rule(old, new, f"{where}, {place}"))
 
     def __bool__(self) -> bool:
         return bool(self._rules)
 
-    def find(self, name: str, graph: str = "") -> Found | None:
-        """Exact names come first. A table named after a graph applies to that graph's tensors."""
-        qualified = [f"{graph}.{name}"] if graph else []
-        exact = (Found(self._exact[item], ()) for item in (*qualified, name) if item in self._exact)
-        matched = (
-            Found(rule, found.groups())
-            for pattern, rule in self._patterns
-            for item in (name, *qualified)
-            if (found := pattern.fullmatch(item))
-        )
-        result = next(chain(exact, matched), None)
-        if result:
-            self._used.add(result.rule.text)
-        return result
-
-    def apply(self, name: str, graph: str = "") -> str | None:
-        """The new name, where a rule without steps gives one."""
-        found = self.find(name, graph)
-        return found.filled(found.rule.new)[0] if found and not found.rule.steps else None
-
-    def stepped(self, tensors: Mapping[str, Tensor]) -> Iterator[Made]:
-        """What the rules with steps make. Raises UsageError where one doesn't fit."""
-        for found in dict.fromkeys(filter(None, map(self.find, tensors))):
-            if found.rule.steps:
-                yield from _made(found, tensors)
-
     @property
     def has_steps(self) -> bool:
+        """Whether any rule does more than rename."""
         return any(rule.steps for rule in self._rules)
 
     @property
     def unused(self) -> list[str]:
+        """The old side of each rule that has matched no name so far."""
         return [rule.text for rule in self._rules if rule.text not in self._used]
 
-    def _add(self, old: str, value: str, where: str) -> None:
-        new, *steps = STEP_SEPARATOR.split(value)
-        parsed_steps = tuple(parse_step(step, where) for step in steps)
-        old_names: tuple[str, ...] = (old,)
-        new_names: tuple[str, ...] = (new,)
-        if steps:
-            old_names = expand_choices(old)
-            new_names = expand_choices(new)
-        require_wildcard_counts(old_names, new_names, where)
-        rule = MapRule(old, new, old_names, new_names, parsed_steps, where)
+    def find(self, name: str, graph: str = "") -> RuleMatch | None:
+        """Return the rule for a name: an exact one, or else the first pattern that matches.
+
+        A tensor of an ONNX `graph` also matches as `GRAPH.NAME`.
+        """
+        spellings = [name]
+        if graph:
+            spellings.append(f"{graph}.{name}")
+        match = self._find_exact(spellings) or self._find_pattern(spellings)
+        if match:
+            self._used.add(match.rule.text)
+        return match
+
+    def apply(self, name: str, graph: str = "") -> str | None:
+        """Return the new name, where a rule without steps gives one."""
+        match = self.find(name, graph)
+        if match is None or match.rule.steps:
+            return None
+        [new_name] = match.filled(match.rule.new)
+        return new_name
+
+    def stepped(self, tensors: Mapping[str, Tensor]) -> Iterator[MappedTensor]:
+        """Yield what the rules with steps make. Raises UsageError where a step doesn't fit."""
+        # The tensors that a `concat` joins all give the same match, which must run once.
+        matches = dict.fromkeys(self.find(name) for name in tensors)
+        for match in matches:
+            if match and match.rule.steps:
+                yield from _run_rule(match, tensors)
+
+    def _add(self, rule: MapRule) -> None:
         self._rules.append(rule)
         for name in rule.old:
             if has_wildcard(name):
@@ -138,45 +147,74 @@ class Renames:
             else:
                 self._exact[name] = rule
 
+    def _find_exact(self, spellings: Sequence[str]) -> RuleMatch | None:
+        for name in reversed(spellings):  # an entry for one graph overrides one for all
+            if name in self._exact:
+                return RuleMatch(self._exact[name], ())
+        return None
 
-def _made(found: Found, tensors: Mapping[str, Tensor]) -> Iterator[Made]:
-    rule, sources = found.rule, found.filled(found.rule.old)
-    if absent := [name for name in sources if name not in tensors]:
-        raise UsageError(
-            f"{rule.where}: there is no {some_of(absent)} to go with the others",
-            "correct that name",
-        )
-    parts = [tensors[name] for name in sources]
-    for step in rule.steps:
-        try:
-            parts = apply_step(step, parts, len(rule.new))
-        except ValueError as error:
-            shapes = " and ".join(shape_text(part.value_shape) for part in parts)
-            message = (
-                f"{rule.where}: `{step}` doesn't fit {some_of(sources)}, of shape {shapes}: {error}"
-            )
-            raise UsageError(message, "correct that step") from None
-    if len(parts) != len(rule.new):
-        message = (
-            f"{rule.where}: its steps give {plural(len(parts), 'tensor')}, for "
-            f"{plural(len(rule.new), 'name')}"
-        )
-        raise UsageError(
-            message, "several old names need `concat`, and several new ones `split` or `copy`"
-        )
-    link = Link(tuple(sources), tuple(found.filled(rule.new)), rule.steps)
-    return (Made(name, part, link) for name, part in zip(link.new, parts, strict=True))
+    def _find_pattern(self, spellings: Sequence[str]) -> RuleMatch | None:
+        for pattern, rule in self._patterns:
+            for name in spellings:
+                if match := pattern.fullmatch(name):
+                    return RuleMatch(rule, match.groups())
+        return None
 
 
 def _flattened(
     table: Mapping[str, Any], where: object, prefix: str = ""
 ) -> Iterator[tuple[str, str]]:
+    """Yield each old name and its new one, with a nested table's key before its old names."""
     for old, new in table.items():
         if isinstance(new, Mapping):
             yield from _flattened(new, where, f"{prefix}{old}.")
         elif isinstance(new, str) and new.strip():
             yield prefix + old, new
         else:
-            raise UsageError(
-                f"{where}: the new name of {prefix}{old} is {new!r}", "make it a name in quotes"
-            )
+            message = f"{where}: the new name of {prefix}{old} is {new!r}"
+            raise UsageError(message, "make it a name in quotes")
+
+
+def _parse_rule(old: str, new_with_steps: str, where: str) -> MapRule:
+    new, *step_texts = STEP_SEPARATOR.split(new_with_steps)
+    steps = tuple(parse_step(text, where) for text in step_texts)
+    old_names: tuple[str, ...] = (old,)
+    new_names: tuple[str, ...] = (new,)
+    if steps:
+        old_names = expand_choices(old)
+        new_names = expand_choices(new)
+    require_wildcard_counts(old_names, new_names, where)
+    return MapRule(old, new, old_names, new_names, steps, where)
+
+
+def _run_rule(match: RuleMatch, tensors: Mapping[str, Tensor]) -> Iterator[MappedTensor]:
+    rule = match.rule
+    old_names = match.filled(rule.old)
+    absent = [name for name in old_names if name not in tensors]
+    if absent:
+        message = f"{rule.where}: there is no {some_of(absent)} to go with the others"
+        raise UsageError(message, "correct that name")
+
+    parts = _run_steps(rule, old_names, tensors)
+    if len(parts) != len(rule.new):
+        raise UsageError(
+            f"{rule.where}: its steps give {plural(len(parts), 'tensor')}, for "
+            f"{plural(len(rule.new), 'name')}",
+            "several old names need `concat`, and several new ones `split` or `copy`",
+        )
+
+    link = Link(tuple(old_names), tuple(match.filled(rule.new)), rule.steps)
+    for name, part in zip(link.new, parts, strict=True):
+        yield MappedTensor(name, part, link)
+
+
+def _run_steps(rule: MapRule, names: list[str], tensors: Mapping[str, Tensor]) -> list[Tensor]:
+    parts = [tensors[name] for name in names]
+    for step in rule.steps:
+        try:
+            parts = apply_step(step, parts, len(rule.new))
+        except ValueError as error:
+            shapes = " and ".join(shape_text(part.value_shape) for part in parts)
+            misfit = f"`{step}` doesn't fit {some_of(names)}, of shape {shapes}"
+            raise UsageError(f"{rule.where}: {misfit}: {error}", "correct that step") from None
+    return parts
