@@ -1,1 +1,1 @@
-"""The files that users write: name maps, presets and checksum lists."""
+"""Read the files that users write: name maps, presets, checksum lists and hash records."""

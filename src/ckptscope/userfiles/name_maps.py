@@ -1,62 +1,117 @@
-"""Name maps: a user's own renames, as JSON, TOML, or two names on each line."""
+"""Read a name map from its file: JSON, TOML, a spreadsheet, or two names on each line."""
 
 import csv
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any
 
 from ckptscope.core.errors import UsageError
 from ckptscope.core.formatting import clip
+from ckptscope.sources.location import Location
 from ckptscope.sources.session import Session, Target
 from ckptscope.sources.text import read_text
-from ckptscope.userfiles.entry_lines import EntryLines
 from ckptscope.userfiles.presets import parse_toml
 from ckptscope.userfiles.renames import STEP_SEPARATOR, Renames
 
 NameMap = Target | Mapping[str, Any]
 
+_Pair = tuple[str, str]  # an old name, and a new one with any steps
+
+_JSON_START = re.compile(r'\s*\{\s*["}]')  # a line of a map may start with `{q,k}`
+_QUOTED = r""""[^"]*"|'[^']*'"""
+_KEY_AND_STRING = re.compile(rf"({_QUOTED}|(?<![\w.-])[\w.-]+)\s*[:=]\s*({_QUOTED})")
+
 _NAME = r"""("[^"]+"|'[^']+'|[^\s,;"'|]+?)"""
-_PAIR = re.compile(rf"{_NAME}(?:\s*(?:->|=>|→|[=,;|])\s*|:?\s+){_NAME}[\s,;]*(?:\s#.*)?")
-_SPACED_PAIR = re.compile(r"([^\t]+?)\s*(?:\t|->)\s*([^\t]+)")
-_TITLES = (
-    re.compile(r"(old|from|source|src)([ _]?name)?", re.I),
-    re.compile(r"(new|to|target|dst)([ _]?name)?", re.I),
-)
+_BETWEEN_NAMES = r"(?:\s*(?:->|=>|→|[=,;|])\s*|:?\s+)"
+_COMMENT = r"\s#.*"
+_TWO_NAMES = re.compile(rf"{_NAME}{_BETWEEN_NAMES}{_NAME}[\s,;]*(?:{_COMMENT})?")
+_TWO_NAMES_WITH_SPACES = re.compile(r"([^\t]+?)\s*(?:\t|->)\s*([^\t]+)")
+
+_OLD_HEADING = re.compile(r"(old|from|source|src)([ _]?name)?", re.IGNORECASE)
+_NEW_HEADING = re.compile(r"(new|to|target|dst)([ _]?name)?", re.IGNORECASE)
 
 
 def read_renames(name_map: NameMap | None, session: Session) -> Renames:
+    """Return the rules of a name map, given as a file or a dict. None gives no rules.
+
+    Raises:
+        UsageError: The map is empty, or has a line that makes no sense.
+    """
     if name_map is None or isinstance(name_map, Mapping):
         return Renames(name_map)
+
     location = session.locate(name_map)
     text = read_text(location).text
-    lines: dict[str, int] = {}
-    if location.name.lower().endswith(".json") or re.match(r'\s*\{\s*["}]', text):
-        try:
-            table = json.loads(
-                text, object_pairs_hook=lambda pairs: _without_conflicts(pairs, location)
-            )
-        except (ValueError, RecursionError) as error:
-            raise UsageError(
-                f"{location} is not valid JSON: {error}", "correct that line"
-            ) from None
-    elif location.name.lower().endswith(".toml"):
-        table = parse_toml(text, location)
-    else:
-        numbered = list(_pairs(text, location))
-        table = _without_conflicts([pair for _, pair in numbered], location)
-        lines = {old: number for number, (old, _) in numbered}
-    if isinstance(table, dict) and isinstance(table.get("names"), dict):
-        table = table["names"]
+    file_name = location.name.lower()
+    if file_name.endswith(".json") or _JSON_START.match(text):
+        return _from_document(_parse_json(text, location), text, location)
+    if file_name.endswith(".toml"):
+        return _from_document(parse_toml(text, location), text, location)
+    return _from_lines(text, location)
+
+
+class EntryLines:
+    """Finds the line of an entry in JSON or TOML text, which their parsers don't tell."""
+
+    def __init__(self, text: str) -> None:
+        self._keys_by_value: dict[str, list[tuple[str, int]]] = defaultdict(list)
+        for number, line in enumerate(text.split("\n"), 1):
+            if line.lstrip().startswith("#"):
+                continue
+            for key, value in _KEY_AND_STRING.findall(line):
+                self._keys_by_value[_unquoted(value)].append((_unquoted(key), number))
+
+    def line_of(self, path: str, value: str) -> int | None:
+        """Return the line of the entry at a dotted path; None unless just one can be meant."""
+        entries = self._keys_by_value.get(value, ())
+        lines = {number for key, number in entries if path == key or path.endswith(f".{key}")}
+        if len(lines) != 1:
+            return None
+        return lines.pop()
+
+
+def _unquoted(text: str) -> str:
+    if text.startswith('"'):
+        return text[1:-1].replace("\\\\", "\\")
+    return text.strip("'")
+
+
+def _parse_json(text: str, where: Location) -> Any:
+    try:
+        return json.loads(text, object_pairs_hook=partial(_without_conflicts, where=where))
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{where} is not valid JSON: {error}", "correct that line") from None
+
+
+def _from_document(document: Any, text: str, where: Location) -> Renames:
+    """Return the rules in parsed JSON or TOML, which are bare or under `names`."""
+    table = document
+    if isinstance(document, dict) and isinstance(document.get("names"), dict):
+        table = document["names"]
     if not isinstance(table, dict) or not table:
-        raise UsageError(f"{location} holds no renames", "map each old name to a new one")
-    if lines:
-        return Renames(table, location, lambda old, new: lines[old])
-    return Renames(table, location, EntryLines(text).line_of)
+        raise _no_renames(where)
+    return Renames(table, where, EntryLines(text).line_of)
 
 
-def _without_conflicts(pairs: list[tuple[str, Any]], where: object) -> dict[str, Any]:
+def _from_lines(text: str, where: Location) -> Renames:
+    pairs_by_line = dict(_numbered_pairs(text, where))
+    if not pairs_by_line:
+        raise _no_renames(where)
+    table = _without_conflicts(pairs_by_line.values(), where)
+    lines_by_pair = {pair: number for number, pair in pairs_by_line.items()}
+    return Renames(table, where, lambda old, new: lines_by_pair[old, new])
+
+
+def _no_renames(where: Location) -> UsageError:
+    return UsageError(f"{where} holds no renames", "map each old name to a new one")
+
+
+def _without_conflicts(pairs: Iterable[tuple[str, Any]], where: Location) -> dict[str, Any]:
     table: dict[str, Any] = {}
     for old, new in pairs:
         if table.setdefault(old, new) != new:
@@ -64,57 +119,84 @@ def _without_conflicts(pairs: list[tuple[str, Any]], where: object) -> dict[str,
     return table
 
 
-def _pairs(text: str, where: object) -> Iterator[tuple[int, tuple[str, str]]]:
-    """Each line's number, its old name, and its new name with any steps."""
-    lines = [
-        (number, line)
-        for number, line in enumerate(text.split("\n"), 1)
-        if line.strip(',; \t"\xa0') and not line.lstrip().startswith(("#", "sep="))
-    ]
-    table = _table_layout(lines[0][1]) if lines else None
-    for number, line in lines[1:] if table else lines:
-        pair = _from_row(line, *table) if table else _from_line(line.strip())
+def _numbered_pairs(text: str, where: Location) -> Iterator[tuple[int, _Pair]]:
+    """Yield the number and the pair of each line that is not blank, a comment or the headings."""
+    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if _has_names(line)]
+    if not lines:
+        return
+
+    parse = _parse_line
+    _, first_line = lines[0]
+    if columns := _find_columns(first_line):
+        parse = columns.parse_row
+        del lines[0]
+
+    for number, line in lines:
+        pair = parse(line)
         if pair is None:
             message = f"{where}, line {number}: {clip(line, 60)!r} is not an old and a new name"
             raise UsageError(message, "write `old -> new`, or start the line with #")
         yield number, pair
 
 
-def _from_line(line: str) -> tuple[str, str] | None:
-    """A bar may also part the two names, so steps start at the first bar after a whole pair."""
+def _has_names(line: str) -> bool:
+    """Return False for a comment, an empty row, and the `sep=;` that tells Excel the delimiter."""
+    is_blank = not line.strip(',; \t"\xa0')
+    return not is_blank and not line.lstrip().startswith(("#", "sep="))
+
+
+def _parse_line(line: str) -> _Pair | None:
+    line = line.strip()
+    # A bar may also stand between the two names, so the steps start at the first or the second.
     for bar in islice(STEP_SEPARATOR.finditer(line), 2):
-        if " #" not in line[: bar.start()] and (pair := _two_names(line[: bar.start()])):
-            return pair[0], pair[1] + re.sub(r"\s#.*", "", line[bar.start() :]).rstrip(",; \t")
-    return _two_names(line)
+        names = line[: bar.start()]
+        if " #" in names:  # the bar is part of a comment
+            break
+        if pair := _parse_two_names(names):
+            old, new = pair
+            steps = re.sub(_COMMENT, "", line[bar.start() :]).rstrip(",; \t")
+            return old, new + steps
+    return _parse_two_names(line)
 
 
-def _two_names(line: str) -> tuple[str, str] | None:
-    found = _PAIR.fullmatch(line) or _SPACED_PAIR.fullmatch(line)
-    return found and (found[1].strip("\"' "), found[2].strip("\"' "))
+def _parse_two_names(text: str) -> _Pair | None:
+    match = _TWO_NAMES.fullmatch(text) or _TWO_NAMES_WITH_SPACES.fullmatch(text)
+    if match is None:
+        return None
+    return match[1].strip("\"' "), match[2].strip("\"' ")
 
 
-def _table_layout(heading: str) -> tuple[str, int, int] | None:
-    """The delimiter and the two columns, if the line is a spreadsheet's heading."""
+@dataclass(frozen=True)
+class _Columns:
+    """How a spreadsheet's rows are split, and which cells hold the old and the new name."""
+
+    delimiter: str
+    old: int
+    new: int
+
+    def parse_row(self, line: str) -> _Pair | None:
+        cells = dict(enumerate(_split_row(line, self.delimiter)))
+        old = cells.get(self.old)
+        new = cells.get(self.new)
+        if not old or not new:
+            return None
+        return old, new
+
+
+def _find_columns(line: str) -> _Columns | None:
+    """Return the columns that a line names, if it is a spreadsheet's row of headings."""
     for delimiter in ",;\t|":
-        titles = _cells(heading, delimiter)
-        old, new = (
-            [at for at, title in enumerate(titles) if word.fullmatch(title)] for word in _TITLES
-        )
+        headings = list(enumerate(_split_row(line, delimiter)))
+        old = [column for column, heading in headings if _OLD_HEADING.fullmatch(heading)]
+        new = [column for column, heading in headings if _NEW_HEADING.fullmatch(heading)]
         if len(old) == len(new) == 1:
-            return delimiter, old[0], new[0]
+            return _Columns(delimiter, old[0], new[0])
     return None
 
 
-def _from_row(line: str, delimiter: str, old: int, new: int) -> tuple[str, str] | None:
-    cells = _cells(line, delimiter) + [""] * max(old, new)
-    return (cells[old], cells[new]) if cells[old] and cells[new] else None
-
-
-def _cells(line: str, delimiter: str) -> list[str]:
+def _split_row(line: str, delimiter: str) -> list[str]:
     try:
-        return [
-            cell.strip()
-            for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-        ]
+        [cells] = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
     except csv.Error:
         return [line]
+    return [cell.strip() for cell in cells]

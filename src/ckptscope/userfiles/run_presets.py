@@ -1,4 +1,4 @@
-"""What is particular to one speech model and its runtime."""
+"""The presets of `verify-run`, which say what one speech model's runtime must leave behind."""
 
 from pathlib import Path
 from typing import Annotated
@@ -7,10 +7,15 @@ import msgspec
 
 from ckptscope.sources.location import confined
 from ckptscope.sources.session import Target
-from ckptscope.userfiles.presets import Table, Texts, listed, read_preset
+from ckptscope.sources.text import read_text
+from ckptscope.userfiles.presets import Table, Texts, find_preset, listed, parse_preset
+
+_BUILT_IN = Path(__file__).parent / "built_in/verify_run"
 
 
 class ChunkRules(Table, kw_only=True, frozen=True):
+    """Where a run writes the numbered chunks of its reply."""
+
     chunk: str  # a path, with `{round}` and `{n}`
 
     def __post_init__(self) -> None:
@@ -19,7 +24,9 @@ class ChunkRules(Table, kw_only=True, frozen=True):
 
 
 class AudioRules(ChunkRules, kw_only=True, frozen=True):
-    flag: str
+    """Where a run writes its audio chunks, their format, and the bounds on their length."""
+
+    flag: str  # the file that says that the last chunk is written
     numbers_per_round: int = 0
     channels: Annotated[int, msgspec.Meta(gt=0, lt=256)] = 1
     sample_rate: Annotated[int, msgspec.Meta(gt=0, lt=1 << 22)]
@@ -29,12 +36,16 @@ class AudioRules(ChunkRules, kw_only=True, frozen=True):
 
 
 class LogRules(Table, kw_only=True, frozen=True):
+    """The text that a run's log must have, and the text that is only reported."""
+
     markers: Texts = []
     placements: dict[str, Texts] = {}
     observations: dict[str, str] = {}
 
 
 class RunPreset(Table, kw_only=True, frozen=True):
+    """A whole preset. docs/files.md describes its keys."""
+
     scope: str
     files: Texts
     log: LogRules = msgspec.field(default_factory=LogRules)
@@ -42,14 +53,19 @@ class RunPreset(Table, kw_only=True, frozen=True):
     text: ChunkRules
 
     def __post_init__(self) -> None:
-        names = [name for alternatives in listed(self.files) for name in alternatives.split("|")]
+        names = []
+        for alternatives in listed(self.files):
+            names += alternatives.split("|")
         if not names or not all(map(confined, names)):
             raise ValueError("files must name files inside the model's folder, by relative paths")
 
     @property
     def placements(self) -> dict[str, Texts]:
+        """The log's text for each placement. A preset that names none allows only the CPU."""
         return self.log.placements or {"cpu": []}
 
 
 def read_run_preset(name: Target) -> RunPreset:
-    return read_preset(name, RunPreset, Path(__file__).parent / "built_in/verify_run")[0]
+    """Read a preset from its file, or the built-in one of this name."""
+    location = find_preset(name, _BUILT_IN)
+    return parse_preset(read_text(location).text, RunPreset, location)
