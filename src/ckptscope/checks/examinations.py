@@ -1,16 +1,18 @@
 """Everything that `check` does to one checkpoint, in order."""
 
 from collections.abc import Iterator
+from importlib import import_module
 
 from ckptscope.checks.adapter import audit_adapter, check_fit
 from ckptscope.checks.companions import check_companions
 from ckptscope.checks.config.audit import audit_config
-from ckptscope.checks.folder import check_files, check_named_hashes
-from ckptscope.checks.quantization import check_quantization
+from ckptscope.checks.folder import check_files
+from ckptscope.checks.subject import Subject
 from ckptscope.checks.tokenizer import audit_tokenizer
 from ckptscope.core.errors import DamageError
 from ckptscope.core.findings import Outcome, finding
 from ckptscope.core.formatting import plural
+from ckptscope.core.rules import rules_in, run_rules
 from ckptscope.formats.declaration import ConventionName
 from ckptscope.layouts.discovery import TRAINER_STATE
 from ckptscope.layouts.names import loader_name
@@ -28,6 +30,7 @@ def examine(
     contents, label = checkpoint.contents, checkpoint.manifest.path
     if checkpoint.manifest.unreadable:
         return
+    subject = Subject(checkpoint, session, quick, base)
     yield Outcome([f"the headers of {plural(len(contents.tensors), 'tensor')}"], [])
     if (imports := contents.details.get("imports")) is not None:
         message = (
@@ -36,30 +39,25 @@ def examine(
         scanned = f"the pickle's {plural(len(imports), 'import')}, against known dangers"
         yield Outcome([scanned], [finding("not-checked", message)])
     yield check_files(checkpoint)
-    quantization = checkpoint.model.quantization
-    yield check_quantization(label, quantization.weights, quantization.unknown)
+    yield _run(subject, "quantization")
     yield check_companions(checkpoint)
     if adapter := checkpoint.model.adapter:
         yield audit_adapter(checkpoint, adapter, quick, session)
         yield check_fit(label, adapter, base)
     else:
         yield from _audit(checkpoint, quick, session)
-    if quick:
-        message = f"{label}: values, checksums and graphs, since --quick reads headers only"
-        yield Outcome([], [finding("not-checked", message)])
-    else:
-        from ckptscope.checks.checksums import check_checksums
-        from ckptscope.checks.non_finite import check_numbers
-        from ckptscope.scan.crc import CrcLog
-
-        log = CrcLog(checksums := contents.recorded_checksums())
-        yield check_numbers(checkpoint, log.watching(checkpoint.store), session)
-        named = check_named_hashes(checkpoint.files.locations, session)
-        yield named
-        if checksums or not named.checked:  # else it would say that a flipped bit goes unseen
-            yield check_checksums(checkpoint, checksums, log, session)
+    yield _run(subject, "quick")
+    if not quick:
+        yield _run(subject, "non_finite", "zeros", "scales", "unread", "checksums")
     if checkpoint.format.check and contents.main:
         yield checkpoint.format.check(checkpoint.store.open(contents.main), contents, quick)
+
+
+def _run(subject: Subject, *modules: str) -> Outcome:
+    rules = []
+    for name in modules:
+        rules += rules_in(vars(import_module(f"ckptscope.checks.{name}")))
+    return Outcome(*run_rules(rules, subject, subject.path))
 
 
 def _audit(checkpoint: Checkpoint, quick: bool, session: Session) -> Iterator[Outcome]:

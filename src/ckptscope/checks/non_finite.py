@@ -1,16 +1,15 @@
-"""NaN, Inf and weights that are all zero."""
+"""The rule on NaN and Inf, and the one scan of the values that it shares with those on zeros."""
 
 import re
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
-from ckptscope.checks.decoded_scales import decoded_scale_findings
-from ckptscope.checks.quantization import zero_scale_findings
-from ckptscope.checks.unread import unread_findings
-from ckptscope.checks.zeros import zero_findings
+from ckptscope.checks.checksums import crc_log
+from ckptscope.checks.subject import Subject, shared
 from ckptscope.core.dtypes import Kind
-from ckptscope.core.findings import Finding, Outcome, finding
+from ckptscope.core.findings import Finding
 from ckptscope.core.formatting import plural, size_text, some_of
-from ckptscope.core.manifest import RecountKind
+from ckptscope.core.rules import Failed, Passed, Report, Result, rule, run_rules
 from ckptscope.core.tensors import Role, Tensor
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.runs import optimizer_state_names
@@ -32,107 +31,150 @@ _MASK = re.compile(
 _BOUND = re.compile(r"best|kth_value|loss|score|metric|error|perplexity|[._](min|max)$", re.I)
 _SPACE_BOUND = re.compile(r"space(s\.[^.]+|\.spaces\.[^.]+)?\.(low|high)$")  # of a gym environment
 _LOG = re.compile(r"^message_hub\.|history$")  # a loss scaler makes gradient norms overflow
+_LONGEST_SEARCHED = 200  # characters at the end of a name
 _FLOAT16_LIMIT = (
     "a value above 65,504 becomes Inf in float16: if it was cast, keep this tensor wider"
 )
 
 
-def check_numbers(checkpoint: Checkpoint, store: Store, session: Session) -> Outcome:
-    label, model = checkpoint.manifest.path, checkpoint.model
-    whole = with_aliases(checkpoint.contents.tensors)
-    quantized = model.quantization.weights
-    tensors = list(_scannable(whole, quantized))
-    measurements = [
-        Measurement(finiteness, (Input(t, store, in_order=False),), Finiteness()) for t in tensors
-    ]
-    found = scan("checking values", measurements, session)
-    results = {tensor.name: result for tensor, result in zip(tensors, found, strict=True)}
-    scans = {name: result for name, result in results.items() if isinstance(result, Finiteness)}
-    read = [tensor for tensor in tensors if tensor.name in scans]
-    suspects = [tensor for tensor in read if scans[tensor.name].nan or scans[tensor.name].inf]
-    by_design = dict.fromkeys(t.name for t in suspects if _is_by_design(t, scans[t.name], model))
-    flawed = {tensor.name for tensor in suspects}
-    blank = {name for name, result in scans.items() if result == Finiteness()}
+@dataclass(frozen=True)
+class ValueScan:
+    """What one pass over a checkpoint's floats found, by each tensor's name.
 
-    names = optimizer_state_names(checkpoint, session) if suspects else {}
-    checked = []
-    if read:
-        size = size_text(sum(tensor.bytes for tensor in read))
-        checked.append(
-            f"NaN, Inf and zeroed weights in {plural(len(read), 'floating tensor')} ({size})"
-        )
-    if by_design:
-        checked.append(f"non-finite values that are there by design: {some_of(by_design)}")
-    findings = [
-        *(
-            _non_finite(label, names.get(t.name, t.name), t, scans[t.name])
-            for t in suspects
-            if t.name not in by_design
-        ),
-        *zero_findings(label, _weights_among(whole, scans, model), blank, checkpoint),
-        *zero_scale_findings(label, quantized, blank),
-        *decoded_scale_findings(label, quantized, flawed, checkpoint.store, session),
-        *unread_findings(label, results),
-    ]
-    return Outcome(checked, findings)
+    Attributes:
+        tensors: All that the file holds, with ties marked.
+        results: For each floating tensor, its counts, or the error that kept it from being read.
+        read: The tensors that were read.
+        counts: Their counts.
+    """
+
+    tensors: Sequence[Tensor]
+    results: Mapping[str, object]
+    read: Sequence[Tensor]
+    counts: Mapping[str, Finiteness]
+
+    @property
+    def extent(self) -> str:
+        """What was read, in words."""
+        size = size_text(sum(tensor.bytes for tensor in self.read))
+        return f"{plural(len(self.read), 'floating tensor')} ({size})"
+
+    def is_all_zero(self, name: str) -> bool:
+        """Return whether a tensor was read, and holds nothing but zeros."""
+        return self.counts.get(name) == Finiteness()
+
+    def is_non_finite(self, name: str) -> bool:
+        """Return whether a tensor was read, and holds a NaN or an Inf."""
+        counts = self.counts.get(name)
+        return counts is not None and counts.nan + counts.inf > 0
 
 
-def _scannable(tensors: Sequence[Tensor], quantized: Sequence[Quantized]) -> Iterator[Tensor]:
-    """Integers are always finite, a tied tensor is read once, and bytes may stand for a scale."""
+@shared
+def scan_values(subject: Subject) -> ValueScan:
+    """Read every floating tensor once. The CRCs of the bytes are noted on the way."""
+    tensors = with_aliases(subject.contents.tensors)
+    floats = list(_floating_tensors(tensors, subject.model.quantization.weights))
+    store = crc_log(subject).watching(subject.checkpoint.store)
+    inputs = [Input(tensor, store, in_order=False) for tensor in floats]
+    measurements = [Measurement(finiteness, (item,), Finiteness()) for item in inputs]
+    found = scan("checking values", measurements, subject.session)
+
+    results = {tensor.name: result for tensor, result in zip(floats, found, strict=True)}
+    counts = {name: result for name, result in results.items() if isinstance(result, Finiteness)}
+    read = [tensor for tensor in floats if tensor.name in counts]
+    return ValueScan(tensors, results, read, counts)
+
+
+def _floating_tensors(
+    tensors: Sequence[Tensor], quantized: Sequence[Quantized]
+) -> Iterator[Tensor]:
+    """Yield each tensor that could hold a NaN, and a tied one only once."""
+    # Bytes may stand for a scale.
     scales = {scale.name: scale for weight in quantized for scale in weight.scales}
     # bitsandbytes can keep its codes in a tensor of any dtype.
-    codes = {w.packed.name for w in quantized if w.bits and w.bits < w.packed.dtype.bits}
+    codes = {weight.packed.name for weight in quantized if _packs_several(weight)}
     for whole in tensors:
-        for stored in (
-            whole.unwrapped() if whole.alias_of is None and whole.name not in codes else ()
-        ):
+        if whole.alias_of is not None or whole.name in codes:
+            continue
+        for stored in whole.unwrapped():
             tensor = scales.get(stored.name, stored)
             if tensor.elements and (tensor.dtype.holds_reals or tensor.dtype.kind is Kind.OPAQUE):
                 yield tensor
 
 
-def _weights_among(whole: Sequence[Tensor], read: Container[str], model: Model) -> list[Tensor]:
-    """The tensors in which zeros may mean a loss: floats that were read, and packed integers."""
-    quantization = model.quantization
-    packed = {weight.packed.name for weight in quantization.weights}
-    return [
-        tensor._replace(role=Role.QUANTIZATION) if tensor.name in quantization.state else tensor
-        for outer in whole
-        for tensor in outer.unwrapped()
-        if model.trainer_state.get(tensor.name) is not RecountKind.OPTIMIZER
-        and (
-            tensor.name in read
-            or (
-                tensor.complete
-                and (tensor.name in packed or (tensor.graph and tensor.dtype.bits <= 8))
-            )
-        )
-    ]
+def _packs_several(weight: Quantized) -> bool:
+    return 0 < (weight.bits or 0) < weight.packed.dtype.bits
 
 
-def _is_by_design(tensor: Tensor, found: Finiteness, model: Model) -> bool:
-    name, entry = tensor.name[-200:], model.weights_entry
-    is_outside_model = entry is not None and not tensor.name.startswith(entry + ".")
-    is_log = _LOG.search(tensor.name) and (
-        is_outside_model or tensor.name.partition(".")[0] in ("message_hub", tensor.name)
-    )
-    if tensor.role is Role.PLUMBING or is_log:
+@rule("finite-values", code="non-finite", when=lambda subject: scan_values(subject).read)
+def finite_values(subject: Subject) -> Iterator[Result]:
+    """No tensor may hold NaN, nor Inf unless it is a mask, a bound, a score or a log."""
+    values = scan_values(subject)
+    faulty, by_design = [], []
+    for tensor in values.read:
+        if not values.is_non_finite(tensor.name):
+            continue
+        if _is_by_design(tensor, values.counts[tensor.name], subject.model):
+            by_design.append(tensor.name)
+        else:
+            faulty.append(tensor)
+
+    if faulty:
+        better_names = optimizer_state_names(subject.checkpoint, subject.session)
+        for tensor in faulty:
+            name = better_names.get(tensor.name, tensor.name)
+            yield _failure(name, tensor, values.counts[tensor.name])
+    yield Passed("NaN, Inf", within=values.extent)
+    if by_design:
+        yield Passed(f"non-finite values that are there by design: {some_of(by_design)}")
+
+
+def non_finite_findings(checkpoint: Checkpoint, session: Session) -> list[Finding]:
+    """Return a finding for each tensor that holds NaN or Inf, as `check` would."""
+    subject = Subject(checkpoint, session)
+    return run_rules([finite_values], subject, subject.path).findings
+
+
+def check_numbers(checkpoint: Checkpoint, store: Store, session: Session) -> Report:
+    """Return `non_finite_findings` as a report."""
+    return Report([], non_finite_findings(checkpoint, session))
+
+
+def _failure(name: str, tensor: Tensor, counts: Finiteness) -> Failed:
+    values = plural(tensor.elements, "value")
+    message = f"{name} has {counts.nan:,} NaN and {counts.inf:,} Inf among {values}"
+    if tensor.dtype == "float16" and not counts.nan:  # divergence soon brings NaN too
+        return Failed(message, [tensor.name], remedy=_FLOAT16_LIMIT)
+    return Failed(message, [tensor.name])
+
+
+def _is_by_design(tensor: Tensor, counts: Finiteness, model: Model) -> bool:
+    if tensor.role is Role.PLUMBING or _is_log(tensor.name, model):
+        return True
+    if counts.nan:
+        return False
+    if tensor.role is Role.CONSTANT or model.convention.may_hold_infinity(tensor):
+        return True
+    return _is_mask(tensor) or _is_bound(tensor)
+
+
+def _is_log(name: str, model: Model) -> bool:
+    if not _LOG.search(name):
+        return False
+    is_outside_model = not name.startswith(model.prefix)
+    return is_outside_model or "." not in name or name.startswith("message_hub.")
+
+
+def _is_mask(tensor: Tensor) -> bool:
+    if _MASK.search(tensor.name[-_LONGEST_SEARCHED:]):
         return True
     is_square = len(tensor.shape) > 1 and tensor.shape[-1] == tensor.shape[-2]
-    is_mask = bool(_MASK.search(name)) or (is_buffer(tensor) and is_square)
+    return is_square and is_buffer(tensor)
+
+
+def _is_bound(tensor: Tensor) -> bool:
+    name = tensor.name[-_LONGEST_SEARCHED:]
+    if _SPACE_BOUND.search(name):
+        return True
     is_parameter = name.endswith((".weight", ".bias"))
-    is_bound = tensor.elements == 1 and bool(_BOUND.search(name)) and not is_parameter
-    return not found.nan and (
-        tensor.role is Role.CONSTANT
-        or is_mask
-        or is_bound
-        or model.convention.may_hold_infinity(tensor)
-        or bool(_SPACE_BOUND.search(name))
-    )
-
-
-def _non_finite(label: str, name: str, tensor: Tensor, found: Finiteness) -> Finding:
-    values = plural(tensor.elements, "value")
-    message = f"{label}: {name} has {found.nan:,} NaN and {found.inf:,} Inf among {values}"
-    overflowed = tensor.dtype == "float16" and not found.nan  # divergence soon brings NaN too
-    return finding("non-finite", message, _FLOAT16_LIMIT if overflowed else "", [tensor.name])
+    return tensor.elements == 1 and not is_parameter and bool(_BOUND.search(name))

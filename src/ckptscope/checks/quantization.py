@@ -1,50 +1,48 @@
-"""Quantized weights: whether each has what decoding needs. The headers tell."""
+"""The rule on whether each quantized weight has what decoding needs. The headers tell."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator
 
-from ckptscope.core.findings import Finding, Outcome, finding
+from ckptscope.checks.subject import Subject
 from ckptscope.core.formatting import plural, some_of
-from ckptscope.model.quantization.records import Quantized
+from ckptscope.core.rules import Failed, Passed, Result, Skipped, rule
 from ckptscope.model.quantization.weight import MissingScaleError
 
 
-def check_quantization(
-    label: str, weights: Sequence[Quantized], unknown: str | None = None
-) -> Outcome:
-    """Check each weight's parts. `unknown` is a stated method or option that we don't know."""
-    names_by_fault: dict[tuple[str, str, str], list[str]] = defaultdict(list)
-    for weight in weights:
-        if fault := weight.fault():
-            code = "missing-scale" if isinstance(fault, MissingScaleError) else "not-checked"
-            names_by_fault[code, weight.label, fault.message].append(weight.name)
-    findings = []
-    for (code, scheme, reason), names in names_by_fault.items():
-        which = f"{plural(len(names), f'{scheme} weight')} ({some_of(names)})"
-        what = f"{which} can't be decoded" if code == "missing-scale" else f"the values of {which}"
-        findings.append(finding(code, f"{label}: {what}: {reason}", tensors=names))
-    if unknown and not weights:
-        message = f"{label}: its quantization, since ckptscope can't decode {unknown}"
-        findings.append(finding("not-checked", message))
-    sound = len(weights) - sum(map(len, names_by_fault.values()))
-    return Outcome(
-        [f"the scales and shapes of {plural(sound, 'quantized weight')}"] if sound else [], findings
-    )
+def _is_quantized(subject: Subject) -> bool:
+    quantization = subject.model.quantization
+    return bool(quantization.weights or quantization.unknown)
 
 
-def zero_scale_findings(
-    label: str, weights: Sequence[Quantized], blank: Collection[str]
-) -> Iterator[Finding]:
-    """`blank` names the tensors that hold nothing but zeros."""
-    zeroed = {
-        weight.name: scale.name
-        for weight in weights
-        for scale in weight.scales
-        if scale.name in blank
-    }
-    if zeroed:
-        which = f"{plural(len(zeroed), 'quantized weight')} ({some_of(zeroed)})"
-        message = f"{label}: the scales of {which} are all zero, which leaves nothing of the values"
-        yield finding(
-            "all-zero", message, "download it again, or quantize it again", zeroed.values()
-        )
+@rule("quantized-parts", code="missing-scale", when=_is_quantized)
+def quantized_parts(subject: Subject) -> Iterator[Result]:
+    """A quantized weight must have its codes and scales, in shapes that fit each other."""
+    quantization = subject.model.quantization
+    if not quantization.weights:
+        yield Skipped(f"its quantization, since ckptscope can't decode {quantization.unknown}")
+        return
+
+    sound = 0
+    # The names, by scheme and reason.
+    broken: dict[tuple[str, str], list[str]] = defaultdict(list)
+    undecodable: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for weight in quantization.weights:
+        fault = weight.fault()
+        if fault is None:
+            sound += 1
+        elif isinstance(fault, MissingScaleError):
+            broken[weight.label, fault.message].append(weight.name)
+        else:
+            undecodable[weight.label, fault.message].append(weight.name)
+
+    for (scheme, reason), names in broken.items():
+        yield Failed(f"{weights_text(scheme, names)} can't be decoded: {reason}", names)
+    for (scheme, reason), names in undecodable.items():
+        yield Skipped(f"the values of {weights_text(scheme, names)}: {reason}", names)
+    if sound:
+        yield Passed(f"the scales and shapes of {plural(sound, 'quantized weight')}")
+
+
+def weights_text(kind: str, names: list[str]) -> str:
+    """Return some weights in words, such as `2 GPTQ weights (a, b)`."""
+    return f"{plural(len(names), f'{kind} weight')} ({some_of(names)})"

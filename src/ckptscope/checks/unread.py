@@ -1,26 +1,38 @@
-"""Tensors whose values a scan could not read."""
+"""The rule that names the tensors whose values a scan could not read."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
+from ckptscope.checks.non_finite import scan_values
+from ckptscope.checks.subject import Subject
 from ckptscope.core.errors import DamageError, UndecodableError
-from ckptscope.core.findings import Finding, finding
+from ckptscope.core.findings import Finding
 from ckptscope.core.formatting import plural, some_of
+from ckptscope.core.rules import Passed, Result, Skipped, rule
 
 
-def unread_findings(label: str, results: Mapping[str, object]) -> list[Finding]:
-    """From a scan's results by tensor: a note for each reason, and any damage that it met."""
-    findings = []
-    names_by_reason: dict[str, list[str]] = defaultdict(list)
+@rule("readable-values")
+def readable_values(subject: Subject) -> Iterator[Result]:
+    """A tensor's values are examined only if they are all there, and can be decoded."""
+    yield from _unread(scan_values(subject).results)
+    yield Passed()
+
+
+def unread_findings(path: str, results: Mapping[str, object]) -> list[Finding]:
+    """Return that rule's findings for another command's scan, given its results by tensor."""
+    return [readable_values.finding(result, path) for result in _unread(results)]
+
+
+def _unread(results: Mapping[str, object]) -> Iterator[Skipped | Finding]:
+    """Yield any damage that a scan met, and a skip for each reason that it gave."""
+    names_by_reason = defaultdict(list)
     for name, result in results.items():
         if isinstance(result, UndecodableError):
             names_by_reason[result.message].append(name)
         elif isinstance(result, DamageError):
             names_by_reason["data is missing or damaged"].append(name)
             if not result.finding.tensors:  # else the headers showed it already
-                findings.append(result.finding._replace(tensors=(name,)))
+                yield result.finding._replace(tensors=(name,))
     for reason, names in names_by_reason.items():
-        what = f"{plural(len(names), 'tensor')} ({some_of(names)})"
-        message = f"{label}: the values of {what} were not read: {reason}"
-        findings.append(finding("not-checked", message, tensors=names))
-    return findings
+        tensors = f"{plural(len(names), 'tensor')} ({some_of(names)})"
+        yield Skipped(f"the values of {tensors} were not read: {reason}", names)

@@ -1,16 +1,17 @@
-"""Zeros where weights should be, as a download that reserved its space leaves them."""
+"""Rules on zeros where weights should be, as a download that reserved its space leaves them."""
 
 import re
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from math import prod
 
-from ckptscope.checks.zero_runs import start_of_zeros, zero_runs
-from ckptscope.core.findings import Finding, finding
+from ckptscope.checks.non_finite import scan_values
+from ckptscope.checks.subject import Subject, shared
 from ckptscope.core.formatting import plural, size_text, some_of
+from ckptscope.core.manifest import RecountKind
+from ckptscope.core.rules import Failed, Passed, Result, rule
 from ckptscope.core.tensors import Address, Encoding, Role, Tensor
-from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.conventions.pytorch import Convention
 from ckptscope.model.names import is_embedding, is_output_head
 from ckptscope.model.roles import is_buffer
@@ -25,97 +26,114 @@ _ZERO_BY_DESIGN = re.compile(
     r"|zero_point|token_type_embed|rel_pos_[hw]",
     re.I,
 )
+
+# All of these are in bytes.
 _SHORTEST_TAIL = 256
-_SHORTEST_ROW = 64  # bytes; the last axes of a convolution are taken together
+_SHORTEST_ROW = 64  # the last axes of a convolution are taken together
 _TELLING_BYTES = 24  # so many that are not zero are no chance
 _LONGEST_FLAT_RUN = 1 << 20
-_DOWNLOAD_AGAIN = (
-    "a download that reserved the space and didn't fill it leaves this; download it again"
+_SHORTEST_RUN = 32 << 10
+_PROBE_BYTES = 256
+_FIRST_STEP = 4096
+_WIDEST_STRIDE = 512 << 10
+_REMOTE_STRIDE = 4 << 20  # each probe is a request
+
+_MOST_PROBES = 4096
+
+
+@shared
+def _weights(subject: Subject) -> list[Tensor]:
+    """Return the tensors in which zeros may mean a loss: floats that were read, and codes."""
+    values, model = scan_values(subject), subject.model
+    packed = {weight.packed.name for weight in model.quantization.weights}
+
+    def holds_codes(tensor: Tensor) -> bool:
+        is_narrow_in_graph = tensor.graph is not None and tensor.dtype.bits <= 8
+        return tensor.complete and (tensor.name in packed or is_narrow_in_graph)
+
+    weights = []
+    for whole in values.tensors:
+        for tensor in whole.unwrapped():
+            if model.trainer_state.get(tensor.name) is RecountKind.OPTIMIZER:
+                continue
+            if tensor.name in model.quantization.state:
+                tensor = tensor._replace(role=Role.QUANTIZATION)
+            if tensor.name in values.counts or holds_codes(tensor):
+                weights.append(tensor)
+    return weights
+
+
+@rule("nonzero-weights", code="all-zero", when=lambda subject: scan_values(subject).read)
+def nonzero_weights(subject: Subject) -> Iterator[Result]:
+    """No weight matrix should be all zeros, unless training starts it so."""
+    values, convention = scan_values(subject), subject.model.convention
+    names = [
+        tensor.name
+        for tensor in _weights(subject)
+        if values.is_all_zero(tensor.name) and _is_weight_matrix(tensor, convention)
+    ]
+    if names:
+        matrices = plural(len(names), "weight matrix is", "weight matrices are")
+        yield Failed(f"{matrices} all zero ({some_of(names)})", names)
+    yield Passed("zeroed weights", within=values.extent)
+
+
+@rule(
+    "no-holes",
+    code="all-zero",
+    remedy="a download that reserved the space and didn't fill it leaves this; download it again",
+    when=_weights,
 )
-
-
-def zero_findings(
-    label: str, weights: Sequence[Tensor], blank: Container[str], checkpoint: Checkpoint
-) -> Iterator[Finding]:
-    """`blank` names the tensors that hold nothing but zeros."""
-    store, convention = checkpoint.store, checkpoint.model.convention
-    if names := [t.name for t in weights if t.name in blank and _is_weight_matrix(t, convention)]:
-        what = plural(len(names), "weight matrix is", "weight matrices are")
-        yield finding("all-zero", f"{label}: {what} all zero ({some_of(names)})", tensors=names)
+def no_holes(subject: Subject) -> Iterator[Result]:
+    """A file should have no run of zeros that cuts through its weights, at its end or within."""
     by_address: dict[Address, list[Tensor]] = defaultdict(list)
-    for tensor in weights:
+    for tensor in _weights(subject):
         storage = tensor.storage
         if storage and storage.encoding is Encoding.RAW and storage.address.embedded is None:
             by_address[storage.address].append(tensor)
     for address, tensors in by_address.items():
-        source = store.open(address)
+        source = subject.checkpoint.store.open(address)
         if not isinstance(source, Decoded):  # a hole in compressed data would not inflate
-            yield from _hole_findings(source, tensors, convention)
+            yield from _holes(source, tensors, subject.model.convention)
+    yield Passed()
 
 
-def _hole_findings(
-    source: Source, tensors: list[Tensor], convention: Convention
-) -> Iterator[Finding]:
-    tail = source.size if source.address.member else start_of_zeros(source, source.size)
-    if names := [tensor.name for tensor in tensors if _loses_to_zeros(tensor, tail, convention)]:
-        message = (
-            f"{source} ends in {size_text(source.size - tail)} of zeros, from byte {tail:,}, "
-            f"which cover all or part of {some_of(names)}"
-        )
-        yield finding("all-zero", message, _DOWNLOAD_AGAIN, names)
-    placed = sorted(
-        ((_place(tensor), tensor) for tensor in tensors), key=lambda item: item[0].start
-    )
-    for run in zero_runs(source, tail if names else source.size):
-        last = bisect_left(placed, run.stop, key=lambda item: item[0].start)
-        first = max(0, bisect_right(placed, run.start, key=lambda item: item[0].start) - 1)
-        touched = [
-            (place, tensor) for place, tensor in placed[first:last] if place.stop > run.start
-        ]
-        if any(_is_cut_by(run, place, tensor, source, convention) for place, tensor in touched):
-            covered = [tensor.name for _, tensor in touched]
-            message = (
-                f"{source} has {size_text(len(run))} of zeros from byte {run.start:,}, "
-                f"which cover all or part of {some_of(covered)}"
-            )
-            yield finding("all-zero", message, _DOWNLOAD_AGAIN, covered)
+def _holes(source: Source, tensors: Sequence[Tensor], convention: Convention) -> Iterator[Failed]:
+    end = source.size
+    if not source.address.member:
+        tail = _start_of_zeros(source, source.size)
+        if names := [tensor.name for tensor in tensors if _loses_to_tail(tensor, tail, convention)]:
+            hole = f"it ends in {size_text(source.size - tail)} of zeros, from byte {tail:,}"
+            yield _hole(source, hole, names)
+            end = tail
+
+    in_order = sorted(tensors, key=_start)
+    for run in _zero_runs(source, end):
+        touched = _touched_by(run, in_order)
+        if any(_is_cut_by(run, tensor, source, convention) for tensor in touched):
+            hole = f"it has {size_text(len(run))} of zeros from byte {run.start:,}"
+            yield _hole(source, hole, [tensor.name for tensor in touched])
 
 
-def _place(tensor: Tensor) -> range:
+def _hole(source: Source, hole: str, names: list[str]) -> Failed:
+    return Failed(f"{hole}, which cover all or part of {some_of(names)}", names, file=str(source))
+
+
+def _extent(tensor: Tensor) -> range:
+    """Return the bytes of its source that a tensor lies in."""
     offset = tensor.storages[0].offset
-    return range(offset + tensor.byte_range[0], offset + tensor.byte_range[1])
+    start, stop = tensor.byte_range
+    return range(offset + start, offset + stop)
 
 
-def _is_cut_by(
-    run: range, place: range, tensor: Tensor, source: Source, convention: Convention
-) -> bool:
-    """Whether a run of zeros pays no heed to a tensor's layout. Pruning and padding go by rows.
+def _start(tensor: Tensor) -> int:
+    return _extent(tensor).start
 
-    A hole starts or ends in mid-row, and there it covers columns that the next row has data in.
-    """
-    if tensor.role is not Role.WEIGHT or is_buffer(tensor) or tensor.strides:
-        return False
-    rows = (
-        tensor.dtype.bytes_for(prod(tensor.shape[axis:]))
-        for axis in range(len(tensor.shape) - 1, 0, -1)
-    )
-    row = next((size for size in rows if size >= _SHORTEST_ROW), None)
-    if place.start >= run.start and place.stop <= run.stop:  # floats are reported as all zero
-        return not tensor.dtype.holds_reals and _is_weight_matrix(tensor, convention)
-    if row is None:  # it is flat, so only the zeros' length can tell
-        covered = min(run.stop, place.stop) - max(run.start, place.start)
-        return covered >= _LONGEST_FLAT_RUN and not _ZERO_BY_DESIGN.search(tensor.label)
-    lead, trail = -(run.start - place.start) % row, (run.stop - place.start) % row
-    neighbours = [
-        range(run.start - row, run.start - row + lead),
-        range(run.stop - trail + row, run.stop + row),
-    ]
-    data = (
-        source.read_at(part.start, len(part))
-        for part in neighbours
-        if place.start <= part.start and part.stop <= place.stop
-    )
-    return any(len(part) - part.count(0) >= _TELLING_BYTES for part in data)
+
+def _touched_by(run: range, in_order: Sequence[Tensor]) -> list[Tensor]:
+    first = max(0, bisect_right(in_order, run.start, key=_start) - 1)
+    last = bisect_left(in_order, run.stop, key=_start)
+    return [tensor for tensor in in_order[first:last] if _extent(tensor).stop > run.start]
 
 
 def _is_weight_matrix(tensor: Tensor, convention: Convention) -> bool:
@@ -128,20 +146,96 @@ def _is_weight_matrix(tensor: Tensor, convention: Convention) -> bool:
     )
 
 
-def _loses_to_zeros(tensor: Tensor, zeros_start: int, convention: Convention) -> bool:
-    assert tensor.storage
-    lost = min(tensor.bytes, tensor.storage.offset + tensor.byte_range[1] - zeros_start)
+def _loses_to_tail(tensor: Tensor, tail: int, convention: Convention) -> bool:
+    """Return whether the zeros from `tail` to the end of the file have replaced weights."""
+    lost = min(tensor.bytes, _extent(tensor).stop - tail)
     if lost < _SHORTEST_TAIL:
         return False
-    if not _is_weight_matrix(
-        tensor, convention
-    ):  # a norm's weights may start as zeros, but never in part
-        return tensor.name.endswith(".weight") and len(tensor.shape) == 1 and lost < tensor.bytes
+    if not _is_weight_matrix(tensor, convention):
+        # A norm's weights may start as zeros, but never in part.
+        is_norm = tensor.name.endswith(".weight") and len(tensor.shape) == 1
+        return is_norm and lost < tensor.bytes
+    if not (is_embedding(tensor.name) or is_output_head(tensor.name)):
+        return True
     # A vocabulary is often padded with a few rows of zeros.
     row = max(1, tensor.bytes // tensor.shape[0])
-    is_padding = (
-        lost % row < 8
-        and 20 * lost < tensor.bytes
-        and (is_embedding(tensor.name) or is_output_head(tensor.name))
-    )
+    is_padding = lost % row < 8 and 20 * lost < tensor.bytes
     return not is_padding
+
+
+def _is_cut_by(run: range, tensor: Tensor, source: Source, convention: Convention) -> bool:
+    """Return whether a run of zeros pays no heed to a tensor's layout, as pruning would."""
+    if tensor.role is not Role.WEIGHT or is_buffer(tensor) or tensor.strides:
+        return False
+    extent = _extent(tensor)
+    if run.start <= extent.start and extent.stop <= run.stop:  # floats are reported as all zero
+        return not tensor.dtype.holds_reals and _is_weight_matrix(tensor, convention)
+    row = _row_bytes(tensor)
+    if row is None:  # it is flat, so only the zeros' length can tell
+        covered = min(run.stop, extent.stop) - max(run.start, extent.start)
+        return covered >= _LONGEST_FLAT_RUN and not _ZERO_BY_DESIGN.search(tensor.label)
+
+    # A hole starts or ends in mid-row, and there it covers columns that the next row has data in.
+    in_first_row = -(run.start - extent.start) % row
+    in_last_row = (run.stop - extent.start) % row
+    above = range(run.start - row, run.start - row + in_first_row)
+    below = range(run.stop + row - in_last_row, run.stop + row)
+    return _holds_data(source, above, extent) or _holds_data(source, below, extent)
+
+
+def _row_bytes(tensor: Tensor) -> int | None:
+    """Return the size of a tensor's shortest rows that are long enough to tell by."""
+    for axis in reversed(range(1, len(tensor.shape))):
+        size = tensor.dtype.bytes_for(prod(tensor.shape[axis:]))
+        if size >= _SHORTEST_ROW:
+            return size
+    return None
+
+
+def _holds_data(source: Source, part: range, extent: range) -> bool:
+    if part.start < extent.start or part.stop > extent.stop:
+        return False
+    data = source.read_at(part.start, len(part))
+    return len(data) - data.count(0) >= _TELLING_BYTES
+
+
+def _zero_runs(source: Source, end: int) -> Iterator[range]:
+    """Yield the long runs of zeros before `end`, by probes that no such run can fall between.
+
+    That is every run of 1 MiB (remotely, 8 MiB), and in smaller files shorter ones too.
+    """
+    stride = min(max(end // _MOST_PROBES, _SHORTEST_RUN // 2), _WIDEST_STRIDE)
+    if source.remote:
+        stride = _REMOTE_STRIDE
+    position = stride
+    while position + _PROBE_BYTES <= end:
+        if source.read_at(position, _PROBE_BYTES).count(0) == _PROBE_BYTES:
+            run = range(_start_of_zeros(source, position), _end_of_zeros(source, position))
+            if len(run) >= _SHORTEST_RUN:
+                yield run
+            position = run.stop
+        position += stride
+
+
+def _start_of_zeros(source: Source, end: int) -> int:
+    """Return where the zeros that reach up to `end` begin."""
+    step = _FIRST_STEP
+    while end:
+        start = max(0, end - step)
+        data = source.read_at(start, end - start)
+        if data != bytes(len(data)):
+            return start + len(data.rstrip(b"\0"))
+        end = start
+        step = min(4 * step, source.chunk_bytes)
+    return 0
+
+
+def _end_of_zeros(source: Source, start: int) -> int:
+    """Return where the zeros that begin at `start` end."""
+    step = _FIRST_STEP
+    while data := source.read_some(start, step):
+        if data != bytes(len(data)):
+            return start + len(data) - len(data.lstrip(b"\0"))
+        start += len(data)
+        step = min(4 * step, source.chunk_bytes)
+    return start
