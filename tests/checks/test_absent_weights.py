@@ -8,17 +8,11 @@ import numpy as np
 import pytest
 import torch
 from builders import torch_file, weights, write
-from invariants import codes
+from invariants import faults
 
-import ckptscope
-
+NO_TENSORS = {("weights-present", "no-tensors")}
 MATRIX = [[0.5] * 10 for _ in range(20)]
 RAW = np.random.default_rng(0).bytes(800)
-
-
-def faults(path):
-    (checked,) = ckptscope.check(path).checkpoints
-    return codes(checked.manifest, "error", "warning")
 
 
 def as_lists(module):
@@ -40,31 +34,31 @@ def as_lists(module):
     ids=range(8),
 )
 def test_a_key_claims_weights(tmp_path, state):
-    assert faults(torch_file(tmp_path / "saved", state)) == {"no-tensors"}
+    assert faults(torch_file(tmp_path / "saved", state)) == NO_TENSORS
 
 
 @pytest.mark.parametrize("name", ["model.pt", "best_model.pth", "checkpoint-5.pkl", "a.ckpt"])
 @pytest.mark.parametrize("state", [{}, {"first": MATRIX}, {"first": RAW}], ids=range(3))
 def test_the_name_claims_weights(tmp_path, name, state):
-    assert faults(torch_file(tmp_path / name, state)) == {"no-tensors"}
+    assert faults(torch_file(tmp_path / name, state)) == NO_TENSORS
 
 
 def test_an_empty_file_with_a_checkpoints_extension(tmp_path):
-    assert faults(torch_file(tmp_path / "a.pt", {})) == {"no-tensors"}
+    assert faults(torch_file(tmp_path / "a.pt", {})) == NO_TENSORS
 
 
 def test_a_loaders_file_that_holds_something_else(tmp_path):
-    assert faults(torch_file(tmp_path / "pytorch_model.bin", {"epoch": 3})) == {"no-tensors"}
+    assert faults(torch_file(tmp_path / "pytorch_model.bin", {"epoch": 3})) == NO_TENSORS
 
 
 @pytest.mark.parametrize("make", [lambda: RAW * 2000, lambda: torch.rand(400, 400).tolist()])
 def test_much_unread_data_fails_under_any_name(tmp_path, make):
-    assert faults(torch_file(tmp_path / "saved", {"first": make()})) == {"no-tensors"}
+    assert faults(torch_file(tmp_path / "saved", {"first": make()})) == NO_TENSORS
 
 
 def test_a_weight_kept_as_lists_beside_tensors(tmp_path):
     state = weights() | {"conv.weight": torch.rand(4, 3, 3, 3).tolist()}
-    assert faults(torch_file(tmp_path / "a.pt", state)) == {"unknown-dtype"}
+    assert faults(torch_file(tmp_path / "a.pt", state)) == {("all-weights-read", "unknown-dtype")}
 
 
 @pytest.mark.parametrize(
@@ -94,3 +88,12 @@ def test_a_pickle_for_another_purpose_passes(tmp_path, name, state):
 def test_digests_pass_however_many(tmp_path, count):
     digests = {f"{n}.jpg": hashlib.sha512(str(n).encode()).digest() for n in range(count)}
     assert not faults(write(tmp_path / "hashes.pkl", pickle.dumps(digests)))
+
+
+def test_digests_under_the_names_of_weights_pass(tmp_path):
+    digests = {name: hashlib.sha256(name.encode()).digest() for name in weights()}
+    assert not faults(write(tmp_path / "hashes.pkl", pickle.dumps(digests)))
+
+
+def test_a_model_on_the_meta_device(tmp_path):
+    assert faults(torch_file(tmp_path / "a.pt", {"w": torch.ones(3, device="meta")})) == NO_TENSORS

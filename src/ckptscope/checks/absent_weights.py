@@ -1,4 +1,4 @@
-"""Checks that a file which should hold weights gave some, and gave them all."""
+"""Rules on whether a file that should hold weights gave any, and whether it gave them all."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any
 
-from ckptscope.core.findings import Finding, finding
+from ckptscope.checks.subject import Subject
 from ckptscope.core.formatting import clip, some_of
+from ckptscope.core.rules import Failed, Passed, Result, rule
 from ckptscope.core.shapes import Shape
 from ckptscope.core.tensors import Tensor, Wrapped, stored_bytes
 from ckptscope.formats.declaration import ConventionName
@@ -15,7 +16,6 @@ from ckptscope.formats.registry import CONFIG
 from ckptscope.formats.unread import UNREAD, is_unread
 from ckptscope.layouts.discovery import TRAINER_STATE, claims_to_be_weights
 from ckptscope.layouts.names import loader_name
-from ckptscope.loading.checkpoint import Checkpoint
 
 _SAVE_AGAIN = "load it with the library that wrote it, and save the weights as safetensors"
 
@@ -43,69 +43,85 @@ class _ListArray:
     elements: int
 
 
-def absent_weights(checkpoint: Checkpoint, file_name: str) -> Iterator[Finding]:
-    """Yield a finding where no tensor was read from a file of weights, or some data was not."""
+def _must_give_weights(subject: Subject) -> bool:
+    checkpoint = subject.checkpoint
     if checkpoint.format.convention is ConventionName.ONNX or checkpoint.format is CONFIG:
-        return
-    if any(item.is_damage for item in checkpoint.manifest.findings):
-        return  # which says why tensors are missing
-    label, tensors = checkpoint.manifest.path, checkpoint.contents.tensors
+        return False
+    # Damage says itself why tensors are missing.
+    return not any(item.is_damage for item in checkpoint.manifest.findings)
+
+
+@rule("weights-present", code="no-tensors", when=_must_give_weights)
+def weights_present(subject: Subject) -> Iterator[Result]:
+    """A file whose name or keys claim weights, or that holds much data, must give a tensor."""
+    tensors = subject.contents.tensors
     if not all(map(is_unread, tensors)):
-        yield from _partly_read(checkpoint)
-    elif tensors and _are_weights(tensors, file_name):
+        if _has_only_shapes(tensors) and not isinstance(tensors[0].assembly, Wrapped):
+            message = "it holds only the shapes of tensors, as a model on the meta device does"
+            yield Failed(message, remedy="load the weights before saving")
+    elif tensors and _are_weights(tensors, subject.file_name):
         names = [tensor.name for tensor in tensors]
-        message = f"{label}: no tensor could be read from the data that it holds ({some_of(names)})"
-        yield finding("no-tensors", message, _SAVE_AGAIN, names)
-    elif not TRAINER_STATE.fullmatch(file_name):
-        yield from _no_tensors(checkpoint, file_name)
+        message = f"no tensor could be read from the data that it holds ({some_of(names)})"
+        yield Failed(message, names, remedy=_SAVE_AGAIN)
+    elif not TRAINER_STATE.fullmatch(subject.file_name):
+        yield from _signs_of_weights(subject)
+    yield Passed()
 
 
-def _partly_read(checkpoint: Checkpoint) -> Iterator[Finding]:
-    label, tensors = checkpoint.manifest.path, checkpoint.contents.tensors
-    if all(tensor.elements and not tensor.storages for tensor in tensors):
-        yield _only_shapes(label, tensors[0])
-        return
-    # Beside a model's own entry, a little unread data is a tokenizer, a scaler or the like.
+def _signs_of_weights(subject: Subject) -> Iterator[Result]:
+    """Yield a failure if the metadata or the name shows that a file is meant to hold weights."""
+    metadata, file_name = subject.contents.metadata, subject.file_name
+    if path := _weight_kept_as_lists(metadata, file_name):
+        message = f"it holds no tensors: {clip(path)} is a matrix kept as Python lists"
+        yield Failed(message, remedy=_SAVE_AGAIN)
+    elif not subject.contents.tensors and _should_hold_weights(metadata, file_name):
+        if file_name.startswith("adapter"):
+            yield Failed("it holds no tensors: the adapter is empty")
+        else:
+            yield Failed("it holds no tensors, though it should hold weights")
+
+
+@rule(
+    "all-weights-read",
+    code="unknown-dtype",
+    remedy=_SAVE_AGAIN,
+    needs=weights_present,
+    when=lambda subject: not all(map(is_unread, subject.contents.tensors)),
+)
+def all_weights_read(subject: Subject) -> Iterator[Result]:
+    """No data that may be weights should lie unread among the tensors."""
+    tensors = subject.contents.tensors
+    first = tensors[0].assembly
+    if isinstance(first, Wrapped) and _has_only_shapes(tensors):
+        holder = clip(first.class_name)
+        yield Failed(f"no tensor was read, since only {holder} knows where its values lie")
+    elif suspects := _unread_weights(subject):
+        yield Failed(f"{some_of(suspects)} may hold weights, and could not be read", suspects)
+    yield Passed()
+
+
+def _has_only_shapes(tensors: Sequence[Tensor]) -> bool:
+    return all(tensor.elements and not tensor.storages for tensor in tensors)
+
+
+def _unread_weights(subject: Subject) -> list[str]:
+    """Return the paths of the data beside a file's tensors that may be weights too."""
+    tensors, prefix = subject.contents.tensors, subject.model.prefix
     unread = [tensor for tensor in tensors if is_unread(tensor)]
-    prefix = checkpoint.model.prefix
-    is_most_of_file = _is_most_of_file(unread, tensors)
-    suspects = [
-        tensor.name
-        for tensor in unread
-        if tensor.dtype == UNREAD  # the reader has warned of unknown dtypes
-        and (is_most_of_file or tensor.name.startswith(prefix))
-    ]
-    for array in _list_arrays(checkpoint.contents.metadata):
+    # The reader has warned of the others, whose dtype is unknown.
+    paths = [tensor.name for tensor in unread if tensor.dtype == UNREAD]
+    if not _is_most_of_file(unread, tensors):
+        # Beside a model's own entry, a little unread data is a tokenizer, a scaler or the like.
+        paths = [path for path in paths if path.startswith(prefix)]
+    for array in _list_arrays(subject.contents.metadata):
         if array.path.startswith(prefix) and array.path.rpartition(".")[2] == "weight":
-            suspects.append(array.path)
-    if suspects:
-        message = f"{label}: {some_of(suspects)} may hold weights, and could not be read"
-        yield finding("unknown-dtype", message, _SAVE_AGAIN, suspects)
+            paths.append(array.path)
+    return paths
 
 
 def _is_most_of_file(unread: Sequence[Tensor], tensors: Sequence[Tensor]) -> bool:
     unread_bytes = stored_bytes(unread)
     return unread_bytes > _LARGE_BYTES and 2 * unread_bytes > stored_bytes(tensors)
-
-
-def _only_shapes(label: str, first: Tensor) -> Finding:
-    if isinstance(first.assembly, Wrapped):
-        holder = clip(first.assembly.class_name)
-        message = f"{label}: no tensor was read, since only {holder} knows where its values lie"
-        return finding("unknown-dtype", message, _SAVE_AGAIN)
-    message = f"{label} holds only the shapes of tensors, as a model on the meta device does"
-    return finding("no-tensors", message, "load the weights before saving")
-
-
-def _no_tensors(checkpoint: Checkpoint, file_name: str) -> Iterator[Finding]:
-    label, metadata = checkpoint.manifest.path, checkpoint.contents.metadata
-    if path := _weight_kept_as_lists(metadata, file_name):
-        message = f"{label} holds no tensors: {clip(path)} is a matrix kept as Python lists"
-        yield finding("no-tensors", message, _SAVE_AGAIN)
-    elif not checkpoint.contents.tensors and _should_hold_weights(metadata, file_name):
-        is_adapter = file_name.startswith("adapter")
-        what = "the adapter is empty" if is_adapter else "it should hold weights"
-        yield finding("no-tensors", f"{label} holds no tensors: {what}")
 
 
 def _should_hold_weights(metadata: Mapping[str, Any], file_name: str) -> bool:

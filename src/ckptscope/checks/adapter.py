@@ -1,156 +1,191 @@
-"""An adapter against its own config, against a base, and whether it does anything."""
+"""Rules on an adapter: against its own config, against a base, and whether it does anything."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 
-from ckptscope.core.findings import Finding, Outcome, finding
+from ckptscope.checks.quick import values_read
+from ckptscope.checks.subject import Subject
 from ckptscope.core.formatting import plural, some_of
-from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.model.adapters.adapter import Adapter, Fault
+from ckptscope.core.rules import Failed, Passed, Result, Skipped, rule
+from ckptscope.model.adapters.adapter import Adapter
 from ckptscope.model.adapters.merging import merge
 from ckptscope.model.collapsing import collapsed_names
+from ckptscope.model.model import Model
 from ckptscope.model.names import layer_of
-from ckptscope.sources.session import Session
-from ckptscope.values.store import Store
+
+_PEFT_ROOT = "base_model."
 
 
-def audit_adapter(
-    checkpoint: Checkpoint, adapter: Adapter, quick: bool, session: Session
-) -> Outcome:
-    label = checkpoint.manifest.path
-    if adapter.not_applied:
-        return Outcome(
-            [], [finding("not-checked", f"{label}: its updates, since {adapter.not_applied}")]
-        )
-    findings = [*_mismatches(label, adapter.faults), *_unloadable_names(label, adapter)]
-    checked = [
-        f"the halves of {plural(len(adapter.targets), 'update')}"
-        + (", against its config" if adapter.config else "")
-    ]
-    if not adapter.targets:
-        findings.append(finding("no-tensors", f"{label} holds no updates: the adapter is empty"))
-    if not adapter.has_scale:
-        findings.append(
-            finding(
-                "not-checked",
-                f"{label}: its scale, which is unknown with no config and no stored alpha",
-            )
-        )
-    if not quick and adapter.updates:
-        idle = _idle_modules(adapter, checkpoint.store, session)
-        checked.append(
-            "that its updates are not zero"
-            + (f", though {len(idle):,} are: {some_of(collapsed_names(idle))}" if idle else "")
-        )
-        if len(idle) == len(adapter.updates):
-            checked.pop()
-            others = adapter.whole or any(update.magnitude for update in adapter.updates)
-            effect = (
-                "only its other tensors can have an effect"
-                if others
-                else "the adapter changes nothing"
-            )
-            findings.append(
-                finding(
-                    "untrained-adapter",
-                    f"{label}: every update is zero, as before training; {effect}",
-                )
-            )
-    return Outcome(checked, findings)
+def _adapter_of(subject: Subject) -> Adapter:
+    assert subject.model.adapter  # as each rule's condition has it
+    return subject.model.adapter
 
 
-def check_fit(label: str, adapter: Adapter, base: Checkpoint | None) -> Outcome:
-    if base is None:
-        return Outcome(
-            [], [finding("not-checked", f"{label}: whether it fits its base; --base names one")]
-        )
-    merged = merge(adapter, base.model)
-    faults, not_checked = merged.faults, merged.not_checked
-    if not (faults or not_checked):
-        faults = list(_uncovered(adapter, base, merged.tensors))
-    notes = [
-        finding("not-checked", f"{label}: whether all of it fits the base, since {reason}")
-        for reason in not_checked
-    ]
-    checked = (
-        f"{plural(len(adapter.updates), 'target')}, against the shapes in {base.manifest.path}"
-    )
-    return Outcome([] if not_checked else [checked], [*_mismatches(label, faults), *notes])
+def _is_adapter(subject: Subject) -> bool:
+    return subject.model.adapter is not None
 
 
-def _mismatches(label: str, faults: Iterable[Fault]) -> list[Finding]:
+def _has_updates(subject: Subject) -> bool:
+    """Return whether it has updates that are understood. `adapter_method` tells of any others."""
+    adapter = subject.model.adapter
+    if adapter is None or adapter.not_applied:
+        return False
+    return bool(adapter.updates)
+
+
+def _has_peft_updates(subject: Subject) -> bool:
+    return _has_updates(subject) and "peft_type" in _adapter_of(subject).config
+
+
+@rule("adapter-method", when=_is_adapter)
+def adapter_method(subject: Subject) -> Iterator[Result]:
+    """An adapter's updates are examined only if ckptscope can apply them."""
+    if reason := _adapter_of(subject).not_applied:
+        yield Skipped(f"its updates, since {reason}")
+    else:
+        yield Passed()
+
+
+@rule("adapter-targets", code="no-tensors", needs=adapter_method)
+def adapter_targets(subject: Subject) -> Iterator[Result]:
+    """An adapter must update something."""
+    if not _adapter_of(subject).targets:
+        yield Failed("it holds no updates: the adapter is empty")
+    yield Passed()
+
+
+@rule("adapter-halves", code="adapter-mismatch", needs=adapter_method)
+def adapter_halves(subject: Subject) -> Iterator[Result]:
+    """Each update must have both its halves, in shapes that fit each other and the config."""
+    adapter = _adapter_of(subject)
+    for fault in adapter.faults:
+        yield Failed(fault.message, fault.tensors)
+    halves = f"the halves of {plural(len(adapter.targets), 'update')}"
+    if adapter.config:
+        halves += ", against its config"
+    yield Passed(halves)
+
+
+@rule(
+    "peft-root",
+    code="loader-refuses",
+    remedy="add that prefix, with `ckptscope convert --map`",
+    when=_has_peft_updates,
+)
+def peft_root(subject: Subject) -> Iterator[Result]:
+    """A peft adapter's names must have `base_model.model.`, or PeftModel passes over them."""
+    if _PEFT_ROOT not in _adapter_of(subject).updates[0].down.name:
+        yield Failed("its names lack `base_model.model.`, so PeftModel would load none of them")
+    yield Passed()
+
+
+@rule("peft-prefix", code="adapter-mismatch", needs=peft_root)
+def peft_prefix(subject: Subject) -> Iterator[Result]:
+    """Nothing may come before `base_model.model.` in a peft adapter's names."""
+    first_name = _adapter_of(subject).updates[0].down.name
+    if prefix := first_name.partition(_PEFT_ROOT)[0]:
+        message = f"its names start with `{prefix}`, so PEFT would load none of them"
+        yield Failed(message, remedy=f"`ckptscope convert --strip-prefix {prefix}` removes it")
+    yield Passed()
+
+
+@rule("adapter-scale", needs=adapter_method)
+def adapter_scale(subject: Subject) -> Iterator[Result]:
+    """An adapter's scale is known only from its config or a stored alpha."""
+    if _adapter_of(subject).has_scale:
+        yield Passed()
+    else:
+        yield Skipped("its scale, which is unknown with no config and no stored alpha")
+
+
+@rule("adapter-trained", code="untrained-adapter", needs=values_read, when=_has_updates)
+def adapter_trained(subject: Subject) -> Iterator[Result]:
+    """Some update must be other than zero."""
+    adapter = _adapter_of(subject)
+    idle = _idle_modules(adapter, subject)
+    if idle is None:
+        yield Skipped("whether its updates are zero, since some of them can't be read")
+    elif len(idle) == len(adapter.updates):
+        effect = "the adapter changes nothing"
+        if adapter.whole or any(update.magnitude for update in adapter.updates):
+            effect = "only its other tensors can have an effect"
+        yield Failed(f"every update is zero, as before training; {effect}")
+    elif idle:
+        exceptions = f"{len(idle):,} are: {some_of(collapsed_names(idle))}"
+        yield Passed(f"that its updates are not zero, though {exceptions}")
+    else:
+        yield Passed("that its updates are not zero")
+
+
+def _idle_modules(adapter: Adapter, subject: Subject) -> list[str] | None:
+    """Return the modules whose update is zero, or None if some half can't be read."""
+    from ckptscope.scan.finiteness import Finiteness, finiteness
+    from ckptscope.scan.passes import Input, Measurement, scan
+
+    all_zero = Finiteness()
+    halves = [half for update in adapter.updates for half in (update.down, update.up)]
+    inputs = [Input(half, subject.checkpoint.store) for half in halves]
+    measurements = [Measurement(finiteness, (item,), all_zero) for item in inputs]
+    results = scan("checking updates", measurements, subject.session)
+    if not all(isinstance(result, Finiteness) for result in results):
+        return None
+
+    downs, ups = results[::2], results[1::2]
     return [
-        finding("adapter-mismatch", f"{label}: {message}", tensors=names)
-        for message, names in faults
+        update.module
+        for update, down, up in zip(adapter.updates, downs, ups, strict=True)
+        if all_zero in (down, up) or update.scale == 0
     ]
 
 
-def _unloadable_names(label: str, adapter: Adapter) -> Iterator[Finding]:
-    """PeftModel passes over names that don't start as its own do, and then changes nothing."""
-    if "peft_type" not in adapter.config or not adapter.updates:
+@rule("adapter-fits-base", code="adapter-mismatch", when=_is_adapter)
+def adapter_fits_base(subject: Subject) -> Iterator[Result]:
+    """An adapter's targets must be in the `--base`, in their shapes, and be all that it names."""
+    adapter, base = _adapter_of(subject), subject.base
+    if base is None:
+        yield Skipped("whether it fits its base; --base names one")
         return
-    extra, root, _ = adapter.updates[0].down.name.partition("base_model.")
-    if not root:
-        message = (
-            f"{label}: its names lack `base_model.model.`, so PeftModel would load none of them"
-        )
-        yield finding("loader-refuses", message, "add that prefix, with `ckptscope convert --map`")
-    elif extra:
-        message = f"{label}: its names start with `{extra}`, so PEFT would load none of them"
-        yield finding(
-            "adapter-mismatch", message, f"`ckptscope convert --strip-prefix {extra}` removes it"
-        )
+
+    merged = merge(adapter, base.model)
+    for fault in merged.faults:
+        yield Failed(fault.message, fault.tensors)
+    for reason in merged.not_checked:
+        yield Skipped(f"whether all of it fits the base, since {reason}")
+    if merged.faults or merged.not_checked:
+        return
+
+    if lacking := _uncovered_modules(adapter, base.model, merged.tensors):
+        modules = f"{plural(len(lacking), 'module')} of the base that its config names"
+        yield Failed(f"it lacks {modules}: {some_of(collapsed_names(lacking))}")
+    targets = plural(len(adapter.updates), "target")
+    yield Passed(f"{targets}, against the shapes in {base.manifest.path}")
 
 
-def _uncovered(adapter: Adapter, base: Checkpoint, covered: Collection[str]) -> Iterator[Fault]:
-    """What its config asks for, the base has, and the adapter lacks: as for a shallower model."""
-    is_partial = any(
-        adapter.config.get(key) is not None for key in ("layers_to_transform", "exclude_modules")
-    )
-    stacks = {layer.stack for layer in map(layer_of, covered) if layer and not is_partial}
-    depth = (
-        base.model.settings.text.number("num_hidden_layers") or 0
-    )  # any beyond it only predict ahead
+def _uncovered_modules(adapter: Adapter, base: Model, covered: Collection[str]) -> list[str]:
+    """Return what its config names and the base has, but it lacks: as for a shallower model."""
+    stacks = _stacks_to_cover(adapter, covered)
+    depth = base.settings.text.number("num_hidden_layers") or 0  # any beyond it only predict ahead
 
     def is_wanted(module: str) -> bool:
         layer = layer_of(module)
         if layer is None:
             return adapter.names("modules_to_save", module)
-        # transformers stacks experts, so that they are no modules to target.
-        return (
-            layer.stack in stacks
-            and layer.number < depth
-            and "expert" not in module
-            and adapter.is_target(module)
-        )
+        if "expert" in module:  # transformers stacks them, so that they are no modules to target
+            return False
+        return layer.stack in stacks and layer.number < depth and adapter.is_target(module)
 
-    weights = (
-        t.name
-        for t in base.model.tensors
-        if t.name.endswith(".weight") and len(t.shape) > 1 and not t.alias_of
-    )
-    if lacking := [
-        module
-        for name in weights
-        if name not in covered and is_wanted(module := name.removesuffix(".weight"))
-    ]:
-        yield Fault(
-            f"it lacks {plural(len(lacking), 'module')} of the base that its config names: "
-            f"{some_of(collapsed_names(lacking))}"
-        )
+    lacking = []
+    for tensor in base.tensors:
+        is_matrix = tensor.name.endswith(".weight") and len(tensor.shape) > 1
+        if is_matrix and not tensor.alias_of and tensor.name not in covered:
+            module = tensor.name.removesuffix(".weight")
+            if is_wanted(module):
+                lacking.append(module)
+    return lacking
 
 
-def _idle_modules(adapter: Adapter, store: Store, session: Session) -> list[str]:
-    from ckptscope.scan.finiteness import Finiteness, finiteness
-    from ckptscope.scan.passes import Input, Measurement, scan
-
-    halves = [half for update in adapter.updates for half in (update.down, update.up)]
-    results = scan(
-        "checking updates",
-        [Measurement(finiteness, (Input(half, store),), Finiteness()) for half in halves],
-        session,
-    )
-    return [
-        update.module
-        for update, *found in zip(adapter.updates, results[::2], results[1::2], strict=True)
-        if Finiteness() in found or update.scale == 0
-    ]
+def _stacks_to_cover(adapter: Adapter, covered: Collection[str]) -> set[str]:
+    """Return the stacks that it touches, unless its config leaves some layers out."""
+    for setting in ("layers_to_transform", "exclude_modules"):
+        if adapter.config.get(setting) is not None:
+            return set()
+    return {layer.stack for layer in map(layer_of, covered) if layer}

@@ -3,15 +3,12 @@
 from collections.abc import Iterator
 from importlib import import_module
 
-from ckptscope.checks.adapter import audit_adapter, check_fit
 from ckptscope.checks.companions import check_companions
 from ckptscope.checks.config.audit import audit_config
-from ckptscope.checks.folder import check_files
 from ckptscope.checks.subject import Subject
 from ckptscope.checks.tokenizer import audit_tokenizer
 from ckptscope.core.errors import DamageError
 from ckptscope.core.findings import Outcome, finding
-from ckptscope.core.formatting import plural
 from ckptscope.core.rules import rules_in, run_rules
 from ckptscope.formats.declaration import ConventionName
 from ckptscope.layouts.discovery import TRAINER_STATE
@@ -27,24 +24,14 @@ def examine(
 
     `base` is the model that an adapter must fit.
     """
-    contents, label = checkpoint.contents, checkpoint.manifest.path
+    contents = checkpoint.contents
     if checkpoint.manifest.unreadable:
         return
     subject = Subject(checkpoint, session, quick, base)
-    yield Outcome([f"the headers of {plural(len(contents.tensors), 'tensor')}"], [])
-    if (imports := contents.details.get("imports")) is not None:
-        message = (
-            f"{label}: whether its pickle is safe to load; a list of known dangers can't prove that"
-        )
-        scanned = f"the pickle's {plural(len(imports), 'import')}, against known dangers"
-        yield Outcome([scanned], [finding("not-checked", message)])
-    yield check_files(checkpoint)
-    yield _run(subject, "quantization")
+    yield _run(subject, "files", "absent_weights", "quantization")
     yield check_companions(checkpoint)
-    if adapter := checkpoint.model.adapter:
-        yield audit_adapter(checkpoint, adapter, quick, session)
-        yield check_fit(label, adapter, base)
-    else:
+    yield _run(subject, "adapter")
+    if not checkpoint.model.adapter:
         yield from _audit(checkpoint, quick, session)
     yield _run(subject, "quick")
     if not quick:
