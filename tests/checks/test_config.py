@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from builders import gguf_file
-from invariants import codes
+from invariants import faults, rules
 from models import LLAMA, edit_json, edit_tensors, llama, saved
 from transformers.models.auto import modeling_auto
 
@@ -50,8 +50,13 @@ def tiny(model_type, auto):
         return None
 
 
-def faults(folder, **options):
-    return codes(ckptscope.check(folder, **options).checkpoints[0].manifest, "error", "warning")
+def mismatches(*rule_ids):
+    return {(rule_id, "config-mismatch") for rule_id in rule_ids}
+
+
+def checked(folder, **options):
+    (result,) = ckptscope.check(folder, **options).checkpoints
+    return result
 
 
 @pytest.fixture(scope="module")
@@ -78,14 +83,17 @@ def test_no_false_alarm(architectures):
     } == {}
 
 
-@pytest.mark.parametrize("setting", ["num_hidden_layers", "vocab_size"])
-def test_a_wrong_count_is_caught_in_nine_of_ten(architectures, tmp_path, setting):
+@pytest.mark.parametrize(
+    ("setting", "rule_id"),
+    [("num_hidden_layers", "layer-count"), ("vocab_size", "vocabulary-size")],
+)
+def test_a_wrong_count_is_caught_in_nine_of_ten(architectures, tmp_path, setting, rule_id):
     caught = []
     for name, (folder, config, _) in architectures.items():
         key = config.attribute_map.get(setting, setting)
         if type(value := json.loads((folder / "config.json").read_text()).get(key)) is int:
             edit_json(shutil.copytree(folder, tmp_path / name) / "config.json", **{key: value + 3})
-            caught.append("config-mismatch" in faults(tmp_path / name, quick=True))
+            caught.append(mismatches(rule_id) <= faults(tmp_path / name, quick=True))
     assert sum(caught) >= 0.9 * len(caught) >= 90
 
 
@@ -95,49 +103,125 @@ def folder(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "changes",
+    ("changes", "rule_id"),
     [
-        {"num_hidden_layers": 1},
-        {"num_hidden_layers": 4},
-        {"vocab_size": 95},
-        {"hidden_size": 64},
-        {"intermediate_size": 64},
-        {"num_key_value_heads": 4},
-        {"tie_word_embeddings": True},
+        ({"num_hidden_layers": 1}, "layer-count"),
+        ({"num_hidden_layers": 4}, "layer-count"),
+        ({"vocab_size": 95}, "vocabulary-size"),
+        ({"hidden_size": 64}, "hidden-size"),
+        ({"intermediate_size": 64}, "feed-forward-size"),
+        ({"num_attention_heads": 8}, "query-heads"),
+        ({"num_attention_heads": 2}, "query-heads"),  # the queries are twice as long, with no gate
+        ({"num_key_value_heads": 4}, "key-value-heads"),
+        ({"tie_word_embeddings": True}, "tied-head"),
     ],
     ids=str,
 )
-def test_a_config_that_contradicts_the_weights(folder, changes):
+def test_a_config_that_contradicts_the_weights(folder, changes, rule_id):
     edit_json(folder / "config.json", **changes)
-    assert faults(folder) == {"config-mismatch"}
+    assert faults(folder) == mismatches(rule_id)
+
+
+def remove(folder, word):
+    """Remove each tensor that has the word in its name."""
+
+    def change(tensors):
+        for name in list(tensors):
+            if word in name:
+                del tensors[name]
+
+    edit_tensors(folder / "model.safetensors", change)
 
 
 @pytest.mark.parametrize(
-    "change",
+    ("word", "rule_id"),
     [
-        lambda tensors: tensors.pop("lm_head.weight"),
-        lambda tensors: tensors.pop("model.layers.1.mlp.up_proj.weight"),
-        lambda tensors: tensors.update({"model.embed_tokens.weight": torch.ones(96 * 16)}),
-        lambda tensors: tensors.pop("model.embed_tokens.weight"),
-        lambda tensors: tensors.pop("model.norm.weight"),
-        lambda tensors: [tensors.pop(name) for name in list(tensors) if "1.mlp" in name],
-        lambda tensors: tensors.update(
-            {(name := "model.layers.1.mlp.up_proj.weight"): tensors[name].T}
-        ),
-    ],
-    ids=[
-        "no head",
-        "a tensor of one layer",
-        "a flat piece",
-        "no embedding",
-        "no norm",
-        "no MLP",
-        "transposed",
+        ("lm_head", "head-present"),
+        ("1.mlp.up_proj", "whole-layers"),
+        ("1.mlp", "whole-layers"),
+        ("embed_tokens", "embedding-present"),
+        ("model.norm", "last-norm"),
     ],
 )
-def test_weights_that_contradict_the_config(folder, change):
-    edit_tensors(folder / "model.safetensors", change)
-    assert faults(folder) == {"config-mismatch"}
+def test_lost_tensors(folder, word, rule_id):
+    remove(folder, word)
+    assert faults(folder) == mismatches(rule_id)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "rule_id"),
+    [
+        ("model.embed_tokens.weight", torch.flatten, "whole-matrices"),
+        ("model.layers.1.mlp.up_proj.weight", torch.t, "whole-layers"),
+    ],
+)
+def test_misshapen_tensors(folder, name, change, rule_id):
+    path = folder / "model.safetensors"
+    edit_tensors(path, lambda tensors: tensors.update({name: change(tensors[name])}))
+    assert faults(folder) == mismatches(rule_id)
+
+
+def test_queries_that_hold_a_gate_are_twice_as_long(tmp_path):
+    config = transformers.Qwen3NextConfig(
+        **LLAMA,
+        head_dim=8,
+        layer_types=["full_attention"] * LLAMA["num_hidden_layers"],
+        num_experts=2,
+        num_experts_per_tok=1,
+    )
+    folder = saved(transformers.Qwen3NextForCausalLM(config), tmp_path)
+    assert not faults(folder)
+    assert ", heads" in " ".join(checked(folder).checked)
+
+
+def test_latent_attention_has_its_heads_skipped(folder):
+    edit_json(folder / "config.json", num_attention_heads=8, kv_lora_rank=4)
+    assert not faults(folder)
+    assert ("query-heads", "not-checked") in rules(checked(folder).manifest)
+
+
+def test_heads_are_not_claimed_for_the_key_value_heads(folder):
+    remove(folder, "q_proj")
+    assert ("query-heads", "not-checked") in rules(checked(folder).manifest)
+
+
+@pytest.fixture
+def bart(tmp_path):
+    return saved(tiny("bart", transformers.AutoModelForSeq2SeqLM), tmp_path)
+
+
+def test_a_lost_decoder(bart):
+    remove(bart, "decoder")
+    assert faults(bart) == mismatches("decoder-present")
+
+
+def test_an_encoder_saved_alone_has_lost_no_decoder(bart):
+    remove(bart, "decoder")
+    edit_json(bart / "config.json", architectures=["BartEncoder"])
+    assert not faults(bart)
+
+
+def test_a_decoder_whose_layers_are_not_recognised_is_not_lost(bart):
+    remove(bart, "decoder.layers")
+    assert mismatches("decoder-present").isdisjoint(faults(bart))
+
+
+def test_a_model_without_an_encoder_has_lost_no_decoder(folder):
+    edit_json(folder / "config.json", decoder_layers=3)
+    assert not faults(folder)
+
+
+def test_a_tied_head_is_not_claimed_under_quick(folder):
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    result = checked(folder, quick=True)
+    assert ("tied-head", "not-checked") in rules(result.manifest)
+    assert "output head" not in " ".join(result.checked)
+
+
+def test_a_config_that_no_rule_fits_is_not_checked(folder):
+    assert ("config-understood", "not-checked") not in rules(checked(folder).manifest)
+    (folder / "config.json").write_text('{"model_type": "novel"}')
+    assert ("config-understood", "not-checked") in rules(checked(folder).manifest)
 
 
 def test_a_wrong_count_of_experts(tmp_path):
@@ -146,7 +230,7 @@ def test_a_wrong_count_of_experts(tmp_path):
         tmp_path,
     )
     edit_json(folder / "config.json", num_local_experts=8)
-    assert faults(folder) == {"config-mismatch"}
+    assert faults(folder) == mismatches("expert-count")
 
 
 def test_a_part_of_a_multimodal_model(tmp_path):
@@ -169,19 +253,18 @@ def test_a_part_of_a_multimodal_model(tmp_path):
         folder / "config.json",
         vision_config=config.vision_config.to_dict() | {"num_hidden_layers": 2},
     )
-    assert faults(folder) == {"config-mismatch"}
+    assert faults(folder) == mismatches("layer-count")
 
 
 def test_another_dtype_is_a_note(folder):
     edit_json(folder / "config.json", dtype="bfloat16")
-    assert "settings-differ" in codes(ckptscope.check(folder).checkpoints[0].manifest, "note")
+    assert ("stated-dtype", "settings-differ") in rules(checked(folder).manifest, "note")
 
 
 def test_a_gguf_against_its_own_metadata(tmp_path):
     tensors = {f"blk.{n}.attn_q.weight": torch.ones(8, 8) for n in range(2)}
-    assert faults(gguf_file(tmp_path / "model.gguf", tensors, fields={"llama.block_count": 3})) == {
-        "config-mismatch"
-    }
+    path = gguf_file(tmp_path / "model.gguf", tensors, fields={"llama.block_count": 3})
+    assert faults(path) == mismatches("layer-count")
 
 
 @pytest.mark.hub
@@ -219,21 +302,21 @@ def test_optimizer_state_is_never_named_after_the_wrong_parameter(architectures)
 
 
 @pytest.mark.parametrize(
-    ("model_type", "changes"),
+    ("model_type", "changes", "rule_id"),
     [
-        ("bart", {"decoder_ffn_dim": 64}),
-        ("gpt2", {"n_positions": 32}),
-        ("phi3", {"intermediate_size": 96}),
+        ("bart", {"decoder_ffn_dim": 64}, "feed-forward-size"),
+        ("gpt2", {"n_positions": 32}, "position-count"),
+        ("phi3", {"intermediate_size": 96}, "feed-forward-size"),
     ],
 )
-def test_sizes_of_other_architectures(tmp_path, model_type, changes):
+def test_sizes_of_other_architectures(tmp_path, model_type, changes, rule_id):
     auto = (
         transformers.AutoModelForSeq2SeqLM
         if model_type == "bart"
         else transformers.AutoModelForCausalLM
     )
     edit_json(saved(tiny(model_type, auto), tmp_path) / "config.json", **changes)
-    assert faults(tmp_path) == {"config-mismatch"}
+    assert faults(tmp_path) == mismatches(rule_id)
 
 
 @pytest.mark.parametrize("model_type", ["moshi", "siglip", "decision_transformer", "csm"])

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from builders import LFS_POINTER, gguf_file, write
-from invariants import codes, message
+from invariants import faults, message, rules
 from models import edit_json, llama, saved, with_tokenizer
 
 import ckptscope
@@ -19,23 +19,40 @@ def checked(target):
 
 
 def test_a_padded_vocabulary_is_normal(folder):
-    assert not codes(checked(with_tokenizer(folder, 90)), "error", "warning")
+    assert not faults(with_tokenizer(folder, 90))
 
 
 def test_tokens_without_a_row(folder):
     with_tokenizer(folder, added=["<a>", "<b>"], pad_token="<pad>")
+    assert faults(folder) == {("token-ids", "tokenizer-mismatch")}
     assert "3 tokens, the pad token among them, have no row" in message(
         checked(folder), "tokenizer-mismatch"
     )
 
 
 def test_an_end_token_out_of_range(folder):
-    edit_json(folder / "generation_config.json", eos_token_id=[2, 500])
-    assert "500" in message(checked(folder), "tokenizer-mismatch")
+    edit_json(folder / "generation_config.json", eos_token_id=[2, 96])
+    assert faults(folder) == {("special-ids", "tokenizer-mismatch")}
+    assert "gives 96 as eos_token_id" in message(checked(folder), "tokenizer-mismatch")
 
 
 def test_end_tokens_at_odds(folder):
-    assert "special-token-conflict" in codes(checked(with_tokenizer(folder, eos_token="t7")))
+    assert faults(with_tokenizer(folder, eos_token="t7")) == {
+        ("end-token", "special-token-conflict")
+    }
+
+
+@pytest.mark.parametrize("setting", ["eos_token_id", "bos_token_id"])
+def test_an_unused_id_at_odds_is_a_note(folder, setting):
+    edit_json(folder / "config.json", **{setting: 7})
+    assert not faults(folder)
+    assert ("special-tokens", "settings-differ") in rules(checked(folder))
+
+
+def test_a_damaged_tokenizer_is_not_checked(folder):
+    write(folder / "tokenizer.json", LFS_POINTER)
+    assert faults(folder) == {("file-format", "lfs-pointer")}
+    assert ("tokenizer-files", "not-checked") in rules(checked(folder))
 
 
 @pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "generation_config.json"])
@@ -52,8 +69,15 @@ def test_a_ggufs_token_list_of_another_length(tmp_path):
         {"token_embd.weight": torch.ones(4, 8)},
         fields={"tokenizer.ggml.tokens": list("abcde")},
     )
+    assert faults(path) == {("token-list", "tokenizer-mismatch")}
     assert "5 tokens against 4 rows" in message(checked(path), "tokenizer-mismatch")
 
 
 def test_a_mask_token_that_only_pretraining_used_is_a_note(folder):
-    assert not codes(checked(with_tokenizer(folder, added=["<mask>"])), "error", "warning")
+    assert not faults(with_tokenizer(folder, added=["<mask>"]))
+    assert ("mask-token", "settings-differ") in rules(checked(folder))
+
+
+def test_a_mask_token_among_others_without_a_row_is_an_error(folder):
+    with_tokenizer(folder, added=["<mask>", "<a>"])
+    assert faults(folder) == {("token-ids", "tokenizer-mismatch")}

@@ -1,12 +1,14 @@
-"""Whether the files that a loader reads beside the weights can be read at all."""
+"""Rules on the files beside the weights: whether they can be read, and describe this model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
+from ckptscope.checks.subject import Subject
 from ckptscope.core.errors import DamageError
-from ckptscope.core.findings import Outcome
+from ckptscope.core.rules import Passed, Result, Skipped, rule
+from ckptscope.formats.declaration import ConventionName
+from ckptscope.layouts.discovery import TRAINER_STATE
 from ckptscope.layouts.names import loader_name
-from ckptscope.loading.checkpoint import Checkpoint
 
 _JSON_FILES = (
     "config.json",
@@ -18,26 +20,64 @@ _JSON_FILES = (
 _OTHER_FILES = ("merges.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
 
 
-def check_companions(checkpoint: Checkpoint) -> Outcome:
-    """Report each damaged file that the checkpoint depends on.
+@rule("companion-files")
+def companion_files(subject: Subject) -> Iterator[Result]:
+    """The files that a loader reads beside the weights are read, under the reading rules.
 
     Raises:
         AccessError: Such a file can't be fetched, so no verdict can be given.
     """
-    companions = checkpoint.companions
-    is_loaded_from_folder = loader_name(companions.file_name) is not None
-    reads: list[Callable[[], object]] = []
-    if is_loaded_from_folder or checkpoint.quantized:
-        reads.append(checkpoint.model.refuse_unreadable_config)
-    if checkpoint.model.adapter:
-        reads.append(checkpoint.model.adapter_config)
-    if is_loaded_from_folder:
-        reads += [partial(companions.json, name) for name in _JSON_FILES]
-        reads += [partial(companions.data, name) for name in _OTHER_FILES]
-    findings = []
-    for read in reads:
+    for read in _companion_readers(subject):
         try:
             read()
         except DamageError as error:
-            findings.append(error.finding)
-    return Outcome([], findings)
+            yield error.finding
+    yield Passed()
+
+
+def _companion_readers(subject: Subject) -> Iterator[Callable[[], object]]:
+    companions = subject.checkpoint.companions
+    is_loaded_from_folder = loader_name(subject.file_name) is not None
+    if is_loaded_from_folder or subject.checkpoint.quantized:
+        yield subject.model.refuse_unreadable_config
+    if subject.model.adapter:
+        yield subject.model.adapter_config
+    if is_loaded_from_folder:
+        for name in _JSON_FILES:
+            yield partial(companions.json, name)
+        for name in _OTHER_FILES:
+            yield partial(companions.data, name)
+
+
+def _is_whole_model(subject: Subject) -> bool:
+    """Return whether it holds weights that a config could describe."""
+    if not (subject.contents.tensors and subject.checkpoint.format.has_values):
+        return False
+    if subject.model.adapter or TRAINER_STATE.fullmatch(subject.file_name):
+        return False
+    return not subject.model.config_fault  # of which the manifest's findings tell already
+
+
+@rule("config-present", when=_is_whole_model)
+def config_present(subject: Subject) -> Iterator[Result]:
+    """A config and a tokenizer are held only against a complete file that a loader takes."""
+    if reason := _why_not_described(subject):
+        yield Skipped(f"its config and tokenizer, since {reason}")
+    else:
+        yield Passed()
+
+
+def _why_not_described(subject: Subject) -> str | None:
+    checkpoint, contents = subject.checkpoint, subject.contents
+    has_empty_tensors = any(item.code == "empty-tensors" for item in checkpoint.manifest.findings)
+    if contents.partial or contents.promised or has_empty_tensors:
+        return "some tensors are missing"
+    if checkpoint.format.convention is ConventionName.LLAMA_CPP:
+        return None
+    if "config.json" in checkpoint.companions.forbidden:
+        return "the server refuses access to config.json, if it has one"
+    if not subject.model.config:
+        return "no config.json lies beside it"
+    if not loader_name(subject.file_name):
+        return "no loader would take this file for the config's model"
+    return None

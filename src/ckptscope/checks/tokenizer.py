@@ -1,19 +1,22 @@
-"""Token ids against the rows of the embedding, and special ids against each other."""
+"""Rules on token ids: against the rows of the embedding, and against each other."""
 
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 
+from ckptscope.checks.companions import config_present
 from ckptscope.checks.config.architectures import skips
-from ckptscope.core.findings import Finding, Outcome, finding
+from ckptscope.checks.subject import Subject, shared
+from ckptscope.core.errors import DamageError
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.core.manifest import LongArray
+from ckptscope.core.rules import Failed, Passed, Result, Skipped, rule
 from ckptscope.formats.declaration import ConventionName
-from ckptscope.loading.checkpoint import Checkpoint
+from ckptscope.model.model import Model
 from ckptscope.model.settings.config import from_config
 from ckptscope.model.settings.record import Settings
-from ckptscope.model.settings.tokenizer import Tokenizer
 
-_SPECIAL = (
+_SPECIAL_IDS = (
     "bos_token_id",
     "eos_token_id",
     "pad_token_id",
@@ -23,150 +26,226 @@ _SPECIAL = (
 )
 # A model that takes images or sound puts their features in place of such a token.
 _PLACEHOLDER = re.compile(r"<\w+_soft_token>")
+_PLACEHOLDER_SETTING = re.compile(r"(image|video|audio)_token_i")
+_MASK_TOKENS = ("<mask>", "[MASK]")
 _GENERATES = re.compile(r"CausalLM|LMHead")
 
 
-def audit_tokenizer(checkpoint: Checkpoint) -> Outcome:
-    label, settings = checkpoint.manifest.path, checkpoint.model.settings
-    embedding = checkpoint.model.embedding
-    rows = embedding.shape[0] if embedding else 0
-    rows += settings.number("additional_vocab_size") or 0 if rows else 0
-    if checkpoint.format.convention is ConventionName.LLAMA_CPP:
-        return _audit_gguf(label, settings, rows)
-    tokenizer = checkpoint.model.tokenizer
-    generation = from_config(checkpoint.model.generation_config)
-    if not (tokenizer.tokens or settings.text.number("vocab_size")):
-        return Outcome([], [])
-    if not rows:
-        return Outcome(
-            [], [finding("not-checked", f"{label}: token ids, since no token embedding was found")]
-        )
-    findings: list[Finding] = []
-    checked = []
-    if not skips(settings, "special ids"):
-        findings += _ids_out_of_range(label, "config.json", settings.text, rows)
-        findings += _ids_out_of_range(label, "generation_config.json", generation, rows)
-        checked.append(f"special token ids against the embedding's {plural(rows, 'row')}")
-    findings += _tokens_without_rows(label, tokenizer, settings, rows)
-    if _GENERATES.search(str(settings.values.get("architectures"))):
-        findings += _conflicts(label, tokenizer, settings.text, generation)
-    if tokenizer.has_vocabulary:
-        checked.append(
-            f"the tokenizer's {plural(len(tokenizer.tokens), 'token')} against the embedding"
-        )
+def _has_own_vocabulary(subject: Subject) -> bool:
+    return subject.checkpoint.format.convention is ConventionName.LLAMA_CPP
+
+
+def _embedding_rows(model: Model) -> int:
+    """Return how many token ids have a row, which is 0 if no embedding was found."""
+    if model.embedding is None:
+        return 0
+    additional = model.settings.number("additional_vocab_size") or 0
+    return model.embedding.shape[0] + additional
+
+
+@rule(
+    "tokenizer-files", needs=config_present, when=lambda subject: not _has_own_vocabulary(subject)
+)
+def tokenizer_files(subject: Subject) -> Iterator[Result]:
+    """A tokenizer is examined only if its files can be read."""
+    try:
+        _ = subject.model.tokenizer, subject.model.generation_config
+    except DamageError as error:
+        yield error.finding
+        yield Skipped("its tokenizer, since one of its files can't be read")
     else:
-        findings.append(
-            finding(
-                "not-checked",
-                f"{label}: its tokenizer, since no vocabulary that we read lies beside it",
-            )
-        )
-    return Outcome(checked, findings)
+        yield Passed()
 
 
-def _audit_gguf(label: str, settings: Settings, rows: int) -> Outcome:
-    tokens = settings.values.get("tokens")
-    count = (
-        tokens.length
-        if isinstance(tokens, LongArray)
-        else len(tokens)
-        if isinstance(tokens, list)
-        else 0
+def _takes_tokens(subject: Subject) -> bool:
+    model = subject.model
+    return bool(model.tokenizer.tokens or model.settings.text.number("vocab_size"))
+
+
+@rule("token-embedding", needs=tokenizer_files, when=_takes_tokens)
+def token_embedding(subject: Subject) -> Iterator[Result]:
+    """Token ids are examined only if a name leaves no doubt which tensor is the embedding."""
+    if subject.model.embedding is None:
+        yield Skipped("token ids, since no token embedding was found")
+    else:
+        yield Passed()
+
+
+@rule(
+    "special-ids",
+    code="tokenizer-mismatch",
+    needs=token_embedding,
+    when=lambda subject: not skips(subject.model.settings, "special-ids"),
+)
+def special_ids(subject: Subject) -> Iterator[Result]:
+    """Every special token id in the configs must have a row in the embedding."""
+    model = subject.model
+    rows = _embedding_rows(model)
+    generation = from_config(model.generation_config)
+    yield from _special_ids_without_rows("config.json", model.settings.text, rows)
+    yield from _special_ids_without_rows("generation_config.json", generation, rows)
+    yield Passed(f"special token ids against the embedding's {plural(rows, 'row')}")
+
+
+def _special_ids_without_rows(source: str, settings: Settings, rows: int) -> Iterator[Failed]:
+    for name in _SPECIAL_IDS:
+        # A negative id is a way of saying that there is none.
+        if beyond := [number for number in settings.ids(name) if number >= rows]:
+            stated = f"{source} gives {_ids_text(beyond)} as {name}"
+            message = f"{stated}, and the embedding has {plural(rows, 'row')}"
+            yield Failed(message, remedy="correct that id")
+
+
+def _ids_text(ids: list[int]) -> str:
+    return some_of([str(number) for number in ids])
+
+
+@shared
+def _tokens_without_rows(subject: Subject) -> dict[int, str]:
+    model = subject.model
+    rows = _embedding_rows(model)
+    placeholder_ids = set()
+    for key in model.settings.values:
+        if _PLACEHOLDER_SETTING.match(key):
+            placeholder_ids.update(model.settings.ids(key))
+    return {
+        number: token
+        for number, token in model.tokenizer.tokens.items()
+        if number >= rows and number not in placeholder_ids and not _PLACEHOLDER.fullmatch(token)
+    }
+
+
+def _lacks_only_unused_mask(subject: Subject) -> bool:
+    """Return whether the one token without a row is a mask, which only pretraining used."""
+    tokens = list(_tokens_without_rows(subject).values())
+    predicts_masks = "MaskedLM" in str(subject.model.settings.values.get("architectures"))
+    return len(tokens) == 1 and tokens[0] in _MASK_TOKENS and not predicts_masks
+
+
+@rule("token-ids", code="tokenizer-mismatch", needs=token_embedding)
+def token_ids(subject: Subject) -> Iterator[Result]:
+    """Every token of the tokenizer must have a row in the embedding."""
+    tokenizer = subject.model.tokenizer
+    beyond = _tokens_without_rows(subject)
+    if beyond and not _lacks_only_unused_mask(subject):
+        yield Failed(_describe_tokens_without_rows(beyond, subject.model))
+    if tokenizer.has_vocabulary:
+        tokens = plural(len(tokenizer.tokens), "token")
+        yield Passed(f"the tokenizer's {tokens} against the embedding")
+    else:
+        yield Skipped("its tokenizer, since no vocabulary that we read lies beside it")
+
+
+def _describe_tokens_without_rows(beyond: dict[int, str], model: Model) -> str:
+    which = plural(len(beyond), "token")
+    special = model.tokenizer.special_ids
+    if roles := [name.partition("_")[0] for name in special if special[name] in beyond]:
+        which += f", the {' and '.join(roles)} token among them,"
+    verb = "has" if len(beyond) == 1 else "have"
+    examples = some_of([repr(token) for token in beyond.values()])
+    return (
+        f"{which} {verb} no row in the embedding: it has {_embedding_rows(model):,}, and ids go up "
+        f"to {max(beyond):,} ({examples})"
     )
+
+
+@rule("mask-token", code="settings-differ", needs=token_embedding)
+def mask_token(subject: Subject) -> Iterator[Result]:
+    """A mask token should have a row, even in a model that predicts no masks."""
+    if _lacks_only_unused_mask(subject):
+        yield Failed("the mask token has no row, which matters only if a text holds it")
+    yield Passed()
+
+
+@dataclass(frozen=True)
+class _Conflict:
+    """Two files that give one special token different ids."""
+
+    message: str
+    is_harmless: bool  # the tokenizer agrees with the id that is used
+
+
+def _conflict_over(name: str, model: Model) -> _Conflict | None:
+    """Return how the id that generation uses for a special token differs from another file's."""
+    in_config = model.settings.text.ids(name)
+    in_tokenizer = []
+    if name in model.tokenizer.special_ids:
+        in_tokenizer.append(model.tokenizer.special_ids[name])
+    source, used = "generation_config.json", from_config(model.generation_config).ids(name)
+    if not used:
+        source, used = "config.json", in_config
+
+    stated = f"{name} is {_ids_text(used)} in {source}"
+    if _are_at_odds(used, in_tokenizer):
+        return _Conflict(f"{stated}, and {_ids_text(in_tokenizer)} in the tokenizer", False)
+    if _are_at_odds(used, in_config):
+        return _Conflict(f"{stated}, and {_ids_text(in_config)} in config.json", bool(in_tokenizer))
+    return None
+
+
+def _are_at_odds(ids: list[int], others: list[int]) -> bool:
+    if not ids or not others or min(*ids, *others) < 0:
+        return False
+    return set(ids).isdisjoint(others)
+
+
+def _generates(subject: Subject) -> bool:
+    return bool(_GENERATES.search(str(subject.model.settings.values.get("architectures"))))
+
+
+@rule("end-token", code="special-token-conflict", needs=token_embedding, when=_generates)
+def end_token(subject: Subject) -> Iterator[Result]:
+    """The tokenizer and the configs must agree on the end token, or generation never stops."""
+    conflict = _conflict_over("eos_token_id", subject.model)
+    if conflict and not conflict.is_harmless:
+        yield Failed(conflict.message)
+    yield Passed()
+
+
+@rule(
+    "special-tokens",
+    code="settings-differ",
+    remedy="make them agree",
+    needs=token_embedding,
+    when=_generates,
+)
+def special_tokens(subject: Subject) -> Iterator[Result]:
+    """The tokenizer and the configs should agree on special tokens, even where no harm follows."""
+    end = _conflict_over("eos_token_id", subject.model)
+    if end and end.is_harmless:
+        yield Failed(end.message)
+    for name in ("bos_token_id", "pad_token_id"):
+        if conflict := _conflict_over(name, subject.model):
+            yield Failed(conflict.message)
+    yield Passed()
+
+
+@rule(
+    "token-list",
+    code="tokenizer-mismatch",
+    remedy="convert it again, with the model's own tokenizer",
+    needs=config_present,
+    when=_has_own_vocabulary,
+)
+def token_list(subject: Subject) -> Iterator[Result]:
+    """A GGUF must list a token for each row of its embedding, the special ones among them."""
+    settings = subject.model.settings
+    count = _length_of(settings.values.get("tokens"))
+    rows = _embedding_rows(subject.model)
     if not (count and rows):
-        return Outcome(
-            [],
-            [
-                finding(
-                    "not-checked",
-                    f"{label}: its tokens, since it lacks a token list or an embedding",
-                )
-            ],
-        )
-    findings = list(_ids_out_of_range(label, "its metadata", settings, min(count, rows)))
+        yield Skipped("its tokens, since it lacks a token list or an embedding")
+        return
+    yield from _special_ids_without_rows("its metadata", settings, min(count, rows))
+    tokens = plural(count, "token")
     if count != rows:
-        message = (
-            f"{label}: it lists {plural(count, 'token')} against {plural(rows, 'row')} in the "
-            "embedding, so llama.cpp will refuse it"
-        )
-        findings.append(
-            finding(
-                "tokenizer-mismatch", message, "convert it again, with the model's own tokenizer"
-            )
-        )
-    return Outcome(
-        [f"its {plural(count, 'token')} and special ids against the embedding"], findings
-    )
+        counts = f"{tokens} against {plural(rows, 'row')} in the embedding"
+        yield Failed(f"it lists {counts}, so llama.cpp will refuse it")
+    yield Passed(f"its {tokens} and special ids against the embedding")
 
 
-def _ids_out_of_range(label: str, source: str, settings: Settings, rows: int) -> Iterator[Finding]:
-    """A negative id is a way of saying that there is none."""
-    for name in _SPECIAL:
-        if beyond := [str(number) for number in settings.ids(name) if number >= rows]:
-            message = (
-                f"{label}: {source} gives {some_of(beyond)} as {name}, and the embedding has "
-                f"{plural(rows, 'row')}"
-            )
-            yield finding("tokenizer-mismatch", message, "correct that id")
-
-
-def _tokens_without_rows(
-    label: str, tokenizer: Tokenizer, settings: Settings, rows: int
-) -> Iterator[Finding]:
-    placeholders = {
-        number
-        for key in settings.values
-        if re.match(r"(image|video|audio)_token_i", key)
-        for number in settings.ids(key)
-    }
-    beyond = {
-        number: repr(token)
-        for number, token in tokenizer.tokens.items()
-        if number >= rows and number not in placeholders and not _PLACEHOLDER.fullmatch(token)
-    }
-    predicts_masks = "MaskedLM" in str(settings.values.get("architectures"))
-    if list(beyond.values()) in (["'<mask>'"], ["'[MASK]'"]) and not predicts_masks:
-        message = f"{label}: the mask token has no row, which matters only if a text holds it"
-        yield finding("settings-differ", message)
-    elif beyond:
-        roles = [
-            name.partition("_")[0]
-            for name, number in tokenizer.special_ids.items()
-            if number in beyond
-        ]
-        among = f", the {' and '.join(roles)} token among them," if roles else ""
-        have = "has" if len(beyond) == 1 else "have"
-        message = (
-            f"{label}: {plural(len(beyond), 'token')}{among} {have} no row in the embedding: "
-            f"it has {rows:,}, and ids go up to {max(beyond):,} ({some_of(beyond.values())})"
-        )
-        yield finding("tokenizer-mismatch", message)
-
-
-def _conflicts(
-    label: str, tokenizer: Tokenizer, config: Settings, generation: Settings
-) -> Iterator[Finding]:
-    """Only the end token is a warning: with the wrong one, generation never stops."""
-    for name, code in (
-        ("eos_token_id", "special-token-conflict"),
-        ("bos_token_id", "settings-differ"),
-        ("pad_token_id", "settings-differ"),
-    ):
-        source, used = (
-            ("generation_config.json", generation.ids(name))
-            if generation.ids(name)
-            else ("config.json", config.ids(name))
-        )
-        own = [tokenizer.special_ids[name]] if name in tokenizer.special_ids else []
-        rivals = {"the tokenizer": own, "config.json": config.ids(name)}
-        for rival, ids in rivals.items():
-            if used and ids and min(*used, *ids) >= 0 and set(used).isdisjoint(ids):
-                message = (
-                    f"{label}: {name} is {some_of(list(map(str, used)))} in {source}, and "
-                    f"{some_of(list(map(str, ids)))} in {rival}"
-                )
-                is_harmless = rival == "config.json" and bool(own)  # the two that are used agree
-                yield finding(
-                    "settings-differ" if is_harmless else code, message, "make them agree"
-                )
-                break
+def _length_of(array: object) -> int:
+    if isinstance(array, LongArray):
+        return array.length
+    if isinstance(array, list):
+        return len(array)
+    return 0

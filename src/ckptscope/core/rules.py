@@ -89,6 +89,10 @@ class Rule(Generic[Subject]):
         """What must hold: the first line of its function's docstring."""
         return (self.logic.__doc__ or "").partition("\n")[0]
 
+    def applies_to(self, subject: Subject) -> bool:
+        """Return whether a subject meets its declared condition."""
+        return self.when is None or bool(self.when(subject))
+
     def finding(self, result: Failed | Skipped | Finding, path: str) -> Finding:
         """Return one of its results as a finding on the checkpoint at `path`."""
         if isinstance(result, Finding):
@@ -175,7 +179,7 @@ def _run(
     results[item] = []
     if item.needs and not _has_passed(_run(item.needs, subject, results)):
         return []
-    if item.when and not item.when(subject):
+    if not item.applies_to(subject):
         return []
     results[item] = list(item.logic(subject))
     if not results[item]:

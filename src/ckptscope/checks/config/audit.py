@@ -1,117 +1,98 @@
-"""Runs the rules about a config, and says which of them could judge."""
+"""Rules on what a config says of the whole model: its output head and its dtype."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from ckptscope.checks.config.architectures import exceptions_for, skips
-from ckptscope.checks.config.ends import ends, positions
-from ckptscope.checks.config.layers import layer_counts, whole_layers
-from ckptscope.checks.config.sizes import flat_pieces, sizes
-from ckptscope.checks.config.subject import Judgement, Subject
-from ckptscope.checks.config.vocabulary import absent_head, stored_twice, vocabulary
+from ckptscope.checks.companions import config_present
+from ckptscope.checks.config import ends, layers, sizes, vocabulary
+from ckptscope.checks.config.parts import agreement
+from ckptscope.checks.config.vocabulary import has_own_head, needs_own_head, stored_twice
+from ckptscope.checks.subject import Subject
 from ckptscope.core.dtypes import main_float_dtype
-from ckptscope.core.findings import Finding, Outcome, finding
 from ckptscope.core.formatting import clip
-from ckptscope.core.tensors import Tensor
-from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.model.model import Model
-from ckptscope.model.settings.record import Settings
-from ckptscope.model.stacks import divide, stacks_of
-from ckptscope.sources.session import Session
+from ckptscope.core.rules import Failed, Passed, Result, Skipped, rule, rules_in
 
-_RULES = (layer_counts, whole_layers, sizes, flat_pieces, vocabulary, ends, positions)
-# What a model is expected to be judged on, where its settings state it.
-_EXPECTED = {
-    "layers": "num_hidden_layers",
-    "hidden size": "hidden_size",
-    "feed-forward size": "intermediate_size",
-    "heads": "num_attention_heads",
-    "experts": "num_experts",
-    "vocabulary": "vocab_size",
-}
+_TIE_NOT_CHECKED = "whether its tied head equals the embedding"
 
 
-def audit_config(checkpoint: Checkpoint, quick: bool, session: Session) -> Outcome:
-    label, settings = checkpoint.manifest.path, checkpoint.model.settings
-    model = checkpoint.model
-    source = model.convention.settings_source
-    judgements = list(_judgements(model))
-    findings = list(
-        _dtype_findings(label, settings, checkpoint.manifest.tensors, bool(checkpoint.quantized))
-    )
-    if not skips(settings, "output head"):
-        if absent := absent_head(model):
-            judgements.append(("output head", absent))
-        if (pair := stored_twice(model)) and quick:
-            findings.append(
-                finding("not-checked", f"{label}: whether its tied head equals the embedding")
-            )
-        elif pair:
-            judgements.append(("output head", _tied_head(source, *pair, checkpoint, session)))
-    findings += [
-        finding("config-mismatch", f"{label}: {item.mismatch}", tensors=item.tensors)
-        for _, item in judgements
-        if item.mismatch
-    ]
-    judged = dict.fromkeys(name for name, _ in judgements)
-    unjudged = [
-        name
-        for name, key in _EXPECTED.items()
-        if settings.text.number(key) and not any(name in done for done in judged)
-    ]
-    if unjudged or not judged:
-        what = (
-            f"what {source} says of the {', '.join(unjudged)}"
-            if unjudged
-            else f"{source} against the weights"
-        )
-        findings.append(finding("not-checked", f"{label}: {what}, since no rule fits this model"))
-    return Outcome(
-        [f"{source} against the weights: {', '.join(judged)}"] if judged else [], findings
-    )
+@rule(
+    "head-present",
+    code="config-mismatch",
+    needs=config_present,
+    when=lambda subject: needs_own_head(subject.model),
+)
+def head_present(subject: Subject) -> Iterator[Result]:
+    """An untied model that generates must have a second matrix with a row for each token."""
+    source = subject.model.convention.settings_source
+    if not has_own_head(subject.model):
+        stated = f"{source} says that the output head is not tied (tie_word_embeddings)"
+        yield Failed(f"{stated}, and the weights have none")
+    yield agreement(source, "output head")
 
 
-def _judgements(model: Model) -> Iterator[tuple[str, Judgement]]:
-    source, settings, tensors = model.convention.settings_source, model.settings, model.tensors
-    for path, part, own in divide(settings, tensors):
-        subject = Subject(
-            source,
-            path,
-            part,
-            own,
-            stacks_of(own),
-            exceptions_for(settings) | exceptions_for(part),
-            model.is_head_tied,
-        )
-        for rule in _RULES:
-            yield from rule(subject)
-
-
-def _tied_head(
-    source: str, embedding: Tensor, head: Tensor, checkpoint: Checkpoint, session: Session
-) -> Judgement:
+@rule(
+    "tied-head",
+    code="config-mismatch",
+    needs=config_present,
+    when=lambda subject: stored_twice(subject.model),
+)
+def tied_head(subject: Subject) -> Iterator[Result]:
+    """A head that is tied, and stored all the same, must equal the embedding."""
+    if subject.quick:
+        yield Skipped(_TIE_NOT_CHECKED)
+        return
     from ckptscope.scan.distance import Distance, distance
     from ckptscope.scan.passes import Input, Measurement, scan
 
-    inputs = (Input(embedding, checkpoint.store), Input(head, checkpoint.store))
-    (found,) = scan("comparing the head", [Measurement(distance, inputs, Distance())], session)
-    if not isinstance(found, Distance) or not found.differing or found.roundings:
-        return Judgement(matched=isinstance(found, Distance))
-    mismatch = (
-        f"{source} ties the output head to the embedding (tie_word_embeddings), but {head.name} "
-        f"and {embedding.name} differ; a loader may discard the head"
-    )
-    return Judgement(mismatch=mismatch, tensors=[head.name, embedding.name])
-
-
-def _dtype_findings(
-    label: str, settings: Settings, tensors: Sequence[Tensor], is_quantized: bool
-) -> Iterator[Finding]:
-    stated, actual = (
-        settings.values.get("dtype"),
-        main_float_dtype((t.dtype, t.elements) for t in tensors),
-    )
-    if isinstance(stated, str) and actual and stated != actual and not is_quantized:
+    pair = stored_twice(subject.model)
+    assert pair  # as the rule's condition has it
+    embedding, head = pair
+    store, source = subject.checkpoint.store, subject.model.convention.settings_source
+    measurement = Measurement(distance, (Input(embedding, store), Input(head, store)), Distance())
+    (found,) = scan("comparing the head", [measurement], subject.session)
+    if not isinstance(found, Distance):
+        yield Skipped(f"{_TIE_NOT_CHECKED}, since their values can't be read")
+    elif found.differing and not found.roundings:
         message = (
-            f"{label}: config.json gives the dtype {clip(stated, 40)}, and the weights are {actual}"
+            f"{source} ties the output head to the embedding (tie_word_embeddings), but "
+            f"{head.name} and {embedding.name} differ; a loader may discard the head"
         )
-        yield finding("settings-differ", message, "a loader that follows the config will cast them")
+        yield Failed(message, [head.name, embedding.name])
+    else:
+        yield agreement(source, "output head")
+
+
+def _states_dtype(subject: Subject) -> bool:
+    is_stated = isinstance(subject.model.settings.values.get("dtype"), str)
+    return is_stated and not subject.checkpoint.quantized
+
+
+@rule(
+    "stated-dtype",
+    code="settings-differ",
+    remedy="a loader that follows the config will cast them",
+    needs=config_present,
+    when=_states_dtype,
+)
+def stated_dtype(subject: Subject) -> Iterator[Result]:
+    """The config's dtype should be the one that most of the weights have."""
+    stated = subject.model.settings.values["dtype"]
+    tensors = subject.checkpoint.manifest.tensors
+    actual = main_float_dtype((tensor.dtype, tensor.elements) for tensor in tensors)
+    if actual and actual != stated:
+        yield Failed(
+            f"config.json gives the dtype {clip(stated, 40)}, and the weights are {actual}"
+        )
+    yield Passed()
+
+
+@rule("config-understood", needs=config_present)
+def config_understood(subject: Subject) -> Iterator[Result]:
+    """A config is held against the weights only if one of the rules on configs applies."""
+    rules = [head_present, tied_head]
+    for module in (layers, sizes, vocabulary, ends):
+        rules += rules_in(vars(module))
+    if any(item.applies_to(subject) for item in rules):
+        yield Passed()
+    else:
+        source = subject.model.convention.settings_source
+        yield Skipped(f"{source} against the weights, since no rule fits this model")

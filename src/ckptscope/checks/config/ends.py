@@ -1,57 +1,58 @@
-"""What a language model has outside its layers: its tables and its last norm."""
+"""Rules on what a language model has outside its layers: its tables and its last norm."""
 
 import re
 from collections.abc import Iterator
 
-from ckptscope.checks.config.subject import Judgement, Subject, shaped
+from ckptscope.checks.config.parts import ModelPart, config_rule, shaped
 from ckptscope.core.formatting import plural
+from ckptscope.core.rules import Failed, Result
 from ckptscope.model.names import is_embedding, is_output_head, layer_of
 
 _POSITIONS = re.compile(r"(.*\.)?(wpe|embeddings\.position_embeddings|embed_positions)\.weight")
 _MOST_OFFSET = 2  # rows that BART and RoBERTa keep before the first position
 
 
-def ends(subject: Subject) -> Iterator[tuple[str, Judgement]]:
-    """Only for a whole model that generates, since a part may share these with another."""
-    settings, outside = subject.settings, [t for t in subject.tensors if layer_of(t.name) is None]
-    if not (subject.generates and subject.stacks) or settings.parts or subject.is_exempt("ends"):
+def _is_whole_language_model(part: ModelPart) -> bool:
+    """Return whether it generates and has no parts, one of which may share these with another."""
+    return bool(part.generates and part.stacks) and not part.settings.parts
+
+
+@config_rule("embedding-present")
+def embedding_present(part: ModelPart) -> Iterator[Result]:
+    """A language model must have a token embedding."""
+    if not _is_whole_language_model(part) or part.is_exempt("embedding-present"):
         return
-    tables = [
-        t
-        for t in subject.tensors
-        if is_embedding(t.name) or t.shape[:1] == (settings.number("vocab_size"),)
-    ]
-    if not any(subject.is_head_tied is not False or not is_output_head(t.name) for t in tables):
-        yield (
-            "embedding",
-            Judgement(
-                mismatch=(
-                    f"{subject.source} describes a language model, and the weights have no token "
-                    "embedding"
-                )
-            ),
+    vocabulary = (part.settings.number("vocab_size"),)
+    tables = [t for t in part.tensors if is_embedding(t.name) or t.shape[:1] == vocabulary]
+    if not any(part.is_head_tied is not False or not is_output_head(t.name) for t in tables):
+        yield Failed(
+            f"{part.source} describes a language model, and the weights have no token embedding"
         )
-    has_norms_first = any(t.name.endswith(".input_layernorm.weight") for t in subject.tensors)
+
+
+@config_rule("last-norm")
+def last_norm(part: ModelPart) -> Iterator[Result]:
+    """A language model whose layers start with a norm must have one after the last layer."""
+    if not _is_whole_language_model(part) or part.is_exempt("last-norm"):
+        return
+    outside = [t for t in part.tensors if layer_of(t.name) is None]
+    has_norms_first = any(t.name.endswith(".input_layernorm.weight") for t in part.tensors)
     if has_norms_first and not any(len(t.shape) == 1 for t in outside):
-        yield "last norm", Judgement(mismatch="the norm after the last layer is missing")
+        yield Failed("the norm after the last layer is missing")
 
 
-def positions(subject: Subject) -> Iterator[tuple[str, Judgement]]:
+@config_rule("position-count")
+def position_count(part: ModelPart) -> Iterator[Result]:
+    """A table of learned positions must have as many rows as the config says."""
     name = "max_position_embeddings"
-    stated, tables = (
-        subject.settings.number(name),
-        shaped((t for t in subject.tensors if _POSITIONS.fullmatch(t.name)), rank=2),
-    )
-    if not (stated and tables) or subject.is_exempt("positions"):
+    stated = part.settings.number(name)
+    tables = shaped((t for t in part.tensors if _POSITIONS.fullmatch(t.name)), rank=2)
+    if not (stated and tables) or part.is_exempt("position-count"):
         return
     if any(0 <= table.shape[0] - stated <= _MOST_OFFSET for table in tables):
-        yield "positions", Judgement(matched=True)
+        yield part.passed("positions")
     else:
         found = f"{tables[0].name} has {plural(tables[0].shape[0], 'row')}"
-        yield (
-            "positions",
-            Judgement(
-                mismatch=f"{subject.says(name, plural(stated, 'position'))}, and {found}",
-                tensors=[tables[0].name],
-            ),
+        yield Failed(
+            f"{part.says(name, plural(stated, 'position'))}, and {found}", [tables[0].name]
         )

@@ -1,11 +1,12 @@
-"""The number of layers, and whether each is whole."""
+"""Rules on the number of layers, and on whether each is whole."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from ckptscope.checks.config.subject import Judgement, Subject
+from ckptscope.checks.config.parts import ModelPart, config_rule
 from ckptscope.core.formatting import plural, some_of
+from ckptscope.core.rules import Failed, Result
 from ckptscope.core.shapes import Shape
 from ckptscope.model.collapsing import as_ranges, ranges_text
 from ckptscope.model.roles import is_recomputed
@@ -29,45 +30,55 @@ _SINGLES_OUT = re.compile(
 _SIDES = {"encoder", "decoder"}
 
 
-def layer_counts(subject: Subject) -> Iterator[tuple[str, Judgement]]:
-    settings = subject.settings
-    stated = {name: count for name in _COUNTS if (count := settings.number(name))}
-    stated_sides = {_COUNTS[name] for name in stated} & _SIDES
-    for name, count in stated.items() if not subject.is_exempt("layers") else ():
-        side = _COUNTS[name]
-        if side is None and stated_sides == _SIDES:  # as in BART, where it is the encoder's
+@config_rule("layer-count", setting="num_hidden_layers", topic="layers")
+def layer_count(part: ModelPart) -> Iterator[Result]:
+    """The weights must have as many layers as the config says, with no gap."""
+    for name, count, side in _stated_counts(part):
+        if stacks := _stacks_on(side, part):
+            what = f"{side} layers" if side else "layers"
+            yield _miscount(part, name, count, stacks) or part.passed(what)
+
+
+@config_rule("decoder-present")
+def decoder_present(part: ModelPart) -> Iterator[Result]:
+    """A model that generates with an encoder and a decoder must not have lost the decoder."""
+    for name, count, side in _stated_counts(part):
+        if side == "decoder" and not _stacks_on(side, part) and _has_lost_its_decoder(part):
+            stated = part.says(name, plural(count, "decoder layer"))
+            yield Failed(f"{stated}, and the weights have none")
+
+
+def _stated_counts(part: ModelPart) -> Iterator[tuple[str, int, str | None]]:
+    """Yield each setting that counts layers, its value, and the side that it is for."""
+    if part.is_exempt("layer-count"):
+        return
+    for name, side in _COUNTS.items():
+        if side is None and _stated_sides(part) == _SIDES:  # as in BART, where it is the encoder's
             side = "encoder"
-        stacks = [
-            stack
-            for stack in subject.stacks
-            if (side in stack.words if side else stack.words.isdisjoint(stated_sides))
-        ]
-        if stacks:
-            yield f"{side} layers" if side else "layers", _count(subject, name, count, stacks)
-        elif side == "decoder" and _has_lost_its_decoder(subject):
-            yield (
-                "decoder layers",
-                Judgement(
-                    mismatch=(
-                        f"{subject.says(name, plural(count, 'decoder layer'))}, and the weights "
-                        "have none"
-                    )
-                ),
-            )
+        if count := part.settings.number(name):
+            yield name, count, side
 
 
-def _has_lost_its_decoder(subject: Subject) -> bool:
-    has_encoder = any("encoder" in stack.words for stack in subject.stacks)
-    return (
-        subject.generates and has_encoder and not any("decoder" in t.name for t in subject.tensors)
-    )
+def _stated_sides(part: ModelPart) -> set[str]:
+    return {side for name, side in _COUNTS.items() if side and part.settings.number(name)}
 
 
-def _count(subject: Subject, name: str, count: int, stacks: list[Stack]) -> Judgement:
-    extra = subject.settings.number("num_nextn_predict_layers") or 0  # these may be left out
+def _stacks_on(side: str | None, part: ModelPart) -> list[Stack]:
+    if side:
+        return [stack for stack in part.stacks if side in stack.words]
+    return [stack for stack in part.stacks if stack.words.isdisjoint(_stated_sides(part))]
+
+
+def _has_lost_its_decoder(part: ModelPart) -> bool:
+    has_encoder = any("encoder" in stack.words for stack in part.stacks)
+    return part.generates and has_encoder and not any("decoder" in t.name for t in part.tensors)
+
+
+def _miscount(part: ModelPart, name: str, count: int, stacks: list[Stack]) -> Failed | None:
+    extra = part.settings.number("num_nextn_predict_layers") or 0  # these may be left out
     allowed = {count, count + extra}
     if any(len(stack.layers) in allowed and _is_gapless(stack) for stack in stacks):
-        return Judgement(matched=True)
+        return None
     stack = max(stacks, key=lambda stack: sum(map(len, stack.layers.values())))
     absent = (
         set(range(min(max(count, max(stack.layers)), len(stack.layers) + 1000)))
@@ -78,91 +89,89 @@ def _count(subject: Subject, name: str, count: int, stacks: list[Stack]) -> Judg
         if absent
         else f" in {stack.prefix.rstrip('.')}"
     )
-    return Judgement(
-        mismatch=(
-            f"{subject.says(name, plural(count, 'layer'))}, and the weights have "
-            f"{len(stack.layers):,}{which}"
-        )
-    )
+    stated = part.says(name, plural(count, "layer"))
+    return Failed(f"{stated}, and the weights have {len(stack.layers):,}{which}")
 
 
 def _is_gapless(stack: Stack) -> bool:
     return max(stack.layers) == len(stack.layers) - 1
 
 
-def whole_layers(subject: Subject) -> Iterator[tuple[str, Judgement]]:
-    """A layer that is just like others but for a tensor or two has lost those."""
-    if subject.is_exempt("whole layers") or subject.settings.number("num_kv_shared_layers"):
+@config_rule("whole-layers")
+def whole_layers(part: ModelPart) -> Iterator[Result]:
+    """A layer must not be just like the others but for a lost or transposed tensor or two."""
+    if part.is_exempt("whole-layers") or part.settings.number("num_kv_shared_layers"):
         return
-    counts = {subject.settings.number(name) for name in _COUNTS}
-    for stack in subject.stacks:
+    counts = {part.settings.number(name) for name in _COUNTS}
+    for stack in part.stacks:
         count = len(stack.layers)
         if count > 1 and (
             count in counts
-            or count - (subject.settings.number("num_nextn_predict_layers") or 0) in counts
+            or count - (part.settings.number("num_nextn_predict_layers") or 0) in counts
         ):
-            lost = list(_lost_parts(stack, subject))
+            lost = list(_lost_parts(stack, part))
             mismatch = (
                 f"{some_of(lost)} {'is' if len(lost) == 1 else 'are'} missing, though the other "
                 f"layers have {'it' if len(lost) == 1 else 'them'}"
             )
-            yield "each layer's tensors", Judgement(not lost, mismatch if lost else None, lost)
+            if lost:
+                yield Failed(mismatch, lost)
             if turned := _transposed(stack):
-                mismatch = f"{some_of(turned)}: transposed, as against the other layers"
-                yield "each layer's tensors", Judgement(mismatch=mismatch, tensors=turned)
+                yield Failed(f"{some_of(turned)}: transposed, as against the other layers", turned)
+            yield part.passed("each layer's tensors")
 
 
-def _lost_parts(stack: Stack, subject: Subject) -> Iterator[str]:
+def _lost_parts(stack: Stack, part: ModelPart) -> Iterator[str]:
     kinds: dict[frozenset[str], list[int]] = defaultdict(list)
     for number, layer in stack.layers.items():
         kinds[
-            frozenset(part for part, tensor in layer.items() if not is_recomputed(tensor))
+            frozenset(role for role, tensor in layer.items() if not is_recomputed(tensor))
         ].append(number)
     for parts, numbers in kinds.items():
         for fuller, others in kinds.items():
             is_rare = len(numbers) == 1 or 4 * len(numbers) <= len(others)
-            is_lone = len(kinds) == 2 and len(numbers) == 1 < len(others) and _is_uniform(subject)
+            is_lone = len(kinds) == 2 and len(numbers) == 1 < len(others) and _is_uniform(part)
             is_few = len(fuller - parts) <= _MOST_MISSING
             if (
                 is_rare
                 and parts < fuller
                 and (is_few or is_lone)
-                and _are_essential(fuller - parts, subject)
+                and _are_essential(fuller - parts, part)
             ):
                 yield from (
-                    f"{stack.prefix}{number}.{part}"
+                    f"{stack.prefix}{number}.{role}"
                     for number in numbers
-                    for part in sorted(fuller - parts)
+                    for role in sorted(fuller - parts)
                 )
                 break
 
 
-def _are_essential(parts: Iterable[str], subject: Subject) -> bool:
-    optional = subject.exceptions.get("optional")
+def _are_essential(parts: Iterable[str], part: ModelPart) -> bool:
+    optional = part.exceptions.get("optional")
     return all(
-        _ESSENTIAL.fullmatch(part)
-        and not _OPTIONAL.search(part)
-        and part.rpartition(".")[0] != optional
-        for part in parts
+        _ESSENTIAL.fullmatch(role)
+        and not _OPTIONAL.search(role)
+        and role.rpartition(".")[0] != optional
+        for role in parts
     )
 
 
-def _is_uniform(subject: Subject) -> bool:
+def _is_uniform(part: ModelPart) -> bool:
     """Whether no setting could single out a layer, as a list of kinds or a period may."""
     lists = (
         value
-        for key, value in subject.settings.values.items()
+        for key, value in part.settings.values.items()
         if isinstance(value, list) and not key.endswith("_id")
     )
     has_kinds = any(len(set(map(str, value))) > 1 for value in lists)
-    return not (has_kinds or any(_SINGLES_OUT.search(key) for key in subject.settings.values))
+    return not (has_kinds or any(_SINGLES_OUT.search(key) for key in part.settings.values))
 
 
 def _transposed(stack: Stack) -> list[str]:
     shapes: dict[str, dict[Shape, list[str]]] = defaultdict(lambda: defaultdict(list))
     for layer in stack.layers.values():
-        for part, tensor in layer.items():
-            shapes[part][tensor.shape].append(tensor.name)
+        for role, tensor in layer.items():
+            shapes[role][tensor.shape].append(tensor.name)
     pairs = (
         sorted(found.items(), key=lambda item: len(item[1]))
         for found in shapes.values()

@@ -1,10 +1,11 @@
-"""The token embedding and the output head."""
+"""The rule on the vocabulary's size, and how the embedding and the output head are found."""
 
 import re
 from collections.abc import Iterable, Iterator
 
-from ckptscope.checks.config.subject import Judgement, Subject, generates, shaped
+from ckptscope.checks.config.parts import ModelPart, config_rule, generates, shaped
 from ckptscope.core.formatting import plural
+from ckptscope.core.rules import Failed, Result
 from ckptscope.core.tensors import Tensor
 from ckptscope.model.model import Model
 from ckptscope.model.names import (
@@ -22,21 +23,23 @@ _OTHER_SIZES = re.compile(
 
 
 def embeddings_of(tensors: Iterable[Tensor]) -> list[Tensor]:
-    """The matrices that may be the token embedding, the surest first."""
+    """Return the matrices that surely are a token embedding, or else those that may be."""
     found = shaped((tensor for tensor in tensors if is_token_embedding(tensor.name)), rank=2)
     sure = [tensor for tensor in found if is_surely_token_embedding(tensor.name)]
     return sure or found
 
 
-def vocabulary(subject: Subject) -> Iterator[tuple[str, Judgement]]:
-    settings = subject.settings
+@config_rule("vocabulary-size", setting="vocab_size", topic="vocabulary")
+def vocabulary_size(part: ModelPart) -> Iterator[Result]:
+    """The embedding and the head must have a row for each token that the config counts."""
+    settings = part.settings
     stated = settings.number("vocab_size")
-    embeddings = embeddings_of(subject.tensors)
-    heads = shaped((tensor for tensor in subject.tensors if is_output_head(tensor.name)), rank=2)
-    if stated is None or subject.is_exempt("vocabulary"):
+    embeddings = embeddings_of(part.tensors)
+    heads = shaped((tensor for tensor in part.tensors if is_output_head(tensor.name)), rank=2)
+    if stated is None or part.is_exempt("vocabulary-size"):
         return
     multiple = settings.number("pad_vocab_size_multiple", "pad_vocab_size_to_multiple_of") or 1
-    extra = settings.number("additional_vocab_size") or subject.exceptions.get("extra_rows", 0)
+    extra = settings.number("additional_vocab_size") or part.exceptions.get("extra_rows", 0)
     allowed = {stated, stated + extra, stated + -stated % multiple}
     allowed |= {
         size
@@ -54,41 +57,36 @@ def vocabulary(subject: Subject) -> Iterator[tuple[str, Judgement]]:
             f"{tensor.name} has {plural(tensor.shape[0], 'row')}" for tensor in wrong
         )
         mismatch = (
-            f"{subject.says('vocab_size', plural(stated, 'token'))}, and {found}, so it will "
-            "not load"
+            f"{part.says('vocab_size', plural(stated, 'token'))}, and {found}, so it will not load"
         )
-        yield "vocabulary", Judgement(mismatch=mismatch, tensors=[tensor.name for tensor in wrong])
+        yield Failed(mismatch, [tensor.name for tensor in wrong])
     elif any(tensor.shape[0] in allowed for tensor in (*embeddings, *heads)):
-        yield "vocabulary", Judgement(matched=True)
+        yield part.passed("vocabulary")
 
 
-def absent_head(model: Model) -> Judgement | None:
-    """An untied model that generates needs a second matrix with a row for each token."""
-    source, settings, tensors = model.convention.settings_source, model.settings, model.tensors
-    embeddings = [
-        tensor for tensor in embeddings_of(tensors) if is_surely_token_embedding(tensor.name)
-    ]
-    if model.is_head_tied is not False or not embeddings or not generates(settings):
-        return None
-    outside = (
-        tensor for tensor in tensors if layer_of(tensor.name) is None or "head" in tensor.name
-    )
-    if any(
+def _sure_embeddings(model: Model) -> list[Tensor]:
+    return [t for t in embeddings_of(model.tensors) if is_surely_token_embedding(t.name)]
+
+
+def needs_own_head(model: Model) -> bool:
+    """Return whether it generates, has an embedding, and is known not to tie the head to that."""
+    is_untied = model.is_head_tied is False
+    return is_untied and generates(model.settings) and bool(_sure_embeddings(model))
+
+
+def has_own_head(model: Model) -> bool:
+    """Return whether any tensor but its embedding may be a head, by its name or its shape."""
+    embeddings = _sure_embeddings(model)
+    outside = (t for t in model.tensors if layer_of(t.name) is None or "head" in t.name)
+    return any(
         t not in embeddings
         and (may_be_output_head(t.name) or "head" in t.name or embeddings[0].shape[0] in t.shape)
         for t in outside
-    ):
-        return Judgement(matched=True)
-    return Judgement(
-        mismatch=(
-            f"{source} says that the output head is not tied (tie_word_embeddings), and the "
-            "weights have none"
-        )
     )
 
 
 def stored_twice(model: Model) -> tuple[Tensor, Tensor] | None:
-    """The embedding and the head, where the config ties them and the file holds each."""
+    """Return the embedding and the head, where the config ties them and the file holds each."""
     tensors = model.tensors
     heads = [
         tensor for tensor in tensors if tensor.name.endswith(("lm_head.weight", "embed_out.weight"))
