@@ -7,40 +7,36 @@ import shutil
 import pytest
 import torch
 from builders import FIXTURES, safetensors_file, torch_file, weights, write
-from invariants import codes, message
+from invariants import faults, message
 from models import edit_json, edit_tensors, llama, saved
 
 import ckptscope
 
 
-def found(target):
-    return {
-        code
-        for item in ckptscope.check(target).checkpoints
-        for code in codes(item.manifest, "error", "warning")
-    }
-
-
 def test_shards_with_no_index(tmp_path):
     (saved(llama(), tmp_path, max_shard_size="30KB") / "model.safetensors.index.json").unlink()
-    assert found(tmp_path) == {"missing-file"}
+    assert faults(tmp_path) == {("index-present", "missing-file")}
 
 
 def test_an_indexed_tensor_that_its_shard_lacks(tmp_path):
     edit_tensors(
         min(saved(llama(), tmp_path, max_shard_size="30KB").glob("*.safetensors")), dict.popitem
     )
-    assert not ckptscope.check(tmp_path).ok
+    assert ("indexed-tensors", "missing-shard") in faults(tmp_path)
 
 
-@pytest.mark.parametrize(("seed", "expected"), [(0, set()), (1, {"conflicting-weights"})])
+@pytest.mark.parametrize(
+    ("seed", "expected"), [(0, set()), (1, {("one-set-of-weights", "conflicting-weights")})]
+)
 def test_two_sets_of_weights(tmp_path, seed, expected):
     torch_file(saved(llama(), tmp_path) / "pytorch_model.bin", llama(seed=seed).state_dict())
-    assert found(tmp_path) == expected
+    assert faults(tmp_path) == expected
 
 
 def test_an_empty_weights_file(tmp_path):
-    assert found(safetensors_file(tmp_path / "model.safetensors", {})) == {"no-tensors"}
+    assert faults(safetensors_file(tmp_path / "model.safetensors", {})) == {
+        ("weights-present", "no-tensors")
+    }
 
 
 def test_a_blob_that_no_longer_has_its_hash(tmp_path):
@@ -52,9 +48,9 @@ def test_a_blob_that_no_longer_has_its_hash(tmp_path):
         json.dumps({"layers": layers}),
     )
     assert ckptscope.inspect(tmp_path).checkpoints[0].name == "tiny:latest"
-    assert not found(tmp_path)
+    assert not faults(tmp_path)
     blob.write_bytes(data[:-40] + bytes([data[-40] ^ 1]) + data[-39:])
-    assert "checksum-mismatch" in found(tmp_path)
+    assert ("blob-hash", "checksum-mismatch") in faults(tmp_path)
 
 
 def test_a_zero_3_folder_says_where_the_weights_are(tmp_path):
@@ -65,6 +61,7 @@ def test_a_zero_3_folder_says_where_the_weights_are(tmp_path):
         "dp_world_size": 2,
     }
     path = torch_file(tmp_path / "zero_pp_rank_0_mp_rank_00_model_states.pt", state)
+    assert faults(path) == {("gathered-weights", "empty-tensors")}
     text = message(ckptscope.check(path).checkpoints[0].manifest, "empty-tensors")
     assert (
         "ZeRO-3 over 2 ranks, with 20 parameters, and the weights are in the optim_states" in text
@@ -90,10 +87,20 @@ def pipeline(tmp_path):
 
 
 def test_a_component_with_no_weights(pipeline):
-    assert not found(pipeline)
+    assert not faults(pipeline)
     (pipeline / "unet/diffusion_pytorch_model.safetensors").unlink()
-    assert found(pipeline) == {"missing-file"}
+    assert faults(pipeline) == {("component-weights", "missing-file")}
     assert ckptscope.inspect(pipeline).checkpoints[0].model.absent_components == ["unet"]
+
+
+def test_a_component_with_no_config(pipeline):
+    (pipeline / "scheduler/scheduler_config.json").unlink()
+    assert faults(pipeline) == {("component-config", "loader-refuses")}
+
+
+def test_a_component_with_nothing_fails(pipeline):
+    shutil.rmtree(pipeline / "unet")
+    assert faults(pipeline) == {("component-weights", "missing-file")}
 
 
 def test_pipelines_are_compared_by_component(pipeline, tmp_path):

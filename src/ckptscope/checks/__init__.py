@@ -1,1 +1,1 @@
-"""From a checkpoint to findings, one module for each subject."""
+"""The rules of `check`, with a module for each subject. `registry` lists and runs them."""

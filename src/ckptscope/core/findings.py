@@ -310,10 +310,3 @@ def worst_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     order = list(Severity)
     distinct = dict.fromkeys(findings)
     return tuple(sorted(distinct, key=lambda item: order.index(item.severity)))
-
-
-class Outcome(NamedTuple):
-    """What one of `check`'s examinations gives."""
-
-    checked: list[str]  # what was examined, in words
-    findings: list[Finding]

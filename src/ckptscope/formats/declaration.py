@@ -4,11 +4,9 @@ from collections.abc import Callable, Iterable
 from enum import StrEnum
 from typing import NamedTuple
 
-from ckptscope.core.findings import Outcome
 from ckptscope.core.manifest import Manifest
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.probe import Probe
-from ckptscope.sources.base import Source
 
 
 class ConventionName(StrEnum):
@@ -24,8 +22,6 @@ class Format(NamedTuple):
     extensions: tuple[str, ...] = ()
     recognises: Callable[[Probe], bool] = lambda probe: False  # by content alone
     read: Callable[[Probe, Contents], None] = lambda probe, contents: None
-    # For `check`: an examination of its own, given each file and whether only headers may be read.
-    check: Callable[[Source, Contents, bool], Outcome] | None = None
     # For `inspect`: labelled lines about the file.
     describe: Callable[[Manifest], Iterable[tuple[str, str]]] = lambda manifest: ()
     # A pattern for the first bytes of a relative that isn't read, what it is, and a remedy.

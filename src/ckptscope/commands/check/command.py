@@ -1,17 +1,20 @@
-"""`check`: a verdict on each checkpoint, with the evidence."""
+"""`check`: gives a verdict on each checkpoint, with the evidence."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import NamedTuple, Unpack
 
-from ckptscope.checks.examinations import examine
-from ckptscope.commands.check.folders import absent_components, conflicts
+from ckptscope.checks.registry import examine
+from ckptscope.checks.subject import Subject
+from ckptscope.commands.check.folders import compare_rival_weights, component_findings
 from ckptscope.core.arguments import checked_arguments
 from ckptscope.core.documents import Json, checkpoint_json, document
 from ckptscope.core.errors import CkptscopeError, UsageError
-from ckptscope.core.findings import Finding, Outcome, Severity, Verdict, verdict_of, worst_first
+from ckptscope.core.findings import NOT_CHECKED, Finding, Severity, Verdict, verdict_of, worst_first
 from ckptscope.core.manifest import Manifest
+from ckptscope.core.rules import Report
 from ckptscope.core.showing import viewable
 from ckptscope.loading.options import Options, loading, session_of
 from ckptscope.loading.targets import Targets, absent, folders_among, open_each
@@ -21,15 +24,30 @@ from ckptscope.sources.session import Target
 
 
 class Checked(NamedTuple):
+    """One checkpoint's verdict.
+
+    Attributes:
+        manifest: What it holds, with all the findings.
+        verdict: `pass`, `warn` or `fail`.
+        checked: What was examined and found sound, in words.
+    """
+
     manifest: Manifest
     verdict: Verdict
     checked: list[str]
 
     @property
     def not_checked(self) -> list[str]:
-        return [item.message for item in self.manifest.findings if item.code == "not-checked"]
+        """What was not examined, and why."""
+        return [item.message for item in self.manifest.findings if item.code == NOT_CHECKED]
+
+    @property
+    def faults(self) -> list[Finding]:
+        """Its errors and warnings."""
+        return [item for item in self.manifest.findings if item.severity is not Severity.NOTE]
 
     def to_json(self) -> Json:
+        """Return it as JSON."""
         evidence = {
             "verdict": self.verdict,
             "checked": self.checked,
@@ -40,40 +58,53 @@ class Checked(NamedTuple):
 
 @viewable
 class Check(NamedTuple):
+    """The result of `check`.
+
+    Attributes:
+        checkpoints: The verdict on each.
+        failures: Why each other target could not be opened, or read to its end.
+    """
+
     checkpoints: list[Checked]
-    failures: list[CkptscopeError]  # targets that could not be opened or read to the end
+    failures: list[CkptscopeError]
 
     @property
     def ok(self) -> bool:
-        return not self.failures and all(
-            item.verdict is not Verdict.FAIL for item in self.checkpoints
-        )
+        """Whether every target was examined, and none failed."""
+        return not self.failures and not self.tally[Verdict.FAIL]
 
     @property
     def worst_first(self) -> list[Checked]:
-        return sorted(self.checkpoints, key=lambda item: -list(Verdict).index(item.verdict))
+        """The checkpoints, from those that failed to those that passed."""
+        order = list(reversed(Verdict))
+        return sorted(self.checkpoints, key=lambda checked: order.index(checked.verdict))
 
     @property
     def tally(self) -> Counter[Verdict]:
-        return Counter(item.verdict for item in self.checkpoints)
+        """How many checkpoints got each verdict."""
+        return Counter(checked.verdict for checked in self.checkpoints)
 
     def findings_by_tensor(self, manifest: Manifest) -> dict[str, list[Finding]]:
-        """The errors and warnings on each tensor of a manifest, by its label there."""
+        """Return the errors and warnings on each tensor of a manifest, by its label there."""
+        faults = []
+        for checked in self.checkpoints:
+            if checked.manifest.path == manifest.path:
+                faults += checked.faults
+
         labels = {tensor.name: tensor.label for tensor in manifest.tensors}
-        found: dict[str, list[Finding]] = defaultdict(list)
-        for checked in (item for item in self.checkpoints if item.manifest.path == manifest.path):
-            for item in (
-                item for item in checked.manifest.findings if item.severity is not Severity.NOTE
-            ):
-                for name in item.tensors:
-                    if label := labels.get(name.removeprefix(f"{manifest.state_key}.")):
-                        found[label].append(item)
-        return dict(found)
+        by_label = defaultdict(list)
+        for fault in faults:
+            for path in fault.tensors:
+                name = path.removeprefix(f"{manifest.state_key}.")
+                if name in labels:
+                    by_label[labels[name]].append(fault)
+        return dict(by_label)
 
     def to_json(self) -> Json:
+        """Return it as `--json` prints it."""
         return document(
             ok=self.ok,
-            checkpoints=[item.to_json() for item in self.checkpoints],
+            checkpoints=[checked.to_json() for checked in self.checkpoints],
             failures=[error.to_json() for error in self.failures],
         )
 
@@ -87,49 +118,82 @@ def check(
     base: Target | None = None,
     **options: Unpack[Options],
 ) -> Check:
-    """Examines the whole of each file, whatever is selected. `strict` fails on warnings too.
+    """Give a verdict on each checkpoint. The whole of each is examined, whatever is selected.
 
-    `base` is the model that each adapter must fit; only its headers are read.
+    Args:
+        targets: Files, folders or URLs.
+        quick: Read only headers, and the small files beside them.
+        strict: Fail on warnings too.
+        base: The model that each adapter must fit. Only its headers are read.
+        **options: The selection, which narrows only the totals, and the session.
+
+    Returns:
+        The verdicts, and why any target could not be read.
+
+    Raises:
+        UsageError: `base` is given, and no target is an adapter.
     """
     options["all"] = not options.get("state_key")
-    session, opening = session_of(options), loading(options, seek_companions=True)
-    failures: list[CkptscopeError] = []
-    examined: dict[str, tuple[Manifest, list[Outcome]]] = {}
-    sound: list[Location] = []
-    with (
-        nullcontext()
-        if base is None
-        else open_undamaged(base, {"session": session, "seek_companions": True}) as model
-    ):
-        has_adapter = False
-        for checkpoint in open_each(targets, opening, failures):
-            manifest = checkpoint.manifest
-            try:
-                examined[manifest.path] = manifest, list(examine(checkpoint, quick, session, model))
-            except CkptscopeError as error:
-                failures.append(error)
-                continue
-            has_adapter |= bool(checkpoint.model.adapter) or not manifest.tensors
-            if checkpoint.companions.checkpoint and manifest.tensors and manifest.ok:
-                sound.append(checkpoint.companions.checkpoint)
-    if model and not (has_adapter or failures):
-        raise UsageError(
-            "--base is for an adapter, and the targets hold none",
-            "`ckptscope diff` compares two models",
-        )
-    for path, outcome in conflicts(sound, quick, session):
-        examined[path][1].append(outcome)
+    session = session_of(options)
+    opening = loading(options, seek_companions=True)
+    evidence = _Evidence()
+    with ExitStack() as open_files:
+        base_checkpoint = None
+        if base is not None:
+            base_checkpoint = open_undamaged(base, {"session": session, "seek_companions": True})
+            open_files.enter_context(base_checkpoint)
+        for checkpoint in open_each(targets, opening, evidence.failures):
+            evidence.examine(Subject(checkpoint, session, quick, base_checkpoint))
+    if base is not None and not (evidence.may_have_adapter or evidence.failures):
+        message = "--base is for an adapter, and the targets hold none"
+        raise UsageError(message, "`ckptscope diff` compares two models")
+
+    for path, report in compare_rival_weights(evidence.sound_files, quick, session):
+        evidence.reports[path].append(report)
     for folder in folders_among(targets, session):
-        examined |= {path: (absent(path, cause), []) for path, cause in absent_components(folder)}
-    return Check(
-        [with_verdict(manifest, outcomes, strict) for manifest, outcomes in examined.values()],
-        failures,
-    )
+        for path, cause in component_findings(folder):
+            evidence.manifests[path] = absent(path, cause)
+            evidence.reports[path] = []
+    return Check(evidence.verdicts(strict), evidence.failures)
 
 
-def with_verdict(manifest: Manifest, outcomes: Sequence[Outcome], strict: bool = False) -> Checked:
-    findings = worst_first(
-        [*manifest.findings, *(item for part in outcomes for item in part.findings)]
-    )
-    checked = [text for outcome in outcomes for text in outcome.checked]
-    return Checked(manifest._replace(findings=findings), verdict_of(findings, strict), checked)
+@dataclass
+class _Evidence:
+    """What has been found so far, by each checkpoint's path."""
+
+    manifests: dict[str, Manifest] = field(default_factory=dict)
+    reports: dict[str, list[Report]] = field(default_factory=dict)
+    failures: list[CkptscopeError] = field(default_factory=list)
+    sound_files: list[Location] = field(default_factory=list)
+    may_have_adapter: bool = False
+
+    def examine(self, subject: Subject) -> None:
+        try:
+            report = examine(subject)
+        except CkptscopeError as error:
+            self.failures.append(error)
+            return
+        manifest = subject.checkpoint.manifest
+        self.manifests[subject.path] = manifest
+        self.reports[subject.path] = [report]
+        if subject.model.adapter or not manifest.tensors:
+            self.may_have_adapter = True
+        file = subject.checkpoint.companions.checkpoint
+        if file and manifest.tensors and manifest.ok:
+            self.sound_files.append(file)
+
+    def verdicts(self, strict: bool) -> list[Checked]:
+        return [
+            _with_verdict(manifest, self.reports[path], strict)
+            for path, manifest in self.manifests.items()
+        ]
+
+
+def _with_verdict(manifest: Manifest, reports: Sequence[Report], strict: bool) -> Checked:
+    findings = list(manifest.findings)
+    checked = []
+    for report in reports:
+        findings += report.findings
+        checked += report.checked
+    manifest = manifest._replace(findings=worst_first(findings))
+    return Checked(manifest, verdict_of(findings, strict), checked)

@@ -1,87 +1,108 @@
-"""What can be wrong with a folder though each checkpoint in it is sound."""
+"""Rules on a folder, which can be faulty though each checkpoint in it is sound."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from operator import itemgetter
+from dataclasses import dataclass
 
 from ckptscope.core.errors import AccessError, CkptscopeError
-from ckptscope.core.findings import Finding, Outcome, finding
+from ckptscope.core.findings import Finding
 from ckptscope.core.formatting import plural
+from ckptscope.core.rules import Failed, Passed, Report, Result, Skipped, rule, run_rules
 from ckptscope.layouts.names import loader_name
-from ckptscope.layouts.pipelines import pipelines_in
+from ckptscope.layouts.pipelines import Pipeline, pipelines_in
 from ckptscope.sources.location import Location
 from ckptscope.sources.session import Session
 
 _MOST_UNPAIRED = 0.05  # of the tensors: an older save may hold an unused one or two
 
 
-def absent_components(folder: Location) -> Iterator[tuple[str, Finding]]:
-    """The path and the finding for each part of a diffusers pipeline that lacks its files."""
+@dataclass(frozen=True)
+class Component:
+    """One that a diffusers pipeline's index names."""
+
+    pipeline: Pipeline
+    name: str
+
+
+def component_findings(folder: Location) -> Iterator[tuple[str, Finding]]:
+    """Yield the path and the finding for each part of a pipeline that lacks its files."""
+    rules = (component_weights, component_config)
     for pipeline in pipelines_in(folder):
         if pipeline.fault:
             yield str(pipeline.file), pipeline.fault
-        for name in (name for name in pipeline.undescribed if name not in pipeline.absent):
-            place = str(pipeline.file.parent.child(name))
-            yield (
-                place,
-                finding(
-                    "loader-refuses",
-                    f"{place}: {pipeline.file.name} names this component, and it has no config",
-                    "download it",
-                ),
-            )
-        for name in pipeline.absent:
-            place = str(pipeline.file.parent.child(name))
-            yield (
-                place,
-                finding(
-                    "missing-file",
-                    f"{place}: {pipeline.file.name} names this component, and it has no weights",
-                ),
-            )
+        for name in dict.fromkeys([*pipeline.undescribed, *pipeline.components]):
+            path = str(pipeline.file.parent.child(name))
+            for item in run_rules(rules, Component(pipeline, name), path).findings:
+                yield path, item
 
 
-def conflicts(
-    locations: Sequence[Location], quick: bool, session: Session
-) -> Iterator[tuple[str, Outcome]]:
-    """Where a folder has several sets of weights: the loaded one, and how they compare."""
-    rivals: dict[object, list[tuple[object, Location]]] = defaultdict(list)
-    for location in locations:
-        if name := loader_name(location.name):
-            rivals[location.parent, name.family].append((name.rank, location))
-    for ranked in rivals.values():
-        taken, *others = (location for _, location in sorted(ranked, key=itemgetter(0)))
+@rule("component-weights", code="missing-file")
+def component_weights(component: Component) -> Iterator[Result]:
+    """Each model that a pipeline's index names must have weights."""
+    pipeline = component.pipeline
+    if component.name in pipeline.absent:
+        yield Failed(f"{pipeline.file.name} names this component, and it has no weights")
+    yield Passed()
+
+
+@rule("component-config", code="loader-refuses", remedy="download it", needs=component_weights)
+def component_config(component: Component) -> Iterator[Result]:
+    """Each component that a pipeline's index names must have a file to build it from."""
+    pipeline = component.pipeline
+    if component.name in pipeline.undescribed:
+        yield Failed(f"{pipeline.file.name} names this component, and it has no config")
+    yield Passed()
+
+
+@dataclass(frozen=True)
+class Rivals:
+    """Two sets of weights in one folder, of which a loader takes the first."""
+
+    taken: Location
+    other: Location
+    quick: bool
+    session: Session
+
+
+def compare_rival_weights(
+    files: Sequence[Location], quick: bool, session: Session
+) -> Iterator[tuple[str, Report]]:
+    """Yield the path of the set that a loader takes, and a report, for each other set beside it."""
+    ranks = {}
+    families = defaultdict(list)
+    for file in files:
+        if name := loader_name(file.name):
+            ranks[file] = name.rank
+            families[file.parent, name.family].append(file)
+    for family in families.values():
+        taken, *others = sorted(family, key=ranks.__getitem__)
         for other in others:
-            yield str(taken), _compare(taken, other, quick, session)
+            rivals = Rivals(taken, other, quick, session)
+            yield str(taken), run_rules([one_set_of_weights], rivals, str(taken))
 
 
-def _compare(taken: Location, other: Location, quick: bool, session: Session) -> Outcome:
+@rule("one-set-of-weights", code="conflicting-weights")
+def one_set_of_weights(rivals: Rivals) -> Iterator[Result]:
+    """Files of which a loader takes only one should hold the same weights."""
     from ckptscope.commands.diff.command import diff
 
+    taken, other = rivals.taken, rivals.other
     try:
-        comparison = diff(taken, other, structure=quick, session=session)
+        comparison = diff(taken, other, structure=rivals.quick, session=rivals.session)
     except AccessError:
         raise  # another try may well give an answer
     except CkptscopeError as error:
-        return Outcome(
-            [],
-            [
-                finding(
-                    "not-checked",
-                    f"{taken}: whether {other.name} holds the same weights: {error.message}",
-                )
-            ],
-        )
-    tally, unpaired = comparison.tally, len(comparison.only_in_a) + len(comparison.only_in_b)
-    if (
-        differing := tally.changed
-        + tally.reshaped
-        + (unpaired if unpaired > _MOST_UNPAIRED * len(comparison.pairs) else 0)
-    ):
-        message = (
-            f"{taken}: {other.name} beside it differs in {plural(differing, 'tensor')}, and a "
-            f"loader will take {taken.name}"
-        )
-        return Outcome([], [finding("conflicting-weights", message)])
-    what = "names and shapes" if quick else "weights"
-    return Outcome([f"that {other.name} holds the same {what}"], [])
+        yield Skipped(f"whether {other.name} holds the same weights: {error.message}")
+        return
+
+    differing = comparison.tally.changed + comparison.tally.reshaped
+    unpaired = len(comparison.only_in_a) + len(comparison.only_in_b)
+    if unpaired > _MOST_UNPAIRED * len(comparison.pairs):
+        differing += unpaired
+    if differing:
+        difference = f"{other.name} beside it differs in {plural(differing, 'tensor')}"
+        yield Failed(f"{difference}, and a loader will take {taken.name}")
+    elif rivals.quick:
+        yield Passed(f"that {other.name} holds the same names and shapes")
+    else:
+        yield Passed(f"that {other.name} holds the same weights")

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from math import inf, isnan
 
-from ckptscope.checks.examinations import examine
-from ckptscope.commands.check.command import with_verdict
+from ckptscope.checks.registry import examine
+from ckptscope.checks.subject import Subject
 from ckptscope.commands.history.movement import (
     WeightDelta,
     drift_of,
@@ -99,9 +99,8 @@ class _Reader:
         findings = list(save.faults)
         for checkpoint in save.files.values():
             try:
-                findings += with_verdict(
-                    checkpoint.manifest, list(examine(checkpoint, self._quick, self._session))
-                ).manifest.findings
+                report = examine(Subject(checkpoint, self._session, self._quick))
+                findings += [*checkpoint.manifest.findings, *report.findings]
             except DamageError as error:
                 findings.append(error.finding)
         if save.progress.step in (0, 1):  # a warm-up's first step has no learning rate

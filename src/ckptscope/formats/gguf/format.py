@@ -2,24 +2,16 @@
 
 from collections.abc import Iterator
 
-from ckptscope.core.findings import Outcome
 from ckptscope.core.manifest import Manifest
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.declaration import ConventionName, Format
 from ckptscope.formats.probe import Probe
-from ckptscope.sources.base import Source
 
 
 def _read(probe: Probe, contents: Contents) -> None:
     from ckptscope.formats.gguf.reader import read
 
     read(probe.source, contents)
-
-
-def _check(source: Source, contents: Contents, quick: bool) -> Outcome:
-    from ckptscope.formats.gguf.loadable import check_loadable
-
-    return check_loadable(contents)
 
 
 def _describe(manifest: Manifest) -> Iterator[tuple[str, str]]:
@@ -39,8 +31,7 @@ FORMAT = Format(
     (".gguf",),
     lambda probe: probe.head.startswith(b"GGUF"),
     _read,
-    _check,
-    _describe,
+    describe=_describe,
     look_alikes=(
         (
             rb"lmgg|fmgg|tjgg|algg",

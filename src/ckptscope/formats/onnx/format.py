@@ -4,8 +4,6 @@ import re
 from collections.abc import Iterator
 
 from ckptscope.core.errors import DamageError
-from ckptscope.core.findings import Outcome, finding
-from ckptscope.core.formatting import some_of
 from ckptscope.core.manifest import Manifest
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.declaration import ConventionName, Format
@@ -18,7 +16,6 @@ from ckptscope.formats.onnx.schema import (
 )
 from ckptscope.formats.onnx.wire import DELIMITED, VARINT, Wire
 from ckptscope.formats.probe import Probe
-from ckptscope.sources.base import Source
 
 _MODEL_FIELDS = {VARINT: set(MODEL_NUMBERS), DELIMITED: MODEL_MESSAGES}
 _USUAL_START = re.compile(rb"\x08[\x01-\x20][\x12\x3a]")  # an IR version; a producer or a graph
@@ -56,38 +53,6 @@ def _read(probe: Probe, contents: Contents) -> None:
     read_model(probe.source, contents)
 
 
-def _check(source: Source, contents: Contents, quick: bool) -> Outcome:
-    if quick:
-        return Outcome([], [])
-    if contents.partial or contents.has("trailing-bytes"):
-        message = f"{contents.label}: its graph, since the file doesn't parse"
-        return Outcome([], [finding("not-checked", message)])
-    from ckptscope.formats.onnx.checker import examine_graph
-
-    report = examine_graph(source)
-    if report.parse_error:
-        message = f"{source} is malformed: onnx can't parse it ({report.parse_error})"
-        return Outcome([], [finding("malformed", message)])
-    if report.lacks_opset:
-        return Outcome([], [finding("not-checked", f"{source}: its graph, which has no opset")])
-    if report.is_too_new:
-        message = (
-            f"{source}: its graph is newer than onnx {report.onnx_version}, and was not checked"
-        )
-        return Outcome([], [finding("not-checked", message, "upgrade onnx")])
-    findings = []
-    if report.refusal:
-        message = f"{source}: ONNX Runtime will refuse it: {report.refusal}"
-        findings.append(finding("invalid-graph", message))
-    if unknown := report.unknown_operators:
-        message = f"operators that onnx doesn't know were not checked: {some_of(unknown, 8)}"
-        findings.append(finding("not-checked", f"{source}: {message}"))
-    for departure in report.departures:
-        findings.append(finding("nonstandard-graph", f"{source}: {departure}"))
-    checked = f"the graph and its types, by the checker of onnx {report.onnx_version}"
-    return Outcome([checked], findings)
-
-
 def _describe(manifest: Manifest) -> Iterator[tuple[str, str]]:
     from ckptscope.formats.onnx.facts import graph_facts
 
@@ -99,7 +64,6 @@ FORMAT = Format(
     (".onnx",),
     _recognises,
     _read,
-    check=_check,
     describe=_describe,
     look_alikes=(
         (rb"....ORTM", "an ONNX Runtime .ort model", "use the .onnx file that it was made from"),

@@ -1,0 +1,71 @@
+"""Rules on an ONNX graph: whether ONNX Runtime would load it, and whether it keeps the standard."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from ckptscope.checks.quick import values_read
+from ckptscope.checks.subject import Subject, shared
+from ckptscope.core.formatting import some_of
+from ckptscope.core.rules import Failed, Passed, Result, Skipped, rule
+from ckptscope.formats.onnx.format import FORMAT as ONNX
+
+if TYPE_CHECKING:
+    from ckptscope.formats.onnx.checker import GraphReport
+
+_MOST_OPERATORS_NAMED = 8
+
+
+def _has_graph(subject: Subject) -> bool:
+    return subject.checkpoint.format is ONNX and subject.contents.main is not None
+
+
+@shared
+def _graph_report(subject: Subject) -> "GraphReport":
+    from ckptscope.formats.onnx.checker import examine_graph  # which imports onnx
+
+    assert subject.contents.main  # as `_has_graph` has it
+    return examine_graph(subject.checkpoint.store.open(subject.contents.main))
+
+
+@rule("graph-parses", code="malformed", needs=values_read, when=_has_graph)
+def graph_parses(subject: Subject) -> Iterator[Result]:
+    """A graph must be one that the onnx package can parse."""
+    if subject.contents.partial or subject.contents.has("trailing-bytes"):
+        yield Skipped("its graph, since the file doesn't parse")
+    elif error := _graph_report(subject).parse_error:
+        yield Failed(f"it is malformed: onnx can't parse it ({error})")
+    else:
+        yield Passed()
+
+
+@rule("graph-opset", needs=graph_parses)
+def graph_opset(subject: Subject) -> Iterator[Result]:
+    """A graph is examined only at an opset that the installed onnx defines."""
+    report = _graph_report(subject)
+    if report.lacks_opset:
+        yield Skipped("its graph, which has no opset")
+    elif report.is_too_new:
+        reason = f"its graph, which is newer than onnx {report.onnx_version}"
+        yield Skipped(reason, remedy="upgrade onnx")
+    else:
+        yield Passed()
+
+
+@rule("graph-loads", code="invalid-graph", needs=graph_opset)
+def graph_loads(subject: Subject) -> Iterator[Result]:
+    """A graph must have no fault that ONNX Runtime is known to refuse."""
+    report = _graph_report(subject)
+    if report.refusal:
+        yield Failed(f"ONNX Runtime will refuse it: {report.refusal}")
+    if report.unknown_operators:
+        operators = some_of(report.unknown_operators, _MOST_OPERATORS_NAMED)
+        yield Skipped(f"operators that onnx doesn't know: {operators}")
+    yield Passed(f"the graph and its types, by the checker of onnx {report.onnx_version}")
+
+
+@rule("graph-standard", code="nonstandard-graph", needs=graph_opset)
+def graph_standard(subject: Subject) -> Iterator[Result]:
+    """A graph should keep to the standard, even where ONNX Runtime is lenient."""
+    for departure in _graph_report(subject).departures:
+        yield Failed(departure)
+    yield Passed()
