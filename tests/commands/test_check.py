@@ -11,11 +11,13 @@ from builders import (
     weights,
     write,
 )
-from invariants import codes, message
+from invariants import faults, message, rules
 
 import ckptscope
 
 NAN, INF = float("nan"), float("inf")
+NON_FINITE = {("finite-values", "non-finite")}
+HOLE = {("no-holes", "all-zero")}
 
 
 def checked(path, **options):
@@ -41,7 +43,32 @@ def test_one_bad_value_in_the_optimizer_fails_the_check(tmp_path, dtype, value, 
     state = {"model": weights(), "optimizer": {"exp_avg": moment.to(getattr(torch, dtype))}}
     path = torch_file(tmp_path / "a.pt", state)
     assert f"optimizer.exp_avg has {counts}" in message(checked(path).manifest, "non-finite")
-    assert (checked(path).verdict, checked(path, quick=True).verdict) == ("fail", "pass")
+    assert faults(path) == NON_FINITE
+
+
+def test_quick_says_that_it_read_no_values():
+    result = checked(FIXTURES / "broken/nan.safetensors", quick=True)
+    assert result.verdict == "pass"
+    assert ("values-read", "not-checked") in rules(result.manifest)
+
+
+def test_a_rule_that_failed_is_not_listed_as_checked():
+    assert "NaN" not in " ".join(checked(FIXTURES / "broken/nan.safetensors").checked)
+
+
+def test_a_finding_has_its_rule_in_json(run):
+    (listed,) = run("check", FIXTURES / "broken/nan.safetensors", "--json").json["checkpoints"]
+    assert listed["findings"][0]["rule"] == "finite-values"
+
+
+def test_the_path_is_shown_once(run):
+    assert run("check", FIXTURES / "broken/nan.safetensors").out.count("nan.safetensors") == 1
+
+
+def test_the_rules_on_values_share_one_pass(tmp_path, bytes_read):
+    path = torch_file(tmp_path / "a.pt", weights(width=1000))
+    checked(path)
+    assert sum(bytes_read) < 1.2 * path.stat().st_size
 
 
 def test_infinities_by_design_pass_and_nan_in_their_place_does_not(tmp_path):
@@ -72,7 +99,8 @@ def test_a_flipped_bit_is_traced_to_its_tensor(tmp_path):
         for item in checked(write(tmp_path / "a.pt", bytes(data))).manifest.findings
         if item.severity == "error"
     )
-    assert (found.code, found.tensors) == ("checksum-mismatch", ("layers.1.fc.bias",))
+    assert (found.rule, found.code) == ("zip-crcs", "checksum-mismatch")
+    assert found.tensors == ("layers.1.fc.bias",)
 
 
 def test_unrecorded_crcs_are_not_checked(tmp_path):
@@ -105,15 +133,17 @@ def test_zeros_that_are_normal(tmp_path):
 
 def test_a_zeroed_matrix_warns_and_strict_fails(tmp_path, run):
     path = safetensors_file(tmp_path / "a.safetensors", weights() | {"a.weight": torch.zeros(4, 4)})
-    assert checked(path).manifest.findings[0][::4] == ("all-zero", ("a.weight",))
-    assert (run("check", path).code, run("check", path, "--strict").code) == (0, 1)
+    assert faults(path) == {("nonzero-weights", "all-zero")}
+    assert checked(path).manifest.findings[0].tensors == ("a.weight",)
+    assert run("check", path).code == 0
+    assert run("check", path, "--strict").code == 1
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "llm.gguf"])
 def test_a_zero_filled_tail(tmp_path, name):
     data = (FIXTURES / name).read_bytes()
     manifest = checked(write(tmp_path / name, data[:-900] + bytes(900))).manifest
-    assert codes(manifest, "warning", "error") == {"all-zero"}
+    assert rules(manifest, "warning", "error") == HOLE
     assert "of zeros" in message(manifest, "all-zero")
 
 
@@ -126,7 +156,8 @@ def test_a_norm_may_be_all_zeros_but_not_end_in_them(tmp_path, zeros, verdict):
 def test_check_gives_a_verdict_for_each_file(run):
     outcome = run("check", FIXTURES / "broken", FIXTURES / "model.onnx")
     verdicts = [line.split()[0] for line in outcome.out.splitlines() if line[:4].isupper()]
-    assert (outcome.code, verdicts) == (1, ["FAIL", "FAIL", "PASS"])
+    assert outcome.code == 1
+    assert verdicts == ["FAIL", "FAIL", "PASS"]
     assert "not checked" in outcome.out
 
 
@@ -156,9 +187,15 @@ def test_packed_weights_and_their_scales(tmp_path):
         path = safetensors_file(
             tmp_path / "a.safetensors", {k: v.byte() for k, v in tensors.items()}
         )
-        return codes(checked(path).manifest, "warning", "error")
+        return faults(path)
 
-    assert (mxfp4(7, 127), mxfp4(7, 255), mxfp4(0, 0)) == (set(), {"non-finite"}, {"all-zero"})
+    assert not mxfp4(7, 127)
+    assert mxfp4(7, 255) == NON_FINITE
+    assert mxfp4(7, 254) == {("finite-scales", "non-finite")}
+    assert mxfp4(0, 0) == HOLE | {("nonzero-scales", "all-zero")}
+
+
+def test_a_zeroed_matrix_in_a_mask_decoder(tmp_path):
     zeroed = {"mask_decoder.fc.weight": torch.zeros(9, 9)}
     assert checked(safetensors_file(tmp_path / "b.safetensors", zeroed)).verdict == "warn"
 
@@ -187,7 +224,16 @@ def test_a_run_of_zeros_in_packed_integers(tmp_path):
         "fc.scales": torch.ones(16, 1024),
     }
     path = with_hole(safetensors_file(tmp_path / "a.safetensors", layer), 300_000, 200_000)
-    assert ckptscope.check(path).checkpoints[0].verdict == "warn"
+    assert faults(path) == HOLE
+
+
+def test_scales_that_are_all_zero(tmp_path):
+    layer = {
+        "fc.weight": torch.ones(8, 8).to(torch.float8_e4m3fn),
+        "fc.weight_scale": torch.zeros(()),
+    }
+    path = safetensors_file(tmp_path / "a.safetensors", layer)
+    assert faults(path) == {("nonzero-scales", "all-zero")}
 
 
 def test_pruned_weights_and_a_padded_vocabulary_have_no_hole(tmp_path):
@@ -207,7 +253,7 @@ def test_pruned_weights_and_a_padded_vocabulary_have_no_hole(tmp_path):
 @pytest.mark.parametrize("wrap", [lambda state: state, lambda state: {"state_dict": state}])
 def test_nan_in_a_parameter_called_history(tmp_path, wrap):
     state = weights() | {"encoder.history": torch.full((3,), torch.nan)}
-    assert not ckptscope.check(torch_file(tmp_path / "a.pt", wrap(state))).ok
+    assert faults(torch_file(tmp_path / "a.pt", wrap(state))) == NON_FINITE
 
 
 def test_bounds_and_scores_may_be_infinite(tmp_path):

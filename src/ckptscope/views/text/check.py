@@ -1,9 +1,9 @@
-"""The view of `check`."""
+"""Prints `check`'s verdicts, with the findings and the evidence for each."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from ckptscope.commands.check.command import Check, Checked
-from ckptscope.core.findings import Finding, Severity, Verdict
+from ckptscope.core.findings import NOT_CHECKED, Finding, Verdict
 from ckptscope.views.text import common
 from ckptscope.views.text.screen import Facts, Screen, Styled, bold, dim
 
@@ -12,59 +12,57 @@ VERDICT_COLOURS = {
     Verdict.WARN: "bold yellow",
     Verdict.FAIL: "bold red",
 }
+_INDENT = "  "
 
 
 def print_check(screen: Screen, check: Check, verbose: bool = False) -> None:
-    """Of several checkpoints each gets a line and its faults, unless `verbose`."""
-    if len(check.checkpoints) + len(check.failures) == 1 or verbose:
-        for position, checked in enumerate(check.checkpoints):
-            if position:
-                screen.line()
-            _print_verdict(screen, checked, checked.manifest.findings)
-            _print_evidence(screen, checked)
+    """Print the verdicts. Of several checkpoints each gets only its faults, unless `verbose`."""
+    is_one_target = len(check.checkpoints) + len(check.failures) <= 1
+    if is_one_target:
+        _print_in_full(screen, check.checkpoints)
+    elif verbose:
+        _print_in_full(screen, check.checkpoints)
+        _print_tally(screen, check)
     else:
         for checked in check.worst_first:
-            faults = [
-                item for item in checked.manifest.findings if item.severity is not Severity.NOTE
-            ]
-            _print_verdict(screen, checked, faults)
-    if len(check.checkpoints) + len(check.failures) > 1:
-        screen.line()
-        screen.text(bold(_tally(check)))
-        if not verbose and (partly := sum(bool(item.not_checked) for item in check.checkpoints)):
-            screen.text(
-                dim(f"In {partly:,} of them something was not checked; --verbose says what.")
-            )
+            _print_verdict(screen, checked, checked.faults)
+        _print_tally(screen, check)
+        if partly := sum(bool(checked.not_checked) for checked in check.checkpoints):
+            remark = f"In {partly:,} of them something was not checked; --verbose says what."
+            screen.text(dim(remark))
 
 
-def _tally(check: Check) -> str:
-    counts = check.tally
-    tally = {
-        "passed": counts[Verdict.PASS],
-        "with warnings": counts[Verdict.WARN],
-        "failed": counts[Verdict.FAIL],
-        "could not be read": len(check.failures),
-    }
-    return ", ".join(f"{count:,} {words}" for words, count in tally.items() if count)
+def _print_in_full(screen: Screen, checkpoints: Iterable[Checked]) -> None:
+    for position, checked in enumerate(checkpoints):
+        if position:
+            screen.line()
+        findings = checked.manifest.findings
+        _print_verdict(screen, checked, [item for item in findings if item.code != NOT_CHECKED])
+        not_checked = [item.brief for item in findings if item.code == NOT_CHECKED]
+        facts = _labelled("checked", checked.checked or ["nothing"])
+        facts += _labelled("not checked", not_checked)
+        screen.facts(facts, _INDENT)
 
 
 def _print_verdict(screen: Screen, checked: Checked, findings: Iterable[Finding]) -> None:
-    path = checked.manifest.path
-    screen.line(Styled(checked.verdict.upper(), VERDICT_COLOURS[checked.verdict]), "  ", bold(path))
-    shown = [
-        item._replace(message=item.message.removeprefix(f"{path}: "))
-        for item in findings
-        if item.code != "not-checked"
-    ]
-    common.print_findings(screen, shown, "  ")
+    verdict = Styled(checked.verdict.upper(), VERDICT_COLOURS[checked.verdict])
+    screen.line(verdict, "  ", bold(checked.manifest.path))
+    common.print_findings(screen, findings, _INDENT, brief=True)
 
 
-def _print_evidence(screen: Screen, checked: Checked) -> None:
-    path = checked.manifest.path
-    unchecked = [
-        text.removeprefix(f"{path}: ").replace(f"{path} ", "it ", 1) for text in checked.not_checked
-    ]
-    facts: Facts = []
-    for label, texts in (("checked", checked.checked or ["nothing"]), ("not checked", unchecked)):
-        facts += [("" if position else label, text) for position, text in enumerate(texts)]
-    screen.facts(facts, "  ")
+def _labelled(label: str, lines: Sequence[str]) -> Facts:
+    """Return the lines as facts, with the label beside the first."""
+    facts: Facts = [(label, line) for line in lines[:1]]
+    facts += [("", line) for line in lines[1:]]
+    return facts
+
+
+def _print_tally(screen: Screen, check: Check) -> None:
+    counts = {
+        "passed": check.tally[Verdict.PASS],
+        "with warnings": check.tally[Verdict.WARN],
+        "failed": check.tally[Verdict.FAIL],
+        "could not be read": len(check.failures),
+    }
+    screen.line()
+    screen.text(bold(", ".join(f"{count:,} {words}" for words, count in counts.items() if count)))
