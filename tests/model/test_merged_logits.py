@@ -31,6 +31,14 @@ def bert():
     return model
 
 
+def bloom():
+    return tiny("BloomForCausalLM")
+
+
+def biogpt():
+    return tiny("BioGptForCausalLM")
+
+
 def t5(**changes):
     return tiny("T5ForConditionalGeneration", d_kv=8, d_ff=48, **changes)
 
@@ -57,15 +65,38 @@ TIED = {
         bert,
         {"target_modules": ["query"], "modules_to_save": ["transform"]},
     ),
-    "head-of-another-name": (
-        lambda: tiny("BioGptForCausalLM"),
-        {"target_modules": ["embed_tokens"]},
-    ),
+    "head-of-another-name": (biogpt, {"target_modules": ["embed_tokens"]}),
 }
+# With `ensure_weight_tying`.
 KEPT_TIED = {
-    "embedding": {"target_modules": ["embed_tokens"]},
-    "both": {"target_modules": BOTH},
-    "saved-whole": {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens"]},
+    "embedding": (tied_llama, {"target_modules": ["embed_tokens"]}),
+    "both": (tied_llama, {"target_modules": BOTH}),
+    "saved-whole": (
+        tied_llama,
+        {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens"]},
+    ),
+    "gpt2-head": (gpt2, {"target_modules": ["lm_head"]}),
+    "bloom-head-saved-whole": (
+        bloom,
+        {"target_modules": ["query_key_value"], "modules_to_save": ["lm_head"]},
+    ),
+    "head-of-another-name": (biogpt, {"target_modules": ["embed_tokens"]}),
+}
+PARTED_ALL_THE_SAME = {
+    "gpt2-saved-whole": (gpt2, {"target_modules": ["c_attn"], "modules_to_save": ["wte"]}),
+    "bloom-saved-whole": (
+        bloom,
+        {"target_modules": ["query_key_value"], "modules_to_save": ["word_embeddings"]},
+    ),
+    "alpha-of-the-head": (tied_llama, {"target_modules": BOTH, "alpha_pattern": {"lm_head": 32}}),
+    "alpha-of-the-embedding": (gpt2, {"target_modules": ["lm_head"], "alpha_pattern": {"wte": 2}}),
+    "rank-of-the-head": (tied_llama, {"target_modules": BOTH, "rank_pattern": {"lm_head": 2}}),
+    "rank-of-the-embedding": (
+        tied_llama,
+        {"target_modules": BOTH, "rank_pattern": {"embed_tokens": 2}, "use_rslora": True},
+    ),
+    "dora": (tied_llama, {"target_modules": BOTH, "use_dora": True}),
+    "head-inside-lm-head": (lambda: tiny("RobertaForMaskedLM"), {"target_modules": ["lm_head"]}),
 }
 
 
@@ -103,10 +134,37 @@ def test_an_untied_merge_says_so_in_its_config(tmp_path):
 
 @pytest.mark.parametrize("case", KEPT_TIED)
 def test_an_adapter_that_peft_tied_is_added_once(tmp_path, case):
-    options = KEPT_TIED[case] | {"ensure_weight_tying": True}
-    expected, merged = merged_by_us(tmp_path, tied_llama(), **options)
+    build, options = KEPT_TIED[case]
+    expected, merged = merged_by_us(tmp_path, build(), ensure_weight_tying=True, **options)
     torch.testing.assert_close(logits(merged), expected)
     assert merged.config.tie_word_embeddings is True
+
+
+@pytest.mark.parametrize("case", PARTED_ALL_THE_SAME)
+def test_a_tie_that_peft_was_asked_for_and_did_not_keep(tmp_path, case):
+    build, options = PARTED_ALL_THE_SAME[case]
+    expected, merged = merged_by_us(tmp_path, build(), ensure_weight_tying=True, **options)
+    torch.testing.assert_close(logits(merged), expected)
+    comparison = ckptscope.diff(tmp_path / "base", tmp_path / "merged", adapter=tmp_path / "lora")
+    assert comparison.verdict == "equivalent"
+
+
+def test_tied_halves_that_drifted_apart_on_a_narrow_base(tmp_path):
+    """PEFT casts an adapter to float32, after which the head's halves are copies."""
+    base = saved(model := tied_llama().bfloat16(), tmp_path / "base")
+    model = trained(model, target_modules=BOTH, ensure_weight_tying=True)
+    lora = saved(model, tmp_path / "lora")
+    ckptscope.convert(base, tmp_path / "merged", adapter=lora, dtype="float32")
+    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged", dtype="float32")
+    torch.testing.assert_close(logits(merged), logits(model.float()))
+
+
+def test_a_head_whose_bias_peft_dropped_is_refused(tmp_path):
+    base = saved(model := tiny("PhiForCausalLM", tie_word_embeddings=True), tmp_path / "base")
+    options = {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens"]}
+    lora = saved(trained(model, ensure_weight_tying=True, **options), tmp_path / "lora")
+    with pytest.raises(ckptscope.UsageError, match="bias"):
+        ckptscope.convert(base, tmp_path / "merged", adapter=lora)
 
 
 def test_a_classifier_gains_no_output_head(tmp_path):

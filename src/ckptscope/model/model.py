@@ -155,9 +155,9 @@ class Model:
         try:
             config = self.adapter_config()
         except UNREADABLE as error:
-            adapter = recognise(tensors, {}, metadata, self.read_scalars)
+            adapter = recognise(tensors, {}, metadata, self._store)
             return adapter and adapter._replace(not_applied=error.message)
-        return recognise(tensors, config, metadata, self.read_scalars)
+        return recognise(tensors, config, metadata, self._store)
 
     def adapter_config(self) -> Mapping[str, Any]:
         """Return PEFT's config, which is empty if there is none. Raise if it can't be read."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ckptscope.core.tensors import Tensor
 from ckptscope.model.adapters.module_settings import endings
 from ckptscope.model.settings.config import pattern_matches
+from ckptscope.values.store import Store
 
 
 class AdapterFormat(StrEnum):
@@ -27,6 +28,7 @@ class Update(NamedTuple):
     is_embedding: bool = False  # then the product is transposed
     magnitude: Tensor | None = None  # DoRA's
     bias: Tensor | None = None  # of B
+    is_tied_head: bool = False  # PEFT made its halves from the embedding's
 
     @property
     def rank(self) -> int:
@@ -69,6 +71,12 @@ class Adapter(NamedTuple):
     training: dict[str, str]
     not_applied: str | None  # what of it we can't follow
     faults: list[Fault]  # where it is at odds with itself
+    store: Store  # reads its tensors
+
+    @property
+    def asks_for_tie(self) -> bool:
+        """Whether PEFT was asked to keep a tied head and embedding tied."""
+        return self.config.get("ensure_weight_tying") is True
 
     @property
     def has_scale(self) -> bool:

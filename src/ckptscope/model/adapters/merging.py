@@ -13,7 +13,7 @@ from ckptscope.model import derive
 from ckptscope.model.adapters.adapter import Adapter, AdapterFormat, Fault, Update
 from ckptscope.model.adapters.axis_order import AxisOrder
 from ckptscope.model.adapters.placing import Places, flat_name, prefix_fault
-from ckptscope.model.adapters.ties import Tie, find_tie
+from ckptscope.model.adapters.ties import Tie, are_equal, find_tie, mirrored_halves
 from ckptscope.model.collapsing import collapsed_names
 from ckptscope.model.conventions.llama_cpp import LlamaCpp
 from ckptscope.model.conventions.pytorch import TIE_SETTING
@@ -27,7 +27,6 @@ from ckptscope.model.names import (
 
 LEAST_KEPT = 0.5  # of an update; rounding that keeps less has lost it
 _ENCODER_AND_DECODER = re.compile(r"(.*\.)?shared\.weight")
-_PEFT_TIES = re.compile(r"(.*\.)?(embed_tokens|lm_head)\.weight")
 _BLOCK_WORDS = (
     {"input_blocks", "double_blocks"},
     {"down_blocks", "transformer_blocks"},
@@ -49,14 +48,18 @@ class Merge(NamedTuple):
     new_heads: list[str]  # tensors saved whole that the base's config doesn't describe
 
 
-def merge(adapter: Adapter, model: Model) -> Merge:
-    """Return what an adapter makes of a base model's weights. Only headers are read."""
+def merge(adapter: Adapter, model: Model, headers_only: bool = False) -> Merge:
+    """Return what an adapter makes of a base model's weights.
+
+    The only values that are read are the adapter's for a head that PEFT was asked to keep tied.
+    With `headers_only`, which serves to tell whether it fits, those are taken to be equal.
+    """
     model.refuse_unreadable_config()
     base = {tensor.name: tensor for tensor in model.tensors}
     if reason := _cannot_judge(adapter, base, isinstance(model.convention, LlamaCpp)):
         return Merge({}, {}, [], [reason], [])
     try:
-        return _Merger(adapter, base, model).merged()
+        return _Merger(adapter, base, model, headers_only).merged()
     except _UnmergeableError as error:
         return Merge({}, {}, [], [str(error)], [])
 
@@ -83,7 +86,10 @@ class _UnmergeableError(Exception):
 
 
 class _Merger:
-    def __init__(self, adapter: Adapter, stored: dict[str, Tensor], model: Model) -> None:
+    def __init__(
+        self, adapter: Adapter, stored: dict[str, Tensor], model: Model, headers_only: bool
+    ) -> None:
+        self.headers_only = headers_only
         config = model.config
         self.adapter, self.stored = adapter, stored
         self.result = Merge({}, {}, [], [], [])
@@ -112,6 +118,7 @@ class _Merger:
             self._report_misfits(misfits, len(misfits) + len(absent) == len(self.adapter.updates))
         self._refuse_shared_targets()
         if self.tie:
+            self._refuse_dropped_bias(self.tie)
             self._settle_tie(self.tie)
         self._check_vocabulary()
         return self.result
@@ -126,6 +133,8 @@ class _Merger:
         for name in own_copies:
             self._replace(placed[name], self.adapter.whole[name])
             self.changed_alone.add(placed[name])
+        self.saved_whole = set(placed.values())
+        self.copies = {name: merged.values for name, merged in self.result.tensors.items()}
 
     def _refuse_shared_targets(self) -> None:
         """Only a head can be untied: no config parts an encoder's embedding from a decoder's."""
@@ -157,15 +166,34 @@ class _Merger:
             self._untie()
 
     def _is_kept_tied_by_peft(self, head: str, embedding: str) -> bool:
-        """With `ensure_weight_tying`, PEFT gives the head the embedding's own update or copy."""
-        merged = self.result.tensors.get(embedding)
-        if merged is None or self.adapter.config.get("ensure_weight_tying") is not True:
+        """Return whether the adapter does the very same to the head as to the embedding.
+
+        `ensure_weight_tying` alone is no proof. PEFT follows it only for some names, scales each
+        use by its own alpha, and parts the two when it casts them.
+        """
+        if not self.adapter.asks_for_tie:
             return False
-        is_named_as_peft_expects = any(map(_PEFT_TIES.fullmatch, (head, embedding)))
-        if merged.origin is None:
-            return is_named_as_peft_expects
-        # DoRA rescales the two along different axes.
-        return is_named_as_peft_expects and head in self.changed_alone and not merged.is_rescaled
+        copies = [self.copies.get(head), self.copies.get(embedding)]
+        updates = {name: update for update, name in self.placed}
+        pairs = []
+        if any(copies):
+            if copies[0] is None or copies[1] is None:
+                return False
+            pairs.append((copies[0], copies[1]))
+        if head in updates or embedding in updates:
+            halves = mirrored_halves(updates.get(head), updates.get(embedding))
+            if not halves:
+                return False
+            pairs += halves
+        return self.headers_only or all(are_equal(*pair, self.adapter.store) for pair in pairs)
+
+    def _refuse_dropped_bias(self, tie: Tie) -> None:
+        """PEFT ties a head to a copy of the embedding by putting a new layer in its place."""
+        bias = tie.head.removesuffix("weight") + "bias"
+        is_replaced = tie.embedding in self.changed_alone and tie.head in self.saved_whole
+        is_dropped = bias in self.base and bias not in self.saved_whole
+        if self.adapter.asks_for_tie and is_replaced and is_dropped:
+            raise _UnmergeableError("PEFT trained it without the bias of the base's tied head")
 
     def _drop_unstored_copies(self) -> None:
         for name in self.tied.keys() - self.stored.keys():

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from math import prod, sqrt
 from typing import Any, NamedTuple
 
@@ -17,6 +18,8 @@ from ckptscope.model.adapters.module_settings import ModuleSettings
 from ckptscope.model.adapters.spellings import Piece, convention_of, name_in_base, parse
 from ckptscope.model.names import has_row_for_each_token
 from ckptscope.model.quantization.records import ReadScalars
+from ckptscope.values.scalars import read_scalars
+from ckptscope.values.store import Store
 
 _METHODS = {
     "LORA": "LoRA",
@@ -61,10 +64,7 @@ class _Sorted(NamedTuple):
 
 
 def recognise(
-    tensors: Sequence[Tensor],
-    config: Mapping[str, Any],
-    metadata: Mapping[str, Any],
-    read: ReadScalars,
+    tensors: Sequence[Tensor], config: Mapping[str, Any], metadata: Mapping[str, Any], store: Store
 ) -> Adapter | None:
     """None for a model, also one that still has its LoRA layers beside their weights."""
     modules, whole, repeated = _sorted(tensors)
@@ -79,7 +79,10 @@ def recognise(
     is_lora = method in ("LoRA", "DoRA")
     faults: list[Fault] = []
     settings = ModuleSettings(config)
+    read = partial(read_scalars, store=store)
     updates = list(_updates(modules, settings, convention, read, faults)) if is_lora else []
+    if config.get("ensure_weight_tying") is True:
+        updates = _with_tied_heads(updates, settings)
     adapter = Adapter(
         method=method,
         convention=convention,
@@ -94,6 +97,7 @@ def recognise(
         if is_lora
         else f"ckptscope can't apply {method}",
         faults=[],
+        store=store,
     )
     if adapter.not_applied:
         return adapter
@@ -212,6 +216,23 @@ def _updates(
         faults.append(Fault(f"{what} are empty or differ in rank: {some_of(unfit, 2)}", unfit))
 
 
+def _with_tied_heads(updates: Sequence[Update], settings: ModuleSettings) -> list[Update]:
+    """Mark each update whose halves are an embedding's, transposed.
+
+    PEFT gives those to a tied head though it is no target, and scales them by the head's own rank.
+    """
+    embeddings = {(update.sides, update.rank) for update in updates if update.is_embedding}
+    marked = []
+    for update in updates:
+        is_mirrored = not update.is_embedding and (update.sides[::-1], update.rank) in embeddings
+        rank = settings.get(update.module, "r")
+        if is_mirrored and type(rank) is int and rank > 0:
+            scale = _scale(update.module, rank, None, settings, AdapterFormat.PEFT, lambda _: None)
+            update = update._replace(scale=scale, is_tied_head=True)
+        marked.append(update)
+    return marked
+
+
 def _can_multiply(up: Tensor, down: Tensor) -> bool:
     """A convolution's kernel is all in the down half."""
     are_matrices = len(down.shape) > 1 and down.elements > 0 and up.elements > 0
@@ -242,7 +263,7 @@ def _against_config(adapter: Adapter, settings: ModuleSettings) -> Iterator[Faul
     lists_targets = bool(adapter.listed("target_modules"))
     for update in adapter.updates:
         name, rank = update.down.name, settings.get(update.module, "r")
-        if type(rank) is int and rank != update.rank:
+        if type(rank) is int and rank != update.rank and not update.is_tied_head:
             by_problem[f"its config says rank {rank}, and the tensors have {update.rank}"].append(
                 name
             )
@@ -257,7 +278,7 @@ def _against_config(adapter: Adapter, settings: ModuleSettings) -> Iterator[Faul
         is_named = adapter.names("target_modules", update.module) or has_row_for_each_token(
             f"{update.module}.weight"
         )
-        if lists_targets and not is_named:
+        if lists_targets and not is_named and not update.is_tied_head:
             by_problem["its config's target_modules would have PEFT ignore the tensors"].append(
                 name
             )

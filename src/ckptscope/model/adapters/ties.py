@@ -13,12 +13,14 @@ from typing import Any, NamedTuple
 
 from ckptscope.core.formatting import clip
 from ckptscope.core.tensors import Tensor
-from ckptscope.model.adapters.adapter import Adapter, AdapterFormat
+from ckptscope.model import derive
+from ckptscope.model.adapters.adapter import Adapter, AdapterFormat, Update
 from ckptscope.model.adapters.placing import respelled
 from ckptscope.model.conventions.pytorch import TIE_SETTING
 from ckptscope.model.model import Model
 from ckptscope.model.names import is_output_head, is_surely_token_embedding
 from ckptscope.model.quantization.weight import table_in
+from ckptscope.values.store import Store
 
 _TASKS_WITH_HEAD = ("CAUSAL_LM", "SEQ_2_SEQ_LM")
 _CLASS_WITH_HEAD = re.compile(r"LM|Generation|PreTraining")  # for a model that the table lacks
@@ -70,6 +72,32 @@ def find_tie(adapter: Adapter, base: Mapping[str, Tensor], model: Model) -> Tie 
         return Tie(head, embedding, known.biases, is_certain, None)
     is_head_named = head in base or head in _changed_names(adapter)
     return Tie(head, embedding, {}, is_certain, _obstacle(adapter, config, is_head_named))
+
+
+def mirrored_halves(head: Update | None, embedding: Update | None) -> list[tuple[Tensor, Tensor]]:
+    """Return the halves that must be equal for two updates to be one; none if they can't be."""
+    if head is None or embedding is None or head.scale != embedding.scale:
+        return []
+    if head.magnitude or embedding.magnitude:  # DoRA rescales the two along different axes
+        return []
+    return [
+        (head.down, derive.transposed(embedding.up)),
+        (head.up, derive.transposed(embedding.down)),
+    ]
+
+
+def are_equal(first: Tensor, second: Tensor, store: Store) -> bool:
+    """Read two of an adapter's tensors as far as it takes to tell whether they are equal."""
+    from ckptscope.values.decode import open_values
+
+    if (first.dtype, first.shape) != (second.dtype, second.shape):
+        return False
+    a, b = open_values(first, store), open_values(second, store)
+    for start in range(0, a.size, a.step):
+        stop = min(start + a.step, a.size)
+        if (a.read(start, stop) != b.read(start, stop)).any():
+            return False
+    return True
 
 
 def _are_one_tensor(base: Mapping[str, Tensor], first: str, second: str | None) -> bool:
