@@ -1,13 +1,14 @@
-"""A grid of errors, as shades."""
+"""Prints a heat map of errors, with a row for each role and a column for each layer or save."""
 
 from collections.abc import Mapping, Sequence
-from math import inf
+from math import ceil, inf
 
 from ckptscope.model.heat import EQUAL, HeatScale
-from ckptscope.views.document import Document, Grid
-from ckptscope.views.text.screen import Screen, Span, Styled, bold, dim, width_of
+from ckptscope.views.text.screen import RecordingScreen, Screen, Span, Styled, bold, dim, width_of
 
 _SHADES = (Styled("░", "blue"), Styled("▒", "cyan"), Styled("▓", "yellow"), Styled("█", "red"))
+_PIPE_WIDTH = 1000
+_LEAST_TICK_SPACING = 5  # in columns, where there is no room to label each
 
 
 def print_grid(
@@ -18,49 +19,95 @@ def print_grid(
     scale: HeatScale,
     labels: Sequence[str] = (),
 ) -> None:
-    """`labels` are for the columns, in place of their numbers."""
-    names = dict(zip(columns, labels or map(str, columns), strict=True))
+    """Print errors as a grid of shades, with a legend.
 
-    def cell(error: float | None) -> Span:
-        if error is None or error == EQUAL:
-            return " " if error is None else dim("·")
-        return Styled("!", "bold red") if error == inf else _SHADES[scale.level(error)]
-
-    if isinstance(screen, Document):
-        cells_by_row = {
-            screen.censor(label): [cell(row.get(column)) for column in columns]
-            for label, row in rows.items()
-        }
-        screen.blocks.append(
-            Grid(screen.censor(title), list(names.values()), cells_by_row, _legend(scale, rows))
-        )
-        return
-    margin = min(max(map(width_of, (title, *rows))), screen.width // 2 if screen.width else 1000)
-    room = max(8, (screen.width or 1000) - margin - 2)
-    digits = max(map(len, names.values()))
-    size = next((size for size in (max(3, digits + 1), 3, 2) if size * len(columns) <= room), 1)
-    every = 1 if size > digits else max(5, -(-(digits + 1) // size))
-    for start in range(0, len(columns), room):
-        shown = columns[start : start + room]
-        ticks = "".join(names[column].ljust(every * size) for column in shown[::every])
-        screen.line(bold(screen.fit(title, margin).ljust(margin + 2)), dim(ticks[:room].rstrip()))
-        for label, row in rows.items():
-            cells = (
-                span
-                for column in shown
-                for span in (*[cell(row.get(column))] * max(1, size - 1), " " * (size > 1))
-            )
-            screen.line(screen.fit(label, margin, rows).ljust(margin + 2), *cells)
-    screen.text(dim(_legend(scale, rows)))
+    Args:
+        screen: Where to print.
+        title: What stands over the rows' names.
+        columns: The columns' numbers, in order.
+        rows: Each row's errors by column, under its name.
+        scale: Which errors get which shade.
+        labels: What stands over the columns, in place of their numbers.
+    """
+    labels = labels or [str(column) for column in columns]
+    shades = {}
+    for name, errors in rows.items():
+        shades[name] = [_shade(errors.get(column), scale) for column in columns]
+    legend = _legend(scale, any(inf in errors.values() for errors in rows.values()))
+    if isinstance(screen, RecordingScreen):
+        screen.add_grid(title, labels, shades, legend)
+    else:
+        _print_shades(screen, title, labels, shades)
+        screen.text(dim(legend))
 
 
-def _legend(scale: HeatScale, rows: Mapping[str, Mapping[int, float]]) -> str:
-    unknown = "   ! not measurable" * any(inf in row.values() for row in rows.values())
-    used = "".join(shade.text for shade in _SHADES[: scale.level(scale.high) + 1])
-    extent = (
-        f"from {scale.low:.3g} to {scale.high:.3g}"
-        if f"{scale.low:.3g}" != f"{scale.high:.3g}"
-        else f"{scale.high:.3g}"
-    )
-    steps = f", each shade {scale.step:.2g}× the last" if len(used) > 1 else ""
-    return f"· equal   {used} rel. L2 {extent}{steps}{unknown}"
+def _print_shades(
+    screen: Screen, title: str, labels: Sequence[str], rows: Mapping[str, Sequence[Span]]
+) -> None:
+    """Print the grid, in several bands if it has more columns than the terminal has."""
+    longest_name = max(map(width_of, (title, *rows)))
+    name_width = min(longest_name, _PIPE_WIDTH)
+    if screen.width:
+        name_width = min(longest_name, screen.width // 2)
+    margin = name_width + 2
+    room = max(8, (screen.width or _PIPE_WIDTH) - margin)
+
+    tick_width = max(map(len, labels)) + 1
+    cell_width = _cell_width(tick_width, len(labels), room)
+    tick_spacing = 1
+    if cell_width < tick_width:
+        tick_spacing = max(_LEAST_TICK_SPACING, ceil(tick_width / cell_width))
+
+    for start in range(0, len(labels), room):
+        band = slice(start, start + room)
+        ticks = labels[band][::tick_spacing]
+        axis = "".join(tick.ljust(tick_spacing * cell_width) for tick in ticks)
+        screen.line(bold(screen.fit(title, name_width).ljust(margin)), dim(axis[:room].rstrip()))
+        for name, shades in rows.items():
+            short_name = screen.fit(name, name_width, rows)
+            screen.line(short_name.ljust(margin), *_widened(shades[band], cell_width))
+
+
+def _cell_width(tick_width: int, columns: int, room: int) -> int:
+    """Return the widest cell with which all columns fit, at best one as wide as its label."""
+    for width in (max(3, tick_width), 3, 2):
+        if width * columns <= room:
+            return width
+    return 1
+
+
+def _widened(shades: Sequence[Span], cell_width: int) -> list[Span]:
+    """Return each shade repeated to fill its cell, but for a space before the next."""
+    if cell_width == 1:
+        return list(shades)
+    spans: list[Span] = []
+    for shade in shades:
+        spans += [shade] * (cell_width - 1)
+        spans.append(" ")
+    return spans
+
+
+def _shade(error: float | None, scale: HeatScale) -> Span:
+    if error is None:
+        return " "
+    if error == EQUAL:
+        return dim("·")
+    if error == inf:
+        return Styled("!", "bold red")
+    return _SHADES[scale.level(error)]
+
+
+def _legend(scale: HeatScale, has_unmeasurable: bool) -> str:
+    shades = "".join(shade.text for shade in _SHADES[: scale.level(scale.high) + 1])
+    low = f"{scale.low:.3g}"
+    high = f"{scale.high:.3g}"
+    legend = f"· equal   {shades} rel. L2 "
+    if low == high:
+        legend += high
+    else:
+        legend += f"from {low} to {high}"
+    if len(shades) > 1:
+        legend += f", each shade {scale.step:.2g}× the last"
+    if has_unmeasurable:
+        legend += "   ! not measurable"
+    return legend

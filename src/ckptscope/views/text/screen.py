@@ -1,102 +1,131 @@
-"""Writes lines of text. Whatever comes from a file stays text: nothing in it is interpreted."""
+"""Writes lines of styled text to a terminal or a pipe.
 
+Whatever comes from a file stays text: nothing in it is interpreted.
+"""
+
+import io
 import os
 import shutil
 import sys
-from collections.abc import Iterable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any, NamedTuple, TextIO
 
-_ASCII = str.maketrans(
-    dict(zip("×·…−│├└─█▉▊▋▌▍▎▏▁▂▃▄▅▆▇░▒▓→", "x-~-||`-#####   _.:-=+*.+*>", strict=True))
-)
+# A stand-in for each symbol that the views draw, for a stream that is not in UTF-8.
+_TO_ASCII = str.maketrans("×·…−│├└─█▉▊▋▌▍▎▏▁▂▃▄▅▆▇░▒▓→", "x-~-||`-#####   _.:-=+*.+*>")
+_FIRST_COMBINING_MARK = "\u0300"  # every character before it is one cell wide
+LEAST_NAME_WIDTH = 12
 
 
 class Styled(NamedTuple):
+    """A text with a style, which is in rich's words, such as `bold red`."""
+
     text: str
-    style: str  # in rich's words, such as "bold red"
+    style: str
 
 
 Span = str | Styled
-Facts = list[tuple[str, Span]]  # labels and their values
+Fact = tuple[str, Span]  # a label and its value
+Facts = list[Fact]
 
 
 def dim(text: str) -> Styled:
+    """Return the text in a faint style."""
     return Styled(text, "dim")
 
 
 def bold(text: str) -> Styled:
+    """Return the text in bold."""
     return Styled(text, "bold")
 
 
+def style_of(span: Span) -> str:
+    """Return a span's style, which is empty for plain text."""
+    if isinstance(span, Styled):
+        return span.style
+    return ""
+
+
 def restyled(span: Span, text: str) -> Span:
-    """Other text in the same style."""
-    return span._replace(text=text) if isinstance(span, Styled) else text
+    """Return another text in the style of a span."""
+    if isinstance(span, Styled):
+        return Styled(text, span.style)
+    return text
 
 
 def text_of(span: Span) -> str:
-    """With control and formatting characters spelled out, so that they have no effect."""
+    """Return a span's text, with control characters spelled out so that they have no effect."""
     text = span.text if isinstance(span, Styled) else span
     if text.isprintable():
         return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return "".join(map(_printable, text))
 
 
 def width_of(text: str) -> int:
-    if text.isascii() or max(text.translate(_ASCII)) < "\u0300":  # importing rich takes a while
+    """Return how many cells of a terminal a text takes."""
+    if text.isascii() or max(text.translate(_TO_ASCII)) < _FIRST_COMBINING_MARK:
         return len(text)
-    from rich.cells import cell_len
+    from rich.cells import cell_len  # slow to import
 
     return cell_len(text)
 
 
 class Screen:
-    """A terminal, or a pipe: there `width` is None, and nothing is wrapped or cut."""
+    """A terminal or a pipe, on which a view prints.
+
+    Attributes:
+        stream: Where the text goes.
+        width: The terminal's columns. It is None for a pipe, where nothing is wrapped or cut.
+    """
 
     def __init__(self, stream: TextIO) -> None:
         self.stream = stream
-        is_terminal = stream.isatty()
-        self.width = shutil.get_terminal_size().columns if is_terminal else None
-        capable = is_terminal and os.environ.get("TERM") != "dumb"
-        is_forced = bool(os.environ.get("FORCE_COLOR")) and stream in (sys.stdout, sys.stderr)
-        self._colour = not os.environ.get("NO_COLOR") and (capable or is_forced)
-        self._unicode = "utf" in (stream.encoding or "utf").lower()
+        self.width: int | None = None
+        if stream.isatty():
+            self.width = shutil.get_terminal_size().columns
+        self._has_colour = _wants_colour(stream)
+        self._has_unicode = "utf" in (stream.encoding or "utf").lower()
 
     def line(self, *spans: Span) -> None:
-        if self._colour:
+        """Print these spans as one line, however long it is."""
+        if self._has_colour:
             text = "".join(map(_coloured, spans))
         else:
             text = "".join(map(text_of, spans)).rstrip()
-        self.stream.write((text if self._unicode else text.translate(_ASCII)) + "\n")
+        if not self._has_unicode:
+            text = text.translate(_TO_ASCII)
+        self.stream.write(text + "\n")
 
     def paragraph(self, lead: Span, body: Span, indent: int | None = None) -> None:
-        """`body` after `lead`, wrapped at spaces. Later lines hang under it, or at `indent`."""
-        used = width_of(text_of(lead))
-        indent = used if indent is None else indent
+        """Print `body` after `lead`, wrapped at spaces.
+
+        Later lines start under the body's first word, or else at `indent`.
+        """
+        column = width_of(text_of(lead))
+        if indent is None:
+            indent = column
         words: list[str] = []
         for word in text_of(body).split(" "):
-            if words and self.width and used + width_of(word) > self.width:
+            if words and self.width and column + width_of(word) > self.width:
                 self.line(lead, restyled(body, " ".join(words)))
-                lead, used, words = " " * indent, indent, []
+                lead = " " * indent
+                column = indent
+                words = []
             words.append(word)
-            used += width_of(word) + 1
+            column += width_of(word) + 1
         self.line(lead, restyled(body, " ".join(words)))
 
     def text(self, body: Span) -> None:
+        """Print a sentence, wrapped at spaces."""
         self.paragraph("", body, 2)
 
     def facts(self, facts: Facts, indent: str = "") -> None:
-        """Labels, and their values in a column."""
+        """Print labels, with their values in a column."""
         widest = max((len(label) for label, _ in facts), default=0)
         for label, value in facts:
             self.paragraph(dim(f"{indent}{label:<{widest}}  "), value)
-
-    def takes_table(
-        self, titles: Sequence[str], right: Sequence[bool], rows: Iterable[Sequence[Span]]
-    ) -> bool:
-        """False where a table must be laid out as lines, as here."""
-        return False
 
     def shown(self, key: str, value: Any) -> Any:
         """Return a setting's value as it may be shown here. A terminal shows it as it is."""
@@ -107,29 +136,68 @@ class Screen:
         return entries
 
     def verbatim(self) -> AbstractContextManager[None]:
-        """For lines whose spaces matter, which in a terminal they always do."""
+        """Return a context for lines whose spaces matter, which in a terminal they always do."""
         return nullcontext()
 
-    def fit(self, text: str, room: int, rivals: Iterable[str] = ()) -> str:
-        """Shortens a name or a path for a terminal, keeping it apart from its `rivals`."""
-        text, room = text_of(text), max(room, 12)
+    def fit(self, text: str, room: int, others: Iterable[str] = ()) -> str:
+        """Shorten a name or a path to `room` cells of a terminal, keeping it unlike `others`."""
+        text = text_of(text)
+        room = max(room, LEAST_NAME_WIDTH)
         if self.width is None or width_of(text) <= room:
             return text
         from ckptscope.views.text.shortening import shortened
 
-        return shortened(text, lambda short: width_of(short) <= room, rivals)
+        return shortened(text, lambda short: width_of(short) <= room, others)
+
+
+class RecordingScreen(Screen, ABC):
+    """A screen that keeps tables and heat maps whole, for another notation to lay out."""
+
+    def __init__(self) -> None:
+        super().__init__(io.StringIO())
+
+    @abstractmethod
+    def add_table(
+        self, titles: Sequence[str], right_aligned: Sequence[bool], rows: Iterable[Sequence[Span]]
+    ) -> None:
+        """Record a table. A row of one cell is a remark."""
+
+    @abstractmethod
+    def add_grid(
+        self, title: str, labels: Sequence[str], rows: Mapping[str, Sequence[Span]], legend: str
+    ) -> None:
+        """Record a heat map, which has a label for each column and a shade for each cell."""
+
+
+def _printable(character: str) -> str:
+    if character.isprintable():
+        return character
+    return character.encode("unicode_escape").decode()
+
+
+def _wants_colour(stream: TextIO) -> bool:
+    if os.environ.get("NO_COLOR"):
+        return False
+    if os.environ.get("FORCE_COLOR") and stream in (sys.stdout, sys.stderr):
+        return True
+    return stream.isatty() and os.environ.get("TERM") != "dumb"
 
 
 def _coloured(span: Span) -> str:
-    if not isinstance(span, Styled) or not span.style or not span.text:
-        return text_of(span)
-    start, _, end = _escapes(span.style)
-    return start + text_of(span) + end
+    text = text_of(span)
+    style = style_of(span)
+    if not style or not text:
+        return text
+    start, end = _ansi_codes(style)
+    return start + text + end
 
 
 @cache
-def _escapes(style: str) -> tuple[str, str, str]:
+def _ansi_codes(style: str) -> tuple[str, str]:
+    """Return the escape sequences that start and end a style."""
     from rich.color import ColorSystem
     from rich.style import Style
 
-    return Style.parse(style).render("|", color_system=ColorSystem.STANDARD).partition("|")
+    sample = Style.parse(style).render("|", color_system=ColorSystem.STANDARD)
+    start, _, end = sample.partition("|")
+    return start, end

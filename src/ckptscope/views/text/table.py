@@ -1,111 +1,169 @@
-"""Tables that stream. rich's own measure every row first, and take seconds for 10,000."""
+"""Prints tables row by row, and makes them fit a narrow terminal.
+
+rich's own tables measure every row first, and take seconds for 10,000.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
 from ckptscope.model.names import split_after_first_index
-from ckptscope.views.text.screen import Screen, Span, bold, restyled, text_of, width_of
+from ckptscope.views.text.screen import (
+    LEAST_NAME_WIDTH,
+    RecordingScreen,
+    Screen,
+    Span,
+    bold,
+    restyled,
+    text_of,
+    width_of,
+)
 
 _MEASURED_ROWS = 2000
-_MOST_RIVALS = 100
+_MOST_NAMES_COMPARED = 100  # when one is shortened
 _GAP = "  "
-_NAME_ROOM = 34  # optional columns give way before names get less than this
+_AMPLE_NAME_WIDTH = 34  # optional columns give way before names get less than this
 
-Row = Sequence[Span]
+Row = Sequence[Span]  # one of a single cell is a heading or a remark
+Widths = dict[int, int]  # of the columns that are shown, by position
 
 
 class Column(NamedTuple):
+    """A table's column.
+
+    Attributes:
+        title: Its heading.
+        right: Whether it is aligned to the right.
+        optional: Above 0, it may be left out on a narrow terminal. The highest goes first.
+        has_layers: For the first column, whether its names may go under their layers' headings.
+    """
+
     title: str
     right: bool = False
-    optional: int = 0  # on a narrow terminal, the highest goes first
-    has_layers: bool = True  # of the first column: its names may go under headings
+    optional: int = 0
+    has_layers: bool = True
 
 
 def number(title: str, optional: int = 0) -> Column:
-    return Column(title, True, optional)
+    """Return a column of numbers, which is aligned to the right."""
+    return Column(title, right=True, optional=optional)
 
 
 def print_table(
     screen: Screen, columns: Sequence[Column], rows: Iterable[Row], cut: bool = False
 ) -> None:
-    """The first column holds names.
+    """Print a table whose first column holds names. An empty column is left out.
 
-    Where they are too wide for a terminal, each layer becomes a heading over its tensors. A name
-    that still doesn't fit gets a line of its own, or with `cut` is shortened.
+    Where the names are too wide for a terminal, each layer becomes a heading over its tensors. A
+    name that still doesn't fit gets a line of its own, or with `cut` is shortened.
     """
-    if screen.takes_table(
-        [column.title for column in columns], [column.right for column in columns], rows
-    ):
+    if isinstance(screen, RecordingScreen):
+        titles = [column.title for column in columns]
+        screen.add_table(titles, [column.right for column in columns], rows)
         return
-    rows = iter(rows)
-    first = list(islice(rows, _MEASURED_ROWS))
-    if not first:
-        return
-    widths = _widths(columns, first)
-    if screen.width and widths[0] > _room_for_names(widths, screen.width):
-        headed = list(_under_headings(first))
-        if columns[0].has_layers and len(headed) - len(first) <= max(1, len(first) // 3):
-            first, rows, widths = headed, _under_headings(rows), _widths(columns, headed)
-        _narrow(widths, columns, screen.width)
 
-    rivals = [text_of(row[0]) for row in first[:_MOST_RIVALS]]
-    layout = [(at, width, columns[at].right) for at, width in widths.items()]
-    for row in chain([[bold(column.title) for column in columns]], first, rows):
+    later_rows = iter(rows)
+    first_rows = list(islice(later_rows, _MEASURED_ROWS))
+    if not first_rows:
+        return
+    widths = _measure(columns, first_rows)
+    if screen.width and widths[0] > _room_for_names(widths, screen.width):
+        if columns[0].has_layers and _are_headings_few(first_rows):
+            first_rows = list(_under_headings(first_rows))
+            later_rows = _under_headings(later_rows)
+            widths = _measure(columns, first_rows)
+        widths = _narrowed(widths, columns, screen.width)
+
+    names = [text_of(row[0]) for row in first_rows[:_MOST_NAMES_COMPARED]]
+    header = [bold(column.title) for column in columns]
+    for row in chain([header], first_rows, later_rows):
         name = row[0]
         if len(row) == 1:
             screen.paragraph("", name, 6)
             continue
         if screen.width and width_of(text_of(name)) > widths[0]:
-            if not cut:
+            if cut:
+                name = restyled(name, screen.fit(text_of(name), widths[0], names))
+            else:
                 screen.line(name)
-            row = [
-                restyled(name, screen.fit(text_of(name), widths[0], rivals)) if cut else "",
-                *row[1:],
-            ]
-        spans: list[Span] = []
-        for at, width, right in layout:
-            cell = row[at]
-            padding = " " * (width - width_of(text_of(cell)))
-            spans += (padding, cell, _GAP) if right else (cell, padding, _GAP)
-        screen.line(*spans[: -1 if layout[-1][2] else -2])
+                name = ""
+            row = [name, *row[1:]]
+        screen.line(*_aligned(row, columns, widths))
 
 
 def table_width(columns: Sequence[Column], rows: Sequence[Row]) -> int:
-    return sum(width + len(_GAP) for width in _widths(columns, rows).values()) - len(_GAP)
+    """Return how wide a table is when nothing in it is cut."""
+    widths = _measure(columns, rows)
+    return sum(widths.values()) + len(_GAP) * (len(widths) - 1)
+
+
+def _aligned(row: Row, columns: Sequence[Column], widths: Widths) -> list[Span]:
+    """Return a row's cells with the spaces that put them in their columns."""
+    spans: list[Span] = []
+    gap = ""  # it is added only before another cell, so that no line ends in padding
+    for position, width in widths.items():
+        cell = row[position]
+        padding = " " * (width - width_of(text_of(cell)))
+        if columns[position].right:
+            spans += (gap + padding, cell)
+            gap = _GAP
+        else:
+            spans += (gap, cell)
+            gap = padding + _GAP
+    return spans
+
+
+def _are_headings_few(rows: Sequence[Row]) -> bool:
+    """Return whether headings would lengthen a table by no more than a third."""
+    headings = len(list(_under_headings(rows))) - len(rows)
+    return headings <= max(1, len(rows) // 3)
 
 
 def _under_headings(rows: Iterable[Row]) -> Iterator[Row]:
-    """A heading is a row of one cell."""
+    """Yield the rows, with each layer's name taken out of them and made a heading."""
     heading = None
-    for name, *cells in rows:
-        if not cells or text_of(name).startswith(" "):  # a remark on the row before
-            pass
-        elif parts := split_after_first_index(text_of(name)):
-            layer, rest = parts
-            if layer != heading:
-                yield [heading := layer]
-            name = restyled(name, f"  {rest}")
-        elif name:
+    for row in rows:
+        name, *cells = row
+        is_remark = not cells or text_of(name).startswith(" ")
+        if is_remark or not name:
+            yield row
+            continue
+        parts = split_after_first_index(text_of(name))
+        if parts is None:
             heading = None
-        yield [name, *cells]
+            yield row
+            continue
+        layer, rest = parts
+        if layer != heading:
+            heading = layer
+            yield [heading]
+        yield [restyled(name, f"  {rest}"), *cells]
 
 
-def _widths(columns: Sequence[Column], rows: Sequence[Row]) -> dict[int, int]:
-    """By position. A column with nothing in it is left out."""
-    full = [row for row in rows if len(row) > 1]
-    used = [max(map(width_of, map(text_of, cells))) for cells in zip(*full, strict=True)]
-    return {
-        at: max(len(columns[at].title), width) for at, width in enumerate(used) if width or not at
-    }
+def _measure(columns: Sequence[Column], rows: Sequence[Row]) -> Widths:
+    """Return the width of the names, and of each other column that has anything in it."""
+    full_rows = [row for row in rows if len(row) > 1]
+    widths = {}
+    for position, cells in enumerate(zip(*full_rows, strict=True)):
+        widest = max(map(width_of, map(text_of, cells)))
+        if widest or position == 0:
+            widths[position] = max(widest, len(columns[position].title))
+    return widths
 
 
-def _room_for_names(widths: dict[int, int], available: int) -> int:
-    return available - sum(width + len(_GAP) for at, width in widths.items() if at)
+def _room_for_names(widths: Widths, available: int) -> int:
+    others = [width for position, width in widths.items() if position > 0]
+    return available - sum(others) - len(_GAP) * len(others)
 
 
-def _narrow(widths: dict[int, int], columns: Sequence[Column], available: int) -> None:
-    for at in sorted(widths, key=lambda at: -columns[at].optional):
-        if columns[at].optional and _room_for_names(widths, available) < min(widths[0], _NAME_ROOM):
-            del widths[at]
-    widths[0] = min(widths[0], max(_room_for_names(widths, available), 12))
+def _narrowed(widths: Widths, columns: Sequence[Column], available: int) -> Widths:
+    """Return widths that fit: optional columns go first, and then the names lose room."""
+    widths = dict(widths)
+    wanted = min(widths[0], _AMPLE_NAME_WIDTH)
+    optional = [position for position in widths if columns[position].optional]
+    for position in sorted(optional, key=lambda position: -columns[position].optional):
+        if _room_for_names(widths, available) < wanted:
+            del widths[position]
+    room = max(_room_for_names(widths, available), LEAST_NAME_WIDTH)
+    widths[0] = min(widths[0], room)
+    return widths
