@@ -1,58 +1,82 @@
 """Shortens names and paths by leaving out the parts that say least."""
 
 import re
-from collections import Counter
 from collections.abc import Callable, Iterable
 
 from ckptscope.layouts.names import loader_name
 
-_PART = re.compile(r"[^/\\]*[/\\]|[^/\\]+")
-_LEVEL = re.compile(r"(?:\{[^}]*\}|[^.])*\.|.+")
-_BOILERPLATE = re.compile(r"(snapshots|\.cache|huggingface|hub|[0-9a-f]{32,})?[/\\]")
+# Each part keeps the separator that follows it.
+_PART_OF_A_PATH = re.compile(r"[^/\\]*[/\\]|[^/\\]+")
+_PART_OF_A_NAME = re.compile(r"(?:\{[^}]*\}|[^.])*\.|.+")
+_CACHE_FOLDER = re.compile(r"(snapshots|\.cache|huggingface|hub|[0-9a-f]{32,})?[/\\]")
 _GAP = "…"
 
 
-def shortened(text: str, fits: Callable[[str], bool], rivals: Iterable[str] = ()) -> str:
-    """Commit hashes and cache folders go first, then what all rivals share, then outer levels."""
-    split = (_PART if re.search(r"[/\\]", text) else _LEVEL).findall
-    parts = split(text.replace("/models--", "/"))
-    others = [split(rival) for rival in rivals if rival != text]
-    shared = Counter(part for other in others for part in set(other))
-    is_path = split == _PART.findall
+def shortened(text: str, fits: Callable[[str], bool], others: Iterable[str] = ()) -> str:
+    """Return a tensor's name or a path, with as few parts left out as make it fit.
 
-    def worth(at: int) -> tuple[bool, bool, int, int]:
-        part = parts[at]
-        is_telling = bool(others) and any(_is_twin(parts, other, at) for other in others)
-        # A path says more towards its end, and a name says least in its middle.
-        order = at if is_path or shared[part] == len(others) > 0 else abs(2 * at - len(parts))
-        return not _BOILERPLATE.fullmatch(part), is_telling, shared[part] < len(others), order
+    Args:
+        text: The name or the path.
+        fits: Says whether a text is short enough.
+        others: Those that are shown with it, and from which it should stay distinct.
+    """
+    is_path = "/" in text or "\\" in text
+    pattern = _PART_OF_A_PATH if is_path else _PART_OF_A_NAME
+    parts = pattern.findall(text.replace("/models--", "/"))
+    other_parts = [pattern.findall(other) for other in others if other != text]
+    last = len(parts) - 1
+
+    order = sorted(range(last), key=lambda at: _importance(parts, at, other_parts, is_path))
+    if is_path and order and loader_name(parts[last]):
+        # Every model's file has this name, so its folder says more, if only one of them fits.
+        best_folder = parts[order[-1]]
+        if not fits(f"{_GAP}/{best_folder}{_GAP}/{parts[last]}"):
+            order[-1] = last
 
     kept = list(parts)
-    order = sorted(range(len(parts) - 1), key=worth)
-    if (
-        is_path
-        and order
-        and loader_name(parts[-1])
-        and not fits(f"{_GAP}/{parts[order[-1]]}{_GAP}/{parts[-1]}")
-    ):
-        order[-1] = len(parts) - 1  # every model's file has this name, and its folder says which
-    for at in order:
+    for position in order:
         if fits(_joined(kept)):
             break
-        kept[at] = _GAP + parts[at][-1] * (is_path and at < len(parts) - 1)
-    short = _joined(kept)
-    while not fits(short) and len(short) > 2:  # one long word: keep both of its ends
-        plain = short.replace(_GAP, "")
-        short = plain[: (len(short) - 1) // 2] + _GAP + plain[len(plain) - (len(short) - 2) // 2 :]
-    return short
+        kept[position] = _GAP
+        if is_path and position < last:
+            separator = parts[position][-1]
+            kept[position] += separator
+    return _cut_in_the_middle(_joined(kept), fits)
 
 
-def _is_twin(parts: list[str], other: list[str], at: int) -> bool:
-    """Whether only this part tells the two apart."""
-    return (
-        len(other) == len(parts) and other[:at] == parts[:at] and other[at + 1 :] == parts[at + 1 :]
-    )
+def _importance(
+    parts: list[str], position: int, others: list[list[str]], is_path: bool
+) -> tuple[bool, bool, bool, int]:
+    """Return a sort key that puts first the parts that can best be left out."""
+    part = parts[position]
+    is_meaningful = not _CACHE_FOLDER.fullmatch(part)
+    tells_apart = any(_differ_only_at(position, parts, other) for other in others)
+    is_rare = any(part not in other for other in others)
+    is_in_all = bool(others) and not is_rare
+    # A path says most at its end, and a name says least in its middle.
+    place = position
+    if not is_path and not is_in_all:
+        place = abs(2 * position - len(parts))
+    return is_meaningful, tells_apart, is_rare, place
+
+
+def _differ_only_at(position: int, parts: list[str], other: list[str]) -> bool:
+    if len(other) != len(parts):
+        return False
+    after = position + 1
+    return other[:position] == parts[:position] and other[after:] == parts[after:]
 
 
 def _joined(parts: list[str]) -> str:
+    """Join the parts, with one gap for each run of them."""
     return re.sub(rf"(?:{_GAP}[/\\]?)+({_GAP})", r"\1", "".join(parts))
+
+
+def _cut_in_the_middle(text: str, fits: Callable[[str], bool]) -> str:
+    """Return a text that fits, keeping both ends of what may be one long word."""
+    while not fits(text) and len(text) > 2:
+        letters = text.replace(_GAP, "")
+        head = (len(text) - 1) // 2
+        tail = (len(text) - 2) // 2
+        text = letters[:head] + _GAP + letters[len(letters) - tail :]
+    return text
