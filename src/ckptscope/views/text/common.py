@@ -1,7 +1,9 @@
-"""Pieces that several views show."""
+"""Prints and words what several views show: findings, headings, tensors' names and numbers."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import zip_longest
+from math import sqrt
 
 from ckptscope.core.findings import Finding, Severity
 from ckptscope.core.formatting import plural, size_text
@@ -12,13 +14,16 @@ from ckptscope.views.text.screen import Screen, Span, Styled, bold, dim
 
 _COLOURS = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow", Severity.NOTE: "cyan"}
 _MOST_OF_A_CODE = 10
-INFERRED_MARK = "*"
-UNCERTAIN_MARK = "?"
+_INFERRED_MARK = "*"
+_UNCERTAIN_MARK = "?"
+_PARTIAL_BLOCKS = ("", *"▏▎▍▌▋▊▉")  # by their eighths
+RISING_BLOCKS = " ▁▂▃▄▅▆▇█"
 
 
 def print_message(
     screen: Screen, severity: Severity, message: str, hint: str = "", indent: str = ""
 ) -> None:
+    """Print an error, a warning or a note, and its hint if it has one."""
     screen.paragraph(Styled(f"{indent}{severity}: ", _COLOURS[severity]), message, len(indent) + 2)
     if hint:
         screen.paragraph(dim(f"{indent}  hint: "), dim(hint), len(indent) + 4)
@@ -32,103 +37,166 @@ def print_findings(
     With `brief`, they leave out their checkpoint's path, which a heading has given.
     """
     listed = list(findings)
-    totals, seen = Counter(item.code for item in listed), Counter[str]()
-    for item, following in zip(listed, [*listed[1:], None], strict=False):
-        seen[item.code] += 1
-        hint = "" if following and following.hint == item.hint else item.hint
-        if seen[item.code] <= _MOST_OF_A_CODE:
-            message = item.message
-            if brief:
-                message = item.brief
-            print_message(screen, item.severity, f"{message} [{item.code}]", hint, indent)
-        elif seen[item.code] == totals[item.code]:
-            more = f"{totals[item.code] - _MOST_OF_A_CODE:,} more like these; --json lists them all"
-            print_message(screen, item.severity, more, hint, indent)
+    totals = Counter(finding.code for finding in listed)
+    seen = Counter[str]()
+    for finding, following in zip_longest(listed, listed[1:]):
+        code = finding.code
+        seen[code] += 1
+        hint = finding.hint
+        if following and following.hint == hint:
+            hint = ""
+        if seen[code] <= _MOST_OF_A_CODE:
+            message = finding.brief if brief else finding.message
+            print_message(screen, finding.severity, f"{message} [{code}]", hint, indent)
+        elif seen[code] == totals[code]:
+            more = f"{totals[code] - _MOST_OF_A_CODE:,} more like these; --json lists them all"
+            print_message(screen, finding.severity, more, hint, indent)
+
+
+def without_notes(findings: Iterable[Finding]) -> list[Finding]:
+    """Return the errors and warnings among these findings."""
+    return [finding for finding in findings if finding.severity is not Severity.NOTE]
 
 
 def print_heading(screen: Screen, manifest: Manifest) -> None:
+    """Print a checkpoint's path, format and size on one line."""
     details = manifest.details
-    container = details.get("container")
-    facts = [
-        f"{manifest.format} ({container})" if container not in (None, "zip") else manifest.format,
-        details.get("architecture"),
-        plural(details["shards"], "shard") if "shards" in details else None,
-        size_text(sum(file.bytes for file in manifest.files))
-        if manifest.files and declared(manifest.format).has_values
-        else None,
-    ]
-    rest = "".join(f" · {fact}" for fact in facts if fact)
-    screen.line(bold(screen.fit(manifest.path, (screen.width or 0) - len(rest))), rest)
+    format_name = manifest.format
+    if details.get("container") not in (None, "zip"):
+        format_name = f"{format_name} ({details['container']})"
+    facts = [format_name, details.get("architecture")]
+    if "shards" in details:
+        facts.append(plural(details["shards"], "shard"))
+    if manifest.files and declared(manifest.format).has_values:
+        facts.append(files_size_text(manifest))
+    after_path = "".join(f" · {fact}" for fact in facts if fact)
+    room = (screen.width or 0) - len(after_path)
+    screen.line(bold(screen.fit(manifest.path, room)), after_path)
+
+
+def files_size_text(manifest: Manifest) -> str:
+    """Return the size of all of a checkpoint's files."""
+    return size_text(sum(file.bytes for file in manifest.files))
 
 
 def totals_text(manifest: Manifest) -> str:
+    """Return a checkpoint's totals, such as `80 parameters in 5 tensors`."""
     totals = manifest.totals
     text = f"{plural(totals.parameters, 'parameter')} in {plural(totals.tensors, 'tensor')}"
-    return f"partial: {text} that could be listed and counted" if totals.partial else text
-
-
-def name_cell(label: str, inferred: bool, uncertain: bool = False) -> Span:
-    if uncertain:
-        return Styled(f"{label} {UNCERTAIN_MARK}", "italic")
-    return Styled(f"{label} {INFERRED_MARK}", "italic") if inferred else label
+    if totals.partial:
+        return f"partial: {text} that could be listed and counted"
+    return text
 
 
 def tensor_name(tensor: Tensor) -> Span:
-    return name_cell(tensor.label, tensor.label != tensor.name, bool(tensor.name_doubt))
+    """Return a tensor's name, marked if it was inferred from a graph."""
+    return _marked(tensor.label, tensor.label != tensor.name, bool(tensor.name_doubt))
 
 
 def shared_name(label: str, tensors: Iterable[Tensor]) -> Span:
-    """Return the cell for a label that stands for these tensors, marked as the least sure is."""
+    """Return a label that stands for these tensors, marked as the least sure of their names is."""
     inferred = [tensor for tensor in tensors if tensor.recovered_name]
-    return name_cell(label, bool(inferred), any(tensor.name_doubt for tensor in inferred))
+    return _marked(label, bool(inferred), any(tensor.name_doubt for tensor in inferred))
+
+
+def _marked(label: str, is_inferred: bool, is_uncertain: bool) -> Span:
+    if is_uncertain:
+        return Styled(f"{label} {_UNCERTAIN_MARK}", "italic")
+    if is_inferred:
+        return Styled(f"{label} {_INFERRED_MARK}", "italic")
+    return label
 
 
 def remark(tensor: Tensor, manifest: Manifest) -> Span:
-    """What sets a tensor apart from an ordinary weight."""
+    """Return what sets a tensor apart from an ordinary weight, if anything does."""
     if not tensor.complete:
         return Styled("incomplete", "red")
     if tensor.alias_of is not None:
         return dim(f"same tensor as {tensor.alias_of}")
     recount = manifest.recounts.get(tensor.name)
-    if recount is None and not tensor.storages:
+    if recount:
+        return dim(recount.kind)
+    if not tensor.storages:
         return dim("no data")
-    return dim(recount.kind) if recount else ""
+    return ""
+
+
+def listed_tensors(manifest: Manifest, show_plumbing: bool) -> Iterable[Tensor]:
+    """Return the tensors that get a row: all, or all but a graph's small constants."""
+    if show_plumbing:
+        return manifest.tensors
+    return (tensor for tensor in manifest.tensors if tensor.role is not Role.PLUMBING)
 
 
 def print_graph_legend(screen: Screen, tensors: Iterable[Tensor], plumbing_hidden: bool) -> None:
-    in_graph = [tensor for tensor in tensors if tensor.graph]
+    """Explain the marks on these tensors' names, and count the graph constants left out."""
+    in_graph = [tensor for tensor in tensors if tensor.is_in_graph]
     inferred = [tensor for tensor in in_graph if tensor.recovered_name]
     if any(not tensor.name_doubt for tensor in inferred):
-        screen.text(dim(f"{INFERRED_MARK} name inferred from the graph; shapes are as stored"))
+        screen.text(dim(f"{_INFERRED_MARK} name inferred from the graph; shapes are as stored"))
     if any(tensor.name_doubt for tensor in inferred):
         legend = "uncertain name, which the graph doesn't prove; shapes are as stored"
-        screen.text(dim(f"{UNCERTAIN_MARK} {legend}"))
-    if plumbing_hidden and (count := sum(tensor.role is Role.PLUMBING for tensor in in_graph)):
-        screen.text(dim(f"{plural(count, 'small graph constant')} not shown; --all shows them"))
-
-
-def times(count: int) -> str:
-    return f"×{count:,}" if count > 1 else ""
-
-
-def figure(value: float | None) -> str:
-    if value is None:
-        return "-"
-    return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
-
-
-def bar(share: float, width: int) -> str:
-    whole, eighths = divmod(round(8 * width * share), 8)
-    return ("█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip()).ljust(width)
-
-
-def percent(share: float) -> str:
-    return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
+        screen.text(dim(f"{_UNCERTAIN_MARK} {legend}"))
+    constants = [tensor for tensor in in_graph if tensor.role is Role.PLUMBING]
+    if plumbing_hidden and constants:
+        count = plural(len(constants), "small graph constant")
+        screen.text(dim(f"{count} not shown; --all shows them"))
 
 
 def attribute_words(attributes: Attributes) -> Iterator[str]:
-    """A node's settings, but for the kernel's size, which the weight's shape gives."""
+    """Yield a graph node's attributes as `name=value`."""
     for name, value in attributes:
-        text = ",".join(map(str, value)) if isinstance(value, tuple) else value
-        if name != "kernel_shape":
-            yield f"{name}={figure(text) if isinstance(text, float) else text}"
+        if name == "kernel_shape":  # the weight's shape gives it
+            continue
+        if isinstance(value, tuple):
+            yield f"{name}={','.join(map(str, value))}"
+        elif isinstance(value, float):
+            yield f"{name}={figure(value)}"
+        else:
+            yield f"{name}={value}"
+
+
+def dotted(phrases: Iterable[str | None]) -> str:
+    """Join phrases with ` · `, leaving out the empty ones."""
+    return " · ".join(filter(None, phrases))
+
+
+def times(count: int) -> str:
+    """Return a count as `×12`, or nothing for one."""
+    if count > 1:
+        return f"×{count:,}"
+    return ""
+
+
+def figure(value: float | None) -> str:
+    """Return a whole number in full, another to four digits, and a dash for none."""
+    if value is None:
+        return "-"
+    if isinstance(value, int):
+        return f"{value:,}"
+    return f"{value:.4g}"
+
+
+def percent(share: float) -> str:
+    """Return a share of 1 as a percentage, which is `0%` only for nothing."""
+    if 0 < share < 0.005:
+        return "<1%"
+    return f"{share:.0%}"
+
+
+def bar(share: float, width: int) -> str:
+    """Return a horizontal bar that fills a share of `width` cells."""
+    whole, eighths = divmod(round(8 * width * share), 8)
+    return ("█" * whole + _PARTIAL_BLOCKS[eighths]).ljust(width)
+
+
+def bar_heights(counts: Sequence[int], tallest: int) -> list[int]:
+    """Return the heights of a histogram's bars. Square roots keep the tails visible."""
+    peak = max(counts, default=0)
+    heights = []
+    for count in counts:
+        if count:
+            heights.append(max(1, round(tallest * sqrt(count / peak))))
+        else:
+            heights.append(0)
+    return heights

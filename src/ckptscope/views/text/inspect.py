@@ -1,130 +1,186 @@
-"""The view of `inspect`."""
+"""Prints the result of `inspect`: one checkpoint's summary, or a table of several."""
 
 from typing import TYPE_CHECKING
 
 from ckptscope.commands.inspect import Inspection, Overview
-from ckptscope.core.findings import Severity
-from ckptscope.core.formatting import count_text, plural, size_text, some_of
+from ckptscope.core.formatting import count_text, plural, shape_text, size_text, some_of
+from ckptscope.core.manifest import Manifest, RecountKind
+from ckptscope.model.groups import Group
+from ckptscope.model.nemo_voice import Voice
 from ckptscope.views.text import common
-from ckptscope.views.text.inspect_facts import (
-    adapter_facts,
-    memory_facts,
-    model_facts,
-    quantization_facts,
-    training_facts,
-)
-from ckptscope.views.text.inspect_table import print_shares
-from ckptscope.views.text.inspect_voice import print_voice
-from ckptscope.views.text.screen import Facts, Screen, Span, Styled, bold, dim
+from ckptscope.views.text.inspect_facts import component_facts, overview_facts, voice_facts
+from ckptscope.views.text.screen import Screen, Span, Styled, bold, dim
 from ckptscope.views.text.table import Column, Row, number, print_table
 
 if TYPE_CHECKING:
     from ckptscope.model.memory.estimate import MemoryEstimate
 
+_MOST_GROUPS = 20
+_BAR_WIDTH = 5
+_SHORT_KINDS = {RecountKind.QUANTIZATION: "scales"}
+_GROUP_COLUMNS = [
+    Column("Tensor"),
+    number("Count"),
+    Column("Shape", optional=1),
+    Column("Dtype", optional=2),
+    number("Params"),
+    Column("Share"),
+]
+_CHECKPOINT_COLUMNS = [
+    Column("Checkpoint", has_layers=False),
+    Column("Format", optional=1),
+    number("Tensors"),
+    number("Params"),
+    number("Size"),
+    Column("Voice"),
+    number("Memory"),
+    Column("Dtypes", optional=2),
+]
+
 
 def print_inspection(screen: Screen, inspection: Inspection, show_voice: bool) -> None:
+    """Print a summary of one checkpoint, or a row for each of several.
+
+    With `show_voice`, the voice diagnosis is printed even where it finds nothing.
+    """
     if len(inspection.checkpoints) > 1:
-        _print_choices(screen, inspection, show_voice)
+        _print_several(screen, inspection, show_voice)
         return
     overview = inspection.checkpoints[0]
     manifest = overview.manifest
     if not manifest.unreadable:
-        _print_summary(screen, overview)
+        _print_headline(screen, overview)
+        print_facts(screen, overview)
         if overview.groups:
             screen.line()
-            print_shares(screen, overview.largest_groups, manifest)
+            _print_largest_groups(screen, overview.largest_groups, manifest)
         if show_voice or overview.voice.relevant:
             screen.line()
-            print_voice(screen, overview.voice)
+            _print_voice(screen, overview.voice)
         if manifest.findings:
             screen.line()
     common.print_findings(screen, manifest.findings)
 
 
-def _print_choices(screen: Screen, inspection: Inspection, show_voice: bool) -> None:
-    def row(overview: Overview) -> Row:
-        manifest = overview.manifest
-        return [
-            overview.name or manifest.path,
-            manifest.format or "-",
-            f"{manifest.totals.tensors:,}",
-            count_text(manifest.totals.parameters),
-            size_text(sum(file.bytes for file in manifest.files)),
-            overview.voice.verdict if show_voice else "",
-            _needed(overview.memory) if overview.memory else "",
-            some_of(overview.bytes_by_dtype, 2),
-        ]
-
-    columns = [
-        Column("Checkpoint", has_layers=False),
-        Column("Format", optional=1),
-        number("Tensors"),
-        number("Params"),
-        number("Size"),
-        Column("Voice"),
-        number("Memory"),
-        Column("Dtypes", optional=2),
-    ]
-    print_table(screen, columns, map(row, inspection.checkpoints), cut=True)
-    total = (
-        f"{plural(len(inspection.checkpoints), 'checkpoint')} · {size_text(inspection.total_bytes)}"
-    )
-    screen.text(bold(f"Total: {total}"))
-    if (model := inspection.checkpoints[0].model).components is not None:
-        screen.facts(list(model_facts(model))[:1])
-    screen.text(dim("Name one of them to see more."))
-    for overview in inspection.checkpoints:
-        common.print_findings(
-            screen,
-            (item for item in overview.manifest.findings if item.severity is not Severity.NOTE),
-        )
-
-
-def _print_summary(screen: Screen, overview: Overview) -> None:
-    manifest, by_dtype = overview.manifest, overview.bytes_by_dtype
-    common.print_heading(screen, manifest._replace(path=overview.name or manifest.path))
-    headline = [common.totals_text(manifest)]
-    if len(by_dtype) == 1:
-        headline += by_dtype
-    if overview.bits_per_weight:
-        headline.append(f"{overview.bits_per_weight:.3g} bits per weight")
-    screen.text(" · ".join(headline))
-
-    print_facts(screen, overview)
-
-
 def print_facts(screen: Screen, overview: Overview) -> None:
-    manifest, by_dtype = overview.manifest, overview.bytes_by_dtype
-    facts: Facts = []
-    facts += (
-        adapter_facts(screen, overview.adapter) if overview.adapter else model_facts(overview.model)
-    )
-    if len(by_dtype) > 1:
-        whole = sum(by_dtype.values()) or 1
-        shares = (
-            f"{name} {size_text(size)} ({common.percent(size / whole)})"
-            for name, size in by_dtype.items()
-        )
-        facts.append(("Dtypes", " · ".join(shares)))
-    facts += quantization_facts(overview.quantization)
-    if manifest.totals.adjustments:
-        facts.append(("Elements", f"{manifest.totals.elements:,}"))
-    for step in manifest.totals.adjustments:
-        basis = plural(step.tensors, "tensor") + (", inferred" if step.inferred else "")
-        change = f"{step.elements:+,}".replace("-", "−")
-        facts.append(("", f"{change} {step.description} ({basis})"))
-    if overview.training:
-        facts += training_facts(overview.training)
-    facts += overview.format_facts
-    if overview.memory:
-        facts += memory_facts(overview.memory)
+    """Print the labelled lines of a checkpoint's summary."""
+    facts = overview_facts(screen, overview)
     if facts:
         screen.line()
         screen.facts(facts)
 
 
-def _needed(memory: "MemoryEstimate") -> Span:
+def _print_headline(screen: Screen, overview: Overview) -> None:
+    manifest = overview.manifest
+    common.print_heading(screen, manifest._replace(path=overview.name or manifest.path))
+    phrases = [common.totals_text(manifest)]
+    dtypes = list(overview.bytes_by_dtype)
+    if len(dtypes) == 1:
+        phrases.append(dtypes[0])
+    if overview.bits_per_weight:
+        phrases.append(f"{overview.bits_per_weight:.3g} bits per weight")
+    screen.text(common.dotted(phrases))
+
+
+def _print_voice(screen: Screen, voice: Voice) -> None:
+    screen.line(bold(f"Voice: {voice.verdict}"))
+    screen.paragraph("  ", voice.meaning)
+    screen.facts(list(voice_facts(voice)), "  ")
+
+
+def _print_largest_groups(screen: Screen, ranked: list[Group], manifest: Manifest) -> None:
+    """Print the first of these groups with their shares of the parameters, and sum up the rest."""
+    shown = ranked[:_MOST_GROUPS]
+    rest = ranked[_MOST_GROUPS:]
+    rest_parameters = sum(group.parameters for group in rest)
+    longest_bar = max(1, rest_parameters, *(group.parameters for group in shown))
+    all_dtypes = set()
+    for group in ranked:
+        all_dtypes.update(_dtypes(group))
+
+    def share_cells(parameters: int) -> list[Span]:
+        bar = common.bar(parameters / longest_bar, _BAR_WIDTH)
+        percent = common.percent(parameters / (manifest.totals.parameters or 1))
+        return [count_text(parameters), Styled(f"{bar}{percent:>4}", "blue")]
+
+    rows: list[Row] = []
+    tensors = []
+    for group in shown:
+        cells = _group_cells(group, with_dtypes=len(all_dtypes) > 1)
+        recount = manifest.recounts.get(group.members[0].name)
+        if recount and not group.parameters:
+            cells += [dim(_SHORT_KINDS.get(recount.kind, recount.kind)), ""]
+        else:
+            cells += share_cells(group.parameters)
+        rows.append(cells)
+        tensors += group.members
+    if rest:
+        count = f"×{sum(len(group.members) for group in rest):,}"
+        rows.append([dim(f"{len(rest):,} more"), count, "", "", *share_cells(rest_parameters)])
+    print_table(screen, _GROUP_COLUMNS, rows, cut=True)
+    common.print_graph_legend(screen, tensors, plumbing_hidden=False)
+
+
+def _group_cells(group: Group, with_dtypes: bool) -> list[Span]:
+    """Return a group's name, count, shape and dtype."""
+    return [
+        common.shared_name(group.label, group.members),
+        common.times(len(group.members)),
+        _shapes_text(group),
+        _dtypes_text(group) if with_dtypes else "",
+    ]
+
+
+def _dtypes(group: Group) -> list[str]:
+    return list(dict.fromkeys(dtype for dtype, _ in group.variants))
+
+
+def _dtypes_text(group: Group) -> str:
+    dtypes = _dtypes(group)
+    if len(dtypes) > 2:
+        return f"{len(dtypes)} dtypes"
+    return "/".join(dtypes)
+
+
+def _shapes_text(group: Group) -> str:
+    shapes = {shape for _, shape in group.variants}
+    if len(shapes) > 1:
+        return f"{len(shapes)} shapes"
+    return shape_text(shapes.pop())
+
+
+def _print_several(screen: Screen, inspection: Inspection, show_voice: bool) -> None:
+    overviews = inspection.checkpoints
+    rows = [_checkpoint_row(overview, show_voice) for overview in overviews]
+    print_table(screen, _CHECKPOINT_COLUMNS, rows, cut=True)
+    count = plural(len(overviews), "checkpoint")
+    screen.text(bold(f"Total: {count} · {size_text(inspection.total_bytes)}"))
+    screen.facts(list(component_facts(overviews[0].model)))
+    screen.text(dim("Name one of them to see more."))
+    for overview in overviews:
+        common.print_findings(screen, common.without_notes(overview.manifest.findings))
+
+
+def _checkpoint_row(overview: Overview, show_voice: bool) -> Row:
+    manifest = overview.manifest
+    return [
+        overview.name or manifest.path,
+        manifest.format or "-",
+        f"{manifest.totals.tensors:,}",
+        count_text(manifest.totals.parameters),
+        common.files_size_text(manifest),
+        overview.voice.verdict if show_voice else "",
+        _memory_cell(overview.memory),
+        some_of(overview.bytes_by_dtype, 2),
+    ]
+
+
+def _memory_cell(memory: "MemoryEstimate | None") -> Span:
+    if memory is None:
+        return ""
     if memory.weights_bytes is None or memory.cache_bytes is None:
         return dim("unknown")
     size = size_text(memory.weights_bytes + memory.cache_bytes)
-    return Styled(f"{size}, too much", "red") if memory.fits is False else size
+    if memory.fits is False:
+        return Styled(f"{size}, too much", "red")
+    return size

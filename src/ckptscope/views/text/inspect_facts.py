@@ -1,118 +1,193 @@
-"""The lines of `inspect` that are particular to a trainer, a quantization or a kind of model."""
+"""Words the labelled lines of `inspect`: the model or adapter, its dtypes, training and memory."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from ckptscope.core.formatting import count_text, plural, size_text, some_of
+from ckptscope.commands.inspect import Overview
+from ckptscope.core.formatting import count_text, plural, shape_text, size_text, some_of
+from ckptscope.core.manifest import Totals
 from ckptscope.model.collapsing import collapsed_names
 from ckptscope.model.description import Description
+from ckptscope.model.nemo_voice import Voice
 from ckptscope.model.quantization.floats import SchemeUse
 from ckptscope.model.training.summary import Training
-from ckptscope.views.text import common
-from ckptscope.views.text.screen import Screen, Span, Styled, bold, dim
+from ckptscope.views.text.common import dotted, percent
+from ckptscope.views.text.screen import Fact, Facts, Screen, Styled, bold, dim
 
 if TYPE_CHECKING:
     from ckptscope.model.adapters.adapter import AdapterSummary
     from ckptscope.model.memory.estimate import MemoryEstimate
 
+_LONGEST_BRACES = 48  # of names that are joined as `attn.{q_proj,v_proj}`
 
-def training_facts(training: Training) -> Iterator[tuple[str, Span]]:
-    counters = (("epoch", training.epoch), ("step", training.step))
-    progress = [
-        training.trainer,
-        *(f"{name} {value:,}" for name, value in counters if value is not None),
-    ]
-    progress.append(training.weights_entry and f"weights in `{training.weights_entry}`")
-    parts = [part.replace("ema", "EMA") for part in ("optimizer", "ema") if training.bytes[part]]
-    yield "Training", " · ".join(filter(None, progress)) or " and ".join(parts) + " state"
-    whole = sum(training.bytes.values())
-    shares = [
-        f"{part.replace('ema', 'EMA')} {size_text(size)} ({common.percent(size / whole)})"
-        for part, size in training.bytes.items()
-        if size
-    ]
-    yield "Bytes", " · ".join(shares)
+
+def overview_facts(screen: Screen, overview: Overview) -> Facts:
+    """Return all the lines of a summary. One with an empty label goes on from the one before."""
+    facts: Facts = []
+    if overview.adapter:
+        facts += _adapter_facts(screen, overview.adapter)
+    else:
+        facts += component_facts(overview.model)
+        facts += _size_facts(overview.model)
+        facts += _expert_facts(overview.model)
+    if len(overview.bytes_by_dtype) > 1:
+        facts.append(("Dtypes", _shares_text(overview.bytes_by_dtype)))
+    facts += _quantization_facts(overview.quantization)
+    facts += _element_facts(overview.manifest.totals)
+    if overview.training:
+        facts += _training_facts(overview.training)
+    facts += overview.format_facts
+    if overview.memory:
+        facts += _memory_facts(overview.memory)
+    return facts
+
+
+def component_facts(model: Description) -> Iterator[Fact]:
+    """Yield the line that lists a pipeline's components, if the model is one."""
+    if model.components is None:
+        return
+    text = ", ".join(model.components)
+    if model.absent_components:
+        text += f"; no {' and no '.join(model.absent_components)}"
+    yield "Components", text
+
+
+def _size_facts(model: Description) -> Iterator[Fact]:
+    phrases = []
+    if model.layers:
+        phrases.append(plural(model.layers, "layer"))
+    if model.hidden_size:
+        phrases.append(f"width {model.hidden_size:,}")
+    if model.heads:
+        heads = plural(model.heads, "head")
+        if model.kv_heads and model.kv_heads != model.heads:
+            heads += f" ({model.kv_heads:,} KV)"
+        phrases.append(heads)
+    if model.vocabulary:
+        phrases.append(f"vocabulary {model.vocabulary:,}")
+    if model.context_length:
+        phrases.append(f"context {model.context_length:,}")
+    if phrases:
+        yield "Model", dotted(phrases)
+
+
+def _expert_facts(model: Description) -> Iterator[Fact]:
+    if not model.experts:
+        return
+    phrases = [plural(model.experts, "expert")]
+    if model.active_experts:
+        phrases.append(f"{model.active_experts:,} for each token")
+    if model.active_parameters:
+        phrases.append(f"{count_text(model.active_parameters)} active parameters")
+    yield "", dotted(phrases)
+
+
+def _shares_text(sizes: Mapping[str, int]) -> str:
+    """Return each name with its bytes and its share of them all."""
+    whole = sum(sizes.values()) or 1
+    return dotted(
+        f"{name} {size_text(size)} ({percent(size / whole)})" for name, size in sizes.items()
+    )
+
+
+def _quantization_facts(uses: Sequence[SchemeUse]) -> Iterator[Fact]:
+    label = "Quantization"
+    for use in uses:
+        bits = f"{use.bits} bits" if use.bits else ""
+        yield label, dotted([use.scheme, bits, use.grouping, plural(use.tensors, "weight")])
+        label = ""
+
+
+def _element_facts(totals: Totals) -> Iterator[Fact]:
+    """Yield the steps from the count of elements to that of parameters, where they differ."""
+    if totals.adjustments:
+        yield "Elements", f"{totals.elements:,}"
+    for adjustment in totals.adjustments:
+        basis = plural(adjustment.tensors, "tensor")
+        if adjustment.inferred:
+            basis += ", inferred"
+        change = f"{adjustment.elements:+,}".replace("-", "−")
+        yield "", f"{change} {adjustment.description} ({basis})"
+
+
+def _training_facts(training: Training) -> Iterator[Fact]:
+    sizes = {part.replace("ema", "EMA"): size for part, size in training.bytes.items() if size}
+    phrases = [training.trainer]
+    if training.epoch is not None:
+        phrases.append(f"epoch {training.epoch:,}")
+    if training.step is not None:
+        phrases.append(f"step {training.step:,}")
+    if training.weights_entry:
+        phrases.append(f"weights in `{training.weights_entry}`")
+    if any(phrases):
+        yield "Training", dotted(phrases)
+    else:
+        states = [part for part in ("optimizer", "EMA") if part in sizes]
+        yield "Training", f"{' and '.join(states)} state"
+    yield "Bytes", _shares_text(sizes)
     if training.remark:
         yield "", training.remark
 
 
-def quantization_facts(uses: Sequence[SchemeUse]) -> Iterator[tuple[str, Span]]:
-    for position, use in enumerate(uses):
-        words = [
-            use.scheme,
-            use.bits and f"{use.bits} bits",
-            use.grouping,
-            plural(use.tensors, "weight"),
-        ]
-        yield "" if position else "Quantization", _joined(words)
-
-
-def model_facts(model: Description) -> Iterator[tuple[str, Span]]:
-    if model.components is not None:
-        absent = (
-            f"; no {' and no '.join(model.absent_components)}" if model.absent_components else ""
-        )
-        yield "Components", ", ".join(model.components) + absent
-    shared = f" ({model.kv_heads:,} KV)" if model.kv_heads and model.kv_heads != model.heads else ""
-    figures = [
-        model.layers and plural(model.layers, "layer"),
-        model.hidden_size and f"width {model.hidden_size:,}",
-        model.heads and plural(model.heads, "head") + shared,
-        model.vocabulary and f"vocabulary {model.vocabulary:,}",
-        model.context_length and f"context {model.context_length:,}",
-    ]
-    if any(figures):
-        yield "Model", _joined(figures)
-    if model.experts:
-        mixture = [
-            plural(model.experts, "expert"),
-            model.active_experts and f"{model.active_experts:,} for each token",
-            model.active_parameters and f"{count_text(model.active_parameters)} active parameters",
-        ]
-        yield "", _joined(mixture)
-
-
-def adapter_facts(screen: Screen, adapter: "AdapterSummary") -> Iterator[tuple[str, Span]]:
-    scales = some_of([f"{scale:.4g}" for scale in adapter.scales])
-    figures = [
-        f"{adapter.method} ({adapter.convention})",
-        adapter.ranks and f"rank {some_of(list(map(str, adapter.ranks)), 6)}",
-        adapter.alpha is not None and f"alpha {adapter.alpha:g}",
-        adapter.ranks and (f"scale {scales}" if scales else "scale unknown: no config, no alpha"),
-        adapter.rank_stabilized and "rank-stabilized",
-    ]
-    yield "Adapter", _joined(figures)
+def _adapter_facts(screen: Screen, adapter: "AdapterSummary") -> Iterator[Fact]:
+    yield "Adapter", dotted(_adapter_phrases(adapter))
     if adapter.base:
         yield "Base", screen.shown("base_model_name_or_path", adapter.base)
-    for label, names in (("Targets", adapter.targets), ("Saved whole", adapter.saved_whole)):
-        if names:
-            yield label, some_of(list(_siblings_joined(collapsed_names(names))), 8)
+    if adapter.targets:
+        yield "Targets", _modules_text(adapter.targets)
+    if adapter.saved_whole:
+        yield "Saved whole", _modules_text(adapter.saved_whole)
     if adapter.training:
-        yield "Training", " · ".join(f"{name} {value}" for name, value in adapter.training.items())
+        yield "Training", dotted(f"{name} {value}" for name, value in adapter.training.items())
     if adapter.not_applied:
         yield "Not checked", adapter.not_applied
 
 
-def _siblings_joined(names: Iterable[str]) -> Iterator[str]:
-    """As `attn.{q_proj,v_proj}`, where that stays short."""
-    leaves: dict[str, list[str]] = defaultdict(list)
-    for parent, dot, leaf in (name.rpartition(".") for name in names):
-        leaves[parent + dot].append(leaf)
-    for parent, own in leaves.items():
-        joined = ",".join(own)
-        is_short = len(own) > 1 and len(joined) < 48 and "{" not in joined
-        yield from [f"{parent}{{{joined}}}"] if is_short else (parent + leaf for leaf in own)
+def _adapter_phrases(adapter: "AdapterSummary") -> Iterator[str]:
+    yield f"{adapter.method} ({adapter.convention})"
+    if adapter.ranks:
+        yield "rank " + some_of([str(rank) for rank in adapter.ranks], 6)
+    if adapter.alpha is not None:
+        yield f"alpha {adapter.alpha:g}"
+    if adapter.ranks and adapter.scales:
+        yield "scale " + some_of([f"{scale:.4g}" for scale in adapter.scales])
+    elif adapter.ranks:
+        yield "scale unknown: no config, no alpha"
+    if adapter.rank_stabilized:
+        yield "rank-stabilized"
 
 
-def memory_facts(memory: "MemoryEstimate") -> Iterator[tuple[str, Span]]:
-    weights, cache = memory.weights_bytes, memory.cache_bytes
-    load = [
-        memory.runtime,
-        memory.context and plural(memory.context, "token"),
-        memory.batch > 1 and f"batch {memory.batch:,}",
-    ]
-    yield "Memory", _joined(load)
+def _modules_text(names: Sequence[str]) -> str:
+    return some_of(_siblings_joined(collapsed_names(names)), 8)
+
+
+def _siblings_joined(names: Iterable[str]) -> list[str]:
+    """Return the names with those of one parent as `attn.{q_proj,v_proj}`, where that is short."""
+    leaves_by_parent = defaultdict(list)
+    for name in names:
+        parent, dot, leaf = name.rpartition(".")
+        leaves_by_parent[parent + dot].append(leaf)
+    joined = []
+    for parent, leaves in leaves_by_parent.items():
+        listed = ",".join(leaves)
+        if len(leaves) > 1 and len(listed) < _LONGEST_BRACES and "{" not in listed:
+            joined.append(parent + "{" + listed + "}")
+        else:
+            joined += [parent + leaf for leaf in leaves]
+    return joined
+
+
+def _memory_facts(memory: "MemoryEstimate") -> Iterator[Fact]:
+    workload: list[str] = [memory.runtime]
+    if memory.context:
+        workload.append(plural(memory.context, "token"))
+    if memory.batch > 1:
+        workload.append(f"batch {memory.batch:,}")
+    yield "Memory", dotted(workload)
+
+    weights = memory.weights_bytes
+    cache = memory.cache_bytes
     if cache is None:
         yield "", f"no figure, since {memory.unknown}"
     elif weights is None:
@@ -120,16 +195,64 @@ def memory_facts(memory: "MemoryEstimate") -> Iterator[tuple[str, Span]]:
     else:
         parts = f"weights {size_text(weights)} + {memory.cache_dtype} cache {size_text(cache)}"
         yield "", bold(f"{size_text(weights + cache)} = {parts}")
+
     if memory.fits is not None and memory.memory_bytes is not None:
-        answer = f"{'fits' if memory.fits else 'does not fit'} in {size_text(memory.memory_bytes)}"
-        if memory.max_context:
-            answer += f"; the longest context that does is {memory.max_context:,}"
-        yield "", Styled(answer, "green" if memory.fits else "red")
+        yield "", _whether_it_fits(memory.fits, memory.memory_bytes, memory.max_context)
     if memory.trained_context and (memory.context or 0) > memory.trained_context:
         yield "", Styled(f"that passes the trained length of {memory.trained_context:,}", "yellow")
     if cache is not None:
         yield "", dim("activations and the runtime's own buffers are left out")
 
 
-def _joined(words: Iterable[object]) -> str:
-    return " · ".join(map(str, filter(None, words)))
+def _whether_it_fits(fits: bool, available: int, max_context: int | None) -> Styled:
+    ending = f"in {size_text(available)}"
+    if max_context:
+        ending += f"; the longest context that does is {max_context:,}"
+    if fits:
+        return Styled(f"fits {ending}", "green")
+    return Styled(f"does not fit {ending}", "red")
+
+
+def voice_facts(voice: Voice) -> Iterator[Fact]:
+    """Yield the evidence of how a MagpieTTS model chooses its voice."""
+    if voice.wrapped_in:
+        yield "State dict", f"wrapped in `{voice.wrapped_in}`"
+    else:
+        yield "State dict", "not wrapped"
+    yield from _encoder_facts(voice)
+    yield from _baked_embedding_facts(voice)
+    for problem in voice.problems:
+        yield "Inconsistent", Styled(problem, "yellow")
+
+
+def _encoder_facts(voice: Voice) -> Iterator[Fact]:
+    encoder = voice.encoder
+    if encoder is None:
+        yield "Context encoder", "none"
+        return
+    counts = [plural(encoder.tensors, "tensor"), plural(encoder.parameters, "parameter")]
+    yield "Context encoder", dotted([*counts, size_text(encoder.bytes)])
+    for key in encoder.first_keys:
+        yield "", dim(key)
+
+
+def _baked_embedding_facts(voice: Voice) -> Iterator[Fact]:
+    baked = voice.baked
+    if baked is None:
+        yield "Baked embedding", "none"
+        return
+    phrases = [shape_text(tuple(baked.shape)), baked.dtype, size_text(baked.bytes)]
+    if baked.frames is not None:
+        phrases.append(f"T = {baked.frames}")
+    if baked.width is not None:
+        phrases.append(f"D = {baked.width}")
+    yield "Baked embedding", dotted(phrases)
+
+    speakers = str(voice.speakers)
+    if voice.speaker_names:
+        speakers += f" ({some_of(voice.speaker_names, 10)})"
+    yield "Speakers", speakers
+    if baked.lengths:
+        yield "Lengths", some_of([str(length) for length in baked.lengths], 16)
+    else:
+        yield "Lengths", "not stored"
