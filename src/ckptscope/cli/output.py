@@ -51,7 +51,7 @@ def finish(
     as_json: bool,
     show: Callable[[Screen], None],
     *,
-    aside: Iterable[Finding] = (),
+    aside: Sequence[Finding] = (),
     failures: Sequence[CkptscopeError] = (),
     json_pieces: Iterable[str] | None = None,
     as_markdown: bool = False,
@@ -146,13 +146,12 @@ def _print_markdown(result: Result, show: Callable[[Screen], None]) -> None:
     sys.stdout.buffer.write(markdown(document.blocks).encode())
 
 
-def _print_aside(findings: Iterable[Finding]) -> None:
+def _print_aside(findings: Sequence[Finding]) -> None:
     """Print the errors and warnings among these findings on stderr."""
-    serious = [item for item in findings if item.severity is not Severity.NOTE]
-    if serious:
-        from ckptscope.views.text.common import print_findings
+    if findings:
+        from ckptscope.views.text.common import print_findings, without_notes
 
-        print_findings(Screen(sys.stderr), serious)
+        print_findings(Screen(sys.stderr), without_notes(findings))
 
 
 def _remark(message: str) -> None:

@@ -22,7 +22,7 @@ from ckptscope.views.html.rendering import render, source_of
 from ckptscope.views.privacy.folders import FolderCensor
 from ckptscope.views.results import show
 from ckptscope.views.text.inspect import print_facts
-from ckptscope.views.text.meta import brief
+from ckptscope.views.text.meta import value_text
 
 _MOST_ENTRIES = 500
 _LONGEST_VALUE = 4000
@@ -71,7 +71,7 @@ def _page(found: Report, folders: FolderCensor) -> str:
     censor = Document(folders).censor
     print_facts(summary, overview)
     entries = [
-        (key, clip(brief(value), _LONGEST_VALUE))
+        (key, clip(value_text(value), _LONGEST_VALUE))
         for key, value in summary.shown_entries(found.metadata.entries[: 4 * _MOST_ENTRIES])
     ]
     is_setting = [

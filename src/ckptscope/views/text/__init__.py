@@ -1,1 +1,1 @@
-"""The views for a terminal or a pipe, one for each command."""
+"""Prints results in a terminal or a pipe, with a module for each command."""

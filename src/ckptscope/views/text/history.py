@@ -1,9 +1,9 @@
-"""The view of `history`."""
+"""Prints the result of `history`: a run's saves, a heat map of their drift, and the last good."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import islice, pairwise, takewhile
+from itertools import chain, islice
 
 from ckptscope.commands.history.run import History, Stage
 from ckptscope.core.findings import Verdict
@@ -13,16 +13,20 @@ from ckptscope.model.heat import HeatScale
 from ckptscope.views.text import common
 from ckptscope.views.text.check import VERDICT_COLOURS
 from ckptscope.views.text.heat import print_grid
-from ckptscope.views.text.screen import Screen, Span, Styled, dim
+from ckptscope.views.text.screen import Fact, Screen, Span, Styled, dim
 from ckptscope.views.text.table import Column, Row, number, print_table, table_width
 
-_IN_WORDS = {"non-finite": "NaN or Inf"}
+_CODE_IN_WORDS = {"non-finite": "NaN or Inf"}
+_MOST_FAULTS = 3
+_MOST_REASONS = 5
+_PIPE_WIDTH = 1000
+_WIDTH_FOR_EPOCHS = 100  # on a narrower terminal, steps alone will do
+_NAME_COLUMN = Column("Checkpoint", has_layers=False)
 _COLUMNS = [
-    Column("Checkpoint", has_layers=False),
     number("Step"),
-    number("Epoch", 3),
+    number("Epoch", optional=3),
     number("Loss"),
-    number("LR", 2),
+    number("LR", optional=2),
     number("Drift"),
     Column("Largest change", optional=1),
     Column("Verdict"),
@@ -30,113 +34,127 @@ _COLUMNS = [
 
 
 def print_history(screen: Screen, history: History) -> None:
-    stages, shown = history.checkpoints, history.abridged
-    _print_stages(screen, stages, shown)
-    if heat := {label: row for label, row in history.heat.items() if row}:
-        columns = [at for at in shown if any(at in row for row in heat.values())]
-        ticks = [
-            common.figure(stages[at].step).replace(",", "")
-            if stages[at].step is not None
-            else f"#{at + 1}"
-            for at in columns
-        ]
-        screen.line()
-        print_grid(
-            screen,
-            "Drift by step",
-            columns,
-            heat,
-            HeatScale.over(error for row in heat.values() for error in row.values()),
-            ticks,
-        )
+    """Print a run's saves, what went wrong first, and the last good save."""
+    _print_saves(screen, history.checkpoints, history.abridged)
+    _print_drift(screen, history)
     screen.line()
-    if bad := history.first_bad:
-        common.print_findings(screen, bad.faults[:3])
+    if history.first_bad:
+        common.print_findings(screen, history.first_bad.faults[:_MOST_FAULTS])
     screen.facts(list(_remarks(history)))
-    screen.paragraph(
-        Styled("last good: ", "bold green" if history.last_good else "bold red"),
-        history.last_good or "none",
-        2,
-    )
+    if history.last_good:
+        screen.paragraph(Styled("last good: ", "bold green"), history.last_good, 2)
+    else:
+        screen.paragraph(Styled("last good: ", "bold red"), "none", 2)
 
 
-def _print_stages(screen: Screen, stages: list[Stage], shown: list[int]) -> None:
-    """Steps stand in for names where they tell the saves apart."""
-    has_steps = len({stage.step for stage in stages} - {None}) == len(stages)
-    has_epochs = (screen.width or 1000) >= 100 or not has_steps
-    names = _without_shared_folder([stages[at].path for at in shown])
+def _print_saves(screen: Screen, saves: list[Stage], shown: list[int]) -> None:
+    """Print a table of the saves at these positions. Steps replace names if they are distinct."""
+    width = screen.width or _PIPE_WIDTH
+    steps = {save.step for save in saves if save.step is not None}
+    needs_names = len(steps) < len(saves)
+    with_epochs = needs_names or width >= _WIDTH_FOR_EPOCHS
+    names = _without_shared_folder([saves[position].path for position in shown])
+    name_by_position = dict(zip(shown, names, strict=True))
+    columns = _COLUMNS
+    if needs_names:
+        columns = [_NAME_COLUMN, *_COLUMNS]
 
-    def cells_of(name: str, stage: Stage) -> list[Span]:
-        epoch = stage.epoch if has_epochs else None
-        figures = map(_brief, (stage.step, epoch, stage.loss, stage.learning_rate, stage.drift))
-        return [*([] if has_steps else [name]), *figures, "", _verdict(stage)]
+    def row(position: int, largest_change: str) -> Row:
+        save = saves[position]
+        epoch = save.epoch if with_epochs else None
+        figures = (save.step, epoch, save.loss, save.learning_rate, save.drift)
+        cells: list[Span] = [*map(_figure, figures), largest_change, _verdict(save)]
+        if needs_names:
+            cells.insert(0, name_by_position[position])
+        return cells
 
-    cells = [cells_of(name, stages[at]) for name, at in zip(names, shown, strict=True)]
-    columns = _COLUMNS[has_steps:]
-    room = max(20, (screen.width or 1000) - table_width(columns, cells) - 2)
+    # The largest change gets the room that the other columns leave.
+    others_width = table_width(columns, [row(position, "") for position in shown])
+    room = max(20, width - others_width - 2)
     rows: list[Row] = []
-    for (before, at), row in zip(pairwise([-1, *shown]), cells, strict=True):
-        worst = stages[at].worst or ""
-        row[-2] = worst if len(worst) <= room else f"…{worst[1 - room :]}"  # its layer and its role
-        rows += [[dim(f"… {at - before - 1:,} more")]] * (at > before + 1) + [row]
+    previous = -1
+    for position in shown:
+        skipped = position - previous - 1
+        if skipped:
+            rows.append([dim(f"… {skipped:,} more")])
+        rows.append(row(position, _end_of(saves[position].worst or "", room)))
+        previous = position
     print_table(screen, columns, rows, cut=True)
 
 
-def _brief(value: float | None) -> str:
+def _print_drift(screen: Screen, history: History) -> None:
+    rows = {name: errors for name, errors in history.heat.items() if errors}
+    if not rows:
+        return
+    measured = set(chain.from_iterable(rows.values()))
+    positions = [position for position in history.abridged if position in measured]
+    labels = [_tick(history.checkpoints[position], position) for position in positions]
+    scale = HeatScale.over(chain.from_iterable(errors.values() for errors in rows.values()))
+    screen.line()
+    print_grid(screen, "Drift by step", positions, rows, scale, labels)
+
+
+def _tick(save: Stage, position: int) -> str:
+    if save.step is None:
+        return f"#{position + 1}"
+    return common.figure(save.step).replace(",", "")
+
+
+def _end_of(name: str, room: int) -> str:
+    """Return as much of a tensor's name as fits. Its end has its layer and its role."""
+    if len(name) <= room:
+        return name
+    return "…" + name[-(room - 1) :]
+
+
+def _figure(value: float | None) -> str:
     if value is None:
         return ""
-    return (
-        f"{value:,.0f}"
-        if 1000 <= value < 1e9
-        else f"{value:.3g}".replace("e-0", "e-").replace("nan", "NaN")
-    )
+    if 1000 <= value < 1e9:
+        return f"{value:,.0f}"
+    return f"{value:.3g}".replace("e-0", "e-").replace("nan", "NaN")
 
 
-def _verdict(stage: Stage) -> Styled:
-    code = stage.faults[0].code if stage.faults else ""
-    why = f": {_IN_WORDS.get(code) or code.replace('-', ' ')}" if code else ""
-    return Styled(stage.verdict + why, VERDICT_COLOURS[stage.verdict].removeprefix("bold "))
+def _verdict(save: Stage) -> Styled:
+    text = str(save.verdict)
+    if save.faults:
+        code = save.faults[0].code
+        text += ": " + _CODE_IN_WORDS.get(code, code.replace("-", " "))
+    return Styled(text, VERDICT_COLOURS[save.verdict].removeprefix("bold "))
 
 
 def _without_shared_folder(paths: Sequence[str]) -> list[str]:
-    levels = [re.split(r"[/\\]", path) for path in paths]
-    shared = len(
-        list(
-            takewhile(
-                lambda level: len(set(level)) == 1,
-                zip(*(path[:-1] for path in levels), strict=False),
-            )
-        )
-    )
-    return ["/".join(path[shared:]) for path in levels]
+    split_paths = [re.split(r"[/\\]", path) for path in paths]
+    folders = [parts[:-1] for parts in split_paths]
+    shared = 0
+    for level in zip(*folders, strict=False):
+        if len(set(level)) > 1:
+            break
+        shared += 1
+    return ["/".join(parts[shared:]) for parts in split_paths]
 
 
-def _remarks(history: History) -> Iterator[tuple[str, Span]]:
-    stages = history.checkpoints
-    names = dict(
-        zip(
-            (paths := [path for stage in stages for path in (stage.path, *stage.copies)]),
-            _without_shared_folder(paths),
-            strict=True,
-        )
-    )
-    for stage in stages:
-        yield from (("copy", f"{names[path]} repeats {names[stage.path]}") for path in stage.copies)
+def _remarks(history: History) -> Iterator[Fact]:
+    saves = history.checkpoints
+    paths = []
+    for save in saves:
+        paths += [save.path, *save.copies]
+    names = dict(zip(paths, _without_shared_folder(paths), strict=True))
+
+    for save in saves:
+        for copy in save.copies:
+            yield "copy", f"{names[copy]} repeats {names[save.path]}"
     if history.never_moved:
-        yield (
-            "never moved",
-            f"{plural(len(history.never_moved), 'tensor')}: "
-            f"{some_of(collapsed_names(history.never_moved))}",
-        )
-    by_reason: dict[str, list[str]] = defaultdict(list)
-    for stage in (
-        stage for stage in stages if stage.not_resumable and stage.verdict is not Verdict.FAIL
-    ):
-        by_reason["; ".join(stage.not_resumable)].append(names[stage.path])
-    yield from (
-        ("not resumable", f"{some_of(which)}: {reason}")
-        for reason, which in islice(by_reason.items(), 5)
-    )
+        count = plural(len(history.never_moved), "tensor")
+        yield "never moved", f"{count}: {some_of(collapsed_names(history.never_moved))}"
+
+    names_by_reason = defaultdict(list)
+    for save in saves:
+        if save.not_resumable and save.verdict is not Verdict.FAIL:
+            names_by_reason["; ".join(save.not_resumable)].append(names[save.path])
+    for reason, affected in islice(names_by_reason.items(), _MOST_REASONS):
+        yield "not resumable", f"{some_of(affected)}: {reason}"
+
     if not history.values_read:
         yield "not checked", "values and drift, since --quick reads headers only"
     if history.last_resumable not in (None, history.last_good):

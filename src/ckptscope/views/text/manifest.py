@@ -1,4 +1,4 @@
-"""`manifest` as a table."""
+"""Prints the result of `manifest`: for each checkpoint, a table of its tensors or their groups."""
 
 from collections.abc import Iterator, Sequence
 
@@ -9,15 +9,15 @@ from ckptscope.core.tensors import Role, Tensor
 from ckptscope.model.collapsing import ranges_text
 from ckptscope.model.groups import Group
 from ckptscope.views.text import common
-from ckptscope.views.text.screen import Screen, bold, dim
+from ckptscope.views.text.screen import Screen, Span, bold, dim
 from ckptscope.views.text.table import Column, Row, number, print_table
 
 _TENSOR_COLUMNS = [
     Column("Tensor"),
     Column("Dtype"),
     Column("Shape"),
-    number("Elements", 2),
-    number("Size", 1),
+    number("Elements", optional=2),
+    number("Size", optional=1),
     Column(""),
 ]
 _GROUP_COLUMNS = [
@@ -25,107 +25,123 @@ _GROUP_COLUMNS = [
     number("Count"),
     Column("Dtype"),
     Column("Shape"),
-    number("Elements", 1),
+    number("Elements", optional=1),
     Column(""),
 ]
 
 
 def print_listing(screen: Screen, listing: Listing, show_plumbing: bool) -> None:
+    """Print each checkpoint's table and findings, and the total of several.
+
+    With `show_plumbing`, a graph's small constants get rows too.
+    """
     for position, listed in enumerate(listing.checkpoints):
-        if position:
+        if position > 0:
             screen.line()
         if not listed.manifest.unreadable:
             _print_checkpoint(screen, listed, show_plumbing)
         common.print_findings(screen, listed.manifest.findings)
     if len(listing.checkpoints) > 1:
-        totals = listing.totals
-        count = sum(not listed.manifest.unreadable for listed in listing.checkpoints)
         screen.line()
-        label = "Total (partial)" if totals["partial"] else "Total"
-        counts = (
-            f"{plural(totals['parameters'], 'parameter')} in {plural(totals['tensors'], 'tensor')}"
-        )
-        size = size_text(totals["bytes"])
-        screen.text(bold(f"{label}: {counts} · {size} · {plural(count, 'checkpoint')}"))
+        screen.text(bold(_grand_total(listing)))
+
+
+def _grand_total(listing: Listing) -> str:
+    totals = listing.totals
+    readable = [listed for listed in listing.checkpoints if not listed.manifest.unreadable]
+    label = "Total (partial)" if totals["partial"] else "Total"
+    return (
+        f"{label}: {plural(totals['parameters'], 'parameter')}"
+        f" in {plural(totals['tensors'], 'tensor')}"
+        f" · {size_text(totals['bytes'])} · {plural(len(readable), 'checkpoint')}"
+    )
 
 
 def _print_checkpoint(screen: Screen, listed: Listed, show_plumbing: bool) -> None:
     manifest = listed.manifest
     common.print_heading(screen, manifest)
     if listed.groups is None:
-        shown = (t for t in manifest.tensors if show_plumbing or t.role is not Role.PLUMBING)
-        rows = (
-            row
-            for tensor in shown
-            for row in (_tensor_row(tensor, manifest), *_op_rows([tensor] * listed.with_ops))
-        )
-        print_table(screen, _TENSOR_COLUMNS, rows)
+        print_table(screen, _TENSOR_COLUMNS, _rows_by_tensor(listed, show_plumbing))
     else:
-        print_table(
-            screen,
-            _GROUP_COLUMNS,
-            (
-                row
-                for group in listed.groups
-                for row in (
-                    *_group_rows(group, manifest),
-                    *_op_rows(group.members * listed.with_ops),
-                )
-            ),
+        print_table(screen, _GROUP_COLUMNS, _rows_by_group(listed, listed.groups))
+    plumbing_hidden = listed.groups is None and not show_plumbing
+    common.print_graph_legend(screen, manifest.tensors, plumbing_hidden)
+
+    total = common.totals_text(manifest)
+    if manifest.totals.adjustments:
+        total += f" ({manifest.totals.elements:,} elements)"
+    total += f" · {size_text(manifest.totals.bytes)}"
+    if manifest.state_key:
+        total += f" · in `{manifest.state_key}`"
+    screen.text(total)
+
+
+def _rows_by_tensor(listed: Listed, show_plumbing: bool) -> Iterator[Row]:
+    manifest = listed.manifest
+    for tensor in common.listed_tensors(manifest, show_plumbing):
+        yield (
+            common.tensor_name(tensor),
+            tensor.dtype,
+            shape_text(tensor.shape),
+            f"{tensor.elements:,}",
+            size_text(tensor.bytes),
+            common.remark(tensor, manifest),
         )
-    common.print_graph_legend(screen, manifest.tensors, listed.groups is None and not show_plumbing)
-    totals = manifest.totals
-    elements = f" ({totals.elements:,} elements)" if totals.adjustments else ""
-    entry = f" · in `{manifest.state_key}`" if manifest.state_key else ""
-    screen.text(f"{common.totals_text(manifest)}{elements} · {size_text(totals.bytes)}{entry}")
+        if listed.with_ops:
+            yield from _op_rows([tensor])
 
 
-def _tensor_row(tensor: Tensor, manifest: Manifest) -> Row:
-    return (
-        common.tensor_name(tensor),
-        tensor.dtype,
-        shape_text(tensor.shape),
-        f"{tensor.elements:,}",
-        size_text(tensor.bytes),
-        common.remark(tensor, manifest),
-    )
+def _rows_by_group(listed: Listed, groups: Sequence[Group]) -> Iterator[Row]:
+    for group in groups:
+        yield from _group_rows(group, listed.manifest)
+        if listed.with_ops:
+            yield from _op_rows(group.members)
 
 
 def _group_rows(group: Group, manifest: Manifest) -> Iterator[Row]:
-    count, variants = len(group.members), group.variants
-    name = common.shared_name(group.label, group.members)
-    times = common.times(count)
-    remarks = (
-        {common.remark(tensor, manifest) for tensor in group.members}
-        if manifest.recounts or not manifest.ok
-        else {""}
-    )
-    remark = remarks.pop() if len(remarks) == 1 else ""
-    if lost := 0 if manifest.ok else sum(not tensor.complete for tensor in group.members):
-        remark = f"{lost:,} incomplete"
-    elif count < group.combinations:
-        remark = dim(f"of {group.combinations:,}")
+    """Yield a group's row, and one for each dtype and shape in it if it has several."""
+    count = common.times(len(group.members))
+    elements = count_text(group.elements)
     if group.members[0].role is Role.PLUMBING:
-        yield dim(group.label), times, "", "", count_text(group.elements), ""
-    elif len(variants) == 1:
-        ((dtype, shape),) = variants
-        yield name, times, dtype, shape_text(shape), count_text(group.elements), remark
-    else:
-        yield name, times, "", "", count_text(group.elements), remark
-        for (dtype, shape), indexes in group.indexes_by_variant.items():
-            yield (
-                dim("    at " + ", ".join(map(ranges_text, indexes))),
-                dim(f"×{variants[dtype, shape]:,}"),
-                dtype,
-                shape_text(shape),
-                "",
-                "",
-            )
+        yield dim(group.label), count, "", "", elements, ""
+        return
+    name = common.shared_name(group.label, group.members)
+    remark = _group_remark(group, manifest)
+    variants = group.variants
+    if len(variants) == 1:
+        dtype, shape = next(iter(variants))
+        yield name, count, dtype, shape_text(shape), elements, remark
+        return
+    yield name, count, "", "", elements, remark
+    for (dtype, shape), indexes in group.indexes_by_variant.items():
+        places = ", ".join(map(ranges_text, indexes))
+        variant_count = dim(f"×{variants[dtype, shape]:,}")
+        yield dim(f"    at {places}"), variant_count, dtype, shape_text(shape), "", ""
+
+
+def _group_remark(group: Group, manifest: Manifest) -> Span:
+    if not manifest.ok:
+        incomplete = [tensor for tensor in group.members if not tensor.complete]
+        if incomplete:
+            return f"{len(incomplete):,} incomplete"
+    if len(group.members) < group.combinations:
+        return dim(f"of {group.combinations:,}")
+    if manifest.ok and not manifest.recounts:  # the usual case, which needs no look at each member
+        return ""
+    remarks = {common.remark(tensor, manifest) for tensor in group.members}
+    if len(remarks) == 1:
+        return remarks.pop()
+    return ""
 
 
 def _op_rows(tensors: Sequence[Tensor]) -> Iterator[Row]:
-    """A line for each way in which these tensors are used."""
-    uses = [use for tensor in tensors for use in tensor.uses]
-    for use in {(use.op, use.input, use.attributes): use for use in uses}.values():
-        words = [f"{use.op} input {use.input}", " ".join(common.attribute_words(use.attributes))]
-        yield [dim("    " + " · ".join(filter(None, (*words, use.node * (len(tensors) == 1)))))]
+    """Yield a remark for each way in which a graph's nodes use these tensors."""
+    distinct_uses = {}
+    for tensor in tensors:
+        for use in tensor.uses:
+            distinct_uses[use.op, use.input, use.attributes] = use
+    for use in distinct_uses.values():
+        phrases = [f"{use.op} input {use.input}", " ".join(common.attribute_words(use.attributes))]
+        if len(tensors) == 1:
+            phrases.append(use.node)
+        yield [dim(f"    {common.dotted(phrases)}")]

@@ -1,4 +1,4 @@
-"""A progress bar, for work that turns out to be long."""
+"""Shows a progress bar on stderr, for work that turns out to be long."""
 
 import threading
 import time
@@ -7,13 +7,16 @@ from contextlib import ExitStack, contextmanager
 
 from ckptscope.sources.session import Advance
 
-_PATIENCE_SECONDS = 0.5
+_DELAY_SECONDS = 0.5
 
 
 @contextmanager
 def progress_bar(label: str, total: int) -> Iterator[Advance]:
-    """Draws on stderr. Quick work never imports rich's progress machinery."""
-    due = time.monotonic() + _PATIENCE_SECONDS
+    """Yield a function to call with the bytes done since the last call, from any thread.
+
+    The bar appears only after a delay, so quick work never imports rich's progress machinery.
+    """
+    due = time.monotonic() + _DELAY_SECONDS
     lock = threading.Lock()
     done = 0
     update: Advance | None = None
@@ -33,6 +36,7 @@ def progress_bar(label: str, total: int) -> Iterator[Advance]:
 
 @contextmanager
 def _bar(label: str, total: int) -> Iterator[Advance]:
+    """Draw a bar, and yield a function to call with all the bytes done so far."""
     from rich import progress
     from rich.console import Console
 

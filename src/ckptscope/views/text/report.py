@@ -1,4 +1,4 @@
-"""The view of `report` in a terminal."""
+"""Prints the line that `report` leaves in the terminal: where the page is, and its verdict."""
 
 from ckptscope.commands.report import Report
 from ckptscope.views.text.check import VERDICT_COLOURS
@@ -7,14 +7,9 @@ from ckptscope.views.text.screen import Screen, Styled, bold
 
 
 def print_report(screen: Screen, report: Report) -> None:
-    compared = (
-        "".join(f" · {words}" for words in tally_words(report.comparison))
-        if report.comparison
-        else ""
-    )
-    screen.line(
-        bold(f"Wrote {report.output}"),
-        " · ",
-        Styled(report.verdict.upper(), VERDICT_COLOURS[report.verdict]),
-        compared,
-    )
+    """Print the page's path, the verdict, and the counts of a comparison if there was one."""
+    verdict = Styled(report.verdict.upper(), VERDICT_COLOURS[report.verdict])
+    counts = []
+    if report.comparison:
+        counts = [f" · {words}" for words in tally_words(report.comparison)]
+    screen.line(bold(f"Wrote {report.output}"), " · ", verdict, *counts)

@@ -1,4 +1,4 @@
-"""The view of `show`."""
+"""Prints the result of `show`: one tensor's values, as NumPy prints an array."""
 
 import sys
 
@@ -10,15 +10,23 @@ from ckptscope.views.text.screen import Screen, bold
 
 
 def print_excerpt(screen: Screen, excerpt: Excerpt) -> None:
+    """Print a tensor's name, dtype and shape, and then its values."""
     values = excerpt.values
     if values is None:
         return
-    sliced = f" · [{excerpt.slice}]" if excerpt.slice else ""
-    screen.line(bold(excerpt.name), f" · {excerpt.dtype} · {shape_text(excerpt.shape)}{sliced}")
-    for axis, size in enumerate(excerpt.slice_shape if excerpt.abridged else ()):
-        if size > 2 * EDGE:  # NumPy puts its "..." in place of this repeated item
-            values = values.take([*range(EDGE), *range(EDGE - 1, 2 * EDGE)], axis)
-    threshold = 0 if excerpt.abridged else sys.maxsize
+    facts = f" · {excerpt.dtype} · {shape_text(excerpt.shape)}"
+    if excerpt.slice:
+        facts += f" · [{excerpt.slice}]"
+    screen.line(bold(excerpt.name), facts)
+
+    threshold = sys.maxsize
+    if excerpt.abridged:
+        # Only the edges were read. NumPy puts its "..." in place of one repeated item between them.
+        threshold = 0
+        edges_and_filler = [*range(EDGE), EDGE - 1, *range(EDGE, 2 * EDGE)]
+        for axis, size in enumerate(excerpt.slice_shape):
+            if size > 2 * EDGE:
+                values = values.take(edges_and_filler, axis)
     text = np.array2string(values, screen.width or 100, threshold=threshold, edgeitems=EDGE)
     for line in text.split("\n"):
         screen.line(line)

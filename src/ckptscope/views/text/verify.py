@@ -1,4 +1,4 @@
-"""The view of `verify`."""
+"""Prints the result of `verify`: each file's status, and then the verdict."""
 
 from ckptscope.commands.verify import FileStatus, Verification
 from ckptscope.views.text.screen import Screen, Styled, dim
@@ -13,16 +13,20 @@ _STYLES = {
 
 
 def print_verification(screen: Screen, verification: Verification) -> None:
+    """Print whether each file has its recorded hash, and the count of each status."""
     counts = verification.tally
     margin = max(map(len, counts)) + 2
     for file in verification.files:
         screen.line(Styled(file.status.ljust(margin), _STYLES[file.status]), file.path)
         if file.reason:
             screen.paragraph(" " * (margin + 2), dim(file.reason))
+
     tally = ", ".join(f"{counts[status]:,} {status}" for status in _STYLES if counts[status])
-    revision = f" at {verification.revision}" if verification.revision else ""
-    verdict = (
-        Styled("verified: ", "bold green") if verification.ok else Styled("failed: ", "bold red")
-    )
+    summary = f"{tally}, against {verification.against}"
+    if verification.revision:
+        summary += f" at {verification.revision}"
     screen.line()
-    screen.paragraph(verdict, f"{tally}, against {verification.against}{revision}", 2)
+    if verification.ok:
+        screen.paragraph(Styled("verified: ", "bold green"), summary, 2)
+    else:
+        screen.paragraph(Styled("failed: ", "bold red"), summary, 2)
