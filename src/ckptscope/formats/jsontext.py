@@ -1,15 +1,16 @@
-"""JSON from a file that may be anything."""
+"""Parses JSON from an untrusted file, within limits on its size and depth."""
 
 import json
 from collections.abc import Callable
-from itertools import chain
 from typing import Any
 
 from ckptscope.core.errors import malformed, over_limit
 from ckptscope.core.limits import MAX_DEPTH, MAX_TENSORS
 
 _MOST_CONTAINERS = 3 * MAX_TENSORS
-
+_MOST_VALUES = 2_000_000
+_CHARACTERS_PER_VALUE = 32  # a long string counts as several values
+_WIDEST_INTEGER = 256  # bits
 
 MakeObject = Callable[[list[tuple[str, Any]]], dict[str, Any]]
 
@@ -40,28 +41,46 @@ def refuse_deep_nesting(document: dict[str, Any], where: object) -> None:
     """Raise DamageError for a JSON document that is too deep for code that recurses into it."""
     level: list[Any] = [document]
     for _ in range(MAX_DEPTH):
-        members = (item.values() if type(item) is dict else item for item in level)
-        level = [item for item in chain.from_iterable(members) if type(item) in (dict, list)]
+        level = _containers_in(level)
         if not level:
             return
     raise over_limit(where, f"its JSON is nested more than {MAX_DEPTH} deep")
 
 
+def _containers_in(containers: list[Any]) -> list[Any]:
+    """Return the objects and lists that lie one level inside these."""
+    members: list[Any] = []
+    for container in containers:
+        if type(container) is dict:
+            members += container.values()
+        else:
+            members += container
+    return [member for member in members if type(member) in (dict, list)]
+
+
 def bounded(document: Any, where: object) -> Any:
-    """A parsed JSON or YAML document as plain data, proven shallow and of modest size."""
-    budget = 2_000_000
+    """Return a parsed JSON or YAML document as plain data, with other objects as their text.
+
+    Raises:
+        DamageError: It is too deep or too large, as YAML's references can make a short text.
+    """
+    budget = _MOST_VALUES
 
     def plain(value: Any, depth: int) -> Any:
         nonlocal budget
-        budget -= 1 + (len(value) >> 5 if isinstance(value, str) else 0)
+        budget -= 1
+        if isinstance(value, str):
+            budget -= len(value) // _CHARACTERS_PER_VALUE
         if budget < 0 or depth > MAX_DEPTH:
             raise over_limit(where, "its entries nest too deeply or multiply")
         if isinstance(value, dict):
             return {str(plain(key, depth)): plain(item, depth + 1) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [plain(item, depth + 1) for item in value]
-        if isinstance(value, int) and value.bit_length() > 256:
+        if isinstance(value, int) and value.bit_length() > _WIDEST_INTEGER:
             return f"<integer of {value.bit_length():,} bits>"
-        return value if value is None or isinstance(value, str | int | float) else str(value)
+        if value is None or isinstance(value, str | int | float):
+            return value
+        return str(value)
 
     return plain(document, 0)

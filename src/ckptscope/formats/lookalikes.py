@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from ckptscope.core.errors import DamageError, damage
 from ckptscope.core.formatting import clip, plural, size_text, some_of
 from ckptscope.formats.contents import joining_hint
+from ckptscope.formats.declaration import LookAlike
 from ckptscope.formats.probe import HEAD_BYTES, Probe
 from ckptscope.formats.wrapped import CHECKPOINT_NAME
 from ckptscope.sources.base import Source
@@ -15,9 +16,11 @@ from ckptscope.sources.text import decode_text
 _FAILED_DOWNLOAD = "the download failed or never finished; check the URL and your access"
 _UNWRITTEN_HEADER = 16  # bytes of zeros, which no format starts with
 _REFUSAL = re.compile(r"error|denied|not found|invalid|unauthorized|restricted", re.I)
+_REFUSAL_REACH = 400  # characters, within which a server's answer says so
+_PIECE = re.compile(r"(?:.*[/\\])?(?P<whole>.*)\.part(?P<number>\d+)of(?P<count>\d+)")
+_HTML_TAG = re.compile(r"<(!doctype html|html|head|body|title)\b", re.I)
+_DOCUMENTS = {"<": "an XML document", "{": "a JSON document"}  # by their first character
 _UNPACK = "unpack it, then name the checkpoint inside"
-
-LookAlike = tuple[bytes, str, str]  # a pattern for the first bytes, what the file is, a remedy
 
 _SIGNATURES: tuple[LookAlike, ...] = (
     (rb"\x0c\xdb[\x3a\x20]\x2a|\x0c\xdb\x20\xde", "part of an Orbax checkpoint, as JAX writes", ""),
@@ -60,75 +63,69 @@ _KNOWN_PATHS = (
 _TENSORFLOW_TABLE = bytes.fromhex("57fb808b247547db")  # ends the index of a checkpoint
 
 
-def explain(probe: Probe, relatives: Sequence[LookAlike]) -> DamageError:
-    """The error for a file that no format recognises. `relatives` are the formats' look-alikes."""
-    source, head = probe.source, probe.head
-    if not head:
-        return _unknown(source, "empty", _FAILED_DOWNLOAD)
-    if probe.is_zip:
-        return _explain_archive(source, "zip" if probe.zip[1] else "truncated zip", probe.zip_names)
-    if probe.tar:
-        return _explain_archive(source, "tar", probe.tar.members)
-    if piece := re.fullmatch(r"(?:.*[/\\])?(.*)\.part(\d+)of(\d+)", source.address.file):
-        return _unknown(source, f"piece {piece[2]} of {piece[3]} of a file", joining_hint(piece[1]))
-    if not head[:_UNWRITTEN_HEADER].strip(b"\0") and head[_UNWRITTEN_HEADER:].strip(b"\0"):
-        what = "an unfinished write or raw data: it has zeros where a header would be"
-        hint = "write or download it again; or, if it is an ONNX model's data, name that model"
-        return _unknown(source, what, hint)
-    if not head.strip(b"\0"):
-        what = (
-            f"{size_text(source.size)} that start with nothing but zeros, as an unfinished "
-            "write does"
-        )
-        return _unknown(source, what, _FAILED_DOWNLOAD)
-    for signature, what, hint in (*relatives, *_SIGNATURES):
-        if re.match(signature, head, re.S):
-            return _unknown(source, what, hint)
-    if text := _as_text(head):
-        return _explain_text(text, source)
-    if source.read_some(max(0, source.size - 8), 8) == _TENSORFLOW_TABLE:
-        return _unknown(source, "the index of a TensorFlow checkpoint")
-    if known := known_by_path([source.address.file.replace("\\", "/")]):
-        return _unknown(source, known)
-    return _unknown(source, f"in no format that we know (it starts with {head[:8].hex(' ')})")
-
-
-class StandIn(NamedTuple):
-    """A pointer or a web page, which may lie in place of any file."""
+@dataclass(frozen=True)
+class StandIn:
+    """A pointer or a web page, which a failed download may leave in place of any file."""
 
     code: str
     what: str
     hint: str = ""
 
     def error(self, where: object) -> DamageError:
+        """Return the error that says so of the file at `where`."""
         return damage(self.code, f"{where} is {self.what}", self.hint)
 
 
+def explain(probe: Probe, relatives: Sequence[LookAlike]) -> DamageError:
+    """Return the error for a file that no format recognises, which says what it is instead.
+
+    Args:
+        probe: The file.
+        relatives: The look-alikes that the formats declare.
+    """
+    source, head = probe.source, probe.head
+    if not head:
+        return _unknown(source, "empty", _FAILED_DOWNLOAD)
+    if probe.is_zip:
+        _, is_whole = probe.zip
+        kind = "zip" if is_whole else "truncated zip"
+        return _explain_archive(source, kind, probe.zip_names)
+    if probe.tar:
+        return _explain_archive(source, "tar", probe.tar.members)
+    if piece := _PIECE.fullmatch(source.address.file):
+        what = f"piece {piece['number']} of {piece['count']} of a file"
+        return _unknown(source, what, joining_hint(piece["whole"]))
+    if _is_all_zeros(head[:_UNWRITTEN_HEADER]):
+        return _explain_zeros(source, head)
+    for signature, what, hint in (*relatives, *_SIGNATURES):
+        if re.match(signature, head, re.S):
+            return _unknown(source, what, hint)
+    if text := _as_text(head):
+        return _explain_text(source, text)
+    if _ends_with(source, _TENSORFLOW_TABLE):
+        return _unknown(source, "the index of a TensorFlow checkpoint")
+    if known := known_by_path([source.address.file.replace("\\", "/")]):
+        return _unknown(source, known)
+    return _unknown(source, f"in no format that we know (it starts with {head[:8].hex(' ')})")
+
+
 def stand_in(source: Source) -> StandIn | None:
-    return _stand_in(_as_text(source.read_some(0, HEAD_BYTES)))
+    """Return the pointer or the web page that a file is; None for any other file."""
+    text = _as_text(source.read_some(0, HEAD_BYTES))
+    return _pointer(text) or _web_page(text)
 
 
 def is_failed_download(head: bytes) -> bool:
-    """Whether a file starts with nothing, with zeros, or with a server's refusal."""
-    return not head.strip(b"\0") or _REFUSAL.search(_as_text(head)[:400]) is not None
+    """Return whether a file starts with nothing, with zeros, or with a server's refusal."""
+    return _is_all_zeros(head) or _is_refusal(_as_text(head))
 
 
 def known_by_path(paths: Collection[str]) -> str | None:
-    """What another framework's file, folder or archive is, going by these paths."""
-    found = (
-        what for pattern, what in _KNOWN_PATHS for path in paths if re.fullmatch(pattern, path)
-    )
-    return next(found, None)
-
-
-def _as_text(head: bytes) -> str:
-    """The head if it is text, else nothing. Almost any bytes decode, but few to mostly ASCII."""
-    decoded = decode_text(head)
-    text = decoded.text.strip() if decoded else ""
-    is_text = 2 * len(text.encode("ascii", "ignore")) > len(text) and not re.search(
-        r"[\0-\b]", text
-    )
-    return text if is_text else ""
+    """Return what another framework's file, folder or archive is, going by these paths."""
+    for pattern, what in _KNOWN_PATHS:
+        if any(re.fullmatch(pattern, path) for path in paths):
+            return what
+    return None
 
 
 def _explain_archive(source: Source, kind: str, members: Collection[str]) -> DamageError:
@@ -136,11 +133,33 @@ def _explain_archive(source: Source, kind: str, members: Collection[str]) -> Dam
         return _unknown(source, known)
     if wrapped := list(filter(CHECKPOINT_NAME.fullmatch, members)):
         return _unknown(source, f"a {kind} archive that wraps {some_of(wrapped)}", _UNPACK)
-    held = f"{plural(len(members), 'file')} ({some_of(members)})" if members else "no files"
+    held = "no files"
+    if members:
+        held = f"{plural(len(members), 'file')} ({some_of(members)})"
     return _unknown(source, f"a {kind} archive of {held}, with no checkpoint among them")
 
 
-def _stand_in(text: str) -> StandIn | None:
+def _explain_zeros(source: Source, head: bytes) -> DamageError:
+    """Return the error for a file that has zeros where a header would be."""
+    if _is_all_zeros(head):
+        size = size_text(source.size)
+        what = f"{size} that start with nothing but zeros, as an unfinished write does"
+        return _unknown(source, what, _FAILED_DOWNLOAD)
+    what = "an unfinished write or raw data: it has zeros where a header would be"
+    hint = "write or download it again; or, if it is an ONNX model's data, name that model"
+    return _unknown(source, what, hint)
+
+
+def _explain_text(source: Source, text: str) -> DamageError:
+    if found := _pointer(text) or _web_page(text):
+        return found.error(source)
+    what = f"{_DOCUMENTS.get(text[0], 'text')}: {_one_line(text)}"
+    if _is_refusal(text):
+        return _unknown(source, what, _FAILED_DOWNLOAD)
+    return _unknown(source, what)
+
+
+def _pointer(text: str) -> StandIn | None:
     for pattern, maker, hint in _POINTERS:
         if pointer := re.match(pattern, text, re.S):
             real = "the file it stands for"
@@ -148,21 +167,45 @@ def _stand_in(text: str) -> StandIn | None:
                 size = int(pointer[1])
                 real = f"the {size_text(size)} file it stands for ({size:,} bytes)"
             return StandIn("lfs-pointer", f"{maker} pointer, not {real}", hint)
-    if text.startswith("<") and re.search(r"<(!doctype html|html|head|body|title)\b", text, re.I):
-        import html
-
-        title = re.search(r"<title[^>]*>([^<]*)", text, re.I)
-        titled = f' titled "{_one_line(html.unescape(title[1]))}"' if title else ""
-        return StandIn("html-page", f"an HTML page{titled}, not the file itself")
     return None
 
 
-def _explain_text(text: str, source: Source) -> DamageError:
-    if impostor := _stand_in(text):
-        return impostor.error(source)
-    what = {"<": "an XML document", "{": "a JSON document"}.get(text[0], "text")
-    failed = _REFUSAL.search(text[:400])
-    return _unknown(source, f"{what}: {_one_line(text)}", _FAILED_DOWNLOAD if failed else "")
+def _web_page(text: str) -> StandIn | None:
+    if not text.startswith("<") or not _HTML_TAG.search(text):
+        return None
+    import html
+
+    page = "an HTML page"
+    if title := re.search(r"<title[^>]*>([^<]*)", text, re.I):
+        page += f' titled "{_one_line(html.unescape(title[1]))}"'
+    return StandIn("html-page", f"{page}, not the file itself")
+
+
+def _as_text(head: bytes) -> str:
+    """Return a file's first bytes as text, which is empty if they are no text."""
+    decoded = decode_text(head)
+    if decoded is None:
+        return ""
+    text = decoded.text.strip()
+    # Almost any bytes decode in some encoding, but few of them to mostly ASCII.
+    is_mostly_ascii = 2 * len(text.encode("ascii", "ignore")) > len(text)
+    has_control_characters = re.search(r"[\0-\b]", text) is not None
+    if is_mostly_ascii and not has_control_characters:
+        return text
+    return ""
+
+
+def _is_all_zeros(data: bytes) -> bool:
+    return not data.strip(b"\0")
+
+
+def _is_refusal(text: str) -> bool:
+    return _REFUSAL.search(text[:_REFUSAL_REACH]) is not None
+
+
+def _ends_with(source: Source, ending: bytes) -> bool:
+    start = max(0, source.size - len(ending))
+    return source.read_some(start, len(ending)) == ending
 
 
 def _one_line(text: str) -> str:

@@ -1,4 +1,4 @@
-"""A file whose format is being found out."""
+"""Defines `Probe`, which shows each format enough of a file to tell whether it is its own."""
 
 import zlib
 from functools import cached_property
@@ -11,11 +11,25 @@ if TYPE_CHECKING:
     from ckptscope.sources.zip import Entry
 
 HEAD_BYTES = 4096
-_ZIP_MAGIC, _GZIP_MAGIC = b"PK\x03\x04", b"\x1f\x8b"
+_ZIP_MAGIC = b"PK\x03\x04"
+_ZIP_NAME_LENGTH = slice(26, 28)  # in a member's local header
+_ZIP_NAME_START = 30
+_GZIP_MAGIC = b"\x1f\x8b"
+_GZIP_WINDOW_BITS = 16 + zlib.MAX_WBITS  # tells zlib to expect a gzip header
+_TAR_HEADER_BYTES = 512
+_TAR_MAGIC = b"ustar"
+_TAR_MAGIC_START = 257
 
 
 class Probe:
-    """Its first bytes, and its members if it is an archive: listed once, and only on request."""
+    """A file's first bytes, and its members if it is an archive.
+
+    The members are listed on request, and only once, however many formats ask.
+
+    Attributes:
+        source: The file.
+        head: Its first `HEAD_BYTES`, or all of a shorter file.
+    """
 
     def __init__(self, source: Source) -> None:
         self.source = source
@@ -23,16 +37,19 @@ class Probe:
 
     @property
     def is_zip(self) -> bool:
+        """Whether it starts as a zip archive does."""
         return self.head.startswith(_ZIP_MAGIC)
 
     @property
     def first_zip_member(self) -> str:
-        length = int.from_bytes(self.head[26:28], "little")
-        return self.head[30 : 30 + length].decode(errors="replace")
+        """The name of a zip archive's first member, which takes no further read."""
+        length = int.from_bytes(self.head[_ZIP_NAME_LENGTH], "little")
+        name = self.head[_ZIP_NAME_START : _ZIP_NAME_START + length]
+        return name.decode(errors="replace")
 
     @cached_property
     def zip(self) -> "tuple[list[Entry], bool]":
-        """The entries, and whether the archive is whole. A cut one gives those that survive."""
+        """A zip archive's entries, and whether it is whole. A cut one gives those that survive."""
         from ckptscope.sources.zip import Salvage, read_index
 
         if not self.is_zip:
@@ -41,26 +58,35 @@ class Probe:
             return index.entries, True
         salvage = Salvage(self.source)
         survivors = list(salvage)
-        index = salvage.index()
-        return (index.entries, True) if index else (survivors, False)
+        if index := salvage.index():
+            return index.entries, True
+        return survivors, False
 
     @property
     def zip_names(self) -> list[str]:
-        """Without folders, and without the records that macOS adds."""
-        names = (entry.name for entry in self.zip[0])
-        return [name for name in names if name[-1:] != "/" and not name.startswith("__MACOSX/")]
+        """The names of a zip archive's files, without the records that macOS adds."""
+        entries, _ = self.zip
+        files = (entry.name for entry in entries if not entry.name.endswith("/"))
+        return [name for name in files if not name.startswith("__MACOSX/")]
 
     @cached_property
     def tar(self) -> "Tar | None":
         """The archive, if it is a tar or a gzipped one."""
-        head, is_gzipped = self.head, self.head.startswith(_GZIP_MAGIC)
-        try:
-            head = zlib.decompressobj(31).decompress(head, 512) if is_gzipped else head
-        except zlib.error:
-            return None
-        if self.is_zip or head[257:262] != b"ustar":
+        if self.is_zip or not _starts_as_tar(self.head):
             return None
         from ckptscope.sources.decoded import gunzip
         from ckptscope.sources.tar import read_tar
 
-        return read_tar(gunzip(self.source) if is_gzipped else self.source)
+        if self.head.startswith(_GZIP_MAGIC):
+            return read_tar(gunzip(self.source))
+        return read_tar(self.source)
+
+
+def _starts_as_tar(head: bytes) -> bool:
+    """Return whether these bytes start with a tar header, gzipped or not."""
+    if head.startswith(_GZIP_MAGIC):
+        try:
+            head = zlib.decompressobj(_GZIP_WINDOW_BITS).decompress(head, _TAR_HEADER_BYTES)
+        except zlib.error:
+            return False
+    return head.startswith(_TAR_MAGIC, _TAR_MAGIC_START)

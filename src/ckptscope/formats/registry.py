@@ -1,4 +1,4 @@
-"""The formats, and detection by content."""
+"""Lists the formats, and reads a file with the one that recognises its content."""
 
 from functools import cache
 from importlib import import_module
@@ -18,43 +18,66 @@ _UNKNOWN = Format("")
 
 @cache
 def formats() -> tuple[Format, ...]:
+    """Return the formats that files can have, in the order in which they are tried."""
     return tuple(import_module(f"{__package__}.{module}").FORMAT for module in _MODULES)
 
 
 @cache
 def declared(name: str | None) -> Format:
-    """What the format of this name says of itself; for no format, nothing special."""
-    return next((item for item in (CONFIG, IN_MEMORY, *formats()) if item.name == name), _UNKNOWN)
+    """Return the format of this name. For no format, return one with all the defaults."""
+    for known in (CONFIG, IN_MEMORY, *formats()):
+        if known.name == name:
+            return known
+    return _UNKNOWN
 
 
 def claimed_by_name(file_name: str) -> Format | None:
-    """The format whose extension a name has."""
-    return next((item for item in formats() if file_name.lower().endswith(item.extensions)), None)
+    """Return the format whose extension a name has."""
+    for known in formats():
+        if file_name.lower().endswith(known.extensions):
+            return known
+    return None
 
 
 def read(source: Source, contents: Contents) -> None:
-    """Fills `contents` from the headers of `source`. Damage ends up in its findings."""
+    """Fill `contents` from the headers of `source`. Damage ends up in its findings."""
     contents.keep(source)
     with contents.surviving_damage():
-        probe = Probe(source)
-        found = _recognised(probe)
-        if found is None and probe.is_zip:
-            from ckptscope.formats.wrapped import unwrap
-
-            probe = unwrap(probe, contents) or probe
-            found = _recognised(probe)
-        if found is None:
-            from ckptscope.formats.lookalikes import explain
-
-            raise explain(probe, [item for known in formats() for item in known.look_alikes])
-        contents.format, contents.main = found.name, probe.source.address
+        found, probe = _identify(source, contents)
+        contents.format = found.name
+        contents.main = probe.source.address
         found.read(probe, contents)
     contents.finish()
+
     claimed = claimed_by_name(source.address.file)
     if claimed and contents.format not in (None, claimed.name):
         message = f"{source} is named as a {claimed.name} file, but holds {contents.format}"
         contents.report("misleading-extension", message)
 
 
+def _identify(source: Source, contents: Contents) -> tuple[Format, Probe]:
+    """Return a file's format, with the file or else the member of it that has that format.
+
+    Raises:
+        DamageError: No format recognises it. The error says what it is instead.
+    """
+    probe = Probe(source)
+    found = _recognised(probe)
+    if found is None and probe.is_zip:
+        from ckptscope.formats.wrapped import unwrap
+
+        probe = unwrap(probe, contents) or probe
+        found = _recognised(probe)
+    if found is None:
+        from ckptscope.formats.lookalikes import explain
+
+        relatives = [relative for known in formats() for relative in known.look_alikes]
+        raise explain(probe, relatives)
+    return found, probe
+
+
 def _recognised(probe: Probe) -> Format | None:
-    return next((item for item in formats() if item.recognises(probe)), None)
+    for known in formats():
+        if known.recognises(probe):
+            return known
+    return None

@@ -1,4 +1,4 @@
-"""A zip archive that is no checkpoint itself, but holds one."""
+"""Opens the checkpoint inside a zip archive that is no checkpoint itself."""
 
 import posixpath
 import re
@@ -17,27 +17,40 @@ _MAIN_MEMBERS = {"_stable_baselines3_version": "policy.pth"}
 
 
 def unwrap(probe: Probe, contents: Contents) -> Probe | None:
-    """The one checkpoint in the archive; None where it has none, or several."""
+    """Return the one checkpoint in an archive; None where it has none, or several.
+
+    From then on, `contents` looks for the checkpoint's sibling files in the archive.
+    """
     entries, is_whole = probe.zip
     names = probe.zip_names
-    held = [main for mark, main in _MAIN_MEMBERS.items() if {mark, main} <= set(names)]
-    held = held or list(filter(CHECKPOINT_NAME.fullmatch, names))
-    if len(held) != 1 or not is_whole or len(set(names)) < len(names):
+    checkpoints = _checkpoints_among(names)
+    has_repeated_names = len(set(names)) < len(names)
+    if len(checkpoints) != 1 or not is_whole or has_repeated_names:
         return None
+    member = checkpoints[0]
+    folder, file_name = posixpath.split(member)
     by_name = {entry.name: entry for entry in entries}
 
     def open_beside(relative: str) -> Source:
-        name = posixpath.join(posixpath.dirname(held[0]), relative)
+        name = posixpath.join(folder, relative)
         if name not in by_name:
             raise NotFoundError(f"{name} is not in the archive")
         return open_header(probe.source, by_name[name])
 
-    inner = open_beside(posixpath.basename(held[0]))
+    inner = open_beside(file_name)
     contents.keep(inner)
     contents.open_sibling = open_beside
-    contents.details["member"] = held[0]
+    contents.details["member"] = member
     contents.checksums.append(partial(checksums_of, probe.source, entries))
     if others := len(names) - 1:
-        message = f"{probe.source}: the {plural(others, 'other member')} beside {held[0]}"
+        message = f"{probe.source}: the {plural(others, 'other member')} beside {member}"
         contents.report("not-checked", message, "unpack it, and check the folder")
     return Probe(inner)
+
+
+def _checkpoints_among(names: list[str]) -> list[str]:
+    """Return the member in which a known maker keeps its model, or else all that may be one."""
+    for mark, main in _MAIN_MEMBERS.items():
+        if mark in names and main in names:
+            return [main]
+    return list(filter(CHECKPOINT_NAME.fullmatch, names))
