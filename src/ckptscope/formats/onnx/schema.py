@@ -1,10 +1,12 @@
-"""The field numbers of onnx.proto that are read, under its own names.
+"""Lists the field numbers of onnx.proto that are read, under its own names.
 
 These are plain classes, since an enum's members take several times as long to look up.
 """
 
 
 class ModelProto:
+    """A whole file: a graph, the opsets that it uses, and facts about its maker."""
+
     IR_VERSION = 1
     PRODUCER_NAME = 2
     PRODUCER_VERSION = 3
@@ -20,11 +22,15 @@ class ModelProto:
 
 
 class OperatorSetIdProto:
+    """A domain of operators, and the version of it that a model uses."""
+
     DOMAIN = 1
     VERSION = 2
 
 
 class GraphProto:
+    """Nodes, with the stored tensors that they take."""
+
     NODE = 1
     NAME = 2
     INITIALIZER = 5
@@ -38,11 +44,15 @@ class GraphProto:
 
 
 class FunctionProto:
+    """An operator that a model defines by nodes of its own."""
+
     NODE = 7
     ATTRIBUTE_PROTO = 11
 
 
 class NodeProto:
+    """One use of an operator."""
+
     INPUT = 1
     OUTPUT = 2
     NAME = 3
@@ -53,6 +63,8 @@ class NodeProto:
 
 
 class AttributeProto:
+    """A node's setting. A letter is one float, integer, string, tensor or graph."""
+
     NAME = 1
     F = 2
     I = 3  # noqa: E741
@@ -69,6 +81,8 @@ class AttributeProto:
 
 
 class TensorProto:
+    """A stored tensor, with its data or the place of that."""
+
     DIMS = 1
     DATA_TYPE = 2
     FLOAT_DATA = 4
@@ -84,36 +98,50 @@ class TensorProto:
 
 
 class SparseTensorProto:
+    """A tensor that is stored as some values and their indexes."""
+
     VALUES = 1
     INDICES = 2
     DIMS = 3
 
 
 class ValueInfoProto:
+    """The declaration of an input, an output or an inner value."""
+
     NAME = 1
     TYPE = 2
     METADATA_PROPS = 4
 
 
 class TypeProto:
+    """The type of a value."""
+
     TENSOR_TYPE = 1
 
     class Tensor:
+        """The type of a value that is a tensor."""
+
         ELEM_TYPE = 1
         SHAPE = 2
 
 
 class TensorShapeProto:
+    """A declared shape, whose sizes may be numbers, names or unknown."""
+
     DIM = 1
 
     class Dimension:
+        """The size along one axis."""
+
         DIM_VALUE = 1
         DIM_PARAM = 2
 
 
 def numbers_of(message: type) -> set[int]:
+    """Return the field numbers that one of these classes lists."""
     return {number for name, number in vars(message).items() if name.isupper()}
 
 
+# A model's fields that hold an integer, and those that hold a message or a text.
 MODEL_NUMBERS = {ModelProto.IR_VERSION: "ir_version", ModelProto.MODEL_VERSION: "model_version"}
-MODEL_MESSAGES = numbers_of(ModelProto) - MODEL_NUMBERS.keys()  # strings too
+MODEL_MESSAGES = numbers_of(ModelProto) - MODEL_NUMBERS.keys()

@@ -1,4 +1,4 @@
-"""A model without its weights, for onnx's checker."""
+"""Copies a model without its weights, so that onnx can check a graph of any size."""
 
 from ckptscope.formats.onnx.schema import (
     AttributeProto,
@@ -10,7 +10,16 @@ from ckptscope.formats.onnx.schema import (
     TensorProto,
 )
 from ckptscope.formats.onnx.tensors import ENCODING_BY_FIELD, EXTERNAL
-from ckptscope.formats.onnx.wire import DELIMITED, VARINT, Wire, delimited, varint
+from ckptscope.formats.onnx.wire import (
+    DELIMITED,
+    VARINT,
+    Field,
+    Wire,
+    delimited,
+    encoded_tag,
+    encoded_value,
+    varint,
+)
 from ckptscope.sources.base import Source
 
 # For each message on the way to a tensor, the fields that hold further messages.
@@ -32,50 +41,65 @@ _INNER: dict[type, dict[int, type]] = {
         AttributeProto.SPARSE_TENSORS: SparseTensorProto,
     },
     SparseTensorProto: {SparseTensorProto.VALUES: TensorProto},
-    TensorProto: {},
 }
 _LIGHT_BYTES = 4096  # shapes and indexes, which inference reads, are smaller
 _DATA_FIELDS = {*ENCODING_BY_FIELD, TensorProto.EXTERNAL_DATA, TensorProto.DATA_LOCATION}
 # The checker looks for no file at a location that starts with "#".
 IN_ANOTHER_FILE = "#external"  # stands for the location of data that the model keeps outside
-_LEFT_OUT = "#inline"
+_LEFT_OUT = "#inline"  # stands for data that the model itself holds
 
 
 def skeleton(source: Source) -> bytes:
-    return _copy(Wire(source), 0, source.size, ModelProto)
+    """Return the model in a file, with each large tensor's data said to be external."""
+    return _copy_message(Wire(source), 0, source.size, ModelProto)
 
 
-def _is_light(wire: Wire, start: int, end: int) -> bool:
-    """Small inline tensors stay as they are, and so do strings, which may not be external."""
-    numbers = {field[0] for field in wire.fields(start, end)}
-    is_inline = TensorProto.EXTERNAL_DATA not in numbers
-    return TensorProto.STRING_DATA in numbers or (is_inline and end - start <= _LIGHT_BYTES)
+def _copy_message(wire: Wire, start: int, end: int, message: type) -> bytes:
+    if message is TensorProto:
+        return _copy_tensor(wire, start, end)
+    parts = []
+    for field in wire.fields(start, end):
+        number, kind, first, last = field
+        inner = _INNER[message].get(number)
+        if inner and kind == DELIMITED:
+            parts.append(delimited(number, _copy_message(wire, first, last, inner)))
+        else:
+            parts.append(_copy_field(wire, field))
+    return b"".join(parts)
 
 
-def _copy(wire: Wire, start: int, end: int, message: type) -> bytes:
-    if message is TensorProto and _is_light(wire, start, end):
+def _copy_tensor(wire: Wire, start: int, end: int) -> bytes:
+    if _keeps_its_data(wire, start, end):
         return wire.data(start, end)
     parts = []
     location = _LEFT_OUT
-    for number, kind, first, last in wire.fields(start, end):
-        if message is TensorProto and number in _DATA_FIELDS:
-            if number == TensorProto.DATA_LOCATION and first == EXTERNAL:
-                location = IN_ANOTHER_FILE
-            continue
-        if kind != DELIMITED:
-            value = varint(first) if kind == VARINT else wire.data(first, last)
-            parts.append(varint(number << 3 | kind) + value)
-        elif inner := _INNER[message].get(number):
-            parts.append(delimited(number, _copy(wire, first, last, inner)))
-        else:
-            parts.append(delimited(number, wire.data(first, last)))
-    if message is TensorProto:
-        parts.append(_external_at(location))
+    for field in wire.fields(start, end):
+        number, _, value, _ = field
+        if number not in _DATA_FIELDS:
+            parts.append(_copy_field(wire, field))
+        elif number == TensorProto.DATA_LOCATION and value == EXTERNAL:
+            location = IN_ANOTHER_FILE
+    parts.append(_external_at(location))
     return b"".join(parts)
+
+
+def _keeps_its_data(wire: Wire, start: int, end: int) -> bool:
+    """Return whether a tensor is small and inline, or is of strings, which can't be external."""
+    numbers = {number for number, _, _, _ in wire.fields(start, end)}
+    if TensorProto.STRING_DATA in numbers:
+        return True
+    return TensorProto.EXTERNAL_DATA not in numbers and end - start <= _LIGHT_BYTES
+
+
+def _copy_field(wire: Wire, field: Field) -> bytes:
+    number, kind, first, last = field
+    if kind == DELIMITED:
+        return delimited(number, wire.data(first, last))
+    return encoded_tag(number, kind) + encoded_value(wire, field)
 
 
 def _external_at(location: str) -> bytes:
     """Return the fields that put a tensor's data at this location."""
     entry = delimited(1, b"location") + delimited(2, location.encode())
-    is_external = varint(TensorProto.DATA_LOCATION << 3) + varint(EXTERNAL)
+    is_external = encoded_tag(TensorProto.DATA_LOCATION, VARINT) + varint(EXTERNAL)
     return delimited(TensorProto.EXTERNAL_DATA, entry) + is_external
