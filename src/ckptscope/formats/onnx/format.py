@@ -54,9 +54,9 @@ def _read(probe: Probe, contents: Contents) -> None:
 
 
 def _describe(manifest: Manifest) -> Iterator[tuple[str, str]]:
-    from ckptscope.formats.onnx.facts import graph_facts
+    from ckptscope.formats.onnx.summary import summarise_graph
 
-    return graph_facts(manifest)
+    return summarise_graph(manifest)
 
 
 FORMAT = Format(

@@ -1,24 +1,32 @@
-"""The torch module that a node came from, as each of torch's exporters records it."""
+"""Reads which torch module a node came from, as each of torch's exporters records it.
+
+The dynamo exporter notes each enclosing module's path and class. The legacy exporter only names
+the node after the modules that were being called, its scopes: `/encoder/layers.0/fc/MatMul`.
+"""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import lru_cache
 
+from ckptscope.core.limits import MAX_DEPTH
 from ckptscope.formats.onnx.graph import Node
 
 _LONGEST_NAME = 2000
 _FUSIONS = re.compile(r"/[A-Za-z]+Fusion(_token_\d+)?/?$")  # ONNX Runtime adds this to a name
 _NUMBERS = re.compile(r"(\.\d+)+(_\d+)?")
+_INNERMOST_MODULE = -2  # among the dynamo exporter's notes, whose last is of the operation
+_LIBRARIES = ("torch.nn.", "transformers.")
 
 
 def module_of(node: Node) -> str | None:
-    """The module's dotted path; the root's is empty."""
-    if scopes := node.facts.get("scopes"):
-        return str(scopes[-2]) if len(scopes) > 1 else None
-    if not node.name.startswith("/") or len(node.name) > _LONGEST_NAME:
+    """Return the path of a node's module, which is empty for the root; None if it isn't known."""
+    if len(node.scopes) > 1:
+        return node.scopes[_INNERMOST_MODULE]
+    if node.scopes or not node.name.startswith("/") or len(node.name) > _LONGEST_NAME:
         return None
-    return _path_of(_FUSIONS.sub("", node.name).rpartition("/")[0])
+    scopes, _, _ = _FUSIONS.sub("", node.name).rpartition("/")
+    return _path_of(scopes)
 
 
 @lru_cache(maxsize=1024)  # a module has many nodes
@@ -33,81 +41,114 @@ def _path_of(scopes: str) -> str:
 
 
 def class_of(node: Node) -> str:
-    """The module's class, which only the dynamo exporter records."""
-    classes = node.facts.get("classes", ())
-    return str(classes[-2]).rpartition(".")[2] if len(classes) > 1 else ""
+    """Return the name of the class of a node's module, which is empty if it isn't known."""
+    return leaf_of(_full_class_of(node))
 
 
 def is_library_layer(node: Node) -> bool:
     """Return whether the module's class is from a library that names parameters as torch does."""
-    classes = node.facts.get("classes", ())
-    return len(classes) > 1 and classes[-2].startswith(("torch.nn.", "transformers."))
+    return _full_class_of(node).startswith(_LIBRARIES)
+
+
+def _full_class_of(node: Node) -> str:
+    if len(node.classes) > 1:
+        return node.classes[_INNERMOST_MODULE]
+    return ""
+
+
+def parent_of(path: str) -> str:
+    """Return a dotted path without its last level."""
+    return path.rpartition(".")[0]
+
+
+def leaf_of(path: str) -> str:
+    """Return the last level of a dotted path."""
+    return path.rpartition(".")[2]
 
 
 def within(module: str, name: str) -> str:
     """Return the dotted path of something that a module holds."""
-    return f"{module}.{name}" if module else name
-
-
-def first_call(module: str) -> str:
-    """Return a scope without the number that tells a later call from the first."""
-    return re.sub(r"_\d+$", "", module)
+    if module:
+        return f"{module}.{name}"
+    return name
 
 
 def parents_among(modules: Iterable[str]) -> set[str]:
-    return {
-        ".".join(parts[:depth])
-        for parts in (module.split(".", 100) for module in modules if module)
-        for depth in range(len(parts))
-    }
+    """Return every module that encloses one of these, at any depth."""
+    parents = set()
+    for module in filter(None, modules):
+        parts = module.split(".", MAX_DEPTH)
+        for depth in range(len(parts)):
+            parents.add(".".join(parts[:depth]))
+    return parents
 
 
-def is_repeated_call(module: str, earlier: str) -> bool:
-    """A module's second call is recorded as `name_1`."""
-    parts, earlier_parts = module.split("."), earlier.split(".")
-    return len(parts) == len(earlier_parts) and all(
-        first in (part, first_call(part)) for part, first in zip(parts, earlier_parts, strict=True)
-    )
+def first_call(module: str) -> str:
+    """Return a scope without the number that tells a later call from the first, as in `fc_1`."""
+    return re.sub(r"_\d+$", "", module)
+
+
+def is_repeated_call(path: str, earlier: str) -> bool:
+    """Return whether a path is an earlier one, apart from the numbers of later calls."""
+    parts = path.split(".")
+    earlier_parts = earlier.split(".")
+    if len(parts) != len(earlier_parts):
+        return False
+    pairs = zip(parts, earlier_parts, strict=True)
+    return all(earlier_part in (part, first_call(part)) for part, earlier_part in pairs)
 
 
 def is_abridgement(module: str, full: str) -> bool:
-    """Scopes leave out the modules whose `forward` was not called, such as a ModuleDict."""
-    parts, full_parts = module.split("."), full.split(".")
-    remaining = iter(full_parts)
-    return parts[-1] == full_parts[-1] and all(part in remaining for part in parts)
+    """Return whether a scope is a full path with some parents left out, or with none.
+
+    Scopes leave out the modules whose `forward` was not called, such as a ModuleDict.
+    """
+    if leaf_of(module) != leaf_of(full):
+        return False
+    remaining = iter(full.split("."))  # `in` consumes it, so the levels must come in order
+    return all(part in remaining for part in module.split("."))
 
 
-class WholePaths:
+class FullPaths:
     """Puts back the levels that scopes leave out, where a neighbour's stored name shows them."""
 
     def __init__(self, known: Iterable[tuple[str, str]]) -> None:
-        """`known` has the scopes of some nodes, and the modules that their parameters name."""
-        self._wholes: dict[str, set[str]] = defaultdict(set)
+        """Learn from some nodes' scopes, each paired with the module that its parameter names."""
+        self._paths_by_scope: dict[str, set[str]] = defaultdict(set)
         # For a scope, the true parents of the modules that are called in it.
-        self._homes: dict[str, set[str]] = defaultdict(set)
-        for module, full in (pair for pair in set(known) if is_abridgement(*pair)):
-            while module and full and full not in self._wholes[module]:
-                if f".{full}".endswith(f".{module.rpartition('.')[2]}"):
-                    self._wholes[module].add(full)
-                    module = module.rpartition(".")[0]
-                    self._homes[module].add(full.rpartition(".")[0])
-                full = full.rpartition(".")[0]
+        self._parents_by_caller: dict[str, set[str]] = defaultdict(set)
+        for scope, full in set(known):
+            if is_abridgement(scope, full):
+                self._learn(scope, full)
 
-    def hidden_parents_near(self, module: str) -> list[str]:
+    def _learn(self, scope: str, full: str) -> None:
+        """Pair a scope and each of its parents with their full paths, from the inside out."""
+        while scope and full and full not in self._paths_by_scope[scope]:
+            if leaf_of(full) == leaf_of(scope):
+                self._paths_by_scope[scope].add(full)
+                scope = parent_of(scope)
+                self._parents_by_caller[scope].add(parent_of(full))
+            full = parent_of(full)
+
+    def of(self, scope: str) -> str:
+        """Return a module's path, with the levels that are known to be left out of its scope."""
+        parts = scope.split(".", MAX_DEPTH)
+        for depth in range(len(parts), 0, -1):
+            paths = self._paths_by_scope.get(".".join(parts[:depth]), set())
+            if len(paths) > 1:
+                return scope
+            if paths:
+                return ".".join([*paths, *parts[depth:]])
+        return scope
+
+    def hidden_parents_near(self, scope: str) -> list[str]:
         """Return the parents that scopes leave out for modules that are called beside this one."""
-        if self._wholes.get(module):
+        if self._paths_by_scope.get(scope):
             return []
-        parts = module.split(".", 100)
+        parts = scope.split(".", MAX_DEPTH)
         for depth in reversed(range(len(parts))):
             caller = ".".join(parts[:depth])
-            if not caller or self._wholes.get(caller):
-                return sorted(self._homes.get(caller, set()) - {self.of(caller)})
+            if not caller or self._paths_by_scope.get(caller):
+                parents = self._parents_by_caller.get(caller, set())
+                return sorted(parents - {self.of(caller)})
         return []
-
-    def of(self, module: str) -> str:
-        """Return the module's path, with the levels that are known to be left out."""
-        parts = module.split(".", 100)
-        for depth in range(len(parts), 0, -1):
-            if wholes := self._wholes.get(".".join(parts[:depth])):
-                return ".".join([*wholes, *parts[depth:]]) if len(wholes) == 1 else module
-        return module
