@@ -271,29 +271,48 @@ def five_saves(tmp_path, at, change):
     return ckptscope.history(tmp_path)
 
 
+def blow_up(state):
+    state["model"]["2.weight"].mul_(1e4)
+
+
+def blow_up_under_a_prefix(state):
+    blow_up(state)
+    state["model"] = {f"module.{name}": value for name, value in state["model"].items()}
+
+
+def explode_momentum(state):
+    state["optimizer"]["state"][2]["momentum_buffer"].mul_(1e12)
+
+
+def faults_by_row(history):
+    rows = enumerate(history.checkpoints)
+    return {at: [(item.rule, item.code) for item in row.faults] for at, row in rows if row.faults}
+
+
 @pytest.mark.parametrize(
-    ("at", "change"),
+    ("at", "change", "rule"),
     [
-        (4, lambda state: state["model"].pop("2.weight")),
-        (2, lambda state: state.update(loss=float("nan"))),
-        (2, lambda state: state["optimizer"]["state"][2]["momentum_buffer"].mul_(1e12)),
-        (0, lambda state: state["model"]["2.weight"].mul_(1e4)),
-        (
-            4,
-            lambda state: state.update(
-                model={
-                    f"module.{name}": 1e4 ** (name == "2.weight") * value
-                    for name, value in state["model"].items()
-                }
-            ),
-        ),
+        (4, lambda state: state["model"].pop("2.weight"), "same-tensors"),
+        (4, lambda state: state["model"].update({"2.bias": torch.ones(3)}), "same-tensors"),
+        (2, lambda state: state.update(loss=float("nan")), "finite-loss"),
+        (2, explode_momentum, "steady-gradients"),
+        (2, blow_up, "steady-weights"),
+        (0, blow_up, "steady-weights"),
+        (4, blow_up_under_a_prefix, "steady-weights"),
     ],
-    ids=["a lost tensor", "a loss of NaN", "momentum", "the first save", "under a new prefix"],
+    ids=["lost", "reshaped", "NaN loss", "momentum", "a spike", "the first save", "a new prefix"],
 )
-def test_other_sudden_changes(tmp_path, at, change):
-    assert verdicts(five_saves(tmp_path, at, change)) == " ".join(
-        "warn" if n == at else "pass" for n in range(5)
-    )
+def test_other_sudden_changes(tmp_path, at, change, rule):
+    assert faults_by_row(five_saves(tmp_path, at, change)) == {at: [(rule, "sudden-change")]}
+
+
+def test_blaming_the_first_save_leaves_the_seconds_other_faults(tmp_path):
+    five_saves(tmp_path, 0, blow_up)
+    edit_save(tmp_path / "save_1.pt", lambda state: state.update(loss=float("nan")))
+    assert faults_by_row(ckptscope.history(tmp_path)) == {
+        0: [("steady-weights", "sudden-change")],
+        1: [("finite-loss", "sudden-change")],
+    }
 
 
 def test_a_first_save_of_nan_is_no_baseline(tmp_path):

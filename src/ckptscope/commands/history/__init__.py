@@ -1,1 +1,1 @@
-"""`history`: a training run, save by save."""
+"""`history`: where a training run went wrong, and which save it can be resumed from."""

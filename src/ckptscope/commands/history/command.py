@@ -1,34 +1,37 @@
-"""`history`: where a run went wrong, and what it can be resumed from."""
+"""`history`: checks each save of a training run, and compares it with the one before."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable
 from contextlib import ExitStack, closing
-from math import inf, isnan
+from dataclasses import replace
 
 from ckptscope.checks.registry import examine
 from ckptscope.checks.subject import Subject
-from ckptscope.commands.history.movement import (
-    WeightDelta,
+from ckptscope.commands.history import rules
+from ckptscope.commands.history.deltas import (
+    Deltas,
+    drift_by_layer,
     drift_of,
+    mean_squared_gradients,
     moved_most,
-    moves_between,
-    squared_gradients,
+    weight_deltas,
 )
 from ckptscope.commands.history.order import in_order
-from ckptscope.commands.history.resuming import resumption
+from ckptscope.commands.history.resuming import resumability
 from ckptscope.commands.history.run import History, Stage
 from ckptscope.commands.history.saves import OpenSave
-from ckptscope.commands.history.spikes import SpikeDetector, has_shrunk_back
+from ckptscope.commands.history.spikes import Interval, SpikeDetector, has_shrunk_back
 from ckptscope.core.arguments import checked_arguments
 from ckptscope.core.errors import CkptscopeError, DamageError, EmptyFolderError
-from ckptscope.core.findings import Finding, Verdict, finding, verdict_of, worst_first
-from ckptscope.core.formatting import plural, some_of
+from ckptscope.core.findings import Finding, Verdict, verdict_of, worst_first
+from ckptscope.core.rules import rules_in, run_rules
 from ckptscope.loading.options import Loading
-from ckptscope.loading.runs import optimizer_state_names, saves_in
+from ckptscope.loading.runs import saves_in
 from ckptscope.loading.targets import Targets
-from ckptscope.model.heat import EQUAL
-from ckptscope.model.names import layer_of
+from ckptscope.model.training.progress import TrainingProgress
 from ckptscope.sources.session import Session
+
+_CODES_THAT_BLAME_A_TENSOR = ("non-finite", "sudden-change", "all-zero")
+_MOST_OUTER_LEVELS = 3  # of a path, before a weight's own name: an entry, and wrappers
 
 
 @checked_arguments
@@ -39,9 +42,20 @@ def history(
     state_key: str | None = None,
     session: Session | None = None,
 ) -> History:
-    """Checks each save of a run, and compares it with the one before. Two are open at a time.
+    """Check each save of a run, and compare it with the one before. Two are open at a time.
 
-    With `quick`, no weights are read.
+    Args:
+        targets: A run's folder, or its saves.
+        quick: Read no weights.
+        state_key: The entry that holds the weights, where a save holds more.
+        session: The threads, progress and connections to use.
+
+    Returns:
+        A row for each save, in the order in which they were made.
+
+    Raises:
+        NotFoundError: The targets hold no save.
+        UsageError: A folder holds several series of saves.
     """
     session = session or Session()
     options: Loading = {
@@ -52,206 +66,154 @@ def history(
     }
     failures: list[CkptscopeError] = []
     saves = saves_in(targets, session, failures)
+    if failures and not saves:
+        raise failures[0]
     if not saves:
-        raise next(
-            iter(failures), EmptyFolderError("there is no save to look at", "name a run's folder")
-        )
-    with closing(_Reader(quick, session)) as reader:
-        for placed in in_order(saves, options, quick):
-            reader.add(OpenSave(placed.save, options), placed.may_be_copy)
-    still = [name for name, has_moved in reader.has_moved.items() if not has_moved]
-    return History(reader.stages, still, not quick, failures)
+        raise EmptyFolderError("there is no save to look at", "name a run's folder")
+
+    with closing(_RunReader(quick, session)) as reader:
+        for summary in in_order(saves, options, quick):
+            reader.add(OpenSave(summary.save, options), summary.may_be_copy)
+    never_moved = [name for name, has_moved in reader.has_moved.items() if not has_moved]
+    return History(reader.stages, never_moved, not quick, failures)
 
 
-class _Reader:
+class _RunReader:
+    """Takes a run's saves in order, and makes a row of each."""
+
     def __init__(self, quick: bool, session: Session) -> None:
-        self._quick, self._session = quick, session
-        self._before: OpenSave | None = None
-        self._watch = SpikeDetector()
         self.stages: list[Stage] = []
         self.has_moved: dict[str, bool] = {}
+        self._quick = quick
+        self._session = session
+        self._spikes = SpikeDetector()
+        self._baseline: OpenSave | None = None  # the last save whose weights could be trusted
 
     def close(self) -> None:
-        if self._before:
-            self._before.close()
+        if self._baseline:
+            self._baseline.close()
 
     def add(self, save: OpenSave, may_be_copy: bool) -> None:
+        """Take the next save. It is closed here, unless it becomes the baseline."""
         with ExitStack() as closer:
             closer.callback(save.close)
-            findings, before = self._checked(save), self._before
-            moves = moves_between(before, save, self._session) if before and not self._quick else {}
-            if self._repeats(save, may_be_copy, moves, findings):
+            findings = self._check(save)
+            deltas: Deltas = {}
+            if self._baseline and not self._quick:
+                deltas = weight_deltas(self._baseline, save, self._session)
+
+            is_sound = verdict_of(findings) is Verdict.PASS
+            if is_sound and self._repeats_last_row(save, may_be_copy, deltas):
                 self.stages[-1].copies.append(save.path)
                 return
-            self.stages.append(self._stage(save, moves, findings))
-            self._blame_first_save(moves)
-            self.has_moved |= {
-                name: self.has_moved.get(name, False) or bool(move.distance)
-                for name, move in moves.items()
-            }
-            # The next is compared with the last whose numbers could be trusted.
-            if save.weights and not _has_bad_weights(save, findings):
+
+            findings += self._judge_change(save, deltas)
+            self.stages.append(self._stage(save, deltas, worst_first(findings)))
+            if len(self.stages) == 2:
+                self._blame_first_save(deltas)
+            for name, delta in deltas.items():
+                self.has_moved[name] = self.has_moved.get(name, False) or delta.has_moved
+
+            if save.weights and not _has_non_finite_weights(save, findings):
                 closer.pop_all()
                 self.close()
-                self._before = save
+                self._baseline = save
 
-    def _checked(self, save: OpenSave) -> list[Finding]:
+    def _check(self, save: OpenSave) -> list[Finding]:
+        """Return what `check` finds in each of a save's files."""
         findings = list(save.faults)
         for checkpoint in save.files.values():
             try:
                 report = examine(Subject(checkpoint, self._session, self._quick))
-                findings += [*checkpoint.manifest.findings, *report.findings]
             except DamageError as error:
                 findings.append(error.finding)
+            else:
+                findings += [*checkpoint.manifest.findings, *report.findings]
         if save.progress.step in (0, 1):  # a warm-up's first step has no learning rate
             findings = [item for item in findings if item.code != "untrained-adapter"]
         return findings
 
-    def _repeats(
-        self,
-        save: OpenSave,
-        may_be_copy: bool,
-        moves: Mapping[str, WeightDelta],
-        findings: Sequence[Finding],
-    ) -> bool:
-        """Whether it is the save before under another name, and no worse."""
-        before = self._before
-        if (
-            before is None
-            or self.stages[-1].path != before.path
-            or verdict_of(findings) is not Verdict.PASS
-        ):
+    def _repeats_last_row(self, save: OpenSave, may_be_copy: bool, deltas: Deltas) -> bool:
+        """Return whether a save is the one before it, under another name."""
+        baseline = self._baseline
+        if baseline is None or self.stages[-1].path != baseline.path:
             return False
-        counters = zip(save.progress[:2], before.progress[:2], strict=True)
-        is_same_step = next(
-            (mine == theirs for mine, theirs in counters if None not in (mine, theirs)), False
-        )
+        is_same_step = _is_same_step(save.progress, baseline.progress)
         if self._quick:
             return may_be_copy and is_same_step
-        is_equal = len(moves) == len(save.weights) and not any(
-            move.distance for move in moves.values()
-        )
-        return is_equal and (may_be_copy or is_same_step)
+        if len(deltas) != len(save.weights) or any(delta.has_moved for delta in deltas.values()):
+            return False
+        return may_be_copy or is_same_step
 
-    def _blame_first_save(self, moves: Mapping[str, WeightDelta]) -> None:
-        """Nothing came before it, so only the second save can show that it had blown up."""
-        if len(self.stages) != 2 or not (name := self.stages[1].worst) or name not in moves:
-            return
-        first, second = self.stages
-        if second.verdict is Verdict.WARN and has_shrunk_back(moves[name]):
-            alarm = finding(
-                "sudden-change",
-                f"{first.path}: {name} is far larger than in the next save",
-                tensors=[name],
+    def _judge_change(self, save: OpenSave, deltas: Deltas) -> list[Finding]:
+        change = rules.Change(save, self._baseline, self._session)
+        if not self._quick:
+            squares = mean_squared_gradients(save, self._session)
+            change = replace(
+                change,
+                weight_spikes=self._spikes.weight_spikes(deltas, self._interval_to(save)),
+                gradient_spikes=self._spikes.gradient_spikes(squares),
             )
-            findings = worst_first([*first.findings, alarm])
-            rest = tuple(item for item in second.findings if item.code != "sudden-change")
-            self.stages[0] = first._replace(
-                findings=findings, verdict=verdict_of(findings), worst=name
-            )
-            self.stages[1] = second._replace(findings=rest, verdict=verdict_of(rest))
+        return run_rules(rules_in(vars(rules)), change, save.path).findings
 
-    def _stage(
-        self, save: OpenSave, moves: Mapping[str, WeightDelta], findings: list[Finding]
-    ) -> Stage:
-        findings += _other_changes(save, self._before)
-        findings += self._sudden_changes(save, moves) if not self._quick else []
-        ranked = worst_first(findings)
-        possible, reasons = resumption(save, self._before, moves, ranked)
-        culprits = (
-            name
-            for item in ranked
-            if item.code in ("non-finite", "sudden-change", "all-zero")
-            for name in item.tensors
-        )
-        culprit = next(culprits, None)
-        worst = self._display_name(save, culprit) if culprit else moved_most(moves)
+    def _interval_to(self, save: OpenSave) -> Interval | None:
+        if self._baseline is None:
+            return None
+        start, end = self._baseline.progress.step, save.progress.step
+        if start is None or end is None or not 0 <= start < end:
+            return None
+        return Interval(start, end)
+
+    def _stage(self, save: OpenSave, deltas: Deltas, findings: tuple[Finding, ...]) -> Stage:
+        resuming = resumability(save, self._baseline, deltas, findings)
         return Stage(
-            save.path,
-            *save.progress,
-            drift_of(moves.values()),
-            worst,
-            verdict_of(ranked),
-            possible,
-            reasons,
-            ranked,
-            [],
-            _by_layer(moves),
+            path=save.path,
+            step=save.progress.step,
+            epoch=save.progress.epoch,
+            loss=save.progress.loss,
+            learning_rate=save.progress.learning_rate,
+            drift=drift_of(deltas.values()),
+            worst=self._blamed_tensor(save, findings) or moved_most(deltas),
+            resumable=resuming.possible,
+            not_resumable=resuming.reasons,
+            findings=findings,
+            copies=[],
+            drift_by_layer=drift_by_layer(deltas),
         )
 
-    def _sudden_changes(
-        self, save: OpenSave, moves: Mapping[str, WeightDelta]
-    ) -> Iterator[Finding]:
-        start, end = self._before.progress.step if self._before else None, save.progress.step
-        interval = (
-            (start, end) if start is not None and end is not None and 0 <= start < end else None
-        )
-        if sudden := self._watch.sudden_moves(moves, interval):
-            name, move = next(iter(sudden.items()))
-            others = (
-                f", and {plural(len(sudden) - 1, 'other tensor')} too" if len(sudden) > 1 else ""
-            )
-            size = _size_of(move)
-            yield finding(
-                "sudden-change",
-                f"{save.path}: {name} moved {size}, far more than is usual for this run{others}",
-                tensors=sudden,
-            )
-        if grown := self._watch.sudden_squares(squared_gradients(save, self._session)):
-            name, times = next(iter(grown.items()))
-            yield finding(
-                "sudden-change",
-                f"{save.path}: {self._display_name(save, name)} grew {times:.2g} times, so "
-                "its gradients exploded",
-                tensors=grown,
-            )
+    def _blamed_tensor(self, save: OpenSave, findings: Iterable[Finding]) -> str | None:
+        for item in findings:
+            if item.code in _CODES_THAT_BLAME_A_TENSOR and item.tensors:
+                return save.display_name(item.tensors[0], self._session)
+        return None
 
-    def _display_name(self, save: OpenSave, name: str) -> str:
-        for _, file in save.optimizers:
-            if named := optimizer_state_names(file, self._session).get(name):
-                return named
-        entry = save.checkpoint and save.checkpoint.model.weights_entry
-        return name.removeprefix(f"{entry}.")
+    def _blame_first_save(self, deltas: Deltas) -> None:
+        """Move the second save's spike to the first, if it shows that the first had blown up."""
+        first, second = self.stages
+        name = second.worst
+        if name is None or name not in deltas or second.verdict is not Verdict.WARN:
+            return
+        if has_shrunk_back(deltas[name]):
+            blame = rules.blown_up_at_start(name, first.path)
+            rest = tuple(item for item in second.findings if item.rule != blame.rule)
+            self.stages = [
+                replace(first, findings=worst_first([*first.findings, blame]), worst=name),
+                replace(second, findings=rest),
+            ]
 
 
-def _by_layer(moves: Mapping[str, WeightDelta]) -> dict[str, float]:
-    """The drift of each layer as a whole."""
-    layers: dict[str, list[WeightDelta]] = defaultdict(list)
-    for name, move in moves.items():
-        layers[layer.name if (layer := layer_of(name)) else name.rpartition(".")[0] or name].append(
-            move
-        )
-    drifts = {
-        name: drift_of(members) if any(move.distance for move in members) else EQUAL
-        for name, members in layers.items()
-    }
-    return {name: inf if drift is None else drift for name, drift in drifts.items()}
+def _is_same_step(a: TrainingProgress, b: TrainingProgress) -> bool:
+    """Return whether two saves record the same step or, failing that, the same epoch."""
+    if a.step is not None and b.step is not None:
+        return a.step == b.step
+    return a.epoch is not None and a.epoch == b.epoch
 
 
-def _size_of(move: WeightDelta) -> str:
-    if not move.before:
-        return "from zero"
-    return f"by {move.relative:{',.3g' if move.relative < 1000 else ',.0f'}} times its length"
-
-
-def _has_bad_weights(save: OpenSave, findings: Iterable[Finding]) -> bool:
-    bad = [name for item in findings if item.code == "non-finite" for name in item.tensors]
-    return any(name.split(".", skipped)[-1] in save.weights for name in bad for skipped in range(4))
-
-
-def _other_changes(save: OpenSave, before: OpenSave | None) -> Iterator[Finding]:
-    """What no distance can show."""
-    if save.progress.loss is not None and isnan(save.progress.loss):
-        yield finding("sudden-change", f"{save.path}: its loss is NaN")
-    earlier = before.weights if before and save.weights else {}
-    if lost := [
-        name
-        for name, old in earlier.items()
-        if name not in save.weights or save.weights[name].shape != old.shape
-    ]:
-        what = f"{plural(len(lost), 'tensor')} of the save before"
-        yield finding(
-            "sudden-change",
-            f"{save.path}: {what} vanished or changed shape: {some_of(lost)}",
-            tensors=lost,
-        )
+def _has_non_finite_weights(save: OpenSave, findings: Iterable[Finding]) -> bool:
+    """Return whether NaN or Inf was found in the weights, and not only in the optimizer."""
+    paths = [path for item in findings if item.code == "non-finite" for path in item.tensors]
+    for path in paths:
+        for outer_levels in range(_MOST_OUTER_LEVELS + 1):
+            if path.split(".", outer_levels)[-1] in save.weights:
+                return True
+    return False

@@ -1,8 +1,7 @@
-"""One save of a run, opened: its weights, its progress, and its optimizer."""
+"""Opens one save of a run, and finds its weights, its progress and its optimizer."""
 
 from collections.abc import Mapping
-from contextlib import suppress
-from functools import cached_property, partial, reduce
+from functools import cached_property, partial
 from operator import attrgetter
 from typing import Any
 
@@ -13,7 +12,7 @@ from ckptscope.core.tensors import Tensor
 from ckptscope.layouts.companions import Companions
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.options import Loading
-from ckptscope.loading.runs import TRAINER_RECORD, Save
+from ckptscope.loading.runs import TRAINER_RECORD, Save, optimizer_state_names
 from ckptscope.loading.targets import open_location
 from ckptscope.model.names import without_wrappers
 from ckptscope.model.selection import under
@@ -25,6 +24,8 @@ from ckptscope.model.training.progress import (
     from_trainer_record,
 )
 from ckptscope.model.training.summary import SWAPPED
+from ckptscope.sources.location import Location
+from ckptscope.sources.session import Session
 from ckptscope.values.decode import open_values
 from ckptscope.values.numbers import to_numbers
 
@@ -32,121 +33,171 @@ _SAMPLED_TENSORS = 8
 
 
 class OpenSave:
-    """Close it when done. A file that can't be opened is among its `faults`."""
+    """All the files of one save, open. Close it when done.
+
+    Attributes:
+        save: Where its files are.
+        path: Its file or folder, as results show it.
+        is_folder: Whether it is a folder of files, and not one file that holds everything.
+        faults: Why any of its files could not be opened.
+        files: The others, by name.
+        checkpoint: The one of them that holds the weights.
+        companions: The small files in its folder.
+        trainer_record: What transformers' Trainer recorded, which is empty for other trainers.
+    """
 
     def __init__(self, save: Save, options: Loading) -> None:
-        self.save, self.path = save, str(save.place)
+        self.save = save
+        self.path = str(save.place)
+        self.is_folder = save.weights is not save.place
         self.faults: list[Finding] = []
         self.files: dict[str, Checkpoint] = {}
-        for place in filter(None, (save.weights, *save.others)):
-            try:
-                self.files[place.name] = open_location(
-                    place, options, alone=place is not save.place
-                )
-            except (NotFoundError, DamageError, UsageError) as error:
-                self.faults.append(finding("missing-file", error.message, error.hint))
+
+        self.checkpoint: Checkpoint | None = None
+        if save.weights:
+            self.checkpoint = self._open(save.weights, options)
+        for file in save.others:
+            self._open(file, options)
         if save.weights is None:
-            self.faults.append(
-                finding("missing-file", f"{self.path} has no weights", "the save stopped early")
-            )
-        self.checkpoint = self.files.get(save.weights.name) if save.weights else None
-        self.companions = Companions(
-            None if save.weights is save.place else save.place.child(TRAINER_RECORD)
-        )
+            message, hint = f"{self.path} has no weights", "the save stopped early"
+            self.faults.append(finding("missing-file", message, hint))
+
+        self.companions = Companions(None)
+        if self.is_folder:
+            self.companions = Companions(save.place.child(TRAINER_RECORD))
         self.trainer_record: Mapping[str, Any] = {}
         try:
             self.trainer_record = self.companions.json(TRAINER_RECORD)
         except DamageError as error:
             self.faults.append(error.finding)
 
+    def _open(self, file: Location, options: Loading) -> Checkpoint | None:
+        try:
+            checkpoint = open_location(file, options, alone=file is not self.save.place)
+        except (NotFoundError, DamageError, UsageError) as error:
+            self.faults.append(finding("missing-file", error.message, error.hint))
+            return None
+        self.files[file.name] = checkpoint
+        return checkpoint
+
     def close(self) -> None:
+        """Close all its files."""
         for checkpoint in self.files.values():
             checkpoint.close()
 
     @property
     def is_readable(self) -> bool:
-        return self.checkpoint is not None and not any(
-            item.is_damage for item in self.checkpoint.manifest.findings
-        )
+        """Whether it has weights, in a file without damage."""
+        if self.checkpoint is None:
+            return False
+        return not any(item.is_damage for item in self.checkpoint.manifest.findings)
+
+    @property
+    def trainer(self) -> str | None:
+        """The trainer whose state lies in one file with the weights, such as Lightning."""
+        if self.checkpoint and self.checkpoint.training:
+            return self.checkpoint.training.trainer
+        return None
 
     @cached_property
     def progress(self) -> TrainingProgress:
-        found = [from_trainer_record(self.trainer_record)]
+        """Its step, epoch, loss and learning rate, from whichever of its files records each."""
+        progress = from_trainer_record(self.trainer_record)
         for checkpoint in self.files.values():
-            is_model, contents = checkpoint is self.checkpoint, checkpoint.contents
-            found.append(
-                from_checkpoint(
-                    checkpoint.training if is_model else None,
-                    contents.tensors,
-                    contents.metadata,
-                    partial(last_value, checkpoint=checkpoint),
-                )
-            )
-        known = reduce(TrainingProgress.completed_by, found)
-        if self.is_readable and self.save.weights is self.save.place:
-            return known
-        return known.completed_by(from_name(self.save.place.name))
+            training = None
+            if checkpoint is self.checkpoint:
+                training = checkpoint.training
+            contents = checkpoint.contents
+            read = partial(_last_value, checkpoint=checkpoint)
+            recorded = from_checkpoint(training, contents.tensors, contents.metadata, read)
+            progress = progress.completed_by(recorded)
+        if self.is_folder or not self.is_readable:
+            progress = progress.completed_by(from_name(self.save.place.name))
+        return progress
+
+    @property
+    def records_step_or_epoch(self) -> bool:
+        """Whether it says how far the run had come."""
+        return self.progress.step is not None or self.progress.epoch is not None
 
     @cached_property
     def weights(self) -> dict[str, Tensor]:
-        """The parameters as they were trained, also where averages have taken their place."""
+        """Its parameters as they were trained, by name.
+
+        The names have no wrappers, which a run that is resumed on other hardware may gain or lose.
+        """
         if self.checkpoint is None or not self.is_readable:
             return {}
-        tensors, training = self.checkpoint.model.tensors, self.checkpoint.training
-        if training and training.remark and (entry := SWAPPED.get(training.trainer or "")):
-            trained = {
-                t.name.removeprefix("module."): t
-                for t in under(self.checkpoint.contents.tensors, entry, self.path)
-            }
-            tensors = [
-                trained.get(t.name, t)._replace(name=t.name, alias_of=t.alias_of) for t in tensors
-            ]
-        prefix = self.checkpoint.model.weights_entry
-        own = (
-            t
-            for t in tensors
-            if (f"{prefix}.{t.name}" if prefix else t.name)
-            not in self.checkpoint.model.trainer_state
+        model = self.checkpoint.model
+        parameters = parameters_among(
+            tensor
+            for tensor in self._trained_tensors(self.checkpoint)
+            if model.prefix + tensor.name not in model.trainer_state
         )
-        # A run that is resumed on other hardware may gain or lose its wrappers.
-        return {
-            without_wrappers(tensor.name): tensor
-            for tensor in parameters_among(own)
-            if prefix or not training or tensor.shape
+        if self.checkpoint.training and not model.weights_entry:
+            # The trainer's own scalars, such as the loss, lie among the weights.
+            parameters = [tensor for tensor in parameters if tensor.shape]
+        return {without_wrappers(tensor.name): tensor for tensor in parameters}
+
+    def _trained_tensors(self, checkpoint: Checkpoint) -> list[Tensor]:
+        """Return the model's tensors, or the trained ones where averages have taken their place."""
+        tensors, training = checkpoint.model.tensors, checkpoint.training
+        entry = SWAPPED.get(self.trainer or "")
+        if not (entry and training and training.remark):
+            return tensors
+        trained = {
+            tensor.name.removeprefix("module."): tensor
+            for tensor in under(checkpoint.contents.tensors, entry, self.path)
         }
+        return [
+            trained.get(tensor.name, tensor)._replace(name=tensor.name, alias_of=tensor.alias_of)
+            for tensor in tensors
+        ]
 
     @cached_property
     def optimizers(self) -> list[tuple[Optimizer, Checkpoint]]:
+        """Each optimizer, with the file that holds it."""
         return [
-            (found, file)
+            (optimizer, file)
             for file in self.files.values()
-            for found in optimizers_in(file.contents.tensors, file.contents.metadata)
+            for optimizer in optimizers_in(file.contents.tensors, file.contents.metadata)
         ]
 
     @cached_property
     def optimizer_step(self) -> float | None:
-        """Adam counts steps for each parameter, and the last is the least likely to be frozen."""
-        for optimizer, file in self.optimizers[:1]:
-            counters = [slots["step"] for slots in optimizer.slots.values() if "step" in slots]
-            return max(
-                (last_value(tensor, file) or 0 for tensor in (*counters[:1], *counters[-2:])),
-                default=None,
-            )
-        return None
+        """How many steps the first optimizer has counted."""
+        if not self.optimizers:
+            return None
+        optimizer, file = self.optimizers[0]
+        # Adam counts for each parameter, and the last ones are the least likely to be frozen.
+        counters = [slots["step"] for slots in optimizer.slots.values() if "step" in slots]
+        sampled = counters[:1] + counters[-2:]
+        return max((_last_value(counter, file) or 0 for counter in sampled), default=None)
 
     def sample(self) -> tuple[float | None, ...]:
-        """A few values, which are equal in a copy."""
+        """Read a few of the weights' values, which are equal in a copy."""
+        if self.checkpoint is None:
+            return ()
         tensors = sorted(self.weights.values(), key=attrgetter("name"))
-        return tuple(
-            last_value(tensor, self.checkpoint)
-            for tensor in tensors[:: len(tensors) // _SAMPLED_TENSORS + 1]
-            if self.checkpoint
-        )
+        stride = len(tensors) // _SAMPLED_TENSORS + 1
+        return tuple(_last_value(tensor, self.checkpoint) for tensor in tensors[::stride])
+
+    def display_name(self, path: str, session: Session) -> str:
+        """Return a weight's own name, or optimizer state's after its parameter, given a path."""
+        for _, file in self.optimizers:
+            if name := optimizer_state_names(file, session).get(path):
+                return name
+        if self.checkpoint:
+            return path.removeprefix(self.checkpoint.model.prefix)
+        return path
 
 
-def last_value(tensor: Tensor, checkpoint: Checkpoint) -> float | None:
-    with suppress(UndecodableError, DamageError):
-        if tensor.elements and tensor.dtype.kind not in (Kind.STRING, Kind.COMPLEX):
-            values = open_values(tensor, checkpoint.store)
-            return float(to_numbers(values.read(values.size - 1, values.size), values.dtype)[0])
-    return None
+def _last_value(tensor: Tensor, checkpoint: Checkpoint) -> float | None:
+    if not tensor.elements or tensor.dtype.kind in (Kind.STRING, Kind.COMPLEX):
+        return None
+    try:
+        values = open_values(tensor, checkpoint.store)
+        last = values.read(values.size - 1, values.size)
+        return float(to_numbers(last, values.dtype)[0])
+    except (UndecodableError, DamageError):
+        return None

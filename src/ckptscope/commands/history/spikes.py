@@ -1,112 +1,133 @@
-"""Judges each step of a run against the run's own earlier ones."""
+"""Finds the weights and gradients that changed far more than a run's earlier saves make usual."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from math import inf
 from statistics import median
 
-from ckptscope.commands.history.movement import WeightDelta
+from ckptscope.commands.history.deltas import Deltas, WeightDelta
 
-_FAR_MORE = 10  # times the most that was seen before
-_FAR_MORE_THAN_OTHERS = 50  # where there is no earlier step, and only other tensors to go by
-_MATERIAL = 0.2  # a smaller relative change ruins nothing
-# Squared gradients: against their own past, and against those of every other parameter.
-_OWN_SQUARES, _ALL_SQUARES = 1e6, 1e4
+_LEAST_SPIKE = 0.2  # of a weight's size: a smaller change ruins nothing
+_TIMES_EARLIER_MOVES = 10
+_TIMES_OTHER_WEIGHTS = 50  # in the first interval, where there are no earlier moves
+_FEWEST_TO_COMPARE = 4  # weights, in that interval
+_BLOW_UP = 30  # times a matrix's size
+# A mean squared gradient has exploded if it is this many times both of these.
+_TIMES_OWN_SQUARES = 1e6
+_TIMES_ANY_SQUARES = 1e4
 
-Interval = tuple[float, float] | None  # its first and last step
+
+@dataclass(frozen=True)
+class Interval:
+    """The steps at which two successive saves were made."""
+
+    start: float
+    end: float
+
+    @property
+    def length(self) -> float:
+        """How many steps it covers."""
+        return self.end - self.start
 
 
 class SpikeDetector:
-    """Remembers what is usual. It learns nothing from a move that it finds sudden."""
+    """Learns what is usual from each save in turn, and nothing from a spike."""
 
     def __init__(self) -> None:
-        self._largest: dict[str, float] = {}
-        self._latest: dict[str, float] = {}
-        self._interval: Interval = None
-        self._sizes_before_alarm: dict[str, float] = {}
-        self._squares: dict[str, float] = {}
+        # All of these are by tensor.
+        self._largest_moves: dict[str, float] = {}
+        self._latest_moves: dict[str, float] = {}
+        self._sizes_before_spike: dict[str, float] = {}
+        self._largest_squares: dict[str, float] = {}
+        self._latest_interval: Interval | None = None
 
-    def sudden_moves(
-        self, moves: Mapping[str, WeightDelta], interval: Interval
-    ) -> dict[str, WeightDelta]:
-        """The worst first."""
-        distances = {name: move.distance for name, move in moves.items() if 0 < move.distance < inf}
-        usual = self._usual(distances, interval)
-        sizes = _upper_quartile(move.before for move in moves.values() if move.is_matrix)
-        found = {
-            name: moves[name]
-            for name, distance in distances.items()
-            if moves[name].relative > _MATERIAL
-            and (distance > usual[name] or _has_blown_up(moves[name], sizes))
-        }
-        ordinary = {name: distance for name, distance in distances.items() if name not in found}
-        if ordinary:
-            self._largest |= {
-                name: max(distance, self._largest.get(name, 0))
-                for name, distance in ordinary.items()
-            }
-            self._latest, self._interval = ordinary, interval
-        # One that only returns to what it was, as after a rollback, is no news.
-        found = {
-            name: move
-            for name, move in found.items()
-            if not 0.5 < move.after / self._sizes_before_alarm.get(name, inf) < 2
-        }
-        self._sizes_before_alarm = {
-            name: move.before for name, move in found.items() if move.before
-        }
-        return dict(sorted(found.items(), key=lambda item: -item[1].distance / usual[item[0]]))
+    def weight_spikes(self, deltas: Deltas, interval: Interval | None) -> Deltas:
+        """Return the weights that moved suddenly in the next interval, the worst first."""
+        moves = {name: delta.distance for name, delta in deltas.items() if 0 < delta.distance < inf}
+        limits = self._limits(moves, interval)
+        usual_size = _upper_quartile(delta.before for delta in deltas.values() if delta.is_matrix)
 
-    def sudden_squares(self, squares: Mapping[str, float]) -> dict[str, float]:
-        """Of an optimizer's running averages, how many times each that exploded has grown."""
-        ceiling = _ALL_SQUARES * max(self._squares.values(), default=inf)
-        growth = {
-            name: mean / self._squares.get(name, inf)
-            for name, mean in squares.items()
-            if mean > ceiling
+        spikes, ordinary_moves = {}, {}
+        for name, move in moves.items():
+            delta = deltas[name]
+            is_unusual = move > limits[name] or _has_blown_up(delta, usual_size)
+            if not (is_unusual and delta.relative > _LEAST_SPIKE):
+                ordinary_moves[name] = move
+            elif not self._is_rollback(name, delta):
+                spikes[name] = delta
+
+        self._learn(ordinary_moves, interval)
+        self._sizes_before_spike = {
+            name: delta.before for name, delta in spikes.items() if delta.before
         }
-        found = {name: times for name, times in growth.items() if times > _OWN_SQUARES}
-        self._squares |= {
-            name: max(mean, self._squares.get(name, 0))
-            for name, mean in squares.items()
-            if name not in found
+        worst_first = sorted(spikes, key=lambda name: moves[name] / limits[name], reverse=True)
+        return {name: spikes[name] for name in worst_first}
+
+    def gradient_spikes(self, squares: Mapping[str, float]) -> dict[str, float]:
+        """Return how many times each mean squared gradient that exploded grew, the worst first."""
+        limit = _TIMES_ANY_SQUARES * max(self._largest_squares.values(), default=inf)
+        spikes = {}
+        for name, square in squares.items():
+            growth = square / self._largest_squares.get(name, inf)
+            if square > limit and growth > _TIMES_OWN_SQUARES:
+                spikes[name] = growth
+            else:
+                self._largest_squares[name] = max(square, self._largest_squares.get(name, 0))
+        worst_first = sorted(spikes, key=spikes.__getitem__, reverse=True)
+        return {name: spikes[name] for name in worst_first}
+
+    def _is_rollback(self, name: str, delta: WeightDelta) -> bool:
+        """Return whether a weight has only come back to its size before the last spike."""
+        return 0.5 < delta.after / self._sizes_before_spike.get(name, inf) < 2
+
+    def _learn(self, moves: dict[str, float], interval: Interval | None) -> None:
+        if not moves:
+            return
+        for name, move in moves.items():
+            self._largest_moves[name] = max(move, self._largest_moves.get(name, 0))
+        self._latest_moves = moves
+        self._latest_interval = interval
+
+    def _limits(self, moves: Mapping[str, float], interval: Interval | None) -> dict[str, float]:
+        """Return the most that each weight may move."""
+        if not self._latest_moves:
+            limit = inf
+            if len(moves) >= _FEWEST_TO_COMPARE:
+                limit = _TIMES_OTHER_WEIGHTS * _upper_quartile(moves.values())
+            return dict.fromkeys(moves, limit)
+
+        speed_up = self._speed_up(moves, interval)
+        expected = {
+            name: max(largest, speed_up * self._latest_moves.get(name, 0))
+            for name, largest in self._largest_moves.items()
         }
-        return dict(sorted(found.items(), key=lambda item: -item[1]))
-
-    def _usual(self, distances: Mapping[str, float], interval: Interval) -> dict[str, float]:
-        """The most that each tensor may move."""
-        if not self._latest:
-            bound = (
-                _FAR_MORE_THAN_OTHERS * _upper_quartile(distances.values())
-                if len(distances) > 3
-                else inf
-            )
-            return dict.fromkeys(distances, bound)
-        pace = self._speed_up(distances, interval)
-        most = {
-            name: max(largest, pace * self._latest.get(name, 0))
-            for name, largest in self._largest.items()
+        typical = _upper_quartile(expected.values())
+        if_unfrozen = max(expected.values())  # for a weight that has not moved before
+        return {
+            name: _TIMES_EARLIER_MOVES * max(typical, expected.get(name, if_unfrozen))
+            for name in moves
         }
-        typical, unfrozen = _upper_quartile(most.values()), max(most.values())
-        return {name: _FAR_MORE * max(typical, most.get(name, unfrozen)) for name in distances}
 
-    def _speed_up(self, distances: Mapping[str, float], interval: Interval) -> float:
-        """What a longer interval explains, with a learning rate that warms up from zero."""
-        if interval and self._interval:
-            (start, end), (earlier_start, earlier_end) = interval, self._interval
-            return (end - start) / (earlier_end - earlier_start) * end / earlier_end
-        # With no steps to go by, the spacing shows in how far most tensors moved.
-        return median(distances.values() or [0]) / median(self._latest.values())
+    def _speed_up(self, moves: Mapping[str, float], interval: Interval | None) -> float:
+        """Return how many times farther than last time a weight can be expected to move."""
+        earlier = self._latest_interval
+        if interval and earlier:
+            warm_up = interval.end / earlier.end  # the learning rate may be rising from zero
+            return interval.length / earlier.length * warm_up
+        # With no steps to go by, the spacing shows in how far most weights moved.
+        return median(moves.values() or [0]) / median(self._latest_moves.values())
 
 
-def _has_blown_up(move: WeightDelta, usual_size: float) -> bool:
-    """However fast a run is, no matrix outgrows itself and all the others at once."""
-    return move.is_matrix and move.after > 3 * _FAR_MORE * max(move.before, usual_size) > 0
+def _has_blown_up(delta: WeightDelta, usual_size: float) -> bool:
+    """Return whether a matrix outgrew itself and the others, which no speed of training does."""
+    return delta.is_matrix and delta.after > _BLOW_UP * max(delta.before, usual_size) > 0
+
+
+def has_shrunk_back(delta: WeightDelta) -> bool:
+    """Return whether a weight shrank so much that it must have blown up before."""
+    return delta.before > _BLOW_UP * delta.after > 0
 
 
 def _upper_quartile(values: Iterable[float]) -> float:
     ordered = sorted(values) or [0.0]
     return ordered[3 * (len(ordered) - 1) // 4]
-
-
-def has_shrunk_back(move: WeightDelta) -> bool:
-    return move.before > 3 * _FAR_MORE * move.after > 0
