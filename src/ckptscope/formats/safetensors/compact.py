@@ -1,4 +1,4 @@
-"""A flawless header in the order that the safetensors library writes, matched by a pattern.
+"""Reads by a pattern a flawless header, in the order that the safetensors library writes.
 
 With many tensors this takes half the time. Any other header is left to the general reader, which
 can say what is wrong with it.
@@ -7,10 +7,12 @@ can say what is wrong with it.
 import json
 import re
 
+from ckptscope.core.dtypes import DType
 from ckptscope.core.errors import DamageError
 from ckptscope.core.limits import MAX_TENSORS
+from ckptscope.core.shapes import Shape
 from ckptscope.core.tensors import Storage, Tensor
-from ckptscope.formats.safetensors.types import Layout, layout_of
+from ckptscope.formats.safetensors.types import NO_WHOLE_BYTES, layout_of
 from ckptscope.sources.base import Source
 
 _STRING = r'"(?:[^"\\]++|\\.)*+"'
@@ -27,38 +29,59 @@ _ENTRY = re.compile(
 
 
 def read_compact(header: bytes, source: Source) -> tuple[bytes, list[Tensor]] | None:
-    """The header's JSON without its tensors, and the tensors; None for any other header."""
+    """Return the header's JSON without its tensors, and the tensors; None for any other header."""
     if not header.startswith(b'{"') or header.count(b"{") > MAX_TENSORS:
         return None
     text = header.decode("latin-1")  # so that positions in the two agree
+    without_tensors = b"{}"
+    start = 1
     metadata = _METADATA.match(text)
-    rest, start = (header[: metadata.end(1)], metadata.end()) if metadata else (b"{", 1)
+    if metadata:
+        without_tensors = header[: metadata.end(1)] + b"}"
+        start = metadata.end()
     if text.find('"__metadata__"', start) >= 0:
         return None
-    tensors = _tensors(text, start, source)
-    if not tensors or len({tensor.name for tensor in tensors}) < len(tensors):
+    tensors = _match_tensors(text, start, source)
+    names = {tensor.name for tensor in tensors}
+    if not tensors or len(names) < len(tensors):
         return None
-    return rest + b"}", tensors
+    return without_tensors, tensors
 
 
-def _tensors(text: str, at: int, source: Source) -> list[Tensor]:
-    """The tensors if they lie back to back and fill the file, and otherwise an empty list."""
-    layouts: dict[str, Layout] = {}
+def _match_tensors(text: str, at: int, source: Source) -> list[Tensor]:
+    """Return the tensors if they lie back to back and fill the file, and otherwise none."""
+    layouts: dict[str, tuple[DType, Shape, int]] = {}
     tensors = []
-    data_start, reached, last_end = 8 + len(text), 0, "0"
+    data_start = 8 + len(text)
+    reached = 0
+    reached_text = "0"  # offsets are compared as text, which also rules out leading zeros
     while entry := _ENTRY.match(text, at):
         name, fields, begin, end = entry.groups()
         if fields not in layouts:
-            try:
-                code, dimensions = json.loads(f"{{{fields}}}").values()
-                layouts[fields] = layout_of(code, dimensions, source)
-            except (ValueError, DamageError):
+            layout = _sound_layout(fields, source)
+            if layout is None:
                 return []
+            layouts[fields] = layout
         dtype, shape, size = layouts[fields]
-        if size is None or size < 0 or begin != last_end or end != str(reached + size):
+        if begin != reached_text or end != str(reached + size):
             return []
-        tensors.append(
-            Tensor(name, dtype, shape, Storage(source.address, data_start + reached, size))
-        )
-        at, reached, last_end = entry.end(), reached + size, end
-    return tensors if at == len(text) and data_start + reached == source.size else []
+        storage = Storage(source.address, data_start + reached, size)
+        tensors.append(Tensor(name, dtype, shape, storage))
+        at = entry.end()
+        reached += size
+        reached_text = end
+    if at != len(text) or data_start + reached != source.size:
+        return []
+    return tensors
+
+
+def _sound_layout(fields: str, source: Source) -> tuple[DType, Shape, int] | None:
+    """Return the layout of an entry's `dtype` and `shape`; None if anything is amiss."""
+    try:
+        entry = json.loads("{" + fields + "}")
+        dtype, shape, size = layout_of(entry["dtype"], entry["shape"], source)
+    except (ValueError, DamageError):
+        return None
+    if size is None or size == NO_WHOLE_BYTES:
+        return None
+    return dtype, shape, size

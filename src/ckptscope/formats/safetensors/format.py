@@ -1,4 +1,4 @@
-"""What safetensors says of itself."""
+"""Declares the safetensors format, and recognises its files."""
 
 import re
 
@@ -8,12 +8,15 @@ from ckptscope.formats.probe import Probe
 
 
 def _has_json_header(probe: Probe) -> bool:
-    """A length, then a JSON object. The length may pass the end: the file may have been cut."""
-    head = probe.head
-    length = int.from_bytes(head[:8], "little")
+    """Return whether a file starts with a length, and then a JSON object."""
+    prefix = probe.head[:8]
+    text = probe.head[8:]
+    length = int.from_bytes(prefix, "little")
     if length + 8 <= probe.source.size:
-        return length >= 2 and head[8:].lstrip().startswith(b"{")
-    return re.match(rb'\s*\{\s*("|$)', head[8:]) is not None and length < 1 << 62 and 0 in head[:8]
+        return length >= 2 and text.lstrip().startswith(b"{")
+    # The length passes the end, so this is a file that was cut, or else text that has a brace.
+    is_plausible_length = length < 1 << 62 and b"\0" in prefix
+    return is_plausible_length and re.match(rb'\s*\{\s*("|$)', text) is not None
 
 
 def _read(probe: Probe, contents: Contents) -> None:

@@ -1,4 +1,4 @@
-"""safetensors' codes for dtypes, and the bytes that a tensor takes."""
+"""Maps safetensors' codes to dtypes, and works out the bytes that a tensor takes."""
 
 from math import prod
 
@@ -27,15 +27,26 @@ DTYPE_BY_CODE = {
     }.items()
 }
 
-# With the bytes that they take: None for an unknown dtype, and -1 where they fill no whole bytes.
+NO_WHOLE_BYTES = -1  # the size of elements that end within a byte; it equals no real size
+
+# A tensor's dtype, its shape, and its size in bytes, which is None for an unknown dtype.
 Layout = tuple[DType, Shape, int | None]
 
 
 def layout_of(code: object, dimensions: object, where: object) -> Layout:
+    """Return the layout that a header entry's `dtype` and `shape` describe.
+
+    Raises:
+        TypeError: The code is no string.
+        DamageError: The dimensions are no shape.
+    """
     if not isinstance(code, str):
         raise TypeError
-    dtype, shape = DTYPE_BY_CODE.get(code), checked_shape(dimensions, where)
+    shape = checked_shape(dimensions, where)
+    dtype = DTYPE_BY_CODE.get(code)
     if dtype is None:
         return DType(clip(code, 40)), shape, None
     size, spare = divmod(prod(shape) * dtype.block_bytes, dtype.block_elements)
-    return dtype, shape, -1 if spare else size
+    if spare:
+        return dtype, shape, NO_WHOLE_BYTES
+    return dtype, shape, size
