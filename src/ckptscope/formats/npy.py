@@ -1,4 +1,4 @@
-"""NumPy's `.npy`, a short header and then one array, and `.npz`, a zip of those."""
+"""Reads NumPy's `.npy`, a short header and then one array, and `.npz`, a zip of those."""
 
 import re
 from functools import partial
@@ -30,6 +30,8 @@ _EXTENSION_TYPES = {"<V2": "bfloat16", ">V2": "bfloat16", "<f1": "float8_e5m2"}
 
 
 class _Header(NamedTuple):
+    """What a `.npy` says of its array, whose data starts at `end`."""
+
     byte_order: str
     code: str  # such as `f4`; empty for records, which have a list of fields
     is_fortran: bool
@@ -38,16 +40,29 @@ class _Header(NamedTuple):
 
     @property
     def dtype(self) -> DType | None:
+        """The dtype, unless it is one that we don't decode."""
         extension = _EXTENSION_TYPES.get(self.byte_order + self.code)
-        return DTYPES[extension] if extension else numpy_dtype(self.code)
+        if extension:
+            return DTYPES[extension]
+        return numpy_dtype(self.code)
+
+    @property
+    def strides(self) -> Shape | None:
+        """The strides, unless they are row-major."""
+        if not self.is_fortran:
+            return None
+        strides = row_major(self.shape[::-1])[::-1]
+        if is_row_major(self.shape, strides):
+            return None
+        return strides
 
 
 def _recognises(probe: Probe) -> bool:
-    if probe.is_zip:
-        return probe.first_zip_member.endswith(".npy") and all(
-            name.endswith(".npy") for name in probe.zip_names
-        )
-    return probe.head.startswith(_MAGIC)
+    if not probe.is_zip:
+        return probe.head.startswith(_MAGIC)
+    if not probe.first_zip_member.endswith(".npy"):  # which saves reading other zips' indexes
+        return False
+    return all(name.endswith(".npy") for name in probe.zip_names)
 
 
 def _read(probe: Probe, contents: Contents) -> None:
@@ -58,26 +73,31 @@ def _read(probe: Probe, contents: Contents) -> None:
         else:
             reader.read_file(probe.source)
     finally:
-        if reader.object_arrays:
-            reader.object_arrays.finish()
+        reader.finish()
 
 
 class _Reader:
+    """The reader of one `.npy` or `.npz`."""
+
     def __init__(self, contents: Contents) -> None:
         self._contents = contents
-        self.object_arrays: ObjectArrays | None = None
+        self._object_arrays: ObjectArrays | None = None
 
     def read_file(self, source: Source) -> None:
-        end = self._read_array(source, PurePath(source.address.file).stem, prefix="")
+        """List a `.npy`, whose array is named after the file."""
+        name = PurePath(source.address.file).stem
+        end = self._read_array(source, name, prefix="")
         if end > source.size:
             self._contents.report_cut(source, end)
         elif end < source.size:
             self._contents.report_trailing(source, source.size - end)
 
     def read_archive(self, probe: Probe) -> None:
+        """List a `.npz`, whose arrays are named after its members."""
         from ckptscope.sources.zip import open_member
 
-        contents, source = self._contents, probe.source
+        contents = self._contents
+        source = probe.source
         entries, is_whole = probe.zip
         contents.details["container"] = "npz"
         contents.checksums.append(partial(checksums_of, source, entries))
@@ -86,11 +106,17 @@ class _Reader:
                 member = open_member(source, entry)
                 contents.openers[member.address] = partial(open_member, source, entry)
                 name = entry.name.removesuffix(".npy")
-                if self._read_array(member, name, prefix=name) > entry.size:
+                end = self._read_array(member, name, prefix=name)
+                if end > entry.size:
                     raise malformed(member, "its shape disagrees with the data's size")
         if not is_whole:
             contents.partial = True
             contents.report_cut(source, source.size + 1, exact=False)
+
+    def finish(self) -> None:
+        """Report on the file's arrays of objects, if it has any."""
+        if self._object_arrays:
+            self._object_arrays.finish()
 
     def _read_array(self, source: Source, name: str, prefix: str) -> int:
         """List the array that a source holds, and return the position where it ends.
@@ -98,7 +124,6 @@ class _Reader:
         The tensors inside an array of objects are named under `prefix`.
         """
         header = _read_header(source)
-        shape = header.shape
         if header.code == "O":
             return self._read_objects(source, header.end, name, prefix)
         if is_numpy_text(header.code):
@@ -107,28 +132,29 @@ class _Reader:
             return source.size
         dtype = header.dtype
         if dtype is None:
-            return self._pass_over(source, header, name)
-        strides = row_major(shape[::-1])[::-1]
-        is_fortran = header.is_fortran and not is_row_major(shape, strides)
-        size = dtype.bytes_for(prod(shape))
-        storage = raw_range(source, header.end, size, header.byte_order == ">")
-        tensor = Tensor(name, dtype, shape, storage, strides=strides if is_fortran else None)
-        self._contents.add(tensor)
+            return self._add_unread(source, header, name)
+        size = dtype.bytes_for(prod(header.shape))
+        storage = raw_range(source, header.end, size, big_endian=header.byte_order == ">")
+        self._contents.add(Tensor(name, dtype, header.shape, storage, strides=header.strides))
         return header.end + size
 
     def _read_objects(self, source: Source, start: int, name: str, prefix: str) -> int:
         from ckptscope.formats.pytorch.object_arrays import ObjectArrays
 
-        self.object_arrays = self.object_arrays or ObjectArrays(self._contents)
+        if self._object_arrays is None:
+            self._object_arrays = ObjectArrays(self._contents)
         tensors_before = len(self._contents.tensors)
-        end = self.object_arrays.read(source, start, prefix)
+        end = self._object_arrays.read(source, start, prefix)
         if len(self._contents.tensors) == tensors_before:
             self._note_no_numbers(name, "pickled objects, with no array among them")
         return end
 
-    def _pass_over(self, source: Source, header: _Header, name: str) -> int:
-        if sized := re.fullmatch(r"[A-Za-z](\d{1,19})", header.code):
-            storage = raw_range(source, header.end, int(sized[1]) * prod(header.shape))
+    def _add_unread(self, source: Source, header: _Header, name: str) -> int:
+        """List a stand-in for an array that we don't decode, and return where it ends."""
+        sized_code = re.fullmatch(r"[A-Za-z](\d{1,19})", header.code)
+        if sized_code:
+            item_size = int(sized_code[1])
+            storage = raw_range(source, header.end, item_size * prod(header.shape))
             stand_in = unknown_array(header.code, storage, header.shape)
         else:
             storage = raw_range(source, header.end, source.size - header.end)
@@ -142,10 +168,12 @@ class _Reader:
 
 
 def _read_header(source: Source) -> _Header:
+    """Read a header, which is a Python dictionary's text, without evaluating it."""
     prefix = source.read_at(0, 12)
     if not prefix.startswith(_MAGIC):
         raise malformed(source, "it is no NumPy array")
-    start = 10 if prefix[6] == 1 else 12
+    major_version = prefix[6]
+    start = 10 if major_version == 1 else 12  # later versions have a longer length
     length = int.from_bytes(prefix[8:start], "little")
     if length > _LONGEST_HEADER:
         raise over_limit(source, f"a header of {length:,} bytes")

@@ -1,4 +1,4 @@
-"""What Paddle says of itself. Its files are plain pickles, which PyTorch's reader tells apart."""
+"""Declares the Paddle format. Its files are plain pickles, which PyTorch's reader tells apart."""
 
 from ckptscope.formats.declaration import Format
 

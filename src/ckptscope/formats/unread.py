@@ -1,4 +1,4 @@
-"""Stand-ins for array data that a reader found and could not read.
+"""Makes stand-ins for array data that a reader found and could not read.
 
 Listed among the tensors, such data can't be taken for absent: whatever asks for its values, as
 `convert` and `diff` do, is refused with the reason.
