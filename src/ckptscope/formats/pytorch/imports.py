@@ -1,6 +1,7 @@
 """Judges what a pickle would import and call. A list of dangers proves nothing safe."""
 
 import re
+from collections.abc import Iterator
 
 from ckptscope.core.dtypes import DTYPES
 from ckptscope.core.formatting import clip, plural, some_of
@@ -26,92 +27,23 @@ _ARRAYS = re.compile(
     r"|builtins\.(tuple|bytes)"
 )
 
-_DANGEROUS_MODULES = frozenset(
-    [
-        "os",
-        "posix",
-        "nt",
-        "subprocess",
-        "_posixsubprocess",
-        "_winapi",
-        "commands",
-        "popen2",
-        "pty",
-        "sys",
-        "signal",
-        "shutil",
-        "socket",
-        "_socket",
-        "socketserver",
-        "ssl",
-        "asyncio",
-        "http",
-        "httplib",
-        "urllib",
-        "urllib2",
-        "urllib3",
-        "requests",
-        "httpx",
-        "aiohttp",
-        "ftplib",
-        "smtplib",
-        "telnetlib",
-        "imaplib",
-        "poplib",
-        "xmlrpc",
-        "webbrowser",
-        "paramiko",
-        "runpy",
-        "code",
-        "codeop",
-        "importlib",
-        "_frozen_importlib",
-        "_frozen_importlib_external",
-        "imp",
-        "_imp",
-        "pkgutil",
-        "zipimport",
-        "pydoc",
-        "pdb",
-        "bdb",
-        "timeit",
-        "profile",
-        "cProfile",
-        "trace",
-        "doctest",
-        "idlelib",
-        "lib2to3",
-        "py_compile",
-        "compileall",
-        "pip",
-        "ensurepip",
-        "venv",
-        "setuptools",
-        "distutils",
-        "ctypes",
-        "_ctypes",
-        "cffi",
-        "pickle",
-        "_pickle",
-        "cPickle",
-        "marshal",
-        "shelve",
-        "dbm",
-        "sqlite3",
-        "_sqlite3",
-        "tempfile",
-        "fileinput",
-        "linecache",
-        "mmap",
-        "zipfile",
-        "tarfile",
-        "gzip",
-        "bz2",
-        "lzma",
-        "_osx_support",
-        "_aix_support",
-    ]
-)
+_DANGEROUS_MODULES = frozenset({
+    # Processes and the operating system
+    "os", "posix", "nt", "subprocess", "_posixsubprocess", "_winapi", "commands", "popen2", "pty",
+    "sys", "signal", "shutil", "_osx_support", "_aix_support",
+    # The network
+    "socket", "_socket", "socketserver", "ssl", "asyncio", "http", "httplib", "urllib", "urllib2",
+    "urllib3", "requests", "httpx", "aiohttp", "ftplib", "smtplib", "telnetlib", "imaplib",
+    "poplib", "xmlrpc", "webbrowser", "paramiko",
+    # Running, importing or installing code
+    "runpy", "code", "codeop", "importlib", "_frozen_importlib", "_frozen_importlib_external",
+    "imp", "_imp", "pkgutil", "zipimport", "pydoc", "pdb", "bdb", "timeit", "profile", "cProfile",
+    "trace", "doctest", "idlelib", "lib2to3", "py_compile", "compileall", "pip", "ensurepip",
+    "venv", "setuptools", "distutils", "ctypes", "_ctypes", "cffi",
+    # Further unpickling, and files
+    "pickle", "_pickle", "cPickle", "marshal", "shelve", "dbm", "sqlite3", "_sqlite3", "tempfile",
+    "fileinput", "linecache", "mmap", "zipfile", "tarfile", "gzip", "bz2", "lzma",
+})  # fmt: skip
 _DANGEROUS_NAMES = re.compile(
     r"builtins\.(eval|exec|execfile|compile|open|file|input|apply|breakpoint|__import__|globals"
     r"|locals|vars|__builtins__|__loader__|help)"
@@ -144,67 +76,92 @@ _ATTRIBUTE_GETTERS = ("builtins.getattr", "dill._dill._get_attr", "dill._dill._g
 
 
 class Imports:
-    """Gathers over all the pickles of one file."""
+    """The names that all the pickles of one file would import."""
 
     def __init__(self) -> None:
-        self._names: dict[str, bool] = {}  # whether each is dangerous
-        self.modules: dict[str, None] = {}  # classes of whole pickled models
+        self._is_dangerous: dict[str, bool] = {}
+        self._model_classes: dict[str, None] = {}  # a set that keeps its order
 
-    def add(self, pickle: Pickle) -> Pickle:
-        self._names |= {name: _is_dangerous(named) for name, named in pickle.globals.items()}
+    def add(self, pickle: Pickle) -> None:
+        """Note a pickle's imports, and the dangerous attributes that it would look up."""
+        for name, named in pickle.globals.items():
+            self._is_dangerous[name] = _is_dangerous(named)
         if any(getter in pickle.globals for getter in _ATTRIBUTE_GETTERS):
-            for call in pickle.calls:
-                if call.name in _ATTRIBUTE_GETTERS and len(call.args) > 1:
-                    attribute = text_of(call.args[1]) or "<a computed name>"
-                    if attribute[0] == "<" or _DANGEROUS_ATTRIBUTES.fullmatch(attribute):
-                        self._names[f"getattr(…, {clip(attribute)})"] = True
-        return pickle
+            for attribute in _dangerous_lookups(pickle):
+                self._is_dangerous[f"getattr(…, {clip(attribute)})"] = True
+
+    def add_model_class(self, name: str) -> None:
+        """Note the class of a model that was pickled whole."""
+        self._model_classes[name] = None
 
     def report(self, contents: Contents) -> None:
-        dangerous = [name for name, danger in self._names.items() if danger]
-        foreign = [name for name, danger in self._names.items() if not danger and _is_foreign(name)]
-        contents.details["imports"] = [clip(name) for name in self._names]
+        """List the imports among the file's details, and report the dangerous and the foreign."""
+        contents.details["imports"] = [clip(name) for name in self._is_dangerous]
+        dangerous = []
+        foreign = []
+        for name, is_dangerous in self._is_dangerous.items():
+            if is_dangerous:
+                dangerous.append(name)
+            elif _is_foreign(name):
+                foreign.append(name)
         if dangerous:
             contents.report(
                 "unsafe-pickle",
                 f"{contents.label} names {some_of(dangerous, 8)}: loading it can run commands or "
                 "code, or open files or connections",
             )
-        if contents.format != "pytorch":
-            _report_classes(contents, [name for name in foreign if not _ARRAYS.fullmatch(name)])
-        elif foreign:
-            whole = f"is a whole pickled model of class {some_of(self.modules)}, and "
-            contents.report(
-                "foreign-class",
-                f"{contents.label} {whole if self.modules else ''}needs "
-                f"{plural(len(foreign), 'import')} that torch.load(weights_only=True) refuses: "
-                f"{some_of(foreign, 200)}",
-            )
+        if contents.format == "pytorch":
+            self._report_refused_by_torch(contents, foreign)
+        else:
+            _report_besides_numpy(contents, foreign)
+
+    def _report_refused_by_torch(self, contents: Contents, foreign: list[str]) -> None:
+        if not foreign:
+            return
+        subject = contents.label
+        if self._model_classes:
+            subject += f" is a whole pickled model of class {some_of(self._model_classes)}, and"
+        contents.report(
+            "foreign-class",
+            f"{subject} needs {plural(len(foreign), 'import')} that "
+            f"torch.load(weights_only=True) refuses: {some_of(foreign, 200)}",
+        )
 
 
-def _report_classes(contents: Contents, names: list[str]) -> None:
+def _report_besides_numpy(contents: Contents, foreign: list[str]) -> None:
     """Report the imports of a pickle that isn't PyTorch's, to which torch's rules don't apply."""
+    names = [name for name in foreign if not _ARRAYS.fullmatch(name)]
     if names:
         needs = f"needs {plural(len(names), 'import')} besides NumPy's: {some_of(names, 200)}"
         contents.report("foreign-class", f"{contents.label} {needs}")
 
 
+def _dangerous_lookups(pickle: Pickle) -> Iterator[str]:
+    """Yield the attributes given to `getattr` that are dangerous, or that can't be known."""
+    for call in pickle.calls:
+        if call.name in _ATTRIBUTE_GETTERS and len(call.args) > 1:
+            attribute = text_of(call.args[1]) or "<a computed name>"
+            if attribute.startswith("<") or _DANGEROUS_ATTRIBUTES.fullmatch(attribute):
+                yield attribute
+
+
 def _is_foreign(name: str) -> bool:
+    """Return whether torch's restricted loaders refuse a name."""
     is_dtype = name.removeprefix("torch.") in DTYPES
     return not (is_dtype or _ACCEPTED.fullmatch(name) or _SCRIPT.match(name))
 
 
 def _is_dangerous(named: Global) -> bool:
     qualified = clip(named.qualified, 1000)
-    if _HARMLESS.fullmatch(qualified) and "." not in named.name:
-        return False
-    if named.module.partition(".")[0] in _DANGEROUS_MODULES or _DANGEROUS_NAMES.fullmatch(
-        qualified
-    ):
-        return True
     # From protocol 4 on, a name can step through attributes: torch, "serialization.os.system".
     steps = named.name.split(".")
-    return len(steps) > 1 and (
-        any(step in _DANGEROUS_MODULES or step == "builtins" for step in steps[:-1])
-        or any(_DANGEROUS_ATTRIBUTES.fullmatch(step) for step in steps)
-    )
+    if len(steps) == 1 and _HARMLESS.fullmatch(qualified):
+        return False
+    package = named.module.partition(".")[0]
+    if package in _DANGEROUS_MODULES or _DANGEROUS_NAMES.fullmatch(qualified):
+        return True
+    if len(steps) == 1:
+        return False
+    if any(step in _DANGEROUS_MODULES or step == "builtins" for step in steps[:-1]):
+        return True
+    return any(_DANGEROUS_ATTRIBUTES.fullmatch(step) for step in steps)

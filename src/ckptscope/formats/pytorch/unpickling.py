@@ -26,7 +26,9 @@ class Unpickling:
 
     def load(self, source: Source, start: int = 0, repeats: bool = False) -> Pickle:
         pickle = Pickle(source, start, repeats)
-        pickle = self.imports.add(Pickle(source, start) if repeats and pickle.damage else pickle)
+        if repeats and pickle.damage:  # the shortcut may be to blame
+            pickle = Pickle(source, start)
+        self.imports.add(pickle)
         if "torch.storage._load_from_bytes" in pickle.globals:
             # torch unpickles these bytes without restriction, whether or not anything uses them.
             for call in pickle.calls:

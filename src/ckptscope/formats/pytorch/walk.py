@@ -358,7 +358,7 @@ class _Walk:
         if outermost and path:
             self._contents.entries.add(path)
         if outermost and is_eager and "." not in path:
-            self._unpickling.imports.modules[name] = None
+            self._unpickling.imports.add_model_class(name)
         if is_eager:
             members = eager_members(attributes)
         else:
