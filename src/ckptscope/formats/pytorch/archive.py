@@ -11,9 +11,8 @@ from ckptscope.core.limits import MAX_TENSORS
 from ckptscope.core.tensors import Role, Storage
 from ckptscope.formats.contents import Checksum, Contents, checksums_of
 from ckptscope.formats.pytorch.format import ZIP_MARKS
-from ckptscope.formats.pytorch.legacy import declared_storages
 from ckptscope.formats.pytorch.opcodes import Pickle
-from ckptscope.formats.pytorch.storages import TypedStorage, storage_id
+from ckptscope.formats.pytorch.storages import TypedStorage, declared_storages, storage_id
 from ckptscope.formats.pytorch.unpickling import Unpickling
 from ckptscope.formats.pytorch.walk import walk
 from ckptscope.sources.base import Source

@@ -1,25 +1,26 @@
-"""NumPy arrays, scalars and plain bytes inside a pickle."""
+"""Reads what a pickle says of NumPy's arrays, dtypes and scalars, joblib's arrays included."""
 
 import re
 import struct
-from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
 from ckptscope.core.dtypes import DTYPES, STRUCT_CODES, DType, is_numpy_text, numpy_dtype
-from ckptscope.core.shapes import Shape, row_major
-from ckptscope.core.tensors import Storage, Tensor
-from ckptscope.formats.contents import Contents, checked_shape
-from ckptscope.formats.pytorch.records import Blob, Global, Record, text_of
-from ckptscope.formats.unread import unknown_array, unread_data
-from ckptscope.sources.base import Memory, Slice, Source
-from ckptscope.sources.decoded import Decoded, Latin1Decoder
+from ckptscope.formats.contents import checked_shape
+from ckptscope.formats.pytorch.records import Blob, Global, Record, attributes_of, bytes_of, text_of
+from ckptscope.sources.cursor import Cursor
 
-_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
+# joblib pickles this in place of an array, whose bytes then follow between the opcodes.
+JOBLIB_WRAPPER = "joblib.numpy_pickle.NumpyArrayWrapper"
+
 _RECONSTRUCT = Global("numpy._core.multiarray", "_reconstruct")
 _EXTENSION_MODULES = ("ml_dtypes", "jaxlib")  # bfloat16 and the float8 types were first jaxlib's
+
 # Places in the state of a pickled dtype.
-_BYTE_ORDER, _FIELD_NAMES, _ITEM_SIZE, _FLAGS = 1, 3, 5, 7
+_BYTE_ORDER = 1
+_FIELD_NAMES = 3
+_ITEM_SIZE = 5
+_FLAGS = 7
 _HAS_OBJECTS = 1  # among the flags
 
 
@@ -34,24 +35,17 @@ class ArrayParts(NamedTuple):
 
 
 def numpy_function(record: Record) -> str:
-    """`scalar`, `_reconstruct` and so on, under any of NumPy's module layouts."""
-    return record.name.rpartition(".")[2] if record.name.startswith("numpy.") else ""
+    """Return the name of the NumPy function that a record calls, such as `scalar`, or nothing.
+
+    The module is left out, since NumPy has moved these between releases.
+    """
+    name = record.name
+    if not name.startswith("numpy."):
+        return ""
+    return name.rpartition(".")[2]
 
 
-def payload(value: Any) -> bytes | Blob | None:
-    """The bytes that a value spells. A text blob holds one byte in each character."""
-    if type(value) is Record and value.name == "builtins.bytearray" and value.args:
-        value = value.args[0]
-    if type(value) is Record and value.name in ("builtins.bytes", "builtins.bytearray"):
-        return None if value.args else b""
-    if type(value) is Record and value.name == "_codecs.encode" and value.args:
-        value = value.args[0]
-    if type(value) is str:
-        return value.encode("latin-1", "replace")
-    return value if isinstance(value, bytes | Blob) else None
-
-
-def array_call(state: Any) -> Record:
+def array_record(state: Any) -> Record:
     """Return NumPy's own record of an array, for a state that another library kept."""
     record = Record(_RECONSTRUCT)
     record.state = state
@@ -72,61 +66,70 @@ def array_parts(record: Record) -> ArrayParts | None:
 
 
 def is_numeric_array(record: Record) -> bool:
+    """Return whether a record is a NumPy array of a dtype that we decode."""
     try:
         parts = array_parts(record)
-        return parts is not None and _known_dtype(parts.dtype) is not None
+        return parts is not None and known_dtype(type_name(parts.dtype)) is not None
     except ValueError:
         return False
 
 
-def holds_objects(dtype: Any) -> bool:
-    """Return whether a pickled dtype's elements are, or have fields that are, Python objects."""
-    flags = _dtype_state(dtype, _FLAGS)
-    return type(flags) is int and bool(flags & _HAS_OBJECTS)
-
-
-def item_size(dtype: Any) -> int:
-    """Return the bytes in one element of a pickled dtype."""
-    stated = _dtype_state(dtype, _ITEM_SIZE)
-    if type(stated) is int and stated >= 0:
-        return stated
-    return int(re.sub(r"\D", "", _type_name(dtype)))  # fixed sizes are in the code, as in `f4`
-
-
-def _dtype_state(dtype: Any, place: int) -> Any:
-    state = dtype.state if type(dtype) is Record else None
-    return state[place] if type(state) is tuple and len(state) > place else None
-
-
-def _is_big_endian(dtype: Any) -> bool:
-    return text_of(_dtype_state(dtype, _BYTE_ORDER)) == ">"
-
-
-def _type_name(dtype: Any) -> str:
-    """Return NumPy's code, such as `f4`, or the class of a type that extends NumPy."""
+def type_name(dtype: Any) -> str:
+    """Return NumPy's code for a pickled dtype, such as `f4`, or the class of an extension type."""
     if type(dtype) is not Record or not dtype.args:
         raise ValueError("an array without a dtype")
     named = dtype.args[0]
-    return named.qualified if type(named) is Global else text_of(named) or ""
+    if type(named) is Global:
+        return named.qualified
+    return text_of(named) or ""
 
 
-def _known_dtype(dtype: Any) -> DType | None:
-    name = _type_name(dtype)
+def known_dtype(name: str) -> DType | None:
+    """Return the dtype for a `type_name`; None for one that we don't decode."""
     if name.partition(".")[0] not in _EXTENSION_MODULES:
         return numpy_dtype(name)
     known = DTYPES.get(name.rpartition(".")[2])
     # NumPy pads the narrower types to a byte each, which is no layout that we decode.
-    return known if known and known.bits >= 8 else None
+    if known is None or known.bits < 8:
+        return None
+    return known
+
+
+def is_big_endian(dtype: Any) -> bool:
+    """Return whether a pickled dtype has its most significant byte first."""
+    return text_of(_dtype_state(dtype, _BYTE_ORDER)) == ">"
+
+
+def has_fields(dtype: Any) -> bool:
+    """Return whether a pickled dtype is that of records."""
+    return bool(_dtype_state(dtype, _FIELD_NAMES))
+
+
+def _item_size(dtype: Any) -> int:
+    """Return the bytes in one element of a pickled dtype."""
+    stated = _dtype_state(dtype, _ITEM_SIZE)
+    if type(stated) is int and stated >= 0:
+        return stated
+    return int(re.sub(r"\D", "", type_name(dtype)))  # fixed sizes are in the code, as in `f4`
+
+
+def _dtype_state(dtype: Any, place: int) -> Any:
+    """Return one value of a pickled dtype's state; None where it has no such value."""
+    if type(dtype) is Record and type(dtype.state) is tuple and len(dtype.state) > place:
+        return dtype.state[place]
+    return None
 
 
 def scalar_value(record: Record) -> Any:
-    """The value of `numpy.core.multiarray.scalar(dtype, bytes)`; None unless it is a number."""
+    """Return the value of `numpy.core.multiarray.scalar(dtype, bytes)`; None unless a number."""
     try:
-        dtype, data = _known_dtype(record.args[0]), payload(record.args[1])
+        pickled_dtype, pickled_data = record.args[:2]
+        dtype = known_dtype(type_name(pickled_dtype))
+        data = bytes_of(pickled_data)
         if dtype is None or not isinstance(data, bytes):
-            raise ValueError
-        order = "<>"[_is_big_endian(record.args[0])]
-        return struct.unpack(order + STRUCT_CODES[dtype], data)[0]
+            return None
+        byte_order = ">" if is_big_endian(pickled_dtype) else "<"
+        return struct.unpack(byte_order + STRUCT_CODES[dtype], data)[0]
     except (ValueError, LookupError, struct.error):
         return None
 
@@ -134,92 +137,26 @@ def scalar_value(record: Record) -> Any:
 def is_text_scalar(record: Record) -> bool:
     """Return whether a NumPy scalar is text or a date."""
     try:
-        return is_numpy_text(_type_name(record.args[0]))
+        return is_numpy_text(type_name(record.args[0]))
     except (ValueError, LookupError):
         return False
 
 
-class Embedded:
-    """Gives addresses to the data that lies within one file's pickles."""
-
-    def __init__(self, contents: Contents) -> None:
-        self._contents = contents
-        self._known: dict[int, tuple[Record, Tensor | None]] = {}
-
-    def open(
-        self, data: bytes | Blob, within: Source, size: int | None = None
-    ) -> tuple[Source, int]:
-        """A source whose bytes from the given position to its end are the data.
-
-        Knowing the `size` saves a pass over bytes that are kept as text.
-        """
-        if isinstance(data, Blob) and not data.is_text:
-            return Slice(data.source, 0, data.offset + data.size), data.offset
-        openers = self._contents.openers
-        address = within.address._replace(embedded=len(openers))
-        if isinstance(data, bytes):
-            openers[address] = partial(Memory, address, data)
-        else:
-            text = data.open()
-            if size is None or size > text.size:
-                size = sum(len(part.translate(None, _CONTINUATION_BYTES)) for part in text.chunks())
-            openers[address] = partial(Decoded, address, size, Latin1Decoder(text))
-        return openers[address](), 0
-
-    def stored_bytes(self, data: bytes | Blob, within: Source) -> Storage:
-        """Return where data lies, as it was written, without reading it."""
-        if isinstance(data, Blob):
-            return Storage(data.source.address, data.offset, data.size)
-        source, start = self.open(data, within)
-        return Storage(source.address, start, len(data))
-
-    def array(self, record: Record, within: Source, owner: Record | None = None) -> Tensor | None:
-        """Return an array as a tensor, or as a stand-in; None for objects, text and dates.
-
-        `owner` is the record in the pickle, where `record` was only made from it.
-        """
-        owner = owner or record
-        if id(owner) not in self._known:
-            parts = array_parts(record)
-            self._known[id(owner)] = owner, parts and self._array(parts, within)
-        return self._known[id(owner)][1]
-
-    def _array(self, parts: ArrayParts, within: Source) -> Tensor | None:
-        dtype, type_name = _known_dtype(parts.dtype), _type_name(parts.dtype)
-        if dtype is None and _are_python_floats(parts.data):
-            shape = checked_shape(parts.dimensions, within)
-            return unread_data("floats kept as Python objects", shape=shape)
-        if dtype is None and (type(parts.data) is list or is_numpy_text(type_name)):
-            return None
-        data = payload(parts.data)
-        if data is None:
-            raise ValueError("an array without its data")
-        shape, strides = _layout(parts, within)
-        if dtype is None:
-            storage = self.stored_bytes(data, within)
-            if _dtype_state(parts.dtype, _FIELD_NAMES):
-                return unread_data("records", storage, shape)
-            return unknown_array(type_name, storage, shape)
-        size = dtype.bytes_for(prod(shape))
-        source, start = self.open(data, within, size)
-        storage = Storage(source.address, start, size, big_endian=_is_big_endian(parts.dtype))
-        if source.size - start != size:
-            raise ValueError("an array whose shape disagrees with its data")
-        return Tensor("", dtype, shape, storage, strides=strides)
+def is_pickled_apart(joblib_wrapper: Record) -> bool:
+    """Return whether a whole pickle follows the wrapper, as it does for an array of objects."""
+    flags = _dtype_state(attributes_of(joblib_wrapper)["dtype"], _FLAGS)
+    return type(flags) is int and bool(flags & _HAS_OBJECTS)
 
 
-def _are_python_floats(data: Any) -> bool:
-    return type(data) is list and len(data) > 1 and all(type(item) is float for item in data)
-
-
-def _layout(parts: ArrayParts, within: Source) -> tuple[Shape, Shape | None]:
-    """Return an array's shape, and its strides unless they are row-major."""
-    shape = checked_shape(parts.dimensions, within)
-    if parts.axes is not None:
-        axes = checked_shape(parts.axes, within)
-        if sorted(axes) != list(range(len(shape))):
-            raise ValueError("an array with impossible axes")
-        return tuple(shape[axis] for axis in axes), tuple(row_major(shape)[axis] for axis in axes)
-    if parts.is_fortran:
-        return shape, row_major(shape[::-1])[::-1]
-    return shape, None
+def take_joblib_array(wrapper: Record, cursor: Cursor) -> Record:
+    """Return the array that follows a wrapper, as NumPy would have pickled it, and pass it."""
+    fields = attributes_of(wrapper)
+    dtype = fields["dtype"]
+    if fields.get("numpy_array_alignment_bytes") is not None:
+        padding = cursor.take(1)[0]
+        cursor.skip(padding)
+    shape = checked_shape(fields["shape"], cursor.source)
+    data = Blob(cursor.source, cursor.position, prod(shape) * _item_size(dtype), is_text=False)
+    cursor.skip(data.size)
+    is_fortran = text_of(fields["order"]) == "F"
+    return array_record((shape, dtype, is_fortran, data))

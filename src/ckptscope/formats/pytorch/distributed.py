@@ -14,8 +14,14 @@ from ckptscope.formats import registry
 from ckptscope.formats.contents import Checksum, Contents, checked_shape, checksums_of
 from ckptscope.formats.pytorch.archive import Archive, read_saved
 from ckptscope.formats.pytorch.opcodes import Pickle
-from ckptscope.formats.pytorch.records import NONSENSE, Record, attributes_of, fields_of, pairs_of
-from ckptscope.formats.pytorch.storages import named_dtype, natural
+from ckptscope.formats.pytorch.records import (
+    STRUCTURE_ERRORS,
+    Record,
+    attributes_of,
+    fields_of,
+    pairs_of,
+)
+from ckptscope.formats.pytorch.storages import checked_count, named_dtype
 from ckptscope.formats.pytorch.unpickling import Unpickling
 from ckptscope.sources.base import Slice, Source
 from ckptscope.sources.zip import LOCAL_MAGIC, read_index
@@ -37,7 +43,7 @@ def read_distributed(
             if type(attributes_of(key)["fqn"]) is str
         }
         described = fields_of(attributes["state_dict_metadata"])
-    except NONSENSE:
+    except STRUCTURE_ERRORS:
         raise malformed(index.source, "it is not a whole index of a checkpoint") from None
 
     unread = 0
@@ -50,7 +56,7 @@ def read_distributed(
             ):
                 contents.metadata[name] = "<not read>"
                 unread += 1
-        except NONSENSE:
+        except STRUCTURE_ERRORS:
             contents.flag("malformed", "an impossible index entry", name)
     # Saving flattens nested dictionaries, and the planner remembers their keys.
     for path in fields_of(attributes.get("planner_data")).values():
@@ -169,7 +175,7 @@ class _DataFiles:
 def _place(place: dict[str, Any]) -> tuple[str, int, int]:
     if type(place["relative_path"]) is not str:
         raise ValueError
-    return place["relative_path"], natural(place["offset"]), natural(place["length"])
+    return place["relative_path"], checked_count(place["offset"]), checked_count(place["length"])
 
 
 def _checksums(archive: Source) -> list[Checksum]:

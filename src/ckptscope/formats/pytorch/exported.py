@@ -9,9 +9,8 @@ from ckptscope.core.tensors import Role, Tensor
 from ckptscope.formats.contents import checked_shape
 from ckptscope.formats.jsontext import json_object
 from ckptscope.formats.pytorch.archive import Archive, read_saved
-from ckptscope.formats.pytorch.rebuild import view
-from ckptscope.formats.pytorch.records import NONSENSE
-from ckptscope.formats.pytorch.storages import TypedStorage
+from ckptscope.formats.pytorch.records import STRUCTURE_ERRORS
+from ckptscope.formats.pytorch.storages import TypedStorage, checked_view
 
 _DTYPE_NAMES = {
     1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 6: "float16", 7: "float32",
@@ -33,7 +32,7 @@ def read_exported(archive: Archive) -> None:
         for tensor_name, entry in table.items():
             try:
                 _read_entry(archive, name.rpartition("/")[0], tensor_name, entry)
-            except NONSENSE:
+            except STRUCTURE_ERRORS:
                 archive.contents.flag("malformed", "an impossible table entry", tensor_name)
     if not tables:  # before torch 2.9, the weights were a whole `torch.save` file
         for name in archive.members:
@@ -63,7 +62,9 @@ def _read_entry(archive: Archive, folder: str, name: str, entry: Any) -> None:
         return
     stored = archive.members[member].size if member in archive.members else 0
     size = max(stored, dtype.bytes_for(offset + span(shape, strides)))
-    tensor = view(name, TypedStorage(archive.storage(member, size), dtype), offset, shape, strides)
+    tensor = checked_view(
+        name, TypedStorage(archive.storage(member, size), dtype), offset, shape, strides
+    )
     archive.contents.add(tensor._replace(role=role))
 
 

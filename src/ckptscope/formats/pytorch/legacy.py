@@ -1,6 +1,5 @@
 """What `torch.save` wrote before zip archives: a stream of pickles, and before that a tar."""
 
-from contextlib import suppress
 from struct import Struct
 from typing import Any
 
@@ -10,14 +9,13 @@ from ckptscope.formats.contents import raw_range
 from ckptscope.formats.paddle import FORMAT as PADDLE
 from ckptscope.formats.pytorch.opcodes import Pickle
 from ckptscope.formats.pytorch.paddle import PaddleSave, is_paddle
-from ckptscope.formats.pytorch.rebuild import view
-from ckptscope.formats.pytorch.records import NONSENSE, Persistent
+from ckptscope.formats.pytorch.records import STRUCTURE_ERRORS, Persistent
 from ckptscope.formats.pytorch.storages import (
     Resolver,
-    StorageId,
     TypedStorage,
-    natural,
-    storage_bytes,
+    checked_count,
+    checked_view,
+    declared_storages,
     storage_dtype,
     storage_id,
     storage_key,
@@ -83,7 +81,7 @@ def read_nested_storage(unpickling: Unpickling, source: Source, start: int) -> A
         raise malformed(source, "a storage inside its pickle is damaged")
     try:
         return resolve(main.root.key)
-    except NONSENSE:
+    except STRUCTURE_ERRORS:
         return None
 
 
@@ -91,15 +89,6 @@ def _whole(pickle: Pickle) -> Pickle:
     if pickle.damage:
         raise pickle.damage
     return pickle
-
-
-def declared_storages(pickle: Pickle) -> dict[str, StorageId]:
-    declared: dict[str, StorageId] = {}
-    for reference in pickle.persistent:
-        with suppress(*NONSENSE):  # the tensor that uses it reports it
-            if found := storage_id(reference.key):
-                declared.setdefault(found.key, found)
-    return declared
 
 
 def _read_stream(
@@ -115,7 +104,7 @@ def _read_stream(
     try:
         keys = list(declared) if main.damage else [storage_key(key) for key in listing.root]
         sizes = [declared[key].size for key in keys]
-    except NONSENSE:
+    except STRUCTURE_ERRORS:
         raise malformed(source, "its list of storages disagrees with its tensors") from None
 
     storages = {}
@@ -138,7 +127,7 @@ def read_tar_members(members: dict[str, Source], unpickling: Unpickling) -> None
         _read_tar_storages(members["storages"], objects, unpickling)
         if "tensors" in members:
             _read_tar_tensors(members["tensors"], objects, unpickling)
-    except NONSENSE:
+    except STRUCTURE_ERRORS:
         raise malformed(members["storages"], "its tables make no sense") from None
 
     def resolve(reference: Any) -> Any:
@@ -160,21 +149,23 @@ def _next_value(cursor: Cursor, unpickling: Unpickling) -> Any:
 def _read_tar_storages(source: Source, objects: dict[str, Any], unpickling: Unpickling) -> None:
     cursor = Cursor(source)
     unpickling.contents.keep(source)
-    for _ in range(natural(_next_value(cursor, unpickling))):
+    for _ in range(checked_count(_next_value(cursor, unpickling))):
         key, _, storage_class = _next_value(cursor, unpickling)
         dtype = storage_dtype(storage_class)
-        size = storage_bytes(dtype, cursor.unpack(_COUNT)[0])
+        size = checked_count(cursor.unpack(_COUNT)[0]) * dtype.block_bytes
         storage = raw_range(source, cursor.position, size)
         objects[storage_key(key)] = TypedStorage(storage, dtype)
         cursor.skip(size)
     if cursor.position < source.size:
         for key, root, offset, _ in _next_value(cursor, unpickling):
-            objects[storage_key(key)] = objects[storage_key(root)]._replace(offset=natural(offset))
+            objects[storage_key(key)] = objects[storage_key(root)]._replace(
+                offset=checked_count(offset)
+            )
 
 
 def _read_tar_tensors(source: Source, objects: dict[str, Any], unpickling: Unpickling) -> None:
     cursor = Cursor(source)
-    for _ in range(natural(_next_value(cursor, unpickling))):
+    for _ in range(checked_count(_next_value(cursor, unpickling))):
         key, storage, _ = _next_value(cursor, unpickling)
         (rank,) = cursor.unpack(_RANK)
         base = objects[storage_key(storage)]
@@ -183,4 +174,4 @@ def _read_tar_tensors(source: Source, objects: dict[str, Any], unpickling: Unpic
         *numbers, offset = cursor.unpack(Struct(f"<{2 * rank + 1}q"))
         # That torch had no scalars: no dimensions meant no elements.
         shape, strides = (numbers[:rank], numbers[rank:]) if rank else ([0], [1])
-        objects[storage_key(key)] = view("", base, offset, shape, strides)
+        objects[storage_key(key)] = checked_view("", base, offset, shape, strides)

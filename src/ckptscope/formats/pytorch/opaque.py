@@ -7,8 +7,8 @@ from typing import NamedTuple
 from ckptscope.core.formatting import some_of
 from ckptscope.core.tensors import Tensor, stored_bytes
 from ckptscope.formats.contents import Contents
-from ckptscope.formats.pytorch.arrays import Embedded
-from ckptscope.formats.pytorch.records import Blob, Record, attributes_of, class_name
+from ckptscope.formats.pytorch.embedded import Embedded
+from ckptscope.formats.pytorch.records import Blob, Record, attributes_of, class_name, size_of
 from ckptscope.formats.unread import unread_data
 from ckptscope.sources.base import Source
 
@@ -48,11 +48,13 @@ class OpaqueBytes:
     def note(self, path: str, data: bytes | Blob, within: Source) -> None:
         """Remember a byte string, unless it is text or a module's bookkeeping."""
         if _EXTRA_STATE not in path and not _is_text(data):
-            size = data.size if isinstance(data, Blob) else len(data)
-            self._found.append(_ByteString(path or "value", data, size, within))
+            self._found.append(_ByteString(path or "value", data, size_of(data), within))
 
     def note_owner(self, first: int, owner: Record) -> None:
-        """Say whose the strings from number `first` on are. An array's count, however short."""
+        """Note the object that holds the strings from number `first` on.
+
+        Those of an array may be weights, however short they are.
+        """
         if first < len(self._found) and _may_be_array(owner):
             self._found[first:] = [item._replace(is_in_array=True) for item in self._found[first:]]
 
@@ -71,7 +73,7 @@ class OpaqueBytes:
         harmless = set(attachments)
         for item in suspects:
             if item not in harmless:
-                storage = self._embedded.stored_bytes(item.data, item.within)
+                storage = self._embedded.locate(item.data, item.within)
                 contents.add_unread(item.path, unread_data("raw bytes", storage))
 
     def _long_or_in_arrays(self) -> list[_ByteString]:
@@ -121,7 +123,8 @@ def _attachment_limit(tensors: list[Tensor]) -> float:
 def _may_be_array(record: Record) -> bool:
     """Return whether an object has a shape, or a class that is named as arrays are."""
     names = [record.name, *map(class_name, record.args)]  # a function may be given the class
-    if any(_ARRAY_CLASS.search(name.rpartition(".")[2]) for name in names):
+    short_names = [name.rpartition(".")[2] for name in names]
+    if any(map(_ARRAY_CLASS.search, short_names)):
         return True
     return "shape" in attributes_of(record)
 

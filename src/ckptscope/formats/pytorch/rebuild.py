@@ -1,16 +1,13 @@
-"""Reads the calls that torch would make to rebuild its tensors."""
+"""Makes tensors from the calls that torch would make to rebuild them."""
 
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any
 
 from ckptscope.core.dtypes import FLOAT32, DType
 from ckptscope.core.errors import over_limit
-from ckptscope.core.shapes import Shape, is_row_major, span
+from ckptscope.core.shapes import Shape
 from ckptscope.core.tensors import Affine, Sparse, Tensor, Wrapped
 from ckptscope.formats.contents import checked_shape
-from ckptscope.formats.pytorch.arrays import payload
-from ckptscope.formats.pytorch.frameworks import array_of
 from ckptscope.formats.pytorch.records import (
     Global,
     Persistent,
@@ -24,109 +21,110 @@ from ckptscope.formats.pytorch.storages import (
     Resolver,
     StorageId,
     TypedStorage,
+    checked_count,
+    checked_view,
+    dimensions_of,
     named_dtype,
-    natural,
     storage_id,
 )
-from ckptscope.formats.pytorch.unpickling import Unpickling
+from ckptscope.formats.pytorch.unpickling import LOAD_FROM_BYTES, Unpickling
 from ckptscope.sources.base import Source
 
 Args = tuple[Any, ...]
+
 _MOST_CALLS = 200  # for one tensor; wrappers nest, but not without end
-
-
-@lru_cache(maxsize=1024)
-def _layout(shape: Shape, strides: Shape) -> tuple[Shape | None, int]:
-    """The strides unless they are row-major, and the span. Most tensors share a few layouts."""
-    return None if is_row_major(shape, strides) else strides, span(shape, strides)
-
-
-def view(
-    name: str, base: TypedStorage, offset: Any, size: Any, stride: Any, dtype: DType | None = None
-) -> Tensor:
-    """A tensor over a storage, proven to lie within it."""
-    storage, dtype = base.storage, dtype or base.dtype
-    shape = checked_shape(_dimensions(size), storage.address)
-    steps = _dimensions(stride)
-    if len(steps) != len(shape):
-        raise ValueError("strides that don't match the shape")
-    strides, reach = _layout(shape, tuple(map(natural, steps)))
-    offset = base.offset + natural(offset)
-    if reach and dtype.bytes_for(offset + reach) > storage.size:
-        raise ValueError("a view that reaches past its storage")
-    return Tensor(name, dtype, shape, storage, offset if reach else 0, strides)
-
-
-def _dimensions(value: Any) -> Any:
-    return value.args[0] if type(value) is Record and value.name == "torch.Size" else value
+_COO_PARTS = ("indices", "values")
+_COMPRESSED_PARTS = ("compressed_indices", "plain_indices", "values")
 
 
 class Rebuilder:
-    """Turns records into tensors. Arguments that make no sense raise ValueError and its kin."""
+    """The maker of one pickle's tensors."""
 
     def __init__(self, unpickling: Unpickling, source: Source, resolve: Resolver) -> None:
         self._unpickling = unpickling
         self._source = source
         self._resolve = resolve
         self._calls = 0
-        self._models: dict[Record, tuple[Tensor, StorageId | None]] = {}
+        self._originals: dict[Record, tuple[Tensor, StorageId]] = {}
 
-    def tensor(self, value: Record | Repeat | Persistent, name: str) -> Tensor | None:
-        """The tensor that a value stands for, if it stands for one."""
+    def rebuild(self, value: Record | Repeat | Persistent, name: str) -> Tensor | None:
+        """Return the tensor that a value stands for; None if it stands for something else.
+
+        Arguments that make no sense raise one of `STRUCTURE_ERRORS`.
+        """
         self._calls = 0
-        return self._rebuild(value, name)
+        return self._optional(value, name)
 
-    def _repeat(self, repeat: Repeat, name: str) -> Tensor:
-        if repeat.model not in self._models:
-            self._models[repeat.model] = (
-                self._required(repeat.model, ""),
-                storage_id(repeat.model.args[0].key),
-            )
-        model, declared = self._models[repeat.model]
-        if declared is None:
-            raise ValueError("no storage")
-        storage = self._resolve(StorageId(repeat.key, declared.dtype, declared.size, 0)).storage
-        return Tensor(name, model.dtype, model.shape, storage, model.offset, model.strides)
-
-    def _rebuild(self, value: Any, name: str) -> Tensor | None:
+    def _optional(self, value: Any, name: str) -> Tensor | None:
+        """Return the tensor of a call, a bare storage or an array; None for any other value."""
         if type(value) is Repeat:
             return self._repeat(value, name)
-        if type(value) is Record and (rule := _RULES.get(value.name)):
-            self._calls += 1
-            if self._calls > _MOST_CALLS:
-                raise over_limit(self._source, "tensors that wrap each other without end")
-            return rule(self, value.args, name)
+        if type(value) is Record:
+            rebuild = _REBUILD_FUNCTIONS.get(value.name)
+            if rebuild:
+                self._calls += 1
+                if self._calls > _MOST_CALLS:
+                    raise over_limit(self._source, "tensors that wrap each other without end")
+                return rebuild(self, value.args, name)
         found = self._storage(value)
         if type(found) is TypedStorage:
             count = found.storage.size // found.dtype.block_bytes - found.offset
-            return view(name, found, 0, (count,), (1,))
+            return checked_view(name, found, 0, (count,), (1,))
         if type(value) is Record and found is None:
-            found = array_of(value, self._unpickling.embedded, self._source)
-        return found._replace(name=name) if type(found) is Tensor else None
+            found = self._unpickling.embedded.array(value, self._source)
+        if type(found) is Tensor:
+            return found._replace(name=name)
+        return None
 
     def _required(self, value: Any, name: str) -> Tensor:
-        tensor = self._rebuild(value, name)
+        tensor = self._optional(value, name)
         if tensor is None:
             raise ValueError("a part that is no tensor")
         return tensor
 
+    def _repeat(self, repeat: Repeat, name: str) -> Tensor:
+        """Return the original's tensor, over the repeat's own storage."""
+        if repeat.original not in self._originals:
+            self._originals[repeat.original] = self._original(repeat.original)
+        original, declared = self._originals[repeat.original]
+        storage = self._resolve(StorageId(repeat.key, declared.dtype, declared.size, 0)).storage
+        return Tensor(
+            name, original.dtype, original.shape, storage, original.offset, original.strides
+        )
+
+    def _original(self, call: Record) -> tuple[Tensor, StorageId]:
+        tensor = self._required(call, "")
+        declared = storage_id(call.args[0].key)
+        if declared is None:
+            raise ValueError("no storage")
+        return tensor, declared
+
     def _storage(self, value: Any) -> Any:
+        """Return the storage that a value refers to, or None. A legacy tar may give a tensor."""
         if type(value) is Persistent:
             return self._resolve(value.key)
         if type(value) is tuple:  # some writers other than torch leave the id unmarked
             return self._resolve(value)
-        if type(value) is Record and value.name == "torch.storage._load_from_bytes":
-            return self._unpickling.nested_storage(value, payload(value.args[0]), self._source)
+        if type(value) is Record and value.name == LOAD_FROM_BYTES:
+            return self._unpickling.nested_storage(value, self._source)
         return None
 
-    def _view(self, args: Args, name: str, dtype: DType | None = None, flags: Args = ()) -> Tensor:
+    def _shape(self, size: Any) -> Shape:
+        return checked_shape(dimensions_of(size), self._source)
+
+    def _view(self, args: Args, name: str, dtype: DType | None = None, extras: Args = ()) -> Tensor:
+        """Return the tensor of arguments that start with a storage, offset, size and stride.
+
+        The first of the `extras` may say that the view is conjugated or negated.
+        """
         base = self._storage(args[0])
         if type(base) is not TypedStorage:
             raise ValueError("no storage")
-        tensor = view(name, base, args[1], args[2], args[3], dtype)
-        if flags and (fields := fields_of(flags[0])):
-            return tensor._replace(conj=fields.get("conj") is True, neg=fields.get("neg") is True)
-        return tensor
+        tensor = checked_view(name, base, args[1], args[2], args[3], dtype)
+        if not extras:
+            return tensor
+        flags = fields_of(extras[0])
+        return tensor._replace(conj=flags.get("conj") is True, neg=flags.get("neg") is True)
 
     def _v2(self, args: Args, name: str) -> Tensor:
         return self._view(args, name, None, args[6:])
@@ -138,60 +136,68 @@ class Rebuilder:
         return self._v2(args[1:], name)
 
     def _first_argument(self, args: Args, name: str) -> Tensor | None:
-        return self._rebuild(args[0], name) if args else None
+        if not args:
+            return None
+        return self._optional(args[0], name)
 
     def _uninitialized(self, args: Args, name: str) -> Tensor:
         return Tensor(name, FLOAT32, (0,))
 
     def _quantized(self, args: Args, name: str) -> Tensor:
-        _, scale, zero_point, *axis = args[4]
-        numbers = [
-            float(number) if type(number) in (int, float) else self._required(number, label)
-            for label, number in (("scale", scale), ("zero_point", zero_point))
-        ]
-        affine = Affine(numbers[0], numbers[1], natural(axis[0]) if axis else 0)
-        return self._view(args, name)._replace(assembly=affine)
+        _, scale, zero_point, *per_channel = args[4]
+        scale = self._number_or_tensor(scale, "scale")
+        zero_point = self._number_or_tensor(zero_point, "zero_point")
+        axis = checked_count(per_channel[0]) if per_channel else 0
+        return self._view(args, name)._replace(assembly=Affine(scale, zero_point, axis))
+
+    def _number_or_tensor(self, value: Any, name: str) -> float | Tensor:
+        if type(value) in (int, float):
+            return float(value)
+        return self._required(value, name)
 
     def _sparse(self, args: Args, name: str) -> Tensor:
-        layout = (text_of(args[0].args[0]) or "").removeprefix("torch.sparse_")
-        labels = ["indices"] if layout == "coo" else ["compressed_indices", "plain_indices"]
-        labels.append("values")
-        parts = tuple(self._required(args[1][at], label) for at, label in enumerate(labels))
-        shape = checked_shape(_dimensions(args[1][len(parts)]), self._source)
+        layout_name = text_of(args[0].args[0]) or ""
+        layout = layout_name.removeprefix("torch.sparse_")
+        labels = _COO_PARTS if layout == "coo" else _COMPRESSED_PARTS
+        data = args[1]  # the parts, and then the shape
+        parts = tuple(self._required(data[at], label) for at, label in enumerate(labels))
+        shape = self._shape(data[len(parts)])
         return Tensor(name, parts[-1].dtype, shape, assembly=Sparse(layout, parts))
 
     def _meta(self, args: Args, name: str) -> Tensor:
-        return Tensor(name, named_dtype(args[0]), checked_shape(_dimensions(args[1]), self._source))
+        return Tensor(name, named_dtype(args[0]), self._shape(args[1]))
 
     def _nested(self, args: Args, name: str) -> Tensor:
-        """Rows of unequal length have no one shape, so they are listed as their flat buffer."""
+        """Return the flat buffer, since rows of unequal length have no one shape."""
         return self._required(args[0], name)
 
     def _jagged(self, args: Args, name: str) -> Tensor:
         return self._required(fields_of(args[0])["values"], name)
 
     def _wrapper(self, args: Args, name: str) -> Tensor:
-        shape = checked_shape(_dimensions(args[2]), self._source)
-        class_name = args[0].qualified if type(args[0]) is Global else "a tensor subclass"
+        shape = self._shape(args[2])
+        class_name = "a tensor subclass"
+        if type(args[0]) is Global:
+            class_name = args[0].qualified
         return Tensor(name, named_dtype(args[1]), shape, assembly=Wrapped(class_name, ()))
 
     def _from_type(self, args: Args, name: str) -> Tensor:
+        """Return a subclass's tensor. A wrapper owns no bytes: its attributes' tensors do."""
         function, _, inner_args, state = args
         tensor = self._required(Record(function, tuple(inner_args)), name)
-        return self._with_parts(tensor, state_fields(state))
-
-    def _with_parts(self, tensor: Tensor, attributes: dict[str, Any]) -> Tensor:
-        """A wrapper owns no bytes: the tensors among its attributes do."""
         if not isinstance(tensor.assembly, Wrapped):
             return tensor
-        parts = tuple(filter(None, (self._rebuild(item, key) for key, item in attributes.items())))
-        alike = len(parts) == 1 and (parts[0].dtype, parts[0].shape) == (tensor.dtype, tensor.shape)
-        if alike:
-            return parts[0]._replace(name=tensor.name)
+        parts = self._tensors_among(state_fields(state))
+        if len(parts) == 1 and parts[0].dtype == tensor.dtype and parts[0].shape == tensor.shape:
+            return parts[0]._replace(name=name)
         return tensor._replace(assembly=tensor.assembly._replace(parts=parts))
 
+    def _tensors_among(self, attributes: dict[str, Any]) -> tuple[Tensor, ...]:
+        found = [self._optional(value, key) for key, value in attributes.items()]
+        return tuple(tensor for tensor in found if tensor is not None)
 
-_RULES: dict[str, Callable[[Rebuilder, Args, str], Tensor | None]] = {
+
+_REBUILD_FUNCTIONS: dict[str, Callable[[Rebuilder, Args, str], Tensor | None]] = {
     "torch._utils._rebuild_tensor": Rebuilder._v2,
     "torch._utils._rebuild_tensor_v2": Rebuilder._v2,
     "torch._utils._rebuild_tensor_v3": Rebuilder._v3,

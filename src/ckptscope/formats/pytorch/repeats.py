@@ -1,4 +1,4 @@
-"""Tensors that a pickle spells exactly as it did an earlier one, matched whole.
+"""Speeds up a pickle by matching whole each tensor that is spelled as an earlier one was.
 
 A state dict is mostly the same thirty opcodes for each tensor. They are interpreted once for each
 dtype and layout, and a pattern finds the repeats.
@@ -17,47 +17,59 @@ _SIZES = rf"(?: {_INT}{{1,3}}+ [\x85-\x87] | \) | \( {_INT}++ t )"
 # those of the storage's key, the tensor and the next name are captured: ties refer to no others.
 _TENSOR = re.compile(
     rf"""
-    \(\( ({_GET}{_GET})                                  # "storage" and its class
-    X(.)\0\0\0 (\d++) r(....)                            # its key
-    ({_GET}{_INT}) t {_PUT} Q                            # its device and size
-    ({_INT}{_SIZES}) (?:{_PUT})?+ ({_SIZES}) (?:{_PUT})?+  # offset, shape and strides
-    ([\x88\x89]{_GET}) \)R {_PUT} t {_PUT} R             # requires_grad, hooks, and the call
-    (?: r(....) X(.)\0\0\0 ([ -~]*) r(....) h(.) (?=\(\() )?  # the next tensor's name and function
+    \(\( (?P<type> {_GET}{_GET})                           # "storage" and its class
+    X(?P<key_length> .)\0\0\0 (?P<key> \d++) r(?P<key_slot> ....)
+    (?P<size> {_GET}{_INT}) t {_PUT} Q                     # the storage's device and size
+    (?P<shape> {_INT}{_SIZES}) (?:{_PUT})?+                # the offset and shape
+    (?P<strides> {_SIZES}) (?:{_PUT})?+
+    (?P<flags> [\x88\x89]{_GET}) \)R {_PUT} t {_PUT} R     # requires_grad, hooks, and the call
+    (?:
+        r(?P<tensor_slot> ....)
+        X(?P<name_length> .)\0\0\0 (?P<name> [ -~]*) r(?P<name_slot> ....)  # of the next tensor
+        h(?P<function_slot> .) (?=\(\()
+    )?
     """.encode(),
     re.DOTALL | re.VERBOSE,
 )
 
 
 class RepeatMatcher:
+    """The matcher for one pickle, which keeps that pickle's memo up to date."""
+
     def __init__(self, memo: dict[int, Any]) -> None:
         self._memo = memo
-        self._originals: dict[object, Record] = {}
-        self._awaited: tuple[object, bytes, int] = (None, b"", 0)  # a spelling, and where it ends
+        self._originals: dict[object, Record] = {}  # by their spellings
+        # The last tensor that had no original: its spelling, its buffer, and where its call ends.
+        self._awaited: tuple[object, bytes, int] = (None, b"", 0)
 
     def take(self, data: bytes, at: int, stack: list[Any]) -> int:
-        """Does the work of the repeats that start at a MARK, and gives the position after them."""
-        memo, slot = self._memo, int.from_bytes
+        """Do the work of the repeats that start at a MARK, and return the position after them."""
+        memo = self._memo
+        slot_number = int.from_bytes
         while found := _TENSOR.match(data, at):
-            spelling = found.group(1, 5, 6, 7, 8)
-            digits, key, key_slot, own_slot, letters, name, name_slot, callee = found.group(
-                2, 3, 4, 9, 10, 11, 12, 13
-            )
-            model = self._originals.get(spelling)
-            if model is None or model.callee is not stack[-1] or digits[0] != len(key):
-                self._awaited = spelling, data, _end_of_call(found)
+            (
+                storage_type, key_length, key, key_slot, size, shape, strides, flags,
+                tensor_slot, name_length, name, name_slot, function_slot,
+            ) = found.groups()  # fmt: skip
+            spelling = (storage_type, size, shape, strides, flags)
+            original = self._originals.get(spelling)
+            if original is None or original.callee is not stack[-1] or key_length[0] != len(key):
+                self._awaited = (spelling, data, _end_of_call(found))
                 break
-            stack[-1] = repeat = Repeat(model, key.decode())
-            memo[slot(key_slot, "little")] = repeat.key
-            if name is None or letters[0] != len(name):
+            repeat = Repeat(original, key.decode())
+            stack[-1] = repeat
+            memo[slot_number(key_slot, "little")] = repeat.key
+            if name is None or name_length[0] != len(name):
                 return _end_of_call(found)
-            memo[slot(own_slot, "little")] = repeat
-            memo[slot(name_slot, "little")] = name = name.decode()
-            stack += name, memo[callee[0]]
+            next_name = name.decode()
+            memo[slot_number(tensor_slot, "little")] = repeat
+            memo[slot_number(name_slot, "little")] = next_name
+            stack += (next_name, memo[function_slot[0]])
             at = found.end()
         return at
 
     def offer(self, call: Record, data: bytes, end: int) -> None:
-        """The call that ends a tensor which had no model becomes the model of its repeats."""
+        """Make a call the original of its repeats, if it ends a tensor that had no original."""
         spelling, awaited_data, awaited_end = self._awaited
         is_awaited = end == awaited_end and data is awaited_data
         if is_awaited and call.name == "torch._utils._rebuild_tensor_v2":
@@ -65,4 +77,7 @@ class RepeatMatcher:
 
 
 def _end_of_call(found: re.Match[bytes]) -> int:
-    return found.end() if found[9] is None else found.start(9) - 1
+    """Return the position after a matched tensor's REDUCE."""
+    if found["tensor_slot"] is None:
+        return found.end()
+    return found.start("tensor_slot") - 1

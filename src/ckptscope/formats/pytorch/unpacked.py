@@ -8,7 +8,7 @@ from ckptscope.core.formatting import plural
 from ckptscope.core.tensors import Address, Storage
 from ckptscope.formats.contents import raw_range
 from ckptscope.formats.pytorch import legacy
-from ckptscope.formats.pytorch.storages import TypedStorage, storage_id
+from ckptscope.formats.pytorch.storages import TypedStorage, declared_storages, storage_id
 from ckptscope.formats.pytorch.unpickling import Unpickling
 from ckptscope.formats.pytorch.walk import walk
 from ckptscope.sources.base import Source
@@ -19,7 +19,7 @@ def read_unpacked(
 ) -> None:
     """`source` is a `data.pkl`. Each storage is a file in the folder `data` beside it."""
     contents, pickle = unpickling.contents, unpickling.load(source)
-    if not legacy.declared_storages(pickle):  # then it is only a pickle with that name
+    if not declared_storages(pickle):  # then it is only a pickle with that name
         legacy.read_pickles(source, unpickling)
         return
 
