@@ -1,16 +1,16 @@
-"""The zip archive of `torch.save` and of TorchScript."""
+"""Reads the zip archives of `torch.save` and of TorchScript."""
 
 import re
 from collections import Counter
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from ckptscope.core.errors import damage, malformed, too_many_tensors
 from ckptscope.core.formatting import clip, size_text
 from ckptscope.core.limits import MAX_TENSORS
 from ckptscope.core.tensors import Role, Storage
-from ckptscope.formats.contents import Checksum, Contents, checksums_of
-from ckptscope.formats.pytorch.format import ZIP_MARKS
+from ckptscope.formats.contents import Checksum, checksums_of
+from ckptscope.formats.pytorch import ZIP_MARKS
 from ckptscope.formats.pytorch.opcodes import Pickle
 from ckptscope.formats.pytorch.storages import TypedStorage, declared_storages, storage_id
 from ckptscope.formats.pytorch.unpickling import Unpickling
@@ -19,44 +19,52 @@ from ckptscope.sources.base import Source
 from ckptscope.sources.zip import Entry, Salvage, open_header, open_member, read_index
 
 _LEAST_TENSOR_BYTES = 32  # of opcodes
+_LEAST_INDEX_BYTES = 22  # a zip's end record
+_TAIL_BYTES = 64
 _STORAGE_REFERENCE = re.compile(rb"tr....QK", re.S)
 _SCRIPT_CLASS = re.compile(r"^class (\w+)\(Module\):\n  __parameters__ = \[(.*)\]", re.M)
 
 
 class Archive:
-    """A zip's members, named without the one folder that torch puts them in."""
+    """One of torch's zip archives, whole or cut.
+
+    Attributes:
+        index: The zip's index; None where the archive was cut before it.
+        members: The entries, named without the one folder that torch puts them in.
+    """
 
     def __init__(self, source: Source, unpickling: Unpickling) -> None:
         self.source = source
         self.unpickling = unpickling
         self.contents = unpickling.contents
-        self._pickles: dict[str, Pickle] = {}
-        self._declared: dict[str, int] = {}
-        self._lost: dict[str, int] = {}
+        self._salvaged_pickles: dict[str, Pickle] = {}
+        self._missing_bytes: dict[str, int] = {}  # of each storage
         self.index = read_index(source)
-        self._entries = self.index.entries if self.index else self._salvage()
-        prefix = self._prefix()
+        if self.index:
+            self._entries = self.index.entries
+        else:
+            self._entries = self._salvage()
+        folder = self._folder = self._find_folder()
         self.members = {
-            entry.name[len(prefix) :]: entry
+            entry.name[len(folder) :]: entry
             for entry in self._entries
-            if entry.name.startswith(prefix) and not entry.name.endswith("/")
+            if entry.name.startswith(folder) and not entry.name.endswith("/")
         }
-        self._address_prefix = prefix
         self._refuse_duplicates()
-        self.big_endian = "byteorder" in self.members and self._is_big_endian()
+        self._big_endian = self._is_big_endian()
         self.contents.checksums.append(self._checksums)
 
     def open(self, name: str) -> Source:
-        """A member that is to be parsed."""
-        source = open_header(self.source, self.members[name])
-        self.contents.openers[source.address] = partial(
-            open_member, self.source, self.members[name]
-        )
+        """Open a member that is to be parsed."""
+        entry = self.members[name]
+        source = open_header(self.source, entry)
+        self.contents.openers[source.address] = partial(open_member, self.source, entry)
         return source
 
     def load(self, name: str) -> Pickle:
-        if name in self._pickles:
-            return self._pickles.pop(name)
+        """Load a member that is a pickle."""
+        if name in self._salvaged_pickles:
+            return self._salvaged_pickles.pop(name)
         source = self.open(name)
         if source.size > _LEAST_TENSOR_BYTES * MAX_TENSORS:  # counting beats interpreting
             references = sum(len(_STORAGE_REFERENCE.findall(part)) for part in source.chunks())
@@ -65,60 +73,79 @@ class Archive:
         return self.unpickling.load(source, repeats=True)
 
     def storage(self, name: str, size: int) -> Storage:
+        """Return the storage of `size` bytes in a member, which may be short or absent."""
         entry = self.members.get(name)
-        address = self.source.member_address(self._address_prefix + name)
+        address = self.source.member_address(self._folder + name)
         present = 0
         if entry:
             self.contents.openers[address] = partial(open_member, self.source, entry)
             present = entry.size - entry.missing
+        missing = 0
         if present < size:
-            self._lost[name] = size - present
-        return Storage(address, 0, size, size - present if present < size else 0, self.big_endian)
+            missing = size - present
+            self._missing_bytes[name] = missing
+        return Storage(address, 0, size, missing, self._big_endian)
 
     def report_damage(self) -> None:
-        contents, source = self.contents, self.source
+        """Report what the archive lacks or has in excess, once its tensors are listed."""
+        contents = self.contents
+        source = self.source
         if self.index is None:
-            if source.read_some(source.size - min(64, source.size), 64).strip(b"\0"):
-                contents.report_cut(
-                    source, source.size + sum(self._lost.values()) + 22, exact=False
-                )
-            else:
-                hint = "a download reserved the space and never filled it; download it again"
-                lost = [tensor.name for tensor in contents.tensors if not tensor.complete]
-                message = f"{source} is truncated: it ends in zeros where its zip index should be"
-                contents.report("truncated", message, hint, lost)
+            self._report_lost_index()
             return
-        if self._lost:
-            lost = [tensor.name for tensor in contents.tensors if not tensor.complete]
-            why = (
-                f"{size_text(sum(self._lost.values()))} of its tensors' data is not in the archive"
-            )
-            contents.report("malformed", f"{source} is malformed: {why}", tensors=lost)
+        if self._missing_bytes:
+            missing = size_text(sum(self._missing_bytes.values()))
+            message = f"{source} is malformed: {missing} of its tensors' data is not in the archive"
+            contents.report("malformed", message, tensors=self._incomplete_tensors())
         if self.index.trailing:
             contents.report_trailing(source, self.index.trailing)
         if not any(entry.crc for entry in self._entries):
             contents.report("not-checked", f"{source} was saved without CRC checksums")
 
+    def _report_lost_index(self) -> None:
+        source = self.source
+        tail = source.read_some(max(0, source.size - _TAIL_BYTES), _TAIL_BYTES)
+        if any(tail):
+            expected = source.size + sum(self._missing_bytes.values()) + _LEAST_INDEX_BYTES
+            self.contents.report_cut(source, expected, exact=False)
+            return
+        message = f"{source} is truncated: it ends in zeros where its zip index should be"
+        hint = "a download reserved the space and never filled it; download it again"
+        self.contents.report("truncated", message, hint, self._incomplete_tensors())
+
+    def _incomplete_tensors(self) -> list[str]:
+        return [tensor.name for tensor in self.contents.tensors if not tensor.complete]
+
     def _salvage(self) -> list[Entry]:
-        """`data.pkl` comes first, and gives the sizes of the members that follow it."""
+        """Return the entries, read from the front, of an archive whose index isn't at its end.
+
+        `data.pkl` comes first, and gives the sizes of the members that follow it.
+        """
         entries = []
-        salvage = Salvage(self.source, self._declared.get)
+        sizes: dict[str, int] = {}
+        salvage = Salvage(self.source, sizes.get)
         for entry in salvage:
             entries.append(entry)
             folder, _, name = entry.name.rpartition("/")
             if name == "data.pkl" and len(entries) == 1:
                 pickle = self.unpickling.load(open_header(self.source, entry))
                 self.contents.keep(pickle.source)
-                self._pickles[name] = pickle
+                self._salvaged_pickles[name] = pickle
                 for key, declared in declared_storages(pickle).items():
-                    self._declared[f"{folder}/data/{key}"] = declared.size
+                    sizes[f"{folder}/data/{key}"] = declared.size
         self.index = salvage.index()
-        return self.index.entries if self.index else entries
+        if self.index:
+            return self.index.entries
+        return entries
 
-    def _prefix(self) -> str:
-        names = [entry.name for entry in self._entries if not entry.name.startswith("__MACOSX/")]
-        marked = (name.rpartition("/") for name in names if name.endswith(ZIP_MARKS))
-        folders = [folder + slash for folder, slash, name in marked if name in ZIP_MARKS]
+    def _find_folder(self) -> str:
+        """Return the outermost folder that has one of torch's members, with its slash."""
+        marked = [entry.name for entry in self._entries if entry.name.endswith(ZIP_MARKS)]
+        folders = []
+        for path in marked:
+            folder, slash, name = path.rpartition("/")
+            if name in ZIP_MARKS and not path.startswith("__MACOSX/"):
+                folders.append(folder + slash)
         if folders:
             return min(folders, key=len)
         if self.index:
@@ -127,14 +154,15 @@ class Archive:
         raise damage("truncated", message)
 
     def _refuse_duplicates(self) -> None:
-        """torch ignores letter case, and may pick another of two members than a scanner does."""
-        names = Counter([entry.name.lower() for entry in self._entries])
+        """Refuse two members of one name, of which torch may pick another than a scanner does."""
+        names = Counter([entry.name.lower() for entry in self._entries])  # torch ignores the case
         if len(names) < len(self._entries):
-            raise malformed(
-                self.source, f"it has two members named {clip(names.most_common(1)[0][0])}"
-            )
+            repeated, _ = names.most_common(1)[0]
+            raise malformed(self.source, f"it has two members named {clip(repeated)}")
 
     def _is_big_endian(self) -> bool:
+        if "byteorder" not in self.members:
+            return False
         if "data.pkl" in self.members:  # one request then brings both
             entry = self.members["data.pkl"]
             self.source.prefetch(entry.header_offset, entry.stored_size + 4096)
@@ -145,63 +173,79 @@ class Archive:
 
 
 def read_saved(archive: Archive, prefix: str = "") -> None:
-    contents = archive.contents
-    if "constants.pkl" in archive.members or any(name[:5] == "code/" for name in archive.members):
-        _read_script(archive, contents)
+    """List an archive that has a `data.pkl`. What `torch.save` wrote is named under `prefix`."""
+    members = archive.members
+    if "constants.pkl" in members or any(name[:5] == "code/" for name in members):
+        _read_script(archive)
     else:
-        contents.details.setdefault("container", "zip")
+        archive.contents.details.setdefault("container", "zip")
         _read_pickle(archive, "data", prefix)
 
 
 def _read_pickle(archive: Archive, stem: str, prefix: str) -> None:
+    """List the member `STEM.pkl`, whose storages are in the folder `STEM`."""
+
     def resolve(reference: Any) -> TypedStorage | None:
         found = storage_id(reference)
-        return found and TypedStorage(
-            archive.storage(f"{stem}/{found.key}", found.size), found.dtype
-        )
+        if found is None:
+            return None
+        return TypedStorage(archive.storage(f"{stem}/{found.key}", found.size), found.dtype)
 
     pickle = archive.load(f"{stem}.pkl")
     walk(archive.unpickling, pickle, resolve, prefix)
-    if pickle.damage and archive.index:
-        raise malformed(pickle.source, "it ends early") if _is_cut(pickle) else pickle.damage
-    archive.contents.partial |= pickle.damage is not None
+    if pickle.damage is None:
+        return
+    if archive.index is None:  # the archive reports that it was cut
+        archive.contents.partial = True
+    elif pickle.damage.finding.code == "truncated":
+        raise malformed(pickle.source, "it ends early")
+    else:
+        raise pickle.damage
 
 
-def _is_cut(pickle: Pickle) -> bool:
-    return pickle.damage is not None and pickle.damage.finding.code == "truncated"
-
-
-def _read_script(archive: Archive, contents: Contents) -> None:
-    @cache
-    def classes_in(module: str) -> dict[str, set[str]]:
-        name = f"code/{module.replace('.', '/')}.py"
-        code = (
-            archive.open(name).read_all().decode(errors="replace")
-            if name in archive.members
-            else ""
-        )
-        return {
-            found: set(re.findall(r'"([^"]*)"', names))
-            for found, names in _SCRIPT_CLASS.findall(code)
-        }
-
-    def parameters_of(class_name: str) -> set[str] | None:
-        module, _, name = class_name.rpartition(".")
-        return classes_in(module).get(name)
-
+def _read_script(archive: Archive) -> None:
+    contents = archive.contents
     contents.details["container"] = "TorchScript"
-    archive.unpickling.script_parameters = parameters_of
+    archive.unpickling.script_parameters = _ScriptCode(archive).parameters_of
     _read_pickle(archive, "data", "")
     if "constants.pkl" in archive.members:
-        # Freezing moves every weight here. Beside parameters, these are a trace's own values.
-        frozen = not any(tensor.role is Role.WEIGHT for tensor in contents.tensors)
-        first = len(contents.tensors)
-        _read_pickle(archive, "constants", "constants")
-        contents.metadata.pop("constants", None)
-        if not frozen:
-            contents.tensors[first:] = [
-                t._replace(role=Role.BUFFER) for t in contents.tensors[first:]
-            ]
-    contents.report(
-        "not-checked", f"{archive.source} holds TorchScript code, which was not examined"
-    )
+        _read_script_constants(archive)
+    message = f"{archive.source} holds TorchScript code, which was not examined"
+    contents.report("not-checked", message)
+
+
+def _read_script_constants(archive: Archive) -> None:
+    """List the constants: a frozen module's weights or, beside parameters, a trace's own values."""
+    contents = archive.contents
+    has_parameters = any(tensor.role is Role.WEIGHT for tensor in contents.tensors)
+    first = len(contents.tensors)
+    _read_pickle(archive, "constants", "constants")
+    contents.metadata.pop("constants", None)
+    if has_parameters:
+        constants = contents.tensors[first:]
+        contents.tensors[first:] = [tensor._replace(role=Role.BUFFER) for tensor in constants]
+
+
+class _ScriptCode:
+    """A TorchScript archive's source files, which alone tell parameters from buffers."""
+
+    def __init__(self, archive: Archive) -> None:
+        self._archive = archive
+        self._classes_by_module: dict[str, dict[str, set[str]]] = {}
+
+    def parameters_of(self, class_name: str) -> set[str] | None:
+        """Return the parameters that a class declares; None where its code is missing."""
+        module, _, name = class_name.rpartition(".")
+        if module not in self._classes_by_module:
+            self._classes_by_module[module] = self._read_classes(module)
+        return self._classes_by_module[module].get(name)
+
+    def _read_classes(self, module: str) -> dict[str, set[str]]:
+        member = f"code/{module.replace('.', '/')}.py"
+        if member not in self._archive.members:
+            return {}
+        code = self._archive.open(member).read_all().decode(errors="replace")
+        classes = {}
+        for name, quoted_parameters in _SCRIPT_CLASS.findall(code):
+            classes[name] = set(re.findall(r'"([^"]*)"', quoted_parameters))
+        return classes

@@ -1,42 +1,66 @@
-"""What PyTorch says of itself, and which zips, tars and pickles are its own."""
+"""Declares the PyTorch format, and recognises the zips, tars and pickles that are its own."""
 
 import re
+from typing import TYPE_CHECKING
 
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.declaration import Format
 from ckptscope.formats.probe import Probe
+from ckptscope.formats.pytorch import LEGACY_MAGIC, ZIP_MARKS
+from ckptscope.sources.base import Memory
 
-ZIP_MARKS = ("data.pkl", "archive_format", "serialized_state_dict.pt")
+if TYPE_CHECKING:
+    from ckptscope.sources.tar import Tar
+
 _TAR_MARK = re.compile(r"sys_info|(.*/)?model_weights(\.ckpt|/\.metadata)")
 
 
 def _recognises(probe: Probe) -> bool:
     if probe.is_zip:
-        return _is_marked(probe.first_zip_member) or _has_torch_members(probe)
-    if tar := probe.tar:
-        names = tar.members.keys()
-        may_have_lost_them = tar.is_cut and (not names or "model_config.yaml" in names)
-        return (
-            may_have_lost_them
-            or {"pickle", "storages"} <= names
-            or any(map(_TAR_MARK.fullmatch, names))
-        )
-    if re.match(rb"\x80[\x02-\x05]", probe.head):
+        return _is_torch_zip(probe)
+    if probe.tar:
+        return _is_torch_tar(probe.tar)
+    if re.match(rb"\x80[\x02-\x05]", probe.head):  # a pickle's PROTO opcode
         return True
-    from ckptscope.formats.pytorch.legacy import is_unmarked_pickle
-
-    return is_unmarked_pickle(probe.head, probe.source)
+    return _is_unmarked_pickle(probe)
 
 
-def _is_marked(member: str) -> bool:
+def _is_torch_zip(probe: Probe) -> bool:
+    if _is_zip_mark(probe.first_zip_member):
+        return True
+    names = probe.zip_names
+    if any(map(_is_zip_mark, names)):
+        return True
+    _, is_whole = probe.zip
+    if is_whole:
+        return False
+    # TorchScript writes its pickle last, so a cut archive is known by the members before it.
+    return all(re.search(r"/(data|code)/|/\.?\w+$", name) for name in names)
+
+
+def _is_zip_mark(member: str) -> bool:
     return member.rpartition("/")[2] in ZIP_MARKS
 
 
-def _has_torch_members(probe: Probe) -> bool:
-    """TorchScript writes its pickle last, so a cut archive is known by the members before it."""
-    names, is_whole = probe.zip_names, probe.zip[1]
-    is_plausible = all(re.search(r"/(data|code)/|/\.?\w+$", name) for name in names)
-    return any(map(_is_marked, names)) or (is_plausible and not is_whole)
+def _is_torch_tar(tar: "Tar") -> bool:
+    names = tar.members.keys()
+    if {"pickle", "storages"} <= names or any(map(_TAR_MARK.fullmatch, names)):
+        return True
+    # A cut one may have lost those members.
+    return tar.is_cut and (not names or "model_config.yaml" in names)
+
+
+def _is_unmarked_pickle(probe: Probe) -> bool:
+    """Return whether the head makes sense as a pickle. Protocols 0 and 1 have no marker."""
+    from ckptscope.formats.pytorch.opcodes import Pickle
+
+    trial = Pickle(Memory(probe.source.address, probe.head))
+    if trial.damage is None:
+        fills_file = trial.end == probe.source.size and trial.end > 3
+        return bool(trial.globals) or fills_file or trial.root == LEGACY_MAGIC
+    if trial.damage.finding.code != "truncated":
+        return False
+    return bool(trial.calls) or any("torch" in name for name in trial.globals)
 
 
 def _read(probe: Probe, contents: Contents) -> None:

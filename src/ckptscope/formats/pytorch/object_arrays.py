@@ -1,14 +1,15 @@
-"""NumPy's arrays of objects, each a pickle in a `.npy`. People save dicts of weights in them."""
+"""Reads NumPy's arrays of objects, each a pickle in a `.npy`, which may hold a dict of weights."""
 
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.pytorch.legacy import read_nested_storage
+from ckptscope.formats.pytorch.storages import resolve_nothing
 from ckptscope.formats.pytorch.unpickling import Unpickling
 from ckptscope.formats.pytorch.walk import walk
 from ckptscope.sources.base import Source
 
 
 class ObjectArrays:
-    """Reads those of one file, and judges their imports together."""
+    """The arrays of objects in one file, whose imports are judged together."""
 
     def __init__(self, contents: Contents) -> None:
         self._unpickling = Unpickling(contents, read_nested_storage)
@@ -16,7 +17,7 @@ class ObjectArrays:
     def read(self, source: Source, start: int, prefix: str) -> int:
         """List what the pickle at `start` holds, and return the position where it ends."""
         pickle = self._unpickling.load(source, start)
-        walk(self._unpickling, pickle, lambda reference: None, prefix)
+        walk(self._unpickling, pickle, resolve_nothing, prefix)
         if pickle.damage:
             raise pickle.damage
         return pickle.end

@@ -1,4 +1,4 @@
-"""What `paddle.save` writes: a plain pickle of NumPy arrays, with a few conventions of its own.
+"""Reads what `paddle.save` writes: a plain pickle of NumPy arrays, with conventions of its own.
 
 A state dict has a table of its tensors' names. Anywhere else a tensor is a (name, array) pair.
 """
@@ -34,14 +34,11 @@ def is_paddle(pickle: Pickle) -> bool:
     if fields_of(pickle.root).keys() & {_NAME_TABLE, _SLICE_TABLE}:
         return True
     # Python has opcodes for a tuple; only Paddle's pickler calls `tuple` to make a pair.
-    return "builtins.tuple" in pickle.globals and any(
-        call.name == "builtins.tuple" and len(call.args) == 1 and _is_pair(call.args[0])
-        for call in pickle.calls
-    )
+    return "builtins.tuple" in pickle.globals and any(map(_makes_pair, pickle.calls))
 
 
 class PaddleSave:
-    """Makes of a pickle's arrays the tensors that `paddle.load` would."""
+    """One of Paddle's pickles, whose arrays become the tensors that `paddle.load` would give."""
 
     def __init__(self, pickle: Pickle) -> None:
         """Take Paddle's two tables out of the pickle, since they are no part of what was saved."""
@@ -51,14 +48,9 @@ class PaddleSave:
         self._tensor_names = set(fields_of(entries.get(_NAME_TABLE)))
         self._sliced = fields_of(entries.get(_SLICE_TABLE))
         if entries:
-            pickle.root.pairs = [
-                item
-                for key, value in pairs_of(pickle.root)
-                if text_of(key) not in (_NAME_TABLE, _SLICE_TABLE)
-                for item in (key, value)
-            ]
+            _remove_tables(pickle.root)
 
-    def unpaired(self, value: tuple[Any, ...], path: str) -> Any:
+    def unwrap_pair(self, value: tuple[Any, ...], path: str) -> Any:
         """Return the array of a (name, array) pair, and any other tuple as it is."""
         if not _is_pair(value):
             return value
@@ -72,10 +64,12 @@ class PaddleSave:
             fields = fields_of(description)
             shape = checked_shape(fields.get("OriginShape"), self._source)
             slices = self._take_slices(name, fields.get("slices"), shape, tensors)
-            tensors[name] = _joined(name, shape, [self._retyped(part, name) for part in slices])
+            slices = [self._retyped(part, name) for part in slices]
+            tensors[name] = _joined(name, shape, slices)
         contents.tensors = [self._retyped(tensor, name) for name, tensor in tensors.items()]
 
     def _retyped(self, tensor: Tensor, name: str) -> Tensor:
+        """Return a uint16 array as bfloat16, if the value called `name` was a tensor."""
         # Where the file says which arrays were tensors, the others stay NumPy's.
         says_which = self._has_name_table or bool(self._tensor_names)
         is_tensor = name in self._tensor_names or not says_which
@@ -86,6 +80,7 @@ class PaddleSave:
     def _take_slices(
         self, name: str, slice_names: Any, shape: Shape, tensors: dict[str, Tensor]
     ) -> list[Tensor]:
+        """Remove a tensor's slices from `tensors`, and return them if they make it up."""
         misfit = malformed(self._source, f"the slices of {clip(name)} don't make it up")
         if type(slice_names) is not list:
             raise misfit
@@ -100,7 +95,20 @@ class PaddleSave:
         return slices
 
 
+def _remove_tables(root: Record) -> None:
+    kept = []
+    for key, value in pairs_of(root):
+        if text_of(key) not in (_NAME_TABLE, _SLICE_TABLE):
+            kept += [key, value]
+    root.pairs = kept
+
+
+def _makes_pair(call: Record) -> bool:
+    return call.name == "builtins.tuple" and len(call.args) == 1 and _is_pair(call.args[0])
+
+
 def _is_pair(value: object) -> bool:
+    """Return whether a value is a name and an array."""
     if type(value) is not tuple or len(value) != 2:
         return False
     name, array = value

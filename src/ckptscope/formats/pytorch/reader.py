@@ -23,6 +23,7 @@ _DISTRIBUTED_INDEX = re.compile(
 
 
 def read(probe: Probe, contents: Contents) -> None:
+    """Fill `contents` from a file that was recognised as PyTorch's."""
     unpickling = Unpickling(contents, legacy.read_nested_storage)
     try:
         if probe.tar:
@@ -36,24 +37,16 @@ def read(probe: Probe, contents: Contents) -> None:
 def _read_file(
     source: Source, unpickling: Unpickling, open_sibling: Callable[[str], Source], prefix: str = ""
 ) -> None:
+    """Read a file that is no tar, though it may lie in one."""
     head = source.read_some(0, 128)
+    file_name = posixpath.basename(str(source).replace("\\", "/"))
     if head.startswith(LOCAL_MAGIC):
-        archive = Archive(source, unpickling)
-        if "data.pkl" in archive.members:
-            read_saved(archive, prefix)
-        else:
-            from ckptscope.formats.pytorch.exported import read_exported
-
-            read_exported(archive)
-        archive.report_damage()
+        _read_zip(source, unpickling, prefix)
     elif _DISTRIBUTED_INDEX.match(head):
         from ckptscope.formats.pytorch.distributed import read_distributed
 
-        index = unpickling.load(source)
-        if index.damage:
-            raise index.damage
-        read_distributed(index, open_sibling, unpickling)
-    elif posixpath.basename(str(source).replace("\\", "/")) == "data.pkl":
+        read_distributed(source, open_sibling, unpickling)
+    elif file_name == "data.pkl":
         from ckptscope.formats.pytorch.unpacked import read_unpacked
 
         read_unpacked(source, open_sibling, unpickling)
@@ -61,17 +54,29 @@ def _read_file(
         legacy.read_pickles(source, unpickling)
 
 
+def _read_zip(source: Source, unpickling: Unpickling, prefix: str) -> None:
+    archive = Archive(source, unpickling)
+    if "data.pkl" in archive.members:
+        read_saved(archive, prefix)
+    else:
+        from ckptscope.formats.pytorch.exported import read_exported
+
+        read_exported(archive)
+    archive.report_damage()
+
+
 def _read_tar(tar: "Tar", unpickling: Unpickling) -> None:
+    """Read a `.nemo`, or torch's oldest format."""
     from ckptscope.formats.pytorch import nemo
 
     contents = unpickling.contents
-    source, members, expected_size = tar
-    weights = nemo.weight_members(members)
-    if weights:
-        for name, prefix in weights.items():
+    members = tar.members
+    nemo_weights = nemo.weight_members(members)
+    if nemo_weights:
+        for name, prefix in nemo_weights.items():
             with contents.surviving_damage():
                 contents.keep(members[name])
-                _read_file(members[name], unpickling, _beside(name, members), prefix)
+                _read_file(members[name], unpickling, _sibling_opener(name, members), prefix)
         nemo.read_artifacts(members, contents)
     elif "pickle" in members and "storages" in members:
         with contents.surviving_damage():
@@ -79,13 +84,15 @@ def _read_tar(tar: "Tar", unpickling: Unpickling) -> None:
     elif tar.is_cut:
         contents.partial = True
     else:
-        raise malformed(source, "its tar lacks the pickle or the storages")
-    if tar.is_cut:
+        raise malformed(tar.source, "its tar lacks the pickle or the storages")
+    if tar.is_cut:  # one finding for the tar replaces those of its members
         contents.findings = [item for item in contents.findings if item.code != "truncated"]
-        contents.report_cut(source, expected_size, exact=False)
+        contents.report_cut(tar.source, tar.expected_size, exact=False)
 
 
-def _beside(name: str, members: dict[str, Source]) -> Callable[[str], Source]:
+def _sibling_opener(name: str, members: dict[str, Source]) -> Callable[[str], Source]:
+    """Return a function that opens the members in the same folder as `name`."""
+
     def open_sibling(relative: str) -> Source:
         sibling = posixpath.join(posixpath.dirname(name), relative)
         if sibling not in members:
