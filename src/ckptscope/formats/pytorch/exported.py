@@ -1,10 +1,10 @@
-"""The `.pt2` archive of `torch.export`."""
+"""Reads the `.pt2` archive of `torch.export`."""
 
 from typing import Any
 
 from ckptscope.core.dtypes import DTYPES
 from ckptscope.core.errors import malformed
-from ckptscope.core.shapes import span
+from ckptscope.core.shapes import Shape, span
 from ckptscope.core.tensors import Role, Tensor
 from ckptscope.formats.contents import checked_shape
 from ckptscope.formats.jsontext import json_object
@@ -22,53 +22,72 @@ _TABLES = ("_weights_config.json", "_constants_config.json")
 
 
 def read_exported(archive: Archive) -> None:
+    """List an exported program's weights and constants."""
     archive.contents.details["container"] = "pt2"
-    tables = [name for name in archive.members if name.endswith(_TABLES)]
-    for name in tables:
-        source = archive.open(name)
-        table = json_object(source.read_all(), source).get("config")
-        if not isinstance(table, dict):
-            raise malformed(source, "it has no table of tensors")
-        for tensor_name, entry in table.items():
-            try:
-                _read_entry(archive, name.rpartition("/")[0], tensor_name, entry)
-            except STRUCTURE_ERRORS:
-                archive.contents.flag("malformed", "an impossible table entry", tensor_name)
+    tables = [member for member in archive.members if member.endswith(_TABLES)]
+    for member in tables:
+        _read_table(archive, member)
     if not tables:  # before torch 2.9, the weights were a whole `torch.save` file
-        for name in archive.members:
-            if name == "serialized_state_dict.pt" or name.startswith("data/weights/"):
-                _read_inner(archive, name, "")
-    archive.contents.report(
-        "not-checked",
-        f"{archive.source} holds a program and sample inputs, which were not examined",
-    )
+        for member in archive.members:
+            if member == "serialized_state_dict.pt" or member.startswith("data/weights/"):
+                _read_inner(archive, member, "")
+    message = f"{archive.source} holds a program and sample inputs, which were not examined"
+    archive.contents.report("not-checked", message)
+
+
+def _read_table(archive: Archive, member: str) -> None:
+    """List the tensors of a JSON table, whose data lies in the members beside it."""
+    source = archive.open(member)
+    table = json_object(source.read_all(), source).get("config")
+    if not isinstance(table, dict):
+        raise malformed(source, "it has no table of tensors")
+    folder = member.rpartition("/")[0]
+    for name, entry in table.items():
+        try:
+            _read_entry(archive, folder, name, entry)
+        except STRUCTURE_ERRORS:
+            archive.contents.flag("malformed", "an impossible table entry", name)
 
 
 def _read_entry(archive: Archive, folder: str, name: str, entry: Any) -> None:
     member = f"{folder}/{entry['path_name']}"
-    if entry["use_pickle"]:
-        if entry["tensor_meta"]:
-            _read_inner(archive, member, name)
-        return
     meta = entry["tensor_meta"]
+    if not entry["use_pickle"]:
+        role = Role.WEIGHT if entry["is_param"] else Role.BUFFER
+        tensor = _make_tensor(archive, member, name, meta)
+        archive.contents.add(tensor._replace(role=role))
+    elif meta:
+        _read_inner(archive, member, name)
+
+
+def _make_tensor(archive: Archive, member: str, name: str, meta: Any) -> Tensor:
     dtype = DTYPES[_DTYPE_NAMES[meta["dtype"]]]
-    shape, strides = (tuple(item["as_int"] for item in meta[key]) for key in ("sizes", "strides"))
-    offset = meta["storage_offset"]["as_int"]
-    if not all(type(number) is int for number in (*shape, *strides, offset)):
-        raise ValueError
-    role = Role.WEIGHT if entry["is_param"] else Role.BUFFER
+    shape = _integers(meta["sizes"])
+    strides = _integers(meta["strides"])
+    offset = _integer(meta["storage_offset"])
     if meta.get("device", {}).get("type") == "meta":
-        archive.contents.add(Tensor(name, dtype, checked_shape(shape, archive.source), role=role))
-        return
-    stored = archive.members[member].size if member in archive.members else 0
-    size = max(stored, dtype.bytes_for(offset + span(shape, strides)))
-    tensor = checked_view(
-        name, TypedStorage(archive.storage(member, size), dtype), offset, shape, strides
-    )
-    archive.contents.add(tensor._replace(role=role))
+        return Tensor(name, dtype, checked_shape(shape, archive.source))
+    size = dtype.bytes_for(offset + span(shape, strides))
+    if member in archive.members:  # which holds more where the tensor is a slice
+        size = max(size, archive.members[member].size)
+    base = TypedStorage(archive.storage(member, size), dtype)
+    return checked_view(name, base, offset, shape, strides)
+
+
+def _integers(symbols: Any) -> Shape:
+    return tuple(map(_integer, symbols))
+
+
+def _integer(symbol: Any) -> int:
+    """Return the value of a symbolic integer, which must be a plain one."""
+    number = symbol["as_int"]
+    if type(number) is not int:
+        raise ValueError
+    return number
 
 
 def _read_inner(archive: Archive, member: str, prefix: str) -> None:
+    """List a member that is itself a `torch.save` archive."""
     inner = Archive(archive.open(member), archive.unpickling)
     if "data.pkl" not in inner.members:
         raise malformed(inner.source, "it holds no pickle")

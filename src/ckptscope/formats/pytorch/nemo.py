@@ -1,4 +1,4 @@
-"""NVIDIA NeMo's `.nemo`: a tar of a config, weights and artifacts."""
+"""Finds the weights, the config and the speakers in NVIDIA NeMo's `.nemo`, which is a tar."""
 
 import re
 from typing import Any
@@ -7,7 +7,7 @@ import yaml
 
 from ckptscope.core.errors import malformed, over_limit
 from ckptscope.formats.contents import Contents
-from ckptscope.formats.jsontext import bounded, json_object
+from ckptscope.formats.jsontext import bounded, json_value
 from ckptscope.sources.base import Source
 
 _WEIGHTS = re.compile(r"(?:(.*)/)?model_weights(\.ckpt|/\.metadata)")
@@ -15,41 +15,62 @@ _LARGEST_CONFIG = 1 << 20  # YAML is slow to parse
 
 
 def weight_members(members: dict[str, Source]) -> dict[str, str]:
-    """Each member that holds weights, and its prefix: its rank, if there are several."""
-    found = [match for name in members if (match := _WEIGHTS.fullmatch(name))]
-    return {match[0]: (match[1] or "") if len(found) > 1 else "" for match in found}
+    """Return each member that holds weights, with its prefix: its rank, if there are several."""
+    prefixes = {}
+    for name in members:
+        found = _WEIGHTS.fullmatch(name)
+        if found:
+            prefixes[name] = found[1] or ""
+    if len(prefixes) == 1:
+        return dict.fromkeys(prefixes, "")
+    return prefixes
 
 
 def read_artifacts(members: dict[str, Source], contents: Contents) -> None:
+    """Add the config and the speakers to the metadata."""
     contents.details["container"] = "nemo"
     for name, source in members.items():
         with contents.surviving_damage():
             if name.rpartition("/")[2] == "model_config.yaml":
-                config = contents.metadata["config"] = yaml_document(source.read_all(), source)
-                if isinstance(config, dict) and isinstance(config.get("target"), str):
-                    contents.details["architecture"] = config["target"].rpartition(".")[2]
+                _read_config(source, contents)
             elif name.endswith("speakers.json"):
-                contents.metadata["speakers"] = _speakers(source)
+                contents.metadata["speakers"] = _read_speakers(source)
 
 
-def _speakers(source: Source) -> Any:
-    """A list of names, or a map from names to numbers."""
-    return bounded(json_object(b'{"":' + source.read_all() + b"}", source)[""], source)
+def _read_config(source: Source, contents: Contents) -> None:
+    config = yaml_document(source.read_all(), source)
+    contents.metadata["config"] = config
+    if isinstance(config, dict) and isinstance(config.get("target"), str):
+        contents.details["architecture"] = config["target"].rpartition(".")[2]
+
+
+def _read_speakers(source: Source) -> Any:
+    """Return a list of names, or a map from names to numbers."""
+    return bounded(json_value(source.read_all(), source), source)
+
+
+class _InertLoader(yaml.SafeLoader):
+    """A loader that shows unknown tags by name, and merges nothing."""
+
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        """Keep `<<` as a key, since merges can multiply a document while it loads."""
+        for key, _ in node.value:
+            if key.tag.endswith(":merge"):
+                key.tag = "tag:yaml.org,2002:str"
+
+
+_InertLoader.add_multi_constructor("", lambda loader, tag, node: f"<{tag}>")
 
 
 def yaml_document(data: bytes, where: object) -> Any:
-    class Inert(yaml.SafeLoader):
-        def flatten_mapping(self, node: yaml.MappingNode) -> None:
-            """Merges can multiply a document while it loads, so `<<` stays a key."""
-            for key, _ in node.value:
-                if key.tag.endswith(":merge"):
-                    key.tag = "tag:yaml.org,2002:str"
+    """Parse YAML as plain data, and raise DamageError where it is not valid.
 
-    Inert.add_multi_constructor("", lambda loader, tag, node: f"<{tag}>")
+    A very large document is only described.
+    """
     if len(data) > _LARGEST_CONFIG:
         return f"<{len(data):,} bytes of YAML>"
     try:
-        return bounded(yaml.load(data, Inert), where)
+        return bounded(yaml.load(data, _InertLoader), where)
     except RecursionError:
         raise over_limit(where, "its YAML nests too deeply") from None
     except (yaml.YAMLError, ValueError, TypeError, LookupError, AttributeError, OverflowError):
