@@ -9,7 +9,6 @@ from ckptscope.core.errors import DamageError, NotFoundError, malformed
 from ckptscope.core.formatting import plural
 from ckptscope.core.shapes import Shape
 from ckptscope.core.tensors import Address, Encoding, Storage, Tensor, Tiled
-from ckptscope.formats import registry
 from ckptscope.formats.contents import Checksum, Contents, checked_shape, checksums_of
 from ckptscope.formats.pytorch.archive import Archive, read_saved
 from ckptscope.formats.pytorch.records import (
@@ -21,6 +20,7 @@ from ckptscope.formats.pytorch.records import (
 )
 from ckptscope.formats.pytorch.storages import checked_count, named_dtype
 from ckptscope.formats.pytorch.unpickling import Unpickling
+from ckptscope.formats.safetensors import reader as safetensors
 from ckptscope.sources.base import Slice, Source
 from ckptscope.sources.zip import LOCAL_MAGIC, read_index
 
@@ -211,7 +211,9 @@ class _DataFiles:
         if source is None or source.read_some(offset + 8, 2) != b'{"':
             return {}
         inner = Contents(str(source))
-        registry.read(Slice(source, offset, source.size - offset), inner)
+        with inner.surviving_damage():
+            safetensors.read(Slice(source, offset, source.size - offset), inner)
+        inner.finish()
         self.contents.findings += [item for item in inner.findings if item.is_damage]
         storages = {}
         for tensor in inner.tensors:
