@@ -15,7 +15,7 @@ from peft.utils.other import get_pattern_key
 from safetensors.torch import load_file
 
 import ckptscope
-from ckptscope.model.adapters.module_settings import ModuleSettings
+from ckptscope.model.adapters.peft_config import ModuleSettings
 
 IDS = torch.arange(3, 15)[None]
 BOTH = ["embed_tokens", "lm_head"]
@@ -292,6 +292,6 @@ def test_rank_patterns_match_as_in_peft(patterns, module):
 
 
 def test_plain_rank_patterns_need_no_regular_expression(monkeypatch):
-    monkeypatch.setattr(ckptscope.model.adapters.module_settings, "pattern_matches", None)
+    monkeypatch.setattr(ckptscope.model.adapters.peft_config, "pattern_matches", None)
     ranks = {f"model.layers.{layer}.mlp.up_proj": layer for layer in range(600)}
     assert ModuleSettings({"rank_pattern": ranks}).get("model.layers.559.mlp.up_proj", "r") == 559

@@ -1,4 +1,7 @@
-"""An adapter, in one form for every library that saves them."""
+"""An adapter, in one form for every library that saves them.
+
+`inspect` describes adapters, so these are named tuples, which are quick to import.
+"""
 
 from collections.abc import Mapping, Sequence
 from enum import StrEnum
@@ -6,12 +9,14 @@ from math import prod
 from typing import Any, NamedTuple
 
 from ckptscope.core.tensors import Tensor
-from ckptscope.model.adapters.module_settings import endings
+from ckptscope.model.adapters.peft_config import endings
 from ckptscope.model.settings.config import pattern_matches
 from ckptscope.values.store import Store
 
 
 class AdapterFormat(StrEnum):
+    """The library in whose way an adapter's tensors are named."""
+
     PEFT = "PEFT"
     DIFFUSERS = "diffusers"
     KOHYA = "kohya"
@@ -19,19 +24,31 @@ class AdapterFormat(StrEnum):
 
 
 class Update(NamedTuple):
-    """What a LoRA adds to one module's weight: up × down × scale."""
+    """What a LoRA adds to one module's weight: up × down × scale.
+
+    Attributes:
+        module: The base's module, as the adapter names it.
+        down: LoRA's A, of rank × inputs.
+        up: LoRA's B, of outputs × rank.
+        scale: None where nothing states an alpha.
+        is_embedding: Whether it is for an embedding, which gets the product transposed.
+        magnitude: DoRA's length for each output.
+        bias: That of B.
+        is_tied_head: Whether PEFT made its halves from those of the embedding.
+    """
 
     module: str
-    down: Tensor  # A, of rank × inputs
-    up: Tensor  # B, of outputs × rank
-    scale: float | None  # None where nothing states an alpha
-    is_embedding: bool = False  # then the product is transposed
-    magnitude: Tensor | None = None  # DoRA's
-    bias: Tensor | None = None  # of B
-    is_tied_head: bool = False  # PEFT made its halves from the embedding's
+    down: Tensor
+    up: Tensor
+    scale: float | None
+    is_embedding: bool = False
+    magnitude: Tensor | None = None
+    bias: Tensor | None = None
+    is_tied_head: bool = False
 
     @property
     def rank(self) -> int:
+        """The inner size of the product."""
         return self.down.shape[0]
 
     @property
@@ -41,11 +58,15 @@ class Update(NamedTuple):
 
 
 class Fault(NamedTuple):
+    """A way in which an adapter contradicts its config or its base, and the tensors concerned."""
+
     message: str
     tensors: Sequence[str] = ()
 
 
 class AdapterSummary(NamedTuple):
+    """What `inspect` says of an adapter. The fields are the keys of its JSON."""
+
     method: str
     convention: AdapterFormat
     ranks: list[int]
@@ -60,71 +81,98 @@ class AdapterSummary(NamedTuple):
 
 
 class Adapter(NamedTuple):
+    """A LoRA, or an adapter of another method, which is only named.
+
+    Attributes:
+        method: Such as `LoRA`, `DoRA` or `IA3`.
+        format: How its tensors are named.
+        targets: The base's modules that it changes, also under a method that can't be applied.
+        updates: What it adds to those.
+        whole: The tensors that replace the base's, by their names there.
+        config: Its settings, in PEFT's words.
+        alpha: The one that is stated, or that all its updates share.
+        base: The model that it says it was trained on.
+        training: What it records of its training, by label.
+        not_applied: Why it can't be applied to any base, if it can't.
+        faults: Where it contradicts itself.
+        store: Reads its tensors.
+    """
+
     method: str
-    convention: AdapterFormat
-    targets: list[str]  # the base's modules, also for a method that we can't apply
+    format: AdapterFormat
+    targets: list[str]
     updates: list[Update]
-    whole: dict[str, Tensor]  # tensors that replace the base's, by their names there
-    config: Mapping[str, Any]  # in PEFT's words
+    whole: dict[str, Tensor]
+    config: Mapping[str, Any]
     alpha: float | None
     base: str | None
     training: dict[str, str]
-    not_applied: str | None  # what of it we can't follow
-    faults: list[Fault]  # where it is at odds with itself
-    store: Store  # reads its tensors
+    not_applied: str | None
+    faults: list[Fault]
+    store: Store
+
+    @property
+    def convention(self) -> AdapterFormat:
+        """Its `format`."""
+        return self.format
+
+    @property
+    def has_scale(self) -> bool:
+        """Whether the factor of every update is known."""
+        return all(update.scale is not None for update in self.updates)
+
+    @property
+    def is_for_diffusion(self) -> bool:
+        """Whether it names its modules by the components of a diffusion pipeline."""
+        return self.format in (AdapterFormat.KOHYA, AdapterFormat.DIFFUSERS)
 
     @property
     def asks_for_tie(self) -> bool:
         """Whether PEFT was asked to keep a tied head and embedding tied."""
         return self.config.get("ensure_weight_tying") is True
 
-    @property
-    def has_scale(self) -> bool:
-        return all(update.scale is not None for update in self.updates)
-
-    def listed(self, key: str) -> list[str]:
-        """A list of modules in the config. A pattern in its place gives none."""
-        value = self.config.get(key)
-        return [item for item in value if isinstance(item, str)] if isinstance(value, list) else []
-
     def names(self, key: str, module: str) -> bool:
-        """Whether a list in the config has this module, as PEFT reads such lists."""
-        value = self.config.get(key)
-        return isinstance(value, list) and any(ending in value for ending in endings(module))
+        """Return whether a list in the config has this module, as PEFT reads such lists."""
+        listed = self.config.get(key)
+        return isinstance(listed, list) and any(ending in listed for ending in endings(module))
 
     def trains_copy_of(self, name: str) -> bool:
-        """Whether a tensor that is saved whole belongs to one of PEFT's `modules_to_save`."""
+        """Return whether a tensor lies in one of PEFT's `modules_to_save`."""
         levels = name.split(".")
         modules = (".".join(levels[:count]) for count in range(1, len(levels)))
         return any(self.names("modules_to_save", module) for module in modules)
 
     def is_target(self, module: str) -> bool:
+        """Return whether the config's `target_modules`, a list or a pattern, has a module."""
         pattern = self.config.get("target_modules")
         if isinstance(pattern, str):
             return pattern_matches(f"(?:{pattern})$", module)
         return self.names("target_modules", module)
 
     def at_strength(self, strength: float) -> "Adapter":
-        """With each update multiplied. Where the scale is unknown, this is the scale."""
-        return self._replace(
-            updates=[
-                item._replace(scale=strength * (1 if item.scale is None else item.scale))
-                for item in self.updates
-            ]
-        )
+        """Return it with each update multiplied. Where the scale is unknown, this is the scale."""
+        updates = []
+        for update in self.updates:
+            scale = strength
+            if update.scale is not None:
+                scale *= update.scale
+            updates.append(update._replace(scale=scale))
+        return self._replace(updates=updates)
 
     @property
     def summary(self) -> AdapterSummary:
+        """Its description, without its tensors."""
+        whole_modules = (name.rpartition(".")[0] or name for name in self.whole)
         return AdapterSummary(
-            self.method,
-            self.convention,
-            sorted({update.rank for update in self.updates}),
-            self.alpha,
-            sorted({update.scale for update in self.updates if update.scale is not None}),
-            self.config.get("use_rslora") is True,
-            self.base,
-            self.targets,
-            list(dict.fromkeys(name.rpartition(".")[0] or name for name in self.whole)),
-            self.training,
-            self.not_applied,
+            method=self.method,
+            convention=self.format,
+            ranks=sorted({update.rank for update in self.updates}),
+            alpha=self.alpha,
+            scales=sorted({update.scale for update in self.updates if update.scale is not None}),
+            rank_stabilized=self.config.get("use_rslora") is True,
+            base=self.base,
+            targets=self.targets,
+            saved_whole=list(dict.fromkeys(whole_modules)),
+            training=self.training,
+            not_applied=self.not_applied,
         )

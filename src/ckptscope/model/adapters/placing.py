@@ -1,19 +1,22 @@
-"""Finds each of an adapter's modules among a base's names, as the loaders would."""
+"""Finds the base's weight for each of an adapter's modules, and the order of its axes."""
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from itertools import islice
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
+from ckptscope.core.shapes import Shape
 from ckptscope.core.tensors import Tensor
-from ckptscope.model.adapters.adapter import Adapter, AdapterFormat
+from ckptscope.model.adapters.adapter import Adapter, Update
+from ckptscope.model.adapters.peft_config import trained_class
 from ckptscope.model.names import is_output_head
-from ckptscope.model.quantization.weight import table_in
+
+# A diffusion pipeline's component, if a name has one, and the rest of it as kohya writes it.
+FlatName: TypeAlias = tuple[str | None, str]
 
 # transformers holds some modules under other names than it saves, and has changed those names.
 # A name may need any of these replacements, in this order.
-_RESPELLED = (
+_RENAMES = (
     (r"^model\.language_model\.", "language_model.model."),
     (r"^model\.language_model\.", "model."),
     (r"^(language_model\.model|model)\.(?=layers|embed_tokens|norm)", "model.language_model."),
@@ -47,99 +50,156 @@ _COMPONENTS = {
     "second text encoder": ("text_encoder_2.",),
     "third text encoder": ("text_encoder_3.",),
 }
+_WHISPER_HEAD = "proj_out.weight"
+# The only names that transformers gives a Conv1D. Other models have Linear layers of these names.
+_CONV1D = re.compile(r".*\.(c_attn|q_attn|c_proj|c_fc)\.weight")
 
 
-class Places:
-    """Gives the base's name for a tensor that an adapter names."""
+class BaseNames:
+    """Looks up the base's name for a tensor that an adapter names, as the loaders would."""
 
     def __init__(
         self, adapter: Adapter, base: Mapping[str, Tensor], config: Mapping[str, Any]
     ) -> None:
         self._base = base
-        self._outer_levels = list(_outer_levels(adapter, base, config))
+        self._outer_renames = list(_outer_renames(adapter, base, config))
         self._head = next(filter(is_output_head, base), None)
-        self._by_flat_name: dict[tuple[str | None, str], str] = {}
-        if adapter.convention in (AdapterFormat.KOHYA, AdapterFormat.DIFFUSERS):
-            self._by_flat_name = {flat_name(name): name for name in base}
-            self._claim_bare_names(adapter)
+        self._by_flat_name: dict[FlatName, str] = {}
+        if adapter.is_for_diffusion:
+            self._by_flat_name = _by_flat_name(adapter, base)
 
-    def __call__(self, name: str) -> str | None:
+    def find(self, name: str) -> str | None:
+        """Return the base's name for a tensor, or None if the base lacks it."""
         if name in self._base:
             return name
-        spellings = respelled(name, self._outer_levels)
-        found = next((item for item in spellings if item in self._base), None)
-        is_head = is_output_head(name) or name == "proj_out.weight"  # Whisper's
-        return found or self._by_flat_name.get(flat_name(name)) or (self._head if is_head else None)
-
-    def _claim_bare_names(self, adapter: Adapter) -> None:
-        """A component's own file doesn't say which it is; it is the one whose shapes fit best."""
-        votes: Counter[str | None] = Counter()
-        for update in adapter.updates:
-            component, flat = flat_name(f"{update.module}.weight")
-            if name := self._by_flat_name.get((None, flat)):
-                votes[component] += 1 + 1000 * (self._base[name].shape[:1] == update.up.shape[:1])
-        for component, _ in votes.most_common(1):
-            self._by_flat_name |= {
-                (component, flat): name
-                for (own, flat), name in self._by_flat_name.items()
-                if own is None
-            }
+        for spelling in spellings_of(name, self._outer_renames):
+            if spelling in self._base:
+                return spelling
+        if found := self._by_flat_name.get(flat_name(name)):
+            return found
+        if is_output_head(name) or name == _WHISPER_HEAD:
+            return self._head
+        return None
 
 
-def respelled(name: str, further: Sequence[tuple[str, str]] = ()) -> list[str]:
+def spellings_of(name: str, more_renames: Sequence[tuple[str, str]] = ()) -> list[str]:
     """Return a module's name, and each other name that transformers may save it under."""
     spellings = [name]
-    for pattern, replacement in (*_RESPELLED, *further):
+    for pattern, replacement in (*_RENAMES, *more_renames):
         changed = [re.sub(pattern, replacement, old, count=1) for old in spellings]
         spellings += [new for new in changed if new not in spellings]
     return spellings
 
 
-def flat_name(name: str) -> tuple[str | None, str]:
-    """A diffusion model's component, and the rest of the name as kohya writes it."""
-    found = (
-        (component, start)
-        for component, starts in _COMPONENTS.items()
-        for start in starts
-        if name.startswith(start)
-    )
-    component, start = next(found, (None, ""))
-    return component, name.removeprefix(start).replace(".", "_").removeprefix("text_model_")
-
-
-def _outer_levels(
+def _outer_renames(
     adapter: Adapter, base: Mapping[str, Tensor], config: Mapping[str, Any]
 ) -> Iterator[tuple[str, str]]:
-    """transformers loads a bare model's file into one with a head, and the other way round."""
+    """Yield the renames that add or remove the level that a model with a head has.
+
+    transformers loads a bare model's file into one with a head, and the other way round.
+    """
     roots = {name.partition(".")[0] for name in base}
-    trained_as = str(table_in(adapter.config, "auto_mapping").get("base_model_class"))
-    is_bare = adapter.config.get("task_type") == "FEATURE_EXTRACTION" or _BARE_CLASS.fullmatch(
-        trained_as
-    )
     model_type = re.sub(r"\W", "_", str(config.get("model_type")))
-    for level in dict.fromkeys((*_OUTER_LEVELS, model_type.rpartition("_")[2], model_type)):
-        if roots.isdisjoint((*_OUTER_LEVELS, level)):
+    last_word = model_type.rpartition("_")[2]  # `xlm_roberta` has the level `roberta`
+    for level in dict.fromkeys((*_OUTER_LEVELS, last_word, model_type)):
+        is_base_bare = roots.isdisjoint((*_OUTER_LEVELS, level))
+        if is_base_bare:
             yield rf"^{level}\.", ""
-        elif is_bare:
+        elif _was_trained_on_bare_model(adapter):
             yield "^", f"{level}."
 
 
-def prefix_fault(modules: Sequence[str], base: Collection[str]) -> str | None:
-    """Where no module is in the base: the change to their start that would put them there."""
-    levels = f"{modules[0]}.weight".split(".")
-    for count in range(len(levels) - 1):
-        extra, rest = "".join(f"{level}." for level in levels[:count]), ".".join(levels[count:])
-        for lacking in islice(
-            (name.removesuffix(rest) for name in base if f".{name}".endswith(f".{rest}")), 8
-        ):
-            found = sum(
-                f"{lacking}{module.removeprefix(extra)}.weight" in base for module in modules
-            )
-            if found > 0.9 * len(modules):  # a head lies outside the prefix
-                how = " and ".join(
-                    filter(
-                        None, (extra and f"`{extra}` removed", lacking and f"`{lacking}` inserted")
-                    )
-                )
-                return f"{'all' if found == len(modules) else f'{found:,}'} would with {how}"
+def _was_trained_on_bare_model(adapter: Adapter) -> bool:
+    if adapter.config.get("task_type") == "FEATURE_EXTRACTION":
+        return True
+    return _BARE_CLASS.fullmatch(trained_class(adapter.config) or "") is not None
+
+
+def flat_name(name: str) -> FlatName:
+    """Return the one form that every library's name for a diffusion model's tensor has."""
+    for component, prefixes in _COMPONENTS.items():
+        for prefix in prefixes:
+            if name.startswith(prefix):
+                return component, _as_kohya_writes(name.removeprefix(prefix))
+    return None, _as_kohya_writes(name)
+
+
+def _as_kohya_writes(name: str) -> str:
+    return name.replace(".", "_").removeprefix("text_model_")
+
+
+def _by_flat_name(adapter: Adapter, base: Mapping[str, Tensor]) -> dict[FlatName, str]:
+    names = {flat_name(name): name for name in base}
+    bare_names = {flat: name for (component, flat), name in names.items() if component is None}
+    component = _best_fitting_component(adapter, base, bare_names)
+    return names | {(component, flat): name for flat, name in bare_names.items()}
+
+
+def _best_fitting_component(
+    adapter: Adapter, base: Mapping[str, Tensor], bare_names: Mapping[str, str]
+) -> str | None:
+    """Return the component that a base is, whose own file doesn't say: by shapes, then by names."""
+    same_name: Counter[str | None] = Counter()
+    same_outputs: Counter[str | None] = Counter()
+    for update in adapter.updates:
+        component, flat = flat_name(f"{update.module}.weight")
+        if flat not in bare_names:
+            continue
+        same_name[component] += 1
+        if base[bare_names[flat]].shape[:1] == update.up.shape[:1]:
+            same_outputs[component] += 1
+    return max(same_name, key=lambda item: (same_outputs[item], same_name[item]), default=None)
+
+
+class AxisOrder:
+    """Tells a Conv1D, stored as inputs × outputs, from a Linear layer, stored the other way round.
+
+    PEFT goes by the layer's class, and overrides the `fan_in_fan_out` of its config.
+    """
+
+    def __init__(
+        self,
+        adapter: Adapter,
+        base: Mapping[str, Tensor],
+        config: Mapping[str, Any],
+        placed_updates: Sequence[tuple[Update, str | None]],
+    ) -> None:
+        """Gather the evidence. `placed_updates` has each update with its weight's name."""
+        self._base = base
+        self._says_fan_in_fan_out = adapter.config.get("fan_in_fan_out") is True
+        names_a_class = "model_type" in config or "_class_name" in config
+        self._is_library_model = names_a_class and "auto_map" not in config
+        self._attention_shape = _fused_attention_shape(base)
+
+        # A weight that is not square shows its order by its shape.
+        self._orders_shown: set[bool] = set()
+        for update, name in placed_updates:
+            outputs, inputs = update.sides
+            if name and not update.is_embedding and outputs != inputs:
+                self._orders_shown.add(base[name].shape == (inputs, outputs))
+
+    def is_inputs_first(self, update: Update, name: str) -> bool | None:
+        """Return whether an update must be transposed to fit its weight, or None if unknown."""
+        if update.is_embedding:
+            return True
+        outputs, inputs = update.sides
+        if self._base[name].shape != (inputs, outputs):
+            return False
+        if self._attention_shape:
+            rows, columns = self._attention_shape
+            has_conv1d = rows < columns  # Q, K and V make the outputs the longer side
+            return has_conv1d and _CONV1D.fullmatch(name) is not None
+        if self._is_library_model or not self._says_fan_in_fan_out:
+            return False
+        if outputs != inputs:
+            return True
+        if len(self._orders_shown) == 1:
+            return True in self._orders_shown
+        return None
+
+
+def _fused_attention_shape(base: Mapping[str, Tensor]) -> Shape | None:
+    for name, tensor in base.items():
+        if name.endswith("c_attn.weight") and len(tensor.shape) == 2:
+            return tensor.shape
     return None

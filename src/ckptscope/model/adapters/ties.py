@@ -1,32 +1,33 @@
-"""Finds a base's tied output head, which a merge may have to untie.
+"""Names a base's tied output head, and tells whether a merge can keep it tied or untie it.
 
 A LoRA on a tied head or embedding changes only that use of the matrix. The merged model therefore
-needs two matrices, and a config that no longer ties them.
+needs two matrices, and a config that no longer ties them. Whether the base ties them is for
+`Model.is_head_tied` to say.
 """
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from ckptscope.core.formatting import clip
 from ckptscope.core.tensors import Tensor
 from ckptscope.model import derive
 from ckptscope.model.adapters.adapter import Adapter, AdapterFormat, Update
-from ckptscope.model.adapters.placing import respelled
-from ckptscope.model.conventions.pytorch import TIE_SETTING
+from ckptscope.model.adapters.peft_config import trained_class
+from ckptscope.model.adapters.placing import spellings_of
 from ckptscope.model.model import Model
 from ckptscope.model.names import is_output_head, is_surely_token_embedding
-from ckptscope.model.quantization.weight import table_in
 from ckptscope.values.store import Store
 
 _TASKS_WITH_HEAD = ("CAUSAL_LM", "SEQ_2_SEQ_LM")
 _CLASS_WITH_HEAD = re.compile(r"LM|Generation|PreTraining")  # for a model that the table lacks
 
 
-class KnownHead(NamedTuple):
+@dataclass(frozen=True)
+class _KnownHead:
     """A row of `tied_heads.json`, which `scripts/make_tied_heads.py` writes from transformers."""
 
     head: str
@@ -36,14 +37,15 @@ class KnownHead(NamedTuple):
     classes: list[str]  # those of these model types that have the head
 
 
-class Tie(NamedTuple):
+@dataclass(frozen=True)
+class Tie:
     """An output head that is the token embedding, or that a loader may take to be.
 
     Attributes:
         head: The head's name. The base need not store it.
         embedding: The embedding's name in the base, or None if it can't be found.
         biases: The biases that the same flag ties, each with its original.
-        is_certain: False where both are stored and the config leaves the flag to its default.
+        is_certain: False where both are stored apart and the config leaves the flag to its default.
         obstacle: Why the two can't be untied, or None if they can.
     """
 
@@ -53,46 +55,86 @@ class Tie(NamedTuple):
     is_certain: bool
     obstacle: str | None
 
+    def originals(self, stored: Container[str]) -> dict[str, str]:
+        """Return the head and its bias, each with the stored tensor that it is tied to."""
+        if self.embedding is None:
+            return {}
+        biases = {name: original for name, original in self.biases.items() if original in stored}
+        return {self.head: self.embedding} | biases
+
+
+@dataclass(frozen=True)
+class Change:
+    """What an adapter does to one use of a matrix: it may replace it, and then add an update."""
+
+    replacement: Tensor | None
+    update: Update | None
+
 
 def find_tie(adapter: Adapter, base: Mapping[str, Tensor], model: Model) -> Tie | None:
     """Return the tied head of the model that an adapter was trained on, if it has one."""
-    config = model.config
-    flag = model.is_head_tied
-    known = _known_heads().get(str(config.get("model_type")))
-    head, embedding = _head_in(base, known, adapter), _embedding_in(base, known)
-    if head not in base:
-        is_tied = flag is not False and _has_head(adapter, head, config, known)
-        is_certain = True
-    else:
-        is_certain = flag is True or _are_one_tensor(base, head, embedding)
-        is_tied = flag is not False and (is_certain or known is not None)
-    if not is_tied:
+    if model.is_head_tied is False:
         return None
+    known = _known_heads().get(str(model.config.get("model_type")))
+    head = _head_name(adapter, base, known)
+    embedding = _embedding_name(base, known)
+
+    if head in base:
+        is_certain = model.is_head_tied or _is_stored_once(base, head, embedding)
+        if not is_certain and known is None:
+            return None
+    else:
+        is_certain = True
+        if not _was_trained_with_head(adapter, head, model, known):
+            return None
+
     if known:
-        return Tie(head, embedding, known.biases, is_certain, None)
+        return Tie(head, embedding, known.biases, is_certain, obstacle=None)
     is_head_named = head in base or head in _changed_names(adapter)
-    return Tie(head, embedding, {}, is_certain, _obstacle(adapter, config, is_head_named))
+    return Tie(head, embedding, {}, is_certain, _obstacle(adapter, model, is_head_named))
 
 
-def mirrored_halves(head: Update | None, embedding: Update | None) -> list[tuple[Tensor, Tensor]]:
-    """Return the halves that must be equal for two updates to be one; none if they can't be."""
-    if head is None or embedding is None or head.scale != embedding.scale:
-        return []
-    if head.magnitude or embedding.magnitude:  # DoRA rescales the two along different axes
-        return []
-    return [
-        (head.down, derive.transposed(embedding.up)),
-        (head.up, derive.transposed(embedding.down)),
-    ]
+def names_by_tensor(stored: Mapping[str, Tensor], tie: Tie | None) -> dict[str, list[str]]:
+    """Return all the names of each tensor that has several, under each of those names."""
+    links = [(name, tensor.alias_of) for name, tensor in stored.items() if tensor.alias_of]
+    if tie and tie.is_certain:
+        links += tie.originals(stored).items()
+    groups: dict[str, list[str]] = {}
+    for name, original in links:
+        joined = sorted({*groups.get(original, [original]), *groups.get(name, [name])})
+        for member in joined:
+            groups[member] = joined
+    return groups
 
 
-def are_equal(first: Tensor, second: Tensor, store: Store) -> bool:
-    """Read two of an adapter's tensors as far as it takes to tell whether they are equal."""
-    from ckptscope.values.decode import open_values
+def are_same_change(head: Change, embedding: Change, store: Store, headers_only: bool) -> bool:
+    """Return whether a head and the embedding that it is tied to are equal after their changes."""
+    must_be_equal = []
+    if head.replacement and embedding.replacement:
+        must_be_equal.append((head.replacement, embedding.replacement))
+    elif head.replacement or embedding.replacement:
+        return False
+
+    if head.update and embedding.update:
+        is_dora = head.update.magnitude or embedding.update.magnitude
+        # DoRA rescales the two along different axes.
+        if is_dora or head.update.scale != embedding.update.scale:
+            return False
+        must_be_equal.append((head.update.down, derive.transposed(embedding.update.up)))
+        must_be_equal.append((head.update.up, derive.transposed(embedding.update.down)))
+    elif head.update or embedding.update:
+        return False
+
+    return headers_only or all(_have_same_bits(*pair, store) for pair in must_be_equal)
+
+
+def _have_same_bits(first: Tensor, second: Tensor, store: Store) -> bool:
+    from ckptscope.values.decode import open_values  # imports NumPy
 
     if (first.dtype, first.shape) != (second.dtype, second.shape):
         return False
-    a, b = open_values(first, store), open_values(second, store)
+    a = open_values(first, store)
+    b = open_values(second, store)
     for start in range(0, a.size, a.step):
         stop = min(start + a.step, a.size)
         if (a.read(start, stop) != b.read(start, stop)).any():
@@ -100,65 +142,82 @@ def are_equal(first: Tensor, second: Tensor, store: Store) -> bool:
     return True
 
 
-def _are_one_tensor(base: Mapping[str, Tensor], first: str, second: str | None) -> bool:
-    """Return whether the base stores two names as the very same tensor."""
-    if second is None or first not in base or second not in base:
+def _is_stored_once(base: Mapping[str, Tensor], head: str, embedding: str | None) -> bool:
+    """Return whether the file has the two names for the very same tensor."""
+    if embedding is None:
         return False
-    return (base[first].alias_of or first) == (base[second].alias_of or second)
+    return (base[head].alias_of or head) == (base[embedding].alias_of or embedding)
 
 
 @cache
-def _known_heads() -> dict[str, KnownHead]:
+def _known_heads() -> dict[str, _KnownHead]:
     rows = json.loads(Path(__file__).with_name("tied_heads.json").read_text())
-    return {model_type: KnownHead(**row) for row in rows for model_type in row["model_types"]}
+    by_model_type: dict[str, _KnownHead] = {}
+    for row in rows:
+        by_model_type |= dict.fromkeys(row["model_types"], _KnownHead(**row))
+    return by_model_type
 
 
-def _head_in(base: Mapping[str, Tensor], known: KnownHead | None, adapter: Adapter) -> str:
+def _head_name(adapter: Adapter, base: Mapping[str, Tensor], known: _KnownHead | None) -> str:
+    """Return the name that the head is stored under, or would be once it is untied."""
     if known and known.head in base:
         return known.head
     if stored := next(filter(is_output_head, base), None):
         return stored
     if known:
         return known.head
-    if adapter.convention is AdapterFormat.GGUF:
+    if adapter.format is AdapterFormat.GGUF:
         return "output.weight"
     return next(filter(is_output_head, _changed_names(adapter)), "lm_head.weight")
 
 
-def _embedding_in(base: Mapping[str, Tensor], known: KnownHead | None) -> str | None:
-    for name in known.embeddings if known else ():
-        without_outer_level = name.partition(".")[2]  # as a model without a head saves it
-        for spelling in (*respelled(name), without_outer_level):
-            if spelling in base:
-                return spelling
+def _embedding_name(base: Mapping[str, Tensor], known: _KnownHead | None) -> str | None:
+    """Return the embedding that transformers ties the head to, or else the base's only one."""
+    if known:
+        for name in known.embeddings:
+            without_outer_level = name.partition(".")[2]  # as a model without a head saves it
+            for spelling in (*spellings_of(name), without_outer_level):
+                if spelling in base:
+                    return spelling
     found = [name for name in base if is_surely_token_embedding(name) and not base[name].alias_of]
-    return found[0] if len(found) == 1 else None
+    if len(found) == 1:
+        return found[0]
+    return None
 
 
-def _has_head(
-    adapter: Adapter, head: str, config: Mapping[str, Any], known: KnownHead | None
+def _was_trained_with_head(
+    adapter: Adapter, head: str, model: Model, known: _KnownHead | None
 ) -> bool:
     """Return whether the trained model had a head. A classifier on the same base has none."""
-    if head in _changed_names(adapter) or adapter.convention is AdapterFormat.GGUF:
+    if head in _changed_names(adapter) or adapter.format is AdapterFormat.GGUF:
         return True
     if task := adapter.config.get("task_type"):
         return task in _TASKS_WITH_HEAD
-    trained_as = table_in(adapter.config, "auto_mapping").get("base_model_class")
-    classes = [trained_as] if trained_as else config.get("architectures")
-    if not isinstance(classes, list) or not classes:
-        return known is not None or config.get(TIE_SETTING) is True
-    if known and "auto_map" not in config:
-        return classes[0] in known.classes
-    return _CLASS_WITH_HEAD.search(str(classes[0])) is not None
+
+    class_name = trained_class(adapter.config) or _class_of(model)
+    if class_name is None:
+        return known is not None or model.is_head_tied is True
+    if known and "auto_map" not in model.config:
+        return class_name in known.classes
+    return _CLASS_WITH_HEAD.search(class_name) is not None
 
 
-def _obstacle(adapter: Adapter, config: Mapping[str, Any], is_head_named: bool) -> str | None:
+def _class_of(model: Model) -> str | None:
+    classes = model.config.get("architectures")
+    if isinstance(classes, list) and classes:
+        return str(classes[0])
+    return None
+
+
+def _obstacle(adapter: Adapter, model: Model, is_head_named: bool) -> str | None:
     """Return why a head that the table lacks can't be untied, or None if it can."""
-    if adapter.convention is AdapterFormat.GGUF:  # llama.cpp uses a head wherever the file has one
+    if adapter.format is AdapterFormat.GGUF:  # llama.cpp uses a head wherever the file has one
         return None
-    if model_type := config.get("model_type"):
+    if model_type := model.config.get("model_type"):
         return f"ckptscope doesn't know how to untie that of a {clip(str(model_type), 60)} model"
-    return None if is_head_named else "the base has no config.json to give the head's name"
+    if not is_head_named:
+        return "the base has no config.json to give the head's name"
+    return None
 
 
 def _changed_names(adapter: Adapter) -> list[str]:

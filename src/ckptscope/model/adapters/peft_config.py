@@ -1,16 +1,64 @@
-"""The rank and alpha that PEFT's config gives each module."""
+"""Reads PEFT's config as PEFT does: each module's rank and alpha, and options we can't follow."""
 
 import re
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from ckptscope.model.quantization.weight import table_in
+from ckptscope.core.errors import DamageError
+from ckptscope.core.formatting import clip, some_of
+from ckptscope.formats.jsontext import json_object
+from ckptscope.model.quantization.statement import table_in
 from ckptscope.model.settings.config import pattern_matches
 
 _DEFAULTS = {"r": 8, "lora_alpha": 8}  # LoraConfig's
 _PATTERN_TABLES = {"r": "rank_pattern", "lora_alpha": "alpha_pattern"}
 _PLAIN_NAME = re.compile(r"[\w.]+", re.ASCII)
+# With any of these a merge is more than weight + B × A.
+_BEYOND_PLAIN_LORA = re.compile(
+    r"target_parameters|trainable_token_indices|layer_replication|alora_invocation_tokens"
+    r"|use_(?!dora|rslora)\w+|(?!loftq|eva|corda|megatron|lora_ga|runtime)\w+_config"
+)
+_CHANGES_THE_BASE = re.compile(r"pissa.*|olora|corda|loftq|lora_ga")
+_LARGEST_NUMBER = 1e30
+
+
+def config_in_metadata(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings that llama.cpp or diffusers put in a file's header, in PEFT's words."""
+    if "adapter.lora.alpha" in metadata:
+        return {"lora_alpha": metadata["adapter.lora.alpha"]}
+    text = metadata.get("lora_adapter_metadata")
+    if not isinstance(text, str):
+        return {}
+    try:
+        return json_object(text.encode(errors="replace"), "lora_adapter_metadata")
+    except DamageError:
+        return {}
+
+
+def why_not_applied(config: Mapping[str, Any]) -> str | None:
+    """Describe the options with which a merge is more than adding updates, if there are any."""
+    initialization = str(config.get("init_lora_weights")).lower()
+    if _CHANGES_THE_BASE.fullmatch(initialization):
+        return f"its initialization, {clip(initialization, 40)}, also changes the base's weights"
+    options = [key for key, value in config.items() if value and _BEYOND_PLAIN_LORA.fullmatch(key)]
+    if options:
+        return f"ckptscope can't apply its {some_of(options)}"
+    return None
+
+
+def trained_class(config: Mapping[str, Any]) -> str | None:
+    """Return the class of the model that the adapter was trained on, where PEFT recorded it."""
+    if name := table_in(config, "auto_mapping").get("base_model_class"):
+        return str(name)
+    return None
+
+
+def as_number(value: object) -> float | None:
+    """Return a setting if it is a number that an update can be scaled by."""
+    if isinstance(value, int | float) and abs(value) < _LARGEST_NUMBER:
+        return value
+    return None
 
 
 def endings(module: str) -> list[str]:
@@ -31,13 +79,16 @@ class ModuleSettings:
         prefix = ""
         component, _, inner = module.partition(".")
         if f"{component}.r" in self._config:  # diffusers puts a component before each key
-            prefix, module = f"{component}.", inner
+            prefix = f"{component}."
+            module = inner
         if key in _PATTERN_TABLES:
             table = self._table(prefix + _PATTERN_TABLES[key])
             if (pattern := table.first_match(module)) is not None:
                 return table.values[pattern]
-        is_peft_config = bool(prefix) or "peft_type" in self._config
-        return self._config.get(prefix + key, _DEFAULTS.get(key) if is_peft_config else None)
+        default = None
+        if prefix or "peft_type" in self._config:
+            default = _DEFAULTS.get(key)
+        return self._config.get(prefix + key, default)
 
     def _table(self, name: str) -> "_PatternTable":
         if name not in self._tables:
@@ -65,12 +116,13 @@ class _PatternTable:
                 self._expressions.append(pattern)
 
     def first_match(self, module: str) -> str | None:
-        matches = [
-            name
-            for ending in endings(module)
-            for dots in self._dots_by_length.get(len(ending), ())
-            if (name := _with_dots(ending, dots)) in self.values
-        ]
+        """Return the earliest of the table's patterns that matches a module, if any does."""
+        matches = []
+        for ending in endings(module):
+            for dots in self._dots_by_length.get(len(ending), ()):
+                name = _with_dots(ending, dots)
+                if name in self.values:
+                    matches.append(name)
         for pattern in self._expressions:
             if pattern_matches(rf"(.*\.)?({pattern})$", module):
                 matches.append(pattern)
