@@ -388,6 +388,23 @@ def test_dangers_are_found_however_they_are_spelled(tmp_path, data):
     assert "unsafe-pickle" in codes(read(write(tmp_path / "a.pt", data)))
 
 
+DOTTED_DANGER = b"\x80\x04\x8c\x05torch\x8c\x17serialization.os.system\x93"
+SAME_NAME_SPLIT_ELSEWHERE = b"\x80\x02ctorch.serialization.os\nsystem\n"
+
+
+def test_a_later_pickle_cannot_clear_a_danger(tmp_path):
+    data = DOTTED_DANGER + b"." + SAME_NAME_SPLIT_ELSEWHERE + b"."
+    assert "unsafe-pickle" in codes(read(write(tmp_path / "a.pt", data)))
+
+
+def test_a_pickle_inside_joblibs_cannot_clear_a_danger(tmp_path):
+    state = pickle.dumps({"dtype": np.dtype(object)}, 2).removesuffix(b".")
+    wrapper = b"cjoblib.numpy_pickle\nNumpyArrayWrapper\n)\x81" + state + b"b"
+    inner = SAME_NAME_SPLIT_ELSEWHERE + b")R."
+    data = DOTTED_DANGER + wrapper + inner + b"."
+    assert "unsafe-pickle" in codes(read(write(tmp_path / "a.pt", data)))
+
+
 def test_ordinary_imports_are_no_danger_and_no_proof_of_safety(tmp_path, run):
     state = {"w": torch.ones(1), "path": Path("x"), "method": Calls(getattr, nn.Linear, "forward")}
     outcome = run("check", torch_file(tmp_path / "a.pt", state), "--json")

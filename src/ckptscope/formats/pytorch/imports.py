@@ -85,7 +85,9 @@ class Imports:
     def add(self, pickle: Pickle) -> None:
         """Note a pickle's imports, and the dangerous attributes that it would look up."""
         for name, named in pickle.globals.items():
-            self._is_dangerous[name] = _is_dangerous(named)
+            # Another pickle may split the same name differently, and must not clear it.
+            if not self._is_dangerous.get(name):
+                self._is_dangerous[name] = _is_dangerous(named)
         if any(getter in pickle.globals for getter in _ATTRIBUTE_GETTERS):
             for attribute in _dangerous_lookups(pickle):
                 self._is_dangerous[f"getattr(…, {clip(attribute)})"] = True

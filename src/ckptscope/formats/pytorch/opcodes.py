@@ -343,7 +343,8 @@ class Pickle:
         if self._is_inner:
             raise ValueError
         inner = Pickle(self.source, self._cursor.position, is_inner=True)
-        self.globals |= inner.globals
+        for name, named in inner.globals.items():
+            self.globals.setdefault(name, named)
         self.calls += inner.calls
         self._skipped += inner._skipped
         if inner.damage:
