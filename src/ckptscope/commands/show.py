@@ -17,7 +17,7 @@ from ckptscope.loading.checkpoint import mention_quantized
 from ckptscope.loading.opening import open_model
 from ckptscope.loading.options import Options, loading, session_of
 from ckptscope.sources.session import Target
-from ckptscope.values.excerpts import Item, read_ranges, resolve
+from ckptscope.values.arrays import Item, read_ranges, resolve
 from ckptscope.values.lazy import Values
 from ckptscope.values.numbers import Array, bits_dtype, to_numbers
 

@@ -27,7 +27,7 @@ from ckptscope.sources.session import Session
 from ckptscope.values.store import Store
 
 if TYPE_CHECKING:
-    from ckptscope.values.excerpts import Index
+    from ckptscope.values.arrays import Index
     from ckptscope.values.lazy import Values
     from ckptscope.values.numbers import Array
 
@@ -142,7 +142,7 @@ class Checkpoint:
             UndecodableError: Its values can't be known.
             DamageError: Its data is not all there.
         """
-        from ckptscope.values.excerpts import read_index
+        from ckptscope.values.arrays import read_index
 
         return read_index(self.lazy(name, dequantize), index, name)
 
@@ -154,7 +154,7 @@ class Checkpoint:
 
         It takes and raises what `read` does, and needs the `torch` extra.
         """
-        from ckptscope.values.to_torch import read_torch
+        from ckptscope.values.arrays import read_torch
 
         return read_torch(self.lazy(name, dequantize), index, name)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ckptscope.core.dtypes import DType
-from ckptscope.values.blocks import Dequantized
+from ckptscope.values.ggml import Dequantized
 from ckptscope.values.lazy import Values
 from ckptscope.values.numbers import Bits, to_numbers
 

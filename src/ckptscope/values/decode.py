@@ -25,10 +25,11 @@ from ckptscope.formats import registry
 from ckptscope.formats.contents import Contents
 from ckptscope.sources.base import Slice, Source
 from ckptscope.sources.decoded import Decoded
-from ckptscope.values.blocks import Dequantized
+from ckptscope.values.arrays import read_array
 from ckptscope.values.computed import apply_recipe
+from ckptscope.values.ggml import Dequantized
 from ckptscope.values.lazy import InMemory, Mapped, TiledValues, Values
-from ckptscope.values.numbers import Array, Bits, bits_dtype, is_native, to_array, to_numbers
+from ckptscope.values.numbers import Array, Bits, bits_dtype, is_native, to_numbers
 from ckptscope.values.raw import RawValues, VarintDecoder
 from ckptscope.values.sparse import SparseValues
 from ckptscope.values.store import Store, incomplete, stored
@@ -88,14 +89,6 @@ def open_unordered(tensor: Tensor, store: Store) -> Values:
         strides, shape = zip(*longest_stride_first, strict=True)
         tensor = tensor._replace(shape=shape, strides=strides)
     return open_values(tensor, store)
-
-
-def read_array(values: Values) -> Array:
-    """Read all of a tensor's values, in their shape and under their own dtype."""
-    out = np.empty(values.size, bits_dtype(values.dtype))
-    for piece in values.pieces():
-        out[piece.start : piece.stop] = values.read(piece.start, piece.stop)
-    return to_array(out, values.dtype).reshape(values.shape)
 
 
 def _open_tiled(tensor: Tensor, tiled: Tiled, store: Store) -> Values:

@@ -1,17 +1,127 @@
-"""Decodes the commonest of ggml's block types, several times as fast as the gguf package does.
+"""Reads tensors of ggml's block types as float32.
 
-Each decoder takes blocks as rows of bytes, and gives gguf's float32 values bit for bit. NumPy is
-slow over short rows, so fields are moved as wide items, and all arithmetic runs over whole arrays.
+The commonest types are decoded here, several times as fast as the gguf package does it, and to
+the same values bit for bit. That package decodes the rest.
 """
 
+import threading
 from collections.abc import Sequence
 
 import numpy as np
 
-from ckptscope.values.numbers import Array
+from ckptscope.core.dtypes import FLOAT32, DType
+from ckptscope.core.errors import UndecodableError
+from ckptscope.core.shapes import Shape
+from ckptscope.sources.base import Source
+from ckptscope.values.lazy import CHUNK_ELEMENTS, Values
+from ckptscope.values.numbers import Array, Bits
 
+# Where each block keeps its float16 scales. All else in a block is a small integer.
+_SCALES_AT = {
+    **dict.fromkeys(["Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "IQ4_XS", "IQ1_S"], (0,)),
+    **dict.fromkeys(["IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"], (0,)),
+    **dict.fromkeys(["Q4_1", "Q5_1", "Q4_K", "Q5_K"], (0, 2)),
+    "Q2_K": (80, 82),
+    "Q3_K": (108,),
+    "Q6_K": (208,),
+    "TQ1_0": (52,),
+    "TQ2_0": (64,),
+}
+_OTHER_SCALES = ("IQ1_M", "MXFP4", "NVFP4")
+# In these the scales are the only fields wider than a byte, so swapping them is all it takes.
+_SWAPPABLE = ("Q4_0", "Q4_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "MXFP4", "NVFP4")
 _LOW_NIBBLES = np.uint64(0x0F0F0F0F0F0F0F0F)
 _EACH_BYTE = 0x0101010101010101
+_first_use = threading.Lock()
+_used_types: set[str] = set()
+
+
+class Dequantized(Values):
+    """The float32 values of a tensor that is stored in ggml's blocks."""
+
+    def __init__(self, source: Source, dtype: DType, shape: Shape, big_endian: bool) -> None:
+        if dtype not in _SCALES_AT and dtype not in _OTHER_SCALES:
+            raise UndecodableError(f"the gguf package can't dequantize {dtype}")
+        if big_endian and dtype not in _SWAPPABLE:
+            raise UndecodableError(f"the layout of big-endian {dtype} is not defined")
+        step = CHUNK_ELEMENTS
+        if source.remote:
+            step = source.chunk_bytes // 4
+        super().__init__(FLOAT32, shape, step)
+        self.remote = source.remote
+        self._source = source
+        self._block_type = dtype
+        self._big_endian = big_endian
+
+    def read(self, start: int, stop: int) -> Bits:
+        """Read the blocks that hold a range, and dequantize them a chunk at a time."""
+        blocks = self._read_blocks(start, stop)
+        count = stop - start
+        skipped = start % self._block_type.block_elements  # of the first block's values
+        if 0 < count <= CHUNK_ELEMENTS:
+            return self._dequantize(blocks)[skipped : skipped + count]
+        out = np.empty(count, np.float32)
+        filled = 0
+        blocks_per_chunk = CHUNK_ELEMENTS // self._block_type.block_elements
+        for first in range(0, len(blocks), blocks_per_chunk):
+            numbers = self._dequantize(blocks[first : first + blocks_per_chunk])
+            wanted = numbers[skipped : skipped + count - filled]
+            out[filled : filled + len(wanted)] = wanted
+            filled += len(wanted)
+            skipped = 0
+        return out
+
+    def scales(self, piece: range) -> Array:
+        """Return numbers that are finite wherever the values are, and zero where they all are."""
+        blocks = self._read_blocks(piece.start, piece.stop)
+        if self._block_type == "MXFP4":
+            overflows = blocks[:, 0] > 250  # the largest exponents overflow float32
+            has_nonzero_code = (blocks[:, 1:] & 0x77).any(axis=1)
+            return np.where(overflows, np.inf, has_nonzero_code)
+        if self._block_type == "NVFP4":
+            return blocks[:, :4].astype(np.float32)
+        words = blocks.view("<u2")
+        if self._block_type == "IQ1_M":  # its scale is spread over the top bits of four words
+            nibbles = (words[:, 24:28] >> 12) << np.array([0, 4, 8, 12], np.uint16)
+            return np.asarray(np.bitwise_or.reduce(nibbles, axis=1)).view(np.float16)
+        columns = [offset // 2 for offset in _SCALES_AT[self._block_type]]
+        return words[:, columns].view(np.float16)
+
+    def _read_blocks(self, start: int, stop: int) -> Array:
+        """Read the blocks that hold a range of values, as rows of little-endian bytes."""
+        dtype = self._block_type
+        first = start // dtype.block_elements
+        last = (stop + dtype.block_elements - 1) // dtype.block_elements
+        data = self._source.read_at(first * dtype.block_bytes, (last - first) * dtype.block_bytes)
+        blocks = np.frombuffer(data, np.uint8).reshape(-1, dtype.block_bytes)
+        if self._big_endian:
+            blocks = blocks.copy()
+            for offset in _SCALES_AT.get(dtype, ()):
+                blocks[:, [offset, offset + 1]] = blocks[:, [offset + 1, offset]]
+        return blocks
+
+    def _dequantize(self, blocks: Array) -> Array:
+        with np.errstate(all="ignore"):
+            if self._block_type in DECODERS:
+                return DECODERS[self._block_type](blocks)
+            return _dequantize_with_gguf(blocks, self._block_type)
+
+
+def _dequantize_with_gguf(blocks: Array, dtype: DType) -> Array:
+    from gguf.constants import GGMLQuantizationType
+    from gguf.quants import dequantize
+
+    ggml_type = GGMLQuantizationType[dtype]
+    with _first_use:  # gguf builds a type's lookup grid on first use
+        if dtype not in _used_types:
+            dequantize(blocks[:1], ggml_type)
+            _used_types.add(dtype)
+    # As one long row: gguf loops in Python over groups of rows.
+    return np.asarray(dequantize(blocks.reshape(1, -1), ggml_type)).ravel()
+
+
+# Each decoder takes blocks as rows of bytes. NumPy is slow over short rows, so fields are moved as
+# wide items, and all arithmetic runs over whole arrays.
 
 
 def _field(blocks: Array, start: int, length: int) -> Array:

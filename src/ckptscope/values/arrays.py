@@ -1,16 +1,17 @@
-"""Reads parts of a tensor, chosen as NumPy's basic indexing chooses them."""
+"""Reads lazy values into a NumPy array or a torch tensor, whole or by a NumPy-style index."""
 
 from collections.abc import Sequence
 from types import EllipsisType
+from typing import Any
 
 import numpy as np
 
-from ckptscope.core.errors import UsageError
+from ckptscope.core.dtypes import Kind
+from ckptscope.core.errors import UndecodableError, UsageError, missing_package
 from ckptscope.core.formatting import shape_text
 from ckptscope.core.shapes import Shape
-from ckptscope.values.decode import read_array
 from ckptscope.values.lazy import Values
-from ckptscope.values.numbers import Array, Bits, to_array
+from ckptscope.values.numbers import WIDER_TYPES, Array, Bits, bits_dtype, is_native, to_array
 
 Item = int | slice | EllipsisType
 Index = Item | tuple[Item, ...]
@@ -31,6 +32,14 @@ def resolve(index: Index, shape: Shape) -> list[int | range]:
         place = len(items)
     items[place:place] = [slice(None)] * (len(shape) - len(items))
     return [range(size)[item] for item, size in zip(items, shape, strict=True)]  # type: ignore[index]
+
+
+def read_array(values: Values) -> Array:
+    """Read all of a tensor's values, in their shape and under their own dtype."""
+    out = np.empty(values.size, bits_dtype(values.dtype))
+    for piece in values.pieces():
+        out[piece.start : piece.stop] = values.read(piece.start, piece.stop)
+    return to_array(out, values.dtype).reshape(values.shape)
 
 
 def read_ranges(values: Values, sides: Sequence[range]) -> Bits:
@@ -66,3 +75,26 @@ def read_index(values: Values, index: Index | None, name: str) -> Array:
             sides.append(range(side, side + 1))
     bits = read_ranges(values, sides)
     return to_array(bits.flatten(), values.dtype).reshape(shape)
+
+
+def read_torch(values: Values, index: Index | None, name: str) -> Any:
+    """Read a whole tensor or a part of it into a torch tensor.
+
+    Types of under eight bits, which torch can't compute with, are widened exactly.
+    """
+    try:
+        import torch
+    except ImportError:
+        raise missing_package("read_torch needs torch", "torch") from None
+    dtype = values.dtype
+    if dtype.kind is Kind.STRING:
+        raise UndecodableError("torch has no tensors of strings", "use `read` for a NumPy array")
+    array = read_index(values, index, name)
+    if dtype.bits < 8:
+        return torch.from_numpy(array.astype(WIDER_TYPES[dtype.kind]))
+    if dtype == "complex32":
+        return torch.from_numpy(array).to(torch.complex32)
+    if is_native(dtype):
+        return torch.from_numpy(array)
+    bits = torch.from_numpy(array.view(bits_dtype(dtype)))
+    return bits.view(getattr(torch, dtype))
