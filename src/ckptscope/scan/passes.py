@@ -10,9 +10,9 @@ from ckptscope.core.errors import DamageError, UndecodableError
 from ckptscope.core.tensors import Tensor, elements_in
 from ckptscope.scan.executor import Reach, execute
 from ckptscope.sources.session import Advance, Session
+from ckptscope.sources.threads import Once
 from ckptscope.values.decode import open_unordered, open_values
 from ckptscope.values.lazy import CHUNK_ELEMENTS, Values
-from ckptscope.values.once import Once
 from ckptscope.values.store import Store
 
 _WORTH_FORKING = 200_000_000  # elements, which take ten times as long as starting the workers

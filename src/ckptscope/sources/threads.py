@@ -1,16 +1,18 @@
-"""Work on threads, with results in order and memory bounded."""
+"""Runs work on threads, with results in order, memory bounded, and shared work done once."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import copy_context
 from functools import cache
-from threading import Event
-from typing import TypeVar
+from threading import Event, Lock
+from typing import Generic, TypeVar
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 _BYTES_IN_FLIGHT_PER_JOB = 24 << 20
+_TASKS_IN_FLIGHT_PER_JOB = 8
+_SCRATCH_BYTES = 4 << 20
 
 
 def in_parallel(
@@ -20,28 +22,37 @@ def in_parallel(
     memory: Callable[[Task], int] = lambda task: 0,
     stop: Event | None = None,
 ) -> Iterator[tuple[Task, Result]]:
-    """Each task with its result. `memory` gives the bytes that a task holds until then.
+    """Call `work` on each task, and yield each task with its result, in order.
 
-    `stop` is set when no more results are wanted, so that long tasks can end early on Ctrl-C.
+    Args:
+        work: Does one task.
+        tasks: What to do. They are drawn only as they are needed.
+        jobs: The number of threads.
+        memory: Gives the bytes that a task holds until its result has been taken.
+        stop: Is set when no more results are wanted, so that long tasks can end early on Ctrl-C.
     """
     keep_scratch_memory()
     if jobs == 1:
-        yield from ((task, work(task)) for task in tasks)
+        for task in tasks:
+            yield task, work(task)
         return
     from concurrent.futures import Future, ThreadPoolExecutor
 
     pending: deque[tuple[Task, Future[Result]]] = deque()
-    held = 0
+    most_bytes = jobs * _BYTES_IN_FLIGHT_PER_JOB
+    most_tasks = jobs * _TASKS_IN_FLIGHT_PER_JOB
+    held_bytes = 0
     pool = ThreadPoolExecutor(jobs)
     try:
         for task in tasks:
-            held += memory(task)
-            while pending and (held > jobs * _BYTES_IN_FLIGHT_PER_JOB or len(pending) >= 8 * jobs):
+            held_bytes += memory(task)
+            while pending and (held_bytes > most_bytes or len(pending) >= most_tasks):
                 done, future = pending.popleft()
                 yield done, future.result()
-                held -= memory(done)
+                held_bytes -= memory(done)
             # The context carries the record of the command's inputs.
-            pending.append((task, pool.submit(copy_context().run, work, task)))
+            future = pool.submit(copy_context().run, work, task)
+            pending.append((task, future))
         while pending:
             done, future = pending.popleft()
             yield done, future.result()
@@ -54,8 +65,33 @@ def in_parallel(
 
 @cache  # once is enough, and later blocks come from the heap and must be zeroed
 def keep_scratch_memory() -> None:
-    """glibc holds on to twice the largest block that was ever freed, and gives up the rest.
+    """Make glibc keep the memory that chunks are worked on in, by freeing one larger block.
 
-    Without one larger than a chunk, each chunk's scratch is faulted in anew: a sixth of a diff.
+    It holds on to twice the largest block that was ever freed, and gives up the rest. Without one
+    larger than a chunk, each chunk's scratch is faulted in anew, which takes a sixth of a diff.
     """
-    bytes(4 << 20)
+    bytes(_SCRATCH_BYTES)
+
+
+class Once(Generic[Result]):
+    """A function that calls `compute` the first time, and from then on returns that result.
+
+    `compute` must not refer to its owner: the cycle would keep the result alive.
+    """
+
+    def __init__(self, compute: Callable[[], Result]) -> None:
+        self._compute = compute
+        self._lock = Lock()
+        self._results: list[Result] = []  # empty, or the one result
+
+    @property
+    def is_done(self) -> bool:
+        """Whether the result has been worked out."""
+        return bool(self._results)
+
+    def __call__(self) -> Result:
+        """Return the result, waiting for any other thread that is working it out."""
+        with self._lock:
+            if not self._results:
+                self._results.append(self._compute())
+        return self._results[0]

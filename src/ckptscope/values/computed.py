@@ -11,6 +11,7 @@ from ckptscope.core import recipes
 from ckptscope.core.dtypes import DType, Kind
 from ckptscope.core.errors import UndecodableError
 from ckptscope.core.shapes import Shape
+from ckptscope.sources.threads import Once
 from ckptscope.values.boxes import Box, boxes_within, whole, with_side
 from ckptscope.values.lazy import (
     Cached,
@@ -22,7 +23,6 @@ from ckptscope.values.lazy import (
     cached_if_small,
 )
 from ckptscope.values.numbers import Array, Bits, bits_dtype, rounded, to_numbers
-from ckptscope.values.once import Once
 from ckptscope.values.packed import UnpackedCodes
 
 _STEP = 1 << 18  # as float32, a chunk and its operands stay in a core's cache

@@ -15,6 +15,7 @@ from numpy.lib.stride_tricks import as_strided
 from ckptscope.core.dtypes import DType
 from ckptscope.core.errors import from_os_error
 from ckptscope.core.shapes import Rearrangement, Shape, Window, is_row_major, row_major, span
+from ckptscope.sources.threads import Once
 from ckptscope.values.boxes import (
     Box,
     as_index,
@@ -27,7 +28,6 @@ from ckptscope.values.boxes import (
     window_of,
 )
 from ckptscope.values.numbers import Bits, bits_dtype
-from ckptscope.values.once import Once
 
 CHUNK_ELEMENTS = 1 << 17  # as float64, these still fit in a core's cache
 _PIECE_ELEMENTS = 1 << 21

@@ -9,9 +9,9 @@ import numpy as np
 from ckptscope.core.dtypes import DTYPES, FLOAT32
 from ckptscope.core.errors import UndecodableError
 from ckptscope.core.shapes import Shape
+from ckptscope.sources.threads import Once
 from ckptscope.values.lazy import Values
 from ckptscope.values.numbers import Array, Bits
-from ckptscope.values.once import Once
 
 
 class UnpackedCodes(Values):
