@@ -1,1 +1,1 @@
-"""Bytes by position: a file, a slice of one, an archive member, a URL."""
+"""Reads bytes by position, from a file, an archive member or a URL, and writes files safely."""

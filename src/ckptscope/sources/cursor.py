@@ -1,4 +1,4 @@
-"""Sequential reading that skips cheaply."""
+"""Reads a source from front to back through a buffer, and skips over weights cheaply."""
 
 from struct import Struct
 from typing import Any
@@ -8,19 +8,24 @@ from ckptscope.core.formatting import size_text
 from ckptscope.core.limits import MAX_HEADER_BYTES
 from ckptscope.sources.base import Source
 
-_FIRST_WINDOW = 16 << 10
-_NEARBY = 512  # a skip this short, over one string, still counts as sequential
-_LOCAL_WINDOW = 256 << 10
-_REMOTE_WINDOW = 64 << 20
+_SHORTEST_READ = 16 << 10
+_LONGEST_LOCAL_READ = 256 << 10
+_LONGEST_REMOTE_READ = 64 << 20
+_SHORT_SKIP = 512  # a skip this short, over one string, still counts as sequential
+_USUAL_LINE = 256
 
 
 class Cursor:
     """A position in a source, with a buffer that doubles while reading stays sequential.
 
     A header therefore takes few reads and at most twice its bytes, and a jump over weights takes
-    one small read. Hot loops use `buffer` and `start` directly, after `fill`.
+    one small read. With `header_only`, what is skipped is no weights, and reading counts as
+    sequential throughout.
 
-    With `header_only`, what is skipped is no weights, and reading counts as sequential throughout.
+    Attributes:
+        position: Where the next `take` begins.
+        buffer: The bytes that are held. Hot loops use it directly, after `fill`.
+        start: Where in the source the buffer begins.
     """
 
     def __init__(self, source: Source, position: int = 0, header_only: bool = False) -> None:
@@ -29,28 +34,33 @@ class Cursor:
         self.buffer = b""
         self.start = position
         self._header_only = header_only
-        self._run = 0  # bytes read since the last jump
+        self._read_since_jump = 0
+        self._longest_read = _LONGEST_LOCAL_READ
+        if source.remote:
+            self._longest_read = _LONGEST_REMOTE_READ
 
     def fill(self, position: int, length: int) -> int:
-        """Buffers `length` bytes at `position`, or all that are left; gives their index."""
+        """Buffer `length` bytes at `position`, or all that are left, and return their index."""
         index = position - self.start
         held = len(self.buffer)
-        end = self.start + held
         if 0 <= index <= held:
-            if index + length <= held or end == self.source.size:
+            if index + length <= held or self.start + held == self.source.size:
                 return index
             kept = self.buffer[index:]
         else:
-            kept, end = b"", position
-            if not (self._header_only or 0 < index < held + _NEARBY):
-                self._run = 0
-        widest = _REMOTE_WINDOW if self.source.remote else _LOCAL_WINDOW
-        wanted = max(length - len(kept), min(self._run, widest), _FIRST_WINDOW)
-        self.buffer, self.start = kept + self.source.read_some(end, wanted), position
-        self._run += wanted
+            kept = b""
+            is_short_skip = 0 < index < held + _SHORT_SKIP
+            if not (self._header_only or is_short_skip):
+                self._read_since_jump = 0
+        read_ahead = min(self._read_since_jump, self._longest_read)
+        wanted = max(length - len(kept), read_ahead, _SHORTEST_READ)
+        self.buffer = kept + self.source.read_some(position + len(kept), wanted)
+        self.start = position
+        self._read_since_jump += wanted
         return 0
 
     def bytes_at(self, position: int, length: int) -> bytes:
+        """Return exactly `length` bytes at `position`, without moving."""
         index = position - self.start
         if index < 0 or index + length > len(self.buffer):
             self.require(position + length)
@@ -60,30 +70,35 @@ class Cursor:
         return self.buffer[index : index + length]
 
     def take(self, length: int) -> bytes:
+        """Return the next `length` bytes, and move past them."""
         data = self.bytes_at(self.position, length)
         self.position += length
         return data
 
     def unpack(self, layout: Struct) -> tuple[Any, ...]:
+        """Return the fields of the next record, and move past it."""
         return layout.unpack(self.take(layout.size))
 
     def line(self) -> bytes:
-        """The bytes up to the next newline, which is passed."""
-        wanted = 256
+        """Return the bytes before the next newline, and move past that."""
+        wanted = _USUAL_LINE
         while True:
             index = self.fill(self.position, wanted)
-            found = self.buffer.find(b"\n", index)
-            if found >= 0:
-                return self.take(found - index + 1)[:-1]
+            newline = self.buffer.find(b"\n", index)
+            if newline >= 0:
+                return self.take(newline - index + 1)[:-1]
             self.require(self.start + len(self.buffer) + 1)
-            wanted = 2 * (len(self.buffer) - index)
+            searched = len(self.buffer) - index
+            wanted = 2 * searched
             if wanted > MAX_HEADER_BYTES:
-                raise over_limit(self.source, f"a line of over {size_text(wanted / 2)}")
+                raise over_limit(self.source, f"a line of over {size_text(searched)}")
 
     def skip(self, length: int) -> None:
+        """Move past `length` bytes without reading them."""
         self.require(self.position + length)
         self.position += length
 
     def require(self, end: int) -> None:
+        """Raise DamageError unless the source reaches as far as `end`."""
         if end > self.source.size:
             raise truncated(self.source, end, self.source.size)

@@ -1,4 +1,4 @@
-"""Random access to data that can only be decoded from its start: deflate, gzip, bytes as text."""
+"""Gives random access to data that can only be decoded from its start, such as deflate or gzip."""
 
 import copy
 import threading
@@ -13,13 +13,16 @@ from ckptscope.core.tensors import Address
 from ckptscope.sources.base import CHUNK_BYTES, Source
 
 GZIP_MAGIC = b"\x1f\x8b"
+_GZIP_WBITS = 31  # how zlib is told to expect a gzip header
+_DEFLATE_WBITS = -15  # or no header at all
+_READS_PER_CHUNK = 16  # a decoder reads little at a time, since its output may be much larger
 _LANDMARKS = 128
 _RECENT_STOPS = 8
 _LARGEST_REMOTE_GZIP = 16 << 20
 
 
 class Decoder(ABC):
-    """Decodes a source piece by piece. A copy goes on from the same place."""
+    """A decoder of a source, piece by piece. `consumed` counts the bytes that it has read."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
@@ -27,20 +30,24 @@ class Decoder(ABC):
 
     @abstractmethod
     def next_piece(self) -> bytes:
-        """The next bytes; none at the end."""
+        """Return the next decoded bytes, which are empty at the end."""
 
     def copy(self) -> Self:
+        """Return a decoder that goes on from the same place."""
         return copy.copy(self)
 
 
 class Inflater(Decoder):
+    """A decoder of a bare deflate stream, or with `gzip` of a gzip file."""
+
     def __init__(self, source: Source, gzip: bool = False) -> None:
         super().__init__(source)
         self._gzip = gzip
-        self._zlib = zlib.decompressobj(31 if gzip else -15)
+        self._zlib = zlib.decompressobj(_GZIP_WBITS if gzip else _DEFLATE_WBITS)
 
     def next_piece(self) -> bytes:
-        step = self.source.chunk_bytes // 16
+        """Inflate up to a chunk."""
+        step = self.source.chunk_bytes // _READS_PER_CHUNK
         while not self._zlib.eof or self._start_next_member():
             data = self._zlib.unconsumed_tail
             if not data:
@@ -55,24 +62,27 @@ class Inflater(Decoder):
         return b""
 
     def _start_next_member(self) -> bool:
-        """Parallel compressors write several gzip files, one after another."""
+        """Go on to a further gzip member, if there is one. Parallel compressors write several."""
         start = self.consumed - len(self._zlib.unused_data)
         if not self._gzip or self.source.read_some(start, 2) != GZIP_MAGIC:
             return False
-        self.consumed, self._zlib = start, zlib.decompressobj(31)
+        self.consumed = start
+        self._zlib = zlib.decompressobj(_GZIP_WBITS)
         return True
 
     def copy(self) -> Self:
+        """Return a decoder that goes on from the same place."""
         twin = super().copy()
         twin._zlib = self._zlib.copy()
         return twin
 
 
 class Latin1Decoder(Decoder):
-    """Bytes that pickle protocol 2 wrote as text, one code point each, in UTF-8."""
+    """A decoder of bytes that pickle protocol 2 wrote as UTF-8 text, one code point each."""
 
     def next_piece(self) -> bytes:
-        data = self.source.read_some(self.consumed, CHUNK_BYTES // 16)
+        """Decode the whole characters in the next read."""
+        data = self.source.read_some(self.consumed, CHUNK_BYTES // _READS_PER_CHUNK)
         if len(data) > 1 and data[-1] >= 0xC0:  # half of a character
             data = data[:-1]
         self.consumed += len(data)
@@ -93,7 +103,8 @@ class _Stop(NamedTuple):
 class Decoded(Source):
     """A decoder's output, of a size that is known beforehand.
 
-    Each read goes on from the nearest place where an earlier one stopped.
+    Each read goes on from the nearest stop before it: where a recent read ended, or one of the
+    landmarks that reads leave behind at even distances.
     """
 
     def __init__(self, address: Address, size: int, decoder: Decoder) -> None:
@@ -104,32 +115,40 @@ class Decoded(Source):
         self._recent: deque[_Stop] = deque(maxlen=_RECENT_STOPS)
 
     def _read(self, offset: int, length: int) -> bytes:
-        with self._lock:
-            stops = [
-                stop for stop in (*self._recent, *self._landmarks.values()) if stop.start <= offset
-            ]
-        start, piece, decoder = max(stops, key=lambda stop: stop.start)
+        start, piece, decoder = self._last_stop_before(offset)
         decoder = decoder.copy()
         end = offset + length
         parts = [piece[offset - start : end - start]]
         while start + len(piece) < end:
             start += len(piece)
-            if start // self._spacing not in self._landmarks:
-                with self._lock:
-                    self._landmarks[start // self._spacing] = _Stop(start, b"", decoder.copy())
+            self._leave_landmark(start, decoder)
             piece = decoder.next_piece()
             if not piece:
                 raise malformed(self, f"its data ends after {start:,} of {self.size:,} bytes")
             parts.append(piece[max(0, offset - start) : end - start])
         with self._lock:
-            self._recent.append(_Stop(start, piece, decoder))
             if end == self.size:  # many finished members may be waiting on threads at once
                 self._recent.clear()
+            else:
+                self._recent.append(_Stop(start, piece, decoder))
         return b"".join(parts)
+
+    def _last_stop_before(self, offset: int) -> _Stop:
+        with self._lock:
+            stops = [*self._recent, *self._landmarks.values()]
+        earlier = [stop for stop in stops if stop.start <= offset]
+        return max(earlier, key=lambda stop: stop.start)
+
+    def _leave_landmark(self, position: int, decoder: Decoder) -> None:
+        """Remember a decoder that stands at `position`, unless that stretch has a landmark."""
+        stretch = position // self._spacing
+        if stretch not in self._landmarks:
+            with self._lock:
+                self._landmarks[stretch] = _Stop(position, b"", decoder.copy())
 
 
 def gunzip(source: Source) -> Source:
-    """What a gzip file holds, as far as it goes. Finding the size takes one pass over it."""
+    """Open what a gzip file holds, as far as it goes. Finding the size takes one pass over it."""
     if source.remote and source.size > _LARGEST_REMOTE_GZIP:
         raise AccessError(f"{source} is gzipped, so it can't be read in parts", "download it first")
     inflater = Inflater(source, gzip=True)
