@@ -1,4 +1,4 @@
-"""Tar members as slices."""
+"""Finds the members of a tar archive, whole or cut short, and opens each as a slice of it."""
 
 import io
 import posixpath
@@ -14,12 +14,15 @@ _LONGEST_HEADER = 1 << 20
 
 
 class Tar(NamedTuple):
+    """An archive, with its regular files by name."""
+
     source: Source
     members: dict[str, Source]  # a cut member holds what is left of it
-    expected_size: int
+    expected_size: int  # the least that an archive with these members takes
 
     @property
     def is_cut(self) -> bool:
+        """Whether it ends too early."""
         return self.expected_size > self.source.size
 
 
@@ -41,12 +44,19 @@ class _HeaderReader(io.RawIOBase):
         if not 0 <= size <= _LONGEST_HEADER:
             raise over_limit(cursor.source, f"a tar header of {size:,} bytes")
         length = min(size, cursor.source.size - cursor.position)
-        return cursor.take(length) if length > 0 else b""
+        if length <= 0:
+            return b""
+        return cursor.take(length)
 
 
 def read_tar(source: Source) -> Tar:
+    """Read an archive's headers, as far as they go.
+
+    Raises:
+        DamageError: Its members overlap or are too many, or its headers give none.
+    """
     members: dict[str, Source] = {}
-    end = 0
+    end = 0  # of the last member's data
     try:
         with tarfile.TarFile(fileobj=_HeaderReader(source)) as archive:
             for number, info in enumerate(archive):
@@ -54,14 +64,20 @@ def read_tar(source: Source) -> Tar:
                     raise over_limit(source, f"more than {MAX_TENSORS:,} members")
                 if info.size < 0 or info.offset_data < end:
                     raise malformed(source, "its tar members overlap")
-                end = info.offset_data + info.size * info.isreg()
+                end = info.offset_data
                 if info.isreg():
+                    end += info.size
                     name = posixpath.normpath(info.name)
-                    size = max(0, min(info.size, source.size - info.offset_data))
-                    address = source.member_address(name)
-                    members[name] = Slice(source, info.offset_data, size, address)
+                    members[name] = _open_member(source, info, name)
     except (tarfile.TarError, ValueError, IndexError, RecursionError) as error:
-        if end + tarfile.BLOCKSIZE <= source.size and not members:
+        has_room_for_header = end + tarfile.BLOCKSIZE <= source.size
+        if has_room_for_header and not members:
             raise malformed(source, f"its tar headers are damaged ({error})") from None
+    padding = -end % tarfile.BLOCKSIZE
     # A whole archive ends with at least one block of zeros.
-    return Tar(source, members, end + -end % tarfile.BLOCKSIZE + tarfile.BLOCKSIZE)
+    return Tar(source, members, end + padding + tarfile.BLOCKSIZE)
+
+
+def _open_member(source: Source, info: tarfile.TarInfo, name: str) -> Source:
+    left = max(0, source.size - info.offset_data)
+    return Slice(source, info.offset_data, min(info.size, left), source.member_address(name))
