@@ -27,8 +27,10 @@ def recording_inputs() -> Iterator[None]:
 
     A command that runs inside another adds to the outer one's record.
     """
-    outer = _INPUTS.get()
-    token = _INPUTS.set(set() if outer is None else outer)
+    inputs = _INPUTS.get()
+    if inputs is None:
+        inputs = set()
+    token = _INPUTS.set(inputs)
     try:
         yield
     finally:
@@ -48,13 +50,17 @@ def not_recording_inputs() -> Iterator[None]:
 def record_input(path: str | os.PathLike[str]) -> None:
     """Add a file to the running command's inputs."""
     inputs = _INPUTS.get()
-    if inputs is not None and (file := _file_id(path)):
+    if inputs is None:
+        return
+    file = _file_id(path)
+    if file is not None:
         inputs.add(file)
 
 
 def is_input(path: str | os.PathLike[str]) -> bool:
     """Return whether the running command has read this file, under any name."""
-    return _file_id(path) in (_INPUTS.get() or ())
+    inputs = _INPUTS.get()
+    return inputs is not None and _file_id(path) in inputs
 
 
 def _file_id(path: str | os.PathLike[str]) -> FileId | None:

@@ -1,4 +1,4 @@
-"""Where a file or folder is, on any kind of storage."""
+"""`Location`, the path of a file or folder on any kind of storage: a disk, a server, a bucket."""
 
 import re
 from abc import ABC, abstractmethod
@@ -11,32 +11,45 @@ from ckptscope.sources.base import Source
 _IGNORED_FOLDERS = frozenset(
     {".git", ".hg", ".svn", ".dvc", ".cache", ".huggingface", "__pycache__", ".ipynb_checkpoints"}
 )
+# A root, a URL's scheme, or a Windows drive.
 _ABSOLUTE = re.compile(r"[/\\]|[A-Za-z][A-Za-z0-9+.-]*:[/\\]|[A-Za-z]:")
 
 
 class Entity(Enum):
+    """What is found at a location."""
+
     FILE = "file"
     FOLDER = "folder"
 
 
 def is_ignored_folder(name: str) -> bool:
-    """Version control and caches, which are never part of a model."""
+    """Return whether a folder is version control's or a cache, and so never part of a model."""
     return name in _IGNORED_FOLDERS
 
 
 def confined(relative: str) -> str | None:
-    """A path from a file, with `/` between its parts; None if it could leave its folder."""
+    """Return a path that a file gives, with `/` between its parts.
+
+    Return None if it could lead out of the folder that it is relative to.
+    """
+    if "\0" in relative or _ABSOLUTE.match(relative):
+        return None
     parts = [part for part in re.split(r"[/\\]", relative) if part not in ("", ".")]
-    if not parts or ".." in parts or "\0" in relative or _ABSOLUTE.match(relative):
+    if not parts or ".." in parts:
         return None
     return "/".join(parts)
 
 
 class Location(ABC):
-    """A path. `str()` of it is fit to show: it holds no token or signature."""
+    """The path of a file or a folder. `str()` of it is fit to show: it holds no token or signature.
+
+    Attributes:
+        remote: Whether it is on another machine.
+        listable: Whether it is cheap to learn what lies beside it.
+    """
 
     remote = False
-    listable = True  # whether it is cheap to learn what lies beside it
+    listable = True
 
     def __init__(self, shown: str) -> None:
         self._shown = shown
@@ -45,7 +58,7 @@ class Location(ABC):
         return self._shown
 
     def __fspath__(self) -> str:
-        """This makes it a target, which `Session.locate` gives back as it is."""
+        """Let it stand as a target, which `Session.locate` gives back as it is."""
         return self._shown
 
     def __eq__(self, other: object) -> bool:
@@ -56,28 +69,36 @@ class Location(ABC):
 
     @property
     def name(self) -> str:
+        """The last part of the path."""
         return self._shown.rstrip("/").rpartition("/")[2]
 
     @property
     @abstractmethod
-    def parent(self) -> "Location": ...
+    def parent(self) -> "Location":
+        """The folder that holds it."""
 
     @abstractmethod
-    def child(self, relative: str) -> "Location": ...
+    def child(self, relative: str) -> "Location":
+        """Return a path under this folder. For one that a file's contents give, use `beside`."""
 
     @abstractmethod
     def entity(self) -> Entity:
-        """Raises NotFoundError where there is nothing."""
+        """Return whether it is a file or a folder.
+
+        Raises:
+            NotFoundError: There is nothing there.
+        """
 
     @abstractmethod
-    def open(self) -> Source: ...
+    def open(self) -> Source:
+        """Open the file's bytes."""
 
     @abstractmethod
     def files(self, recursive: bool = True) -> list[str]:
-        """A folder's files, relative to it."""
+        """List a folder's files, relative to it."""
 
     def walk(self, recursive: bool = True) -> tuple[list[str], list[AccessError]]:
-        """As `files`, but it carries on past subfolders that can't be read, and gives those too."""
+        """List a folder's files, and give an error for each subfolder that can't be read."""
         return self.files(recursive), []
 
     @property
@@ -86,26 +107,32 @@ class Location(ABC):
         return None
 
     def beside(self, relative: str) -> "Location":
-        """The file that this one names. Every path taken from a file's contents comes here."""
+        """Return the file that this one names. Every path taken from a file's contents comes here.
+
+        Raises:
+            DamageError: It lies outside this file's folder.
+        """
         safe = confined(relative)
-        sibling = None if safe is None else self.parent.child(safe)
-        if sibling is None or not self._may_refer_to(sibling):
-            message = f"{self} refers to {clip(relative)!r}, which lies outside its folder"
-            raise damage("unsafe-path", message)
-        return sibling
+        if safe is not None:
+            sibling = self.parent.child(safe)
+            if self._may_refer_to(sibling):
+                return sibling
+        message = f"{self} refers to {clip(relative)!r}, which lies outside its folder"
+        raise damage("unsafe-path", message)
 
     def _may_refer_to(self, sibling: "Location") -> bool:
+        """Return whether a path within this file's folder leads nowhere else, as a link could."""
         return True
 
     def exists(self) -> bool:
-        """Whether there is a file here."""
+        """Return whether there is a file here."""
         try:
             return self.entity() is Entity.FILE
         except NotFoundError:
             return False
 
     def read(self) -> bytes:
-        """The whole of a small file."""
+        """Read the whole of a small file."""
         source = self.open()
         try:
             return source.read_all()

@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all, and sets of files that do."""
+"""Writes a file, or a set of files, so that it appears whole or not at all."""
 
 import os
 import signal
@@ -17,17 +17,24 @@ _ENDING_SIGNALS = [
 
 
 class Staging:
-    """Files under temporary names, beside where they will go."""
+    """Files that are being written under temporary names, beside where they will go.
+
+    Attributes:
+        temporary: The temporary path for each final one.
+    """
 
     def __init__(self) -> None:
         self.temporary: dict[Path, Path] = {}
-        self.new_folders: list[Path] = []
+        self._new_folders: list[Path] = []
 
     @contextmanager
     def create(self, path: Path) -> Iterator[BinaryIO]:
+        """Open a temporary file for `path`, and sync it to the disk at the end of the block."""
         temporary = _hidden(path, "partial")
         try:
-            self.new_folders += [up for up in reversed(path.parents) if not up.exists()]
+            for folder in reversed(path.parents):
+                if not folder.exists():
+                    self._new_folders.append(folder)
             path.parent.mkdir(parents=True, exist_ok=True)
             self.temporary[path] = temporary
             with temporary.open("xb") as file:
@@ -38,27 +45,32 @@ class Staging:
             raise from_os_error(error, path, "write") from None
 
     def discard(self) -> None:
+        """Remove the temporary files, and the folders that were made for them."""
         for temporary in self.temporary.values():
             with suppress(OSError):
                 temporary.unlink()
-        for folder in reversed(self.new_folders):
+        for folder in reversed(self._new_folders):
             with suppress(OSError):
                 folder.rmdir()
 
 
 @contextmanager
 def staged(force: bool, outdated: Callable[[], Iterable[Path]] = list) -> Iterator[Staging]:
-    """The files created inside take their names at the end, or are removed after any failure.
+    """Give the files created in the block their names at its end, or remove them if it fails.
 
-    `outdated` lists further files that the new ones supersede. Without `force`, finding any of
-    those or a name that is taken raises UsageError, even if it appeared in the meantime. So does
-    finding one of the command's inputs among them, with or without `force`.
+    Args:
+        force: Whether existing files may be replaced.
+        outdated: Lists further files that the new ones supersede, and that are removed.
+
+    Raises:
+        UsageError: A file that would go is one of the command's inputs, or `force` is not set.
+            That holds for a file that appeared in the meantime too.
     """
     staging = Staging()
     try:
         yield staging
         with _signals_deferred():
-            taken = filter(os.path.lexists, staging.temporary)
+            taken = [path for path in staging.temporary if os.path.lexists(path)]
             older = list(dict.fromkeys([*taken, *outdated()]))
             claim(older, force)
             _swap(staging.temporary, older, force)
@@ -69,12 +81,9 @@ def staged(force: bool, outdated: Callable[[], Iterable[Path]] = list) -> Iterat
 
 
 def write_whole(path: Path, data: bytes, force: bool) -> None:
+    """Write one file, so that it appears whole or not at all."""
     with staged(force) as staging, staging.create(path) as file:
         file.write(data)
-
-
-def exists_already(path: Path) -> UsageError:
-    return UsageError(f"{path} exists already", "add --force to replace it")
 
 
 def claim(outputs: Collection[Path], force: bool) -> None:
@@ -91,13 +100,22 @@ def claim(outputs: Collection[Path], force: bool) -> None:
             raise UsageError(message, "name another output")
     for output in outputs:
         if os.path.lexists(output) and not force:
-            raise exists_already(output)
+            raise _exists_already(output)
+
+
+def _exists_already(path: Path) -> UsageError:
+    return UsageError(f"{path} exists already", "add --force to replace it")
 
 
 def _swap(temporary: dict[Path, Path], older: list[Path], force: bool) -> None:
-    """All older files leave before the first new one arrives, so not even a crash mixes them."""
+    """Put the new files in place of the older ones, and undo every step if one fails.
+
+    All the older files leave before the first new one arrives, so not even a crash mixes them.
+    """
     replaces_in_one_step = len(temporary) == 1 and older == list(temporary)
-    backups = {} if replaces_in_one_step else {path: _hidden(path, "old") for path in older}
+    backups = {}
+    if not replaces_in_one_step:
+        backups = {path: _hidden(path, "old") for path in older}
     try:
         with ExitStack() as undo:
             for path, backup in backups.items():
@@ -110,7 +128,7 @@ def _swap(temporary: dict[Path, Path], older: list[Path], force: bool) -> None:
                 staged_file.replace(path)
             undo.pop_all()
     except FileExistsError:
-        raise exists_already(path) from None
+        raise _exists_already(path) from None
     except OSError as error:
         raise from_os_error(error, path, "write") from None
     for folder in {path.parent for path in temporary}:
@@ -131,13 +149,16 @@ def _sync_folder(folder: Path) -> None:
 
 @contextmanager
 def _signals_deferred() -> Iterator[None]:
-    """A signal that would end the program takes effect only after the block."""
+    """Hold back a signal that would end the program until after the block."""
     received: list[int] = []
-    is_main = threading.current_thread() is threading.main_thread()  # no other may set handlers
-    previous = {
-        number: signal.signal(number, lambda number, frame: received.append(number))
-        for number in (_ENDING_SIGNALS if is_main else ())
-    }
+
+    def note(number: int, frame: object) -> None:
+        received.append(number)
+
+    previous = {}
+    if threading.current_thread() is threading.main_thread():  # no other may set handlers
+        for ending in _ENDING_SIGNALS:
+            previous[ending] = signal.signal(ending, note)
     try:
         yield
     finally:
@@ -148,4 +169,6 @@ def _signals_deferred() -> Iterator[None]:
 
 
 def _hidden(path: Path, ending: str) -> Path:
-    return path.with_name(f".{path.name[:100]}.{os.urandom(4).hex()}.{ending}")
+    """Return a new hidden name beside a path, short enough for any filesystem."""
+    unique = os.urandom(4).hex()
+    return path.with_name(f".{path.name[:100]}.{unique}.{ending}")

@@ -1,11 +1,10 @@
-"""What the steps of one job share."""
+"""`Session`, which holds what the steps of a job share: threads, progress and connections."""
 
 import copy
 import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ckptscope.core.errors import UsageError
@@ -24,57 +23,81 @@ _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 
 @contextmanager
 def no_progress(label: str, total: int) -> Iterator[Advance]:
+    """Show no progress."""
     yield lambda done: None
 
 
-class Session:
-    """Threads, progress, messages and connections. A hub repository stays at one commit in it.
+def _ignore(message: str) -> None:
+    """Show no remark."""
 
-    `progress(label, total_bytes)` is a context manager that gives a function to call with each
-    number of bytes done. `notify` is given remarks, such as which file of a folder was taken.
-    `cluster` is a Dask scheduler's address or a `distributed.Client`, on which to scan values.
+
+class Session:
+    """The threads, progress bars, remarks and connections of one or more calls.
+
+    A hub repository stays at one commit for as long as a session lasts.
+
+    Args:
+        jobs: How many threads or processes to use. The default is one for each usable core.
+        progress: Called as `progress(label, total_bytes)` for each long step. It is a context
+            manager, which gives a function to call with each number of bytes done.
+        notify: Called with each remark, such as which file of a folder was taken.
+        cluster: A Dask scheduler's address or a `distributed.Client`, on which to scan values.
     """
 
     def __init__(
         self,
         jobs: int | None = None,
         progress: Progress = no_progress,
-        notify: Callable[[str], None] = lambda message: None,
+        notify: Callable[[str], None] = _ignore,
         cluster: Any = None,
     ) -> None:
         self.cluster = cluster
         self.jobs = jobs or _usable_cores()
         self.progress = progress
         self.notify = notify
+        self._network: Network | None = None  # made for the first URL
 
     def with_progress(self, progress: Progress) -> "Session":
-        """A quiet one for work in the background, on the same connections."""
+        """Return a session for work in the background: on the same connections, with no remarks."""
         other = copy.copy(self)
-        other.progress, other.notify = progress, lambda message: None
+        other.progress = progress
+        other.notify = _ignore
         return other
 
     def locate(self, target: Target) -> Location:
+        """Return the location that a path or a URL names.
+
+        Raises:
+            UsageError: It is neither, or it is a URL that is not valid.
+            AccessError: It names a hub repository that can't be listed.
+        """
         if isinstance(target, Location):
             return target
         if not isinstance(target, str | os.PathLike):
             hint = "give a path or a URL; `inspect`, `stats` and `diff` also take a dict of tensors"
             raise UsageError(f"an object of type {type(target).__name__} is no target", hint)
         path = os.fspath(target)
-        return self._network.locate(path) if is_url(path) else LocalPath(path)
+        if is_url(path):
+            return self._connect().locate(path)
+        return LocalPath(path)
 
     @property
     def traffic(self) -> tuple[int, int]:
         """The requests made for files' bytes so far, and the bytes that they fetched."""
-        return self._network.traffic.totals if "_network" in vars(self) else (0, 0)
+        if self._network is None:
+            return 0, 0
+        return self._network.traffic.totals
 
-    @cached_property
-    def _network(self) -> "Network":
+    def _connect(self) -> "Network":
         from ckptscope.sources.remote.network import Network
 
-        return Network(self.notify)
+        if self._network is None:
+            self._network = Network(self.notify)
+        return self._network
 
 
 def is_url(path: str) -> bool:
+    """Return whether a target begins with a scheme, such as `https://` or `s3://`."""
     return _URL.match(path) is not None
 
 
