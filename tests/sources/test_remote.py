@@ -25,7 +25,7 @@ from servers import COMMIT, Server
 
 import ckptscope
 from ckptscope.sources.remote import retries
-from ckptscope.sources.remote.hub_names import parse_hub_name
+from ckptscope.sources.remote.hub_names import HubName, parse_hub_name
 
 MB = 1 << 20
 
@@ -140,7 +140,7 @@ def test_small_tensors_that_were_not_asked_for_stay_behind(tmp_path, server):
 @pytest.mark.parametrize(
     "fault", ["drop", "stall", (500, {}), (503, {}), (524, {}), (429, {"Retry-After": "7"})]
 )
-def test_passing_faults_are_tried_again(server, big, out, waits, monkeypatch, fault):
+def test_transient_errors_are_tried_again(server, big, out, waits, monkeypatch, fault):
     monkeypatch.setenv("CKPTSCOPE_TIMEOUT", "0.25" if fault == "stall" else "15")
     server.faults = [fault, None, fault]  # for the header, and then for values
     ckptscope.convert(big, out)
@@ -178,15 +178,15 @@ def test_a_file_that_changes_midway(server, big, run):
 @pytest.mark.parametrize(
     ("url", "expected"),
     [
-        ("hf://a/b", ("model", "a/b", None, "")),
-        ("hf://a/b@v1/onnx/m.onnx", ("model", "a/b", "v1", "onnx/m.onnx")),
-        ("hf://datasets/a/b@refs/pr/3/x", ("dataset", "a/b", "refs/pr/3", "x")),
-        ("https://huggingface.co/a/b/", ("model", "a/b", None, "")),
-        ("https://huggingface.co/a/b/tree/main", ("model", "a/b", "main", "")),
-        ("https://huggingface.co/gpt2/blob/main/x.bin", ("model", "gpt2", "main", "x.bin")),
+        ("hf://a/b", HubName("model", "a/b", None, "")),
+        ("hf://a/b@v1/onnx/m.onnx", HubName("model", "a/b", "v1", "onnx/m.onnx")),
+        ("hf://datasets/a/b@refs/pr/3/x", HubName("dataset", "a/b", "refs/pr/3", "x")),
+        ("https://huggingface.co/a/b/", HubName("model", "a/b", None, "")),
+        ("https://huggingface.co/a/b/tree/main", HubName("model", "a/b", "main", "")),
+        ("https://huggingface.co/gpt2/blob/main/x.bin", HubName("model", "gpt2", "main", "x.bin")),
         (
             "https://hf.co/a/b/resolve/x%2Fy/a%20b.gguf?download=true",
-            ("model", "a/b", "x/y", "a b.gguf"),
+            HubName("model", "a/b", "x/y", "a b.gguf"),
         ),
         ("https://huggingface.co.example.org/a/b", None),
     ],

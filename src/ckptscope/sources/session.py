@@ -86,7 +86,8 @@ class Session:
         """The requests made for files' bytes so far, and the bytes that they fetched."""
         if self._network is None:
             return 0, 0
-        return self._network.traffic.totals
+        traffic = self._network.traffic
+        return traffic.requests, traffic.bytes
 
     def _connect(self) -> "Network":
         from ckptscope.sources.remote.network import Network

@@ -1,1 +1,1 @@
-"""Files on other machines: HTTP, the Hugging Face hub, and object stores."""
+"""Reads files on other machines: by HTTP, on the Hugging Face hub, and in object stores."""

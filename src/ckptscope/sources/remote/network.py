@@ -1,4 +1,4 @@
-"""Chooses the client that a URL needs."""
+"""Chooses the client that a URL needs: the hub's, plain HTTP, or an object store's."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -22,6 +22,12 @@ class Network:
         self.traffic = Traffic()
 
     def locate(self, url: str) -> Location:
+        """Return the location that a URL names.
+
+        Raises:
+            UsageError: The URL is not valid.
+            AccessError: It names a hub repository that can't be listed.
+        """
         from ckptscope.sources.remote.hub_names import parse_hub_name
 
         try:
@@ -29,8 +35,9 @@ class Network:
             parts.port  # noqa: B018 - raises if it is no number
         except ValueError:
             raise UsageError("that URL is not valid", "check its host and port") from None
-        if name := parse_hub_name(url):
-            return self._hub.locate(name)
+        hub_name = parse_hub_name(url)
+        if hub_name is not None:
+            return self._hub.locate(hub_name)
         if parts.scheme in ("http", "https"):
             from ckptscope.sources.remote.http import Url
 
