@@ -50,6 +50,7 @@ class Step(NamedTuple):
         rearrangement: Where the elements go, for a step that was made for one tensor's shape.
         numbers: The axes or sizes that a name map gives it.
         part: Which of a map line's several tensors it is for, if only for one.
+        epsilon: That with which a batch norm was fused.
     """
 
     kind: StepKind
@@ -57,6 +58,7 @@ class Step(NamedTuple):
     rearrangement: Rearrangement | None = None
     numbers: tuple[int, ...] = ()
     part: int | None = None
+    epsilon: float | None = None
 
     def __str__(self) -> str:
         """Return the step as a name map spells it, such as `split 0 64,16,16`."""

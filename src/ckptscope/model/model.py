@@ -140,6 +140,8 @@ class Model:
     @cached_property
     def is_head_tied(self) -> bool | None:
         """Whether its loader uses the embedding as the head. None where that isn't known."""
+        if self.config_fault:
+            return None
         return self.convention.is_head_tied(self.settings, self.contents.tensors)
 
     @cached_property

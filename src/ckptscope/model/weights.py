@@ -88,6 +88,16 @@ class Weight:
         return assembly.recipe.reason if isinstance(assembly.recipe, Unknowable) else None
 
     @property
+    def is_in_graph(self) -> bool:
+        """Whether it is stored in a graph, whose exporter may have renamed or transposed it."""
+        return self.stored.graph is not None
+
+    @property
+    def original_name(self) -> str:
+        """The first stored name of its values, which all the weights that are tied to it share."""
+        return self.stored.alias_of or self.stored.name
+
+    @property
     def is_anonymous(self) -> bool:
         """Whether an exporter made its name up, and no better one was recovered."""
         if not self.stored.is_anonymous:
@@ -99,16 +109,24 @@ class Weight:
         """Its last steps, as far as `rearranged` added them."""
         return self.steps[len(self.without_layout_steps().steps) :]
 
+    @property
+    def name_evidence(self) -> str:
+        """What gave it its name; empty if it was never renamed."""
+        renames = [step.detail for step in self.steps if step.kind is StepKind.RENAME]
+        return renames[-1] if renames else ""
+
     def has_step(self, kind: StepKind) -> bool:
         """Return whether a step of this kind was taken."""
         return any(step.kind is kind for step in self.steps)
 
     def renamed(self, name: str, evidence: str = "", doubt: str = "") -> "Weight":
         """Return it under another name. With `evidence` for that name, this counts as a step."""
-        if not evidence:
-            return replace(self, name=name, before_layout=None)
-        steps = (*self.steps, Step(StepKind.RENAME, evidence))
-        return replace(self, name=name, steps=steps, name_doubt=doubt, before_layout=None)
+        if evidence:
+            steps = (*self.steps, Step(StepKind.RENAME, evidence))
+            return replace(self, name=name, steps=steps, name_doubt=doubt, before_layout=None)
+        if self.before_layout is None:
+            return replace(self, name=name)
+        return replace(self, name=name, before_layout=self.before_layout.renamed(name))
 
     def rearranged(self, *steps: Step) -> "Weight":
         """Return it after an exporter's or a converter's steps, which can be taken back."""
@@ -194,10 +212,15 @@ def float_weights(
     ]
 
 
+def dequantize_step(scheme: str) -> Step:
+    """Return the step that decodes the values of a scheme, or of a quantized dtype."""
+    return Step(StepKind.DEQUANTIZE, f"from {scheme}")
+
+
 def _dequantized(codes: Tensor, quantized: Quantized, prefix: str) -> Weight:
     values = quantized.decoded()
     if codes.graph:  # the names that were recovered for the codes don't hold for the floats
         codes = codes._replace(graph=values.graph or codes.graph._replace(recovered=()))
-    step = Step(StepKind.DEQUANTIZE, f"from {quantized.label}")
+    step = dequantize_step(quantized.label)
     name = quantized.name.removeprefix(prefix)
     return Weight(name, values, codes, Role.WEIGHT, (step,), quantized)

@@ -19,6 +19,7 @@ class LlamaCpp(Convention):
     """A GGUF, which holds all that its loader needs."""
 
     settings_source = "its metadata"
+    is_converted = True
 
     def describing_files(self, companions: Companions) -> Companions:
         return Companions(None)

@@ -22,6 +22,7 @@ _RESERVED_BY_SAFETENSORS = "__metadata__"
 class OnnxExport(Convention):
     """A graph, whose tensors are the source model's parameters and the exporter's constants."""
 
+    is_exported = True
     unquantized_dtypes = Convention.unquantized_dtypes | {"int32", "bool"}  # indexes and masks
 
     def parameters_in(self, weight: "Weight", in_torch_layout: bool = True) -> "list[Weight]":

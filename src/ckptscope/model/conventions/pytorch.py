@@ -39,10 +39,15 @@ class Convention:
 
     Attributes:
         settings_source: Where the settings are stated, for messages.
+        is_converted: Whether a converter renames and changes the weights by rules of its own, so
+            that neither their names nor the settings are PyTorch's.
+        is_exported: Whether the weights lie in a graph, among constants that an exporter made.
         unquantized_dtypes: Types that are no sign of a quantization scheme.
     """
 
     settings_source = "config.json"
+    is_converted = False
+    is_exported = False
     unquantized_dtypes = frozenset({"float16", "bfloat16", "float32", "int64"})
 
     def describing_files(self, companions: Companions) -> Companions:
