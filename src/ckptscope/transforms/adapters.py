@@ -1,0 +1,144 @@
+"""Opens an adapter, fits it to a base model, and merges it into that model's weights."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import reduce
+from statistics import median_high
+from typing import Any
+
+from ckptscope.core.dtypes import DTYPES, Kind, main_float_dtype
+from ckptscope.core.errors import UsageError, damage
+from ckptscope.core.formatting import some_of
+from ckptscope.core.steps import Step, StepKind
+from ckptscope.loading.checkpoint import Checkpoint
+from ckptscope.loading.opening import open_undamaged
+from ckptscope.model.adapters.adapter import Adapter
+from ckptscope.model.adapters.merging import Merged, merge
+from ckptscope.model.weights import Baseline, Weight
+from ckptscope.scan.distance import DeltaFit
+from ckptscope.sources.session import Session, Target
+
+LEAST_KEPT = 0.5  # of an update; rounding that keeps less has lost it
+_ROUNDINGS_IN_DORA = 2  # of each row's norm, and of the factor that is made from it
+
+
+@dataclass(frozen=True)
+class FittedAdapter:
+    """An open adapter, and what it makes of one base model.
+
+    Attributes:
+        checkpoint: The adapter's own.
+        has_scale: Whether the factor of its updates is known.
+        tensors: The values that it gives each weight that it changes, by the base's names.
+        added: Those of these names that the base lacks, such as a task head's.
+        config_changes: The settings that the merged model needs.
+        left_out: Why some of it could not be applied.
+        new_heads: The tensors that it saves whole, and that the base's config doesn't describe.
+    """
+
+    checkpoint: Checkpoint
+    has_scale: bool
+    tensors: Mapping[str, Merged]
+    added: Sequence[str]
+    config_changes: Mapping[str, Any]
+    left_out: Sequence[str]
+    new_heads: Sequence[str]
+
+    @property
+    def path(self) -> str:
+        """The adapter's path, for messages."""
+        return self.checkpoint.manifest.path
+
+    def merge_into(self, weights: Sequence[Weight]) -> list[Weight]:
+        """Return some of the base's weights with the updates merged in, and then the added ones."""
+        return [self._merged(weight) for weight in (*weights, *self._added_weights(weights))]
+
+    def _added_weights(self, beside: Sequence[Weight]) -> Iterator[Weight]:
+        sizes = ((weight.dtype, weight.values.elements) for weight in beside)
+        usual_dtype = DTYPES.get(main_float_dtype(sizes) or "")
+        for name in self.added:
+            weight = Weight.of(self.tensors[name].values._replace(name=name))
+            if weight.dtype.kind is Kind.FLOAT:
+                weight = replace(weight, original_dtype=usual_dtype)
+            yield weight
+
+    def _merged(self, weight: Weight) -> Weight:
+        merged = self.tensors.get(weight.name)
+        if merged is None:
+            return weight
+        baseline = None
+        if merged.origin:
+            detail = f"plus the update of {self.path}"
+            baseline = Baseline(merged.origin, _ROUNDINGS_IN_DORA if merged.is_rescaled else 0)
+        elif merged.is_untied:
+            detail = f"untied, for {self.path}"
+        else:
+            detail = f"saved whole in {self.path}"
+        return weight.recomputed(merged.values, Step(StepKind.APPLY_ADAPTER, detail), baseline)
+
+
+@contextmanager
+def open_adapter(
+    target: Target, base: Checkpoint, strength: float | None, session: Session
+) -> Iterator[FittedAdapter]:
+    """Open an adapter, and fit it to a base. Only headers are read.
+
+    Args:
+        target: The adapter's file or folder.
+        base: The model to apply it to.
+        strength: A factor for its updates; or their whole scale, where it states none.
+        session: The threads, messages and connections to use.
+
+    Raises:
+        DamageError: It is damaged, or doesn't fit the base.
+        UsageError: It is no adapter, or one that can't be applied.
+    """
+    with open_undamaged(target, {"session": session, "seek_companions": True}) as checkpoint:
+        adapter = _adapter_in(checkpoint)
+        if strength is not None:
+            adapter = adapter.at_strength(strength)
+        yield _fitted(adapter, checkpoint, base)
+
+
+def share_kept(fits: Collection[DeltaFit]) -> float:
+    """Return how much of an update rounding has kept, given the fit of each of its targets.
+
+    A few large updates can outweigh many that are lost, so the typical target counts too.
+    """
+    overall = reduce(DeltaFit.merged, fits, DeltaFit()).multiple
+    if overall is None:  # there is no update to lose
+        return 1.0
+    typical = median_high(fit.multiple for fit in fits if fit.multiple is not None)
+    return max(0.0, min(overall, typical))
+
+
+def _adapter_in(checkpoint: Checkpoint) -> Adapter:
+    checkpoint.model.adapter_config()  # raises if it is there, and can't be read
+    if adapter := checkpoint.model.adapter:
+        return adapter
+    cause = "it has no LoRA's tensors" if checkpoint.manifest.tensors else "it is empty"
+    message = f"{checkpoint.manifest.path} is no adapter: {cause}"
+    raise UsageError(message, "name the adapter's file or folder")
+
+
+def _fitted(adapter: Adapter, checkpoint: Checkpoint, base: Checkpoint) -> FittedAdapter:
+    path = checkpoint.manifest.path
+    found = merge(adapter, base.model)
+    for problem, names in (*adapter.faults, *found.faults):
+        message = f"{path} doesn't fit {base.manifest.path}: {problem}"
+        raise damage("adapter-mismatch", message, tensors=names)
+    if not found.tensors:
+        message = f"{path} can't be applied: {some_of(found.not_checked) or 'it is empty'}"
+        raise UsageError(message, "merge it with the library that made it")
+
+    in_base = {weight.name for weight in base.model.weights}
+    return FittedAdapter(
+        checkpoint=checkpoint,
+        has_scale=adapter.has_scale,
+        tensors=found.tensors,
+        added=[name for name in found.tensors if name not in in_base],
+        config_changes=found.config_changes,
+        left_out=found.not_checked,
+        new_heads=found.new_heads,
+    )
