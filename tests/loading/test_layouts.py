@@ -209,9 +209,7 @@ def test_diff_finds_the_one_tensor_that_changed(with_values):
     assert [pair["a"] for pair in pairs if pair["status"] != "same"] == [with_values.last_name]
 
 
-def test_convert(with_values, out, request):
-    if (with_values.target / "model_index.json").exists():
-        request.applymarker(pytest.mark.xfail(reason="convert takes no pipeline", strict=True))
+def test_convert(with_values, out):
     ckptscope.convert(with_values.target, out)
     np.testing.assert_equal(safetensors.numpy.load_file(out), with_values.arrays)
 

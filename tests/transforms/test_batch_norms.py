@@ -15,10 +15,10 @@ from safetensors.torch import load_file
 from torch import nn
 
 import ckptscope
-from ckptscope.transforms.batch_norms import evidence as norm_evidence
+from ckptscope.transforms.batch_norms import epsilons
 
 IMAGES = torch.randn(4, 3, 32, 32, generator=torch.Generator().manual_seed(0))
-EPSILONS = tomllib.loads(Path(norm_evidence.__file__).with_name("norm_epsilons.toml").read_text())
+EPSILONS = tomllib.loads(Path(epsilons.__file__).with_suffix(".toml").read_text())
 
 
 class Block(nn.Module):
@@ -139,7 +139,7 @@ def test_the_table_of_epsilons_is_what_transformers_builds(model_type, is_stated
     }
     assert built
     document = {"model_type": model_type} | stated
-    assert {name: norm_evidence.epsilon_in(document, name) for name in built} == built
+    assert {name: epsilons.epsilon_in(document, name) for name in built} == built
 
 
 @pytest.mark.parametrize("activation", [nn.ReLU, nn.GELU, nn.SiLU, nn.LeakyReLU, nn.Mish])

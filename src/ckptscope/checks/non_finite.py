@@ -9,7 +9,7 @@ from ckptscope.checks.subject import Subject, shared
 from ckptscope.core.dtypes import Kind
 from ckptscope.core.findings import Finding
 from ckptscope.core.formatting import plural, size_text, some_of
-from ckptscope.core.rules import Failed, Passed, Report, Result, rule, run_rules
+from ckptscope.core.rules import Failed, Passed, Result, rule, run_rules
 from ckptscope.core.tensors import Role, Tensor
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.runs import optimizer_state_names
@@ -20,7 +20,6 @@ from ckptscope.model.selection import with_aliases
 from ckptscope.scan.finiteness import Finiteness, finiteness
 from ckptscope.scan.passes import Input, Measurement, scan
 from ckptscope.sources.session import Session
-from ckptscope.values.store import Store
 
 # Masks, and quantization observers that have seen nothing yet.
 _MASK = re.compile(
@@ -133,11 +132,6 @@ def non_finite_findings(checkpoint: Checkpoint, session: Session) -> list[Findin
     """Return a finding for each tensor that holds NaN or Inf, as `check` would."""
     subject = Subject(checkpoint, session)
     return run_rules([finite_values], subject, subject.path).findings
-
-
-def check_numbers(checkpoint: Checkpoint, store: Store, session: Session) -> Report:
-    """Return `non_finite_findings` as a report."""
-    return Report([], non_finite_findings(checkpoint, session))
 
 
 def _failure(name: str, tensor: Tensor, counts: Finiteness) -> Failed:

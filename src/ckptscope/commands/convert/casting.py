@@ -1,6 +1,6 @@
 """The kernel that turns values into the bytes of the output's dtype."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,51 +11,63 @@ from ckptscope.values.lazy import Values
 from ckptscope.values.numbers import Array, Bits, pack, rounded, to_numbers
 
 
-class Encoded(NamedTuple):
+@dataclass(frozen=True)
+class Encoded:
+    """The bytes of one piece of a tensor, and how much of it the cast turned to zero."""
+
     data: list[Array]
-    underflow: Underflow = Underflow()
+    underflow: Underflow
 
 
 def encode(values: Values, piece: range, dtype: DType, name: str) -> Encoded:
-    """Raises UsageError where a value doesn't fit."""
+    """Return a piece of some values as little-endian bytes of a dtype.
+
+    Raises:
+        UsageError: A value doesn't fit that dtype. The message calls the tensor `name`.
+    """
+    lost = Underflow()
     if dtype == values.dtype:
-        return Encoded([_as_stored(values.read(piece.start, piece.stop), dtype)])
-    data, lost = [], Underflow()
+        return Encoded([_as_stored(values.read(piece.start, piece.stop), dtype)], lost)
+
+    data = []
     for bits in values.chunks(piece):
         numbers = to_numbers(bits, values.dtype)
         if dtype.kind is Kind.FLOAT:
-            data.append(result := rounded(numbers, dtype))
+            result = rounded(numbers, dtype)
             after = to_numbers(result, dtype)
             _refuse_overflow(numbers, after, dtype, name)
             if can_underflow(values.dtype, dtype):
                 lost = lost.merged(underflow(numbers, after))
         else:
-            data.append(_as_integers(numbers, dtype, name))
-    return Encoded([_as_stored(part, dtype) for part in data], lost)
+            _refuse_out_of_range(numbers, dtype, name)
+            result = numbers.astype(dtype.name)
+        data.append(_as_stored(result, dtype))
+    return Encoded(data, lost)
 
 
 def _as_stored(bits: Bits, dtype: DType) -> Array:
-    return (
-        pack(bits, dtype)
-        if dtype.block_elements > 1
-        else np.ascontiguousarray(bits, bits.dtype.newbyteorder("<"))
-    )
+    if dtype.block_elements > 1:
+        return pack(bits, dtype)
+    return np.ascontiguousarray(bits, bits.dtype.newbyteorder("<"))
 
 
 def _refuse_overflow(before: Array, after: Array, dtype: DType, name: str) -> None:
-    """Finite values that overflowed, and infinities in a type that has none."""
-    finite = np.isfinite(after)
-    if not finite.all() and (lost := ~finite & ~np.isnan(before) & (after != before)).any():
-        raise _overflow(name, before[lost][0], dtype)
+    """Refuse finite values that overflowed, and infinities in a type that has none."""
+    is_finite = np.isfinite(after)
+    if is_finite.all():
+        return
+    is_lost = ~is_finite & ~np.isnan(before) & (after != before)
+    if is_lost.any():
+        raise _overflow(name, before[is_lost][0], dtype)
 
 
-def _as_integers(numbers: Array, dtype: DType, name: str) -> Array:
-    if dtype.kind is not Kind.COMPLEX:
-        limits = np.iinfo(dtype.name)
-        for extreme in (int(numbers.min()), int(numbers.max())):
-            if not limits.min <= extreme <= limits.max:
-                raise _overflow(name, extreme, dtype)
-    return numbers.astype(dtype.name)
+def _refuse_out_of_range(numbers: Array, dtype: DType, name: str) -> None:
+    if dtype.kind is Kind.COMPLEX:  # which is only ever widened
+        return
+    limits = np.iinfo(dtype.name)
+    for extreme in (int(numbers.min()), int(numbers.max())):
+        if not limits.min <= extreme <= limits.max:
+            raise _overflow(name, extreme, dtype)
 
 
 def _overflow(name: str, value: object, dtype: DType) -> UsageError:

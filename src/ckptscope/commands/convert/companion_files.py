@@ -1,11 +1,11 @@
-"""The config, tokenizer and code that go with a conversion into a folder."""
+"""Carries a model's config, tokenizer and code along with a conversion into a folder."""
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from ckptscope.commands.convert.destination import Destination
-from ckptscope.commands.convert.remarks import Remarks
 from ckptscope.core.errors import CkptscopeError
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.core.tensors import Tensor, storages_of
@@ -17,25 +17,46 @@ from ckptscope.layouts.model_files import (
     VOCABULARY_FILES,
     ModelFiles,
 )
-from ckptscope.loading.adapters import Applied
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.collapsing import collapsed_names
+from ckptscope.model.conventions.pytorch import QUANTIZATION_KEYS
 from ckptscope.model.names import is_output_head
 from ckptscope.model.roles import is_recomputed
 from ckptscope.model.settings.config import with_changes
+from ckptscope.transforms.adapters import FittedAdapter
+from ckptscope.transforms.remarks import Remarks, WarningCode
 
-_QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
 _WEIGHTS_FILE_KEY = "transformers_weights"  # it would send the loader to the source's file name
 _KEYS_OF_DIFFUSERS = {"_class_name", "_diffusers_version"}
+_STEMS_OF_ADAPTERS = ("adapter_model", "pytorch_lora_weights")  # peft's, and diffusers'
 _DEEPEST_PART = 3
 
 
-class ConfigChanges(NamedTuple):
-    """What a conversion does that its config must follow."""
+@dataclass(frozen=True)
+class ConfigChanges:
+    """What a conversion does that its config must follow.
 
-    dtype: str | None  # the weights' new one
+    Attributes:
+        dtype: The weights' new one.
+        dequantized: Whether quantized weights become floats.
+        adapter: The one that is merged.
+    """
+
+    dtype: str | None
     dequantized: bool
-    applied: Applied | None  # the adapter that is merged
+    adapter: FittedAdapter | None
+
+
+def name_for_loader(source: Checkpoint, destination: Destination) -> None:
+    """Give the weights the file name that the source's loader looks for."""
+    if source.model.adapter:
+        stem, _, _ = source.companions.file_name.partition(".")
+        if stem in _STEMS_OF_ADAPTERS:
+            destination.rename(f"{stem}.safetensors")
+        elif source.companions.data(ADAPTER_CONFIG) is not None:
+            destination.rename("adapter_model.safetensors")
+    elif source.model.config_if_readable.keys() & _KEYS_OF_DIFFUSERS:
+        destination.rename("diffusion_pytorch_model.safetensors")
 
 
 def carry_companions(
@@ -48,19 +69,13 @@ def carry_companions(
         UsageError: The output's folder has files that a loader would mix with these.
     """
     if left_out := _weights_left_out(source):
-        _leave_companions_behind(source, left_out, destination, remarks)
+        _leave_companions_behind(left_out, destination, remarks)
         return
     files = _files_for(source, changes, remarks)
     destination.add_companions(files)
-    if ADAPTER_CONFIG in files:
-        destination.rename("adapter_model.safetensors")
-    elif "config.json" in files:
-        if source.model.config.keys() & _KEYS_OF_DIFFUSERS:
-            destination.rename("diffusion_pytorch_model.safetensors")
-        destination.refuse_leftovers(
-            (name for name in KNOWN_FILES if name not in files),
-            "which a loader would take for part of the converted model",
-        )
+    if "config.json" in files and ADAPTER_CONFIG not in files:
+        reason = "which a loader would take for part of the converted model"
+        destination.refuse_leftovers((name for name in KNOWN_FILES if name not in files), reason)
 
 
 def _weights_left_out(source: Checkpoint) -> list[str]:
@@ -80,72 +95,72 @@ def _weights_left_out(source: Checkpoint) -> list[str]:
 
 
 def _leave_companions_behind(
-    source: Checkpoint, left_out: Sequence[str], destination: Destination, remarks: Remarks
+    left_out: Sequence[str], destination: Destination, remarks: Remarks
 ) -> None:
     what = f"{plural(len(left_out), 'tensor')} ({some_of(collapsed_names(left_out), 2)})"
     destination.refuse_leftovers(["config.json"], f"which may describe the {what} left out")
-    remarks.warnings.append(
+    remarks.warn(
+        WarningCode.FILE_NOT_WRITTEN,
         f"the config and tokenizer were not written, since the config describes {what} that the "
-        "selection leaves out"
+        "selection leaves out",
     )
 
 
 def _files_for(source: Checkpoint, changes: ConfigChanges, remarks: Remarks) -> dict[str, bytes]:
-    dtype, dequantized, applied = changes
+    """Return the contents of each file that is to lie beside the converted weights."""
     files = _read(source, remarks)
-    if dequantized:
+    if changes.dequantized:
         files = {name: data for name, data in files.items() if name not in QUANTIZER_FILES}
     config = source.companions.json("config.json")
-    corrected = _corrected(config, dtype, dequantized)
-    if applied:
-        files = _for_merged(files, _read(applied.checkpoint, remarks))
-        corrected = with_changes(corrected, applied.config_changes)
+    corrected = _corrected(config, changes)
+    if changes.adapter:
+        files = _for_merged(files, _read(changes.adapter.checkpoint, remarks))
+        corrected = with_changes(corrected, changes.adapter.config_changes)
     if corrected != config:
         files["config.json"] = json.dumps(corrected, indent=2).encode() + b"\n"
     return files
 
 
 def _read(checkpoint: Checkpoint, remarks: Remarks) -> dict[str, bytes]:
+    """Return the files beside a checkpoint that its loader reads."""
     companions = checkpoint.companions
     try:
         found = ModelFiles(companions)
+        if companions.file_name.startswith("adapter_model."):  # which is of no use without it
+            companions.refuse_forbidden(ADAPTER_CONFIG)
     except CkptscopeError as error:
         error.hint += "; or name a .safetensors file as the output, to convert the weights alone"
         raise
     if found.absent_code:
-        remarks.warnings.append(
-            f"{companions.folder} lacks {some_of(found.absent_code)}, which its config names"
-        )
-    if "config.json" in companions.forbidden:
-        remarks.warnings.append(
-            f"the server refuses access to {companions.path('config.json')}, if there is one"
-        )
+        message = f"{companions.folder} lacks {some_of(found.absent_code)}, which its config names"
+        remarks.warn(WarningCode.FILE_NOT_WRITTEN, message)
+    if "config.json" in companions.forbidden and not checkpoint.model.adapter:
+        message = f"the server refuses access to {companions.path('config.json')}, if there is one"
+        remarks.warn(WarningCode.FILE_NOT_WRITTEN, message)
     if not checkpoint.model.adapter:  # transformers would apply an adapter that isn't there
         found.data.pop(ADAPTER_CONFIG, None)
     return found.data
 
 
-def _corrected(
-    config: Mapping[str, Any], dtype: str | None, dequantized: bool, depth: int = 0
-) -> dict[str, Any]:
-    """A multimodal config repeats these keys for each of its parts."""
+def _corrected(config: Mapping[str, Any], changes: ConfigChanges, depth: int = 0) -> dict[str, Any]:
+    """Return a config with the new dtype and quantization, which each of its parts may repeat."""
     corrected: dict[str, Any] = {}
     for key, value in config.items():
-        is_quantization = key in _QUANTIZATION_KEYS
-        if key == _WEIGHTS_FILE_KEY or (is_quantization and dequantized):
+        is_quantization = key in QUANTIZATION_KEYS
+        if key == _WEIGHTS_FILE_KEY or (is_quantization and changes.dequantized):
             continue
         is_part = isinstance(value, dict) and key.endswith("config") and not is_quantization
-        if key in ("dtype", "torch_dtype") and dtype:
-            corrected[key] = dtype
+        if key in ("dtype", "torch_dtype") and changes.dtype:
+            corrected[key] = changes.dtype
         elif is_part and depth < _DEEPEST_PART:
-            corrected[key] = _corrected(value, dtype, dequantized, depth + 1)
+            corrected[key] = _corrected(value, changes, depth + 1)
         else:
             corrected[key] = value
     return corrected
 
 
 def _for_merged(base: Mapping[str, bytes], adapter: Mapping[str, bytes]) -> dict[str, bytes]:
-    """A tokenizer that was saved with the adapter may have new tokens, so it comes first."""
+    """Return the base's files with the adapter's tokenizer, which may have new tokens."""
     has_own_vocabulary = not adapter.keys().isdisjoint(VOCABULARY_FILES)
     files = {
         name: data

@@ -19,41 +19,47 @@ from ckptscope.sources.session import Target
 from ckptscope.userfiles.convert_presets import ConvertPreset
 from ckptscope.values.numbers import is_native
 
+_SUFFIXES = (".safetensors", ".npz", ".npy")
 _NUMPY_DTYPES = frozenset(filter(is_native, DTYPES.values()))
 
 
 class Destination:
+    """Where a conversion goes: one file, or a folder with shards and the files beside them.
+
+    Args:
+        output: A file, or a folder.
+        output_dir: A folder.
+        rules: They may name a folder too, and name the file in it.
+
+    Attributes:
+        path: The file of weights; where there are shards, the one that they are named after.
+        is_folder: Whether the user named a folder.
+        storable: The dtypes that its format has.
+        companion_names: The files that are to lie beside the weights.
+        companions: The contents of those that aren't there already.
+    """
+
     def __init__(
         self, output: Target | None, output_dir: Target | None, rules: ConvertPreset
     ) -> None:
-        if output and output_dir:
-            raise UsageError("both -o and --output-dir were given", "give one of them")
-        if not (output or output_dir or rules.output_dir):
-            raise UsageError("no output was named", "add -o model.safetensors")
-        if "://" in os.fspath(output or output_dir or ""):
-            raise UsageError("the output is a URL", "write to a local file, and upload that")
-        path = Path(output or output_dir or rules.output_dir)
-        is_folder = (
-            not output or not path.suffix or os.path.isdir(path) or os.fspath(output)[-1] in "/\\"
-        )
-        self.path = path / rules.output_name if is_folder and path.suffix not in _SUFFIXES else path
+        named = _named_path(output, output_dir, rules)
+        self.is_folder = named.suffix not in _SUFFIXES and (not output or _means_folder(output))
+        self.path = named / rules.output_name if self.is_folder else named
         if self.path.suffix not in _SUFFIXES:
-            raise UsageError(f"can't write {path}", f"end its name in {', '.join(_SUFFIXES)}")
-        self.is_folder = self.path != path
-        self.is_numpy = self.path.suffix != ".safetensors"
-        self.storable = _NUMPY_DTYPES if self.is_numpy else CODE_BY_DTYPE
+            raise UsageError(f"can't write {named}", f"end its name in {', '.join(_SUFFIXES)}")
+        self._is_numpy = self.path.suffix != ".safetensors"
         self._has_default_name = self.is_folder and rules.output_name == ConvertPreset().output_name
+        self.storable = _NUMPY_DTYPES if self._is_numpy else CODE_BY_DTYPE
         self.companion_names: set[str] = set()
-        self.companions: dict[Path, bytes] = {}  # those that must be written
+        self.companions: dict[Path, bytes] = {}
         self._shards: dict[Path, Sequence[Planned]] = {}
 
     @property
     def files(self) -> list[Path]:
-        return [*self._shards, self._index] if len(self._shards) > 1 else list(self._shards)
-
-    @property
-    def _index(self) -> Path:
-        return self.path.with_name(f"{self.path.name}.index.json")
+        """The files of weights, and last their index if they are several."""
+        if len(self._shards) > 1:
+            return [*self._shards, self._index]
+        return list(self._shards)
 
     def rename(self, name: str) -> None:
         """Give the weights the name that their loader looks for, unless the user chose one."""
@@ -79,27 +85,21 @@ class Destination:
             raise UsageError(message, "name an empty folder as the output")
 
     def assign(self, tensors: Sequence[Planned], max_shard_size: int | None) -> None:
-        if self.is_numpy and max_shard_size:
+        """Share the tensors out among files. Raise UsageError if the format can't hold them so."""
+        if self._is_numpy and max_shard_size:
             raise UsageError("only safetensors can be sharded", "drop --max-shard-size")
         if self.path.suffix == ".npy" and len(tensors) != 1:
-            message = (
-                f"a .npy file holds one tensor, and {plural(len(tensors), 'tensor')} are selected"
-            )
+            selected = plural(len(tensors), "tensor")
+            message = f"a .npy file holds one tensor, and {selected} are selected"
             raise UsageError(message, "choose one with --include, or write a .npz")
-        shards: list[list[Planned]] = [[]]
-        size = 0
-        for tensor in tensors:
-            if max_shard_size and shards[-1] and size + tensor.entry.bytes > max_shard_size:
-                shards.append([])
-                size = 0
-            shards[-1].append(tensor)
-            size += tensor.entry.bytes
-        names = (
-            f"{self.path.stem}-{n:05}-of-{len(shards):05}.safetensors"
-            for n in range(1, len(shards) + 1)
-        )
-        paths = map(self.path.with_name, names) if len(shards) > 1 else [self.path]
-        self._shards = dict(zip(paths, shards, strict=True))
+
+        shards = _split(tensors, max_shard_size)
+        if len(shards) == 1:
+            self._shards = {self.path: tensors}
+            return
+        for number, shard in enumerate(shards, start=1):
+            name = f"{self.path.stem}-{number:05}-of-{len(shards):05}.safetensors"
+            self._shards[self.path.with_name(name)] = shard
 
     def claim(self, force: bool) -> None:
         """Refuse the conversion if it would replace a file that it may not."""
@@ -107,7 +107,10 @@ class Destination:
 
     @contextmanager
     def writing(self, metadata: Mapping[str, str], writer: Writer, force: bool) -> Iterator[None]:
-        """The block runs once all is staged. If it raises, everything is left as it was."""
+        """Stage every file, run the block, and only then give the files their names.
+
+        If the block raises, everything is left as it was.
+        """
         with staged(force, self._older_files) as staging:
             for path, data in self.companions.items():
                 with staging.create(path) as file:
@@ -120,31 +123,63 @@ class Destination:
                         writer.npz(file, tensors)
                     else:
                         writer.safetensors(file, tensors, metadata)
-                if not self.is_numpy:
-                    prove_loadable(staging.temporary[path], path, (t.entry.name for t in tensors))
+                if not self._is_numpy:
+                    names = [tensor.entry.name for tensor in tensors]
+                    prove_loadable(staging.temporary[path], path, names)
             if len(self._shards) > 1:
                 with staging.create(self._index) as file:
                     file.write(json.dumps(self._index_document(), indent=2).encode() + b"\n")
             yield
 
+    @property
+    def _index(self) -> Path:
+        return self.path.with_name(f"{self.path.name}.index.json")
+
     def _index_document(self) -> Json:
-        weight_map = {
-            t.entry.name: path.name for path, shard in self._shards.items() for t in shard
-        }
-        total = sum(tensor.entry.bytes for shard in self._shards.values() for tensor in shard)
-        return {"metadata": {"total_size": total}, "weight_map": weight_map}
+        weight_map = {}
+        total_size = 0
+        for path, shard in self._shards.items():
+            for tensor in shard:
+                weight_map[tensor.entry.name] = path.name
+                total_size += tensor.entry.bytes
+        return {"metadata": {"total_size": total_size}, "weight_map": weight_map}
 
     def _older_files(self) -> list[Path]:
-        """An earlier output of this name, sharded or not."""
+        """Return the files of an earlier output of this name, sharded or not."""
         older = [self.path]
-        if not self.is_numpy:
-            shard = re.compile(re.escape(self.path.stem) + r"-\d{5}-of-\d{5}\.safetensors")
-            with suppress(OSError):
-                older += [
-                    self._index,
-                    *sorted(p for p in self.path.parent.iterdir() if shard.fullmatch(p.name)),
-                ]
+        if not self._is_numpy:
+            shard_name = re.compile(re.escape(self.path.stem) + r"-\d{5}-of-\d{5}\.safetensors")
+            with suppress(OSError):  # the folder may not exist yet
+                present = sorted(self.path.parent.iterdir())
+                older.append(self._index)
+                older += [path for path in present if shard_name.fullmatch(path.name)]
         return list(filter(os.path.lexists, older))
 
 
-_SUFFIXES = (".safetensors", ".npz", ".npy")
+def _named_path(output: Target | None, output_dir: Target | None, rules: ConvertPreset) -> Path:
+    if output and output_dir:
+        raise UsageError("both -o and --output-dir were given", "give one of them")
+    named = os.fspath(output or output_dir or rules.output_dir)
+    if not named:
+        raise UsageError("no output was named", "add -o model.safetensors")
+    if "://" in named:
+        raise UsageError("the output is a URL", "write to a local file, and upload that")
+    return Path(named)
+
+
+def _means_folder(output: Target) -> bool:
+    ends_in_slash = os.fspath(output).endswith(("/", "\\"))
+    return ends_in_slash or not Path(output).suffix or os.path.isdir(output)
+
+
+def _split(tensors: Sequence[Planned], max_size: int | None) -> list[list[Planned]]:
+    """Return the tensors in their order, as shards. One above the size has a shard to itself."""
+    shards: list[list[Planned]] = [[]]
+    size = 0
+    for tensor in tensors:
+        if max_size and shards[-1] and size + tensor.entry.bytes > max_size:
+            shards.append([])
+            size = 0
+        shards[-1].append(tensor)
+        size += tensor.entry.bytes
+    return shards

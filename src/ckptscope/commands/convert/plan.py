@@ -1,15 +1,16 @@
-"""Each tensor of the output, settled before anything is written."""
+"""Settles the dtype and shape of each tensor of the output, before anything is written."""
 
 from collections.abc import Container
+from dataclasses import dataclass
 from math import prod
-from typing import NamedTuple
 
-from ckptscope.commands.convert.outgoing import Change, Outgoing
+from ckptscope.commands.convert.conversion import WrittenTensor, changes_of
 from ckptscope.core.dtypes import DTYPES, DType, Kind
 from ckptscope.core.errors import UndecodableError
-from ckptscope.core.shapes import Shape
-from ckptscope.core.tensors import Tensor
+from ckptscope.core.steps import Step, StepKind
+from ckptscope.core.tensors import Role
 from ckptscope.model import derive
+from ckptscope.model.weights import Weight
 from ckptscope.userfiles.convert_presets import ConvertPreset, float_dtype
 from ckptscope.values.decode import open_values
 from ckptscope.values.store import Store
@@ -18,57 +19,66 @@ from ckptscope.values.store import Store
 _WIDER = {Kind.FLOAT: "float32", Kind.INT: "int8", Kind.UINT: "uint8", Kind.COMPLEX: "complex64"}
 
 
-class Entry(NamedTuple):
-    name: str
-    source: str  # the stored name
-    dtype: DType
-    shape: Shape
-    changes: dict[Change, str]
+@dataclass(frozen=True)
+class Planned:
+    """A weight, and the tensor that it is to be written as."""
 
-    @property
-    def bytes(self) -> int:
-        return self.dtype.bytes_for(prod(self.shape))
+    weight: Weight
+    entry: WrittenTensor
 
 
-class Planned(NamedTuple):
-    entry: Entry
-    values: Tensor
-    origin: str  # for messages
+def plan(weight: Weight, rules: ConvertPreset, storable: Container[str], store: Store) -> Planned:
+    """Return how a weight is to be written, in a format that has the `storable` dtypes.
 
-
-def plan(item: Outgoing, rules: ConvertPreset, storable: Container[str], store: Store) -> Planned:
-    tensor, storages = item.values, item.stored.storages
-    origin = f"{storages[0].address.file}: {item.stored.name}" if storages else item.stored.name
-    try:
-        before = open_values(tensor, store).dtype
-    except UndecodableError as error:
-        message = f"{origin} can't be converted: {error.message}"
-        raise UndecodableError(message, error.hint or "leave it out with --exclude") from None
-    if before == "complex128" and before not in storable:
-        tensor, dtype = derive.real_pairs(tensor), DTYPES["float64"]
-        item = item.changed(Change.CAST, "complex128 to float64 pairs")
+    Raises:
+        UndecodableError: Its values can't be known.
+    """
+    computed = _computed_dtype(weight, store)
+    if computed == "complex128" and computed not in storable:
+        step = Step(StepKind.CAST, "complex128 to float64 pairs")
+        weight = weight.with_values(derive.real_pairs(weight.values), step)
+        before = dtype = DTYPES["float64"]
     else:
-        dtype = _output_dtype(before, item, rules, storable)
-        before = item.dtype or before
-        item = item if dtype == before else item.changed(Change.CAST, f"{before} to {dtype}")
-    shape = tensor.value_shape or ((1,) if rules.scalars_as_vectors else ())
-    source = f"{item.graph}: {item.stored.name}" if item.graph else item.stored.name
-    changes = {change: item.changes[change] for change in Change if change in item.changes}
-    return Planned(Entry(item.name, source, dtype, shape, changes), tensor, origin)
+        before = weight.original_dtype or computed
+        dtype = wanted_dtype(computed, weight, rules)
+        fills_whole_bytes = prod(weight.shape) % dtype.block_elements == 0
+        if dtype not in storable or not fills_whole_bytes:
+            dtype = DTYPES[_WIDER[dtype.kind]]
+
+    steps = list(weight.steps)
+    if dtype != before:
+        steps.append(Step(StepKind.CAST, f"{before} to {dtype}"))
+    shape = weight.shape
+    if not shape and rules.scalars_as_vectors:
+        shape = (1,)
+    source = weight.stored.name
+    if weight.component:
+        source = f"{weight.component}: {source}"
+    return Planned(weight, WrittenTensor(weight.name, source, dtype, shape, changes_of(steps)))
 
 
-def wanted_dtype(computed: DType, item: Outgoing, rules: ConvertPreset) -> DType:
-    """Return the dtype that values of the `computed` one should be written as."""
-    dtype = item.dtype or computed
-    dtype = DTYPES.get(rules.dtypes.get(dtype, ""), dtype)
-    if rules.dtype and dtype.kind is Kind.FLOAT and not item.is_quantization:
+def wanted_dtype(computed: DType, weight: Weight, rules: ConvertPreset) -> DType:
+    """Return the dtype that a weight should be written as, given the one that it is computed in."""
+    dtype = weight.original_dtype or computed
+    if dtype in rules.dtypes:
+        dtype = DTYPES[rules.dtypes[dtype]]
+    # A cast would ruin a quantized weight's codes, or the precision of its scales.
+    if rules.dtype and dtype.kind is Kind.FLOAT and weight.role is not Role.QUANTIZATION:
         return float_dtype(rules.dtype)
     return dtype
 
 
-def _output_dtype(
-    stored: DType, item: Outgoing, rules: ConvertPreset, storable: Container[str]
-) -> DType:
-    dtype = wanted_dtype(stored, item, rules)
-    is_storable = dtype in storable and not prod(item.values.value_shape) % dtype.block_elements
-    return dtype if is_storable else DTYPES[_WIDER[dtype.kind]]
+def origin_of(weight: Weight) -> str:
+    """Return the file and the stored name that a weight comes from, for messages."""
+    stored = weight.stored
+    if not stored.storages:
+        return stored.name
+    return f"{stored.storages[0].address.file}: {stored.name}"
+
+
+def _computed_dtype(weight: Weight, store: Store) -> DType:
+    try:
+        return open_values(weight.values, store).dtype
+    except UndecodableError as error:
+        message = f"{origin_of(weight)} can't be converted: {error.message}"
+        raise UndecodableError(message, error.hint or "leave it out with --exclude") from None

@@ -11,7 +11,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from ckptscope.commands.convert.casting import encode
-from ckptscope.commands.convert.plan import Entry, Planned
+from ckptscope.commands.convert.conversion import WrittenTensor
+from ckptscope.commands.convert.plan import Planned, origin_of
 from ckptscope.core.errors import CkptscopeError, UsageError
 from ckptscope.formats.safetensors.types import DTYPE_BY_CODE
 from ckptscope.scan.executor import Reach, execute
@@ -24,71 +25,87 @@ CODE_BY_DTYPE = {dtype: code for code, dtype in DTYPE_BY_CODE.items()}
 
 
 class Writer:
+    """Writes files of tensors, holding only a few pieces of them in memory at a time.
+
+    Attributes:
+        underflows: Each tensor of which a cast turned many values to zero, and how many.
+    """
+
     def __init__(self, store: Store, session: Session) -> None:
-        self._store, self._session = store, session
-        self.flushed: list[tuple[Entry, Underflow]] = []  # where a cast made many values zero
+        self._store = store
+        self._session = session
+        self.underflows: list[tuple[WrittenTensor, Underflow]] = []
 
     def safetensors(
         self, file: IO[bytes], tensors: Sequence[Planned], metadata: Mapping[str, str]
     ) -> None:
+        """Write a safetensors file."""
         # Widest first, so that every tensor is aligned for a loader that maps the file.
         ordered = sorted(tensors, key=lambda planned: -planned.entry.dtype.bits)
-        header: dict[str, object] = {"__metadata__": metadata}
-        end = 0
-        for entry in (planned.entry for planned in ordered):
-            offsets = [end, end := end + entry.bytes]
-            header[entry.name] = {
-                "dtype": CODE_BY_DTYPE[entry.dtype],
-                "shape": entry.shape,
-                "data_offsets": offsets,
-            }
-        text = json.dumps(header, separators=(",", ":")).encode()
-        text += b" " * (-len(text) % 8)
-        file.write(len(text).to_bytes(8, "little") + text)
+        file.write(_safetensors_header([planned.entry for planned in ordered], metadata))
         self._stream(file, ordered)
 
     def npy(self, file: IO[bytes], tensor: Planned) -> None:
-        entry = tensor.entry
-        descriptor = np.dtype(entry.dtype.name).newbyteorder("<").str
-        np.lib.format.write_array_header_1_0(
-            file, {"descr": descriptor, "fortran_order": False, "shape": entry.shape}
-        )
+        """Write one tensor as a `.npy` file."""
+        descriptor = np.dtype(tensor.entry.dtype.name).newbyteorder("<").str
+        header = {"descr": descriptor, "fortran_order": False, "shape": tensor.entry.shape}
+        np.lib.format.write_array_header_1_0(file, header)
         self._stream(file, [tensor])
 
     def npz(self, file: IO[bytes], tensors: Sequence[Planned]) -> None:
+        """Write an uncompressed `.npz` archive."""
         with zipfile.ZipFile(file, "w") as archive:
             for tensor in tensors:
                 with archive.open(f"{tensor.entry.name}.npy", "w", force_zip64=True) as member:
                     self.npy(member, tensor)
 
     def _stream(self, file: IO[bytes], tensors: Sequence[Planned]) -> None:
-        def tasks() -> Iterator[PieceTask]:
-            for position, (entry, values, origin) in enumerate(tensors):
-                kernel = partial(encode, dtype=entry.dtype, name=origin)
-                for task in piece_tasks(position, kernel, (Input(values, self._store),)):
-                    # A piece is held until those before it have been written.
-                    yield task._replace(memory=task.memory + entry.dtype.bytes_for(len(task.piece)))
-
-        self._store.expect(planned.values for planned in tensors)
+        """Write the tensors' bytes, one after another."""
+        self._store.expect(planned.weight.values for planned in tensors)
         underflows = [Underflow()] * len(tensors)
-        total = sum(planned.values.bytes for planned in tensors)
-        for task, encoded in execute("converting", total, tasks(), self._session, Reach.HERE):
+        total = sum(planned.weight.values.bytes for planned in tensors)
+        tasks = self._tasks(tensors)
+        for task, encoded in execute("converting", total, tasks, self._session, Reach.HERE):
             if isinstance(encoded, CkptscopeError):
                 raise encoded
             file.writelines(part.data for part in encoded.data)
             underflows[task.position] = underflows[task.position].merged(encoded.underflow)
         for planned, lost in zip(tensors, underflows, strict=True):
             if lost.is_serious:
-                self.flushed.append((planned.entry, lost))
+                self.underflows.append((planned.entry, lost))
+
+    def _tasks(self, tensors: Sequence[Planned]) -> Iterator[PieceTask]:
+        for position, planned in enumerate(tensors):
+            dtype = planned.entry.dtype
+            kernel = partial(encode, dtype=dtype, name=origin_of(planned.weight))
+            for task in piece_tasks(position, kernel, (Input(planned.weight.values, self._store),)):
+                # A piece is held until those before it have been written.
+                yield task._replace(memory=task.memory + dtype.bytes_for(len(task.piece)))
+
+
+def _safetensors_header(entries: Sequence[WrittenTensor], metadata: Mapping[str, str]) -> bytes:
+    """Return all that comes before the data: the header's length, and the padded header."""
+    header: dict[str, object] = {"__metadata__": metadata}
+    start = 0
+    for entry in entries:
+        header[entry.name] = {
+            "dtype": CODE_BY_DTYPE[entry.dtype],
+            "shape": entry.shape,
+            "data_offsets": [start, start + entry.bytes],
+        }
+        start += entry.bytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
 
 
 def prove_loadable(temporary: Path, final: Path, names: Iterable[str]) -> None:
+    """Raise UsageError unless the safetensors library finds these names in a staged file."""
     try:
         with safe_open(temporary, "numpy") as opened:
             if set(opened.keys()) != set(names):
                 raise SafetensorError("its names differ from those written")
     except SafetensorError as error:
         message = f"the safetensors library refuses what was to be {final}: {error}"
-        raise UsageError(
-            message, "rename or leave out the tensors at fault, or use --max-shard-size"
-        ) from None
+        hint = "rename or leave out the tensors at fault, or use --max-shard-size"
+        raise UsageError(message, hint) from None

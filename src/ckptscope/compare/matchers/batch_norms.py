@@ -8,14 +8,8 @@ from typing import NamedTuple
 from ckptscope.compare.matchers.weight_norms import NORM_ROUNDINGS
 from ckptscope.compare.matches import Match, Operand, Origin
 from ckptscope.compare.measuring import Measurer
-from ckptscope.compare.pairing import Pairing
-from ckptscope.compare.pairs import Status, judged
-from ckptscope.compare.transforms import BatchNormFolded, Naming
-from ckptscope.core.formatting import plural, some_of
-from ckptscope.model import derive
-from ckptscope.model.collapsing import collapsed_names
-from ckptscope.transforms.batch_norms.evidence import NormEvidence
-from ckptscope.transforms.batch_norms.norms import (
+from ckptscope.compare.norm_evidence import NormEvidence
+from ckptscope.compare.norms import (
     OTHER_USUAL_EPSILON,
     USUAL_EPSILON,
     BatchNorm,
@@ -23,6 +17,12 @@ from ckptscope.transforms.batch_norms.norms import (
     is_named_transposed,
     namesakes,
 )
+from ckptscope.compare.pairing import Pairing
+from ckptscope.compare.pairs import Status, judged
+from ckptscope.compare.transforms import BatchNormFolded, Naming
+from ckptscope.core.formatting import plural, some_of
+from ckptscope.model import derive
+from ckptscope.model.collapsing import collapsed_names
 
 _EPSILONS_IN_USE = (USUAL_EPSILON, OTHER_USUAL_EPSILON, 1e-4, 1e-6, 2e-5, 1.001e-5, 1e-2, 1e-8)
 _MOST_SIBLINGS = 8

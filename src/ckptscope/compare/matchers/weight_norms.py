@@ -4,9 +4,9 @@ from collections.abc import Container, Iterator
 from contextlib import contextmanager
 
 from ckptscope.compare.matches import Origin
+from ckptscope.compare.norms import WeightNorm, weight_norms
 from ckptscope.compare.pairing import Pairing
 from ckptscope.compare.transforms import Naming
-from ckptscope.transforms.batch_norms.norms import WeightNorm, weight_norms
 
 NORM_ROUNDINGS = 4  # a square root, a division and products
 

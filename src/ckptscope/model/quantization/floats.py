@@ -1,23 +1,10 @@
 """A list of tensors, with its quantized weights as floats."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from ckptscope.core.tensors import Tensor
 from ckptscope.model.quantization.records import Quantization, Quantized
-
-
-def dequantized(tensors: Sequence[Tensor], prefix: str, quantization: Quantization) -> list[Tensor]:
-    """Scales and other state are left out. The names lack a `prefix` that the annotation's have."""
-    weights = {weight.packed.name: weight for weight in quantization.weights}
-    listed = []
-    for tensor in tensors:
-        if weight := weights.get(prefix + tensor.name):
-            listed.append(weight.decoded()._replace(name=weight.name.removeprefix(prefix)))
-        elif prefix + tensor.name not in quantization.state:
-            listed.append(tensor)
-    return listed
 
 
 def always_decoded(quantization: Quantization) -> dict[str, Quantized]:

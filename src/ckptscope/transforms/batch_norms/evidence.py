@@ -1,149 +1,225 @@
-"""What a checkpoint shows of its batch norms: their epsilon, and what comes before them.
+"""Gathers what a checkpoint shows of its batch norms: their epsilon, and what comes before them.
 
-A state dict has neither. A pickled module, a graph or a config may record them, and a norm's own
-statistics show most activations.
+A state dict states neither. A pickled module, a graph or a config may record them, and a norm's
+running statistics show much of the rest.
 """
 
-import tomllib
+import re
 from collections.abc import Mapping
-from functools import cache, cached_property
-from math import sqrt
-from pathlib import Path
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
 from typing import Any
 
-from ckptscope.core.tensors import Tensor
-from ckptscope.model.model import Model
-from ckptscope.model.quantization.weight import table_in
-from ckptscope.transforms.batch_norms.norms import USUAL_EPSILON, BatchNorm, Tensors
+from ckptscope.loading.checkpoint import Checkpoint
+from ckptscope.model.weights import Weight
+from ckptscope.transforms.batch_norms.epsilons import USUAL_EPSILON, as_epsilon, epsilon_in
+from ckptscope.transforms.batch_norms.norms import BatchNorm, Weights, siblings
+from ckptscope.transforms.batch_norms.statistics import CLEAR_LEAD, RunningStatistics
+from ckptscope.values.store import Store
 
-_EPSILON_KEYS = ("batch_norm_eps", "batch_norm_epsilon", "bn_eps", "bn_epsilon")
-# Straight after a layer, a third or more of the running means' total size is negative. After ReLU
-# none is, and after GELU, SiLU or a leaky ReLU under a tenth. Few channels may lean so by chance.
-_LEAST_NEGATIVE_SHARE = 0.1
-_ENOUGH_CHANNELS = 16
+_NAME_OF_TRANSPOSED = re.compile(r"deconv|conv_?t|transpose|upconv|upsampl", re.I)
+_TORCH_CLASSES = ("torch.nn.", "__torch__.torch.nn.")  # the second are TorchScript's
+_IDLE_IN_EVALUATION = re.compile(r".*\.(Identity|\w*Dropout\w*)")
+_MOST_RIVALS = 8
+
+
+@dataclass(frozen=True)
+class Objection:
+    """A reason not to fuse a norm into a layer.
+
+    Attributes:
+        reason: In words.
+        is_proof: Whether it is recorded. Otherwise it is a sign, and leaves the fusion in doubt.
+        is_of_order: Whether it says that the norm follows another layer, which its fellows in
+            other blocks then do too.
+    """
+
+    reason: str
+    is_proof: bool = False
+    is_of_order: bool = False
+
+
+_GOES_ELSEWHERE = Objection("in the graph, the layer's output goes elsewhere", is_proof=True)
+_MODULE_BETWEEN = Objection("another module lies between the layer and the norm", is_proof=True)
+_ACTIVATION_BETWEEN = Objection("the module defines an activation between the layer and the norm")
+_ONE_SIDED = Objection("the running means are nearly all positive, as they are after an activation")
+_SAVED_BEFORE = Objection(
+    "the file has the norm before the layer, as a pre-activation network does", is_of_order=True
+)
+_FITS_ANOTHER = Objection(
+    "the running statistics follow another layer, as in a pre-activation network", is_of_order=True
+)
 
 
 class NormEvidence:
-    """Answers questions on the batch norms of one checkpoint.
+    """Answers questions on the batch norms among one checkpoint's weights.
 
-    Args:
-        model: The checkpoint's.
-        prefix: The path from the file's root to the tensors that are asked about.
+    A layer is given by its module's name, such as `conv1`.
+
+    Attributes:
+        weights: The norms' and the layers' weights, by name.
+        statistics: Reads their values.
     """
 
-    def __init__(self, model: Model, prefix: str) -> None:
-        self._model, self._prefix = model, prefix
-        self._contents, self._read = model.contents, model.read_scalars
+    def __init__(self, checkpoint: Checkpoint, weights: Weights, store: Store) -> None:
+        self._checkpoint = checkpoint
+        self.weights = weights
+        self.statistics = RunningStatistics(store)
 
-    def epsilon(self, norm: BatchNorm, tensors: Tensors) -> float | None:
+    def epsilon(self, norm: BatchNorm) -> float | None:
         """Return the epsilon that is recorded for a norm, or None if none is."""
-        if (pickled := _number(self._pickled(norm.module).get("eps"))) is not None:
+        pickled = as_epsilon(self._pickled(norm.module).get("eps"))
+        if pickled is not None:
             return pickled
-        if graph := tensors[f"{norm.module}.running_var"].graph:
-            stated = {
-                dict(use.attributes).get("epsilon", USUAL_EPSILON)  # ONNX has torch's default
-                for use in graph.uses
-                if use.op == "BatchNormalization"
-            }
-            if len(stated) == 1:  # an exporter stores equal statistics once, for several nodes
-                return _number(stated.pop())
-        return epsilon_in(self._model.config, norm.module)
+        nodes = [use for use in norm.variance.stored.uses if use.op == "BatchNormalization"]
+        stated = {dict(node.attributes).get("epsilon", USUAL_EPSILON) for node in nodes}
+        if len(stated) == 1:  # an exporter stores equal statistics once, for several nodes
+            return as_epsilon(stated.pop())
+        return epsilon_in(self._checkpoint.model.config, norm.module)
 
-    def is_transposed(self, layer: str, weight: Tensor) -> bool | None:
-        """Return whether a layer is a transposed convolution, or None if that isn't recorded."""
-        if weight.graph and weight.graph.uses:
-            return any(use.op == "ConvTranspose" for use in weight.graph.uses)
-        class_name = str(self._pickled(layer).get("__class__"))
-        if class_name.startswith(("torch.nn.", "__torch__.torch.nn.")):
-            return "ConvTranspose" in class_name
+    def output_axis(self, norm: BatchNorm, layer: str, copy: Weight | None = None) -> int | None:
+        """Return the axis of a layer's weight along which its outputs lie.
+
+        Args:
+            norm: The norm that is taken to follow the layer.
+            layer: The layer.
+            copy: Its weight in another checkpoint, whose graph may show what kind of layer it is.
+
+        Returns:
+            1 for a transposed convolution, else 0; or None where it may well be either.
+        """
+        weight = self.weights[f"{layer}.weight"]
+        is_transposed = self._is_recorded_as_transposed(layer, weight, copy)
+        if is_transposed is not None:
+            return int(is_transposed)
+        rows, columns, *kernel = weight.shape
+        if rows != columns or rows != norm.channels:
+            return 0 if rows == norm.channels else 1
+        if not kernel:
+            return 0
+
+        lead = self._fit(norm, layer, axis=0) - self._fit(norm, layer, axis=1)
+        if abs(lead) > CLEAR_LEAD:
+            return 0 if lead > 0 else 1
+        # A convolution that keeps its channels has an odd kernel, unless it changes the resolution.
+        has_even_kernel = any(size % 2 == 0 for size in kernel)
+        if has_even_kernel or is_named_transposed(layer):
+            return None
+        return 0
+
+    def objection(self, norm: BatchNorm, layer: str, axis: int = 0) -> Objection | None:
+        """Return what shows that a norm doesn't come straight after a layer, if anything does."""
+        statistic = norm.variance.stored.graph
+        nodes = _nodes_of(self.weights[f"{layer}.weight"])
+        if statistic and nodes:
+            return None if nodes.issubset(statistic.normalized) else _GOES_ELSEWHERE
+        if self._is_saved_before(norm, layer):
+            return _SAVED_BEFORE
+
+        between = self._classes_between(layer, norm.module)
+        if between is not None and self._is_in_sequential(layer):
+            is_direct = all(_IDLE_IN_EVALUATION.fullmatch(name) for name in between)
+            return None if is_direct else _MODULE_BETWEEN
+        if self.statistics.are_means_one_sided(norm):
+            return _ONE_SIDED
+        if any(".activation." in name for name in between or ()):
+            return _ACTIVATION_BETWEEN
+        if self._fits_another_layer(norm, layer, axis):
+            return _FITS_ANOTHER
         return None
 
-    def is_saved_before(self, norm: BatchNorm, layer: str) -> bool:
+    def _is_recorded_as_transposed(
+        self, layer: str, weight: Weight, copy: Weight | None
+    ) -> bool | None:
+        """Return whether a layer is a transposed convolution, or None if that isn't recorded."""
+        class_name = self._class_of(layer)
+        if class_name.startswith(_TORCH_CLASSES):
+            return "ConvTranspose" in class_name
+        for candidate in (weight, copy):
+            if candidate and candidate.stored.uses:
+                return any(use.op == "ConvTranspose" for use in candidate.stored.uses)
+        return None
+
+    def _fit(self, norm: BatchNorm, layer: str, axis: int) -> float:
+        weight, bias = self.weights[f"{layer}.weight"], self.weights.get(f"{layer}.bias")
+        return self.statistics.fit(norm, weight, bias, axis)
+
+    def _fits_another_layer(self, norm: BatchNorm, layer: str, axis: int) -> bool:
+        """Return whether a layer beside this one explains the norm's statistics clearly better."""
+        rivals = (
+            rival
+            for rival in siblings(norm, self.weights)
+            if rival != layer and self.weights[f"{rival}.weight"].shape[0] == norm.channels
+        )
+        fits = [self._fit(norm, rival, axis=0) for rival in islice(rivals, _MOST_RIVALS)]
+        if not fits:
+            return False
+        own_fit = self._fit(norm, layer, axis)
+        # A layer that fits well itself may share the size of each channel with its neighbours.
+        return own_fit < CLEAR_LEAD and max(fits) > own_fit + CLEAR_LEAD
+
+    def _is_saved_before(self, norm: BatchNorm, layer: str) -> bool:
         """Return whether a file that keeps its modules' order has the norm before the layer."""
-        names = (f"{norm.module}.running_var", f"{layer}.weight")
-        norm_at, layer_at = (self._positions.get(self._prefix + name) for name in names)
+        prefix = self._checkpoint.prefix
+        norm_at = self._positions.get(f"{prefix}{norm.module}.running_var")
+        layer_at = self._positions.get(f"{prefix}{layer}.weight")
         return norm_at is not None and layer_at is not None and norm_at < layer_at
 
     @cached_property
     def _positions(self) -> dict[str, int]:
-        """Empty unless the file is a torch archive, whose tensors nobody has sorted."""
-        names = [tensor.name for tensor in self._contents.tensors]
-        if self._contents.details.get("container") != "zip" or names == sorted(names):
+        """Each tensor's place in a torch archive. Empty for a file whose tensors may be sorted."""
+        contents = self._checkpoint.contents
+        names = [tensor.name for tensor in contents.tensors]
+        if contents.details.get("container") != "zip" or names == sorted(names):
             return {}
         return {name: position for position, name in enumerate(names)}
 
-    def sign_of_activation(
-        self, norm: BatchNorm, layer: str, weight: Tensor, tensors: Tensors
-    ) -> str | None:
-        """Return what shows that a norm doesn't come straight after a layer, if anything does."""
-        statistic = tensors[f"{norm.module}.running_var"].graph
-        if statistic and (nodes := _nodes_of(weight)):
-            is_direct = nodes.issubset(statistic.normalized)
-            return None if is_direct else "in the graph, the layer's output goes elsewhere"
-        if self._are_neighbours(layer, norm.module):
-            return None
-        if self._has_one_sided_means(norm, tensors):
-            return "the running means are nearly all positive, as they are after an activation"
-        return None
+    def _classes_between(self, layer: str, norm: str) -> list[str] | None:
+        """Return the classes of the children that a pickled module has from a layer to its norm.
 
-    def _has_one_sided_means(self, norm: BatchNorm, tensors: Tensors) -> bool:
-        means = self._read(tensors[f"{norm.module}.running_mean"]) or []
-        variances = self._read(tensors[f"{norm.module}.running_var"]) or []
-        scores = [
-            mean / sqrt(abs(variance) + USUAL_EPSILON)
-            for mean, variance in zip(means, variances, strict=False)
-        ]
-        total = sum(map(abs, scores))
-        if not total:  # it was never trained, and shows nothing
-            return False
-        negative_share = sum(-score for score in scores if score < 0) / total
-        if norm.channels < _ENOUGH_CHANNELS:
-            return negative_share == 0
-        return negative_share < _LEAST_NEGATIVE_SHARE
-
-    def _are_neighbours(self, layer: str, norm: str) -> bool:
-        """Return whether a pickled Sequential has the norm straight after a plain layer."""
+        Returns None unless one module is known to hold the two, in that order.
+        """
         parent, _, first = layer.rpartition(".")
-        container = self._pickled(parent)
-        if not str(container.get("__class__")).endswith(".Sequential"):
-            return False
-        if not str(self._pickled(layer).get("__class__")).startswith("torch.nn."):
-            return False
-        children = [name for name, child in container.items() if isinstance(child, dict)]
-        following = children[children.index(first) + 1 :][:1]
-        return following == [norm.removeprefix(f"{parent}.")]
+        norms_parent, _, last = norm.rpartition(".")
+        attributes = self._pickled(parent)
+        children = [name for name, child in attributes.items() if isinstance(child, dict)]
+        if parent != norms_parent or first not in children:
+            return None
+        later = children[children.index(first) + 1 :]
+        if last not in later:
+            return None
+        return [str(attributes[name].get("__class__")) for name in later[: later.index(last)]]
+
+    def _is_in_sequential(self, layer: str) -> bool:
+        """Return whether a layer is one of torch's own, and its output goes to the next child."""
+        parent, _, _ = layer.rpartition(".")
+        is_plain = self._class_of(layer).startswith(_TORCH_CLASSES)
+        return is_plain and self._class_of(parent).endswith(".Sequential")
+
+    def _class_of(self, module: str) -> str:
+        return str(self._pickled(module).get("__class__", ""))
 
     def _pickled(self, module: str) -> Mapping[str, Any]:
         """Return a pickled module's attributes, or none if the file has only its tensors."""
-        attributes: Mapping[str, Any] = self._contents.metadata
-        for level in filter(None, (self._prefix + module).split(".")):
-            attributes = table_in(attributes, level)
-        return attributes if "__class__" in attributes else {}
+        attributes: Any = self._checkpoint.contents.metadata
+        for level in filter(None, (self._checkpoint.prefix + module).split(".")):
+            attributes = attributes.get(level)
+            if not isinstance(attributes, Mapping):
+                return {}
+        if "__class__" not in attributes:
+            return {}
+        return dict(attributes)
 
 
-def _nodes_of(weight: Tensor) -> set[str]:
+def is_named_transposed(layer: str) -> bool:
+    """Return whether a layer's name is one that transposed convolutions are given."""
+    return _NAME_OF_TRANSPOSED.search(layer) is not None
+
+
+def _nodes_of(weight: Weight) -> set[str]:
     """Return the names of the nodes that use a weight, or none if one of them has no name."""
-    names = {use.node for use in weight.graph.uses} if weight.graph else set()
-    return set() if "" in names else names
-
-
-def epsilon_in(config: Mapping[str, Any], module: str) -> float | None:
-    """Return the epsilon that a config gives a batch norm, or None if it gives none."""
-    if known := _known_epsilons().get(str(config.get("model_type"))):
-        if module.partition(".")[0] in known.get("except", ()):
-            return USUAL_EPSILON
-        return _number(config.get(known.get("key"), known["default"]))
-    if any(isinstance(part, dict) and "model_type" in part for part in config.values()):
-        return None  # a part with a config of its own, such as a backbone, has its own epsilon
-    tables = (config, table_in(config, "model_args"))  # the second is timm's
-    stated = (_number(table.get(key)) for table in tables for key in _EPSILON_KEYS)
-    return next((epsilon for epsilon in stated if epsilon is not None), None)
-
-
-@cache
-def _known_epsilons() -> dict[str, Any]:
-    return tomllib.loads(Path(__file__).with_name("norm_epsilons.toml").read_text())
-
-
-def _number(value: object) -> float | None:
-    return float(value) if isinstance(value, int | float) and 0 <= value < 1 else None
+    names = {use.node for use in weight.stored.uses}
+    if "" in names:
+        return set()
+    return names

@@ -1,58 +1,71 @@
-"""The view of `convert`."""
+"""Prints what `convert` wrote, or on a dry run its plan for each tensor."""
 
 from pathlib import PurePath
 
-from ckptscope.commands.convert.conversion import Conversion
-from ckptscope.commands.convert.outgoing import Change
+from ckptscope.commands.convert.conversion import CHANGES, Conversion
 from ckptscope.core.findings import Severity
 from ckptscope.core.formatting import plural, shape_text, size_text, some_of
 from ckptscope.views.text.common import print_message
 from ckptscope.views.text.screen import Screen, bold, dim
 
+_COUNTED_THOUGH_NONE = ("renamed", "transposed", "cast")
+_SHOWN_WITH_DETAILS = ("dequantized", "cast", "folded")
+
 
 def print_conversion(screen: Screen, conversion: Conversion, aside: Screen | None = None) -> None:
-    """Warnings go `aside`, if there is such a screen."""
+    """Print a conversion. Its warnings go `aside`, if there is such a screen."""
     if conversion.dry_run:
         _print_plan(screen, conversion)
-    summary, files = conversion.summary, conversion.files
-    where = files[0] if len(files) == 1 else f"{plural(len(files) - 1, 'shard')} and {files[-1]}"
-    verb = "Would write" if conversion.dry_run else "Wrote"
-    what = f"{plural(summary['tensors'], 'tensor')} ({size_text(summary['bytes'])})"
-    screen.text(bold(f"{verb} {what} to {where}"))
-
-    counts = [
-        f"{summary[kind]:,} {kind}{_dtypes_of(conversion, kind)}"
-        for kind in Change
-        if summary[kind] or kind in (Change.RENAMED, Change.TRANSPOSED, Change.CAST)
-    ]
-    reasons = {item.reason for item in conversion.left_out if not item.is_weight}
-    counts.append(
-        f"{summary['left_out']:,} left out" + (f" ({some_of(sorted(reasons))})" if reasons else "")
-    )
-    screen.text(" · ".join(counts))
+    screen.text(bold(_headline(conversion)))
+    screen.text(" · ".join([*_counts_of_changes(conversion), _count_left_out(conversion)]))
     if conversion.companions:
-        screen.text("With " + some_of([PurePath(path).name for path in conversion.companions], 12))
+        names = [PurePath(path).name for path in conversion.companions]
+        screen.text(f"With {some_of(names, 12)}")
     for note in conversion.notes:
         print_message(screen, Severity.NOTE, note)
     for warning in conversion.warnings:
         print_message(aside or screen, Severity.WARNING, warning)
 
 
-def _dtypes_of(conversion: Conversion, kind: Change) -> str:
-    details = (
-        conversion.details_of(kind)
-        if kind in (Change.DEQUANTIZED, Change.CAST, Change.FOLDED)
-        else []
-    )
-    return f" ({some_of(details, 4).replace(', from ', ', ')})" if details else ""
+def _headline(conversion: Conversion) -> str:
+    summary = conversion.summary
+    verb = "Would write" if conversion.dry_run else "Wrote"
+    what = f"{plural(summary['tensors'], 'tensor')} ({size_text(summary['bytes'])})"
+    *shards, where = conversion.files
+    if shards:
+        where = f"{plural(len(shards), 'shard')} and {where}"
+    return f"{verb} {what} to {where}"
+
+
+def _counts_of_changes(conversion: Conversion) -> list[str]:
+    summary = conversion.summary
+    counts = []
+    for change in CHANGES:
+        count = f"{summary[change]:,} {change}"
+        if summary[change] and change in _SHOWN_WITH_DETAILS:
+            first, *others = conversion.details_of(change)
+            details = [first, *(detail.removeprefix("from ") for detail in others)]
+            counts.append(f"{count} ({some_of(details, 4)})")
+        elif summary[change] or change in _COUNTED_THOUGH_NONE:
+            counts.append(count)
+    return counts
+
+
+def _count_left_out(conversion: Conversion) -> str:
+    count = f"{len(conversion.left_out):,} left out"
+    reasons = {item.reason for item in conversion.left_out if not item.is_weight}
+    if not reasons:  # a weight that is left out has a warning
+        return count
+    return f"{count} ({some_of(sorted(reasons))})"
 
 
 def _print_plan(screen: Screen, conversion: Conversion) -> None:
-    for entry in conversion.tensors:
-        screen.line(entry.name, dim(f"  {entry.dtype}  {shape_text(entry.shape)}"))
-        for kind, detail in entry.changes.items():
-            text = f"from {entry.source}: {detail}" if kind is Change.RENAMED else detail
-            screen.paragraph(dim(f"  {kind} "), dim(text), 4)
+    for tensor in conversion.tensors:
+        screen.line(tensor.name, dim(f"  {tensor.dtype}  {shape_text(tensor.shape)}"))
+        for change, detail in tensor.changes.items():
+            if change == "renamed":
+                detail = f"from {tensor.source}: {detail}"
+            screen.paragraph(dim(f"  {change} "), dim(detail), 4)
     for item in conversion.left_out:
         screen.text(dim(f"left out {item.name}: {item.reason}"))
     screen.line()
