@@ -358,11 +358,8 @@ def test_diff_needs_no_head_where_both_configs_tie_it(folders, head):
 @pytest.mark.parametrize("sound_config", CONFIGS)
 @pytest.mark.parametrize("sound_head", ["tied", "copied"])
 def test_check_passes_a_headless_folder_that_diff_calls_equivalent_to_a_sound_one(
-    request, folders, config, sound_config, sound_head
+    folders, config, sound_config, sound_head
 ):
-    if config == "unties" and sound_head == "tied":
-        reason = "diff pairs a tied head with the other side's embedding, whatever its config says"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     sound = folders[sound_config, sound_head]
     headless = folders[config, "absent"]
     is_equivalent = ckptscope.diff(sound, headless).ok

@@ -17,7 +17,7 @@ def differing(a, b):
 @pytest.mark.parametrize("pair", sorted(FIXTURES.glob("pairs/*")), ids=lambda path: path.name)
 def test_real_conversions(pair):
     comparison = ckptscope.diff(pair / "hf", pair / "BF16.gguf")
-    assert comparison.stated.compared
+    assert comparison.settings_compared
     # That converter wrote no RoPE base for Mixtral, so llama.cpp runs it with 10,000.
     assert [row.name for row in comparison.settings] == ["rope_theta"] * (pair.name == "mixtral")
 

@@ -1,176 +1,199 @@
-"""`--adapter`: A with an adapter applied, and how B follows it."""
+"""Says whether B is A with an adapter merged in, and if not, what went wrong in the merge."""
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import reduce
-from typing import NamedTuple
 
-from ckptscope.compare.matches import Operand, Origin
-from ckptscope.compare.pairs import Pair, Status
-from ckptscope.compare.transforms import Naming
-from ckptscope.core.documents import Json
+from ckptscope.compare.causes.cause import Cause, CauseCode
+from ckptscope.compare.pairs import ComparedPair, Status
 from ckptscope.core.formatting import plural, some_of
-from ckptscope.loading.adapters import Applied
-from ckptscope.model.adapters.merging import LEAST_KEPT
+from ckptscope.core.steps import StepKind
 from ckptscope.model.collapsing import collapsed_names
 from ckptscope.scan.distance import DeltaFit
+from ckptscope.transforms.adapters import LEAST_KEPT, FittedAdapter, share_kept
 
-_NOTHING = 0.05  # a smaller multiple is none
+_NEGLIGIBLE_MULTIPLE = 0.05
+_WHOLE_MULTIPLE_SLACK = 0.02  # within which a fit is said to be −1 or 2
+_LEAST_OTHER_STRENGTH = 0.01  # from 1
 _MOST_UNEXPLAINED = 0.25
 _STILL_TIED = (
     "B's head is still tied to its embedding, so an update that was trained for one changed both"
 )
 
 
-class MergeReview(NamedTuple):
+@dataclass(frozen=True)
+class MergeReview:
+    """How B follows an adapter.
+
+    Attributes:
+        path: The adapter's.
+        applied: The multiple of its update that best explains B − A.
+        answer: The chief thing to say.
+        causes: What else there is.
+    """
+
     path: str
-    applied: float | None  # the multiple of the update that best explains B − A
+    applied: float | None
     answer: str
-    causes: list[str]
-
-    def to_json(self) -> Json:
-        return self._asdict()
+    causes: list[Cause]
 
 
-def apply_adapter(operands: dict[str, Operand], applied: Applied) -> None:
-    for name, (values, origin, is_rescaled, _) in applied.tensors.items():
-        operand = operands.get(name) or Operand(name, values._replace(name=name, alias_of=None))
-        operands[name] = operand.computed(
-            values, origin and Origin(origin, 2 * is_rescaled), Naming.ADAPTER
-        )
+def review_merge(
+    pairs: Sequence[ComparedPair], only_in_a: Container[str], adapter: FittedAdapter
+) -> tuple[list[ComparedPair], MergeReview]:
+    """Review the pairs of A, with the adapter applied, and B.
 
+    Returns:
+        The pairs, among which an update that rounding swallowed now counts as a change; and the
+        review.
+    """
+    update = _Update(pairs)
+    reviewed = list(pairs)
+    if update.is_lost:
+        reviewed = [_as_changed(pair, update.fits) for pair in pairs]
+    changed = [pair for pair in reviewed if not pair.is_same]
 
-def review(
-    pairs: list[Pair], unpaired: Container[str], applied: Applied
-) -> tuple[list[Pair], MergeReview]:
-    """The pairs come back too, since an update that rounding swallowed counts as a change."""
-    followed = {
-        pair.match.a.key: pair.distance.delta_fit
-        for pair in pairs
-        if pair.distance and pair.distance.delta_fit and Naming.ADAPTER in pair.match.a.how
-    }
-    total = reduce(DeltaFit.merged, followed.values(), DeltaFit())
-    multiple = total.multiple
-    is_lost = not total.outside and multiple is not None and multiple < LEAST_KEPT
-    if is_lost:
-        pairs = [
-            pair._replace(status=Status.CHANGED) if pair.match.a.key in followed else pair
-            for pair in pairs
-        ]
-    changed = [pair for pair in pairs if pair.status is not Status.SAME]
-    dtypes = some_of(
-        dict.fromkeys(
-            pair.match.b.scheme or pair.match.b.dtype
-            for pair in pairs
-            if pair.match.a.key in followed
-        )
-    )
-    answers = [
-        _of_the_update(followed, total, is_lost, dtypes, applied.adapter.has_scale),
-        _listed(
-            "the adapter doesn't target changed",
-            [p.a for p in changed if Naming.ADAPTER not in p.match.a.how],
-        ),
-        _listed(
-            "the adapter saves whole differ in B",
-            [p.a for p in changed if Naming.ADAPTER in p.match.a.how and not p.match.a.origin],
-        ),
-    ]
-    broken = [
-        p.a for p in changed if p.match.a.origin and (p.distance is None or p.distance.incomparable)
-    ]
-    unjudged = _listed("B has in another shape, or not finite", broken) or _listed(
-        "the adapter changes, and B lacks", [name for name in applied.tensors if name in unpaired]
-    )
-    answers[0] = unjudged or answers[0]
-    if total.outside or is_lost or unjudged or not any(answers[1:]):
-        answer, *causes = filter(None, answers)
+    obstacle = _obstacle(changed, only_in_a, adapter)
+    on_update = obstacle or update.describe(adapter.has_scale)
+    on_the_rest = _other_changes(changed)
+    if _is_still_tied(reviewed, adapter):
+        statements = [_STILL_TIED]
+    elif obstacle or update.total.outside or update.is_lost or not on_the_rest:
+        statements = [on_update, *on_the_rest]
     else:
-        answer, *causes = *filter(None, answers[1:]), f"apart from that, {answers[0]}"
-    if _is_still_tied(pairs, applied):
-        answer, causes = _STILL_TIED, []
-    causes += (
-        []
-        if applied.adapter.has_scale
-        else ["the adapter's scale is unknown, and was taken as 1; --adapter-scale sets it"]
-    )
-    causes += [f"not checked: {reason}" for reason in applied.left_out]
-    return pairs, MergeReview(applied.checkpoint.manifest.path, multiple, answer, causes)
+        statements = [*on_the_rest, f"apart from that, {on_update}"]
+
+    answer, *others = statements
+    causes = [Cause(CauseCode.MERGE, message) for message in others]
+    if not adapter.has_scale:
+        message = "the adapter's scale is unknown, and was taken as 1; --adapter-scale sets it"
+        causes.append(Cause(CauseCode.UNKNOWN_SCALE, message))
+    for reason in adapter.left_out:
+        causes.append(Cause(CauseCode.NOT_CHECKED, f"not checked: {reason}"))
+    return reviewed, MergeReview(adapter.path, update.total.multiple, answer, causes)
 
 
-def _is_still_tied(pairs: Sequence[Pair], applied: Applied) -> bool:
+class _Update:
+    """How B's values follow the adapter's update, in each target and over all of them."""
+
+    def __init__(self, pairs: Sequence[ComparedPair]) -> None:
+        self.fits: dict[str, DeltaFit] = {}
+        dtypes = []
+        for pair in pairs:
+            if _is_merged(pair) and (fit := _fit_of(pair)):
+                self.fits[pair.a.name] = fit
+                dtypes.append(pair.b.scheme or pair.b.dtype)
+        self.total = reduce(DeltaFit.merged, self.fits.values(), DeltaFit())
+        self._dtypes = some_of(dict.fromkeys(dtypes))
+        self._kept = share_kept(self.fits.values())
+        self.is_lost = not self.total.outside and self._kept < LEAST_KEPT
+
+    def describe(self, has_scale: bool) -> str:
+        """Return what became of the update, in words."""
+        if not self.fits:
+            return "no tensor that the adapter updates was compared by value"
+        if self.is_lost:
+            kept = f"{self._dtypes} kept {self._kept:.0%} of it"
+            return f"most of the update was lost to rounding: {kept}"
+        if self.total.outside:
+            return self._describe_fault(has_scale)
+        if self.total.multiple:
+            return f"B is A + the adapter, within the rounding of {self._dtypes}"
+        return "the adapter's update is zero, and B has A's values there"
+
+    def _describe_fault(self, has_scale: bool) -> str:
+        multiple = self.total.multiple
+        if multiple is not None and abs(multiple) < _NEGLIGIBLE_MULTIPLE:
+            return "B has none of the update, so the adapter was never merged"
+        if multiple is not None and abs(multiple + 1) < _WHOLE_MULTIPLE_SLACK:
+            return "B is A − the adapter, so A is the merged one"
+
+        wrong = {name: fit for name, fit in self.fits.items() if fit.outside}
+        count = f"{len(wrong):,} of {plural(len(self.fits), 'target')}"
+        if all(_is_unmoved(fit) for fit in wrong.values()):
+            return f"the merge skipped {count}: {some_of(collapsed_names(list(wrong)))}"
+
+        message = f"{count} are further from A + the adapter than rounding allows"
+        if multiple is None:
+            return message
+        if not self._is_other_strength(multiple, wrong):
+            return f"{message}; the best fit is {multiple:.2f} × the adapter"
+        is_twice = has_scale and abs(multiple - 2) < _WHOLE_MULTIPLE_SLACK
+        how = "twice" if is_twice else "at another strength"
+        return f"B is A + {multiple:.2f} × the adapter, so it was merged {how}"
+
+    def _is_other_strength(self, multiple: float, wrong: Mapping[str, DeltaFit]) -> bool:
+        """Return whether one multiple of the update, other than 1, explains every wrong target."""
+        if abs(multiple - 1) <= _LEAST_OTHER_STRENGTH:
+            return False
+        if self.total.unexplained >= _MOST_UNEXPLAINED:
+            return False
+        gaps = (abs((fit.multiple or 0) - multiple) for fit in wrong.values())
+        return all(gap < abs(multiple) / 2 for gap in gaps)
+
+
+def _is_merged(pair: ComparedPair) -> bool:
+    return pair.a.has_step(StepKind.APPLY_ADAPTER)
+
+
+def _fit_of(pair: ComparedPair) -> DeltaFit | None:
+    return pair.distance.delta_fit if pair.distance else None
+
+
+def _is_unmoved(fit: DeltaFit) -> bool:
+    return abs(fit.multiple or 0) < _NEGLIGIBLE_MULTIPLE and not fit.unexplained
+
+
+def _as_changed(pair: ComparedPair, targets: Container[str]) -> ComparedPair:
+    if pair.a.name in targets:
+        return replace(pair, status=Status.CHANGED)
+    return pair
+
+
+def _obstacle(
+    changed: Sequence[ComparedPair], only_in_a: Container[str], adapter: FittedAdapter
+) -> str | None:
+    """Return what keeps the update from being judged as a whole, if anything does."""
+    broken = [
+        pair.a.stored.name
+        for pair in changed
+        if pair.a.baseline and (pair.distance is None or pair.distance.incomparable)
+    ]
+    if broken:
+        return _listing("B has in another shape, or not finite", broken)
+    if lacking := [name for name in adapter.tensors if name in only_in_a]:
+        return _listing("the adapter changes, and B lacks", lacking)
+    return None
+
+
+def _other_changes(changed: Sequence[ComparedPair]) -> list[str]:
+    """Return what differs outside the update, in words."""
+    untargeted, saved_whole = [], []
+    for pair in changed:
+        if not _is_merged(pair):
+            untargeted.append(pair.a.stored.name)
+        elif pair.a.baseline is None:
+            saved_whole.append(pair.a.stored.name)
+    statements = []
+    if untargeted:
+        statements.append(_listing("the adapter doesn't target changed", untargeted))
+    if saved_whole:
+        statements.append(_listing("the adapter saves whole differ in B", saved_whole))
+    return statements
+
+
+def _is_still_tied(pairs: Sequence[ComparedPair], adapter: FittedAdapter) -> bool:
     """Return whether B has one changed matrix where the merge needs a head and an embedding."""
-    untied = {name for name, merged in applied.tensors.items() if merged.is_untied}
-    heads = [pair for pair in pairs if pair.match.a.key in untied and len(pair.match.a.shape) > 1]
+    untied = {name for name, merged in adapter.tensors.items() if merged.is_untied}
+    heads = [pair for pair in pairs if pair.a.name in untied and len(pair.a.shape) > 1]
     for head in heads:
-        matrix = _stored_name(head.match.b)
-        uses = [pair for pair in pairs if _stored_name(pair.match.b) == matrix]
-        has_moved = any(
-            pair.distance and pair.distance.delta_fit and pair.distance.delta_fit.move_squared
-            for pair in uses
-        )
-        if len(uses) > 1 and has_moved and any(pair.status is not Status.SAME for pair in uses):
+        uses = [pair for pair in pairs if pair.b.original_name == head.b.original_name]
+        fits = [_fit_of(pair) for pair in uses]
+        has_moved = any(fit and fit.move_squared for fit in fits)
+        if len(uses) > 1 and has_moved and not all(pair.is_same for pair in uses):
             return True
     return False
 
 
-def _stored_name(operand: Operand) -> str:
-    return operand.tensor.alias_of or operand.name
-
-
-def _of_the_update(
-    followed: Mapping[str, DeltaFit], total: DeltaFit, is_lost: bool, dtypes: str, has_scale: bool
-) -> str:
-    multiple = total.multiple
-    if not followed:
-        return "no tensor that the adapter updates was compared by value"
-    if is_lost:
-        return (
-            f"most of the update was lost to rounding: {dtypes} kept {max(0, multiple or 0):.0%} "
-            "of it"
-        )
-    if not total.outside:
-        return (
-            f"B is A + the adapter, within the rounding of {dtypes}"
-            if multiple
-            else "the adapter's update is zero, and B has A's values there"
-        )
-    wrong = {name: item for name, item in followed.items() if item.outside}
-    skipped = [
-        name
-        for name, item in wrong.items()
-        if abs(item.multiple or 0) < _NOTHING and not item.unexplained
-    ]
-    if multiple is not None and abs(multiple) < _NOTHING:
-        return "B has none of the update, so the adapter was never merged"
-    if multiple is not None and abs(multiple + 1) < 0.02:
-        return "B is A − the adapter, so A is the merged one"
-    if len(skipped) == len(wrong):
-        return (
-            f"the merge skipped {len(skipped):,} of {plural(len(followed), 'target')}: "
-            f"{some_of(collapsed_names(skipped))}"
-        )
-    if (
-        multiple is not None
-        and abs(multiple - 1) > 0.01
-        and total.unexplained < _MOST_UNEXPLAINED
-        and _are_alike(wrong.values(), multiple)
-    ):
-        how = "twice" if abs(multiple - 2) < 0.02 and has_scale else "at another strength"
-        return f"B is A + {multiple:.2f} × the adapter, so it was merged {how}"
-    best = "" if multiple is None else f"; the best fit is {multiple:.2f} × the adapter"
-    return (
-        f"{len(wrong):,} of {plural(len(followed), 'target')} are further from A + the adapter "
-        f"than rounding allows{best}"
-    )
-
-
-def _are_alike(agreements: Iterable[DeltaFit], multiple: float) -> bool:
-    return all(abs((item.multiple or 0) - multiple) < 0.5 * abs(multiple) for item in agreements)
-
-
-def _listed(what: str, names: Sequence[str]) -> str:
-    return (
-        f"{plural(len(names), 'tensor')} that {what}: {some_of(collapsed_names(names))}"
-        if names
-        else ""
-    )
+def _listing(what: str, names: Sequence[str]) -> str:
+    return f"{plural(len(names), 'tensor')} that {what}: {some_of(collapsed_names(names))}"

@@ -1,13 +1,13 @@
-"""Compares the values of pairs. Equal bytes need no decoding."""
+"""Measures how far apart the values of matched weights are. Equal bytes need no decoding."""
 
 from collections.abc import Sequence
-from functools import partial, reduce
-from typing import TypeVar
+from functools import partial
 
-from ckptscope.compare.matches import Match, Operand, Origin
+from ckptscope.compare.matches import Match
 from ckptscope.core.errors import DamageError, UndecodableError
 from ckptscope.core.tensors import Tensor
 from ckptscope.model import derive
+from ckptscope.model.weights import Baseline, Weight
 from ckptscope.scan.delta_fit import RoundingTolerance, can_allow_for, distance_with_delta_fit
 from ckptscope.scan.distance import UNMEASURABLE, Distance, NonFinite, distance
 from ckptscope.scan.equality import are_stored_alike, compare_bytes
@@ -16,76 +16,84 @@ from ckptscope.scan.passes import Input, Measurement, Unreadable, scan
 from ckptscope.sources.session import Session
 from ckptscope.values.store import Store
 
-Result = TypeVar("Result")
+TensorPair = tuple[Tensor, Tensor]
 
 
 class Measurer:
-    def __init__(self, store: Store, session: Session) -> None:
-        self.store, self.session = store, session
-        self._equal: dict[tuple[Tensor, Tensor], Finiteness | None] = {}  # None if bytes differ
-        self._known: dict[tuple[Tensor, Tensor], Distance] = {}
+    """Compares values, and remembers each result, so that no pair is read twice."""
 
-    def have_equal_bytes(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> list[bool]:
-        """No pair is compared twice."""
-        new = [pair for pair in pairs if pair not in self._equal]
-        self._equal.update(zip(new, compare_bytes(new, self.store, self.session), strict=True))
-        return [self._equal[pair] is not None for pair in pairs]
+    def __init__(self, store: Store, session: Session) -> None:
+        self.store = store
+        self.session = session
+        # The NaNs and Infs of each pair whose bytes are equal; None for one whose bytes differ.
+        self._equal_bytes: dict[TensorPair, Finiteness | None] = {}
+        self._distances: dict[TensorPair, Distance] = {}
+
+    def have_equal_bytes(self, pairs: Sequence[TensorPair]) -> list[bool]:
+        """Return, for each pair, whether both tensors are stored as the very same bytes."""
+        new = [pair for pair in pairs if pair not in self._equal_bytes]
+        results = compare_bytes(new, self.store, self.session)
+        self._equal_bytes.update(zip(new, results, strict=True))
+        return [self._equal_bytes[pair] is not None for pair in pairs]
 
     def distances(self, matches: Sequence[Match]) -> list[Distance]:
-        """The matches must have equal shapes. Raises where values can't be read."""
-        pairs = [(match.a.values, match.b.values) for match in matches]
-        new = {
-            pair: match
-            for pair, match in zip(pairs, matches, strict=True)
-            if pair not in self._known
-        }
-        unequal = [
-            pair
-            for pair, is_equal in zip(new, self.have_equal_bytes(list(new)), strict=True)
-            if not is_equal
-        ]
-        results = scan(
-            "comparing values", [self._measurement(new[pair]) for pair in unequal], self.session
-        )
-        for pair in new:
-            if (shared := self._equal[pair]) is not None:
-                counts = NonFinite(shared.nan, shared.inf, shared.nan, shared.inf)
-                self._known[pair] = Distance(non_finite=counts)
-        for pair, result in zip(unequal, results, strict=True):
-            if isinstance(result, UndecodableError) and are_stored_alike(*pair):
-                result = UNMEASURABLE
-            self._known[pair] = readable(result, new[pair].a.name)
-        return [self._known[pair] for pair in pairs]
+        """Return the distance between the sides of each match, which must have one shape.
 
-    def _measurement(self, match: Match) -> Measurement[Distance]:
-        computed, stored = (match.a, match.b) if match.a.origin else (match.b, match.a)
-        if computed.origin is None:
-            return Measurement(distance, self.inputs(match.a.values, match.b.values), Distance())
-        origin = reduce(derive.applied, computed.steps, computed.origin.values)
-        kernel = partial(
-            distance_with_delta_fit,
-            tolerance=_allowance(computed.origin, stored),
-            computed_is_first=computed is match.a,
-        )
-        return Measurement(kernel, self.inputs(match.a.values, match.b.values, origin), Distance())
+        Raises:
+            UndecodableError, DamageError: Some values can't be read.
+        """
+        pairs = [(match.a.values, match.b.values) for match in matches]
+        by_pair = dict(zip(pairs, matches, strict=True))
+        new = [pair for pair in by_pair if pair not in self._distances]
+
+        self.have_equal_bytes(new)
+        unequal = []
+        for pair in new:
+            shared = self._equal_bytes[pair]
+            if shared is None:
+                unequal.append(pair)
+            else:
+                counts = NonFinite(shared.nan, shared.inf, shared.nan, shared.inf)
+                self._distances[pair] = Distance(non_finite=counts)
+
+        measurements = [self._measurement(by_pair[pair]) for pair in unequal]
+        results = scan("comparing values", measurements, self.session)
+        for pair, result in zip(unequal, results, strict=True):
+            self._distances[pair] = _distance_or_raise(result, by_pair[pair])
+        return [self._distances[pair] for pair in pairs]
 
     def inputs(self, *tensors: Tensor) -> tuple[Input, ...]:
+        """Return these tensors as the inputs of a scan."""
         return tuple(Input(tensor, self.store) for tensor in tensors)
 
+    def _measurement(self, match: Match) -> Measurement[Distance]:
+        a, b = match.a, match.b
+        baseline = a.baseline or b.baseline
+        if baseline is None:
+            return Measurement(distance, self.inputs(a.values, b.values), Distance())
+        is_a_computed = a.baseline is not None
+        tolerance = _rounding_tolerance(baseline, stored=b if is_a_computed else a)
+        kernel = partial(
+            distance_with_delta_fit, tolerance=tolerance, computed_is_first=is_a_computed
+        )
+        return Measurement(kernel, self.inputs(a.values, b.values, baseline.values), Distance())
 
-def readable(result: Result | Unreadable, name: str) -> Result:
-    if isinstance(result, UndecodableError):
-        message = f"{name} can't be compared: {result.message}"
-        raise UndecodableError(message, "--exclude it, or compare with --structure")
+
+def _distance_or_raise(result: Distance | Unreadable, match: Match) -> Distance:
     if isinstance(result, DamageError):
         raise result
-    return result
+    if not isinstance(result, UndecodableError):
+        return result
+    if are_stored_alike(match.a.values, match.b.values):  # and their bytes differ
+        return UNMEASURABLE
+    message = f"{match.a.stored.name} can't be compared: {result.message}"
+    raise UndecodableError(message, "--exclude it, or compare with --structure")
 
 
-def _allowance(origin: Origin, stored: Operand) -> RoundingTolerance | None:
-    """A quantized weight is too far from its source for any."""
+def _rounding_tolerance(baseline: Baseline, stored: Weight) -> RoundingTolerance | None:
+    """Return how far a stored weight may lie from a computed one. A quantized one has no bound."""
     if stored.scheme or not can_allow_for(stored.dtype):
         return None
-    dtype, before = stored.dtype, derive.value_dtype(origin.values)
-    was_cast = before != dtype and before.bits >= dtype.bits
-    return RoundingTolerance(dtype, int(was_cast), origin.roundings)
+    before = derive.value_dtype(baseline.values)
+    was_cast = before != stored.dtype and before.bits >= stored.dtype.bits
+    return RoundingTolerance(stored.dtype, int(was_cast), baseline.roundings)

@@ -1,27 +1,129 @@
-"""Gathers all that a checkpoint says of itself, for comparing it with another's."""
+"""Gathers all that a model says of itself into one flat table, to compare with another's."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from ckptscope.compare.settings import ModelConfig
 from ckptscope.core.errors import CkptscopeError
-from ckptscope.formats.declaration import ConventionName
 from ckptscope.layouts.companions import UNREADABLE
-from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.adapters.adapter import Adapter
+from ckptscope.model.model import Model
 from ckptscope.model.settings.config import from_config, with_changes
-from ckptscope.model.settings.gguf import from_gguf
+from ckptscope.model.settings.gguf import ARCHITECTURE
 from ckptscope.model.settings.record import Settings
-from ckptscope.model.settings.tokenizer import read_tokenizer
+from ckptscope.model.settings.tokenizer import Tokenizer
+
+ROPE_DEFAULTS = {"rope_theta": 10_000.0, "rope_type": "default"}  # llama.cpp's, and Llama's
+_GENERATION_DEFAULTS = {
+    "do_sample": False,
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "top_k": 50,
+    "repetition_penalty": 1.0,
+    "num_beams": 1,
+}
+# What changes from one save to the next, and changes no output.
+_NOISE = re.compile(
+    r"(.*\.)?(_(?!class_name).*|\w*_version|(torch_)?dtype|use_cache|gradient_checkpointing"
+    r"|name_or_path|auto_map|return_dict|output_(attentions|hidden_states))"
+)
+# What a config and its GGUF must agree on. The converter reworks other settings, such as sizes.
+_CONVERTED_AS_IT_IS = re.compile(
+    r"num_(hidden_layers|attention_heads|key_value_heads|experts|experts_per_tok)|hidden_size"
+    r"|(original_)?max_position_embeddings|rms_norm_eps|layer_norm_epsilon|sliding_window"
+    r"|rope_(theta|local_base_freq|type|factor)|(bos|eos|pad|unk)_token_id|add_[be]os_token"
+    r"|tokens|chat_template"
+)
 
 Part = TypeVar("Part")
 
 
-def read_stated(
-    checkpoint: Checkpoint, config_changes: Mapping[str, Any] | None = None
-) -> ModelConfig:
-    """Return a checkpoint's settings, tokenizer and generation config, and what is unreadable.
+@dataclass(frozen=True)
+class ModelConfig:
+    """All that a model says of itself.
+
+    Attributes:
+        settings: Those of its config, or of its metadata.
+        tokenizer: The one in the files beside it.
+        generation: Its generation config.
+        unread: An error for each file that is there, and can't be read.
+    """
+
+    settings: Settings
+    tokenizer: Tokenizer | None = None
+    generation: Mapping[str, Any] = field(default_factory=dict)
+    unread: Sequence[CkptscopeError] = ()
+
+    @property
+    def is_gguf(self) -> bool:
+        return ARCHITECTURE in self.settings.values
+
+    def flattened(self, across_formats: bool) -> dict[str, Any]:
+        """Return every setting that matters under one name. The language model's have no prefix.
+
+        Args:
+            across_formats: Whether one of the two models is a GGUF, and the other is not.
+        """
+        values = self._model_values()
+        values |= self._tokenizer_values(values, across_formats)
+        if self.generation:
+            generation = {**_GENERATION_DEFAULTS, **self.generation}
+            values |= {f"generation_config.{name}": value for name, value in generation.items()}
+        for name, value in values.items():
+            if name.endswith("_id") and isinstance(value, list) and len(value) == 1:
+                values[name] = value[0]
+
+        if across_formats:
+            return {name: value for name, value in values.items() if self._converts(name, value)}
+        return {name: value for name, value in values.items() if not _NOISE.fullmatch(name)}
+
+    def _model_values(self) -> dict[str, Any]:
+        text = self.settings.text
+        values = {**_with_parts(self.settings, text, ""), **text.values}
+        if ARCHITECTURE in values:
+            heads = {"num_key_value_heads": values.get("num_attention_heads")}
+            values = ROPE_DEFAULTS | heads | values
+            tokens = values.get("tokens")
+            if isinstance(tokens, list):
+                values["tokens"] = dict(enumerate(tokens))
+        if text.model_type == "llama":
+            values = ROPE_DEFAULTS | values
+        return values
+
+    def _tokenizer_values(self, taken: Mapping[str, Any], across_formats: bool) -> dict[str, Any]:
+        tokenizer = self.tokenizer
+        if tokenizer is None:
+            return {}
+        values: dict[str, Any] = {}
+        for name, value in {**tokenizer.special_ids, **tokenizer.flags}.items():
+            # The converter takes the tokenizer's ids before the config's. Otherwise both count.
+            if name in taken and not across_formats:
+                name = f"tokenizer.{name}"
+            values[name] = value
+        if tokenizer.has_vocabulary:
+            values["tokens"] = tokenizer.tokens
+        if tokenizer.chat_template:
+            values["chat_template"] = tokenizer.chat_template
+        return values
+
+    def _converts(self, name: str, value: Any) -> bool:
+        """Return whether llama.cpp's converter carries a setting over as it is."""
+        if not _CONVERTED_AS_IT_IS.fullmatch(name):
+            return False
+        text = self.settings.text
+        has_one_cached_head = text.number("kv_lora_rank") or "multi_query" in text.values
+        if name == "num_key_value_heads" and has_one_cached_head:
+            return False
+        if name == "num_hidden_layers" and text.number("num_nextn_predict_layers"):
+            return False
+        if name.endswith(("_id", "_token")):
+            return value is not None
+        return bool(value) and not isinstance(value, list)
+
+
+def read_model_config(model: Model, config_changes: Mapping[str, Any] | None = None) -> ModelConfig:
+    """Return a model's settings, tokenizer and generation config, and what is unreadable.
 
     `config_changes` are those that merging an adapter makes.
     """
@@ -34,17 +136,17 @@ def read_stated(
             unread.append(error)
             return None
 
-    contents, companions = checkpoint.contents, checkpoint.companions
-    if checkpoint.model.adapter:
-        attempt(checkpoint.model.adapter_config)
-        return ModelConfig(_adapter_settings(checkpoint.model.adapter), unread=unread)
-    if checkpoint.format.convention is ConventionName.LLAMA_CPP:
-        arrays = {key: read() for key, read in contents.long_arrays.items()}
-        return ModelConfig(from_gguf(contents.metadata | arrays, arrays.__getitem__))
-    config = attempt(lambda: with_changes(checkpoint.model.config, config_changes or {}))
-    tokenizer = attempt(partial(read_tokenizer, companions))
-    generation = attempt(partial(companions.json, "generation_config.json"))
-    return ModelConfig(from_config(config or {}), tokenizer, generation or {}, unread)
+    if model.adapter:
+        attempt(model.adapter_config)
+        return ModelConfig(_adapter_settings(model.adapter), unread=unread)
+
+    config = attempt(lambda: with_changes(model.config, config_changes or {}))
+    settings = model.convention.settings(model.contents, config or {}, with_tokens=True)
+    if model.convention.is_converted:  # its settings hold its tokenizer
+        return ModelConfig(settings)
+    tokenizer = attempt(lambda: model.tokenizer)
+    generation = attempt(lambda: model.generation_config)
+    return ModelConfig(settings, tokenizer, generation or {}, unread)
 
 
 def _adapter_settings(adapter: Adapter) -> Settings:
@@ -52,3 +154,13 @@ def _adapter_settings(adapter: Adapter) -> Settings:
     scales = [float(f"{scale:.6g}") for scale in summary.scales]
     facts = {"method": summary.method, "lora_alpha": summary.alpha, "scales": scales}
     return from_config({name: value for name, value in facts.items() if value})
+
+
+def _with_parts(settings: Settings, left_out: Settings, prefix: str) -> dict[str, Any]:
+    """Return the values of these settings and of all their parts but one, under dotted names."""
+    values = {}
+    if settings is not left_out:
+        values = {prefix + name: value for name, value in settings.values.items()}
+    for key, part in settings.parts.items():
+        values |= _with_parts(part, left_out, f"{prefix}{key}.")
+    return values

@@ -1,14 +1,15 @@
-"""What was found for each pair."""
+"""Decides whether the two weights of a match are the same, changed or of another shape."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import StrEnum
-from typing import NamedTuple
+from math import inf
 
 from ckptscope.compare.matches import Match
 from ckptscope.compare.measuring import Measurer
-from ckptscope.core.documents import Json
 from ckptscope.core.steps import StepKind
 from ckptscope.model.heat import EQUAL
+from ckptscope.model.weights import Weight
 from ckptscope.scan.distance import Distance
 
 _MOST_ROUNDING = 0.125  # of a tensor's length; only underflow loses more, even in float8_e5m2
@@ -16,127 +17,133 @@ _EXP_SLACK = 1e-6  # the relative error by which two libraries' exponentials may
 
 
 class Status(StrEnum):
+    """How the two weights of a pair compare."""
+
     SAME = "same"
     CHANGED = "changed"
     SHAPE = "shape"
     NOT_CHECKED = "not-checked"  # a quantized weight that can't be decoded
 
 
-class Pair(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class ComparedPair:
+    """A match, and what comparing its weights found.
+
+    Attributes:
+        match: The two weights.
+        status: How they compare.
+        is_cast: Whether they are the same but for their dtypes.
+        distance: How far apart they are; None if their values were not compared.
+    """
+
     match: Match
     status: Status
-    cast: str | None
-    distance: Distance | None  # None where the values were not compared
+    is_cast: bool = False
+    distance: Distance | None = None
 
     @property
-    def a(self) -> str:
-        return self.match.a.name
+    def a(self) -> Weight:
+        return self.match.a
 
     @property
-    def b(self) -> str:
-        return self.match.b.name
+    def b(self) -> Weight:
+        return self.match.b
+
+    @property
+    def is_same(self) -> bool:
+        return self.status is Status.SAME
 
     @property
     def transforms(self) -> list[str]:
-        return list(map(str, self.match.transforms)) + ([self.cast] if self.cast else [])
+        """All that stands between the stored tensors, in words."""
+        if self.is_cast:
+            return [*self.match.transforms, f"cast {self.a.dtype} to {self.b.dtype}"]
+        return self.match.transforms
 
     @property
-    def rel_l2(self) -> float | None:
-        return self.distance and self.distance.rel_l2
-
-    @property
-    def cosine(self) -> float | None:
-        return self.distance and self.distance.cosine
-
-    @property
-    def max_abs(self) -> float | None:
-        return self.distance and self.distance.max_abs
-
-    @property
-    def badness(self) -> float:
-        """For sorting. A change that can't be measured, such as one to NaN, is the worst."""
-        if self.status is Status.SAME:
+    def sort_error(self) -> float:
+        """The relative L2. A change that can't be measured, such as one to NaN, is the worst."""
+        if self.is_same:
             return EQUAL
-        return float("inf") if self.rel_l2 is None else self.rel_l2
+        if self.distance is None or self.distance.rel_l2 is None:
+            return inf
+        return self.distance.rel_l2
 
     @property
-    def underflowed(self) -> bool:
+    def has_underflowed(self) -> bool:
         """Whether one side is the other cast to a type in which its values vanish."""
-        return (
-            self.distance is not None and _is_cast(self.distance) and _has_vanished(self.distance)
-        )
+        if self.distance is None:
+            return False
+        return _is_rounded(self.distance) and _has_vanished(self.distance)
 
     def is_within(self, tolerance: float) -> bool:
-        return self.status is Status.SAME or (
-            tolerance > 0 and self.status is Status.CHANGED and self.badness <= tolerance
-        )
+        """Return whether they are the same, or their relative L2 is at most `tolerance`."""
+        if self.status is Status.CHANGED:
+            return tolerance > 0 and self.sort_error <= tolerance
+        return self.is_same
 
     def is_unchanged(self, tolerance: float) -> bool:
-        """Stricter than `is_within`: what B gained below A's precision is a change, and no cast."""
-        is_widened = self.cast and self.match.a.dtype.bits < self.match.b.dtype.bits
-        if is_widened and self.distance and self.distance.differing and self.distance.roundings:
-            return self.rel_l2 is not None and self.rel_l2 <= tolerance
+        """Return `is_within`, but count what B gained below A's precision as a change."""
+        is_widened = self.is_cast and self.a.dtype.bits < self.b.dtype.bits
+        if is_widened and self.distance and _is_rounded(self.distance):
+            error = self.distance.rel_l2
+            return error is not None and error <= tolerance
         return self.is_within(tolerance)
 
-    def to_json(self) -> Json:
-        a, b, distance = self.match.a, self.match.b, self.distance
-        return {
-            "a": self.a,
-            "b": self.b,
-            "status": self.status,
-            "transforms": self.transforms,
-            "rel_l2": self.rel_l2,
-            "cosine": self.cosine,
-            "max_abs": self.max_abs,
-            "differing": distance and distance.differing,
-            "non_finite": distance.non_finite._asdict()
-            if distance and any(distance.non_finite)
-            else None,
-            "dtype_a": a.tensor.dtype,
-            "dtype_b": b.tensor.dtype,
-            "shape_a": list(a.shape),
-            "shape_b": list(b.shape),
-        }
 
-
-def judge(match: Match, distance: Distance | None) -> Pair:
-    a, b = match.a.dtype, match.b.dtype
-    if match.a.undecodable or match.b.undecodable:
-        return Pair(match, Status.NOT_CHECKED, None, None)
-    if match.a.shape != match.b.shape:
-        return Pair(match, Status.SHAPE, None, None)
-    if distance and distance.delta_fit:
-        agrees = not (distance.delta_fit.outside or distance.incomparable)
-        return Pair(match, Status.SAME if agrees else Status.CHANGED, None, distance)
-    if distance is None:
-        is_same = a.holds_reals == b.holds_reals
-    else:
-        has_exp = StepKind.NEGATIVE_EXP in match.transforms
-        is_close = has_exp and distance.rel_l2 is not None and distance.rel_l2 <= _EXP_SLACK
-        is_same = (
-            not distance.differing
-            or (_is_cast(distance) and not _has_vanished(distance))
-            or is_close
-        )
-    cast = f"cast {a} to {b}" if a != b and is_same else None
-    return Pair(match, Status.SAME if is_same else Status.CHANGED, cast, distance)
-
-
-def judged(matches: Sequence[Match], measurer: Measurer | None) -> list[Pair]:
-    """Without a measurer, by the headers alone."""
-    pairs = [judge(match, None) for match in matches]
+def compare_pairs(matches: Sequence[Match], measurer: Measurer | None) -> list[ComparedPair]:
+    """Compare the weights of each match: by their values, or without a measurer by headers."""
+    pairs = [_by_headers(match) for match in matches]
+    if measurer is None:
+        return pairs
     comparable = [
-        at for at, pair in enumerate(pairs) if pair.status in (Status.SAME, Status.CHANGED)
+        position
+        for position, pair in enumerate(pairs)
+        if pair.status in (Status.SAME, Status.CHANGED)
     ]
-    if measurer:
-        for at, distance in zip(
-            comparable, measurer.distances([matches[at] for at in comparable]), strict=True
-        ):
-            pairs[at] = judge(matches[at], distance)
+    distances = measurer.distances([matches[position] for position in comparable])
+    for position, distance in zip(comparable, distances, strict=True):
+        pairs[position] = _by_values(matches[position], distance)
     return pairs
 
 
-def _is_cast(distance: Distance) -> bool:
+def compare_pair(match: Match, measurer: Measurer) -> ComparedPair:
+    """Compare the values of one match."""
+    return compare_pairs([match], measurer)[0]
+
+
+def _by_headers(match: Match) -> ComparedPair:
+    a, b = match.a, match.b
+    if a.undecodable or b.undecodable:
+        return ComparedPair(match, Status.NOT_CHECKED)
+    if a.shape != b.shape:
+        return ComparedPair(match, Status.SHAPE)
+    if a.dtype.holds_reals != b.dtype.holds_reals:
+        return ComparedPair(match, Status.CHANGED)
+    return ComparedPair(match, Status.SAME, is_cast=a.dtype != b.dtype)
+
+
+def _by_values(match: Match, distance: Distance) -> ComparedPair:
+    if not _are_same(match, distance):
+        return ComparedPair(match, Status.CHANGED, distance=distance)
+    # A computed weight has no dtype of its own that a cast could have changed.
+    is_cast = match.a.dtype != match.b.dtype and distance.delta_fit is None
+    return ComparedPair(match, Status.SAME, is_cast, distance)
+
+
+def _are_same(match: Match, distance: Distance) -> bool:
+    if distance.delta_fit is not None:
+        return not (distance.delta_fit.outside or distance.incomparable)
+    if not distance.differing:
+        return True
+    if _is_rounded(distance) and not _has_vanished(distance):
+        return True
+    has_exponential = StepKind.NEGATIVE_EXP in match.layout_changes
+    return has_exponential and distance.rel_l2 is not None and distance.rel_l2 <= _EXP_SLACK
+
+
+def _is_rounded(distance: Distance) -> bool:
+    """Return whether the sides differ, and one is the other rounded to its own dtype."""
     return bool(distance.differing and distance.roundings)
 
 

@@ -1,1 +1,1 @@
-"""`diff`: pairs the tensors of two checkpoints, measures them, and names the causes."""
+"""`diff`: the command, its result, and the name map that it can write."""

@@ -1,46 +1,36 @@
-"""`diff`: two checkpoints of any formats, and the cause of what differs."""
+"""`diff`: compares two checkpoints of any formats, and names the causes of what differs."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import reduce
 from operator import or_
 from pathlib import Path
 from typing import Unpack
 
 from ckptscope.checks.checksums import refuse_corrupt
-from ckptscope.commands.diff.comparison import Comparison, Likeness
-from ckptscope.commands.diff.found_map import found_map
-from ckptscope.compare.adapter_review import apply_adapter, review
-from ckptscope.compare.causes.differences import Differences
-from ckptscope.compare.causes.explain import explain
-from ckptscope.compare.content.matcher import pair_by_content
-from ckptscope.compare.matchers.adapters import pair_adapters
-from ckptscope.compare.matchers.anonymous import pair_anonymous
-from ckptscope.compare.matchers.batch_norms import pair_fused_norms
-from ckptscope.compare.matchers.quantized import stored_alike
-from ckptscope.compare.matchers.weight_norms import weight_norms_folded
-from ckptscope.compare.matches import Match, Operand
+from ckptscope.commands.diff.comparison import Comparison
+from ckptscope.commands.diff.found_map import FoundMap
+from ckptscope.commands.diff.pairs import Pair, unpaired_tensors
+from ckptscope.compare.causes.cause import Cause, CauseCode
 from ckptscope.compare.measuring import Measurer
-from ckptscope.compare.model_config import read_stated
-from ckptscope.compare.pairing import Pairing
-from ckptscope.compare.pairs import judged
-from ckptscope.compare.settings import compare_settings
-from ckptscope.compare.verdicts import expectation, likeness, names_of, sorted_out, spellings
+from ckptscope.compare.model_config import read_model_config
+from ckptscope.compare.settings import SettingsComparison, compare_settings
+from ckptscope.compare.verdicts import DiffVerdict, Expectation, check_expectation, diff_verdict
+from ckptscope.compare.weights import Request, WeightsComparison, compare_weights
 from ckptscope.core.arguments import checked_arguments
 from ckptscope.core.errors import UsageError
 from ckptscope.core.formatting import some_of
-from ckptscope.loading.adapters import Applied, open_applied
 from ckptscope.loading.checkpoint import Checkpoint
+from ckptscope.loading.opening import open_undamaged
 from ckptscope.loading.options import Options, globs_of, loading, session_of
 from ckptscope.loading.targets import StateDict, mention_unmatched
-from ckptscope.loading.whole import open_undamaged
-from ckptscope.model.selection import glob_matcher, unmatched
 from ckptscope.scan.crc import CrcLog
 from ckptscope.sources.inputs import recording_inputs
 from ckptscope.sources.output import claim, write_whole
 from ckptscope.sources.session import Session, Target
+from ckptscope.transforms.adapters import FittedAdapter, open_adapter
 from ckptscope.userfiles.name_maps import NameMap, read_renames
-from ckptscope.userfiles.renames import Renames
 
 
 @checked_arguments
@@ -64,104 +54,93 @@ def diff(
     expect_same_settings: bool = False,
     **options: Unpack[Options],
 ) -> Comparison:
-    """With `structure`, or a config on either side, only the headers are read.
+    """Compare two checkpoints, tensor by tensor.
 
-    With an `adapter`, B is compared with A plus that adapter. `write_map` implies `by_content`,
-    and replaces an existing file only with `force`.
+    Args:
+        a: A file, a folder, a URL or a state dict.
+        b: The same, to compare with it.
+        structure: Read only the headers. A config on either side implies this.
+        tolerance: The relative L2 up to which a changed tensor counts as equal.
+        strict: Make only an identical pair of checkpoints `ok`.
+        expect_same: Globs. With any, `ok` says only whether their tensors are unchanged.
+        name_map: A map's path, or a dict, from either side's names to the other's.
+        state_key_a: The entry of A that holds its weights.
+        state_key_b: That of B.
+        adapter: An adapter to apply to A first.
+        adapter_scale: The strength to apply it at.
+        by_content: Also pair tensors by their values.
+        write_map: A file to write the pairs to, as a name map. It implies `by_content`.
+        force: Let `write_map` replace a file.
+        expect_same_settings: Make settings that differ spoil `ok`.
+        **options: The selection of tensors, and the session.
+
+    Returns:
+        The verdict, its causes, and each pair's figures.
+
+    Raises:
+        DamageError: Either side is damaged.
+        UsageError: The arguments ask what these checkpoints can't answer.
     """
-    session, by_content = session_of(options), by_content or write_map is not None
+    session = session_of(options)
+    by_content = by_content or write_map is not None
     renames = read_renames(name_map, session)
     with ExitStack() as stack:
-        first, second = (
-            stack.enter_context(_open(target, key, options))
-            for target, key in ((a, state_key_a), (b, state_key_b))
-        )
-        structure = structure or not (first.format.has_values and second.format.has_values)
-        if structure and (expect_same or by_content):
-            flag = "--expect-same" if expect_same else "--by-content"
-            raise UsageError(
-                f"{flag} needs the values", "drop --structure, and name files with weights"
-            )
+        first = stack.enter_context(_open(a, state_key_a, options))
+        second = stack.enter_context(_open(b, state_key_b, options))
+        reads_values = not structure and first.format.has_values and second.format.has_values
+        if not reads_values:
+            _refuse_flags_that_need_values(expect_same, by_content)
         for warning in (*first.passed_over(), *second.passed_over()):
             session.notify(warning)
-        applied = (
-            stack.enter_context(open_applied(adapter, first, adapter_scale, session))
-            if adapter
-            else None
-        )
-        stated = [
-            read_stated(first, applied.config_changes if applied else {}),
-            read_stated(second),
-        ]
-        unread = [error for side in stated for error in side.unread]
-        if unread and expect_same_settings:
-            raise unread[0]
+        fitted = None
+        if adapter:
+            fitted = stack.enter_context(open_adapter(adapter, first, adapter_scale, session))
+
+        settings, unread = _compare_settings(first, second, fitted, expect_same_settings)
         if write_map is not None:
             claim([Path(write_map)], force)
-        opened = [first, second, *([applied.checkpoint] if applied else [])]
-        log = CrcLog(item for side in opened for item in side.contents.recorded_checksums())
-        measurer = Measurer(log.watching(reduce(or_, (side.store for side in opened))), session)
-        reader = None if structure else measurer
-        pairing, causes = _paired(first, second, renames, applied, reader, session)
-        ambiguous = pair_by_content(pairing, measurer) if by_content else []
-        matches, left_a, left_b = _selected(pairing, options, has_others=bool(ambiguous))
-        pairs = judged(matches, reader)
-        for side in opened if reader else ():
-            refuse_corrupt(
-                side, [operand.values for match in matches for operand in match[:2]], log, session
-            )
-        pairs, merge = (
-            review(pairs, {item.key for item in left_a}, applied) if applied else (pairs, None)
-        )
-        unpaired = sorted_out(left_a, left_b, first, second)
-        causes += explain(
-            Differences(first, second, pairs, unpaired.a, unpaired.b, reader, by_content)
-        )
-    settings = compare_settings(*stated)
-    causes += [f"some settings were not compared: {error.message}" for error in unread]
-    verdict = likeness(pairs, unpaired, tolerance, bool(ambiguous))
-    expectations = [
-        expectation(glob, pairs, unpaired, tolerance, strict) for glob in globs_of(expect_same)
-    ]
-    ok = verdict is Likeness.IDENTICAL or (verdict is Likeness.EQUIVALENT and not strict)
-    ok = not any(item.changed for item in expectations) if expectations else ok
-    if expect_same_settings and not settings.compared:
-        raise UsageError(
-            "--expect-same-settings found no setting that both sides state",
-            "name folders with a config.json, or GGUF files",
-        )
-    comparison = Comparison(
-        first.manifest,
-        second.manifest,
-        verdict,
-        ok and not (expect_same_settings and settings.differences),
-        not structure,
-        tolerance,
-        [*(merge.causes if merge else ()), *causes],
-        sorted(pairs, key=lambda pair: -pair.badness),
-        names_of(unpaired.a),
-        names_of(unpaired.b),
-        names_of(unpaired.ignored),
-        expectations,
-        unpaired,
-        settings,
-        merge,
-        ambiguous,
-    )
+        include, exclude = globs_of(options.get("include")), globs_of(options.get("exclude"))
+        request = Request(renames, fitted, by_content, include, exclude)
+        found = _compare_weights(first, second, request, reads_values, session)
+
+    goal = _Goal(tolerance, strict, globs_of(expect_same), expect_same_settings)
+    comparison = _comparison(first, second, found, settings, unread, goal, reads_values)
     if write_map is not None:
-        write_whole(
-            Path(write_map), found_map(comparison, Path(write_map).suffix.lower()).encode(), force
-        )
+        path = Path(write_map)
+        found_map = FoundMap(first, second, found.pairs, found.unpaired, found.ambiguous)
+        write_whole(path, found_map.text(path.suffix.lower()).encode(), force)
         session.notify(f"wrote {write_map}")
     return comparison
 
 
+@dataclass(frozen=True)
+class _Goal:
+    """What the user counts as a success."""
+
+    tolerance: float
+    strict: bool
+    expect_same: Sequence[str]
+    expect_same_settings: bool
+
+    def is_met(
+        self, verdict: DiffVerdict, expectations: list[Expectation], settings: SettingsComparison
+    ) -> bool:
+        if self.expect_same_settings and settings.differences:
+            return False
+        if expectations:
+            return not any(expectation.changed for expectation in expectations)
+        if self.strict:
+            return verdict is DiffVerdict.IDENTICAL
+        return verdict is not DiffVerdict.DIFFERENT
+
+
 def _open(target: Target | StateDict, state_key: str | None, options: Options) -> Checkpoint:
-    """Globs apply after pairing, since the two sides may spell a name differently."""
     own = loading(options, seek_companions=True)
+    # Globs apply after pairing, since the two sides may spell a name differently.
     own["include"] = own["exclude"] = ()
     if state_key:
-        own["state_key"], own["all"] = state_key, False
+        own["state_key"] = state_key
+        own["all"] = False
     checkpoint = open_undamaged(target, own)
     if checkpoint.quantized and checkpoint.model.config_fault:
         checkpoint.close()
@@ -169,54 +148,104 @@ def _open(target: Target | StateDict, state_key: str | None, options: Options) -
     return checkpoint
 
 
-def _paired(
+def _refuse_flags_that_need_values(expect_same: Sequence[str], by_content: bool) -> None:
+    hint = "drop --structure, and name files with weights"
+    if expect_same:
+        raise UsageError("--expect-same needs the values", hint)
+    if by_content:
+        raise UsageError("--by-content needs the values", hint)
+
+
+def _compare_settings(
+    a: Checkpoint, b: Checkpoint, adapter: FittedAdapter | None, must_compare: bool
+) -> tuple[SettingsComparison, list[Cause]]:
+    """Return how the settings differ, and a cause for each file that could not be read."""
+    config_a = read_model_config(a.model, adapter.config_changes if adapter else None)
+    config_b = read_model_config(b.model)
+    unread = [*config_a.unread, *config_b.unread]
+    settings = compare_settings(config_a, config_b)
+    if must_compare and unread:
+        raise unread[0]
+    if must_compare:
+        _refuse_forbidden_settings(a, b)
+        _refuse_forbidden_settings(b, a)
+    if must_compare and not settings.compared:
+        raise UsageError(
+            "--expect-same-settings found no setting that both sides state",
+            "name folders with a config.json, or GGUF files",
+        )
+    messages = [f"some settings were not compared: {error.message}" for error in unread]
+    return settings, [Cause(CauseCode.NOT_CHECKED, message) for message in messages]
+
+
+def _refuse_forbidden_settings(own: Checkpoint, other: Checkpoint) -> None:
+    """Refuse where a server withholds a side's config, or a file that the other side has.
+
+    Such a server answers alike for a file that it lacks, so any other is taken for absent.
+    """
+    for name in own.companions.forbidden:
+        if name == "config.json" or own.composite or other.companions.data(name):
+            own.companions.refuse_forbidden(name)
+
+
+def _compare_weights(
+    a: Checkpoint, b: Checkpoint, request: Request, reads_values: bool, session: Session
+) -> WeightsComparison:
+    """Compare the weights, and refuse values that fail the checksums which their files record."""
+    opened = [a, b]
+    if request.adapter:
+        opened.append(request.adapter.checkpoint)
+    log = CrcLog(checksum for one in opened for checksum in one.contents.recorded_checksums())
+    measurer = None
+    if reads_values:
+        store = reduce(or_, (checkpoint.store for checkpoint in opened))
+        measurer = Measurer(log.watching(store), session)
+
+    found = compare_weights(a, b, request, measurer)
+    if unused := request.renames.unused:
+        session.notify(f"no tensor matches these names in the map: {some_of(unused, 10)}")
+    mention_unmatched([found.unmatched_globs], session)
+    if reads_values:
+        read = [weight.values for pair in found.pairs for weight in (pair.a, pair.b)]
+        for checkpoint in opened:
+            refuse_corrupt(checkpoint, read, log, session)
+    return found
+
+
+def _comparison(
     a: Checkpoint,
     b: Checkpoint,
-    renames: Renames,
-    applied: Applied | None,
-    reader: Measurer | None,
-    session: Session,
-) -> tuple[Pairing, list[str]]:
-    """By names and conventions; and what had to be assumed."""
-    pairing = Pairing(a, b, () if applied else stored_alike(a, b, reader))
-    if applied:
-        apply_adapter(pairing.left_a, applied)
-    pair_adapters(pairing, reader)
-    with weight_norms_folded(pairing):
-        pairing.by_name(renames)
-    if renames.unused:
-        session.notify(f"no tensor matches these names in the map: {some_of(renames.unused, 10)}")
-    if reader is None:
-        return pairing, []
-    causes = pair_fused_norms(pairing, reader)
-    pair_anonymous(pairing, reader)  # last, or a fresh norm's zeros would pair with any others
-    return pairing, causes
-
-
-def _selected(
-    pairing: Pairing, options: Options, has_others: bool
-) -> tuple[list[Match], list[Operand], list[Operand]]:
-    include, exclude = globs_of(options.get("include")), globs_of(options.get("exclude"))
-    included, excluded = glob_matcher(include or ["*"]), glob_matcher(exclude)
-
-    def wanted(*operands: Operand) -> bool:
-        names = spellings(*operands)
-        return any(map(included, names)) and not any(map(excluded, names))
-
-    everything = [
-        *(side for match in pairing.matches for side in (match.a, match.b)),
-        *pairing.left_a.values(),
-        *pairing.left_b.values(),
+    found: WeightsComparison,
+    settings: SettingsComparison,
+    unread: list[Cause],
+    goal: _Goal,
+    reads_values: bool,
+) -> Comparison:
+    pairs, unpaired, tolerance = found.pairs, found.unpaired, goal.tolerance
+    verdict = diff_verdict(pairs, unpaired, tolerance, bool(found.ambiguous))
+    expectations = [
+        check_expectation(glob, pairs, unpaired, tolerance, goal.strict)
+        for glob in goal.expect_same
     ]
-    mention_unmatched(
-        [unmatched([*include, *exclude], spellings(*everything))], session_of(options)
+    causes = found.causes + unread
+    listed = [Pair.of(pair, tolerance) for pair in pairs]
+    return Comparison(
+        a=a.manifest,
+        b=b.manifest,
+        verdict=verdict,
+        ok=goal.is_met(verdict, expectations, settings),
+        values_compared=reads_values,
+        tolerance=tolerance,
+        causes=[cause.message for cause in causes],
+        cause_codes=[cause.code.value for cause in causes],
+        pairs=sorted(listed, key=lambda pair: -pair.sort_error),
+        expectations=expectations,
+        settings=settings.differences,
+        settings_compared=settings.compared,
+        settings_not_compared=settings.one_sided,
+        adapter=found.merge,
+        ambiguous=found.ambiguous,
+        _only_in_a=unpaired_tensors(unpaired.a),
+        _only_in_b=unpaired_tensors(unpaired.b),
+        _ignored=unpaired_tensors(unpaired.ignored),
     )
-    matches = [match for match in pairing.matches if wanted(match.a, match.b)]
-    left_a, left_b = (
-        list(filter(wanted, side.values())) for side in (pairing.left_a, pairing.left_b)
-    )
-    if not (has_others or matches or left_a or left_b):
-        raise UsageError(
-            "there are no tensors to compare", "check the files, --include and --exclude"
-        )
-    return matches, left_a, left_b

@@ -1,49 +1,34 @@
-"""The result of `diff`."""
+"""The result of `diff`, as plain data."""
 
 from collections import Counter
-from enum import StrEnum
+from dataclasses import asdict, dataclass
 from math import inf
-from typing import NamedTuple
 
-from ckptscope.commands.diff.summaries import (
-    Folded,
+from ckptscope.commands.diff.pairs import (
+    Pair,
+    PairRow,
     QuantizationCost,
     UnpairedRow,
-    changes_by_layer,
-    folded,
+    UnpairedTensor,
+    pair_rows,
     quantization_costs,
     unpaired_rows,
 )
 from ckptscope.compare.adapter_review import MergeReview
 from ckptscope.compare.content.matcher import Ambiguity
-from ckptscope.compare.matches import Operand
-from ckptscope.compare.pairs import Pair, Status
-from ckptscope.compare.settings import SettingDifference, SettingsComparison
+from ckptscope.compare.pairs import Status
+from ckptscope.compare.settings import SettingDifference
+from ckptscope.compare.verdicts import DiffVerdict, Expectation
 from ckptscope.core.documents import Json, document, plain
 from ckptscope.core.manifest import Manifest
 from ckptscope.core.showing import viewable
-from ckptscope.model.heat import HeatGrid
+from ckptscope.model.heat import HeatGrid, heat_grids
 
 
-class Likeness(StrEnum):
-    IDENTICAL = "identical"
-    EQUIVALENT = "equivalent"
-    DIFFERENT = "different"
+@dataclass(frozen=True)
+class Tally:
+    """The number of pairs of each kind. `tolerated` ones are changed, and within the tolerance."""
 
-
-class Expectation(NamedTuple):
-    glob: str
-    tensors: int
-    changed: list[str]
-
-
-class Unpaired(NamedTuple):
-    a: list[Operand]
-    b: list[Operand]
-    ignored: list[Operand]  # of either side
-
-
-class Tally(NamedTuple):
     changed: int
     tolerated: int
     reshaped: int
@@ -52,83 +37,136 @@ class Tally(NamedTuple):
 
 
 @viewable
-class Comparison(NamedTuple):
+@dataclass(frozen=True)
+class Comparison:
+    """How two checkpoints differ, and why.
+
+    Attributes:
+        a: The first one's manifest.
+        b: The second's.
+        verdict: Identical, equivalent or different.
+        ok: Whether the command exits with 0.
+        values_compared: False if only the headers were read.
+        tolerance: The relative L2 up to which a changed pair counted as equal.
+        causes: Why they differ, in words.
+        cause_codes: The code of each cause.
+        pairs: The paired tensors, the worst first.
+        expectations: The outcome of each `expect_same` glob.
+        settings: The settings that differ.
+        settings_compared: How many settings both sides state.
+        settings_not_compared: Weighty settings that only one side states.
+        adapter: How B follows the adapter, if one was given.
+        ambiguous: Tensors with equal values that nothing tells apart.
+    """
+
     a: Manifest
     b: Manifest
-    verdict: Likeness
+    verdict: DiffVerdict
     ok: bool
     values_compared: bool
     tolerance: float
     causes: list[str]
-    pairs: list[Pair]  # worst first
-    only_in_a: list[str]
-    only_in_b: list[str]
-    ignored: list[str]
+    cause_codes: list[str]
+    pairs: list[Pair]
     expectations: list[Expectation]
-    unpaired: Unpaired
-    stated: SettingsComparison
+    settings: list[SettingDifference]
+    settings_compared: int
+    settings_not_compared: list[str]
     adapter: MergeReview | None
     ambiguous: list[Ambiguity]
+    _only_in_a: list[UnpairedTensor]
+    _only_in_b: list[UnpairedTensor]
+    _ignored: list[UnpairedTensor]
 
     @property
-    def settings(self) -> list[SettingDifference]:
-        return self.stated.differences
+    def only_in_a(self) -> list[str]:
+        """The names of A's tensors that have no partner."""
+        return [tensor.name for tensor in self._only_in_a]
+
+    @property
+    def only_in_b(self) -> list[str]:
+        """The names of B's tensors that have no partner."""
+        return [tensor.name for tensor in self._only_in_b]
+
+    @property
+    def ignored(self) -> list[str]:
+        """The names of either side's tensors that have no partner, and need none."""
+        return [tensor.name for tensor in self._ignored]
 
     @property
     def tally(self) -> Tally:
         counts = Counter(pair.status for pair in self.pairs)
-        tolerated = sum(pair.is_within(self.tolerance) for pair in self.pairs) - counts[Status.SAME]
+        tolerated = sum(pair.is_tolerated for pair in self.pairs)
         return Tally(
-            counts[Status.CHANGED] - tolerated,
-            tolerated,
-            counts[Status.SHAPE],
-            counts[Status.NOT_CHECKED],
-            counts[Status.SAME],
+            changed=counts[Status.CHANGED] - tolerated,
+            tolerated=tolerated,
+            reshaped=counts[Status.SHAPE],
+            not_checked=counts[Status.NOT_CHECKED],
+            same=counts[Status.SAME],
         )
 
     @property
     def transforms(self) -> Counter[str]:
-        return Counter(name for pair in self.pairs for name in pair.transforms)
+        """The number of pairs that each transform was applied to."""
+        return Counter(transform for pair in self.pairs for transform in pair.transforms)
 
     @property
     def by_quantization(self) -> list[QuantizationCost]:
+        """The error of each quantization scheme, the worst first."""
         return quantization_costs(self.pairs)
 
     @property
     def heat_grids(self) -> list[HeatGrid]:
-        return changes_by_layer(self.pairs)
+        """The errors in each stack of layers."""
+        return heat_grids((pair.name, pair.sort_error) for pair in self.pairs if pair.distance)
 
     @property
     def errors_in_b(self) -> dict[str, float]:
-        """The relative error of each of B's tensors, by its label; infinite if unpaired."""
-        errors = {pair.match.b.tensor.label: pair.badness for pair in reversed(self.pairs)}
-        return errors | {operand.tensor.label: inf for operand in self.unpaired.b}
-
-    def rows(self, status: Status) -> list[Folded]:
-        """The pairs of one status with their layers folded, the worst first."""
-        return folded([pair for pair in self.pairs if pair.status is status])
+        """The worst relative error of each of B's tensors, by its label; infinite if unpaired."""
+        errors = {pair.label_b: pair.sort_error for pair in reversed(self.pairs)}
+        return errors | {tensor.label: inf for tensor in self._only_in_b}
 
     @property
     def unpaired_rows(self) -> dict[str, list[UnpairedRow]]:
-        titles = ("Only in A", "Only in B", "Ignored")
-        return dict(zip(titles, map(unpaired_rows, self.unpaired), strict=True))
+        """The tensors that have no partner, with their layers collapsed, under three titles."""
+        return {
+            "Only in A": unpaired_rows(self._only_in_a),
+            "Only in B": unpaired_rows(self._only_in_b),
+            "Ignored": unpaired_rows(self._ignored),
+        }
+
+    def rows(self, status: Status) -> list[PairRow]:
+        """Return the pairs of one status with their layers collapsed, the worst first."""
+        return pair_rows([pair for pair in self.pairs if pair.status is status])
 
     def to_json(self) -> Json:
+        """Return what `--json` prints."""
         return document(
-            a={"path": self.a.path, "format": self.a.format, "state_key": self.a.state_key},
-            b={"path": self.b.path, "format": self.b.format, "state_key": self.b.state_key},
+            a=_side_json(self.a),
+            b=_side_json(self.b),
             verdict=self.verdict,
             values_compared=self.values_compared,
             causes=self.causes,
+            cause_codes=self.cause_codes,
             pairs=[pair.to_json() for pair in self.pairs],
             only_in_a=self.only_in_a,
             only_in_b=self.only_in_b,
             ignored=self.ignored,
-            by_quantization=[cost._asdict() for cost in self.by_quantization],
-            expect_same=[expectation._asdict() for expectation in self.expectations],
-            settings=[plain(row._asdict(), whole=True) for row in self.settings],
-            settings_compared=self.stated.compared,
-            settings_not_compared=self.stated.one_sided,
-            adapter=self.adapter and self.adapter.to_json(),
-            ambiguous=[group.to_json() for group in self.ambiguous],
+            by_quantization=[asdict(cost) for cost in self.by_quantization],
+            expect_same=[asdict(expectation) for expectation in self.expectations],
+            settings=[plain(vars(setting), whole=True) for setting in self.settings],
+            settings_compared=self.settings_compared,
+            settings_not_compared=self.settings_not_compared,
+            adapter=_review_json(self.adapter),
+            ambiguous=[{"a": group.a, "b": group.b} for group in self.ambiguous],
         )
+
+
+def _side_json(manifest: Manifest) -> Json:
+    return {"path": manifest.path, "format": manifest.format, "state_key": manifest.state_key}
+
+
+def _review_json(review: MergeReview | None) -> Json | None:
+    if review is None:
+        return None
+    return vars(review) | {"causes": [cause.message for cause in review.causes]}

@@ -2,110 +2,136 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
-from ckptscope.commands.diff.comparison import Comparison
-from ckptscope.compare.content.axis_orders import for_parts
-from ckptscope.compare.matches import Match
-from ckptscope.compare.pairs import Status
-from ckptscope.compare.transforms import BatchNormFolded, Naming
+from ckptscope.compare.content.axis_orders import steps_of_parts
+from ckptscope.compare.content.matcher import Ambiguity
+from ckptscope.compare.matches import Match, PairedBy
+from ckptscope.compare.pairs import ComparedPair, Status
+from ckptscope.compare.verdicts import Unpaired
 from ckptscope.core.dtypes import Kind
 from ckptscope.core.formatting import some_of
 from ckptscope.core.steps import Step, StepKind
-from ckptscope.formats.declaration import ConventionName
-from ckptscope.formats.registry import declared
+from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.collapsing import collapsed_names
+from ckptscope.transforms.naming import is_named_by_map
 from ckptscope.userfiles.map_writing import can_write, map_text
 from ckptscope.userfiles.renames import Link
 
 # A map can't say these, and `convert` needs a flag for them.
 _FLAGS = {
-    Naming.WEIGHT_NORM: "--fold weight-norm",
-    Naming.DEQUANTIZE: "--dequantize",
-    Naming.ADAPTER: "--adapter",
+    StepKind.FUSE_WEIGHT_NORM: "--fold weight-norm",
+    StepKind.DEQUANTIZE: "--dequantize",
+    StepKind.APPLY_ADAPTER: "--adapter",
 }
 
 
-def found_map(comparison: Comparison, suffix: str) -> str:
-    pairs = [pair for pair in comparison.pairs if pair.status is not Status.SHAPE]
-    links = [
-        *(_link(pair.match) for pair in pairs),
-        *(link for group in comparison.ambiguous for link in group.links),
-    ]
-    beyond = {
-        pair.match.a.key
-        for pair, link in zip(pairs, links, strict=False)
-        if link is None or not can_write(link)
-    }
-    written = _with_copies([link for link in dict.fromkeys(links) if link and can_write(link)])
-    others = [
-        *beyond,
-        *(operand.key for operand in (*comparison.unpaired.a, *comparison.unpaired.ignored)),
-    ]
-    others += [pair.match.a.key for pair in comparison.pairs if pair.status is Status.SHAPE]
-    # `convert` tries a graph's stored names too.
-    others += [pair.a for pair in comparison.pairs if pair.match.a.tensor.graph]
-    return map_text(written, others, _comments(comparison, sorted(beyond)), suffix)
+@dataclass(frozen=True)
+class FoundMap:
+    """What a comparison by content found, to be written as a name map."""
+
+    a: Checkpoint
+    b: Checkpoint
+    pairs: Sequence[ComparedPair]
+    unpaired: Unpaired
+    ambiguous: Sequence[Ambiguity]
+
+    def text(self, suffix: str) -> str:
+        """Return the map in the syntax of a file with this suffix, with comments on the rest."""
+        links = [link for _, link in self._links if link]
+        links += [link for group in self.ambiguous for link in group.links if can_write(link)]
+        lines = _with_copies(list(dict.fromkeys(links)))
+        return map_text(lines, self._names_to_leave(), self._comments(), suffix)
+
+    @cached_property
+    def _links(self) -> list[tuple[ComparedPair, Link | None]]:
+        """Each pair of one shape, with its line of the map, if a map can express it."""
+        links = []
+        for pair in self.pairs:
+            if pair.status is not Status.SHAPE:
+                link = _link_of(pair.match)
+                links.append((pair, link if link and can_write(link) else None))
+        return links
+
+    @cached_property
+    def _inexpressible(self) -> list[str]:
+        return sorted({pair.a.name for pair, link in self._links if link is None})
+
+    def _names_to_leave(self) -> list[str]:
+        """Return the names in A that no line's wildcards may match."""
+        names = list(self._inexpressible)
+        names += [weight.name for weight in (*self.unpaired.a, *self.unpaired.ignored)]
+        names += [pair.a.name for pair in self.pairs if pair.status is Status.SHAPE]
+        # `convert` tries a graph's stored names too.
+        names += [pair.a.stored.name for pair in self.pairs if pair.a.is_in_graph]
+        return names
+
+    def _comments(self) -> Iterator[str]:
+        yield f"From {self.a.manifest.path} to {self.b.manifest.path}"
+        if self._inexpressible and self.a.model.convention.is_converted:
+            yield "For a GGUF, `ckptscope convert --names transformers` needs no map"
+        if flags := self._convert_flags():
+            yield f"Convert with {' '.join(flags)}"
+
+        changed = [pair.a.name for pair in self.pairs if not pair.is_same]
+        in_order = [name for group in self.ambiguous if group.links for name in group.a]
+        lists = {
+            "No map can express these": self._inexpressible,
+            "Only in A, and left as they are": [weight.name for weight in self.unpaired.a],
+            "Only in B": [weight.name for weight in self.unpaired.b],
+            "Paired by name, with other values": changed,
+            "Equal to each other, and paired in order": in_order,
+        }
+        for title, names in lists.items():
+            if names:
+                yield f"{title}: {some_of(collapsed_names(names), 8)}"
+
+    def _convert_flags(self) -> list[str]:
+        steps = [step for pair in self.pairs for step in pair.a.steps]
+        kinds = {step.kind for step in steps}
+        flags = [flag for kind, flag in _FLAGS.items() if kind in kinds]
+        epsilons = {step.epsilon for step in steps if step.epsilon is not None}
+        flags += [f"--fold batch-norm --epsilon {epsilon:g}" for epsilon in sorted(epsilons)]
+        if self.a.manifest.state_key:
+            flags.append(f"--state-key {self.a.manifest.state_key}")
+        casts = {pair.b.dtype for pair in self.pairs if pair.is_cast}
+        float_casts = [dtype for dtype in casts if dtype.kind is Kind.FLOAT]
+        if len(float_casts) == 1:
+            flags.append(f"--dtype {float_casts[0]}")
+        return flags
 
 
-def _link(match: Match) -> Link | None:
-    a, b, how = match
-    if a.link or b.link or (Naming.GGUF_NAME in how and (a.steps or b.steps)):
-        return a.link
+def _link_of(match: Match) -> Link | None:
+    """Return the line that makes B's weight from A's; None if that takes more than a line."""
+    a, b = match.a, match.b
+    if match.link:
+        return match.link
+    if is_named_by_map(a) or is_named_by_map(b):  # by the steps of a map that doesn't lead to B's
+        return None
+    if PairedBy.GGUF_NAME in match.reasons and (a.layout_steps or b.layout_steps):
+        return None
     # Recovered parameters come in torch's layout. Pairing turns any other matrix that it must.
-    is_recovered = b.tensor.graph and b.tensor.graph.recovered
-    is_turned = b.steps and not is_recovered and len(b.shape) == 2
-    return Link((a.key,), (b.key,), (Step(StepKind.TRANSPOSE),) if is_turned else ())
+    is_recovered = b.stored.graph and b.stored.graph.recovered
+    if b.layout_steps and not is_recovered and len(b.shape) == 2:
+        return Link((a.name,), (b.name,), (Step(StepKind.TRANSPOSE),))
+    return Link((a.name,), (b.name,))
 
 
 def _with_copies(links: Sequence[Link]) -> list[Link]:
-    """One line for a tensor that B repeats. Of those that only A repeats, the first is mapped."""
-    by_old: dict[tuple[str, ...], list[Link]] = defaultdict(list)
-    for link in {link.new: link for link in reversed(links)}.values():
-        by_old[link.old].insert(0, link)
-    return list(map(_as_one, by_old.values()))
+    """Return one line for each tensor that B repeats. Of those that A repeats, map the first."""
+    first_for_each: dict[tuple[str, ...], Link] = {}
+    for link in links:
+        first_for_each.setdefault(link.new, link)
+    by_source: dict[tuple[str, ...], list[Link]] = defaultdict(list)
+    for link in first_for_each.values():
+        by_source[link.old].append(link)
+    return [_as_one_line(copies) for copies in by_source.values()]
 
 
-def _as_one(links: Sequence[Link]) -> Link:
-    if len(links) == 1 or any(len(link.old + link.new) > 2 for link in links):
-        return links[0]
-    steps = (Step(StepKind.COPY), *for_parts([link.steps for link in links]))
-    return Link(links[0].old, tuple(link.new[0] for link in links), steps)
-
-
-def _comments(comparison: Comparison, beyond: Sequence[str]) -> Iterator[str]:
-    yield f"From {comparison.a.path} to {comparison.b.path}"
-    flags = [
-        flag
-        for how, flag in _FLAGS.items()
-        if any(how in pair.match.a.how for pair in comparison.pairs)
-    ]
-    transforms = {how for pair in comparison.pairs for how in pair.match.a.how}
-    flags += [
-        f"--fold batch-norm --epsilon {how.epsilon:g}"
-        for how in transforms
-        if isinstance(how, BatchNormFolded)
-    ]
-    flags += [f"--state-key {key}" for key in [comparison.a.state_key] if key]
-    if beyond and declared(comparison.a.format).convention is ConventionName.LLAMA_CPP:
-        yield "For a GGUF, `ckptscope convert --names transformers` needs no map"
-    casts = {
-        pair.match.b.dtype
-        for pair in comparison.pairs
-        if pair.cast and pair.match.b.dtype.kind is Kind.FLOAT
-    }
-    if flags := flags + [f"--dtype {dtype}" for dtype in casts if len(casts) == 1]:
-        yield f"Convert with {' '.join(flags)}"
-    remarks = {
-        "No map can express these": beyond,
-        "Only in A, and left as they are": [operand.key for operand in comparison.unpaired.a],
-        "Only in B": [operand.key for operand in comparison.unpaired.b],
-        "Paired by name, with other values": [
-            pair.match.a.key for pair in comparison.pairs if pair.status is not Status.SAME
-        ],
-        "Equal to each other, and paired in order": [
-            name for group in comparison.ambiguous if group.links for name in group.a
-        ],
-    }
-    yield from (
-        f"{what}: {some_of(collapsed_names(names), 8)}" for what, names in remarks.items() if names
-    )
+def _as_one_line(copies: Sequence[Link]) -> Link:
+    are_one_to_one = all(len(link.old) == len(link.new) == 1 for link in copies)
+    if len(copies) == 1 or not are_one_to_one:
+        return copies[0]
+    steps = (Step(StepKind.COPY), *steps_of_parts([link.steps for link in copies]))
+    return Link(copies[0].old, tuple(link.new[0] for link in copies), steps)

@@ -1,85 +1,92 @@
-"""Causes that lie with an exporter, or with llama.cpp's converter."""
+"""Causes that lie with an ONNX exporter, or with llama.cpp's converter."""
 
 from collections.abc import Iterator
 
+from ckptscope.compare.causes.cause import Cause, CauseCode
 from ckptscope.compare.causes.differences import Differences
-from ckptscope.compare.matches import Match
-from ckptscope.compare.pairs import Status, judged
-from ckptscope.compare.transforms import Naming
+from ckptscope.compare.matches import Match, PairedBy
+from ckptscope.compare.pairing import Side
+from ckptscope.compare.pairs import compare_pairs
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.core.steps import StepKind
-from ckptscope.formats.declaration import ConventionName
 from ckptscope.model.conventions import gguf_converter
 
+_GROSS_ERROR = 0.5  # a relative L2 that no quantization gives
 
-def _missing_permutation(differences: Differences) -> Iterator[str]:
+
+def missing_permutation(differences: Differences) -> Iterator[Cause]:
+    """Find Q and K weights that were converted without llama.cpp's order of rows."""
     suspects = [
         pair
-        for pair in differences.changed
-        if StepKind.PERMUTE_QK in pair.match.transforms and pair.badness > 0.5
+        for pair, _ in differences.changed
+        if StepKind.PERMUTE_QK in pair.match.layout_changes and pair.sort_error > _GROSS_ERROR
     ]
-    bare = [
-        Match(pair.match.a._replace(steps=()), pair.match.b._replace(steps=())) for pair in suspects
+    unpermuted = [
+        Match(pair.a.without_layout_steps(), pair.b.without_layout_steps()) for pair in suspects
     ]
-    retried = judged(bare, differences.measurer)
-    if names := [
-        old.a for old, new in zip(suspects, retried, strict=True) if new.badness < old.badness / 2
-    ]:
-        yield f"the converter's Q/K permutation is missing: {some_of(names, 2)} match without it"
+    retried = compare_pairs(unpermuted, differences.measurer)
+    names = [
+        before.a.stored.name
+        for before, after in zip(suspects, retried, strict=True)
+        if after.sort_error < before.sort_error / 2
+    ]
+    if names:
+        message = (
+            f"the converter's Q/K permutation is missing: {some_of(names, 2)} match without it"
+        )
+        yield Cause(CauseCode.MISSING_PERMUTATION, message)
 
 
-def _folded_norms(differences: Differences) -> Iterator[str]:
-    for manifest, only in (
-        (differences.a.manifest, differences.only_a),
-        (differences.b.manifest, differences.only_b),
-    ):
-        norms = {
-            t.name.removesuffix("running_var")
-            for t in manifest.tensors
-            if t.name.endswith("running_var")
-        }
-        lost = [operand for operand in only if operand.key.removesuffix("weight") in norms]
-        convolutions = [pair for pair in differences.changed if len(pair.match.a.shape) > 2]
-        if (
-            lost
-            and convolutions
-            and any(
-                side.format.convention is ConventionName.ONNX
-                for side in (differences.a, differences.b)
+def unverified_fusions(differences: Differences) -> Iterator[Cause]:
+    """Find batch norms that a graph lacks, and whose fusion the values didn't bear out."""
+    sides = (differences.pairing.a, differences.pairing.b)
+    convolutions = sum(len(pair.a.shape) > 2 for pair, _ in differences.changed)
+    if not convolutions or not any(side.model.convention.is_exported for side in sides):
+        return
+    for side in sides:
+        if norms := _count_unpaired_norms(side):
+            message = (
+                f"the graph lacks {plural(norms, 'batch norm')}, which exporters fold into "
+                f"convolutions: that can explain at most {min(norms, convolutions):,} of the "
+                f"{convolutions:,} whose weights changed"
             )
-        ):
-            yield (
-                f"the graph lacks {plural(len(lost), 'batch norm')}, which exporters fold into "
-                f"convolutions: that can explain at most {min(len(lost), len(convolutions)):,} of "
-                f"the {len(convolutions):,} whose weights changed"
-            )
+            yield Cause(CauseCode.UNVERIFIED_FUSION, message)
 
 
-def _folded_weights(differences: Differences) -> Iterator[str]:
-    for graph, only in ((differences.b, differences.only_a), (differences.a, differences.only_b)):
-        sources = {name for t in graph.manifest.tensors if t.graph for name in t.graph.folded_from}
-        if names := [operand.key for operand in only if operand.key in sources]:
-            yield (
+def _count_unpaired_norms(side: Side) -> int:
+    variances = (name for name in side.checkpoint if name.endswith("running_var"))
+    gains = {name.removesuffix("running_var") + "weight" for name in variances}
+    return len(gains & side.unpaired.keys())
+
+
+def folded_constants(differences: Differences) -> Iterator[Cause]:
+    """Find unpaired weights that the other side's exporter computed a constant from."""
+    for direction in differences.pairing.directions():
+        sources: set[str] = set()
+        for tensor in direction.other.checkpoint.manifest.tensors:
+            if tensor.graph:
+                sources.update(tensor.graph.folded_from)
+        if names := [name for name in direction.own.unpaired if name in sources]:
+            message = (
                 f"the exporter folded {plural(len(names), 'weight')} into other constants, which "
                 f"can't be undone: {some_of(names, 2)}"
             )
+            yield Cause(CauseCode.FOLDED_CONSTANTS, message)
 
 
-def _unknown_architecture(differences: Differences) -> Iterator[str]:
-    converted = [
-        side
-        for side in (differences.a, differences.b)
-        if side.format.convention is ConventionName.LLAMA_CPP
-    ]
-    if len(converted) == 1 and any(pair.status is not Status.SAME for pair in differences.pairs):
-        architecture = converted[0].manifest.details.get("architecture", "an unnamed architecture")
-        if architecture not in gguf_converter.RULES and any(
-            Naming.GGUF_NAME in p.match.how for p in differences.pairs
-        ):
-            yield (
+def unknown_architecture(differences: Differences) -> Iterator[Cause]:
+    """Say that a GGUF's differences may come from changes for which there is no rule."""
+    pairs = differences.pairs
+    if all(pair.is_same for pair in pairs):
+        return
+    if not any(PairedBy.GGUF_NAME in pair.match.reasons for pair in pairs):
+        return
+    for side in (differences.pairing.a, differences.pairing.b):
+        details = side.checkpoint.manifest.details
+        architecture = details.get("architecture", "an unnamed architecture")
+        if side.model.convention.is_converted and architecture not in gguf_converter.RULES:
+            message = (
                 f"there is no rule for all of how {architecture} is converted, "
                 "so a large error may be a layout change"
             )
-
-
-CAUSES = (_missing_permutation, _folded_norms, _folded_weights, _unknown_architecture)
+            yield Cause(CauseCode.UNKNOWN_ARCHITECTURE, message)

@@ -1,41 +1,42 @@
-"""What the causes are sought in."""
+"""All that a comparison found, in which the causes are sought."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
-from ckptscope.compare.matches import Match, Operand
 from ckptscope.compare.measuring import Measurer
-from ckptscope.compare.pairs import Pair, Status
-from ckptscope.loading.checkpoint import Checkpoint
+from ckptscope.compare.pairing import Pairing
+from ckptscope.compare.pairs import ComparedPair, Status
+from ckptscope.model.weights import Weight
+from ckptscope.scan.distance import Distance
 
 
-class Side(NamedTuple):
-    """The differences as seen from A or from B, which is `a` in each of the matches."""
+@dataclass(frozen=True)
+class Differences:
+    """The outcome of pairing and measuring two models.
 
-    letter: str
-    other_letter: str
-    matches: list[Match]
-    own_unpaired: Sequence[Operand]
-    other_unpaired: Sequence[Operand]
+    Attributes:
+        pairing: Its unpaired weights are those that count as a difference.
+        pairs: One for each of its matches.
+        measurer: None where no values may be read.
+        is_by_content: Whether weights were paired by their values too.
+    """
 
-
-class Differences(NamedTuple):
-    a: Checkpoint
-    b: Checkpoint
-    pairs: Sequence[Pair]
-    only_a: Sequence[Operand]
-    only_b: Sequence[Operand]
-    measurer: Measurer | None  # None where no values may be read
-    by_content: bool
-
-    @property
-    def changed(self) -> list[Pair]:
-        return [pair for pair in self.pairs if pair.status is Status.CHANGED and pair.distance]
+    pairing: Pairing
+    pairs: Sequence[ComparedPair]
+    measurer: Measurer | None
+    is_by_content: bool
 
     @property
-    def sides(self) -> tuple[Side, Side]:
-        matches = [pair.match for pair in self.pairs]
-        return (
-            Side("A", "B", matches, self.only_a, self.only_b),
-            Side("B", "A", [match.flipped() for match in matches], self.only_b, self.only_a),
-        )
+    def only_in_a(self) -> list[Weight]:
+        return list(self.pairing.a.unpaired.values())
+
+    @property
+    def only_in_b(self) -> list[Weight]:
+        return list(self.pairing.b.unpaired.values())
+
+    @cached_property
+    def changed(self) -> list[tuple[ComparedPair, Distance]]:
+        """Each pair whose values were found to differ, with its distance."""
+        changed = (pair for pair in self.pairs if pair.status is Status.CHANGED)
+        return [(pair, pair.distance) for pair in changed if pair.distance]

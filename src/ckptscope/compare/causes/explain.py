@@ -1,9 +1,31 @@
-"""Asks for each cause in turn."""
+"""Looks for each cause in turn."""
 
-from ckptscope.compare.causes import converters, structure, values
+from ckptscope.compare.causes import converters, moves, structure, values
+from ckptscope.compare.causes.cause import Cause
 from ckptscope.compare.causes.differences import Differences
 
+_SEEKERS = (
+    structure.adapter_against_model,
+    structure.differing_components,
+    structure.undecodable_weights,
+    structure.removed_prefixes,
+    structure.changed_shapes,
+    structure.differing_ties,
+    structure.extra_layers,
+    structure.likely_renames,
+    values.other_axis_orders,
+    values.casts,
+    values.lossy_casts,
+    values.non_finite_values,
+    values.few_changed_elements,
+    moves.moved_weights,
+    converters.missing_permutation,
+    converters.unverified_fusions,
+    converters.folded_constants,
+    converters.unknown_architecture,
+)
 
-def explain(differences: Differences) -> list[str]:
-    causes = (*structure.CAUSES, *values.CAUSES, *converters.CAUSES)
-    return [text for cause in causes for text in cause(differences)]
+
+def explain(differences: Differences) -> list[Cause]:
+    """Return every cause that the evidence shows."""
+    return [cause for seek in _SEEKERS for cause in seek(differences)]

@@ -1,69 +1,88 @@
-"""Tensors of B that hold the values of another tensor of A."""
+"""Finds weights of B that hold the values of another weight of A, as swapped layers do."""
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator
 
+from ckptscope.compare.causes.cause import Cause, CauseCode
+from ckptscope.compare.causes.differences import Differences
 from ckptscope.compare.matches import Match
-from ckptscope.compare.measuring import Measurer
-from ckptscope.compare.pairs import Pair, Status, judged
+from ckptscope.compare.pairs import ComparedPair, compare_pairs
+from ckptscope.core.shapes import Shape
 
 _MOST_RETRIED = 64
-_EXACT = 1e-10
+_EXACT = 1e-10  # the relative gap between two sums of the same squares
 _ROUNDED = 2**-8  # the most by which bfloat16 changes a length
+_GROSS_ERROR = 0.5
+
+Move = tuple[str, str]  # a place in B, and the one in A whose values it holds
 
 
-def moved(pairs: Sequence[Pair], measurer: Measurer) -> list[tuple[str, str]]:
-    """Each place in B with its origin in A; a whole module's, where all of it moved."""
-    suspects = _suspects([pair for pair in pairs if pair.status is Status.CHANGED])
-    if not suspects:
-        return []
+def moved_weights(differences: Differences) -> Iterator[Cause]:
+    """Find the weights, or whole modules, that B has in another place than A."""
+    moves = _moves(differences)
+    for place, origin in moves:
+        if (origin, place) not in moves:
+            yield Cause(CauseCode.MOVED, f"B's {place} holds the values of A's {origin}")
+        elif place < origin:
+            yield Cause(CauseCode.MOVED, f"{place} and {origin} are swapped in B")
+
+
+def _moves(differences: Differences) -> list[Move]:
+    suspects = _suspects(differences)
     tried, untried = suspects[:_MOST_RETRIED], suspects[_MOST_RETRIED:]
-    retried = [Match(origin.a, place.b) for place, origin in tried]
-    outcomes = judged(retried, measurer)
+    trials = [Match(origin.a, place.b) for place, origin in tried]
+    outcomes = compare_pairs(trials, differences.measurer)
     found = [
-        (place.a.key, origin.a.key)
+        (place.a.name, origin.a.name)
         for (place, origin), outcome in zip(tried, outcomes, strict=True)
-        if outcome.status is Status.SAME
+        if outcome.is_same
     ]
-    moving = {place for place, _ in found} | {place.a.key for place, _ in untried}
+    if not found:
+        return []
+
+    moving = {place for place, _ in found} | {place.a.name for place, _ in untried}
     # Equal vectors, such as fresh norms, say nothing of whether their module moved.
-    staying = [
-        p.match.a.key for p in pairs if len(p.match.a.shape) > 1 and p.match.a.key not in moving
-    ]
+    matrices = (pair.a.name for pair in differences.pairs if len(pair.a.shape) > 1)
+    staying = [name for name in matrices if name not in moving]
     moves = []
-    for place, origin in found:
-        modules = _without_shared_end(place, origin)
-        is_whole = not any(key.startswith(modules[0] + ".") for key in staying)
-        moves.append(modules if is_whole else (place, origin))
+    for move in found:
+        modules = _without_shared_end(*move)
+        is_partial = any(name.startswith(f"{modules[0]}.") for name in staying)
+        moves.append(move if is_partial else modules)
     return list(dict.fromkeys(moves))
 
 
-def _suspects(changed: list[Pair]) -> list[tuple[Match, Match]]:
-    """A tensor of B that is as long as another of A may be that one, out of place."""
-    lengths: dict[object, list[tuple[float, int]]] = defaultdict(list)
-    for at, pair in enumerate(changed):
-        if pair.distance and pair.distance.lengths.a > 0:
-            lengths[pair.match.a.shape].append((pair.distance.lengths.a, at))
-    for alike in lengths.values():
-        alike.sort()
+def _suspects(differences: Differences) -> list[tuple[ComparedPair, ComparedPair]]:
+    """Return each changed pair whose B is as long as another's A, with that other pair."""
+    changed = differences.changed
+    lengths_in_a: dict[Shape, list[tuple[float, int]]] = defaultdict(list)
+    for position, (pair, distance) in enumerate(changed):
+        if distance.lengths.a > 0:
+            lengths_in_a[pair.a.shape].append((distance.lengths.a, position))
+    for lengths in lengths_in_a.values():
+        lengths.sort()
+
     suspects = []
-    for at, (match, _, _, distance) in enumerate(changed):
-        if distance and distance.lengths.b > 0:
-            length, alike = distance.lengths.b, lengths[match.b.shape]
-            near = bisect_left(alike, (length, -1))
-            rivals = [(abs(other - length), i) for other, i in alike[max(0, near - 2) : near + 2]]
-            is_cast = match.a.dtype != match.b.dtype and changed[at].badness > 0.5
-            reach = length * (_ROUNDED if is_cast else _EXACT)
-            gap, origin = min((rival for rival in rivals if rival[1] != at), default=(length, at))
-            if gap <= reach:
-                suspects.append((match, changed[origin].match))
+    for position, (pair, distance) in enumerate(changed):
+        length = distance.lengths.b
+        lengths = lengths_in_a[pair.b.shape]
+        place = bisect_left(lengths, (length, -1))
+        nearest = lengths[max(0, place - 2) : place + 2]
+        gaps = [(abs(other - length), origin) for other, origin in nearest if origin != position]
+        if not (gaps and length > 0):
+            continue
+        gap, origin = min(gaps)
+        may_be_cast = pair.a.dtype != pair.b.dtype and pair.sort_error > _GROSS_ERROR
+        if gap <= length * (_ROUNDED if may_be_cast else _EXACT):
+            suspects.append((pair, changed[origin][0]))
     return suspects
 
 
-def _without_shared_end(first: str, second: str) -> tuple[str, str]:
-    """`layers.0` and `layers.1`, for two of their weights."""
+def _without_shared_end(first: str, second: str) -> Move:
+    """Return `layers.0` and `layers.1`, for two of their weights."""
     a, b = first.split("."), second.split(".")
     while min(len(a), len(b)) > 1 and a[-1] == b[-1]:
-        a, b = a[:-1], b[:-1]
+        a.pop()
+        b.pop()
     return ".".join(a), ".".join(b)

@@ -1,161 +1,199 @@
 """Causes that names and shapes show."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from ckptscope.compare.causes.cause import Cause, CauseCode
 from ckptscope.compare.causes.differences import Differences
-from ckptscope.compare.matches import Match, Operand
+from ckptscope.compare.matches import Match, PairedBy, RemovedPrefix
+from ckptscope.compare.pairing import Direction
 from ckptscope.compare.pairs import Status
-from ckptscope.compare.transforms import Naming, PrefixRemoved
 from ckptscope.core.formatting import plural, some_of
-from ckptscope.model.collapsing import collapse_names
+from ckptscope.model.collapsing import collapsed_names
 from ckptscope.model.names import has_row_for_each_token, layer_of
+from ckptscope.model.weights import Weight
+
+_MOST_SHAPE_CHANGES = 3
+
+Resize = tuple[int, int]  # an axis's length in A and in B
+LayerKey = tuple[str, int]  # a stack, and a number in it
 
 
-def _adapter_against_model(differences: Differences) -> Iterator[str]:
-    a, b = differences.a, differences.b
-    if bool(a.model.adapter) != bool(b.model.adapter):
-        letter, lora, base = ("A", a, b) if a.model.adapter else ("B", b, a)
-        lora_path, base_path = lora.manifest.path, base.manifest.path
-        yield (
-            f"{letter} is an adapter: `ckptscope check {lora_path} --base {base_path}` says "
-            "whether it fits, and `ckptscope diff BASE MERGED --adapter LORA` whether a merge "
-            "was right"
-        )
-
-
-def _components(differences: Differences) -> Iterator[str]:
-    components = {
-        name: None
-        for side in (differences.a, differences.b)
-        for name in side.manifest.details.get("components", ())
-    }
-    keys = [
-        *(pair.match.a.key for pair in differences.pairs if pair.status is not Status.SAME),
-        *(item.key for item in (*differences.only_a, *differences.only_b)),
-    ]
-    counts = Counter(key.partition(".")[0] for key in keys)
-    if components:
-        yield " · ".join(
-            f"{name}: {f'{counts[name]:,} differ' if counts[name] else 'equal'}"
-            for name in components
-        )
-
-
-def _undecodable(differences: Differences) -> Iterator[str]:
-    names: dict[tuple[str, str | None, str], list[str]] = defaultdict(list)
-    for side in differences.sides:
-        for operand in (*(match.a for match in side.matches), *side.own_unpaired):
-            if operand.undecodable:
-                names[side.letter, operand.scheme, operand.undecodable].append(operand.key)
-    for (letter, scheme, reason), keys in names.items():
-        which = f"{plural(len(keys), f'{scheme} weight')} of {letter} ({some_of(keys, 2)})"
-        yield f"not checked: {which}: {reason}"
-
-
-def _prefixes(differences: Differences) -> Iterator[str]:
-    removals = Counter(
-        tuple(how for how in pair.match.how if isinstance(how, PrefixRemoved))
-        for pair in differences.pairs
-    )
-    for how, count in removals.items():
-        if how:
-            every = count == len(differences.pairs) and not (
-                differences.only_a or differences.only_b
+def adapter_against_model(differences: Differences) -> Iterator[Cause]:
+    """Say what to run instead, where one side is an adapter and the other a whole model."""
+    for direction in differences.pairing.directions():
+        own, other = direction.own, direction.other
+        if own.model.adapter and not other.model.adapter:
+            adapter, base = own.checkpoint.manifest.path, other.checkpoint.manifest.path
+            message = (
+                f"{own.letter} is an adapter: `ckptscope check {adapter} --base {base}` says "
+                "whether it fits, and `ckptscope diff BASE MERGED --adapter LORA` whether a merge "
+                "was right"
             )
-            removed = " and ".join(f"`{step.prefix}` is removed from {step.side}" for step in how)
-            yield f"{'all ' * every}{count:,} match once {removed}"
+            yield Cause(CauseCode.ADAPTER_AGAINST_MODEL, message)
 
 
-def _resized(differences: Differences) -> Iterator[str]:
-    by_change: dict[tuple[int, int] | None, list[Match]] = defaultdict(list)
-    for match in (pair.match for pair in differences.pairs if pair.status is Status.SHAPE):
-        a, b = match.a.shape, match.b.shape
-        if a == b[::-1]:
-            by_change[None].append(match)
-        elif len(a) == len(b) and sorted(a) != sorted(b):
-            for resize in {sizes for sizes in zip(a, b, strict=True) if sizes[0] != sizes[1]}:
-                by_change[resize].append(match)
-    for change, matches in sorted(by_change.items(), key=lambda item: -len(item[1]))[:3]:
-        names = some_of([match.a.key for match in matches], 2)
-        if change is None:
-            yield f"the axes are reversed in {plural(len(matches), 'tensor')} ({names})"
-            continue
-        old, new = change
-        rows_of_tokens = any(
-            len(m.a.shape) == 2
-            and has_row_for_each_token(m.a.key)
-            and (m.a.shape[0], m.b.shape[0]) == change
-            for m in matches
-        )
-        what = "the vocabulary" if rows_of_tokens else "a dimension"
-        yield f"{what} {'grew' if new > old else 'shrank'} from {old:,} to {new:,} ({names})"
-
-
-def _ties(differences: Differences) -> Iterator[str]:
-    found: dict[str, list[str]] = defaultdict(list)
-    for mine, theirs, oriented, _, _ in differences.sides:
-        partners = {match.a.name: match.b for match in oriented if Naming.TIED not in match.how}
-        taken = {partner.name for partner in partners.values()}
-        owners = {match.a.tensor.alias_of for match in oriented}
-        for a, b, how in oriented:
-            twin = partners.get(a.tensor.alias_of or "")
-            if Naming.TIED in how and a.name not in partners and b.name in taken:
-                stored = "tied" if a.tensor.alias_of or a.name in owners else "stored on its own"
-                found[f"{stored} in {mine}, stored once in {theirs}"].append(a.key)
-            elif twin and (twin.tensor.alias_of or twin.name) != (b.tensor.alias_of or b.name):
-                found[f"tied in {mine}, stored twice in {theirs}"].append(a.key)
-    yield from (f"{what}: {some_of(names)}" for what, names in found.items())
-
-
-def _extra_layers(differences: Differences) -> Iterator[str]:
-    """Layers of a stack that both have, with a number that the other side never uses."""
-    for side, _, oriented, mine, theirs in differences.sides:
-        paired = {_layer(match.a): _layer(match.b) for match in oriented if mine}
-        their_stacks = {own[0]: other and other[0] for own, other in paired.items() if own}
-        unpaired = set(map(_layer, theirs))
-        extra = [
-            f"{stack}{number}"
-            for stack, number in dict.fromkeys(filter(None, map(_layer, mine)))
-            if (stack, number) not in paired
-            and stack in their_stacks
-            and (their_stacks[stack], number) not in unpaired
-        ]
-        if extra:
-            names = some_of([item.label for item in collapse_names(extra)])
-            yield f"{side} has {plural(len(extra), 'more layer')}: {names}"
-
-
-def _renamed(differences: Differences) -> Iterator[str]:
-    shapes_a, shapes_b = (
-        Counter(operand.shape for operand in only)
-        for only in (differences.only_a, differences.only_b)
-    )
-    if differences.by_content or bool(differences.a.model.adapter) != bool(
-        differences.b.model.adapter
-    ):
+def differing_components(differences: Differences) -> Iterator[Cause]:
+    """Count the differences in each component of a pipeline."""
+    components = []
+    for side in (differences.pairing.a, differences.pairing.b):
+        components += side.checkpoint.manifest.details.get("components", ())
+    if not components:
         return
+    differing = [pair.a for pair in differences.pairs if not pair.is_same]
+    differing += [*differences.only_in_a, *differences.only_in_b]
+    statements = []
+    for component in dict.fromkeys(components):
+        count = sum(weight.name.startswith(f"{component}.") for weight in differing)
+        statements.append(f"{component}: {count:,} differ" if count else f"{component}: equal")
+    yield Cause(CauseCode.COMPONENTS, " · ".join(statements))
+
+
+def undecodable_weights(differences: Differences) -> Iterator[Cause]:
+    """Name the quantized weights whose values could not be compared."""
+    for direction in differences.pairing.directions():
+        own = direction.own
+        names_by_fault: dict[tuple[str | None, str], list[str]] = defaultdict(list)
+        for weight in (*(match.a for match in direction.matches), *own.unpaired.values()):
+            if weight.undecodable:
+                names_by_fault[weight.scheme, weight.undecodable].append(weight.name)
+        for (scheme, reason), names in names_by_fault.items():
+            weights = plural(len(names), f"{scheme} weight")
+            message = f"not checked: {weights} of {own.letter} ({some_of(names, 2)}): {reason}"
+            yield Cause(CauseCode.NOT_CHECKED, message)
+
+
+def removed_prefixes(differences: Differences) -> Iterator[Cause]:
+    """Say which prefixes had to go for names to match."""
+    counts: Counter[tuple[RemovedPrefix, ...]] = Counter()
+    for pair in differences.pairs:
+        removals = [reason for reason in pair.match.reasons if isinstance(reason, RemovedPrefix)]
+        if removals:
+            counts[tuple(removals)] += 1
+    has_unpaired = differences.only_in_a or differences.only_in_b
+    for reasons, count in counts.items():
+        how_many = f"{count:,}"
+        if count == len(differences.pairs) and not has_unpaired:
+            how_many = f"all {how_many}"
+        removed = (f"`{reason.prefix}` is removed from {reason.side}" for reason in reasons)
+        yield Cause(CauseCode.PREFIX, f"{how_many} match once {' and '.join(removed)}")
+
+
+def changed_shapes(differences: Differences) -> Iterator[Cause]:
+    """Name the commonest changes of shape: reversed axes, or an axis of another length."""
+    by_change: dict[Resize | None, list[Match]] = defaultdict(list)  # None for reversed axes
+    for pair in differences.pairs:
+        if pair.status is not Status.SHAPE:
+            continue
+        a, b = pair.a.shape, pair.b.shape
+        if a == b[::-1]:
+            by_change[None].append(pair.match)
+        elif len(a) == len(b) and sorted(a) != sorted(b):
+            resizes = {(old, new) for old, new in zip(a, b, strict=True) if old != new}
+            for resize in resizes:
+                by_change[resize].append(pair.match)
+
+    commonest = sorted(by_change, key=lambda change: -len(by_change[change]))
+    for change in commonest[:_MOST_SHAPE_CHANGES]:
+        matches = by_change[change]
+        names = some_of([match.a.name for match in matches], 2)
+        if change is None:
+            message = f"the axes are reversed in {plural(len(matches), 'tensor')} ({names})"
+            yield Cause(CauseCode.TRANSPOSED, message)
+        else:
+            yield Cause(CauseCode.RESIZED, f"{_describe_resize(change, matches)} ({names})")
+
+
+def _describe_resize(resize: Resize, matches: Sequence[Match]) -> str:
+    def changes_vocabulary(match: Match) -> bool:
+        is_table = len(match.a.shape) == 2 and has_row_for_each_token(match.a.name)
+        return is_table and (match.a.shape[0], match.b.shape[0]) == resize
+
+    old, new = resize
+    what = "the vocabulary" if any(map(changes_vocabulary, matches)) else "a dimension"
+    verb = "grew" if new > old else "shrank"
+    return f"{what} {verb} from {old:,} to {new:,}"
+
+
+def differing_ties(differences: Differences) -> Iterator[Cause]:
+    """Name the weights that one side ties or repeats, and the other doesn't."""
+    for direction in differences.pairing.directions():
+        for how, names in _ties_of(direction).items():
+            yield Cause(CauseCode.TIE, f"{how}: {some_of(names)}")
+
+
+def _ties_of(direction: Direction) -> dict[str, list[str]]:
+    """Return this side's weights that are shared otherwise than their partners, by how."""
+    own, other = direction.own.letter, direction.other.letter
+    matches = direction.matches
+    direct = [match for match in matches if PairedBy.TIE not in match.reasons]
+    partners = {match.a.stored.name: match.b for match in direct}
+    used_directly = {match.b.stored.name for match in direct}
+    aliased = {match.a.stored.alias_of for match in matches}
+
+    found: dict[str, list[str]] = defaultdict(list)
+    for match in matches:
+        name, alias_of = match.a.stored.name, match.a.stored.alias_of
+        is_second_use = name not in partners and match.b.stored.name in used_directly
+        if PairedBy.TIE in match.reasons and is_second_use:
+            how = "tied" if alias_of or name in aliased else "stored on its own"
+            found[f"{how} in {own}, stored once in {other}"].append(match.a.name)
+        elif alias_of in partners and partners[alias_of].original_name != match.b.original_name:
+            found[f"tied in {own}, stored twice in {other}"].append(match.a.name)
+    return found
+
+
+def extra_layers(differences: Differences) -> Iterator[Cause]:
+    """Name the layers of a stack that both have, with a number that the other side never uses."""
+    for direction in differences.pairing.directions():
+        if not direction.own.unpaired:
+            continue
+        if layers := _extra_layers_of(direction):
+            count = plural(len(layers), "more layer")
+            message = f"{direction.own.letter} has {count}: {some_of(collapsed_names(layers))}"
+            yield Cause(CauseCode.EXTRA_LAYERS, message)
+
+
+def _extra_layers_of(direction: Direction) -> list[str]:
+    paired: set[LayerKey] = set()
+    their_stack: dict[str, str | None] = {}
+    for match in direction.matches:
+        layer, partner = _layer(match.a), _layer(match.b)
+        if layer:
+            paired.add(layer)
+            their_stack[layer[0]] = partner[0] if partner else None
+    their_unpaired = {_layer(weight) for weight in direction.other.unpaired.values()}
+
+    extra = []
+    for layer in dict.fromkeys(_layer(weight) for weight in direction.own.unpaired.values()):
+        if layer is None or layer in paired:
+            continue
+        stack, number = layer
+        if stack in their_stack and (their_stack[stack], number) not in their_unpaired:
+            extra.append(f"{stack}{number}")
+    return extra
+
+
+def _layer(weight: Weight) -> LayerKey | None:
+    layer = layer_of(weight.name)
+    if layer is None:
+        return None
+    return layer.stack, layer.number
+
+
+def likely_renames(differences: Differences) -> Iterator[Cause]:
+    """Suggest pairing by content, where much is unpaired."""
+    a, b = differences.pairing.a.model, differences.pairing.b.model
+    if differences.is_by_content or bool(a.adapter) != bool(b.adapter):
+        return
+    shapes_a = Counter(weight.shape for weight in differences.only_in_a)
+    shapes_b = Counter(weight.shape for weight in differences.only_in_b)
     if shapes_a and shapes_a == shapes_b:
-        yield (
+        message = (
             "the unpaired tensors' shapes match; if they were renamed, --by-content or --map "
             "pairs them"
         )
-    elif 4 * min(shapes_a.total(), shapes_b.total()) > len(differences.pairs):
-        yield "much is unpaired; --by-content pairs tensors by their values"
-
-
-def _layer(operand: Operand) -> tuple[str, int] | None:
-    layer = layer_of(operand.key)
-    return layer and (layer.stack, layer.number)
-
-
-CAUSES = (
-    _adapter_against_model,
-    _components,
-    _undecodable,
-    _prefixes,
-    _resized,
-    _ties,
-    _extra_layers,
-    _renamed,
-)
+        yield Cause(CauseCode.RENAMED, message)
+    elif min(shapes_a.total(), shapes_b.total()) > len(differences.pairs) / 4:
+        message = "much is unpaired; --by-content pairs tensors by their values"
+        yield Cause(CauseCode.RENAMED, message)

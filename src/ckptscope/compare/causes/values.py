@@ -1,121 +1,139 @@
-"""Causes that the values show."""
+"""Causes that the values show: other axis orders, casts, NaNs, and a few changed elements."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from math import isclose
 
+from ckptscope.compare.causes.cause import Cause, CauseCode
 from ckptscope.compare.causes.differences import Differences
-from ckptscope.compare.causes.moves import moved
-from ckptscope.compare.content.axis_orders import layouts
-from ckptscope.compare.content.fingerprinter import Glances
-from ckptscope.compare.pairs import Pair, Status
+from ckptscope.compare.content.axis_orders import ways_to_reshape
+from ckptscope.compare.content.fingerprinter import Fingerprinter
+from ckptscope.compare.pairs import ComparedPair, Status
 from ckptscope.core.dtypes import DType
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.model.collapsing import collapsed_names
 from ckptscope.model.roles import is_buffer, is_recomputed
+from ckptscope.scan.distance import Distance
+
+_LEAST_SHUFFLED_ERROR = 0.1  # the relative L2 between values and themselves in another order
+_LENGTH_SLACK = 0.05
+_FEW_ELEMENTS = 100
 
 
-def _other_layouts(differences: Differences) -> Iterator[str]:
-    """Pairs that hold the same values, along other axes."""
-
-    def keeps_length(pair: Pair) -> bool:
-        return pair.distance is None or (
-            pair.badness > 0.1
-            and isclose(pair.distance.lengths.a, pair.distance.lengths.b, rel_tol=0.05)
+def other_axis_orders(differences: Differences) -> Iterator[Cause]:
+    """Find pairs that hold the same values, along other axes."""
+    if differences.measurer is None:
+        return
+    suspects = [(pair.a, pair.b) for pair in differences.pairs if _may_be_reordered(pair)]
+    confirmed = Fingerprinter(differences.measurer).confirm(suspects)
+    names_by_steps: dict[str, list[str]] = defaultdict(list)
+    for (weight, _), steps in zip(suspects, confirmed, strict=True):
+        if steps:
+            names_by_steps[" | ".join(map(str, steps))].append(weight.name)
+    for spelled, names in names_by_steps.items():
+        message = (
+            f"B has A's values after `{spelled}` in {plural(len(names), 'tensor')} "
+            f"({some_of(collapsed_names(names), 2)}); --by-content allows for that"
         )
-
-    suspects = [
-        pair.match
-        for pair in differences.pairs
-        if pair.status in (Status.CHANGED, Status.SHAPE)
-        and keeps_length(pair)
-        and any(layouts(pair.match.a.shape, pair.match.b.shape))
-    ]
-    if differences.measurer and suspects:
-        names: dict[str, list[str]] = defaultdict(list)
-        for match, steps in zip(
-            suspects,
-            Glances(differences.measurer).confirmed([match[:2] for match in suspects]),
-            strict=True,
-        ):
-            if steps:
-                names[" | ".join(map(str, steps))].append(match.a.key)
-        for text, keys in names.items():
-            yield (
-                f"B has A's values after `{text}` in {plural(len(keys), 'tensor')} "
-                f"({some_of(collapsed_names(keys), 2)}); --by-content allows for that"
-            )
+        yield Cause(CauseCode.AXIS_ORDER, message)
 
 
-def _casts(differences: Differences) -> Iterator[str]:
-    casts: dict[tuple[DType, DType], list[int]] = defaultdict(list)
-    for match, _, cast, distance in differences.pairs:
-        if cast and distance:
-            casts[match.a.dtype, match.b.dtype].append(distance.differing)
-    for (a, b), differing in casts.items():
-        how = f"A equals B rounded to {a}" if a.bits < b.bits else f"B equals A rounded to {b}"
-        how = how if any(differing) else "no value changed"
-        yield f"a cast from {a} to {b} in {plural(len(differing), 'tensor')}: {how}"
+def _may_be_reordered(pair: ComparedPair) -> bool:
+    if pair.status not in (Status.CHANGED, Status.SHAPE):
+        return False
+    if pair.distance:
+        lengths = pair.distance.lengths
+        keeps_length = isclose(lengths.a, lengths.b, rel_tol=_LENGTH_SLACK)
+        if not (keeps_length and pair.sort_error > _LEAST_SHUFFLED_ERROR):
+            return False
+    return any(ways_to_reshape(pair.a.shape, pair.b.shape))
 
 
-def _lossy_casts(differences: Differences) -> Iterator[str]:
-    lost: dict[str, list[str]] = defaultdict(list)
-    for pair in differences.changed:
-        a, b = pair.match.a.dtype, pair.match.b.dtype
-        narrow = (
-            a
-            if a.bits < b.bits
-            or (pair.distance and pair.distance.non_finite.inf_a > pair.distance.non_finite.inf_b)
-            else b
-        )
-        if pair.underflowed and pair.distance:
-            share = pair.distance.underflow.share
-            name = f"{pair.a} ({share:.0%} became zero)" if share else pair.a
-            lost[f"too small for {narrow}, so the cast lost them"].append(name)
-        if pair.distance and pair.distance.overflowed:
-            lost[f"too large for {narrow}, so the cast made them Inf or NaN"].append(pair.a)
-    for what, names in lost.items():
-        yield (
-            f"values in {some_of(names)} are {what}; keep "
-            f"{'it' if len(names) == 1 else 'these'} wider"
-        )
-
-
-def _non_finite(differences: Differences) -> Iterator[str]:
-    counts_by_holder: dict[str, dict[str, tuple[int, int]]] = defaultdict(dict)
+def casts(differences: Differences) -> Iterator[Cause]:
+    """Count the pairs that are the same but for a cast, by their dtypes."""
+    counts: Counter[tuple[DType, DType]] = Counter()
+    rounded: set[tuple[DType, DType]] = set()
     for pair in differences.pairs:
-        if pair.distance is None or not any(pair.distance.non_finite):
-            continue
-        nan_a, inf_a, nan_b, inf_b = pair.distance.non_finite
-        if not pair.distance.incomparable:  # the same, in the same places
-            tensor = pair.match.a.tensor
-            if nan_a or not (is_buffer(tensor) or is_recomputed(tensor)):  # a mask may hold Inf
-                counts_by_holder["A and B both have"][pair.a] = nan_a, inf_a
-            continue
-        if nan_a or inf_a:
-            counts_by_holder["A has"][pair.a] = nan_a, inf_a
-        if nan_b or inf_b:
-            counts_by_holder["B has"][pair.b] = nan_b, inf_b
-    for holder, counts in sorted(counts_by_holder.items()):
-        nan, inf = map(sum, zip(*counts.values(), strict=True))
-        yield f"{holder} {nan:,} NaN and {inf:,} Inf, in {some_of(counts)}"
+        if pair.is_cast and pair.distance:
+            dtypes = (pair.a.dtype, pair.b.dtype)
+            counts[dtypes] += 1
+            if pair.distance.differing:
+                rounded.add(dtypes)
+    for (a, b), count in counts.items():
+        if (a, b) not in rounded:
+            effect = "no value changed"
+        elif a.bits < b.bits:
+            effect = f"A equals B rounded to {a}"
+        else:
+            effect = f"B equals A rounded to {b}"
+        message = f"a cast from {a} to {b} in {plural(count, 'tensor')}: {effect}"
+        yield Cause(CauseCode.CAST, message)
 
 
-def _few_elements(differences: Differences) -> Iterator[str]:
+def lossy_casts(differences: Differences) -> Iterator[Cause]:
+    """Name the tensors whose values were too small or too large for the narrower dtype."""
+    too_small: dict[DType, list[str]] = defaultdict(list)
+    too_large: dict[DType, list[str]] = defaultdict(list)
+    for pair, distance in differences.changed:
+        name, dtype = pair.a.stored.name, _narrower_dtype(pair, distance)
+        if distance.overflowed:
+            too_large[dtype].append(name)
+        if pair.has_underflowed:
+            if share := distance.underflow.share:
+                name += f" ({share:.0%} became zero)"
+            too_small[dtype].append(name)
+    for dtype, names in too_small.items():
+        loss = f"too small for {dtype}, so the cast lost them"
+        yield Cause(CauseCode.UNDERFLOW, _describe_loss(names, loss))
+    for dtype, names in too_large.items():
+        loss = f"too large for {dtype}, so the cast made them Inf or NaN"
+        yield Cause(CauseCode.OVERFLOW, _describe_loss(names, loss))
+
+
+def _narrower_dtype(pair: ComparedPair, distance: Distance) -> DType:
+    # Of float16 and bfloat16, only the infinities tell which has the smaller range.
+    has_a_overflowed = distance.non_finite.inf_a > distance.non_finite.inf_b
+    if pair.a.dtype.bits < pair.b.dtype.bits or has_a_overflowed:
+        return pair.a.dtype
+    return pair.b.dtype
+
+
+def _describe_loss(names: Sequence[str], loss: str) -> str:
+    pronoun = "it" if len(names) == 1 else "these"
+    return f"values in {some_of(names)} are {loss}; keep {pronoun} wider"
+
+
+def non_finite_values(differences: Differences) -> Iterator[Cause]:
+    """Count the NaNs and Infs that either side has, or that both have in the same places."""
+    counts: dict[str, dict[str, tuple[int, int]]] = defaultdict(dict)  # by holder, then by name
+    for pair in differences.pairs:
+        if pair.distance is None:
+            continue
+        found = pair.distance.non_finite
+        in_a, in_b = (found.nan_a, found.inf_a), (found.nan_b, found.inf_b)
+        tensor = pair.a.stored
+        if pair.distance.incomparable:
+            if any(in_a):
+                counts["A has"][tensor.name] = in_a
+            if any(in_b):
+                counts["B has"][pair.b.stored.name] = in_b
+        elif any(in_a):
+            may_be_mask = not found.nan_a and (is_buffer(tensor) or is_recomputed(tensor))
+            if not may_be_mask:
+                counts["A and B both have"][tensor.name] = in_a
+    for holder, by_name in sorted(counts.items()):
+        nans = sum(nan for nan, _ in by_name.values())
+        infs = sum(inf for _, inf in by_name.values())
+        message = f"{holder} {nans:,} NaN and {infs:,} Inf, in {some_of(by_name)}"
+        yield Cause(CauseCode.NON_FINITE, message)
+
+
+def few_changed_elements(differences: Differences) -> Iterator[Cause]:
+    """Say so, where only a handful of elements differ, as after a flipped bit."""
     changed = differences.changed
-    count = sum(pair.distance.differing for pair in changed if pair.distance)
-    if 0 < count <= 100 and 100 * count < sum(pair.match.a.tensor.elements for pair in changed):
-        names = some_of([pair.a for pair in changed])
-        yield f"only {plural(count, 'element differs', 'elements differ')}, in {names}"
-
-
-def _swaps(differences: Differences) -> Iterator[str]:
-    moves = moved(differences.pairs, differences.measurer) if differences.measurer else []
-    for place, origin in moves:
-        if (origin, place) not in moves:
-            yield f"B's {place} holds the values of A's {origin}"
-        elif place < origin:
-            yield f"{place} and {origin} are swapped in B"
-
-
-CAUSES = (_other_layouts, _casts, _lossy_casts, _non_finite, _few_elements, _swaps)
+    count = sum(distance.differing for _, distance in changed)
+    elements = sum(pair.a.stored.elements for pair, _ in changed)
+    if 0 < count <= _FEW_ELEMENTS and count < elements / 100:
+        names = some_of([pair.a.stored.name for pair, _ in changed])
+        message = f"only {plural(count, 'element differs', 'elements differ')}, in {names}"
+        yield Cause(CauseCode.FEW_ELEMENTS, message)

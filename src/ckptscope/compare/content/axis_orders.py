@@ -1,12 +1,12 @@
-"""The steps of a name map that could turn one shape into another."""
+"""The permutations and squeezes, as steps of a name map, that could turn one shape into another."""
 
 from collections.abc import Iterator, Sequence
-from functools import reduce
 from itertools import islice
 
 from ckptscope.core.shapes import Shape
 from ckptscope.core.steps import Step, StepKind
 from ckptscope.core.tensors import Tensor
+from ckptscope.model.weights import Weight
 from ckptscope.userfiles.map_steps import apply_step
 
 _MOST_ORDERS = 720  # as for six axes of one length
@@ -15,54 +15,77 @@ Steps = tuple[Step, ...]
 
 
 def extent_of(shape: Shape) -> Shape:
-    """What no permutation and no squeeze changes."""
+    """Return what no permutation and no squeeze changes: the sorted lengths other than 1."""
     return tuple(sorted(size for size in shape if size != 1))
 
 
-def layouts(source: Shape, target: Shape) -> Iterator[Steps]:
-    """Each way once, and the one that keeps the values' order first."""
+def ways_to_reshape(source: Shape, target: Shape) -> Iterator[Steps]:
+    """Yield each way from one shape to the other, the one that keeps the values' order first."""
     if extent_of(source) != extent_of(target):
         return
-    dropped, added = (
-        _last_ones(source, len(source) - len(target)),
-        _last_ones(target, len(target) - len(source)),
-    )
-    before, after = (
-        [size for at, size in enumerate(shape) if at not in ones]
-        for shape, ones in ((source, dropped), (target, added))
-    )
-    squeezes = [Step(StepKind.SQUEEZE, numbers=(at,)) for at in reversed(dropped)]
-    squeezes = [Step(StepKind.SQUEEZE)] if len(dropped) > 1 and 1 not in target else squeezes
-    for axes in islice(_orders(before, after), _MOST_ORDERS):
-        turn = Step(StepKind.TRANSPOSE) if axes == (1, 0) else Step(StepKind.PERMUTE, numbers=axes)
-        yield (
-            *squeezes,
-            *([] if axes == tuple(sorted(axes)) else [turn]),
-            *(Step(StepKind.UNSQUEEZE, numbers=(at,)) for at in added),
-        )
+    dropped = _last_ones(source, len(source) - len(target))
+    added = _last_ones(target, len(target) - len(source))
+
+    if len(dropped) > 1 and 1 not in target:
+        squeezes = [Step(StepKind.SQUEEZE)]  # which drops them all
+    else:
+        squeezes = [Step(StepKind.SQUEEZE, numbers=(axis,)) for axis in reversed(dropped)]
+    unsqueezes = [Step(StepKind.UNSQUEEZE, numbers=(axis,)) for axis in added]
+
+    orders = _axis_orders(_without(source, dropped), _without(target, added))
+    for axes in islice(orders, _MOST_ORDERS):
+        yield (*squeezes, *_permuting(axes), *unsqueezes)
 
 
-def stepped(tensor: Tensor, steps: Steps) -> Tensor:
-    return reduce(lambda tensor, step: apply_step(step, [tensor], 1)[0], steps, tensor)
+def values_after(tensor: Tensor, steps: Steps) -> Tensor:
+    """Return a tensor after steps that each give one tensor."""
+    for step in steps:
+        (tensor,) = apply_step(step, [tensor], 1)
+    return tensor
 
 
-def for_parts(each: Sequence[Steps]) -> Steps:
-    """The steps of several parts, as those of one line."""
-    if len(set(each)) == 1:
-        return each[0]
-    return tuple(step._replace(part=part) for part, steps in enumerate(each) for step in steps)
+def weight_after(weight: Weight, steps: Steps) -> Weight:
+    """Return a weight after steps that each give one tensor."""
+    if not steps:
+        return weight
+    return weight.with_values(values_after(weight.values, steps), *steps)
+
+
+def steps_of_parts(steps_by_part: Sequence[Steps]) -> Steps:
+    """Return the steps of several parts, as those of one line of a map."""
+    if len(set(steps_by_part)) == 1:
+        return steps_by_part[0]
+    numbered = enumerate(steps_by_part)
+    return tuple(step._replace(part=part) for part, steps in numbered for step in steps)
 
 
 def _last_ones(shape: Shape, count: int) -> list[int]:
-    return [at for at, size in enumerate(shape) if size == 1][-count:] if count > 0 else []
+    """Return the last `count` axes of length 1."""
+    if count <= 0:
+        return []
+    return [axis for axis, size in enumerate(shape) if size == 1][-count:]
 
 
-def _orders(source: Sequence[int], target: Sequence[int], taken: Shape = ()) -> Iterator[Shape]:
-    """Axes of length 1 keep their order, since any other gives the same values."""
+def _without(shape: Shape, axes: Sequence[int]) -> Shape:
+    return tuple(size for axis, size in enumerate(shape) if axis not in axes)
+
+
+def _permuting(axes: Shape) -> Steps:
+    if axes == tuple(sorted(axes)):
+        return ()
+    if axes == (1, 0):
+        return (Step(StepKind.TRANSPOSE),)
+    return (Step(StepKind.PERMUTE, numbers=axes),)
+
+
+def _axis_orders(source: Shape, target: Shape, taken: Shape = ()) -> Iterator[Shape]:
+    """Yield each order of the source's axes that starts with `taken` and gives the target."""
     if len(taken) == len(target):
         yield taken
         return
     size = target[len(taken)]
-    free = [at for at in range(len(source)) if source[at] == size and at not in taken]
-    for at in free[:1] if size == 1 else free:
-        yield from _orders(source, target, (*taken, at))
+    free = [axis for axis, length in enumerate(source) if length == size and axis not in taken]
+    if size == 1:  # any other order of these gives the same values
+        free = free[:1]
+    for axis in free:
+        yield from _axis_orders(source, target, (*taken, axis))

@@ -1,77 +1,91 @@
-"""Groups the tensors of A and B that may hold the same values."""
+"""Groups the weights of A and B that may hold the same values."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
-from itertools import islice, product
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import product
 
-from ckptscope.compare.content.fingerprinter import Glances, casts_between
-from ckptscope.compare.matches import Operand
+from ckptscope.compare.content.fingerprinter import Fingerprinter, casts_between
 from ckptscope.core.dtypes import DType
 from ckptscope.model import derive
+from ckptscope.model.weights import Weight
 
 
-class Alike(NamedTuple):
-    a: list[Operand]
-    b: list[Operand]
+@dataclass(eq=False)
+class CandidateGroup:
+    """Weights of both sides that nothing has told apart so far."""
+
+    a: list[Weight] = field(default_factory=list)
+    b: list[Weight] = field(default_factory=list)
+
+    @property
+    def members(self) -> list[Weight]:
+        return self.a + self.b
+
+    @property
+    def is_one_pair(self) -> bool:
+        return len(self.a) == len(self.b) == 1
 
 
-def alike_groups(a: Sequence[Operand], b: Sequence[Operand], glances: Glances) -> list[Alike]:
-    """Each has tensors of both sides, and no tensor is in two."""
+def candidate_groups(
+    a: Sequence[Weight], b: Sequence[Weight], fingerprinter: Fingerprinter
+) -> list[CandidateGroup]:
+    """Return groups that each have weights of both sides. No weight is in two."""
     groups = []
-    for (dtype_a, own), (dtype_b, theirs) in product(by_dtype(a).items(), by_dtype(b).items()):
+    for (dtype_a, in_a), (dtype_b, in_b) in product(by_dtype(a).items(), by_dtype(b).items()):
         for dtype in casts_between(dtype_a, dtype_b):
-            found = _grouped(
-                Alike(own, theirs),
-                [glances.fingerprint(item.values, dtype) for item in (*own, *theirs)],
-            )
-            crowded = [group for group in found if len(group.a) + len(group.b) > 2]
-            digests = iter(
-                glances.digests(
-                    [item.values for group in crowded for item in (*group.a, *group.b)], dtype
-                )
-            )
-            groups += [group for group in found if len(group.a) + len(group.b) == 2]
-            groups += [
-                part
-                for group in crowded
-                for part in _grouped(group, list(islice(digests, len(group.a) + len(group.b))))
-            ]
-    return _joined(groups)
+            groups += _split_by_values(CandidateGroup(in_a, in_b), dtype, fingerprinter)
+    return _join_overlapping(groups)
 
 
-def by_dtype(operands: Iterable[Operand]) -> dict[DType, list[Operand]]:
+def by_dtype(weights: Iterable[Weight]) -> dict[DType, list[Weight]]:
+    """Return the weights by the dtype that their values are read as."""
     found = defaultdict(list)
-    for operand in operands:
-        found[derive.value_dtype(operand.values)].append(operand)
+    for weight in weights:
+        found[derive.value_dtype(weight.values)].append(weight)
     return found
 
 
-def _grouped(operands: Alike, keys: Sequence[Hashable | None]) -> list[Alike]:
-    """`keys` are those of A's tensors, then of B's."""
-    found: dict[Hashable, Alike] = defaultdict(lambda: Alike([], []))
-    for at, (operand, key) in enumerate(zip((*operands.a, *operands.b), keys, strict=True)):
-        if key is not None:
-            found[key][at >= len(operands.a)].append(operand)
-    return [group for group in found.values() if group.a and group.b]
+def _split_by_values(
+    whole: CandidateGroup, dtype: DType | None, fingerprinter: Fingerprinter
+) -> list[CandidateGroup]:
+    """Split a group by fingerprints, and where those leave a choice, by digests of all values."""
+    fingerprints = {
+        weight: fingerprinter.fingerprint(weight.values, dtype) for weight in whole.members
+    }
+    found = _split(whole, fingerprints)
+    groups = [group for group in found if group.is_one_pair]
+    crowded = [group for group in found if not group.is_one_pair]
+
+    members = [weight for group in crowded for weight in group.members]
+    digests = fingerprinter.digests([weight.values for weight in members], dtype)
+    digest_of = dict(zip(members, digests, strict=True))
+    for group in crowded:
+        groups += _split(group, digest_of)
+    return groups
 
 
-def _joined(groups: Iterable[Alike]) -> list[Alike]:
-    """A tensor of ones is in a group for each dtype that the other side has such a tensor in."""
-    homes: dict[tuple[int, str], Alike] = {}
+def _split(whole: CandidateGroup, keys: Mapping[Weight, Hashable | None]) -> list[CandidateGroup]:
+    by_key: dict[Hashable | None, CandidateGroup] = defaultdict(CandidateGroup)
+    for weight in whole.a:
+        by_key[keys[weight]].a.append(weight)
+    for weight in whole.b:
+        by_key[keys[weight]].b.append(weight)
+    by_key.pop(None, None)
+    return [group for group in by_key.values() if group.a and group.b]
+
+
+def _join_overlapping(groups: Iterable[CandidateGroup]) -> list[CandidateGroup]:
+    """Join the groups that share a weight.
+
+    A tensor of ones is in a group for each dtype that the other side has such a tensor in.
+    """
+    group_of: dict[Weight, CandidateGroup] = {}
     for group in groups:
-        members = [(side, item) for side in (0, 1) for item in group[side]]
-        earlier = {
-            id(home): home for side, item in members if (home := homes.get((side, item.key)))
-        }
-        sides = [
-            list(
-                {
-                    item.key: item for part in (*earlier.values(), group) for item in part[side]
-                }.values()
-            )
-            for side in (0, 1)
-        ]
-        whole = Alike(*sides)
-        homes |= {(side, item.key): whole for side in (0, 1) for item in whole[side]}
-    return list({id(home): home for home in homes.values()}.values())
+        earlier = (group_of[weight] for weight in group.members if weight in group_of)
+        parts = [*dict.fromkeys(earlier), group]
+        in_a = dict.fromkeys(weight for part in parts for weight in part.a)
+        in_b = dict.fromkeys(weight for part in parts for weight in part.b)
+        joined = CandidateGroup(list(in_a), list(in_b))
+        group_of.update(dict.fromkeys(joined.members, joined))
+    return list(dict.fromkeys(group_of.values()))

@@ -1,195 +1,222 @@
-"""Pairs what names left unpaired, or paired wrongly."""
+"""Pairs, by their values, the weights that names left unpaired or paired wrongly."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from itertools import islice, product
-from typing import NamedTuple
 
-from ckptscope.compare.content.axis_orders import for_parts
-from ckptscope.compare.content.concatenations import Fusion, by_analogy, fusions
-from ckptscope.compare.content.fingerprinter import Glances, with_steps
-from ckptscope.compare.content.groups import Alike, alike_groups
-from ckptscope.compare.content.tie_breaker import Neighbours
-from ckptscope.compare.matches import Match, Operand
+from ckptscope.compare.content.axis_orders import Steps, steps_of_parts, weight_after
+from ckptscope.compare.content.concatenations import (
+    Concatenation,
+    propose_concatenations,
+    propose_for_bias,
+)
+from ckptscope.compare.content.fingerprinter import Fingerprinter
+from ckptscope.compare.content.groups import CandidateGroup, candidate_groups
+from ckptscope.compare.content.tie_breaker import NameTieBreaker
+from ckptscope.compare.matchers.ties import pair_ties
+from ckptscope.compare.matches import Match, PairedBy
 from ckptscope.compare.measuring import Measurer
-from ckptscope.compare.pairing import Pairing
-from ckptscope.compare.pairs import Pair, Status, judged
-from ckptscope.compare.transforms import Naming
-from ckptscope.core.documents import Json
+from ckptscope.compare.pairing import Direction, Pairing, Side
+from ckptscope.compare.pairs import ComparedPair, Status, compare_pairs
 from ckptscope.core.formatting import natural_order
 from ckptscope.core.steps import Step, StepKind
 from ckptscope.core.tensors import Role
+from ckptscope.model.weights import Weight
 from ckptscope.userfiles.renames import Link
 
+Candidate = tuple[Weight, Weight]  # of A, and of B
 
-class Ambiguity(NamedTuple):
-    """Tensors with the same values, whose names don't tell which is which."""
+
+@dataclass(frozen=True)
+class Ambiguity:
+    """Tensors with the same values, whose names don't tell which is which.
+
+    Attributes:
+        a: Their names in A.
+        b: Those in B.
+        links: One way to pair them; none where the sides differ in number.
+    """
 
     a: list[str]
     b: list[str]
-    links: list[Link]  # one way to pair them; none where the sides differ in number
-
-    def to_json(self) -> Json:
-        return {"a": self.a, "b": self.b}
+    links: list[Link]
 
 
 def pair_by_content(pairing: Pairing, measurer: Measurer) -> list[Ambiguity]:
-    """A pair of names whose values differ comes apart, if either has a partner by content."""
-    pairs = judged(pairing.matches, measurer)
+    """Pair weights by their values, and return the groups that stay ambiguous.
+
+    A pair of names whose values differ comes apart, if either has a partner by content.
+    """
+    pairs = compare_pairs(pairing.matches, measurer)
     doubted = [pair.match for pair in pairs if _is_doubtful(pair)]
     pairing.matches = [pair.match for pair in pairs if not _is_doubtful(pair)]
-    pairing.left_a |= {match.a.key: match.a for match in doubted}
-    pairing.left_b |= {match.b.key: match.b for match in doubted}
-    ambiguities = _Matcher(pairing, Glances(measurer)).run()
-    pairing.take(
-        match
-        for match in doubted
-        if match.a.key in pairing.left_a and match.b.key in pairing.left_b
-    )
-    pairing.by_ties()
+    for match in doubted:
+        pairing.a.unpaired[match.a.name] = match.a
+        pairing.b.unpaired[match.b.name] = match.b
+
+    matcher = _ContentMatcher(pairing, Fingerprinter(measurer))
+    ambiguities = matcher.run()
+
+    pairing.take(match for match in doubted if matcher.is_unpaired(match.a, match.b))
+    pair_ties(pairing)
     return ambiguities
 
 
-def _is_doubtful(pair: Pair) -> bool:
-    is_plain = not (
-        pair.match.a.origin
-        or pair.match.a.link
-        or {Naming.GGUF_NAME, Naming.TIED} & set(pair.match.how)
-    )
-    return is_plain and pair.status in (Status.CHANGED, Status.SHAPE)
+def _is_doubtful(pair: ComparedPair) -> bool:
+    """Return whether only their names speak for two weights that differ."""
+    if pair.status not in (Status.CHANGED, Status.SHAPE):
+        return False
+    match = pair.match
+    is_by_rule = PairedBy.GGUF_NAME in match.reasons or PairedBy.TIE in match.reasons
+    return not (is_by_rule or match.a.baseline or match.link)
 
 
-class _Matcher:
-    def __init__(self, pairing: Pairing, glances: Glances) -> None:
-        self._pairing, self._glances = pairing, glances
+class _ContentMatcher:
+    def __init__(self, pairing: Pairing, fingerprinter: Fingerprinter) -> None:
+        self._pairing = pairing
+        self._fingerprinter = fingerprinter
+        self._in_a = pairing.a.unpaired
+        self._in_b = pairing.b.unpaired
 
     def run(self) -> list[Ambiguity]:
-        groups = alike_groups(*self._pools(), self._glances)
-        self._take(
-            [(group.a[0], group.b[0]) for group in groups if len(group.a) == len(group.b) == 1]
-        )
-        self._take_fusions(a_is_fused=True)
-        self._take_fusions(a_is_fused=False)
-        while self._take(list(self._settled(groups := self._remaining(groups)))):
-            continue
-        return list(
-            filter(
-                None, [self._ambiguity(group) for group in groups if not self._take_copies(group)]
-            )
-        )
+        """Take the certain pairs, then concatenations, then what the names of those settle."""
+        pairing = self._pairing
+        groups = candidate_groups(_pool(pairing.a), _pool(pairing.b), self._fingerprinter)
+        self._take([(group.a[0], group.b[0]) for group in groups if group.is_one_pair])
+        for direction in pairing.directions():
+            self._take_concatenations(direction)
 
-    def _pools(self) -> tuple[list[Operand], list[Operand]]:
-        """A tied tensor takes part under its first name."""
-        a, b = (
-            [
-                item
-                for item in side.values()
-                if item.tensor.role is not Role.PLUMBING
-                and not item.undecodable
-                and item.tensor.alias_of not in side
-            ]
-            for side in (self._pairing.left_a, self._pairing.left_b)
-        )
-        return a, b
+        groups = self._still_unpaired(groups)
+        while groups and self._take(self._settled_by_names(groups)):
+            groups = self._still_unpaired(groups)
 
-    def _take(self, candidates: Sequence[tuple[Operand, Operand]]) -> bool:
-        found = [
-            Match(
-                with_steps(a, steps)._replace(link=Link((a.key,), (b.key,), steps)),
-                b,
-                (Naming.CONTENT,),
-            )
-            for (a, b), steps in zip(candidates, self._glances.confirmed(candidates), strict=True)
-            if steps is not None
-        ]
-        self._pairing.take_as_they_are(found)
-        return bool(found)
-
-    def _take_fusions(self, a_is_fused: bool) -> None:
-        (a, b), left_a, left_b = self._pools(), self._pairing.left_a, self._pairing.left_b
-        wholes, parts, left = (a, b, (left_a, left_b)) if a_is_fused else (b, a, (left_b, left_a))
-        taken = self._confirm(list(fusions(wholes, parts, self._glances)), a_is_fused)
-        self._confirm([found for known in taken for found in by_analogy(known, *left)], a_is_fused)
-
-    def _confirm(self, proposed: Sequence[Fusion], a_is_fused: bool) -> list[Fusion]:
-        sides = [
-            list(
-                zip(
-                    *(
-                        (fusion.slices, fusion.parts)
-                        if a_is_fused
-                        else (fusion.parts, fusion.slices)
-                    ),
-                    strict=True,
-                )
-            )
-            for fusion in proposed
-        ]
-        confirmed = iter(self._glances.confirmed([pair for pairs in sides for pair in pairs]))
-        taken = []
-        for fusion, pairs in zip(proposed, sides, strict=True):
-            each = [steps for steps in islice(confirmed, len(pairs)) if steps is not None]
-            if len(each) < len(pairs) or not all(
-                a.key in self._pairing.left_a and b.key in self._pairing.left_b for a, b in pairs
-            ):
+        ambiguities = []
+        for group in groups:
+            if self._take_copies(group):
                 continue
-            whole, parts = (fusion.fused.key,), tuple(part.key for part in fusion.parts)
-            link = (
-                Link(whole, parts, (fusion.split, *for_parts(each)))
-                if a_is_fused
-                else Link(
-                    parts, whole, (*for_parts(each), Step(StepKind.CONCAT, numbers=(fusion.axis,)))
-                )
-            )
+            if ambiguity := self._take_as_ambiguous(group):
+                ambiguities.append(ambiguity)
+        return ambiguities
+
+    def is_unpaired(self, a: Weight, b: Weight) -> bool:
+        """Return whether both of these weights still lack a partner."""
+        return a.name in self._in_a and b.name in self._in_b
+
+    def _take(self, candidates: Sequence[Candidate]) -> bool:
+        """Take the candidates whose values agree in full. Return whether any did."""
+        matches = []
+        for (a, b), steps in zip(candidates, self._fingerprinter.confirm(candidates), strict=True):
+            if steps is not None:
+                link = Link((a.name,), (b.name,), steps)
+                matches.append(Match(weight_after(a, steps), b, (PairedBy.CONTENT,), link))
+        self._pairing.take_as_they_are(matches)
+        return bool(matches)
+
+    def _take_concatenations(self, direction: Direction) -> None:
+        """Take this side's weights that are several of the other's, and then their biases."""
+        own, other = direction.own, direction.other
+        proposed = propose_concatenations(_pool(own), _pool(other), self._fingerprinter)
+        taken = self._take_confirmed(list(proposed), direction.is_forwards)
+        biases = (propose_for_bias(known, own.unpaired, other.unpaired) for known in taken)
+        self._take_confirmed([found for found in biases if found], direction.is_forwards)
+
+    def _take_confirmed(
+        self, proposed: Sequence[Concatenation], is_whole_in_a: bool
+    ) -> list[Concatenation]:
+        """Take and return those of which every slice agrees with its part."""
+        candidates_of = [_candidates_in(found, is_whole_in_a) for found in proposed]
+        every_candidate = [candidate for candidates in candidates_of for candidate in candidates]
+        results = iter(self._fingerprinter.confirm(every_candidate))
+        taken = []
+        for concatenation, candidates in zip(proposed, candidates_of, strict=True):
+            confirmed = [steps for steps in islice(results, len(candidates)) if steps is not None]
+            is_free = all(self.is_unpaired(a, b) for a, b in candidates)
+            if len(confirmed) < len(candidates) or not is_free:
+                continue
+            link = _link_of(concatenation, confirmed, is_whole_in_a)
             self._pairing.take_as_they_are(
-                Match(with_steps(a, steps)._replace(link=link), b, (Naming.CONTENT,))
-                for (a, b), steps in zip(pairs, each, strict=True)
+                Match(weight_after(a, steps), b, (PairedBy.CONTENT,), link)
+                for (a, b), steps in zip(candidates, confirmed, strict=True)
             )
-            taken.append(fusion)
+            taken.append(concatenation)
         return taken
 
-    def _remaining(self, groups: Iterable[Alike]) -> list[Alike]:
-        left = (
-            Alike(
-                [item for item in a if item.key in self._pairing.left_a],
-                [item for item in b if item.key in self._pairing.left_b],
-            )
-            for a, b in groups
-        )
-        return [group for group in left if group.a and group.b]
-
-    def _settled(self, groups: Sequence[Alike]) -> Iterator[tuple[Operand, Operand]]:
-        neighbours = Neighbours(
-            [(match.a.key, match.b.key) for match in self._pairing.matches] if groups else []
-        )
+    def _still_unpaired(self, groups: Iterable[CandidateGroup]) -> list[CandidateGroup]:
+        remaining = []
         for group in groups:
-            for a, b in neighbours.settle(*([item.key for item in side] for side in group)):
-                yield self._pairing.left_a[a], self._pairing.left_b[b]
+            in_a = [weight for weight in group.a if weight.name in self._in_a]
+            in_b = [weight for weight in group.b if weight.name in self._in_b]
+            if in_a and in_b:
+                remaining.append(CandidateGroup(in_a, in_b))
+        return remaining
 
-    def _take_copies(self, group: Alike) -> bool:
-        """One side stores a matrix once, and the other for each use, as with a tied head."""
-        ends = self._glances.ends(group.a[0].values)
-        if (
-            min(map(len, group)) > 1
-            or len(group.a[0].shape) < 2
-            or ends is None
-            or len(set(ends.tolist())) < 2
-        ):
+    def _settled_by_names(self, groups: Sequence[CandidateGroup]) -> list[Candidate]:
+        certain = [(match.a.name, match.b.name) for match in self._pairing.matches]
+        tie_breaker = NameTieBreaker(certain)
+        candidates = []
+        for group in groups:
+            for a, b in tie_breaker.settle(_names(group.a), _names(group.b)):
+                candidates.append((self._in_a[a], self._in_b[b]))
+        return candidates
+
+    def _take_copies(self, group: CandidateGroup) -> bool:
+        """Take a matrix that one side stores once and the other for each use, as a tied head."""
+        first = group.a[0]
+        if min(len(group.a), len(group.b)) > 1 or len(first.shape) < 2:
             return False
-        return self._take(list(product(*group)))
+        ends = self._fingerprinter.ends(first.values)
+        if ends is None or len(set(ends.tolist())) < 2:  # constant matrices are equal by chance
+            return False
+        return self._take(list(product(group.a, group.b)))
 
-    def _ambiguity(self, group: Alike) -> Ambiguity | None:
-        a, b = (sorted(side, key=lambda item: natural_order(item.key)) for side in group)
-        pairs = list(zip(a, b, strict=False))
-        links = [
-            Link((x.key,), (y.key,), steps)
-            for (x, y), steps in zip(pairs, self._glances.confirmed(pairs), strict=True)
-            if steps is not None
-        ]
+    def _take_as_ambiguous(self, group: CandidateGroup) -> Ambiguity | None:
+        """Return a group as an ambiguity, and if its sides are as many, count them as paired."""
+        in_a, in_b = _in_natural_order(group.a), _in_natural_order(group.b)
+        candidates = list(zip(in_a, in_b, strict=False))
+        links = []
+        for (a, b), steps in zip(candidates, self._fingerprinter.confirm(candidates), strict=True):
+            if steps is not None:
+                links.append(Link((a.name,), (b.name,), steps))
         if not links:  # the same values, in an order that no step gives
             return None
-        if is_even := len(links) == len(a) == len(b):
-            for x, y in pairs:
-                del self._pairing.left_a[x.key], self._pairing.left_b[y.key]
-        return Ambiguity(
-            [item.key for item in a], [item.key for item in b], links if is_even else []
-        )
+        if not len(links) == len(in_a) == len(in_b):
+            return Ambiguity(_names(in_a), _names(in_b), [])
+        for a, b in candidates:
+            del self._in_a[a.name], self._in_b[b.name]
+        return Ambiguity(_names(in_a), _names(in_b), links)
+
+
+def _pool(side: Side) -> list[Weight]:
+    """Return the weights that take part. A tied one does so under its first name."""
+
+    def takes_part(weight: Weight) -> bool:
+        if weight.stored.role is Role.PLUMBING or weight.undecodable:
+            return False
+        return weight.stored.alias_of not in side.unpaired
+
+    return [weight for weight in side.unpaired.values() if takes_part(weight)]
+
+
+def _candidates_in(concatenation: Concatenation, is_whole_in_a: bool) -> list[Candidate]:
+    if is_whole_in_a:
+        return list(zip(concatenation.slices, concatenation.parts, strict=True))
+    return list(zip(concatenation.parts, concatenation.slices, strict=True))
+
+
+def _link_of(
+    concatenation: Concatenation, steps_by_part: Sequence[Steps], is_whole_in_a: bool
+) -> Link:
+    whole = (concatenation.whole.name,)
+    parts = tuple(_names(concatenation.parts))
+    steps = steps_of_parts(steps_by_part)
+    if is_whole_in_a:
+        return Link(whole, parts, (concatenation.split, *steps))
+    return Link(parts, whole, (*steps, Step(StepKind.CONCAT, numbers=(concatenation.axis,))))
+
+
+def _names(weights: Iterable[Weight]) -> list[str]:
+    return [weight.name for weight in weights]
+
+
+def _in_natural_order(weights: Iterable[Weight]) -> list[Weight]:
+    return sorted(weights, key=lambda weight: natural_order(weight.name))

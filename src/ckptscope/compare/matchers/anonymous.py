@@ -1,14 +1,16 @@
-"""Pairs anonymous tensors with those that hold the very same values."""
+"""Pairs a graph's anonymous tensors with those that hold the very same values."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
-from ckptscope.compare.matches import Match, Operand
+from ckptscope.compare.content.axis_orders import extent_of
+from ckptscope.compare.matches import Match, PairedBy
 from ckptscope.compare.measuring import Measurer
-from ckptscope.compare.pairing import Pairing
-from ckptscope.compare.transforms import Naming
+from ckptscope.compare.pairing import Direction, Pairing, Side
+from ckptscope.core.shapes import Shape
 from ckptscope.core.steps import StepKind, reshape_step, transpose_step
 from ckptscope.core.tensors import Role
+from ckptscope.model.weights import Weight
 from ckptscope.scan import statistics
 from ckptscope.scan.moments import Stats
 from ckptscope.scan.passes import Measurement, scan
@@ -17,60 +19,69 @@ _MOST_TRIED = 4
 
 
 def pair_anonymous(pairing: Pairing, measurer: Measurer) -> None:
-    for mine, theirs in ((pairing.left_b, pairing.left_a), (pairing.left_a, pairing.left_b)):
-        nameless = [
-            item
-            for item in mine.values()
-            if _may_pair(item) and item.tensor.graph and item.tensor.graph.anonymous
-        ]
-        extents = set(map(_extent, nameless))
-        others = [item for item in theirs.values() if _may_pair(item) and _extent(item) in extents]
-        if not others:
-            continue
-        candidates: dict[object, list[Operand]] = defaultdict(list)
-        for operand, summary in zip(others, _summaries(others, measurer), strict=True):
-            candidates[summary].append(operand)
-        for operand, summary in zip(nameless, _summaries(nameless, measurer), strict=True):
-            alike = candidates[summary]
-            tries = (
-                Match(other, view, (Naming.CONTENT,))
-                for other in alike[:_MOST_TRIED]
-                for view in _views(operand, other)
-            )
-            if found := next(
-                (match for match in tries if not measurer.distances([match])[0].differing), None
-            ):
-                alike.remove(found.a)
-                pairing.take([found if mine is pairing.left_b else found.flipped()])
+    """Pair each anonymous weight with an equal one, which may be transposed or squeezed."""
+    for direction in pairing.directions():
+        _pair_with_anonymous(direction, measurer)
 
 
-def _may_pair(operand: Operand) -> bool:
-    return operand.tensor.role is not Role.PLUMBING
+def _pair_with_anonymous(direction: Direction, measurer: Measurer) -> None:
+    """Pair this side's weights with the other side's anonymous ones."""
+    anonymous = [weight for weight in _candidates(direction.other) if weight.stored.is_anonymous]
+    extents = {extent_of(weight.shape) for weight in anonymous}
+    own = [weight for weight in _candidates(direction.own) if extent_of(weight.shape) in extents]
+    if not own:
+        return
+
+    by_summary: dict[Hashable, list[Weight]] = defaultdict(list)
+    for weight, summary in zip(own, _summaries(own, measurer), strict=True):
+        by_summary[summary].append(weight)
+    for weight, summary in zip(anonymous, _summaries(anonymous, measurer), strict=True):
+        candidates = by_summary[summary]
+        if match := _first_equal(candidates[:_MOST_TRIED], weight, measurer):
+            candidates.remove(match.a)
+            direction.take([match])
 
 
-def _extent(operand: Operand) -> tuple[int, ...]:
-    return tuple(sorted(size for size in operand.shape if size != 1))
+def _candidates(side: Side) -> list[Weight]:
+    return [weight for weight in side.unpaired.values() if weight.stored.role is not Role.PLUMBING]
 
 
-def _summaries(operands: Sequence[Operand], measurer: Measurer) -> list[object]:
-    """For each, something that is the same for any order of the same values."""
+def _summaries(weights: Sequence[Weight], measurer: Measurer) -> list[Hashable]:
+    """Return, for each weight, something that is the same for any order of the same values."""
     measurements = [
-        Measurement(statistics.measure, measurer.inputs(item.values), Stats()) for item in operands
+        Measurement(statistics.measure, measurer.inputs(weight.values), Stats())
+        for weight in weights
     ]
-    return [
-        (_extent(operand), stats.min, stats.max, stats.zeros)
-        if isinstance(stats, Stats)
-        else object()
-        for operand, stats in zip(
-            operands, scan("matching values", measurements, measurer.session), strict=True
-        )
-    ]
+    results = scan("matching values", measurements, measurer.session)
+    summaries: list[Hashable] = []
+    for weight, stats in zip(weights, results, strict=True):
+        if isinstance(stats, Stats):
+            summaries.append((extent_of(weight.shape), stats.min, stats.max, stats.zeros))
+        else:
+            summaries.append(object())  # what can't be read equals nothing
+    return summaries
 
 
-def _views(operand: Operand, other: Operand) -> Iterator[Operand]:
-    if operand.shape == other.shape:
-        yield operand
-    elif [n for n in operand.shape if n != 1] == [n for n in other.shape if n != 1]:
-        yield operand.then(reshape_step(StepKind.RESHAPE, other.shape))
-    if len(operand.shape) == 2 and operand.shape[::-1] == other.shape:
-        yield operand.then(transpose_step(operand.shape))
+def _first_equal(
+    candidates: Sequence[Weight], anonymous: Weight, measurer: Measurer
+) -> Match | None:
+    for candidate in candidates:
+        for view in _views(anonymous, candidate.shape):
+            match = Match(candidate, view, (PairedBy.CONTENT,))
+            if not measurer.distances([match])[0].differing:
+                return match
+    return None
+
+
+def _views(weight: Weight, shape: Shape) -> Iterator[Weight]:
+    """Yield each way in which an exporter may have stored a tensor of this shape as the weight."""
+    if weight.shape == shape:
+        yield weight
+    elif _squeezed(weight.shape) == _squeezed(shape):
+        yield weight.rearranged(reshape_step(StepKind.RESHAPE, shape))
+    if len(shape) == 2 and weight.shape[::-1] == shape:
+        yield weight.rearranged(transpose_step(weight.shape))
+
+
+def _squeezed(shape: Shape) -> list[int]:
+    return [size for size in shape if size != 1]

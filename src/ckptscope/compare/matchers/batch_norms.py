@@ -2,243 +2,233 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import chain, islice
-from typing import NamedTuple
 
-from ckptscope.compare.matchers.weight_norms import NORM_ROUNDINGS
-from ckptscope.compare.matches import Match, Operand, Origin
+from ckptscope.compare.causes.cause import Cause, CauseCode
+from ckptscope.compare.matches import Match, PairedBy
 from ckptscope.compare.measuring import Measurer
-from ckptscope.compare.norm_evidence import NormEvidence
-from ckptscope.compare.norms import (
-    OTHER_USUAL_EPSILON,
-    USUAL_EPSILON,
-    BatchNorm,
-    batch_norms,
-    is_named_transposed,
-    namesakes,
-)
-from ckptscope.compare.pairing import Pairing
-from ckptscope.compare.pairs import Status, judged
-from ckptscope.compare.transforms import BatchNormFolded, Naming
+from ckptscope.compare.pairing import Direction, Pairing
+from ckptscope.compare.pairs import compare_pair, compare_pairs
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.model import derive
 from ckptscope.model.collapsing import collapsed_names
+from ckptscope.model.weights import Weight
+from ckptscope.transforms.batch_norms.epsilons import OTHER_USUAL_EPSILON, USUAL_EPSILON
+from ckptscope.transforms.batch_norms.evidence import NormEvidence, Objection
+from ckptscope.transforms.batch_norms.norms import BatchNorm, find_batch_norms, namesakes, siblings
 
 _EPSILONS_IN_USE = (USUAL_EPSILON, OTHER_USUAL_EPSILON, 1e-4, 1e-6, 2e-5, 1.001e-5, 1e-2, 1e-8)
 _MOST_SIBLINGS = 8
 
 
-def pair_fused_norms(pairing: Pairing, measurer: Measurer) -> list[str]:
-    """Re-pair each layer that has a batch norm fused in on one side. Return what was found."""
-    causes = []
-    for letter, other, checkpoint, mine, theirs in (
-        ("A", "B", pairing.a, pairing.left_a, pairing.left_b),
-        ("B", "A", pairing.b, pairing.left_b, pairing.left_a),
-    ):
-        if not any(key.endswith(".running_var") for key in mine):
-            continue
-        is_a = letter == "A"
-        oriented = [match if is_a else match.flipped() for match in pairing.matches]
-        finder = _FusionFinder(
-            oriented, mine, theirs, NormEvidence(checkpoint.model, checkpoint.prefix), measurer
-        )
-        finder.run()
-        pairing.matches = [match if is_a else match.flipped() for match in finder.matches.values()]
-        for how, count in finder.accepted.items():
-            norms = plural(count, "batch norm")
-            causes.append(f"{other} has {norms} of {letter} folded into the layer before, {how}")
-        for fault, modules in finder.rejected.items():
-            norms = f"{plural(len(modules), 'batch norm')} ({some_of(collapsed_names(modules), 2)})"
-            causes.append(f"{other} has {norms} of {letter} folded wrongly: {fault}")
+def pair_fused_norms(pairing: Pairing, measurer: Measurer) -> list[Cause]:
+    """Pair anew each layer that has a batch norm fused in on one side. Return what was found."""
+    causes: list[Cause] = []
+    for direction in pairing.directions():
+        if any(name.endswith(".running_var") for name in direction.own.unpaired):
+            finder = _FusionFinder(direction, measurer)
+            finder.run()
+            causes += finder.causes()
     return causes
 
 
-class _Layer(NamedTuple):
+@dataclass(frozen=True)
+class _Layer:
     """A layer on the side that has its norms, and the other side's tensors for it."""
 
     name: str
     weight: Match
-    own_bias: Operand | None
-    their_bias: Operand | None  # None where an exporter dropped it, as it does a bias of zeros
+    own_bias: Weight | None
+    their_bias: Weight | None  # None where an exporter dropped it, as it does a bias of zeros
+
+    @property
+    def is_fused_by_exporter(self) -> bool:
+        """Whether a graph's exporter, and no person, gave the layer its fused bias."""
+        if self.their_bias is None:
+            return False
+        bias = self.their_bias.stored
+        if bias.graph is None:
+            return False
+        return bias.is_anonymous or bool(bias.graph.folded_from) or bias.name.endswith("_bias")
 
 
-class _Fusion(NamedTuple):
+@dataclass(frozen=True)
+class _Fusion:
     """One way in which a norm may have been fused into a layer."""
 
+    norm: BatchNorm
     layer: _Layer
     epsilon: float
     axis: int  # of the weight's outputs, which is 1 in a transposed convolution
 
+    @property
+    def weight_match(self) -> Match:
+        match = self.layer.weight
+        fused = self.norm.fused_weight(match.a, self.epsilon, self.axis)
+        return match.with_weights(fused, match.b)
+
+    @property
+    def bias_match(self) -> Match:
+        layer = self.layer
+        own = layer.own_bias or self.norm.shift_or_mean.renamed(f"{layer.name}.bias")
+        fused = self.norm.fused_bias(layer.own_bias, self.epsilon, holder=own)
+        theirs = layer.their_bias or Weight.of(derive.constant(*[0.0] * self.norm.channels))
+        return Match(fused, theirs, layer.weight.reasons)
+
 
 class _FusionFinder:
-    """Tries each norm against the layers near it. `a` of each match is on the norms' side.
+    """Tries each of one side's unpaired norms against the layers near it."""
 
-    Attributes:
-        accepted: The number of fusions found with each epsilon, which is in words.
-        rejected: The norms that were fused in a wrong way, by what is wrong.
-    """
+    def __init__(self, direction: Direction, measurer: Measurer) -> None:
+        self._direction = direction
+        self._measurer = measurer
+        self._own = direction.own.unpaired
+        self._other = direction.other.unpaired
 
-    def __init__(
-        self,
-        matches: list[Match],
-        mine: dict[str, Operand],
-        theirs: dict[str, Operand],
-        evidence: NormEvidence,
-        measurer: Measurer,
-    ) -> None:
-        self.matches: dict[object, Match] = {}
-        for at, match in enumerate(matches):  # a tied tensor may be in several
-            self.matches[at if match.a.key in self.matches else match.a.key] = match
-        self.accepted: Counter[str] = Counter()
-        self.rejected: dict[str, list[str]] = defaultdict(list)
-        self._mine, self._theirs = mine, theirs
-        self._evidence, self._measurer = evidence, measurer
-        self._tensors = {key: operand.values for key, operand in mine.items()}
+        self._matches: dict[str | int, Match] = {}
+        for position, match in enumerate(direction.matches):
+            is_repeated = match.a.name in self._matches  # as a tied weight may be
+            self._matches[position if is_repeated else match.a.name] = match
+
+        paired = (match.a for match in self._matches.values())
+        weights = {weight.name: weight for weight in chain(paired, self._own.values())}
+        self._evidence = NormEvidence(direction.own.checkpoint, weights, measurer.store)
         self._unfused_weights = {
-            operand.key: operand.values
-            for operand in chain((match.a for match in matches), mine.values())
-            if len(operand.shape) > 1 and operand.key.endswith(".weight")
+            name: weight
+            for name, weight in weights.items()
+            if len(weight.shape) > 1 and name.endswith(".weight")
         }
         # An exporter stores equal biases once, so one may serve several nodes.
-        self._vectors_by_node = {
-            node: operand
-            for operand in theirs.values()
-            if len(operand.shape) == 1
-            for node in _nodes_of(operand)
-        }
+        vectors = (weight for weight in self._other.values() if len(weight.shape) == 1)
+        self._vectors_by_node = {node: vector for vector in vectors for node in _nodes_of(vector)}
+
+        self._accepted: Counter[str] = Counter()  # by their epsilon, in words
+        self._rejected: dict[Objection, list[str]] = defaultdict(list)  # their modules
 
     def run(self) -> None:
-        for norm in list(batch_norms(self._tensors)):
-            recorded = self._evidence.epsilon(norm, self._tensors)
+        """Replace the matches of each layer whose fusion is verified."""
+        for norm in find_batch_norms(self._own):
+            recorded = self._evidence.epsilon(norm)
             fusion = self._best_fusion(norm, recorded)
             if fusion is None:
                 continue
-            if fault := self._fault_of(norm, fusion, recorded):
-                self.rejected[fault].append(norm.module)
+            if objection := self._objection_to(fusion, recorded):
+                self._rejected[objection].append(norm.module)
                 continue
-            self._take(norm, fusion)
-            how = "assuming" if recorded is None else "with its recorded"
-            self.accepted[f"{how} epsilon {fusion.epsilon:g}"] += 1
+            self._take(fusion)
+            source = "assuming" if recorded is None else "with its recorded"
+            self._accepted[f"{source} epsilon {fusion.epsilon:g}"] += 1
+        self._direction.pairing.matches = self._direction.oriented(self._matches.values())
+
+    def causes(self) -> Iterator[Cause]:
+        """Yield what `run` found."""
+        own, other = self._direction.own.letter, self._direction.other.letter
+        for epsilon, count in self._accepted.items():
+            norms = plural(count, "batch norm")
+            message = f"{other} has {norms} of {own} folded into the layer before, {epsilon}"
+            yield Cause(CauseCode.FUSED_NORMS, message)
+        for objection, modules in self._rejected.items():
+            norms = f"{plural(len(modules), 'batch norm')} ({some_of(collapsed_names(modules), 2)})"
+            if objection.is_proof:
+                code, how = CauseCode.WRONG_FUSION, "folded wrongly"
+            else:
+                code, how = CauseCode.UNVERIFIED_FUSION, "folded, which can't be verified"
+            yield Cause(code, f"{other} has {norms} of {own} {how}: {objection.reason}")
 
     def _best_fusion(self, norm: BatchNorm, recorded: float | None) -> _Fusion | None:
         """Return a fusion that gives the other side's values, else one that explains the most."""
-        epsilons = _EPSILONS_IN_USE if recorded is None else (recorded, *_EPSILONS_IN_USE)
+        epsilons = list(_EPSILONS_IN_USE)
+        if recorded is not None:
+            epsilons.insert(0, recorded)
         for layer in self._layers_near(norm):
             axes = [axis for axis in (0, 1) if layer.weight.a.shape[axis] == norm.channels]
-            fusions = [_Fusion(layer, epsilon, axis) for axis in axes for epsilon in epsilons]
+            fusions = [_Fusion(norm, layer, epsilon, axis) for axis in axes for epsilon in epsilons]
             for fusion in fusions:
-                if self._fits(norm, fusion):
+                if self._fits(fusion):
                     return fusion
-            is_paired_by_name = Naming.CONTENT not in layer.weight.how
+            is_paired_by_name = PairedBy.CONTENT not in layer.weight.reasons
             if is_paired_by_name and layer.their_bias:
-                plausible = [item for item in fusions if recorded in (None, item.epsilon)]
-                if nearest := self._nearest(norm, layer, plausible):
+                plausible = [fusion for fusion in fusions if recorded in (None, fusion.epsilon)]
+                if nearest := self._nearest(layer, plausible):
                     return nearest
         return None
 
-    def _fits(self, norm: BatchNorm, fusion: _Fusion) -> bool:
+    def _fits(self, fusion: _Fusion) -> bool:
         # The bias is small, and mostly settles it.
-        matches = (self._bias_match(norm, fusion), self._weight_match(norm, fusion))
-        return all(judged([match], self._measurer)[0].status is Status.SAME for match in matches)
+        if not compare_pair(fusion.bias_match, self._measurer).is_same:
+            return False
+        return compare_pair(fusion.weight_match, self._measurer).is_same
 
-    def _nearest(self, norm: BatchNorm, layer: _Layer, fusions: list[_Fusion]) -> _Fusion | None:
-        """A fusion that explains most of the difference is kept, though the values then differ."""
-        (unfused,) = judged([layer.weight], self._measurer)
-        pairs = judged([self._weight_match(norm, fusion) for fusion in fusions], self._measurer)
-        errors = [pair.badness for pair in pairs]
-        if errors and min(errors) < unfused.badness / 2:
+    def _nearest(self, layer: _Layer, fusions: list[_Fusion]) -> _Fusion | None:
+        """Return a fusion that explains most of the difference, though the values then differ."""
+        unfused = compare_pair(layer.weight, self._measurer)
+        pairs = compare_pairs([fusion.weight_match for fusion in fusions], self._measurer)
+        errors = [pair.sort_error for pair in pairs]
+        if errors and min(errors) < unfused.sort_error / 2:
             return fusions[errors.index(min(errors))]
         return None
 
-    def _fault_of(self, norm: BatchNorm, fusion: _Fusion, recorded: float | None) -> str | None:
-        """Return why a fusion that explains the values changes what the model computes."""
-        layer, epsilon, axis = fusion
-        if recorded is not None and epsilon != recorded:
-            return f"with epsilon {epsilon:g}, where the model has {recorded:g}"
-        own, theirs = layer.weight.a, layer.weight.b
-        is_transposed = self._evidence.is_transposed(layer.name, own.tensor)
-        if is_transposed is None and theirs.tensor.graph:
-            is_transposed = self._evidence.is_transposed("", theirs.tensor)
-        if is_transposed is not None and axis != int(is_transposed):
-            return "along the layer's inputs, and not its outputs"
-        is_square = own.shape[0] == own.shape[1]
-        if is_transposed is None and is_square and axis != int(is_named_transposed(layer.name)):
-            return f"along axis {axis}, and nothing shows that the layer's outputs lie along that"
-        if _is_made_by_exporter(layer):  # it had the whole graph to go by
+    def _objection_to(self, fusion: _Fusion, recorded: float | None) -> Objection | None:
+        """Return why a fusion that explains the values may change what the model computes."""
+        norm, layer = fusion.norm, fusion.layer
+        if recorded is not None and fusion.epsilon != recorded:
+            reason = f"with epsilon {fusion.epsilon:g}, where the model has {recorded:g}"
+            return Objection(reason, is_proof=True)
+        output_axis = self._evidence.output_axis(norm, layer.name, copy=layer.weight.b)
+        # Whoever fuses along the second axis knows of a transposed layer; the first is the habit.
+        if output_axis is None and fusion.axis == 0:
+            return Objection("the layer may be a transposed convolution")
+        if output_axis not in (None, fusion.axis):
+            return Objection("along the layer's inputs, and not its outputs", is_proof=True)
+        if layer.is_fused_by_exporter:  # it had the whole graph to go by
             return None
-        if self._evidence.is_saved_before(norm, layer.name):
-            return "the file has the norm before the layer, as a pre-activation network does"
-        return self._evidence.sign_of_activation(norm, layer.name, own.tensor, self._tensors)
+        return self._evidence.objection(norm, layer.name, fusion.axis)
 
-    def _take(self, norm: BatchNorm, fusion: _Fusion) -> None:
+    def _take(self, fusion: _Fusion) -> None:
         layer = fusion.layer
         weight, bias = f"{layer.name}.weight", f"{layer.name}.bias"
-        self.matches[weight] = self._weight_match(norm, fusion)
+        self._matches[weight] = fusion.weight_match
         if layer.their_bias:
-            self.matches[bias] = self._bias_match(norm, fusion)
-            self._theirs.pop(layer.their_bias.key, None)
-        self._theirs.pop(layer.weight.b.key, None)
+            self._matches[bias] = fusion.bias_match
+            self._other.pop(layer.their_bias.name, None)
+        self._other.pop(layer.weight.b.name, None)
         del self._unfused_weights[weight]
-        for name in (weight, bias, *norm.names(self._mine)):
-            self._mine.pop(name, None)
+        for name in (weight, bias, *fusion.norm.names):
+            self._own.pop(name, None)
 
     def _layers_near(self, norm: BatchNorm) -> Iterator[_Layer]:
         """Yield the layers that the norm's name suggests, and then others of the same module."""
-        parent = norm.module.rpartition(".")[0]
-        layers = (key.removesuffix(".weight") for key in self._unfused_weights)
-        siblings = (layer for layer in layers if layer.rpartition(".")[0] == parent)
-        names = chain(namesakes(norm, self._unfused_weights), islice(siblings, _MOST_SIBLINGS))
-        for name in dict.fromkeys(names):
-            for weight in self._partners_of(f"{name}.weight"):
+        others = islice(siblings(norm, self._unfused_weights), _MOST_SIBLINGS)
+        for name in dict.fromkeys(chain(namesakes(norm, self._unfused_weights), others)):
+            for weight in self._matches_of(f"{name}.weight"):
                 own_bias, their_bias = self._biases_of(name, weight.b)
-                shapes = {bias.shape for bias in (own_bias, their_bias) if bias}
-                if weight.a.shape == weight.b.shape and shapes <= {(norm.channels,)}:
+                bias_shapes = {bias.shape for bias in (own_bias, their_bias) if bias}
+                if weight.a.shape == weight.b.shape and bias_shapes <= {(norm.channels,)}:
                     yield _Layer(name, weight, own_bias, their_bias)
 
-    def _partners_of(self, key: str) -> list[Match]:
+    def _matches_of(self, name: str) -> list[Match]:
         """Return a weight's match; or if it has none, one with each anonymous weight."""
-        if key in self.matches:
-            return [self.matches[key]]
-        return [
-            Match(self._mine[key], operand, (Naming.CONTENT,))
-            for operand in self._theirs.values()
-            if operand.is_anonymous
-        ]
+        if name in self._matches:
+            return [self._matches[name]]
+        anonymous = [weight for weight in self._other.values() if weight.is_anonymous]
+        return [Match(self._own[name], weight, (PairedBy.CONTENT,)) for weight in anonymous]
 
-    def _biases_of(self, layer: str, theirs: Operand) -> tuple[Operand | None, Operand | None]:
-        if paired := self.matches.get(f"{layer}.bias"):
-            return paired.a, paired.b
-        named = self._theirs.get(theirs.key.removesuffix("weight") + "bias")
-        of_same_node = (self._vectors_by_node.get(node) for node in _nodes_of(theirs))
-        return self._mine.get(f"{layer}.bias"), named or next(filter(None, of_same_node), None)
+    def _biases_of(self, layer: str, their_weight: Weight) -> tuple[Weight | None, Weight | None]:
+        """Return a layer's bias on this side and on the other."""
+        name = f"{layer}.bias"
+        if match := self._matches.get(name):
+            return match.a, match.b
+        return self._own.get(name), self._their_bias(their_weight)
 
-    def _weight_match(self, norm: BatchNorm, fusion: _Fusion) -> Match:
-        match = fusion.layer.weight
-        unfused = match.a.values
-        fused = norm.folded_weight(unfused, self._tensors, fusion.epsilon, fusion.axis)
-        origin = Origin(unfused, NORM_ROUNDINGS)
-        return match._replace(a=match.a.computed(fused, origin, BatchNormFolded(fusion.epsilon)))
-
-    def _bias_match(self, norm: BatchNorm, fusion: _Fusion) -> Match:
-        layer = fusion.layer
-        own = layer.own_bias
-        fused = norm.folded_bias(own and own.values, self._tensors, fusion.epsilon)
-        shift = self._mine.get(f"{norm.module}.bias") or self._mine[f"{norm.module}.running_mean"]
-        holder = own or shift._replace(key=f"{layer.name}.bias")
-        origin = Origin(shift.values, NORM_ROUNDINGS)
-        computed = holder.computed(fused, origin, BatchNormFolded(fusion.epsilon))
-        theirs = layer.their_bias or Operand("", derive.constant(*[0.0] * norm.channels))
-        return Match(computed, theirs, layer.weight.how)
+    def _their_bias(self, weight: Weight) -> Weight | None:
+        if named := self._other.get(weight.name.removesuffix("weight") + "bias"):
+            return named
+        for node in _nodes_of(weight):
+            if node in self._vectors_by_node:
+                return self._vectors_by_node[node]
+        return None
 
 
-def _is_made_by_exporter(layer: _Layer) -> bool:
-    """Return whether a graph's exporter, and no person, gave the layer its fused bias."""
-    graph = layer.their_bias and layer.their_bias.tensor.graph
-    if layer.their_bias is None or not graph:
-        return False
-    return graph.anonymous or bool(graph.folded_from) or layer.their_bias.name.endswith("_bias")
-
-
-def _nodes_of(operand: Operand) -> list[str]:
-    graph = operand.tensor.graph
-    return [use.node for use in graph.uses if use.node] if graph else []
+def _nodes_of(weight: Weight) -> list[str]:
+    return [use.node for use in weight.stored.uses if use.node]

@@ -1,50 +1,48 @@
-"""Recognises weight norms that one side has multiplied into its weights."""
+"""Lets a weight norm pair with the weight that the other side has fused it into."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ckptscope.compare.matches import Origin
-from ckptscope.compare.norms import WeightNorm, weight_norms
-from ckptscope.compare.pairing import Pairing
-from ckptscope.compare.transforms import Naming
+from ckptscope.compare.pairing import Direction, Pairing, Side
+from ckptscope.model.weights import Weight
+from ckptscope.transforms.weight_norms import WeightNorm, find_weight_norms, is_part_of_weight_norm
 
-NORM_ROUNDINGS = 4  # a square root, a division and products
+_LEVELS_COMPARED = 4  # at the end of a name, which a prefix leaves as they are
 
 
 @contextmanager
-def weight_norms_folded(pairing: Pairing) -> Iterator[None]:
-    """While names are paired, a weight norm that the other side lacks stands as its weight."""
-    sides = (pairing.left_a, pairing.left_b)
-    tensors = [
-        {
-            key: operand.values
-            for key, operand in side.items()
-            if key.endswith(("_g", "_v", "original0", "original1"))
-        }
-        for side in sides
-    ]
-    unfolded = []
-    for side, own, other in zip(sides, tensors, reversed(tensors), strict=True):
-        theirs = {tuple(key.split(".")[-levels:]) for key in other for levels in range(1, 5)}
-        for norm in weight_norms(own):
-            if (
-                tuple(norm.direction.split(".")[-4:]) not in theirs
-                and norm.name not in side
-                and not _ends_alike(norm, other)
-            ):
-                length, direction = side.pop(norm.length), side.pop(norm.direction)
-                origin = Origin(direction.values, NORM_ROUNDINGS)
-                side[norm.name] = direction.computed(
-                    norm.folded(own), origin, Naming.WEIGHT_NORM
-                )._replace(key=norm.name)
-                unfolded.append((side, norm.name, length, direction))
+def weight_norms_fused(pairing: Pairing) -> Iterator[None]:
+    """Stand each weight norm that the other side lacks as its weight, while the block pairs names.
+
+    One that has found no partner by then goes back to its two parts.
+    """
+    found = [(way.own, norm) for way in pairing.directions() for norm in _lacked_by_other(way)]
+    for side, norm in found:
+        del side.unpaired[norm.length.name], side.unpaired[norm.direction.name]
+        side.unpaired[norm.name] = norm.fused()
     yield
-    for side, name, *parts in unfolded:
-        if side.pop(name, None):
-            side.update({part.key: part for part in parts})
+    for side, norm in found:
+        if side.unpaired.pop(norm.name, None):
+            side.unpaired[norm.length.name] = norm.length
+            side.unpaired[norm.direction.name] = norm.direction
 
 
-def _ends_alike(norm: WeightNorm, other: Container[str]) -> bool:
-    """Whether the other side has it under a shorter prefix."""
-    levels = norm.direction.split(".")
-    return any(".".join(levels[start:]) in other for start in range(len(levels)))
+def _lacked_by_other(direction: Direction) -> list[WeightNorm]:
+    theirs = _parts_of_norms(direction.other)
+    their_endings = {
+        tuple(name.split(".")[-count:])
+        for name in theirs
+        for count in range(1, _LEVELS_COMPARED + 1)
+    }
+    lacked = []
+    for norm in find_weight_norms(_parts_of_norms(direction.own)):
+        levels = norm.direction.name.split(".")
+        ends_alike = tuple(levels[-_LEVELS_COMPARED:]) in their_endings
+        has_shorter_name = any(".".join(levels[start:]) in theirs for start in range(len(levels)))
+        if not (ends_alike or has_shorter_name or norm.name in direction.own.unpaired):
+            lacked.append(norm)
+    return lacked
+
+
+def _parts_of_norms(side: Side) -> dict[str, Weight]:
+    return {name: weight for name, weight in side.unpaired.items() if is_part_of_weight_norm(name)}

@@ -24,7 +24,6 @@ from ckptscope.model.names import (
     layer_of,
 )
 
-LEAST_KEPT = 0.5  # of an update; rounding that keeps less has lost it
 _SHARED_BY_ENCODER_AND_DECODER = re.compile(r"(.*\.)?shared\.weight")
 
 

@@ -1,0 +1,213 @@
+"""A comparison's tensors as plain data: one by one, collapsed over layers, and by quantization."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from operator import attrgetter
+
+from ckptscope.compare.pairs import ComparedPair, Status
+from ckptscope.core.documents import Json
+from ckptscope.core.dtypes import DType, Kind
+from ckptscope.core.shapes import Shape
+from ckptscope.model.collapsing import collapse_names
+from ckptscope.model.weights import Weight
+from ckptscope.scan.distance import Distance
+
+
+@dataclass(frozen=True, slots=True)
+class Pair:
+    """A tensor of A and its partner in B.
+
+    Attributes:
+        a: The stored name in A.
+        b: That in B.
+        name: The weight's name in A's model, which may be a recovered or a float one.
+        label_b: The name under which B's tensor is listed.
+        status: How they compare.
+        is_tolerated: Whether they differ by no more than the tolerance.
+        transforms: All that stands between the stored tensors, in words.
+        distance: How far apart they are; None if their values were not compared.
+        sort_error: The relative L2, which is least for equal ones and infinite if unmeasurable.
+        dtype_a, dtype_b: As they are stored.
+        shape_a, shape_b: As they were compared.
+        scheme_a, scheme_b: The quantization of each, if it has one.
+    """
+
+    a: str
+    b: str
+    name: str
+    label_b: str
+    status: Status
+    is_tolerated: bool
+    transforms: list[str]
+    distance: Distance | None
+    sort_error: float
+    dtype_a: DType
+    dtype_b: DType
+    shape_a: Shape
+    shape_b: Shape
+    scheme_a: str | None
+    scheme_b: str | None
+
+    @classmethod
+    def of(cls, pair: ComparedPair, tolerance: float) -> "Pair":
+        """Return the plain data of a compared pair."""
+        a, b = pair.a, pair.b
+        return cls(
+            a=a.stored.name,
+            b=b.stored.name,
+            name=a.name,
+            label_b=b.stored.label,
+            status=pair.status,
+            is_tolerated=not pair.is_same and pair.is_within(tolerance),
+            transforms=pair.transforms,
+            distance=pair.distance,
+            sort_error=pair.sort_error,
+            dtype_a=a.stored.dtype,
+            dtype_b=b.stored.dtype,
+            shape_a=a.shape,
+            shape_b=b.shape,
+            scheme_a=_scheme_of(a),
+            scheme_b=_scheme_of(b),
+        )
+
+    @property
+    def rel_l2(self) -> float | None:
+        """‖b − a‖ / ‖a‖; None where that is undefined, or wasn't measured."""
+        return self.distance.rel_l2 if self.distance else None
+
+    @property
+    def cosine(self) -> float | None:
+        """The cosine of the angle between them; None as for `rel_l2`."""
+        return self.distance.cosine if self.distance else None
+
+    @property
+    def max_abs(self) -> float | None:
+        """The largest difference of one element; None as for `rel_l2`."""
+        return self.distance.max_abs if self.distance else None
+
+    @property
+    def is_broken(self) -> bool:
+        """Whether one side has a NaN or an Inf that the other lacks."""
+        if self.distance is None:
+            return False
+        return bool(self.distance.incomparable) and any(self.distance.non_finite)
+
+    def to_json(self) -> Json:
+        """Return its part of what `--json` prints."""
+        differing = non_finite = None
+        if self.distance:
+            differing = self.distance.differing
+            if any(self.distance.non_finite):
+                non_finite = self.distance.non_finite._asdict()
+        return {
+            "a": self.a,
+            "b": self.b,
+            "status": self.status,
+            "transforms": self.transforms,
+            "rel_l2": self.rel_l2,
+            "cosine": self.cosine,
+            "max_abs": self.max_abs,
+            "differing": differing,
+            "non_finite": non_finite,
+            "dtype_a": self.dtype_a,
+            "dtype_b": self.dtype_b,
+            "shape_a": list(self.shape_a),
+            "shape_b": list(self.shape_b),
+        }
+
+
+@dataclass(frozen=True)
+class UnpairedTensor:
+    """A stored tensor that has no partner.
+
+    Attributes:
+        name: The stored one.
+        label: The one under which it is listed.
+        shown_as: The label, or for a computed weight, that weight's name.
+        shape: As it is stored, or as it was computed.
+    """
+
+    name: str
+    label: str
+    shown_as: str
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class PairRow:
+    """The pairs of one role in several layers."""
+
+    label: str
+    pairs: list[Pair]
+    worst: Pair
+
+
+@dataclass(frozen=True)
+class UnpairedRow:
+    """The unpaired tensors of one role in several layers."""
+
+    label: str
+    tensors: int
+    shapes: list[Shape]
+
+
+@dataclass(frozen=True)
+class QuantizationCost:
+    """The error of one scheme: of all its tensors as one, and of the worst."""
+
+    dtype: str
+    tensors: int
+    rel_l2: float | None
+    worst: float | None
+
+
+def unpaired_tensors(weights: Iterable[Weight]) -> list[UnpairedTensor]:
+    """Return each stored tensor behind these weights, once."""
+    tensors = {}
+    for weight in weights:
+        stored, values = weight.stored, weight.without_layout_steps().values
+        shown_as = stored.label if values is stored else weight.name
+        tensors[stored.name] = UnpairedTensor(stored.name, stored.label, shown_as, values.shape)
+    return list(tensors.values())
+
+
+def pair_rows(pairs: Sequence[Pair]) -> list[PairRow]:
+    """Return the pairs with their layers collapsed, the worst first."""
+    rows = []
+    for family in collapse_names(pair.name for pair in pairs):
+        members = [pairs[position] for position in family.members]
+        label = family.label if len(members) > 1 else members[0].name
+        rows.append(PairRow(label, members, max(members, key=attrgetter("sort_error"))))
+    return sorted(rows, key=lambda row: -row.worst.sort_error)
+
+
+def unpaired_rows(tensors: Sequence[UnpairedTensor]) -> list[UnpairedRow]:
+    """Return the tensors with their layers collapsed."""
+    rows = []
+    for family in collapse_names(tensor.shown_as for tensor in tensors):
+        shapes = dict.fromkeys(tensors[position].shape for position in family.members)
+        rows.append(UnpairedRow(family.label, len(family.members), list(shapes)))
+    return rows
+
+
+def quantization_costs(pairs: Sequence[Pair]) -> list[QuantizationCost]:
+    """Return the error of each scheme, or of each change of scheme, the worst first."""
+    by_scheme: dict[str, list[Distance]] = defaultdict(list)
+    for pair in pairs:
+        schemes = dict.fromkeys(scheme for scheme in (pair.scheme_a, pair.scheme_b) if scheme)
+        if schemes and pair.distance and pair.distance.differing:
+            by_scheme[" to ".join(schemes)].append(pair.distance)
+    costs = []
+    for scheme, distances in by_scheme.items():
+        errors = [distance.rel_l2 for distance in distances if distance.rel_l2 is not None]
+        overall = reduce(Distance.merged, distances).rel_l2
+        costs.append(QuantizationCost(scheme, len(distances), overall, max(errors, default=None)))
+    return sorted(costs, key=lambda cost: -(cost.worst or 0))
+
+
+def _scheme_of(weight: Weight) -> str | None:
+    if weight.scheme is None and weight.stored.dtype.kind in (Kind.BLOCK, Kind.AFFINE):
+        return weight.stored.dtype
+    return weight.scheme
