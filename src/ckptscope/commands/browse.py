@@ -1,11 +1,16 @@
-"""`browse`: an open model that answers questions one at a time. Any thread may ask."""
+"""Answers the questions that the command `browse` asks of an open model, one at a time.
+
+What reads values is imported on first use, so that the first screen doesn't wait for NumPy.
+"""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from math import prod
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from ckptscope.core.tensors import Role, Tensor
+from ckptscope.commands.tree import shown_tensors
+from ckptscope.core.tensors import Tensor
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.options import Options, session_of
 from ckptscope.model import derive
@@ -20,63 +25,86 @@ if TYPE_CHECKING:
     from ckptscope.values.numbers import Array
 
 
-class Profile(NamedTuple):
+@dataclass(frozen=True)
+class Profile:
+    """What the browser shows of one tensor's values.
+
+    Attributes:
+        stats: Their range, mean and spread.
+        histogram: Their counts in equal bins, if any of them is finite.
+        tiles: A coarse picture of them, for a tensor of two axes or more.
+    """
+
     stats: "Stats"
-    histogram: Sequence[int]
-    tiles: "Tiles | None"  # for a tensor of two axes or more
+    histogram: Sequence[int] = ()
+    tiles: "Tiles | None" = None
 
 
 class Explorer:
-    """Each slow question takes a session of its own, whose progress hook may raise to cancel it."""
+    """An open model, of which any thread may ask.
+
+    Each slow question takes a session of its own, whose progress hook may raise to cancel it.
+
+    Attributes:
+        checkpoint: The model.
+        manifest: Its selected tensors.
+        tensors: Those of them that the tree shows.
+        against: The model to compare it with.
+        session: The one that it was opened with.
+        is_remote: Whether its values must be fetched from another machine.
+    """
 
     def __init__(self, checkpoint: Checkpoint, against: Target | None, options: Options) -> None:
-        self.checkpoint, self.manifest = checkpoint, checkpoint.manifest
-        self.against, self._options = against, options
+        self.checkpoint = checkpoint
+        self.manifest = checkpoint.manifest
+        self.tensors = shown_tensors(self.manifest, options)
+        self.against = against
         self.session = session_of(options)
-        self.tensors = [
-            t for t in self.manifest.tensors if t.role is not Role.PLUMBING or options.get("all")
-        ]
-        self.is_remote = any(place.remote for place in checkpoint.files.locations)
-        self._place = checkpoint.location or self.manifest.path
+        self.is_remote = checkpoint.files.is_remote
+        self._options = options
+        self._target = checkpoint.location or self.manifest.path
 
     def tree(self, collapse: bool) -> Node:
+        """Return the hierarchy of its names."""
         return build_tree(self.manifest, self.tensors, None, collapse)
 
     def matching(self, text: str) -> list[Tensor]:
+        """Return the tensors whose names hold every word of a search, in any case."""
         found = self.tensors
         for word in text.lower().split():
             found = [tensor for tensor in found if word in tensor.label.lower()]
         return found
 
     def decoded(self, tensor: Tensor) -> Tensor:
-        """As floats, where it is a quantized weight that we can decode."""
-        found, _ = self.checkpoint.find(tensor.name, dequantize=True)
-        return tensor if derive.is_unknowable(found) else found
+        """Return a tensor as floats if it is a quantized weight that can be decoded, else as is."""
+        floats = self.checkpoint.find(tensor.name, dequantize=True).values
+        if derive.is_unknowable(floats):
+            return tensor
+        return floats
 
     def matrix(self, tensor: Tensor) -> Tensor:
-        """Its first axis by all the others. A vector is one column."""
+        """Return a tensor's values as its first axis by all the others. A vector is one column."""
         values = self.decoded(tensor)
         shape = values.value_shape
         return derive.reshaped(values, prod(shape[:1]), prod(shape[1:]))
 
     def check(self, quick: bool, session: Session) -> "Check":
+        """Run `check` on the model."""
         from ckptscope.commands.check.command import check
 
-        return check(
-            self._place,
-            quick=quick,
-            trust_config=self._options.get("trust_config", False),
-            session=session,
-        )
+        trust_config = self._options.get("trust_config", False)
+        return check(self._target, quick=quick, trust_config=trust_config, session=session)
 
     def compare(self, session: Session) -> "Comparison":
+        """Run `diff`, with the other model as A and this one as B."""
         from ckptscope.commands.diff.command import diff
 
         options = self._options.copy()
         options["session"] = session
-        return diff(self.against or self._place, self._place, **options)
+        return diff(self.against or self._target, self._target, **options)
 
     def profile(self, tensor: Tensor, session: Session) -> Profile:
+        """Measure one tensor's values."""
         from ckptscope.scan import statistics
         from ckptscope.scan.moments import Stats
         from ckptscope.scan.passes import Input, measure_one
@@ -85,24 +113,18 @@ class Explorer:
         matrix = Input(self.matrix(tensor), self.checkpoint.store)
         stats = measure_one(statistics.measure, matrix, Stats(), session)
         if stats.min is None or stats.max is None:
-            return Profile(stats, (), None)
-        histogram = measure_one(
-            partial(statistics.histogram, low=stats.min, high=stats.max),
-            matrix,
-            statistics.Histogram(),
-            session,
-        )
-        is_matrix = min(matrix.tensor.shape) > 1
-        return Profile(
-            stats,
-            histogram.counts,
-            measure_one(tiles, matrix, no_tiles(matrix.tensor.shape), session)
-            if is_matrix
-            else None,
-        )
+            return Profile(stats)
+
+        count_in_bins = partial(statistics.histogram, low=stats.min, high=stats.max)
+        histogram = measure_one(count_in_bins, matrix, statistics.Histogram(), session)
+        shape = matrix.tensor.shape
+        if min(shape) <= 1:
+            return Profile(stats, histogram.counts)
+        picture = measure_one(tiles, matrix, no_tiles(shape), session)
+        return Profile(stats, histogram.counts, picture)
 
     def excerpt(self, tensor: Tensor, rows: range, columns: range) -> "Array":
-        """Of its matrix."""
+        """Read some rows and columns of a tensor's `matrix`."""
         from ckptscope.values.decode import open_values
         from ckptscope.values.numbers import to_numbers
 

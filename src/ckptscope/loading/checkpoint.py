@@ -2,13 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from ckptscope.core.arguments import checked_arguments
 from ckptscope.core.errors import CkptscopeError, DamageError, UndecodableError, UnknownTensorError
 from ckptscope.core.findings import Finding, finding
 from ckptscope.core.formatting import clip, did_you_mean, plural, some_of
-from ckptscope.core.shapes import Rearrangement
 from ckptscope.core.tensors import Tensor
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.registry import declared
@@ -27,16 +26,10 @@ from ckptscope.sources.session import Session
 from ckptscope.values.store import Store
 
 if TYPE_CHECKING:
+    from ckptscope.model.weights import Weight
     from ckptscope.values.arrays import Index
     from ckptscope.values.lazy import Values
     from ckptscope.values.numbers import Array
-
-
-class Found(NamedTuple):
-    """What a name stands for: a tensor, whose elements may have to be put in another order."""
-
-    tensor: Tensor
-    rearrangement: Rearrangement | None = None
 
 
 class Checkpoint:
@@ -162,15 +155,15 @@ class Checkpoint:
         """Return a tensor's values, of which none is read yet."""
         from ckptscope.values.decode import open_values
 
-        tensor, rearrangement = self.find(name, dequantize)
+        weight = self.find(name, dequantize)
         try:
-            return open_values(tensor, self.store).rearranged(rearrangement)
+            return open_values(weight.values, self.store)
         except UndecodableError as error:
             message = f"{self.manifest.path}: the values of {name} can't be read: {error.message}"
             raise UndecodableError(message, error.hint or "leave this tensor out") from None
 
-    def find(self, name: str, dequantize: bool = False) -> Found:
-        """Return what a name stands for, or raise UnknownTensorError."""
+    def find(self, name: str, dequantize: bool = False) -> "Weight":
+        """Return the weight that a name stands for, or raise UnknownTensorError."""
         wants_floats = dequantize or self._options.get("dequantize") or name in self.always_decoded
         if wants_floats and name in self._as_floats:
             return self._as_floats[name]
@@ -254,19 +247,32 @@ class Checkpoint:
             yield unread_config(self.contents.label, self.model.config_fault)
 
     @cached_property
-    def _as_stored(self) -> dict[str, Found]:
+    def _as_stored(self) -> "dict[str, Weight]":
         """Each tensor under its name in the manifest, and under its whole path."""
-        return _by_name((*self.manifest.tensors, *self.contents.tensors))
+        return self._by_name((*self.manifest.tensors, *self.contents.tensors))
 
     @cached_property
-    def _as_floats(self) -> dict[str, Found]:
+    def _as_floats(self) -> "dict[str, Weight]":
         """Each quantized weight, under its float name and under that of its packed tensor."""
-        found: dict[str, Found] = {}
-        for weight in self.model.quantization.weights:
-            tensor = weight.decoded()
-            found |= _by_name([tensor])
-            for path in (weight.name, weight.packed.name):
-                found.setdefault(path.removeprefix(self.prefix), Found(tensor))
+        found: dict[str, Weight] = {}
+        for quantized in self.model.quantization.weights:
+            floats = quantized.decoded()
+            found |= self._by_name([floats])
+            for path in (quantized.name, quantized.packed.name):
+                found.setdefault(path.removeprefix(self.prefix), found[floats.name])
+        return found
+
+    def _by_name(self, tensors: Iterable[Tensor]) -> "dict[str, Weight]":
+        """Index tensors by their stored names, and by those of the parameters that they hold."""
+        from ckptscope.model.weights import Weight
+
+        parameters_in = self.model.convention.parameters_in
+        found: dict[str, Weight] = {}
+        for stored in map(Weight.of, tensors):
+            in_torch_layout = parameters_in(stored, in_torch_layout=True)
+            as_exported = parameters_in(stored, in_torch_layout=False)
+            for weight in (stored, *in_torch_layout, *as_exported):
+                found.setdefault(weight.name, weight)
         return found
 
 
@@ -284,18 +290,3 @@ def mention_quantized(weights: Sequence[Quantized], session: Session) -> None:
     schemes = some_of(dict.fromkeys(weight.label for weight in as_stored))
     what = plural(len(as_stored), "weight is", "weights are")
     session.notify(f"{what} quantized ({schemes}) and taken as stored; {how_to_decode(as_stored)}")
-
-
-def _by_name(tensors: Iterable[Tensor]) -> dict[str, Found]:
-    """Index tensors by their stored names, and by those that were recovered from a graph."""
-    found: dict[str, Found] = {}
-    for tensor in tensors:
-        found.setdefault(tensor.name, Found(tensor))
-        if tensor.graph is None:
-            continue
-        for recovered in tensor.graph.recovered:
-            for name, step in recovered.parameters:
-                rearrangement = step.rearrangement if step else None
-                found.setdefault(name, Found(tensor, rearrangement))
-            found.setdefault(recovered.name, Found(tensor))
-    return found
