@@ -1,4 +1,4 @@
-"""`meta`: all that a checkpoint holds beside its tensors."""
+"""Gives all that a checkpoint holds beside its tensors, for the command `meta`."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Unpack
@@ -9,114 +9,159 @@ from ckptscope.core.errors import UsageError
 from ckptscope.core.formatting import did_you_mean, plural
 from ckptscope.core.manifest import Manifest
 from ckptscope.core.showing import viewable
+from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.opening import open_model
 from ckptscope.loading.options import Options, loading, session_of
 from ckptscope.loading.targets import locate
 from ckptscope.sources.location import Entity
 from ckptscope.sources.session import Target
 
-_ABSENT = object()
+_ABSENT = object()  # None is a value that metadata may have
 _HYPER_PARAMETERS = ("hyper_parameters", "hparams", "datamodule_hyper_parameters")
 
 
 @viewable
 class Metadata(NamedTuple):
+    """The result of `meta`.
+
+    Attributes:
+        manifest: The checkpoint's tensors and its own metadata.
+        key: The key that was asked for, if one was.
+        value: All that lies under that key.
+        config: The model's config, where the target is a folder and no key was asked for.
+    """
+
     manifest: Manifest
-    key: str | None
-    value: Any  # of the key, whole
-    config: Mapping[str, Any] = {}  # where a folder was named
+    key: str | None = None
+    value: Any = None
+    config: Mapping[str, Any] = {}
 
     @property
     def entries(self) -> list[tuple[str, Any]]:
         """Each leaf under its dotted key: hyper-parameters first, and a trainer's loops as one."""
         metadata = dict(self.manifest.metadata)
-        if isinstance(loops := metadata.get("loops"), dict) and loops:
-            metadata["loops"] = (
-                f"{plural(len(list(flattened(loops))), 'value')}; the key `loops` prints them"
-            )
-        first = {key: metadata[key] for key in _HYPER_PARAMETERS if key in metadata}
-        return [
-            *flattened(first | metadata),
-            *(flattened(self.config, "config") if self.config else ()),
-        ]
+        loops = metadata.get("loops")
+        if loops and isinstance(loops, dict):
+            count = len(list(flattened(loops)))
+            metadata["loops"] = f"{plural(count, 'value')}; the key `loops` prints them"
+        hyper_parameters = {key: metadata[key] for key in _HYPER_PARAMETERS if key in metadata}
+        entries = list(flattened(hyper_parameters | metadata))
+        if self.config:
+            entries += flattened(self.config, "config")
+        return entries
 
     @property
     def ok(self) -> bool:
+        """Whether no finding is an error."""
         return self.manifest.ok
 
     def to_json(self) -> Json:
+        """Return what `--json` prints."""
         manifest = self.manifest
-        asked = {"key": self.key, "value": plain(self.value, whole=True)}
-        return document(
-            path=manifest.path,
-            format=manifest.format,
-            **(
-                {"metadata": plain(manifest.metadata), "config": plain(dict(self.config)) or None}
-                if self.key is None
-                else asked
-            ),
-            findings=[item.to_json() for item in manifest.findings],
-        )
+        fields = document(path=manifest.path, format=manifest.format)
+        if self.key is None:
+            fields["metadata"] = plain(manifest.metadata)
+            fields["config"] = plain(dict(self.config)) or None
+        else:
+            fields["key"] = self.key
+            fields["value"] = plain(self.value, whole=True)
+        fields["findings"] = [item.to_json() for item in manifest.findings]
+        return fields
 
 
 @checked_arguments
 def meta(target: Target = ".", key: str | None = None, **options: Unpack[Options]) -> Metadata:
-    """A checkpoint's metadata, or the whole value at a dotted `key`."""
+    """Read a checkpoint's metadata, or the whole value under one key.
+
+    Args:
+        target: As for `open`. A folder's config counts as its metadata too.
+        key: A dotted path, such as `hyper_parameters.lr`. A long list comes whole only so.
+        **options: As for `open`.
+
+    Returns:
+        The metadata, or the key's value. Damage is listed in its manifest's findings.
+
+    Raises:
+        AccessError: The target doesn't exist, or can't be read.
+        DamageError: The key may lie in a config that can't be read.
+        UsageError: There is no such key, or the folder holds several models.
+    """
     with open_model(target, loading(options)) as checkpoint:
-        manifest, arrays = checkpoint.manifest, checkpoint.contents.long_arrays
-        is_folder = locate(target, session_of(options))[1] is Entity.FOLDER
-        config = checkpoint.model.config_if_readable if is_folder else {}
+        manifest = checkpoint.manifest
+        _, entity = locate(target, session_of(options))
+        is_folder = entity is Entity.FOLDER
+        config: Mapping[str, Any] = {}
+        if is_folder:
+            config = checkpoint.model.config_if_readable
         if key is None or manifest.unreadable:
-            return Metadata(manifest, None, None, config)
-        whole = {
-            name: read()
-            for name, read in arrays.items()
-            if f"{key}.".startswith(f"{name}.") or name.startswith(f"{key}.")
-        }
-    value = _lookup({**manifest.metadata, **whole}, key)
-    if value is _ABSENT and config:
-        value = _lookup({**config, "config": config}, key)
-    if value is _ABSENT:
+            return Metadata(manifest, config=config)
+
+        value = _look_up(_metadata_for(key, checkpoint), key)
+        if value is _ABSENT and config:
+            value = _look_up({**config, "config": config}, key)
+        if value is not _ABSENT:
+            return Metadata(manifest, key, value)
         if is_folder:
             checkpoint.model.refuse_unreadable_config()  # the key may well be there
-        keys = [name for table in (manifest.metadata, config) for name, _ in flattened(table)]
-        hint = did_you_mean(key, [*manifest.metadata, *keys], "keys")
-        if any(tensor.name == key for tensor in checkpoint.contents.tensors):
-            hint = "that is a tensor: `ckptscope show` prints it"
-        raise UsageError(f"{manifest.path} has no metadata {key!r}", hint)
-    return Metadata(manifest, key, value)
+        raise _unknown_key(key, checkpoint, config)
 
 
 def flattened(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Each leaf under its dotted key. A list of plain values is one leaf."""
-    if (
-        type(value) is list
-        and len(value) <= LONGEST_LIST
-        and any(isinstance(item, dict) for item in value)
-    ):
+    """Yield each leaf of nested metadata under its dotted key. A list of plain values is a leaf."""
+    if _is_short_list_of_tables(value):
         value = dict(enumerate(value))
-    if isinstance(value, Mapping) and (value or not path):
-        for key, item in value.items():
-            yield from flattened(item, f"{path}.{key}" if path else str(key))
-    else:
+    is_leaf = not isinstance(value, Mapping) or (path and not value)
+    if is_leaf:
         yield path, value
+        return
+    prefix = f"{path}." if path else ""
+    for key, item in value.items():
+        yield from flattened(item, f"{prefix}{key}")
 
 
-def _lookup(value: Any, key: str) -> Any:
-    """Keys may have dots of their own, so each way to split the path is tried."""
-    if type(value) is list:
-        value = {str(position): item for position, item in enumerate(value)}
-    if not isinstance(value, dict):
+def _is_short_list_of_tables(value: Any) -> bool:
+    if type(value) is not list or len(value) > LONGEST_LIST:
+        return False
+    return any(isinstance(item, dict) for item in value)
+
+
+def _metadata_for(key: str, checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return the metadata, with each long array read whole that a key leads to or into."""
+    metadata = dict(checkpoint.manifest.metadata)
+    for name, read_array in checkpoint.contents.long_arrays.items():
+        if name == key or key.startswith(f"{name}.") or name.startswith(f"{key}."):
+            metadata[name] = read_array()
+    return metadata
+
+
+def _look_up(table: Any, key: str) -> Any:
+    """Return the value at a dotted key. Keys may have dots too, so each way to split is tried."""
+    if type(table) is list:
+        table = {str(position): item for position, item in enumerate(table)}
+    if not isinstance(table, dict):
         return _ABSENT
-    if key in value:
-        return value[key]
-    for name, item in value.items():
-        if (
-            key.startswith(f"{name}.")
-            and (found := _lookup(item, key[len(name) + 1 :])) is not _ABSENT
-        ):
-            return found
+    if key in table:
+        return table[key]
+
+    for name, item in table.items():
+        if key.startswith(f"{name}."):
+            found = _look_up(item, key.removeprefix(f"{name}."))
+            if found is not _ABSENT:
+                return found
+
+    # A GGUF's keys are flat, so `general` stands for all that start with `general.`.
+    prefix = f"{key}."
     below = {
-        name[len(key) + 1 :]: item for name, item in value.items() if name.startswith(f"{key}.")
+        name.removeprefix(prefix): item for name, item in table.items() if name.startswith(prefix)
     }
     return below or _ABSENT
+
+
+def _unknown_key(key: str, checkpoint: Checkpoint, config: Mapping[str, Any]) -> UsageError:
+    manifest = checkpoint.manifest
+    message = f"{manifest.path} has no metadata {key!r}"
+    if any(tensor.name == key for tensor in checkpoint.contents.tensors):
+        return UsageError(message, "that is a tensor: `ckptscope show` prints it")
+    leaves = [*flattened(manifest.metadata), *flattened(config)]
+    known = [*manifest.metadata, *(name for name, _ in leaves)]
+    return UsageError(message, did_you_mean(key, known, "keys"))
