@@ -1,7 +1,7 @@
-"""`report`: all that the other commands say of one model, gathered for a page."""
+"""Gathers all that the other commands say of one model, for the page that `report` writes."""
 
 from collections import defaultdict
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from ckptscope.commands.check.command import Check, check
 from ckptscope.commands.diff.command import diff
@@ -19,8 +19,9 @@ from ckptscope.model.names import layer_of
 from ckptscope.sources.session import Target
 
 
-class Spread(NamedTuple):
-    """The standard deviation of one role's tensors, layer by layer."""
+@dataclass(frozen=True)
+class Spread:
+    """The standard deviation of the tensors that have one role in a stack, by layer number."""
 
     stack: str
     role: str
@@ -28,65 +29,101 @@ class Spread(NamedTuple):
 
 
 @viewable
-class Report(NamedTuple):
+@dataclass(frozen=True)
+class Report:
+    """The result of `report`.
+
+    Attributes:
+        overview: What `inspect` says.
+        check: What `check` says.
+        metadata: What `meta` says.
+        statistics: What `stats` says; None where no values were read.
+        comparison: What `diff` says, if another model was named.
+        output: The page's path, once it is written.
+    """
+
     overview: Overview
     check: Check
     metadata: Metadata
-    statistics: Statistics | None  # None where no values were read
+    statistics: Statistics | None
     comparison: Comparison | None
     output: str | None = None
 
     @property
     def ok(self) -> bool:
+        """Whether the model passes `check`."""
         return self.check.ok
 
     @property
     def verdict(self) -> Verdict:
+        """The worst verdict on any of the model's checkpoints."""
         return self.check.worst_first[0].verdict
 
     @property
     def spreads(self) -> list[Spread]:
-        """Matrices first. Of a layer's experts, the widest spread stands for all."""
-        found: dict[tuple[bool, str, str], dict[int, float]] = defaultdict(dict)
-        for tensor in self.statistics.manifest.tensors if self.statistics else ():
-            stats = self.statistics and self.statistics.tensors[tensor.name].stats
-            if stats and stats.std and (layer := layer_of(tensor.label)):
-                row = found[len(tensor.shape) < 2, layer.stack, layer.role]
-                row[layer.number] = max(stats.std, row.get(layer.number, 0))
-        return [
-            Spread(stack, role, dict(sorted(row.items())))
-            for (_, stack, role), row in sorted(found.items())
-            if len(row) > 1
-        ]
+        """The spread of each role that several layers have, with the matrices' first."""
+        if self.statistics is None:
+            return []
+        return _spreads_in(self.statistics)
 
     def to_json(self) -> Json:
-        return document(
-            ok=self.ok,
-            output=self.output,
-            verdict=self.verdict,
-            comparison=self.comparison and self.comparison.verdict,
-        )
+        """Return what `--json` prints."""
+        fields = document(ok=self.ok, output=self.output, verdict=self.verdict, comparison=None)
+        if self.comparison:
+            fields["comparison"] = self.comparison.verdict
+        return fields
 
 
 def gather(target: Target, against: Target | None, quick: bool, options: Options) -> Report:
-    """Quantized weights are described as floats. `against` is the comparison's A."""
+    """Run the commands whose results make a model's page.
+
+    Args:
+        target: The model. Its quantized weights are measured as floats.
+        against: The model to compare it with, which is the comparison's A.
+        quick: Read no values.
+        options: As for `open`.
+
+    Raises:
+        CkptscopeError: As those commands do; or some of the model could not be checked.
+    """
     session = session_of(options)
-    with open_model(target, loading(options, dequantize=False, seek_companions=True)) as checkpoint:
-        overview, manifest = overview_of(checkpoint), checkpoint.manifest
-        place = checkpoint.location or target
-        overview = overview._replace(name=real_names(checkpoint.files.locations).get(manifest.path))
-        metadata = Metadata(manifest, None, None, checkpoint.model.config_if_readable)
-        has_values = not quick and checkpoint.format.has_values and not manifest.unreadable
-    # A folder's other files have a say in its verdict.
-    checked = check(
-        target, quick=quick, trust_config=options.get("trust_config", False), session=session
-    )
+    with open_model(target, loading(options, seek_companions=True)) as checkpoint:
+        manifest = checkpoint.manifest
+        name = real_names(checkpoint.files.locations).get(manifest.path)
+        overview = overview_of(checkpoint)._replace(name=name)
+        metadata = Metadata(manifest, config=checkpoint.model.config_if_readable)
+        has_values = checkpoint.format.has_values and not manifest.unreadable
+        resolved = checkpoint.location or target  # so that a folder isn't searched again
+
+    # This takes the whole target, since a folder's other files have a say in its verdict.
+    trust_config = options.get("trust_config", False)
+    checked = check(target, quick=quick, trust_config=trust_config, session=session)
     if checked.failures:  # a page without the whole verdict would mislead
         raise checked.failures[0]
-    statistics = (
-        stats(place, collapse=True, histogram=True, dequantize=True, **options)
-        if has_values
-        else None
-    )
-    comparison = diff(against, place, structure=quick, **options) if against else None
+
+    statistics = None
+    if has_values and not quick:
+        statistics = stats(resolved, collapse=True, histogram=True, dequantize=True, **options)
+    comparison = None
+    if against:
+        comparison = diff(against, resolved, structure=quick, **options)
     return Report(overview, checked, metadata, statistics, comparison)
+
+
+def _spreads_in(statistics: Statistics) -> list[Spread]:
+    by_role: dict[tuple[bool, str, str], dict[int, float]] = defaultdict(dict)
+    for tensor in statistics.manifest.tensors:
+        measured = statistics.tensors[tensor.name].stats
+        layer = layer_of(tensor.label)
+        if not (layer and measured and measured.std):
+            continue
+        is_vector = len(tensor.shape) < 2
+        by_layer = by_role[is_vector, layer.stack, layer.role]
+        # Of a layer's experts, the widest spread stands for all.
+        by_layer[layer.number] = max(measured.std, by_layer.get(layer.number, 0))
+
+    spreads = []
+    for (_, stack, role), by_layer in sorted(by_role.items()):
+        if len(by_layer) > 1:
+            spreads.append(Spread(stack, role, dict(sorted(by_layer.items()))))
+    return spreads

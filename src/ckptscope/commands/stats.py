@@ -1,9 +1,9 @@
-"""`stats`: the range and spread of each tensor's values."""
+"""Measures the range and spread of each tensor's values, for the command `stats`."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial, reduce
-from typing import NamedTuple, Unpack
+from typing import Unpack
 
 from ckptscope.checks.unread import unread_findings
 from ckptscope.core.arguments import checked_arguments
@@ -12,59 +12,84 @@ from ckptscope.core.findings import worst_first
 from ckptscope.core.manifest import Manifest
 from ckptscope.core.showing import viewable
 from ckptscope.core.tensors import Tensor
-from ckptscope.loading.checkpoint import mention_quantized
+from ckptscope.loading.checkpoint import Checkpoint, mention_quantized
 from ckptscope.loading.opening import open_model
 from ckptscope.loading.options import Options, loading, session_of
 from ckptscope.loading.targets import StateDict
 from ckptscope.model.groups import Group
-from ckptscope.model.groups import collapse as collapsed
-from ckptscope.model.quantization.floats import always_decoded
-from ckptscope.model.quantization.records import Quantized
+from ckptscope.model.groups import collapse as collapse_layers
 from ckptscope.scan import statistics
 from ckptscope.scan.moments import Stats
 from ckptscope.scan.passes import Input, Measurement, Unreadable, scan
 from ckptscope.scan.statistics import Histogram
 from ckptscope.sources.session import Session, Target
-from ckptscope.values.store import Store
+
+Row = Sequence[Tensor]  # the tensors that are measured as one: a group's, or a single one
 
 
-class Figures(NamedTuple):
-    """For a tensor or a group. `stats` is None where the values could not be read."""
+@dataclass(frozen=True, slots=True)
+class Figures:
+    """What was measured of a tensor, or of a group of them.
+
+    Attributes:
+        stats: Its range, mean, spread and counts; None where the values could not be read.
+        histogram: The counts in equal bins from its least value to its greatest, on request.
+    """
 
     stats: Stats | None
-    histogram: list[int] | None = None  # equal bins from min to max
+    histogram: list[int] | None = None
 
     def to_json(self) -> Json:
-        histogram = {"histogram": self.histogram} if self.histogram else {}
-        return {"stats": self.stats and self.stats.to_json() | histogram}
+        """Return the `stats` field of a tensor or a group."""
+        if self.stats is None:
+            return {"stats": None}
+        fields = self.stats.to_json()
+        if self.histogram:
+            fields["histogram"] = self.histogram
+        return {"stats": fields}
 
 
-class Tally(NamedTuple):
+@dataclass(frozen=True)
+class Tally:
+    """The number of tensors that were read, and of the values in them that are not finite."""
+
     tensors_read: int
     nan: int
     inf: int
 
 
 @viewable
-class Statistics(NamedTuple):
+@dataclass(frozen=True)
+class Statistics:
+    """The result of `stats`.
+
+    Attributes:
+        manifest: The tensors, with a finding for those that could not be read.
+        tensors: Each one's figures, by its name.
+        groups: With `collapse`, each group of repeated layers' tensors and its figures.
+    """
+
     manifest: Manifest
     tensors: dict[str, Figures]
     groups: list[tuple[Group, Figures]] | None
 
     @property
     def ok(self) -> bool:
+        """Whether no finding is an error."""
         return self.manifest.ok
 
     @property
     def tally(self) -> Tally:
+        """The totals over all tensors."""
         read = [figures.stats for figures in self.tensors.values() if figures.stats]
         return Tally(len(read), sum(item.nan for item in read), sum(item.inf for item in read))
 
     def to_json(self) -> Json:
-        manifest = self.manifest
-        fields = checkpoint_json(manifest)
+        """Return what `--json` prints."""
+        fields = checkpoint_json(self.manifest)
         fields["tensors"] = [
-            tensor_json(t, manifest) | self.tensors[t.name].to_json() for t in manifest.tensors
+            tensor_json(tensor, self.manifest) | self.tensors[tensor.name].to_json()
+            for tensor in self.manifest.tensors
         ]
         if self.groups is not None:
             fields["groups"] = [
@@ -82,71 +107,106 @@ def stats(
     dequantize: bool = False,
     **options: Unpack[Options],
 ) -> Statistics:
-    """Reads every selected tensor once; twice for histograms.
+    """Measure each tensor's range, mean and spread, and count its zeros, NaNs and infinities.
 
-    With `dequantize`, each quantized weight is described as floats, under its float name.
+    Args:
+        target: As for `open`, or a state dict.
+        collapse: Also measure the tensors of repeated layers as groups.
+        histogram: Count each tensor's values in bins, or each group's. This reads them twice.
+        dequantize: Measure each quantized weight as floats, under its float name.
+        **options: As for `open`.
+
+    Returns:
+        The figures. A tensor that can't be read has none, and a finding says why.
+
+    Raises:
+        AccessError: The target doesn't exist, or can't be read.
+        UsageError: The folder holds several models, or the options select no tensor.
     """
+    session = session_of(options)
     with open_model(target, loading(options, dequantize=dequantize)) as checkpoint:
-        as_stored = [weight for weight in checkpoint.quantized if not weight.is_always_decoded]
-        mention_quantized([] if dequantize else as_stored, session_of(options))
+        if not dequantize:
+            mention_quantized(checkpoint.quantized, session)
         manifest = checkpoint.manifest
-        scaled = always_decoded(checkpoint.model.quantization)
-        scanner = _Scanner(checkpoint.store, session_of(options), scaled)
-        results = scanner.measure(manifest.tensors)
-        measured = {t.name: _known(results[t.alias_of or t.name]) for t in manifest.tensors}
-        groups = collapsed(manifest) if collapse else []
-        rows = [group.members for group in groups] if collapse else [[t] for t in manifest.tensors]
-        figures = [Figures(_merged([measured[tensor.name] for tensor in row])) for row in rows]
+        groups: list[Group] = []
+        rows: list[Row] = [[tensor] for tensor in manifest.tensors]
+        if collapse:
+            groups = collapse_layers(manifest)
+            rows = [group.members for group in groups]
+
+        results = _measure(checkpoint, session)
+        measured = _stats_by_name(manifest.tensors, results)
+        figures = [Figures(_merge(measured[tensor.name] for tensor in row)) for row in rows]
         if histogram:
-            figures = scanner.with_histograms(rows, figures)
+            figures = _with_histograms(rows, figures, checkpoint, session)
+
     findings = [*manifest.findings, *unread_findings(manifest.path, results)]
     manifest = manifest._replace(findings=worst_first(findings))
-    if collapse:
-        tensors = {name: Figures(found) for name, found in measured.items()}
-        return Statistics(manifest, tensors, list(zip(groups, figures, strict=True)))
-    return Statistics(manifest, dict(zip(measured, figures, strict=True)), None)
+    if not collapse:
+        return Statistics(manifest, dict(zip(measured, figures, strict=True)), groups=None)
+    tensors = {name: Figures(found) for name, found in measured.items()}
+    return Statistics(manifest, tensors, list(zip(groups, figures, strict=True)))
 
 
-def _known(result: Stats | Unreadable) -> Stats | None:
-    return result if isinstance(result, Stats) else None
+def _measure(checkpoint: Checkpoint, session: Session) -> dict[str, Stats | Unreadable]:
+    """Read the selected tensors. A tied one is read once, under its first name."""
+    distinct = [tensor for tensor in checkpoint.manifest.tensors if tensor.alias_of is None]
+    measurements = [
+        Measurement(statistics.measure, _inputs_of(tensor, checkpoint), Stats())
+        for tensor in distinct
+    ]
+    results = scan("reading values", measurements, session)
+    return {tensor.name: result for tensor, result in zip(distinct, results, strict=True)}
 
 
-def _merged(members: list[Stats | None]) -> Stats | None:
-    known = [member for member in members if member is not None]
-    return reduce(Stats.merged, known) if len(known) == len(members) else None
+def _stats_by_name(
+    tensors: Sequence[Tensor], results: Mapping[str, Stats | Unreadable]
+) -> dict[str, Stats | None]:
+    """Return each tensor's stats, a tied one's too; None for one that could not be read."""
+    known = {name: result for name, result in results.items() if isinstance(result, Stats)}
+    return {tensor.name: known.get(tensor.alias_of or tensor.name) for tensor in tensors}
 
 
-class _Scanner(NamedTuple):
-    store: Store
-    session: Session
-    scaled: Mapping[str, Quantized]  # weights that are read with their scale applied
+def _merge(members: Iterable[Stats | None]) -> Stats | None:
+    """Return the stats of several tensors as one; None unless all of them were read."""
+    known = []
+    for member in members:
+        if member is None:
+            return None
+        known.append(member)
+    return reduce(Stats.merged, known)
 
-    def measure(self, tensors: Sequence[Tensor]) -> dict[str, Stats | Unreadable]:
-        """A tied tensor is read once, under its first name."""
-        distinct = [tensor for tensor in tensors if tensor.alias_of is None]
-        measurements = [Measurement(statistics.measure, self._input(t), Stats()) for t in distinct]
-        results = scan("reading values", measurements, self.session)
-        return {tensor.name: result for tensor, result in zip(distinct, results, strict=True)}
 
-    def with_histograms(self, rows: list[list[Tensor]], figures: list[Figures]) -> list[Figures]:
-        """The tensors of a row share their bins, which span the row's range."""
-        positions, measurements = [], []
-        for position, (row, (found, _)) in enumerate(zip(rows, figures, strict=True)):
-            if found and found.min is not None and found.max is not None:
-                kernel = partial(statistics.histogram, low=found.min, high=found.max)
-                measurements += [Measurement(kernel, self._input(t), Histogram()) for t in row]
-                positions += [position] * len(row)
-        histograms: dict[int, Histogram] = defaultdict(Histogram)
-        results = scan("counting", measurements, self.session)
-        for position, result in zip(positions, results, strict=True):
-            if isinstance(result, Histogram):
-                histograms[position] = histograms[position].merged(result)
-        return [
-            item._replace(histogram=list(histograms[at].counts)) if at in histograms else item
-            for at, item in enumerate(figures)
-        ]
+def _with_histograms(
+    rows: Sequence[Row], figures: Sequence[Figures], checkpoint: Checkpoint, session: Session
+) -> list[Figures]:
+    """Add a histogram to each row's figures. Its tensors share the bins, which span its range."""
+    measurements = []
+    positions = []  # the row of each measurement
+    for position, row in enumerate(rows):
+        found = figures[position].stats
+        if found is None or found.min is None or found.max is None:
+            continue
+        kernel = partial(statistics.histogram, low=found.min, high=found.max)
+        for tensor in row:
+            measurements.append(Measurement(kernel, _inputs_of(tensor, checkpoint), Histogram()))
+            positions.append(position)
 
-    def _input(self, tensor: Tensor) -> tuple[Input]:
-        if weight := self.scaled.get(tensor.name):
-            tensor = weight.decoded()
-        return (Input(tensor, self.store, in_order=False),)
+    histograms: dict[int, Histogram] = {}
+    results = scan("counting", measurements, session)
+    for position, result in zip(positions, results, strict=True):
+        if isinstance(result, Histogram):
+            histograms[position] = histograms.get(position, Histogram()).merged(result)
+
+    counted = list(figures)
+    for position, histogram in histograms.items():
+        counted[position] = Figures(figures[position].stats, list(histogram.counts))
+    return counted
+
+
+def _inputs_of(tensor: Tensor, checkpoint: Checkpoint) -> tuple[Input]:
+    """Return what to read for a tensor: its values, with the scale that they never go without."""
+    scaled = checkpoint.always_decoded.get(tensor.name)
+    if scaled:
+        tensor = scaled.decoded()
+    return (Input(tensor, checkpoint.store, in_order=False),)

@@ -61,8 +61,12 @@ def page_data(report: Report, censor: Callable[[str], str]) -> Json:
         "stats": _stats(report.statistics, shown) if report.statistics else {},
         "histograms": _histograms(report.statistics, shown) if report.statistics else [],
         "spreads": [
-            [shown(stack), shown(role), [[layer, _short(std)] for layer, std in by_layer.items()]]
-            for stack, role, by_layer in report.spreads[:_MOST_CHARTS]
+            [
+                shown(spread.stack),
+                shown(spread.role),
+                [[layer, _short(std)] for layer, std in spread.by_layer.items()],
+            ]
+            for spread in report.spreads[:_MOST_CHARTS]
         ],
         "errors": _errors(report.comparison, shown) if report.comparison else {},
         "marks": {
@@ -87,9 +91,9 @@ def _stats(statistics: Statistics, shown: Callable[[str], str]) -> Json:
 def _histograms(statistics: Statistics, shown: Callable[[str], str]) -> list[Any]:
     largest = sorted(statistics.groups or (), key=lambda item: -item[0].parameters)
     return [
-        [shown(group.label), _short(stats.min), _short(stats.max), counts]
-        for group, (stats, counts) in largest
-        if stats and counts and group.parameters
+        [shown(group.label), _short(found.stats.min), _short(found.stats.max), found.histogram]
+        for group, found in largest
+        if found.stats and found.histogram and group.parameters
     ][:_MOST_CHARTS]
 
 

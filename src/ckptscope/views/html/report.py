@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
@@ -54,7 +55,7 @@ def report(
     paths = [*inputs, *(manifest.path for manifest in manifests)]
     folders = FolderCensor(has_graph(manifests), shortened=paths)
     write_whole(path, _page(found, folders).encode(), force)
-    return found._replace(output=str(path))
+    return replace(found, output=str(path))
 
 
 def _page(found: Report, folders: FolderCensor) -> str:

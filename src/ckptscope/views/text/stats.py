@@ -79,8 +79,9 @@ def _fault_count(count: int) -> Span:
 
 
 def _totals(statistics: Statistics) -> Span:
-    read, nan, inf = statistics.tally
-    text = f"{nan:,} NaN and {inf:,} Inf · {read:,} of {len(statistics.tensors):,} tensors read"
-    if nan or inf:
+    tally = statistics.tally
+    read = f"{tally.tensors_read:,} of {len(statistics.tensors):,} tensors read"
+    text = f"{tally.nan:,} NaN and {tally.inf:,} Inf · {read}"
+    if tally.nan or tally.inf:
         return Styled(text, "bold red")
     return text
