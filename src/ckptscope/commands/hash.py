@@ -1,9 +1,8 @@
-"""`hash`: SHA-256 for files and folders."""
+"""Computes the SHA-256 of files and of all that lies in folders, for the command `hash`."""
 
 import os
 import sys
-from contextlib import suppress
-from typing import NamedTuple
+from dataclasses import asdict, dataclass
 
 from ckptscope.core.arguments import checked_arguments
 from ckptscope.core.documents import Json, document
@@ -18,27 +17,41 @@ from ckptscope.sources.session import Session
 from ckptscope.userfiles.checksum_lists import LIST_NAMES, RECORD_VERSION
 
 
-class Hashed(NamedTuple):
+@dataclass(frozen=True)
+class Hashed:
+    """One file's size and hash."""
+
     path: str
     bytes: int
     sha256: str
 
 
 @viewable
-class HashRecord(NamedTuple):
+@dataclass(frozen=True)
+class HashRecord:
+    """The result of `hash`, against which `verify` can check a folder.
+
+    Attributes:
+        files: Each file that was read.
+        revision: The caller's label for this version of them.
+        failures: Why each of the others could not be read.
+    """
+
     files: list[Hashed]
     revision: str | None
     failures: list[CkptscopeError]
 
     @property
     def ok(self) -> bool:
+        """Whether every file was read."""
         return not self.failures
 
     def to_json(self) -> Json:
+        """Return what `--json` prints."""
         return document(
             record_version=RECORD_VERSION,
             revision=self.revision,
-            files=[file._asdict() for file in self.files],
+            files=[asdict(file) for file in self.files],
             failures=[error.to_json() for error in self.failures],
         )
 
@@ -47,52 +60,75 @@ class HashRecord(NamedTuple):
 def hash(
     targets: Targets = ".", *, revision: str | None = None, session: Session | None = None
 ) -> HashRecord:
-    """Paths are relative to a lone folder, and otherwise as they were given."""
+    """Compute the SHA-256 of each file, and of each one under a folder.
+
+    Args:
+        targets: Files, folders or URLs. A folder's own checksum list is left out.
+        revision: A label to keep in the record, such as a commit.
+        session: The threads, messages and connections to use.
+
+    Returns:
+        The record. Its paths are relative to a lone folder, and otherwise as they were given.
+        What can't be found or read is among its `failures`, and doesn't stop the rest.
+    """
     session = session or Session()
+    failures: list[CkptscopeError] = []
+    files = _files_to_hash(targets, session, failures)
+    digests = digest_all([DigestTask(location) for location in files.values()], session)
+
+    hashed = []
+    for path, digest in zip(files, digests, strict=True):
+        if isinstance(digest, Digest):
+            hashed.append(Hashed(path, digest.bytes, digest.hex))
+        else:
+            failures.append(digest)
+    return HashRecord(hashed, revision, failures)
+
+
+def _files_to_hash(
+    targets: Targets, session: Session, failures: list[CkptscopeError]
+) -> dict[str, Location]:
+    """Return the files by their paths in the record, and add what can't be found to `failures`."""
     listed = as_list(targets)
     files: dict[str, Location] = {}
-    failures: list[CkptscopeError] = []
     for target in listed:
         try:
             location, entity = locate(target, session)
             if entity is Entity.FILE:
                 files[_with_slashes(location)] = location
-                continue
-            names, unreadable = location.walk()
-            failures += unreadable
-            children = {name: location.child(name) for name in sorted(names, key=natural_order)}
-            children = {
-                name: child
-                for name, child in children.items()
-                if name not in LIST_NAMES and not _is_our_output(child)
-            }
-            if not children:
-                raise EmptyFolderError(f"{location} holds no files", "name the model's folder")
-            files |= {
-                name if len(listed) == 1 else _with_slashes(child): child
-                for name, child in children.items()
-            }
+            elif len(listed) == 1:
+                files |= _files_under(location, failures)
+            else:
+                found = _files_under(location, failures).values()
+                files |= {_with_slashes(file): file for file in found}
         except CkptscopeError as error:
             failures.append(error)
-    digests = digest_all([DigestTask(location) for location in files.values()], session)
-    hashed = [
-        Hashed(path, *found)
-        for path, found in zip(files, digests, strict=True)
-        if isinstance(found, Digest)
-    ]
-    return HashRecord(
-        hashed, revision, failures + [found for found in digests if not isinstance(found, Digest)]
-    )
+    return files
+
+
+def _files_under(folder: Location, failures: list[CkptscopeError]) -> dict[str, Location]:
+    """Return a folder's files by their paths from there, in natural order."""
+    names, unreadable = folder.walk()
+    failures += unreadable
+    files = {}
+    for name in sorted(names, key=natural_order):
+        file = folder.child(name)
+        if name not in LIST_NAMES and not _is_standard_output(file):
+            files[name] = file
+    if not files:
+        raise EmptyFolderError(f"{folder} holds no files", "name the model's folder")
+    return files
 
 
 def _with_slashes(location: Location) -> str:
     return str(location).replace(os.sep, "/")
 
 
-def _is_our_output(location: Location) -> bool:
-    """In `hash model > model/hashes.txt`, the shell has made that file before we start."""
-    with suppress(OSError, ValueError, AttributeError):
-        return isinstance(location, LocalPath) and os.path.samestat(
-            os.stat(location.path), os.fstat(sys.stdout.fileno())
-        )
-    return False
+def _is_standard_output(file: Location) -> bool:
+    """Return whether the shell sends our output to a file, as in `hash model > model/sums.txt`."""
+    if not isinstance(file, LocalPath):
+        return False
+    try:
+        return os.path.samestat(os.stat(file.path), os.fstat(sys.stdout.fileno()))
+    except (OSError, ValueError, AttributeError):  # the output is closed, or is no real file
+        return False
