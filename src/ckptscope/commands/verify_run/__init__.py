@@ -1,1 +1,1 @@
-"""`verify-run`: the evidence of a speech model's run. Nothing else here knows of audio."""
+"""Checks the files that a speech model's run left behind, for the command `verify-run`."""

@@ -1,110 +1,153 @@
-"""The model's files: present, sound, and the ones expected."""
+"""Checks the model files that a run used: that they are present, sound, and the expected ones."""
 
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import closing
 from fnmatch import fnmatchcase
 
-from ckptscope.commands.verify import find_reference, mismatch
+from ckptscope.commands.references import Hashes, describe_mismatch, find_hashes
 from ckptscope.commands.verify_run.ledger import Ledger
 from ckptscope.core.documents import Json
-from ckptscope.core.findings import Severity
+from ckptscope.core.findings import Finding, Severity
 from ckptscope.core.formatting import some_of
-from ckptscope.formats.declaration import ConventionName
+from ckptscope.formats.contents import Contents
 from ckptscope.formats.lookalikes import is_failed_download
 from ckptscope.formats.probe import HEAD_BYTES
-from ckptscope.formats.registry import claimed_by_name
-from ckptscope.layouts.files import OpenFiles
+from ckptscope.layouts.files import read_headers
+from ckptscope.layouts.names import extension_of
 from ckptscope.layouts.single_file import report_lone_split
 from ckptscope.scan.digests import Digest, DigestTask, digest_all
 from ckptscope.sources.inputs import record_input
 from ckptscope.sources.local import LocalPath
 from ckptscope.sources.session import Session, Target
 
+_CODES_OF_ABSENCE = ("lfs-pointer", "html-page", "missing-shard")
+_MAGIC_BYTES = 4
+
 
 def check_artifacts(
     folder: LocalPath,
-    wanted: list[str],
+    wanted: Sequence[str],
     against: Target | None,
     revision: str,
     ledger: Ledger,
     session: Session,
 ) -> Json:
-    source, reference, _ = (
-        find_reference(folder, against, session) if against else (None, None, False)
-    )
-    expected = {entry.path: entry for entry in reference.files} if reference else {}
-    if reference and reference.revision not in (None, revision):
-        ledger.warnings.append(f"{source} is of revision {reference.revision}, not {revision}")
-    paths = _resolve(folder, wanted, ledger)
+    """Check a model's files, and return what the report says of each.
+
+    Args:
+        folder: The model's folder.
+        wanted: A glob for each file. `a|b` takes the first of those that matches exactly one.
+        against: The hashes that they must have, if any.
+        revision: The one that the run is said to have used.
+        ledger: Takes the failures and warnings.
+        session: The threads and connections to use.
+    """
+    hashes = None
+    if against:
+        hashes = find_hashes(folder, against, session)
+        if hashes.revision not in (None, revision):
+            ledger.warn(f"{hashes.source} is of revision {hashes.revision}, not {revision}")
+
+    paths = _find_files(folder, wanted, ledger)
+    digests = digest_all([DigestTask(folder.child(path)) for path in paths], session)
     artifacts = {}
-    for path, digest in zip(
-        paths, digest_all([DigestTask(folder.child(path)) for path in paths], session), strict=True
-    ):
-        location = folder.child(path)
-        record_input(location.path)  # a cluster may be the one to open it
+    for path, digest in zip(paths, digests, strict=True):
+        file = folder.child(path)
+        record_input(file.path)  # a cluster may be the one to open it
         with ledger.checking("model"):
             if not isinstance(digest, Digest):
                 raise digest
             artifacts[path] = {"bytes": digest.bytes, "sha256": digest.hex}
-            if (
-                claimed := claimed_by_name(path)
-            ) and claimed.convention is ConventionName.LLAMA_CPP:
-                artifacts[path] |= _describe(location, ledger)
-            if reference and path not in expected:
-                ledger.fail("model", f"{source} has no hash for {path}")
-            elif reference and (reason := mismatch(expected[path], digest, location)):
-                ledger.fail("model", f"{location} does not match {source}: {reason}")
+            if extension_of(path) == ".gguf":
+                artifacts[path] |= _check_gguf(file, ledger)
+            if hashes:
+                _check_hash(path, file, digest, hashes, ledger)
     return artifacts
 
 
-def _resolve(folder: LocalPath, wanted: list[str], ledger: Ledger) -> list[str]:
+def _find_files(folder: LocalPath, wanted: Sequence[str], ledger: Ledger) -> list[str]:
+    """Return the path of each wanted file, and fail for those that aren't there."""
     present: list[str] = []
     with ledger.checking("model"):
         present = folder.files()
     paths = []
-    for alternatives in (entry.split("|") for entry in wanted):
-        found = [[path for path in present if fnmatchcase(path, name)] for name in alternatives]
-        if unique := next((matches for matches in found if len(matches) == 1), None):
-            paths += unique
+    for entry in wanted:
+        globs = entry.split("|")
+        for glob in globs:
+            matches = [path for path in present if fnmatchcase(path, glob)]
+            if len(matches) == 1:
+                paths += matches
+                break
         else:
-            rivals = f", and several could stand for it: {some_of(found[-1])}" if found[-1] else ""
-            ledger.fail("model", f"{folder.child(alternatives[0])} is missing{rivals}")
+            message = f"{folder.child(globs[0])} is missing"
+            if matches:
+                message += f", and several could stand for it: {some_of(matches)}"
+            ledger.fail("model", message)
     return paths
 
 
-def _describe(location: LocalPath, ledger: Ledger) -> Json:
-    """Some converters write headers of their own kind, so only a sure loss is a failure."""
-    files = OpenFiles()
-    try:
-        contents = files.read(location)
-    finally:
-        files.close()
+def _check_hash(path: str, file: LocalPath, digest: Digest, hashes: Hashes, ledger: Ledger) -> None:
+    expected = next((entry for entry in hashes.files if entry.path == path), None)
+    if expected is None:
+        ledger.fail("model", f"{hashes.source} has no hash for {path}")
+        return
+    reason = describe_mismatch(expected, digest, file)
+    if reason:
+        ledger.fail("model", f"{file} does not match {hashes.source}: {reason}")
+
+
+def _check_gguf(file: LocalPath, ledger: Ledger) -> Json:
+    """Check a GGUF's header, and return what the report says of it.
+
+    Some converters write headers of their own kind, so only a sure loss is a failure.
+    """
+    contents = read_headers(file)
     report_lone_split(contents)
-    has_odd_types = contents.has("unknown-dtype") or contents.has("malformed")
-    # Under another numbering sizes may be wrong, but offsets and the two float types are not.
-    is_surely_cut = not has_odd_types or any(
-        tensor.storage.offset >= contents.files[0].bytes or tensor.dtype in ("float32", "float16")
-        for tensor in contents.tensors
-        if tensor.storage and not tensor.complete
-    )
     for item in contents.findings:
-        is_cut = (item.code == "truncated" and is_surely_cut) or contents.files[0].bytes < 4
-        is_absent = item.code in ("lfs-pointer", "html-page", "missing-shard")
-        if is_cut or is_absent or (item.code == "unknown-format" and _is_failed_download(location)):
+        if _is_sure_loss(item, contents, file):
             ledger.fail("model", item.message)
         elif item.severity is not Severity.NOTE:
-            ledger.warnings.append(item.message)
-    sizes = Counter[str]()
-    for tensor in contents.tensors:
-        sizes[tensor.dtype] += tensor.bytes
+            ledger.warn(item.message)
     return {
         "architecture": contents.details.get("architecture"),
-        "quantization": contents.details.get("quantization")
-        or max(sizes, key=sizes.__getitem__, default=None),
+        "quantization": contents.details.get("quantization") or _main_dtype(contents),
         "tensor_count": None if contents.partial else len(contents.tensors),
     }
 
 
-def _is_failed_download(location: LocalPath) -> bool:
-    with closing(location.open()) as source:
-        return is_failed_download(source.read_some(0, HEAD_BYTES))
+def _is_sure_loss(item: Finding, contents: Contents, file: LocalPath) -> bool:
+    """Return whether a finding proves that some of a file is not there."""
+    if item.code in _CODES_OF_ABSENCE or contents.files[0].bytes < _MAGIC_BYTES:
+        return True
+    if item.code == "truncated":
+        return _is_surely_truncated(contents)
+    if item.code == "unknown-format":
+        with closing(file.open()) as source:
+            return is_failed_download(source.read_some(0, HEAD_BYTES))
+    return False
+
+
+def _is_surely_truncated(contents: Contents) -> bool:
+    """Return whether a file is too short even if its writer numbers the types in another way.
+
+    Sizes may then be wrong, but offsets and the two float types are not.
+    """
+    has_odd_types = contents.has("unknown-dtype") or contents.has("malformed")
+    if not has_odd_types:
+        return True
+    for tensor in contents.tensors:
+        if tensor.storage is None or tensor.complete:
+            continue
+        starts_past_the_end = tensor.storage.offset >= contents.files[0].bytes
+        if starts_past_the_end or tensor.dtype in ("float32", "float16"):
+            return True
+    return False
+
+
+def _main_dtype(contents: Contents) -> str | None:
+    """Return the dtype that takes up the most bytes."""
+    sizes: Counter[str] = Counter()
+    for tensor in contents.tensors:
+        sizes[tensor.dtype] += tensor.bytes
+    return max(sizes, key=lambda dtype: sizes[dtype], default=None)

@@ -1,13 +1,15 @@
-"""`verify-run`: checks a speech model's run, and writes its report."""
+"""Runs every check on a speech model's run, and writes its report and its joined audio."""
 
 import json
 import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from ckptscope.commands.verify_run.artifacts import check_artifacts
 from ckptscope.commands.verify_run.audio import check_audio
-from ckptscope.commands.verify_run.ledger import Failure, Ledger, check_sequence, find_chunks
+from ckptscope.commands.verify_run.chunks import check_text
+from ckptscope.commands.verify_run.ledger import Failure, Ledger
 from ckptscope.commands.verify_run.process import check_process
 from ckptscope.core.arguments import checked_arguments
 from ckptscope.core.documents import Json, document
@@ -25,19 +27,33 @@ _QUALITY = "Only the path's completeness was verified; the response's meaning wa
 
 
 @viewable
-class Run(NamedTuple):
-    report: Json | None  # None after any failure
+@dataclass(frozen=True)
+class Run:
+    """The result of `verify_run`.
+
+    Attributes:
+        report: What was written as the report; None after any failure.
+        failures: All that is wrong with the run.
+        warnings: What is odd about it, and fails nothing.
+        written: The paths of the joined WAV and the report, if they were written.
+    """
+
+    report: Json | None
     failures: list[Failure]
     warnings: list[str]
     written: list[str]
 
     @property
     def ok(self) -> bool:
+        """Whether every check passed."""
         return not self.failures
 
     def to_json(self) -> Json:
-        failures = [failure._asdict() for failure in self.failures]
-        return self.report or document(status="failed", failures=failures, warnings=self.warnings)
+        """Return what `--json` prints."""
+        if self.report:
+            return self.report
+        failures = [asdict(failure) for failure in self.failures]
+        return document(status="failed", failures=failures, warnings=self.warnings)
 
 
 @checked_arguments
@@ -61,29 +77,57 @@ def verify_run(
     preset: Target = "minicpm-o",
     session: Session | None = None,
 ) -> Run:
-    """Writes the joined WAV and the report if every check passes, and neither otherwise."""
-    session, rules, ledger = session or Session(), read_run_preset(preset), Ledger()
-    if expected_placement not in rules.placements:
-        raise UsageError(
-            f"the preset has no placement {expected_placement}",
-            f"choose {' or '.join(rules.placements)}",
-        )
-    if os.path.realpath(merged_wav) == os.path.realpath(report):
-        raise UsageError(
-            f"{report} is named for both outputs", "give the WAV and the report a file each"
-        )
+    """Check that a speech model's run was complete, and write its joined audio and its report.
 
-    given = {"runtime_binary": runtime_bin, "input_image": input_image, "input_audio": input_audio}
+    Both are written if every check passes, and neither otherwise.
+
+    Args:
+        output_dir: The run's output, with its `round_NNN` folders.
+        run_log: Its log.
+        runtime_bin: The program that ran.
+        model_dir: The model's files.
+        model_revision: The model's revision, for the report.
+        input_image: The image that the run was given.
+        input_audio: The audio that the run was given.
+        merged_wav: Where to write the joined audio.
+        report: Where to write the report, as JSON.
+        platform_label: Where it ran, for the report.
+        expected_placement: Which of the preset's sets of markers the log must have.
+        process_profile: A JSON file with the run's `exit_code`, for a log that has no exit status.
+        round_number: The round to verify.
+        against: Hashes that the model's files must match, as for `verify`.
+        preset: What the model needs: the name of a built-in preset, or a TOML file.
+        session: The threads, messages and connections to use.
+
+    Returns:
+        The report, or every failure. A file of the run that can't be read is a failure.
+
+    Raises:
+        AccessError: The preset or the hashes can't be read, or an output can't be written.
+        UsageError: The preset has no such placement, or an output would replace another file
+            that is named here.
+    """
+    session = session or Session()
+    rules = read_run_preset(preset)
+    if expected_placement not in rules.placements:
+        hint = f"choose {' or '.join(rules.placements)}"
+        raise UsageError(f"the preset has no placement {expected_placement}", hint)
+    if os.path.realpath(merged_wav) == os.path.realpath(report):
+        hint = "give the WAV and the report a file each"
+        raise UsageError(f"{report} is named for both outputs", hint)
+
+    ledger = Ledger()
     artifacts = check_artifacts(
         _local(model_dir), listed(rules.files), against, model_revision, ledger, session
     )
-    hashes = _hash_inputs(given, ledger, session)
+    inputs = {"runtime_binary": runtime_bin, "input_image": input_image, "input_audio": input_audio}
+    input_hashes = _hash_inputs(inputs, ledger, session)
     profile = None if process_profile is None else _local(process_profile)
     process = check_process(_local(run_log), profile, rules, expected_placement, ledger)
     speech = check_audio(_local(output_dir), rules.audio, round_number, ledger)
-    text = _check_text(_local(output_dir), rules.text.chunk, round_number, ledger)
+    text = check_text(_local(output_dir), rules.text.chunk, round_number, ledger)
     if ledger.failures:
-        return Run(None, ledger.failures, ledger.warnings, [])
+        return Run(None, ledger.failures, ledger.warnings, written=[])
 
     facts = document(
         scope=f"{rules.scope}, on {platform_label}",
@@ -96,31 +140,24 @@ def verify_run(
         response_text=text,
         warnings=ledger.warnings,
     )
-    facts = facts | hashes | speech.facts | process
-    outputs = {
-        Path(merged_wav): speech.wav,
-        Path(report): json.dumps(facts, indent=2).encode() + b"\n",
-    }
-    with staged(force=True) as staging:
-        for path, data in outputs.items():
-            with staging.create(path) as file:
-                file.write(data)
-    return Run(facts, [], ledger.warnings, list(map(str, outputs)))
+    facts |= input_hashes | speech.facts | process
+    report_text = json.dumps(facts, indent=2) + "\n"
+    outputs = {Path(merged_wav): speech.wav, Path(report): report_text.encode()}
+    _write_all_or_none(outputs)
+    return Run(facts, [], ledger.warnings, written=[str(path) for path in outputs])
 
 
 def _local(path: Target) -> LocalPath:
     return LocalPath(os.fspath(path))
 
 
-def _hash_inputs(given: dict[str, Target], ledger: Ledger, session: Session) -> Json:
-    for path in given.values():
+def _hash_inputs(inputs: Mapping[str, Target], ledger: Ledger, session: Session) -> Json:
+    """Return the report's `NAME_sha256` for each file that went into the run."""
+    for path in inputs.values():
         record_input(path)  # a cluster may be the one to open it
+    digests = digest_all([DigestTask(_local(path)) for path in inputs.values()], session)
     hashes = {}
-    for name, digest in zip(
-        given,
-        digest_all([DigestTask(_local(path)) for path in given.values()], session),
-        strict=True,
-    ):
+    for name, digest in zip(inputs, digests, strict=True):
         if isinstance(digest, Digest):
             hashes[f"{name}_sha256"] = digest.hex
         else:
@@ -128,14 +165,8 @@ def _hash_inputs(given: dict[str, Target], ledger: Ledger, session: Session) -> 
     return hashes
 
 
-def _check_text(root: LocalPath, template: str, round_number: int, ledger: Ledger) -> str:
-    chunks = find_chunks(root, template, round_number, "text", ledger)
-    # Only the first round is known to count its text from 0.
-    check_sequence(chunks, min(chunks.files, default=0) if round_number else 0, "text", ledger)
-    text = ""
-    with ledger.checking("text"):
-        # Joined as bytes: a chunk may end in the middle of a character.
-        text = b"".join(map(ledger.read, chunks.files.values())).decode(errors="replace").strip()
-        if chunks.files and not text:
-            ledger.fail("text", f"the text chunks in {chunks.folder} are empty")
-    return text
+def _write_all_or_none(outputs: Mapping[Path, bytes]) -> None:
+    with staged(force=True) as staging:
+        for path, data in outputs.items():
+            with staging.create(path) as file:
+                file.write(data)

@@ -14,7 +14,7 @@ def print_run(screen: Screen, run: Run) -> None:
     if run.report is None:
         count = plural(len(run.failures), "failure")
         screen.line(Styled("failed: ", "bold red"), f"{count}; nothing was written")
-        screen.facts([(check, message) for check, message in run.failures], "  ")
+        screen.facts([(failure.check, failure.message) for failure in run.failures], "  ")
     else:
         screen.line(Styled(run.report["status"], "bold green"))
         facts: Facts = [
