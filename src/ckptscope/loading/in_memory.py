@@ -1,7 +1,7 @@
-"""A state dict in memory as a target: any mapping of names to arrays or torch tensors."""
+"""Reads a state dict in memory as a checkpoint: any mapping of names to arrays or torch tensors."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from functools import partial
 from itertools import count
 from math import prod
@@ -18,80 +18,115 @@ from ckptscope.formats.registry import IN_MEMORY
 from ckptscope.sources.base import Source
 
 _LABEL = "<in memory>"
-_numbers = count()  # two mappings may meet in one store, and need addresses of their own
+_PLAIN_VALUE = str | int | float
+_serial_numbers = count()  # two mappings may meet in one store, and need addresses of their own
+
+
+def read_mapping(mapping: Mapping[Any, Any]) -> Contents:
+    """List a mapping's arrays under dotted names, and keep its plain values as metadata.
+
+    Raises:
+        DamageError: It is nested too deeply, as one that holds itself is.
+    """
+    reader = _MappingReader()
+    reader.add_entries(mapping, prefix="")
+    return reader.contents
+
+
+class _MappingReader:
+    """Fills one `Contents`. Arrays that are the same in memory get one storage, as tied ones do."""
+
+    def __init__(self) -> None:
+        self.contents = Contents(_LABEL)
+        self.contents.format = IN_MEMORY.name
+        self._file = f"{_LABEL} {next(_serial_numbers)}"
+        self._storages: dict[Hashable, Storage] = {}
+
+    def add_entries(self, mapping: Mapping[Any, Any], prefix: str) -> None:
+        if prefix.count(".") > MAX_DEPTH:
+            raise over_limit(_LABEL, f"entries nested more than {MAX_DEPTH} deep")
+        for key, value in mapping.items():
+            self._add_entry(f"{prefix}{key}", value)
+
+    def _add_entry(self, name: str, value: Any) -> None:
+        if _is_nested_sequence(value):
+            value = dict(enumerate(value))
+        if isinstance(value, Mapping):
+            self.contents.entries.add(name)
+            self.add_entries(value, prefix=f"{name}.")
+        elif hasattr(value, "shape") and hasattr(value, "dtype"):
+            self.contents.add(self._tensor_of(name, value))
+        elif value is None or isinstance(value, _PLAIN_VALUE):
+            self.contents.metadata[name] = value
+
+    def _tensor_of(self, name: str, value: Any) -> Tensor:
+        identity: Hashable
+        if hasattr(value, "data_ptr"):
+            array = _as_dense_torch(value)
+            identity = _identity_in_torch(array)
+        else:
+            array = _as_native_numpy(value)
+            identity = id(value)
+
+        dtype_name = str(array.dtype).removeprefix("torch.")
+        dtype = DTYPES.get(dtype_name)
+        shape = tuple(array.shape)
+        if dtype is None or dtype.block_elements > 1 or getattr(array, "is_meta", False):
+            return Tensor(name, dtype or DType(dtype_name), shape)  # its values can't be read
+
+        if identity not in self._storages:
+            address = Address(self._file, embedded=len(self._storages))
+            self.contents.openers[address] = partial(_ArrayBytes, address, array, dtype.block_bytes)
+            self._storages[identity] = Storage(address, 0, dtype.bytes_for(prod(shape)))
+        return Tensor(name, dtype, shape, self._storages[identity])
 
 
 class _ArrayBytes(Source):
     """An array's elements in row-major order. One on a GPU is copied over a chunk at a time."""
 
-    def __init__(self, address: Address, array: Any, itemsize: int) -> None:
-        super().__init__(address, prod(array.shape) * itemsize)
-        self._flat, self._itemsize = array.reshape(-1), itemsize
+    def __init__(self, address: Address, array: Any, item_bytes: int) -> None:
+        super().__init__(address, prod(array.shape) * item_bytes)
+        self._elements = array.reshape(-1)
+        self._item_bytes = item_bytes
 
     def _read(self, offset: int, length: int) -> bytes:
-        size = self._itemsize
-        part = self._flat[offset // size : -(-(offset + length) // size)]
-        if not isinstance(part, np.ndarray):
-            torch = sys.modules["torch"]
-            part = torch.empty(part.shape, dtype=part.dtype).copy_(part).view(torch.uint8).numpy()
-        return bytes(part.tobytes()[offset % size :][:length])
+        first, skipped_bytes = divmod(offset, self._item_bytes)
+        last = (offset + length - 1) // self._item_bytes
+        data = _bytes_of(self._elements[first : last + 1])
+        return data[skipped_bytes : skipped_bytes + length]
 
 
-def read_mapping(mapping: Mapping[Any, Any]) -> Contents:
-    contents = Contents(_LABEL)
-    contents.format = IN_MEMORY.name
-    _add_entries(mapping, "", contents, f"{_LABEL} {next(_numbers)}", {})
-    return contents
+def _bytes_of(elements: Any) -> bytes:
+    if isinstance(elements, np.ndarray):
+        return elements.tobytes()
+    torch = sys.modules["torch"]
+    on_cpu = torch.empty(elements.shape, dtype=elements.dtype).copy_(elements)
+    return bytes(on_cpu.view(torch.uint8).numpy().tobytes())  # NumPy lacks some of torch's types
 
 
-def _add_entries(
-    mapping: Mapping[Any, Any],
-    prefix: str,
-    contents: Contents,
-    file: str,
-    storages: dict[object, Storage],
-) -> None:
-    if prefix.count(".") > MAX_DEPTH:
-        raise over_limit(_LABEL, f"entries nested more than {MAX_DEPTH} deep")
-    for key, value in mapping.items():
-        name = f"{prefix}{key}"
-        if isinstance(value, list | tuple) and not all(
-            isinstance(item, str | int | float) for item in value
-        ):
-            value = dict(enumerate(value))
-        if isinstance(value, Mapping):
-            contents.entries.add(name)
-            _add_entries(value, name + ".", contents, file, storages)
-        elif hasattr(value, "shape") and hasattr(value, "dtype"):
-            contents.add(_tensor(name, value, contents, file, storages))
-        elif value is None or isinstance(value, str | int | float):
-            contents.metadata[name] = value
+def _is_nested_sequence(value: Any) -> bool:
+    """Return whether a value is a list or a tuple that holds more than plain values."""
+    if not isinstance(value, list | tuple):
+        return False
+    return not all(isinstance(item, _PLAIN_VALUE) for item in value)
 
 
-def _tensor(
-    name: str, value: Any, contents: Contents, file: str, storages: dict[object, Storage]
-) -> Tensor:
-    if hasattr(value, "data_ptr"):  # torch's
-        value = value.dequantize() if value.is_quantized else value.detach()
-        value = value.to_dense() if str(value.layout) != "torch.strided" else value
-        identity: object = (
-            value.data_ptr(),
-            value.stride(),
-            value.shape,
-            value.dtype,
-            value.device,
-            value.is_conj(),
-            value.is_neg(),
-        )
-    else:
-        identity, value = id(value), np.asarray(value)
-        value = value.astype(value.dtype.newbyteorder("="), copy=False)
-    dtype_name = str(value.dtype).removeprefix("torch.")
-    dtype, shape = DTYPES.get(dtype_name), tuple(value.shape)
-    if dtype is None or dtype.block_elements > 1 or getattr(value, "is_meta", False):
-        return Tensor(name, dtype or DType(dtype_name), shape)
-    if identity not in storages:
-        address = Address(file, embedded=len(storages))
-        contents.openers[address] = partial(_ArrayBytes, address, value, dtype.block_bytes)
-        storages[identity] = Storage(address, 0, dtype.bytes_for(prod(shape)))
-    return Tensor(name, dtype, shape, storages[identity])
+def _as_dense_torch(tensor: Any) -> Any:
+    if tensor.is_quantized:
+        return tensor.dequantize()
+    if str(tensor.layout) != "torch.strided":
+        return tensor.detach().to_dense()
+    return tensor.detach()
+
+
+def _identity_in_torch(tensor: Any) -> Hashable:
+    """Return what two of torch's tensors have in common only if they are the same values."""
+    place = (tensor.device, tensor.data_ptr())
+    view = (tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
+    return place, view
+
+
+def _as_native_numpy(value: Any) -> Any:
+    """Return an array in this machine's byte order."""
+    array = np.asarray(value)
+    return array.astype(array.dtype.newbyteorder("="), copy=False)

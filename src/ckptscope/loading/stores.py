@@ -1,48 +1,71 @@
-"""The names that models go by in a hub cache and in an Ollama store, whose paths are hashes."""
+"""Finds the names that models go by in a hub cache or an Ollama store, whose paths are hashes."""
 
 import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 
 from ckptscope.core.errors import AccessError
 from ckptscope.layouts.companions import UNREADABLE, Companions
 from ckptscope.sources.local import LocalPath
 from ckptscope.sources.location import Location
 
-_CACHED = r"(?:^|/)models--(?P<repository>[^/]+)/snapshots/[^/]+/(?P<file>.+)"
+# These are compiled on first use, since few listings need them.
+_IN_HUB_CACHE = r"(?:^|/)models--(?P<repository>[^/]+)/snapshots/[^/]+/(?P<file>.+)"
 _OLLAMA_DEFAULTS = r"^registry\.ollama\.ai/(library/)?"
 _MOST_MANIFESTS = 10_000
 
 
-def real_names(locations: Sequence[Location]) -> dict[str, str]:
-    """By path, for the files that lie in such a store."""
-    blobs = [item for item in locations if item.name.startswith("sha256-") and not item.remote]
-    tags = {
-        digest: names
-        for folder in {blob.parent for blob in blobs}
-        for digest, names in _ollama_tags(folder).items()
-    }
-    names = {str(blob): ", ".join(tags[blob.name]) for blob in blobs if blob.name in tags}
-    for location in (item for item in locations if "models--" in str(item)):
-        if cached := re.search(_CACHED, str(location).replace(os.sep, "/")):
-            names[str(location)] = f"{cached['repository'].replace('--', '/')}/{cached['file']}"
+def real_names(files: Sequence[Location]) -> dict[str, str]:
+    """Return, by path, the name of each of these files that lies in such a store."""
+    return _ollama_names(files) | _hub_cache_names(files)
+
+
+def _hub_cache_names(files: Sequence[Location]) -> dict[str, str]:
+    """Name each file of a hub cache as `owner/repository/file`."""
+    names = {}
+    for path in map(str, files):
+        if "models--" not in path:
+            continue
+        cached = re.search(_IN_HUB_CACHE, path.replace(os.sep, "/"))
+        if cached:
+            repository = cached["repository"].replace("--", "/")
+            names[path] = f"{repository}/{cached['file']}"
     return names
 
 
-def _ollama_tags(blobs: Location) -> dict[str, list[str]]:
-    """By a blob's name, the models that use it. Each has a manifest, at `host/owner/name/tag`."""
-    folder = LocalPath(os.path.join(os.path.dirname(os.path.abspath(blobs)), "manifests"))
-    tags: dict[str, list[str]] = defaultdict(list)
-    with suppress(AccessError):
-        for path in sorted(folder.walk()[0])[:_MOST_MANIFESTS]:
-            model, _, tag = re.sub(_OLLAMA_DEFAULTS, "", path).rpartition("/")
-            try:
-                layers = Companions(folder.child(path)).json(tag).get("layers")
-            except UNREADABLE:
-                continue  # its blobs go by their paths
-            for layer in layers if isinstance(layers, list) else ():
-                if isinstance(layer, dict):
-                    tags[str(layer.get("digest")).replace(":", "-")].append(f"{model}:{tag}")
-    return tags
+def _ollama_names(files: Sequence[Location]) -> dict[str, str]:
+    """Name each of Ollama's blobs after the models that use it."""
+    blobs = [file for file in files if file.name.startswith("sha256-") and not file.remote]
+    models: dict[str, list[str]] = {}
+    for folder in {blob.parent for blob in blobs}:
+        models |= _models_by_blob(folder)
+    return {str(blob): ", ".join(models[blob.name]) for blob in blobs if blob.name in models}
+
+
+def _models_by_blob(blobs_folder: Location) -> dict[str, list[str]]:
+    """Return the models that use each blob. A model's manifest lies at `host/owner/name/tag`."""
+    store = os.path.dirname(os.path.abspath(blobs_folder))
+    manifests = LocalPath(os.path.join(store, "manifests"))
+    try:
+        paths, _ = manifests.walk()
+    except AccessError:
+        return {}
+    models = defaultdict(list)
+    for path in sorted(paths)[:_MOST_MANIFESTS]:
+        model, _, tag = re.sub(_OLLAMA_DEFAULTS, "", path).rpartition("/")
+        for blob in _blobs_in(manifests.child(path)):
+            models[blob].append(f"{model}:{tag}")
+    return models
+
+
+def _blobs_in(manifest: Location) -> list[str]:
+    """Return the file names of the layers that one of Ollama's manifests lists."""
+    try:
+        layers = Companions(manifest).json(manifest.name).get("layers")
+    except UNREADABLE:
+        return []  # its blobs go by their paths
+    if not isinstance(layers, list):
+        return []
+    digests = [str(layer.get("digest")) for layer in layers if isinstance(layer, dict)]
+    return [digest.replace(":", "-") for digest in digests]
