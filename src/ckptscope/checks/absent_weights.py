@@ -11,7 +11,6 @@ from ckptscope.core.formatting import clip, some_of
 from ckptscope.core.rules import Failed, Passed, Result, rule
 from ckptscope.core.shapes import Shape
 from ckptscope.core.tensors import Tensor, Wrapped, stored_bytes
-from ckptscope.formats.declaration import ConventionName
 from ckptscope.formats.registry import CONFIG
 from ckptscope.formats.unread import UNREAD, is_unread
 from ckptscope.layouts.discovery import TRAINER_STATE, claims_to_be_weights
@@ -45,7 +44,7 @@ class _ListArray:
 
 def _must_give_weights(subject: Subject) -> bool:
     checkpoint = subject.checkpoint
-    if checkpoint.format.convention is ConventionName.ONNX or checkpoint.format is CONFIG:
+    if subject.model.convention.may_lack_weights or checkpoint.format is CONFIG:
         return False
     # Damage says itself why tensors are missing.
     return not any(item.is_damage for item in checkpoint.manifest.findings)

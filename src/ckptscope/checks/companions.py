@@ -6,7 +6,6 @@ from functools import partial
 from ckptscope.checks.subject import Subject
 from ckptscope.core.errors import DamageError
 from ckptscope.core.rules import Passed, Result, Skipped, rule
-from ckptscope.formats.declaration import ConventionName
 from ckptscope.layouts.discovery import TRAINER_STATE
 from ckptscope.layouts.names import loader_name
 
@@ -72,7 +71,7 @@ def _why_not_described(subject: Subject) -> str | None:
     has_empty_tensors = any(item.code == "empty-tensors" for item in checkpoint.manifest.findings)
     if contents.partial or contents.promised or has_empty_tensors:
         return "some tensors are missing"
-    if checkpoint.format.convention is ConventionName.LLAMA_CPP:
+    if subject.model.convention.is_self_describing:
         return None
     if "config.json" in checkpoint.companions.forbidden:
         return "the server refuses access to config.json, if it has one"

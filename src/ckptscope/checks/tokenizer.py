@@ -11,7 +11,6 @@ from ckptscope.core.errors import DamageError
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.core.manifest import LongArray
 from ckptscope.core.rules import Failed, Passed, Result, Skipped, rule
-from ckptscope.formats.declaration import ConventionName
 from ckptscope.model.model import Model
 from ckptscope.model.settings.config import from_config
 from ckptscope.model.settings.record import Settings
@@ -32,7 +31,7 @@ _GENERATES = re.compile(r"CausalLM|LMHead")
 
 
 def _has_own_vocabulary(subject: Subject) -> bool:
-    return subject.checkpoint.format.convention is ConventionName.LLAMA_CPP
+    return subject.model.convention.is_self_describing
 
 
 def _embedding_rows(model: Model) -> int:

@@ -48,8 +48,8 @@ def _weights(subject: Subject) -> list[Tensor]:
     packed = {weight.packed.name for weight in model.quantization.weights}
 
     def holds_codes(tensor: Tensor) -> bool:
-        is_narrow_in_graph = tensor.graph is not None and tensor.dtype.bits <= 8
-        return tensor.complete and (tensor.name in packed or is_narrow_in_graph)
+        is_quantized = tensor.name in packed or model.convention.may_hold_codes(tensor)
+        return is_quantized and tensor.complete
 
     weights = []
     for whole in values.tensors:

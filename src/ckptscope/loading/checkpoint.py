@@ -14,7 +14,7 @@ from ckptscope.formats.registry import declared
 from ckptscope.layouts.companions import Companions
 from ckptscope.layouts.files import OpenFiles
 from ckptscope.layouts.layout import Composite
-from ckptscope.loading.header_findings import header_findings, misstated_parameters
+from ckptscope.loading.header_findings import header_findings
 from ckptscope.loading.manifests import prefix_of, select
 from ckptscope.loading.options import Loading
 from ckptscope.model.model import Model
@@ -241,8 +241,7 @@ class Checkpoint:
     def _find_faults(self, weights: Sequence[Tensor]) -> Iterator[Finding]:
         """Yield what the readers found wrong, and what the headers show of how it was saved."""
         yield from self.contents.findings
-        yield from header_findings(self.contents, weights)
-        yield from misstated_parameters(self.contents, self.model.recounts)
+        yield from header_findings(self.model, weights)
         if self.model.config_fault:
             yield unread_config(self.contents.label, self.model.config_fault)
 

@@ -1,15 +1,16 @@
 """Rules that need only the headers, and so are run for every command: how a model was saved."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ckptscope.core.findings import Finding
 from ckptscope.core.formatting import plural, size_text, some_of
-from ckptscope.core.manifest import Recount, RecountKind
-from ckptscope.core.rules import Failed, Passed, Result, rule, run_rules
+from ckptscope.core.manifest import RecountKind
+from ckptscope.core.rules import Failed, Passed, Result, rule, rules_in, run_rules
 from ckptscope.core.tensors import Storage, Tensor, elements_in
 from ckptscope.formats.contents import Contents
+from ckptscope.model.model import Model
 from ckptscope.model.names import WRAPPERS, has_row_for_each_token, leading_wrappers
 from ckptscope.model.training.summary import describe_zero_3
 
@@ -19,25 +20,22 @@ _LEAST_WASTE = 4096  # bytes
 class Headers(NamedTuple):
     """What the readers found, with the model's own tensors among all that the file holds."""
 
-    contents: Contents
-    weights: Sequence[Tensor] = ()
-    recounts: Mapping[str, Recount] = {}
+    model: Model
+    weights: Sequence[Tensor]
+
+    @property
+    def contents(self) -> Contents:
+        """All that the files hold."""
+        return self.model.contents
 
 
-def header_findings(contents: Contents, weights: Sequence[Tensor]) -> list[Finding]:
-    """Return the signs of a faulty save. `weights` are the model's own tensors."""
-    rules = (wrapper_prefix, gathered_weights, storage_size)
-    return run_rules(rules, Headers(contents, weights), contents.label).findings
-
-
-def misstated_parameters(contents: Contents, recounts: Mapping[str, Recount]) -> list[Finding]:
-    """Return a finding if an index states another number of parameters than its shards hold."""
-    headers = Headers(contents, recounts=recounts)
-    return run_rules([total_parameters], headers, contents.label).findings
+def header_findings(model: Model, weights: Sequence[Tensor]) -> list[Finding]:
+    """Return the signs of a faulty save. `weights` are the model's own tensors, as stored."""
+    return run_rules(rules_in(globals()), Headers(model, weights), model.contents.label).findings
 
 
 @rule("plain-names", code="wrapper-prefix", when=lambda headers: headers.weights)
-def wrapper_prefix(headers: Headers) -> Iterator[Result]:
+def plain_names(headers: Headers) -> Iterator[Result]:
     """Names should be the model's own, without what DDP, FSDP or `torch.compile` add."""
     names = [tensor.name for tensor in headers.weights]
     leading = leading_wrappers(names[0])
@@ -56,11 +54,15 @@ def wrapper_prefix(headers: Headers) -> Iterator[Result]:
     yield Passed()
 
 
-@rule("gathered-weights", code="empty-tensors")
+@rule(
+    "gathered-weights",
+    code="empty-tensors",
+    when=lambda headers: not headers.model.convention.may_lack_weights,
+)
 def gathered_weights(headers: Headers) -> Iterator[Result]:
     """Weights must not be the empty stand-ins that a sharded trainer keeps on each rank."""
     weights = headers.weights
-    empty = [tensor.name for tensor in weights if tensor.shape == (0,) and tensor.graph is None]
+    empty = [tensor.name for tensor in weights if tensor.shape == (0,)]
     has_empty_weight = any(name.endswith("weight") for name in empty)
     is_mostly_empty = len(empty) > 1 and 2 * len(empty) > len(weights)
     if not (has_empty_weight or is_mostly_empty):
@@ -121,7 +123,7 @@ def _has_comparable_total(headers: Headers) -> bool:
     if "shards" not in contents.details or contents.findings:
         return False
     # Writers differ over how those count.
-    return all(item.kind is RecountKind.BUFFER for item in headers.recounts.values())
+    return all(item.kind is RecountKind.BUFFER for item in headers.model.recounts.values())
 
 
 @rule("total-parameters", code="index-mismatch", when=_has_comparable_total)
@@ -142,4 +144,5 @@ def total_parameters(headers: Headers) -> Iterator[Result]:
 
 def _may_be_buffer(tensor: Tensor, headers: Headers) -> bool:
     name = tensor.name
-    return name in headers.recounts or not name.endswith(("weight", "bias")) or "correction" in name
+    is_named_as_parameter = name.endswith(("weight", "bias")) and "correction" not in name
+    return name in headers.model.recounts or not is_named_as_parameter

@@ -20,6 +20,7 @@ class LlamaCpp(Convention):
 
     settings_source = "its metadata"
     is_converted = True
+    is_self_describing = True
 
     def describing_files(self, companions: Companions) -> Companions:
         return Companions(None)

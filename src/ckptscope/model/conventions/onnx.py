@@ -23,6 +23,7 @@ class OnnxExport(Convention):
     """A graph, whose tensors are the source model's parameters and the exporter's constants."""
 
     is_exported = True
+    may_lack_weights = True
     unquantized_dtypes = Convention.unquantized_dtypes | {"int32", "bool"}  # indexes and masks
 
     def parameters_in(self, weight: "Weight", in_torch_layout: bool = True) -> "list[Weight]":
@@ -40,6 +41,9 @@ class OnnxExport(Convention):
                     step = step._replace(detail="to torch's layout")
                 parameters.append(parameter.rearranged(step) if step else parameter)
         return parameters
+
+    def may_hold_codes(self, tensor: Tensor) -> bool:
+        return tensor.dtype.bits <= 8
 
     def may_be_all_zero(self, tensor: Tensor) -> bool:
         graph = tensor.graph

@@ -42,12 +42,16 @@ class Convention:
         is_converted: Whether a converter renames and changes the weights by rules of its own, so
             that neither their names nor the settings are PyTorch's.
         is_exported: Whether the weights lie in a graph, among constants that an exporter made.
+        is_self_describing: Whether the file itself holds the settings and the tokenizer.
+        may_lack_weights: Whether a sound file may hold no weights, as a graph may.
         unquantized_dtypes: Types that are no sign of a quantization scheme.
     """
 
     settings_source = "config.json"
     is_converted = False
     is_exported = False
+    is_self_describing = False
+    may_lack_weights = False
     unquantized_dtypes = frozenset({"float16", "bfloat16", "float32", "int64"})
 
     def describing_files(self, companions: Companions) -> Companions:
@@ -112,6 +116,10 @@ class Convention:
             metadata: That file's.
         """
         return iter(())
+
+    def may_hold_codes(self, tensor: Tensor) -> bool:
+        """Return whether a tensor may be a quantized weight, though no scheme was found for it."""
+        return False
 
     def may_be_all_zero(self, tensor: Tensor) -> bool:
         """Return whether the framework itself leaves such a matrix of zeros in a sound file."""
