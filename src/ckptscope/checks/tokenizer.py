@@ -9,8 +9,8 @@ from ckptscope.checks.config.architectures import skips
 from ckptscope.checks.subject import Subject, shared
 from ckptscope.core.errors import DamageError
 from ckptscope.core.formatting import plural, some_of
-from ckptscope.core.manifest import LongArray
 from ckptscope.core.rules import Failed, Passed, Result, Skipped, rule
+from ckptscope.formats.gguf.fields import array_length
 from ckptscope.model.model import Model
 from ckptscope.model.settings.config import from_config
 from ckptscope.model.settings.record import Settings
@@ -229,7 +229,7 @@ def special_tokens(subject: Subject) -> Iterator[Result]:
 def token_list(subject: Subject) -> Iterator[Result]:
     """A GGUF must list a token for each row of its embedding, the special ones among them."""
     settings = subject.model.settings
-    count = _length_of(settings.values.get("tokens"))
+    count = array_length(settings.values.get("tokens"))
     rows = _embedding_rows(subject.model)
     if not (count and rows):
         yield Skipped("its tokens, since it lacks a token list or an embedding")
@@ -240,11 +240,3 @@ def token_list(subject: Subject) -> Iterator[Result]:
         counts = f"{tokens} against {plural(rows, 'row')} in the embedding"
         yield Failed(f"it lists {counts}, so llama.cpp will refuse it")
     yield Passed(f"its {tokens} and special ids against the embedding")
-
-
-def _length_of(array: object) -> int:
-    if isinstance(array, LongArray):
-        return array.length
-    if isinstance(array, list):
-        return len(array)
-    return 0

@@ -1,7 +1,7 @@
-"""The typed values of a GGUF header."""
+"""Reads the typed values of a GGUF header: numbers, strings and arrays."""
 
 from array import array
-from struct import Struct
+from struct import Struct, calcsize
 from typing import Any
 
 from ckptscope.core.errors import malformed, over_limit
@@ -10,14 +10,15 @@ from ckptscope.core.manifest import LongArray
 from ckptscope.sources.base import Source
 from ckptscope.sources.cursor import Cursor
 
-_STRING, _ARRAY = 8, 9
+_FLOAT32, _STRING, _ARRAY = 6, 8, 9
+# By a type's id: its name, and its code for `struct` if it is a number.
 _TYPES = {
     0: ("uint8", "B"), 1: ("int8", "b"), 2: ("uint16", "H"), 3: ("int16", "h"),
-    4: ("uint32", "I"), 5: ("int32", "i"), 6: ("float32", "f"), 7: ("bool", "?"),
+    4: ("uint32", "I"), 5: ("int32", "i"), _FLOAT32: ("float32", "f"), 7: ("bool", "?"),
     _STRING: ("string", ""), _ARRAY: ("array", ""),
     10: ("uint64", "Q"), 11: ("int64", "q"), 12: ("float64", "d"),
 }  # fmt: skip
-_LONGEST_KEPT = 32
+_LONGEST_KEPT = 32  # items; of a longer array, only the first few are kept
 _FIRST_ITEMS = 8
 _MOST_ITEMS = 10_000_000  # of those that must be walked one by one
 
@@ -25,81 +26,114 @@ _MOST_ITEMS = 10_000_000  # of those that must be walked one by one
 class Fields:
     """Reads values one after another, in the file's byte order and with its width of counts."""
 
-    def __init__(self, source: Source, position: int, order: str, version: int) -> None:
+    def __init__(self, source: Source, position: int, big_endian: bool, version: int) -> None:
         self.cursor = Cursor(source, position, header_only=True)
-        self._order = order
+        self._big_endian = big_endian
         self._version = version
-        self._count = Struct(order + ("I" if version == 1 else "Q"))
+        self._order = ">" if big_endian else "<"
+        self._uint32 = Struct(self._order + "I")
+        self._uint64 = Struct(self._order + "Q")
+        self._count = self._uint64
+        if version == 1:
+            self._count = self._uint32
 
     def at(self, position: int) -> "Fields":
-        return Fields(self.cursor.source, position, self._order, self._version)
+        """Return a reader of the same file that starts at another byte."""
+        return Fields(self.cursor.source, position, self._big_endian, self._version)
 
-    def number(self, code: str) -> Any:
-        return self.cursor.unpack(Struct(self._order + code))[0]
+    def uint32(self) -> int:
+        """Read a 32-bit number."""
+        return int(self.cursor.unpack(self._uint32)[0])
+
+    def uint64(self) -> int:
+        """Read a 64-bit number."""
+        return int(self.cursor.unpack(self._uint64)[0])
 
     def count(self) -> int:
+        """Read a length or a dimension."""
         return int(self.cursor.unpack(self._count)[0])
 
     def string(self) -> str:
+        """Read a length, and a string of so many bytes."""
         return self.cursor.take(self.count()).decode(errors="backslashreplace")
 
     def value(self, whole: bool = False) -> Any:
-        """A type and then its value. Unless `whole`, a long array is passed over."""
-        return self._items(self.number("I"), 1, whole, 0)[0]
+        """Read a type, and a value of that type. Unless `whole`, a long array is a `LongArray`."""
+        (value,) = self._items(self.uint32(), count=1, whole=whole, depth=0)
+        return value
 
-    def _items(self, kind: int, count: int, whole: bool, depth: int) -> list[Any]:
-        if kind == _STRING:
+    def _items(self, type_id: int, count: int, whole: bool, depth: int) -> list[Any]:
+        if type_id == _STRING:
             return [self.string() for _ in range(count)]
-        if kind == _ARRAY:
+        if type_id == _ARRAY:
             return [self._array(whole, depth + 1) for _ in range(count)]
-        code = self._code(kind)
-        data = self.cursor.take(count * Struct("<" + code).size)
+        data = self.cursor.take(count * self._least_bytes(type_id))
+        _, code = _TYPES[type_id]
         numbers = Struct(f"{self._order}{count}{code}").unpack(data)
-        return [_shortest(number) for number in numbers] if code == "f" else list(numbers)
+        if type_id == _FLOAT32:
+            return [_with_fewest_digits(number) for number in numbers]
+        return list(numbers)
 
     def _array(self, whole: bool, depth: int) -> list[Any] | LongArray:
         if depth > MAX_DEPTH:
             raise over_limit(self.cursor.source, f"arrays nested more than {MAX_DEPTH} deep")
-        kind, count = self.number("I"), self.count()
-        code = self._code(kind)
-        item_bytes = Struct("<" + code).size or self._count.size
-        self.cursor.require(self.cursor.position + count * item_bytes)
-        if not code and count > _MOST_ITEMS:
+        type_id, count = self.uint32(), self.count()
+        self.cursor.require(self.cursor.position + count * self._least_bytes(type_id))
+        if type_id in (_STRING, _ARRAY) and count > _MOST_ITEMS:
             raise over_limit(self.cursor.source, f"an array of {count:,} strings or arrays")
         if whole or count <= _LONGEST_KEPT:
-            return self._items(kind, count, whole, depth)
-        first = self._items(kind, _FIRST_ITEMS, whole, depth)
-        rest = count - _FIRST_ITEMS
-        if kind == _STRING:
-            self._skip_strings(rest)
-        elif kind == _ARRAY:
-            for _ in range(rest):
-                self._array(whole, depth + 1)
+            return self._items(type_id, count, whole, depth)
+
+        first_items = self._items(type_id, _FIRST_ITEMS, whole, depth)
+        self._skip_items(type_id, count - _FIRST_ITEMS, depth)
+        type_name, _ = _TYPES[type_id]
+        return LongArray(type_name, count, first_items)
+
+    def _skip_items(self, type_id: int, count: int, depth: int) -> None:
+        if type_id == _STRING:
+            self._skip_strings(count)
+        elif type_id == _ARRAY:
+            for _ in range(count):
+                self._array(whole=False, depth=depth + 1)
         else:
-            self.cursor.skip(rest * item_bytes)
-        return LongArray(_TYPES[kind][0], count, first)
+            self.cursor.skip(count * self._least_bytes(type_id))
 
     def _skip_strings(self, count: int) -> None:
-        """Most of a header's time is spent here, on the vocabulary."""
-        cursor, width, unpack = self.cursor, self._count.size, self._count.unpack_from
+        """Hop from length to length in the cursor's buffer. A vocabulary is most of a header."""
+        cursor = self.cursor
+        width, unpack = self._count.size, self._count.unpack_from
         while count:
             cursor.require(cursor.position + width)
             at = cursor.fill(cursor.position, width)
-            buffer, last = cursor.buffer, len(cursor.buffer) - width
+            buffer = cursor.buffer
+            last = len(buffer) - width
             while count and at <= last:
                 at += width + unpack(buffer, at)[0]
                 count -= 1
             cursor.skip(cursor.start + at - cursor.position)
 
-    def _code(self, kind: int) -> str:
-        if kind not in _TYPES:
+    def _least_bytes(self, type_id: int) -> int:
+        """Return the size of a number, or of the length that a string or an array has at least."""
+        if type_id not in _TYPES:
             where = f"near byte {self.cursor.position:,}"
-            raise malformed(self.cursor.source, f"a value of unknown type {kind} {where}")
-        return _TYPES[kind][1]
+            raise malformed(self.cursor.source, f"a value of unknown type {type_id} {where}")
+        if type_id in (_STRING, _ARRAY):
+            return self._count.size
+        _, code = _TYPES[type_id]
+        return calcsize(self._order + code)
 
 
-def _shortest(number: float) -> float:
-    """1e-05 for the float32 that Python would print as 9.999999747378752e-06."""
+def array_length(value: object) -> int:
+    """Return how many items a value has, whether or not all were kept; 0 if it is no array."""
+    if isinstance(value, LongArray):
+        return value.length
+    if isinstance(value, list):
+        return len(value)
+    return 0
+
+
+def _with_fewest_digits(number: float) -> float:
+    """Return 1e-05 for the float32 that Python would print as 9.999999747378752e-06."""
     for digits in (6, 7, 8, 9):
         short = float(f"{number:.{digits}g}")
         if array("f", [short])[0] == number:

@@ -1,4 +1,4 @@
-"""What GGUF says of itself."""
+"""Declares the GGUF format. Its reader is imported when it is needed."""
 
 from collections.abc import Iterator
 
@@ -16,21 +16,25 @@ def _read(probe: Probe, contents: Contents) -> None:
 
 def _describe(manifest: Manifest) -> Iterator[tuple[str, str]]:
     details = manifest.details
-    stated = [
-        f"version {details['version']}" if "version" in details else None,
-        "big-endian" if details.get("big_endian") else None,
-        f"quantization {details['quantization']}" if "quantization" in details else None,
-        f"context length {details['context_length']:,}" if "context_length" in details else None,
-        f"vocabulary {details['vocabulary_size']:,}" if "vocabulary_size" in details else None,
-    ]
-    yield "GGUF", " · ".join(filter(None, stated))
+    facts = []
+    if "version" in details:
+        facts.append(f"version {details['version']}")
+    if details.get("big_endian"):
+        facts.append("big-endian")
+    if "quantization" in details:
+        facts.append(f"quantization {details['quantization']}")
+    if "context_length" in details:
+        facts.append(f"context length {details['context_length']:,}")
+    if "vocabulary_size" in details:
+        facts.append(f"vocabulary {details['vocabulary_size']:,}")
+    yield "GGUF", " · ".join(facts)
 
 
 FORMAT = Format(
     "gguf",
-    (".gguf",),
-    lambda probe: probe.head.startswith(b"GGUF"),
-    _read,
+    extensions=(".gguf",),
+    recognises=lambda probe: probe.head.startswith(b"GGUF"),
+    read=_read,
     describe=_describe,
     look_alikes=(
         (

@@ -1,4 +1,4 @@
-"""GGUF: typed keys and values, a table of tensors, then their aligned data."""
+"""Reads a GGUF file: typed keys and values, a table of tensors, then their aligned data."""
 
 from bisect import bisect_right
 from functools import partial
@@ -13,12 +13,17 @@ from ckptscope.core.manifest import LongArray
 from ckptscope.core.shapes import Shape
 from ckptscope.core.tensors import Tensor
 from ckptscope.formats.contents import Contents, checked_shape, raw_range
-from ckptscope.formats.gguf.fields import Fields
+from ckptscope.formats.gguf.fields import Fields, array_length
 from ckptscope.formats.gguf.types import DEFAULT_ALIGNMENT, DTYPE_BY_ID, RECIPES
 from ckptscope.sources.base import Source
 
+_MAGIC = b"GGUF"
+_COUNTS_START = 8  # after the magic and the version
+
 
 class _Row(NamedTuple):
+    """One entry in the table of tensors. Its offset counts from the start of the data."""
+
     name: str
     shape: Shape
     type_id: int
@@ -26,13 +31,10 @@ class _Row(NamedTuple):
 
 
 def read(source: Source, contents: Contents) -> None:
-    version_bytes = source.read_at(4, 4)
-    big_endian = version_bytes[:2] == b"\0\0"
-    version = int.from_bytes(version_bytes, "big" if big_endian else "little")
-    if version not in (1, 2, 3):
-        raise malformed(source, f"its GGUF version is {version}, and only 1 to 3 exist")
+    """Add a file's metadata, tensors and faults to `contents`."""
+    version, big_endian = _read_version(source)
     contents.details |= {"version": version, "big_endian": big_endian}
-    fields = Fields(source, 8, ">" if big_endian else "<", version)
+    fields = Fields(source, _COUNTS_START, big_endian, version)
     tensor_count, key_count = fields.count(), fields.count()
     if max(tensor_count, key_count) > MAX_TENSORS:
         raise over_limit(source, f"it declares {tensor_count:,} tensors and {key_count:,} keys")
@@ -41,7 +43,8 @@ def read(source: Source, contents: Contents) -> None:
     try:
         for _ in range(key_count):
             _read_key(fields, contents)
-        rows.extend(_read_row(fields) for _ in range(tensor_count))
+        for _ in range(tensor_count):
+            rows.append(_read_row(fields))
     except DamageError:
         # The data's place is unknown, so these tensors are listed as lying past the end.
         _add_tensors(rows, source.size, source, contents, big_endian)
@@ -52,24 +55,30 @@ def read(source: Source, contents: Contents) -> None:
     alignment = contents.metadata.get("general.alignment", DEFAULT_ALIGNMENT)
     if type(alignment) is not int or alignment <= 0:
         raise malformed(source, "general.alignment is not a positive integer")
-    header_end = fields.cursor.position
-    data_start = header_end + -header_end % alignment
-    end = _add_tensors(rows, data_start, source, contents, big_endian) if rows else header_end
-    _check_rows(rows, alignment, contents)
-    if rows and rows[0].offset:
-        contents.details["gap_before_data"] = rows[0].offset
+    end = fields.cursor.position
+    if rows:
+        end = _add_tensors(rows, _aligned(end, alignment), source, contents, big_endian)
+        _check_layout(rows, alignment, contents)
     if type(parts := contents.metadata.get("split.count")) is int:
         contents.parts = parts
-    if end > source.size:
-        contents.report_cut(source, end)
-    elif (extra := source.size - (end + -end % alignment)) > 0:
-        if source.read_some(source.size - extra, 4) == b"GGUF":
-            message = f"{source} is several GGUF files that were joined end to end"
-            hint = "keep shards apart under their own names, or use `llama-gguf-split --merge`"
-            contents.report("malformed", message, hint)
-            contents.partial, contents.parts = True, 1
-        else:
-            contents.report_trailing(source, extra)
+    _check_end(source, end, alignment, contents)
+
+
+def _read_version(source: Source) -> tuple[int, bool]:
+    """Return the version, and whether the file is big-endian, which only the version shows."""
+    data = source.read_at(len(_MAGIC), 4)
+    big_endian = data.startswith(b"\0\0")
+    version = int.from_bytes(data, "little")
+    if big_endian:
+        version = int.from_bytes(data, "big")
+    if version not in (1, 2, 3):
+        raise malformed(source, f"its GGUF version is {version}, and only 1 to 3 exist")
+    return version, big_endian
+
+
+def _aligned(position: int, alignment: int) -> int:
+    padding = -position % alignment
+    return position + padding
 
 
 def _read_key(fields: Fields, contents: Contents) -> None:
@@ -92,39 +101,55 @@ def _whole_array(fields: Fields, position: int) -> list[Any]:
 
 def _read_row(fields: Fields) -> _Row:
     source = fields.cursor.source
-    name, rank = fields.string(), fields.number("I")
+    name, rank = fields.string(), fields.uint32()
     if rank > MAX_RANK or not name:
         raise malformed(source, f"the tensor {clip(name)!r} of {rank:,} dimensions can't exist")
-    shape = checked_shape([fields.count() for _ in range(rank)][::-1], source)
-    return _Row(name, shape, fields.number("I"), fields.number("Q"))
+    innermost_first = [fields.count() for _ in range(rank)]
+    shape = checked_shape(innermost_first[::-1], source)
+    return _Row(name, shape, type_id=fields.uint32(), offset=fields.uint64())
 
 
 def _add_tensors(
     rows: list[_Row], data_start: int, source: Source, contents: Contents, big_endian: bool
 ) -> int:
-    """Gives the position where the data ends."""
-    starts = sorted({row.offset for row in rows} | {max(0, source.size - data_start)})
+    """Add a tensor for each row, and return the position at which their data ends."""
+    data_size = max(0, source.size - data_start)
+    boundaries = sorted({row.offset for row in rows} | {data_size})
     end = 0
     for row in rows:
         dtype = DTYPE_BY_ID.get(row.type_id)
         if dtype is None:
             dtype = DType(f"unknown type {row.type_id}")
-            following = bisect_right(starts, row.offset)
-            size = starts[following] - row.offset if following < len(starts) else 1
+            size = _distance_to_next(row.offset, boundaries)
             contents.flag("unknown-dtype", f"{dtype}, its size estimated from offsets,", row.name)
         else:
             size = dtype.bytes_for(prod(row.shape))
         storage = raw_range(source, data_start + row.offset, size, big_endian)
-        if contents.add(Tensor(row.name, dtype, row.shape, storage)).name != row.name:
+        added = contents.add(Tensor(row.name, dtype, row.shape, storage))
+        if added.name != row.name:
             contents.flag("malformed", "a name that is used twice", row.name)
         end = max(end, storage.offset + size)
     return end
 
 
-def _check_rows(rows: list[_Row], alignment: int, contents: Contents) -> None:
+def _distance_to_next(offset: int, boundaries: list[int]) -> int:
+    following = bisect_right(boundaries, offset)
+    if following == len(boundaries):
+        return 1  # it starts past the file's end, so any size shows the cut
+    return boundaries[following] - offset
+
+
+def _check_layout(rows: list[_Row], alignment: int, contents: Contents) -> None:
+    """Flag the tensors whose data is misshapen, misaligned or overlapping."""
+    if rows[0].offset:
+        contents.details["gap_before_data"] = rows[0].offset
+    in_file_order = sorted(
+        zip(rows, contents.tensors, strict=True), key=lambda pair: pair[0].offset
+    )
     reached = 0
-    for row, tensor in sorted(zip(rows, contents.tensors, strict=True), key=lambda x: x[0].offset):
-        if (row.shape or (1,))[-1] % tensor.dtype.block_elements:
+    for row, tensor in in_file_order:
+        *_, width = row.shape or (1,)
+        if width % tensor.dtype.block_elements:
             contents.flag("malformed", "rows that are not whole blocks", row.name)
         if row.offset % alignment:
             contents.flag("malformed", "data that is not aligned", row.name)
@@ -133,17 +158,38 @@ def _check_rows(rows: list[_Row], alignment: int, contents: Contents) -> None:
         reached = max(reached, row.offset + tensor.bytes)
 
 
+def _check_end(source: Source, end: int, alignment: int, contents: Contents) -> None:
+    """Report a file that stops before `end`, or that goes on beyond the padding after it."""
+    padded_end = _aligned(end, alignment)
+    if source.size < end:
+        contents.report_cut(source, end)
+    elif source.size <= padded_end:
+        return
+    elif source.read_some(padded_end, len(_MAGIC)) == _MAGIC:
+        message = f"{source} is several GGUF files that were joined end to end"
+        hint = "keep shards apart under their own names, or use `llama-gguf-split --merge`"
+        contents.report("malformed", message, hint)
+        contents.partial = True
+        contents.parts = 1
+    else:
+        contents.report_trailing(source, source.size - padded_end)
+
+
 def _details(metadata: dict[str, Any]) -> dict[str, Any]:
+    """Return the few facts that a listing shows, where they are stated in the right type."""
+
     def stated(key: str, kind: type) -> Any:
-        return metadata[key] if type(metadata.get(key)) is kind else None
+        value = metadata.get(key)
+        if type(value) is not kind:
+            return None
+        return value
 
     architecture = stated("general.architecture", str)
-    tokens = stated("tokenizer.ggml.tokens", LongArray)
-    listed = tokens.length if tokens else len(stated("tokenizer.ggml.tokens", list) or ())
+    tokens = array_length(metadata.get("tokenizer.ggml.tokens"))
     details = {
         "architecture": architecture,
         "quantization": RECIPES.get(stated("general.file_type", int)),
         "context_length": stated(f"{architecture}.context_length", int),
-        "vocabulary_size": listed or stated(f"{architecture}.vocab_size", int),
+        "vocabulary_size": tokens or stated(f"{architecture}.vocab_size", int),
     }
     return {key: value for key, value in details.items() if value is not None}

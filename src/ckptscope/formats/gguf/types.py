@@ -1,4 +1,4 @@
-"""ggml's tensor types, and llama.cpp's names for recipes that mix them."""
+"""Tables of ggml's tensor types, and of llama.cpp's names for the recipes that mix them."""
 
 from ckptscope.core.dtypes import DTYPES, DType, Kind
 
@@ -28,12 +28,18 @@ _BLOCKS = {
     ),
 }  # fmt: skip
 
-DTYPE_BY_ID = {number: DTYPES[name] for number, name in _PLAIN.items()} | {
-    number: DType(name, Kind.BLOCK, block_bytes, elements)
-    for elements, types in _BLOCKS.items()
-    for number, name, block_bytes in types
-}
 
+def _dtypes_by_id() -> dict[int, DType]:
+    dtypes = {type_id: DTYPES[name] for type_id, name in _PLAIN.items()}
+    for elements, types in _BLOCKS.items():
+        for type_id, name, block_bytes in types:
+            dtypes[type_id] = DType(name, Kind.BLOCK, block_bytes, elements)
+    return dtypes
+
+
+DTYPE_BY_ID = _dtypes_by_id()
+
+# By `general.file_type`.
 RECIPES = {
     0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 7: "Q8_0", 8: "Q5_0", 9: "Q5_1", 10: "Q2_K",
     11: "Q3_K_S", 12: "Q3_K_M", 13: "Q3_K_L", 14: "Q4_K_S", 15: "Q4_K_M", 16: "Q5_K_S",
