@@ -8,8 +8,6 @@ from pathlib import Path
 import pytest
 from builders import FIXTURES
 
-from ckptscope.core.findings import CODES
-
 ROOT = FIXTURES.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -53,13 +51,6 @@ def test_presets(run, block):
     Path("mine.toml").write_text(block)
     outcome = run("convert", "fixtures/finetuned.ckpt", "--preset", "mine.toml", "--dry-run")
     assert "encoder.embed.weight  bfloat16" in outcome.out
-
-
-def test_every_finding_code_is_documented():
-    documented = re.findall(
-        r"^\| `(.*?)` \| (\w+)", (ROOT / "docs/findings.md").read_text("utf-8"), re.M
-    )
-    assert dict(documented) == {name: code.severity for name, code in CODES.items()}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,0 +1,81 @@
+"""Writes docs/findings.md from the rules and the codes. A test fails if the page is out of date.
+
+python scripts/make_findings.py
+"""
+
+from importlib import import_module
+from pathlib import Path
+
+from ckptscope.checks.registry import check_rules
+from ckptscope.core.findings import CODES, NOT_CHECKED, READING_RULES
+from ckptscope.core.rules import rules_in
+
+PAGE = Path(__file__).parents[1] / "docs/findings.md"
+
+INTRODUCTION = """\
+# Findings
+
+<!-- Written by scripts/make_findings.py. Edit the rules, and run that. -->
+
+A finding has a `code`, which is the kind of fault, and in JSON a `rule`, which is the check that
+found it. An error gives exit 1. A warning does so only under `check --strict`. Damage is an error
+that makes `convert` and `diff` refuse the file. With any other, they can be used to mend the model.
+
+A rule passes, fails, or says what it skipped and why. A skip is a `not-checked` note under that
+rule's id. A rule with no code has no failure of its own.
+"""
+
+
+def rules_of(module):
+    return rules_in(vars(import_module(f"ckptscope.{module}")))
+
+
+HEADER_RULES = rules_of("loading.header_findings")
+SECTIONS = {
+    "Rules of `check`": check_rules(),
+    "Rules of `check` on a folder": rules_of("commands.check.folders"),
+    "Further rules of `history`": rules_of("commands.history.rules"),
+}
+
+
+def table(title, columns, rows):
+    lines = [f"| {' | '.join(cells)} |" for cells in (columns, *rows)]
+    lines.insert(1, "|---" * len(columns) + "|")
+    return "\n".join([f"## {title}", "", *lines, ""])
+
+
+def sentence(text):
+    return text[:1].upper() + text[1:]
+
+
+def code_row(name, code):
+    severity = str(code.severity)
+    if code.is_damage:
+        severity += " (damage)"
+    return f"`{name}`", severity, code.meaning, sentence(code.remedy)
+
+
+def rule_row(rule_id, codes, explanation):
+    failures = [f"`{code}`" for code in codes if code != NOT_CHECKED]
+    return f"`{rule_id}`", ", ".join(failures), explanation
+
+
+def rows_of(rules):
+    return [rule_row(rule.id, [rule.code], rule.explanation) for rule in rules]
+
+
+def page():
+    codes = [code_row(name, code) for name, code in CODES.items()]
+    reading = [rule_row(name, rule.codes, rule.explanation) for name, rule in READING_RULES.items()]
+    columns = ("Rule", "Code", "What must hold")
+    parts = [
+        INTRODUCTION,
+        table("Codes", ("Code", "Severity", "Meaning", "Remedy"), codes),
+        table("Reading rules, for every command", columns, reading + rows_of(HEADER_RULES)),
+    ]
+    parts += [table(title, columns, rows_of(rules)) for title, rules in SECTIONS.items()]
+    return "\n".join(parts)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), "utf-8", newline="\n")
