@@ -1,4 +1,4 @@
-"""How If, Loop and Scan nodes pass values to their subgraphs, and take the results."""
+"""Checks the values that If, Loop and Scan nodes pass to their subgraphs, and take from them."""
 
 from typing import TYPE_CHECKING
 

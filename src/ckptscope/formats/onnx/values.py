@@ -1,8 +1,9 @@
-"""What is known of one of a graph's values before the graph runs."""
+"""Defines `Value`: what is known of one of a graph's values before the graph runs."""
 
 from collections.abc import Iterable
 from copy import deepcopy
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from ckptscope.formats.onnx.tensors import dtype_of
 
@@ -10,7 +11,10 @@ if TYPE_CHECKING:
     from onnx import TensorProto, TypeProto, ValueInfoProto
 
 
-class Value(NamedTuple):
+@dataclass(frozen=True)
+class Value:
+    """A value's type and shape, as far as they are known."""
+
     type: "TypeProto"
     data: "TensorProto | None" = None  # of a small constant
 
@@ -32,7 +36,8 @@ class Value(NamedTuple):
 
     def differs_in_type(self, other: "Value") -> bool:
         """Return whether both types are known, and differ in more than their shapes."""
-        mine, theirs = _type_text(self.type), _type_text(other.type)
+        mine = _type_text(self.type)
+        theirs = _type_text(other.type)
         return None not in (mine, theirs) and mine != theirs
 
     def differs_in_shape(self, other: "Value") -> bool:

@@ -1,4 +1,4 @@
-"""How a graph's nodes and values connect, and the faults in that which ONNX Runtime refuses."""
+"""Orders a graph's nodes, and finds the faulty connections that ONNX Runtime refuses."""
 
 from collections import Counter
 from collections.abc import Container, Iterable, Sequence
