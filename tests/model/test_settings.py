@@ -1,8 +1,11 @@
 """Settings, compared between configs and GGUFs."""
 
+import json
+
 import pytest
 import torch
-from builders import FIXTURES, gguf_file
+import transformers
+from builders import FIXTURES, gguf_file, write
 from models import edit_json, llama, saved, with_tokenizer
 
 import ckptscope
@@ -66,3 +69,15 @@ def test_meta_on_a_folder_shows_its_config(run):
 def test_a_config_with_tokens_of_its_own(tmp_path):
     edit_json(saved(llama(), tmp_path) / "config.json", tokens={"a": 1})
     assert "tokens" in differing(tmp_path, FIXTURES / "llm.gguf")
+
+
+@pytest.mark.parametrize("config", [{}, {"added_tokens_decoder": {}}], ids=["older", "newer"])
+@pytest.mark.parametrize("role", ["eos", "pad"], ids=["in both files", "only in the map"])
+def test_special_tokens_are_those_that_transformers_takes(tmp_path, config, role):
+    folder = with_tokenizer(saved(llama(), tmp_path), eos_token="t3")
+    edit_json(folder / "tokenizer_config.json", **config)
+    write(folder / "special_tokens_map.json", json.dumps({f"{role}_token": "t5"}))
+    setting = f"{role}_token_id"
+    expected = getattr(transformers.AutoTokenizer.from_pretrained(folder), setting)
+    with ckptscope.open(folder) as checkpoint:
+        assert checkpoint.model.tokenizer.special_ids.get(setting) == expected

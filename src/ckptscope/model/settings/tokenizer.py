@@ -116,13 +116,17 @@ def _added_tokens(
 def _special_ids(
     tokens: Mapping[int, str], config: Mapping[str, Any], files: Files
 ) -> dict[str, int]:
-    """Return the id of each special token that is named, by the config or else by its own file."""
-    token_map = files.json("special_tokens_map.json")
+    """Return the id of each special token that is named, as transformers reads the names."""
+    names = dict(config)
+    token_map = files.json("special_tokens_map.json")  # read in any case, so damage is reported
+    # The map outranks the config, unless that is of the newer kind, which makes the map obsolete.
+    if "added_tokens_decoder" not in config:
+        names |= token_map
     ids = {token: number for number, token in tokens.items()}
     special_ids = {}
     for role in SPECIAL_TOKENS:
         key = f"{role}_token"
-        token = _content(config.get(key) or token_map.get(key))
+        token = _content(names.get(key))
         if token in ids:
             special_ids[f"{key}_id"] = ids[token]
     return special_ids
