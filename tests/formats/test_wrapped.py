@@ -44,3 +44,9 @@ def test_an_unzipped_checkpoint_is_read_and_torch_needs_the_archive(tmp_path):
         assert "needs the archive" in message(read(target), "loader-refuses")
     (tmp_path / "model/archive/data/2").unlink()
     assert codes(read(tmp_path / "model"), "error") == {"missing-file"}
+
+
+def test_a_zip_with_a_name_twice_is_not_unwrapped(tmp_path):
+    inner = safetensors_file(tmp_path / "inner", weights()).read_bytes()
+    members = [("model.safetensors", inner), ("config.json", b"{}"), ("config.json", b"[]")]
+    assert codes(read(write(tmp_path / "a.zip", zip_bytes(members)))) == {"unknown-format"}

@@ -66,3 +66,10 @@ def test_active_parameters(tmp_path):
         ckptscope.inspect(tmp_path / "config.json").checkpoints[0].model.active_parameters
         == 12_879_925_248
     )
+
+
+@pytest.mark.parametrize(("spare_bytes", "fits"), [(0, True), (-1, False)])
+def test_a_model_fits_in_exactly_the_memory_that_it_needs(tmp_path, spare_bytes, fits):
+    estimate = memory(saved(llama(), tmp_path), context=8)
+    needed = estimate["weights_bytes"] + estimate["cache_bytes"]
+    assert memory(tmp_path, context=8, memory=needed + spare_bytes)["fits"] is fits
