@@ -233,6 +233,23 @@ def test_a_config_that_peft_corrects(tmp_path, build, targets, edit):
     torch.testing.assert_close(logits(merged), logits(loaded_by_peft(base, lora)))
 
 
+@pytest.mark.parametrize("start", ["gaussian", "orthogonal", "mica", "nora"])
+def test_an_initialization_that_leaves_the_base(tmp_path, start):
+    expected, merged = merged_by_us(
+        tmp_path, llama(), target_modules=["q_proj"], init_lora_weights=start
+    )
+    torch.testing.assert_close(logits(merged), expected)
+
+
+@pytest.mark.parametrize("start", ["pissa_niter_4", "astra", "a_new_one"])
+def test_any_other_initialization_is_refused(tmp_path, start):
+    base = saved(model := llama(), tmp_path / "base")
+    lora = saved(trained(model, target_modules=["q_proj"]), tmp_path / "lora")
+    edit_json(lora / "adapter_config.json", init_lora_weights=start)
+    with pytest.raises(ckptscope.UsageError, match=start):
+        ckptscope.convert(base, tmp_path / "merged", adapter=lora)
+
+
 def test_a_square_layer_of_unknown_class_is_refused(tmp_path, out):
     base = safetensors_file(tmp_path / "base.safetensors", (model := llama()).state_dict())
     lora = saved(trained(model, target_modules=["q_proj"]), tmp_path / "lora")

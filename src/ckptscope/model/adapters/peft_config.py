@@ -19,7 +19,9 @@ _BEYOND_PLAIN_LORA = re.compile(
     r"target_parameters|trainable_token_indices|layer_replication|alora_invocation_tokens"
     r"|use_(?!dora|rslora)\w+|(?!loftq|eva|corda|megatron|lora_ga|runtime)\w+_config"
 )
-_CHANGES_THE_BASE = re.compile(r"pissa.*|olora|corda|loftq|lora_ga")
+# The values of `init_lora_weights` that leave the base as it is. Most others, as PiSSA, subtract
+# the first update from it.
+_PLAIN_INITIALIZATIONS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
 _LARGEST_NUMBER = 1e30
 
 
@@ -39,8 +41,10 @@ def config_in_metadata(metadata: Mapping[str, Any]) -> dict[str, Any]:
 def why_not_applied(config: Mapping[str, Any]) -> str | None:
     """Describe the options with which a merge is more than adding updates, if there are any."""
     initialization = str(config.get("init_lora_weights")).lower()
-    if _CHANGES_THE_BASE.fullmatch(initialization):
-        return f"its initialization, {clip(initialization, 40)}, also changes the base's weights"
+    if initialization not in _PLAIN_INITIALIZATIONS:
+        return (
+            f"its initialization, {clip(initialization, 40)}, may have changed the base's weights"
+        )
     options = [key for key, value in config.items() if value and _BEYOND_PLAIN_LORA.fullmatch(key)]
     if options:
         return f"ckptscope can't apply its {some_of(options)}"
