@@ -11,7 +11,7 @@ import torch
 import transformers
 from builders import export, torch_file
 from models import saved
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 import ckptscope
@@ -218,6 +218,7 @@ def test_diff_holds_a_fusion_to_the_recorded_epsilon(tmp_path):
     assert ckptscope.diff(source, fused_by_torch(model)).verdict == "equivalent"
     wrong = ckptscope.diff(source, fused_by_torch(model, epsilon=1e-5))
     assert wrong.verdict == "different"
+    assert wrong.cause_codes[0] == "wrong-fusion"
     assert "with epsilon 1e-05, where the model has 0.001" in wrong.causes[0]
 
 
@@ -225,7 +226,8 @@ def test_diff_refuses_a_fusion_across_an_activation():
     model = calibrated(Block(between=nn.ReLU()))
     comparison = ckptscope.diff(model.state_dict(), fused_by_torch(model))
     assert comparison.verdict == "different"
-    assert any("after an activation" in cause for cause in comparison.causes)
+    assert comparison.cause_codes[0] == "unverified-fusion"
+    assert "after an activation" in comparison.causes[0]
 
 
 def test_diff_refuses_a_fusion_along_the_inputs():
@@ -240,3 +242,96 @@ def test_diff_refuses_to_fuse_a_norm_into_the_layer_after_it(state_file):
     calibrated(model)
     wrong = nn.utils.fuse_conv_bn_eval(model.conv1, model.bn1).state_dict(prefix="conv1.")
     assert "pre-activation" in ckptscope.diff(state_file(model), wrong).causes[0]
+
+
+def after_features(**modules):
+    """A calibrated model whose last modules, of 64 channels, see features and not pixels."""
+    torch.manual_seed(0)
+    model = nn.Sequential()
+    for name, module in {"stem": nn.Conv2d(3, 64, 3), "relu": nn.ReLU(), **modules}.items():
+        model.add_module(name, module)
+    return calibrated(model)
+
+
+def with_square(layer_class, kernel=3):
+    torch.manual_seed(0)
+    return after_features(conv1=layer_class(64, 64, kernel), bn1=nn.BatchNorm2d(64))
+
+
+def with_fusion(state, layer, norm, transpose=False):
+    """The state after torch has fused `bn1` into `conv1`."""
+    fused = nn.utils.fuse_conv_bn_eval(layer, norm, transpose=transpose)
+    kept = {name: tensor for name, tensor in state.items() if not name.startswith("bn1.")}
+    return kept | fused.state_dict(prefix="conv1.")
+
+
+def test_the_statistics_show_a_square_transposed_convolution(state_file, out):
+    model = with_square(nn.ConvTranspose2d)
+    conversion = fold(state_file(model), out, epsilon=1e-5)
+    assert conversion.warning_codes[0] == "norm-kept"
+    assert "is a transposed convolution" in conversion.warnings[0]
+    torch.testing.assert_close(load_file(out), model.state_dict())
+
+
+@pytest.mark.parametrize("kernel", [2, 3])
+def test_the_statistics_show_a_square_plain_convolution(state_file, out, kernel):
+    model = with_square(nn.Conv2d, kernel)
+    fold(state_file(model), out, epsilon=1e-5, strict=True)
+    expected = with_fusion(model.state_dict(), model.conv1, model.bn1)
+    torch.testing.assert_close(load_file(out), expected)
+
+
+@pytest.mark.parametrize("transpose", [False, True])
+@pytest.mark.parametrize("layer_class", [nn.Conv2d, nn.ConvTranspose2d])
+def test_diff_holds_a_square_fusion_to_the_output_axis(layer_class, transpose):
+    model = with_square(layer_class)
+    fused = with_fusion(model.state_dict(), model.conv1, model.bn1, transpose)
+    is_right = transpose == (layer_class is nn.ConvTranspose2d)
+    assert ckptscope.diff(model.state_dict(), fused).ok == is_right
+
+
+def test_an_even_kernel_leaves_doubt_where_the_statistics_show_nothing(state_file, out):
+    model = with_square(nn.ConvTranspose2d, kernel=2)
+    model.bn1.reset_running_stats()
+    conversion = fold(state_file(model), out, epsilon=1e-5)
+    assert "may be a transposed convolution" in conversion.warnings[0]
+    by_habit = with_fusion(model.state_dict(), model.conv1, model.bn1)
+    assert ckptscope.diff(model.state_dict(), by_habit).cause_codes[0] == "unverified-fusion"
+
+
+@pytest.fixture
+def pre_activation():
+    torch.manual_seed(0)
+    return after_features(
+        bn1=nn.BatchNorm2d(64), relu1=nn.ReLU(), conv1=nn.Conv2d(64, 64, 3),
+        bn2=nn.BatchNorm2d(64), relu2=nn.ReLU(), conv2=nn.Conv2d(64, 64, 3),
+    )  # fmt: skip
+
+
+def test_the_statistics_show_a_pre_activation_block_of_one_width(tmp_path, out, pre_activation):
+    pre_activation.bn1.running_mean.normal_()  # as after a residual sum
+    save_file(pre_activation.state_dict(), tmp_path / "sorted.safetensors")
+    conversion = fold(tmp_path / "sorted.safetensors", out, epsilon=1e-5)
+    assert "2 batch norms were kept" in conversion.warnings[0]
+    torch.testing.assert_close(load_file(out), pre_activation.state_dict())
+
+
+def test_diff_doubts_the_fusion_of_a_pre_activation_block(pre_activation):
+    state = pre_activation.state_dict()
+    fused = nn.utils.fuse_conv_bn_eval(pre_activation.conv2, pre_activation.bn2)
+    wrong = {name: tensor for name, tensor in state.items() if not name.startswith("bn2.")}
+    comparison = ckptscope.diff(state, wrong | fused.state_dict(prefix="conv2."))
+    assert comparison.verdict == "different"
+    assert "follow another layer" in comparison.causes[0]
+
+
+@pytest.mark.parametrize(
+    ("between", "is_fused"), [(nn.Tanh, False), (nn.Dropout, True), (nn.Identity, True)]
+)
+@pytest.mark.parametrize("is_sequential", [True, False])
+def test_what_a_pickled_module_has_between_the_two(tmp_path, out, is_sequential, between, is_fused):
+    model = after_features(conv1=nn.Conv2d(64, 64, 3), between=between(), bn1=nn.BatchNorm2d(64))
+    if not is_sequential:
+        model = nn.ModuleDict(dict(model.named_children()))
+    conversion = fold(torch_file(tmp_path / "model.pt", model), out)
+    assert bool(conversion.summary["folded"]) == is_fused

@@ -122,12 +122,8 @@ class _FusionFinder:
         self._direction.pairing.matches = self._direction.oriented(self._matches.values())
 
     def causes(self) -> Iterator[Cause]:
-        """Yield what `run` found."""
+        """Yield what `run` found, with the faults first."""
         own, other = self._direction.own.letter, self._direction.other.letter
-        for epsilon, count in self._accepted.items():
-            norms = plural(count, "batch norm")
-            message = f"{other} has {norms} of {own} folded into the layer before, {epsilon}"
-            yield Cause(CauseCode.FUSED_NORMS, message)
         for objection, modules in self._rejected.items():
             norms = f"{plural(len(modules), 'batch norm')} ({some_of(collapsed_names(modules), 2)})"
             if objection.is_proof:
@@ -135,6 +131,10 @@ class _FusionFinder:
             else:
                 code, how = CauseCode.UNVERIFIED_FUSION, "folded, which can't be verified"
             yield Cause(code, f"{other} has {norms} of {own} {how}: {objection.reason}")
+        for epsilon, count in self._accepted.items():
+            norms = plural(count, "batch norm")
+            message = f"{other} has {norms} of {own} folded into the layer before, {epsilon}"
+            yield Cause(CauseCode.FUSED_NORMS, message)
 
     def _best_fusion(self, norm: BatchNorm, recorded: float | None) -> _Fusion | None:
         """Return a fusion that gives the other side's values, else one that explains the most."""
