@@ -87,6 +87,31 @@ def test_a_caller_can_refuse_a_forbidden_file(server, model, status):
         companions.refuse_forbidden("config.json", "absent.json")
 
 
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json"])
+def test_settings_are_not_called_the_same_when_a_file_of_them_is_withheld(run, server, model, name):
+    url = serve(server, with_tokenizer(model))
+    assert run("diff", model, url, "--expect-same-settings").code == 0
+    server.faults_by_name[name] = (403, {})
+    outcome = run("diff", model, url, "--expect-same-settings")
+    assert outcome.code == 2
+    assert name in outcome.err
+
+
+def test_a_withheld_file_that_the_other_side_lacks_counts_as_absent(run, server, model):
+    url = serve(server, model)
+    server.faults_by_name["tokenizer.json"] = (403, {})
+    assert run("diff", model, url, "--expect-same-settings").code == 0
+
+
+def test_an_adapter_is_not_written_without_its_withheld_config(run, server, tmp_path):
+    shutil.copytree(FIXTURES / "tuning/lora", server.root)
+    server.faults_by_name["adapter_config.json"] = (403, {})
+    outcome = run("convert", f"{server.url}/adapter_model.safetensors", "-o", tmp_path / "out")
+    assert outcome.code == 2
+    assert "adapter_config.json" in outcome.err
+    assert not (tmp_path / "out").exists()
+
+
 @server_fault
 def test_no_dequantizing_without_the_config(run, server, gptq, out, fault):
     url = serve(server, gptq)
