@@ -143,6 +143,22 @@ def test_a_diffusers_component_loads(tmp_path, out, max_shard_size):
     torch.testing.assert_close(loaded.state_dict(), vae.state_dict())
 
 
+@pytest.mark.parametrize("options", [{"fold": ["weight-norm"]}, {"exclude": ["encoder.*"]}])
+def test_a_component_keeps_its_file_name_without_its_config(tmp_path, out, options):
+    vae = diffusers.AutoencoderKL(block_out_channels=(8,), norm_num_groups=4)
+    ckptscope.convert(saved(vae, tmp_path / "vae"), out, **options)
+    assert names_in(out) == {"diffusion_pytorch_model.safetensors"}
+
+
+def test_a_lora_of_diffusers_loads(tmp_path, out):
+    layers = {"to_q.lora_A.weight": torch.ones(2, 8), "to_q.lora_B.weight": torch.ones(8, 2)}
+    pipeline_class = diffusers.StableDiffusionPipeline
+    pipeline_class.save_lora_weights(tmp_path / "lora", unet_lora_layers=layers)
+    ckptscope.convert(tmp_path / "lora", out)
+    assert names_in(out) == {"pytorch_lora_weights.safetensors"}
+    assert pipeline_class.lora_state_dict(out)[0].keys() == {f"unet.{name}" for name in layers}
+
+
 def test_an_adapter_loads(out):
     base = transformers.AutoModelForCausalLM.from_pretrained(FIXTURES / "tuning/base")
     ckptscope.convert(FIXTURES / "tuning/lora", out)

@@ -166,6 +166,16 @@ def test_an_update_lost_to_rounding(tmp_path):
     assert "lost to rounding" in comparison.adapter.answer
 
 
+def test_one_large_update_does_not_hide_the_loss_of_the_others(tmp_path):
+    alphas = {"lora_alpha": 0.002, "alpha_pattern": {"layers.0.self_attn.q_proj": 16}}
+    base, lora, merged = fine_tune(tmp_path, dtype=torch.bfloat16, **alphas)
+    assert "lost to rounding" in ckptscope.diff(base, merged, adapter=lora).adapter.answer
+    with pytest.raises(ckptscope.UsageError, match="too small for bfloat16"):
+        ckptscope.convert(base, tmp_path / "out", adapter=lora)
+    accepted = ckptscope.convert(base, tmp_path / "out", adapter=lora, dtype="bfloat16")
+    assert accepted.warning_codes == ["update-lost"]
+
+
 def test_diff_with_an_adapter_points_to_the_commands(tuned):
     assert "--base" in ckptscope.diff(tuned[0], tuned[1]).causes[0]
 
