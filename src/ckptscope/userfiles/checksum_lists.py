@@ -134,16 +134,19 @@ def _unescaped(path: str) -> str:
 def _parse_record(text: str, where: Location) -> Reference:
     try:
         record = json.loads(text)
-    except (ValueError, RecursionError):
-        raise _not_a_record(where) from None
+    except (ValueError, RecursionError) as error:
+        raise _not_a_record(where, f"its JSON is not valid ({error})") from None
 
-    if record.get("record_version", RECORD_VERSION) != RECORD_VERSION:
+    version = record.get("record_version", RECORD_VERSION)
+    if not isinstance(version, int | float):
+        raise _not_a_record(where, "its `record_version` is no number")
+    if version != RECORD_VERSION:
         message = f"{where} is a record of another version than {RECORD_VERSION}"
         raise UsageError(message, "upgrade ckptscope")
     if record.get("failures"):
         raise UsageError(f"{where} is incomplete: some files could not be hashed", "make it anew")
     if not isinstance(record.get("files"), list):
-        raise _not_a_record(where)
+        raise _not_a_record(where, "it has no list of `files`")
 
     files = [_recorded_file(row, where) for row in record["files"]]
     revision = record.get("revision")
@@ -156,10 +159,14 @@ def _recorded_file(row: Any, where: Location) -> Expected:
     match row:
         case {"path": str(path), "sha256": str(digest)} if re.fullmatch(_HEX, digest):
             size = row.get("bytes")
-            if isinstance(size, int | None):
-                return Expected(path, digest.lower(), size, spellings=(path,))
-    raise _not_a_record(where)
+            if not isinstance(size, int | None):
+                raise _not_a_record(where, f"the `bytes` of {clip(path)} is no integer")
+            return Expected(path, digest.lower(), size, spellings=(path,))
+        case {"path": str(path)}:
+            raise _not_a_record(where, f"{clip(path)} has no `sha256` of 64 hex digits")
+    raise _not_a_record(where, "one of its `files` has no `path`")
 
 
-def _not_a_record(where: Location) -> UsageError:
-    return UsageError(f"{where} is not a hash record", "make one with `ckptscope hash --json`")
+def _not_a_record(where: Location, reason: str) -> UsageError:
+    message = f"{where} is not a hash record: {reason}"
+    return UsageError(message, "make one with `ckptscope hash --json`")
