@@ -10,7 +10,8 @@ import ckptscope
 def test_each_command_is_a_function_that_gives_its_json(run, command):
     path = FIXTURES / "finetuned.ckpt"
     document = run(command, path, "--json").json
-    assert (document, document["schema"]) == (getattr(ckptscope, command)(path).to_json(), 1)
+    assert document == getattr(ckptscope, command)(path).to_json()
+    assert document["schema"] == 1
 
 
 @pytest.mark.parametrize(

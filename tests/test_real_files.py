@@ -30,16 +30,15 @@ def test_the_corpus_agrees_with_its_expected_rows(corpus):
             (name, dtype, tuple(shape)) for name, dtype, shape in expected.get("tensors") or ()
         ]
         assert {row for row in wanted if row[0] is not None} <= set(rows(manifest)), name
-        assert Counter(row[1:] for row in wanted) <= Counter(row[1:] for row in rows(manifest)), (
-            name
-        )
+        wanted_kinds = Counter((dtype, shape) for _, dtype, shape in wanted)
+        found_kinds = Counter((dtype, shape) for _, dtype, shape in rows(manifest))
+        assert wanted_kinds <= found_kinds, name
 
-        errors = FAULTY_IN_CORPUS.get(
-            name.partition("/")[2], set() if manifest.format else {"unknown-format"}
-        )
-        assert codes(ckptscope.check(corpus / name).checkpoints[0].manifest, "error") == errors, (
-            name
-        )
+        errors = FAULTY_IN_CORPUS.get(name.partition("/")[2], set())
+        if not manifest.format:
+            errors = {"unknown-format"}
+        [checked] = ckptscope.check(corpus / name).checkpoints
+        assert codes(checked.manifest, "error") == errors, name
 
 
 @pytest.mark.parametrize(
@@ -61,11 +60,9 @@ def test_llama_cpps_files_agree_with_gguf(path):
 def test_smollm2(published):
     path = published("HuggingFaceTB/SmolLM2-135M-Instruct")
     totals = assert_holds(path, load_file(path)).totals
-    assert (
-        totals.tensors,
-        totals.parameters,
-        len(ckptscope.inspect(path).checkpoints[0].groups),
-    ) == (272, 134_515_008, 11)
+    assert totals.tensors == 272
+    assert totals.parameters == 134_515_008
+    assert len(ckptscope.inspect(path).checkpoints[0].groups) == 11
 
 
 @pytest.mark.hub
@@ -78,7 +75,8 @@ def test_smollm2(published):
 )
 def test_true_counts(published, repo, elements, parameters):
     totals = read(published(repo)).totals
-    assert (totals.elements, totals.parameters) == (elements, parameters)
+    assert totals.elements == elements
+    assert totals.parameters == parameters
     assert ckptscope.check(published(repo), strict=True).ok
 
 
@@ -111,10 +109,8 @@ def test_minilm_from_onnx(tmp_path, published):
 
     comparison = ckptscope.diff(original, graph)
     assert [pair.status for pair in comparison.pairs] == ["same"] * 102
-    assert (sorted(comparison.only_in_a), comparison.only_in_b) == (
-        ["pooler.dense.bias", "pooler.dense.weight"],
-        [],
-    )
+    assert sorted(comparison.only_in_a) == ["pooler.dense.bias", "pooler.dense.weight"]
+    assert comparison.only_in_b == []
 
 
 @pytest.mark.parametrize(

@@ -261,11 +261,9 @@ def test_browse_takes_its_flags_and_needs_a_terminal():
 
 def test_a_manifest_lists_tensors():
     tensor = ckptscope.read_manifest("finetuned.ckpt").tensors[0]
-    assert (tensor.name, tensor.dtype, tensor.shape) == (
-        "backbone.embed.weight",
-        "float32",
-        (96, 32),
-    )
+    assert tensor.name == "backbone.embed.weight"
+    assert tensor.dtype == "float32"
+    assert tensor.shape == (96, 32)
 
 
 def test_a_manifest_of_a_damaged_file_is_not_ok():

@@ -44,7 +44,9 @@ def test_help_lists_every_command(command):
 
 
 def test_version_prints_the_name_and_the_number():
-    assert run(["--version"]) == (0, f"ckptscope {ckptscope.__version__}\n")
+    code, text = run(["--version"])
+    assert code == 0
+    assert text == f"ckptscope {ckptscope.__version__}\n"
 
 
 @pytest.mark.parametrize(
