@@ -13,8 +13,8 @@ from ckptscope.core.shapes import Shape
 from ckptscope.core.tensors import Tensor, Wrapped, stored_bytes
 from ckptscope.formats.registry import CONFIG
 from ckptscope.formats.unread import UNREAD, is_unread
-from ckptscope.layouts.discovery import TRAINER_STATE, claims_to_be_weights
-from ckptscope.layouts.names import loader_name
+from ckptscope.layouts.discovery import claims_to_be_weights
+from ckptscope.layouts.names import TRAINER_STATE, loader_name
 
 _SAVE_AGAIN = "load it with the library that wrote it, and save the weights as safetensors"
 

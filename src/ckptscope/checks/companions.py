@@ -6,8 +6,7 @@ from functools import partial
 from ckptscope.checks.subject import Subject
 from ckptscope.core.errors import DamageError
 from ckptscope.core.rules import Passed, Result, Skipped, rule
-from ckptscope.layouts.discovery import TRAINER_STATE
-from ckptscope.layouts.names import loader_name
+from ckptscope.layouts.names import TRAINER_STATE, loader_name
 
 _JSON_FILES = (
     "config.json",

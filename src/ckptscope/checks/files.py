@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from ckptscope.checks.subject import Subject
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.core.rules import Failed, Passed, Result, Skipped, rule
-from ckptscope.layouts.names import loader_name
-from ckptscope.layouts.shards import NUMBERED
+from ckptscope.layouts.names import NUMBERED, loader_name
 
 
 @rule("headers")

@@ -13,8 +13,7 @@ from ckptscope.formats.declaration import ConventionName
 from ckptscope.formats.registry import claimed_by_name, declared
 from ckptscope.formats.unread import is_unread
 from ckptscope.layouts.files import read_headers
-from ckptscope.layouts.names import INDEX_NAME, NUMBERED, extension_of
-from ckptscope.layouts.names import TRAINER_STATE as TRAINER_STATE
+from ckptscope.layouts.names import INDEX_NAME, NUMBERED, TRAINER_STATE, extension_of
 from ckptscope.layouts.registry import layouts
 from ckptscope.sources.inputs import not_recording_inputs
 from ckptscope.sources.location import Location

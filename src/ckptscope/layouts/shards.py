@@ -7,7 +7,6 @@ from ckptscope.core.formatting import plural, some_of
 from ckptscope.core.tensors import Tensor
 from ckptscope.formats.contents import Contents
 from ckptscope.layouts.files import OpenFiles
-from ckptscope.layouts.names import NUMBERED as NUMBERED
 from ckptscope.sources.location import Location
 from ckptscope.sources.threads import in_parallel
 

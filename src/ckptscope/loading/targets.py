@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from ckptscope.core.errors import (
     AccessError,
@@ -13,17 +13,12 @@ from ckptscope.core.errors import (
     NotFoundError,
     UsageError,
 )
-from ckptscope.core.findings import CODES, Finding
+from ckptscope.core.findings import CODES
 from ckptscope.core.formatting import natural_order, some_of
-from ckptscope.core.manifest import Manifest
 from ckptscope.layouts.layout import Composite
 from ckptscope.layouts.registry import find_composite
-from ckptscope.loading.options import Loading
 from ckptscope.sources.location import Entity, Location
 from ckptscope.sources.session import Session, Target, is_url
-
-if TYPE_CHECKING:
-    from ckptscope.loading.checkpoint import Checkpoint
 
 Targets = Target | Sequence[Target]
 StateDict = Mapping[str, Any]  # names to arrays or torch tensors
@@ -88,7 +83,7 @@ def resolve(
             _mention_components(composite, session)
             return [Candidate(location, composite=composite)]
         if len(found) > 1:
-            raise several(found)
+            raise _several(found)
     if not found:
         raise no_checkpoint_in(location)
     if scope is not Scope.ALL and len(found) == 1:
@@ -154,7 +149,7 @@ def mention_unmatched(by_checkpoint: Sequence[Sequence[str]], session: Session) 
             session.notify(f"{glob} matches no tensor; a glob must match a whole name")
 
 
-def several(equals: Sequence[Location]) -> UsageError:
+def _several(equals: Sequence[Location]) -> UsageError:
     """Return the error for a folder whose checkpoints have equal claims, and are not one model."""
     names = some_of([str(location) for location in equals], _MOST_NAMED)
     return UsageError(f"the folder holds several checkpoints: {names}", "name one of them")
@@ -174,33 +169,3 @@ def _expand_wildcards(target: Target) -> Sequence[Target]:
     import glob
 
     return sorted(glob.glob(path), key=natural_order) or [target]
-
-
-def main_locations(target: Target, session: Session) -> list[Location]:
-    return [found.location for found in resolve(target, session, Scope.MAIN)]
-
-
-def open_main(target: Target | StateDict, options: Loading) -> "Checkpoint":
-    from ckptscope.loading.opening import open_model
-
-    return open_model(target, options)
-
-
-def open_location(location: Location, options: Loading, alone: bool = False) -> "Checkpoint":
-    from ckptscope.loading.opening import open_candidate
-
-    return open_candidate(Candidate(location, alone), options)
-
-
-def open_each(
-    targets: Targets, options: Loading, failures: list[CkptscopeError]
-) -> "Iterator[Checkpoint]":
-    from ckptscope.loading import opening
-
-    return opening.open_each(targets, options, failures)
-
-
-def absent(path: str, cause: Finding) -> Manifest:
-    from ckptscope.loading.manifests import manifest_of_absent
-
-    return manifest_of_absent(path, cause)

@@ -16,9 +16,10 @@ from ckptscope.core.findings import NOT_CHECKED, Finding, Severity, Verdict, ver
 from ckptscope.core.manifest import Manifest
 from ckptscope.core.rules import Report
 from ckptscope.core.showing import viewable
+from ckptscope.loading.manifests import manifest_of_absent
+from ckptscope.loading.opening import open_each, open_undamaged
 from ckptscope.loading.options import Options, loading, session_of
-from ckptscope.loading.targets import Targets, absent, folders_among, open_each
-from ckptscope.loading.whole import open_undamaged
+from ckptscope.loading.targets import Targets, folders_among
 from ckptscope.sources.location import Location
 from ckptscope.sources.session import Target
 
@@ -152,7 +153,7 @@ def check(
         evidence.reports[path].append(report)
     for folder in folders_among(targets, session):
         for path, cause in component_findings(folder):
-            evidence.manifests[path] = absent(path, cause)
+            evidence.manifests[path] = manifest_of_absent(path, cause)
             evidence.reports[path] = []
     return Check(evidence.verdicts(strict), evidence.failures)
 

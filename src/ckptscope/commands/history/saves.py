@@ -11,9 +11,10 @@ from ckptscope.core.findings import Finding, finding
 from ckptscope.core.tensors import Tensor
 from ckptscope.layouts.companions import Companions
 from ckptscope.loading.checkpoint import Checkpoint
+from ckptscope.loading.opening import open_candidate
 from ckptscope.loading.options import Loading
 from ckptscope.loading.runs import TRAINER_RECORD, Save, optimizer_state_names
-from ckptscope.loading.targets import open_location
+from ckptscope.loading.targets import Candidate
 from ckptscope.model.names import without_wrappers
 from ckptscope.model.selection import under
 from ckptscope.model.training.optimizers import Optimizer, optimizers_in, parameters_among
@@ -73,7 +74,7 @@ class OpenSave:
 
     def _open(self, file: Location, options: Loading) -> Checkpoint | None:
         try:
-            checkpoint = open_location(file, options, alone=file is not self.save.place)
+            checkpoint = open_candidate(Candidate(file, file is not self.save.place), options)
         except (NotFoundError, DamageError, UsageError) as error:
             self.faults.append(finding("missing-file", error.message, error.hint))
             return None

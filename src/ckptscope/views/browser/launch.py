@@ -7,8 +7,9 @@ from typing import Unpack
 from ckptscope.commands.browse import Explorer
 from ckptscope.core.arguments import checked_arguments
 from ckptscope.core.errors import UsageError
+from ckptscope.loading.opening import open_readable
 from ckptscope.loading.options import Options, loading, session_of
-from ckptscope.loading.targets import locate, open_main
+from ckptscope.loading.targets import locate
 from ckptscope.sources.session import Target
 
 
@@ -28,7 +29,5 @@ def browse(
 
     if against:
         locate(against, session_of(options))  # a mistyped path is an error now, and no remark later
-    with open_main(target, loading(options, seek_companions=True)) as checkpoint:
-        if checkpoint.manifest.unreadable:
-            checkpoint.refuse_damage()
+    with open_readable(target, loading(options, seek_companions=True)) as checkpoint:
         Browser(Explorer(checkpoint, against, options)).run()
