@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ckptscope.checks.subject import Subject
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.core.rules import Failed, Passed, Result, Skipped, rule
-from ckptscope.model.quantization.weight import MissingScaleError
+from ckptscope.model.quantization.decoding import MissingScaleError
 
 
 def _is_quantized(subject: Subject) -> bool:

@@ -1,69 +1,59 @@
-"""AWQ: in its GEMM layout, `qweight` packs eight outputs of an input into each int32 word."""
+"""Decodes AWQ: in its GEMM layout, `qweight` packs eight outputs of an input into each int32."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from functools import partial
 
 from ckptscope.core.dtypes import Kind
-from ckptscope.core.errors import UndecodableError
 from ckptscope.core.formatting import clip
 from ckptscope.core.shapes import Rearrangement, Window
 from ckptscope.core.tensors import Tensor
 from ckptscope.model import derive
-from ckptscope.model.quantization.layer_settings import input_group_size
-from ckptscope.model.quantization.records import Quantized
-from ckptscope.model.quantization.weight import (
-    QuantContext,
-    Recogniser,
+from ckptscope.model.quantization.context import QuantContext, Recogniser
+from ckptscope.model.quantization.decoding import (
+    ceil_div,
+    codes_in,
     expect_shape,
-    grouping_of,
     refusal,
     refusing,
     required,
     scaled,
     wrong_shape,
 )
+from ckptscope.model.quantization.layer_settings import input_group_size, input_group_text
+from ckptscope.model.quantization.records import Quantized, present
 
-_BITS, _PER_WORD = 4, 8
+_BITS = 4
+_CODES_PER_WORD = 8
+_PARTS = ("scales", "qzeros", "scaled_zeros")
 
 
 def recognise(stem: str, packed: Tensor, context: QuantContext) -> Quantized | None:
-    parts = context.find(stem, "scales qzeros scaled_zeros")
-    layout = _layout(packed, parts, context) if len(packed.shape) == 2 else None
-    if layout is None or packed.dtype.kind not in (Kind.INT, Kind.UINT):
+    """Return the weight that a `qweight` holds, if it is AWQ's."""
+    if len(packed.shape) != 2 or packed.dtype.kind not in (Kind.INT, Kind.UINT):
         return None
-    inputs, outputs = packed.shape[0], _PER_WORD * packed.shape[1]
+    parts = context.find(stem, _PARTS)
+    layout = _layout(packed, parts, context)
+    if layout is None:
+        return None
+
     scales = parts.get("scales")
-    grouping = None
-    if scales and layout == "GEMM":
-        with suppress(UndecodableError):  # the decoder says why
-            group_size = input_group_size(stem, inputs, scales, context)
-            grouping = grouping_of((1, group_size), (outputs, inputs))
-
-    def decoder() -> Tensor:
-        if "qzeros" not in parts and context.stated.get("zero_point") is False:
-            raise refusal("AWQ without zero points")
-        scales, zeros = required(parts, "scales"), required(parts, "qzeros")
-        if context.method == "auto-round" and scales.shape[1:] != (outputs,):
-            raise refusal("AWQ's layout with other than 4 bits")
-        group_size = input_group_size(stem, inputs, scales, context)
-        count = -(-inputs // group_size)
-        scale = derive.transposed(expect_shape(scales, (count, outputs)))
-        zero_point = _codes(expect_shape(zeros, (count, packed.shape[1])))
-        return scaled(_codes(packed), scale, (1, group_size), zero_point)
-
-    is_gemm = layout == "GEMM"
-    return Quantized(
-        stem + "weight",
-        "AWQ" if is_gemm else f"AWQ ({layout})",
-        _BITS,
-        grouping,
-        packed,
-        tuple(parts.values()),
-        (scales,) if scales else (),
-        8 * packed.bytes // _BITS,
-        decoder if is_gemm else refusing(f"AWQ's {layout} layout"),
+    weight = Quantized(
+        name=stem + "weight",
+        scheme="AWQ",
+        bits=_BITS,
+        grouping=None,
+        packed=packed,
+        companions=tuple(parts.values()),
+        scales=present(scales),
+        parameters=codes_in(packed, _BITS),
+        decoder=partial(_decode, stem, packed, parts, context),
         family="AWQ",
     )
+    if layout != "GEMM":
+        return weight._replace(scheme=f"AWQ ({layout})", decoder=refusing(f"AWQ's {layout} layout"))
+    inputs, words = packed.shape
+    grouping = input_group_text(stem, (_CODES_PER_WORD * words, inputs), scales, context)
+    return weight._replace(grouping=grouping)
 
 
 def scaled_activations(outside: Iterable[Tensor], context: QuantContext) -> str | None:
@@ -71,42 +61,79 @@ def scaled_activations(outside: Iterable[Tensor], context: QuantContext) -> str 
 
     The next weight makes up for them, so it is right only in a model that divides by them.
     """
-    for tensor in outside if context.method == "awq" else ():
+    if context.method != "awq":
+        return None
+    for tensor in outside:
         if tensor.name.endswith(".scales") and len(tensor.shape) == 1:
             return f"AWQ with scaled activations ({clip(tensor.name)})"
     return None
 
 
 def _layout(packed: Tensor, parts: Mapping[str, Tensor], context: QuantContext) -> str | None:
-    """None where the tensor is GPTQ's, which has the same name."""
-    scales, zeros = parts.get("scales"), parts.get("qzeros")
-    version = str(context.stated.get("version") or context.stated.get("format") or "gemm").upper()
+    """Return the name of AWQ's layout, or None for GPTQ's, whose tensors have the same names."""
     if context.method == "gptq":
         return None
-    if context.method == "auto-round" and (packing := context.stated.get("packing_format")):
-        return "GEMM" if "awq" in str(packing) else None
+    packing = context.options.get("packing_format")
+    if context.method == "auto-round" and packing:
+        if "awq" in str(packing):
+            return "GEMM"
+        return None
     if packed.dtype.bits == 16 or "scaled_zeros" in parts:
         return "GEMV_FAST"
+    version = str(context.options.get("version") or context.options.get("format")).upper()
     if context.method == "awq" and version in ("GEMV", "GEMV_FAST", "MARLIN"):
         return version
-    if scales and len(scales.shape) == 2 and packed.dtype.bits == 32:
-        if scales.shape[1] == _PER_WORD * packed.shape[1]:
+    if packed.dtype.bits != 32:
+        return None
+    return _layout_of_words(packed, parts, context)
+
+
+def _layout_of_words(
+    packed: Tensor, parts: Mapping[str, Tensor], context: QuantContext
+) -> str | None:
+    """Return the layout of a `qweight` of 32-bit words, as the shape of its scales shows it."""
+    rows, words = packed.shape
+    scales = parts.get("scales")
+    if scales and len(scales.shape) == 2:
+        if scales.shape[1] == _CODES_PER_WORD * words:
             return "GEMM"
-        if scales.shape[0] == packed.shape[0] and not context.method:
+        if scales.shape[0] == rows and not context.method:
             return "GEMV"
-        if 2 * scales.shape[1] == packed.shape[1] and zeros is None:
+        if 2 * scales.shape[1] == words and "qzeros" not in parts:
             return "MARLIN"
-    return "GEMM" if context.method == "awq" and packed.dtype.bits == 32 else None
+    if context.method == "awq":
+        return "GEMM"
+    return None
 
 
-def _codes(packed: Tensor) -> Tensor:
-    """As outputs × rows. A word holds the outputs 0, 2, 4, 6, 1, 3, 5, 7, from its low end."""
+def _decode(
+    stem: str, packed: Tensor, parts: Mapping[str, Tensor], context: QuantContext
+) -> Tensor:
+    if "qzeros" not in parts and context.options.get("zero_point") is False:
+        raise refusal("AWQ without zero points")
+    scales = required(parts, "scales")
+    zeros = required(parts, "qzeros")
+    inputs, words = packed.shape
+    outputs = _CODES_PER_WORD * words
+    if context.method == "auto-round" and scales.shape[1:] != (outputs,):
+        raise refusal("AWQ's layout with other than 4 bits")
+
+    group_size = input_group_size(stem, inputs, scales, context)
+    groups = ceil_div(inputs, group_size)
+    scale = derive.transposed(expect_shape(scales, (groups, outputs)))
+    zero_point = _codes_by_output(expect_shape(zeros, (groups, words)))
+    return scaled(_codes_by_output(packed), scale, (1, group_size), zero_point)
+
+
+def _codes_by_output(packed: Tensor) -> Tensor:
+    """Unpack and transpose. A word holds the outputs 0, 2, 4, 6, 1, 3, 5, 7, from its low end."""
     rows, words = packed.shape
     if packed.dtype.bits != 32:
         raise wrong_shape(packed, "one of 32-bit words")
-    window = Window((words, 4, 2, rows), (_PER_WORD, 1, 4, _PER_WORD * words))
-    turned = Rearrangement((_PER_WORD * words, rows), (window,))
-    return derive.rearranged(derive.unpacked(packed, _BITS), turned)
+    outputs = _CODES_PER_WORD * words
+    window = Window(shape=(words, 4, 2, rows), strides=(_CODES_PER_WORD, 1, 4, outputs))
+    in_order = Rearrangement((outputs, rows), (window,))
+    return derive.rearranged(derive.unpacked(packed, _BITS), in_order)
 
 
-MARKS: dict[str, Recogniser] = {"qweight": recognise}
+RECOGNISERS: dict[str, Recogniser] = {"qweight": recognise}

@@ -1,8 +1,9 @@
-"""bitsandbytes: NF4 and FP4, which look each code up in a table, and its int8."""
+"""Decodes bitsandbytes: NF4 and FP4, which look each code up in a table, and its int8."""
 
 import json
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from math import prod
 from typing import NamedTuple
 
@@ -13,20 +14,22 @@ from ckptscope.core.recipes import Operation
 from ckptscope.core.shapes import Shape
 from ckptscope.core.tensors import Tensor
 from ckptscope.model import derive
-from ckptscope.model.quantization.records import Quantized
-from ckptscope.model.quantization.weight import (
+from ckptscope.model.quantization.context import QuantContext, Recogniser, positive
+from ckptscope.model.quantization.decoding import (
     MissingScaleError,
-    QuantContext,
-    Recogniser,
+    ceil_div,
     expect_shape,
-    positive,
+    group_text,
+    next_power_of_two,
     refusal,
     required,
     scaled,
 )
+from ckptscope.model.quantization.records import Quantized, present
 
+# The suffix of each kind's state, and the kind.
 _STATES = {".quant_state.bitsandbytes__nf4": "NF4", ".quant_state.bitsandbytes__fp4": "FP4"}
-_PARTS = " ".join([".absmax .quant_map .nested_absmax .nested_quant_map", *_STATES])
+_PARTS = (".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map", *_STATES)
 _STATE_FIELDS = {
     "quant_type", "blocksize", "dtype", "shape", "nested_blocksize", "nested_dtype",
     "nested_offset",
@@ -36,7 +39,10 @@ _INT8_RANGE = 127
 
 
 class _State(NamedTuple):
-    """The JSON that is stored, as bytes, beside each 4-bit weight."""
+    """The JSON that is stored, as bytes, beside each 4-bit weight.
+
+    With double quantization the scales are codes too, and the nested fields describe those.
+    """
 
     shape: Shape
     block: int
@@ -44,115 +50,139 @@ class _State(NamedTuple):
     nested_offset: float
 
 
-def recognise_four_bits(stem: str, marked: Tensor, context: QuantContext) -> Quantized | None:
-    packed, parts = context.tensors.get(stem), context.find(stem, _PARTS)
+def recognise_four_bits(stem: str, found: Tensor, context: QuantContext) -> Quantized | None:
+    """Return the weight named `stem`, whose codes are one flat column of bytes."""
+    packed = context.tensors.get(stem)
     if packed is None:
         return None
-    state_key = next((key for key in _STATES if key in parts), None)
-    stated_kind = (
-        str(context.stated.get("bnb_4bit_quant_type", "4-bit")).upper().replace("BIT", "bit")
-    )
-    absmax, count = parts.get(".absmax"), 2 * packed.bytes
-    block = absmax and absmax.elements and 1 << (-(-count // absmax.elements) - 1).bit_length()
-
-    def state() -> _State:
-        if state_key is None:
-            raise MissingScaleError("it has no quant_state, which gives its shape")
-        return _read_state(parts[state_key], count, context)
-
-    def decoder() -> Tensor:
-        shape, block, nested_block, nested_offset = state()
-        scale = expect_shape(required(parts, ".absmax"), (-(-prod(shape) // block),))
-        if bool(nested_block) != (scale.dtype == "uint8"):
-            raise MissingScaleError(
-                "its absmax and its quant_state disagree on double quantization"
-            )
-        if nested_block:
-            nested_table = expect_shape(required(parts, ".nested_quant_map"), (256,))
-            scale = derive.unpacked(scale, 8, table=nested_table)
-            scale = scaled(scale, required(parts, ".nested_absmax"), (nested_block,))
-            scale = derive.combined(scale, Operation.ADD, nested_offset)
-        flat = derive.reshaped(packed, packed.elements)
-        table = expect_shape(required(parts, ".quant_map"), (16,))
-        codes = derive.unpacked(flat, 4, prod(shape), table, high_first=True)
-        return derive.reshaped(scaled(codes, scale, (block,)), *shape)
-
-    if absmax and _USUAL_BLOCK * absmax.elements != count:  # an odd count is padded by one
-        with suppress(UndecodableError):
-            count, block = prod(state().shape), state().block
+    parts = context.find(stem, _PARTS)
+    parameters, block = _count_and_block(packed, parts, context)
     return Quantized(
-        stem,
-        f"bitsandbytes {_STATES[state_key] if state_key else stated_kind}",
-        4,
-        f"group size {block}" if block else None,
-        packed,
-        tuple(parts.values()),
-        _scales(parts),
-        count,
-        decoder,
+        name=stem,
+        scheme=f"bitsandbytes {_kind(parts, context)}",
+        bits=4,
+        grouping=group_text(block),
+        packed=packed,
+        companions=tuple(parts.values()),
+        scales=_scales(parts),
+        parameters=parameters,
+        decoder=partial(_decode_four_bits, packed, parts, context),
         family="bitsandbytes",
     )
 
 
-def _scales(parts: Mapping[str, Tensor]) -> tuple[Tensor, ...]:
-    """With double quantization `absmax` holds codes, and a lone block has a nested scale of 0."""
+def _kind(parts: Mapping[str, Tensor], context: QuantContext) -> str:
+    for suffix, kind in _STATES.items():
+        if suffix in parts:
+            return kind
+    if stated := context.options.get("bnb_4bit_quant_type"):
+        return str(stated).upper()
+    return "4-bit"
+
+
+def _count_and_block(
+    packed: Tensor, parts: Mapping[str, Tensor], context: QuantContext
+) -> tuple[int, int | None]:
+    """Return the number of weights and the block size. The usual shapes save reading the state."""
+    count = 2 * packed.bytes
     absmax = parts.get(".absmax")
-    scales = parts.get(".nested_absmax", absmax)
-    return (scales,) if scales and absmax and (scales is absmax or absmax.elements > 1) else ()
+    if absmax is None:
+        return count, None
+    if _USUAL_BLOCK * absmax.elements != count:
+        with suppress(UndecodableError):  # the decoder says why
+            state = _read_state(packed, parts, context)
+            return prod(state.shape), state.block
+    if not absmax.elements:
+        return count, None
+    return count, next_power_of_two(ceil_div(count, absmax.elements))
 
 
-def _read_state(tensor: Tensor, most: int, context: QuantContext) -> _State:
+def _scales(parts: Mapping[str, Tensor]) -> tuple[Tensor, ...]:
+    """Return the companion that holds scales as numbers, and must not be all zero."""
+    absmax = parts.get(".absmax")
+    nested = parts.get(".nested_absmax")
+    if nested is None:
+        return present(absmax)
+    if absmax is None or absmax.elements <= 1:  # a lone block has a nested scale of 0
+        return ()
+    return (nested,)
+
+
+def _decode_four_bits(packed: Tensor, parts: Mapping[str, Tensor], context: QuantContext) -> Tensor:
+    state = _read_state(packed, parts, context)
+    count = prod(state.shape)
+    scale = expect_shape(required(parts, ".absmax"), (ceil_div(count, state.block),))
+    if bool(state.nested_block) != (scale.dtype == "uint8"):
+        raise MissingScaleError("its absmax and its quant_state disagree on double quantization")
+    if state.nested_block:
+        nested_table = expect_shape(required(parts, ".nested_quant_map"), (256,))
+        scale = derive.unpacked(scale, 8, table=nested_table)
+        scale = scaled(scale, required(parts, ".nested_absmax"), (state.nested_block,))
+        scale = derive.combined(scale, Operation.ADD, state.nested_offset)
+
+    table = expect_shape(required(parts, ".quant_map"), (16,))
+    flat = derive.reshaped(packed, packed.elements)
+    codes = derive.unpacked(flat, 4, count, table, high_first=True)
+    return derive.reshaped(scaled(codes, scale, (state.block,)), *state.shape)
+
+
+def _read_state(packed: Tensor, parts: Mapping[str, Tensor], context: QuantContext) -> _State:
+    tensor = next((parts[suffix] for suffix in _STATES if suffix in parts), None)
+    if tensor is None:
+        raise MissingScaleError("it has no quant_state, which gives its shape")
+    unreadable = MissingScaleError("its quant_state can't be read")
     try:
         fields = json.loads(bytes(map(int, context.read(tensor) or ())))
         state = _State(
-            tuple(fields["shape"]),
-            fields["blocksize"],
-            fields.get("nested_blocksize"),
-            float(fields.get("nested_offset", 0)),
+            shape=tuple(fields["shape"]),
+            block=fields["blocksize"],
+            nested_block=fields.get("nested_blocksize"),
+            nested_offset=float(fields.get("nested_offset", 0)),
         )
-        if (
-            not all(map(positive, (*state.shape, state.block, state.nested_block or 1)))
-            or len(state.shape) > MAX_RANK
-        ):
-            raise ValueError
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
-        raise MissingScaleError("its quant_state can't be read") from None
+        raise unreadable from None
+    sizes = (*state.shape, state.block, state.nested_block or 1)
+    if len(state.shape) > MAX_RANK or not all(map(positive, sizes)):
+        raise unreadable
+
     if unknown := sorted(fields.keys() - _STATE_FIELDS):
         raise refusal(f"a quant_state that has {some_of(unknown)}")
-    if prod(state.shape) not in (most - 1, most):
+    codes = 2 * packed.bytes
+    if prod(state.shape) not in (codes - 1, codes):  # an odd count is padded by one
         raise MissingScaleError(
-            f"its quant_state gives the shape {shape_text(state.shape)}, for {most:,} weights"
+            f"its quant_state gives the shape {shape_text(state.shape)}, for {codes:,} weights"
         )
     return state
 
 
-def recognise_int8(stem: str, marked: Tensor, context: QuantContext) -> Quantized | None:
-    packed, parts = context.tensors.get(stem + "weight"), context.find(stem, "SCB weight_format")
+def recognise_int8(stem: str, found: Tensor, context: QuantContext) -> Quantized | None:
+    """Return a module's LLM.int8() weight, whose `SCB` has the largest value of each row."""
+    packed = context.tensors.get(stem + "weight")
     if packed is None or packed.dtype != "int8" or len(packed.shape) != 2:
         return None
-
-    def decoder() -> Tensor:
-        if "weight_format" in parts and any(context.read(parts["weight_format"]) or ()):
-            raise refusal("bitsandbytes' int8 in a GPU's tiled order")
-        by_row = scaled(packed, required(parts, "SCB"), (1, packed.shape[1]))
-        return derive.combined(by_row, Operation.MULTIPLY, 1 / _INT8_RANGE)
-
-    scales = tuple(context.find(stem, "SCB").values())
+    parts = context.find(stem, ("SCB", "weight_format"))
     return Quantized(
-        packed.name,
-        "bitsandbytes int8",
-        8,
-        "per channel",
-        packed,
-        tuple(parts.values()),
-        scales,
-        packed.elements,
-        decoder,
+        name=packed.name,
+        scheme="bitsandbytes int8",
+        bits=8,
+        grouping="per channel",
+        packed=packed,
+        companions=tuple(parts.values()),
+        scales=present(parts.get("SCB")),
+        parameters=packed.elements,
+        decoder=partial(_decode_int8, packed, parts, context),
         family="bitsandbytes",
     )
 
 
-MARKS: dict[str, Recogniser] = {
+def _decode_int8(packed: Tensor, parts: Mapping[str, Tensor], context: QuantContext) -> Tensor:
+    if "weight_format" in parts and any(context.read(parts["weight_format"]) or ()):
+        raise refusal("bitsandbytes' int8 in a GPU's tiled order")
+    by_row = scaled(packed, required(parts, "SCB"), (1, packed.shape[1]))
+    return derive.combined(by_row, Operation.MULTIPLY, 1 / _INT8_RANGE)
+
+
+RECOGNISERS: dict[str, Recogniser] = {
     **dict.fromkeys((".absmax", *_STATES), recognise_four_bits),
     **dict.fromkeys(("SCB", "weight_format"), recognise_int8),
 }

@@ -1,11 +1,11 @@
-"""ComfyUI states each layer's format, in a `comfy_quant` tensor or in the file's header."""
+"""Reads the format that ComfyUI states for each layer, in a `comfy_quant` tensor or the header."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from ckptscope.core.tensors import Tensor
+from ckptscope.model.quantization.context import QuantContext
 from ckptscope.model.quantization.statement import Statement, json_table, table_in
-from ckptscope.model.quantization.weight import QuantContext
 
 METHOD = "ComfyUI"
 MARKER = "comfy_quant"
@@ -20,13 +20,14 @@ def layers_in_header(metadata: Mapping[str, Any]) -> Mapping[str, Any] | None:
 
 
 def wrote_the_file(context: QuantContext) -> bool:
+    """Return whether the file has ComfyUI's header, or one of its markers."""
     if context.comfy_layers is not None:
         return True
     return any(name.endswith((MARKER, "scaled_fp8")) for name in context.tensors)
 
 
-def lists(module: str, context: QuantContext) -> bool:
-    """Tell whether ComfyUI has been told that a module is quantized."""
+def is_listed(module: str, context: QuantContext) -> bool:
+    """Return whether ComfyUI has been told that a module is quantized."""
     return module + MARKER in context.tensors or bool(_header_entry(module, context))
 
 

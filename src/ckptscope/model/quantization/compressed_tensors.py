@@ -1,9 +1,9 @@
-"""compressed-tensors' integers, packed along each row of `weight_packed`."""
+"""Decodes compressed-tensors' integers, which are packed along each row of `weight_packed`."""
 
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from math import prod
-from typing import Any
 
 from ckptscope.core.dtypes import Kind
 from ckptscope.core.errors import UndecodableError
@@ -11,124 +11,157 @@ from ckptscope.core.recipes import Operation
 from ckptscope.core.shapes import Shape, permutation
 from ckptscope.core.tensors import Tensor
 from ckptscope.model import derive
-from ckptscope.model.quantization.layer_settings import (
-    compressed_tensors_settings,
-    expect_group_indexes,
-    inferred_size,
-    stated_block,
-)
-from ckptscope.model.quantization.records import Quantized
-from ckptscope.model.quantization.weight import (
+from ckptscope.model.quantization.context import QuantContext, Recogniser, positive
+from ckptscope.model.quantization.decoding import (
+    NEEDS_CONFIG,
     MissingScaleError,
-    QuantContext,
-    Recogniser,
     along_rows,
+    block_text,
+    ceil_div,
+    codes_in,
     expect_shape,
-    grouping_of,
-    positive,
+    middle_code,
     refusal,
     required,
     scaled,
     scaled_by_index,
 )
+from ckptscope.model.quantization.layer_settings import (
+    LayerSettings,
+    compressed_tensors_settings,
+    expect_group_indexes,
+    inferred_size,
+    stated_block,
+)
+from ckptscope.model.quantization.records import Quantized, present
 
-ACTIVATION_PARTS = "input_scale input_zero_point input_global_scale"
-_PARTS = f"weight_scale weight_zero_point weight_shape weight_g_idx {ACTIVATION_PARTS}"
+ACTIVATION_PARTS = ("input_scale", "input_zero_point", "input_global_scale")
+_PARTS = ("weight_scale", "weight_zero_point", "weight_shape", "weight_g_idx", *ACTIVATION_PARTS)
+_WORD_BITS = 32
 
 
 def recognise(stem: str, packed: Tensor, context: QuantContext) -> Quantized | None:
+    """Return the weight that a `weight_packed` of int32 holds."""
     if packed.dtype != "int32" or len(packed.shape) < 2:
         return None
-    parts, stated = context.find(stem, _PARTS), compressed_tensors_settings(stem, context)
-    scale, stated_size = parts.get("weight_scale"), positive(stated.get("group_size"))
-    bits = positive(stated.get("num_bits"))
-    if (
-        bits
-        and scale
-        and stated_size
-        and scale.shape
-        and bits * stated_size * scale.shape[-1] == 32 * packed.shape[-1]
-    ):
-        shape: Shape | None = (*packed.shape[:-1], stated_size * scale.shape[-1])  # saves a read
-    else:
-        shape = _stored_shape(packed, parts, context)
-    if shape and not bits and 32 * packed.shape[-1] in (4 * shape[-1], 8 * shape[-1]):
-        bits = 32 * packed.shape[-1] // shape[-1]
+    parts = context.find(stem, _PARTS)
+    scale = parts.get("weight_scale")
+    settings = compressed_tensors_settings(stem, context)
+    shape = _implied_shape(packed, scale, settings) or _read_shape(packed, parts, context)
+    bits = positive(settings.get("num_bits")) or _implied_bits(packed, shape)
+
+    parameters = codes_in(packed, bits)
+    if shape:
+        parameters = prod(shape)
     grouping = None
     if shape and scale:
         with suppress(UndecodableError):  # the decoder says why
-            grouping = grouping_of(_block(shape, scale, stated), shape)
-
-    def decoder() -> Tensor:
-        scale = required(parts, "weight_scale")
-        if shape is None:
-            raise MissingScaleError("it has no weight_shape that fits it")
-        if bits is None or bits > 8:
-            raise UndecodableError("no config.json gives its bits", "put its config.json beside it")
-        if -(-shape[-1] * bits // 32) != packed.shape[-1]:
-            raise refusal(f"{shape[-1]:,} weights of {bits} bits in {packed.shape[-1]:,} words")
-        if stated.get("type", "int") != "int":
-            raise refusal("floats that are packed into int32")
-        expect_group_indexes(parts, stated)
-        codes = derive.unpacked(packed, bits, shape[-1])
-        block = _block(shape, scale, stated)
-        scale = expect_shape(scale, derive.blocks_in(shape, block))
-        zero_point = _zero_point(parts, stated, scale.shape, bits)
-        if "weight_g_idx" in parts:
-            if len(shape) != 2:
-                raise refusal("group indexes for a stack of weights")
-            return scaled_by_index(codes, scale, parts["weight_g_idx"], block[1], zero_point)
-        return scaled(codes, scale, block, zero_point)
-
+            grouping = block_text(_block(shape, scale, settings), shape)
     return Quantized(
-        stem + "weight",
-        "compressed-tensors",
-        bits,
-        grouping,
-        packed,
-        tuple(parts.values()),
-        (scale,) if scale else (),
-        prod(shape) if shape else 8 * packed.bytes // bits if bits else None,
-        decoder,
+        name=stem + "weight",
+        scheme="compressed-tensors",
+        bits=bits,
+        grouping=grouping,
+        packed=packed,
+        companions=tuple(parts.values()),
+        scales=present(scale),
+        parameters=parameters,
+        decoder=partial(_decode, packed, parts, settings, shape, bits),
         family="packed integers",
     )
 
 
-def _stored_shape(
-    packed: Tensor, parts: Mapping[str, Tensor], context: QuantContext
-) -> Shape | None:
+def _implied_shape(packed: Tensor, scale: Tensor | None, settings: LayerSettings) -> Shape | None:
+    """Return the weight's shape if its groups fill its words exactly, which saves a read."""
+    bits = positive(settings.get("num_bits"))
+    group_size = positive(settings.get("group_size"))
+    if not bits or not group_size or scale is None or not scale.shape:
+        return None
+    columns = group_size * scale.shape[-1]
+    if bits * columns != _WORD_BITS * packed.shape[-1]:
+        return None
+    return (*packed.shape[:-1], columns)
+
+
+def _read_shape(packed: Tensor, parts: Mapping[str, Tensor], context: QuantContext) -> Shape | None:
+    """Return the shape that `weight_shape` records, if it fits the packed tensor."""
     tensor = parts.get("weight_shape")
     if tensor is None or tensor.dtype.kind is not Kind.INT or tensor.elements != len(packed.shape):
         return None
     shape = tuple(map(int, context.read(tensor) or ()))
-    fits = shape[:-1] == packed.shape[:-1] and 0 < shape[-1] <= 32 * packed.shape[-1]
-    return shape if fits else None
+    if shape[:-1] == packed.shape[:-1] and 0 < shape[-1] <= _WORD_BITS * packed.shape[-1]:
+        return shape
+    return None
 
 
-def _block(shape: Shape, scale: Tensor, stated: Mapping[str, Any]) -> Shape:
-    if block := stated_block(shape, stated):
+def _implied_bits(packed: Tensor, shape: Shape | None) -> int | None:
+    """Return 4 or 8, if codes of that width fill the words exactly."""
+    for bits in (4, 8):
+        if shape and bits * shape[-1] == _WORD_BITS * packed.shape[-1]:
+            return bits
+    return None
+
+
+def _block(shape: Shape, scale: Tensor, settings: LayerSettings) -> Shape:
+    """Return the block that each scale covers: as the config says, or else as the shapes do."""
+    if block := stated_block(shape, settings):
         return block
     if scale.elements == 1:
         return shape
-    groups = scale.shape[-1] if len(scale.shape) > 1 else 1
+    groups = 1
+    if len(scale.shape) > 1:
+        groups = scale.shape[-1]
     return along_rows(shape, inferred_size(shape[-1], groups, scale))
 
 
+def _decode(
+    packed: Tensor,
+    parts: Mapping[str, Tensor],
+    settings: LayerSettings,
+    shape: Shape | None,
+    bits: int | None,
+) -> Tensor:
+    scale = required(parts, "weight_scale")
+    if shape is None:
+        raise MissingScaleError("it has no weight_shape that fits it")
+    if bits is None or bits > 8:
+        raise UndecodableError("no config.json gives its bits", NEEDS_CONFIG)
+    columns = shape[-1]
+    words = packed.shape[-1]
+    if ceil_div(columns * bits, _WORD_BITS) != words:
+        raise refusal(f"{columns:,} weights of {bits} bits in {words:,} words")
+    if settings.get("type", "int") != "int":
+        raise refusal("floats that are packed into int32")
+    expect_group_indexes(parts, settings)
+
+    codes = derive.unpacked(packed, bits, columns)
+    block = _block(shape, scale, settings)
+    scale = expect_shape(scale, derive.blocks_in(shape, block))
+    zero_point = _zero_point(parts, settings, scale.shape, bits)
+    if indexes := parts.get("weight_g_idx"):
+        return scaled_by_index(codes, scale, indexes, block[-1], zero_point)
+    return scaled(codes, scale, block, zero_point)
+
+
 def _zero_point(
-    parts: Mapping[str, Tensor], stated: Mapping[str, Any], blocks: Shape, bits: int
+    parts: Mapping[str, Tensor], settings: LayerSettings, blocks: Shape, bits: int
 ) -> Tensor | float:
-    """Codes are stored unsigned, and so are zero points that are packed: those go down columns."""
-    middle = 1 << bits - 1
-    if "weight_zero_point" not in parts and stated.get("symmetric") is not False:
-        return middle
+    """Return the zero points for the codes, which are stored unsigned."""
+    if "weight_zero_point" not in parts and settings.get("symmetric") is not False:
+        return middle_code(bits)
     zeros = required(parts, "weight_zero_point")
     if zeros.dtype != "int32":
-        return derive.combined(expect_shape(zeros, blocks), Operation.ADD, middle)
+        return derive.combined(expect_shape(zeros, blocks), Operation.ADD, middle_code(bits))
+
+    # Packed zero points are unsigned already, and go down the columns.
     *experts, rows, groups = blocks
-    swap = (*range(len(experts)), len(experts) + 1, len(experts))
-    words = expect_shape(zeros, (*experts, -(-rows * bits // 32), groups))
-    codes = derive.unpacked(derive.rearranged(words, permutation(words.shape, swap)), bits, rows)
-    return derive.rearranged(codes, permutation(codes.shape, swap))
+    words = expect_shape(zeros, (*experts, ceil_div(rows * bits, _WORD_BITS), groups))
+    return _swap_last_axes(derive.unpacked(_swap_last_axes(words), bits, rows))
 
 
-MARKS: dict[str, Recogniser] = {"weight_packed": recognise}
+def _swap_last_axes(tensor: Tensor) -> Tensor:
+    *outer, rows, columns = range(len(tensor.shape))
+    return derive.rearranged(tensor, permutation(tensor.shape, (*outer, columns, rows)))
+
+
+RECOGNISERS: dict[str, Recogniser] = {"weight_packed": recognise}

@@ -1,14 +1,15 @@
-"""GGUF: llama.cpp multiplies a weight by `NAME.scale`, which NVFP4's blocks have no room for."""
+"""Decodes a GGUF's weights that llama.cpp multiplies by `NAME.scale`, as NVFP4's need."""
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from ckptscope.core.dtypes import Kind
 from ckptscope.core.formatting import shape_text
 from ckptscope.core.tensors import Tensor
-from ckptscope.model.quantization.records import Quantization, Quantized
-from ckptscope.model.quantization.weight import refusal, scaled, wrong_shape
+from ckptscope.model.quantization.decoding import refusal, scaled, wrong_shape
+from ckptscope.model.quantization.records import Quantization, Quantized, present
 from ckptscope.model.settings.gguf import ARCHITECTURE
 
 _LLAMA_CPP_MODULE = re.compile(r"(blk\.\d+\..+|output|token_embd)\.")
@@ -46,29 +47,27 @@ def _may_scale(module: str, weight: Tensor, architecture: str) -> bool:
 def _scaled_weight(
     module: str, weight: Tensor, scale: Tensor, tensors: Mapping[str, Tensor]
 ) -> Quantized:
-    def decoder() -> Tensor:
-        if weight.dtype != "NVFP4" and not _LLAMA_CPP_MODULE.fullmatch(module):
-            raise refusal("a scale in a module that llama.cpp doesn't have")
-        if scale.elements == 1:
-            return scaled(weight, scale, weight.shape)
-        if len(weight.shape) == 3:  # each expert of a stack has one
-            return scaled(weight, scale, (1, *weight.shape[1:]))
-        if weight.dtype == "NVFP4":
-            raise wrong_shape(scale, "1")
-        raise refusal(f"a GGUF's scale of the shape {shape_text(scale.shape)}")
-
-    companions = [scale]
-    if input_scale := tensors.get(module + "input_scale"):
-        companions.append(input_scale)
     return Quantized(
-        weight.name,
-        str(weight.dtype),
-        None,
-        None,
-        weight,
-        tuple(companions),
-        (scale,),
-        weight.elements,
-        decoder,
+        name=weight.name,
+        scheme=str(weight.dtype),
+        bits=None,
+        grouping=None,
+        packed=weight,
+        companions=present(scale, tensors.get(module + "input_scale")),
+        scales=(scale,),
+        parameters=weight.elements,
+        decoder=partial(_decode, module, weight, scale),
         is_always_decoded=True,
     )
+
+
+def _decode(module: str, weight: Tensor, scale: Tensor) -> Tensor:
+    if weight.dtype != "NVFP4" and not _LLAMA_CPP_MODULE.fullmatch(module):
+        raise refusal("a scale in a module that llama.cpp doesn't have")
+    if scale.elements == 1:
+        return scaled(weight, scale, weight.shape)
+    if len(weight.shape) == 3:  # each expert of a stack has one
+        return scaled(weight, scale, (1, *weight.shape[1:]))
+    if weight.dtype == "NVFP4":
+        raise wrong_shape(scale, "1")
+    raise refusal(f"a GGUF's scale of the shape {shape_text(scale.shape)}")

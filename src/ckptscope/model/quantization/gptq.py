@@ -1,32 +1,37 @@
-"""GPTQ: `qweight` packs each output's codes down a column of int32 words."""
+"""Decodes GPTQ: `qweight` packs each output's codes down a column of int32 words."""
 
 from collections.abc import Mapping
-from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 
 from ckptscope.core.dtypes import DTYPES, Kind
 from ckptscope.core.errors import UndecodableError
 from ckptscope.core.recipes import Operation
 from ckptscope.core.tensors import Tensor
 from ckptscope.model import derive
-from ckptscope.model.quantization.layer_settings import input_group_size
-from ckptscope.model.quantization.records import Quantized
-from ckptscope.model.quantization.weight import (
+from ckptscope.model.quantization.context import QuantContext, Recogniser
+from ckptscope.model.quantization.decoding import (
     MissingScaleError,
-    QuantContext,
-    Recogniser,
+    ceil_div,
+    codes_in,
     expect_shape,
-    grouping_of,
+    middle_code,
     refusal,
     refusing,
     required,
     scaled,
     scaled_by_index,
-    table_in,
     wrong_shape,
 )
+from ckptscope.model.quantization.layer_settings import (
+    group_count,
+    input_group_size,
+    input_group_text,
+)
+from ckptscope.model.quantization.records import Quantized, present
+from ckptscope.model.quantization.statement import table_in
 
 _UINT32 = DTYPES["uint32"]
+_PARTS = ("scales", "qzeros", "g_idx")
 _OTHER_LAYOUTS = {"marlin": "Marlin", "bitblas": "BitBLAS"}
 # The original format stores each zero point less one, and later ones store it as it is.
 _ZERO_POINT_OFFSETS = {
@@ -41,115 +46,134 @@ _WORDS_AT_ONCE = 1 << 16
 
 
 def recognise(stem: str, packed: Tensor, context: QuantContext) -> Quantized | None:
+    """Return the weight that a `qweight` holds, if it is a matrix of integers."""
     if len(packed.shape) != 2 or packed.dtype.kind not in (Kind.INT, Kind.UINT):
         return None
-    parts = context.find(stem, "scales qzeros g_idx")
-    words, outputs = packed.shape
-    bits = _bits(packed, parts, context)
-    inputs = 8 * packed.dtype.block_bytes * words // bits if bits else None
+    parts = context.find(stem, _PARTS)
     scales = parts.get("scales")
-    layout = _stated_layout(context)
+    bits = _bits(packed, parts, context)
+
     grouping = None
-    if scales and inputs:
-        with suppress(UndecodableError):  # the decoder says why
-            group_size = input_group_size(stem, inputs, scales, context)
-            grouping = grouping_of((1, group_size), (outputs, inputs))
-
-    @cache
-    def decoder() -> Tensor:
-        scales, zeros = required(parts, "scales"), required(parts, "qzeros")
-        if not (bits and inputs):
-            raise wrong_shape(zeros, "a whole number of bits for each output")
-        if bits not in (2, 3, 4, 8):
-            raise refusal(f"GPTQ with {bits} bits")
-        indexes = parts.get("g_idx")
-        if indexes and not indexes.elements:
-            indexes = None
-        if indexes and not context.method:
-            group_size, count = 0, (*scales.shape, 1)[0]  # the indexes make the size needless
-        else:
-            group_size = input_group_size(stem, inputs, scales, context)
-            count = -(-inputs // group_size)
-        scale = derive.transposed(expect_shape(scales, (count, outputs)))
-        zeros = expect_shape(
-            zeros, (count, -(-outputs * bits // (8 * zeros.dtype.block_bytes or 1)))
-        )
-        if indexes is None and count > 1:
-            _expect_inputs_in_order(context)
-        offset = _ZERO_POINT_OFFSETS.get(layout)
-        if offset is None:
-            offset = _proven_offset(zeros, bits, outputs, context)
-        zero_point = derive.transposed(_zero_points(zeros, bits, outputs, offset))
-        codes = derive.unpacked(derive.transposed(packed), bits, inputs)
-        if indexes:
-            return scaled_by_index(codes, scale, indexes, group_size or None, zero_point)
-        return scaled(codes, scale, (1, group_size), zero_point)
-
-    other = _OTHER_LAYOUTS.get(layout)
-    return Quantized(
-        stem + "weight",
-        f"GPTQ ({other})" if other else "GPTQ",
-        bits,
-        None if other else grouping,
-        packed,
-        tuple(parts.values()),
-        (scales,) if scales else (),
-        8 * packed.bytes // bits if bits else None,
-        refusing(f"GPTQ in {other}'s layout") if other else decoder,
+    if inputs := _inputs(packed, bits):
+        grouping = input_group_text(stem, (packed.shape[1], inputs), scales, context)
+    weight = Quantized(
+        name=stem + "weight",
+        scheme="GPTQ",
+        bits=bits,
+        grouping=grouping,
+        packed=packed,
+        companions=tuple(parts.values()),
+        scales=present(scales),
+        parameters=codes_in(packed, bits),
+        # Cached, since telling the version may read the zero points.
+        decoder=cache(partial(_decode, stem, packed, parts, bits, context)),
         family="GPTQ",
     )
+    if layout := _OTHER_LAYOUTS.get(_stated_format(context)):
+        decoder = refusing(f"GPTQ in {layout}'s layout")
+        return weight._replace(scheme=f"GPTQ ({layout})", grouping=None, decoder=decoder)
+    return weight
 
 
-def _stated_layout(context: QuantContext) -> str:
+def _word_bits(tensor: Tensor) -> int:
+    return 8 * tensor.dtype.block_bytes
+
+
+def _inputs(packed: Tensor, bits: int | None) -> int | None:
+    if not bits:
+        return None
+    return _word_bits(packed) * packed.shape[0] // bits
+
+
+def _bits(packed: Tensor, parts: Mapping[str, Tensor], context: QuantContext) -> int | None:
+    """Return the width of a code. Layers may differ, so the shapes come before the config."""
+    words, outputs = packed.shape
+    candidates = []
+    indexes = parts.get("g_idx")
+    if indexes and indexes.elements:
+        candidates.append(_word_bits(packed) * words / indexes.elements)
+    zeros = parts.get("qzeros")
+    if zeros and zeros.shape and outputs:
+        candidates.append(_word_bits(zeros) * zeros.shape[-1] / outputs)
+    for bits in (*candidates, context.options.get("bits")):
+        if bits in (2, 3, 4, 5, 6, 7, 8):
+            return int(bits)
+    return None
+
+
+def _stated_format(context: QuantContext) -> str:
     """Return the format that the config gives, or nothing if it leaves that open."""
-    stated = context.stated
-    if stated.get("is_marlin_format"):
+    options = context.options
+    if options.get("is_marlin_format"):
         return "marlin"
     if context.method == "auto-round":
-        return str(stated.get("packing_format")).lower()
+        return str(options.get("packing_format")).lower()
     if context.method == "gptq":
-        return str(stated.get("format") or stated.get("checkpoint_format") or "gptq").lower()
+        return str(options.get("format") or options.get("checkpoint_format") or "gptq").lower()
     return ""
+
+
+def _decode(
+    stem: str, packed: Tensor, parts: Mapping[str, Tensor], bits: int | None, context: QuantContext
+) -> Tensor:
+    scales = required(parts, "scales")
+    zeros = required(parts, "qzeros")
+    inputs = _inputs(packed, bits)
+    outputs = packed.shape[1]
+    if not bits or not inputs:
+        raise wrong_shape(zeros, "a whole number of bits for each output")
+    if bits not in (2, 3, 4, 8):
+        raise refusal(f"GPTQ with {bits} bits")
+    indexes = parts.get("g_idx")
+    if indexes and not indexes.elements:
+        indexes = None
+
+    if indexes and not context.method:  # the indexes make the size needless
+        group_size = None
+        groups = group_count(scales)
+    else:
+        group_size = input_group_size(stem, inputs, scales, context)
+        groups = ceil_div(inputs, group_size)
+    scale = derive.transposed(expect_shape(scales, (groups, outputs)))
+    zeros = expect_shape(zeros, (groups, ceil_div(outputs * bits, _word_bits(zeros) or 1)))
+    if indexes is None and groups > 1:
+        _expect_inputs_in_order(context)
+
+    zero_point = derive.transposed(_zero_points(zeros, bits, outputs, context))
+    codes = derive.unpacked(derive.transposed(packed), bits, inputs)
+    if indexes:
+        return scaled_by_index(codes, scale, indexes, group_size, zero_point)
+    return scaled(codes, scale, (1, group_size or inputs), zero_point)
 
 
 def _expect_inputs_in_order(context: QuantContext) -> None:
     """Raise if the groups follow the activations' order, which only `g_idx` records."""
-    stated = context.stated
-    if stated.get("static_groups") or table_in(stated, "meta").get("static_groups"):
+    options = context.options
+    if options.get("static_groups") or table_in(options, "meta").get("static_groups"):
         return
-    orders = {bool(stated.get("desc_act")), *context.layers_values("desc_act")}
+    orders = {bool(options.get("desc_act")), *context.layer_overrides("desc_act")}
     if len(orders) > 1:
         raise UndecodableError("it has no g_idx, and the config gives some layers desc_act")
     if orders == {True}:
         raise MissingScaleError("it has no g_idx, which desc_act needs")
 
 
-def _bits(packed: Tensor, parts: Mapping[str, Tensor], context: QuantContext) -> int | None:
-    """Layers may differ, so the shapes come before the config."""
-    words, outputs = packed.shape
-    indexes, zeros = parts.get("g_idx"), parts.get("qzeros")
-    candidates = [
-        indexes and indexes.elements and 8 * packed.dtype.block_bytes * words / indexes.elements,
-        zeros
-        and zeros.shape
-        and outputs
-        and 8 * zeros.dtype.block_bytes * zeros.shape[-1] / outputs,
-        context.stated.get("bits"),
-    ]
-    return next((int(bits) for bits in candidates if bits in (2, 3, 4, 5, 6, 7, 8)), None)
-
-
-def _zero_points(zeros: Tensor, bits: int, outputs: int, offset: int) -> Tensor:
-    if not offset:
+def _zero_points(zeros: Tensor, bits: int, outputs: int, context: QuantContext) -> Tensor:
+    """Return the true zero points, as groups × outputs."""
+    offset = _ZERO_POINT_OFFSETS.get(_stated_format(context))
+    if offset is None:
+        offset = _proven_offset(zeros, bits, outputs, context)
+    if offset == 0:
         return derive.unpacked(zeros, bits, outputs)
-    if 32 % bits or zeros.dtype.bits != 32:
-        table = derive.constant(*((code + 1) % (1 << bits) for code in range(1 << bits)))
-        return derive.unpacked(zeros, bits, outputs, table)
+
+    if bits == 3 or zeros.dtype.bits != 32:
+        levels = 1 << bits
+        plus_one = derive.constant(*range(1, levels), 0)
+        return derive.unpacked(zeros, bits, outputs, plus_one)
     # Writers subtract from whole words, so a zero point of 0 has borrowed from its neighbour.
-    ones = ((1 << 32) - 1) // ((1 << bits) - 1)
-    words = derive.combined(
-        derive.reinterpreted(zeros, _UINT32), Operation.ADD, ones, dtype=_UINT32
-    )
+    one_in_each_code = sum(1 << shift for shift in range(0, 32, bits))
+    words = derive.reinterpreted(zeros, _UINT32)
+    words = derive.combined(words, Operation.ADD, one_in_each_code, dtype=_UINT32)
     return derive.unpacked(words, bits, outputs)
 
 
@@ -157,7 +181,7 @@ def _proven_offset(zeros: Tensor, bits: int, outputs: int, context: QuantContext
     """Return the offset that only symmetric zero points show: all at the middle, or one below."""
     first_row = derive.narrowed(zeros, 0, 0, 1)
     codes = set(context.read(derive.unpacked(first_row, bits, outputs)) or ())
-    middle = 1 << bits - 1
+    middle = middle_code(bits)
     if codes in ({middle}, {middle - 1}) and _has_equal_rows(zeros, context):
         return middle - int(codes.pop())
     raise UndecodableError(
@@ -177,4 +201,4 @@ def _has_equal_rows(zeros: Tensor, context: QuantContext) -> bool:
     return True
 
 
-MARKS: dict[str, Recogniser] = {"qweight": recognise}
+RECOGNISERS: dict[str, Recogniser] = {"qweight": recognise}

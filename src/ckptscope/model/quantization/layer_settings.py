@@ -7,15 +7,18 @@ from ckptscope.core.errors import UndecodableError
 from ckptscope.core.shapes import Shape
 from ckptscope.core.tensors import Tensor
 from ckptscope.model.names import is_embedding
-from ckptscope.model.quantization.statement import table_in
-from ckptscope.model.quantization.weight import (
-    LAYER_TABLES,
+from ckptscope.model.quantization.context import LAYER_TABLES, QuantContext, positive
+from ckptscope.model.quantization.decoding import (
+    NEEDS_CONFIG,
     MissingScaleError,
-    QuantContext,
     along_rows,
-    positive,
+    block_text,
+    ceil_div,
+    in_each_matrix,
+    next_power_of_two,
     wrong_shape,
 )
+from ckptscope.model.quantization.statement import table_in
 from ckptscope.model.settings.config import pattern_matches
 
 # A layer's settings in compressed-tensors' words, whichever method states them.
@@ -31,7 +34,7 @@ _BY_NAME, _BY_PATTERN, _BY_CLASS = range(3)
 def compressed_tensors_settings(stem: str, context: QuantContext) -> LayerSettings:
     """Return the settings of the group that has a module: by name, else pattern, else class."""
     module = stem.removesuffix(".")
-    groups = table_in(context.stated, "config_groups")
+    groups = table_in(context.options, "config_groups")
     by_match: dict[int, LayerSettings] = {}
     for key in groups:
         group = table_in(groups, key)
@@ -62,8 +65,8 @@ def _match_of(target: str, module: str) -> int | None:
 
 def modelopt_settings(stem: str, context: QuantContext) -> LayerSettings:
     """Return what the algorithm implies that ModelOpt names for a module or the whole model."""
-    layers = table_in(context.stated, "quantized_layers")
-    stated = table_in(layers, stem.removesuffix(".")) or context.stated
+    layers = table_in(context.options, "quantized_layers")
+    stated = table_in(layers, stem.removesuffix(".")) or context.options
     group_size = stated.get("group_size")
     match str(stated.get("quant_algo")).upper():
         case "FP8_PER_CHANNEL_PER_TOKEN" | "W8A16":
@@ -79,8 +82,8 @@ def modelopt_settings(stem: str, context: QuantContext) -> LayerSettings:
 
 def autoround_fp8_settings(stem: str, context: QuantContext) -> LayerSettings:
     """Return what AutoRound's `group_size` says of a module in FP8."""
-    own = table_in(table_in(context.stated, "extra_config"), stem.removesuffix("."))
-    usual = context.stated.get("weight_block_size") or context.stated.get("group_size")
+    own = table_in(table_in(context.options, "extra_config"), stem.removesuffix("."))
+    usual = context.options.get("weight_block_size") or context.options.get("group_size")
     size = own.get("group_size", usual)
     if isinstance(size, list):
         return {"block_structure": size}
@@ -96,7 +99,7 @@ def stated_block(shape: Shape, settings: LayerSettings) -> Shape | None:
     sides = settings.get("block_structure")
     has_two_sides = isinstance(sides, list) and len(sides) == 2 and all(map(positive, sides))
     if has_two_sides and len(shape) >= 2:
-        return (*[1] * (len(shape) - 2), *settings["block_structure"])
+        return in_each_matrix(shape, *settings["block_structure"])
     group_size = positive(settings.get("group_size"))
     if group_size and shape:
         return along_rows(shape, group_size)
@@ -114,11 +117,29 @@ def expect_group_indexes(parts: Mapping[str, Tensor], settings: LayerSettings) -
         raise MissingScaleError("it has no weight_g_idx, which actorder needs")
 
 
-def input_group_size(stem: str, inputs: int, scales: Tensor, context: QuantContext) -> int:
-    """Return the group size of a `qweight`, whose scales have a row for each group."""
-    groups = 1
+def group_count(scales: Tensor) -> int:
+    """Return how many groups a `qweight` has, whose scales have a row for each."""
     if len(scales.shape) > 1:
-        groups = scales.shape[0]
+        return scales.shape[0]
+    return 1
+
+
+def input_group_text(
+    stem: str, shape: Shape, scales: Tensor | None, context: QuantContext
+) -> str | None:
+    """Describe the groups of a `qweight` that decodes to this shape, if they can be told."""
+    if scales is None:
+        return None
+    try:
+        group_size = input_group_size(stem, shape[1], scales, context)
+    except UndecodableError:  # the decoder says why
+        return None
+    return block_text((1, group_size), shape)
+
+
+def input_group_size(stem: str, inputs: int, scales: Tensor, context: QuantContext) -> int:
+    """Return how many inputs of a `qweight` share a scale. Raise if that can't be told."""
+    groups = group_count(scales)
     sizes = set()
     for stated in _stated_sizes(stem, context):
         size = min(stated, inputs)
@@ -128,7 +149,7 @@ def input_group_size(stem: str, inputs: int, scales: Tensor, context: QuantConte
             sizes.add(size)
     if not sizes:
         return inferred_size(inputs, groups, scales)
-    fitting = {size for size in sizes if -(-inputs // size) == groups}
+    fitting = {size for size in sizes if ceil_div(inputs, size) == groups}
     if len(fitting) > 1:
         raise UndecodableError("its groups could have either of two sizes that the config gives")
     return min(fitting or sizes)  # where none fits, the scales are found to have the wrong shape
@@ -138,13 +159,13 @@ def _stated_sizes(stem: str, context: QuantContext) -> set[int]:
     """Return the sizes that a module may have: its own, or any that is given to a pattern."""
     name = stem.removesuffix(".")
     for key in LAYER_TABLES:
-        own = table_in(table_in(context.stated, key), name).get("group_size")
+        own = table_in(table_in(context.options, key), name).get("group_size")
         if type(own) is int:
             return {own}
-    usual = context.stated.get("group_size", context.stated.get("q_group_size"))
+    usual = context.options.get("group_size", context.options.get("q_group_size"))
     if type(usual) is not int:
         return set()
-    return {usual, *context.layers_values("group_size")}
+    return {usual, *context.layer_overrides("group_size")}
 
 
 def inferred_size(size: int, count: int, scale: Tensor) -> int:
@@ -154,14 +175,11 @@ def inferred_size(size: int, count: int, scale: Tensor) -> int:
     """
     sides = set()
     if count and size:
-        shortest = -(-size // count)
-        power_of_two = 1 << (shortest - 1).bit_length()
+        power_of_two = next_power_of_two(ceil_div(size, count))
         candidates = (size // count, min(power_of_two, size))
-        sides = {side for side in candidates if side and -(-size // side) == count}
+        sides = {side for side in candidates if side and ceil_div(size, side) == count}
     if not sides:
         raise wrong_shape(scale, f"one that fits {size:,} weights")
     if len(sides) > 1:
-        raise UndecodableError(
-            "its blocks could have either of two sizes", "put its config.json beside it"
-        )
+        raise UndecodableError("its blocks could have either of two sizes", NEEDS_CONFIG)
     return sides.pop()

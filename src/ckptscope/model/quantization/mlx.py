@@ -8,41 +8,41 @@ from ckptscope.core.errors import UndecodableError
 from ckptscope.core.recipes import Operation
 from ckptscope.core.tensors import Tensor
 from ckptscope.model import derive
-from ckptscope.model.quantization.fp4 import with_global_scale
-from ckptscope.model.quantization.mlx_packing import AFFINE, Packing, possible_packings
-from ckptscope.model.quantization.records import Quantized
-from ckptscope.model.quantization.statement import table_in
-from ckptscope.model.quantization.weight import (
+from ckptscope.model.quantization.context import QuantContext, Recogniser
+from ckptscope.model.quantization.decoding import (
     E2M1,
-    QuantContext,
-    Recogniser,
+    NEEDS_CONFIG,
     along_rows,
     as_exponents,
     codes_in,
     expect_shape,
-    groups_of,
+    group_text,
     refusal,
     required,
     scaled,
     wrong_shape,
 )
+from ckptscope.model.quantization.fp4 import with_global_scale
+from ckptscope.model.quantization.mlx_packing import AFFINE, Packing, possible_packings
+from ckptscope.model.quantization.records import Quantized
+from ckptscope.model.quantization.statement import table_in
 
 _FLOAT8 = DTYPES["float8_e4m3fn"]
 _SCHEMES = {"mxfp4": "MLX MXFP4", "mxfp8": "MLX MXFP8", "nvfp4": "MLX NVFP4"}
-_PARTS = {AFFINE: "scales biases", "nvfp4": "scales global_scale"}
+_PARTS = {AFFINE: ("scales", "biases"), "nvfp4": ("scales", "global_scale")}
 # `global_scale` is the largest weight, which the largest FP8 scale and FP4 code stand for.
 _NVFP4_RANGE = 448 * 6
 
 
-def recognise(stem: str, marked: Tensor, context: QuantContext) -> Quantized | None:
+def recognise(stem: str, found: Tensor, context: QuantContext) -> Quantized | None:
     """Return the weight that a module's `scales` or `biases` belong to, if it is MLX's."""
     packed = context.tensors.get(stem + "weight")
     if packed is None or packed.dtype != "uint32" or not packed.shape:
         return None
     packings = possible_packings(stem, context)
     packing = packings[0]
-    parts = context.find(stem, _PARTS.get(packing.mode, "scales"))
-    stated = table_in(context.stated, stem.removesuffix(".")) or context.stated
+    parts = context.find(stem, _PARTS.get(packing.mode, ("scales",)))
+    stated = table_in(context.options, stem.removesuffix(".")) or context.options
     needs_global_scale = stated.get("global_scale") is True and packing.mode == "nvfp4"
 
     decoder = partial(_decode, packed, parts, packing, needs_global_scale)
@@ -55,7 +55,7 @@ def recognise(stem: str, marked: Tensor, context: QuantContext) -> Quantized | N
         name=packed.name,
         scheme=_SCHEMES.get(packing.mode, "MLX"),
         bits=packing.bits,
-        grouping=groups_of(packing.group_size),
+        grouping=group_text(packing.group_size),
         packed=packed,
         companions=tuple(parts.values()),
         scales=tuple(_as_numbers(scale, packing.mode) for scale in multipliers),
@@ -79,7 +79,7 @@ def _decode(
     scales = required(parts, "scales")
     mode, bits, group_size = packing
     if not (bits and group_size):
-        raise UndecodableError("no config.json gives its bits", "put its config.json beside it")
+        raise UndecodableError("no config.json gives its bits", NEEDS_CONFIG)
     if bits == 1:
         raise refusal("MLX with 1 bit")
     if (mode == AFFINE) != (scales.dtype.bits > 8):
@@ -111,4 +111,4 @@ def _as_numbers(scales: Tensor, mode: str) -> Tensor:
     return as_exponents(scales)
 
 
-MARKS: dict[str, Recogniser] = dict.fromkeys(("scales", "biases"), recognise)
+RECOGNISERS: dict[str, Recogniser] = dict.fromkeys(("scales", "biases"), recognise)

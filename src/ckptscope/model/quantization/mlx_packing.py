@@ -9,8 +9,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from ckptscope.model.quantization.context import QuantContext, positive
 from ckptscope.model.quantization.statement import table_in
-from ckptscope.model.quantization.weight import QuantContext, positive
 
 AFFINE = "affine"
 
@@ -43,9 +43,9 @@ def possible_packings(stem: str, context: QuantContext) -> list[Packing]:
 
     Where none fits its shapes, return the stated one, under which its scales are then at fault.
     """
-    if own := table_in(context.stated, stem.removesuffix(".")):
+    if own := table_in(context.options, stem.removesuffix(".")):
         return [_stated_packing(own)]
-    default = _stated_packing(context.stated)
+    default = _stated_packing(context.options)
     fitting = _fitting_shapes(stem, context)
     if not fitting or default.group_size is None:
         return [default]
@@ -107,10 +107,10 @@ def _has_layer_like_the_default(context: QuantContext) -> bool:
 
     Then those shapes no longer show that any other layer has the default.
     """
-    default = _stated_packing(context.stated)
+    default = _stated_packing(context.options)
     for name in context.tensors:
         stem = name.removesuffix("scales")
-        if stem == name or table_in(context.stated, stem.removesuffix(".")):
+        if stem == name or table_in(context.options, stem.removesuffix(".")):
             continue
         fitting = _fitting_shapes(stem, context)
         if default in fitting and _proven_packing(stem, fitting, context) not in (None, default):

@@ -23,7 +23,12 @@ def module_of(name: str) -> str:
     return module + dot
 
 
-def prefixes_of(weight_name: str) -> tuple[str, ...]:
+def is_module_prefix(stem: str) -> bool:
+    """Return whether the start of a name ends between two levels, or is empty."""
+    return not stem or stem.endswith(".")
+
+
+def _prefixes_of(weight_name: str) -> tuple[str, ...]:
     """Return how the names of a weight's companions start.
 
     A module with several weights, as stacked experts have, names them after each weight.
@@ -35,10 +40,12 @@ def prefixes_of(weight_name: str) -> tuple[str, ...]:
 
 
 def is_own_parameter(ending: str) -> bool:
+    """Return whether a layer has a tensor of this name though it is not quantized."""
     return ending in _OWN_PARAMETERS
 
 
 def is_activation_state(ending: str) -> bool:
+    """Return whether a module's tensor describes its activations, and not its weight."""
     return _ACTIVATION_STATE.fullmatch(ending) is not None
 
 
@@ -51,17 +58,18 @@ class Modules:
         self._owners: dict[str, str] = {}  # a prefix, and its weight's packed tensor
 
     def add(self, weights: Iterable[Quantized]) -> None:
-        """Of two weights with one packed tensor, the earlier is kept."""
+        """Claim these weights' tensors. Of two with one packed tensor, the earlier is kept."""
         for weight in weights:
             if weight.packed.name in self.weights:
                 continue
             self.weights[weight.packed.name] = weight
             for part in (weight.packed, *weight.companions):
                 self._unclaimed.pop(part.name, None)
-            for prefix in prefixes_of(weight.name):
+            for prefix in _prefixes_of(weight.name):
                 self._owners.setdefault(prefix, weight.packed.name)
 
     def unclaimed(self) -> list[Tensor]:
+        """Return the tensors that are no part of any quantized weight."""
         return list(self._unclaimed.values())
 
     def outside(self) -> list[Tensor]:
@@ -87,7 +95,7 @@ def _prefix_among(prefixes: Container[str], name: str) -> str | None:
 
 
 def _possible_prefixes(name: str) -> Iterator[str]:
-    """The longest first: within the last part of the name, its module, and that one's parent."""
+    """Yield prefixes, the longest first: within the last level, the module, and its parent."""
     module = module_of(name)
     start = max(len(module), len(name) - _LONGEST_ENDING)
     for end in range(len(name) - 1, start, -1):

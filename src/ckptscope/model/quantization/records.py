@@ -1,4 +1,7 @@
-"""Weights that are stored quantized, whatever the scheme."""
+"""The records of a checkpoint's quantized weights, whatever their scheme.
+
+Every listing imports these, so they are named tuples.
+"""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -13,25 +16,45 @@ _FOR_ACTIVATIONS = re.compile("input|act")
 
 
 class Quantized(NamedTuple):
-    name: str  # the one that it has as floats
+    """A weight that is stored as codes, with scales and other state beside them.
+
+    Attributes:
+        name: The one that it has as floats.
+        scheme: Such as `GPTQ` or `NVFP4`.
+        bits: The width of a code, or None where that can't be told.
+        grouping: Which weights share a scale, in words.
+        packed: The tensor that holds the codes.
+        companions: Its scales, zero points and other state.
+        scales: Those companions that multiply it, as numbers.
+        parameters: How many weights it has, or None where that can't be told.
+        decoder: Gives it as a lazy tensor of floats. Raises MissingScaleError if it is damaged,
+            and any other UndecodableError if its layout is not known.
+        family: Its decoder, as `methods.toml` names it; empty for a layout that has none.
+        unread_options: What is stated for a weight that is refused.
+        is_lost: Whether only its scales are there. One of them is then given as `packed`.
+        is_always_decoded: As in a GGUF, whose stored types are read as floats too.
+    """
+
+    name: str
     scheme: str
     bits: int | None
-    grouping: str | None  # how many weights share a scale, in words
+    grouping: str | None
     packed: Tensor
-    companions: tuple[Tensor, ...]  # scales, zero points and other state
-    scales: tuple[Tensor, ...]  # those companions that multiply it, as numbers
-    parameters: int | None  # None where that can't be told
-    decoder: Callable[[], Tensor]  # raises UndecodableError, or its kind MissingScaleError
-    family: str = ""  # its decoder, as methods.toml names it; empty for a layout that has none
-    unread_options: Mapping[str, Any] = {}  # what is stated for a weight that is refused
-    is_lost: bool = False  # only its scales are there, and one of them is given as `packed`
-    is_always_decoded: bool = False  # as in a GGUF, whose stored types are read as floats too
+    companions: tuple[Tensor, ...]
+    scales: tuple[Tensor, ...]
+    parameters: int | None
+    decoder: Callable[[], Tensor]
+    family: str = ""
+    unread_options: Mapping[str, Any] = {}
+    is_lost: bool = False
+    is_always_decoded: bool = False
 
     @property
     def label(self) -> str:
         """The scheme, with its bits where its name doesn't give them."""
-        says_bits = self.bits is None or str(self.bits) in self.scheme
-        return self.scheme if says_bits else f"{self.scheme} {self.bits}-bit"
+        if self.bits is None or str(self.bits) in self.scheme:
+            return self.scheme
+        return f"{self.scheme} {self.bits}-bit"
 
     @property
     def weight_companions(self) -> list[Tensor]:
@@ -43,7 +66,7 @@ class Quantized(NamedTuple):
         ]
 
     def decoded(self) -> Tensor:
-        """The weight as floats. Where it can't be decoded, reading that tensor says why."""
+        """Return the weight as floats. Where it can't be decoded, reading that tensor says why."""
         from ckptscope.model import derive
 
         try:
@@ -53,7 +76,7 @@ class Quantized(NamedTuple):
         return tensor._replace(name=self.name)
 
     def fault(self) -> UndecodableError | None:
-        """Why it can't be decoded, as far as the headers tell."""
+        """Return why it can't be decoded, as far as the headers tell."""
         try:
             self.decoder()
         except UndecodableError as error:
@@ -62,9 +85,22 @@ class Quantized(NamedTuple):
 
 
 class Quantization(NamedTuple):
+    """How a checkpoint is quantized.
+
+    Attributes:
+        weights: Its quantized weights.
+        state: The names of all tensors that only describe such weights, or activations.
+        unknown: What keeps the model as a whole from being dequantized.
+    """
+
     weights: Sequence[Quantized]
-    state: frozenset[str]  # every tensor that only describes quantized weights or activations
-    unknown: str | None = None  # what keeps the model as a whole from being dequantized
+    state: frozenset[str]
+    unknown: str | None = None
 
 
 NO_QUANTIZATION = Quantization([], frozenset())
+
+
+def present(*parts: Tensor | None) -> tuple[Tensor, ...]:
+    """Return those of a weight's parts that are there."""
+    return tuple(part for part in parts if part is not None)

@@ -1,8 +1,8 @@
-"""Finds a checkpoint's quantized weights, by asking each scheme about the names that it marks."""
+"""Finds a checkpoint's quantized weights, by asking each scheme about the names that it knows."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ckptscope.core.dtypes import Kind
@@ -12,16 +12,17 @@ from ckptscope.model.quantization import (
     bitsandbytes,
     comfyui,
     compressed_tensors,
+    eight_bit,
     fp4,
     gptq,
+    leftovers,
     mlx,
     onnx,
-    scaled,
     undecoded,
-    unmarked,
 )
+from ckptscope.model.quantization.allow_list import vetted
 from ckptscope.model.quantization.combining import combine
-from ckptscope.model.quantization.gate import Gate
+from ckptscope.model.quantization.context import QuantContext, Recogniser
 from ckptscope.model.quantization.modules import Modules, is_activation_state
 from ckptscope.model.quantization.records import (
     NO_QUANTIZATION,
@@ -35,20 +36,20 @@ from ckptscope.model.quantization.statement import (
     statements_in_config,
     statements_in_header,
 )
-from ckptscope.model.quantization.weight import QuantContext, Recogniser
 
 # The end of a name, and the scheme to ask. Of two that claim one tensor, the earlier has it.
 _RECOGNISERS: list[tuple[str, Recogniser]] = [
-    *undecoded.LAYOUT_MARKS,
-    *(
-        item
-        for scheme in (awq, gptq, bitsandbytes, compressed_tensors, fp4, mlx)
-        for item in scheme.MARKS.items()
-    ),
-    *undecoded.SCALE_MARKS.items(),
-    *scaled.MARKS.items(),
+    *undecoded.LAYOUT_RECOGNISERS,
+    *awq.RECOGNISERS.items(),
+    *gptq.RECOGNISERS.items(),
+    *bitsandbytes.RECOGNISERS.items(),
+    *compressed_tensors.RECOGNISERS.items(),
+    *fp4.RECOGNISERS.items(),
+    *mlx.RECOGNISERS.items(),
+    *undecoded.SCALE_RECOGNISERS.items(),
+    *eight_bit.RECOGNISERS.items(),
 ]
-_MARKS = tuple({mark for mark, _ in _RECOGNISERS} | {"zero_point"})
+_SUFFIXES = tuple({suffix for suffix, _ in _RECOGNISERS} | {"zero_point"})
 # Scales of activations and of the attention cache, and ComfyUI's markers.
 _OTHER_STATE = re.compile(
     r"(.*\.)?([kvq]_(scale|zero_point)|kv_scale|prob_scale|scaled_fp8|comfy_quant)"
@@ -63,26 +64,23 @@ def find_quantization(
 ) -> Quantization:
     """Return the quantized weights among some tensors, and the tensors that describe them."""
     if tensors and tensors[0].graph:
-        context = QuantContext(_by_name(tensors), config, NOTHING_STATED, None, read)
-        weights = list(_in_graph(context))
+        context = QuantContext(tensors, config, NOTHING_STATED, None, read)
+        weights = list(onnx.find_weights(context))
         return Quantization(weights, frozenset(_state_of(weights, tensors)))
+
     comfy_layers = comfyui.layers_in_header(metadata)
-    parts = [
-        _find_in_part(QuantContext(_by_name(own), config, statement, comfy_layers, read))
-        for statement, own in _divided(tensors, config, metadata)
-    ]
-    return Quantization(
-        [weight for part in parts for weight in part.weights],
-        frozenset(name for part in parts for name in part.state),
-        next((part.unknown for part in parts if part.unknown), None),
-    )
+    weights = []
+    state: set[str] = set()
+    unknown = None
+    for statement, own_tensors in _parts_of_model(tensors, config, metadata):
+        part = _find_in_part(QuantContext(own_tensors, config, statement, comfy_layers, read))
+        weights += part.weights
+        state |= part.state
+        unknown = unknown or part.unknown
+    return Quantization(weights, frozenset(state), unknown)
 
 
-def _by_name(tensors: Sequence[Tensor]) -> dict[str, Tensor]:
-    return {tensor.name: tensor for tensor in tensors}
-
-
-def _divided(
+def _parts_of_model(
     tensors: Sequence[Tensor], config: Mapping[str, Any], metadata: Mapping[str, Any]
 ) -> Iterator[tuple[Statement, Sequence[Tensor]]]:
     """Yield the tensors of each part of a model, after all that is stated about them."""
@@ -91,14 +89,16 @@ def _divided(
 
     by_prefix: dict[str, list[Statement]] = defaultdict(list)
     for path, statement in found:
-        if statement.may_be_about_other_things and not unmarked.has_codes(tensors):
+        if statement.may_be_about_other_things and not leftovers.has_codes(tensors):
             continue
         by_prefix[_prefix_of_part(path, tensors)].append(statement)
 
     # An inner part comes first, and takes its tensors out of the parts around it.
     for prefix in sorted(by_prefix.keys() - {""}, reverse=True):
-        outer = [other for other in by_prefix if prefix.startswith(other)]
-        statements = [statement for other in outer for statement in by_prefix[other]]
+        statements = []
+        for outer_prefix, outer_statements in by_prefix.items():
+            if prefix.startswith(outer_prefix):
+                statements += outer_statements
         yield combine(statements), [item for item in tensors if item.name.startswith(prefix)]
         tensors = [item for item in tensors if not item.name.startswith(prefix)]
     yield combine(by_prefix[""]), tensors
@@ -120,61 +120,52 @@ def _prefix_of_part(path: Sequence[str], tensors: Sequence[Tensor]) -> str:
 
 def _find_in_part(context: QuantContext) -> Quantization:
     tensors = list(context.tensors.values())
-    marked = [tensor for tensor in tensors if tensor.name.endswith(_MARKS)]
-    is_announced = context.method or comfyui.wrote_the_file(context)
-    if not (marked or is_announced):
+    candidates = [tensor for tensor in tensors if tensor.name.endswith(_SUFFIXES)]
+    if not candidates and not context.method and not comfyui.wrote_the_file(context):
         return NO_QUANTIZATION
-    gate, modules = Gate(context), Modules(tensors)
-    modules.add(_marked(marked, context))
-    modules.add(unmarked.without_scales(modules.unclaimed(), modules.weights.values(), context))
-    modules.add(
-        unmarked.in_unknown_layouts(modules.outside(), context, bool(context.statement.unknown))
-    )
-    modules.add(unmarked.lost_weights(modules.outside(), context, bool(modules.weights)))
+
+    # Each search sees only the tensors that those before it have left.
+    modules = Modules(tensors)
+    modules.add(_recognised(candidates, context))
+    modules.add(leftovers.without_scales(modules, context))
+    modules.add(leftovers.in_unknown_layouts(modules, context))
+    modules.add(leftovers.lost_weights(modules, context))
+
     extras = modules.extras()
-    weights = [gate.passed(weight, extras[name]) for name, weight in modules.weights.items()]
-    state = {*_state_of(weights, tensors), *_activation_state(marked, context)}
+    weights = [vetted(weight, extras[name], context) for name, weight in modules.weights.items()]
+    state = {*_state_of(weights, tensors), *_torch_output_state(candidates, context)}
     for others in extras.values():
         state.update(part.name for ending, part in others.items() if is_activation_state(ending))
     unknown = context.statement.unknown or awq.scaled_activations(modules.outside(), context)
     return Quantization(weights, frozenset(state), unknown)
 
 
-def _state_of(weights: Sequence[Quantized], tensors: Sequence[Tensor]) -> Iterator[str]:
+def _recognised(candidates: Sequence[Tensor], context: QuantContext) -> Iterator[Quantized]:
+    for suffix, recognise in _RECOGNISERS:
+        for tensor in candidates:
+            if not tensor.name.endswith(suffix):
+                continue
+            if weight := recognise(tensor.name.removesuffix(suffix), tensor, context):
+                yield weight
+
+
+def _state_of(weights: Sequence[Quantized], tensors: Iterable[Tensor]) -> Iterator[str]:
+    """Yield the names of the weights' companions, and of a quantized model's other scales."""
+    if not weights:
+        return
     for weight in weights:
         yield from (part.name for part in weight.companions)
-    for tensor in tensors if weights else ():
+    for tensor in tensors:
         if tensor.role is Role.QUANTIZATION or _OTHER_STATE.fullmatch(tensor.name):
             yield tensor.name
 
 
-def _in_graph(context: QuantContext) -> Iterator[Quantized]:
-    narrow = (
-        t
-        for t in context.tensors.values()
-        if t.dtype.bits <= 8 or t.dtype.kind in (Kind.INT, Kind.UINT)
-    )
-    return filter(
-        None, (onnx.recognise(t, context) for t in narrow if t.role is not Role.QUANTIZATION)
-    )
-
-
-def _marked(marked: Sequence[Tensor], context: QuantContext) -> Iterator[Quantized]:
-    for mark, recognise in _RECOGNISERS:
-        for tensor in marked:
-            if tensor.name.endswith(mark) and (
-                weight := recognise(tensor.name.removesuffix(mark), tensor, context)
-            ):
-                yield weight
-
-
-def _activation_state(marked: Sequence[Tensor], context: QuantContext) -> Iterator[str]:
-    """torch's own quantized modules keep their output's `scale` and `zero_point`."""
-    for tensor in marked:
+def _torch_output_state(candidates: Iterable[Tensor], context: QuantContext) -> Iterator[str]:
+    """Yield the `scale` and `zero_point` that torch's quantized modules keep for their output."""
+    for tensor in candidates:
+        if not tensor.name.endswith("zero_point") or tensor.dtype.kind is not Kind.INT:
+            continue
         scale = tensor.name.removesuffix("zero_point") + "scale"
-        if (
-            tensor.name.endswith("zero_point")
-            and tensor.dtype.kind is Kind.INT
-            and scale in context.tensors
-        ):
-            yield from (tensor.name, scale)
+        if scale in context.tensors:
+            yield tensor.name
+            yield scale
