@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from builders import FIXTURES, gguf_file, safetensors_file, write
-from invariants import codes, message
+from invariants import codes, faults, message
 from quantized import KNOWN, assert_named_and_refused, checked, decoded, layer, parts_of, stated_in
 from safetensors.torch import load_file
 from torch import ones
@@ -379,10 +379,18 @@ class TestGroupIndexesThatNoQuantizerWrites:
         with pytest.raises(ckptscope.UndecodableError, match="group indexes"):
             decoded(folder)
 
+    def test_fail_the_check(self, folder):
+        assert faults(folder) == {("group-indexes", "missing-scale")}
+
     def test_leave_no_output(self, folder, out):
         with pytest.raises(ckptscope.UndecodableError, match="group indexes"):
             ckptscope.convert(folder, out, dequantize=True)
         assert not out.exists()
+
+
+def test_sound_group_indexes_are_said_to_be_checked():
+    (result,) = ckptscope.check(KNOWN / "gptq-reordered").checkpoints
+    assert "the group indexes of 1 quantized weight" in result.checked
 
 
 def test_the_last_of_the_indexed_groups_may_be_smaller(tmp_path):

@@ -1,18 +1,22 @@
-"""Rules on the values of quantization scales, which can ruin a weight whose codes are sound."""
+"""Rules on the values of scales and group indexes, which can ruin a weight with sound codes."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import compress
 
 from ckptscope.checks.non_finite import scan_values
 from ckptscope.checks.quantization import weights_text
-from ckptscope.checks.subject import Subject
+from ckptscope.checks.subject import Subject, shared
 from ckptscope.core import recipes
+from ckptscope.core.errors import UndecodableError
+from ckptscope.core.formatting import plural
 from ckptscope.core.recipes import Operation
-from ckptscope.core.rules import Failed, Passed, Result, rule
+from ckptscope.core.rules import Failed, Passed, Result, Skipped, rule
 from ckptscope.core.tensors import Derived, Tensor
 from ckptscope.model import derive
 from ckptscope.scan.finiteness import Finiteness, finiteness
 from ckptscope.scan.passes import Input, Measurement, scan
+from ckptscope.values.store import with_parts
 
 _ABOVE_ANY_CODE = float(1 << 16)
 _TOO_NARROW_TO_OVERFLOW = ("float16", "float8_e4m3fn")
@@ -59,6 +63,52 @@ def finite_scales(subject: Subject) -> Iterator[Result]:
             f"the scales of {weights_text('quantized', names)} decode to NaN or Inf", names
         )
     yield Passed()
+
+
+@shared
+def _scales_by_index(subject: Subject) -> dict[str, Tensor]:
+    """Return one row of scales for each weight with group indexes. Reading it checks those."""
+    rows = {}
+    for weight in subject.model.quantization.weights:
+        for part in with_parts([weight.decoded()]):
+            match part.assembly:
+                case Derived(recipes.TakenColumns()) if part.elements:
+                    rows[weight.name] = derive.narrowed(part, 0, 0, 1)
+    return rows
+
+
+def _has_group_indexes(subject: Subject) -> bool:
+    return bool(_scales_by_index(subject))
+
+
+@rule("group-indexes", code="missing-scale", remedy=_QUANTIZE_AGAIN, when=_has_group_indexes)
+def group_indexes(subject: Subject) -> Iterator[Result]:
+    """A weight's `g_idx` must name only groups that it has, and fill each but the last.
+
+    Otherwise its inputs get the scales of other groups.
+    """
+    rows = _scales_by_index(subject)
+    inputs = [Input(row, subject.checkpoint.store) for row in rows.values()]
+    measurements = [Measurement(finiteness, (item,), Finiteness()) for item in inputs]
+    results = scan("checking group indexes", measurements, subject.session)
+
+    sound = 0
+    unread = []
+    names_by_reason = defaultdict(list)
+    for name, result in zip(rows, results, strict=True):
+        if isinstance(result, Finiteness):
+            sound += 1
+        elif isinstance(result, UndecodableError):
+            names_by_reason[result.message].append(name)
+        else:
+            unread.append(name)
+    for reason, names in names_by_reason.items():
+        yield Failed(f"{weights_text('quantized', names)} can't be decoded: {reason}", names)
+    if unread:
+        weights = weights_text("quantized", unread)
+        yield Skipped(f"the group indexes of {weights}, which can't be read", unread)
+    if sound:
+        yield Passed(f"the group indexes of {plural(sound, 'quantized weight')}")
 
 
 def _prone_to_overflow(decoded: Sequence[Tensor], subject: Subject) -> list[Tensor]:
