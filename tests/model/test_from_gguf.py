@@ -10,7 +10,7 @@ from models import LLAMA, saved
 from safetensors.torch import load_file
 
 import ckptscope
-from ckptscope.model.conventions import gguf_converter
+from ckptscope.model.conventions import gguf_converter, to_gguf
 
 PAIRS = sorted(FIXTURES.glob("pairs/*"))
 
@@ -52,7 +52,7 @@ def test_names_are_those_that_the_gguf_package_maps_from(tmp_path, out, architec
         else transformers.AutoModelForCausalLM
     )
     theirs = load_file(saved(build.from_config(config), tmp_path / "hf") / "model.safetensors")
-    rename, tensors = gguf_converter.name_map(architecture, ["blk.9."]), {}
+    rename, tensors = to_gguf.name_map(architecture, ["blk.9."]), {}
     for name, value in theirs.items():
         is_expert = (general := re.sub(r"experts\.\d+", "experts", name)) != name
         tensors[rename(general)] = torch.stack([value] * 2) if is_expert else value.squeeze()

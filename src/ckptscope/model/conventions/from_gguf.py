@@ -1,11 +1,12 @@
-"""From a GGUF back to transformers: its names, and its tensors before the converter's changes."""
+"""Finds the name and the values that a GGUF's tensor had in transformers."""
 
 import re
 import tomllib
 from collections.abc import Mapping
-from functools import cache, reduce
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ckptscope.core.steps import Step
 from ckptscope.core.tensors import Tensor
@@ -14,50 +15,82 @@ from ckptscope.model.conventions.gguf_converter import RULES, one_expert, origin
 from ckptscope.model.settings.gguf import ARCHITECTURE
 
 _LAYER = re.compile(r"(?<=blk\.)\d{1,6}")
+_ONLY_WITH_GATES = re.compile(r"\{(_\w+)\}")  # in a name of the table
 
 
-class Restored(NamedTuple):
+@dataclass(frozen=True)
+class Restored:
+    """A tensor as transformers has it, and the converter's steps that were undone to get it."""
+
     name: str
     values: Tensor
     undone: tuple[Step, ...]
 
 
+def has_rules(architecture: str) -> bool:
+    """Return whether both the names and the converter's changes are known for an architecture."""
+    return architecture in RULES and architecture in _tables()
+
+
 def restore(tensor: Tensor, metadata: Mapping[str, Any], has_gates: bool) -> list[Restored] | None:
-    """Several, for a stack of experts. None where there is no rule for the tensor."""
-    names, layer = _names_of(str(metadata.get(ARCHITECTURE))), _LAYER.search(tensor.name)
-    general = _LAYER.sub("{i}", tensor.name)
-    module, _, leaf = general.rpartition(".")
-    name = names.get(general) or (module in names and f"{names[module]}.{leaf}")
-    if not name:
+    """Return what a GGUF's tensor was made from, which for a stack of experts is several.
+
+    Args:
+        tensor: Under its name in the GGUF.
+        metadata: The GGUF's.
+        has_gates: Whether its feed-forward layers are gated, which changes some names.
+
+    Returns:
+        None where there is no rule for the tensor.
+    """
+    name = _original_name(tensor.name, str(metadata.get(ARCHITECTURE)), has_gates)
+    if name is None:
         return None
-    name = re.sub(r"\{(_\w+)\}", r"\1" * has_gates, name.replace("{i}", layer[0] if layer else ""))
     if "{e}" in name:
-        experts = (
-            (one_expert(tensor.shape, number) for number in range(tensor.shape[0]))
-            if len(tensor.shape) == 3
-            else ()
-        )
-        return [
-            Restored(name.replace("{e}", str(number)), derive.applied(tensor, step), (step,))
-            for number, step in enumerate(experts)
-        ] or None
+        return _unstacked(tensor, name) or None
+
     shape = original_shape(tensor.name, tensor.shape, metadata)
     steps = steps_for(tensor.name, shape, tensor.shape, metadata)
-    values = reduce(
-        lambda values, step: derive.undone(values, step, shape), reversed(steps), tensor
-    )
-    if module.endswith("shexp") and len(shape) == 1 and leaf == "weight":  # a gate with one output
+    values = tensor
+    for step in reversed(steps):
+        values = derive.undone(values, step, shape)
+    if tensor.name.endswith("shexp.weight") and len(shape) == 1:  # a gate with one output
         values = derive.reshaped(values, 1, *shape)
     return [Restored(name, values, steps)]
 
 
-def has_rules(architecture: str) -> bool:
-    return architecture in RULES and architecture in _tables()
+def _original_name(name: str, architecture: str, has_gates: bool) -> str | None:
+    """Return transformers' name for a tensor, with `{e}` where an expert's number goes."""
+    names = _names_of(architecture)
+    general = _LAYER.sub("{i}", name)
+    module, _, leaf = general.rpartition(".")
+    if general in names:
+        original = names[general]
+    elif module in names:
+        original = f"{names[module]}.{leaf}"
+    else:
+        return None
+    if layer := _LAYER.search(name):
+        original = original.replace("{i}", layer[0])
+    return _ONLY_WITH_GATES.sub(r"\1" if has_gates else "", original)
+
+
+def _unstacked(stack: Tensor, name: str) -> list[Restored]:
+    if len(stack.shape) != 3:
+        return []
+    experts = []
+    for number in range(stack.shape[0]):
+        step = one_expert(stack.shape, number)
+        values = derive.applied(stack, step)
+        experts.append(Restored(name.replace("{e}", str(number)), values, (step,)))
+    return experts
 
 
 def _names_of(architecture: str) -> dict[str, str]:
     table = _tables()[architecture]
-    return _names_of(table["like"]) | table if "like" in table else table
+    if "like" in table:
+        return _names_of(table["like"]) | table
+    return table
 
 
 @cache

@@ -55,7 +55,7 @@ class LlamaCpp(Convention):
         converted: Mapping[str, Shape],
         metadata: Mapping[str, Any],
     ) -> Iterator[Counterparts]:
-        from ckptscope.model.conventions.gguf_converter import conversions
+        from ckptscope.model.conventions.to_gguf import conversions
 
         return conversions(originals, converted, metadata)
 
