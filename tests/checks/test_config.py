@@ -211,6 +211,30 @@ def test_a_model_without_an_encoder_has_lost_no_decoder(folder):
     assert not faults(folder)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "expected"),
+    [(torch.float32, set()), (torch.float16, set()), (torch.float8_e5m2, mismatches("tied-head"))],
+    ids=["a copy", "a cast", "a cast in which the values vanish"],
+)
+def test_a_tied_head_that_is_stored_again(folder, dtype, expected):
+    def store_again(tensors):
+        embedding = tensors["model.embed_tokens.weight"]
+        if dtype is torch.float8_e5m2:
+            embedding *= 1e-3
+        tensors["lm_head.weight"] = embedding.to(dtype, copy=True)
+
+    edit_tensors(folder / "model.safetensors", store_again)
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    assert faults(folder) == expected
+
+
+def test_a_tied_head_that_is_cut_off_is_not_checked(folder):
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:10_000])
+    assert "output head" not in " ".join(checked(folder).checked)
+
+
 def test_a_tied_head_is_not_claimed_under_quick(folder):
     edit_json(folder / "config.json", tie_word_embeddings=True)
     result = checked(folder, quick=True)

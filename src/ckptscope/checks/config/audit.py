@@ -8,8 +8,11 @@ from ckptscope.checks.config.parts import agreement
 from ckptscope.checks.config.vocabulary import has_own_head, needs_own_head, stored_twice
 from ckptscope.checks.subject import Subject
 from ckptscope.core.dtypes import main_float_dtype
+from ckptscope.core.errors import DamageError, UndecodableError
 from ckptscope.core.formatting import clip
 from ckptscope.core.rules import Failed, Passed, Result, Skipped, rule, rules_in
+from ckptscope.core.tensors import Tensor
+from ckptscope.model.weights import Weight
 
 _TIE_NOT_CHECKED = "whether its tied head equals the embedding"
 
@@ -40,25 +43,34 @@ def tied_head(subject: Subject) -> Iterator[Result]:
     if subject.quick:
         yield Skipped(_TIE_NOT_CHECKED)
         return
-    from ckptscope.scan.distance import Distance, distance
-    from ckptscope.scan.passes import Input, Measurement, scan
-
     pair = stored_twice(subject.model)
     assert pair  # as the rule's condition has it
     embedding, head = pair
-    store, source = subject.checkpoint.store, subject.model.convention.settings_source
-    measurement = Measurement(distance, (Input(embedding, store), Input(head, store)), Distance())
-    (found,) = scan("comparing the head", [measurement], subject.session)
-    if not isinstance(found, Distance):
+    try:
+        are_same = _are_same(embedding, head, subject)
+    except (DamageError, UndecodableError):
         yield Skipped(f"{_TIE_NOT_CHECKED}, since their values can't be read")
-    elif found.differing and not found.roundings:
+        return
+
+    source = subject.model.convention.settings_source
+    if not are_same:
         message = (
             f"{source} ties the output head to the embedding (tie_word_embeddings), but "
             f"{head.name} and {embedding.name} differ; a loader may discard the head"
         )
         yield Failed(message, [head.name, embedding.name])
-    else:
-        yield agreement(source, "output head")
+    yield agreement(source, "output head")
+
+
+def _are_same(a: Tensor, b: Tensor, subject: Subject) -> bool:
+    """Return whether `diff` would call two tensors the same."""
+    # These import NumPy, which --quick does without.
+    from ckptscope.compare.matches import Match
+    from ckptscope.compare.measuring import Measurer
+    from ckptscope.compare.pairs import compare_pair
+
+    measurer = Measurer(subject.checkpoint.store, subject.session)
+    return compare_pair(Match(Weight.of(a), Weight.of(b)), measurer).is_same
 
 
 def _states_dtype(subject: Subject) -> bool:

@@ -20,13 +20,17 @@ from ckptscope.model.names import (
 _OTHER_SIZES = re.compile(
     r"(padded|input|output|encoder|decoder|src|tgt|text|draft)_vocab_size|embedding_size"
 )
+_TIED_HEADS = ("lm_head.weight", "embed_out.weight")
 
 
 def embeddings_of(tensors: Iterable[Tensor]) -> list[Tensor]:
     """Return the matrices that surely are a token embedding, or else those that may be."""
     found = shaped((tensor for tensor in tensors if is_token_embedding(tensor.name)), rank=2)
-    sure = [tensor for tensor in found if is_surely_token_embedding(tensor.name)]
-    return sure or found
+    return _sure(found) or found
+
+
+def _sure(embeddings: Iterable[Tensor]) -> list[Tensor]:
+    return [tensor for tensor in embeddings if is_surely_token_embedding(tensor.name)]
 
 
 @config_rule("vocabulary-size", setting="vocab_size", topic="vocabulary")
@@ -64,39 +68,40 @@ def vocabulary_size(part: ModelPart) -> Iterator[Result]:
         yield part.passed("vocabulary")
 
 
-def _sure_embeddings(model: Model) -> list[Tensor]:
-    return [t for t in embeddings_of(model.tensors) if is_surely_token_embedding(t.name)]
-
-
 def needs_own_head(model: Model) -> bool:
     """Return whether it generates, has an embedding, and is known not to tie the head to that."""
     is_untied = model.is_head_tied is False
-    return is_untied and generates(model.settings) and bool(_sure_embeddings(model))
+    return is_untied and generates(model.settings) and model.embedding is not None
 
 
 def has_own_head(model: Model) -> bool:
-    """Return whether any tensor but its embedding may be a head, by its name or its shape."""
-    embeddings = _sure_embeddings(model)
-    outside = (t for t in model.tensors if layer_of(t.name) is None or "head" in t.name)
-    return any(
-        t not in embeddings
-        and (may_be_output_head(t.name) or "head" in t.name or embeddings[0].shape[0] in t.shape)
-        for t in outside
-    )
+    """Return whether any tensor but an embedding may be a head, by its name or its shape."""
+    for tensor in model.tensors:
+        if "head" in tensor.name and not is_surely_token_embedding(tensor.name):
+            return True
+        if layer_of(tensor.name) or is_surely_token_embedding(tensor.name):
+            continue
+        has_row_for_each_token = model.embedding and model.embedding.shape[0] in tensor.shape
+        if may_be_output_head(tensor.name) or has_row_for_each_token:
+            return True
+    return False
 
 
 def stored_twice(model: Model) -> tuple[Tensor, Tensor] | None:
     """Return the embedding and the head, where the config ties them and the file holds each."""
-    tensors = model.tensors
-    heads = [
-        tensor for tensor in tensors if tensor.name.endswith(("lm_head.weight", "embed_out.weight"))
-    ]
-    if not model.is_head_tied or len(heads) != 1 or heads[0].assembly or heads[0].alias_of:
+    heads = [tensor for tensor in model.tensors if tensor.name.endswith(_TIED_HEADS)]
+    if not model.is_head_tied or len(heads) != 1:
         return None
+    (head,) = heads
+    if head.assembly or head.alias_of:
+        return None
+
     alike = [
-        t
-        for t in embeddings_of(tensors)
-        if t.shape == heads[0].shape and not t.assembly and is_surely_token_embedding(t.name)
+        tensor
+        for tensor in _sure(embeddings_of(model.tensors))
+        if tensor.shape == head.shape and not tensor.assembly
     ]
-    alike = [t for t in alike if "encoder" not in t.name] or alike
-    return (alike[0], heads[0]) if alike and alike[0].alias_of != heads[0].name else None
+    candidates = [tensor for tensor in alike if "encoder" not in tensor.name] or alike
+    if not candidates or candidates[0].alias_of == head.name:
+        return None
+    return candidates[0], head
