@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from ckptscope.checks.config.parts import ModelPart, config_rule, shaped
 from ckptscope.core.formatting import plural
 from ckptscope.core.rules import Failed, Result
+from ckptscope.core.tensors import Tensor
 from ckptscope.model.names import is_embedding, is_output_head, layer_of
 
 _POSITIONS = re.compile(r"(.*\.)?(wpe|embeddings\.position_embeddings|embed_positions)\.weight")
@@ -22,12 +23,17 @@ def embedding_present(part: ModelPart) -> Iterator[Result]:
     """A language model must have a token embedding."""
     if not _is_whole_language_model(part) or part.is_exempt("embedding-present"):
         return
-    vocabulary = (part.settings.number("vocab_size"),)
-    tables = [t for t in part.tensors if is_embedding(t.name) or t.shape[:1] == vocabulary]
-    if not any(part.is_head_tied is not False or not is_output_head(t.name) for t in tables):
+    if not any(_may_be_embedding(tensor, part) for tensor in part.tensors):
         yield Failed(
             f"{part.source} describes a language model, and the weights have no token embedding"
         )
+
+
+def _may_be_embedding(tensor: Tensor, part: ModelPart) -> bool:
+    if part.is_head_tied is False and is_output_head(tensor.name):
+        return False
+    has_row_for_each_token = tensor.shape[:1] == (part.settings.number("vocab_size"),)
+    return is_embedding(tensor.name) or has_row_for_each_token
 
 
 @config_rule("last-norm")
@@ -35,9 +41,11 @@ def last_norm(part: ModelPart) -> Iterator[Result]:
     """A language model whose layers start with a norm must have one after the last layer."""
     if not _is_whole_language_model(part) or part.is_exempt("last-norm"):
         return
-    outside = [t for t in part.tensors if layer_of(t.name) is None]
-    has_norms_first = any(t.name.endswith(".input_layernorm.weight") for t in part.tensors)
-    if has_norms_first and not any(len(t.shape) == 1 for t in outside):
+    outside = [tensor for tensor in part.tensors if layer_of(tensor.name) is None]
+    has_norms_first = any(
+        tensor.name.endswith(".input_layernorm.weight") for tensor in part.tensors
+    )
+    if has_norms_first and not any(len(tensor.shape) == 1 for tensor in outside):
         yield Failed("the norm after the last layer is missing")
 
 
@@ -46,7 +54,9 @@ def position_count(part: ModelPart) -> Iterator[Result]:
     """A table of learned positions must have as many rows as the config says."""
     name = "max_position_embeddings"
     stated = part.settings.number(name)
-    tables = shaped((t for t in part.tensors if _POSITIONS.fullmatch(t.name)), rank=2)
+    tables = shaped(
+        (tensor for tensor in part.tensors if _POSITIONS.fullmatch(tensor.name)), rank=2
+    )
     if not (stated and tables) or part.is_exempt("position-count"):
         return
     if any(0 <= table.shape[0] - stated <= _MOST_OFFSET for table in tables):

@@ -28,6 +28,8 @@ _SINGLES_OUT = re.compile(
     r"layer_(id|ind|period|offset|freq)|nextn|pattern|interval|every|_layers?_idx|cross|shared|skip|first_"
 )
 _SIDES = {"encoder", "decoder"}
+_TOPICS = {"encoder": "encoder layers", "decoder": "decoder layers", None: "layers"}
+_MOST_ABSENT = 1000  # layers that are named, whatever number a config states
 
 
 @config_rule("layer-count", setting="num_hidden_layers", topic="layers")
@@ -35,8 +37,7 @@ def layer_count(part: ModelPart) -> Iterator[Result]:
     """The weights must have as many layers as the config says, with no gap."""
     for name, count, side in _stated_counts(part):
         if stacks := _stacks_on(side, part):
-            what = f"{side} layers" if side else "layers"
-            yield _miscount(part, name, count, stacks) or part.passed(what)
+            yield _miscount(part, name, count, stacks) or part.passed(_TOPICS[side])
 
 
 @config_rule("decoder-present")
@@ -71,7 +72,8 @@ def _stacks_on(side: str | None, part: ModelPart) -> list[Stack]:
 
 def _has_lost_its_decoder(part: ModelPart) -> bool:
     has_encoder = any("encoder" in stack.words for stack in part.stacks)
-    return part.generates and has_encoder and not any("decoder" in t.name for t in part.tensors)
+    has_any_of_decoder = any("decoder" in tensor.name for tensor in part.tensors)
+    return part.generates and has_encoder and not has_any_of_decoder
 
 
 def _miscount(part: ModelPart, name: str, count: int, stacks: list[Stack]) -> Failed | None:
@@ -80,17 +82,12 @@ def _miscount(part: ModelPart, name: str, count: int, stacks: list[Stack]) -> Fa
     if any(len(stack.layers) in allowed and _is_gapless(stack) for stack in stacks):
         return None
     stack = max(stacks, key=lambda stack: sum(map(len, stack.layers.values())))
-    absent = (
-        set(range(min(max(count, max(stack.layers)), len(stack.layers) + 1000)))
-        - stack.layers.keys()
-    )
-    which = (
-        f": {stack.prefix}{ranges_text(as_ranges(absent))} missing"
-        if absent
-        else f" in {stack.prefix.rstrip('.')}"
-    )
+    depth = min(max(count, max(stack.layers)), len(stack.layers) + _MOST_ABSENT)
     stated = part.says(name, plural(count, "layer"))
-    return Failed(f"{stated}, and the weights have {len(stack.layers):,}{which}")
+    mismatch = f"{stated}, and the weights have {len(stack.layers):,}"
+    if absent := set(range(depth)) - stack.layers.keys():
+        return Failed(f"{mismatch}: {stack.prefix}{ranges_text(as_ranges(absent))} missing")
+    return Failed(f"{mismatch} in {stack.prefix.rstrip('.')}")
 
 
 def _is_gapless(stack: Stack) -> bool:
@@ -103,46 +100,37 @@ def whole_layers(part: ModelPart) -> Iterator[Result]:
     if part.is_exempt("whole-layers") or part.settings.number("num_kv_shared_layers"):
         return
     counts = {part.settings.number(name) for name in _COUNTS}
+    extra = part.settings.number("num_nextn_predict_layers") or 0
     for stack in part.stacks:
         count = len(stack.layers)
-        if count > 1 and (
-            count in counts
-            or count - (part.settings.number("num_nextn_predict_layers") or 0) in counts
-        ):
-            lost = list(_lost_parts(stack, part))
-            mismatch = (
-                f"{some_of(lost)} {'is' if len(lost) == 1 else 'are'} missing, though the other "
-                f"layers have {'it' if len(lost) == 1 else 'them'}"
-            )
-            if lost:
-                yield Failed(mismatch, lost)
-            if turned := _transposed(stack):
-                yield Failed(f"{some_of(turned)}: transposed, as against the other layers", turned)
-            yield part.passed("each layer's tensors")
+        if count <= 1 or counts.isdisjoint({count, count - extra}):
+            continue
+        lost = list(_lost_parts(stack, part))
+        if len(lost) == 1:
+            yield Failed(f"{some_of(lost)} is missing, though the other layers have it", lost)
+        elif lost:
+            yield Failed(f"{some_of(lost)} are missing, though the other layers have them", lost)
+        if turned := _transposed(stack):
+            yield Failed(f"{some_of(turned)}: transposed, as against the other layers", turned)
+        yield part.passed("each layer's tensors")
 
 
 def _lost_parts(stack: Stack, part: ModelPart) -> Iterator[str]:
-    kinds: dict[frozenset[str], list[int]] = defaultdict(list)
+    """Yield the names that a few layers lack, and that others just like them have."""
+    kinds: dict[frozenset[str], list[int]] = defaultdict(list)  # layers' numbers, by their roles
     for number, layer in stack.layers.items():
-        kinds[
-            frozenset(role for role, tensor in layer.items() if not is_recomputed(tensor))
-        ].append(number)
-    for parts, numbers in kinds.items():
+        roles = frozenset(role for role, tensor in layer.items() if not is_recomputed(tensor))
+        kinds[roles].append(number)
+
+    for roles, numbers in kinds.items():
         for fuller, others in kinds.items():
+            lost = fuller - roles
             is_rare = len(numbers) == 1 or 4 * len(numbers) <= len(others)
             is_lone = len(kinds) == 2 and len(numbers) == 1 < len(others) and _is_uniform(part)
-            is_few = len(fuller - parts) <= _MOST_MISSING
-            if (
-                is_rare
-                and parts < fuller
-                and (is_few or is_lone)
-                and _are_essential(fuller - parts, part)
-            ):
-                yield from (
-                    f"{stack.prefix}{number}.{role}"
-                    for number in numbers
-                    for role in sorted(fuller - parts)
-                )
+            is_same_kind = roles < fuller and (len(lost) <= _MOST_MISSING or is_lone)
+            if is_rare and is_same_kind and _are_essential(lost, part):
+                for number in numbers:
+                    yield from (f"{stack.prefix}{number}.{role}" for role in sorted(lost))
                 break
 
 
@@ -157,7 +145,7 @@ def _are_essential(parts: Iterable[str], part: ModelPart) -> bool:
 
 
 def _is_uniform(part: ModelPart) -> bool:
-    """Whether no setting could single out a layer, as a list of kinds or a period may."""
+    """Return whether no setting could single out a layer, as a list of kinds or a period may."""
     lists = (
         value
         for key, value in part.settings.values.items()
@@ -172,14 +160,11 @@ def _transposed(stack: Stack) -> list[str]:
     for layer in stack.layers.values():
         for role, tensor in layer.items():
             shapes[role][tensor.shape].append(tensor.name)
-    pairs = (
-        sorted(found.items(), key=lambda item: len(item[1]))
-        for found in shapes.values()
-        if len(found) == 2
-    )
-    return [
-        name
-        for (rare, names), (usual, _) in pairs
-        if len(rare) == 2 and rare == usual[::-1]
-        for name in names
-    ]
+
+    transposed = []
+    for names_by_shape in shapes.values():
+        if len(names_by_shape) == 2:
+            (rare, names), (usual, _) = sorted(names_by_shape.items(), key=lambda x: len(x[1]))
+            if len(rare) == 2 and rare == usual[::-1]:
+                transposed += names
+    return transposed

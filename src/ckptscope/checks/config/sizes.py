@@ -134,7 +134,9 @@ def _inner_size(
 
     def fits(shape: Shape) -> bool:
         # Conv1D keeps its matrix the other way round, and a fused gate and up is twice as long.
-        inner = shape[1] if shape[0] == settings.number("hidden_size") else shape[0]
+        inner = shape[0]
+        if inner == settings.number("hidden_size"):
+            inner = shape[1]
         is_fused = bool(downs) and inner not in downs
         if is_fused and inner // 2 in downs:
             return inner // 2 in stated
@@ -152,8 +154,9 @@ def query_heads(part: ModelPart) -> Iterator[Result]:
     if not (heads and size) or settings.number("kv_lora_rank"):
         return
     # Some models make the queries twice as long, for a gate, and only the output shows that.
-    is_gated = any(tensor.shape[1] == heads * size for tensor in _tensors(stacks, _OUTPUT, 2))
-    rows = (heads * size, 2 * heads * size) if is_gated else (heads * size,)
+    rows = {heads * size}
+    if any(tensor.shape[1] == heads * size for tensor in _tensors(stacks, _OUTPUT, 2)):
+        rows.add(2 * heads * size)
     stated = part.says("num_attention_heads", f"{plural(heads, 'head')} of {size:,}")
     queries = _tensors(stacks, _QUERY, 2)
     yield from _compare(part, "heads", stated, queries, lambda shape: shape[0] in rows)

@@ -36,36 +36,35 @@ def _sure(embeddings: Iterable[Tensor]) -> list[Tensor]:
 @config_rule("vocabulary-size", setting="vocab_size", topic="vocabulary")
 def vocabulary_size(part: ModelPart) -> Iterator[Result]:
     """The embedding and the head must have a row for each token that the config counts."""
-    settings = part.settings
-    stated = settings.number("vocab_size")
-    embeddings = embeddings_of(part.tensors)
-    heads = shaped((tensor for tensor in part.tensors if is_output_head(tensor.name)), rank=2)
+    stated = part.settings.number("vocab_size")
     if stated is None or part.is_exempt("vocabulary-size"):
         return
-    multiple = settings.number("pad_vocab_size_multiple", "pad_vocab_size_to_multiple_of") or 1
-    extra = settings.number("additional_vocab_size") or part.exceptions.get("extra_rows", 0)
-    allowed = {stated, stated + extra, stated + -stated % multiple}
-    allowed |= {
-        size
-        for key in settings.values
-        if _OTHER_SIZES.fullmatch(key) and (size := settings.number(key))
-    }
-    is_sure = any(is_surely_token_embedding(tensor.name) for tensor in embeddings)
-    wrong = [
-        group[0]
-        for group in (embeddings * is_sure, heads)
-        if group and not any(t.shape[0] in allowed for t in group)
-    ]
+    allowed = _allowed_rows(part, stated)
+    embeddings = embeddings_of(part.tensors)
+    heads = shaped((tensor for tensor in part.tensors if is_output_head(tensor.name)), rank=2)
+
+    def has_fit(tensors: list[Tensor]) -> bool:
+        return any(tensor.shape[0] in allowed for tensor in tensors)
+
+    wrong = [group[0] for group in (_sure(embeddings), heads) if group and not has_fit(group)]
     if wrong:
-        found = " and ".join(
-            f"{tensor.name} has {plural(tensor.shape[0], 'row')}" for tensor in wrong
-        )
-        mismatch = (
-            f"{part.says('vocab_size', plural(stated, 'token'))}, and {found}, so it will not load"
-        )
-        yield Failed(mismatch, [tensor.name for tensor in wrong])
-    elif any(tensor.shape[0] in allowed for tensor in (*embeddings, *heads)):
+        says = part.says("vocab_size", plural(stated, "token"))
+        found = " and ".join(f"{item.name} has {plural(item.shape[0], 'row')}" for item in wrong)
+        yield Failed(f"{says}, and {found}, so it will not load", [item.name for item in wrong])
+    elif has_fit(embeddings + heads):
         yield part.passed("vocabulary")
+
+
+def _allowed_rows(part: ModelPart, stated: int) -> set[int]:
+    settings = part.settings
+    multiple = settings.number("pad_vocab_size_multiple", "pad_vocab_size_to_multiple_of") or 1
+    padding = -stated % multiple
+    extra = settings.number("additional_vocab_size") or part.exceptions.get("extra_rows", 0)
+    allowed = {stated, stated + extra, stated + padding}
+    for key in settings.values:
+        if _OTHER_SIZES.fullmatch(key) and (size := settings.number(key)):
+            allowed.add(size)
+    return allowed
 
 
 def needs_own_head(model: Model) -> bool:
@@ -76,13 +75,13 @@ def needs_own_head(model: Model) -> bool:
 
 def has_own_head(model: Model) -> bool:
     """Return whether any tensor but an embedding may be a head, by its name or its shape."""
+    embeddings = _sure(shaped(model.tensors, rank=2))
+    vocabulary_sizes = {embedding.shape[0] for embedding in embeddings}  # a translator may have two
     for tensor in model.tensors:
-        if "head" in tensor.name and not is_surely_token_embedding(tensor.name):
-            return True
-        if layer_of(tensor.name) or is_surely_token_embedding(tensor.name):
+        if tensor in embeddings:
             continue
-        has_row_for_each_token = model.embedding and model.embedding.shape[0] in tensor.shape
-        if may_be_output_head(tensor.name) or has_row_for_each_token:
+        may_fit = may_be_output_head(tensor.name) or not vocabulary_sizes.isdisjoint(tensor.shape)
+        if "head" in tensor.name or (may_fit and layer_of(tensor.name) is None):
             return True
     return False
 
