@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import NamedTuple, Unpack
+from typing import Unpack
 
 from ckptscope.checks.registry import examine
 from ckptscope.checks.subject import Subject
@@ -24,7 +24,8 @@ from ckptscope.sources.location import Location
 from ckptscope.sources.session import Target
 
 
-class Checked(NamedTuple):
+@dataclass(frozen=True)
+class Checked:
     """One checkpoint's verdict.
 
     Attributes:
@@ -58,7 +59,8 @@ class Checked(NamedTuple):
 
 
 @viewable
-class Check(NamedTuple):
+@dataclass(frozen=True)
+class Check:
     """The result of `check`.
 
     Attributes:
