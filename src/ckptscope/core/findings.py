@@ -220,6 +220,9 @@ READING_RULES = {
     "readable-data": ReadingRule(
         "All that a file holds should be in a form that is read.", ("unknown-dtype", NOT_CHECKED)
     ),
+    "adapter-applies": ReadingRule(
+        "An adapter that `diff` or `convert` applies must fit its base.", ("adapter-mismatch",)
+    ),
 }
 _READING_RULE_BY_CODE = {
     code: rule_id for rule_id, rule in READING_RULES.items() for code in rule.codes
