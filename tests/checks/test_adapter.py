@@ -79,3 +79,9 @@ def test_updates_that_cannot_be_read_are_not_called_trained(lora):
 def test_an_unknown_scale_is_not_checked(lora):
     (lora / "adapter_config.json").unlink()
     assert ("adapter-scale", "not-checked") in rules(checked(lora).manifest)
+
+
+def test_a_method_that_cannot_be_applied_is_not_checked(lora):
+    edit_json(lora / "adapter_config.json", peft_type="NOVEL")
+    assert ("adapter-method", "not-checked") in rules(checked(lora).manifest)
+    assert "halves" not in " ".join(checked(lora).checked)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from builders import LFS_POINTER, gguf_file, write
 from invariants import faults, message, rules
-from models import edit_json, llama, saved, with_tokenizer
+from models import edit_json, edit_tensors, llama, saved, with_tokenizer
 
 import ckptscope
 
@@ -81,3 +81,27 @@ def test_a_mask_token_that_only_pretraining_used_is_a_note(folder):
 def test_a_mask_token_among_others_without_a_row_is_an_error(folder):
     with_tokenizer(folder, added=["<mask>", "<a>"])
     assert faults(folder) == {("token-ids", "tokenizer-mismatch")}
+
+
+def test_token_ids_are_not_checked_without_an_embedding(folder):
+    def rename(tensors):
+        tensors["model.table.weight"] = tensors.pop("model.embed_tokens.weight")
+
+    edit_tensors(folder / "model.safetensors", rename)
+    assert ("token-embedding", "not-checked") in rules(checked(folder))
+
+
+def test_one_token_beyond_the_last_row(folder):
+    assert faults(with_tokenizer(folder, added=["<a>"])) == {("token-ids", "tokenizer-mismatch")}
+
+
+def test_a_file_that_no_loader_takes_is_not_held_against_the_config(folder):
+    edit_json(folder / "config.json", num_hidden_layers=9)
+    path = (folder / "model.safetensors").rename(folder / "mine.safetensors")
+    assert not faults(path)
+    assert ("config-present", "not-checked") in rules(checked(path))
+
+
+def test_a_damaged_file_that_no_other_rule_reads(folder):
+    write(folder / "preprocessor_config.json", LFS_POINTER)
+    assert faults(folder) == {("file-format", "lfs-pointer")}

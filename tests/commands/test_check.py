@@ -227,6 +227,13 @@ def test_a_run_of_zeros_in_packed_integers(tmp_path):
     assert faults(path) == HOLE
 
 
+def test_scales_that_are_absent(tmp_path):
+    codes = {"fc.qweight": torch.ones(8, 8, dtype=torch.int32)}
+    zeros = {"fc.qzeros": torch.ones(1, 1, dtype=torch.int32)}
+    path = safetensors_file(tmp_path / "a.safetensors", codes | zeros)
+    assert faults(path) == {("quantized-parts", "missing-scale")}
+
+
 def test_scales_that_are_all_zero(tmp_path):
     layer = {
         "fc.weight": torch.ones(8, 8).to(torch.float8_e4m3fn),
