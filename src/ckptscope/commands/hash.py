@@ -12,7 +12,7 @@ from ckptscope.core.showing import viewable
 from ckptscope.loading.targets import Targets, as_list, locate
 from ckptscope.scan.digests import Digest, DigestTask, digest_all
 from ckptscope.sources.local import LocalPath
-from ckptscope.sources.location import Entity, Location
+from ckptscope.sources.location import Location, PathKind
 from ckptscope.sources.session import Session
 from ckptscope.userfiles.checksum_lists import LIST_NAMES, RECORD_VERSION
 
@@ -93,8 +93,8 @@ def _files_to_hash(
     files: dict[str, Location] = {}
     for target in listed:
         try:
-            location, entity = locate(target, session)
-            if entity is Entity.FILE:
+            location, kind = locate(target, session)
+            if kind is PathKind.FILE:
                 files[_with_slashes(location)] = location
             elif len(listed) == 1:
                 files |= _files_under(location, failures)

@@ -27,7 +27,7 @@ from ckptscope.model.groups import PLUMBING, Group, collapse
 from ckptscope.model.nemo_voice import Voice, diagnose_voice
 from ckptscope.model.quantization.floats import SchemeUse, schemes_among
 from ckptscope.model.training.summary import Training
-from ckptscope.sources.location import Entity, Location
+from ckptscope.sources.location import Location, PathKind
 from ckptscope.sources.session import Session, Target
 
 if TYPE_CHECKING:
@@ -243,8 +243,8 @@ def _sizes_by_blob(checkpoint: Checkpoint) -> dict[str, int]:
 
 def _with_pipeline(overviews: list[Overview], target: Target, session: Session) -> list[Overview]:
     """Add the list of components to each summary, where the target is a pipeline's folder."""
-    folder, entity = locate(target, session)
-    if entity is not Entity.FOLDER:
+    folder, kind = locate(target, session)
+    if kind is not PathKind.FOLDER:
         return overviews
     from ckptscope.layouts.pipelines import pipeline_at
 

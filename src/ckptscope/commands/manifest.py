@@ -18,7 +18,7 @@ from ckptscope.loading.targets import Targets, as_list
 from ckptscope.model.groups import Group
 from ckptscope.model.groups import collapse as collapse_layers
 from ckptscope.model.selection import glob_matcher
-from ckptscope.sources.location import Entity
+from ckptscope.sources.location import PathKind
 from ckptscope.sources.session import Session
 
 Order = Literal["file", "name", "size"]
@@ -176,7 +176,7 @@ def _paths_among(targets: Targets, session: Session) -> list[str]:
     paths = []
     for location in map(session.locate, as_list(targets)):
         try:
-            if location.entity() is Entity.FOLDER:
+            if location.kind() is PathKind.FOLDER:
                 names, _ = location.walk()
                 paths += names
             else:

@@ -13,7 +13,7 @@ from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.opening import open_model
 from ckptscope.loading.options import Options, loading, session_of
 from ckptscope.loading.targets import locate
-from ckptscope.sources.location import Entity
+from ckptscope.sources.location import PathKind
 from ckptscope.sources.session import Target
 
 _ABSENT = object()  # None is a value that metadata may have
@@ -88,8 +88,8 @@ def meta(target: Target = ".", key: str | None = None, **options: Unpack[Options
     """
     with open_model(target, loading(options)) as checkpoint:
         manifest = checkpoint.manifest
-        _, entity = locate(target, session_of(options))
-        is_folder = entity is Entity.FOLDER
+        _, kind = locate(target, session_of(options))
+        is_folder = kind is PathKind.FOLDER
         config: Mapping[str, Any] = {}
         if is_folder:
             config = checkpoint.model.config_if_readable

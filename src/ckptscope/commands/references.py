@@ -13,7 +13,7 @@ from ckptscope.formats.lookalikes import stand_in
 from ckptscope.layouts.discovery import claims_to_be_weights
 from ckptscope.loading.targets import locate
 from ckptscope.scan.digests import Digest
-from ckptscope.sources.location import Entity, Location
+from ckptscope.sources.location import Location, PathKind
 from ckptscope.sources.session import Session, Target
 from ckptscope.userfiles.checksum_lists import LIST_NAMES, Expected, read_reference
 
@@ -47,15 +47,15 @@ def find_hashes(folder: Location, against: Target | None, session: Session) -> H
     """
     if against is None:
         return _read_list(_own_list(folder))
-    source, entity = locate(against, session)
-    if entity is Entity.FILE and not claims_to_be_weights(source.name):
+    source, kind = locate(against, session)
+    if kind is PathKind.FILE and not claims_to_be_weights(source.name):
         return _read_list(source)
     from ckptscope.sources.remote.hub import HubPath
 
     if isinstance(source, HubPath):
-        return _ask_hub(source, entity)
+        return _ask_hub(source, kind)
     hint = "name a record or a list; the hub's hashes need the network, and HF_HUB_OFFLINE unset"
-    if entity is Entity.FOLDER:
+    if kind is PathKind.FOLDER:
         raise UsageError(f"{source} is a folder, which holds no hashes to go by", hint)
     raise UsageError(f"{source} is a model, and holds no hashes to go by", hint)
 
@@ -109,9 +109,9 @@ def _read_list(source: Location) -> Hashes:
     return Hashes(source, reference.files, reference.revision)
 
 
-def _ask_hub(source: "HubPath", entity: Entity) -> Hashes:
+def _ask_hub(source: "HubPath", kind: PathKind) -> Hashes:
     """Return the hashes that the hub publishes for a repository, or for one file or folder."""
-    if entity is Entity.FILE:
+    if kind is PathKind.FILE:
         published = {source.name: source.parent.published()[source.name]}
     else:
         published = source.published()

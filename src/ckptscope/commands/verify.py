@@ -19,7 +19,7 @@ from ckptscope.layouts.indexed_shards import shards_listed
 from ckptscope.layouts.names import shard_series
 from ckptscope.loading.targets import locate
 from ckptscope.scan.digests import DigestTask, digest_all
-from ckptscope.sources.location import Entity, Location
+from ckptscope.sources.location import Location, PathKind
 from ckptscope.sources.session import Session, Target
 from ckptscope.userfiles.checksum_lists import Expected
 
@@ -102,8 +102,8 @@ def verify(
         UsageError: `folder` is a file, or `against` holds no hashes.
     """
     session = session or Session()
-    root, entity = locate(folder, session)
-    if entity is not Entity.FOLDER:
+    root, kind = locate(folder, session)
+    if kind is not PathKind.FOLDER:
         raise UsageError(f"{root} is not a folder", "name the folder; a list goes after --against")
     present = _present_files(root, session)
     hashes = find_hashes(root, against, session)

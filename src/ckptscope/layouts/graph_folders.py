@@ -9,7 +9,7 @@ from ckptscope.core.errors import NotFoundError
 from ckptscope.core.formatting import some_of
 from ckptscope.layouts.layout import Composite, Layout
 from ckptscope.layouts.names import is_named_as_graph
-from ckptscope.sources.location import Entity, Location
+from ckptscope.sources.location import Location, PathKind
 
 
 class GraphFolder(Layout):
@@ -28,7 +28,7 @@ def named_graphs(folder: Location, names: Sequence[str]) -> Composite:
         NotFoundError: The folder lacks one of them.
     """
     present = []
-    if folder.entity() is Entity.FOLDER:
+    if folder.kind() is PathKind.FOLDER:
         present = folder.files(recursive=False)
     files = {name: f"{name}.onnx" for name in names}
     missing = [file for file in files.values() if file not in present]

@@ -19,7 +19,7 @@ from ckptscope.model.training.optimizers import (
     parameters_among,
     state_names,
 )
-from ckptscope.sources.location import Entity, Location
+from ckptscope.sources.location import Location, PathKind
 from ckptscope.sources.session import Session
 
 TRAINER_RECORD = "trainer_state.json"
@@ -51,8 +51,8 @@ def saves_in(targets: Targets, session: Session, failures: list[CkptscopeError])
     found: dict[Location, Save] = {}
     for target in as_list(targets):
         try:
-            location, entity = locate(target, session)
-            if entity is Entity.FILE:
+            location, kind = locate(target, session)
+            if kind is PathKind.FILE:
                 saves = [_save_of_file(location, failures)]
             else:
                 saves = _saves_under(location, failures)

@@ -17,7 +17,7 @@ from ckptscope.core.findings import CODES
 from ckptscope.core.formatting import natural_order, some_of
 from ckptscope.layouts.layout import Composite
 from ckptscope.layouts.registry import find_composite
-from ckptscope.sources.location import Entity, Location
+from ckptscope.sources.location import Location, PathKind
 from ckptscope.sources.session import Session, Target, is_url
 
 Targets = Target | Sequence[Target]
@@ -67,8 +67,8 @@ def resolve(
         NotFoundError: There is no such target; or, as EmptyFolderError, it holds no checkpoint.
         UsageError: One model is wanted, and the folder holds several.
     """
-    location, entity = locate(target, session)
-    if entity is Entity.FILE:
+    location, kind = locate(target, session)
+    if kind is PathKind.FILE:
         return [Candidate(location)]
     from ckptscope.layouts.discovery import checkpoints_in, main_checkpoints
 
@@ -91,7 +91,7 @@ def resolve(
     return [Candidate(file, was_discovered=True) for file in found]
 
 
-def locate(target: Target, session: Session) -> tuple[Location, Entity]:
+def locate(target: Target, session: Session) -> tuple[Location, PathKind]:
     """Return where a target is, and whether it is a file or a folder.
 
     Raises:
@@ -99,7 +99,7 @@ def locate(target: Target, session: Session) -> tuple[Location, Entity]:
     """
     location = session.locate(target)
     try:
-        return location, location.entity()
+        return location, location.kind()
     except NotFoundError as error:
         path = os.fspath(target)
         owner, _, _ = path.partition("/")
@@ -121,10 +121,10 @@ def folders_among(targets: Targets, session: Session) -> Iterator[Location]:
     """Yield the targets that are folders, and can be listed."""
     for target in as_list(targets):
         try:
-            location, entity = locate(target, session)
+            location, kind = locate(target, session)
         except CkptscopeError:
             continue  # opening it has said so
-        if entity is Entity.FOLDER and location.listable:
+        if kind is PathKind.FOLDER and location.listable:
             yield location
 
 

@@ -14,7 +14,7 @@ from ckptscope.core.formatting import size_text
 from ckptscope.core.tensors import Address
 from ckptscope.sources.base import Source
 from ckptscope.sources.inputs import record_input
-from ckptscope.sources.location import Entity, Location, is_ignored_folder
+from ckptscope.sources.location import Location, PathKind, is_ignored_folder
 
 # Where the Hugging Face cache and git-annex keep the files that a folder's links stand for.
 _CONTENT_STORE = re.compile(r"/blobs/([0-9a-f]{2}/)?[^/]+$|/\.git/annex/objects/")
@@ -161,25 +161,25 @@ class LocalPath(Location):
         relative = relative.replace("/", os.sep)
         return LocalPath(_joined(self.path, relative), _joined(str(self), relative))
 
-    def entity(self) -> Entity:
+    def kind(self) -> PathKind:
         """Return whether it is a file or a folder. A broken link counts as a file."""
         try:
             mode = os.stat(self.path).st_mode
         except OSError as error:
             if os.path.islink(self.path):
-                return Entity.FILE  # opening it says what the link stood for
+                return PathKind.FILE  # opening it says what the link stood for
             raise from_os_error(error, self) from None
         except ValueError:  # no file can have such a name
             raise from_os_error(FileNotFoundError(), self) from None
         if stat.S_ISDIR(mode):
-            return Entity.FOLDER
+            return PathKind.FOLDER
         if not stat.S_ISREG(mode):
             raise AccessError(f"{self} is not a regular file", "save the data to a file first")
-        return Entity.FILE
+        return PathKind.FILE
 
     def open(self) -> Source:
         """Open the file's bytes."""
-        if self.entity() is Entity.FOLDER:
+        if self.kind() is PathKind.FOLDER:
             raise AccessError(f"{self} is a folder, not a file", "name a file")
         if not os.path.exists(self.path):
             raise self._broken_link()

@@ -15,7 +15,7 @@ _IGNORED_FOLDERS = frozenset(
 _ABSOLUTE = re.compile(r"[/\\]|[A-Za-z][A-Za-z0-9+.-]*:[/\\]|[A-Za-z]:")
 
 
-class Entity(Enum):
+class PathKind(Enum):
     """What is found at a location."""
 
     FILE = "file"
@@ -82,7 +82,7 @@ class Location(ABC):
         """Return a path under this folder. For one that a file's contents give, use `beside`."""
 
     @abstractmethod
-    def entity(self) -> Entity:
+    def kind(self) -> PathKind:
         """Return whether it is a file or a folder.
 
         Raises:
@@ -127,7 +127,7 @@ class Location(ABC):
     def exists(self) -> bool:
         """Return whether there is a file here."""
         try:
-            return self.entity() is Entity.FILE
+            return self.kind() is PathKind.FILE
         except NotFoundError:
             return False
 

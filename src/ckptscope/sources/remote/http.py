@@ -20,7 +20,7 @@ from ckptscope.core.errors import (
 )
 from ckptscope.core.formatting import without_secrets
 from ckptscope.sources.base import Source
-from ckptscope.sources.location import Entity, Location
+from ckptscope.sources.location import Location, PathKind
 from ckptscope.sources.remote.ranged import RangedSource, Traffic
 from ckptscope.sources.remote.retries import (
     TransientError,
@@ -282,11 +282,11 @@ class Url(Location):
         folder = self._parts.path.rstrip("/")
         return self._at(f"{folder}/{quote(relative, errors='replace')}")
 
-    def entity(self) -> Entity:
+    def kind(self) -> PathKind:
         """Take it for a file unless it ends with a slash. The server is not asked."""
         if self.name:
-            return Entity.FILE
-        return Entity.FOLDER
+            return PathKind.FILE
+        return PathKind.FOLDER
 
     def open(self) -> Source:
         """Open the file, which fetches its first bytes."""

@@ -17,7 +17,7 @@ from ckptscope.core.errors import AccessError, NotFoundError, UnreachableError, 
 from ckptscope.core.formatting import did_you_mean
 from ckptscope.sources.base import Source
 from ckptscope.sources.local import LocalFile, LocalPath
-from ckptscope.sources.location import Entity, Location, confined
+from ckptscope.sources.location import Location, PathKind, confined
 from ckptscope.sources.remote.http import Http, Resource, status_error
 from ckptscope.sources.remote.hub_names import HubName
 
@@ -101,13 +101,13 @@ class HubPath(Location):
         """Return a path under this folder."""
         return self._at(posixpath.join(self._name.path, relative))
 
-    def entity(self) -> Entity:
+    def kind(self) -> PathKind:
         """Return whether the listing has it as a file or as a folder."""
         path = self._name.path
         if path in self.snapshot.files:
-            return Entity.FILE
+            return PathKind.FILE
         if not path or self.published():
-            return Entity.FOLDER
+            return PathKind.FOLDER
         hint = did_you_mean(path, self.snapshot.files, "files")
         raise NotFoundError(f"{self} was not found in the repository", hint)
 

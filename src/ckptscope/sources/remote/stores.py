@@ -24,7 +24,7 @@ from ckptscope.core.errors import (
 from ckptscope.core.formatting import without_secrets
 from ckptscope.sources.base import Source
 from ckptscope.sources.local import LocalPath
-from ckptscope.sources.location import Entity, Location, is_ignored_folder
+from ckptscope.sources.location import Location, PathKind, is_ignored_folder
 from ckptscope.sources.remote.ranged import RangedSource, Traffic
 
 
@@ -100,13 +100,13 @@ class StorePath(Location):
         """Return a path under this folder."""
         return self._at(f"{self}/{relative}", f"{self._path}/{relative}")
 
-    def entity(self) -> Entity:
+    def kind(self) -> PathKind:
         """Ask the store whether it is a file or a folder."""
         with _as_our_errors(self):
             is_folder = self._filesystem.info(self._path)["type"] == "directory"
         if is_folder:
-            return Entity.FOLDER
-        return Entity.FILE
+            return PathKind.FOLDER
+        return PathKind.FILE
 
     def files(self, recursive: bool = True) -> list[str]:
         """List a folder's files, relative to it."""
