@@ -8,6 +8,7 @@ from functools import cache, partial
 from itertools import product
 from pathlib import Path
 
+import diffusers
 import gguf
 import models
 import numpy as np
@@ -299,6 +300,44 @@ def assert_diff_finds_the_same(target, recipe, stored):
     changed[name][0, 0] += 1
     pairs = ckptscope.diff(target, changed).to_json()["pairs"]
     assert [(pair["a"], pair["differing"]) for pair in pairs if pair["differing"]] == [(name, 1)]
+
+
+@pytest.fixture(scope="module")
+def pipeline(tmp_path_factory):
+    """A folder with two components, and their weights as diffusers loads them."""
+    torch.manual_seed(0)
+    sizes = {"block_out_channels": (4,), "norm_num_groups": 2}
+    blocks = {"down_block_types": ("DownBlock2D",), "up_block_types": ("UpBlock2D",)}
+    unet = diffusers.UNet2DModel(**sizes, **blocks, attention_head_dim=2)
+    vqvae = diffusers.VQModel(**sizes)
+    folder = tmp_path_factory.mktemp("pipeline")
+    diffusers.LDMPipeline(vqvae, unet, diffusers.DDIMScheduler()).save_pretrained(folder)
+
+    loaded = diffusers.LDMPipeline.from_pretrained(folder)
+    stored = loaded.unet.state_dict(prefix="unet.") | loaded.vqvae.state_dict(prefix="vqvae.")
+    return folder, stored
+
+
+@pytest.mark.parametrize("command", ["manifest", "inspect", "stats", "check", "tree"])
+def test_each_command_counts_all_of_a_pipeline(pipeline, command):
+    folder, stored = pipeline
+    document = getattr(ckptscope, command)(folder).to_json()
+    # Some commands list each component as a checkpoint of its own.
+    totals = [checkpoint["totals"] for checkpoint in document.get("checkpoints", [document])]
+    assert sum(total["tensors"] for total in totals) == len(stored)
+    assert sum(total["parameters"] for total in totals) == sum(map(torch.numel, stored.values()))
+
+
+def test_a_pipelines_names_and_values_are_those_of_its_components(pipeline):
+    folder, stored = pipeline
+    assert sorted(leaves(ckptscope.tree(folder).to_json()["tree"])) == sorted(stored)
+    assert_same_values(folder, only_checkpoint(ckptscope.stats(folder)), stored)
+    assert ckptscope.diff(folder, stored).verdict == "identical"
+
+
+def test_a_pipeline_converts_to_the_same(pipeline, out):
+    folder, stored = pipeline
+    assert_converts_to_the_same(folder, out, stored)
 
 
 # What a config says of the head. transformers 4 leaves the flag out when it is true.
