@@ -7,8 +7,7 @@ from ckptscope.core.errors import UsageError
 from ckptscope.formats.gguf.types import DTYPE_BY_ID
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.memory.estimate import MemoryEstimate, MemoryRequest, RuntimeName, estimate
-from ckptscope.userfiles.convert_presets import float_dtype
-from ckptscope.userfiles.sizes import parse_size
+from ckptscope.userfiles.option_values import float_dtype, parse_size
 
 _BLOCK_TYPES = {dtype.lower(): dtype for dtype in DTYPE_BY_ID.values() if dtype.kind is Kind.BLOCK}
 

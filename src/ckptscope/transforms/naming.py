@@ -10,8 +10,7 @@ from ckptscope.core.tensors import Role, Tensor
 from ckptscope.model.conventions.onnx import clean_name, name_in_graph, unique_names
 from ckptscope.model.conventions.pytorch import Convention
 from ckptscope.model.weights import Weight
-from ckptscope.userfiles.convert_presets import ConvertPreset
-from ckptscope.userfiles.presets import listed
+from ckptscope.userfiles.presets import ConvertPreset, listed
 from ckptscope.userfiles.renames import Link, Renames
 
 BY_MAP = "the name map"  # the evidence for a name that a map gave

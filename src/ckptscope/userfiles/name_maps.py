@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+import tomllib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -15,7 +16,6 @@ from ckptscope.core.formatting import clip
 from ckptscope.sources.location import Location
 from ckptscope.sources.session import Session, Target
 from ckptscope.sources.text import read_text
-from ckptscope.userfiles.presets import parse_toml
 from ckptscope.userfiles.renames import STEP_SEPARATOR, Renames
 
 NameMap = Target | Mapping[str, Any]
@@ -79,6 +79,14 @@ def _unquoted(text: str) -> str:
     if text.startswith('"'):
         return text[1:-1].replace("\\\\", "\\")
     return text.strip("'")
+
+
+def parse_toml(text: str, where: object) -> dict[str, Any]:
+    """Return the table that some TOML text holds, or raise UsageError."""
+    try:
+        return tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f"{where} is not valid TOML: {error}", "correct that line") from None
 
 
 def _parse_json(text: str, where: Location) -> Any:

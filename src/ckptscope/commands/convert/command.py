@@ -19,10 +19,9 @@ from ckptscope.sources.inputs import recording_inputs
 from ckptscope.sources.session import Target
 from ckptscope.transforms.adapters import open_adapter
 from ckptscope.transforms.norms import parse_norm_kinds
-from ckptscope.userfiles.convert_presets import ConvertPreset, float_dtype, read_convert_preset
 from ckptscope.userfiles.name_maps import NameMap, read_renames
-from ckptscope.userfiles.presets import listed
-from ckptscope.userfiles.sizes import parse_size
+from ckptscope.userfiles.option_values import float_dtype, parse_size
+from ckptscope.userfiles.presets import ConvertPreset, listed, read_convert_preset
 
 
 @checked_arguments

@@ -30,7 +30,7 @@ from ckptscope.transforms.from_gguf import restore_transformers
 from ckptscope.transforms.naming import LeftOut, Namer, qualified
 from ckptscope.transforms.norms import NormKind, fuse_norms
 from ckptscope.transforms.remarks import Remarks, WarningCode
-from ckptscope.userfiles.convert_presets import ConvertPreset
+from ckptscope.userfiles.presets import ConvertPreset
 from ckptscope.userfiles.renames import Renames
 
 _COMFYUI_QUANTIZATION = "_quantization_metadata"

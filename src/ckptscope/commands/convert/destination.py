@@ -16,7 +16,7 @@ from ckptscope.core.formatting import plural, some_of
 from ckptscope.layouts.names import loader_name
 from ckptscope.sources.output import claim, staged
 from ckptscope.sources.session import Target
-from ckptscope.userfiles.convert_presets import ConvertPreset
+from ckptscope.userfiles.presets import ConvertPreset
 from ckptscope.values.numbers import is_native
 
 _SUFFIXES = (".safetensors", ".npz", ".npy")

@@ -18,7 +18,7 @@ from ckptscope.scan.passes import Input, Measurement, scan
 from ckptscope.sources.session import Session
 from ckptscope.transforms.adapters import LEAST_KEPT, FittedAdapter, share_kept
 from ckptscope.transforms.remarks import Remarks, WarningCode
-from ckptscope.userfiles.convert_presets import ConvertPreset
+from ckptscope.userfiles.presets import ConvertPreset
 from ckptscope.values.store import Store
 
 _MOST_NON_FINITE = 3  # tensors to warn of

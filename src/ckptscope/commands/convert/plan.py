@@ -11,7 +11,8 @@ from ckptscope.core.steps import Step, StepKind
 from ckptscope.core.tensors import Role
 from ckptscope.model import derive
 from ckptscope.model.weights import Weight
-from ckptscope.userfiles.convert_presets import ConvertPreset, float_dtype
+from ckptscope.userfiles.option_values import float_dtype
+from ckptscope.userfiles.presets import ConvertPreset
 from ckptscope.values.decode import open_values
 from ckptscope.values.store import Store
 

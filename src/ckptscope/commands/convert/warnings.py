@@ -18,8 +18,7 @@ from ckptscope.model.weights import Weight
 from ckptscope.scan.underflow import Underflow
 from ckptscope.transforms.naming import Namer
 from ckptscope.transforms.remarks import Remarks, WarningCode
-from ckptscope.userfiles.convert_presets import ConvertPreset
-from ckptscope.userfiles.presets import listed
+from ckptscope.userfiles.presets import ConvertPreset, listed
 from ckptscope.userfiles.renames import Renames
 
 _MOST_UNCERTAIN_FAMILIES = 20

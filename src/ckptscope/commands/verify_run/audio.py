@@ -13,7 +13,7 @@ from ckptscope.commands.verify_run.ledger import Ledger
 from ckptscope.core.documents import Json
 from ckptscope.core.errors import NotFoundError
 from ckptscope.sources.local import LocalPath
-from ckptscope.userfiles.run_presets import AudioRules
+from ckptscope.userfiles.presets import AudioRules
 
 _SAMPLE_BYTES = 2
 _RIFF_TAG = re.compile(rb"[A-Za-z0-9_ ]{4}")

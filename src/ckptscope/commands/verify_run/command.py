@@ -20,8 +20,7 @@ from ckptscope.sources.inputs import record_input, recording_inputs
 from ckptscope.sources.local import LocalPath
 from ckptscope.sources.output import staged
 from ckptscope.sources.session import Session, Target
-from ckptscope.userfiles.presets import listed
-from ckptscope.userfiles.run_presets import read_run_preset
+from ckptscope.userfiles.presets import listed, read_run_preset
 
 _QUALITY = "Only the path's completeness was verified; the response's meaning was not judged."
 

@@ -7,8 +7,7 @@ from ckptscope.commands.verify_run.ledger import Ledger
 from ckptscope.core.documents import Json, plain
 from ckptscope.formats.jsontext import bounded, json_object
 from ckptscope.sources.local import LocalPath
-from ckptscope.userfiles.presets import listed
-from ckptscope.userfiles.run_presets import RunPreset
+from ckptscope.userfiles.presets import RunPreset, listed
 
 # The lines that GNU `time -v` adds to a log.
 _EXIT_STATUS = re.compile(r"Exit status: (-?\d+)")
