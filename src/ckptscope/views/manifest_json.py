@@ -1,4 +1,4 @@
-"""`manifest` as JSON text that streams. It says what `Listing.to_json` does, in less time."""
+"""Writes the result of `manifest` as a stream of JSON: what `Listing.to_json` gives, but faster."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -10,7 +10,7 @@ from ckptscope.commands.manifest import Listing
 from ckptscope.core.documents import Json, tensor_json
 from ckptscope.core.dtypes import FLOAT32
 from ckptscope.core.manifest import Manifest
-from ckptscope.core.tensors import Encoding, Tensor
+from ckptscope.core.tensors import Encoding, Storage, Tensor
 
 _ROWS_AT_ONCE = 1000
 _HOLE = "\0"  # no dtype's name, and no path
@@ -18,47 +18,65 @@ _HOLE = "\0"  # no dtype's name, and no path
 _optional_fields = attrgetter(
     "offset", "strides", "role", "alias_of", "assembly", "conj", "neg", "graph"
 )
-_ORDINARY = _optional_fields(Tensor("", FLOAT32, ()))
+_DEFAULTS = _optional_fields(Tensor("", FLOAT32, ()))
 
 
 def json_pieces(listing: Listing) -> Iterator[str]:
+    """Yield pieces of text that together are the listing's JSON."""
     yield _with_open_list(listing.summary_json(), "checkpoints")
     for position, listed in enumerate(listing.checkpoints):
-        yield ", " * bool(position) + _with_open_list(listed.summary_json(), "tensors")
-        rows, separator = _rows(listed.manifest), ""
-        while text := ", ".join(islice(rows, _ROWS_AT_ONCE)):
-            yield separator + text
+        if position > 0:
+            yield ", "
+        yield _with_open_list(listed.summary_json(), "tensors")
+        rows = _rows(listed.manifest)
+        separator = ""
+        while batch := ", ".join(islice(rows, _ROWS_AT_ONCE)):
+            yield separator + batch
             separator = ", "
         yield "]}"
     yield "]}"
 
 
 def _with_open_list(fields: Json, key: str) -> str:
+    """Return the JSON of these fields and of a last one, up to the `[` that opens its list."""
     return dumps(fields | {key: []}, allow_nan=False).removesuffix("]}")
 
 
 def _rows(manifest: Manifest) -> Iterator[str]:
-    """Ordinary tensors of one dtype and shape differ only in name and place, so share the rest."""
+    """Yield each tensor's JSON.
+
+    Ordinary tensors of one dtype, shape and file differ only in their name and place, so they
+    share a template.
+    """
     templates: dict[object, list[str]] = {}
     recounts = manifest.recounts
     for tensor in manifest.tensors:
-        name, dtype, shape, storage = tensor.name, tensor.dtype, tensor.shape, tensor.storage
-        is_whole_range = storage and not storage.missing and storage.encoding is Encoding.RAW
-        if storage and is_whole_range and _optional_fields(tensor) == _ORDINARY:
-            file, member, embedded = storage.address
-            if dtype.block_bytes and embedded is None and name not in recounts:
-                kind = dtype, shape, file
-                a, b, c, d = templates.get(kind) or templates.setdefault(
-                    kind, _template(tensor, manifest)
-                )
-                within = "null" if member is None else quoted(member)
-                yield f"{a}{quoted(name)}{b}{within}{c}{storage.offset}{d}"
-                continue
-        yield dumps(tensor_json(tensor, manifest))
+        storage = tensor.storage
+        if storage is None or tensor.name in recounts or not _is_ordinary(tensor, storage):
+            yield dumps(tensor_json(tensor, manifest))
+            continue
+        file, member, _ = storage.address
+        kind = tensor.dtype, tensor.shape, file
+        template = templates.get(kind)
+        if template is None:
+            template = templates[kind] = _template(tensor, manifest)
+        start, after_name, after_member, end = template
+        name = quoted(tensor.name)
+        member_json = "null" if member is None else quoted(member)
+        yield f"{start}{name}{after_name}{member_json}{after_member}{storage.offset}{end}"
+
+
+def _is_ordinary(tensor: Tensor, storage: Storage) -> bool:
+    """Return whether a tensor is a plain weight of a known dtype, stored raw and whole."""
+    if storage.missing or storage.encoding is not Encoding.RAW:
+        return False
+    if storage.address.embedded is not None or not tensor.dtype.block_bytes:
+        return False
+    return _optional_fields(tensor) == _DEFAULTS
 
 
 def _template(tensor: Tensor, manifest: Manifest) -> list[str]:
-    """A tensor's JSON, cut where its name, its member and its offset go."""
+    """Return a tensor's JSON, cut where its name, its member and its offset go."""
     row = tensor_json(tensor, manifest)
     row["name"] = _HOLE
     row["location"] |= {"member": _HOLE, "offset": _HOLE}

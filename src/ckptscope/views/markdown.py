@@ -1,71 +1,99 @@
-"""A document as GitHub's Markdown. Text from a file can make no link, tag, mention or cell."""
+"""Writes a document as GitHub's Markdown.
+
+Text from a file can make no link, tag, mention or cell.
+"""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ckptscope.views.document import Block, FactList, Grid, Line, Spans, Table, Verbatim
-from ckptscope.views.text.screen import Span, Styled, text_of
+from ckptscope.views.text.screen import Span, style_of, text_of
 
-_SPECIAL = re.compile(
-    r"[\\`*\[\]<>|&~#!$]|(?<![^\W_])_|_(?![^\W_])|:(?=/|\w+:)|(?<=www)\.|^[-+=]|(?<=\d)[.)](?= )"
+_MARKUP = re.compile(
+    r"""
+    [\\`*\[\]<>|&~\#!$]
+    | (?<![^\W_])_ | _(?![^\W_])   # an underscore, unless it is inside a word
+    | :(?=/|\w+:) | (?<=www)\.     # a bare link, or an emoji's name
+    | ^[-+=] | (?<=\d)[.)](?=[ ])  # a list's marker, or a heading's underline
+    """,
+    re.VERBOSE,
 )
-_MENTION_BREAK = "&#8203;"  # a space of no width
+_ZERO_WIDTH_SPACE = "&#8203;"
 
 
 def markdown(blocks: Sequence[Block]) -> str:
+    """Return the blocks as Markdown."""
     parts: list[str] = []
-    for before, block in zip([None, *blocks], blocks, strict=False):
-        continues_list = isinstance(block, Line) and block.is_item and isinstance(before, Line)
-        parts += ["\n" if continues_list else "\n\n", _block(block)]
-    return "".join(parts[1:]) + "\n"
+    previous = None
+    for block in blocks:
+        continues_list = isinstance(previous, Line) and isinstance(block, Line) and block.is_item
+        if previous is not None and not continues_list:
+            parts.append("")
+        parts.append(_block(block))
+        previous = block
+    return "\n".join(parts) + "\n"
 
 
 def _block(block: Block) -> str:
     match block:
-        case Line(spans, is_item):
-            return "- " * is_item + _inline(spans)
-        case FactList(facts):
-            return "\n".join(
-                f"- **{_escaped(label)}** {_inline([value])}"
-                if label
-                else f"  - {_inline([value])}"
-                for label, value in facts
-            )
-        case Table(titles, right, rows):
-            lines = [
-                list(map(_escaped, titles)),
-                ["--:" if is_right else ":--" for is_right in right],
-            ]
-            lines += [
-                [_inline([cell]) for cell in row] + [""] * (len(titles) - len(row)) for row in rows
-            ]
-            return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
-        case Grid(title, labels, cells, legend):
-            margin, size = max(map(len, (title, *cells))) + 2, max(map(len, labels)) + 1
-            head = title.ljust(margin) + "".join(label.ljust(size) for label in labels)
-            body = (
-                name.ljust(margin) + " ".join(text_of(cell) * (size - 1) for cell in row)
-                for name, row in cells.items()
-            )
-            return _fenced([head, *body, legend])
-        case Verbatim(spans_by_line):
-            return _fenced(["".join(map(text_of, spans)) for spans in spans_by_line])
+        case Line(is_item=True):
+            return f"- {_inline(block.spans)}"
+        case Line():
+            return _inline(block.spans)
+        case FactList():
+            return "\n".join(_fact(label, value) for label, value in block.facts)
+        case Table():
+            return "\n".join(f"| {' | '.join(cells)} |" for cells in _table_rows(block))
+        case Grid():
+            return _fenced(list(_grid_lines(block)))
+        case Verbatim():
+            return _fenced(["".join(map(text_of, spans)) for spans in block.lines])
+
+
+def _fact(label: str, value: Span) -> str:
+    if label:
+        return f"- **{_escaped(label)}** {_inline([value])}"
+    return f"  - {_inline([value])}"
+
+
+def _table_rows(table: Table) -> Iterator[list[str]]:
+    yield [_escaped(title) for title in table.titles]
+    yield ["--:" if is_right else ":--" for is_right in table.right_aligned]
+    for row in table.rows:
+        blanks = [""] * (len(table.titles) - len(row))
+        yield [_inline([cell]) for cell in row] + blanks
+
+
+def _grid_lines(grid: Grid) -> Iterator[str]:
+    margin = max(map(len, (grid.title, *grid.rows))) + 2
+    cell_width = max(map(len, grid.labels))
+    yield grid.title.ljust(margin) + " ".join(label.ljust(cell_width) for label in grid.labels)
+    for name, shades in grid.rows.items():
+        yield name.ljust(margin) + " ".join(text_of(shade) * cell_width for shade in shades)
+    yield grid.legend
 
 
 def _fenced(lines: Sequence[str]) -> str:
+    """Return a code block, whose fence is longer than any run of backticks in it."""
     text = "\n".join(text_of(line).rstrip() for line in lines)
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall(r"`+", text))])
+    longest_run = max(map(len, re.findall(r"`+", text)), default=0)
+    fence = "`" * max(3, longest_run + 1)
     return f"{fence}text\n{text}\n{fence}"
 
 
 def _inline(spans: Spans) -> str:
-    def marked(span: Span) -> str:
-        text = _escaped(text_of(span))
-        is_bold = isinstance(span, Styled) and "bold" in span.style and text.strip()
-        return text.replace(text.strip(), f"**{text.strip()}**", 1) if is_bold else text
+    text = "".join(map(_emphasized, spans))
+    return re.sub(" +", " ", text).strip()
 
-    return re.sub(" +", " ", "".join(map(marked, spans))).strip()
+
+def _emphasized(span: Span) -> str:
+    text = _escaped(text_of(span))
+    words = text.strip()  # Markdown allows no space just inside the asterisks
+    if words and "bold" in style_of(span):
+        return text.replace(words, f"**{words}**", 1)
+    return text
 
 
 def _escaped(text: str) -> str:
-    return _SPECIAL.sub(r"\\\g<0>", text).replace("@", f"@{_MENTION_BREAK}")
+    text = _MARKUP.sub(r"\\\g<0>", text)
+    return text.replace("@", f"@{_ZERO_WIDTH_SPACE}")  # no backslash stops a mention
