@@ -1,4 +1,7 @@
-"""Any command's result as text, Markdown or HTML. `model.showing` gives results these methods."""
+"""Turns any command's result into text, a one-line summary, Markdown or a notebook's HTML.
+
+`core.showing` makes these the results' own methods.
+"""
 
 import io
 from typing import Any
@@ -42,13 +45,13 @@ from ckptscope.views.text.verify_run import print_run
 _LONGEST_SUMMARY = 160
 
 
-def show(screen: Screen, result: object) -> None:
-    """As the command does without flags."""
+def print_result(screen: Screen, result: object) -> None:
+    """Print a result as its command does without flags."""
     match result:
         case Inspection():
             print_inspection(screen, result, show_voice=False)
         case Manifest():
-            show(screen, Listing([Listed(result, None)], []))
+            print_result(screen, Listing([Listed(result, None)], []))
         case Listing():
             print_listing(screen, result, show_plumbing=False)
         case Check():
@@ -67,13 +70,14 @@ def show(screen: Screen, result: object) -> None:
             print_report(screen, result)
         case _:
             with screen.verbatim():
-                _show_lines(screen, result)
+                _print_verbatim(screen, result)
 
 
-def _show_lines(screen: Screen, result: object) -> None:
+def _print_verbatim(screen: Screen, result: object) -> None:
+    """Print a result whose view lays its own lines out, with spaces that matter."""
     match result:
         case Tree():
-            print_tree(screen, result, TreeStyle(False, False, False))
+            print_tree(screen, result, TreeStyle())
         case Metadata():
             print_metadata(screen, result)
         case Excerpt():
@@ -85,29 +89,35 @@ def _show_lines(screen: Screen, result: object) -> None:
 
 
 def as_text(result: object, width: int | None = None) -> str:
-    screen = Screen(text := io.StringIO())
+    """Return what the result's command prints in a pipe, or in a terminal of this width."""
+    text = io.StringIO()
+    screen = Screen(text)
     screen.width = width
-    show(screen, result)
+    print_result(screen, result)
     return text.getvalue().removesuffix("\n")
 
 
 def as_summary(result: object) -> str:
+    """Return the result's `repr`, which is one short line."""
     headline = mask_by_look(text_of(_headline(result)))  # a notebook stores this beside the HTML
     return f"<{type(result).__name__}: {clip(headline, _LONGEST_SUMMARY)}>"
 
 
 def as_markdown(result: object) -> str:
-    return markdown(blocks_of(result))
+    """Return the result as GitHub's Markdown, without secrets."""
+    return markdown(_blocks_of(result))
 
 
 def as_html(result: object) -> str:
+    """Return the result as HTML for a notebook, without secrets."""
     from ckptscope.views.html.rendering import notebook_html
 
-    return notebook_html(blocks_of(result))
+    return notebook_html(_blocks_of(result))
 
 
-def blocks_of(result: object) -> list[Block]:
-    show(document := document_for(result), result)
+def _blocks_of(result: object) -> list[Block]:
+    document = document_for(result)
+    print_result(document, result)
     return document.blocks
 
 

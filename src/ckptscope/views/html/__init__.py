@@ -1,1 +1,1 @@
-"""HTML: the report's page, and results in a notebook."""
+"""Writes HTML: the report's page, and results in a notebook."""

@@ -1,6 +1,6 @@
-"""What the report's scripts draw, in few bytes: a model may have 100,000 tensors."""
+"""Packs what the report's scripts draw into compact JSON: a model may have 100,000 tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from math import isfinite
 from typing import Any
 
@@ -9,17 +9,34 @@ from ckptscope.commands.report import Report
 from ckptscope.commands.stats import Statistics
 from ckptscope.core.documents import Json
 from ckptscope.core.formatting import shape_text
+from ckptscope.core.manifest import Manifest
 from ckptscope.core.tensors import Tensor
+from ckptscope.model.groups import Group
 from ckptscope.model.heat import EQUAL
 from ckptscope.views.text.screen import text_of
 
 _MOST_CHARTS = 24
 
+Censor = Callable[[str], str]
 
-def page_data(report: Report, censor: Callable[[str], str]) -> Json:
-    """A group is its pattern's pieces, its label, and its members.
 
-    A member is the number of its variant, then the digits for each gap in the pattern.
+class _Variants:
+    """Numbers each distinct dtype, shape, parameter count and size, which many tensors share."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self._manifest = manifest
+        self.numbers: dict[tuple[str, str, int, int], int] = {}
+
+    def number_of(self, tensor: Tensor) -> int:
+        size = 0 if tensor.alias_of else tensor.bytes
+        parameters = self._manifest.parameters_of(tensor)
+        variant = tensor.dtype, shape_text(tensor.shape), parameters, size
+        return self.numbers.setdefault(variant, len(self.numbers))
+
+
+def page_data(report: Report, censor: Censor) -> Json:
+    """Return the data of a report's page, which `common.js` unpacks.
+
     Every name passes through `censor`, since a trainer may name a tensor after a path.
     """
 
@@ -27,84 +44,92 @@ def page_data(report: Report, censor: Callable[[str], str]) -> Json:
         return censor(text_of(name))
 
     manifest = report.overview.manifest
-    variants: dict[tuple[str, str, int, int], int] = {}
-
-    def variant_of(tensor: Tensor) -> int:
-        size = 0 if tensor.alias_of else tensor.bytes
-        return variants.setdefault(
-            (tensor.dtype, shape_text(tensor.shape), manifest.parameters_of(tensor), size),
-            len(variants),
-        )
-
+    variants = _Variants(manifest)
     groups: list[Any] = []
     for group in report.overview.groups:
-        first = group.members[0].label
-        is_folded = len(group.members) > 1 and shown(first) == text_of(first)
-        numbers = group.numbers if is_folded else None
-        if numbers:
-            pieces = list(map(text_of, group.pattern.split("{i}")))
-            groups.append(
-                [
-                    pieces,
-                    text_of(group.label),
-                    [
-                        [variant_of(t), *digits]
-                        for t, digits in zip(group.members, numbers, strict=True)
-                    ],
-                ]
-            )
-        else:
-            groups += [[shown(tensor.label), variant_of(tensor)] for tensor in group.members]
+        groups += _group_entries(group, variants, shown)
+    findings = report.check.findings_by_tensor(manifest)
     return {
         "groups": groups,
-        "variants": list(variants),
-        "stats": _stats(report.statistics, shown) if report.statistics else {},
-        "histograms": _histograms(report.statistics, shown) if report.statistics else [],
-        "spreads": [
-            [
-                shown(spread.stack),
-                shown(spread.role),
-                [[layer, _short(std)] for layer, std in spread.by_layer.items()],
-            ]
-            for spread in report.spreads[:_MOST_CHARTS]
-        ],
-        "errors": _errors(report.comparison, shown) if report.comparison else {},
-        "marks": {
-            shown(name): found[0].code
-            for name, found in report.check.findings_by_tensor(manifest).items()
-        },
+        "variants": list(variants.numbers),
+        "stats": _stats(report.statistics, shown),
+        "histograms": _histograms(report.statistics, shown),
+        "spreads": _spreads(report, shown),
+        "errors": _errors(report.comparison, shown),
+        "marks": {shown(name): found[0].code for name, found in findings.items()},
     }
 
 
-def _stats(statistics: Statistics, shown: Callable[[str], str]) -> Json:
-    figures = (
-        (tensor.label, statistics.tensors[tensor.name].stats)
-        for tensor in statistics.manifest.tensors
-    )
-    return {
-        shown(name): [_short(stats.min), _short(stats.max), _short(stats.std)]
-        for name, stats in figures
-        if stats
-    }
+def _group_entries(group: Group, variants: _Variants, shown: Censor) -> Iterator[list[Any]]:
+    """Yield a group as `[pieces, label, members]`, or each of its tensors as `[name, variant]`.
+
+    The pieces are those of the group's pattern. A member is the number of its variant, and then
+    the digits for each gap between the pieces.
+    """
+    first = group.members[0].label
+    is_censored = shown(first) != text_of(first)
+    numbers = None
+    if len(group.members) > 1 and not is_censored:
+        numbers = group.numbers
+    if not numbers:
+        for tensor in group.members:
+            yield [shown(tensor.label), variants.number_of(tensor)]
+        return
+    pieces = [text_of(piece) for piece in group.pattern.split("{i}")]
+    members = [
+        [variants.number_of(tensor), *digits]
+        for tensor, digits in zip(group.members, numbers, strict=True)
+    ]
+    yield [pieces, text_of(group.label), members]
 
 
-def _histograms(statistics: Statistics, shown: Callable[[str], str]) -> list[Any]:
-    largest = sorted(statistics.groups or (), key=lambda item: -item[0].parameters)
-    return [
-        [shown(group.label), _short(found.stats.min), _short(found.stats.max), found.histogram]
-        for group, found in largest
-        if found.stats and found.histogram and group.parameters
-    ][:_MOST_CHARTS]
+def _stats(statistics: Statistics | None, shown: Censor) -> Json:
+    """Return `[min, max, std]` for each tensor that was read."""
+    if statistics is None:
+        return {}
+    by_name = {}
+    for tensor in statistics.manifest.tensors:
+        stats = statistics.tensors[tensor.name].stats
+        if stats:
+            by_name[shown(tensor.label)] = list(map(_rounded, (stats.min, stats.max, stats.std)))
+    return by_name
 
 
-def _errors(comparison: Comparison, shown: Callable[[str], str]) -> Json:
-    """Null where a tensor differs by no finite amount."""
-    return {
-        shown(name): _short(error)
-        for name, error in comparison.errors_in_b.items()
-        if error != EQUAL
-    }
+def _histograms(statistics: Statistics | None, shown: Censor) -> list[Any]:
+    """Return `[label, min, max, counts]` for the largest groups."""
+    if statistics is None or statistics.groups is None:
+        return []
+    charts = []
+    for group, figures in sorted(statistics.groups, key=lambda entry: -entry[0].parameters):
+        stats = figures.stats
+        if stats and figures.histogram and group.parameters:
+            label = shown(group.label)
+            charts.append([label, _rounded(stats.min), _rounded(stats.max), figures.histogram])
+    return charts[:_MOST_CHARTS]
 
 
-def _short(value: float | None) -> float | None:
-    return None if value is None or not isfinite(short := float(f"{value:.4g}")) else short
+def _spreads(report: Report, shown: Censor) -> list[Any]:
+    """Return `[stack, role, points]` for each role, where a point is `[layer, std]`."""
+    charts = []
+    for spread in report.spreads[:_MOST_CHARTS]:
+        points = [[layer, _rounded(std)] for layer, std in spread.by_layer.items()]
+        charts.append([shown(spread.stack), shown(spread.role), points])
+    return charts
+
+
+def _errors(comparison: Comparison | None, shown: Censor) -> Json:
+    """Return the error of each tensor that differs, which is null where it is not finite."""
+    if comparison is None:
+        return {}
+    errors = comparison.errors_in_b
+    return {shown(name): _rounded(error) for name, error in errors.items() if error != EQUAL}
+
+
+def _rounded(value: float | None) -> float | None:
+    """Return a number to four digits, or None for one that JSON can't hold."""
+    if value is None:
+        return None
+    rounded = float(f"{value:.4g}")
+    if not isfinite(rounded):
+        return None
+    return rounded

@@ -1,4 +1,4 @@
-"""`report`: one page that works offline."""
+"""Runs `report`, which writes one HTML page about a model that works offline."""
 
 import base64
 import hashlib
@@ -12,7 +12,8 @@ import ckptscope
 from ckptscope.commands.inspect import Overview
 from ckptscope.commands.report import Report, gather
 from ckptscope.core.arguments import checked_arguments
-from ckptscope.core.formatting import clip, count_text, size_text
+from ckptscope.core.formatting import clip, count_text
+from ckptscope.core.manifest import Manifest
 from ckptscope.loading.options import Options
 from ckptscope.sources.inputs import record_input, recording_inputs
 from ckptscope.sources.output import claim, write_whole
@@ -21,11 +22,14 @@ from ckptscope.views.document import Block, Document, has_graph
 from ckptscope.views.html.data import page_data
 from ckptscope.views.html.rendering import render, source_of
 from ckptscope.views.privacy.folders import FolderCensor
-from ckptscope.views.results import show
+from ckptscope.views.privacy.metadata import censor_entries
+from ckptscope.views.results import print_result
+from ckptscope.views.text.common import files_size_text
 from ckptscope.views.text.inspect import print_facts
 from ckptscope.views.text.meta import value_text
 
-_MOST_ENTRIES = 500
+_MOST_ENTRIES_READ = 2000
+_MOST_ROWS = 500
 _LONGEST_VALUE = 4000
 
 
@@ -40,92 +44,123 @@ def report(
     force: bool = False,
     **options: Unpack[Options],
 ) -> Report:
-    """Writes the page whole, or not at all. With `quick`, no values are read."""
+    """Write one HTML page about a model, to open offline or send on.
+
+    The page is written whole or not at all. Secrets and local folders are left out of it.
+
+    Args:
+        target: The model: a file, folder, URL or `hf://owner/repo`.
+        output: The path of the page.
+        against: Another model, from which the page shows how this one differs.
+        quick: Read the headers only.
+        force: Replace an existing page. A file that was read is never replaced.
+        **options: The keywords that all commands take, such as `state_key` and `include`.
+
+    Returns:
+        What the page shows, with its `verdict` and its `output`.
+
+    Raises:
+        CkptscopeError: A model can't be opened, or the page exists or can't be written.
+    """
     path = Path(output)
     for model in filter(None, (target, against)):
         record_input(model)
     claim([path], force)
     found = gather(target, against, quick, options)
-    manifests = [
-        found.overview.manifest,
-        *(item.manifest for item in found.check.checkpoints),
-        *([found.comparison.a] if found.comparison else []),
-    ]
-    inputs = [file.path for manifest in manifests for file in manifest.files]
-    paths = [*inputs, *(manifest.path for manifest in manifests)]
-    folders = FolderCensor(has_graph(manifests), shortened=paths)
-    write_whole(path, _page(found, folders).encode(), force)
+    write_whole(path, _page(found).encode(), force)
     return replace(found, output=str(path))
 
 
-def _page(found: Report, folders: FolderCensor) -> str:
-    def blocks_of(result: object) -> list[Block]:
-        show(document := Document(None), result)
-        return document.blocks
-
-    overview, manifest = found.overview, found.overview.manifest
-    styles, script = (
-        source_of("report.css", "blocks.css"),
-        source_of("common.js", "treemap.js", "table.js", "charts.js"),
-    )
+def _page(found: Report) -> str:
+    overview = found.overview
+    censor = Document(_folder_censor(found)).censor
     summary = Document(None)
-    censor = Document(folders).censor
     print_facts(summary, overview)
-    entries = [
-        (key, clip(value_text(value), _LONGEST_VALUE))
-        for key, value in summary.shown_entries(found.metadata.entries[: 4 * _MOST_ENTRIES])
-    ]
-    is_setting = [
-        key.startswith(("config.", f"{manifest.details.get('architecture')}."))
-        for key, _ in entries
-    ]
+    comparison = None
+    if found.comparison:
+        comparison = _blocks_of(found.comparison)
+    data = json.dumps(page_data(found, censor), separators=(",", ":"))
+    styles = source_of("report.css", "blocks.css")
+    script = source_of("common.js", "treemap.js", "table.js", "charts.js")
     return render(
         "report.html",
         censor,
-        title=overview.name or manifest.path,
+        title=overview.name or overview.manifest.path,
         report=found,
-        figures=list(_figures(overview)),
+        figures=list(_main_figures(overview)),
         summary=summary.blocks,
-        check=blocks_of(found.check),
-        comparison=found.comparison and blocks_of(found.comparison),
-        tables={
-            title: [
-                (key.removeprefix("config."), value)
-                for (key, value), own in zip(entries, is_setting, strict=True)
-                if own is wanted
-            ][:_MOST_ENTRIES]
-            for title, wanted in (("Settings", True), ("Metadata", False))
-        },
-        # No text of a checkpoint can end the element that holds this.
-        data=json.dumps(page_data(found, censor), separators=(",", ":")).replace("<", "\\u003c"),
+        check=_blocks_of(found.check),
+        comparison=comparison,
+        tables=_metadata_tables(found),
+        data=data.replace("<", "\\u003c"),  # so that no text of a checkpoint can end its element
         styles=styles,
         script=script,
-        policy=(
-            "default-src 'none'; base-uri 'none'; form-action 'none'; img-src data:; style-src "
-            f"{_digest(styles)}; script-src {_digest(script)}"
-        ),
+        policy=_content_security_policy(styles, script),
         version=ckptscope.__version__,
     )
 
 
-def _figures(overview: Overview) -> Iterator[tuple[str, str]]:
+def _folder_censor(found: Report) -> FolderCensor:
+    """Return the filter that leaves each file that was read only its last folder."""
+    manifests: list[Manifest] = [found.overview.manifest]
+    manifests += [checked.manifest for checked in found.check.checkpoints]
+    if found.comparison:
+        manifests.append(found.comparison.a)
+    paths = [manifest.path for manifest in manifests]
+    for manifest in manifests:
+        paths += [file.path for file in manifest.files]
+    return FolderCensor(has_graph(manifests), shortened=paths)
+
+
+def _blocks_of(result: object) -> list[Block]:
+    """Return a result's blocks. The template takes the folders out of them."""
+    document = Document(None)
+    print_result(document, result)
+    return document.blocks
+
+
+def _metadata_tables(found: Report) -> dict[str, list[tuple[str, str]]]:
+    """Return the model's settings and the rest of its metadata, each under its title."""
+    architecture = found.overview.manifest.details.get("architecture")
+    prefixes_of_settings = ("config.", f"{architecture}.")
+    settings = []
+    others = []
+    for key, value in censor_entries(found.metadata.entries[:_MOST_ENTRIES_READ]):
+        text = clip(value_text(value), _LONGEST_VALUE)
+        if key.startswith(prefixes_of_settings):
+            settings.append((key.removeprefix("config."), text))
+        else:
+            others.append((key, text))
+    return {"Settings": settings[:_MOST_ROWS], "Metadata": others[:_MOST_ROWS]}
+
+
+def _main_figures(overview: Overview) -> Iterator[tuple[str, str]]:
+    """Yield the large figures at the top of the page, each with its caption."""
     manifest = overview.manifest
-    yield (
-        count_text(manifest.totals.parameters),
-        "parameters, partial" if manifest.totals.partial else "parameters",
-    )
-    yield (
-        size_text(sum(file.bytes for file in manifest.files)),
-        manifest.format or "of no known format",
-    )
-    yield f"{manifest.totals.tensors:,}", "tensors"
+    totals = manifest.totals
+    yield count_text(totals.parameters), "parameters, partial" if totals.partial else "parameters"
+    yield files_size_text(manifest), manifest.format or "of no known format"
+    yield f"{totals.tensors:,}", "tensors"
     if overview.bits_per_weight:
-        main, *others = overview.bytes_by_dtype
-        yield (
-            f"{overview.bits_per_weight:.3g}",
-            f"bits per weight, {'mostly ' * bool(others)}{main}",
-        )
+        dtype, *other_dtypes = overview.bytes_by_dtype
+        if other_dtypes:
+            dtype = f"mostly {dtype}"
+        yield f"{overview.bits_per_weight:.3g}", f"bits per weight, {dtype}"
 
 
-def _digest(source: str) -> str:
-    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
+def _content_security_policy(styles: str, script: str) -> str:
+    """Return a policy that allows these styles and this script, and no request."""
+    directives = [
+        "default-src 'none'",
+        "base-uri 'none'",
+        "form-action 'none'",
+        "img-src data:",
+        f"style-src {_hash_source(styles)}",
+        f"script-src {_hash_source(script)}",
+    ]
+    return "; ".join(directives)
+
+
+def _hash_source(source: str) -> str:
+    digest = hashlib.sha256(source.encode()).digest()
+    return f"'sha256-{base64.b64encode(digest).decode()}'"

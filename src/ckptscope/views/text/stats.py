@@ -80,8 +80,8 @@ def _fault_count(count: int) -> Span:
 
 def _totals(statistics: Statistics) -> Span:
     tally = statistics.tally
-    read = f"{tally.tensors_read:,} of {len(statistics.tensors):,} tensors read"
-    text = f"{tally.nan:,} NaN and {tally.inf:,} Inf · {read}"
+    faults = f"{tally.nan:,} NaN and {tally.inf:,} Inf"
+    text = f"{faults} · {tally.tensors_read:,} of {len(statistics.tensors):,} tensors read"
     if tally.nan or tally.inf:
         return Styled(text, "bold red")
     return text
