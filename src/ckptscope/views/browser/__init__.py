@@ -1,1 +1,1 @@
-"""The interactive browser, on Textual."""
+"""Runs the interactive browser of `ckptscope browse`, which is built on Textual."""

@@ -1,4 +1,4 @@
-"""Work that runs while the keys still answer, and that a newer request of its kind cancels."""
+"""Runs the browser's slow work in threads, so that its keys still answer."""
 
 import threading
 import time
@@ -13,20 +13,28 @@ from ckptscope.core.errors import CkptscopeError
 from ckptscope.sources.session import Advance, Session
 
 Result = TypeVar("Result")
-_PATIENCE_SECONDS = 0.2  # between two reports of progress
+_SECONDS_BETWEEN_UPDATES = 0.2
 
 
 class _Cancelled(BaseException):
-    pass
+    """Ends a thread's work at its next report of progress, past any `except Exception`."""
 
 
 class Background:
-    """Textual's own threads would hold up quitting while stuck on the network. These don't."""
+    """The browser's running tasks, of which there is at most one of each kind.
+
+    Textual's own workers would hold up quitting while stuck on the network. These threads don't.
+
+    Attributes:
+        shares_done: How far each running task is, from 0 to 1, by its kind.
+    """
 
     def __init__(self, app: App[Any], session: Session, on_change: Callable[[], None]) -> None:
-        self._app, self._session, self._on_change = app, session, on_change
-        self._wanted: dict[str, threading.Event] = {}
-        self.shares_done: dict[str, float] = {}  # of what is running, by kind
+        self._app = app
+        self._session = session
+        self._on_change = on_change
+        self._cancel_events: dict[str, threading.Event] = {}
+        self.shares_done: dict[str, float] = {}
 
     def start(
         self,
@@ -34,8 +42,16 @@ class Background:
         work: Callable[[Session], Result],
         deliver: Callable[[Result | CkptscopeError], object],
     ) -> None:
+        """Start a task in place of any other of its kind.
+
+        Args:
+            kind: Its name in the status line, such as `checking`.
+            work: What to run in a thread.
+            deliver: Gets its result or its error in the app's own thread, unless it is cancelled.
+        """
         self.cancel(kind)
-        cancelled = self._wanted[kind] = threading.Event()
+        cancelled = threading.Event()
+        self._cancel_events[kind] = cancelled
         self.shares_done[kind] = 0
 
         def finish(result: Result | CkptscopeError) -> None:
@@ -44,32 +60,33 @@ class Background:
                 deliver(result)
 
         def run() -> None:
+            session = self._session.with_progress(partial(self._progress, kind, cancelled))
             with suppress(_Cancelled):
-                try:
-                    result: Result | CkptscopeError = work(
-                        self._session.with_progress(partial(self._progress, kind, cancelled))
-                    )
-                except CkptscopeError as error:
-                    result = error
-                except Exception as error:  # a traceback from a thread would wreck the screen
-                    result = CkptscopeError(f"unexpected {type(error).__name__}: {error}")
-                self._app.call_later(finish, result)
+                self._app.call_later(finish, _result_or_error(work, session))
 
         threading.Thread(target=run, daemon=True).start()
         self._on_change()
 
-    def cancel(self, *kinds: str) -> None:
-        for kind in kinds:
-            if cancelled := self._wanted.pop(kind, None):
-                cancelled.set()
-                del self.shares_done[kind]
-                self._on_change()
+    def cancel(self, kind: str) -> None:
+        """Cancel the task of this kind, if one is running."""
+        cancelled = self._cancel_events.pop(kind, None)
+        if cancelled:
+            cancelled.set()
+            del self.shares_done[kind]
+            self._on_change()
+
+    def cancel_all(self) -> None:
+        """Cancel every running task."""
+        for kind in list(self._cancel_events):
+            self.cancel(kind)
 
     @contextmanager
     def _progress(
         self, kind: str, cancelled: threading.Event, label: str, total: int
     ) -> Iterator[Advance]:
-        done, due = 0, time.monotonic() + _PATIENCE_SECONDS
+        """Yield a function that reports a task's progress, and ends it once it is cancelled."""
+        done = 0
+        due = time.monotonic() + _SECONDS_BETWEEN_UPDATES
 
         def show(share: float) -> None:
             if not cancelled.is_set():
@@ -82,8 +99,19 @@ class Background:
                 raise _Cancelled
             done += count
             if time.monotonic() > due:
-                due = time.monotonic() + _PATIENCE_SECONDS
+                due = time.monotonic() + _SECONDS_BETWEEN_UPDATES
                 self._app.call_later(show, min(1, done / (total or 1)))
 
         advance(0)
         yield advance
+
+
+def _result_or_error(
+    work: Callable[[Session], Result], session: Session
+) -> Result | CkptscopeError:
+    try:
+        return work(session)
+    except CkptscopeError as error:
+        return error
+    except Exception as error:  # a traceback from a thread would wreck the screen
+        return CkptscopeError(f"unexpected {type(error).__name__}: {error}")

@@ -1,6 +1,6 @@
-"""What is known of the chosen tensor or branch."""
+"""Fills the browser's side pane with what is known of the chosen tensor or branch."""
 
-from itertools import islice
+from collections.abc import Iterator
 from math import inf
 from pathlib import PurePath
 
@@ -16,15 +16,20 @@ from ckptscope.core.formatting import plural, shape_text, size_text, some_of
 from ckptscope.core.tensors import Tensor, stored_bytes
 from ckptscope.model.heat import EQUAL
 from ckptscope.views.browser.names import Item, NameTree
-from ckptscope.views.browser.pictures import HeatMap, histogram
+from ckptscope.views.browser.pictures import RED, HeatMap, histogram
 from ckptscope.views.text import common
-from ckptscope.views.text.screen import Facts, Styled, text_of
+from ckptscope.views.text.screen import Fact, Facts, Styled, style_of, text_of
 
-_HISTOGRAM_WIDTH = 48
+_HISTOGRAM_BINS = 24
+_HISTOGRAM_HEIGHT = 3
+_MOST_FINDINGS = 2
 
 
 class Details(Container):
+    """The pane of facts, with a histogram and a heat map once a tensor's values have been read."""
+
     def compose(self) -> ComposeResult:
+        """Yield the pane's three parts."""
         yield Static(id="facts")
         yield Static(id="distribution")
         yield HeatMap()
@@ -32,95 +37,97 @@ class Details(Container):
     def describe(
         self, item: Item, tree: NameTree, profile: Profile | CkptscopeError | None = None
     ) -> None:
-        facts = _tensor_facts(item.tensor, tree.explorer) if item.tensor else _branch_facts(item)
+        """Show a row of the tree, with its values' profile or the error that reading them gave."""
+        facts: Facts = []
+        if item.tensor:
+            facts += _tensor_facts(item.tensor, tree.explorer)
+        else:
+            facts += _branch_facts(item)
         facts += _verdict_facts(item, tree)
         if isinstance(profile, CkptscopeError):
             facts.append(("Values", profile.message))
-        known = profile if isinstance(profile, Profile) else None
-        text = Text(text_of(item.full_name), "bold")
-        for label, value in facts:
-            text = Text.assemble(
-                text,
-                (f"\n{label:<7} ", "dim"),
-                (text_of(value), value.style if isinstance(value, Styled) else ""),
-            )
-        self.query_one("#facts", Static).update(text)
+        self.query_one("#facts", Static).update(_facts_text(item.full_name, facts))
+
         distribution = self.query_one("#distribution", Static)
-        distribution.update(_distribution(known, distribution.size.width) if known else Text())
-        self.query_one(HeatMap).show(known.tiles if known else None)
+        heat_map = self.query_one(HeatMap)
+        if isinstance(profile, Profile):
+            distribution.update(_distribution(profile, distribution.size.width))
+            heat_map.show(profile.tiles)
+        else:
+            distribution.update(Text())
+            heat_map.show(None)
 
 
-def _tensor_facts(tensor: Tensor, explorer: Explorer) -> Facts:
-    decoded, place = explorer.decoded(tensor), location_json(tensor)
-    facts: Facts = [
-        ("Shape", shape_text(tensor.shape)),
-        ("Dtype", f"{tensor.dtype} · {size_text(tensor.bytes)}"),
-    ]
+def _facts_text(title: str, facts: Facts) -> Text:
+    text = Text()
+    text.append(text_of(title), "bold")
+    for label, value in facts:
+        text.append(f"\n{label:<7} ", "dim")
+        text.append(text_of(value), style_of(value))
+    return text
+
+
+def _tensor_facts(tensor: Tensor, explorer: Explorer) -> Iterator[Fact]:
+    yield "Shape", shape_text(tensor.shape)
+    yield "Dtype", f"{tensor.dtype} · {size_text(tensor.bytes)}"
+    decoded = explorer.decoded(tensor)
     if decoded.assembly is not tensor.assembly:
-        facts.append(("Decoded", shape_text(decoded.shape)))
-    if place:
-        offset = "" if place["offset"] is None else f" at {place['offset']:,}"
-        facts.append(("Place", f"{place['member'] or PurePath(place['file']).name}{offset}"))
-    if text_of(remark := common.remark(tensor, explorer.manifest)):
-        facts.append(("Note", remark))
-    uses = tensor.uses[:1]
-    return facts + [
-        ("Used by", " ".join((use.op, *common.attribute_words(use.attributes)))) for use in uses
-    ]
+        yield "Decoded", shape_text(decoded.shape)
+    location = location_json(tensor)
+    if location:
+        place = location["member"] or PurePath(location["file"]).name
+        if location["offset"] is not None:
+            place += f" at {location['offset']:,}"
+        yield "Place", place
+    remark = common.remark(tensor, explorer.manifest)
+    if text_of(remark):
+        yield "Note", remark
+    if tensor.uses:
+        use = tensor.uses[0]
+        yield "Used by", " ".join([use.op, *common.attribute_words(use.attributes)])
 
 
-def _branch_facts(item: Item) -> Facts:
-    shapes = dict.fromkeys(tensor.shape for tensor in item.tensors)
-    return [
-        (
-            "Holds",
-            f"{plural(len(item.tensors), 'tensor')} · {size_text(stored_bytes(item.tensors))}",
-        ),
-        ("Params", f"{item.size:,}"),
-        ("Dtypes", some_of(dict.fromkeys(tensor.dtype for tensor in item.tensors))),
-        ("Shapes", some_of(list(map(shape_text, shapes)))),
-    ]
+def _branch_facts(item: Item) -> Iterator[Fact]:
+    tensors = item.tensors
+    dtypes = dict.fromkeys(tensor.dtype for tensor in tensors)
+    shapes = dict.fromkeys(tensor.shape for tensor in tensors)
+    yield "Holds", f"{plural(len(tensors), 'tensor')} · {size_text(stored_bytes(tensors))}"
+    yield "Params", f"{item.size:,}"
+    yield "Dtypes", some_of(dtypes)
+    yield "Shapes", some_of([shape_text(shape) for shape in shapes])
 
 
-def _verdict_facts(item: Item, tree: NameTree) -> Facts:
-    facts: Facts = []
+def _verdict_facts(item: Item, tree: NameTree) -> Iterator[Fact]:
+    """Yield what the comparison and the check have found of these tensors so far."""
     if tree.errors:
-        error = max(tree.errors.get(tensor.label, EQUAL) for tensor in item.tensors)
-        facts.append(
-            (
-                "Against",
-                "equal"
-                if error == EQUAL
-                else "unpaired, reshaped or not finite"
-                if error == inf
-                else f"rel. L2 {error:.3g}",
-            )
-        )
-    found = dict.fromkeys(
-        finding for tensor in item.tensors for finding in tree.findings.get(tensor.label, ())
-    )
-    return facts + [
-        (item.severity.title(), Styled(item.brief, "#ff757f")) for item in islice(found, 2)
-    ]
+        yield "Against", _error_text(tree.worst_error(item))
+    for finding in tree.findings_of(item)[:_MOST_FINDINGS]:
+        yield finding.severity.title(), Styled(finding.brief, RED)
 
 
-def _distribution(profile: Profile, width: int) -> Text:
-    stats, width = profile.stats, min(_HISTOGRAM_WIDTH, max(width, 24)) // 24 * 24
+def _error_text(error: float) -> str:
+    if error == EQUAL:
+        return "equal"
+    if error == inf:
+        return "unpaired, reshaped or not finite"
+    return f"rel. L2 {error:.3g}"
+
+
+def _distribution(profile: Profile, room: int) -> Text:
+    stats = profile.stats
     text = Text()
     if profile.histogram:
-        low, high = common.figure(stats.min), common.figure(stats.max)
-        text = Text.assemble(
-            histogram(profile.histogram, width, 3), f"\n{low}{high:>{width - len(low)}}\n"
-        )
-    figures = (
-        ("mean ", "dim"),
-        common.figure(stats.mean),
-        ("  std ", "dim"),
-        common.figure(stats.std),
-        ("\nzeros ", "dim"),
-        common.percent(stats.share_of_zeros),
-    )
-    faults = f"  {stats.nan:,} NaN  {stats.inf:,} Inf"
-    return Text.assemble(
-        text, *figures, (faults, "bold #ff757f" if stats.nan or stats.inf else "dim")
-    )
+        width = _HISTOGRAM_BINS
+        if room >= 2 * _HISTOGRAM_BINS:
+            width *= 2
+        low = common.figure(stats.min)
+        high = common.figure(stats.max)
+        text.append(histogram(profile.histogram, width, _HISTOGRAM_HEIGHT))
+        text.append(f"\n{low}{high.rjust(width - len(low))}\n")
+    text.append("mean ", "dim").append(common.figure(stats.mean))
+    text.append("  std ", "dim").append(common.figure(stats.std))
+    text.append("\nzeros ", "dim").append(common.percent(stats.share_of_zeros))
+    style = "dim"
+    if stats.nan or stats.inf:
+        style = f"bold {RED}"
+    return text.append(f"  {stats.nan:,} NaN  {stats.inf:,} Inf", style)

@@ -1,4 +1,4 @@
-"""`browse`: a model in the terminal, to move through."""
+"""Runs `browse`: opens a model, and starts the browser on it."""
 
 import os
 import sys
@@ -17,11 +17,18 @@ from ckptscope.sources.session import Target
 def browse(
     target: Target = ".", *, against: Target | None = None, **options: Unpack[Options]
 ) -> None:
-    """Returns when the user quits. Raises UsageError where there is no terminal."""
-    if (
-        not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty())
-        or os.environ.get("TERM") == "dumb"
-    ):
+    """Move through a model's tensors and values in the terminal, until the user quits.
+
+    Args:
+        target: The model: a file, folder, URL or `hf://owner/repo`.
+        against: Another model. The tensors that differ from it are marked.
+        **options: The keywords that all commands take, such as `state_key` and `include`.
+
+    Raises:
+        UsageError: There is no terminal.
+        CkptscopeError: A model can't be found or read.
+    """
+    if not _has_terminal():
         raise UsageError(
             "browse needs a terminal", "`ckptscope tree` and `ckptscope report` work without one"
         )
@@ -31,3 +38,9 @@ def browse(
         locate(against, session_of(options))  # a mistyped path is an error now, and no remark later
     with open_readable(target, loading(options, seek_companions=True)) as checkpoint:
         Browser(Explorer(checkpoint, against, options)).run()
+
+
+def _has_terminal() -> bool:
+    if sys.stdin is None or os.environ.get("TERM") == "dumb":
+        return False
+    return sys.stdin.isatty() and sys.stdout.isatty()

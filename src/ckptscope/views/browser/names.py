@@ -1,6 +1,6 @@
-"""The tree of names, each with its share of the model."""
+"""Shows the browser's tree of names, each with its share of the model."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from math import inf
 from typing import ClassVar, NamedTuple
 
@@ -16,15 +16,29 @@ from ckptscope.core.formatting import count_text, natural_order
 from ckptscope.core.tensors import Tensor, elements_in
 from ckptscope.model.heat import EQUAL, HeatScale
 from ckptscope.model.hierarchy import Node
+from ckptscope.views.browser.pictures import BLUE, RED
 from ckptscope.views.text import common
 from ckptscope.views.text.screen import text_of
 
 _MOST_CHILDREN = 500
 _BAR_WIDTH = 8
-_SHADES = (("░", "#7aa2f7"), ("▒", "#4fd6be"), ("▓", "#ffc777"), ("█", "#ff757f"))
+_FIRST_SCREEN_ROWS = 12
+_MARKER_WIDTH = 2  # of the triangle before a branch's name, with its space
+_SHADES = (("░", BLUE), ("▒", "#4fd6be"), ("▓", "#ffc777"), ("█", RED))
+_UNMEASURABLE_COLOUR = "#c099ff"
 
 
 class Item(NamedTuple):
+    """A row of the tree.
+
+    Attributes:
+        name: What the row shows, which is relative to its parent.
+        tensors: All those at and below it.
+        size: Their parameters.
+        node: Its place among the names. A match of a search has none.
+        repeat: How many collapsed layers it stands for.
+    """
+
     name: str
     tensors: Sequence[Tensor]
     size: int
@@ -33,14 +47,24 @@ class Item(NamedTuple):
 
     @property
     def tensor(self) -> Tensor | None:
-        return self.tensors[0] if len(self.tensors) == 1 else None
+        """Its tensor, if it has only one."""
+        if len(self.tensors) == 1:
+            return self.tensors[0]
+        return None
 
     @property
     def full_name(self) -> str:
-        return self.tensor.label if self.tensor else ".".join(self.node.path if self.node else ())
+        """Its dotted name from the root."""
+        if self.tensor:
+            return self.tensor.label
+        if self.node:
+            return ".".join(self.node.path)
+        return ""
 
 
 class NameTree(Tree[Item]):
+    """The tree of a checkpoint's names. A branch gets its rows when it is opened."""
+
     BINDINGS: ClassVar = [
         Binding("j", "cursor_down", show=False),
         Binding("k", "cursor_up", show=False),
@@ -54,168 +78,211 @@ class NameTree(Tree[Item]):
 
     def __init__(self, explorer: Explorer) -> None:
         super().__init__("")
-        self.explorer, self.show_root, self.guide_depth = explorer, False, 2
-        self.by_size, self.is_folded, self.search = True, True, ""
+        self.show_root = False
+        self.guide_depth = 2
+        self.explorer = explorer
+        self.by_size = True
+        self.is_collapsed = True
+        self.search = ""
         self.findings: Mapping[str, list[Finding]] = {}
         self.errors: Mapping[str, float] = {}
         self._scale = HeatScale.over(())
         self._total = self._size_of(explorer.tensors) or 1
 
     def rebuild(self) -> None:
+        """Show the tree anew, after a change of order, collapsing or search."""
         self.clear()
         if self.search:
-            self._add(
-                self.root,
-                [
-                    self._item(tensor.label, [tensor])
-                    for tensor in self.explorer.matching(self.search)
-                ],
-            )
+            self._add(self.root, self._leaves(self.explorer.matching(self.search)))
         else:
-            self._add(self.root, self._children(self.explorer.tree(self.is_folded)))
+            self._add(self.root, self._children(self.explorer.tree(self.is_collapsed)))
             self._open_largest()
         self.root.expand()
         self.cursor_line = 0
-        self.post_message(
-            self.NodeHighlighted(self.root.children[0])
-        )  # the line is the same, its node is not
+        # The cursor's line may be the same as before, but its node is not.
+        self.post_message(self.NodeHighlighted(self.root.children[0]))
 
-    def annotate(
-        self,
-        findings: Mapping[str, list[Finding]] | None = None,
-        errors: Mapping[str, float] | None = None,
-    ) -> None:
-        self.findings, self.errors = findings or self.findings, errors or self.errors
-        self._scale = HeatScale.over(self.errors.values())
-        pending = list(self.root.children)
-        for node in pending:
-            pending += node.children
-            if node.data:
-                node.set_label(self._label(node.data))
+    def mark_findings(self, findings: Mapping[str, list[Finding]]) -> None:
+        """Mark the rows of the tensors that have findings."""
+        self.findings = findings
+        self._relabel(self.root)
+
+    def mark_errors(self, errors: Mapping[str, float]) -> None:
+        """Mark the rows of the tensors that differ from the other model's."""
+        self.errors = errors
+        self._scale = HeatScale.over(errors.values())
+        self._relabel(self.root)
+
+    def worst_error(self, item: Item) -> float:
+        """Return the greatest error of a row's tensors, or `EQUAL`."""
+        if not self.errors:
+            return EQUAL
+        return max(self.errors.get(tensor.label, EQUAL) for tensor in item.tensors)
+
+    def findings_of(self, item: Item) -> list[Finding]:
+        """Return the findings about a row's tensors, each once."""
+        if not self.findings:
+            return []
+        found: list[Finding] = []
+        for tensor in item.tensors:
+            found += self.findings.get(tensor.label, ())
+        return list(dict.fromkeys(found))
 
     def action_open(self) -> None:
-        if (node := self.cursor_node) and node.is_expanded:
+        """Open the row under the cursor, or step into it if it is open."""
+        node = self.cursor_node
+        if node is None:
+            return
+        if node.is_expanded:
             self.action_cursor_down()
-        elif node:
+        else:
             self.action_select_cursor()
 
     def action_close(self) -> None:
-        if (node := self.cursor_node) and node.is_expanded:
+        """Close the row under the cursor, or step out to its parent."""
+        node = self.cursor_node
+        if node is None:
+            return
+        if node.is_expanded:
             node.collapse()
-        elif node and node.parent is not self.root:
+        elif node.parent is not self.root:
             self.action_cursor_parent()
 
     def on_tree_node_expanded(self, event: Tree.NodeExpanded[Item]) -> None:
+        """Give an opened branch its rows."""
         self._fill(event.node)
 
     def render_label(self, node: TreeNode[Item], base_style: Style, style: Style) -> Text:
-        """The name, and at the right edge the share."""
+        """Return a row: its name, and at the right edge its size and share."""
         if node.data is None:
             return Text(str(node.label), "dim")
-        label = Text.assemble(
-            ("▾ " if node.is_expanded else "▸ ") if node.allow_expand else "  ", node.label
-        )
-        depth, share = len(list(_ancestors(node))) - 1, node.data.size / self._total
+        share = node.data.size / self._total
         figures = Text.assemble(
             f" {count_text(node.data.size):>6} ",
-            (common.bar(share, _BAR_WIDTH), "#7aa2f7"),
+            (common.bar(share, _BAR_WIDTH), BLUE),
             f"{common.percent(share):>5}",
         )
-        room = max(8, self.size.width - 2 - depth * self.guide_depth - figures.cell_len)
-        if (excess := label.cell_len - room) > 0:  # the end of a name says most
-            label = Text.assemble(label[:2], "…", label[excess + 3 :])
+        indent = _depth_of(node) * self.guide_depth
+        room = max(8, self.size.width - 2 - indent - figures.cell_len)
+
+        label = Text.assemble(_marker(node), node.label)
+        excess = label.cell_len - room
+        if excess > 0:  # the end of a name says most
+            ending = label[_MARKER_WIDTH + excess + 1 :]
+            label = Text.assemble(label[:_MARKER_WIDTH], "…", ending)
         label.truncate(room, pad=True)
         label.stylize(style)
         return label.append(figures)
 
-    def _fill(self, node: TreeNode[Item]) -> None:
-        if (item := node.data) and not node.children:
-            below = self._children(item.node) if item.node else []
-            own = [
-                tensor
-                for tensor in item.tensors
-                if not item.node or len(tensor.path) == len(item.node.path)
-            ]
-            self._add(node, [*below, *(self._item(tensor.label, [tensor]) for tensor in own)])
+    def _fill(self, row: TreeNode[Item]) -> None:
+        """Add the rows under a branch, unless it has them."""
+        item = row.data
+        if item is None or item.node is None or row.children:
+            return
+        depth = len(item.node.path)
+        own_tensors = [tensor for tensor in item.tensors if len(tensor.path) == depth]
+        self._add(row, self._children(item.node) + self._leaves(own_tensors))
 
     def _children(self, parent: Node) -> list[Item]:
-        """A chain of only children is one row, such as `model.layers`."""
+        """Return a node's rows. A chain of only children is one row, such as `model.layers`."""
         items = []
         for node in parent.children:
-            tensors, repeat = node.tensors, node.repeat
-            while len(tensors) > 1 and node.tensor is None and len(only := node.children) == 1:
-                node, repeat = only[0], repeat * only[0].repeat
-            path = tensors[0].path if len(tensors) == 1 else node.path
-            items.append(
-                self._item(".".join(path[len(parent.path) :]), tensors)._replace(
-                    node=node, repeat=repeat
-                )
-            )
+            tensors = node.tensors
+            repeat = node.repeat
+            if len(tensors) == 1:
+                path = tensors[0].path
+            else:
+                while node.tensor is None and len(children := node.children) == 1:
+                    node = children[0]
+                    repeat *= node.repeat
+                path = list(node.path)
+            name = ".".join(path[len(parent.path) :])
+            items.append(Item(name, tensors, self._size_of(tensors), node, repeat))
         return items
 
-    def _item(self, name: str, tensors: Sequence[Tensor]) -> Item:
-        return Item(name, tensors, self._size_of(tensors))
+    def _leaves(self, tensors: Iterable[Tensor]) -> list[Item]:
+        return [Item(tensor.label, [tensor], self._size_of([tensor])) for tensor in tensors]
 
     def _size_of(self, tensors: Iterable[Tensor]) -> int:
-        """An optimizer's file has no parameters, and goes by its elements."""
         manifest = self.explorer.manifest
-        return (
-            sum(map(manifest.parameters_of, tensors))
-            if manifest.totals.parameters
-            else elements_in(tensors)
-        )
+        if not manifest.totals.parameters:  # as in an optimizer's file
+            return elements_in(tensors)
+        return sum(map(manifest.parameters_of, tensors))
 
     def _add(self, parent: TreeNode[Item], items: list[Item]) -> None:
-        if not self.by_size or len(items) <= _MOST_CHILDREN:  # it also settles ties, but is slow
+        if not items:
+            parent.add_leaf("  no tensor matches")
+            return
+        # The order of names also settles ties in size, but is slow for very many.
+        if not self.by_size or len(items) <= _MOST_CHILDREN:
             items.sort(key=lambda item: natural_order(item.name))
         if self.by_size:
             items.sort(key=lambda item: -item.size)
         for item in items[:_MOST_CHILDREN]:
             parent.add(self._label(item), item, allow_expand=item.tensor is None)
-        if len(items) > _MOST_CHILDREN or not items:
-            parent.add_leaf(
-                f"  {len(items) - _MOST_CHILDREN:,} more; / searches them"
-                if items
-                else "  no tensor matches"
-            )
+        if len(items) > _MOST_CHILDREN:
+            parent.add_leaf(f"  {len(items) - _MOST_CHILDREN:,} more; / searches them")
 
     def _open_largest(self) -> None:
-        """So that the first screen shows the model's layers."""
-        node, rows = self.root, len(self.root.children)
-        while rows < 12 and (
-            branches := [
-                child
-                for child in node.children
-                if child.allow_expand
-                and child.data
-                and child.data.node
-                and child.data.node.tensor is None
-            ]
-        ):
-            node = max(branches, key=lambda child: child.data.size if child.data else 0)
-            self._fill(node.expand())
-            rows += len(node.children)
+        """Open the largest branch at each level, so that the first screen shows the layers."""
+        row = self.root
+        rows_shown = len(row.children)
+        while rows_shown < _FIRST_SCREEN_ROWS:
+            largest = _largest_branch(row)
+            if largest is None:
+                return
+            row = largest.expand()
+            self._fill(row)
+            rows_shown += len(row.children)
+
+    def _relabel(self, parent: TreeNode[Item]) -> None:
+        pending = list(parent.children)
+        while pending:
+            row = pending.pop()
+            pending += row.children
+            if row.data:
+                row.set_label(self._label(row.data))
 
     def _label(self, item: Item) -> Text:
-        label = Text(text_of(item.name), "" if item.tensor else "bold")
-        label.append(f" {common.times(item.repeat)}" * (item.repeat > 1), "not bold dim")
-        if self.errors:
-            error = max(self.errors.get(tensor.label, EQUAL) for tensor in item.tensors)
-            if error != EQUAL:
-                shade, colour = (
-                    ("!", "#c099ff") if error == inf else _SHADES[self._scale.level(error)]
-                )
-                label.append(f" {shade}" + (f" {error:.2g}" if error < inf else "")).stylize(colour)
-        if self.findings and (
-            found := [
-                item for tensor in item.tensors for item in self.findings.get(tensor.label, ())
-            ]
-        ):
-            label.append(f" ✗ {found[0].code}", "bold #ff757f")
+        label = Text(text_of(item.name))
+        if item.tensor is None:
+            label.style = "bold"
+        if item.repeat > 1:
+            label.append(f" {common.times(item.repeat)}", "not bold dim")
+        error = self.worst_error(item)
+        if error == inf:
+            label.append(" !").stylize(_UNMEASURABLE_COLOUR)
+        elif error != EQUAL:
+            shade, colour = _SHADES[self._scale.level(error)]
+            label.append(f" {shade} {error:.2g}").stylize(colour)
+        findings = self.findings_of(item)
+        if findings:
+            label.append(f" ✗ {findings[0].code}", f"bold {RED}")
         return label
 
 
-def _ancestors(node: TreeNode[Item]) -> Iterator[TreeNode[Item]]:
-    while node.parent:
-        node = node.parent
-        yield node
+def _largest_branch(parent: TreeNode[Item]) -> TreeNode[Item] | None:
+    """Return the largest child that has other names below it, if there is one."""
+    sizes = {}
+    for row in parent.children:
+        item = row.data
+        if row.allow_expand and item and item.node and item.node.tensor is None:
+            sizes[row] = item.size
+    return max(sizes, key=lambda row: sizes[row], default=None)
+
+
+def _marker(row: TreeNode[Item]) -> str:
+    if not row.allow_expand:
+        return "  "
+    if row.is_expanded:
+        return "▾ "
+    return "▸ "
+
+
+def _depth_of(row: TreeNode[Item]) -> int:
+    """Return how far a row is indented. The root is hidden, so its children are at 0."""
+    depth = -1
+    while row.parent:
+        row = row.parent
+        depth += 1
+    return depth

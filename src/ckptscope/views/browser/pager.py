@@ -1,4 +1,4 @@
-"""What a command would print, on a screen that scrolls."""
+"""Shows what a command would print, on a screen of the browser that scrolls."""
 
 from collections.abc import Sequence
 from typing import ClassVar
@@ -15,27 +15,30 @@ _MOST_LINES = 2000
 
 class _Scroller(VerticalScroll):
     BINDINGS: ClassVar = [
-        Binding(key, action, show=False)
-        for key, action in (
-            ("j", "scroll_down"),
-            ("k", "scroll_up"),
-            ("g", "scroll_home"),
-            ("G", "scroll_end"),
-        )
+        Binding("j", "scroll_down", show=False),
+        Binding("k", "scroll_up", show=False),
+        Binding("g", "scroll_home", show=False),
+        Binding("G", "scroll_end", show=False),
     ]
 
 
 class Pager(Screen[None]):
+    """A screen with a title, and the text of some commands' results."""
+
     BINDINGS: ClassVar = [Binding("escape,q", "dismiss", "Back")]
 
     def __init__(self, title: str, results: Sequence[object]) -> None:
         super().__init__()
-        self._title, self._results = title, results
+        self._title = title
+        self._results = results
 
     def compose(self) -> ComposeResult:
+        """Yield the title, the text and the keys."""
         from ckptscope.views.results import as_text
 
-        text = "\n\n".join(as_text(result, self.app.size.width - 4) for result in self._results)
+        width = self.app.size.width - 4
+        text = "\n\n".join(as_text(result, width) for result in self._results)
+        lines = text.split("\n")[:_MOST_LINES]
         yield Static(self._title, classes="title")
-        yield _Scroller(Static(Text("\n".join(text.split("\n")[:_MOST_LINES])), id="page"))
+        yield _Scroller(Static(Text("\n".join(lines)), id="page"))
         yield Footer()

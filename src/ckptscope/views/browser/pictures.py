@@ -1,75 +1,104 @@
-"""A histogram and a heat map, in characters."""
+"""Draws a histogram and a heat map of a tensor's values, in characters."""
 
 from collections.abc import Sequence
-from math import isfinite, sqrt
+from math import isfinite
 from typing import TYPE_CHECKING
 
 from rich.text import Text
 from textual.color import Color
 from textual.widget import Widget
 
+from ckptscope.views.text.common import RISING_BLOCKS, bar_heights
+
 if TYPE_CHECKING:
     from ckptscope.scan.tiles import Tiles
 
-_LEVELS = " ▁▂▃▄▅▆▇█"
+BLUE = "#7aa2f7"
+RED = "#ff757f"
+
 _SHADES = " ░▒▓█"
 _RAMP = [Color.parse(name) for name in ("#1a1b36", "#3b528b", "#21918c", "#5ec962", "#fde725")]
-_BROKEN = "#ff3355"
+_RAMP_STEPS = 32
+_NOT_FINITE_COLOUR = "#ff3355"
+
+Level = float | None  # from 0 to 1, or None for a tile that is not finite
 
 
 def histogram(counts: Sequence[int], width: int, height: int) -> Text:
-    """Square roots keep the tails visible beside the peak."""
-    eighths = [count and max(1, round(8 * height * sqrt(count / max(counts)))) for count in counts]
-    repeat = max(1, width // len(counts))
-    rows = (
-        "".join(_LEVELS[min(8, max(0, bar - 8 * row))] * repeat for bar in eighths)
-        for row in reversed(range(height))
-    )
-    return Text("\n".join(rows), "#7aa2f7")
+    """Return a histogram of `height` lines, and of at most `width` cells."""
+    heights = bar_heights(counts, tallest=8 * height)  # in eighths of a line
+    bar_width = max(1, width // len(counts))
+    lines = []
+    for line in reversed(range(height)):
+        eighths = [min(8, max(0, bar - 8 * line)) for bar in heights]
+        lines.append("".join(RISING_BLOCKS[filled] * bar_width for filled in eighths))
+    return Text("\n".join(lines), BLUE)
 
 
 class HeatMap(Widget):
-    """Magnitudes, from the smallest tile to the largest. With colour, a cell shows two tiles."""
+    """A picture of a tensor's magnitudes, from its smallest tile to its largest."""
 
     tiles: "Tiles | None" = None
 
     def show(self, tiles: "Tiles | None") -> None:
+        """Draw these tiles, or nothing."""
         self.tiles = tiles
         self.refresh()
 
     def render(self) -> Text:
-        width, height = self.size.width, self.size.height - 1
+        """Return the picture, with a legend under it."""
+        width = self.size.width
+        height = self.size.height - 1
         if self.tiles is None or height < 1 or not width:
             return Text()
-        in_colour = not self.app.no_color
-        picture = self.tiles.picture(height * (1 + in_colour), width).tolist()
-        known = sorted(value for row in picture for value in row if isfinite(value)) or [0.0]
-        low, high = (
-            known[0],
-            known[len(known) * 199 // 200],
-        )  # one outlier must not flatten the rest
-        levels = [
-            [
-                min(1, (value - low) / (high - low or 1)) if isfinite(value) else None
-                for value in row
-            ]
-            for row in picture
-        ]
-        text = Text(no_wrap=True, overflow="crop")
-        for upper, lower in zip(levels[::2], levels[1::2], strict=True) if in_colour else ():
-            for top, bottom in zip(upper, lower, strict=True):
-                text.append("▀", f"{_colour(top)} on {_colour(bottom)}")
-            text.append("\n")
-        for row in () if in_colour else levels:
-            text.append(
-                "".join("!" if level is None else _SHADES[round(4 * level)] for level in row) + "\n"
-            )
-        return text.append(f"RMS of each tile: {low:.3g} to {known[-1]:.3g}", "dim")
+        draw = _in_shades
+        if not self.app.no_color:
+            draw = _in_colour
+            height *= 2
+        picture = self.tiles.picture(height, width).tolist()
+
+        finite: list[float] = []
+        for row in picture:
+            finite += filter(isfinite, row)
+        finite = sorted(finite) or [0.0]
+        low = finite[0]
+        high = finite[len(finite) * 199 // 200]  # one outlier must not flatten the rest
+        text = draw([_levels(row, low, high) for row in picture])
+        return text.append(f"RMS of each tile: {low:.3g} to {finite[-1]:.3g}", "dim")
 
 
-def _colour(level: float | None) -> str:
+def _levels(values: Sequence[float], low: float, high: float) -> list[Level]:
+    span = (high - low) or 1
+    return [min(1, (value - low) / span) if isfinite(value) else None for value in values]
+
+
+def _in_colour(rows: Sequence[Sequence[Level]]) -> Text:
+    """Draw two rows in each line, as the foreground and the background of half blocks."""
+    text = Text(no_wrap=True, overflow="crop")
+    for upper_row, lower_row in zip(rows[::2], rows[1::2], strict=True):
+        for upper, lower in zip(upper_row, lower_row, strict=True):
+            text.append("▀", f"{_colour(upper)} on {_colour(lower)}")
+        text.append("\n")
+    return text
+
+
+def _in_shades(rows: Sequence[Sequence[Level]]) -> Text:
+    text = Text(no_wrap=True, overflow="crop")
+    for row in rows:
+        text.append("".join(map(_shade, row)) + "\n")
+    return text
+
+
+def _shade(level: Level) -> str:
     if level is None:
-        return _BROKEN
-    place = round(level * 32) / 32 * (len(_RAMP) - 1)
+        return "!"
+    return _SHADES[round(level * (len(_SHADES) - 1))]
+
+
+def _colour(level: Level) -> str:
+    if level is None:
+        return _NOT_FINITE_COLOUR
+    stepped = round(level * _RAMP_STEPS) / _RAMP_STEPS
+    place = stepped * (len(_RAMP) - 1)
     below = min(int(place), len(_RAMP) - 2)
     return _RAMP[below].blend(_RAMP[below + 1], place - below).hex
