@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ckptscope.core.errors import DamageError, damage
 from ckptscope.core.formatting import clip, plural, size_text, some_of
@@ -63,8 +63,7 @@ _KNOWN_PATHS = (
 _TENSORFLOW_TABLE = bytes.fromhex("57fb808b247547db")  # ends the index of a checkpoint
 
 
-@dataclass(frozen=True)
-class StandIn:
+class StandIn(NamedTuple):
     """A pointer or a web page, which a failed download may leave in place of any file."""
 
     code: str
