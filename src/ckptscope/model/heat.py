@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass
 from math import exp, inf, log
-from typing import NamedTuple
 
 from ckptscope.model.names import layer_of
 
@@ -15,7 +15,8 @@ _LEAST_STEP = 2  # a level is at least this many times the one before
 ErrorsByRole = dict[str, dict[int, float]]  # each role's worst error in each layer
 
 
-class HeatScale(NamedTuple):
+@dataclass(frozen=True)
+class HeatScale:
     """A logarithmic scale of `LEVELS` levels, wide enough that noise doesn't fill it."""
 
     low: float
@@ -39,7 +40,8 @@ class HeatScale(NamedTuple):
         return min(LEVELS - 1, int(above_low / log(self.step)))
 
 
-class HeatGrid(NamedTuple):
+@dataclass(frozen=True)
+class HeatGrid:
     """The errors in one stack, with a row for each role and a column for each layer."""
 
     stack: str  # what comes before the layer's number

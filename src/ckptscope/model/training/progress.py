@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from math import isfinite
-from typing import Any, NamedTuple
+from typing import Any
 
 from ckptscope.core.tensors import Tensor
 from ckptscope.model.training.optimizers import optimizers_in
@@ -16,7 +17,8 @@ _LOGGED_LOSS = re.compile(r"message_hub\.log_scalars\.train/loss\..*log_history"
 _STEP_IN_NAME = re.compile(r"(?:checkpoint|step|iter)[-_=]?(\d{1,12})(?!\d)")
 
 
-class TrainingProgress(NamedTuple):
+@dataclass(frozen=True)
+class TrainingProgress:
     """How far a run had come, as its trainer recorded it. What isn't known is None."""
 
     step: int | float | None = None
