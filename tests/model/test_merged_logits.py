@@ -1,6 +1,7 @@
 """A merged model gives the logits of the model that was trained, which is the unmerged one."""
 
 import json
+import re
 import runpy
 
 import peft
@@ -10,7 +11,7 @@ import transformers
 from builders import FIXTURES, gguf_file, safetensors_file, torch_file
 from hypothesis import given
 from hypothesis import strategies as st
-from models import edit_json, gpt2, llama, saved, tiny, trained
+from models import edit_json, edit_tensors, gpt2, llama, saved, tiny, trained
 from peft.utils.other import get_pattern_key
 from safetensors.torch import load_file
 
@@ -157,6 +158,28 @@ def test_tied_halves_that_drifted_apart_on_a_narrow_base(tmp_path):
     ckptscope.convert(base, tmp_path / "merged", adapter=lora, dtype="float32")
     merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged", dtype="float32")
     torch.testing.assert_close(logits(merged), logits(model.float()))
+
+
+def test_a_tie_that_peft_kept_fits_a_model_that_we_could_not_untie(tmp_path):
+    base = saved(model := tied_llama(), tmp_path / "base")
+    lora = saved(trained(model, target_modules=BOTH, ensure_weight_tying=True), tmp_path / "lora")
+    edit_json(base / "config.json", model_type="unheard_of")
+    (result,) = ckptscope.check(lora, base=base).checkpoints
+    assert not [text for text in result.not_checked if "fits the base" in text]
+
+
+@pytest.mark.parametrize("case", ["both", "saved-whole"])
+def test_one_value_that_differs_in_the_head_unties_it(tmp_path, case):
+    def change_the_head(tensors):
+        name = next(name for name in tensors if re.search(r"lm_head\.(lora_B\.)?weight", name))
+        tensors[name][-1, -1] += 1
+
+    build, options = KEPT_TIED[case]
+    base = saved(model := build(), tmp_path / "base")
+    lora = saved(trained(model, ensure_weight_tying=True, **options), tmp_path / "lora")
+    edit_tensors(lora / "adapter_model.safetensors", change_the_head)
+    ckptscope.convert(base, tmp_path / "merged", adapter=lora)
+    assert "lm_head.weight" in load_file(tmp_path / "merged/model.safetensors")
 
 
 def test_a_head_whose_bias_peft_dropped_is_refused(tmp_path):

@@ -145,7 +145,7 @@ def adapter_fits_base(subject: Subject) -> Iterator[Result]:
         yield Skipped("whether it fits its base; --base names one")
         return
 
-    merged = merge(adapter, base.model)
+    merged = merge(adapter, base.model, headers_only=True)
     for fault in merged.faults:
         yield Failed(fault.message, fault.tensors)
     for reason in merged.not_checked:

@@ -25,7 +25,7 @@ from ckptscope.loading.targets import (
 from ckptscope.model.description import Description, ModelKind, describe
 from ckptscope.model.groups import PLUMBING, Group, collapse
 from ckptscope.model.nemo_voice import Voice, diagnose_voice
-from ckptscope.model.quantization.floats import SchemeUse, schemes_among
+from ckptscope.model.quantization.records import SchemeUse, schemes_among
 from ckptscope.model.training.summary import Training
 from ckptscope.sources.location import Location, PathKind
 from ckptscope.sources.session import Session, Target

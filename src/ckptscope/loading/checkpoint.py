@@ -18,8 +18,7 @@ from ckptscope.loading.header_findings import header_findings
 from ckptscope.loading.manifests import prefix_of, select
 from ckptscope.loading.options import Loading
 from ckptscope.model.model import Model
-from ckptscope.model.quantization.floats import always_decoded, how_to_decode
-from ckptscope.model.quantization.records import Quantized
+from ckptscope.model.quantization.records import Quantized, always_decoded, how_to_decode
 from ckptscope.model.training.summary import Training, describe_training
 from ckptscope.sources.location import Location
 from ckptscope.sources.session import Session

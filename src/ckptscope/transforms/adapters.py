@@ -82,7 +82,7 @@ class FittedAdapter:
 def open_adapter(
     target: Target, base: Checkpoint, strength: float | None, session: Session
 ) -> Iterator[FittedAdapter]:
-    """Open an adapter, and fit it to a base. Only headers are read.
+    """Open an adapter, and fit it to a base, of which only the headers are read.
 
     Args:
         target: The adapter's file or folder.

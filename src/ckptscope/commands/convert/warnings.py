@@ -13,7 +13,7 @@ from ckptscope.formats.onnx.neighbours import SCOPE_ALONE
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.collapsing import collapsed_names
 from ckptscope.model.conventions.gguf_converter import is_changed
-from ckptscope.model.quantization.floats import how_to_decode
+from ckptscope.model.quantization.records import how_to_decode
 from ckptscope.model.weights import Weight
 from ckptscope.scan.underflow import Underflow
 from ckptscope.transforms.naming import Namer

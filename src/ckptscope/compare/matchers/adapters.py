@@ -24,7 +24,7 @@ def pair_adapters(pairing: Pairing, measurer: Measurer | None) -> None:
     # If one is a GGUF, that is the other side.
     direction = pairing.directions()[pairing.a.model.convention.is_converted]
     own, other = direction.own.model.adapter, direction.other.model.adapter
-    if own is None or other is None or own.convention is other.convention:
+    if own is None or other is None or own.format is other.format:
         return
 
     shared_name = _shared_naming(direction.other)

@@ -112,11 +112,6 @@ class Adapter(NamedTuple):
     store: Store
 
     @property
-    def convention(self) -> AdapterFormat:
-        """Its `format`."""
-        return self.format
-
-    @property
     def has_scale(self) -> bool:
         """Whether the factor of every update is known."""
         return all(update.scale is not None for update in self.updates)

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 from ckptscope.core.formatting import plural, shape_text
 from ckptscope.core.recipes import Operation
@@ -27,7 +28,8 @@ from ckptscope.model.names import (
 _SHARED_BY_ENCODER_AND_DECODER = re.compile(r"(.*\.)?shared\.weight")
 
 
-class Merged(NamedTuple):
+@dataclass(frozen=True)
+class Merged:
     """One tensor of the merged model.
 
     Attributes:
@@ -43,7 +45,8 @@ class Merged(NamedTuple):
     is_untied: bool = False
 
 
-class Merge(NamedTuple):
+@dataclass(frozen=True)
+class Merge:
     """What an adapter makes of a base.
 
     Attributes:
@@ -54,11 +57,11 @@ class Merge(NamedTuple):
         new_heads: The tensors that it saves whole, and that the base's config doesn't describe.
     """
 
-    tensors: dict[str, Merged]
-    config_changes: dict[str, Any]
-    faults: list[Fault]
-    not_checked: list[str]
-    new_heads: list[str]
+    tensors: dict[str, Merged] = field(default_factory=dict)
+    config_changes: dict[str, Any] = field(default_factory=dict)
+    faults: list[Fault] = field(default_factory=list)
+    not_checked: list[str] = field(default_factory=list)
+    new_heads: list[str] = field(default_factory=list)
 
 
 class _UnmergeableError(Exception):
@@ -81,7 +84,7 @@ def merge(adapter: Adapter, model: Model, headers_only: bool = False) -> Merge:
         _expect_mergeable(adapter, stored, model)
         return _Merger(adapter, stored, model, headers_only).run()
     except _UnmergeableError as error:
-        return Merge({}, {}, [], [str(error)], [])
+        return Merge(not_checked=[str(error)])
 
 
 def _expect_mergeable(adapter: Adapter, stored: Mapping[str, Tensor], model: Model) -> None:
@@ -106,7 +109,7 @@ class _Merger:
         self._adapter = adapter
         self._stored = stored
         self._headers_only = headers_only
-        self._result = Merge({}, {}, [], [], [])
+        self._result = Merge()
 
         self._tie = find_tie(adapter, stored, model)
         self._tied: dict[str, str] = {}  # the head and its bias, each with its original
@@ -305,7 +308,7 @@ class _Merger:
     def _untie(self) -> None:
         self._result.config_changes[TIE_SETTING] = False
         for name in self._tied:
-            self._result.tensors[name] = self._current(name)._replace(is_untied=True)
+            self._result.tensors[name] = replace(self._current(name), is_untied=True)
 
 
 def _bias_beside(weight_name: str) -> str:

@@ -44,7 +44,7 @@ def statement_for(module: str, context: QuantContext) -> Statement | None:
 
 
 def _header_entry(module: str, context: QuantContext) -> Mapping[str, Any]:
-    """The header may name a layer without its prefix, such as `model.diffusion_model`."""
+    """Return a layer's entry, whose name may lack a prefix such as `model.diffusion_model`."""
     name = module.removesuffix(".")
     while name and context.comfy_layers:
         if entry := context.comfy_layers.get(name):

@@ -4,7 +4,8 @@ Every listing imports these, so they are named tuples.
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ckptscope.core.errors import UndecodableError
@@ -104,3 +105,30 @@ NO_QUANTIZATION = Quantization([], frozenset())
 def present(*parts: Tensor | None) -> tuple[Tensor, ...]:
     """Return those of a weight's parts that are there."""
     return tuple(part for part in parts if part is not None)
+
+
+def always_decoded(quantization: Quantization) -> dict[str, Quantized]:
+    """Return, by name, the weights whose values are never to be given without their scale."""
+    return {weight.name: weight for weight in quantization.weights if weight.is_always_decoded}
+
+
+def how_to_decode(weights: Iterable[Quantized]) -> str:
+    """Return the hint for a command that leaves these weights as they are stored."""
+    if any(weight.fault() for weight in weights):
+        return "`ckptscope check` says why they can't all be decoded"
+    return "--dequantize decodes them"
+
+
+class SchemeUse(NamedTuple):
+    """The weights of a checkpoint that are quantized alike."""
+
+    scheme: str
+    bits: int | None
+    grouping: str | None
+    tensors: int
+
+
+def schemes_among(weights: Iterable[Quantized]) -> list[SchemeUse]:
+    """Return each way in which these weights are quantized, the most used first."""
+    counts = Counter((weight.scheme, weight.bits, weight.grouping) for weight in weights)
+    return [SchemeUse(*kind, count) for kind, count in counts.most_common()]

@@ -10,7 +10,7 @@ from ckptscope.core.manifest import Totals
 from ckptscope.model.collapsing import collapsed_names
 from ckptscope.model.description import Description
 from ckptscope.model.nemo_voice import Voice
-from ckptscope.model.quantization.floats import SchemeUse
+from ckptscope.model.quantization.records import SchemeUse
 from ckptscope.model.training.summary import Training
 from ckptscope.views.text.common import dotted, percent
 from ckptscope.views.text.screen import Fact, Facts, Screen, Styled, bold, dim
