@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from enum import StrEnum
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 from ckptscope.core.findings import Finding, Severity, has
@@ -100,16 +99,6 @@ class Manifest(NamedTuple):
     def ok(self) -> bool:
         """Whether no finding is an error."""
         return not has(Severity.ERROR, self.findings)
-
-    @property
-    def file_bytes(self) -> int:
-        """The sum of its files' sizes."""
-        return sum(file.bytes for file in self.files)
-
-    @property
-    def is_graph(self) -> bool:
-        """Whether any of its tensors comes from a graph, where a name may look like a path."""
-        return any(map(attrgetter("graph"), self.tensors))
 
     @property
     def unreadable(self) -> bool:
