@@ -41,6 +41,7 @@ class _MappingReader:
         self.contents.format = IN_MEMORY.name
         self._file = f"{_LABEL} {next(_serial_numbers)}"
         self._storages: dict[Hashable, Storage] = {}
+        self._originals: list[Any] = []  # kept alive, so that no later array gets one's id
 
     def add_entries(self, mapping: Mapping[Any, Any], prefix: str) -> None:
         if prefix.count(".") > MAX_DEPTH:
@@ -67,6 +68,7 @@ class _MappingReader:
         else:
             array = _as_native_numpy(value)
             identity = id(value)
+            self._originals.append(value)
 
         dtype_name = str(array.dtype).removeprefix("torch.")
         dtype = DTYPES.get(dtype_name)
