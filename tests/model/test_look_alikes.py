@@ -287,6 +287,12 @@ def test_diff_stats_and_show_apply_a_ggufs_scale():
     np.testing.assert_array_equal(ckptscope.show(GGUF, FFN_UP, slice="0").values, expected[0])
 
 
+def test_stats_applies_a_ggufs_scale_under_a_state_key():
+    expected = np.load(LOOK_ALIKES / "gguf-nvfp4.npy")
+    figures = ckptscope.stats(GGUF, state_key="blk").tensors[FFN_UP.removeprefix("blk.")]
+    assert figures.stats.max == expected.max()
+
+
 @pytest.mark.parametrize(("architecture", "factors"), [("qwen3moe", [2, 3]), ("gemma4", [1, 1])])
 def test_each_expert_has_its_scale_unless_that_is_a_parameter(architecture, factors, tmp_path):
     kind = gguf.GGMLQuantizationType.Q8_0
