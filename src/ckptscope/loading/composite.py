@@ -5,7 +5,7 @@ carried over under names that start with the component's, and nothing is worked 
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ckptscope.core.findings import Finding
 from ckptscope.core.tensors import GraphFacts, QuantizedInput, Recovered, Tensor
@@ -15,9 +15,13 @@ from ckptscope.layouts.files import OpenFiles
 from ckptscope.layouts.layout import Composite
 from ckptscope.loading.checkpoint import Checkpoint, unread_config
 from ckptscope.loading.options import Loading
+from ckptscope.model.conventions.pytorch import Convention
 from ckptscope.model.model import Model
 from ckptscope.model.quantization.records import Quantization, Quantized
 from ckptscope.values.store import Store
+
+if TYPE_CHECKING:
+    from ckptscope.model.weights import Weight
 
 Fact = TypeVar("Fact")
 OptionalName = TypeVar("OptionalName", str, str | None)
@@ -103,6 +107,9 @@ class CompositeModel(Model):
         self._components = components
         self.components = {item.name: item.checkpoint.model for item in components}
         super().__init__(contents, companions, store)
+        conventions = {name: model.convention for name, model in self.components.items()}
+        if len(set(conventions.values())) > 1:
+            self.convention = _MixedConvention(conventions)
         self.trainer_state = {}
         self.recounts = {}
         for component in components:
@@ -121,6 +128,19 @@ class CompositeModel(Model):
             state.update(component.rename(path) for path in own.state if component.lists(path))
             unknown = unknown or own.unknown
         return Quantization(weights, frozenset(state), unknown)
+
+
+class _MixedConvention(Convention):
+    """The convention of a pipeline whose components come from several frameworks."""
+
+    def __init__(self, by_component: Mapping[str, Convention]) -> None:
+        self._by_component = by_component
+
+    def parameters_in(self, weight: "Weight", in_torch_layout: bool = True) -> "list[Weight]":
+        for name, convention in self._by_component.items():
+            if weight.stored.name.startswith(f"{name}."):
+                return convention.parameters_in(weight, in_torch_layout)
+        return [weight]
 
 
 class _Component:
