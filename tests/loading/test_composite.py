@@ -238,3 +238,49 @@ def test_a_graph_beside_other_weights_is_no_component(tmp_path):
     torch_file(tmp_path / "b.pt", weights())
     with pytest.raises(ckptscope.UsageError, match="several checkpoints"):
         ckptscope.read_manifest(tmp_path)
+
+
+def stages_of(run_folder):
+    return ckptscope.history(run_folder).to_json()["checkpoints"]
+
+
+def test_a_pipeline_is_one_save(pipe):
+    assert [stage["path"] for stage in stages_of(pipe)] == [str(pipe)]
+
+
+def test_a_model_beside_a_pipelines_components_is_another_save(pipe):
+    other = safetensors_file(pipe / "other.safetensors", weights())
+    assert {stage["path"] for stage in stages_of(pipe)} == {str(pipe), str(other)}
+
+
+def test_history_finds_the_component_that_went_bad(tmp_path):
+    for step, value in [(1, 1.0), (2, float("nan"))]:
+        save = tmp_path / f"checkpoint-{step}"
+        unet = {"w": torch.full((4, 4), value)}
+        safetensors_file(save / "unet/diffusion_pytorch_model.safetensors", unet)
+        safetensors_file(save / "text_encoder/model.safetensors", {"w": torch.ones(4, 4)})
+    good, bad = stages_of(tmp_path)
+    assert good["verdict"] == "pass"
+    assert bad["verdict"] == "fail"
+    assert bad["worst"] == "unet.w"
+
+
+def test_a_module_of_sentence_transformers_is_no_save_of_the_model(tmp_path):
+    safetensors_file(tmp_path / "checkpoint-1/2_Dense/model.safetensors", weights())
+    write(tmp_path / "checkpoint-1/config.json", "{}")
+    (stage,) = stages_of(tmp_path)
+    assert [item["code"] for item in stage["findings"]] == ["missing-file"]
+
+
+def test_graphs_in_a_folder_of_another_name_are_a_series(tmp_path):
+    for seed, name in enumerate(["best", "last"]):
+        onnx_file(tmp_path / f"{name}.onnx", weights(seed=seed))
+    assert len(stages_of(tmp_path)) == 2
+
+
+def test_a_graph_among_other_components_keeps_its_recovered_names(pipe):
+    (pipe / "vae/model.safetensors").unlink()
+    model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Linear(16, 4))
+    export(model, torch.ones(1, 2, 8), pipe / "vae/model.onnx", dynamo=False)
+    with ckptscope.open(pipe) as checkpoint:
+        np.testing.assert_array_equal(checkpoint["vae.0.weight"], model[0].weight.detach())

@@ -1,6 +1,8 @@
 """Every command takes every layout, and finds in it the tensors that were saved."""
 
 import copy
+import json
+import shutil
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -33,6 +35,12 @@ class Saved:
     @property
     def parameters(self):
         return sum(array.size for array in self.arrays.values())
+
+    @property
+    def folder(self):
+        if self.target.is_dir():
+            return self.target
+        return self.target.parent
 
     @property
     def last_name(self):
@@ -212,6 +220,21 @@ def test_diff_finds_the_one_tensor_that_changed(with_values):
 def test_convert(with_values, out):
     ckptscope.convert(with_values.target, out)
     np.testing.assert_equal(safetensors.numpy.load_file(out), with_values.arrays)
+
+
+def test_history(with_values, tmp_path):
+    for step in (1, 2):
+        shutil.copytree(with_values.folder, tmp_path / f"checkpoint-{step}")
+    stages = ckptscope.history(tmp_path).to_json()["checkpoints"]
+    assert [stage["verdict"] for stage in stages] == ["pass", "pass"]
+    assert stages[1]["drift"] == 0
+
+
+def test_hash_and_verify(saved, tmp_path):
+    record = tmp_path / "record.json"
+    record.write_text(json.dumps(ckptscope.hash(saved.folder).to_json()))
+    files = [path for path in saved.folder.rglob("*") if path.is_file()]
+    assert ckptscope.verify(saved.folder, against=record).tally == {"ok": len(files)}
 
 
 def test_report(saved, tmp_path):

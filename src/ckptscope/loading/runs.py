@@ -5,11 +5,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
+from posixpath import basename
 
 from ckptscope.core.errors import CkptscopeError, UsageError
 from ckptscope.core.formatting import natural_order
 from ckptscope.layouts.discovery import checkpoints_in, main_checkpoints
+from ckptscope.layouts.layout import Composite
 from ckptscope.layouts.names import TRAINER_STATE, loader_name, loading_order
+from ckptscope.layouts.pipelines import INDEX as PIPELINE_INDEX
+from ckptscope.layouts.registry import find_composite
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.opening import open_candidate
 from ckptscope.loading.targets import Candidate, Targets, as_list, locate, no_checkpoint_in
@@ -25,6 +29,7 @@ from ckptscope.sources.session import Session
 TRAINER_RECORD = "trainer_state.json"
 _IN_TRAINERS_FOLDER = re.compile(r"(^|/)(trainer_state\.json|checkpoint-\d+/[^/]+)$")
 _SAVE = re.compile(r"checkpoint-\d+")
+_DIFFUSERS_WEIGHTS = "diffusion_pytorch_model"
 _MOST_SERIES_COMPARED = 20
 
 
@@ -34,13 +39,15 @@ class Save:
 
     Attributes:
         place: Its file or its folder.
-        weights: The model's file; None where the save stopped before that.
+        weights: The model; None where the save stopped before that.
         others: The optimizer's state and the like.
+        is_folder: Whether it is a folder of files, and not one file that holds everything.
     """
 
     place: Location
-    weights: Location | None
+    weights: Candidate | None
     others: list[Location]
+    is_folder: bool = True
 
 
 def saves_in(targets: Targets, session: Session, failures: list[CkptscopeError]) -> list[Save]:
@@ -96,9 +103,9 @@ def _save_of_file(file: Location, failures: list[CkptscopeError]) -> Save:
     may_be_trainers = loader_name(file.name) is not None and file.listable
     if may_be_trainers and file.parent.child(TRAINER_RECORD).exists():
         for save in _saves_under(file.parent, failures):
-            if save.weights == file:
+            if save.weights and save.weights.location == file:
                 return save
-    return Save(file, file, [])
+    return Save(file, Candidate(file), [], is_folder=False)
 
 
 def _saves_under(root: Location, failures: list[CkptscopeError]) -> list[Save]:
@@ -107,9 +114,14 @@ def _saves_under(root: Location, failures: list[CkptscopeError]) -> list[Save]:
     files = checkpoints_in(root, failures.append)
     if not files and not trainers:
         raise no_checkpoint_in(root)
-    by_folder: dict[Location, list[Location]] = {folder: [] for folder in trainers}
+    composites = _composite_saves(root, names, files)
+    component_folders = {
+        file.parent for composite in composites.values() for file in composite.components.values()
+    }
+    by_folder: dict[Location, list[Location]] = {folder: [] for folder in (*trainers, *composites)}
     for file in files:
-        by_folder.setdefault(file.parent, []).append(file)
+        if file.parent in composites or file.parent not in component_folders:
+            by_folder.setdefault(file.parent, []).append(file)
 
     saves = []
     for folder, own_files in by_folder.items():
@@ -119,11 +131,58 @@ def _saves_under(root: Location, failures: list[CkptscopeError]) -> list[Save]:
             continue  # such as DeepSpeed's files, or a sentence-transformers module
         states = [file for file in own_files if TRAINER_STATE.fullmatch(file.name)]
         models = [file for file in own_files if file not in states]
-        if models:
+        if folder in composites:
+            saves += _saves_with_components(composites[folder], models, states)
+        elif models:
             saves += _saves_in_folder(folder, models, states)
         elif not is_root or len(by_folder) == 1:  # a run's own folder has a record too
             saves.append(Save(folder, None, states))
     return saves
+
+
+def _composite_saves(
+    root: Location, names: Sequence[str], files: Sequence[Location]
+) -> dict[Location, Composite]:
+    """Return each folder that is one save of a model with several components.
+
+    Only a pipeline's index or a name like `checkpoint-500` shows that. In any other folder,
+    several checkpoints may well be the saves of one model.
+    """
+    pipelines = [root.child(name).parent for name in names if basename(name) == PIPELINE_INDEX]
+    by_save: dict[Location, list[Location]] = {folder: [] for folder in pipelines}
+    for file in files:
+        for folder in (file.parent, file.parent.parent):
+            if _SAVE.fullmatch(folder.name) and not TRAINER_STATE.fullmatch(file.name):
+                by_save.setdefault(folder, []).append(file)
+
+    composites = {}
+    for folder, models in by_save.items():
+        composite = find_composite(folder, models) or _trained_components(folder, models)
+        if composite:
+            composites[folder] = composite
+    return composites
+
+
+def _trained_components(folder: Location, models: Sequence[Location]) -> Composite | None:
+    """Return what diffusers' training scripts save: some components' folders, with no index."""
+    components: dict[str, Location] = {}
+    for file in sorted(models, key=loading_order):
+        if file.parent == folder:
+            return None
+        if loader_name(file.name):
+            components.setdefault(file.parent.name, file)
+    if not any(file.name.startswith(_DIFFUSERS_WEIGHTS) for file in components.values()):
+        return None
+    return Composite(folder, components, is_pipeline=True)
+
+
+def _saves_with_components(
+    composite: Composite, models: Sequence[Location], states: list[Location]
+) -> list[Save]:
+    """Return a composite as one save, and each other model in its folder as one."""
+    whole = Save(composite.folder, Candidate(composite.folder, composite=composite), states)
+    others = [model for model in models if model not in composite.components.values()]
+    return [whole, *_as_series(others, [])]
 
 
 def _saves_in_folder(
@@ -131,11 +190,12 @@ def _saves_in_folder(
 ) -> list[Save]:
     """Return a folder as one save, or each of its models as one."""
     models = sorted(models, key=loading_order)
+    whole = Save(folder, Candidate(models[0], was_discovered=True), states)
     if loader_name(models[0].name):
         others = [model for model in models if not loader_name(model.name)]
-        return [Save(folder, models[0], states), *_as_series(others, [])]
+        return [whole, *_as_series(others, [])]
     if len(models) == 1 and states:
-        return [Save(folder, models[0], states)]
+        return [whole]
     return _as_series(models, states)
 
 
@@ -147,7 +207,10 @@ def _as_series(models: Sequence[Location], states: Sequence[Location]) -> list[S
         numbers = _numbers_in(state)
         if numbers:
             states_by_numbers[numbers].append(state)
-    return [Save(model, model, states_by_numbers[_numbers_in(model)]) for model in models]
+    return [
+        Save(model, Candidate(model), states_by_numbers[_numbers_in(model)], is_folder=False)
+        for model in models
+    ]
 
 
 def _refuse_several_series(models: Sequence[Location]) -> None:

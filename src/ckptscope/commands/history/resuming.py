@@ -70,7 +70,7 @@ def _missing_files(save: OpenSave) -> list[str]:
     """Return what transformers' Trainer or accelerate needs in a folder, and doesn't find."""
     weights_name = ""
     if save.save.weights:
-        weights_name = save.save.weights.name
+        weights_name = save.save.weights.location.name
     # accelerate keeps no record, and is known by this file.
     is_from_accelerate = any(name.startswith("random_states") for name in save.files)
 

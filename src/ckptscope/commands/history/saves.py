@@ -25,7 +25,6 @@ from ckptscope.model.training.progress import (
     from_trainer_record,
 )
 from ckptscope.model.training.summary import SWAPPED
-from ckptscope.sources.location import Location
 from ckptscope.sources.session import Session
 from ckptscope.values.decode import open_values
 from ckptscope.values.numbers import to_numbers
@@ -50,7 +49,7 @@ class OpenSave:
     def __init__(self, save: Save, options: Loading) -> None:
         self.save = save
         self.path = str(save.place)
-        self.is_folder = save.weights is not save.place
+        self.is_folder = save.is_folder
         self.faults: list[Finding] = []
         self.files: dict[str, Checkpoint] = {}
 
@@ -58,7 +57,7 @@ class OpenSave:
         if save.weights:
             self.checkpoint = self._open(save.weights, options)
         for file in save.others:
-            self._open(file, options)
+            self._open(Candidate(file, was_discovered=True), options)
         if save.weights is None:
             message, hint = f"{self.path} has no weights", "the save stopped early"
             self.faults.append(finding("missing-file", message, hint))
@@ -72,13 +71,13 @@ class OpenSave:
         except DamageError as error:
             self.faults.append(error.finding)
 
-    def _open(self, file: Location, options: Loading) -> Checkpoint | None:
+    def _open(self, candidate: Candidate, options: Loading) -> Checkpoint | None:
         try:
-            checkpoint = open_candidate(Candidate(file, file is not self.save.place), options)
+            checkpoint = open_candidate(candidate, options)
         except (NotFoundError, DamageError, UsageError) as error:
             self.faults.append(finding("missing-file", error.message, error.hint))
             return None
-        self.files[file.name] = checkpoint
+        self.files[candidate.location.name] = checkpoint
         return checkpoint
 
     def close(self) -> None:
