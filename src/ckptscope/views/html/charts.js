@@ -1,42 +1,80 @@
-// Small charts: a histogram for each large group, and each role's spread by layer.
+// Draws small charts: a histogram for each large group, and each role's spread by layer.
 {
-  const [WIDTH, HEIGHT, BELOW] = [240, 64, 14];
+  const WIDTH = 240;
+  const HEIGHT = 64;
+  const LABEL_HEIGHT = 14; // under the axis
+  const TICK_WIDTH = 38; // to the left of a spread
 
-  function shape(tag, attributes, ...children) {
+  function svg(tag, attributes, ...children) {
     const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
-    Object.entries(attributes).forEach(([name, value]) => made.setAttribute(name, value));
+    for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
     made.append(...children);
     return made;
   }
 
-  function chart(caption, title, marks, [first, last], left = 0) {
-    const label = (x, anchor, text) => shape("text", { x, y: HEIGHT + BELOW - 2, "text-anchor": anchor }, text);
-    const axis = [shape("line", { x1: left, x2: WIDTH, y1: HEIGHT, y2: HEIGHT }), label(left, "start", first), label(WIDTH, "end", last)];
-    const picture = shape("svg", { viewBox: `0 0 ${WIDTH} ${HEIGHT + BELOW}`, role: "img", "aria-label": title }, ...axis, ...marks);
+  function svgText(x, y, anchor, text) {
+    return svg("text", { x, y, "text-anchor": anchor }, text);
+  }
+
+  function axis(left, firstLabel, lastLabel) {
+    const baseline = HEIGHT + LABEL_HEIGHT - 2;
+    return [
+      svg("line", { x1: left, x2: WIDTH, y1: HEIGHT, y2: HEIGHT }),
+      svgText(left, baseline, "start", firstLabel),
+      svgText(WIDTH, baseline, "end", lastLabel),
+    ];
+  }
+
+  function chart(caption, title, shapes) {
+    const viewBox = `0 0 ${WIDTH} ${HEIGHT + LABEL_HEIGHT}`;
+    const picture = svg("svg", { viewBox, role: "img", "aria-label": title }, ...shapes);
     return element("figure", {}, element("figcaption", { title }, caption), picture);
   }
 
-  function histogram([label, low, high, counts]) {
-    const [tallest, step] = [Math.max(...counts), WIDTH / counts.length];
-    const bars = counts.map((count, at) => {
-      const height = count && Math.max(1, (HEIGHT - 4) * Math.sqrt(count / tallest));
-      return shape("rect", { x: at * step, y: HEIGHT - height, width: step - 1, height }, shape("title", {}, count.toLocaleString("en")));
-    });
-    return chart(label.replace(/^.*\}\./, "…"), label, bars, [figure(low), figure(high)]);
+  // Square roots keep the tails visible beside the peak.
+  function barHeight(count, peak) {
+    if (count === 0) return 0;
+    return Math.max(1, (HEIGHT - 4) * Math.sqrt(count / peak));
   }
 
-  function spread([stack, role, points], _, all) {
-    const left = 38;
-    const [first, last, top] = [points[0][0], points.at(-1)[0], Math.max(...points.map(([, std]) => std))];
-    const places = points.map(([layer, std]) => [left + 2 + ((WIDTH - left - 4) * (layer - first)) / (last - first), HEIGHT - ((HEIGHT - 8) * std) / top]);
-    const dots = places.map(([cx, cy], at) => shape("circle", { cx, cy, r: 1.8 }, shape("title", {}, `layer ${points[at][0]}: ${figure(points[at][1])}`)));
-    const ticks = [[figure(top), 11], ["0", HEIGHT]].map(([text, y]) => shape("text", { x: left - 4, y, "text-anchor": "end" }, text));
+  function histogram([label, low, high, counts]) {
+    const peak = Math.max(...counts);
+    const step = WIDTH / counts.length;
+    const bars = counts.map((count, index) => {
+      const height = barHeight(count, peak);
+      const box = { x: index * step, y: HEIGHT - height, width: step - 1, height };
+      return svg("rect", box, svg("title", {}, count.toLocaleString("en")));
+    });
+    const withoutLayers = label.replace(/^.*\}\./, "…");
+    return chart(withoutLayers, label, [...axis(0, figure(low), figure(high)), ...bars]);
+  }
+
+  function spread([stack, role, points]) {
+    const firstLayer = points[0][0];
+    const lastLayer = points.at(-1)[0];
+    const widest = Math.max(...points.map(([, std]) => std));
+    const places = [];
+    const dots = [];
+    for (const [layer, std] of points) {
+      const across = ((WIDTH - TICK_WIDTH - 4) * (layer - firstLayer)) / (lastLayer - firstLayer);
+      const cx = TICK_WIDTH + 2 + across;
+      const cy = HEIGHT - ((HEIGHT - 8) * std) / widest;
+      const tooltip = svg("title", {}, `layer ${layer}: ${figure(std)}`);
+      places.push(`${cx},${cy}`);
+      dots.push(svg("circle", { cx, cy, r: 1.8 }, tooltip));
+    }
     const name = `${stack}*.${role}`;
-    const caption = all.every(([other]) => other === stack) ? role : name;
-    return chart(caption, name, [shape("polyline", { points: places.join(" ") }), ...dots, ...ticks], [`layer ${first}`, String(last)], left);
+    const isOnlyStack = data.spreads.every(([other]) => other === stack);
+    return chart(isOnlyStack ? role : name, name, [
+      ...axis(TICK_WIDTH, `layer ${firstLayer}`, String(lastLayer)),
+      svg("polyline", { points: places.join(" ") }),
+      ...dots,
+      svgText(TICK_WIDTH - 4, 11, "end", figure(widest)),
+      svgText(TICK_WIDTH - 4, HEIGHT, "end", "0"),
+    ]);
   }
 
   byId("histograms")?.append(...data.histograms.map(histogram));
   byId("spreads")?.append(...data.spreads.map(spread));
-  if (!data.spreads.length) byId("layers")?.remove();
+  if (data.spreads.length === 0) byId("layers")?.remove();
 }

@@ -1,14 +1,27 @@
 "use strict";
+// Unpacks the page's data, and has the helpers that the other scripts share.
 // Text from a checkpoint only ever becomes a text node or an attribute's value.
 
 const byId = (id) => document.getElementById(id);
-const data = JSON.parse(byId("data").textContent);
-const [stats, errors, marks] = [data.stats, data.errors, data.marks].map((table) => new Map(Object.entries(table)));
 
-function element(tag, properties = {}, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
+// data.py describes this layout. Maps are used since a tensor may be named `__proto__`.
+const data = JSON.parse(byId("data").textContent);
+const stats = new Map(Object.entries(data.stats));
+const errors = new Map(Object.entries(data.errors));
+const marks = new Map(Object.entries(data.marks));
+const groups = data.groups.map(unpackGroup);
+
+function unpackGroup(entry) {
+  if (entry.length === 2) {
+    const [name, variant] = entry;
+    return { label: name, members: [tensorOf(name, variant)] };
+  }
+  const [pieces, label, packedMembers] = entry;
+  const members = packedMembers.map(([variant, ...digits]) => {
+    const name = pieces.map((piece, index) => piece + (digits[index] ?? "")).join("");
+    return tensorOf(name, variant);
+  });
+  return { label, members };
 }
 
 function tensorOf(name, variant) {
@@ -16,22 +29,29 @@ function tensorOf(name, variant) {
   return { name, dtype, shape, parameters, bytes };
 }
 
-// data.py describes this layout.
-const groups = data.groups.map(([pieces, label, members]) => {
-  if (!members) return { label: pieces, members: [tensorOf(pieces, label)] };
-  const nameOf = (digits) => pieces.map((piece, at) => piece + (digits[at] ?? "")).join("");
-  return { label, members: members.map(([variant, ...digits]) => tensorOf(nameOf(digits), variant)) };
-});
+function element(tag, properties = {}, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
+}
 
-const sum = (items, key) => items.reduce((total, item) => total + item[key], 0);
-const figure = (value) => (value == null ? "" : String(Number(value.toPrecision(3))));
+function sum(items, key) {
+  return items.reduce((total, item) => total + item[key], 0);
+}
 
-function scaled(value, base, units) {
-  const power = Math.min(units.length - 1, Math.floor(Math.log(value || 1) / Math.log(base)));
-  return (value / base ** power).toFixed(power ? 1 : 0) + units[power];
+function figure(value) {
+  if (value == null) return "";
+  return String(Number(value.toPrecision(3)));
+}
+
+function withUnit(value, base, units) {
+  const magnitude = Math.floor(Math.log(value || 1) / Math.log(base));
+  const power = Math.min(magnitude, units.length - 1);
+  if (power === 0) return value + units[0];
+  return (value / base ** power).toFixed(1) + units[power];
 }
 
 const sizeText = {
-  parameters: (count) => scaled(count, 1000, ["", "K", "M", "B", "T"]),
-  bytes: (count) => scaled(count, 1024, [" B", " KiB", " MiB", " GiB", " TiB"]),
+  parameters: (count) => withUnit(count, 1000, ["", "K", "M", "B", "T"]),
+  bytes: (count) => withUnit(count, 1024, [" B", " KiB", " MiB", " GiB", " TiB"]),
 };

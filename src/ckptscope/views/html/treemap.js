@@ -1,101 +1,145 @@
-// The treemap: one level of the names at a time, with hints of the next inside each tile.
+// Draws the treemap: one level of the names at a time, with hints of the next inside each tile.
 {
   const MOST_TILES = 120;
   const HUES = [215, 160, 35, 280, 5, 190, 95, 325];
+  const LEVEL = /(?:\{[^}]*\}|[^./])+/g; // of a name, in which braces may hold dots
   const map = byId("treemap");
   let measure = "parameters";
 
-  const levelsOf = (label) => label.match(/(?:\{[^}]*\}|[^./])+/g) ?? [label];
-  const leaves = groups.map(({ label, members }) => ({
-    levels: levelsOf(label), label, parameters: sum(members, "parameters"), bytes: sum(members, "bytes"),
+  const allLeaves = groups.map(({ label, members }) => ({
+    label,
+    levels: label.match(LEVEL) ?? [label],
+    parameters: sum(members, "parameters"),
+    bytes: sum(members, "bytes"),
   }));
-  const trail = [{ name: "all", leaves, depth: 0 }];
+  // The nodes that were zoomed into. A node's leaves share their first `depth` levels.
+  const trail = [{ name: "all", leaves: allLeaves, depth: 0 }];
 
   // A chain of only children is one node, such as `model.layers`.
-  function childrenOf({ leaves, depth }) {
-    const found = new Map();
-    for (const leaf of leaves.filter((item) => item.levels.length > depth && item[measure])) {
-      if (!found.has(leaf.levels[depth])) found.set(leaf.levels[depth], []);
-      found.get(leaf.levels[depth]).push(leaf);
+  function nodeOf(leaves, parentDepth) {
+    const first = leaves[0].levels;
+    let depth = parentDepth + 1;
+    while (depth < first.length && leaves.every(({ levels }) => levels[depth] === first[depth])) {
+      depth++;
     }
-    const nodes = [...found.values()].map((own) => {
-      let end = depth + 1;
-      while (own.every(({ levels }) => levels.length > end && levels[end] === own[0].levels[end])) end++;
-      return { name: own[0].levels.slice(depth, end).join("."), leaves: own, depth: end, size: sum(own, measure) };
-    });
-    if (nodes.length === 1 && nodes[0].leaves.length > 1) {
-      return childrenOf(nodes[0]).map((node) => ({ ...node, name: `${nodes[0].name}.${node.name}` }));
-    }
-    const rest = nodes.sort((a, b) => b.size - a.size).splice(MOST_TILES);
-    return rest.length ? [...nodes, { name: `${rest.length} more`, leaves: rest.flatMap((node) => node.leaves), depth, size: sum(rest, "size") }] : nodes;
+    const name = first.slice(parentDepth, depth).join(".");
+    return { name, leaves, depth, size: sum(leaves, measure) };
   }
 
-  // Halves the list by size, and the rectangle along its longer side.
-  function layOut(nodes, [left, top, width, height]) {
-    if (nodes.length < 2) return nodes.map((node) => [node, [left, top, width, height]]);
+  function childrenOf({ leaves, depth }) {
+    const leavesByLevel = new Map();
+    for (const leaf of leaves) {
+      if (leaf.levels.length <= depth || leaf[measure] === 0) continue;
+      const level = leaf.levels[depth];
+      if (!leavesByLevel.has(level)) leavesByLevel.set(level, []);
+      leavesByLevel.get(level).push(leaf);
+    }
+    const nodes = [...leavesByLevel.values()].map((own) => nodeOf(own, depth));
+    if (nodes.length === 1 && nodes[0].leaves.length > 1) {
+      const [only] = nodes;
+      return childrenOf(only).map((node) => ({ ...node, name: `${only.name}.${node.name}` }));
+    }
+    nodes.sort((a, b) => b.size - a.size);
+    const rest = nodes.splice(MOST_TILES);
+    if (rest.length > 0) {
+      const restLeaves = rest.flatMap((node) => node.leaves);
+      nodes.push({ name: `${rest.length} more`, leaves: restLeaves, depth, size: sum(rest, "size") });
+    }
+    return nodes;
+  }
+
+  // Cuts a box across its longer side, in the ratio of a part to a total.
+  function split(box, part, total) {
+    if (box.width > box.height) {
+      const width = (box.width * part) / total;
+      return [{ ...box, width }, { ...box, left: box.left + width, width: box.width - width }];
+    }
+    const height = (box.height * part) / total;
+    return [{ ...box, height }, { ...box, top: box.top + height, height: box.height - height }];
+  }
+
+  // Gives each node a box, by halving the list by size, and the box with it.
+  function layOut(nodes, box) {
+    if (nodes.length < 2) return nodes.map((node) => ({ node, box }));
     const total = sum(nodes, "size");
     let count = 1;
-    let first = nodes[0].size;
-    while (count < nodes.length - 1 && first + nodes[count].size / 2 < total / 2) first += nodes[count++].size;
-    const [x, y] = width > height ? [(width * first) / total, 0] : [0, (height * first) / total];
-    return [
-      ...layOut(nodes.slice(0, count), [left, top, x || width, y || height]),
-      ...layOut(nodes.slice(count), [left + x, top + y, width - x, height - y]),
-    ];
+    let half = nodes[0].size;
+    while (count < nodes.length - 1 && half + nodes[count].size / 2 < total / 2) {
+      half += nodes[count].size;
+      count++;
+    }
+    const [first, second] = split(box, half, total);
+    return [...layOut(nodes.slice(0, count), first), ...layOut(nodes.slice(count), second)];
   }
 
   function placed(made, box) {
-    ["left", "top", "width", "height"].forEach((side, at) => (made.style[side] = `${box[at]}px`));
+    for (const [side, pixels] of Object.entries(box)) made.style[side] = `${pixels}px`;
     return made;
   }
 
-  function tile([node, box], at) {
-    const [, , width, height] = box;
+  function tile({ node, box }, index) {
     const size = sizeText[measure](node.size);
-    const made = element("button", { title: `${node.name}: ${size}`, onclick: () => choose(node) });
-    made.setAttribute("aria-label", made.title);
-    made.style.setProperty("--hue", HUES[at % HUES.length]);
-    if (width > 44 && height > 22) made.append(element("span", {}, element("b", {}, node.name), element("small", {}, size)));
-    made.append(...inside(node, width, height, 26, 2));
-    return placed(made, box);
+    const button = element("button", { title: `${node.name}: ${size}`, onclick: () => choose(node) });
+    button.setAttribute("aria-label", button.title);
+    button.style.setProperty("--hue", HUES[index % HUES.length]);
+    if (box.width > 44 && box.height > 22) {
+      button.append(element("span", {}, element("b", {}, node.name), element("small", {}, size)));
+    }
+    button.append(...innerTiles(node, box, 26, 2));
+    return placed(button, box);
   }
 
   // The next levels, drawn below a tile's heading.
-  function inside(node, width, height, heading, levels) {
-    if (!levels || node.leaves.length < 2 || width < 70 || height < 64) return [];
-    return layOut(childrenOf(node), [3, heading, width - 8, height - heading - 5]).map(([child, box]) => {
-      const name = box[2] > 44 && box[3] > 18 ? child.name : "";
-      return placed(element("i", {}, name, ...inside(child, box[2], box[3], 22, levels - 1)), box);
+  function innerTiles(parent, { width, height }, headingHeight, levels) {
+    if (levels === 0 || parent.leaves.length < 2 || width < 70 || height < 64) return [];
+    const room = { left: 3, top: headingHeight, width: width - 8, height: height - headingHeight - 5 };
+    return layOut(childrenOf(parent), room).map(({ node, box }) => {
+      const inner = element("i");
+      if (box.width > 44 && box.height > 18) inner.append(node.name);
+      inner.append(...innerTiles(node, box, 22, levels - 1));
+      return placed(inner, box);
     });
   }
 
   function choose(node) {
-    if (node.leaves.length === 1) return searchFor(node.leaves[0].label);
+    if (node.leaves.length === 1) {
+      searchFor(node.leaves[0].label);
+      return;
+    }
     trail.push(node);
-    draw();
-    map.firstChild?.focus({ preventScroll: true });
+    drawAndFocus();
   }
 
   function backTo(length) {
     trail.length = Math.max(1, length);
+    drawAndFocus();
+  }
+
+  function drawAndFocus() {
     draw();
     map.firstChild?.focus({ preventScroll: true });
   }
 
   function draw() {
-    map.replaceChildren(...layOut(childrenOf(trail.at(-1)), [0, 0, map.clientWidth, map.clientHeight]).map(tile));
-    byId("trail").replaceChildren(...trail.map(({ name }, at) => element("button", { onclick: () => backTo(at + 1) }, name)));
+    const box = { left: 0, top: 0, width: map.clientWidth, height: map.clientHeight };
+    map.replaceChildren(...layOut(childrenOf(trail.at(-1)), box).map(tile));
+    const steps = trail.map(({ name }, index) =>
+      element("button", { onclick: () => backTo(index + 1) }, name),
+    );
+    byId("trail").replaceChildren(...steps);
   }
 
   const switches = document.querySelectorAll("[data-measure]");
   for (const button of switches) {
     button.onclick = () => {
       measure = button.dataset.measure;
-      switches.forEach((other) => other.setAttribute("aria-pressed", other === button));
+      for (const other of switches) other.setAttribute("aria-pressed", other === button);
       draw();
     };
   }
-  map.onkeydown = ({ key }) => key === "Escape" && backTo(trail.length - 1);
+  map.onkeydown = (event) => {
+    if (event.key === "Escape") backTo(trail.length - 1);
+  };
   addEventListener("resize", draw);
   draw();
 }
