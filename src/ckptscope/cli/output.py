@@ -149,7 +149,7 @@ def _print_markdown(result: Result, show: Callable[[Screen], None]) -> None:
 def _print_aside(findings: Sequence[Finding]) -> None:
     """Print the errors and warnings among these findings on stderr."""
     if findings:
-        from ckptscope.views.text.common import print_findings, without_notes
+        from ckptscope.views.text.findings import print_findings, without_notes
 
         print_findings(Screen(sys.stderr), without_notes(findings))
 
@@ -159,6 +159,6 @@ def _remark(message: str) -> None:
 
 
 def _print_error(message: str, hint: str) -> None:
-    from ckptscope.views.text.common import print_message
+    from ckptscope.views.text.findings import print_message
 
     print_message(Screen(sys.stderr), Severity.ERROR, message, hint)

@@ -25,8 +25,8 @@ from ckptscope.core.manifest import Manifest
 from ckptscope.views.document import Block, document_for
 from ckptscope.views.markdown import markdown
 from ckptscope.views.privacy.secrets import mask_by_look
+from ckptscope.views.text.cells import totals_text
 from ckptscope.views.text.check import print_check
-from ckptscope.views.text.common import totals_text
 from ckptscope.views.text.convert import print_conversion
 from ckptscope.views.text.diff import print_comparison, tally_words
 from ckptscope.views.text.hash import print_hashes

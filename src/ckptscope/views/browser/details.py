@@ -17,7 +17,7 @@ from ckptscope.core.tensors import Tensor, stored_bytes
 from ckptscope.model.heat import EQUAL
 from ckptscope.views.browser.names import Item, NameTree
 from ckptscope.views.browser.pictures import RED, HeatMap, histogram
-from ckptscope.views.text import common
+from ckptscope.views.text import cells
 from ckptscope.views.text.screen import Fact, Facts, Styled, style_of, text_of
 
 _HISTOGRAM_BINS = 24
@@ -79,12 +79,12 @@ def _tensor_facts(tensor: Tensor, explorer: Explorer) -> Iterator[Fact]:
         if location["offset"] is not None:
             place += f" at {location['offset']:,}"
         yield "Place", place
-    remark = common.remark(tensor, explorer.manifest)
+    remark = cells.remark(tensor, explorer.manifest)
     if text_of(remark):
         yield "Note", remark
     if tensor.uses:
         use = tensor.uses[0]
-        yield "Used by", " ".join([use.op, *common.attribute_words(use.attributes)])
+        yield "Used by", " ".join([use.op, *cells.attribute_words(use.attributes)])
 
 
 def _branch_facts(item: Item) -> Iterator[Fact]:
@@ -120,13 +120,13 @@ def _distribution(profile: Profile, room: int) -> Text:
         width = _HISTOGRAM_BINS
         if room >= 2 * _HISTOGRAM_BINS:
             width *= 2
-        low = common.figure(stats.min)
-        high = common.figure(stats.max)
+        low = cells.figure(stats.min)
+        high = cells.figure(stats.max)
         text.append(histogram(profile.histogram, width, _HISTOGRAM_HEIGHT))
         text.append(f"\n{low}{high.rjust(width - len(low))}\n")
-    text.append("mean ", "dim").append(common.figure(stats.mean))
-    text.append("  std ", "dim").append(common.figure(stats.std))
-    text.append("\nzeros ", "dim").append(common.percent(stats.share_of_zeros))
+    text.append("mean ", "dim").append(cells.figure(stats.mean))
+    text.append("  std ", "dim").append(cells.figure(stats.std))
+    text.append("\nzeros ", "dim").append(cells.percent(stats.share_of_zeros))
     style = "dim"
     if stats.nan or stats.inf:
         style = f"bold {RED}"

@@ -17,7 +17,7 @@ from ckptscope.core.tensors import Tensor, elements_in
 from ckptscope.model.heat import EQUAL, HeatScale
 from ckptscope.model.hierarchy import Node
 from ckptscope.views.browser.pictures import BLUE, RED
-from ckptscope.views.text import common
+from ckptscope.views.text import cells
 from ckptscope.views.text.screen import text_of
 
 _MOST_CHILDREN = 500
@@ -159,8 +159,8 @@ class NameTree(Tree[Item]):
         share = node.data.size / self._total
         figures = Text.assemble(
             f" {count_text(node.data.size):>6} ",
-            (common.bar(share, _BAR_WIDTH), BLUE),
-            f"{common.percent(share):>5}",
+            (cells.bar(share, _BAR_WIDTH), BLUE),
+            f"{cells.percent(share):>5}",
         )
         indent = _depth_of(node) * self.guide_depth
         room = max(8, self.size.width - 2 - indent - figures.cell_len)
@@ -248,7 +248,7 @@ class NameTree(Tree[Item]):
         if item.tensor is None:
             label.style = "bold"
         if item.repeat > 1:
-            label.append(f" {common.times(item.repeat)}", "not bold dim")
+            label.append(f" {cells.times(item.repeat)}", "not bold dim")
         error = self.worst_error(item)
         if error == inf:
             label.append(" !").stylize(_UNMEASURABLE_COLOUR)

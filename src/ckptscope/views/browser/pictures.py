@@ -8,7 +8,7 @@ from rich.text import Text
 from textual.color import Color
 from textual.widget import Widget
 
-from ckptscope.views.text.common import RISING_BLOCKS, bar_heights
+from ckptscope.views.text.cells import RISING_BLOCKS, bar_heights
 
 if TYPE_CHECKING:
     from ckptscope.scan.tiles import Tiles

@@ -24,7 +24,7 @@ from ckptscope.views.html.rendering import render, source_of
 from ckptscope.views.privacy.folders import FolderCensor
 from ckptscope.views.privacy.metadata import censor_entries
 from ckptscope.views.results import print_result
-from ckptscope.views.text.common import files_size_text
+from ckptscope.views.text.cells import files_size_text
 from ckptscope.views.text.inspect import print_facts
 from ckptscope.views.text.meta import value_text
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from ckptscope.commands.check.command import Check, Checked
 from ckptscope.core.findings import NOT_CHECKED, Finding, Verdict
-from ckptscope.views.text import common
+from ckptscope.views.text.findings import print_findings
 from ckptscope.views.text.screen import Facts, Screen, Styled, bold, dim
 
 VERDICT_COLOURS = {
@@ -47,7 +47,7 @@ def _print_in_full(screen: Screen, checkpoints: Iterable[Checked]) -> None:
 def _print_verdict(screen: Screen, checked: Checked, findings: Iterable[Finding]) -> None:
     verdict = Styled(checked.verdict.upper(), VERDICT_COLOURS[checked.verdict])
     screen.line(verdict, "  ", bold(checked.manifest.path))
-    common.print_findings(screen, findings, _INDENT, brief=True)
+    print_findings(screen, findings, _INDENT, brief=True)
 
 
 def _labelled(label: str, lines: Sequence[str]) -> Facts:

@@ -5,7 +5,7 @@ from pathlib import PurePath
 from ckptscope.commands.convert.conversion import CHANGES, Conversion
 from ckptscope.core.findings import Severity
 from ckptscope.core.formatting import plural, shape_text, size_text, some_of
-from ckptscope.views.text.common import print_message
+from ckptscope.views.text.findings import print_message
 from ckptscope.views.text.screen import Screen, bold, dim
 
 _COUNTED_THOUGH_NONE = ("renamed", "transposed", "cast")

@@ -10,8 +10,9 @@ from ckptscope.core.findings import Verdict
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.model.collapsing import collapsed_names
 from ckptscope.model.heat import HeatScale
-from ckptscope.views.text import common
+from ckptscope.views.text import cells
 from ckptscope.views.text.check import VERDICT_COLOURS
+from ckptscope.views.text.findings import print_findings
 from ckptscope.views.text.heat import print_grid
 from ckptscope.views.text.screen import Fact, Screen, Span, Styled, dim
 from ckptscope.views.text.table import Column, Row, number, print_table, table_width
@@ -39,7 +40,7 @@ def print_history(screen: Screen, history: History) -> None:
     _print_drift(screen, history)
     screen.line()
     if history.first_bad:
-        common.print_findings(screen, history.first_bad.faults[:_MOST_FAULTS])
+        print_findings(screen, history.first_bad.faults[:_MOST_FAULTS])
     screen.facts(list(_remarks(history)))
     if history.last_good:
         screen.paragraph(Styled("last good: ", "bold green"), history.last_good, 2)
@@ -63,10 +64,10 @@ def _print_saves(screen: Screen, saves: list[Stage], shown: list[int]) -> None:
         save = saves[position]
         epoch = save.epoch if with_epochs else None
         figures = (save.step, epoch, save.loss, save.learning_rate, save.drift)
-        cells: list[Span] = [*map(_figure, figures), largest_change, _verdict(save)]
+        values: list[Span] = [*map(_figure, figures), largest_change, _verdict(save)]
         if needs_names:
-            cells.insert(0, name_by_position[position])
-        return cells
+            values.insert(0, name_by_position[position])
+        return values
 
     # The largest change gets the room that the other columns leave.
     others_width = table_width(columns, [row(position, "") for position in shown])
@@ -97,7 +98,7 @@ def _print_drift(screen: Screen, history: History) -> None:
 def _tick(save: Stage, position: int) -> str:
     if save.step is None:
         return f"#{position + 1}"
-    return common.figure(save.step).replace(",", "")
+    return cells.figure(save.step).replace(",", "")
 
 
 def _end_of(name: str, room: int) -> str:

@@ -7,7 +7,8 @@ from ckptscope.core.formatting import count_text, plural, shape_text, size_text,
 from ckptscope.core.manifest import Manifest, RecountKind
 from ckptscope.model.groups import Group
 from ckptscope.model.nemo_voice import Voice
-from ckptscope.views.text import common
+from ckptscope.views.text import cells
+from ckptscope.views.text.findings import print_findings, without_notes
 from ckptscope.views.text.inspect_facts import component_facts, overview_facts, voice_facts
 from ckptscope.views.text.screen import Screen, Span, Styled, bold, dim
 from ckptscope.views.text.table import Column, Row, number, print_table
@@ -59,7 +60,7 @@ def print_inspection(screen: Screen, inspection: Inspection, show_voice: bool) -
             _print_voice(screen, overview.voice)
         if manifest.findings:
             screen.line()
-    common.print_findings(screen, manifest.findings)
+    print_findings(screen, manifest.findings)
 
 
 def print_facts(screen: Screen, overview: Overview) -> None:
@@ -72,14 +73,14 @@ def print_facts(screen: Screen, overview: Overview) -> None:
 
 def _print_headline(screen: Screen, overview: Overview) -> None:
     manifest = overview.manifest
-    common.print_heading(screen, manifest._replace(path=overview.name or manifest.path))
-    phrases = [common.totals_text(manifest)]
+    cells.print_heading(screen, manifest._replace(path=overview.name or manifest.path))
+    phrases = [cells.totals_text(manifest)]
     dtypes = list(overview.bytes_by_dtype)
     if len(dtypes) == 1:
         phrases.append(dtypes[0])
     if overview.bits_per_weight:
         phrases.append(f"{overview.bits_per_weight:.3g} bits per weight")
-    screen.text(common.dotted(phrases))
+    screen.text(cells.dotted(phrases))
 
 
 def _print_voice(screen: Screen, voice: Voice) -> None:
@@ -99,33 +100,33 @@ def _print_largest_groups(screen: Screen, ranked: list[Group], manifest: Manifes
         all_dtypes.update(_dtypes(group))
 
     def share_cells(parameters: int) -> list[Span]:
-        bar = common.bar(parameters / longest_bar, _BAR_WIDTH)
-        percent = common.percent(parameters / (manifest.totals.parameters or 1))
+        bar = cells.bar(parameters / longest_bar, _BAR_WIDTH)
+        percent = cells.percent(parameters / (manifest.totals.parameters or 1))
         return [count_text(parameters), Styled(f"{bar}{percent:>4}", "blue")]
 
     rows: list[Row] = []
     tensors = []
     for group in shown:
-        cells = _group_cells(group, with_dtypes=len(all_dtypes) > 1)
+        row = _group_cells(group, with_dtypes=len(all_dtypes) > 1)
         recount = manifest.recounts.get(group.members[0].name)
         if recount and not group.parameters:
-            cells += [dim(_SHORT_KINDS.get(recount.kind, recount.kind)), ""]
+            row += [dim(_SHORT_KINDS.get(recount.kind, recount.kind)), ""]
         else:
-            cells += share_cells(group.parameters)
-        rows.append(cells)
+            row += share_cells(group.parameters)
+        rows.append(row)
         tensors += group.members
     if rest:
         count = f"×{sum(len(group.members) for group in rest):,}"
         rows.append([dim(f"{len(rest):,} more"), count, "", "", *share_cells(rest_parameters)])
     print_table(screen, _GROUP_COLUMNS, rows, cut=True)
-    common.print_graph_legend(screen, tensors, plumbing_hidden=False)
+    cells.print_graph_legend(screen, tensors, plumbing_hidden=False)
 
 
 def _group_cells(group: Group, with_dtypes: bool) -> list[Span]:
     """Return a group's name, count, shape and dtype."""
     return [
-        common.shared_name(group.label, group.members),
-        common.times(len(group.members)),
+        cells.shared_name(group.label, group.members),
+        cells.times(len(group.members)),
         _shapes_text(group),
         _dtypes_text(group) if with_dtypes else "",
     ]
@@ -158,7 +159,7 @@ def _print_several(screen: Screen, inspection: Inspection, show_voice: bool) -> 
     screen.facts(list(component_facts(overviews[0].model)))
     screen.text(dim("Name one of them to see more."))
     for overview in overviews:
-        common.print_findings(screen, common.without_notes(overview.manifest.findings))
+        print_findings(screen, without_notes(overview.manifest.findings))
 
 
 def _checkpoint_row(overview: Overview, show_voice: bool) -> Row:
@@ -168,7 +169,7 @@ def _checkpoint_row(overview: Overview, show_voice: bool) -> Row:
         manifest.format or "-",
         f"{manifest.totals.tensors:,}",
         count_text(manifest.totals.parameters),
-        common.files_size_text(manifest),
+        cells.files_size_text(manifest),
         overview.voice.verdict if show_voice else "",
         _memory_cell(overview.memory),
         some_of(overview.bytes_by_dtype, 2),

@@ -12,7 +12,7 @@ from ckptscope.model.description import Description
 from ckptscope.model.nemo_voice import Voice
 from ckptscope.model.quantization.records import SchemeUse
 from ckptscope.model.training.summary import Training
-from ckptscope.views.text.common import dotted, percent
+from ckptscope.views.text.cells import dotted, percent
 from ckptscope.views.text.screen import Fact, Facts, Screen, Styled, bold, dim
 
 if TYPE_CHECKING:

@@ -8,7 +8,8 @@ from ckptscope.core.manifest import Manifest
 from ckptscope.core.tensors import Role, Tensor
 from ckptscope.model.collapsing import ranges_text
 from ckptscope.model.groups import Group
-from ckptscope.views.text import common
+from ckptscope.views.text import cells
+from ckptscope.views.text.findings import print_findings
 from ckptscope.views.text.screen import Screen, Span, bold, dim
 from ckptscope.views.text.table import Column, Row, number, print_table
 
@@ -40,7 +41,7 @@ def print_listing(screen: Screen, listing: Listing, show_plumbing: bool) -> None
             screen.line()
         if not listed.manifest.unreadable:
             _print_checkpoint(screen, listed, show_plumbing)
-        common.print_findings(screen, listed.manifest.findings)
+        print_findings(screen, listed.manifest.findings)
     if len(listing.checkpoints) > 1:
         screen.line()
         screen.text(bold(_grand_total(listing)))
@@ -59,15 +60,15 @@ def _grand_total(listing: Listing) -> str:
 
 def _print_checkpoint(screen: Screen, listed: Listed, show_plumbing: bool) -> None:
     manifest = listed.manifest
-    common.print_heading(screen, manifest)
+    cells.print_heading(screen, manifest)
     if listed.groups is None:
         print_table(screen, _TENSOR_COLUMNS, _rows_by_tensor(listed, show_plumbing))
     else:
         print_table(screen, _GROUP_COLUMNS, _rows_by_group(listed, listed.groups))
     plumbing_hidden = listed.groups is None and not show_plumbing
-    common.print_graph_legend(screen, manifest.tensors, plumbing_hidden)
+    cells.print_graph_legend(screen, manifest.tensors, plumbing_hidden)
 
-    total = common.totals_text(manifest)
+    total = cells.totals_text(manifest)
     if manifest.totals.adjustments:
         total += f" ({manifest.totals.elements:,} elements)"
     total += f" · {size_text(manifest.totals.bytes)}"
@@ -78,14 +79,14 @@ def _print_checkpoint(screen: Screen, listed: Listed, show_plumbing: bool) -> No
 
 def _rows_by_tensor(listed: Listed, show_plumbing: bool) -> Iterator[Row]:
     manifest = listed.manifest
-    for tensor in common.listed_tensors(manifest, show_plumbing):
+    for tensor in cells.listed_tensors(manifest, show_plumbing):
         yield (
-            common.tensor_name(tensor),
+            cells.tensor_name(tensor),
             tensor.dtype,
             shape_text(tensor.shape),
             f"{tensor.elements:,}",
             size_text(tensor.bytes),
-            common.remark(tensor, manifest),
+            cells.remark(tensor, manifest),
         )
         if listed.with_ops:
             yield from _op_rows([tensor])
@@ -100,12 +101,12 @@ def _rows_by_group(listed: Listed, groups: Sequence[Group]) -> Iterator[Row]:
 
 def _group_rows(group: Group, manifest: Manifest) -> Iterator[Row]:
     """Yield a group's row, and one for each dtype and shape in it if it has several."""
-    count = common.times(len(group.members))
+    count = cells.times(len(group.members))
     elements = count_text(group.elements)
     if group.members[0].role is Role.PLUMBING:
         yield dim(group.label), count, "", "", elements, ""
         return
-    name = common.shared_name(group.label, group.members)
+    name = cells.shared_name(group.label, group.members)
     remark = _group_remark(group, manifest)
     variants = group.variants
     if len(variants) == 1:
@@ -128,7 +129,7 @@ def _group_remark(group: Group, manifest: Manifest) -> Span:
         return dim(f"of {group.combinations:,}")
     if manifest.ok and not manifest.recounts:  # the usual case, which needs no look at each member
         return ""
-    remarks = {common.remark(tensor, manifest) for tensor in group.members}
+    remarks = {cells.remark(tensor, manifest) for tensor in group.members}
     if len(remarks) == 1:
         return remarks.pop()
     return ""
@@ -141,7 +142,7 @@ def _op_rows(tensors: Sequence[Tensor]) -> Iterator[Row]:
         for use in tensor.uses:
             distinct_uses[use.op, use.input, use.attributes] = use
     for use in distinct_uses.values():
-        phrases = [f"{use.op} input {use.input}", " ".join(common.attribute_words(use.attributes))]
+        phrases = [f"{use.op} input {use.input}", " ".join(cells.attribute_words(use.attributes))]
         if len(tensors) == 1:
             phrases.append(use.node)
-        yield [dim(f"    {common.dotted(phrases)}")]
+        yield [dim(f"    {cells.dotted(phrases)}")]

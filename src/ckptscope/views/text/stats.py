@@ -1,7 +1,8 @@
 """Prints the result of `stats`: a table of each tensor's range, spread, zeros, NaN and Inf."""
 
 from ckptscope.commands.stats import Figures, Statistics
-from ckptscope.views.text import common
+from ckptscope.views.text import cells
+from ckptscope.views.text.findings import print_findings
 from ckptscope.views.text.screen import Screen, Span, Styled, dim
 from ckptscope.views.text.table import Column, Row, number, print_table
 
@@ -26,27 +27,27 @@ def print_statistics(screen: Screen, statistics: Statistics, show_plumbing: bool
     """
     manifest = statistics.manifest
     if not manifest.unreadable:
-        common.print_heading(screen, manifest)
+        cells.print_heading(screen, manifest)
         entries = _named_figures(statistics, show_plumbing)
         if any(figures.histogram for _, figures in entries):
             print_table(screen, _HISTOGRAM_COLUMNS, (_histogram_row(*entry) for entry in entries))
         else:
             print_table(screen, _COLUMNS, (_row(*entry) for entry in entries))
         plumbing_hidden = statistics.groups is None and not show_plumbing
-        common.print_graph_legend(screen, manifest.tensors, plumbing_hidden)
+        cells.print_graph_legend(screen, manifest.tensors, plumbing_hidden)
         screen.text(_totals(statistics))
-    common.print_findings(screen, manifest.findings)
+    print_findings(screen, manifest.findings)
 
 
 def _named_figures(statistics: Statistics, show_plumbing: bool) -> list[tuple[Span, Figures]]:
     if statistics.groups is not None:
         return [
-            (common.shared_name(group.label, group.members), figures)
+            (cells.shared_name(group.label, group.members), figures)
             for group, figures in statistics.groups
         ]
     return [
-        (common.tensor_name(tensor), statistics.tensors[tensor.name])
-        for tensor in common.listed_tensors(statistics.manifest, show_plumbing)
+        (cells.tensor_name(tensor), statistics.tensors[tensor.name])
+        for tensor in cells.listed_tensors(statistics.manifest, show_plumbing)
     ]
 
 
@@ -57,8 +58,8 @@ def _row(name: Span, figures: Figures) -> Row:
         return [name, dim("not read"), *blanks]
     return [
         name,
-        *map(common.figure, (stats.min, stats.max, stats.mean, stats.std)),
-        common.percent(stats.share_of_zeros),
+        *map(cells.figure, (stats.min, stats.max, stats.mean, stats.std)),
+        cells.percent(stats.share_of_zeros),
         _fault_count(stats.nan),
         _fault_count(stats.inf),
     ]
@@ -67,8 +68,8 @@ def _row(name: Span, figures: Figures) -> Row:
 def _histogram_row(name: Span, figures: Figures) -> Row:
     """Return a row that has its histogram between its least and its greatest value."""
     _, least, greatest, *rest = _row(name, figures)
-    heights = common.bar_heights(figures.histogram or [], tallest=8)
-    bars = "".join(common.RISING_BLOCKS[height] for height in heights)
+    heights = cells.bar_heights(figures.histogram or [], tallest=8)
+    bars = "".join(cells.RISING_BLOCKS[height] for height in heights)
     return [name, least, Styled(bars, "blue"), greatest, *rest]
 
 

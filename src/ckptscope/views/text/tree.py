@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ckptscope.commands.tree import Tree
 from ckptscope.core.formatting import count_text, shape_text
 from ckptscope.model.hierarchy import Node
-from ckptscope.views.text import common
+from ckptscope.views.text import cells
 from ckptscope.views.text.screen import Screen, Span, bold, dim
 
 
@@ -29,7 +29,7 @@ def print_tree(screen: Screen, tree: Tree, style: TreeStyle) -> None:
         if style.number and is_leaf:
             spans.append(dim(f"{next(numbers)} "))
         screen.line(*spans, *_label(node, tree, style))
-    common.print_graph_legend(screen, tree.manifest.tensors, plumbing_hidden=tree.plumbing > 0)
+    cells.print_graph_legend(screen, tree.manifest.tensors, plumbing_hidden=tree.plumbing > 0)
 
 
 def _walk(
@@ -57,14 +57,14 @@ def _label(node: Node, tree: Tree, style: TreeStyle) -> Iterator[Span]:
     if is_branch:
         yield bold(name)
     else:
-        yield common.shared_name(name, tensors)
+        yield cells.shared_name(name, tensors)
     if node.repeat > 1:
         yield f" ×{node.repeat:,}"
     if tensor and style.shape:
         yield f"  {shape_text(tensor.shape)}"
     if is_branch:
         yield dim(f"  {_size(node)}")
-    elif tensor and (remark := common.remark(tensor, tree.manifest)):
+    elif tensor and (remark := cells.remark(tensor, tree.manifest)):
         yield "  "
         yield remark
 

@@ -3,7 +3,7 @@
 from ckptscope.commands.verify_run.command import Run
 from ckptscope.core.findings import Severity
 from ckptscope.core.formatting import plural
-from ckptscope.views.text.common import print_message
+from ckptscope.views.text.findings import print_message
 from ckptscope.views.text.screen import Facts, Screen, Styled
 
 _KEYS_NOT_PRINTED = ("schema", "status", "artifacts", "audio_chunks", "warnings")
