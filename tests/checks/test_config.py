@@ -174,6 +174,19 @@ def test_queries_that_hold_a_gate_are_twice_as_long(tmp_path):
     assert ", heads" in " ".join(checked(folder).checked)
 
 
+def test_queries_may_be_wider_than_the_model(tmp_path):
+    assert not faults(saved(llama(head_dim=24), tmp_path))
+
+
+def test_the_right_number_of_layers_with_a_gap(folder):
+    def renumber(tensors):
+        for name in [name for name in tensors if "layers.2." in name]:
+            tensors[name.replace("layers.2.", "layers.3.")] = tensors.pop(name)
+
+    edit_tensors(folder / "model.safetensors", renumber)
+    assert faults(folder) == mismatches("layer-count")
+
+
 def test_latent_attention_has_its_heads_skipped(folder):
     edit_json(folder / "config.json", num_attention_heads=8, kv_lora_rank=4)
     assert not faults(folder)

@@ -33,6 +33,12 @@ def test_two_sets_of_weights(tmp_path, seed, expected):
     assert faults(tmp_path) == expected
 
 
+def test_two_sets_of_weights_of_which_one_lacks_a_layer(tmp_path):
+    safetensors_file(tmp_path / "model.safetensors", weights(layers=2))
+    torch_file(tmp_path / "pytorch_model.bin", weights(layers=1))
+    assert faults(tmp_path) == {("one-set-of-weights", "conflicting-weights")}
+
+
 def test_an_empty_weights_file(tmp_path):
     assert faults(safetensors_file(tmp_path / "model.safetensors", {})) == {
         ("weights-present", "no-tensors")

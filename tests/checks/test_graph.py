@@ -1,8 +1,9 @@
 """Each rule on an ONNX graph, by its id."""
 
+import numpy as np
 import onnx
 import pytest
-from builders import write
+from builders import onnx_file, write
 from invariants import faults, rules
 
 import ckptscope
@@ -68,3 +69,18 @@ def test_a_graph_that_is_cut_off_is_not_checked(tmp_path):
     write(path, path.read_bytes()[:-12])
     assert ("graph-parses", "not-checked") in rules(checked(path).manifest)
     assert not claims_the_graph(path)
+
+
+def test_bytes_after_a_graph_are_not_called_malformed(tmp_path):
+    path = graph_file(tmp_path)
+    write(path, path.read_bytes() + bytes(16))
+    assert faults(path) == {("file-structure", "trailing-bytes")}
+    assert ("graph-parses", "not-checked") in rules(checked(path).manifest)
+
+
+def test_a_hole_in_a_graphs_integer_weights(tmp_path):
+    codes = np.ones((1000, 1000), np.int8)
+    codes.flat[300_500:500_500] = 0
+    product = onnx.helper.make_node("MatMulInteger", ["x", "w"], ["y"])
+    path = onnx_file(tmp_path / "a.onnx", {"w": codes}, [product])
+    assert ("no-holes", "all-zero") in faults(path)

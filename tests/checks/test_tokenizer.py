@@ -105,3 +105,14 @@ def test_a_file_that_no_loader_takes_is_not_held_against_the_config(folder):
 def test_a_damaged_file_that_no_other_rule_reads(folder):
     write(folder / "preprocessor_config.json", LFS_POINTER)
     assert faults(folder) == {("file-format", "lfs-pointer")}
+
+
+def test_a_placeholder_for_images_needs_no_row(folder):
+    edit_json(with_tokenizer(folder, added=["<image>"]) / "config.json", image_token_id=96)
+    assert not faults(folder)
+
+
+def test_a_model_that_predicts_masks_needs_a_row_for_the_mask(folder):
+    with_tokenizer(folder, added=["<mask>"])
+    edit_json(folder / "config.json", architectures=["LlamaForMaskedLM"])
+    assert faults(folder) == {("token-ids", "tokenizer-mismatch")}

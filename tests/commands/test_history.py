@@ -211,6 +211,12 @@ def test_a_best_copy_with_no_step_is_found_by_its_values(tmp_path):
     assert [len(row.copies) for row in ckptscope.history(tmp_path).checkpoints] == [0, 1, 0]
 
 
+def test_a_copy_with_a_fault_gets_a_row_of_its_own(tmp_path):
+    last = shutil.copy(plain_run(tmp_path, [5, 10]) / "save_1.pt", tmp_path / "last.pt")
+    edit_save(last, lambda state: state["optimizer"]["state"][2]["momentum_buffer"].div_(0))
+    assert faults_by_row(ckptscope.history(tmp_path)) == {2: [("finite-values", "non-finite")]}
+
+
 def test_a_long_run_is_abridged_around_the_trouble(tmp_path, run):
     edit_save(
         plain_run(tmp_path, list(range(1, 61))) / "save_36.pt",
