@@ -118,6 +118,17 @@ def test_a_zero_point_that_two_weights_share(tmp_path):
     assert {pair.a for pair in pairs if pair.rel_l2 < 0.01} == state.keys()
 
 
+def test_a_qgemm_has_a_scale_for_each_output(tmp_path):
+    state, path = exported(tmp_path)
+    samples = iter([{onnx.load(path).graph.input[0].name: np.ones((1, 5, 32), np.float32)}])
+    reader = types.SimpleNamespace(get_next=lambda: next(samples, None))
+    quantize_static(path, tmp_path / "q.onnx", reader, QuantFormat.QOperator, per_channel=True)
+    assert "QGemm" in [node.op_type for node in onnx.load(tmp_path / "q.onnx").graph.node]
+    with ckptscope.open(tmp_path / "q.onnx") as checkpoint:
+        head = checkpoint.read("head.weight", dequantize=True)
+    np.testing.assert_allclose(head, state["head.weight"], atol=0.01)
+
+
 def product_graph(path, inputs=40, outputs=24):
     matrix = np.random.default_rng(0).normal(size=(inputs, outputs)).astype(np.float32)
     ports = [

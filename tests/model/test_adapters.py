@@ -412,6 +412,18 @@ def test_diffusers_and_kohya(tmp_path):
     )
 
 
+def test_a_bare_component_is_the_one_whose_shapes_fit(tmp_path, out):
+    matrices = {"fc1.weight": torch.zeros(8, 4), "fc2.weight": torch.zeros(8, 4)}
+    base = safetensors_file(tmp_path / "base.safetensors", matrices)
+    halves = {}
+    for module, outputs in (("lora_te2_fc1", 16), ("lora_te2_fc2", 16), ("lora_te1_fc1", 8)):
+        halves[f"{module}.lora_down.weight"] = torch.ones(1, 4)
+        halves[f"{module}.lora_up.weight"] = torch.ones(outputs, 1)
+        halves[f"{module}.alpha"] = torch.tensor(1.0)
+    ckptscope.convert(base, out, adapter=safetensors_file(tmp_path / "lora.safetensors", halves))
+    assert load_file(out)["fc1.weight"].equal(torch.ones(8, 4))
+
+
 def test_a_model_with_a_prompt_of_its_own_is_no_adapter():
     assert (
         ckptscope.inspect(weights() | {"prompt_embeddings": torch.ones(2, 4)})

@@ -316,6 +316,7 @@ def shortened(name, length):
 
 DAMAGE = [
     ("gptq-reordered", without("g_idx"), "g_idx"),
+    ("int8-channels", without("weight_zero_point"), "weight_zero_point"),
     ("fp8-channels", shortened("weight_scale", 16), "32 × 1"),
     ("fp8-channels", shortened("weight_scale", 1), "32 × 1"),
     ("compressed-int8-packed", shortened("weight_scale", 16), "32 × 1"),
@@ -403,6 +404,15 @@ def test_the_last_of_the_indexed_groups_may_be_smaller(tmp_path):
     scales, indexes = torch.tensor([[1.0, 2, 3]] * 2), torch.tensor([1, 2, 0, 1, 0], dtype=I32)
     tensors = {"weight": ones(2, 5, dtype=I8), "weight_scale": scales, "weight_g_idx": indexes}
     np.testing.assert_array_equal(decoded(layer(tmp_path, tensors)), [[2, 3, 1, 2, 1]] * 2)
+
+
+def test_a_three_bit_zero_point_of_zero_wraps_around_in_the_first_format(tmp_path):
+    tensors, stated = parts_of("gptq-3"), stated_in("gptq-3")
+    tensors["qzeros"].fill_(-1)
+    first = layer(tmp_path / "a", tensors, stated)
+    tensors["qzeros"].fill_(0)
+    second = layer(tmp_path / "b", tensors, stated | {"checkpoint_format": "gptq_v2"})
+    np.testing.assert_array_equal(decoded(first), decoded(second))
 
 
 def test_static_groups_need_no_indexes(tmp_path):

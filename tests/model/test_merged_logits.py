@@ -1,7 +1,6 @@
 """A merged model gives the logits of the model that was trained, which is the unmerged one."""
 
 import json
-import re
 import runpy
 
 import peft
@@ -168,11 +167,13 @@ def test_a_tie_that_peft_kept_fits_a_model_that_we_could_not_untie(tmp_path):
     assert not [text for text in result.not_checked if "fits the base" in text]
 
 
-@pytest.mark.parametrize("case", ["both", "saved-whole"])
-def test_one_value_that_differs_in_the_head_unties_it(tmp_path, case):
+@pytest.mark.parametrize(
+    ("case", "name"),
+    [("both", "lora_A.weight"), ("both", "lora_B.weight"), ("saved-whole", "weight")],
+)
+def test_one_value_that_differs_in_the_head_unties_it(tmp_path, case, name):
     def change_the_head(tensors):
-        name = next(name for name in tensors if re.search(r"lm_head\.(lora_B\.)?weight", name))
-        tensors[name][-1, -1] += 1
+        tensors[f"base_model.model.lm_head.{name}"][-1, -1] += 1
 
     build, options = KEPT_TIED[case]
     base = saved(model := build(), tmp_path / "base")
