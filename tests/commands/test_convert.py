@@ -315,6 +315,12 @@ def test_a_prefix_is_stripped_once_and_only_whole(tmp_path, out):
     assert set(load_file(out)) == {"model.w", "model_head.w", "x"}
 
 
+def test_a_prefix_that_is_a_whole_name_stays(tmp_path, out):
+    path = torch_file(tmp_path / "a.pt", {"ema_": torch.ones(1), "ema_w": torch.ones(1)})
+    ckptscope.convert(path, out, strip_prefix=["ema_"])
+    assert set(load_file(out)) == {"ema_", "w"}
+
+
 def test_weights_outside_the_usual_entry_are_mentioned(tmp_path, out, run):
     path = torch_file(tmp_path / "a.pt", {"model": weights(), "head": {"w": torch.ones(2)}})
     assert "--all adds head.w" in run("convert", path, "-o", out).err

@@ -284,3 +284,12 @@ def test_a_graph_among_other_components_keeps_its_recovered_names(pipe):
     export(model, torch.ones(1, 2, 8), pipe / "vae/model.onnx", dynamo=False)
     with ckptscope.open(pipe) as checkpoint:
         np.testing.assert_array_equal(checkpoint["vae.0.weight"], model[0].weight.detach())
+
+
+def test_convert_says_that_a_pipeline_in_one_file_wont_load(pipe, tmp_path):
+    assert ckptscope.convert(pipe, tmp_path / "out").warning_codes == ["file-not-written"]
+
+
+def test_convert_merges_an_adapter_into_one_component_only(pipe, out):
+    with pytest.raises(ckptscope.UsageError, match="one model as its base"):
+        ckptscope.convert(pipe, out, adapter=FIXTURES / "tuning/lora")

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import ckptscope
-from ckptscope.transforms.batch_norms import epsilons
+from ckptscope.transforms.batch_norms import epsilons, statistics
 
 IMAGES = torch.randn(4, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 EPSILONS = tomllib.loads(Path(epsilons.__file__).with_suffix(".toml").read_text())
@@ -288,6 +288,38 @@ def test_diff_holds_a_square_fusion_to_the_output_axis(layer_class, transpose):
     fused = with_fusion(model.state_dict(), model.conv1, model.bn1, transpose)
     is_right = transpose == (layer_class is nn.ConvTranspose2d)
     assert ckptscope.diff(model.state_dict(), fused).ok == is_right
+
+
+@pytest.mark.parametrize("forgotten", ["running_mean", "running_var"])
+def test_either_statistic_shows_the_output_axis(state_file, out, monkeypatch, forgotten):
+    monkeypatch.setattr(statistics, "_CHUNK_ELEMENTS", 1)  # a row at a time
+    model = with_square(nn.ConvTranspose2d)
+    with torch.no_grad():
+        model.conv1.weight *= torch.logspace(-0.5, 0.5, 64).reshape(1, 64, 1, 1)
+        model.conv1.weight[-1] = 0.01
+        model.conv1.bias.normal_(std=100)
+    model.bn1.reset_running_stats()
+    getattr(calibrated(model).bn1, forgotten).fill_(1)
+    conversion = fold(state_file(model), out, epsilon=1e-5)
+    assert "is a transposed convolution" in conversion.warnings[0]
+
+
+def test_a_name_leaves_doubt_where_the_statistics_show_nothing(state_file, out):
+    model = nn.ModuleDict({"deconv": nn.Conv2d(4, 4, 3), "deconv_bn": nn.BatchNorm2d(4)})
+    assert "may be a transposed convolution" in fold(state_file(model), out).warnings[0]
+
+
+def test_a_norm_with_two_namesakes_is_kept(state_file, out):
+    layers = {"conv1": nn.Conv2d(3, 4, 1), "fc1": nn.Linear(3, 4), "bn1": nn.BatchNorm2d(4)}
+    assert "not certain" in fold(state_file(nn.ModuleDict(layers)), out).warnings[0]
+
+
+def test_a_layer_that_fits_is_not_doubted_for_one_that_fits_better(state_file, out):
+    model = with_square(nn.Conv2d)
+    model.twin = copy.deepcopy(model.conv1)
+    with torch.no_grad():
+        model.twin.bias.copy_(model.bn1.running_mean - model.twin.weight.sum((1, 2, 3)))
+    assert fold(state_file(model), out, epsilon=1e-5).warnings == []
 
 
 def test_an_even_kernel_leaves_doubt_where_the_statistics_show_nothing(state_file, out):

@@ -27,11 +27,12 @@ def test_weight_norms(tmp_path, out, wrap, dim):
     torch.testing.assert_close(load_file(out), dict(model.state_dict()))
     assert ckptscope.diff(source, model.state_dict()).verdict == "equivalent"
     assert ckptscope.diff(model.half().state_dict(), source).verdict == "equivalent"
-    assert (
-        ckptscope.diff(
-            source,
-            {name: value.float() * 1.001 for name, value in model.state_dict().items()},
-            include=["*weight"],
-        ).verdict
-        == "different"
-    )
+    larger = {name: value.float() * 1.001 for name, value in model.state_dict().items()}
+    assert ckptscope.diff(source, larger, include=["*weight"]).verdict == "different"
+
+
+def test_a_weight_that_is_stored_beside_its_norm_is_not_replaced(tmp_path, out):
+    state = {"weight": torch.ones(2, 3), "weight_g": torch.ones(2, 1), "weight_v": torch.ones(2, 3)}
+    conversion = ckptscope.convert(torch_file(tmp_path / "a.pt", state), out, fold=["weight-norm"])
+    assert conversion.warning_codes == ["unmatched"]
+    torch.testing.assert_close(load_file(out), state)
