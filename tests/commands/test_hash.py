@@ -50,3 +50,8 @@ def test_sha256sum_accepts_a_list_that_was_written_into_the_folder(folder):
     )
     assert checked.stdout.count(b": OK") == 5
     assert list(statuses(folder, folder / "sums.txt").values()) == ["ok"] * 5
+
+
+def test_a_folders_own_list_is_left_out(folder):
+    write(folder / "SHA256SUMS", f"{A}  a.bin\n")
+    assert [file.path for file in ckptscope.hash(folder).files] == list(FILES)

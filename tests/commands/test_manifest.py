@@ -4,6 +4,8 @@ import io
 import torch
 from builders import torch_file
 
+import ckptscope
+
 
 def test_a_group_shows_every_shape_and_dtype_that_it_holds(tmp_path, run):
     state = {"b.0.w": torch.ones(2, 3), "b.1.w": torch.ones(2, 3), "b.3.w": torch.ones(5).half()}
@@ -41,3 +43,15 @@ def test_csv_has_no_formulas(tmp_path, run):
         ("a,b", "[2, 3]"),
     ]
     assert "'=1+1" in run("manifest", path, "--csv", "--collapse").out
+
+
+def test_the_largest_group_comes_first(tmp_path):
+    state = {"small": torch.ones(3), "l.0.w": torch.ones(2), "l.1.w": torch.ones(2)}
+    path = torch_file(tmp_path / "a.pt", state)
+    (listed,) = ckptscope.manifest(path, collapse=True, sort="size").checkpoints
+    assert [group.pattern for group in listed.groups] == ["l.{i}.w", "small"]
+
+
+def test_an_expected_name_may_lie_in_a_subfolder(tmp_path):
+    torch_file(tmp_path / "sub/a.pt", {"w": torch.ones(2)})
+    assert ckptscope.manifest(tmp_path, expect=["a.pt"]).ok

@@ -1,5 +1,7 @@
 from builders import FIXTURES, gguf_file
 
+import ckptscope
+
 
 def test_meta(tmp_path, run):
     path = FIXTURES / "finetuned.ckpt"
@@ -16,3 +18,14 @@ def test_meta(tmp_path, run):
     )
     assert run("meta", path, "tokenizer.chat_template").out == template
     assert run("meta", path, "--json").json["metadata"]["nan"] == "NaN"
+
+
+def test_hyper_parameters_come_first():
+    first_key, _ = ckptscope.meta(FIXTURES / "finetuned.ckpt").entries[0]
+    assert first_key.startswith("hyper_parameters.")
+
+
+def test_a_long_array_below_the_key_comes_whole():
+    tokens = ckptscope.meta(FIXTURES / "llm.gguf", "tokenizer.ggml.tokens").value
+    assert len(tokens) > 32
+    assert ckptscope.meta(FIXTURES / "llm.gguf", "tokenizer.ggml").value["tokens"] == tokens

@@ -39,3 +39,13 @@ def test_show_abridges_as_numpy_does(tmp_path, run):
         ["w", "--slice", "0,0,0,0"],
     ):
         assert run("show", path, *mistake).code == 2
+
+
+def test_an_axis_is_abridged_from_seven_items_on(tmp_path):
+    path = safetensors_file(tmp_path / "a.safetensors", {"w": torch.ones(7, 6, 100)})
+    assert ckptscope.show(path, "w").values.shape == (6, 6, 6)
+
+
+def test_a_slice_is_shown_whole_where_the_tensor_is_not(tmp_path):
+    path = safetensors_file(tmp_path / "a.safetensors", {"w": torch.ones(2000)})
+    assert ckptscope.show(path, "w", slice=":").values.shape == (2000,)

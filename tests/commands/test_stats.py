@@ -80,3 +80,15 @@ def test_the_number_of_threads_changes_nothing(tmp_path):
     path = torch_file(tmp_path / "a.pt", {"w": HARD["ordinary"]})
     one, many = (ckptscope.stats(path, session=ckptscope.Session(jobs=n)).tensors for n in (1, 5))
     assert one == many
+
+
+def test_a_group_with_an_unread_member_has_no_stats(tmp_path):
+    path = safetensors_file(tmp_path / "a.safetensors", {f"l.{n}.w": torch.ones(4) for n in (0, 1)})
+    path.write_bytes(path.read_bytes()[:-4])
+    ((_, figures),) = ckptscope.stats(path, collapse=True).groups
+    assert figures.stats is None
+
+
+def test_a_tied_tensor_has_the_stats_of_its_first_name():
+    tied = torch.arange(4.0)
+    assert ckptscope.stats({"a": tied, "b": tied}).tensors["b"].stats.max == 3

@@ -8,6 +8,8 @@ import pytest
 from builders import LFS_POINTER, write
 
 import ckptscope
+from ckptscope.commands.references import Hashes
+from ckptscope.userfiles.checksum_lists import Expected
 
 FILES = {"a.bin": b"alpha" * 100, "sub dir/b é.txt": b"beta"}
 
@@ -106,3 +108,30 @@ def test_a_list_with_a_name_that_is_not_utf_8(folder):
     ).stdout
     write(folder / "SHA256SUMS", listed)
     assert set(statuses(folder).values()) == {"ok"}
+
+
+def test_the_right_hash_with_another_size_is_a_mismatch(tmp_path, folder):
+    record = ckptscope.hash(folder).to_json()
+    record["files"][0]["bytes"] += 1
+    against = write(tmp_path / "record.json", json.dumps(record))
+    assert statuses(folder, against)["a.bin"] == "mismatch"
+
+
+@pytest.mark.parametrize(
+    ("downloaded", "left", "status"),
+    [
+        (["m-00001-of-00002.gguf"], ["m-00002-of-00002.gguf"], "missing"),
+        (["m-00001-of-00001.gguf"], ["other-00001-of-00001.gguf"], "not-downloaded"),
+        (["m.onnx"], ["m.onnx_data", "m.safetensors"], "missing"),
+        (["m.onnx"], ["m.safetensors"], "not-downloaded"),
+        ([], ["weights.unknown"], "missing"),
+        (["README.md"], ["weights.unknown"], "not-downloaded"),
+    ],
+)
+def test_what_was_left_on_the_hub(tmp_path, monkeypatch, downloaded, left, status):
+    for name in downloaded:
+        write(tmp_path / name, FILES["a.bin"])
+    files = [Expected(name, A) for name in (*downloaded, *left)]
+    hashes = Hashes("hf://org/name", files, revision=None, is_from_hub=True)
+    monkeypatch.setattr("ckptscope.commands.verify.find_hashes", lambda *arguments: hashes)
+    assert statuses(tmp_path)[left[-1]] == status

@@ -229,3 +229,22 @@ def test_a_users_preset_and_an_output_that_is_an_input(run):
     assert "more than 5" in run(*ARGUMENTS, "--preset", preset).out
     assert run(*ARGUMENTS, "--merged-wav", "in.wav").code == 2
     assert Path("in.wav").read_bytes() == b"audio"
+
+
+def test_a_profile_stands_in_for_the_logs_exit_status(run):
+    edit("log", b"Exit status: 0", b"")
+    write(Path("profile.json"), '{"exit_code": 0}')
+    assert run(*ARGUMENTS, "--process-profile", "profile.json").code == 0
+
+
+def test_tags_of_odd_sizes_after_the_samples_are_no_audio(run):
+    tag = b"LIST" + (3).to_bytes(4, "little") + b"abc\0"
+    write(AUDIO / "wav_0.wav", (AUDIO / "wav_0.wav").read_bytes() + tag + tag)
+    assert run(*ARGUMENTS).code == 0
+
+
+def test_two_files_that_could_be_the_model_are_a_failure(run):
+    model = Path(f"model/{MODELS[0]}.gguf")
+    shutil.copy(model, "model/MiniCPM-o-4_5-Q8_0.gguf")
+    model.rename("model/MiniCPM-o-4_5-F16.gguf")
+    assert "several could stand for it" in run(*ARGUMENTS).out
