@@ -95,7 +95,8 @@ def message(manifest, code):
 
 
 def assert_same_bits(actual, expected):
-    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    assert actual.dtype == expected.dtype
+    assert actual.shape == expected.shape
     as_bytes = [
         t.detach().resolve_conj().resolve_neg().flatten().contiguous() for t in (actual, expected)
     ]
