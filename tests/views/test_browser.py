@@ -114,6 +114,17 @@ def test_values_statistics_and_heat_map(tmp_path, monkeypatch, no_colour):
     )
 
 
+def test_the_values_scroll_to_keep_the_cursor_in_view(tmp_path):
+    async def script(app, press, pilot):
+        await press()
+        await press("enter")
+        await press("G")
+        assert re.search(r"^ *99 .* 9999\b", screen_text(app), re.MULTILINE)
+
+    values = torch.arange(10_000).reshape(100, 100)
+    browse(safetensors_file(tmp_path / "m.safetensors", {"w": values}), script)
+
+
 def test_a_ggufs_values_are_dequantized():
     async def script(app, press, pilot):
         await press("slash", *"blk.0.ffn_up")
