@@ -10,7 +10,7 @@ from ckptscope.commands.manifest import Listing
 from ckptscope.core.documents import Json, tensor_json
 from ckptscope.core.dtypes import FLOAT32
 from ckptscope.core.manifest import Manifest
-from ckptscope.core.tensors import Encoding, Storage, Tensor
+from ckptscope.core.tensors import Encoding, Tensor
 
 _ROWS_AT_ONCE = 1000
 _HOLE = "\0"  # no dtype's name, and no path
@@ -45,14 +45,23 @@ def _with_open_list(fields: Json, key: str) -> str:
 def _rows(manifest: Manifest) -> Iterator[str]:
     """Yield each tensor's JSON.
 
-    Ordinary tensors of one dtype, shape and file differ only in their name and place, so they
-    share a template.
+    An ordinary tensor is a plain weight of a known dtype, stored raw and whole. Those of one dtype,
+    shape and file differ only in their name and place, so they share a template.
     """
     templates: dict[object, list[str]] = {}
     recounts = manifest.recounts
     for tensor in manifest.tensors:
         storage = tensor.storage
-        if storage is None or tensor.name in recounts or not _is_ordinary(tensor, storage):
+        is_ordinary = (
+            storage is not None
+            and not storage.missing
+            and storage.encoding is Encoding.RAW
+            and storage.address.embedded is None
+            and tensor.dtype.block_bytes
+            and tensor.name not in recounts
+            and _optional_fields(tensor) == _DEFAULTS
+        )
+        if storage is None or not is_ordinary:
             yield dumps(tensor_json(tensor, manifest))
             continue
         file, member, _ = storage.address
@@ -64,15 +73,6 @@ def _rows(manifest: Manifest) -> Iterator[str]:
         name = quoted(tensor.name)
         member_json = "null" if member is None else quoted(member)
         yield f"{start}{name}{after_name}{member_json}{after_member}{storage.offset}{end}"
-
-
-def _is_ordinary(tensor: Tensor, storage: Storage) -> bool:
-    """Return whether a tensor is a plain weight of a known dtype, stored raw and whole."""
-    if storage.missing or storage.encoding is not Encoding.RAW:
-        return False
-    if storage.address.embedded is not None or not tensor.dtype.block_bytes:
-        return False
-    return _optional_fields(tensor) == _DEFAULTS
 
 
 def _template(tensor: Tensor, manifest: Manifest) -> list[str]:
