@@ -247,7 +247,10 @@ class Checkpoint:
     @cached_property
     def _as_stored(self) -> "dict[str, Weight]":
         """Each tensor under its name in the manifest, and under its whole path."""
-        return self._by_name((*self.manifest.tensors, *self.contents.tensors))
+        selected = self.manifest.tensors
+        names = {tensor.name for tensor in selected}
+        others = [tensor for tensor in self.contents.tensors if tensor.name not in names]
+        return self._by_name([*selected, *others])
 
     @cached_property
     def _as_floats(self) -> "dict[str, Weight]":
