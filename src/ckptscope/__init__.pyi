@@ -25,7 +25,7 @@ from .loading.checkpoint import Checkpoint as Checkpoint
 from .loading.opening import open as open
 from .loading.opening import read_manifest as read_manifest
 from .sources.session import Session as Session
-
-__version__: str
 from .views.browser.launch import browse as browse
 from .views.html.report import report as report
+
+__version__: str

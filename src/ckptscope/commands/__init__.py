@@ -1,1 +1,1 @@
-"""Each command's work, as a function that returns a detached result."""
+"""Does each command's work, as a function whose result holds no open file."""
