@@ -3,7 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from builders import torch_file, weights, write
+from builders import members_of, torch_file, weights, write, zip_bytes
 from invariants import assert_holds, message, read
 
 import ckptscope
@@ -51,3 +51,10 @@ def test_folders_pass_over_them(tmp_path):
     assert [Path(item.manifest.path).name for item in ckptscope.manifest(tmp_path).checkpoints] == [
         "model.pt"
     ]
+
+
+def test_a_member_too_short_for_its_shape_is_malformed(tmp_path):
+    np.savez(tmp_path / "a.npz", w=np.ones(4))
+    member = members_of((tmp_path / "a.npz").read_bytes())["w.npy"]
+    path = write(tmp_path / "b.npz", zip_bytes({"w.npy": member[:-8]}))
+    assert "its shape disagrees" in message(read(path), "malformed")

@@ -376,6 +376,10 @@ def test_a_pickle_that_would_write_a_file_writes_none(tmp_path, run, protocol):
         b"(S'true'\nios\npopen\n.",
         b"\x80\x02c__builtin__\neval\n0N.",
         b"\x80\x04\x8c\x05torch\x8c\x17serialization.os.system\x93.",
+        b"\x80\x04\x8c\x05torch\x8c\x17serialization.os.remove\x93.",  # through a module
+        b"\x80\x04\x8c\x07pathlib\x8c\x0bPath.unlink\x93.",  # through a method
+        b"\x80\x04\x8c\x0curllib.parse\x8c\x08sys.exit\x93.",  # out of a harmless module
+        pickle.dumps(Calls(getattr, Path("x"), Calls(str, "unlink"))),  # a computed attribute
         b"\x80\x02csocket\nsocket\n)R\xff",
         b"\x80\x02\x82\x01.",
         b"\x80\x02N.\x80\x02csubprocess\nrun\n.",
@@ -505,3 +509,25 @@ def test_pickled_ml_dtypes_arrays(tmp_path, protocol):
     }
     path = write(tmp_path / "a.pkl", pickle.dumps(arrays, protocol))
     assert_holds(path, {name: torch.arange(4).to(getattr(torch, name)) for name in arrays})
+
+
+def test_an_offset_that_pushes_a_view_past_its_storage_is_malformed(tmp_path):
+    storage = torch.ones(4).storage()
+    view = Calls(torch._utils._rebuild_tensor_v2, storage, 1, (4,), (1,), False, {})
+    manifest = read(torch_file(tmp_path / "a.pt", {"w": view}))
+    assert "reaches past its storage" in message(manifest, "malformed")
+
+
+def test_a_pickled_array_with_more_data_than_its_shape_is_malformed(tmp_path):
+    data = pickle.dumps({"w": np.ones(7)}, 4).replace(b"K\x07\x85", b"K\x06\x85")
+    manifest = read(write(tmp_path / "a.pkl", data))
+    assert "shape disagrees with its data" in message(manifest, "malformed")
+
+
+def test_a_bad_entry_in_a_distributed_checkpoints_safetensors_is_malformed(tmp_path):
+    form = dcp.filesystem.SerializationFormat.SAFETENSORS
+    writer = dcp.FileSystemWriter(tmp_path, serialization_format=form)
+    dcp.save({"w": torch.ones(7)}, storage_writer=writer)
+    path = tmp_path / "__0_0.distcp"
+    write(path, path.read_bytes().replace(b'"shape":[7]', b'"shape":[6]'))
+    assert "disagrees with the data's size" in message(read(tmp_path), "malformed")

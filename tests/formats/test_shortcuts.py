@@ -109,3 +109,11 @@ def test_twins_cannot_hide_an_import_by_shifting_the_memo(tmp_path):
     members["archive/data.pkl"] = data[:-1] + decoy + real + b"j" + slot + b"\x8c\x06system\x930."
     manifest = assert_pickle_readers_agree(write(tmp_path / "a.pt", zip_bytes(members)))
     assert "os.system" in message(manifest, "unsafe-pickle")
+
+
+def test_a_twin_whose_name_has_a_wrong_length_is_not_matched(tmp_path):
+    members = members_of(torch_bytes(like_tensors(["name", *"abcdefgh"])))
+    data = members["archive/data.pkl"]
+    members["archive/data.pkl"] = data.replace(b"X\x04\0\0\0name", b"X\x03\0\0\0name")
+    manifest = assert_pickle_readers_agree(write(tmp_path / "a.pt", zip_bytes(members)))
+    assert "makes no sense" in message(manifest, "malformed")
