@@ -366,6 +366,15 @@ BAD_INDEXES = {
 }
 
 
+def test_compressed_tensors_takes_unset_group_indexes_for_the_plain_order(tmp_path):
+    tensors, stated = parts_of("compressed-int4"), stated_in("compressed-int4")
+    in_order = decoded(layer(tmp_path / "without", tensors, stated))
+    tensors["weight_g_idx"] = torch.full((64,), -1, dtype=I32)  # as the library initializes them
+    folder = layer(tmp_path / "unset", tensors, stated)
+    assert faults(folder) == set()
+    torch.testing.assert_close(decoded(folder), in_order)
+
+
 @pytest.mark.parametrize("damage", BAD_INDEXES)
 class TestGroupIndexesThatNoQuantizerWrites:
     @pytest.fixture(params=["gptq", "gptq-without-config", "compressed-tensors"])

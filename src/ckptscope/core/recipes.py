@@ -108,6 +108,7 @@ class TakenColumns(NamedTuple):
     """For each of the group indexes in the second part, that column of the first."""
 
     group_size: int | None = None  # how many of the indexes name each group, where that is known
+    may_be_unset: bool = False  # whether indexes that are all −1 mean groups in their order
 
 
 @_compared_by_type

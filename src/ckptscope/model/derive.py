@@ -177,10 +177,10 @@ def mapped(tensor: Tensor, *functions: Function) -> Tensor:
     return tensor
 
 
-def columns_at(matrix: Tensor, indexes: Tensor, group_size: int | None) -> Tensor:
+def columns_at(matrix: Tensor, indexes: Tensor, recipe: recipes.TakenColumns) -> Tensor:
     """Return a matrix's columns at these group indexes. Reading it raises if they are damaged."""
     shape = (matrix.value_shape[0], indexes.elements)
-    return _derived(recipes.TakenColumns(group_size), value_dtype(matrix), shape, matrix, indexes)
+    return _derived(recipe, value_dtype(matrix), shape, matrix, indexes)
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:

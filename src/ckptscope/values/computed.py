@@ -57,8 +57,8 @@ def apply_recipe(
             return _Blockwise(getattr(np, operation), parts[0], parts[1], block, dtype)
         case recipes.Elementwise(function):
             return _elementwise(getattr(np, function), parts[0], dtype)
-        case recipes.TakenColumns(group_size):
-            return _TakenColumns(parts[0], parts[1], group_size)
+        case recipes.TakenColumns():
+            return _TakenColumns(parts[0], parts[1], recipe)
         case recipes.MatrixProduct():
             return _MatrixProduct(parts[0], parts[1], dtype)
         case recipes.Norms(axis):
@@ -203,17 +203,17 @@ class _ByRows(Values):
 class _TakenColumns(_ByRows):
     """For each group index, that column of a matrix."""
 
-    def __init__(self, matrix: Values, indexes: Values, group_size: int | None) -> None:
+    def __init__(self, matrix: Values, indexes: Values, recipe: recipes.TakenColumns) -> None:
         super().__init__(matrix.dtype, (matrix.shape[0], indexes.size), _STEP)
         self._matrix = cached_if_small(matrix)
-        self._indexes = Once(partial(_read_group_indexes, indexes, matrix.shape[1], group_size))
+        self._indexes = Once(partial(_read_group_indexes, indexes, matrix.shape[1], recipe))
 
     def _compute_rows(self, rows: range) -> Bits:
         columns = range(self._matrix.shape[1])
         return self._matrix.read_box((rows, columns)).take(self._indexes(), axis=1)
 
 
-def _read_group_indexes(indexes: Values, groups: int, group_size: int | None) -> Array:
+def _read_group_indexes(indexes: Values, groups: int, recipe: recipes.TakenColumns) -> Array:
     """Read the group of each of a quantized weight's inputs.
 
     Raises:
@@ -222,10 +222,12 @@ def _read_group_indexes(indexes: Values, groups: int, group_size: int | None) ->
     """
     remedy = "download it again, or quantize it again"
     numbers = _read_whole(indexes, np.intp).ravel()
+    if recipe.may_be_unset and recipe.group_size and np.all(numbers == -1):
+        numbers = np.arange(numbers.size) // recipe.group_size
     if numbers.min(initial=0) < 0 or numbers.max(initial=0) >= groups:
         raise UndecodableError(f"its group indexes lie outside its {groups:,} groups", remedy)
     sizes = np.bincount(numbers, minlength=groups)
-    full_size = group_size or sizes[0]
+    full_size = recipe.group_size or sizes[0]
     are_even = np.all(sizes[:-1] == full_size) and 0 < sizes[-1] <= full_size
     if not are_even:
         raise UndecodableError(f"its group indexes don't fill its {groups:,} groups evenly", remedy)

@@ -139,7 +139,7 @@ def _decode(
     scale = expect_shape(scale, derive.blocks_in(shape, block))
     zero_point = _zero_point(parts, settings, scale.shape, bits)
     if indexes := parts.get("weight_g_idx"):
-        return scaled_by_index(codes, scale, indexes, block[-1], zero_point)
+        return scaled_by_index(codes, scale, indexes, block[-1], zero_point, may_be_unset=True)
     return scaled(codes, scale, block, zero_point)
 
 

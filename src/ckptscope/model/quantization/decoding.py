@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from ckptscope.core.dtypes import DTYPES
 from ckptscope.core.errors import UndecodableError
 from ckptscope.core.formatting import shape_text
-from ckptscope.core.recipes import Operation
+from ckptscope.core.recipes import Operation, TakenColumns
 from ckptscope.core.shapes import Shape
 from ckptscope.core.tensors import Tensor
 from ckptscope.model import derive
@@ -74,14 +74,19 @@ def scaled_by_index(
     group_indexes: Tensor,
     group_size: int | None,
     zero_point: Tensor | float,
+    may_be_unset: bool = False,
 ) -> Tensor:
-    """Return (codes − zero point) × scale, for a matrix whose columns each name their group."""
+    """Return (codes − zero point) × scale, for a matrix whose columns each name their group.
+
+    With `may_be_unset`, indexes that are all −1 stand for no reordering, as in compressed-tensors.
+    """
     if len(codes.shape) != 2:
         raise refusal("group indexes for a stack of weights")
     group_indexes = expect_shape(group_indexes, codes.shape[1:])
+    recipe = TakenColumns(group_size, may_be_unset)
     if isinstance(zero_point, Tensor):
-        zero_point = derive.columns_at(zero_point, group_indexes, group_size)
-    return scaled(codes, derive.columns_at(scale, group_indexes, group_size), (1, 1), zero_point)
+        zero_point = derive.columns_at(zero_point, group_indexes, recipe)
+    return scaled(codes, derive.columns_at(scale, group_indexes, recipe), (1, 1), zero_point)
 
 
 def as_exponents(scales: Tensor) -> Tensor:

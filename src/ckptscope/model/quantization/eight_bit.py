@@ -129,7 +129,8 @@ def _decode(
         scale = derive.reshaped(scale, *blocks)  # it lists them row by row, along one axis
     indexes = parts.get("weight_g_idx")
     if indexes and block:
-        return scaled_by_index(codes, expect_shape(scale, blocks), indexes, block[-1], zero_point)
+        scale = expect_shape(scale, blocks)
+        return scaled_by_index(codes, scale, indexes, block[-1], zero_point, may_be_unset=True)
     return scaled(codes, scale, block, zero_point)
 
 
