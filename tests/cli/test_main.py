@@ -53,7 +53,8 @@ def test_a_closed_pipe_and_ctrl_c_end_quietly(tmp_path, ending, code):
             process.send_signal(signal.SIGINT)
             process.stdout.read()
         process.stdout.close()
-        assert (process.stderr.read(), process.wait()) == (b"", code)
+        assert process.stderr.read() == b""
+        assert process.wait() == code
 
 
 def in_terminal(arguments, columns, **settings):
@@ -88,10 +89,8 @@ def test_a_terminal_is_never_overrun_and_a_pipe_is_never_cut(tmp_path, run, colu
 @posix_only
 def test_colour_and_no_color():
     arguments = [FIXTURES / "llm.gguf"]
-    assert (
-        "\x1b[" in in_terminal(arguments, 80),
-        "\x1b" in in_terminal(arguments, 80, NO_COLOR="1"),
-    ) == (True, False)
+    assert "\x1b[" in in_terminal(arguments, 80)
+    assert "\x1b" not in in_terminal(arguments, 80, NO_COLOR="1")
 
 
 def test_an_ascii_locale():
@@ -124,7 +123,8 @@ def test_help_has_examples(run, command):
 def test_version_and_typos(run):
     assert run("--version").out == f"ckptscope {ckptscope.__version__}\n"
     outcome = run("manifset", "x")
-    assert (outcome.code, "'manifest'" in outcome.err) == (2, True)
+    assert outcome.code == 2
+    assert "'manifest'" in outcome.err
 
 
 def test_every_public_name_exists():
@@ -140,7 +140,8 @@ def test_a_useless_stderr_changes_no_answer(redirection):
         stdout=subprocess.PIPE,
         text=True,
     )
-    assert (done.returncode, "identical" in done.stdout) == (0, True)
+    assert done.returncode == 0
+    assert "identical" in done.stdout
 
 
 @posix_only
@@ -154,7 +155,8 @@ def test_a_hangup_removes_what_was_staged(tmp_path):
         [sys.executable, "-c", script, "convert", FIXTURES / "llm", "-o", tmp_path / "out"],
         capture_output=True,
     )
-    assert (done.returncode, list(tmp_path.iterdir())) == (130, [])
+    assert done.returncode == 130
+    assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.parametrize("command", COMMANDS)

@@ -81,11 +81,9 @@ def test_an_overflow_is_an_error_and_an_infinity_is_not(tmp_path, out, run):
         "--dtype",
         "fp16",
     )
-    assert (outcome.code, "overflow float16" in outcome.err, out.parent.exists()) == (
-        2,
-        True,
-        False,
-    )
+    assert outcome.code == 2
+    assert "overflow float16" in outcome.err
+    assert not out.parent.exists()
     ckptscope.convert(
         torch_file(tmp_path / "a.pt", {"w": torch.tensor([-np.inf, np.nan])}), out, dtype="bf16"
     )
@@ -148,7 +146,8 @@ def test_renaming(tmp_path, out, run):
     )
     outcome = run("convert", path, "-o", out, "--strip-prefix", "module.", "--map", names)
     assert set(load_file(out)) == {"h.0.bias", "h.0.bias.1", "h.0.weight", "h.1.bias", "h.1.weight"}
-    assert ("ghost" in outcome.err, "was taken" in outcome.err) == (True, True)
+    assert "ghost" in outcome.err
+    assert "was taken" in outcome.err
 
 
 @pytest.mark.parametrize(
@@ -167,7 +166,8 @@ def test_renaming(tmp_path, out, run):
 )
 def test_name_maps_as_people_save_them(tmp_path, name, data):
     renames = read_renames(write(tmp_path / name, data), ckptscope.Session())
-    assert (renames.apply("a.w"), renames.unused) == ("b.w", [])
+    assert renames.apply("a.w") == "b.w"
+    assert renames.unused == []
 
 
 @pytest.mark.parametrize(
@@ -264,7 +264,8 @@ def test_the_supertonic_preset(tmp_path, supertonic, run, monkeypatch):
         "source": "models/supertonic-3/onnx",
         "tensor_count": "8",
     }
-    assert ("onnx::MatMul_1:" in outcome.err, "in_a_node" in outcome.err) == (True, True)
+    assert "onnx::MatMul_1:" in outcome.err
+    assert "in_a_node" in outcome.err
 
 
 @pytest.mark.parametrize(
@@ -286,7 +287,9 @@ def test_the_supertonic_preset_refuses(tmp_path, supertonic, run, spoil, words):
         "--output-dir",
         tmp_path / "ggml",
     )
-    assert (outcome.code, words in outcome.err, (tmp_path / "ggml").exists()) == (2, True, False)
+    assert outcome.code == 2
+    assert words in outcome.err
+    assert not (tmp_path / "ggml").exists()
 
 
 def test_a_users_preset(tmp_path, out, run):

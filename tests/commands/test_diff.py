@@ -29,11 +29,9 @@ def test_the_same_weights_in_two_formats_are_identical(tmp_path, run):
         safetensors_file(tmp_path / "b.safetensors", weights()),
     )
     outcome = run("diff", a, b, "--strict", "--json")
-    assert (outcome.code, outcome.json["verdict"], len(outcome.json["pairs"])) == (
-        0,
-        "identical",
-        5,
-    )
+    assert outcome.code == 0
+    assert outcome.json["verdict"] == "identical"
+    assert len(outcome.json["pairs"]) == 5
 
 
 def test_figures_agree_with_numpy(diff):
@@ -42,9 +40,9 @@ def test_figures_agree_with_numpy(diff):
     (pair,) = diff({"w": a}, {"w": b.T.contiguous().T}).pairs
     x, y = a.double().numpy().ravel(), b.double().numpy().ravel()
     norm = np.linalg.norm
-    assert (pair.rel_l2, pair.cosine, pair.max_abs) == pytest.approx(
-        (norm(y - x) / norm(x), x @ y / norm(x) / norm(y), abs(y - x).max()), rel=1e-10
-    )
+    assert pair.rel_l2 == pytest.approx(norm(y - x) / norm(x), rel=1e-10)
+    assert pair.cosine == pytest.approx(x @ y / norm(x) / norm(y), rel=1e-10)
+    assert pair.max_abs == pytest.approx(abs(y - x).max(), rel=1e-10)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64])
@@ -53,21 +51,17 @@ def test_one_changed_element_is_found(diff, dtype):
     b = a.clone()
     b[2_999_990] = b[0] + 1 if dtype is torch.int64 else torch.nextafter(b[0], b[0] * 2)
     comparison = diff(weights() | {"w": a}, weights() | {"w": b})
-    assert (comparison.verdict, changed(comparison), comparison.causes) == (
-        "different",
-        ["w"],
-        ["only 1 element differs, in w"],
-    )
+    assert comparison.verdict == "different"
+    assert changed(comparison) == ["w"]
+    assert comparison.causes == ["only 1 element differs, in w"]
 
 
 def test_a_cast_is_called_a_cast_and_a_cast_with_a_change_is_not(diff):
     cast = {name: value.bfloat16() for name, value in weights().items()}
     comparison = diff(weights(), cast)
-    assert (comparison.verdict, comparison.ok, diff(weights(), cast, strict=True).ok) == (
-        "equivalent",
-        True,
-        False,
-    )
+    assert comparison.verdict == "equivalent"
+    assert comparison.ok
+    assert not diff(weights(), cast, strict=True).ok
     assert "B equals A rounded to bfloat16" in comparison.causes[0]
     assert diff(cast, weights()).verdict == "equivalent"
     cast["embed.weight"].view(torch.int16)[0, 0] += 1
@@ -122,7 +116,8 @@ def test_undefined_figures_are_null(diff):
 )
 def test_the_cause_is_named(diff, change, verdict, cause):
     comparison = diff(weights(4), change(weights(4)))
-    assert (comparison.verdict, cause in comparison.causes[0]) == (verdict, True), comparison.causes
+    assert comparison.verdict == verdict, comparison.causes
+    assert cause in comparison.causes[0], comparison.causes
 
 
 def test_ties(diff):
@@ -132,17 +127,18 @@ def test_ties(diff):
         "tied in A, stored twice in B: head"
     ]
     dropped = diff(tied, {"embed": w})
-    assert (dropped.verdict, dropped.causes) == (
-        "equivalent",
-        ["tied in A, stored once in B: head"],
-    )
+    assert dropped.verdict == "equivalent"
+    assert dropped.causes == ["tied in A, stored once in B: head"]
 
 
 def test_unpaired_buffers_are_ignored_and_weights_are_not(diff):
     comparison = diff(weights() | {"rotary.inv_freq": torch.ones(2)}, weights())
-    assert (comparison.verdict, comparison.ignored) == ("equivalent", ["rotary.inv_freq"])
+    assert comparison.verdict == "equivalent"
+    assert comparison.ignored == ["rotary.inv_freq"]
     comparison = diff({"a": torch.ones(2)}, {"b": torch.ones(2)})
-    assert (comparison.only_in_a, comparison.only_in_b, comparison.pairs) == (["a"], ["b"], [])
+    assert comparison.only_in_a == ["a"]
+    assert comparison.only_in_b == ["b"]
+    assert comparison.pairs == []
     assert (
         diff({"a": torch.ones(2)}, {"b": torch.ones(2)}, name_map={"a": "b"}).verdict
         == "equivalent"
@@ -185,7 +181,9 @@ def test_frozen_layers_and_the_heat_grid(run):
 
 def test_damaged_input_is_refused(run):
     outcome = run("diff", FIXTURES / "finetuned.ckpt", FIXTURES / "broken/cut.pt")
-    assert (outcome.code, outcome.out, "truncated" in outcome.err) == (2, "", True)
+    assert outcome.code == 2
+    assert outcome.out == ""
+    assert "truncated" in outcome.err
 
 
 def test_anonymous_weights_pair_by_content_and_never_by_shape(tmp_path):
@@ -195,15 +193,15 @@ def test_anonymous_weights_pair_by_content_and_never_by_shape(tmp_path):
     assert [(p.a, p.b, p.transforms) for p in comparison.pairs] == [
         ("a", "onnx::MatMul_1", ["identical content", "transpose"])
     ]
-    assert (comparison.only_in_a, comparison.only_in_b) == (["b"], ["onnx::MatMul_2"])
+    assert comparison.only_in_a == ["b"]
+    assert comparison.only_in_b == ["onnx::MatMul_2"]
 
 
 @pytest.mark.parametrize("model", sorted(path.name for path in PAIRS.iterdir()))
 def test_llama_cpps_own_conversions_are_equivalent(model):
-    sides = (PAIRS / model / "hf", PAIRS / model / "BF16.gguf")
-    assert (ckptscope.diff(*sides).verdict, ckptscope.diff(*sides[::-1]).verdict) == (
-        "equivalent",
-    ) * 2
+    source, converted = PAIRS / model / "hf", PAIRS / model / "BF16.gguf"
+    assert ckptscope.diff(source, converted).verdict == "equivalent"
+    assert ckptscope.diff(converted, source).verdict == "equivalent"
 
 
 @pytest.mark.parametrize(
@@ -300,15 +298,14 @@ def test_a_mixture_of_experts_matches_its_config():
 def test_a_map_works_either_way_even_where_names_overlap(diff):
     a, b = ({f"l.{n + shift}": torch.full([2], n) for n in range(3)} for shift in (0, 1))
     shifted = {f"l.{n}": f"l.{n + 1}" for n in range(3)}
-    assert (diff(a, b, name_map=shifted).ok, diff(b, a, name_map=shifted).ok) == (True, True)
+    assert diff(a, b, name_map=shifted).ok
+    assert diff(b, a, name_map=shifted).ok
 
 
 def test_nothing_paired_is_no_match(diff):
     a = weights() | {"bn.running_mean": torch.ones(2)}
-    assert (
-        diff(a, weights(), include=["bn.*"]).ok,
-        diff(a, weights(), expect_same=["bn.*"]).ok,
-    ) == (False, False)
+    assert not diff(a, weights(), include=["bn.*"]).ok
+    assert not diff(a, weights(), expect_same=["bn.*"]).ok
 
 
 def test_training_below_the_old_precision_is_a_change_to_a_frozen_layer(diff):
@@ -326,7 +323,9 @@ def test_a_peft_state_dict_pairs_with_its_base(diff):
     }
     adapter = "base_model.model.layers.0.fc.lora_A.default.weight"
     comparison = diff(weights(), wrapped | {adapter: torch.ones(2, 4)})
-    assert (changed(comparison), comparison.only_in_a, comparison.only_in_b) == ([], [], [adapter])
+    assert changed(comparison) == []
+    assert comparison.only_in_a == []
+    assert comparison.only_in_b == [adapter]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -399,7 +398,8 @@ def test_a_cast_that_loses_a_tensor(diff, value, words):
     a = {"w": torch.full((4,), value)}
     for sides in ((a, {"w": a["w"].half()}), ({"w": a["w"].half()}, a)):
         comparison = diff(*sides, expect_same="w")
-        assert (comparison.verdict, comparison.ok) == ("different", False)
+        assert comparison.verdict == "different"
+        assert not comparison.ok
         assert words in comparison.causes[0]
 
 
@@ -435,11 +435,9 @@ def test_a_wrong_crc_stops_diff_and_convert(tmp_path, run, out, command):
     path = write(tmp_path / "a.pt", data)
     arguments = [command, path, *([path] if command == "diff" else ["-o", out])]
     outcome = run(*arguments)
-    assert (outcome.code, "checksum mismatch in tensor a" in outcome.err, out.exists()) == (
-        2,
-        True,
-        False,
-    )
+    assert outcome.code == 2
+    assert "checksum mismatch in tensor a" in outcome.err
+    assert not out.exists()
     assert run(*arguments, "--include", "b").code == 0
 
 

@@ -101,7 +101,8 @@ def test_a_fused_bias_of_zeros_follows_its_weight(tmp_path):
 
 def test_shape_alone_makes_no_pair(diff):
     comparison = diff(randoms(x=(4, 4)), randoms(y=(4, 4)), by_content=True)
-    assert (comparison.pairs, comparison.only_in_a) == ([], ["x"])
+    assert comparison.pairs == []
+    assert comparison.only_in_a == ["x"]
 
 
 def test_a_fingerprint_is_confirmed_in_full(diff):

@@ -32,10 +32,8 @@ def test_hash_lines_and_records(folder, run):
         == f"{A}  {folder}/a.bin\n{B}  {folder}/sub dir/b é.txt\n"
     )
     record = run("hash", folder, "--json", "--revision", "v2").json
-    assert (record["revision"], record["files"][0]) == (
-        "v2",
-        {"path": "a.bin", "bytes": 500, "sha256": A},
-    )
+    assert record["revision"] == "v2"
+    assert record["files"][0] == {"path": "a.bin", "bytes": 500, "sha256": A}
     assert run("hash", folder / "nope", folder / "a.bin").code == 2
 
 

@@ -83,7 +83,8 @@ def test_a_sound_run(a_run):
         for row in rows[1:]
         for value in (row.loss, row.learning_rate, row.drift, row.worst, row.epoch)
     ]
-    assert (history.last_good, len(rows[-1].copies)) == (str(a_run.saves[-1]), 1)
+    assert history.last_good == str(a_run.saves[-1])
+    assert len(rows[-1].copies) == 1
     assert history.never_moved == (
         ["unused.weight", "unused.bias"] if a_run.kind == "lightning" else []
     )
@@ -111,22 +112,18 @@ def test_a_blow_up(a_run, at, factor):
     a_run.edit_matrix(at, lambda matrix: matrix.mul_(factor))
     history = a_run.read()
     assert verdicts(history) == " ".join("warn" if n == at else "pass" for n in range(6))
-    assert (history.checkpoints[at].worst, history.last_good) == (
-        a_run.matrix,
-        str(a_run.saves[at - 1]),
-    )
+    assert history.checkpoints[at].worst == a_run.matrix
+    assert history.last_good == str(a_run.saves[at - 1])
 
 
 def test_nan(a_run, run):
     a_run.edit_matrix(3, lambda matrix: matrix[0].fill_(torch.nan))
     outcome = run("history", a_run.folder, "--json")
     row = outcome.json["checkpoints"][3]
-    assert (outcome.code, row["verdict"], row["resumable"], row["drift"]) == (
-        1,
-        "fail",
-        False,
-        None,
-    )
+    assert outcome.code == 1
+    assert row["verdict"] == "fail"
+    assert row["resumable"] is False
+    assert row["drift"] is None
     assert row["worst"].endswith(a_run.matrix)
 
 
@@ -145,7 +142,8 @@ def test_the_optimizer_goes_first(a_run, value, verdict):
     }[a_run.kind]
     a_run.edit_optimizer(3, lambda state: state[number]["exp_avg_sq"].fill_(value))
     row = a_run.read().first_bad
-    assert (row.verdict, row.worst) == (verdict, f"exp_avg_sq of {name}")
+    assert row.verdict == verdict
+    assert row.worst == f"exp_avg_sq of {name}"
     assert f"exp_avg_sq of {name}" in row.findings[0].message
 
 
@@ -171,7 +169,8 @@ def test_what_is_missing_is_named(made, tmp_path):
     (folder / "checkpoint-12/model.safetensors").unlink()
     history = ckptscope.history(folder)
     assert history.checkpoints[1].not_resumable == ["it lacks scheduler.pt"]
-    assert (history.last_resumable, history.first_bad.step) == (str(folder / "checkpoint-4"), 12)
+    assert history.last_resumable == str(folder / "checkpoint-4")
+    assert history.first_bad.step == 12
 
 
 def plain_run(folder, steps, with_steps=True):
@@ -354,5 +353,6 @@ def test_a_trainers_odd_folders(made, tmp_path):
     rows = ckptscope.history(folder).checkpoints
     assert rows[1].not_resumable == ["its scheduler is from step 4"]
     assert rows[2].copies == [str(folder / "a-model")]
-    assert (rows[-1].step, rows[-1].verdict) == (28, "fail")
+    assert rows[-1].step == 28
+    assert rows[-1].verdict == "fail"
     assert ckptscope.history(folder / "checkpoint-4/model.safetensors").checkpoints[0].resumable

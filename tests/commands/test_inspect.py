@@ -8,7 +8,10 @@ def test_inspect_shows_the_twenty_largest_groups(tmp_path, run):
         {letter * 2: torch.ones(n + 1) for n, letter in enumerate("abcdefghijklmnopqrstuvwxyz")},
     )
     out = run(path).out
-    assert ("zz" in out, "gg" in out, "\nff" in out, "6 more" in out) == (True, True, False, True)
+    assert "zz" in out
+    assert "gg" in out
+    assert "\nff" not in out
+    assert "6 more" in out
     assert len(run(path, "--json").json["checkpoints"][0]["groups"]) == 26
 
 
@@ -22,11 +25,9 @@ def test_a_training_checkpoint(tmp_path, run):
     }
     path = torch_file(tmp_path / "a.pth", state)
     training = run(path, "--json").json["checkpoints"][0]["training"]
-    assert (training["weights_entry"], training["epoch"], training["step"]) == (
-        "state_dict",
-        7,
-        700,
-    )
+    assert training["weights_entry"] == "state_dict"
+    assert training["epoch"] == 7
+    assert training["step"] == 700
     assert training["bytes"] == {
         "weights": 320,
         "optimizer": 200,

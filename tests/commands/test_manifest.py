@@ -11,12 +11,10 @@ def test_a_group_shows_every_shape_and_dtype_that_it_holds(tmp_path, run):
     state = {"b.0.w": torch.ones(2, 3), "b.1.w": torch.ones(2, 3), "b.3.w": torch.ones(5).half()}
     path = torch_file(tmp_path / "a.pt", state)
     (group,) = run("manifest", path, "--collapse", "--json").json["checkpoints"][0]["groups"]
-    assert (group["pattern"], group["count"], group["elements"], group["indexes"]) == (
-        "b.{i}.w",
-        3,
-        17,
-        [[[0, 1], [3, 3]]],
-    )
+    assert group["pattern"] == "b.{i}.w"
+    assert group["count"] == 3
+    assert group["elements"] == 17
+    assert group["indexes"] == [[[0, 1], [3, 3]]]
     assert group["variants"] == [
         {"dtype": "float32", "shape": [2, 3], "count": 2, "indexes": [[[0, 1]]]},
         {"dtype": "float16", "shape": [5], "count": 1, "indexes": [[[3, 3]]]},

@@ -33,12 +33,11 @@ def test_stats_agree_with_float64(tmp_path, name):
     stats = ckptscope.stats(torch_file(tmp_path / "a.pt", {"w": HARD[name]})).tensors["w"].stats
     wide = HARD[name].double().numpy()
     finite = wide[np.isfinite(wide)]
-    assert (stats.nan, stats.inf, stats.zeros) == (
-        np.isnan(wide).sum(),
-        np.isinf(wide).sum(),
-        (wide == 0).sum(),
-    )
-    assert (stats.min, stats.max) == (finite.min(), finite.max())
+    assert stats.nan == np.isnan(wide).sum()
+    assert stats.inf == np.isinf(wide).sum()
+    assert stats.zeros == (wide == 0).sum()
+    assert stats.min == finite.min()
+    assert stats.max == finite.max()
     assert stats.mean == pytest.approx(finite.mean(), rel=1e-11, abs=0)
     assert stats.std == pytest.approx(
         finite.std(), rel=1e-3 if name == "a huge mean" else 1e-10, abs=0
@@ -54,13 +53,13 @@ def test_stats_at_the_edges(tmp_path, run):
     }
     outcome = run("stats", torch_file(tmp_path / "a.pt", state), "--json", "--histogram")
     top, magnitude, nothing, nan = (t["stats"] for t in outcome.json["checkpoints"][0]["tensors"])
-    assert (outcome.code, top["mean"], top["std"], magnitude["max"]) == (
-        0,
-        0,
-        pytest.approx(1.7e308),
-        5,
-    )
-    assert (nothing["mean"], nan["min"], nan["nan"]) == (None, None, 2)
+    assert outcome.code == 0
+    assert top["mean"] == 0
+    assert top["std"] == pytest.approx(1.7e308)
+    assert magnitude["max"] == 5
+    assert nothing["mean"] is None
+    assert nan["min"] is None
+    assert nan["nan"] == 2
 
 
 def test_groups_and_histograms(tmp_path, run):
@@ -71,7 +70,8 @@ def test_groups_and_histograms(tmp_path, run):
     ]
     (stats,) = (group["stats"] for group in groups if group["pattern"] == "layers.{i}.fc.weight")
     pooled = torch.stack([state[f"layers.{n}.fc.weight"] for n in range(3)]).double().numpy()
-    assert (stats["mean"], stats["std"]) == pytest.approx((pooled.mean(), pooled.std()))
+    assert stats["mean"] == pytest.approx(pooled.mean())
+    assert stats["std"] == pytest.approx(pooled.std())
     assert stats["histogram"] == np.histogram(pooled, 24)[0].tolist()
     assert "█" in run("stats", path, "--histogram").out
 

@@ -29,7 +29,8 @@ def test_tree(run, net):
         1:
     ] == ["├── {0..1} ×2  12 params", "└── 2  4 params"]
     refusal = run("tree", net, "--node", "z.layer")
-    assert (refusal.code, "z.layers" in refusal.err) == (2, True)
+    assert refusal.code == 2
+    assert "z.layers" in refusal.err
 
 
 @pytest.mark.parametrize("flags", [[], ["--collapse"]])

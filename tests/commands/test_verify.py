@@ -69,17 +69,17 @@ def test_a_mismatch_is_explained(tmp_path, folder, run, data, reason):
     record = write(tmp_path / "record.json", run("hash", folder, "--json").out)
     write(folder / "a.bin", data)
     outcome = run("verify", folder, "--against", record)
-    assert (outcome.code, reason in outcome.out) == (1, True)
+    assert outcome.code == 1
+    assert reason in outcome.out
 
 
 def test_a_missing_file_fails_and_an_extra_one_does_not(folder, run):
     write(folder / "SHA256SUMS", f"{A}  a.bin\n")
-    assert (statuses(folder), run("verify", folder).code) == (
-        {"a.bin": "ok", "sub dir/b é.txt": "extra"},
-        0,
-    )
+    assert statuses(folder) == {"a.bin": "ok", "sub dir/b é.txt": "extra"}
+    assert run("verify", folder).code == 0
     (folder / "a.bin").unlink()
-    assert (statuses(folder)["a.bin"], run("verify", folder).code) == ("missing", 1)
+    assert statuses(folder)["a.bin"] == "missing"
+    assert run("verify", folder).code == 1
 
 
 @pytest.mark.parametrize(
@@ -97,7 +97,8 @@ def test_a_missing_file_fails_and_an_extra_one_does_not(folder, run):
 def test_lists_that_are_refused(folder, run, text, words):
     write(folder / "SHA256SUMS", text)
     outcome = run("verify", folder)
-    assert (outcome.code, words in outcome.err) == (2, True)
+    assert outcome.code == 2
+    assert words in outcome.err
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs names that are no text")

@@ -92,9 +92,11 @@ def complete_run(tmp_path, monkeypatch):
 def test_a_complete_run(run):
     outcome = run(*ARGUMENTS, "--json")
     report = json.loads(Path("new/report.json").read_text())
-    assert (outcome.code, outcome.json) == (0, report)
+    assert outcome.code == 0
+    assert outcome.json == report
     with wave.open("new/reply.wav") as file:
-        assert (file.getframerate(), file.readframes(10**6)) == (24_000, SAMPLES.tobytes())
+        assert file.getframerate() == 24_000
+        assert file.readframes(10**6) == SAMPLES.tobytes()
     expected = {
         "status": "scoped_complete_path_pass",
         "model_revision": "abc",
@@ -112,12 +114,10 @@ def test_a_complete_run(run):
     }
     assert {key: report[key] for key in expected} == expected
     artifact = report["artifacts"]["token2wav-gguf/encoder.gguf"]
-    assert (
-        len(report["artifacts"]),
-        artifact["architecture"],
-        artifact["quantization"],
-        artifact["tensor_count"],
-    ) == (10, "qwen2", "Q8_0", 20)
+    assert len(report["artifacts"]) == 10
+    assert artifact["architecture"] == "qwen2"
+    assert artifact["quantization"] == "Q8_0"
+    assert artifact["tensor_count"] == 20
     assert "encoder.gguf" not in run(*ARGUMENTS).out
 
 
@@ -165,7 +165,9 @@ FAULTS = {
 def test_each_fault_fails_the_run_and_nothing_is_written(run, words):
     FAULTS[words]()
     outcome = run(*ARGUMENTS)
-    assert (outcome.code, words in outcome.out, Path("new").exists()) == (1, True, False), outcome
+    assert outcome.code == 1, outcome
+    assert words in outcome.out, outcome
+    assert not Path("new").exists(), outcome
 
 
 def test_every_failure_is_listed(run):
@@ -179,7 +181,8 @@ def test_an_odd_header_is_a_warning_and_another_quant_is_taken(run):
     write(ENCODER, raw_gguf([("w", [64], 156, 0)], bytes(8)))
     os.rename("model/MiniCPM-o-4_5-Q4_K_M.gguf", "model/MiniCPM-o-4_5-Q8_0.gguf")
     report = run(*ARGUMENTS, "--json").json
-    assert ("MiniCPM-o-4_5-Q8_0.gguf" in report["artifacts"], len(report["warnings"])) == (True, 1)
+    assert "MiniCPM-o-4_5-Q8_0.gguf" in report["artifacts"]
+    assert len(report["warnings"]) == 1
 
 
 @pytest.mark.parametrize("lost", [("later", [64], 156, 4096), ("cut", [64], 1, 32)])

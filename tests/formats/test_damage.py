@@ -76,7 +76,8 @@ def test_an_lfs_pointer(tmp_path, run, extension):
 )
 def test_look_alikes_are_named(tmp_path, data, code, words):
     manifest = read(write(tmp_path / "model.pt", data))
-    assert (manifest.format, codes(manifest)) == (None, {code})
+    assert manifest.format is None
+    assert codes(manifest) == {code}
     assert words in message(manifest, code)
 
 
@@ -88,7 +89,9 @@ def test_a_dangling_git_annex_link(tmp_path):
 @pytest.mark.parametrize("length", [0x280, 0x208, 0x3A08 + (0x20 << 8)])
 def test_a_safetensors_header_may_start_like_a_pickle_or_onnx(tmp_path, length):
     path = raw_safetensors(tmp_path / "model.ckpt", "{}".ljust(length))
-    assert (read(path).format, codes(read(path))) == ("safetensors", {"misleading-extension"})
+    manifest = read(path)
+    assert manifest.format == "safetensors"
+    assert codes(manifest) == {"misleading-extension"}
 
 
 def test_cut_safetensors_lists_everything_and_marks_what_is_lost(tmp_path, run):
@@ -110,7 +113,8 @@ def test_cut_safetensors_lists_everything_and_marks_what_is_lost(tmp_path, run):
 def test_a_cut_zip_still_gives_names_and_shapes(tmp_path, size):
     state = weights(width=60)
     manifest = read(write(tmp_path / "a.pt", torch_bytes(state)[:size]))
-    assert (rows(manifest), codes(manifest)) == (torch_rows(state), {"truncated"})
+    assert rows(manifest) == torch_rows(state)
+    assert codes(manifest) == {"truncated"}
     assert sum(tensor.complete for tensor in manifest.tensors) == (0 if size == 2000 else 3)
 
 
@@ -119,7 +123,8 @@ def test_a_cut_inside_the_pickle_keeps_the_entries_before_it(tmp_path, legacy):
     data = torch_bytes({"epoch": 1, "state_dict": weights(layers=20)}, legacy=legacy)
     manifest = read(write(tmp_path / "a.pt", data[:2000]))
     assert rows(manifest)[:10] == torch_rows(weights(layers=20))[:10]
-    assert (manifest.totals.partial, codes(manifest)) == (True, {"truncated"})
+    assert manifest.totals.partial is True
+    assert codes(manifest) == {"truncated"}
 
 
 @pytest.mark.parametrize("kind", SPECIMENS)
@@ -208,7 +213,9 @@ def test_sub_byte_and_unknown_safetensors_dtypes(tmp_path):
 def test_a_hole_of_10_gb_is_not_read(tmp_path):
     path = raw_safetensors(tmp_path / "a.safetensors", {"w": entry("U8", [10**10], (0, 10**10))})
     os.truncate(path, path.stat().st_size + 10**10)
-    assert (read(path).totals.bytes, read(path).ok) == (10**10, True)
+    manifest = read(path)
+    assert manifest.totals.bytes == 10**10
+    assert manifest.ok
 
 
 def test_habits_of_saving(tmp_path):
@@ -289,7 +296,8 @@ def test_a_cycle_is_noted_and_the_tensors_are_listed(tmp_path):
     state = {"w": torch.ones(1)}
     state["self"] = state
     manifest = read(torch_file(tmp_path / "a.pt", state))
-    assert (len(manifest.tensors), "cycles" in message(manifest, "not-checked")) == (1, True)
+    assert len(manifest.tensors) == 1
+    assert "cycles" in message(manifest, "not-checked")
 
 
 def test_a_tensor_expanded_to_terabytes_is_not_read(tmp_path):
@@ -301,7 +309,8 @@ def test_data_that_is_merely_shared_is_no_bomb(tmp_path):
     classes = [f"class {number}" for number in range(1000)]
     state = {"results": [{"classes": classes} for _ in range(400)], "model": weights()}
     manifest = read(torch_file(tmp_path / "a.pt", state))
-    assert (len(manifest.tensors), manifest.findings) == (5, ())
+    assert len(manifest.tensors) == 5
+    assert manifest.findings == ()
     assert manifest.metadata["results"][1]["classes"] == classes
     assert manifest.metadata["results"][-1]["classes"] == "<the same as results.0.classes>"
 
@@ -310,7 +319,8 @@ def test_a_header_padded_with_nuls_is_listed(tmp_path):
     manifest = read(
         raw_safetensors(tmp_path / "a.safetensors", json.dumps({"a": entry()}) + "\0\0\0", bytes(4))
     )
-    assert (len(manifest.tensors), codes(manifest)) == (1, {"loader-refuses"})
+    assert len(manifest.tensors) == 1
+    assert codes(manifest) == {"loader-refuses"}
     assert "3 NUL bytes" in message(manifest, "loader-refuses")
 
 
@@ -353,4 +363,5 @@ def test_too_many_tensors_are_refused_before_they_are_listed(tmp_path, monkeypat
     many = {f"w{n}": torch.ones(1) for n in range(80)}
     save = {"safetensors": safetensors_file, "onnx": onnx_file}.get(kind, torch_file)
     manifest = read(save(tmp_path / "a", [torch.ones(1)] * 80 if kind == "list" else many))
-    assert (codes(manifest, "error"), manifest.tensors) == ({"limit-exceeded"}, ())
+    assert codes(manifest, "error") == {"limit-exceeded"}
+    assert manifest.tensors == ()

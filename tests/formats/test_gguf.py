@@ -36,11 +36,9 @@ def test_an_unknown_type_is_listed_and_not_called_corrupt(tmp_path):
         write(tmp_path / "a.gguf", raw_gguf([("odd", [64], 156, 0), ("w", [2], 0, 96)], bytes(104)))
     )
     assert rows(manifest) == [("odd", "unknown type 156", (64,)), ("w", "float32", (2,))]
-    assert (manifest.tensors[0].bytes, codes(manifest), manifest.ok) == (
-        96,
-        {"unknown-dtype"},
-        True,
-    )
+    assert manifest.tensors[0].bytes == 96
+    assert codes(manifest) == {"unknown-dtype"}
+    assert manifest.ok
 
 
 def test_a_vocabulary_stays_in_the_file_until_it_is_asked_for(tmp_path, run):
@@ -58,11 +56,10 @@ def test_a_vocabulary_stays_in_the_file_until_it_is_asked_for(tmp_path, run):
         "length": 50_000,
         "first": tokens[:8],
     }
-    assert (listed["metadata"]["nested"], listed["metadata"]["eps"]) == ([[1, 2], [3]], 1e-5)
-    assert (listed["details"]["vocabulary_size"], listed["details"]["context_length"]) == (
-        50_000,
-        8,
-    )
+    assert listed["metadata"]["nested"] == [[1, 2], [3]]
+    assert listed["metadata"]["eps"] == 1e-5
+    assert listed["details"]["vocabulary_size"] == 50_000
+    assert listed["details"]["context_length"] == 8
     assert not listed["findings"]
     assert run("meta", path, "tokenizer.ggml.tokens").json == tokens
 

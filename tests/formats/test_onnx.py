@@ -73,7 +73,9 @@ def test_external_data_of_3_gb_is_not_read(tmp_path):
     path = onnx_file(tmp_path / "a.onnx", [declared_external("w", [30_000, 25_000], "a.data")])
     os.truncate(write(tmp_path / "a.data", b""), 3_000_000_000)
     manifest = read(path)
-    assert (manifest.ok, manifest.totals.bytes, len(manifest.files)) == (True, 3_000_000_000, 2)
+    assert manifest.ok
+    assert manifest.totals.bytes == 3_000_000_000
+    assert len(manifest.files) == 2
 
 
 def test_external_data_that_is_renamed_cut_or_a_pointer(tmp_path):
@@ -102,7 +104,8 @@ def test_external_data_outside_the_folder_is_not_opened(tmp_path, location):
     path = onnx_file(tmp_path / "model/a.onnx", [declared_external("w", [1], location)])
     (tmp_path / "model/link").symlink_to(secret)
     manifest = read(path)
-    assert (codes(manifest), len(manifest.files)) == ({"unsafe-path"}, 1)
+    assert codes(manifest) == {"unsafe-path"}
+    assert len(manifest.files) == 1
 
 
 def test_matmul_nbits_weights_are_unpacked(tmp_path):
@@ -123,10 +126,9 @@ def test_the_checker_finds_invalid_graphs_and_passes_over_unknown_operators(tmp_
     dangling = onnx_file(
         tmp_path / "a.onnx", big, [helper.make_node("Add", ["x", "nope"], ["y"])], [x], [y]
     )
-    assert (checked(dangling).verdict, codes(checked(dangling).manifest, "warning")) == (
-        "warn",
-        {"invalid-graph"},
-    )
+    result = checked(dangling)
+    assert result.verdict == "warn"
+    assert codes(result.manifest, "warning") == {"invalid-graph"}
     novel = onnx_file(
         tmp_path / "b.onnx", big, [helper.make_node("Novel", ["x", "w"], ["y"])], [x], [y]
     )
@@ -219,10 +221,8 @@ def test_quantized_weights_keep_their_scales(tmp_path):
     comparison = ckptscope.diff(tmp_path / "a.pt", tmp_path / "q.onnx", tolerance=0.02)
     (pair,) = (pair for pair in comparison.pairs if pair.a == "0.weight")
     error = torch.dist(restored, model[0].weight) / model[0].weight.norm()
-    assert (comparison.verdict, pair.rel_l2) == (
-        "equivalent",
-        pytest.approx(error.item(), rel=1e-3),
-    )
+    assert comparison.verdict == "equivalent"
+    assert pair.rel_l2 == pytest.approx(error.item(), rel=1e-3)
 
 
 def test_names_are_inferred_from_a_bias_and_never_contested(tmp_path, run):
@@ -333,7 +333,8 @@ def test_a_tied_head_and_its_bias_pair_with_an_export(tmp_path, dynamo):
     saved, pickled = (ckptscope.diff(tmp_path / name, path) for name in ("hf", "a.pt"))
     folded = ["bert.embeddings.token_type_embeddings.weight"] if dynamo else []
     for comparison in (saved, pickled):
-        assert (comparison.only_in_a, comparison.only_in_b) == (folded, [])
+        assert comparison.only_in_a == folded
+        assert comparison.only_in_b == []
         assert {pair.status for pair in comparison.pairs} == {"same"}
         assert ("exporter folded 1 weight" in comparison.causes[-1]) == dynamo
     assert not any("on its own" in cause for cause in pickled.causes)
@@ -359,7 +360,8 @@ def test_a_node_that_mixes_types(tmp_path):
 def test_what_onnx_runtime_loads_is_no_alarm(tmp_path):
     unsorted = [helper.make_node("Relu", ["h"], ["y"]), helper.make_node("Relu", ["x"], ["h"])]
     found = verdict_on(tmp_path, unsorted, {})
-    assert (found.verdict, "nonstandard-graph" in codes(found.manifest)) == ("pass", True)
+    assert found.verdict == "pass"
+    assert "nonstandard-graph" in codes(found.manifest)
     early = helper.make_node("LayerNormalization", ["x", "w"], ["y"])
     assert verdict_on(tmp_path, [early], {"w": np.ones(2, np.float32)}, opset=11).verdict == "pass"
     assert verdict_on(tmp_path, unsorted[::-1], {}, output_shape=[3]).verdict == "pass"

@@ -191,4 +191,5 @@ def test_static_quantization_with_its_biases(tmp_path, per_channel):
     reader = types.SimpleNamespace(get_next=lambda: next(samples))
     quantize_static(path, tmp_path / "q.onnx", reader, QuantFormat.QDQ, per_channel=per_channel)
     comparison = ckptscope.diff(model.state_dict(), tmp_path / "q.onnx", tolerance=0.01)
-    assert (comparison.verdict, len(comparison.pairs)) == ("equivalent", 4)
+    assert comparison.verdict == "equivalent"
+    assert len(comparison.pairs) == 4

@@ -67,7 +67,8 @@ def test_onnx(tmp_path, type_id, shape, raw):
     assert rows(read(path)) == [("w", dtype.name, tuple(shape))]
     with ckptscope.open(path) as checkpoint:
         actual = checkpoint.read("w")
-    assert (actual.dtype, actual.tobytes()) == (expected.dtype, expected.tobytes())
+    assert actual.dtype == expected.dtype
+    assert actual.tobytes() == expected.tobytes()
 
 
 @given(
@@ -93,11 +94,9 @@ def test_every_ggml_block_type(tmp_path, kind):
     blocks = np.random.default_rng(1).integers(0, 256, (40, 8 * size), np.uint8)
     path = gguf_file(tmp_path / "a.gguf", {"w": (blocks, kind)})
     (tensor,) = read(path).tensors
-    assert (tensor.dtype, tensor.shape, tensor.bytes) == (
-        kind.name,
-        (40, 8 * elements),
-        blocks.size,
-    )
+    assert tensor.dtype == kind.name
+    assert tensor.shape == (40, 8 * elements)
+    assert tensor.bytes == blocks.size
 
     (checked,) = ckptscope.check(path).checkpoints
     try:

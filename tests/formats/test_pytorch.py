@@ -111,11 +111,9 @@ def test_ties_are_equal_views_and_no_others(tmp_path):
     state = {"a": base, "b": base, "transposed": base.T, "half": base[:50]}
     manifest = assert_holds(torch_file(tmp_path / "a.pt", state), state)
     assert [tensor.alias_of for tensor in manifest.tensors] == [None, "a", None, None]
-    assert (manifest.totals.elements, manifest.totals.parameters, manifest.totals.bytes) == (
-        2800,
-        2000,
-        3200,
-    )
+    assert manifest.totals.elements == 2800
+    assert manifest.totals.parameters == 2000
+    assert manifest.totals.bytes == 3200
 
 
 def test_conj_and_neg_flags(tmp_path):
@@ -450,11 +448,9 @@ def test_a_reference_into_a_tensor_that_was_matched_whole(tmp_path):
     slot = data.rindex(b"K\x03K\x02\x86r") + 6
     members["archive/data.pkl"] = data[:-1] + b"j" + data[slot : slot + 4] + b"a."
     manifest = read(write(tmp_path / "a.pt", zip_bytes(members)))
-    assert (len(manifest.tensors), manifest.metadata, manifest.ok) == (
-        100,
-        {"value": [[3, 2]]},
-        True,
-    )
+    assert len(manifest.tensors) == 100
+    assert manifest.metadata == {"value": [[3, 2]]}
+    assert manifest.ok
 
 
 class Stateful:
@@ -484,7 +480,8 @@ def test_a_pt2_with_meta_weights(tmp_path):
     with torch.device("meta"):
         data = exported_bytes(nn.Linear(2, 3), torch.ones(2))
     manifest = read(write(tmp_path / "a.pt2", data))
-    assert (manifest.ok, manifest.totals.parameters) == (True, 9)
+    assert manifest.ok
+    assert manifest.totals.parameters == 9
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -18,10 +18,12 @@ def test_a_transformers_config(tmp_path):
     model = transformers.GPT2LMHeadModel(config).bfloat16()
     model.save_pretrained(tmp_path)
     manifest = read(tmp_path / "config.json")
-    assert (manifest.format, rows(manifest)) == ("config", torch_rows(model.state_dict()))
+    assert manifest.format == "config"
+    assert rows(manifest) == torch_rows(model.state_dict())
     assert manifest.totals.parameters == model.num_parameters() == read(tmp_path).totals.parameters
     comparison = ckptscope.diff(tmp_path / "config.json", tmp_path)
-    assert (comparison.verdict, comparison.values_compared) == ("equivalent", False)
+    assert comparison.verdict == "equivalent"
+    assert comparison.values_compared is False
 
 
 def test_remote_code_is_never_run(tmp_path, run):
@@ -31,11 +33,9 @@ def test_remote_code_is_never_run(tmp_path, run):
         "tree",
         write(tmp_path / "config.json", json.dumps({"model_type": "custom", "auto_map": auto_map})),
     )
-    assert (outcome.code, "remote code" in outcome.err, (tmp_path / "witness").exists()) == (
-        2,
-        True,
-        False,
-    )
+    assert outcome.code == 2
+    assert "remote code" in outcome.err
+    assert not (tmp_path / "witness").exists()
 
 
 def test_a_missing_package_names_its_extra(run, monkeypatch):
@@ -48,11 +48,9 @@ def test_a_missing_package_names_its_extra(run, monkeypatch):
 def test_an_mmpretrain_config_needs_trust(tmp_path, run):
     path = write(tmp_path / "net.py", f"open({str(tmp_path / 'witness')!r}, 'w')\nmodel = dict()\n")
     outcome = run("tree", path)
-    assert (outcome.code, "--trust-config" in outcome.err, (tmp_path / "witness").exists()) == (
-        2,
-        True,
-        False,
-    )
+    assert outcome.code == 2
+    assert "--trust-config" in outcome.err
+    assert not (tmp_path / "witness").exists()
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -78,4 +76,5 @@ def test_mmpretrain_configs(tmp_path, monkeypatch):
         mmengine.Config.fromfile(source).dump(path)
     for path in paths:
         totals = read(path, trust_config=True).totals
-        assert (totals.tensors, totals.parameters) == (122, 11_173_962)
+        assert totals.tensors == 122
+        assert totals.parameters == 11_173_962

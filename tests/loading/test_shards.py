@@ -14,7 +14,8 @@ def test_shards_open_by_folder_by_index_or_by_any_shard(tmp_path, extension):
     shards = sorted(tmp_path.glob("model-*"))
     for target in (tmp_path, index, shards[1], shards):
         manifest = read(target)
-        assert (sorted(rows(manifest)), len(manifest.files)) == (sorted(torch_rows(weights())), 3)
+        assert sorted(rows(manifest)) == sorted(torch_rows(weights()))
+        assert len(manifest.files) == 3
     index.unlink()
     assert_holds(tmp_path, weights())
 
@@ -23,17 +24,13 @@ def test_a_missing_shard_makes_the_total_partial(tmp_path, run):
     sharded(tmp_path, weights())
     (tmp_path / "model-00002-of-00002.safetensors").unlink()
     manifest = read(tmp_path)
-    assert (manifest.totals.partial, len(manifest.tensors), len(manifest.findings[0].tensors)) == (
-        True,
-        3,
-        2,
-    )
+    assert manifest.totals.partial is True
+    assert len(manifest.tensors) == 3
+    assert len(manifest.findings[0].tensors) == 2
     outcome = run("inspect", tmp_path)
-    assert (outcome.code, "partial" in outcome.out, "00002-of-00002" in outcome.out) == (
-        1,
-        True,
-        True,
-    )
+    assert outcome.code == 1
+    assert "partial" in outcome.out
+    assert "00002-of-00002" in outcome.out
 
 
 @pytest.mark.parametrize(
@@ -59,10 +56,9 @@ def test_split_gguf(tmp_path):
     split = FIXTURES / "pairs/llama/split"
     whole = sorted(rows(read(FIXTURES / "pairs/llama/Q4_K_M.gguf")))
     for target in (split, *split.iterdir()):
-        assert (sorted(rows(read(target))), read(target).details["architecture"]) == (
-            whole,
-            "llama",
-        )
+        manifest = read(target)
+        assert sorted(rows(manifest)) == whole
+        assert manifest.details["architecture"] == "llama"
     first = min(split.iterdir())
     for name in (first.name, "renamed.gguf"):
         assert codes(read(write(tmp_path / name, first.read_bytes()))) == {"missing-shard"}

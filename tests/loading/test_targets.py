@@ -55,7 +55,8 @@ def test_a_folder_is_listed_in_natural_order_past_bad_and_foreign_files(tmp_path
         ("conds.pt", None),
     ]
     assert outcome.json["checkpoints"][-1]["findings"][0]["code"] == "missing-file"
-    assert (outcome.code, outcome.json["totals"]["parameters"]) == (1, 240)
+    assert outcome.code == 1
+    assert outcome.json["totals"]["parameters"] == 240
 
 
 def test_the_main_checkpoint_of_a_folder(tmp_path, run):
@@ -73,11 +74,9 @@ def test_the_main_checkpoint_of_a_folder(tmp_path, run):
 
     gguf_file(tmp_path / "ve.gguf", weights())
     refusal = run("tree", tmp_path)
-    assert (refusal.code, "ve.gguf" in refusal.err, "t3.safetensors" in refusal.err) == (
-        2,
-        True,
-        True,
-    )
+    assert refusal.code == 2
+    assert "ve.gguf" in refusal.err
+    assert "t3.safetensors" in refusal.err
     assert len(run("inspect", tmp_path, "--json").json["checkpoints"]) == 2
     assert len(run("inspect", tmp_path).out.splitlines()) == 5
 
@@ -86,11 +85,9 @@ def test_targets_that_are_not_there(tmp_path, run):
     assert run("inspect", tmp_path).code == 2
     assert "hf://owner/repo" in run("inspect", "owner/repo").err
     outcome = run("manifest", tmp_path / "nope.pt", FIXTURES / "model.safetensors")
-    assert (outcome.code, "nope.pt does not exist" in outcome.err, "head.bias" in outcome.out) == (
-        2,
-        True,
-        True,
-    )
+    assert outcome.code == 2
+    assert "nope.pt does not exist" in outcome.err
+    assert "head.bias" in outcome.out
 
 
 def test_the_architecture_that_a_file_or_its_config_states(tmp_path):

@@ -103,12 +103,10 @@ def test_inspect_describes_it(tmp_path):
     described = ckptscope.inspect(lora).to_json()["checkpoints"][0]
     assert described["model"]["kind"] == "adapter"
     adapter = described["adapter"]
-    assert (adapter["method"], adapter["ranks"], adapter["alpha"], adapter["scales"]) == (
-        "LoRA",
-        [2, 4],
-        8,
-        [2, 4],
-    )
+    assert adapter["method"] == "LoRA"
+    assert adapter["ranks"] == [2, 4]
+    assert adapter["alpha"] == 8
+    assert adapter["scales"] == [2, 4]
     assert adapter["targets"] == [
         f"model.layers.{n}.self_attn.{name}" for n in (0, 1) for name in ATTENTION
     ]
@@ -362,7 +360,8 @@ def as_gguf(lora, path, alpha):
 def test_pairs_with_its_gguf(tmp_path):
     _, lora, _ = fine_tune(tmp_path, target_modules="all-linear")
     comparison = ckptscope.diff(lora, as_gguf(lora, tmp_path / "lora.gguf", 8.0))
-    assert (comparison.verdict, comparison.settings) == ("equivalent", [])
+    assert comparison.verdict == "equivalent"
+    assert comparison.settings == []
     assert "lora_alpha" in [
         row.name
         for row in ckptscope.diff(as_gguf(lora, tmp_path / "other.gguf", 4.0), lora).settings
@@ -405,11 +404,9 @@ def test_diffusers_and_kohya(tmp_path):
         assert ckptscope.diff(base, unet.state_dict(), adapter=lora).ok
     assert ckptscope.diff(tmp_path / "diffusers", kohya).ok
     summary = ckptscope.inspect(kohya).checkpoints[0].adapter
-    assert (summary.convention, summary.base, summary.training) == (
-        "kohya",
-        "sd_v1",
-        {"steps": "1200"},
-    )
+    assert summary.convention == "kohya"
+    assert summary.base == "sd_v1"
+    assert summary.training == {"steps": "1200"}
 
 
 def test_a_bare_component_is_the_one_whose_shapes_fit(tmp_path, out):

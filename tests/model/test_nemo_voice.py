@@ -38,7 +38,9 @@ def voice(path):
 def test_verdicts_in_every_format(tmp_path, run, save, keys, verdict, speakers, lengths):
     path = save(tmp_path / "model", weights() | keys)
     found = voice(path)
-    assert (found["verdict"], found["speakers"], found["problems"]) == (verdict, speakers, [])
+    assert found["verdict"] == verdict
+    assert found["speakers"] == speakers
+    assert found["problems"] == []
     assert (found["baked"] and found["baked"]["lengths"]) == lengths
     assert ("Voice:" in run(path).out) == (verdict in ("baked", "both"))
     assert f"Voice: {verdict}" in run("inspect", "--checkpoint", path).out

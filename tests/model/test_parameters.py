@@ -110,10 +110,9 @@ def test_a_trainers_state_is_no_parameter(tmp_path):
         "optimizer": {"state": {0: {"exp_avg": ones(9)}}},
     }
     totals = read(torch_file(tmp_path / "a.pt", state), all=True).totals
-    assert (totals.parameters, {step.kind: step.elements for step in totals.adjustments}) == (
-        80,
-        {"ema": -80, "optimizer": -9},
-    )
+    assert totals.parameters == 80
+    adjustments = {step.kind: step.elements for step in totals.adjustments}
+    assert adjustments == {"ema": -80, "optimizer": -9}
 
 
 OPTIMIZER = {"state": {0: {"exp_avg": ones(99)}}, "param_groups": [{"lr": 0.1}]}

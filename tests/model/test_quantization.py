@@ -65,7 +65,8 @@ def test_any_range_decodes_as_the_whole_does(case):
 def test_diff_gives_the_true_error_and_no_stray_scales(case, tmp_path):
     expected = np.load(FOLDER / case / "expected.npy")
     comparison = ckptscope.diff({"fc.weight": expected * 1.25}, FOLDER / case)
-    assert (comparison.only_in_a, comparison.only_in_b) == ([], [])
+    assert comparison.only_in_a == []
+    assert comparison.only_in_b == []
     assert comparison.pairs[0].rel_l2 == pytest.approx(0.2, abs=2e-3)
     assert [cost.tensors for cost in comparison.by_quantization] == [1]
 
@@ -182,7 +183,8 @@ def test_stats_and_show_decode_on_request_and_otherwise_mention_it(run):
     (row,) = run("stats", FOLDER / "awq", "--dequantize", "--include", "*.weight", "--json").json[
         "checkpoints"
     ][0]["tensors"]
-    assert (row["name"], row["parameters"]) == ("fc.weight", expected.size)
+    assert row["name"] == "fc.weight"
+    assert row["parameters"] == expected.size
     assert row["stats"]["std"] == pytest.approx(expected.std(), rel=1e-5)
     shown = run(
         "show", FOLDER / "awq", "fc.weight", "--dequantize", "--slice", "3,:4", "--json"
@@ -302,7 +304,8 @@ def test_a_dequantized_folder_gives_the_librarys_logits(tmp_path, settings):
     write(tmp_path / "quantized/tokenizer_config.json", "{}")
     ckptscope.convert(tmp_path / "quantized", tmp_path / "floats", dequantize=True)
     config = json.loads((tmp_path / "floats/config.json").read_text())
-    assert ("quantization_config" in config, config["dtype"]) == (False, "float32")
+    assert "quantization_config" not in config
+    assert config["dtype"] == "float32"
     assert (tmp_path / "floats/tokenizer_config.json").exists()
     tokens = torch.arange(12)[None]
     torch.testing.assert_close(

@@ -54,7 +54,8 @@ def test_results_equal_the_local_ones(cluster, run, arguments):
         run(*arguments, "--json", "--cluster", cluster.scheduler.address),
         run(*arguments, "--json"),
     )
-    assert (there.code, there.json) == (here.code, here.json)
+    assert there.code == here.code
+    assert there.json == here.json
     assert tasks_run(cluster) > before
 
 
@@ -120,7 +121,8 @@ def test_a_worker_that_sees_no_file_or_another(cluster, tmp_path, change, words)
 def test_a_worker_of_another_version(cluster, monkeypatch, run):
     monkeypatch.setattr(ckptscope, "__version__", "0.0.1")
     outcome = run("stats", PAIR / "hf", "--cluster", cluster.scheduler.address)
-    assert (outcome.code, "and this is 0.0.1" in outcome.err) == (2, True)
+    assert outcome.code == 2
+    assert "and this is 0.0.1" in outcome.err
 
 
 def test_an_unreachable_scheduler(monkeypatch, run):
@@ -128,4 +130,5 @@ def test_an_unreachable_scheduler(monkeypatch, run):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         outcome = run("stats", PAIR / "hf", "--cluster", f"tcp://127.0.0.1:{deaf.getsockname()[1]}")
-    assert (outcome.code, "can't reach a Dask scheduler" in outcome.err) == (2, True)
+    assert outcome.code == 2
+    assert "can't reach a Dask scheduler" in outcome.err

@@ -51,7 +51,8 @@ def test_a_conversion_is_made_of_such_tasks(pickling_executor, out):
 
 def test_errors_keep_their_hint_and_finding():
     error = pickle.loads(pickle.dumps(truncated("a.pt", 9, 1)))
-    assert (error.finding.code, error.hint) == ("truncated", CODES["truncated"][1])
+    assert error.finding.code == "truncated"
+    assert error.hint == CODES["truncated"][1]
     assert pickle.loads(pickle.dumps(ckptscope.UsageError("what", "how"))).hint == "how"
 
 

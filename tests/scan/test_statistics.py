@@ -51,13 +51,11 @@ def test_statistics(seed, dtype, shape, size, extreme):
     wide = (array := values(seed, dtype, shape, size, extreme)).astype(np.float64)
     finite = wide[np.isfinite(wide)]
     stats, counts = ckptscope.stats({"w": array}, histogram=True).tensors["w"]
-    assert (stats.finite, stats.nan, stats.zeros, stats.min, stats.max) == (
-        len(finite),
-        np.isnan(wide).sum(),
-        (wide == 0).sum(),
-        finite.min(),
-        finite.max(),
-    )
+    assert stats.finite == len(finite)
+    assert stats.nan == np.isnan(wide).sum()
+    assert stats.zeros == (wide == 0).sum()
+    assert stats.min == finite.min()
+    assert stats.max == finite.max()
     assert stats.std == pytest.approx(finite.std(), rel=1e-6, abs=0)
     assert stats.mean == pytest.approx(finite.mean(), rel=1e-6, abs=1e-12 * finite.std())
     assert sum(counts) == len(finite)

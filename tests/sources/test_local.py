@@ -51,4 +51,5 @@ def test_an_unreadable_subfolder_stops_nothing(tmp_path, run, monkeypatch, name,
     assert run("inspect", tmp_path).code == 0
     for command in ("check", "manifest", "hash"):
         outcome = run(command, tmp_path)
-        assert ("model.pt" in outcome.out, outcome.code) == (True, code)
+        assert "model.pt" in outcome.out
+        assert outcome.code == code

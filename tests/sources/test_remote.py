@@ -83,7 +83,8 @@ def test_the_budget_for_safetensors(server, run):
     )
     assert "fetched" in run("inspect", f"{server.url}/a.safetensors").err
     assert len(server.requests) <= 3
-    assert (server.sent < MB, len(server.connections)) == (True, 1)
+    assert server.sent < MB
+    assert len(server.connections) == 1
 
 
 @pytest.mark.parametrize("count", [3, 5000])
@@ -151,12 +152,10 @@ def test_transient_errors_are_tried_again(server, big, out, waits, monkeypatch, 
 def test_tries_are_bounded_and_signatures_stay_secret(server, big, waits, run):
     server.faults = [(503, {})] * 50
     outcome = run("inspect", big.replace("//", "//user:SECRET@") + "?X-Amz-Signature=SECRET")
-    assert (outcome.code, len(server.requests), "503" in outcome.err, "SECRET" in outcome.err) == (
-        2,
-        5,
-        True,
-        False,
-    )
+    assert outcome.code == 2
+    assert len(server.requests) == 5
+    assert "503" in outcome.err
+    assert "SECRET" not in outcome.err
     server.faults = []
     assert "SECRET" not in "".join(run("manifest", big + "?sig=SECRET", "--json")[1:])
 
@@ -164,7 +163,8 @@ def test_tries_are_bounded_and_signatures_stay_secret(server, big, waits, run):
 def test_a_server_that_ignores_range(server, big, run):
     server.ranges = False
     outcome = run("inspect", big)
-    assert (outcome.code, "byte ranges" in outcome.err) == (2, True)
+    assert outcome.code == 2
+    assert "byte ranges" in outcome.err
     torch_file(server.root / "small.pt", weights())
     assert_holds(f"{server.url}/small.pt", weights())
 
@@ -172,7 +172,8 @@ def test_a_server_that_ignores_range(server, big, run):
 def test_a_file_that_changes_midway(server, big, run):
     server.faults = [None, lambda: os.utime(server.root / "a.safetensors", (0, 0))]
     outcome = run("stats", big)
-    assert (outcome.code, "changed while" in outcome.err) == (2, True)
+    assert outcome.code == 2
+    assert "changed while" in outcome.err
 
 
 @pytest.mark.parametrize(
@@ -219,7 +220,8 @@ def hub(tmp_path, server):
 
 def test_a_repository_is_a_folder_at_one_commit_and_the_token_stays_with_the_hub(hub, server):
     done = hub("diff", "hf://org/name", "hf://org/name/onnx/model.onnx")
-    assert (done.returncode, "5 equal" in done.stdout) == (0, True)
+    assert done.returncode == 0
+    assert "5 equal" in done.stdout
     assert sum(path.startswith("/api/models") for path, _ in server.requests) == 3
     assert {token for path, token in server.requests if "org/name" in path} == {"Bearer hf_SECRET"}
     assert {token for _, token in server.cdn.requests} == {None}
@@ -229,8 +231,10 @@ def test_cached_files_are_read_from_disk_and_offline_is_honoured(tmp_path, hub, 
     assert "HF_HUB_OFFLINE" in hub("tree", "hf://org/name", HF_HUB_OFFLINE="1").stderr
     shutil.copytree(server.root, tmp_path / "cache/models--org--name/snapshots" / COMMIT)
     write(tmp_path / "cache/models--org--name/refs/main", COMMIT)
-    assert (hub("tree", "hf://org/name", HF_HUB_OFFLINE="1").returncode, server.requests) == (0, [])
-    assert (hub("stats", "hf://org/name").returncode, server.cdn.requests) == (0, [])
+    assert hub("tree", "hf://org/name", HF_HUB_OFFLINE="1").returncode == 0
+    assert server.requests == []
+    assert hub("stats", "hf://org/name").returncode == 0
+    assert server.cdn.requests == []
 
 
 @pytest.mark.parametrize(
@@ -244,28 +248,36 @@ def test_cached_files_are_read_from_disk_and_offline_is_honoured(tmp_path, hub, 
 )
 def test_each_refusal_has_its_remedy(hub, name, words):
     done = hub("inspect", f"hf://org/{name}")
-    assert (done.returncode, words in done.stderr) == (2, True)
+    assert done.returncode == 2
+    assert words in done.stderr
 
 
 def test_verify_against_the_hub(tmp_path, hub, server):
     local = shutil.copytree(server.root, tmp_path / "local")
 
     def verify():
-        done = hub("verify", local, "--against", "hf://org/name", "--json")
-        return done.returncode, sorted(
-            f["status"] for f in json.loads(done.stdout)["files"] if f["status"] != "ok"
-        )
+        return hub("verify", local, "--against", "hf://org/name", "--json")
+
+    def statuses_not_ok(done):
+        files = json.loads(done.stdout)["files"]
+        return sorted(file["status"] for file in files if file["status"] != "ok")
 
     one = hub("verify", local / "onnx", "--against", "hf://org/name/onnx/model.onnx", "--json")
     assert [file["status"] for file in json.loads(one.stdout)["files"]] == ["ok"]
     shutil.rmtree(local / "onnx")
-    assert verify() == (0, ["not-downloaded"])
+    done = verify()
+    assert done.returncode == 0
+    assert statuses_not_ok(done) == ["not-downloaded"]
     (local / "model-00001-of-00002.safetensors").unlink()
     write(local / "config.json", '{"model_type": "tinY"}')
-    assert verify() == (1, ["mismatch", "missing", "not-downloaded"])
+    done = verify()
+    assert done.returncode == 1
+    assert statuses_not_ok(done) == ["mismatch", "missing", "not-downloaded"]
     shutil.rmtree(local)
     shutil.copytree(server.root, local, ignore=shutil.ignore_patterns("model*"))
-    assert verify() == (1, ["missing"] * 3 + ["not-downloaded"])
+    done = verify()
+    assert done.returncode == 1
+    assert statuses_not_ok(done) == ["missing"] * 3 + ["not-downloaded"]
 
 
 def test_s3(tmp_path, bucket, specimens, run):
@@ -314,7 +326,8 @@ def test_a_transposed_tensor_is_fetched_once(tmp_path, server):
 def test_a_url_where_a_path_belongs(server, big, run):
     for flag in ("-o", "--preset"):
         outcome = run("convert", big, "--dry-run", flag, f"{server.url}/x.safetensors?sig=SECRET")
-        assert (outcome.code, "SECRET" in outcome.err) == (2, False)
+        assert outcome.code == 2
+        assert "SECRET" not in outcome.err
 
 
 def test_a_session_sees_a_file_that_was_replaced_between_calls(server):
@@ -327,13 +340,16 @@ def test_a_session_sees_a_file_that_was_replaced_between_calls(server):
 @pytest.mark.parametrize("before", [("inspect", "a.pt"), ("tree", "--depth")])
 def test_a_usage_error_keeps_a_signature_secret(run, before):
     outcome = run(*before, "https://user:SECRET@example.org/a.pt?sig=SECRET")
-    assert (outcome.code, "SECRET" in outcome.err) == (2, False)
+    assert outcome.code == 2
+    assert "SECRET" not in outcome.err
     assert "https://example.org/a.pt" in outcome.err
 
 
 def test_a_gated_repository_hides_its_hashes_and_no_file_is_called_corrupt(hub, server):
     done = hub("verify", server.root, "--against", "hf://org/masked")
-    assert (done.returncode, "hides its hashes" in done.stderr, done.stdout) == (2, True, "")
+    assert done.returncode == 2
+    assert "hides its hashes" in done.stderr
+    assert done.stdout == ""
 
 
 def test_models_may_stand_before_the_owner(hub):
@@ -354,7 +370,8 @@ def test_with_the_network_down_a_cached_repository_opens(hub, server, tmp_path):
     server.shutdown()
     server.server_close()
     done = hub("inspect", "hf://org/name")
-    assert (done.returncode, "cached copy" in done.stderr) == (0, True)
+    assert done.returncode == 0
+    assert "cached copy" in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -184,4 +184,5 @@ def test_names_stay_text(tmp_path):
 
 def test_no_terminal(run):
     outcome = run("browse", FIXTURES / "llm")
-    assert (outcome.code, "needs a terminal" in outcome.err) == (2, True)
+    assert outcome.code == 2
+    assert "needs a terminal" in outcome.err

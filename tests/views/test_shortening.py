@@ -17,7 +17,8 @@ def test_a_name_keeps_what_tells_it_from_its_neighbours():
         for part in ("encoder", "decoder")
     ]
     shown = [short(name, 40, names) for name in names]
-    assert ["encoder" in shown[0], "decoder" in shown[1]] == [True, True]
+    assert "encoder" in shown[0]
+    assert "decoder" in shown[1]
     assert max(map(len, shown)) <= 40
 
 
