@@ -48,9 +48,11 @@ CASES = (
 @settings(max_examples=150)
 @given(*CASES)
 def test_statistics(seed, dtype, shape, size, extreme):
-    wide = (array := values(seed, dtype, shape, size, extreme)).astype(np.float64)
+    array = values(seed, dtype, shape, size, extreme)
+    wide = array.astype(np.float64)
     finite = wide[np.isfinite(wide)]
-    stats, counts = ckptscope.stats({"w": array}, histogram=True).tensors["w"]
+    figures = ckptscope.stats({"w": array}, histogram=True).tensors["w"]
+    stats = figures.stats
     assert stats.finite == len(finite)
     assert stats.nan == np.isnan(wide).sum()
     assert stats.zeros == (wide == 0).sum()
@@ -58,7 +60,7 @@ def test_statistics(seed, dtype, shape, size, extreme):
     assert stats.max == finite.max()
     assert stats.std == pytest.approx(finite.std(), rel=1e-6, abs=0)
     assert stats.mean == pytest.approx(finite.mean(), rel=1e-6, abs=1e-12 * finite.std())
-    assert sum(counts) == len(finite)
+    assert sum(figures.histogram) == len(finite)
 
 
 @settings(max_examples=150)
