@@ -6,6 +6,9 @@ import numpy as np
 import torch
 
 import ckptscope
+from ckptscope.checks.registry import check_rules
+from ckptscope.checks.subject import Subject
+from ckptscope.core.rules import run_rules
 from ckptscope.views.manifest_json import json_pieces
 
 SPECIMENS = [
@@ -86,6 +89,14 @@ def faults(target, **options):
         assert not [text for text in checked.not_checked if "gave no answer" in text]
         found |= rules(checked.manifest, "error", "warning")
     return found
+
+
+def report_of(rule_id, target):
+    """Run one rule of `check` alone: the way to test a rule that no finding is named after."""
+    (rule,) = (rule for rule in check_rules() if rule.id == rule_id)
+    with ckptscope.open(target) as checkpoint:
+        subject = Subject(checkpoint, ckptscope.Session())
+        return run_rules([rule], subject, subject.path)
 
 
 def message(manifest, code):

@@ -3,7 +3,8 @@
 import shutil
 
 import pytest
-from builders import FIXTURES
+import torch
+from builders import FIXTURES, safetensors_file
 from invariants import faults, rules
 from models import edit_json, edit_tensors
 
@@ -42,6 +43,17 @@ def test_its_fit_is_not_checked_without_a_base(lora):
     assert ("adapter-fits-base", "not-checked") in rules(checked(lora).manifest)
 
 
+def test_an_adapter_without_tensors(lora):
+    edit_tensors(lora / "adapter_model.safetensors", dict.clear)
+    assert faults(lora) == {("weights-present", "no-tensors")}
+
+
+def test_an_adapter_with_tensors_but_no_updates(lora):
+    norm = {"base_model.model.model.norm.weight": torch.ones(32)}
+    safetensors_file(lora / "adapter_model.safetensors", norm)
+    assert faults(lora) == {("adapter-targets", "no-tensors")}
+
+
 def test_another_rank_in_its_config(lora):
     edit_json(lora / "adapter_config.json", r=64)
     assert faults(lora) == {("adapter-halves", "adapter-mismatch")}
@@ -62,6 +74,16 @@ def test_a_layer_of_the_base_that_it_lacks(lora):
     assert faults(lora, base=BASE) == {("adapter-fits-base", "adapter-mismatch")}
     edit_json(lora / "adapter_config.json", layers_to_transform=[0])
     assert not faults(lora, base=BASE)
+
+
+@pytest.mark.parametrize("command", [ckptscope.convert, ckptscope.diff])
+def test_an_adapter_for_a_deeper_base_is_not_applied(lora, out, command):
+    rewrite(lora, lambda name, tensor: (name.replace("layers.1.", "layers.9."), tensor))
+    merged = out if command is ckptscope.convert else BASE
+    with pytest.raises(ckptscope.DamageError) as refusal:
+        command(BASE, merged, adapter=lora)
+    found = refusal.value.finding
+    assert (found.rule, found.code) == ("adapter-applies", "adapter-mismatch")
 
 
 def test_updates_of_zero(lora):

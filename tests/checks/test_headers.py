@@ -16,7 +16,7 @@ from builders import (
     weights,
     write,
 )
-from invariants import faults, read, rules
+from invariants import faults, read, report_of, rules
 
 import ckptscope
 
@@ -39,6 +39,11 @@ def edit_index(folder, change):
 
 class Custom:
     """A class that `torch.load(weights_only=True)` doesn't know."""
+
+
+def test_the_headers_that_were_read_are_counted(tmp_path):
+    path = safetensors_file(tmp_path / "a.safetensors", weights())
+    assert report_of("headers", path).checked == ["the headers of 5 tensors"]
 
 
 def test_a_pointer_in_place_of_the_file(tmp_path):

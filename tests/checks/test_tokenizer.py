@@ -3,7 +3,7 @@
 import pytest
 import torch
 from builders import LFS_POINTER, gguf_file, write
-from invariants import faults, message, rules
+from invariants import faults, message, report_of, rules
 from models import edit_json, edit_tensors, llama, saved, with_tokenizer
 
 import ckptscope
@@ -105,6 +105,8 @@ def test_a_file_that_no_loader_takes_is_not_held_against_the_config(folder):
 def test_a_damaged_file_that_no_other_rule_reads(folder):
     write(folder / "preprocessor_config.json", LFS_POINTER)
     assert faults(folder) == {("file-format", "lfs-pointer")}
+    (found,) = report_of("companion-files", folder).findings
+    assert (found.rule, found.code) == ("file-format", "lfs-pointer")
 
 
 def test_a_placeholder_for_images_needs_no_row(folder):
