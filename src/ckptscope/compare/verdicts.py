@@ -1,4 +1,4 @@
-"""From pairs and unpaired weights to a verdict: what counts, and what was expected."""
+"""Gives `diff`'s verdict, after setting aside the unpaired weights that need no partner."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass

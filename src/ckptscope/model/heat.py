@@ -1,4 +1,4 @@
-"""Lays errors out by layer and role, for the heat maps of `diff` and `history`."""
+"""Arranges the distances between weights by layer and role, for `diff`'s and `history`'s maps."""
 
 from collections import defaultdict
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""A model's weights: lazy values under a name, with where they came from and what was done."""
+"""Defines `Weight`: a name, lazy values, the stored tensor behind them, and the steps between."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace

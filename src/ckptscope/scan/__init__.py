@@ -1,1 +1,1 @@
-"""Passes over values: tasks that can be pickled, pure kernels, and results that merge."""
+"""Scans tensors' values. A kernel is a pure function that measures one piece; results merge."""

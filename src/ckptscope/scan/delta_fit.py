@@ -1,4 +1,4 @@
-"""The kernels that compare stored values with computed ones, allowing for rounding."""
+"""Measures whether stored weights equal computed ones, such as a base plus a LoRA's update."""
 
 from dataclasses import dataclass
 

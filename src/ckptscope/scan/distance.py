@@ -1,4 +1,4 @@
-"""The kernel that measures how far apart two tensors' values are."""
+"""Measures how far apart two tensors' values are, a piece at a time."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

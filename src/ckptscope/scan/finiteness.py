@@ -1,4 +1,4 @@
-"""The kernel that counts NaN and Inf, and notices a tensor of nothing but zeros."""
+"""Counts NaN and Inf in a piece of a tensor, and notices one of nothing but zeros."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""The kernels that give values' statistics and histogram, as float64 would give them."""
+"""Computes the statistics and histogram of a piece of a tensor, as float64 would give them."""
 
 from dataclasses import dataclass, replace
 from math import frexp, isfinite, ldexp, sqrt

@@ -1,4 +1,4 @@
-"""The kernel that shrinks a matrix's magnitudes to a grid of tiles, for a picture of it."""
+"""Shrinks a matrix's magnitudes to a grid of tiles, for a picture of it."""
 
 from dataclasses import dataclass
 

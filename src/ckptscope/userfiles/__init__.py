@@ -1,1 +1,1 @@
-"""Read the files that users write: name maps, presets, checksum lists and hash records."""
+"""Reads the files that users write: name maps, presets, checksum lists and hash records."""

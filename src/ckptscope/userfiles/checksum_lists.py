@@ -1,4 +1,4 @@
-"""Read the hashes that `verify` holds files to, from a checksum list or a hash record."""
+"""Reads the hashes that `verify` expects, from a checksum list or a hash record."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Generalise many links between tensors into the few wildcard rules of a name map.
+"""Generalises many links between tensors into the few wildcard rules of a name map.
 
 A link's old and new name are aligned to find the text that they share. Each way to put wildcards
 for that text is a candidate rule, and is tried on every name. The one that gives the most links,

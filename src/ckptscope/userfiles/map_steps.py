@@ -1,4 +1,4 @@
-"""Parse and apply the steps that may end a line of a name map, such as `| transpose`."""
+"""Parses and applies the steps that may end a line of a name map, such as `| transpose`."""
 
 import re
 from collections.abc import Sequence

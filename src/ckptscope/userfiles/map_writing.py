@@ -1,4 +1,4 @@
-"""Write a name map that gives the same links between tensors as `diff` found."""
+"""Writes a name map that gives the same links between tensors as `diff` found."""
 
 import json
 import re

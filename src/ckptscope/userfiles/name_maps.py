@@ -1,4 +1,4 @@
-"""Read a name map from its file: JSON, TOML, a spreadsheet, or two names on each line."""
+"""Reads a name map from its file: JSON, TOML, a spreadsheet, or two names on each line."""
 
 import csv
 import json

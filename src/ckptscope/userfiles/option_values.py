@@ -1,4 +1,4 @@
-"""Parse the sizes and dtypes that people give as options, such as `500 MiB` and `bf16`."""
+"""Parses the sizes and dtypes that people give as options, such as `500 MiB` and `bf16`."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Match and fill the wildcards of a name map, and refuse placeholders that it doesn't know.
+"""Matches and fills the wildcards of a name map, and refuses placeholders that it doesn't know.
 
 A map knows `*`, `{i}` and, with steps, `{q,k,v}`. All other text is literal, since a tensor's name
 may hold any character. So a rule is refused only for the names that it would write.

@@ -1,4 +1,4 @@
-"""Read presets: the TOML files of settings for `convert` and `verify-run`."""
+"""Reads presets: the TOML files of settings for `convert` and `verify-run`."""
 
 import os
 from pathlib import Path

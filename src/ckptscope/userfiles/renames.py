@@ -1,4 +1,4 @@
-"""Apply a name map: find the rule for a tensor's name, and make what the rule says."""
+"""Applies a name map: finds the rule for a tensor's name, and makes what the rule says."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -1,7 +1,7 @@
-"""Passes over float32 that numkong does several times as fast as NumPy.
+"""Sums floats, finds their extremes and widens them, with the SIMD library numkong or with NumPy.
 
-numkong is optional: it has no wheel for the newest Python at first, and an install must need no
-compiler.
+numkong is several times as fast. It is optional, since it has no wheel for the newest Python at
+first, and an install must need no compiler.
 """
 
 from typing import Any, cast

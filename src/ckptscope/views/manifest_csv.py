@@ -1,4 +1,4 @@
-"""Prints the result of `manifest` as CSV, with a row for each tensor or each group."""
+"""Prints the result of `manifest` as CSV: a row for each tensor, or each collapsed name."""
 
 import csv
 from collections.abc import Iterator, Sequence

@@ -1,1 +1,1 @@
-"""A config, or a GGUF's own metadata, held against the tensors."""
+"""Rules that compare a config, or a GGUF's own metadata, with the tensors."""

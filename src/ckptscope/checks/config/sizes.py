@@ -1,4 +1,4 @@
-"""Rules on widths, heads and experts, each against the tensors whose role gives it away."""
+"""Rules that compare a config's widths, heads and experts with the tensors' shapes."""
 
 import re
 from collections import defaultdict

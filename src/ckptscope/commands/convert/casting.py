@@ -1,4 +1,4 @@
-"""The kernel that turns values into the bytes of the output's dtype."""
+"""Turns values into the bytes of the output's dtype."""
 
 from dataclasses import dataclass
 

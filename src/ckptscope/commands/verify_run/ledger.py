@@ -1,4 +1,4 @@
-"""Gathers what is wrong with a run, so that one failure doesn't hide the others."""
+"""Collects the failures of `verify-run`'s checks, so that one doesn't hide the others."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

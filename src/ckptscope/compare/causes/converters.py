@@ -1,4 +1,4 @@
-"""Causes that lie with an ONNX exporter, or with llama.cpp's converter."""
+"""Finds the causes of a difference that lie with an ONNX exporter or llama.cpp's converter."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Looks for each cause in turn."""
+"""Runs each search for a cause of what differs between two models, and gathers the causes."""
 
 from ckptscope.compare.causes import converters, moves, structure, values
 from ckptscope.compare.causes.cause import Cause

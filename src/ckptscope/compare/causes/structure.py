@@ -1,4 +1,4 @@
-"""Causes that names and shapes show."""
+"""Finds the causes of a difference that names and shapes alone show."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""Causes that the values show: other axis orders, casts, NaNs, and a few changed elements."""
+"""Finds the causes that values show: other axis orders, casts, NaNs, a few changed elements."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence

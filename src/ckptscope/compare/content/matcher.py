@@ -1,4 +1,4 @@
-"""Pairs, by their values, the weights that names left unpaired or paired wrongly."""
+"""Pairs weights by their values, where pairing by name found no partner or a wrong one."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Tells equal tensors apart, by the rules that the names of the certain pairs follow."""
+"""Chooses partners among equal tensors, by how the names of the unambiguous pairs differ."""
 
 import re
 from collections import Counter, defaultdict

@@ -1,4 +1,4 @@
-"""Speeds up a pickle by matching whole each tensor that is spelled as an earlier one was.
+"""Speeds up a pickled state dict, by recognising tensors whose opcodes repeat earlier ones.
 
 A state dict is mostly the same thirty opcodes for each tensor. They are interpreted once for each
 dtype and layout, and a pattern finds the repeats.

@@ -1,4 +1,4 @@
-"""Reads by a pattern a flawless header, in the order that the safetensors library writes.
+"""Reads a sound header quickly with a regular expression, if the safetensors library wrote it.
 
 With many tensors this takes half the time. Any other header is left to the general reader, which
 can say what is wrong with it.

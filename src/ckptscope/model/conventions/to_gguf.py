@@ -1,4 +1,4 @@
-"""Finds the tensor that llama.cpp's converter makes of each one in a Hugging Face model."""
+"""Predicts the GGUF name and values of each Hugging Face tensor, so that the two can be paired."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping

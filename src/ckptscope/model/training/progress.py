@@ -1,4 +1,4 @@
-"""Reads how far a run had come at a save: its step, epoch, loss and learning rate."""
+"""Reads a training checkpoint's step, epoch, loss and learning rate."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence

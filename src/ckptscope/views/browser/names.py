@@ -1,4 +1,4 @@
-"""Shows the browser's tree of names, each with its share of the model."""
+"""Shows the terminal browser's tree of names, each with its share of the model."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from math import inf

@@ -1,4 +1,4 @@
-"""The view of `diff`: the verdict, its causes, then the evidence."""
+"""Prints the result of `diff`: the verdict, its causes, then the evidence."""
 
 import json
 from collections.abc import Iterable, Iterator

@@ -1,4 +1,4 @@
-"""Prints a heat map of errors, with a row for each role and a column for each layer or save."""
+"""Prints a heat map of how far weights differ: a row for each role, a column for each layer."""
 
 from collections.abc import Mapping, Sequence
 from math import ceil, inf
