@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 
 from ckptscope.core.formatting import clip, some_of
 from ckptscope.formats.onnx.resolution import Operators, Resolution
+from ckptscope.formats.onnx.schema import FIRST_IR_WITH_OPSETS
 from ckptscope.formats.onnx.skeleton import IN_ANOTHER_FILE, skeleton
 from ckptscope.formats.onnx.values import Value
 from ckptscope.formats.onnx.wiring import STANDARD_DOMAINS, RefusalError, node_label, quoted
@@ -21,7 +22,6 @@ from ckptscope.sources.base import Source
 _EARLY_IN_ONNX_RUNTIME = ("LayerNormalization", "MeanVarianceNormalization", "ThresholdedRelu")
 # onnx has withdrawn these at these opsets, and ONNX Runtime has not.
 _KEPT_BY_ONNX_RUNTIME = {"GroupNormalization": range(18, 21)}
-_FIRST_IR_WITH_OPSETS = 3
 _HIGHEST_OPSET = 2**31 - 1  # that onnx's functions take
 _BROKEN_RULES = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError)
 _OBJECTIONS = (*_BROKEN_RULES, ValueError, RuntimeError)
@@ -90,7 +90,7 @@ def examine_graph(source: Source) -> GraphReport:
         model = onnx.ModelProto.FromString(skeleton(source))
     except DecodeError as error:
         return GraphReport(version, parse_error=str(error))
-    if not model.opset_import and model.ir_version >= _FIRST_IR_WITH_OPSETS:
+    if not model.opset_import and model.ir_version >= FIRST_IR_WITH_OPSETS:
         return GraphReport(version, lacks_opset=True)
     opset = _versions(model.opset_import).get("", 0)
     if model.ir_version > onnx.IR_VERSION or opset > onnx.defs.onnx_opset_version():
@@ -135,7 +135,7 @@ class OnnxOperators(Operators):
         self._context.opset_imports = self._versions
         # ONNX Runtime takes any dtype at any IR version, but asks less of the oldest attributes.
         self._context.ir_version = onnx.IR_VERSION
-        if model.ir_version < _FIRST_IR_WITH_OPSETS:
+        if model.ir_version < FIRST_IR_WITH_OPSETS:
             self._context.ir_version = model.ir_version
         self.objections: list[str] = []  # onnx's, which ONNX Runtime is not known to share
 

@@ -10,6 +10,7 @@ from ckptscope.formats.onnx.graph import Graph
 from ckptscope.formats.onnx.recovery import recover
 from ckptscope.formats.onnx.roles import RoleFinder
 from ckptscope.formats.onnx.schema import (
+    FIRST_IR_WITH_OPSETS,
     MODEL_MESSAGES,
     MODEL_NUMBERS,
     ModelProto,
@@ -25,7 +26,6 @@ _TEXT_FIELDS = {
     ModelProto.DOMAIN: "domain",
     ModelProto.DOC_STRING: "doc_string",
 }
-_FIRST_IR_WITH_OPSETS = 3
 
 
 def read_model(source: Source, contents: Contents) -> None:
@@ -86,7 +86,7 @@ class _ModelReader:
     @property
     def lacks_opsets(self) -> bool:
         """Whether the model states no opset, though its IR version asks for one."""
-        return not self._opsets and self._metadata.get("ir_version", 0) >= _FIRST_IR_WITH_OPSETS
+        return not self._opsets and self._metadata.get("ir_version", 0) >= FIRST_IR_WITH_OPSETS
 
     def read(self) -> None:
         """Read the file to its end. Raise DamageError if it is malformed or cut."""

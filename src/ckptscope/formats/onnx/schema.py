@@ -3,6 +3,8 @@
 These are plain classes, since an enum's members take several times as long to look up.
 """
 
+FIRST_IR_WITH_OPSETS = 3
+
 
 class ModelProto:
     """A whole file: a graph, the opsets that it uses, and facts about its maker."""
