@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from ckptscope.compare.causes.cause import CauseCode
-from ckptscope.transforms.remarks import WarningCode
+from ckptscope.transforms.messages import WarningCode
 
 DOCS = Path(__file__).parents[2] / "docs"
 

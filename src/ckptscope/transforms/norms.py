@@ -10,7 +10,7 @@ from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.weights import Weight
 from ckptscope.transforms.batch_norms.evidence import NormEvidence
 from ckptscope.transforms.batch_norms.fusing import Replacements, fuse_batch_norms
-from ckptscope.transforms.remarks import Remarks, WarningCode
+from ckptscope.transforms.messages import Messages, WarningCode
 from ckptscope.transforms.weight_norms import find_weight_norms
 from ckptscope.values.store import Store
 
@@ -37,7 +37,7 @@ def fuse_norms(
     epsilon: float | None,
     components: Mapping[str, Checkpoint],
     store: Store,
-    remarks: Remarks,
+    messages: Messages,
 ) -> list[Weight]:
     """Return the weights with their norms multiplied in.
 
@@ -47,7 +47,7 @@ def fuse_norms(
         epsilon: The user's, for every batch norm.
         components: The checkpoint of each component.
         store: The bytes of all the weights.
-        remarks: Is told what was assumed, and what was kept.
+        messages: Is told what was assumed, and what was kept.
 
     Raises:
         UsageError: No epsilon is given or recorded, and the choice matters.
@@ -55,13 +55,13 @@ def fuse_norms(
     fused = list(weights)
     if NormKind.WEIGHT_NORM in kinds:  # first, since a batch norm may follow such a layer
         replacements = {name: _fuse_weight_norms(_floats_of(fused, name)) for name in components}
-        fused = _replaced(fused, replacements, "weight norm", remarks)
+        fused = _replaced(fused, replacements, "weight norm", messages)
     if NormKind.BATCH_NORM in kinds:
         replacements = {}
         for name, checkpoint in components.items():
             evidence = NormEvidence(checkpoint, _floats_of(fused, name), store)
-            replacements[name] = fuse_batch_norms(evidence, epsilon, remarks)
-        fused = _replaced(fused, replacements, "batch norm", remarks)
+            replacements[name] = fuse_batch_norms(evidence, epsilon, messages)
+        fused = _replaced(fused, replacements, "batch norm", messages)
     return fused
 
 
@@ -83,10 +83,13 @@ def _fuse_weight_norms(weights: Mapping[str, Weight]) -> Replacements:
 
 
 def _replaced(
-    weights: Iterable[Weight], by_component: Mapping[str, Replacements], kind: str, remarks: Remarks
+    weights: Iterable[Weight],
+    by_component: Mapping[str, Replacements],
+    kind: str,
+    messages: Messages,
 ) -> list[Weight]:
     if not any(by_component.values()):
-        remarks.warn(WarningCode.UNMATCHED, f"--fold found no {kind} to fold")
+        messages.warn(WarningCode.UNMATCHED, f"--fold found no {kind} to fold")
     results = []
     for weight in weights:
         results += by_component[weight.component].get(weight.name, [weight])

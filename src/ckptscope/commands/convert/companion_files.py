@@ -24,7 +24,7 @@ from ckptscope.model.names import is_output_head
 from ckptscope.model.roles import is_recomputed
 from ckptscope.model.settings.config import with_changes
 from ckptscope.transforms.adapters import FittedAdapter
-from ckptscope.transforms.remarks import Remarks, WarningCode
+from ckptscope.transforms.messages import Messages, WarningCode
 
 _WEIGHTS_FILE_KEY = "transformers_weights"  # it would send the loader to the source's file name
 _KEYS_OF_DIFFUSERS = {"_class_name", "_diffusers_version"}
@@ -60,7 +60,7 @@ def name_for_loader(source: Checkpoint, destination: Destination) -> None:
 
 
 def carry_companions(
-    source: Checkpoint, destination: Destination, changes: ConfigChanges, remarks: Remarks
+    source: Checkpoint, destination: Destination, changes: ConfigChanges, messages: Messages
 ) -> None:
     """Have the source's other files written beside the weights, with the config made to fit.
 
@@ -69,9 +69,9 @@ def carry_companions(
         UsageError: The output's folder has files that a loader would mix with these.
     """
     if left_out := _weights_left_out(source):
-        _leave_companions_behind(left_out, destination, remarks)
+        _leave_companions_behind(left_out, destination, messages)
         return
-    files = _files_for(source, changes, remarks)
+    files = _files_for(source, changes, messages)
     destination.add_companions(files)
     if "config.json" in files and ADAPTER_CONFIG not in files:
         reason = "which a loader would take for part of the converted model"
@@ -95,33 +95,33 @@ def _weights_left_out(source: Checkpoint) -> list[str]:
 
 
 def _leave_companions_behind(
-    left_out: Sequence[str], destination: Destination, remarks: Remarks
+    left_out: Sequence[str], destination: Destination, messages: Messages
 ) -> None:
     what = f"{plural(len(left_out), 'tensor')} ({some_of(collapsed_names(left_out), 2)})"
     destination.refuse_leftovers(["config.json"], f"which may describe the {what} left out")
-    remarks.warn(
+    messages.warn(
         WarningCode.FILE_NOT_WRITTEN,
         f"the config and tokenizer were not written, since the config describes {what} that the "
         "selection leaves out",
     )
 
 
-def _files_for(source: Checkpoint, changes: ConfigChanges, remarks: Remarks) -> dict[str, bytes]:
+def _files_for(source: Checkpoint, changes: ConfigChanges, messages: Messages) -> dict[str, bytes]:
     """Return the contents of each file that is to lie beside the converted weights."""
-    files = _read(source, remarks)
+    files = _read(source, messages)
     if changes.dequantized:
         files = {name: data for name, data in files.items() if name not in QUANTIZER_FILES}
     config = source.companions.json("config.json")
     corrected = _corrected(config, changes)
     if changes.adapter:
-        files = _for_merged(files, _read(changes.adapter.checkpoint, remarks))
+        files = _for_merged(files, _read(changes.adapter.checkpoint, messages))
         corrected = with_changes(corrected, changes.adapter.config_changes)
     if corrected != config:
         files["config.json"] = json.dumps(corrected, indent=2).encode() + b"\n"
     return files
 
 
-def _read(checkpoint: Checkpoint, remarks: Remarks) -> dict[str, bytes]:
+def _read(checkpoint: Checkpoint, messages: Messages) -> dict[str, bytes]:
     """Return the files beside a checkpoint that its loader reads."""
     companions = checkpoint.companions
     try:
@@ -133,10 +133,10 @@ def _read(checkpoint: Checkpoint, remarks: Remarks) -> dict[str, bytes]:
         raise
     if found.absent_code:
         message = f"{companions.folder} lacks {some_of(found.absent_code)}, which its config names"
-        remarks.warn(WarningCode.FILE_NOT_WRITTEN, message)
+        messages.warn(WarningCode.FILE_NOT_WRITTEN, message)
     if "config.json" in companions.forbidden and not checkpoint.model.adapter:
         message = f"the server refuses access to {companions.path('config.json')}, if there is one"
-        remarks.warn(WarningCode.FILE_NOT_WRITTEN, message)
+        messages.warn(WarningCode.FILE_NOT_WRITTEN, message)
     if not checkpoint.model.adapter:  # transformers would apply an adapter that isn't there
         found.data.pop(ADAPTER_CONFIG, None)
     return found.data

@@ -27,9 +27,9 @@ from ckptscope.sources.session import Session
 from ckptscope.transforms.adapters import FittedAdapter
 from ckptscope.transforms.dequantizing import dequantized_weights, weights_as_stored
 from ckptscope.transforms.from_gguf import restore_transformers
+from ckptscope.transforms.messages import Messages, WarningCode
 from ckptscope.transforms.naming import LeftOut, Namer, qualified
 from ckptscope.transforms.norms import NormKind, fuse_norms
-from ckptscope.transforms.remarks import Remarks, WarningCode
 from ckptscope.userfiles.presets import ConvertPreset
 from ckptscope.userfiles.renames import Renames
 
@@ -87,11 +87,11 @@ class Converter:
         self._store = reduce(or_, (checkpoint.store for checkpoint in self._inputs))
         maps = [request.renames, request.preset_names]
         self._namer = Namer(request.rules, maps, request.keep_plumbing)
-        self._remarks = Remarks()
+        self._messages = Messages()
 
     def run(self) -> Conversion:
         """Convert. All that can refuse does so before any file takes its name."""
-        request, destination, remarks = self._request, self._destination, self._remarks
+        request, destination, messages = self._request, self._destination, self._messages
         merged = self._merged(self._source_weights())
         weights = self._transformed(merged)
         if not weights:
@@ -104,13 +104,13 @@ class Converter:
         if destination.is_folder:
             self._furnish_folder(planned)
         if self._adapter:
-            merging.check_place_of_merge(self._adapter, destination, remarks)
+            merging.check_place_of_merge(self._adapter, destination, messages)
         destination.assign(planned, request.max_shard_size)
         destination.claim(request.force or request.dry_run)
 
         if self._adapter and not request.dry_run:
             rules, session = request.rules, self._session
-            merging.check_rounding(merged, self._adapter, rules, self._store, session, remarks)
+            merging.check_rounding(merged, self._adapter, rules, self._store, session, messages)
         self._stop_if_strict()
         if not request.dry_run:
             self._write(planned)
@@ -131,40 +131,40 @@ class Converter:
         if self._adapter is None:
             return weights
         merging.refuse_unmergeable(self._adapter, self._first, self._request.dequantize)
-        merging.warn_of_adapter(self._adapter, self._session, self._remarks)
+        merging.warn_of_adapter(self._adapter, self._session, self._messages)
         return self._adapter.merge_into(weights)
 
     def _transformed(self, weights: list[Weight]) -> list[Weight]:
         """Return the weights after `--names`, `--fold` and the maps."""
-        request, remarks = self._request, self._remarks
+        request, messages = self._request, self._messages
         if request.restore_names:
             weights, left_out = restore_transformers(weights, self._first)
             self._namer.left_out += left_out
-            remarks.note(
+            messages.note(
                 "a GGUF has no config.json or tokenizer files; put the original model's beside "
                 "the weights"
             )
         norms, epsilon = request.norms, request.epsilon
-        weights = fuse_norms(weights, norms, epsilon, self._components, self._store, remarks)
+        weights = fuse_norms(weights, norms, epsilon, self._components, self._store, messages)
         return self._namer.finish(weights)
 
     def _warn_of_source_and_names(self, weights: Sequence[Weight]) -> None:
-        request, rules, remarks = self._request, self._request.rules, self._remarks
+        request, rules, messages = self._request, self._request.rules, self._messages
         for checkpoint in self._components.values():
-            warnings.warn_of_source(checkpoint, remarks)
+            warnings.warn_of_source(checkpoint, messages)
             if not request.dequantize:
-                warnings.warn_of_quantized(checkpoint, bool(rules.dtype), remarks)
-        warnings.warn_of_globs(self._components.values(), rules, remarks)
-        warnings.warn_of_names(self._namer, rules, request.renames, remarks)
+                warnings.warn_of_quantized(checkpoint, bool(rules.dtype), messages)
+        warnings.warn_of_globs(self._components.values(), rules, messages)
+        warnings.warn_of_names(self._namer, rules, request.renames, messages)
         if self._first.model.convention.is_converted and not request.restore_names:
-            warnings.warn_of_gguf_layout(self._first, weights, remarks)
+            warnings.warn_of_gguf_layout(self._first, weights, messages)
 
     def _furnish_folder(self, planned: Sequence[Planned]) -> None:
         """Name the weights for their loader, and add the other files that still describe them."""
         request, source = self._request, self._first
         if len(self._components) > 1:
             if not source.model.convention.is_exported:
-                self._remarks.warn(
+                self._messages.warn(
                     WarningCode.FILE_NOT_WRITTEN,
                     "the components are written as one file, without their configs, so diffusers "
                     "won't load the folder; for that, convert each component's folder",
@@ -179,7 +179,7 @@ class Converter:
         if request.rules.dtype or request.dequantize:
             dtype = _main_dtype(planned)
         changes = ConfigChanges(dtype, request.dequantize, self._adapter)
-        carry_companions(source, self._destination, changes, self._remarks)
+        carry_companions(source, self._destination, changes, self._messages)
 
     def _write(self, planned: Sequence[Planned]) -> None:
         checksums = (one.contents.recorded_checksums() for one in self._inputs)
@@ -190,12 +190,12 @@ class Converter:
             read = [tensor.weight.values for tensor in planned]
             for checkpoint in self._inputs:
                 refuse_corrupt(checkpoint, read, log, self._session)
-            warnings.warn_of_underflows(writer.underflows, self._remarks)
+            warnings.warn_of_underflows(writer.underflows, self._messages)
             self._stop_if_strict()
 
     def _stop_if_strict(self) -> None:
         if self._request.strict:
-            warnings.stop_at_warnings(self._remarks)
+            warnings.stop_at_warnings(self._messages)
 
     def _metadata(self, planned: Sequence[Planned]) -> dict[str, str]:
         """Return the metadata for a safetensors header: the preset's, or else the source's."""
@@ -218,16 +218,16 @@ class Converter:
         return metadata
 
     def _result(self, planned: Sequence[Planned]) -> Conversion:
-        remarks = self._remarks
+        messages = self._messages
         return Conversion(
             source=self._request.source,
             files=[str(path) for path in self._destination.files],
             companions=[str(path) for path in self._destination.companions],
             tensors=[tensor.entry for tensor in planned],
             left_out=[*self._namer.left_out, *self._unselected()],
-            warnings=[warning.message for warning in remarks.warnings],
-            warning_codes=[warning.code.value for warning in remarks.warnings],
-            notes=remarks.notes,
+            warnings=[warning.message for warning in messages.warnings],
+            warning_codes=[warning.code.value for warning in messages.warnings],
+            notes=messages.notes,
             uncertain_names=self._namer.uncertain,
             dry_run=self._request.dry_run,
         )

@@ -17,7 +17,7 @@ from ckptscope.scan.distance import DeltaFit
 from ckptscope.scan.passes import Input, Measurement, scan
 from ckptscope.sources.session import Session
 from ckptscope.transforms.adapters import LEAST_KEPT, FittedAdapter, share_kept
-from ckptscope.transforms.remarks import Remarks, WarningCode
+from ckptscope.transforms.messages import Messages, WarningCode
 from ckptscope.userfiles.presets import ConvertPreset
 from ckptscope.values.store import Store
 
@@ -48,23 +48,23 @@ def refuse_unmergeable(adapter: FittedAdapter, base: Checkpoint, dequantize: boo
         raise UsageError("--adapter goes by the model's own names", "drop --all and --state-key")
 
 
-def warn_of_adapter(adapter: FittedAdapter, session: Session, remarks: Remarks) -> None:
+def warn_of_adapter(adapter: FittedAdapter, session: Session, messages: Messages) -> None:
     """Warn of what an adapter has that isn't merged, isn't described, or isn't finite."""
     for reason in adapter.left_out:
-        remarks.warn(WarningCode.NOT_MERGED, f"not merged: {reason}")
+        messages.warn(WarningCode.NOT_MERGED, f"not merged: {reason}")
     if adapter.new_heads:
-        remarks.warn(
+        messages.warn(
             WarningCode.STALE_CONFIG,
             f"the config doesn't describe the adapter's {some_of(adapter.new_heads, 2)}: set its "
             "class and labels when loading",
         )
     non_finite = non_finite_findings(adapter.checkpoint, session)
     for finding in non_finite[:_MOST_NON_FINITE]:
-        remarks.warn(WarningCode.NON_FINITE, finding.message)
+        messages.warn(WarningCode.NON_FINITE, finding.message)
 
 
 def check_place_of_merge(
-    adapter: FittedAdapter, destination: Destination, remarks: Remarks
+    adapter: FittedAdapter, destination: Destination, messages: Messages
 ) -> None:
     """Refuse a folder in which the merged weights would be misread, and say what else they need."""
     reason = "so transformers would apply that adapter on top of the merged weights"
@@ -72,7 +72,7 @@ def check_place_of_merge(
     changes = adapter.config_changes
     if changes and "config.json" not in destination.companion_names:
         settings = " and ".join(f"{key} to {json.dumps(value)}" for key, value in changes.items())
-        remarks.warn(WarningCode.STALE_CONFIG, f"in the config for these weights, set {settings}")
+        messages.warn(WarningCode.STALE_CONFIG, f"in the config for these weights, set {settings}")
 
 
 def check_rounding(
@@ -81,7 +81,7 @@ def check_rounding(
     rules: ConvertPreset,
     store: Store,
     session: Session,
-    remarks: Remarks,
+    messages: Messages,
 ) -> None:
     """Refuse a merge whose update would mostly be lost to rounding, unless a dtype was chosen.
 
@@ -111,4 +111,4 @@ def check_rounding(
             "adapter without merging it"
         )
         raise UsageError(message, hint)
-    remarks.warn(WarningCode.UPDATE_LOST, message)
+    messages.warn(WarningCode.UPDATE_LOST, message)

@@ -16,8 +16,8 @@ from ckptscope.model.conventions.gguf_converter import is_changed
 from ckptscope.model.quantization.records import how_to_decode
 from ckptscope.model.weights import Weight
 from ckptscope.scan.underflow import Underflow
+from ckptscope.transforms.messages import Messages, WarningCode
 from ckptscope.transforms.naming import Namer
-from ckptscope.transforms.remarks import Remarks, WarningCode
 from ckptscope.userfiles.presets import ConvertPreset, listed
 from ckptscope.userfiles.renames import Renames
 
@@ -25,20 +25,20 @@ _MOST_UNCERTAIN_FAMILIES = 20
 _MOST_QUOTED = 5  # of the warnings that stop a strict conversion
 
 
-def warn_of_source(checkpoint: Checkpoint, remarks: Remarks) -> None:
+def warn_of_source(checkpoint: Checkpoint, messages: Messages) -> None:
     """Warn of a checkpoint's own findings, and of the tensors that aren't written as they are."""
     for finding in checkpoint.manifest.findings:
         if finding.severity is not Severity.NOTE:
-            remarks.warn(WarningCode.FINDING, finding.message)
+            messages.warn(WarningCode.FINDING, finding.message)
     for message in checkpoint.passed_over():
-        remarks.warn(WarningCode.ENTRY_PASSED_OVER, message)
+        messages.warn(WarningCode.ENTRY_PASSED_OVER, message)
     for tensor in checkpoint.manifest.tensors:
         if isinstance(tensor.assembly, Wrapped):
             message = f"{tensor.name} is a tensor subclass, and was written as its parts"
-            remarks.warn(WarningCode.TENSOR_SUBCLASS, message)
+            messages.warn(WarningCode.TENSOR_SUBCLASS, message)
 
 
-def warn_of_quantized(checkpoint: Checkpoint, is_cast: bool, remarks: Remarks) -> None:
+def warn_of_quantized(checkpoint: Checkpoint, is_cast: bool, messages: Messages) -> None:
     """Say that quantized weights are copied as stored. With `--dtype`, that is a warning."""
     copied = [weight for weight in checkpoint.quantized if not weight.is_always_decoded]
     if not copied:
@@ -47,13 +47,13 @@ def warn_of_quantized(checkpoint: Checkpoint, is_cast: bool, remarks: Remarks) -
     which = f"{plural(len(copied), 'quantized weight')} ({schemes}) and their scales"
     remedy = how_to_decode(copied)
     if is_cast:
-        remarks.warn(WarningCode.STILL_QUANTIZED, f"--dtype leaves {which} as they are; {remedy}")
+        messages.warn(WarningCode.STILL_QUANTIZED, f"--dtype leaves {which} as they are; {remedy}")
     else:
-        remarks.note(f"{which} are copied as stored; {remedy}")
+        messages.note(f"{which} are copied as stored; {remedy}")
 
 
 def warn_of_globs(
-    components: Collection[Checkpoint], rules: ConvertPreset, remarks: Remarks
+    components: Collection[Checkpoint], rules: ConvertPreset, messages: Messages
 ) -> None:
     """Warn of each of the user's globs that matches no tensor of any component."""
     unmatched = set.intersection(*(set(checkpoint.unmatched_globs) for checkpoint in components))
@@ -61,27 +61,27 @@ def warn_of_globs(
     unmatched -= {*listed(rules.include), *listed(rules.exclude)}
     for glob in sorted(unmatched):
         message = f"{glob} matches no tensor; a glob must match a whole name"
-        remarks.warn(WarningCode.UNMATCHED, message)
+        messages.warn(WarningCode.UNMATCHED, message)
 
 
-def warn_of_names(namer: Namer, rules: ConvertPreset, renames: Renames, remarks: Remarks) -> None:
+def warn_of_names(namer: Namer, rules: ConvertPreset, renames: Renames, messages: Messages) -> None:
     """Warn of weights that were left out or may be misnamed, and of renames that found nothing."""
     for item in namer.left_out:
         if item.is_weight:
-            remarks.warn(WarningCode.LEFT_OUT, f"left out {item.name}: {item.reason}")
+            messages.warn(WarningCode.LEFT_OUT, f"left out {item.name}: {item.reason}")
     for weight in namer.collisions:
         message = f"{weight.stored.name} became {weight.name}: {weight.name_evidence}"
-        remarks.warn(WarningCode.NAME_COLLISION, message)
-    _warn_of_uncertain_names(namer.uncertain, remarks)
+        messages.warn(WarningCode.NAME_COLLISION, message)
+    _warn_of_uncertain_names(namer.uncertain, messages)
     if renames.unused:
         message = f"no tensor matches these names in the map: {some_of(renames.unused, 10)}"
-        remarks.warn(WarningCode.UNMATCHED, message)
+        messages.warn(WarningCode.UNMATCHED, message)
     for prefix in listed(rules.strip_prefix):
         if prefix not in namer.stripped_prefixes:
-            remarks.warn(WarningCode.UNMATCHED, f"no name starts with {prefix}")
+            messages.warn(WarningCode.UNMATCHED, f"no name starts with {prefix}")
 
 
-def warn_of_gguf_layout(gguf: Checkpoint, weights: Sequence[Weight], remarks: Remarks) -> None:
+def warn_of_gguf_layout(gguf: Checkpoint, weights: Sequence[Weight], messages: Messages) -> None:
     """Say which weights keep the converter's changes. That is a warning if they were renamed."""
     metadata = gguf.manifest.metadata
     changed = [weight for weight in weights if is_changed(weight.stored.name, metadata)]
@@ -93,34 +93,34 @@ def warn_of_gguf_layout(gguf: Checkpoint, weights: Sequence[Weight], remarks: Re
         f"({names}); --names transformers undoes them"
     )
     if any(weight.has_step(StepKind.RENAME) for weight in changed):
-        remarks.warn(WarningCode.GGUF_LAYOUT, message)
+        messages.warn(WarningCode.GGUF_LAYOUT, message)
     else:
-        remarks.note(message)
+        messages.note(message)
 
 
 def warn_of_underflows(
-    underflows: Sequence[tuple[WrittenTensor, Underflow]], remarks: Remarks
+    underflows: Sequence[tuple[WrittenTensor, Underflow]], messages: Messages
 ) -> None:
     """Warn of each tensor of which the cast turned much to zero."""
     for tensor, lost in underflows:
-        remarks.warn(
+        messages.warn(
             WarningCode.UNDERFLOW,
             f"{lost.share:.0%} of the values of {tensor.name} are too small for {tensor.dtype}, "
             "and became zero",
         )
 
 
-def stop_at_warnings(remarks: Remarks) -> None:
+def stop_at_warnings(messages: Messages) -> None:
     """Raise UsageError if there is any warning, as `--strict` asks."""
-    if not remarks.warnings:
+    if not messages.warnings:
         return
-    count = plural(len(remarks.warnings), "warning")
-    quoted = "; ".join(warning.message for warning in remarks.warnings[:_MOST_QUOTED])
+    count = plural(len(messages.warnings), "warning")
+    quoted = "; ".join(warning.message for warning in messages.warnings[:_MOST_QUOTED])
     message = f"--strict stops at {count}, so nothing was written: {quoted}"
     raise UsageError(message, "mend that, or drop --strict")
 
 
-def _warn_of_uncertain_names(doubts: Mapping[str, str], remarks: Remarks) -> None:
+def _warn_of_uncertain_names(doubts: Mapping[str, str], messages: Messages) -> None:
     """Add one remark for each kind of doubt, with the names of each module together."""
     names_by_doubt: dict[str, list[str]] = defaultdict(list)
     for name, doubt in doubts.items():
@@ -133,9 +133,9 @@ def _warn_of_uncertain_names(doubts: Mapping[str, str], remarks: Remarks) -> Non
             "`ckptscope diff --write-map` against the original finds a map of true names"
         )
         if doubt == SCOPE_ALONE:  # with nothing to speak against them, most such names are right
-            remarks.note(message)
+            messages.note(message)
         else:
-            remarks.warn(WarningCode.UNCERTAIN_NAMES, message)
+            messages.warn(WarningCode.UNCERTAIN_NAMES, message)
 
 
 def _by_module(names: Sequence[str]) -> list[str]:

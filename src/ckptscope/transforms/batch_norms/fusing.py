@@ -13,7 +13,7 @@ from ckptscope.model.weights import Weight
 from ckptscope.transforms.batch_norms.epsilons import OTHER_USUAL_EPSILON, USUAL_EPSILON
 from ckptscope.transforms.batch_norms.evidence import NormEvidence, Objection, is_named_transposed
 from ckptscope.transforms.batch_norms.norms import BatchNorm, Weights, find_batch_norms, namesakes
-from ckptscope.transforms.remarks import Remarks, WarningCode
+from ckptscope.transforms.messages import Messages, WarningCode
 
 _HARMLESS_GAP = 0.01  # the relative L2 between a layer's weights under the two usual epsilons
 
@@ -26,22 +26,22 @@ Replacements = dict[str, list[Weight]]  # by name, what takes each weight's plac
 
 
 def fuse_batch_norms(
-    evidence: NormEvidence, given_epsilon: float | None, remarks: Remarks
+    evidence: NormEvidence, given_epsilon: float | None, messages: Messages
 ) -> Replacements:
     """Return what replaces each fused layer and norm among the evidence's weights.
 
     Raises:
         UsageError: No epsilon is given or recorded, and the choice matters.
     """
-    layers = _layers_before(evidence, remarks)
-    epsilons = _choose_epsilons(layers, evidence, given_epsilon, remarks)
+    layers = _layers_before(evidence, messages)
+    epsilons = _choose_epsilons(layers, evidence, given_epsilon, messages)
     replacements: Replacements = {}
     for norm, layer in layers.items():
         replacements |= _fuse(norm, layer, epsilons[norm], evidence.weights)
     return replacements
 
 
-def _layers_before(evidence: NormEvidence, remarks: Remarks) -> dict[BatchNorm, str]:
+def _layers_before(evidence: NormEvidence, messages: Messages) -> dict[BatchNorm, str]:
     """Return the layer of each norm that can be fused, and warn of the others."""
     outcomes = {norm: _layer_before(norm, evidence) for norm in find_batch_norms(evidence.weights)}
     # A pre-activation network has `bn1` before `conv1` throughout, which shows only in places.
@@ -62,7 +62,7 @@ def _layers_before(evidence: NormEvidence, remarks: Remarks) -> dict[BatchNorm, 
             layers[norm] = outcome
     for reason, modules in kept.items():
         names = some_of(collapsed_names(modules))
-        remarks.warn(WarningCode.NORM_KEPT, f"{_were(len(modules))} kept, since {reason}: {names}")
+        messages.warn(WarningCode.NORM_KEPT, f"{_were(len(modules))} kept, since {reason}: {names}")
     return layers
 
 
@@ -89,7 +89,7 @@ def _layer_before(norm: BatchNorm, evidence: NormEvidence) -> str | Objection:
 
 
 def _choose_epsilons(
-    layers: Mapping[BatchNorm, str], evidence: NormEvidence, given: float | None, remarks: Remarks
+    layers: Mapping[BatchNorm, str], evidence: NormEvidence, given: float | None, messages: Messages
 ) -> dict[BatchNorm, float]:
     """Return each norm's epsilon, and say where it comes from."""
     epsilons: dict[BatchNorm, float] = {}
@@ -111,11 +111,11 @@ def _choose_epsilons(
         sources[f"epsilon {epsilon:g}, {source}"] += 1
 
     for source, count in sources.items():
-        remarks.note(f"{_were(count)} folded with {source}")
+        messages.note(f"{_were(count)} folded with {source}")
     if overridden:
         values = some_of([f"{epsilon:g}" for epsilon in sorted(overridden)])
         message = f"--epsilon overrides the model's own, which is {values}"
-        remarks.warn(WarningCode.EPSILON_OVERRIDDEN, message)
+        messages.warn(WarningCode.EPSILON_OVERRIDDEN, message)
     return epsilons
 
 

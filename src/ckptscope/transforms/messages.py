@@ -42,7 +42,7 @@ class ConversionWarning:
 
 
 @dataclass
-class Remarks:
+class Messages:
     """Collects warnings, which stop a strict conversion, and notes, which don't."""
 
     warnings: list[ConversionWarning] = field(default_factory=list)
