@@ -57,6 +57,7 @@ class ModelConfig:
 
     @property
     def is_gguf(self) -> bool:
+        """Whether the settings come from a GGUF's metadata."""
         return ARCHITECTURE in self.settings.values
 
     def flattened(self, across_formats: bool) -> dict[str, Any]:

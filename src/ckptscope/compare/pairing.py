@@ -42,6 +42,7 @@ class Side:
 
     @property
     def model(self) -> Model:
+        """The model that this side's checkpoint holds."""
         return self.checkpoint.model
 
 
@@ -87,6 +88,7 @@ class Direction:
 
     @property
     def matches(self) -> list[Match]:
+        """The matches so far, turned to this direction."""
         return self.oriented(self.pairing.matches)
 
     def take(self, matches: Iterable[Match]) -> None:

@@ -43,14 +43,17 @@ class ComparedPair:
 
     @property
     def a(self) -> Weight:
+        """The weight on A's side."""
         return self.match.a
 
     @property
     def b(self) -> Weight:
+        """The weight on B's side."""
         return self.match.b
 
     @property
     def is_same(self) -> bool:
+        """Whether the two were found to be the same."""
         return self.status is Status.SAME
 
     @property

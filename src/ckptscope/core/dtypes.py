@@ -33,6 +33,7 @@ class DType(str):
     def __new__(
         cls, name: str, kind: Kind = Kind.OPAQUE, block_bytes: int = 0, block_elements: int = 1
     ) -> Self:
+        """Make a dtype that stores `block_elements` elements in `block_bytes` bytes."""
         self = super().__new__(cls, name)
         self.kind = kind
         self.block_bytes = block_bytes

@@ -21,6 +21,7 @@ class Config(Layout):
     """A config of transformers or of mmpretrain, whose own library builds the model."""
 
     def read(self, reading: Reading) -> Contents | None:
+        """List the tensors of the model that a config describes; None if the file is no config."""
         file = reading.file
         extension = extension_of(file.name)
         if extension not in _EXTENSIONS or is_named_as_index(file.name):

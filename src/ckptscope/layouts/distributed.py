@@ -19,9 +19,11 @@ class Distributed(Layout):
     """All such files in one folder."""
 
     def claims_name(self, name: str) -> bool:
+        """Return whether a file is named as the metadata, or as a rank's data."""
         return _NAME.fullmatch(name) is not None
 
     def secondary_files(self, folder: Location, names: Sequence[str]) -> set[str]:
+        """Return all but the first of each folder's files of this layout."""
         secondary = set()
         folders_seen = set()
         for path in names:
@@ -34,6 +36,7 @@ class Distributed(Layout):
         return secondary
 
     def read(self, reading: Reading) -> Contents | None:
+        """Read the `.metadata` beside a rank's file; None for any other file."""
         part = reading.file
         if not part.name.endswith(".distcp"):
             return None

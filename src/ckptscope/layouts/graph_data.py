@@ -32,6 +32,7 @@ class GraphData(Layout):
         return found
 
     def read(self, reading: Reading) -> Contents | None:
+        """Read the graph whose data a file of no known format holds; None if there is none."""
         if not reading.contents.has("unknown-format"):
             return None
         graph = _graph_that_uses(reading.file)

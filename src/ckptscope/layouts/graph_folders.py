@@ -16,6 +16,7 @@ class GraphFolder(Layout):
     """A folder whose main checkpoints are several, and are all graphs."""
 
     def composite(self, folder: Location, main: Sequence[Location]) -> Composite | None:
+        """Return a folder's main files as components, if they are several graphs."""
         if len(main) < 2 or not all(is_named_as_graph(graph.name) for graph in main):
             return None
         return Composite(folder, dict(zip(_component_names(main), main, strict=True)))

@@ -33,12 +33,15 @@ class IndexedShards(Layout):
     """An index and its shards, whichever of those files is named."""
 
     def claims_name(self, name: str) -> bool:
+        """Return whether a file is named as an index."""
         return INDEX_NAME.fullmatch(name) is not None
 
     def secondary_files(self, folder: Location, names: Sequence[str]) -> set[str]:
+        """Return the shards that the folder's indexes list."""
         return shards_listed(folder, names)
 
     def read(self, reading: Reading) -> Contents | None:
+        """Read all the shards, given their index or one of them; None for any other file."""
         if is_named_as_index(reading.file.name):
             return _read_shards(reading.file, reading.files)
         if reading.was_discovered:

@@ -13,6 +13,7 @@ class NumberedShards(Layout):
     """A GGUF's splits, or any other shards that no index lists."""
 
     def secondary_files(self, folder: Location, names: Sequence[str]) -> set[str]:
+        """Return all but the first shard of each series."""
         secondary = set()
         series_seen = set()
         for name in names:
@@ -25,6 +26,7 @@ class NumberedShards(Layout):
         return secondary
 
     def read(self, reading: Reading) -> Contents | None:
+        """Read the whole series that a numbered shard belongs to; None for any other file."""
         file = reading.file
         numbered = NUMBERED.fullmatch(file.name)
         if numbered is None:

@@ -47,6 +47,7 @@ class DiffusersPipeline(Layout):
     """A folder with such an index. Of each component it takes the file that diffusers would."""
 
     def composite(self, folder: Location, main: Sequence[Location]) -> Composite | None:
+        """Return the components that the folder's `model_index.json` lists, if it has one."""
         pipeline = pipeline_at(folder)
         if pipeline is None:
             return None

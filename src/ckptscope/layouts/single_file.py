@@ -8,6 +8,7 @@ class SingleFile(Layout):
     """Any file that no other layout takes."""
 
     def read(self, reading: Reading) -> Contents:
+        """Read the file by itself, and report it if it says that it is one of several."""
         report_lone_split(reading.contents)
         return reading.contents
 

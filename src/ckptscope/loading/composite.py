@@ -58,6 +58,7 @@ class CompositeCheckpoint(Checkpoint):
         super().__init__(composite.folder, contents, companions, files, options)
 
     def passed_over(self) -> Iterator[str]:
+        """Yield what was passed over in each component."""
         for component in self._components:
             yield from component.checkpoint.passed_over()
 

@@ -60,6 +60,7 @@ class Weight:
 
     @property
     def shape(self) -> Shape:
+        """The shape of its values."""
         return self.values.value_shape
 
     @property

@@ -95,6 +95,7 @@ class Comparison:
 
     @property
     def tally(self) -> Tally:
+        """The number of differences of each kind."""
         counts = Counter(pair.status for pair in self.pairs)
         tolerated = sum(pair.is_tolerated for pair in self.pairs)
         return Tally(

@@ -29,10 +29,12 @@ class Differences:
 
     @property
     def only_in_a(self) -> list[Weight]:
+        """The weights of A that found no partner."""
         return list(self.pairing.a.unpaired.values())
 
     @property
     def only_in_b(self) -> list[Weight]:
+        """The weights of B that found no partner."""
         return list(self.pairing.b.unpaired.values())
 
     @cached_property

@@ -20,10 +20,12 @@ class CandidateGroup:
 
     @property
     def members(self) -> list[Weight]:
+        """The weights of both sides."""
         return self.a + self.b
 
     @property
     def is_one_pair(self) -> bool:
+        """Whether each side has exactly one weight in the group."""
         return len(self.a) == len(self.b) == 1
 
 

@@ -140,9 +140,11 @@ class OnnxOperators(Operators):
         self.objections: list[str] = []  # onnx's, which ONNX Runtime is not known to share
 
     def has_opsets(self, opsets: Iterable[onnx.OperatorSetIdProto]) -> bool:
+        """Return whether the model imports those of these opsets that onnx defines."""
         return self._known_versions(opsets).items() <= self._versions.items()
 
     def knows(self, node: onnx.NodeProto) -> bool:
+        """Return whether onnx defines the operator as ONNX Runtime does."""
         domain = _domain(node.domain)
         # For a domain that the model doesn't import, ONNX Runtime takes its own newest opset.
         if domain not in self._versions or (domain, node.op_type) not in self._defined:
@@ -154,12 +156,14 @@ class OnnxOperators(Operators):
         return True
 
     def check_signature(self, node: onnx.NodeProto) -> None:
+        """Raise RefusalError for a node that onnx's checker objects to."""
         try:
             onnx.checker.check_node(_isolated(node), self._context)
         except _OBJECTIONS as error:
             raise RefusalError(f"{node_label(node)} is ill-formed: {_reason(error)}") from None
 
     def check_input_types(self, node: onnx.NodeProto, inputs: Sequence[Value | None]) -> None:
+        """Raise RefusalError for input types that the operator's schema rules out."""
         formals = self._schema(node).inputs
         bound: dict[str, Value] = {}
         for position, value in enumerate(inputs):
@@ -176,6 +180,7 @@ class OnnxOperators(Operators):
     def inferred_outputs(
         self, node: onnx.NodeProto, inputs: Sequence[Value | None]
     ) -> dict[str, Value]:
+        """Run onnx's shape inference on one node, if all its inputs are known."""
         if any(attribute.ref_attr_name for attribute in node.attribute):
             return {}  # in a function, whose caller sets the attribute
         isolated = _isolated(node)
@@ -203,6 +208,7 @@ class OnnxOperators(Operators):
         }
 
     def stored_value(self, tensor: onnx.TensorProto) -> Value:
+        """Return an initializer's type, with its data where inference may read that."""
         stated = onnx.helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             # ONNX Runtime doesn't open external data for inference, which fails if it needs that.
@@ -217,6 +223,7 @@ class OnnxOperators(Operators):
         return Value(stated, tensor)
 
     def constant_value(self, node: onnx.NodeProto) -> Value | None:
+        """Return a Constant's tensor or numbers; None for any other kind of value."""
         if not node.attribute:
             raise RefusalError(f"{node_label(node)} has no value")
         attribute = node.attribute[0]

@@ -23,11 +23,14 @@ class LlamaCpp(Convention):
     is_self_describing = True
 
     def describing_files(self, companions: Companions) -> Companions:
+        """Return no files, since llama.cpp reads none beside a GGUF."""
         return Companions(None)
 
     def settings(
         self, contents: Contents, config: Mapping[str, Any], with_tokens: bool = False
     ) -> Settings:
+        """Read the settings in the file's own metadata."""
+
         def read_array(key: str) -> list[Any]:
             return contents.long_arrays[key]()
 
@@ -43,6 +46,7 @@ class LlamaCpp(Convention):
     def quantization(
         self, contents: Contents, config: Mapping[str, Any], read: ReadScalars
     ) -> Quantization:
+        """Find the weights that have a `.scale`. Block types need nothing found."""
         if not any(tensor.name.endswith(".scale") for tensor in contents.tensors):
             return super().quantization(contents, config, read)
         from ckptscope.model.quantization.gguf import find_scaled_weights
@@ -55,6 +59,7 @@ class LlamaCpp(Convention):
         converted: Mapping[str, Shape],
         metadata: Mapping[str, Any],
     ) -> Iterator[Counterparts]:
+        """Yield the tensors that llama.cpp's converter makes of the originals."""
         from ckptscope.model.conventions.to_gguf import conversions
 
         return conversions(originals, converted, metadata)

@@ -27,6 +27,7 @@ class OnnxExport(Convention):
     unquantized_dtypes = Convention.unquantized_dtypes | {"int32", "bool"}  # indexes and masks
 
     def parameters_in(self, weight: "Weight", in_torch_layout: bool = True) -> "list[Weight]":
+        """Return the torch parameters that the exporter stored in one tensor."""
         graph = weight.stored.graph
         if not (graph and graph.recovered):
             return [weight]
@@ -43,9 +44,11 @@ class OnnxExport(Convention):
         return parameters
 
     def may_hold_codes(self, tensor: Tensor) -> bool:
+        """Return whether the dtype is narrow enough for quantized integers."""
         return tensor.dtype.bits <= 8
 
     def may_be_all_zero(self, tensor: Tensor) -> bool:
+        """Return whether the graph shows that zeros are what the tensor should hold."""
         graph = tensor.graph
         if graph is None:
             return False
