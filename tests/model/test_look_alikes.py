@@ -41,8 +41,8 @@ def test_a_look_alike_is_named_and_refused(case, out):
 
 
 @pytest.mark.parametrize("case", REFUSED)
-def test_a_look_alike_is_not_cast_and_equals_itself(case, out):
-    assert ckptscope.convert(LOOK_ALIKES / case, out, dtype="bf16").summary["cast"] == 0
+def test_a_look_alike_is_not_cast_and_equals_itself(case, tmp_path):
+    assert ckptscope.convert(LOOK_ALIKES / case, tmp_path, dtype="bf16").summary["cast"] == 0
     assert ckptscope.diff(LOOK_ALIKES / case, LOOK_ALIKES / case).verdict == "identical"
 
 

@@ -86,7 +86,7 @@ def test_a_lost_scale_fails_the_check_and_stops_only_dequantizing(case, tmp_path
     assert codes(findings(path, quick=True), "error") == {"missing-scale"}
     with pytest.raises(ckptscope.UndecodableError, match="it has no"):
         ckptscope.convert(path, out, dequantize=True)
-    assert ckptscope.convert(path, out).ok
+    assert ckptscope.convert(path, tmp_path / "converted").ok
     pairs = ckptscope.diff(FOLDER / case, path).pairs
     assert [pair.status for pair in pairs if pair.a != "fc.input_scale"] == ["not-checked"]
 

@@ -16,6 +16,7 @@ from ckptscope.commands.convert.companion_files import (
 from ckptscope.commands.convert.conversion import Conversion
 from ckptscope.commands.convert.destination import Destination
 from ckptscope.commands.convert.plan import Planned, plan
+from ckptscope.commands.convert.quantized_copies import refuse_misread_copies
 from ckptscope.commands.convert.writers import Writer
 from ckptscope.core.dtypes import main_float_dtype
 from ckptscope.core.errors import UsageError
@@ -106,6 +107,10 @@ class Converter:
         if self._adapter:
             merging.check_place_of_merge(self._adapter, destination, messages)
         destination.assign(planned, request.max_shard_size)
+        metadata = self._metadata(planned)
+        refuse_misread_copies(
+            self._components, planned, destination, metadata, self._store, self._session
+        )
         destination.claim(request.force or request.dry_run)
 
         if self._adapter and not request.dry_run:

@@ -117,6 +117,8 @@ def _decode(
         raise refusal("int8 beside a bare `scale`, which several libraries lay out differently")
     if codes.dtype.kind is Kind.FLOAT and settings.get("num_bits", 8) != 8:
         raise refusal("FP8 that the config gives other than 8 bits")
+    if not context.method and _may_list_groups(scale, codes.shape):
+        raise UndecodableError("its scales are one list, with several for each row", NEEDS_CONFIG)
     layer_settings.expect_group_indexes(parts, settings)
     zero_point: Tensor | float = 0
     if "weight_zero_point" in parts or settings.get("symmetric") is False:
@@ -132,6 +134,14 @@ def _decode(
         scale = expect_shape(scale, blocks)
         return scaled_by_index(codes, scale, indexes, block[-1], zero_point, may_be_unset=True)
     return scaled(codes, scale, block, zero_point)
+
+
+def _may_list_groups(scale: Tensor, shape: Shape) -> bool:
+    """Return whether a vector may hold the scales of each row's groups, as AutoRound's does."""
+    if len(scale.shape) != 1 or len(shape) != 2:
+        return False
+    rows, _ = shape
+    return 0 < rows < scale.elements and scale.elements % rows == 0
 
 
 def _block(shape: Shape, scale: Tensor, settings: LayerSettings) -> Shape:
