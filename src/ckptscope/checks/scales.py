@@ -8,15 +8,18 @@ from ckptscope.checks.non_finite import scan_values
 from ckptscope.checks.quantization import weights_text
 from ckptscope.checks.subject import Subject, shared
 from ckptscope.core import recipes
-from ckptscope.core.errors import UndecodableError
+from ckptscope.core.errors import DamageError, UndecodableError
 from ckptscope.core.formatting import plural
 from ckptscope.core.recipes import Operation
 from ckptscope.core.rules import Failed, Passed, Result, Skipped, rule
 from ckptscope.core.tensors import Derived, Tensor
 from ckptscope.model import derive
+from ckptscope.model.quantization.records import Quantized
+from ckptscope.model.weights import Weight
 from ckptscope.scan.finiteness import Finiteness, finiteness
 from ckptscope.scan.passes import Input, Measurement, scan
-from ckptscope.values.store import with_parts
+from ckptscope.sources.session import Session
+from ckptscope.values.store import Store, with_parts
 
 _ABOVE_ANY_CODE = float(1 << 16)
 _TOO_NARROW_TO_OVERFLOW = ("float16", "float8_e4m3fn")
@@ -56,13 +59,50 @@ def finite_scales(subject: Subject) -> Iterator[Result]:
         if not any(values.is_non_finite(part.name) for part in parts):  # else it is reported
             decoded.append(weight.decoded())
 
-    suspects = _prone_to_overflow(decoded, subject)
-    faulty = compress(suspects, _are_non_finite(suspects, subject))
+    store, session = subject.checkpoint.store, subject.session
+    suspects = _prone_to_overflow(decoded, store, session)
+    faulty = compress(suspects, _are_non_finite(suspects, store, session))
     if names := [weight.name for weight in faulty]:
-        yield Failed(
-            f"the scales of {weights_text('quantized', names)} decode to NaN or Inf", names
-        )
+        yield Failed(_non_finite_text(names), names)
     yield Passed()
+
+
+def refuse_non_finite(weights: Sequence[Weight], store: Store, session: Session) -> None:
+    """Raise DamageError if any of these dequantized weights decodes to NaN or Inf.
+
+    What a later step makes of sound values, as a merge does, is no fault of the scales.
+    """
+    decoded = [_as_decoded(weight) for weight in weights]
+    faulty = list(compress(weights, _are_non_finite(decoded, store, session)))
+    if not faulty:
+        return
+    first = faulty[0]
+    names = [weight.stored.name for weight in faulty]
+    message = _non_finite_text(names)
+    if first.quantized and (culprit := _non_finite_part(first.quantized, store, session)):
+        message = f"{culprit} holds NaN or Inf, so {weights_text('quantized', names)} would too"
+    file = first.stored.storages[0].address.file
+    raise DamageError(finite_scales.finding(Failed(message, names), file))
+
+
+def _as_decoded(weight: Weight) -> Tensor:
+    if weight.quantized:
+        return weight.quantized.decoded()
+    return weight.stored  # its own dtype holds the scales, as ggml's blocks do
+
+
+def _non_finite_part(weight: Quantized, store: Store, session: Session) -> str | None:
+    """Return the name of a weight's stored tensor that holds NaN or Inf, if one does."""
+    parts = [*weight.scales, *weight.weight_companions]
+    if weight.packed.dtype.bits == weight.bits:  # else its bytes are no numbers
+        parts.append(weight.packed)
+    floats = [part for part in parts if part.dtype.holds_reals]
+    faulty = compress(floats, _are_non_finite(floats, store, session))
+    return next((part.name for part in faulty), None)
+
+
+def _non_finite_text(names: list[str]) -> str:
+    return f"the scales of {weights_text('quantized', names)} decode to NaN or Inf"
 
 
 @shared
@@ -111,7 +151,7 @@ def group_indexes(subject: Subject) -> Iterator[Result]:
         yield Passed(f"the group indexes of {plural(sound, 'quantized weight')}")
 
 
-def _prone_to_overflow(decoded: Sequence[Tensor], subject: Subject) -> list[Tensor]:
+def _prone_to_overflow(decoded: Sequence[Tensor], store: Store, session: Session) -> list[Tensor]:
     """Return the weights whose scales could make a code overflow. Only the scales are computed."""
     owners, bounds = [], []
     for weight in decoded:
@@ -119,7 +159,7 @@ def _prone_to_overflow(decoded: Sequence[Tensor], subject: Subject) -> list[Tens
             if scale.dtype not in _TOO_NARROW_TO_OVERFLOW:
                 owners.append(weight)
                 bounds.append(derive.combined(scale, Operation.MULTIPLY, _ABOVE_ANY_CODE))
-    overflowing = compress(owners, _are_non_finite(bounds, subject))
+    overflowing = compress(owners, _are_non_finite(bounds, store, session))
     return list({weight.name: weight for weight in overflowing}.values())
 
 
@@ -142,10 +182,10 @@ def _before_spreading(scale: Tensor) -> Tensor:
     return scale
 
 
-def _are_non_finite(tensors: Sequence[Tensor], subject: Subject) -> list[bool]:
+def _are_non_finite(tensors: Sequence[Tensor], store: Store, session: Session) -> list[bool]:
     if not tensors:
         return []
-    inputs = [Input(tensor, subject.checkpoint.store) for tensor in tensors]
+    inputs = [Input(tensor, store) for tensor in tensors]
     measurements = [Measurement(finiteness, (item,), Finiteness()) for item in inputs]
-    results = scan("checking scales", measurements, subject.session)
+    results = scan("checking scales", measurements, session)
     return [isinstance(counts, Finiteness) and counts.nan + counts.inf > 0 for counts in results]

@@ -13,13 +13,20 @@ from ckptscope.values.numbers import Array, Bits, pack, rounded, to_numbers
 
 @dataclass(frozen=True)
 class Encoded:
-    """The bytes of one piece of a tensor, and how much of it the cast turned to zero."""
+    """One piece of a tensor.
+
+    Attributes:
+        data: Its bytes.
+        underflow: How much of it the cast turned to zero.
+        has_non_finite: Whether it was searched for NaN and Inf, and has any.
+    """
 
     data: list[Array]
     underflow: Underflow
+    has_non_finite: bool
 
 
-def encode(values: Values, piece: range, dtype: DType, name: str) -> Encoded:
+def encode(values: Values, piece: range, dtype: DType, name: str, seek_non_finite: bool) -> Encoded:
     """Return a piece of some values as little-endian bytes of a dtype.
 
     Raises:
@@ -27,11 +34,15 @@ def encode(values: Values, piece: range, dtype: DType, name: str) -> Encoded:
     """
     lost = Underflow()
     if dtype == values.dtype:
-        return Encoded([_as_stored(values.read(piece.start, piece.stop), dtype)], lost)
+        bits = values.read(piece.start, piece.stop)
+        has_non_finite = seek_non_finite and _has_non_finite(to_numbers(bits, dtype))
+        return Encoded([_as_stored(bits, dtype)], lost, has_non_finite)
 
     data = []
+    has_non_finite = False
     for bits in values.chunks(piece):
         numbers = to_numbers(bits, values.dtype)
+        has_non_finite |= seek_non_finite and _has_non_finite(numbers)
         if dtype.kind is Kind.FLOAT:
             result = rounded(numbers, dtype)
             after = to_numbers(result, dtype)
@@ -42,7 +53,11 @@ def encode(values: Values, piece: range, dtype: DType, name: str) -> Encoded:
             _refuse_out_of_range(numbers, dtype, name)
             result = numbers.astype(dtype.name)
         data.append(_as_stored(result, dtype))
-    return Encoded(data, lost)
+    return Encoded(data, lost, has_non_finite)
+
+
+def _has_non_finite(numbers: Array) -> bool:
+    return not np.isfinite(numbers).all()
 
 
 def _as_stored(bits: Bits, dtype: DType) -> Array:

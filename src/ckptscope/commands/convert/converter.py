@@ -7,6 +7,7 @@ from math import prod
 from operator import or_
 
 from ckptscope.checks.checksums import refuse_corrupt
+from ckptscope.checks.scales import refuse_non_finite
 from ckptscope.commands.convert import merging, warnings
 from ckptscope.commands.convert.companion_files import (
     ConfigChanges,
@@ -195,6 +196,7 @@ class Converter:
             read = [tensor.weight.values for tensor in planned]
             for checkpoint in self._inputs:
                 refuse_corrupt(checkpoint, read, log, self._session)
+            refuse_non_finite(writer.non_finite, self._store, self._session)
             warnings.warn_of_underflows(writer.underflows, self._messages)
             self._stop_if_strict()
 

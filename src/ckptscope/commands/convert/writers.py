@@ -14,7 +14,9 @@ from ckptscope.commands.convert.casting import encode
 from ckptscope.commands.convert.conversion import WrittenTensor
 from ckptscope.commands.convert.plan import Planned, origin_of
 from ckptscope.core.errors import CkptscopeError, UsageError
+from ckptscope.core.steps import StepKind
 from ckptscope.formats.safetensors.types import DTYPE_BY_CODE
+from ckptscope.model.weights import Weight
 from ckptscope.scan.executor import Reach, execute
 from ckptscope.scan.passes import Input, PieceTask, piece_tasks
 from ckptscope.scan.underflow import Underflow
@@ -29,12 +31,14 @@ class Writer:
 
     Attributes:
         underflows: Each tensor of which a cast turned many values to zero, and how many.
+        non_finite: Each weight that was dequantized, and written with a NaN or an Inf.
     """
 
     def __init__(self, store: Store, session: Session) -> None:
         self._store = store
         self._session = session
         self.underflows: list[tuple[WrittenTensor, Underflow]] = []
+        self.non_finite: list[Weight] = []
 
     def safetensors(
         self, file: IO[bytes], tensors: Sequence[Planned], metadata: Mapping[str, str]
@@ -63,6 +67,7 @@ class Writer:
         """Write the tensors' bytes, one after another."""
         self._store.expect(planned.weight.values for planned in tensors)
         underflows = [Underflow()] * len(tensors)
+        non_finite = set()  # by position
         total = sum(planned.weight.values.bytes for planned in tensors)
         tasks = self._tasks(tensors)
         for task, encoded in execute("converting", total, tasks, self._session, Reach.HERE):
@@ -70,6 +75,9 @@ class Writer:
                 raise encoded
             file.writelines(part.data for part in encoded.data)
             underflows[task.position] = underflows[task.position].merged(encoded.underflow)
+            if encoded.has_non_finite:
+                non_finite.add(task.position)
+        self.non_finite += [tensors[position].weight for position in sorted(non_finite)]
         for planned, lost in zip(tensors, underflows, strict=True):
             if lost.is_serious:
                 self.underflows.append((planned.entry, lost))
@@ -77,7 +85,9 @@ class Writer:
     def _tasks(self, tensors: Sequence[Planned]) -> Iterator[PieceTask]:
         for position, planned in enumerate(tensors):
             dtype = planned.entry.dtype
-            kernel = partial(encode, dtype=dtype, name=origin_of(planned.weight))
+            name = origin_of(planned.weight)
+            is_decoded = planned.weight.has_step(StepKind.DEQUANTIZE)
+            kernel = partial(encode, dtype=dtype, name=name, seek_non_finite=is_decoded)
             for task in piece_tasks(position, kernel, (Input(planned.weight.values, self._store),)):
                 # A piece is held until those before it have been written.
                 yield task._replace(memory=task.memory + dtype.bytes_for(len(task.piece)))
