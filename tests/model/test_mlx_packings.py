@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 from builders import FIXTURES, safetensors_file, write
-from invariants import codes, message
-from quantized import KNOWN, assert_named_and_refused, checked, decoded, layer, parts_of
+from invariants import codes, faults, message
+from quantized import assert_named_and_refused, checked, decoded, layer, parts_of, stated_in
 from safetensors.torch import load_file
 
 UNLISTED = FIXTURES / "mlx_unlisted"
@@ -42,9 +42,43 @@ def test_such_a_model_is_sound():
 
 
 @pytest.mark.parametrize("case", ["mlx-3", "mlx-mxfp4", "mlx-nvfp4"])
-def test_shapes_that_fit_one_packing_prove_it(tmp_path, case):
-    folder = one_layer(tmp_path, case, bits=4, group_size=64)
-    np.testing.assert_array_equal(decoded(folder), decoded(KNOWN / case))
+def test_shapes_that_fit_one_packing_do_not_prove_it(tmp_path, case, out):
+    folder = one_layer(tmp_path / "a", case, bits=4, group_size=64)
+    assert_named_and_refused(folder, "nothing proves", out)
+
+
+def with_half_of(part, case, folder, listed=False):
+    parts = parts_of(case)
+    parts[part] = parts[part].chunk(2, dim=1)[0].contiguous()
+    stated = stated_in(case)
+    if listed:
+        stated["fc"] = dict(stated)
+    write(layer(folder, parts) / "config.json", json.dumps({"quantization": stated}))
+    return folder
+
+
+@pytest.mark.parametrize("case", ["mlx-mxfp4", "mlx-nvfp4"])
+def test_too_few_scales_are_not_taken_for_another_mode(tmp_path, case, out):
+    assert_named_and_refused(with_half_of("scales", case, tmp_path / "a"), "nothing proves", out)
+
+
+@pytest.mark.parametrize("case", ["mlx-mxfp4", "mlx-nvfp4"])
+def test_too_few_scales_of_a_listed_layer_are_damage(tmp_path, case):
+    folder = with_half_of("scales", case, tmp_path, listed=True)
+    assert faults(folder) == {("quantized-parts", "missing-scale")}
+
+
+@pytest.mark.parametrize("case", ["mlx-3", "mlx-4", "mlx-8"])
+def test_fewer_scales_than_biases_are_damage_under_any_packing(tmp_path, case):
+    assert faults(with_half_of("scales", case, tmp_path)) == {("quantized-parts", "missing-scale")}
+
+
+def test_scales_that_fit_no_packing_are_damage_under_any_default(tmp_path):
+    parts = parts_of("mlx-nvfp4")
+    parts["scales"] = parts["scales"][:, :3].contiguous()
+    config = {"quantization": {"bits": 4, "group_size": 64}}
+    write(layer(tmp_path, parts) / "config.json", json.dumps(config))
+    assert faults(tmp_path) == {("quantized-parts", "missing-scale")}
 
 
 def test_shapes_that_fit_two_packings_are_refused(tmp_path, out):

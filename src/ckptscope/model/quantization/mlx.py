@@ -1,6 +1,6 @@
 """Decodes MLX's weights: codes packed along each row of a uint32 `weight`, with `scales`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 
 from ckptscope.core.dtypes import DTYPES
@@ -23,9 +23,10 @@ from ckptscope.model.quantization.decoding import (
     wrong_shape,
 )
 from ckptscope.model.quantization.fp4 import with_global_scale
-from ckptscope.model.quantization.mlx_packing import AFFINE, Packing, possible_packings
+from ckptscope.model.quantization.mlx_packing import AFFINE, Packing, packing_of
 from ckptscope.model.quantization.records import Quantized
 from ckptscope.model.quantization.statement import table_in
+from ckptscope.model.quantization.undecoded import undecoded
 
 _FLOAT8 = DTYPES["float8_e4m3fn"]
 _SCHEMES = {"mxfp4": "MLX MXFP4", "mxfp8": "MLX MXFP8", "nvfp4": "MLX NVFP4"}
@@ -39,16 +40,13 @@ def recognise(stem: str, found: Tensor, context: QuantContext) -> Quantized | No
     packed = context.tensors.get(stem + "weight")
     if packed is None or packed.dtype != "uint32" or not packed.shape:
         return None
-    packings = possible_packings(stem, context)
-    packing = packings[0]
+    try:
+        packing = packing_of(stem, context)
+    except UndecodableError as doubt:
+        return _of_unknown_packing(stem, packed, doubt, context)
     parts = context.find(stem, _PARTS.get(packing.mode, ("scales",)))
     stated = table_in(context.options, stem.removesuffix(".")) or context.options
     needs_global_scale = stated.get("global_scale") is True and packing.mode == "nvfp4"
-
-    decoder = partial(_decode, packed, parts, packing, needs_global_scale)
-    if len(packings) > 1:
-        packing = Packing(packing.mode, None, None)
-        decoder = partial(_refuse_ambiguous, packings)
 
     multipliers = [parts[key] for key in ("scales", "global_scale") if key in parts]
     return Quantized(
@@ -60,17 +58,28 @@ def recognise(stem: str, found: Tensor, context: QuantContext) -> Quantized | No
         companions=tuple(parts.values()),
         scales=tuple(_as_numbers(scale, packing.mode) for scale in multipliers),
         parameters=codes_in(packed, packing.bits),
-        decoder=decoder,
+        decoder=partial(_decode, packed, parts, packing, needs_global_scale),
         family="MLX",
     )
 
 
-def _refuse_ambiguous(packings: Sequence[Packing]) -> Tensor:
-    readings = " or ".join(f"{item.bits} bits in groups of {item.group_size}" for item in packings)
-    raise UndecodableError(
-        f"the config doesn't list it, and it may have {readings}",
-        "list its bits and group_size under `quantization` in config.json",
-    )
+def _of_unknown_packing(
+    stem: str, packed: Tensor, doubt: UndecodableError, context: QuantContext
+) -> Quantized:
+    """Return a weight that is refused, and that fails if no packing could make it sound."""
+    parts = context.find(stem, ("scales", "biases", "global_scale"))
+    scales = parts["scales"]
+    is_affine = scales.dtype != "uint8"
+
+    def decoder() -> Tensor:
+        if is_affine:
+            expect_shape(required(parts, "biases"), scales.shape)
+        raise doubt
+
+    weight = undecoded(packed.name, "MLX", None, packed, parts.values())
+    if is_affine:  # only the mode says what numbers a scale's byte stands for
+        weight = weight._replace(scales=(scales,))
+    return weight._replace(decoder=decoder, family="MLX")
 
 
 def _decode(
@@ -82,22 +91,24 @@ def _decode(
         raise UndecodableError("no config.json gives its bits", NEEDS_CONFIG)
     if bits == 1:
         raise refusal("MLX with 1 bit")
-    if (mode == AFFINE) != (scales.dtype.bits > 8):
-        raise refusal(f"MLX's {mode} mode with scales of {scales.dtype}")
     if 32 * packed.shape[-1] % (bits * group_size):
         raise wrong_shape(packed, f"one of whole groups of {group_size} codes of {bits} bits")
+    groups = 32 * packed.shape[-1] // (bits * group_size)
+    scales = expect_shape(scales, (*packed.shape[:-1], groups))
+    if (mode == AFFINE) != (scales.dtype.bits > 8):
+        raise refusal(f"MLX's {mode} mode with scales of {scales.dtype}")
     block = along_rows(packed.shape, group_size)
 
     if mode == AFFINE:
         weight = scaled(derive.unpacked(packed, bits), scales, block)
-        biases = expect_shape(required(parts, "biases"), derive.blocks_in(weight.shape, block))
+        biases = expect_shape(required(parts, "biases"), scales.shape)
         return derive.combined(weight, Operation.ADD, biases, block)
 
     if bits == 4:
         codes = derive.unpacked(packed, 4, table=E2M1)
     else:
         codes = derive.reinterpreted(packed, _FLOAT8)
-    scale = expect_shape(_as_numbers(scales, mode), derive.blocks_in(codes.shape, block))
+    scale = _as_numbers(scales, mode)
     if needs_global_scale or "global_scale" in parts:
         factor = derive.combined(required(parts, "global_scale"), Operation.DIVIDE, _NVFP4_RANGE)
         scale = with_global_scale(scale, Operation.MULTIPLY, factor)

@@ -2,13 +2,15 @@
 
 A config lists the layers that differ from its default, but need not: mlx-lm infers those from the
 width of the layer's input, which its model classes know. The stored shapes give only the product
-of bits and group size, so 8 bits in groups of 32 look like 4 bits in groups of 64.
+of bits and group size, so 8 bits in groups of 32 look like 4 bits in groups of 64. Even shapes
+that fit one packing alone prove nothing: NVFP4 that has lost half of its scales looks like MXFP4.
 """
 
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from ckptscope.core.errors import UndecodableError
 from ckptscope.model.quantization.context import QuantContext, positive
 from ckptscope.model.quantization.statement import table_in
 
@@ -21,6 +23,9 @@ class Packing(NamedTuple):
     mode: str
     bits: int | None
     group_size: int | None
+
+    def __str__(self) -> str:
+        return f"{self.bits} bits in groups of {self.group_size}"
 
 
 _FLOAT_PACKINGS = {
@@ -38,27 +43,34 @@ _EMBEDDING_OR_HEAD = re.compile(r"(?P<root>(?:.*?\.)??)(?:model\.embed_tokens|lm
 _TAKE_HIDDEN_STATES = ("q_proj", "k_proj", "v_proj", "qkv_proj", "gate", "router")
 
 
-def possible_packings(stem: str, context: QuantContext) -> list[Packing]:
-    """Return the one packing that a layer has, or several if nothing shows which.
+def packing_of(stem: str, context: QuantContext) -> Packing:
+    """Return a layer's packing.
 
     Where none fits its shapes, return the stated one, under which its scales are then at fault.
+
+    Raises:
+        UndecodableError: Its shapes fit a packing that nothing else speaks for.
     """
     if own := table_in(context.options, stem.removesuffix(".")):
-        return [_stated_packing(own)]
+        return _stated_packing(own)
     default = _stated_packing(context.options)
     fitting = _fitting_shapes(stem, context)
     if not fitting or default.group_size is None:
-        return [default]
+        return default
 
     if proven := _proven_packing(stem, fitting, context):
-        return [proven]
-    if default not in fitting:
-        if _input_width(stem, context) is None:
-            return fitting
-        return [default]
-    if len(fitting) > 1 and context.cached(_has_layer_like_the_default):
-        return fitting
-    return [default]
+        return proven
+    if default in fitting:
+        is_in_doubt = len(fitting) > 1 and context.cached(_has_layer_like_the_default)
+    else:
+        is_in_doubt = _input_width(stem, context) is None
+    if is_in_doubt:
+        readings = " or ".join(map(str, fitting))
+        raise UndecodableError(
+            f"the config doesn't list it, and nothing proves that it has {readings}",
+            "list its bits and group_size under `quantization` in config.json",
+        )
+    return default
 
 
 def _stated_packing(options: Mapping[str, Any]) -> Packing:
