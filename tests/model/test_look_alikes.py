@@ -459,3 +459,22 @@ def test_a_nested_offset_that_is_nan(tmp_path):
 def test_a_large_scale_whose_codes_are_small_is_sound(tmp_path):
     tensors = {"weight": ones(8, 8).to(FP8), "weight_scale": torch.tensor(1e38)}
     assert checked(layer(tmp_path, tensors)).ok
+
+
+@pytest.mark.parametrize("has_config", [True, False])
+@pytest.mark.parametrize("case", ["gptq-2", "gptq-3", "gptq-4", "gptq-8"])
+def test_a_short_g_idx_is_not_taken_for_wider_codes(case, has_config, tmp_path):
+    parts = parts_of(case)
+    parts["g_idx"] = parts["g_idx"][:32].clone()
+    folder = layer(tmp_path, parts, stated_in(case) if has_config else None)
+    assert faults(folder) == {("quantized-parts", "missing-scale")}
+
+
+@pytest.mark.parametrize("words", [4, 6])
+def test_short_zero_points_are_not_taken_for_narrower_codes(words, tmp_path):
+    parts = parts_of("gptq-8")
+    del parts["g_idx"]
+    parts["scales"] = parts["scales"][:1].clone()
+    parts["qzeros"] = parts["qzeros"][:1, :words].clone()
+    folder = layer(tmp_path, parts, stated_in("gptq-8") | {"group_size": -1})
+    assert faults(folder) == {("quantized-parts", "missing-scale")}

@@ -1,7 +1,8 @@
 """Decodes GPTQ: `qweight` packs each output's codes down a column of int32 words."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache, partial
+from typing import Any
 
 from ckptscope.core.dtypes import DTYPES, Kind
 from ckptscope.core.errors import UndecodableError
@@ -32,6 +33,7 @@ from ckptscope.model.quantization.statement import table_in
 
 _UINT32 = DTYPES["uint32"]
 _PARTS = ("scales", "qzeros", "g_idx")
+_DECODED_BITS = (2, 3, 4, 8)
 _OTHER_LAYOUTS = {"marlin": "Marlin", "bitblas": "BitBLAS"}
 # The original format stores each zero point less one, and later ones store it as it is.
 _ZERO_POINT_OFFSETS = {
@@ -86,19 +88,38 @@ def _inputs(packed: Tensor, bits: int | None) -> int | None:
 
 
 def _bits(packed: Tensor, parts: Mapping[str, Tensor], context: QuantContext) -> int | None:
-    """Return the width of a code. Layers may differ, so the shapes come before the config."""
+    """Return the width of a code, which may differ from layer to layer.
+
+    A `g_idx` or `qzeros` that is cut short implies a wrong width. So one of them counts only if
+    the other agrees, or if the config gives some layer that width.
+    """
+    implied = _implied_bits(packed, parts)
+    if len(implied) == 2 and implied[0] == implied[1]:
+        return implied[0]
+    default = _widths([context.options.get("bits")])
+    expected = {*default, *context.layer_overrides("bits")}
+    if expected.isdisjoint(_DECODED_BITS):  # then no config of GPTQ's narrows it down
+        expected.update(_DECODED_BITS)
+    likely = [bits for bits in implied if bits in expected]
+    return next(iter([*likely, *default, *implied]), None)
+
+
+def _implied_bits(packed: Tensor, parts: Mapping[str, Tensor]) -> list[int]:
+    """Return the width that the shape of `g_idx` implies, and the one that `qzeros` does."""
     words, outputs = packed.shape
-    candidates = []
+    ratios = []
     indexes = parts.get("g_idx")
     if indexes and indexes.elements:
-        candidates.append(_word_bits(packed) * words / indexes.elements)
+        ratios.append(_word_bits(packed) * words / indexes.elements)
     zeros = parts.get("qzeros")
     if zeros and zeros.shape and outputs:
-        candidates.append(_word_bits(zeros) * zeros.shape[-1] / outputs)
-    for bits in (*candidates, context.options.get("bits")):
-        if bits in (2, 3, 4, 5, 6, 7, 8):
-            return int(bits)
-    return None
+        ratios.append(_word_bits(zeros) * zeros.shape[-1] / outputs)
+    return _widths(ratios)
+
+
+def _widths(values: Iterable[Any]) -> list[int]:
+    """Return those of the values that can be the width of a code."""
+    return [int(value) for value in values if value in (2, 3, 4, 5, 6, 7, 8)]
 
 
 def _stated_format(context: QuantContext) -> str:
@@ -122,11 +143,13 @@ def _decode(
     outputs = packed.shape[1]
     if not bits or not inputs:
         raise wrong_shape(zeros, "a whole number of bits for each output")
-    if bits not in (2, 3, 4, 8):
+    if bits not in _DECODED_BITS:
         raise refusal(f"GPTQ with {bits} bits")
     indexes = parts.get("g_idx")
     if indexes and not indexes.elements:
         indexes = None
+    if indexes:
+        indexes = expect_shape(indexes, (inputs,))
 
     if indexes and not context.method:  # the indexes make the size needless
         group_size = None
