@@ -8,7 +8,7 @@ import peft
 import pytest
 import torch
 import transformers
-from builders import gguf_file, safetensors_file, weights
+from builders import FIXTURES, gguf_file, safetensors_file, torch_file, weights
 from invariants import codes, message
 from models import edit_json, edit_tensors, gpt2, llama, resnet, saved, tiny, trained
 from safetensors.torch import load_file
@@ -492,3 +492,13 @@ def test_the_sides_swapped(tuned):
     assert (
         "A is the merged one" in ckptscope.diff(tuned[2], tuned[0], adapter=tuned[1]).adapter.answer
     )
+
+
+@pytest.mark.parametrize("selection", [{"all": True}, {"state_key": "state_dict.model"}], ids=str)
+def test_an_unmerged_model_does_not_pass_under_other_names(tmp_path, out, selection):
+    state = load_file(FIXTURES / "tuning/base/model.safetensors")
+    base = torch_file(tmp_path / "base.pt", {"state_dict": state})
+    with pytest.raises(ckptscope.UsageError, match="the model's own names"):
+        ckptscope.diff(base, base, adapter=FIXTURES / "tuning/lora", **selection)
+    with pytest.raises(ckptscope.UsageError, match="the model's own names"):
+        ckptscope.convert(base, out, adapter=FIXTURES / "tuning/lora", **selection)

@@ -92,8 +92,13 @@ def open_adapter(
 
     Raises:
         DamageError: It is damaged, or doesn't fit the base.
-        UsageError: It is no adapter, or one that can't be applied.
+        UsageError: It is no adapter, or one that can't be applied to the base as that was opened.
     """
+    if base.prefix != base.model.prefix:  # the updates would then meet none of the listed weights
+        raise UsageError(
+            f"--adapter goes by the model's own names, and {base.manifest.path} is taken by others",
+            "drop --all and --state-key",
+        )
     with open_undamaged(target, {"session": session, "seek_companions": True}) as checkpoint:
         adapter = _adapter_in(checkpoint)
         if strength is not None:

@@ -44,8 +44,6 @@ def refuse_unmergeable(adapter: FittedAdapter, base: Checkpoint, dequantize: boo
     if not dequantize and not quantized.isdisjoint(adapter.tensors):
         message = f"{base.manifest.path} is quantized where the adapter changes it"
         raise UsageError(message, "add --dequantize")
-    if base.manifest.state_key != base.model.weights_entry:
-        raise UsageError("--adapter goes by the model's own names", "drop --all and --state-key")
 
 
 def warn_of_adapter(adapter: FittedAdapter, session: Session, messages: Messages) -> None:
