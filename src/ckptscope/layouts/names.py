@@ -20,6 +20,12 @@ _LOADED = re.compile(
     r"(model|pytorch_model|diffusion_pytorch_model|adapter_model|weights)"
     r"(\.[\w-]+?)??(-\d{5}-of-\d{5,6})?\.(safetensors|bin)(\.index(\.\w+)?\.json)?"
 )
+DIFFUSERS_WEIGHTS = "diffusion_pytorch_model"
+PIPELINE_INDEX = "model_index.json"
+
+# The order in which a loader looks for each form of one set of weights.
+_USUAL_ORDER = ("whole", "index", "shard")
+_ORDER_BY_FILE = {(DIFFUSERS_WEIGHTS, "safetensors"): ("index", "whole", "shard")}
 
 
 class LoaderName(NamedTuple):
@@ -27,14 +33,20 @@ class LoaderName(NamedTuple):
 
     Attributes:
         family: Whether it is an adapter's, and its variant. A loader takes one file of a family.
-        rank: Whether it is a `.bin`, and whether it is sharded. A loader takes the lowest.
+        rank: Whether it is a `.bin`, and then the place of its form. A loader takes the lowest.
     """
 
     family: tuple[bool, str]
-    rank: tuple[bool, bool]
+    rank: tuple[bool, int]
+
+    @property
+    def variant(self) -> str:
+        """Its variant, such as `fp16`, which a loader takes only on request; or else empty."""
+        _, variant = self.family
+        return variant.removeprefix(".")
 
 
-_UNLISTED = LoaderName((True, ""), (True, True))
+_UNLISTED = LoaderName((True, ""), (True, len(_USUAL_ORDER)))
 
 
 def loader_name(name: str) -> LoaderName | None:
@@ -44,8 +56,13 @@ def loader_name(name: str) -> LoaderName | None:
         return None
     stem, variant, shard, extension, index, index_variant = found.groups()
     family = (stem == "adapter_model", variant or index_variant or "")
-    rank = (extension == "bin", bool(shard or index))
-    return LoaderName(family, rank)
+    form = "whole"
+    if index:
+        form = "index"
+    elif shard:
+        form = "shard"
+    order = _ORDER_BY_FILE.get((stem, extension), _USUAL_ORDER)
+    return LoaderName(family, rank=(extension == "bin", order.index(form)))
 
 
 def loading_order(file: Location) -> LoaderName:

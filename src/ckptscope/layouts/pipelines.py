@@ -9,12 +9,11 @@ from ckptscope.core.findings import Finding
 from ckptscope.layouts.companions import Companions
 from ckptscope.layouts.discovery import claims_to_be_weights, main_checkpoints
 from ckptscope.layouts.layout import Composite, Layout
-from ckptscope.layouts.names import loading_order
+from ckptscope.layouts.names import PIPELINE_INDEX, loading_order
 from ckptscope.sources.inputs import record_input
 from ckptscope.sources.local import LocalPath
 from ckptscope.sources.location import Location, confined
 
-INDEX = "model_index.json"
 _SCHEDULER_CONFIG = "scheduler/scheduler_config.json"
 # Words in the names of the classes that have no weights.
 _WITHOUT_WEIGHTS = ("Tokenizer", "Scheduler", "Processor", "FeatureExtractor", "Guid")
@@ -72,7 +71,7 @@ class DiffusersPipeline(Layout):
 
 def pipeline_at(folder: Location) -> Pipeline | None:
     """Return the pipeline that a folder is, or None if it is none."""
-    index = folder.child(INDEX)
+    index = folder.child(PIPELINE_INDEX)
     if not (folder.listable and index.exists()):
         return None
     files, _ = folder.walk()
@@ -83,9 +82,9 @@ def pipelines_in(folder: Location) -> Iterator[Pipeline]:
     """Yield each pipeline in a folder or below it."""
     paths, _ = folder.walk()
     for path in paths:
-        if posixpath.basename(path) != INDEX:
+        if posixpath.basename(path) != PIPELINE_INDEX:
             continue
-        parent = path.removesuffix(INDEX)
+        parent = path.removesuffix(PIPELINE_INDEX)
         own_files = [other.removeprefix(parent) for other in paths if other.startswith(parent)]
         yield _read_pipeline(folder.child(path), own_files)
 
@@ -93,7 +92,7 @@ def pipelines_in(folder: Location) -> Iterator[Pipeline]:
 def _read_pipeline(index: Location, files: Sequence[str]) -> Pipeline:
     """Read an index. `files` are the paths of all that lies in its folder."""
     try:
-        classes = _component_classes(Companions(index).json(INDEX))
+        classes = _component_classes(Companions(index).json(PIPELINE_INDEX))
     except DamageError as error:
         return Pipeline(index, [], [], error.finding, [])
 

@@ -11,8 +11,13 @@ from ckptscope.core.errors import CkptscopeError, UsageError
 from ckptscope.core.formatting import natural_order
 from ckptscope.layouts.discovery import checkpoints_in, main_checkpoints
 from ckptscope.layouts.layout import Composite
-from ckptscope.layouts.names import TRAINER_STATE, loader_name, loading_order
-from ckptscope.layouts.pipelines import INDEX as PIPELINE_INDEX
+from ckptscope.layouts.names import (
+    DIFFUSERS_WEIGHTS,
+    PIPELINE_INDEX,
+    TRAINER_STATE,
+    loader_name,
+    loading_order,
+)
 from ckptscope.layouts.registry import find_composite
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.opening import open_candidate
@@ -29,7 +34,6 @@ from ckptscope.sources.session import Session
 TRAINER_RECORD = "trainer_state.json"
 _IN_TRAINERS_FOLDER = re.compile(r"(^|/)(trainer_state\.json|checkpoint-\d+/[^/]+)$")
 _SAVE = re.compile(r"checkpoint-\d+")
-_DIFFUSERS_WEIGHTS = "diffusion_pytorch_model"
 _MOST_SERIES_COMPARED = 20
 
 
@@ -171,7 +175,7 @@ def _trained_components(folder: Location, models: Sequence[Location]) -> Composi
             return None
         if loader_name(file.name):
             components.setdefault(file.parent.name, file)
-    if not any(file.name.startswith(_DIFFUSERS_WEIGHTS) for file in components.values()):
+    if not any(file.name.startswith(DIFFUSERS_WEIGHTS) for file in components.values()):
         return None
     return Composite(folder, components, is_pipeline=True)
 
