@@ -190,7 +190,7 @@ def test_a_single_file_copy_is_taken_only_without_the_components(pipe):
 
 def test_a_state_key_picks_one_component(pipe):
     assert names_in(pipe, state_key="vae") == names_in(pipe / "vae")
-    with open_components(pipe, {"state_key": "vae"}) as components:
+    with open_components(pipe, {"state_key": "vae"}) as (components, _):
         assert list(components) == [""]
         assert components[""].keys() == names_in(pipe / "vae")
 
@@ -206,7 +206,7 @@ def test_a_state_key_picks_one_component(pipe):
 def test_a_glob_for_components_may_start_with_their_names(tmp_path, options, expected):
     for name in ("a", "b"):
         onnx_file(tmp_path / f"{name}.onnx", {"x": np.ones(20), "y": np.ones(20)})
-    with open_components(tmp_path, options) as components:
+    with open_components(tmp_path, options) as (components, _):
         assert {name: checkpoint.keys() for name, checkpoint in components.items()} == expected
         assert components["b" if "include" in options else "a"].unmatched_globs == []
 
@@ -293,3 +293,28 @@ def test_convert_says_that_a_pipeline_in_one_file_wont_load(pipe, tmp_path):
 def test_convert_merges_an_adapter_into_one_component_only(pipe, out):
     with pytest.raises(ckptscope.UsageError, match="one model as its base"):
         ckptscope.convert(pipe, out, adapter=FIXTURES / "tuning/lora")
+
+
+def test_convert_warns_of_a_component_without_weights(pipe, out):
+    shutil.rmtree(pipe / "vae")
+    assert ckptscope.convert(pipe, out).warning_codes == ["left-out"]
+
+
+def test_convert_restores_the_names_of_one_component_only(pipe, out):
+    with pytest.raises(ckptscope.UsageError, match="several components"):
+        ckptscope.convert(pipe, out, names="transformers")
+
+
+def test_the_index_is_no_target(pipe):
+    with pytest.raises(ckptscope.UsageError, match="only the index"):
+        ckptscope.tree(pipe / "model_index.json")
+
+
+def test_a_components_folder_opens_without_its_variants(pipe):
+    safetensors_file(pipe / "vae/model.fp16.safetensors", {"half": torch.ones(1)})
+    assert names_in(pipe / "vae") == names_in(pipe / "vae/model.safetensors")
+
+
+def test_a_variant_that_was_taken_is_named(run, pipe):
+    (pipe / "vae/model.safetensors").rename(pipe / "vae/model.fp16.safetensors")
+    assert "unet, vae (fp16)" in run("tree", pipe).err

@@ -245,7 +245,7 @@ def test_report(saved, tmp_path):
 
 def test_browse(with_values):
     with ckptscope.open(with_values.target) as checkpoint:
-        explorer = Explorer(checkpoint, with_values.target, {})
+        explorer = Explorer(checkpoint, with_values.target, None, {})
         assert explorer.tree(collapse=False).parameters == with_values.parameters
         assert len(explorer.check(True, explorer.session).checkpoints) == with_values.checkpoints
         assert explorer.compare(explorer.session).verdict == "identical"

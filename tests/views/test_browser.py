@@ -18,7 +18,7 @@ def browse(target, script, against=None, size=(80, 24)):
 
     async def main():
         with ckptscope.open(target) as checkpoint:
-            app = Browser(Explorer(checkpoint, against, {}))
+            app = Browser(Explorer(checkpoint, checkpoint.location, against, {}))
             timers = watch_timers(app)
             async with app.run_test(size=size) as pilot:
 

@@ -54,7 +54,9 @@ class Explorer:
         is_remote: Whether its values must be fetched from another machine.
     """
 
-    def __init__(self, checkpoint: Checkpoint, against: Target | None, options: Options) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, target: Target, against: Target | None, options: Options
+    ) -> None:
         self.checkpoint = checkpoint
         self.manifest = checkpoint.manifest
         self.tensors = shown_tensors(self.manifest, options)
@@ -62,7 +64,7 @@ class Explorer:
         self.session = session_of(options)
         self.is_remote = checkpoint.files.is_remote
         self._options = options
-        self._target = checkpoint.location or self.manifest.path
+        self._target = target
 
     def tree(self, collapse: bool) -> Node:
         """Return the hierarchy of its names."""
@@ -93,7 +95,8 @@ class Explorer:
         from ckptscope.commands.check.command import check
 
         trust_config = self._options.get("trust_config", False)
-        return check(self._target, quick=quick, trust_config=trust_config, session=session)
+        opened = self.checkpoint.location or self._target  # and not all else in its folder
+        return check(opened, quick=quick, trust_config=trust_config, session=session)
 
     def compare(self, session: Session) -> "Comparison":
         """Run `diff`, with the other model as A and this one as B."""

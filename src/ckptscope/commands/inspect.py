@@ -179,7 +179,7 @@ def inspect(
 
     names = real_names(locations)
     overviews = [item._replace(name=names.get(item.manifest.path)) for item in overviews]
-    if not isinstance(target, Mapping):
+    if not isinstance(target, Mapping) and not options.get("state_key"):
         overviews = _with_pipeline(overviews, target, session)
     return Inspection(overviews, sum(sizes.values()))
 
@@ -224,7 +224,7 @@ def _open_in_turn(target: Target | StateDict, options: Loading) -> Iterator[Chec
         return
     session = session_of(options)
     try:
-        candidates = resolve(target, session, Scope.MAIN)
+        candidates = resolve(target, options, Scope.MAIN)
     except EmptyFolderError:
         config = session.locate(target).child("config.json")
         if not (options.get("settings_suffice") and config.exists()):

@@ -93,7 +93,9 @@ def gather(target: Target, against: Target | None, quick: bool, options: Options
         overview = overview_of(checkpoint)._replace(name=name)
         metadata = Metadata(manifest, config=checkpoint.model.config_if_readable)
         has_values = checkpoint.format.has_values and not manifest.unreadable
-        resolved = checkpoint.location or target  # so that a folder isn't searched again
+        resolved = target
+        if checkpoint.location and not checkpoint.component:  # whose state key needs the folder
+            resolved = checkpoint.location  # so that a folder isn't searched again
 
     # This takes the whole target, since a folder's other files have a say in its verdict.
     trust_config = options.get("trust_config", False)

@@ -61,6 +61,18 @@ class Composite(NamedTuple):
     other_configs: Mapping[str, Location] = {}
     faults: Sequence[Finding] = ()
 
+    def component_of(self, path: str) -> str | None:
+        """Return the component that a dotted path names, or lies in."""
+        enclosing = [name for name in self.components if f"{path}.".startswith(f"{name}.")]
+        return max(enclosing, key=len, default=None)  # `model.fp16` may lie beside `model`
+
+    def component_in(self, file: Location) -> str | None:
+        """Return the component whose weights a file holds, in whichever variant."""
+        for name, taken in self.components.items():
+            if file == taken or (self.is_pipeline and file.parent == taken.parent):
+                return name
+        return None
+
 
 class Layout:
     """Recognises a set of files, and assembles it into one checkpoint.

@@ -46,6 +46,7 @@ class Checkpoint:
         files: Its own files.
         store: The bytes of its tensors.
         composite: Its components, if it is a pipeline or a folder of graphs.
+        component: Its name in a larger model, or else nothing.
         unselected: The tensors that `include` and `exclude` left out.
         unmatched_globs: The globs of those options that match no tensor.
     """
@@ -64,6 +65,7 @@ class Checkpoint:
         self.contents = contents
         self.companions = companions
         self.files = files
+        self.component = options.get("component", "")
         self._options = options
         self.format = declared(contents.format)
         self.store = Store(contents.openers, files.reopeners(), not files.is_remote)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Unpack
+from typing import NamedTuple, Unpack
 
 from ckptscope.core.arguments import checked_arguments
 from ckptscope.core.errors import CkptscopeError, DamageError, UsageError
@@ -13,7 +13,7 @@ from ckptscope.layouts.files import OpenFiles
 from ckptscope.layouts.layout import Composite, Reading
 from ckptscope.layouts.registry import read_checkpoint
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.loading.options import Loading, Options, globs_of, loading, session_of
+from ckptscope.loading.options import Loading, Options, for_component, globs_of, loading, session_of
 from ckptscope.loading.targets import (
     Candidate,
     Scope,
@@ -24,7 +24,19 @@ from ckptscope.loading.targets import (
     mention_unmatched,
     resolve,
 )
-from ckptscope.sources.session import Session, Target
+from ckptscope.sources.session import Target
+
+
+class Components(NamedTuple):
+    """The components of one model, each open by itself.
+
+    Attributes:
+        checkpoints: Each by its name; or for a model that has none, that model under the name "".
+        absent: Those that its folder should have, and whose weights it lacks.
+    """
+
+    checkpoints: dict[str, Checkpoint]
+    absent: Sequence[str]
 
 
 @checked_arguments
@@ -74,7 +86,9 @@ def open_candidate(candidate: Candidate, options: Loading) -> Checkpoint:
         AccessError: One of its files can't be had.
     """
     if candidate.composite:
-        return _open_composite(candidate.composite, options)
+        return _open_composite(candidate.composite, candidate.components, options)
+    if candidate.component:
+        options = for_component(options, candidate.component)
     file = candidate.location
     companions = Companions(None)
     if file.listable or options.get("seek_companions"):
@@ -108,7 +122,7 @@ def open_model(target: Target | StateDict, options: Loading) -> Checkpoint:
     if isinstance(target, Mapping):
         checkpoint = open_state_dict(target, options)
     else:
-        (candidate,) = resolve(target, session, Scope.MODEL)
+        (candidate,) = resolve(target, options, Scope.MODEL)
         checkpoint = open_candidate(candidate, options)
     if checkpoint.unselected and not checkpoint.manifest.tensors:
         checkpoint.close()
@@ -137,7 +151,7 @@ def open_undamaged(target: Target | StateDict, options: Loading) -> Checkpoint:
 @contextmanager
 def open_components(
     target: Target, options: Loading, graphs: Sequence[str] = ()
-) -> Iterator[dict[str, Checkpoint]]:
+) -> Iterator[Components]:
     """Open each component of the model that a target is as an undamaged checkpoint of its own.
 
     The tensors keep their own names, and a glob may match those with the component's or without.
@@ -146,41 +160,26 @@ def open_components(
         target: The model.
         options: For each component. A `state_key` that names one gives that one alone.
         graphs: The ONNX graphs to take from the target's folder, in place of what it would mean.
-
-    Yields:
-        Each component by its name; or for a model that has none, that model under the name "".
     """
-    session = session_of(options)
     if graphs:
         from ckptscope.layouts.graph_folders import named_graphs
 
-        folder, _ = locate(target, session)
-        candidate = Candidate(folder, composite=named_graphs(folder, graphs))
+        folder, _ = locate(target, session_of(options))
+        whole = Candidate(folder, composite=named_graphs(folder, graphs))
+        candidate = whole.narrowed(options.get("state_key"))
     else:
-        (candidate,) = resolve(target, session, Scope.MODEL)
+        (candidate,) = resolve(target, options, Scope.MODEL)
 
     composite = candidate.composite
-    candidates = {"": candidate}
-    if composite:
-        for fault in composite.faults:
-            raise DamageError(fault)
-        for name in composite.absent:
-            session.notify(f"{composite.folder} has no weights for its component {name}")
-        candidates = _candidates_in(composite)
-
-    options = options.copy()
-    state_key = options.get("state_key")
-    if composite and state_key in candidates:
-        candidates = {"": candidates[state_key]}
-        options["state_key"] = None
+    if composite and composite.faults:
+        raise DamageError(composite.faults[0])
 
     with ExitStack() as stack:
-        components = {}
-        for name, component in candidates.items():
-            checkpoint = open_candidate(component, options | {"component": name})
-            components[name] = stack.enter_context(checkpoint)
-            checkpoint.refuse_damage()
-        yield components
+        checkpoints = {}
+        for name, component in (candidate.components or {"": candidate}).items():
+            checkpoints[name] = stack.enter_context(open_candidate(component, options))
+            checkpoints[name].refuse_damage()
+        yield Components(checkpoints, composite.absent if composite else ())
 
 
 def open_each(
@@ -193,7 +192,7 @@ def open_each(
     session = session_of(options)
     seen: set[str] = set()
     unmatched = []
-    for candidate in _all_candidates(targets, session, failures):
+    for candidate in _all_candidates(targets, options, failures):
         if str(candidate.location) in seen:  # a shard of a checkpoint that came earlier
             continue
         try:
@@ -209,18 +208,20 @@ def open_each(
 
 
 def _all_candidates(
-    targets: Targets, session: Session, failures: list[CkptscopeError]
+    targets: Targets, options: Loading, failures: list[CkptscopeError]
 ) -> Iterator[Candidate]:
     for target in as_list(targets):
         try:
-            candidates = resolve(target, session, Scope.ALL, failures.append)
+            candidates = resolve(target, options, Scope.ALL, failures.append)
         except CkptscopeError as error:
             failures.append(error)
             continue
         yield from candidates
 
 
-def _open_composite(composite: Composite, options: Loading) -> Checkpoint:
+def _open_composite(
+    composite: Composite, candidates: Mapping[str, Candidate], options: Loading
+) -> Checkpoint:
     from ckptscope.loading.composite import CompositeCheckpoint
 
     # The options select among the tensors of the whole, so each component lists all of its own.
@@ -231,15 +232,10 @@ def _open_composite(composite: Composite, options: Loading) -> Checkpoint:
     files = OpenFiles()
     components = {}
     with _closing_on_error(files):
-        for name, candidate in _candidates_in(composite).items():
+        for name, candidate in candidates.items():
             components[name] = open_candidate(candidate, component_options)
             files.add(components[name].files)
         return CompositeCheckpoint(composite, components, files, options)
-
-
-def _candidates_in(composite: Composite) -> dict[str, Candidate]:
-    files = composite.components
-    return {name: Candidate(file, was_discovered=True) for name, file in files.items()}
 
 
 def _nothing_selected(checkpoint: Checkpoint, options: Loading) -> UsageError:

@@ -65,3 +65,18 @@ def loading(
     copied["dequantize"] = dequantize
     copied["seek_companions"] = seek_companions or dequantize  # the config says how to decode
     return copied
+
+
+def for_component(options: Loading, name: str) -> Loading:
+    """Return the options for one component of a model, with their entries relative to it."""
+    own = options.copy()
+    own["component"] = name
+    own["state_key"] = _entry_within(name, options.get("state_key"))
+    own["weights_entry"] = _entry_within(name, options.get("weights_entry"))
+    return own
+
+
+def _entry_within(component: str, entry: str | None) -> str | None:
+    if entry is None or entry == component:
+        return None
+    return entry.removeprefix(f"{component}.") or None

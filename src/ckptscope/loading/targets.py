@@ -16,7 +16,9 @@ from ckptscope.core.errors import (
 from ckptscope.core.findings import CODES
 from ckptscope.core.formatting import natural_order, some_of
 from ckptscope.layouts.layout import Composite
+from ckptscope.layouts.names import PIPELINE_INDEX, loader_name
 from ckptscope.layouts.registry import find_composite
+from ckptscope.loading.options import Options, session_of
 from ckptscope.sources.location import Location, PathKind
 from ckptscope.sources.session import Session, Target, is_url
 
@@ -42,16 +44,33 @@ class Candidate(NamedTuple):
         location: One of its files, or the folder of its components.
         was_discovered: Whether a folder's search gave it, so that no other file stands for it.
         composite: Its components, if it has any.
+        component: Its name in a larger model, with which a state key or a glob may start.
     """
 
     location: Location
     was_discovered: bool = False
     composite: Composite | None = None
+    component: str = ""
+
+    @property
+    def components(self) -> "dict[str, Candidate]":
+        """Each of its components, by name."""
+        files = self.composite.components if self.composite else {}
+        return {
+            name: Candidate(file, was_discovered=True, component=name)
+            for name, file in files.items()
+        }
+
+    def narrowed(self, state_key: str | None) -> "Candidate":
+        """Return the component that a state key names or lies in; or else the whole."""
+        if self.composite and state_key and (name := self.composite.component_of(state_key)):
+            return self.components[name]
+        return self
 
 
 def resolve(
     target: Target,
-    session: Session,
+    options: Options,
     scope: Scope,
     on_unreadable: Callable[[AccessError], None] | None = None,
 ) -> list[Candidate]:
@@ -59,7 +78,8 @@ def resolve(
 
     Args:
         target: A file, a folder or a URL.
-        session: Is told which checkpoint of a folder was taken.
+        options: A `state_key` that names a component gives that one alone. The session is told
+            which checkpoint of a folder was taken.
         scope: Which of a folder's checkpoints are wanted. MODEL gives exactly one.
         on_unreadable: Is told of each subfolder that is passed over, in place of the session.
 
@@ -67,28 +87,19 @@ def resolve(
         NotFoundError: There is no such target; or, as EmptyFolderError, it holds no checkpoint.
         UsageError: One model is wanted, and the folder holds several.
     """
+    session = session_of(options)
     location, kind = locate(target, session)
     if kind is PathKind.FILE:
+        _refuse_pipeline_index(location)
         return [Candidate(location)]
-    from ckptscope.layouts.discovery import checkpoints_in, main_checkpoints
 
     def notify(error: AccessError) -> None:
         session.notify(error.message)
 
-    search = checkpoints_in if scope is Scope.ALL else main_checkpoints
-    found = search(location, on_unreadable or notify)
-    if scope is Scope.MODEL:
-        composite = find_composite(location, found)
-        if composite:
-            _mention_components(composite, session)
-            return [Candidate(location, composite=composite)]
-        if len(found) > 1:
-            raise _several(found)
-    if not found:
-        raise no_checkpoint_in(location)
-    if scope is not Scope.ALL and len(found) == 1:
-        session.notify(f"using {found[0]}")
-    return [Candidate(file, was_discovered=True) for file in found]
+    candidates = _candidates_in(location, options, scope, on_unreadable or notify)
+    if scope is not Scope.ALL and len(candidates) == 1:
+        _mention_choice(candidates[0], session)
+    return candidates
 
 
 def locate(target: Target, session: Session) -> tuple[Location, PathKind]:
@@ -149,15 +160,79 @@ def mention_unmatched(by_checkpoint: Sequence[Sequence[str]], session: Session) 
             session.notify(f"{glob} matches no tensor; a glob must match a whole name")
 
 
-def _several(equals: Sequence[Location]) -> UsageError:
-    """Return the error for a folder whose checkpoints have equal claims, and are not one model."""
-    names = some_of([str(location) for location in equals], _MOST_NAMED)
-    return UsageError(f"the folder holds several checkpoints: {names}", "name one of them")
+def _refuse_pipeline_index(file: Location) -> None:
+    if file.name == PIPELINE_INDEX:
+        raise UsageError(f"{file} is only the index of a pipeline", "name its folder")
 
 
-def _mention_components(composite: Composite, session: Session) -> None:
-    if composite.components:
-        names = some_of(list(composite.components), _MOST_NAMED)
+def _candidates_in(
+    folder: Location, options: Options, scope: Scope, on_unreadable: Callable[[AccessError], None]
+) -> list[Candidate]:
+    from ckptscope.layouts.discovery import checkpoints_in, main_checkpoints
+
+    search = checkpoints_in if scope is Scope.ALL else main_checkpoints
+    files = search(folder, on_unreadable)
+
+    # A command that takes each file by itself needs the components only for their names.
+    may_name_component = any(map(options.get, ("state_key", "include", "exclude")))
+    composite = None
+    if scope is Scope.MODEL or may_name_component:
+        main = files
+        if scope is Scope.ALL:
+            main = main_checkpoints(folder, lambda error: None)  # each was reported above
+        composite = find_composite(folder, main)
+    if composite:
+        return _candidates_of_composite(composite, files, options.get("state_key"), scope)
+
+    if not files:
+        raise no_checkpoint_in(folder)
+    if scope is Scope.MODEL:
+        files = [_only_model(files)]
+    return [Candidate(file, was_discovered=True) for file in files]
+
+
+def _candidates_of_composite(
+    composite: Composite, files: Sequence[Location], state_key: str | None, scope: Scope
+) -> list[Candidate]:
+    wanted = Candidate(composite.folder, composite=composite).narrowed(state_key)
+    if scope is Scope.MODEL or wanted.component or not files:
+        return [wanted]
+    return [
+        Candidate(file, was_discovered=True, component=composite.component_in(file) or "")
+        for file in files
+    ]
+
+
+def _only_model(equals: Sequence[Location]) -> Location:
+    """Return the one of a folder's main checkpoints that is no variant, such as `fp16`."""
+    plain = [file for file in equals if not _variant_of(file)]
+    families = {(file.parent, file.name.partition(".")[0]) for file in equals}
+    is_beside_variants = len(plain) == 1 and len(families) == 1
+    if is_beside_variants:
+        return plain[0]
+    if len(equals) == 1:
+        return equals[0]
+    names = some_of([str(file) for file in equals], _MOST_NAMED)
+    raise UsageError(f"the folder holds several checkpoints: {names}", "name one of them")
+
+
+def _variant_of(file: Location) -> str:
+    name = loader_name(file.name)
+    return name.variant if name else ""
+
+
+def _mention_choice(candidate: Candidate, session: Session) -> None:
+    """Tell the user what was taken of a folder."""
+    composite = candidate.composite
+    if composite is None:
+        session.notify(f"using {candidate.location}")
+        return
+    labels = []
+    for name, file in composite.components.items():
+        variant = _variant_of(file)
+        labels.append(f"{name} ({variant})" if variant else name)
+    if labels:
+        names = some_of(labels, _MOST_NAMED)
         session.notify(f"using the components of {composite.folder} as one model: {names}")
 
 

@@ -117,7 +117,7 @@ def convert(
         components = stack.enter_context(open_components(source, opening, listed(rules.graphs)))
         fitted = None
         if adapter:
-            base = base_among(components)
+            base = base_among(components.checkpoints)
             fitted = stack.enter_context(open_adapter(adapter, base, adapter_scale, session))
         return Converter(components, fitted, request, destination, session).run()
 

@@ -1,6 +1,6 @@
 """Converts open checkpoints: transforms the weights, plans the files, and writes them."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from math import prod
@@ -22,7 +22,7 @@ from ckptscope.commands.convert.writers import Writer
 from ckptscope.core.dtypes import main_float_dtype
 from ckptscope.core.errors import UsageError
 from ckptscope.core.tensors import Role
-from ckptscope.loading.checkpoint import Checkpoint
+from ckptscope.loading.opening import Components
 from ckptscope.model.weights import Weight
 from ckptscope.scan.crc import CrcLog
 from ckptscope.sources.session import Session
@@ -61,8 +61,8 @@ class Converter:
     """One conversion.
 
     Args:
-        components: The source's checkpoints by name, or its only one under the name "".
-        adapter: One to merge into that only one.
+        components: The source's checkpoints.
+        adapter: One to merge into a source that has only one.
         request: What to do.
         destination: Where to write.
         session: The threads, messages and connections to use.
@@ -70,19 +70,20 @@ class Converter:
 
     def __init__(
         self,
-        components: Mapping[str, Checkpoint],
+        components: Components,
         adapter: FittedAdapter | None,
         request: Request,
         destination: Destination,
         session: Session,
     ) -> None:
-        self._components = components
+        self._components = components.checkpoints
+        self._absent = components.absent
         self._adapter = adapter
         self._request = request
         self._destination = destination
         self._session = session
 
-        self._inputs = list(components.values())
+        self._inputs = list(self._components.values())
         if adapter:
             self._inputs.append(adapter.checkpoint)
         self._first = self._inputs[0]
@@ -143,6 +144,9 @@ class Converter:
     def _transformed(self, weights: list[Weight]) -> list[Weight]:
         """Return the weights after `--names`, `--fold` and the maps."""
         request, messages = self._request, self._messages
+        if request.restore_names and len(self._components) > 1:
+            message = f"--names is for one GGUF model, and {request.source} has several components"
+            raise UsageError(message, "take one of them with --state-key")
         if request.restore_names:
             weights, left_out = restore_transformers(weights, self._first)
             self._namer.left_out += left_out
@@ -156,6 +160,9 @@ class Converter:
 
     def _warn_of_source_and_names(self, weights: Sequence[Weight]) -> None:
         request, rules, messages = self._request, self._request.rules, self._messages
+        for name in self._absent:
+            lack = f"{request.source} has no weights for its component {name}"
+            messages.warn(WarningCode.LEFT_OUT, f"{lack}, so the output lacks them too")
         for checkpoint in self._components.values():
             warnings.warn_of_source(checkpoint, messages)
             if not request.dequantize:

@@ -28,7 +28,7 @@ def base_among(components: Mapping[str, Checkpoint]) -> Checkpoint:
     """Return the one checkpoint that an adapter is merged into. Raise UsageError for several."""
     if len(components) > 1:
         message = f"--adapter takes one model as its base, and this has {some_of(list(components))}"
-        raise UsageError(message, "name the file or folder of one of them")
+        raise UsageError(message, "take one of them with --state-key")
     (base,) = components.values()
     return base
 

@@ -37,7 +37,7 @@ def browse(
     if against:
         locate(against, session_of(options))  # a mistyped path is an error now, and no remark later
     with open_readable(target, loading(options, seek_companions=True)) as checkpoint:
-        Browser(Explorer(checkpoint, against, options)).run()
+        Browser(Explorer(checkpoint, target, against, options)).run()
 
 
 def _has_terminal() -> bool:
