@@ -4,11 +4,14 @@ import json
 import shutil
 from pathlib import Path
 
+import diffusers
 import numpy as np
 import onnx
 import pytest
 import torch
+import transformers
 from builders import FIXTURES, export, onnx_file, safetensors_file, torch_file, weights, write
+from models import edit_json, edit_tensors, llama, saved
 from onnxruntime.quantization import quantize_dynamic
 
 import ckptscope
@@ -16,12 +19,15 @@ from ckptscope.core.errors import ForbiddenError
 from ckptscope.loading.opening import open_components
 from ckptscope.sources.local import LocalPath
 
+EMBEDDING = "model.embed_tokens.weight"
 QUANTIZED = sorted(path.parent.name for path in FIXTURES.glob("quantized/*/model.safetensors"))
 
 
 def pipeline(folder, *components):
     """Write the index of a pipeline whose components' folders the caller fills."""
     index = {name: ["diffusers", "SomeModel"] for name in components}
+    index["scheduler"] = ["diffusers", "SomeScheduler"]
+    write(folder / "scheduler/scheduler_config.json", "{}")
     write(folder / "model_index.json", json.dumps(index))
     return folder
 
@@ -82,7 +88,7 @@ def test_a_broken_config_is_noted_once_and_is_not_taken_for_absent(pipe, file):
 
 @pytest.mark.parametrize("file", ["vae/config.json", "scheduler/scheduler_config.json"])
 def test_a_forbidden_config_that_no_listing_shows_can_be_refused(pipe, forbid, file):
-    (pipe / "vae/config.json").unlink()
+    (pipe / file).unlink()
     forbid(pipe / file)
     with ckptscope.open(pipe) as checkpoint, pytest.raises(ckptscope.AccessError, match="config"):
         checkpoint.companions.refuse_forbidden()
@@ -318,3 +324,85 @@ def test_a_components_folder_opens_without_its_variants(pipe):
 def test_a_variant_that_was_taken_is_named(run, pipe):
     (pipe / "vae/model.safetensors").rename(pipe / "vae/model.fp16.safetensors")
     assert "unet, vae (fp16)" in run("tree", pipe).err
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({}, "unet: 5 equal · vae: 1 differ"),
+        ({"exclude": "vae.*"}, "unet: 5 equal · vae: not compared"),
+        ({"structure": True}, "unet: 5 of equal shape · vae: 5 of equal shape"),
+    ],
+)
+def test_diff_says_of_each_component_only_what_it_compared(pipe, tmp_path, options, cause):
+    other = shutil.copytree(pipe, tmp_path / "other")
+    edit_tensors(other / "vae/model.safetensors", lambda state: state["layers.0.fc.bias"].add_(1))
+    assert cause in ckptscope.diff(pipe, other, **options).causes
+
+
+def pipeline_with_text_model(folder, is_tied, has_head):
+    """Return a pipeline of two equal Llamas. Only the one called `text` may have its head."""
+    model = llama(tie_word_embeddings=True)
+    for name in ("other", "text"):
+        saved(model, folder / name)
+    edit_json(folder / "text/config.json", tie_word_embeddings=is_tied)
+    edit_tensors(folder / "other/model.safetensors", lambda state: state[EMBEDDING].add_(1))
+    if has_head:
+        file = folder / "text/model.safetensors"
+        edit_tensors(file, lambda state: state.update({"lm_head.weight": state[EMBEDDING] + 0}))
+    return pipeline(folder, "other", "text")
+
+
+@pytest.mark.parametrize(("is_tied", "verdict"), [(True, "equivalent"), (False, "different")])
+def test_a_components_own_config_ties_its_head(tmp_path, is_tied, verdict):
+    with_head = pipeline_with_text_model(tmp_path / "a", is_tied, has_head=True)
+    headless = pipeline_with_text_model(tmp_path / "b", is_tied, has_head=False)
+    assert ckptscope.diff(with_head, headless).verdict == verdict
+
+
+class TestTheSettingsOfAPipeline:
+    @pytest.fixture
+    def other(self, pipe, tmp_path):
+        edit_json(
+            pipe / "model_index.json",
+            _class_name="SomePipeline",
+            tokenizer_2=["transformers", "CLIPTokenizer"],
+            prior_scheduler=["diffusers", "DDPMScheduler"],
+        )
+        self.save_tokenizer(pipe, "a</w>", "b</w>")
+        diffusers.DDPMScheduler().save_pretrained(pipe / "prior_scheduler")
+        return shutil.copytree(pipe, tmp_path / "other")
+
+    def save_tokenizer(self, folder, *words):
+        tokens = ["<|startoftext|>", "<|endoftext|>", *words]
+        vocabulary = {token: number for number, token in enumerate(tokens)}
+        transformers.CLIPTokenizer(vocabulary, []).save_pretrained(folder / "tokenizer_2")
+
+    def differing(self, pipe, other):
+        return [setting.name for setting in ckptscope.diff(pipe, other).settings]
+
+    def test_are_the_same_in_a_copy(self, pipe, other):
+        assert ckptscope.diff(pipe, other, expect_same_settings=True).ok
+
+    def test_include_its_tokenizers(self, pipe, other):
+        self.save_tokenizer(other, "b</w>", "a</w>")
+        (setting,) = ckptscope.diff(pipe, other).settings
+        assert setting.name == "tokenizer_2.tokens"
+        assert setting.lines[0] == "2 ids differ"
+
+    def test_include_its_class(self, pipe, other):
+        edit_json(other / "model_index.json", _class_name="InpaintPipeline")
+        assert self.differing(pipe, other) == ["pipeline_config._class_name"]
+
+    def test_include_every_scheduler(self, pipe, other):
+        diffusers.DDPMScheduler(beta_end=0.1).save_pretrained(other / "prior_scheduler")
+        assert self.differing(pipe, other) == ["prior_scheduler_config.beta_end"]
+
+    def test_mention_a_tokenizer_that_one_side_lacks(self, pipe, other):
+        shutil.rmtree(other / "tokenizer_2")
+        assert ckptscope.diff(pipe, other).settings_not_compared == ["tokenizer_2.tokens"]
+
+    def test_are_not_the_same_with_a_tokenizer_that_cannot_be_read(self, pipe, other):
+        write(other / "tokenizer_2/tokenizer.json", "{,}")
+        with pytest.raises(ckptscope.DamageError, match=r"tokenizer\.json"):
+            ckptscope.diff(pipe, other, expect_same_settings=True)

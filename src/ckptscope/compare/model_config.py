@@ -23,6 +23,7 @@ _GENERATION_DEFAULTS = {
     "repetition_penalty": 1.0,
     "num_beams": 1,
 }
+_ONLY_THE_TOKENIZERS = ("tokens", "chat_template")  # a config's own has no effect
 # What changes from one save to the next, and changes no output.
 _NOISE = re.compile(
     r"(.*\.)?(_(?!class_name).*|\w*_version|(torch_)?dtype|use_cache|gradient_checkpointing"
@@ -48,12 +49,14 @@ class ModelConfig:
         tokenizer: The one in the files beside it.
         generation: Its generation config.
         unread: An error for each file that is there, and can't be read.
+        component_tokenizers: Those of a pipeline, by name.
     """
 
     settings: Settings
     tokenizer: Tokenizer | None = None
     generation: Mapping[str, Any] = field(default_factory=dict)
     unread: Sequence[CkptscopeError] = ()
+    component_tokenizers: Mapping[str, Tokenizer] = field(default_factory=dict)
 
     @property
     def is_gguf(self) -> bool:
@@ -67,7 +70,15 @@ class ModelConfig:
             across_formats: Whether one of the two models is a GGUF, and the other is not.
         """
         values = self._model_values()
-        values |= self._tokenizer_values(values, across_formats)
+        if self.tokenizer:
+            for name, value in _tokenizer_values(self.tokenizer).items():
+                # The converter takes the tokenizer's ids before the config's. Otherwise both count.
+                if name in values and name not in _ONLY_THE_TOKENIZERS and not across_formats:
+                    name = f"tokenizer.{name}"
+                values[name] = value
+        for component, tokenizer in self.component_tokenizers.items():
+            own = _tokenizer_values(tokenizer)
+            values |= {f"{component}.{name}": value for name, value in own.items()}
         if self.generation:
             generation = {**_GENERATION_DEFAULTS, **self.generation}
             values |= {f"generation_config.{name}": value for name, value in generation.items()}
@@ -90,22 +101,6 @@ class ModelConfig:
                 values["tokens"] = dict(enumerate(tokens))
         if text.model_type == "llama":
             values = ROPE_DEFAULTS | values
-        return values
-
-    def _tokenizer_values(self, taken: Mapping[str, Any], across_formats: bool) -> dict[str, Any]:
-        tokenizer = self.tokenizer
-        if tokenizer is None:
-            return {}
-        values: dict[str, Any] = {}
-        for name, value in {**tokenizer.special_ids, **tokenizer.flags}.items():
-            # The converter takes the tokenizer's ids before the config's. Otherwise both count.
-            if name in taken and not across_formats:
-                name = f"tokenizer.{name}"
-            values[name] = value
-        if tokenizer.has_vocabulary:
-            values["tokens"] = tokenizer.tokens
-        if tokenizer.chat_template:
-            values["chat_template"] = tokenizer.chat_template
         return values
 
     def _converts(self, name: str, value: Any) -> bool:
@@ -147,7 +142,17 @@ def read_model_config(model: Model, config_changes: Mapping[str, Any] | None = N
         return ModelConfig(settings)
     tokenizer = attempt(lambda: model.tokenizer)
     generation = attempt(lambda: model.generation_config)
-    return ModelConfig(settings, tokenizer, generation or {}, unread)
+    component_tokenizers = attempt(lambda: model.component_tokenizers)
+    return ModelConfig(settings, tokenizer, generation or {}, unread, component_tokenizers or {})
+
+
+def _tokenizer_values(tokenizer: Tokenizer) -> dict[str, Any]:
+    values: dict[str, Any] = {**tokenizer.special_ids, **tokenizer.flags}
+    if tokenizer.has_vocabulary:
+        values["tokens"] = tokenizer.tokens
+    if tokenizer.chat_template:
+        values["chat_template"] = tokenizer.chat_template
+    return values
 
 
 def _adapter_settings(adapter: Adapter) -> Settings:

@@ -56,6 +56,7 @@ def compare_settings(first: ModelConfig, second: ModelConfig) -> SettingsCompari
     differing = [name for name in shared if not _is_same(a[name], b[name])]
     differences = [_difference(name, a[name], b[name]) for name in differing]
     one_sided = [name for name in _WORTH_MENTION if (name in a) != (name in b)]
+    one_sided += sorted(name for name in a.keys() ^ b.keys() if name.endswith(".tokens"))
     return SettingsComparison(differences, len(shared), one_sided)
 
 
@@ -105,7 +106,7 @@ def _is_same(a: object, b: object) -> bool:
 
 
 def _difference(name: str, a: Any, b: Any) -> SettingDifference:
-    if name == "tokens" and _is_vocabulary(a) and _is_vocabulary(b):
+    if name.endswith("tokens") and _is_vocabulary(a) and _is_vocabulary(b):
         sizes = (plural(len(a), "token"), plural(len(b), "token"))
         return SettingDifference(name, *sizes, _differing_tokens(a, b))
     if name.endswith("chat_template") and isinstance(a, str) and isinstance(b, str):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ckptscope.core.findings import Finding
 from ckptscope.formats.contents import Contents
@@ -51,6 +51,8 @@ class Composite(NamedTuple):
         is_pipeline: Whether each component has a config of its own. Else they share the folder's.
         absent: The components that the folder should have, and whose weights it lacks.
         other_configs: The config file of each component that has settings and no weights.
+        tokenizer_configs: Where each component that is a tokenizer has its config.
+        settings: Those of the whole, such as a pipeline's class.
         faults: What is wrong with the files that list the components.
     """
 
@@ -59,6 +61,8 @@ class Composite(NamedTuple):
     is_pipeline: bool = False
     absent: Sequence[str] = ()
     other_configs: Mapping[str, Location] = {}
+    tokenizer_configs: Mapping[str, Location] = {}
+    settings: Mapping[str, Any] = {}
     faults: Sequence[Finding] = ()
 
     def component_of(self, path: str) -> str | None:

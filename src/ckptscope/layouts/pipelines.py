@@ -14,7 +14,6 @@ from ckptscope.sources.inputs import record_input
 from ckptscope.sources.local import LocalPath
 from ckptscope.sources.location import Location, confined
 
-_SCHEDULER_CONFIG = "scheduler/scheduler_config.json"
 # Words in the names of the classes that have no weights.
 _WITHOUT_WEIGHTS = ("Tokenizer", "Scheduler", "Processor", "FeatureExtractor", "Guid")
 
@@ -28,6 +27,8 @@ class Pipeline(NamedTuple):
         absent: Those of them that have none.
         fault: Why the index can't be read, if it can't.
         undescribed: The components of any kind that have no config to build them from.
+        classes: The class of each component of any kind.
+        settings: The index's other entries, such as the pipeline's own class.
     """
 
     file: Location
@@ -35,11 +36,19 @@ class Pipeline(NamedTuple):
     absent: list[str]
     fault: Finding | None
     undescribed: list[str]
+    classes: Mapping[str, str] = {}
+    settings: Mapping[str, Any] = {}
 
     @property
     def present(self) -> list[str]:
         """The components that have weights."""
         return [name for name in self.components if name not in self.absent]
+
+    def files_of(self, kind: str, file_name: str) -> dict[str, Location]:
+        """Return one file of each component whose class has this word in its name."""
+        folder = self.file.parent
+        names = [name for name, class_name in self.classes.items() if kind in class_name]
+        return {name: folder.child(f"{name}/{file_name}") for name in names}
 
 
 class DiffusersPipeline(Layout):
@@ -65,7 +74,9 @@ class DiffusersPipeline(Layout):
             components,
             is_pipeline=True,
             absent=[name for name in pipeline.components if name not in components],
-            other_configs={"scheduler": folder.child(_SCHEDULER_CONFIG)},
+            other_configs=pipeline.files_of("Scheduler", "scheduler_config.json"),
+            tokenizer_configs=pipeline.files_of("Tokenizer", "tokenizer_config.json"),
+            settings=pipeline.settings,
         )
 
 
@@ -92,10 +103,11 @@ def pipelines_in(folder: Location) -> Iterator[Pipeline]:
 def _read_pipeline(index: Location, files: Sequence[str]) -> Pipeline:
     """Read an index. `files` are the paths of all that lies in its folder."""
     try:
-        classes = _component_classes(Companions(index).json(PIPELINE_INDEX))
+        entries = Companions(index).json(PIPELINE_INDEX)
     except DamageError as error:
         return Pipeline(index, [], [], error.finding, [])
 
+    classes = _component_classes(entries)
     with_config = set()
     with_weights = set()
     for path in files:
@@ -112,7 +124,8 @@ def _read_pipeline(index: Location, files: Sequence[str]) -> Pipeline:
     absent = [name for name in components if name not in with_weights]
     needing_config = [name for name in classes if not classes[name].startswith("Onnx")]
     undescribed = [name for name in needing_config if name not in with_config]
-    return Pipeline(index, components, absent, None, undescribed)
+    settings = {key: value for key, value in entries.items() if not isinstance(value, list)}
+    return Pipeline(index, components, absent, None, undescribed, classes, settings)
 
 
 def _component_classes(index: Mapping[str, Any]) -> dict[str, str]:

@@ -5,6 +5,7 @@ carried over under names that start with the component's, and nothing is worked 
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ckptscope.core.findings import Finding
@@ -21,6 +22,7 @@ from ckptscope.model.quantization.records import Quantization, Quantized
 from ckptscope.values.store import Store
 
 if TYPE_CHECKING:
+    from ckptscope.model.settings.tokenizer import Tokenizer
     from ckptscope.model.weights import Weight
 
 Fact = TypeVar("Fact")
@@ -44,7 +46,7 @@ class CompositeCheckpoint(Checkpoint):
         files: OpenFiles,
         options: Loading,
     ) -> None:
-        self.composite = composite
+        self.composite: Composite = composite
         self._components = [_Component(name, item) for name, item in checkpoints.items()]
         self._config_faults = [
             item.model.config_fault for item in checkpoints.values() if item.model.config_fault
@@ -63,7 +65,14 @@ class CompositeCheckpoint(Checkpoint):
             yield from component.checkpoint.passed_over()
 
     def _build_model(self) -> Model:
-        model = CompositeModel(self.contents, self.companions, self.store, self._components)
+        model = CompositeModel(
+            self.contents,
+            self.companions,
+            self.store,
+            self._options.get("weights_entry"),
+            self.composite,
+            self._components,
+        )
         if self._config_faults:
             model.config_fault = self._config_faults[0]
         return model
@@ -75,7 +84,7 @@ class CompositeCheckpoint(Checkpoint):
         self, composite: Composite, contents: Contents, companions: Companions
     ) -> dict[str, Any]:
         """Return the components' configs as the parts of one, and note those that can't be had."""
-        config = {}
+        config = {"pipeline_config": dict(composite.settings)}
         for component in self._components:
             checkpoint = component.checkpoint
             config[f"{component.name}_config"] = dict(checkpoint.model.config_if_readable)
@@ -92,10 +101,10 @@ class CompositeCheckpoint(Checkpoint):
 
 
 class CompositeModel(Model):
-    """The model of a `CompositeCheckpoint`, whose facts are those of its components' models.
+    """The model of a `CompositeCheckpoint`.
 
-    Attributes:
-        components: Each component's own model, by its name.
+    Quantization and counts are its components', under the names of the whole. For what a config
+    says of one weight, such as a tie, ask `owner_of`.
     """
 
     def __init__(
@@ -103,20 +112,37 @@ class CompositeModel(Model):
         contents: Contents,
         companions: Companions,
         store: Store,
+        weights_entry: str | None,
+        composite: Composite,
         components: "Sequence[_Component]",
     ) -> None:
         self._components = components
-        self.components = {item.name: item.checkpoint.model for item in components}
-        super().__init__(contents, companions, store)
-        conventions = {name: model.convention for name, model in self.components.items()}
-        if len(set(conventions.values())) > 1:
-            self.convention = _MixedConvention(conventions)
+        self._composite = composite
+        self._models = {item.name: item.checkpoint.model for item in components}
+        super().__init__(contents, companions, store, weights_entry)
+        if len({model.convention for model in self._models.values()}) > 1:
+            self.convention = _MixedConvention(self)
         self.trainer_state = {}
         self.recounts = {}
         for component in components:
             model = component.checkpoint.model
             self.trainer_state |= component.rename_keys(model.trainer_state)
             self.recounts |= component.rename_keys(model.recounts)
+
+    def owner_of(self, name: str) -> Model:
+        """Return the model of the component that a weight's name starts with."""
+        component = self._composite.component_of(name)
+        return self._models[component] if component else self
+
+    @cached_property
+    def component_tokenizers(self) -> "Mapping[str, Tokenizer]":
+        """The tokenizer in each component's folder that has one. Raises if one can't be read."""
+        from ckptscope.model.settings.tokenizer import read_tokenizer
+
+        return {
+            name: read_tokenizer(Companions(config))
+            for name, config in self._composite.tokenizer_configs.items()
+        }
 
     def _find_quantization(self) -> Quantization:
         weights: list[Quantized] = []
@@ -134,14 +160,14 @@ class CompositeModel(Model):
 class _MixedConvention(Convention):
     """The convention of a pipeline whose components come from several frameworks."""
 
-    def __init__(self, by_component: Mapping[str, Convention]) -> None:
-        self._by_component = by_component
+    def __init__(self, model: CompositeModel) -> None:
+        self._model = model
 
     def parameters_in(self, weight: "Weight", in_torch_layout: bool = True) -> "list[Weight]":
-        for name, convention in self._by_component.items():
-            if weight.stored.name.startswith(f"{name}."):
-                return convention.parameters_in(weight, in_torch_layout)
-        return [weight]
+        owner = self._model.owner_of(weight.stored.name)
+        if owner is self._model:
+            return [weight]
+        return owner.convention.parameters_in(weight, in_torch_layout)
 
 
 class _Component:

@@ -144,6 +144,15 @@ class Model:
             return None
         return self.convention.is_head_tied(self.settings, self.contents.tensors)
 
+    def owner_of(self, name: str) -> "Model":
+        """Return the model whose config describes a weight: this one, or its component's."""
+        return self
+
+    @property
+    def component_tokenizers(self) -> "Mapping[str, Tokenizer]":
+        """The tokenizers that a pipeline has as components, by name."""
+        return {}
+
     @cached_property
     def adapter(self) -> "Adapter | None":
         """The LoRA or other adapter that it is; None for a whole model."""

@@ -9,6 +9,7 @@ from ckptscope.compare.matches import Match, PairedBy, RemovedPrefix
 from ckptscope.compare.pairing import Direction
 from ckptscope.compare.pairs import Status
 from ckptscope.core.formatting import plural, some_of
+from ckptscope.layouts.layout import Composite
 from ckptscope.model.collapsing import collapsed_names
 from ckptscope.model.names import has_row_for_each_token, layer_of
 from ckptscope.model.weights import Weight
@@ -35,18 +36,37 @@ def adapter_against_model(differences: Differences) -> Iterator[Cause]:
 
 def differing_components(differences: Differences) -> Iterator[Cause]:
     """Count the differences in each component of a pipeline."""
-    components = []
-    for side in (differences.pairing.a, differences.pairing.b):
-        components += side.checkpoint.manifest.details.get("components", ())
+    a = differences.pairing.a.checkpoint.composite
+    b = differences.pairing.b.checkpoint.composite
+    components = [name for composite in (a, b) if composite for name in composite.components]
     if not components:
         return
-    differing = [pair.a for pair in differences.pairs if not pair.is_same]
-    differing += [*differences.only_in_a, *differences.only_in_b]
+
+    equal: Counter[str | None] = Counter()
+    differing = Counter(_component_of(weight, a) for weight in differences.only_in_a)
+    differing.update(_component_of(weight, b) for weight in differences.only_in_b)
+    for pair in differences.pairs:
+        tally = equal if pair.is_same else differing
+        tally.update({_component_of(pair.a, a), _component_of(pair.b, b)})
+
     statements = []
     for component in dict.fromkeys(components):
-        count = sum(weight.name.startswith(f"{component}.") for weight in differing)
-        statements.append(f"{component}: {count:,} differ" if count else f"{component}: equal")
+        if differing[component]:
+            outcome = f"{differing[component]:,} differ"
+        elif not equal[component]:
+            outcome = "not compared"
+        elif differences.measurer is None:
+            outcome = f"{equal[component]:,} of equal shape"
+        else:
+            outcome = f"{equal[component]:,} equal"
+        statements.append(f"{component}: {outcome}")
     yield Cause(CauseCode.COMPONENTS, " · ".join(statements))
+
+
+def _component_of(weight: Weight, composite: Composite | None) -> str | None:
+    if composite is None:
+        return None
+    return composite.component_of(weight.stored.name)
 
 
 def undecodable_weights(differences: Differences) -> Iterator[Cause]:
