@@ -22,6 +22,7 @@ class Server(ThreadingHTTPServer):
         self.faults_by_name = {}  # each answers every request for a file of that name
         self.sent = 0
         self.ranges = True
+        self.status_if_absent = 404  # an object store gives 403
         self.cdn = None
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
@@ -61,7 +62,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def answer_with_file(self, path, dropped):
         if not path.is_file():
-            return self.answer(404, b"no such file")
+            return self.answer(self.server.status_if_absent, b"no such file")
         size, headers = path.stat().st_size, {"ETag": f'"{path.stat().st_mtime_ns}"'}
         if not self.server.ranges:
             return self.answer(200, path.read_bytes(), headers)

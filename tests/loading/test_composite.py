@@ -102,12 +102,13 @@ def test_a_forbidden_config_that_is_listed_is_unreadable(pipe, forbid):
 
 @pytest.fixture
 def forbid(monkeypatch):
-    """Make a local file answer as an object store does that refuses it."""
+    """Make a local file answer as an object store does that refuses it, and all absent ones."""
     forbidden = []
     read = LocalPath.read
 
     def read_if_allowed(location):
-        if Path(location.path) in forbidden:
+        path = Path(location.path)
+        if path in forbidden or not path.exists():
             raise ForbiddenError(f"access to {location} is unauthorized")
         return read(location)
 

@@ -10,7 +10,7 @@ from models import edit_json, with_tokenizer
 import ckptscope
 from ckptscope.sources.remote import retries
 
-SERVER_FAULTS = [(429, {}), (503, {}), "drop"]
+SERVER_FAULTS = [(429, {}), (503, {}), (401, {}), (403, {}), "drop"]
 BROKEN_JSON = {
     "stray comma": '{"model_type": "llama",}',
     "empty": "",
@@ -42,6 +42,12 @@ def serve(server, folder):
     return f"{server.url}/model.safetensors"
 
 
+def withhold(server, name, status=403):
+    """Answer for a file as an object store does, which refuses absent files too."""
+    server.faults_by_name[name] = (status, {})
+    server.status_if_absent = status
+
+
 @server_fault
 def test_check_gives_no_verdict_without_the_config(run, server, model, fault):
     edit_json(model / "config.json", num_hidden_layers=3)
@@ -69,7 +75,7 @@ def test_a_shard_whose_index_cant_be_fetched_is_not_said_to_lack_it(run, server)
 
 def test_a_server_that_hides_what_it_has_is_named_as_the_cause(server, model):
     url = serve(server, model)
-    server.faults_by_name["config.json"] = (403, {})
+    withhold(server, "config.json")
     (checked,) = ckptscope.check(url).checkpoints
     assert any("refuses access to config.json" in text for text in checked.not_checked)
 
@@ -77,21 +83,21 @@ def test_a_server_that_hides_what_it_has_is_named_as_the_cause(server, model):
 @pytest.mark.parametrize("status", [401, 403])
 def test_a_caller_can_refuse_a_forbidden_file(server, model, status):
     url = serve(server, model)
-    server.faults_by_name["generation_config.json"] = (status, {})
+    withhold(server, "generation_config.json", status)
     with ckptscope.open(url) as checkpoint:
         companions = checkpoint.companions
         with pytest.raises(ckptscope.AccessError, match=r"generation_config\.json"):
             companions.refuse_forbidden("config.json", "generation_config.json")
         with pytest.raises(ckptscope.AccessError, match=f"HTTP {status}"):
             companions.refuse_forbidden()
-        companions.refuse_forbidden("config.json", "absent.json")
+        companions.refuse_forbidden("config.json")
 
 
 @pytest.mark.parametrize("name", ["config.json", "generation_config.json"])
 def test_settings_are_not_called_the_same_when_a_file_of_them_is_withheld(run, server, model, name):
     url = serve(server, with_tokenizer(model))
     assert run("diff", model, url, "--expect-same-settings").code == 0
-    server.faults_by_name[name] = (403, {})
+    withhold(server, name)
     outcome = run("diff", model, url, "--expect-same-settings")
     assert outcome.code == 2
     assert name in outcome.err
@@ -99,13 +105,13 @@ def test_settings_are_not_called_the_same_when_a_file_of_them_is_withheld(run, s
 
 def test_a_withheld_file_that_the_other_side_lacks_counts_as_absent(run, server, model):
     url = serve(server, model)
-    server.faults_by_name["tokenizer.json"] = (403, {})
+    withhold(server, "tokenizer.json")
     assert run("diff", model, url, "--expect-same-settings").code == 0
 
 
 def test_an_adapter_is_not_written_without_its_withheld_config(run, server, tmp_path):
     shutil.copytree(FIXTURES / "tuning/lora", server.root)
-    server.faults_by_name["adapter_config.json"] = (403, {})
+    withhold(server, "adapter_config.json")
     outcome = run("convert", f"{server.url}/adapter_model.safetensors", "-o", tmp_path / "out")
     assert outcome.code == 2
     assert "adapter_config.json" in outcome.err

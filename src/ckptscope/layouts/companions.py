@@ -21,6 +21,7 @@ UNREADABLE = (AccessError, DamageError)
 _CONFIG_KEYS = ("model_type", "architecture", "_class_name", "target")
 _METADATA_KEYS = ("modelspec.architecture", "architecture", "arch", "model_type")
 _STARTS_OF_STAND_INS = (b"version ", b"# xet", b"/annex", b"<!", b"<html")
+_NO_SUCH_FILE = "ckptscope-expects-no-such-file.json"
 _NEMO_CONFIG = "model_config.yaml"
 _DOWNLOAD_IT = "use a URL that grants access to the whole folder, or download the model first"
 _SAVE_AS_UTF_8 = "save it as UTF-8, without a byte order mark"
@@ -35,9 +36,9 @@ class Companions:
         checkpoint: The checkpoint's own file. With None, there are no companions.
         folder: The folder that it lies in.
         file_name: The name of the checkpoint's own file.
-        forbidden: The error for each file that a server refused, and that no listing shows. Such
-            a server answers alike for a file that it doesn't have, so these read as absent. What
-            would go wrong if one exists calls `refuse_forbidden`.
+        forbidden: The error for each unlisted file that was refused, by a server that also refuses
+            the files that it doesn't have. These read as absent. What would go wrong if one exists
+            calls `refuse_forbidden`.
     """
 
     def __init__(self, checkpoint: Location | None) -> None:
@@ -115,6 +116,16 @@ class Companions:
         above.forbidden = self.forbidden
         return above
 
+    @cached_property
+    def _admits_absence(self) -> bool:
+        """Whether the server says so when it lacks a file. Then a refusal means that it has it."""
+        assert self.folder
+        try:
+            self.folder.child(_NO_SUCH_FILE).read()
+        except (NotFoundError, ForbiddenError) as error:
+            return isinstance(error, NotFoundError)
+        return False
+
     def _nemo_config(self) -> Mapping[str, Any]:
         from ckptscope.formats.pytorch.nemo import yaml_document
 
@@ -142,7 +153,7 @@ class Companions:
         except NotFoundError:
             return None
         except ForbiddenError as error:
-            if location.name in names_beside(location):
+            if location.name in names_beside(location) or self._admits_absence:
                 raise
             self.forbidden.setdefault(name, error)
             return None
