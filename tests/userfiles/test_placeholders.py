@@ -66,6 +66,8 @@ def test_a_preset_names_the_line(tmp_path, model, out):
         ("net.layers.1.weight", "b.{i-1}", "unknown placeholder"),
         ("net.layers.1.weight", "{a,b}.{c,d} | copy", "unknown placeholder"),
         (OLD, "{prefix}.{i}.*", "unknown placeholder"),
+        ("net.layers.{n}.*", "b.{n}.*", "unknown placeholder"),
+        ("net.layers.{layer}.weight", "b.{layer}", "unknown placeholder"),
         ("*.*.*.*.*.*", "b", "too many wildcards"),
         (OLD, "b.{i}.{i}.*", "more wildcards"),
         ("net.{layers.1.*,bias}", "b.* | concat 0", "more wildcards"),

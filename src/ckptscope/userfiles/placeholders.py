@@ -1,11 +1,13 @@
 """Matches and fills the wildcards of a name map, and refuses placeholders that it doesn't know.
 
 A map knows `*`, `{i}` and, with steps, `{q,k,v}`. All other text is literal, since a tensor's name
-may hold any character. So a rule is refused only for the names that it would write.
+may hold any character. So a rule is refused only for the names that it would write, or that it was
+meant to match.
 """
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from ckptscope.core.errors import UsageError
 from ckptscope.core.formatting import clip
@@ -17,6 +19,7 @@ _WILDCARD_PATTERNS = {"*": "(.*)", "{i}": r"(\d+)"}
 _CHOICES = re.compile(r"\{([^{}]*,[^{}]*)\}")
 
 _BRACES = re.compile(r"\{(?!i\})[^{}]*(?:\{i\}[^{}]*)?\}")  # any but those of {i}
+_VARIABLE = re.compile(r"\{(?!i\})[A-Za-z_]\w*\}")  # such as {n} or {layer}
 _INDEX = re.compile(r"\bi\b")
 _ARITHMETIC = re.compile(r"\bi\s*[-+*/%]\s*\d|\d\s*[-+*]\s*i\b")
 _BACKREFERENCE = re.compile(
@@ -28,6 +31,36 @@ _BACKREFERENCE = re.compile(
     """,
     re.VERBOSE,
 )
+
+
+@dataclass(frozen=True)
+class UnknownVariable:
+    """A word in braces on both sides of a rule, as in `layers.{n}.* -> blocks.{n}.*`.
+
+    Attributes:
+        text: The word, with its braces.
+        meant: The names that the rule would match, were that a wildcard.
+        error: The one that says so.
+    """
+
+    text: str
+    meant: re.Pattern[str]
+    error: UsageError
+
+    def refuse_if_meant_for(self, name: str) -> None:
+        """Raise UsageError if the rule misses a name only because the word is taken literally."""
+        if self.text not in name and self.meant.fullmatch(name):
+            raise self.error
+
+
+def unknown_variable(old: str, new: str, where: str) -> UnknownVariable | None:
+    """Return the first word in braces that both sides of a rule have, if there is one."""
+    shared = [text for text in _VARIABLE.findall(old) if text in new]
+    as_wildcards = _VARIABLE.sub("*", old)
+    if not shared or wildcard_count(as_wildcards) > MOST_WILDCARDS:
+        return None
+    error = _unknown_placeholder(shared[0], old, where)
+    return UnknownVariable(shared[0], wildcard_pattern(as_wildcards), error)
 
 
 def has_wildcard(name: str) -> bool:

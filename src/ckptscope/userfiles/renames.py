@@ -11,12 +11,14 @@ from ckptscope.core.steps import Step
 from ckptscope.core.tensors import Tensor
 from ckptscope.userfiles.map_steps import apply_step, parse_step
 from ckptscope.userfiles.placeholders import (
+    UnknownVariable,
     expand_choices,
     fill_wildcards,
     has_wildcard,
     require_known_placeholders,
     require_wildcard_counts,
     require_wildcards_in_order,
+    unknown_variable,
     wildcard_pattern,
 )
 
@@ -90,6 +92,7 @@ class Renames:
         self._rules: list[MapRule] = []
         self._exact: dict[str, MapRule] = {}
         self._patterns: list[tuple[re.Pattern[str], MapRule]] = []
+        self._variables: list[UnknownVariable] = []
         self._used: set[str] = set()
         for old, new in _flattened(table or {}, where):
             place = f"at {clip(old)}"
@@ -114,7 +117,12 @@ class Renames:
         """Return the rule for a name: an exact one, or else the first pattern that matches.
 
         A tensor of an ONNX `graph` also matches as `GRAPH.NAME`.
+
+        Raises:
+            UsageError: A rule was meant for the name, and has an unknown placeholder.
         """
+        for variable in self._variables:
+            variable.refuse_if_meant_for(name)
         spellings = [name]
         if graph:
             spellings.append(f"{graph}.{name}")
@@ -142,6 +150,8 @@ class Renames:
     def _add(self, rule: MapRule) -> None:
         self._rules.append(rule)
         for name in rule.old:
+            if variable := unknown_variable(name, rule.new_text, rule.where):
+                self._variables.append(variable)
             if has_wildcard(name):
                 self._patterns.append((wildcard_pattern(name), rule))
             else:
