@@ -97,3 +97,22 @@ def test_digests_under_the_names_of_weights_pass(tmp_path):
 
 def test_a_model_on_the_meta_device(tmp_path):
     assert faults(torch_file(tmp_path / "a.pt", {"w": torch.ones(3, device="meta")})) == NO_TENSORS
+
+
+def optimizer_state():
+    layer = torch.nn.Linear(3, 3)
+    optimizer = torch.optim.Adam(layer.parameters())
+    layer(torch.ones(3)).sum().backward()
+    optimizer.step()
+    return optimizer.state_dict()
+
+
+def test_an_empty_state_dict_beside_an_optimizer(tmp_path):
+    state = {"state_dict": {}, "optimizer": optimizer_state()}
+    assert faults(torch_file(tmp_path / "a.ckpt", state)) == NO_TENSORS
+
+
+def test_no_model_is_needed_beside_its_average(tmp_path):
+    """As Ultralytics saves a run."""
+    state = {"model": None, "ema": weights(), "optimizer": optimizer_state()}
+    assert not faults(torch_file(tmp_path / "last.pt", state))

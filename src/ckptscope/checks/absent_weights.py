@@ -8,6 +8,7 @@ from typing import Any
 
 from ckptscope.checks.subject import Subject
 from ckptscope.core.formatting import clip, some_of
+from ckptscope.core.manifest import RecountKind
 from ckptscope.core.rules import Failed, Passed, Result, rule
 from ckptscope.core.shapes import Shape
 from ckptscope.core.tensors import Tensor, Wrapped, stored_bytes
@@ -58,6 +59,8 @@ def weights_present(subject: Subject) -> Iterator[Result]:
         if _has_only_shapes(tensors) and not isinstance(tensors[0].assembly, Wrapped):
             message = "it holds only the shapes of tensors, as a model on the meta device does"
             yield Failed(message, remedy="load the weights before saving")
+        elif entry := _entry_lost_beside_optimizer(subject):
+            yield Failed(f"its `{entry}` is empty, and it holds only an optimizer's state")
     elif tensors and _are_weights(tensors, subject.file_name):
         names = [tensor.name for tensor in tensors]
         message = f"no tensor could be read from the data that it holds ({some_of(names)})"
@@ -65,6 +68,21 @@ def weights_present(subject: Subject) -> Iterator[Result]:
     elif not TRAINER_STATE.fullmatch(subject.file_name):
         yield from _signs_of_weights(subject)
     yield Passed()
+
+
+def _entry_lost_beside_optimizer(subject: Subject) -> str | None:
+    """Return the entry for weights that is empty, in a file that has no weights elsewhere."""
+    empty = _empty_entries(subject.contents.metadata)
+    if not empty or TRAINER_STATE.fullmatch(subject.file_name):
+        return None
+    state = subject.model.trainer_state
+    for tensor in subject.contents.tensors:
+        may_be_weight = tensor.dtype.holds_reals and tensor.elements > 1
+        if may_be_weight and state.get(tensor.name) is not RecountKind.OPTIMIZER:
+            return None
+    if RecountKind.OPTIMIZER not in state.values():
+        return None
+    return empty[0]
 
 
 def _signs_of_weights(subject: Subject) -> Iterator[Result]:
@@ -131,7 +149,12 @@ def _should_hold_weights(metadata: Mapping[str, Any], file_name: str) -> bool:
         return claims_to_be_weights(file_name) or _is_named_as_weights(file_name)
     if "__class__" in metadata:  # such as a run's arguments, whose `model` may well be None
         return False
-    return any(_is_empty(metadata[entry]) for entry in _WEIGHTS_ENTRIES if entry in metadata)
+    return bool(_empty_entries(metadata))
+
+
+def _empty_entries(metadata: Mapping[str, Any]) -> list[str]:
+    """Return the usual entries for weights that a file has, with nothing in them."""
+    return [entry for entry in _WEIGHTS_ENTRIES if entry in metadata and _is_empty(metadata[entry])]
 
 
 def _is_empty(value: object) -> bool:
