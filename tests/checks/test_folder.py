@@ -117,7 +117,7 @@ def test_pipelines_are_compared_by_component(pipeline, tmp_path):
     )
     edit_json(other / "scheduler/scheduler_config.json", beta_end=0.5)
     comparison = ckptscope.diff(pipeline, other)
-    assert comparison.causes[0] == "unet: 1 differ · vqvae: equal"
+    assert comparison.causes[0] == "unet: 1 differ · vqvae: 93 equal"
     assert [row.name for row in comparison.settings] == ["scheduler_config.beta_end"]
 
 

@@ -356,3 +356,14 @@ def test_a_trainers_odd_folders(made, tmp_path):
     assert rows[-1].step == 28
     assert rows[-1].verdict == "fail"
     assert ckptscope.history(folder / "checkpoint-4/model.safetensors").checkpoints[0].resumable
+
+
+def test_a_distributed_save_is_not_said_to_lack_its_optimizer(tmp_path):
+    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint.state_dict import get_state_dict
+
+    layer = torch.nn.Linear(3, 3)
+    model, optimizer = get_state_dict(layer, torch.optim.Adam(layer.parameters()))
+    checkpoint.save({"model": model, "optimizer": optimizer}, checkpoint_id=tmp_path, no_dist=True)
+    (row,) = ckptscope.history(tmp_path).checkpoints
+    assert row.resumable is None

@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 from builders import FIXTURES, export, onnx_file, safetensors_file, torch_file, weights, write
+from invariants import faults
 from models import edit_json, edit_tensors, llama, saved
 from onnxruntime.quantization import quantize_dynamic
 
@@ -407,3 +408,52 @@ class TestTheSettingsOfAPipeline:
         write(other / "tokenizer_2/tokenizer.json", "{,}")
         with pytest.raises(ckptscope.DamageError, match=r"tokenizer\.json"):
             ckptscope.diff(pipe, other, expect_same_settings=True)
+
+
+def lose_weights(pipe):
+    (pipe / "text/model.safetensors").unlink()
+
+
+def spoil_a_variant(pipe):
+    safetensors_file(pipe / "text/model.fp16.safetensors", {"w": torch.full((2,), torch.nan)})
+
+
+PIPELINE_FAULTS = {
+    "none": lambda pipe: None,
+    "a component without weights": lose_weights,
+    "a wrong config": lambda pipe: edit_json(pipe / "text/config.json", num_hidden_layers=9),
+    "a broken config": lambda pipe: write(pipe / "text/config.json", "{,}"),
+    "a broken index": lambda pipe: write(pipe / "model_index.json", "{,}"),
+    "NaN in a variant": spoil_a_variant,
+}
+
+
+@pytest.mark.parametrize("fault", PIPELINE_FAULTS)
+def test_history_finds_in_a_pipeline_what_check_does(tmp_path, fault):
+    pipe = pipeline_with_text_model(tmp_path, is_tied=True, has_head=False)
+    PIPELINE_FAULTS[fault](pipe)
+    (stage,) = ckptscope.history(pipe).checkpoints
+    assert {(item.rule, item.code) for item in stage.faults} == faults(pipe)
+    assert (stage.verdict == "pass") == (fault == "none")
+
+
+def test_history_follows_the_component_that_a_state_key_names(pipe, tmp_path):
+    for step in (1, 2):
+        shutil.copytree(pipe, tmp_path / f"run/checkpoint-{step}")
+    safetensors_file(tmp_path / "run/checkpoint-2/unet/model.safetensors", weights(seed=7))
+    assert ckptscope.history(tmp_path / "run", state_key="vae").checkpoints[1].drift == 0
+    assert ckptscope.history(tmp_path / "run", state_key="unet").checkpoints[1].drift > 0
+    assert not ckptscope.history(tmp_path / "run", state_key="absent").ok
+
+
+def test_an_encoder_is_no_later_save_of_a_decoder(tmp_path):
+    for name, inputs, outputs in [("encoder", 8, 4), ("decoder", 4, 8)]:
+        layer = torch.nn.Linear(inputs, outputs)
+        export(layer, torch.ones(1, inputs), tmp_path / f"{name}.onnx", dynamo=False)
+    assert [stage["path"] for stage in stages_of(tmp_path)] == [str(tmp_path)]
+
+
+def test_a_report_marks_the_faulty_tensor_of_a_component(pipe):
+    safetensors_file(pipe / "vae/model.safetensors", {"w": torch.full((2,), torch.nan)})
+    marked = ckptscope.check(pipe).findings_by_tensor(ckptscope.read_manifest(pipe))
+    assert list(marked) == ["vae.w"]

@@ -260,6 +260,10 @@ class Finding(NamedTuple):
         """Whether tensors are lost or unreadable, as against unsafe to load or ill in value."""
         return CODES[self.code].is_damage
 
+    def in_component(self, component: str) -> "Finding":
+        """Return it with its tensors named as in the larger model that this is a component of."""
+        return self._replace(tensors=tuple(f"{component}.{name}" for name in self.tensors))
+
     def to_json(self) -> dict[str, Any]:
         """Return it as JSON."""
         return {

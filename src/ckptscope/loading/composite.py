@@ -211,7 +211,7 @@ class _Component:
 
     def findings(self) -> Iterator[Finding]:
         for item in self.checkpoint.manifest.findings:  # whose names lack the entry already
-            yield item._replace(tensors=tuple(f"{self.name}.{name}" for name in item.tensors))
+            yield item.in_component(self.name)
 
     def _rename_in_graph(self, graph: GraphFacts) -> GraphFacts:
         """Rename the values and the nodes, whose names another graph may well use too."""

@@ -10,11 +10,13 @@ from posixpath import basename
 from ckptscope.core.errors import CkptscopeError, UsageError
 from ckptscope.core.formatting import natural_order
 from ckptscope.layouts.discovery import checkpoints_in, main_checkpoints
+from ckptscope.layouts.files import read_headers
 from ckptscope.layouts.layout import Composite
 from ckptscope.layouts.names import (
     DIFFUSERS_WEIGHTS,
     PIPELINE_INDEX,
     TRAINER_STATE,
+    is_named_as_graph,
     loader_name,
     loading_order,
 )
@@ -119,9 +121,9 @@ def _saves_under(root: Location, failures: list[CkptscopeError]) -> list[Save]:
     if not files and not trainers:
         raise no_checkpoint_in(root)
     composites = _composite_saves(root, names, files)
-    component_folders = {
-        file.parent for composite in composites.values() for file in composite.components.values()
-    }
+    component_folders: set[Location] = set()
+    for composite in composites.values():
+        component_folders |= _component_folders(composite, files)
     by_folder: dict[Location, list[Location]] = {folder: [] for folder in (*trainers, *composites)}
     for file in files:
         if file.parent in composites or file.parent not in component_folders:
@@ -149,8 +151,8 @@ def _composite_saves(
 ) -> dict[Location, Composite]:
     """Return each folder that is one save of a model with several components.
 
-    Only a pipeline's index or a name like `checkpoint-500` shows that. In any other folder,
-    several checkpoints may well be the saves of one model.
+    A pipeline's index shows that, as do a name like `checkpoint-500` and graphs of several kinds.
+    In any other folder, several checkpoints may well be the saves of one model.
     """
     pipelines = [root.child(name).parent for name in names if basename(name) == PIPELINE_INDEX]
     by_save: dict[Location, list[Location]] = {folder: [] for folder in pipelines}
@@ -158,6 +160,9 @@ def _composite_saves(
         for folder in (file.parent, file.parent.parent):
             if _SAVE.fullmatch(folder.name) and not TRAINER_STATE.fullmatch(file.name):
                 by_save.setdefault(folder, []).append(file)
+    for folder, graphs in _graphs_by_folder(files).items():
+        if folder not in by_save and _are_of_several_kinds(graphs):
+            by_save[folder] = graphs
 
     composites = {}
     for folder, models in by_save.items():
@@ -165,6 +170,34 @@ def _composite_saves(
         if composite:
             composites[folder] = composite
     return composites
+
+
+def _graphs_by_folder(files: Sequence[Location]) -> dict[Location, list[Location]]:
+    by_folder = defaultdict(list)
+    for file in files:
+        if is_named_as_graph(file.name):
+            by_folder[file.parent].append(file)
+    return by_folder
+
+
+def _are_of_several_kinds(graphs: Sequence[Location]) -> bool:
+    """Return whether graphs take or give different values, as an encoder and a decoder do."""
+    if len(graphs) < 2:
+        return False
+    ports = []
+    for graph in graphs:
+        contents = read_headers(graph)
+        if not contents.partial:  # a graph that is cut has lost them
+            ports.append((contents.details.get("inputs"), contents.details.get("outputs")))
+    return any(own != ports[0] for own in ports)
+
+
+def _component_folders(composite: Composite, files: Sequence[Location]) -> set[Location]:
+    if not composite.faults:
+        return {file.parent for file in composite.components.values()}
+    # With no index to go by, every subfolder but another save is taken for a component's.
+    subfolders = {file.parent for file in files if file.parent.parent == composite.folder}
+    return {folder for folder in subfolders if not _SAVE.fullmatch(folder.name)}
 
 
 def _trained_components(folder: Location, models: Sequence[Location]) -> Composite | None:

@@ -16,6 +16,7 @@ from ckptscope.core.findings import NOT_CHECKED, Finding, Severity, Verdict, ver
 from ckptscope.core.manifest import Manifest
 from ckptscope.core.rules import Report
 from ckptscope.core.showing import viewable
+from ckptscope.layouts.pipelines import Pipeline, pipelines_in
 from ckptscope.loading.manifests import manifest_of_absent
 from ckptscope.loading.opening import open_each, open_undamaged
 from ckptscope.loading.options import Options, loading, session_of
@@ -89,10 +90,14 @@ class Check:
 
     def findings_by_tensor(self, manifest: Manifest) -> dict[str, list[Finding]]:
         """Return the errors and warnings on each tensor of a manifest, by its label there."""
+        components = {path: name for name, path in manifest.details.get("components", {}).items()}
         faults = []
         for checked in self.checkpoints:
-            if checked.manifest.path == manifest.path:
+            path = checked.manifest.path
+            if path == manifest.path:
                 faults += checked.faults
+            elif path in components:
+                faults += [fault.in_component(components[path]) for fault in checked.faults]
 
         labels = {tensor.name: tensor.label for tensor in manifest.tensors}
         by_label = defaultdict(list)
@@ -154,9 +159,8 @@ def check(
     for path, report in compare_rival_weights(evidence.sound_files, quick, session):
         evidence.reports[path].append(report)
     for folder in folders_among(targets, session):
-        for path, cause in component_findings(folder):
-            evidence.manifests[path] = manifest_of_absent(path, cause)
-            evidence.reports[path] = []
+        for pipeline in pipelines_in(folder):
+            evidence.examine_pipeline(pipeline)
     return Check(evidence.verdicts(strict), evidence.failures)
 
 
@@ -184,6 +188,11 @@ class _Evidence:
         file = subject.checkpoint.companions.checkpoint
         if file and manifest.tensors and manifest.ok:
             self.sound_files.append(file)
+
+    def examine_pipeline(self, pipeline: Pipeline) -> None:
+        for path, cause in component_findings(pipeline):
+            self.manifests[path] = manifest_of_absent(path, cause)
+            self.reports[path] = []
 
     def verdicts(self, strict: bool) -> list[Checked]:
         return [

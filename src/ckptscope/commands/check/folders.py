@@ -9,7 +9,7 @@ from ckptscope.core.findings import Finding
 from ckptscope.core.formatting import plural
 from ckptscope.core.rules import Failed, Passed, Report, Result, Skipped, rule, run_rules
 from ckptscope.layouts.names import loader_name
-from ckptscope.layouts.pipelines import Pipeline, pipelines_in
+from ckptscope.layouts.pipelines import Pipeline
 from ckptscope.sources.location import Location
 from ckptscope.sources.session import Session
 
@@ -24,16 +24,15 @@ class Component:
     name: str
 
 
-def component_findings(folder: Location) -> Iterator[tuple[str, Finding]]:
+def component_findings(pipeline: Pipeline) -> Iterator[tuple[str, Finding]]:
     """Yield the path and the finding for each part of a pipeline that lacks its files."""
+    if pipeline.fault:
+        yield str(pipeline.file), pipeline.fault
     rules = (component_weights, component_config)
-    for pipeline in pipelines_in(folder):
-        if pipeline.fault:
-            yield str(pipeline.file), pipeline.fault
-        for name in dict.fromkeys([*pipeline.undescribed, *pipeline.components]):
-            path = str(pipeline.file.parent.child(name))
-            for item in run_rules(rules, Component(pipeline, name), path).findings:
-                yield path, item
+    for name in dict.fromkeys([*pipeline.undescribed, *pipeline.components]):
+        path = str(pipeline.file.parent.child(name))
+        for item in run_rules(rules, Component(pipeline, name), path).findings:
+            yield path, item
 
 
 @rule("component-weights", code="missing-file")

@@ -4,9 +4,8 @@ from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
-from ckptscope.checks.registry import examine
-from ckptscope.checks.subject import Subject
 from ckptscope.commands.history import rules
+from ckptscope.commands.history.checking import check_save
 from ckptscope.commands.history.deltas import (
     Deltas,
     drift_by_layer,
@@ -21,7 +20,7 @@ from ckptscope.commands.history.run import History, Stage
 from ckptscope.commands.history.saves import OpenSave
 from ckptscope.commands.history.spikes import Interval, SpikeDetector, has_shrunk_back
 from ckptscope.core.arguments import checked_arguments
-from ckptscope.core.errors import CkptscopeError, DamageError, EmptyFolderError
+from ckptscope.core.errors import CkptscopeError, EmptyFolderError
 from ckptscope.core.findings import Finding, Verdict, verdict_of, worst_first
 from ckptscope.core.rules import rules_in, run_rules
 from ckptscope.loading.options import Loading
@@ -97,7 +96,7 @@ class _RunReader:
         """Take the next save. It is closed here, unless it becomes the baseline."""
         with ExitStack() as closer:
             closer.callback(save.close)
-            findings = self._check(save)
+            findings = check_save(save, self._quick, self._session)
             deltas: Deltas = {}
             if self._baseline and not self._quick:
                 deltas = weight_deltas(self._baseline, save, self._session)
@@ -118,20 +117,6 @@ class _RunReader:
                 closer.pop_all()
                 self.close()
                 self._baseline = save
-
-    def _check(self, save: OpenSave) -> list[Finding]:
-        """Return what `check` finds in each of a save's files."""
-        findings = list(save.faults)
-        for checkpoint in save.files.values():
-            try:
-                report = examine(Subject(checkpoint, self._session, self._quick))
-            except DamageError as error:
-                findings.append(error.finding)
-            else:
-                findings += [*checkpoint.manifest.findings, *report.findings]
-        if save.progress.step in (0, 1):  # a warm-up's first step has no learning rate
-            findings = [item for item in findings if item.code != "untrained-adapter"]
-        return findings
 
     def _repeats_last_row(self, save: OpenSave, may_be_copy: bool, deltas: Deltas) -> bool:
         """Return whether a save is the one before it, under another name."""

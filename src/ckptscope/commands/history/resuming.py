@@ -11,7 +11,9 @@ from ckptscope.commands.history.saves import OpenSave
 from ckptscope.core.errors import DamageError
 from ckptscope.core.findings import Finding
 from ckptscope.core.formatting import clip, plural, shape_text, some_of
+from ckptscope.core.manifest import RecountKind
 from ckptscope.core.shapes import Shape
+from ckptscope.layouts.model_files import ADAPTER_CONFIG
 from ckptscope.layouts.names import loader_name
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.runs import TRAINER_RECORD
@@ -23,7 +25,6 @@ _NEEDED_ENTRIES = {
 }
 _SCHEDULER = re.compile(r"sched", re.I)
 _SHARDED_STATE = re.compile(r"global_step\d+/|optimizer_\d+/")  # DeepSpeed's and FSDP's
-_ADAPTER_CONFIG = "adapter_config.json"
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,12 @@ def resumability(
 
 
 def _has_sharded_optimizer(save: OpenSave) -> bool:
-    if not save.is_folder or save.optimizers:
+    if save.optimizers:
+        return False
+    # A distributed checkpoint files the state under the parameters' names, and not torch's way.
+    if save.checkpoint and RecountKind.OPTIMIZER in save.checkpoint.model.trainer_state.values():
+        return True
+    if not save.is_folder:
         return False
     paths, _ = save.save.place.walk()
     return any(map(_SHARDED_STATE.match, paths))
@@ -83,13 +89,13 @@ def _missing_files(save: OpenSave) -> list[str]:
         if not (save.trainer_record or is_from_accelerate):
             missing.append(TRAINER_RECORD)
     if weights_name.startswith("adapter_model") and not _has_adapter_config(save):
-        missing.append(_ADAPTER_CONFIG)
+        missing.append(ADAPTER_CONFIG)
     return missing
 
 
 def _has_adapter_config(save: OpenSave) -> bool:
     try:
-        return bool(save.companions.json(_ADAPTER_CONFIG))
+        return bool(save.companions.json(ADAPTER_CONFIG))
     except DamageError:  # `check` names the damage
         return False
 

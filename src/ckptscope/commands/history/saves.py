@@ -55,7 +55,9 @@ class OpenSave:
 
         self.checkpoint: Checkpoint | None = None
         if save.weights:
-            self.checkpoint = self._open(save.weights, options)
+            self.checkpoint = self._open(
+                save.weights.narrowed(options.get("weights_entry")), options
+            )
         for file in save.others:
             self._open(Candidate(file, was_discovered=True), options)
         if save.weights is None:
