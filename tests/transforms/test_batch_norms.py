@@ -3,8 +3,10 @@
 import copy
 import re
 import tomllib
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 import torch
@@ -16,6 +18,7 @@ from torch import nn
 
 import ckptscope
 from ckptscope.transforms.batch_norms import epsilons, statistics
+from ckptscope.transforms.batch_norms.activations import show_activation
 
 IMAGES = torch.randn(4, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 EPSILONS = tomllib.loads(Path(epsilons.__file__).with_suffix(".toml").read_text())
@@ -148,6 +151,94 @@ def test_a_norm_after_an_activation_is_kept(state_file, out, activation):
     conversion = fold(state_file(model), out, epsilon=1e-5)
     assert re.search(r"after an activation: bn1$", conversion.warnings[0])
     assert torch.equal(load_file(out)["conv1.weight"], model.conv1.weight)
+
+
+def trained(activation, seed, is_between):
+    """A classifier whose `bn2` comes after its activation, or else before it."""
+    torch.manual_seed(seed)
+    middle = [("activation", activation()), ("bn2", nn.BatchNorm1d(32))]
+    if not is_between:
+        middle.reverse()
+    model = nn.Sequential()
+    for name, module in (
+        ("fc1", nn.Linear(24, 32)), ("bn1", nn.BatchNorm1d(32)), ("relu", nn.ReLU()),
+        ("fc2", nn.Linear(32, 32)), *middle, ("head", nn.Linear(32, 5)),
+    ):  # fmt: skip
+        model.add_module(name, module)
+    nn.init.normal_(model.fc2.bias, -0.5, 0.3)  # channels lean negative, as after longer training
+    centres = torch.randn(5, 24)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for labels in torch.randint(5, (80, 32)):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(centres[labels] + torch.randn(32, 24)), labels).backward()
+        optimizer.step()
+    return model.eval()
+
+
+def with_bn2_fused(model):
+    state = {name: tensor for name, tensor in model.state_dict().items() if "bn2" not in name}
+    return state | nn.utils.fuse_linear_bn_eval(model.fc2, model.bn2).state_dict(prefix="fc2.")
+
+
+SIGNED_ACTIVATIONS = [nn.GELU, nn.SiLU, nn.Hardswish, nn.Mish, nn.ELU, partial(nn.LeakyReLU, 0.2)]
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("activation", SIGNED_ACTIVATIONS)
+def test_negative_means_do_not_hide_an_activation(state_file, out, activation, seed):
+    model = trained(activation, seed, is_between=True)
+    assert (model.bn2.running_mean < 0).sum() > 8
+    conversion = fold(state_file(model), out, epsilon=1e-5)
+    assert conversion.warning_codes == ["norm-kept"]
+    assert conversion.warnings[0].endswith("like those after an activation: bn2")
+    comparison = ckptscope.diff(model.state_dict(), with_bn2_fused(model))
+    assert comparison.cause_codes[0] == "unverified-fusion"
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("activation", SIGNED_ACTIVATIONS)
+def test_a_trained_norm_before_its_activation_is_fused(state_file, out, activation, seed):
+    model = trained(activation, seed, is_between=False)
+    assert fold(state_file(model), out, epsilon=1e-5).warnings == []
+    assert ckptscope.diff(model.state_dict(), with_bn2_fused(model)).verdict == "equivalent"
+
+
+@pytest.mark.parametrize(
+    ("channels", "least_mean", "correlation", "is_shown"),
+    [
+        (64, -0.3, 0.4, False),
+        (64, -0.3, 0.5, True),
+        (64, -0.5, 0.5, False),  # below the floor of most activations
+        (64, -0.5, 0.7, True),
+        (8, -0.3, 0.5, False),  # within chance
+        (8, -0.3, 0.7, True),
+        (2, -0.3, 1.0, False),
+    ],
+)
+def test_the_correlation_that_shows_an_activation(channels, least_mean, correlation, is_shown):
+    ramp = np.linspace(-1, 1, channels)
+    unrelated = np.cos(2 * np.pi * np.arange(0.5, channels) / channels)
+    logarithms = correlation * ramp / ramp.std() + np.sqrt(2 - 2 * correlation**2) * unrelated
+    assert show_activation(-least_mean * ramp, np.exp(logarithms)) == is_shown
+
+
+@pytest.mark.parametrize("channels", [0, 1, 32])
+def test_a_fresh_norm_shows_no_activation(channels):
+    assert not show_activation(np.zeros(channels), np.ones(channels))
+
+
+@pytest.mark.parametrize(("second", "is_fused"), [(nn.ReLU, False), (nn.Identity, True)])
+def test_a_norm_is_doubted_where_most_others_follow_activations(state_file, out, second, is_fused):
+    torch.manual_seed(0)
+    model = after_features(
+        conv1=nn.Conv2d(64, 64, 1), between1=nn.Tanh(), bn1=nn.BatchNorm2d(64),
+        conv2=nn.Conv2d(64, 64, 1), between2=second(), bn2=nn.BatchNorm2d(64),
+        conv3=nn.Conv2d(64, 64, 1), between3=nn.ReLU(), bn3=nn.BatchNorm2d(64),
+    )  # fmt: skip
+    fold(state_file(model), out, epsilon=1e-5)
+    assert ("bn1.running_mean" not in load_file(out)) == is_fused
+    fused = with_fusion(model.state_dict(), model.conv1, model.bn1)
+    assert ckptscope.diff(model.state_dict(), fused).ok == is_fused
 
 
 def test_a_graph_shows_an_activation_that_the_means_do_not(tmp_path, out):

@@ -13,8 +13,9 @@ from typing import Any
 
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.weights import Weight
+from ckptscope.transforms.batch_norms.activations import show_activation
 from ckptscope.transforms.batch_norms.epsilons import USUAL_EPSILON, as_epsilon, epsilon_in
-from ckptscope.transforms.batch_norms.norms import BatchNorm, Weights, siblings
+from ckptscope.transforms.batch_norms.norms import BatchNorm, Weights, find_batch_norms, siblings
 from ckptscope.transforms.batch_norms.statistics import CLEAR_LEAD, RunningStatistics
 from ckptscope.values.store import Store
 
@@ -43,7 +44,8 @@ class Objection:
 _GOES_ELSEWHERE = Objection("in the graph, the layer's output goes elsewhere", is_proof=True)
 _MODULE_BETWEEN = Objection("another module lies between the layer and the norm", is_proof=True)
 _ACTIVATION_BETWEEN = Objection("the module defines an activation between the layer and the norm")
-_ONE_SIDED = Objection("the running means are nearly all positive, as they are after an activation")
+_SHOWS_ACTIVATION = Objection("the running statistics are like those after an activation")
+_MOST_SHOW_ACTIVATION = Objection("most of the model's norms seem to come after an activation")
 _SAVED_BEFORE = Objection(
     "the file has the norm before the layer, as a pre-activation network does", is_of_order=True
 )
@@ -121,13 +123,25 @@ class NormEvidence:
         if between is not None and self._is_in_sequential(layer):
             is_direct = all(_IDLE_IN_EVALUATION.fullmatch(name) for name in between)
             return None if is_direct else _MODULE_BETWEEN
-        if self.statistics.are_means_one_sided(norm):
-            return _ONE_SIDED
+        if self._shows_activation(norm):
+            return _SHOWS_ACTIVATION
         if any(".activation." in name for name in between or ()):
             return _ACTIVATION_BETWEEN
         if self._fits_another_layer(norm, layer, axis):
             return _FITS_ANOTHER
+        if self._do_most_show_activation:
+            return _MOST_SHOW_ACTIVATION
         return None
+
+    def _shows_activation(self, norm: BatchNorm) -> bool:
+        read = self.statistics.read
+        return show_activation(read(norm.mean.values), read(norm.variance.values))
+
+    @cached_property
+    def _do_most_show_activation(self) -> bool:
+        """Whether the model's habit is to normalize after activations, some of which don't show."""
+        norms = find_batch_norms(self.weights)
+        return sum(map(self._shows_activation, norms)) > len(norms) / 2
 
     def _is_recorded_as_transposed(
         self, layer: str, weight: Weight, copy: Weight | None

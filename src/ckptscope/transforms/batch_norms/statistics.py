@@ -1,7 +1,7 @@
-"""Reads from a batch norm's running statistics which layer, or what activation, comes before it.
+"""Reads from a batch norm's running statistics which layer comes before it.
 
 Straight after a layer, a channel's variance grows with the length of the weights that make that
-channel, and its mean follows their sum. An activation in between leaves the means one-sided.
+channel, and its mean follows their sum.
 """
 
 from dataclasses import dataclass
@@ -11,7 +11,6 @@ import numpy as np
 
 from ckptscope.core.tensors import Tensor
 from ckptscope.model.weights import Weight
-from ckptscope.transforms.batch_norms.epsilons import USUAL_EPSILON
 from ckptscope.transforms.batch_norms.norms import BatchNorm
 from ckptscope.values.decode import open_values
 from ckptscope.values.numbers import Array, to_numbers
@@ -20,11 +19,6 @@ from ckptscope.values.store import Store
 # The lead of one fit over another that chance gives once in 4,000 times. A fit is the sum of two
 # standard scores, so the difference of two fits has a standard deviation of 2.
 CLEAR_LEAD = 7.0
-
-# Straight after a layer, a third or more of the running means' total size is negative. After ReLU
-# none is, and after GELU, SiLU or a leaky ReLU under a tenth. Few channels may lean so by chance.
-_LEAST_NEGATIVE_SHARE = 0.1
-_ENOUGH_CHANNELS = 16
 
 _FEWEST_TO_CORRELATE = 4
 _STRONGEST_CORRELATION = 0.9999  # keeps a score finite
@@ -45,17 +39,6 @@ class RunningStatistics:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._slices: dict[Weight, tuple[_Slices, _Slices]] = {}
-
-    def are_means_one_sided(self, norm: BatchNorm) -> bool:
-        """Return whether the running means are nearly all positive, as after an activation."""
-        with np.errstate(all="ignore"):
-            deviations = np.sqrt(np.abs(self.read(norm.variance.values)) + USUAL_EPSILON)
-            scores = self.read(norm.mean.values) / deviations
-            negative_share = -scores[scores < 0].sum() / np.abs(scores).sum()
-        # The share is NaN for a norm that was never trained, and that shows nothing.
-        if norm.channels < _ENOUGH_CHANNELS:
-            return bool(negative_share == 0)
-        return bool(negative_share < _LEAST_NEGATIVE_SHARE)
 
     def fit(self, norm: BatchNorm, weight: Weight, bias: Weight | None, axis: int) -> float:
         """Return how well a layer explains a norm's statistics, if its outputs lie along `axis`.
