@@ -325,7 +325,12 @@ names = st.lists(st.sampled_from(["a", "b", "1", "11", "a_1"]), min_size=1, max_
 )
 
 
-@given(st.lists(names | st.sampled_from(["^a.*", r"b\.1", "a|b", "a.."]), max_size=8), names)
+@given(
+    st.lists(
+        names | st.sampled_from(["^a.*", r"b\.1", "a|b", "a..", "^a", "^a.1$", r"a\.1"]), max_size=8
+    ),
+    names,
+)
 def test_rank_patterns_match_as_in_peft(patterns, module):
     ranks = {pattern: rank for rank, pattern in enumerate(patterns, 1)}
     expected = ranks.get(get_pattern_key(ranks, module), 99)
@@ -336,3 +341,16 @@ def test_plain_rank_patterns_need_no_regular_expression(monkeypatch):
     monkeypatch.setattr(ckptscope.model.adapters.peft_config, "pattern_matches", None)
     ranks = {f"model.layers.{layer}.mlp.up_proj": layer for layer in range(600)}
     assert ModuleSettings({"rank_pattern": ranks}).get("model.layers.559.mlp.up_proj", "r") == 559
+
+
+def test_an_anchored_rank_pattern_is_tried_only_on_its_own_module(monkeypatch):
+    tried = []
+
+    def pattern_matches(pattern, module):
+        tried.append(pattern)
+        return True
+
+    monkeypatch.setattr(ckptscope.model.adapters.peft_config, "pattern_matches", pattern_matches)
+    ranks = {rf"^model\.layers\.{layer}\.fc$": layer for layer in range(600)}
+    assert ModuleSettings({"rank_pattern": ranks}).get("model.layers.559.fc", "r") == 559
+    assert len(tried) == 1

@@ -14,6 +14,7 @@ from ckptscope.model.settings.config import pattern_matches
 _DEFAULTS = {"r": 8, "lora_alpha": 8}  # LoraConfig's
 _PATTERN_TABLES = {"r": "rank_pattern", "lora_alpha": "alpha_pattern"}
 _PLAIN_NAME = re.compile(r"[\w.]+", re.ASCII)
+_ANCHORED_NAME = re.compile(r"\^?(?P<name>(?:[\w.]|\\\.)+)\$?", re.ASCII)  # its dots may be escaped
 # With any of these a merge is more than weight + B × A.
 _BEYOND_PLAIN_LORA = re.compile(
     r"target_parameters|trainable_token_indices|layer_replication|alora_invocation_tokens"
@@ -103,35 +104,43 @@ class ModuleSettings:
 class _PatternTable:
     """Regular expressions, each of which must match an ending of a module's name.
 
-    Most tables have a plain name for every module. Trying each on each would take quadratic time,
-    so those are looked up. Their dots still match any character, as they do in PEFT.
+    Most tables have a name for every module, perhaps anchored. Trying each on each would take
+    quadratic time, so those are looked up. Their dots may match any character, as they do in PEFT.
     """
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.values = values
         self._positions = {pattern: position for position, pattern in enumerate(values)}
         self._expressions = []
+        self._patterns_by_name: dict[str, list[str]] = defaultdict(list)
         self._dots_by_length: dict[int, set[tuple[int, ...]]] = defaultdict(set)
         for pattern in values:
-            if _PLAIN_NAME.fullmatch(pattern):
-                dots = tuple(at for at, character in enumerate(pattern) if character == ".")
-                self._dots_by_length[len(pattern)].add(dots)
+            if found := _ANCHORED_NAME.fullmatch(pattern):
+                name = found["name"].replace("\\", "")
+                dots = tuple(at for at, character in enumerate(name) if character == ".")
+                self._patterns_by_name[name].append(pattern)
+                self._dots_by_length[len(name)].add(dots)
             else:
                 self._expressions.append(pattern)
 
     def first_match(self, module: str) -> str | None:
         """Return the earliest of the table's patterns that matches a module, if any does."""
-        matches = []
-        for ending in endings(module):
-            for dots in self._dots_by_length.get(len(ending), ()):
-                name = _with_dots(ending, dots)
-                if name in self.values:
-                    matches.append(name)
-        for pattern in self._expressions:
+        named = self._patterns_named_like(module)
+        matches = [pattern for pattern in named if _PLAIN_NAME.fullmatch(pattern)]
+        others = sorted({*named, *self._expressions} - {*matches}, key=self._positions.__getitem__)
+        for pattern in others:
             if pattern_matches(rf"(.*\.)?({pattern})$", module):
                 matches.append(pattern)
                 break
         return min(matches, key=self._positions.__getitem__, default=None)
+
+    def _patterns_named_like(self, module: str) -> list[str]:
+        """Return the patterns that would match a module if they had no anchors or escapes."""
+        patterns: list[str] = []
+        for ending in endings(module):
+            for dots in self._dots_by_length.get(len(ending), ()):
+                patterns += self._patterns_by_name.get(_with_dots(ending, dots), ())
+        return patterns
 
 
 def _with_dots(text: str, positions: tuple[int, ...]) -> str:
