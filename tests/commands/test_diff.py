@@ -1,5 +1,6 @@
 import gguf
 import numpy as np
+import onnx
 import pytest
 import torch
 from builders import (
@@ -494,3 +495,34 @@ def test_a_nan_in_the_scale_of_a_block_that_both_sides_have(tmp_path):
 def test_the_inf_of_a_mask_that_both_sides_have_goes_unmentioned(diff):
     state = {"attn.causal_mask": torch.full((4, 4), -torch.inf).triu(1)}
     assert diff(state, state).causes == []
+
+
+def test_a_cast_counts_against_an_expectation_only_when_strict(diff):
+    cast = {name: tensor.half() for name, tensor in weights().items()}
+    assert diff(weights(), cast, expect_same=["layers.*"]).ok
+    assert not diff(weights(), cast, expect_same=["layers.*"], strict=True).ok
+
+
+def test_nothing_but_ignored_tensors_is_no_match(diff):
+    comparison = diff({"rotary.inv_freq": torch.ones(4)}, {"position_ids": torch.arange(4)})
+    assert comparison.verdict == "different"
+
+
+def test_a_scale_that_one_model_of_a_scheme_lacks_is_a_difference(diff):
+    layer = {
+        "fc.weight": torch.ones(8, 8).to(torch.float8_e4m3fn),
+        "fc.weight_scale": torch.ones(()),
+    }
+    with_scale = layer | {"fc.input_scale": torch.ones(())}
+    assert diff(with_scale, layer).only_in_a == ["fc.input_scale"]
+    assert diff(with_scale, {"fc.weight": torch.ones(8, 8)}).ignored == ["fc.input_scale"]
+
+
+def test_a_graphs_constant_counts_only_if_it_could_be_an_unpaired_weight(tmp_path):
+    shared = {"fc.weight": np.ones((2, 2), np.float32)}
+    constant = {"onnx::Mul_1": np.full(40, 2, np.float32)}
+    product = onnx.helper.make_node("Mul", ["x", "onnx::Mul_1"], ["y"])
+    graph = onnx_file(tmp_path / "a.onnx", shared | constant, [product])
+    assert ckptscope.diff(graph, shared).ignored == ["onnx::Mul_1"]
+    with_gain = shared | {"gain": np.ones(40, np.float32)}
+    assert ckptscope.diff(graph, with_gain).only_in_a == ["onnx::Mul_1"]
