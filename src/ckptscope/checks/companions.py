@@ -6,6 +6,7 @@ from functools import partial
 from ckptscope.checks.subject import Subject
 from ckptscope.core.errors import DamageError
 from ckptscope.core.rules import Passed, Result, Skipped, rule
+from ckptscope.layouts.model_files import ADAPTER_CONFIG
 from ckptscope.layouts.names import TRAINER_STATE, loader_name
 
 _JSON_FILES = (
@@ -13,7 +14,7 @@ _JSON_FILES = (
     "generation_config.json",
     "tokenizer_config.json",
     "preprocessor_config.json",
-    "adapter_config.json",
+    ADAPTER_CONFIG,
 )
 _OTHER_FILES = ("merges.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
 
