@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers
 from builders import FIXTURES, LFS_POINTER, torch_file, write
-from models import edit_json, llama, saved, with_tokenizer
+from models import edit_json, edit_tensors, llama, saved, with_tokenizer
 
 import ckptscope
 from ckptscope.layouts.model_files import TOKENIZER_FILES
@@ -228,3 +228,47 @@ def test_a_merge_is_not_written_beside_its_adapter(tmp_path, name):
     with pytest.raises(ckptscope.UsageError, match=r"holds adapter_config\.json"):
         ckptscope.convert(FIXTURES / "tuning/base", lora / name, adapter=lora, force=True)
     assert names_in(lora) == before
+
+
+def tokenizer_of(*words):
+    vocabulary = {word: number for number, word in enumerate(["[UNK]", *words])}
+    return transformers.BertTokenizer(vocabulary)
+
+
+@pytest.mark.parametrize("is_served", [False, True])
+def test_a_processors_second_tokenizer_comes_along(model, out, server, is_served):
+    first, second = tokenizer_of("a", "b"), tokenizer_of("b", "a")
+    images = transformers.BlipImageProcessor()
+    transformers.InstructBlipProcessor(images, first, second).save_pretrained(model)
+    source = model
+    if is_served:
+        shutil.copytree(model, server.root)
+        source = f"{server.url}/model.safetensors"
+    ckptscope.convert(source, out)
+    loaded = transformers.InstructBlipProcessor.from_pretrained(out)
+    assert loaded.qformer_tokenizer.get_vocab() == second.get_vocab()
+
+
+def test_a_tokenizers_file_for_one_version_comes_along(model, out):
+    shutil.copy(model / "tokenizer.json", model / "tokenizer.4.0.0.json")
+    edit_json(model / "tokenizer_config.json", fast_tokenizer_files=["tokenizer.4.0.0.json"])
+    ckptscope.convert(model, out)
+    assert names_in(out) == names_in(model)
+
+
+def test_the_config_stays_behind_when_only_some_names_lose_a_prefix(model, out):
+    conversion = ckptscope.convert(model, out, strip_prefix="model.layers.")
+    assert names_in(out) == {"model.safetensors"}
+    assert conversion.warning_codes == ["file-not-written"]
+
+
+@pytest.mark.parametrize(("prefix", "start"), [("net.", ""), ("_orig_mod.", "model.")])
+def test_a_folder_loads_once_its_wrapper_is_stripped(model, out, prefix, start):
+    def wrap(tensors):
+        for name in [name for name in tensors if name.startswith(start)]:
+            tensors[prefix + name] = tensors.pop(name)
+
+    edit_tensors(model / "model.safetensors", wrap)
+    ckptscope.convert(model, out, strip_prefix=prefix, strict=True)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(out)
+    torch.testing.assert_close(loaded.state_dict(), llama().state_dict())

@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from ckptscope.core.errors import NotFoundError
 from ckptscope.formats.jsontext import json_value
@@ -24,9 +24,11 @@ QUANTIZER_FILES = (
     "quantize_config.json", "quant_config.json", "hf_quant_config.json", "quantization_config.json",
 )  # fmt: skip
 ADAPTER_CONFIG = "adapter_config.json"
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+_PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json")
 _CONFIGS = (
-    "config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json",
-    "video_preprocessor_config.json", "audio_tokenizer_config.json", ADAPTER_CONFIG,
+    "config.json", "generation_config.json", *_PROCESSOR_CONFIGS, "video_preprocessor_config.json",
+    "audio_tokenizer_config.json", ADAPTER_CONFIG,
 )  # fmt: skip
 _SENTENCE_TRANSFORMERS = (
     "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json",
@@ -34,6 +36,7 @@ _SENTENCE_TRANSFORMERS = (
 KNOWN_FILES = (*_CONFIGS, *TOKENIZER_FILES, *QUANTIZER_FILES, *_SENTENCE_TRANSFORMERS)
 
 _TEMPLATES_FOLDER = "additional_chat_templates"
+_USUAL_TOKENIZER_FOLDERS = ("qformer_tokenizer", "protein_tokenizer", "alignment_tokenizer")
 _FILES_OF_A_MODULE = ("config.json", "model.safetensors", "pytorch_model.bin")
 _CLASS_REFERENCE = re.compile(r"([\w/-]+)\.\w+")  # one in another repository has `--`
 _RELATIVE_IMPORT = re.compile(rb"^[ \t]*from +\.([\w.]*) +import +(\([\w\s,]*\)|.*)", re.M)
@@ -59,7 +62,7 @@ class ModelFiles:
         self.absent_code: list[str] = []
         for name in KNOWN_FILES:
             self._add(name)
-        for name in (*self._templates(), *self._module_files()):
+        for name in (*self._templates(), *self._further_tokenizers(), *self._module_files()):
             self._add_named(name)
         for name in dict.fromkeys(self._code_files()):
             if not self._add_code(name):
@@ -101,7 +104,7 @@ class ModelFiles:
 
     def _code_files(self) -> Iterator[str]:
         """Yield the Python files that `auto_map` and `custom_pipelines` name."""
-        for name in (*_CONFIGS, "tokenizer_config.json"):
+        for name in (*_CONFIGS, _TOKENIZER_CONFIG):
             config = self._companions.json(name)
             for reference in _strings_in([config.get("auto_map"), config.get("custom_pipelines")]):
                 found = _CLASS_REFERENCE.fullmatch(reference)
@@ -118,6 +121,24 @@ class ModelFiles:
         except NotFoundError:
             return []
         return [f"{_TEMPLATES_FOLDER}/{name}" for name in names if name.endswith(".jinja")]
+
+    def _further_tokenizers(self) -> Iterator[str]:
+        """Yield the files of the tokenizer's other versions, and of a processor's other ones."""
+        yield from _strings_in(self._companions.json(_TOKENIZER_CONFIG).get("fast_tokenizer_files"))
+        for folder in self._tokenizer_folders():
+            if self._companions.data(f"{folder}/{_TOKENIZER_CONFIG}") is not None:
+                yield from (f"{folder}/{name}" for name in TOKENIZER_FILES)
+
+    def _tokenizer_folders(self) -> Iterable[str]:
+        """Return the subfolders in which a processor may have saved a tokenizer."""
+        folder = self._companions.folder
+        if folder is None or self.data.keys().isdisjoint(_PROCESSOR_CONFIGS):
+            return ()
+        if not folder.listable:
+            return _USUAL_TOKENIZER_FOLDERS
+        paths, _ = folder.walk()
+        subfolders = {path.partition("/")[0] for path in paths if "/" in path}
+        return sorted(name for name in subfolders if "tokenizer" in name)
 
     def _module_files(self) -> Iterator[str]:
         """Yield the files that sentence-transformers' pooling and dense layers may have."""

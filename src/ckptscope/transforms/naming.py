@@ -9,6 +9,8 @@ from ckptscope.core.steps import Step, StepKind
 from ckptscope.core.tensors import Role, Tensor
 from ckptscope.model.conventions.onnx import clean_name, name_in_graph, unique_names
 from ckptscope.model.conventions.pytorch import Convention
+from ckptscope.model.names import without_wrappers
+from ckptscope.model.roles import is_recomputed
 from ckptscope.model.weights import Weight
 from ckptscope.userfiles.presets import ConvertPreset, listed
 from ckptscope.userfiles.renames import Link, Renames
@@ -44,6 +46,7 @@ class Namer:
         left_out: The tensors that can't or needn't be written.
         collisions: The weights that gained a number, since their name was taken.
         stripped_prefixes: The prefixes that some name had.
+        lost_prefixes: What each weight's name lost, apart from wrappers; "" for one that lost none.
         uncertain: The written names that may be wrong, each with the reason.
     """
 
@@ -54,6 +57,7 @@ class Namer:
         self.left_out: list[LeftOut] = []
         self.collisions: list[Weight] = []
         self.stripped_prefixes: set[str] = set()
+        self.lost_prefixes: set[str] = set()
         self.uncertain: dict[str, str] = {}
 
     def recover(
@@ -173,6 +177,8 @@ class Namer:
         for name in (weight.name, stripped):
             if mapped := self._mapped(name, weight.component):
                 return weight.renamed(mapped, BY_MAP)
+        if not is_recomputed(weight.stored):
+            self.lost_prefixes.add(without_wrappers(weight.name.removesuffix(stripped)))
         if stripped == weight.name:
             return weight
         return weight.renamed(stripped, weight.name_evidence or "prefix stripped")

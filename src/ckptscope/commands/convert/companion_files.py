@@ -1,7 +1,7 @@
 """Carries a model's config, tokenizer and code along with a conversion into a folder."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,11 +40,13 @@ class ConfigChanges:
         dtype: The weights' new one.
         dequantized: Whether quantized weights become floats.
         adapter: The one that is merged.
+        lost_prefixes: What was stripped from each name, as `Namer` records it.
     """
 
     dtype: str | None
     dequantized: bool
     adapter: FittedAdapter | None
+    lost_prefixes: Collection[str]
 
 
 def name_for_loader(source: Checkpoint, destination: Destination) -> None:
@@ -68,14 +70,30 @@ def carry_companions(
         AccessError, DamageError: One of the files is there, and can't be read.
         UsageError: The output's folder has files that a loader would mix with these.
     """
-    if left_out := _weights_left_out(source):
-        _leave_companions_behind(left_out, destination, messages)
+    if described := _no_longer_in_output(source, changes):
+        destination.refuse_leftovers(["config.json"], f"which may describe {described}")
+        message = (
+            f"the config and tokenizer were not written, since the config describes {described}"
+        )
+        messages.warn(WarningCode.FILE_NOT_WRITTEN, message)
         return
     files = _files_for(source, changes, messages)
     destination.add_companions(files)
     if "config.json" in files and ADAPTER_CONFIG not in files:
         reason = "which a loader would take for part of the converted model"
         destination.refuse_leftovers((name for name in KNOWN_FILES if name not in files), reason)
+
+
+def _no_longer_in_output(source: Checkpoint, changes: ConfigChanges) -> str | None:
+    """Return what the source's config describes and the output lacks, in words."""
+    if left_out := _weights_left_out(source):
+        names = some_of(collapsed_names(left_out), 2)
+        return f"{plural(len(left_out), 'tensor')} ({names}) that the selection leaves out"
+    # A prefix that every name has is a wrapper's. One that only some have is a module's.
+    if len(changes.lost_prefixes) > 1 and source.model.config:
+        prefixes = some_of(sorted(filter(None, changes.lost_prefixes)))
+        return f"a model in which some names start with {prefixes}"
+    return None
 
 
 def _weights_left_out(source: Checkpoint) -> list[str]:
@@ -92,18 +110,6 @@ def _weights_left_out(source: Checkpoint) -> list[str]:
         return not (is_tied and is_output_head(tensor.name))
 
     return [tensor.name for tensor in source.unselected if is_needed(tensor)]
-
-
-def _leave_companions_behind(
-    left_out: Sequence[str], destination: Destination, messages: Messages
-) -> None:
-    what = f"{plural(len(left_out), 'tensor')} ({some_of(collapsed_names(left_out), 2)})"
-    destination.refuse_leftovers(["config.json"], f"which may describe the {what} left out")
-    messages.warn(
-        WarningCode.FILE_NOT_WRITTEN,
-        f"the config and tokenizer were not written, since the config describes {what} that the "
-        "selection leaves out",
-    )
 
 
 def _files_for(source: Checkpoint, changes: ConfigChanges, messages: Messages) -> dict[str, bytes]:

@@ -191,7 +191,7 @@ class Converter:
         dtype = None
         if request.rules.dtype or request.dequantize:
             dtype = _main_dtype(planned)
-        changes = ConfigChanges(dtype, request.dequantize, self._adapter)
+        changes = ConfigChanges(dtype, request.dequantize, self._adapter, self._namer.lost_prefixes)
         carry_companions(source, self._destination, changes, self._messages)
 
     def _write(self, planned: Sequence[Planned]) -> None:
