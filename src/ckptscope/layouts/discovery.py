@@ -12,7 +12,7 @@ from ckptscope.formats.contents import Contents
 from ckptscope.formats.declaration import ConventionName
 from ckptscope.formats.registry import claimed_by_name, declared
 from ckptscope.formats.unread import is_unread
-from ckptscope.layouts.files import read_headers
+from ckptscope.layouts.files import REMOTE_READS, read_headers
 from ckptscope.layouts.names import INDEX_NAME, NUMBERED, TRAINER_STATE, extension_of
 from ckptscope.layouts.registry import layouts
 from ckptscope.sources.inputs import not_recording_inputs
@@ -31,7 +31,6 @@ _OTHER_EXTENSIONS = frozenset(
      ".parquet", ".arrow", ".h5", ".msgpack", ".ot", ".tflite", ".pb", ".ort", ".zip", ".gz",
      ".tgz", ".xz", ".zst", ".onnx_data", ".data", ".distcp", ".incomplete", ".partial"}
 )  # fmt: skip
-_REMOTE_READS = 8
 
 # Is told of each subfolder that can't be read, and so is passed over.
 OnUnreadable = Callable[[AccessError], None]
@@ -154,7 +153,7 @@ def _confirm(suspects: list[_Suspect], with_unread: bool = False) -> list[_Suspe
     """Return the real checkpoints. `with_unread` takes in those whose data we can't read."""
     jobs = 1
     if any(item.location.remote for item in suspects):
-        jobs = _REMOTE_READS
+        jobs = REMOTE_READS
     test = partial(_holds_checkpoint, with_unread=with_unread)
     return [item for item, holds in in_parallel(test, suspects, jobs) if holds]
 

@@ -13,6 +13,8 @@ from ckptscope.sources.base import Source
 from ckptscope.sources.location import Location
 from ckptscope.values.store import Openers
 
+REMOTE_READS = 8  # of headers, at a time
+
 
 class OpenFiles:
     """The files behind one checkpoint, which stay open so that its values can be read."""

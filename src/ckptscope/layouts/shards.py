@@ -6,12 +6,11 @@ from ckptscope.core.errors import DamageError, NotFoundError, over_limit
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.core.tensors import Tensor
 from ckptscope.formats.contents import Contents
-from ckptscope.layouts.files import OpenFiles
+from ckptscope.layouts.files import REMOTE_READS, OpenFiles
 from ckptscope.sources.location import Location
 from ckptscope.sources.threads import in_parallel
 
 MOST_SHARDS = 20_000
-_REMOTE_READS = 8
 
 # For each shard's file name, the tensors that it should hold, as far as that is known.
 ExpectedTensors = Mapping[str, Sequence[str]]
@@ -44,7 +43,7 @@ def merge_shards(
 
     shards: dict[str, Contents] = {}
     missing = []
-    jobs = _REMOTE_READS if location.remote else 1
+    jobs = REMOTE_READS if location.remote else 1
     for name, result in in_parallel(read, expected, jobs):
         if result is None:
             missing.append(name)

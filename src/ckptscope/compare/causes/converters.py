@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ckptscope.compare.causes.cause import Cause, CauseCode
-from ckptscope.compare.causes.differences import Differences
+from ckptscope.compare.causes.differences import GROSS_ERROR, Differences
 from ckptscope.compare.matches import Match, PairedBy
 from ckptscope.compare.pairing import Side
 from ckptscope.compare.pairs import compare_pairs
@@ -11,15 +11,13 @@ from ckptscope.core.formatting import plural, some_of
 from ckptscope.core.steps import StepKind
 from ckptscope.model.conventions import gguf_converter
 
-_GROSS_ERROR = 0.5  # a relative L2 that no quantization gives
-
 
 def missing_permutation(differences: Differences) -> Iterator[Cause]:
     """Find Q and K weights that were converted without llama.cpp's order of rows."""
     suspects = [
         pair
         for pair, _ in differences.changed
-        if StepKind.PERMUTE_QK in pair.match.layout_changes and pair.sort_error > _GROSS_ERROR
+        if StepKind.PERMUTE_QK in pair.match.layout_changes and pair.sort_error > GROSS_ERROR
     ]
     unpermuted = [
         Match(pair.a.without_layout_steps(), pair.b.without_layout_steps()) for pair in suspects

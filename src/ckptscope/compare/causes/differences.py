@@ -10,6 +10,8 @@ from ckptscope.compare.pairs import ComparedPair, Status
 from ckptscope.model.weights import Weight
 from ckptscope.scan.distance import Distance
 
+GROSS_ERROR = 0.5  # a relative L2 that no quantization gives
+
 
 @dataclass(frozen=True)
 class Differences:

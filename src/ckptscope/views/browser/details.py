@@ -15,12 +15,12 @@ from ckptscope.core.errors import CkptscopeError
 from ckptscope.core.formatting import plural, shape_text, size_text, some_of
 from ckptscope.core.tensors import Tensor, stored_bytes
 from ckptscope.model.heat import EQUAL
+from ckptscope.scan.statistics import HISTOGRAM_BINS
 from ckptscope.views.browser.names import Item, NameTree
 from ckptscope.views.browser.pictures import RED, HeatMap, histogram
 from ckptscope.views.text import cells
 from ckptscope.views.text.screen import Fact, Facts, Styled, style_of, text_of
 
-_HISTOGRAM_BINS = 24
 _HISTOGRAM_HEIGHT = 3
 _MOST_FINDINGS = 2
 
@@ -117,8 +117,8 @@ def _distribution(profile: Profile, room: int) -> Text:
     stats = profile.stats
     text = Text()
     if profile.histogram:
-        width = _HISTOGRAM_BINS
-        if room >= 2 * _HISTOGRAM_BINS:
+        width = HISTOGRAM_BINS
+        if room >= 2 * HISTOGRAM_BINS:
             width *= 2
         low = cells.figure(stats.min)
         high = cells.figure(stats.max)
