@@ -36,6 +36,7 @@ class Weight:
         quantized: The scheme and the scales that it was decoded with.
         component: Its graph or its part of a pipeline, where the name lacks that.
         name_doubt: Why the name may be wrong.
+        is_named_by_map: Whether a name map gave it its name.
         baseline: What it was computed from, if it was merged or fused.
         original_dtype: The float type that it had before that, and is written in.
         before_layout: Itself before its last steps, where `rearranged` added those.
@@ -49,6 +50,7 @@ class Weight:
     quantized: Quantized | None = None
     component: str = ""
     name_doubt: str = ""
+    is_named_by_map: bool = False
     baseline: Baseline | None = None
     original_dtype: DType | None = None
     before_layout: "Weight | None" = None
@@ -128,6 +130,10 @@ class Weight:
         if self.before_layout is None:
             return replace(self, name=name)
         return replace(self, name=name, before_layout=self.before_layout.renamed(name))
+
+    def renamed_by_map(self, name: str) -> "Weight":
+        """Return it under the name that a name map gives it."""
+        return replace(self.renamed(name, "the name map"), is_named_by_map=True)
 
     def rearranged(self, *steps: Step) -> "Weight":
         """Return it after an exporter's or a converter's steps, which can be taken back."""

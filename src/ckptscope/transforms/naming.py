@@ -15,8 +15,6 @@ from ckptscope.model.weights import Weight
 from ckptscope.userfiles.presets import ConvertPreset, listed
 from ckptscope.userfiles.renames import Link, Renames
 
-BY_MAP = "the name map"  # the evidence for a name that a map gave
-
 
 @dataclass(frozen=True)
 class LeftOut:
@@ -25,11 +23,6 @@ class LeftOut:
     name: str
     reason: str
     is_weight: bool = False
-
-
-def is_named_by_map(weight: Weight) -> bool:
-    """Return whether a map gave a weight the name that it has."""
-    return weight.name_evidence == BY_MAP
 
 
 def qualified(name: str, component: str) -> str:
@@ -131,7 +124,7 @@ class Namer:
                 message = f"{name} belongs to a quantized weight, which steps would ruin"
                 raise UsageError(message, "add --dequantize")
             result = first.with_values(made.tensor, _as_one_step(made.link))
-            replacements.setdefault(first, []).append(result.renamed(made.name, BY_MAP))
+            replacements.setdefault(first, []).append(result.renamed_by_map(made.name))
             for other in others:
                 replacements[other] = []
 
@@ -153,7 +146,7 @@ class Namer:
         doubt = ""
         if weight.name_doubt and not self._is_settled_by_map(weight):
             doubt = weight.name_doubt
-        if not is_named_by_map(weight):  # by a line with steps
+        if not weight.is_named_by_map:  # by a line with steps
             weight = self._mapped_or_stripped(weight)
         if weight.is_in_graph and clean_name(weight.name) != weight.name:
             weight = weight.renamed(clean_name(weight.name), weight.name_evidence or "cleaned")
@@ -176,7 +169,7 @@ class Namer:
         # A map may use a name from before or after its prefixes are stripped.
         for name in (weight.name, stripped):
             if mapped := self._mapped(name, weight.component):
-                return weight.renamed(mapped, BY_MAP)
+                return weight.renamed_by_map(mapped)
         if not is_recomputed(weight.stored):
             self.lost_prefixes.add(without_wrappers(weight.name.removesuffix(stripped)))
         if stripped == weight.name:

@@ -24,7 +24,6 @@ from ckptscope.model.quantization.records import Quantized
 from ckptscope.scan.finiteness import Finiteness, finiteness
 from ckptscope.scan.passes import Input, Measurement, scan
 from ckptscope.sources.session import Session
-from ckptscope.transforms.naming import is_named_by_map
 from ckptscope.values.store import Store
 
 _KEEP_DTYPES = "write a .safetensors file or a folder, which keeps its dtypes"
@@ -165,7 +164,7 @@ def _misreading(
 
 def _has_foreign_names(copy: _Copy) -> bool:
     """Return whether a graph or a map names it, in a way that no scheme need know."""
-    return any(part.weight.is_in_graph or is_named_by_map(part.weight) for part in copy.parts)
+    return any(part.weight.is_in_graph or part.weight.is_named_by_map for part in copy.parts)
 
 
 def _in_output_layout(copy: _Copy) -> Tensor:

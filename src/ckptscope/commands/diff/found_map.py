@@ -15,7 +15,6 @@ from ckptscope.core.formatting import some_of
 from ckptscope.core.steps import Step, StepKind
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.collapsing import collapsed_names
-from ckptscope.transforms.naming import is_named_by_map
 from ckptscope.userfiles.map_writing import can_write, map_text
 from ckptscope.userfiles.renames import Link
 
@@ -107,7 +106,7 @@ def _link_of(match: Match) -> Link | None:
     a, b = match.a, match.b
     if match.link:
         return match.link
-    if is_named_by_map(a) or is_named_by_map(b):  # by the steps of a map that doesn't lead to B's
+    if a.is_named_by_map or b.is_named_by_map:  # by the steps of a map that doesn't lead to B's
         return None
     if PairedBy.GGUF_NAME in match.reasons and (a.layout_steps or b.layout_steps):
         return None

@@ -9,7 +9,6 @@ from ckptscope.compare.pairing import Direction, Pairing
 from ckptscope.core.tensors import Role
 from ckptscope.model.conventions.onnx import clean_name, name_in_graph, unique_names
 from ckptscope.model.weights import Weight
-from ckptscope.transforms.naming import BY_MAP
 from ckptscope.userfiles.renames import Link, Renames
 
 
@@ -59,7 +58,7 @@ def _take_steps(weights: dict[str, Weight], renames: Renames) -> list[tuple[Weig
     made = []
     for result in renames.stepped({name: weight.values for name, weight in weights.items()}):
         first = weights[result.link.old[0]]
-        weight = first.with_values(result.tensor, *result.link.steps).renamed(result.name, BY_MAP)
+        weight = first.with_values(result.tensor, *result.link.steps).renamed_by_map(result.name)
         made.append((weight, result.link))
     for _, link in made:
         for name in link.old:
