@@ -13,6 +13,18 @@ _GAP = "…/"
 _NAME = r"""[^\s"'`,;:<>|()\[\]{}\\/]+"""
 _SLASH = r"(?:\\{0,7}/)+"  # JSON may escape it
 _SEPARATOR = r"[\\/]+"
+_APOSTROPHE = r"(?<=\w)'(?=\w)"
+_USUAL_EXTENSION = (
+    r"\.(?:py|sh|ipynb|ya?ml|toml|jsonl?|txt|[ct]sv|log|db|parquet|arrow|tar|gz|zip|pth?|ckpt"
+    r"|bin|safetensors|onnx|gguf|pkl|np[yz]|h5|wav|png|jpg)"
+)
+
+# A folder's name may have punctuation and spaces: `lr=0.1,bs=4`, `My Drive`, `run (1)`. Only the
+# slash after it shows that it is one. It ends before a flag, a setting or another path, and it
+# doesn't run on after a file's name.
+_PIECE = rf"""(?:(?!{_USUAL_EXTENSION}[\s,:)\]])[^\s"'`;<>|{{}}\\/]|{_APOSTROPHE})++"""
+_SPACE_IN_A_NAME = r"(?<!:) (?!--?\w|[~$.]|&&|[\w.-]+=)"
+_FOLDER = rf"(?:{_PIECE}(?:{_SPACE_IN_A_NAME}{_PIECE}){{0,5}}(?<![,:(\[])|{_NAME})"
 _USUAL_ROOTS = (
     "home|Users|root|tmp|mnt|data|work|workspace|scratch|var|opt|srv|private|content|media|Volumes"
 )
@@ -24,22 +36,37 @@ _URL = (
 # A path may follow an escaped line break, a host's colon, or a shell's `>` or `:-`.
 _NOT_INSIDE_A_PATH = r"(?:(?<![\w/\\…<-])|(?<=\\[nrt])|(?<=:-))"
 # A home's name says whose it is, so it goes in any case.
-_HOME = rf"\\{{0,7}}/(?:home|Users){_SLASH}{_NAME}"
+_USER = rf"(?:{_FOLDER}(?=[\\/])|{_NAME})"
+_HOME = rf"\\{{0,7}}/(?:home|Users){_SLASH}{_USER}"
 _POSIX_START = rf"(?:{_FILE_SCHEME}[\w.@:-]*|~[\w.-]*|\$\w+|\$\{{[\w.:]+\}}|\.\.?)(?=\\{{0,7}}/)"
 _WINDOWS_START = (
-    rf"[A-Za-z]:{_SEPARATOR}Users{_SEPARATOR}{_NAME}"
+    rf"[A-Za-z]:{_SEPARATOR}Users{_SEPARATOR}{_USER}"
     rf"|(?:[A-Za-z]:|\\\\{_NAME})(?=[\\/])|(?:~|\.\.?|%\w+%)(?=\\+(?![\\/nrt\"']))"
 )
 
 _WHOLE_HOME = re.compile(
-    rf"(?:(?:[A-Za-z]:)?{_SEPARATOR}(?:home|Users){_SEPARATOR}{_NAME}|~[\w.-]+)[\\/]*"
+    rf"(?:(?:[A-Za-z]:)?{_SEPARATOR}(?:home|Users){_SEPARATOR}{_FOLDER}|~[\w.-]+)[\\/]*"
 )
-_WHOLE_PATH = re.compile(rf"""(?:{_POSIX_START}|{_WINDOWS_START}|(?=\\{{0,7}}/[^/\s]))[^\n,="']*""")
-_RELATIVE_PATH = re.compile(r"""(?=.*[\\/])[\w.@+-][^\n,:="'<>|{}]*""")
-_SEVERAL_PARTS = re.compile(r" -| [/~.$]|\\n[/~]")  # of a command, or of a list of paths
+_REST_OF_A_PATH = rf"""(?:[^\n"']|{_APOSTROPHE})*+"""
+_WHOLE_PATH = re.compile(
+    rf"(?:{_POSIX_START}|{_WINDOWS_START}|(?=\\{{0,7}}/[^/\s])){_REST_OF_A_PATH}"
+)
+_RELATIVE_PATH = re.compile(
+    rf"""(?!.*[<>|])[\w.@+-](?:[^\n:"'{{}}\\/]|{_APOSTROPHE})*+[\\/]{_REST_OF_A_PATH}"""
+)
+_SEVERAL_PARTS = re.compile(r" --?\w|\.(?:py|sh) | [/~.$]|\\n[/~]")  # of a command, or a list
+_SETTING = re.compile(r"[\w.@+-]+=")
+_FILE_IN_FOLDERS = re.compile(rf"(?:{_FOLDER}{_SEPARATOR})++[^\\/:]*{_USUAL_EXTENSION}")
+
+_PLAIN_NAME = r"[\w.@+*-]+"
+_RELATIVE_FILE = (
+    rf"{_PLAIN_NAME}(?:\\{{0,7}}/(?>{_FOLDER}(?=\\{{0,7}}/))){{0,24}}"
+    rf"\\{{0,7}}/[\w.@+*=,-]+?{_USUAL_EXTENSION}(?![\w/-]|\.\w)"
+)
+_NEXT_LEVEL = r"[\w.@+*=-]+"
 _RELATIVE_WORD = re.compile(
-    rf"(?P<url>{_URL})|(?:(?<![\w/\\.@+~$…<-])|(?<=\\[nrt]))"
-    r"(?P<path>[\w.@+*-]+(?:(?:\\{0,7}/[\w.@+*-]+)+|(?:\\+[\w.@+*-]+)+))"
+    rf"(?P<url>{_URL})|(?:(?<![\w/\\.@+~$…<-])|(?<=\\[nrt]))(?P<path>{_RELATIVE_FILE}"
+    rf"|{_PLAIN_NAME}(?:(?:\\{{0,7}}/{_NEXT_LEVEL})+|(?:\\+{_NEXT_LEVEL})+))"
 )
 
 _KEY_OF_A_PATH = re.compile(
@@ -52,16 +79,14 @@ _KEY_OF_AN_ARGUMENT = re.compile(
 _KEY_OF_A_NAME = re.compile(
     r"(?:name|repo|monitor|metric)[^.]*$|(?:model|dataset|tokenizer|project|id)$", re.IGNORECASE
 )
+_KEY_OF_PROSE = re.compile(r"note|description|comment|summary|doc|text|prompt", re.IGNORECASE)
 _KEY_OF_A_METRIC = re.compile(r"monitor|metric", re.IGNORECASE)
 _PROGRAM = re.compile(
     r"\b(?:python|torchrun|deepspeed|bash|srun|sbatch)[\d.]* |\w\.(?:py|sh)[\s\"',\\]"
 )
 _FILE_NAME = re.compile(r"\S*\.[A-Za-z]\w{0,11}")
-_USUAL_FILE = re.compile(
-    r"\S*\.(?:py|sh|ipynb|ya?ml|toml|jsonl?|txt|[ct]sv|log|db|parquet|arrow|tar|gz|zip|pth?|ckpt"
-    r"|bin|safetensors|onnx|gguf|pkl|np[yz]|h5|wav|png|jpg)"
-)
-_THREE_LEVELS = re.compile(r"[\w.@+-]+/[\w.@+-]+/[\w.@+/-]*")
+_USUAL_FILE = re.compile(rf".*{_USUAL_EXTENSION}")
+_THREE_LEVELS = re.compile(r"[\w.@+-]+/[\w.@+=-]+/[\w.@+=,/-]*")
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 _WEB_ADDRESS = re.compile(r"[\w.-]+\.(?:com|org|net|co|io|ai)/.*")
 _FRACTION = re.compile(r"[\d./-]+")  # or a date
@@ -76,13 +101,13 @@ def _rooted_folders(root: str) -> re.Pattern[str]:
         root: A pattern for the first folder of an absolute path.
     """
     posix_start = rf"(?:{_POSIX_START})?{_HOME}|{_POSIX_START}|{_SLASH}(?:{root})(?={_SLASH})"
-    posix = rf"(?:{_NOT_INSIDE_A_PATH}(?:{posix_start})|{_HOME})(?:{_SLASH}(?:{_NAME}{_SLASH})*)?"
-    windows_folder = rf"""{_NAME}{_SEPARATOR}(?![\\"'])"""
+    posix = rf"(?:{_NOT_INSIDE_A_PATH}(?:{posix_start})|{_HOME})(?:{_SLASH}(?:{_FOLDER}{_SLASH})*)?"
+    windows_folder = rf"""{_FOLDER}{_SEPARATOR}(?![\\"'])"""
     windows = rf"{_NOT_INSIDE_A_PATH}(?:{_WINDOWS_START})(?:{_SEPARATOR}(?:{windows_folder})*)?"
     return re.compile(rf"(?P<url>{_URL})|{posix}|{windows}")
 
 
-_ANY_ROOTED_FOLDERS = _rooted_folders(_NAME)
+_ANY_ROOTED_FOLDERS = _rooted_folders(_FOLDER)
 
 
 class FolderCensor:
@@ -165,9 +190,18 @@ def _is_one_path(key: str, value: str) -> bool:
     # `owner/model` and `train/loss` look like a path too, so the key or a file's name must agree.
     if _KEY_OF_A_PATH.search(key):
         return not _is_name(key, value)
-    if _is_file(value) or _is_deep_path(key, value):
-        return True
-    return " " not in value and _is_argument_path(key, value)
+    if _SETTING.match(value):  # its path starts after the equals sign
+        return False
+    if " " in value:
+        return _is_file_with_spaces(key, value)
+    return _is_file(value) or _is_deep_path(key, value) or _is_argument_path(key, value)
+
+
+def _is_file_with_spaces(key: str, value: str) -> bool:
+    """Return whether a value is like `My Drive/last.ckpt`, and not words that end with a path."""
+    if _KEY_OF_PROSE.search(key) or _KEY_OF_AN_ARGUMENT.search(key) or _PROGRAM.search(value):
+        return False
+    return _FILE_IN_FOLDERS.fullmatch(value) is not None
 
 
 def _is_deep_path(key: str, value: str) -> bool:
@@ -197,7 +231,9 @@ def _is_file(path: str) -> bool:
 
 def _is_path_in_prose(word: str) -> bool:
     """Return whether a word with no key is a path. Its backslashes may be escapes."""
-    return _is_file(word) and ("/" in word or _USUAL_FILE.fullmatch(word) is not None)
+    if _USUAL_FILE.fullmatch(word):
+        return _WEB_ADDRESS.fullmatch(word) is None
+    return "/" in word and _is_file(word)
 
 
 def _is_argument_path(key: str, word: str) -> bool:
