@@ -3,6 +3,7 @@
 import html
 import json
 import shutil
+from pathlib import PureWindowsPath
 
 import pytest
 import torch
@@ -24,6 +25,9 @@ BY_LOOK = [
     "ghp_" + "Zq7" * 12,
     "AKIA" + "ZQ7" * 5 + "A",
     "wandb_v1_" + "Zq7" * 12,
+    "123456789" + ":AA" + "Zq7" * 11,
+    "https://api.telegram.org/bot" + "123456789" + ":AA" + "Zq7" * 11 + "/sendMessage",
+    "https://acme.webhook.office.com/webhookb2/" + "Zq7" * 12,
     "eyJ" + ".".join(["Zq7" * 5] * 3),
     "-----BEGIN " + "PRIVATE KEY-----\nZq7Zq7\n-----END PRIVATE KEY-----",
 ]
@@ -32,6 +36,7 @@ KEYS = [
     "aws_secret_access_key", "aws_access_key_id", "db_password", "client_secret", "neptune_token",
     "wandbkey", "hftoken", "HFTOKEN", "secretkey", "accesstoken", "db_pass", "dbpass", "smtp_pw",
     "wandbapikey", "awssecretaccesskey", "dbpassword", "githubtoken", "awsaccesskeyid",
+    "github_pat", "pat", "GH_PAT", "devops_pat", "githubpat", "hub_tokens", "accessTokens",
 ]  # fmt: skip
 
 
@@ -118,6 +123,11 @@ STRUCTURES = [
     {"wandb": {"entity": "acme", "key": SECRET}},
     {"_content": {"hf_token": {"_val": SECRET}}},
     {"api_keys": ["first", SECRET]},
+    {"hub_tokens": [SECRET]},
+    {"hub_tokens": [SECRET, SECRET]},
+    {"hub_tokens": {"read": SECRET}},
+    {"tokens": [SECRET + "0123456789"]},
+    {"github": {"pat": SECRET}},
     {"password": 'a"b}' + SECRET},
     [["lr", "1"], ["hf_token", SECRET]],
     [{"name": "LR", "value": "1"}, {"name": "HF_TOKEN", "value": SECRET}],
@@ -166,6 +176,15 @@ def test_a_password_of_digits(key):
         ("boi_token", "<start_of_image>"),
         ("tokenizer.ggml.add_bos_token", True),
         ("eos_token_id", 2),
+        ("special_tokens", ["<s>", "endoftext", "reservedspecialtoken250"]),
+        ("additional_special_tokens", "['<image>', 'endoftext']"),
+        ("tokenizer.ggml.tokens", ["the", "internationalization"]),
+        ("max_tokens", "4096"),
+        ("config", "max_new_tokens: 512\nopenai_tokens_used: 120000\ntotal_tokens: 15T"),
+        ("pat", 10),
+        ("pat", r"\p{L}+|\p{N}{1,3}| ?[^\s]+"),
+        ("file_pat", "train_images"),
+        ("compat", "legacy"),
         ("num_key_value_heads", 8),
         ("image_key", "jpg"),
         ("hub_token", None),
@@ -242,6 +261,7 @@ def test_a_path_in_a_key_or_a_tensors_name(tmp_path):
         ("command", "train.py --data ~/acme/data/train.txt", "train.py --data …/train.txt"),
         ("command", "train.py --data=~acme/data/train.txt -v", "train.py --data=…/train.txt -v"),
         ("home", "/home/acme", "…/"),
+        ("home", "/Users/acme, john", "…/"),
         ("data", "/gpfs/acme corp/train.txt", "…/train.txt"),
         ("data", r"C:\Users\acme\My Data\train.txt", "…/train.txt"),
         ("data", r"\\acme\share\train.txt", "…/train.txt"),
@@ -275,6 +295,14 @@ def test_a_path_in_a_key_or_a_tensors_name(tmp_path):
         ("run", "python a.py data=acme/set", "python a.py data=…/set"),
         ("run", "--model owner/name --split 1/2", "--model owner/name --split 1/2"),
         ("run", "python a.py --monitor val/loss", "python a.py --monitor val/loss"),
+        ("run", "/acme/a.py lr=1 data=acme/set", "…/a.py lr=1 data=…/set"),
+        ("run", "python a.py out=/acme/7 data=acme/set", "python a.py out=…/7 data=…/set"),
+        ("overrides", ["data=acme/set.txt"], ["data=…/set.txt"]),
+        ("notes", "see /acme/log.txt and/or /acme/b, /acme/c", "see …/log.txt and/or …/b, …/c"),
+        ("notes", "trained on acme/set.txt", "trained on …/set.txt"),
+        ("notes", "in acme/a.txt,val/loss=1", "in …/a.txt,val/loss=1"),
+        ("best", "val/loss=0.5, val/top1=0.9", "val/loss=0.5, val/top1=0.9"),
+        ("datasets", "owner/first,owner/second", "owner/first,owner/second"),
         ("source", "ggml-org/llama.cpp", "ggml-org/llama.cpp"),
         ("url", "https://example.org/home/a/b", "https://example.org/home/a/b"),
         ("_name_or_path", "openai-community/gpt2", "openai-community/gpt2"),
@@ -311,6 +339,53 @@ def test_a_path_in_any_notation(value, notation):
 def test_a_path_with_spaces_or_backslashes(path, notation):
     shown = censor_value("run", NOTATIONS[notation]({"data": path}))
     assert shown == NOTATIONS[notation]({"data": "GAP/kept"}).replace("GAP", "…")
+
+
+ODD_PATHS = [
+    "runs/acme/checkpoints/epoch=3-step=400.ckpt",
+    "lightning_logs/acme/version_0/epoch=0-val_loss=0.12.ckpt",
+    "multirun/lr=0.1,bs=4/acme/last.ckpt",
+    "outputs/2024-01-01T10:11:12/acme/last.ckpt",
+    "runs/acme corp/acme/a=1,b=2.ckpt",
+    "/content/drive/My Drive/acme client/ck/epoch=0-step=4.ckpt",
+    "/data/lr=0.1,bs=4/acme/kept",
+    "/home/acme user/run (1)/acme/kept",
+    "/mnt/acme - acme, Inc./acme & acme/kept",
+    "/Volumes/acme's disk/acme/kept",
+    "~/My Projects/acme/x, y.txt",
+    r"C:\Users\acme user\My Drive\acme\epoch=0.ckpt",
+]
+
+
+@pytest.mark.parametrize("path", [*ODD_PATHS, "acme corp/acme/last.ckpt", "runs/acme/lr=0.1,bs=4"])
+@pytest.mark.parametrize("key", ["init_from", "best_model_path"])
+def test_a_path_with_punctuation_or_spaces(key, path):
+    assert censor_value(key, path) == "…/" + PureWindowsPath(path).name
+
+
+@pytest.mark.parametrize("notation", NOTATIONS)
+@pytest.mark.parametrize("path", ODD_PATHS)
+@pytest.mark.parametrize(
+    "place",
+    [
+        lambda path: {"init_from": path},
+        lambda path: {"best_k_models": {path: 1}},
+        lambda path: {"notes": f"from {path} on"},
+        lambda path: ["a.py", f"resume={path}"],
+    ],
+    ids=["value", "key", "prose", "argument"],
+)
+def test_such_a_path_anywhere(place, path, notation):
+    assert "acme" not in str(censor_value("run", NOTATIONS[notation](place(path))))
+
+
+def test_the_paths_that_lightning_records(tmp_path):
+    best = "/content/drive/My Drive/acme client/ck/epoch=0-step=4.ckpt"
+    callback = {"best_model_path": best, "best_k_models": {best: torch.tensor(torch.inf)}}
+    source = torch_file(tmp_path / "a.ckpt", {"state_dict": weights(), "callbacks": callback})
+    page = page_of(source, tmp_path, all=True)
+    assert "acme" not in page
+    assert "…/epoch=0-step=4.ckpt" in page
 
 
 def test_a_notebook_and_markdown_lose_the_folders_in_metadata(tmp_path):

@@ -54,7 +54,7 @@ def _stated_name(name: str, values: Mapping[str, Any]) -> str:
 
 def _keys_of_items(key: str, items: list[Any]) -> Iterator[str]:
     """Yield the key of each item of a list, which may be a key and its value, or a command."""
-    if len(items) == 2 and _matches(_NAME, items[0]):
+    if _is_key_and_value(key, items):
         yield key
         yield joined_key(key, items[0])
         return
@@ -73,6 +73,13 @@ def _keys_of_items(key: str, items: list[Any]) -> Iterator[str]:
         if item == "login" and str(previous).endswith("wandb"):
             awaits_login_key = True
         previous = item
+
+
+def _is_key_and_value(key: str, items: list[Any]) -> bool:
+    """Return whether a list is such a pair. Two secrets are not."""
+    if len(items) != 2 or not _matches(_NAME, items[0]):
+        return False
+    return bool(mask_secrets(key, items[0]) == items[0])
 
 
 def _matches(pattern: re.Pattern[str], item: object) -> bool:

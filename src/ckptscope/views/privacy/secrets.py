@@ -24,7 +24,9 @@ _LOOKS = (
     r"eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*",  # a JSON web token
     r"(?<=[Bb]earer )[\w.~+/=-]{12,}",
     r"(?:(?<= -u )|(?<= --user ))[\w.@-]{2,}:[^\s/\\]\S*",  # curl's name and password
-    r"(?<=hooks\.slack\.com/)\S+|(?<=/api/webhooks/)\S+",
+    r"bot\d{5,}:[\w-]{20,}|\d{8,10}:AA[\w-]{30,}",  # Telegram, in a URL or alone
+    # The webhooks of Slack, Discord, Teams and Feishu.
+    r"(?:(?<=hooks\.slack\.com/)|(?<=/api/webhooks/)|(?<=/webhookb2/)|(?<=/bot/v2/hook/))\S+",
 )
 _START_OF_A_WORD = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt]))"
 _SECRET_BY_LOOK = re.compile(
@@ -35,7 +37,7 @@ _SECRET_BY_LOOK = re.compile(
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _RUN_TOGETHER = re.compile(
-    r"(.{2,}?)(keys?|token|secret|password|passwd|pass|pwd|credentials?|api|access|auth|id)"
+    r"(.{2,}?)(keys?|tokens?|pat|secret|password|passwd|pass|pwd|credentials?|api|access|auth|id)"
 )
 
 _SECRET_WORDS = frozenset(
@@ -49,7 +51,7 @@ _SERVICES = frozenset(
      "aws", "azure", "gcp"}
 )  # fmt: skip
 _KINDS_OF_KEY = _SERVICES | {"account", "license", "subscription", "encryption", "signing", "ssh"}
-_KINDS_OF_TOKEN = _SERVICES | {"hub", "session", "bearer", "refresh"}
+_KINDS_OF_TOKEN = _SERVICES | {"hub", "git", "gh", "telegram", "session", "bearer", "refresh"}
 # In a model's settings a token is mostly a piece of its vocabulary, and a pass is over data.
 _VOCABULARY_ROLES = frozenset(
     {"bos", "eos", "pad", "padding", "unk", "unknown", "sep", "cls", "mask", "start", "end", "stop",
@@ -63,6 +65,8 @@ _KINDS_OF_PASS = frozenset(
 _VOCABULARY_PIECE = re.compile(r"[<\[].*[>\]]|.{0,5}|[0-9]{6,9}", re.DOTALL)  # or a count of them
 _SMALL_NUMBER = re.compile(r"[0-9]{1,3}")
 _RANDOM = re.compile(r"(?=.*[0-9])(?=.*[A-Za-z])[A-Za-z0-9+/=-]{20,}")
+_COUNT = re.compile(r"[0-9][0-9_.,]{0,14}[kKMB]?")
+_ONE_LONG_WORD = re.compile(r"[\w-]{12,}")
 _NO_VALUE = ("", "none", "null", "true", "false", "{}", "[]")
 
 
@@ -84,11 +88,20 @@ def mask_secrets(key: str, value: Any) -> Any:
 
 def _secrets_within(key: str, text: str) -> Iterator[Extent]:
     """Yield where the text has a value that its own key shows to be a secret."""
+    searched_to = 0  # so that a list within a list is searched once
     for found in keyed_values(key, text):
-        if found.is_nested and not _names_a_secret(_words(found.key)):
+        words = _words(found.key)
+        if not found.is_nested or _names_a_secret(words) or _names_service_tokens(words):
+            extents = [(found.start, found.end)]
+        elif words[-1:] == ("tokens",):  # the items of a list have no keys of their own
+            items = _ONE_LONG_WORD.finditer(text, max(found.start, searched_to), found.end)
+            extents = [item.span() for item in items]
+            searched_to = max(searched_to, found.end)
+        else:
             continue  # each value in it is judged in its turn
-        if _is_secret(found.key, text[found.start : found.end]):
-            yield found.start, found.end
+        for start, end in extents:
+            if _is_secret(found.key, text[start:end]):
+                yield start, end
 
 
 def _is_secret(key: str, value: str) -> bool:
@@ -99,13 +112,24 @@ def _is_secret(key: str, value: str) -> bool:
         return True
     if _names_a_service_token(words):
         return not value.startswith("<")  # transformers writes <HUB_TOKEN> in its place
+    if _names_service_tokens(words):
+        return _COUNT.fullmatch(value) is None  # of those that a language model's API was sent
+    if words[-1:] in (("pat",), ("pats",)):
+        return _is_personal_access_token(value)
+    if words[-1:] == ("tokens",):
+        return _VOCABULARY_ROLES.isdisjoint(words) and _RANDOM.fullmatch(value) is not None
     if _names_a_short_password(words):
         return _SMALL_NUMBER.fullmatch(value) is None
     if words[-1:] in (("token",), ("auth",)):
         is_of_vocabulary = not _VOCABULARY_ROLES.isdisjoint(words[-2:-1])
         return not is_of_vocabulary and _VOCABULARY_PIECE.fullmatch(value) is None
-    may_be_secret = not {"key", "keys", "token", "auth"}.isdisjoint(words[-3:])
+    may_be_secret = not {"key", "keys", "token", "pat", "auth"}.isdisjoint(words[-3:])
     return may_be_secret and _RANDOM.fullmatch(value) is not None
+
+
+def _is_personal_access_token(value: str) -> bool:
+    """Return whether a `pat` is one. The word is also short for a pattern, and for patience."""
+    return _ONE_LONG_WORD.fullmatch(value) is not None and any(map(str.isdigit, value))
 
 
 def _is_pin(key: str, number: int) -> bool:
@@ -124,7 +148,15 @@ def _names_a_secret(words: tuple[str, ...]) -> bool:
 
 
 def _names_a_service_token(words: tuple[str, ...]) -> bool:
-    return len(words) > 1 and words[-2] in _KINDS_OF_TOKEN and words[-1] in ("token", "auth")
+    if len(words) < 2:
+        return False
+    return words[-2] in _KINDS_OF_TOKEN and words[-1] in ("token", "pat", "auth")
+
+
+def _names_service_tokens(words: tuple[str, ...]) -> bool:
+    """Return whether a key is like `hub_tokens` or lies under one, and is not like `max_tokens`."""
+    pairs = pairwise(words)
+    return any(kind in _KINDS_OF_TOKEN and word in ("tokens", "pats") for kind, word in pairs)
 
 
 def _names_a_short_password(words: tuple[str, ...]) -> bool:
