@@ -413,6 +413,14 @@ def test_a_layer_that_fits_is_not_doubted_for_one_that_fits_better(state_file, o
     assert fold(state_file(model), out, epsilon=1e-5).warnings == []
 
 
+def test_a_layer_is_not_doubted_for_one_that_explains_nothing(state_file, out):
+    torch.manual_seed(0)
+    model = after_features(conv1=nn.Conv2d(64, 96, 3, bias=False), bn1=nn.BatchNorm2d(96))
+    model.bn1.running_mean.neg_()  # against the filters' sums, as where the inputs lean negative
+    model.unrelated = nn.Conv2d(64, 96, 3)
+    assert fold(state_file(model), out, epsilon=1e-5).warnings == []
+
+
 def test_an_even_kernel_leaves_doubt_where_the_statistics_show_nothing(state_file, out):
     model = with_square(nn.ConvTranspose2d, kernel=2)
     model.bn1.reset_running_stats()

@@ -23,6 +23,8 @@ _NAME_OF_TRANSPOSED = re.compile(r"deconv|conv_?t|transpose|upconv|upsampl", re.
 _TORCH_CLASSES = ("torch.nn.", "__torch__.torch.nn.")  # the second are TorchScript's
 _IDLE_IN_EVALUATION = re.compile(r".*\.(Identity|\w*Dropout\w*)")
 _MOST_RIVALS = 8
+# A rival with less explains nothing, however far it leads a layer whose own fit is negative.
+_LEAST_RIVAL_FIT = CLEAR_LEAD / 2
 
 
 @dataclass(frozen=True)
@@ -167,7 +169,7 @@ class NormEvidence:
             if rival != layer and self.weights[f"{rival}.weight"].shape[0] == norm.channels
         )
         fits = [self._fit(norm, rival, axis=0) for rival in islice(rivals, _MOST_RIVALS)]
-        if not fits:
+        if not fits or max(fits) < _LEAST_RIVAL_FIT:
             return False
         own_fit = self._fit(norm, layer, axis)
         # A layer that fits well itself may share the size of each channel with its neighbours.
