@@ -125,6 +125,11 @@ def test_a_look_alike_needs_its_config(out):
     assert_refused(LOOK_ALIKES / "gptq-planar-4", out, "pass for sound GPTQ")
 
 
+def test_the_config_beside_a_url_counts(server, out):
+    shutil.copytree(LOOK_ALIKES / "gptq-planar-4", server.root)
+    assert_refused(f"{server.url}/model.safetensors", out, "pass for sound GPTQ")
+
+
 def test_a_config_that_lies_beside_the_output_counts(tmp_path):
     folder = shutil.copytree(LOOK_ALIKES / "gptq-planar-4", tmp_path / "a")
     assert ckptscope.convert(folder, folder / "copy.safetensors").ok

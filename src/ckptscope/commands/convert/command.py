@@ -109,8 +109,7 @@ def convert(
         strict=strict,
     )
 
-    needs_config = destination.is_folder or bool(adapter or norms or rules.dtype)
-    opening = loading(options, dequantize=dequantize, seek_companions=needs_config)
+    opening = loading(options, dequantize=dequantize, seek_companions=True)
     opening["include"] = globs_of(options.get("include")) or listed(rules.include)
     opening["exclude"] = [*globs_of(options.get("exclude")), *listed(rules.exclude)]
     with ExitStack() as stack:
