@@ -67,6 +67,8 @@ class Contents:
         partial: Whether tensors are missing from the list.
         openers: For each address of a storage, a function that opens it.
         checksums: Functions that list the recorded CRCs, which few commands need.
+        read_epsilons: Reads from an exported program each norm's epsilon, by the name of its
+            running variance.
     """
 
     def __init__(self, label: str, open_sibling: Callable[[str], Source] = _no_sibling) -> None:
@@ -88,6 +90,7 @@ class Contents:
         self.partial = False
         self.openers: dict[Address, Opener] = {}
         self.checksums: list[Callable[[], Iterable[Checksum]]] = []
+        self.read_epsilons: Callable[[], Mapping[str, float]] = dict
         self._uses: dict[str, int] = {}
         self._flagged: dict[tuple[str, str], list[str]] = defaultdict(list)
 

@@ -12,6 +12,7 @@ from ckptscope.core.tensors import Role, Storage
 from ckptscope.formats.contents import Checksum, checksums_of
 from ckptscope.formats.pytorch import ZIP_MARKS
 from ckptscope.formats.pytorch.opcodes import Pickle
+from ckptscope.formats.pytorch.script_code import ScriptCode
 from ckptscope.formats.pytorch.storages import TypedStorage, declared_storages, storage_id
 from ckptscope.formats.pytorch.unpickling import Unpickling
 from ckptscope.formats.pytorch.walk import walk
@@ -22,7 +23,6 @@ _LEAST_TENSOR_BYTES = 32  # of opcodes
 _LEAST_INDEX_BYTES = 22  # a zip's end record
 _TAIL_BYTES = 64
 _STORAGE_REFERENCE = re.compile(rb"tr....QK", re.S)
-_SCRIPT_CLASS = re.compile(r"^class (\w+)\(Module\):\n  __parameters__ = \[(.*)\]", re.M)
 
 
 class Archive:
@@ -204,9 +204,14 @@ def _read_pickle(archive: Archive, stem: str, prefix: str) -> None:
 
 
 def _read_script(archive: Archive) -> None:
+    def read_code(member: str) -> bytes:
+        if member not in archive.members:
+            return b""
+        return archive.open(member).read_all()
+
     contents = archive.contents
     contents.details["container"] = "TorchScript"
-    archive.unpickling.script_parameters = _ScriptCode(archive).parameters_of
+    archive.unpickling.find_script_class = ScriptCode(read_code).find_class
     _read_pickle(archive, "data", "")
     if "constants.pkl" in archive.members:
         _read_script_constants(archive)
@@ -224,28 +229,3 @@ def _read_script_constants(archive: Archive) -> None:
     if has_parameters:
         constants = contents.tensors[first:]
         contents.tensors[first:] = [tensor._replace(role=Role.BUFFER) for tensor in constants]
-
-
-class _ScriptCode:
-    """A TorchScript archive's source files, which alone tell parameters from buffers."""
-
-    def __init__(self, archive: Archive) -> None:
-        self._archive = archive
-        self._classes_by_module: dict[str, dict[str, set[str]]] = {}
-
-    def parameters_of(self, class_name: str) -> set[str] | None:
-        """Return the parameters that a class declares; None where its code is missing."""
-        module, _, name = class_name.rpartition(".")
-        if module not in self._classes_by_module:
-            self._classes_by_module[module] = self._read_classes(module)
-        return self._classes_by_module[module].get(name)
-
-    def _read_classes(self, module: str) -> dict[str, set[str]]:
-        member = f"code/{module.replace('.', '/')}.py"
-        if member not in self._archive.members:
-            return {}
-        code = self._archive.open(member).read_all().decode(errors="replace")
-        classes = {}
-        for name, quoted_parameters in _SCRIPT_CLASS.findall(code):
-            classes[name] = set(re.findall(r'"([^"]*)"', quoted_parameters))
-        return classes

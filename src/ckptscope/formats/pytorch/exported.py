@@ -1,5 +1,7 @@
 """Reads the `.pt2` archive of `torch.export`."""
 
+from collections import defaultdict
+from functools import cache, partial
 from typing import Any
 
 from ckptscope.core.dtypes import DTYPES
@@ -19,6 +21,7 @@ _DTYPE_NAMES = {
     32: "float8_e5m2fnuz", 33: "float8_e8m0fnu", 34: "uint32", 35: "uint64",
 }  # fmt: skip
 _TABLES = ("_weights_config.json", "_constants_config.json")
+_PROGRAMS = ("models/model.json", "serialized_exported_program.json")  # the second is the older
 
 
 def read_exported(archive: Archive) -> None:
@@ -31,6 +34,7 @@ def read_exported(archive: Archive) -> None:
         for member in archive.members:
             if member == "serialized_state_dict.pt" or member.startswith("data/weights/"):
                 _read_inner(archive, member, "")
+    archive.contents.read_epsilons = cache(partial(_read_epsilons, archive))
     message = f"{archive.source} holds a program and sample inputs, which were not examined"
     archive.contents.report("not-checked", message)
 
@@ -93,3 +97,31 @@ def _read_inner(archive: Archive, member: str, prefix: str) -> None:
         raise malformed(inner.source, "it holds no pickle")
     read_saved(inner, prefix)
     inner.report_damage()
+
+
+def _read_epsilons(archive: Archive) -> dict[str, float]:
+    """Return the epsilon that the program adds to each running variance, where it has just one."""
+    for member in _PROGRAMS:
+        if member not in archive.members:
+            continue
+        source = archive.open(member)
+        program = json_object(source.read_all(), source)
+        try:
+            return _epsilons_in(program["graph_module"])
+        except STRUCTURE_ERRORS:
+            raise malformed(source, "its graph is not one that torch.export writes") from None
+    return {}
+
+
+def _epsilons_in(module: Any) -> dict[str, float]:
+    buffers = [spec["buffer"] for spec in module["signature"]["input_specs"] if "buffer" in spec]
+    names = {buffer["arg"]["name"]: buffer["buffer_name"] for buffer in buffers}
+
+    stated: dict[str, set[float]] = defaultdict(set)
+    for node in module["graph"]["nodes"]:
+        arguments = {argument["name"]: argument["arg"] for argument in node["inputs"]}
+        variance = arguments.get("running_var", {}).get("as_tensor", {}).get("name")
+        epsilon = arguments.get("eps", {}).get("as_float")
+        if variance in names and epsilon is not None:
+            stated[names[variance]].add(float(epsilon))
+    return {name: epsilons.pop() for name, epsilons in stated.items() if len(epsilons) == 1}

@@ -13,6 +13,7 @@ from ckptscope.formats.pytorch.records import (
     fields_of,
     text_of,
 )
+from ckptscope.formats.pytorch.script_code import ScriptClass
 
 # A module's attribute: its name, its value, and its role. With no role, it isn't in the state dict.
 Member = tuple[str, Any, Role | None]
@@ -100,14 +101,13 @@ def eager_members(attributes: dict[str, Any]) -> Iterator[Member]:
                 yield key, value, role
 
 
-def script_members(attributes: dict[str, Any], parameters: set[str] | None) -> Iterator[Member]:
-    """Yield a TorchScript module's attributes.
-
-    `parameters` are those that the module's code declares; None where the code is missing.
-    """
+def script_members(attributes: dict[str, Any], code: ScriptClass | None) -> Iterator[Member]:
+    """Yield a TorchScript module's attributes. `code` is None where its class is missing."""
+    if code and code.epsilon is not None and "eps" not in attributes:
+        yield "eps", code.epsilon, Role.BUFFER
     for key, value in attributes.items():
         is_child = type(value) is Record and value.name.startswith(SCRIPT_PREFIX)
-        is_parameter = parameters is None or key in parameters
+        is_parameter = code is None or key in code.parameters
         if is_child or is_parameter or key == _PACKED_WEIGHTS:
             yield key, value, Role.WEIGHT
         elif key not in _SCRIPT_BOOKKEEPING:

@@ -10,6 +10,7 @@ from ckptscope.formats.pytorch.imports import Imports
 from ckptscope.formats.pytorch.opaque import OpaqueBytes
 from ckptscope.formats.pytorch.opcodes import Pickle
 from ckptscope.formats.pytorch.records import Record, bytes_of
+from ckptscope.formats.pytorch.script_code import ScriptClass
 from ckptscope.sources.base import Source
 
 # A plain pickle holds a storage as a call of this, on the bytes of a whole legacy file.
@@ -28,8 +29,7 @@ class Unpickling:
         imports: The names that they would import.
         embedded: The arrays and bytes that lie inside them.
         opaque: Their byte strings that belong to no tensor.
-        script_parameters: Gives the parameters that a TorchScript class declares, or None where
-            its code is missing.
+        find_script_class: Gives what a TorchScript class declares; None where its code is missing.
     """
 
     def __init__(self, contents: Contents, read_nested: NestedReader) -> None:
@@ -37,7 +37,7 @@ class Unpickling:
         self.imports = Imports()
         self.embedded = Embedded(contents)
         self.opaque = OpaqueBytes(contents, self.embedded)
-        self.script_parameters: Callable[[str], set[str] | None] = lambda class_name: None
+        self.find_script_class: Callable[[str], ScriptClass | None] = lambda class_name: None
         self._read_nested = read_nested
         self._nested_storages: dict[Record, Any] = {}
         self._nesting = 0

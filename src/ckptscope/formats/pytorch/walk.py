@@ -339,7 +339,7 @@ class _Walk:
             if is_outermost and "." not in path:
                 self._unpickling.imports.add_model_class(name)
         else:
-            members = objects.script_members(attributes, self._unpickling.script_parameters(name))
+            members = objects.script_members(attributes, self._unpickling.find_script_class(name))
 
         self._inside_module = True
         if attributes:
