@@ -94,6 +94,34 @@ def test_the_epsilons_of_a_pickled_module(tmp_path, out, entry):
     torch.testing.assert_close(load_file(out), fused_by_torch(model))
 
 
+def scripted(model, path):
+    torch.jit.script(model).save(path)
+
+
+def traced(model, path):
+    torch.jit.trace(model, IMAGES).save(path)
+
+
+def exported(model, path):
+    torch.export.save(torch.export.export(model, (IMAGES,)), path)
+
+
+def decomposed(model, path):
+    torch.export.save(torch.export.export(model, (IMAGES,)).run_decompositions(), path)
+
+
+@pytest.mark.parametrize("save", [scripted, traced, exported, decomposed])
+def test_the_epsilons_of_a_program(tmp_path, out, save):
+    model = calibrated(Block(1e-5), scale=0.1)
+    model.tail[1].eps = 1e-3
+    source = tmp_path / "model.pt2"
+    save(model, source)
+    fold(source, out, strict=True)
+    torch.testing.assert_close(load_file(out), fused_by_torch(model))
+    for epsilon in (1e-5, 1e-3):  # each is wrong for one of the two norms
+        assert "wrong-fusion" in ckptscope.diff(source, fused_by_torch(model, epsilon)).cause_codes
+
+
 def test_overriding_a_recorded_epsilon_is_a_warning(tmp_path, out):
     source = torch_file(tmp_path / "model.pt", calibrated(Block(1e-3)))
     assert "model's own, which is 0.001" in fold(source, out, epsilon=1e-5).warnings[0]
@@ -445,6 +473,25 @@ def test_the_statistics_show_a_pre_activation_block_of_one_width(tmp_path, out, 
     conversion = fold(tmp_path / "sorted.safetensors", out, epsilon=1e-5)
     assert "2 batch norms were kept" in conversion.warnings[0]
     torch.testing.assert_close(load_file(out), pre_activation.state_dict())
+
+
+def test_a_sign_of_an_activation_does_not_hide_the_order(tmp_path, out, pre_activation):
+    pre_activation.bn1.running_mean.normal_()
+    pre_activation.bn2.running_mean += 10
+    save_file(pre_activation.state_dict(), tmp_path / "sorted.safetensors")
+    fold(tmp_path / "sorted.safetensors", out, epsilon=1e-5)
+    torch.testing.assert_close(load_file(out), pre_activation.state_dict())
+
+
+def test_a_block_of_one_layer_shows_that_it_follows_the_stem(tmp_path, out):
+    torch.manual_seed(0)
+    block = nn.Sequential()
+    block.add_module("bn1", nn.BatchNorm2d(64))
+    block.add_module("conv1", nn.Conv2d(64, 64, 3))
+    model = calibrated(nn.Sequential(nn.Conv2d(3, 64, 3), block))
+    save_file(model.state_dict(), tmp_path / "sorted.safetensors")
+    fold(tmp_path / "sorted.safetensors", out, epsilon=1e-5)
+    torch.testing.assert_close(load_file(out), model.state_dict())
 
 
 def test_diff_doubts_the_fusion_of_a_pre_activation_block(pre_activation):

@@ -15,7 +15,14 @@ from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.weights import Weight
 from ckptscope.transforms.batch_norms.activations import show_activation
 from ckptscope.transforms.batch_norms.epsilons import USUAL_EPSILON, as_epsilon, epsilon_in
-from ckptscope.transforms.batch_norms.norms import BatchNorm, Weights, find_batch_norms, siblings
+from ckptscope.transforms.batch_norms.norms import (
+    BatchNorm,
+    Weights,
+    find_batch_norms,
+    find_layers,
+    namesakes,
+    siblings,
+)
 from ckptscope.transforms.batch_norms.statistics import CLEAR_LEAD, RunningStatistics
 from ckptscope.values.store import Store
 
@@ -23,8 +30,7 @@ _NAME_OF_TRANSPOSED = re.compile(r"deconv|conv_?t|transpose|upconv|upsampl", re.
 _TORCH_CLASSES = ("torch.nn.", "__torch__.torch.nn.")  # the second are TorchScript's
 _IDLE_IN_EVALUATION = re.compile(r".*\.(Identity|\w*Dropout\w*)")
 _MOST_RIVALS = 8
-# A rival with less explains nothing, however far it leads a layer whose own fit is negative.
-_LEAST_RIVAL_FIT = CLEAR_LEAD / 2
+_RIVALS_FACTOR = 3  # by which another layer's fit must exceed that of the norm's namesake
 
 
 @dataclass(frozen=True)
@@ -76,6 +82,9 @@ class NormEvidence:
         pickled = as_epsilon(self._pickled(norm.module).get("eps"))
         if pickled is not None:
             return pickled
+        exported = self._checkpoint.contents.read_epsilons()
+        if norm.variance.stored.name in exported:
+            return as_epsilon(exported[norm.variance.stored.name])
         nodes = [use for use in norm.variance.stored.uses if use.op == "BatchNormalization"]
         stated = {dict(node.attributes).get("epsilon", USUAL_EPSILON) for node in nodes}
         if len(stated) == 1:  # an exporter stores equal statistics once, for several nodes
@@ -125,12 +134,12 @@ class NormEvidence:
         if between is not None and self._is_in_sequential(layer):
             is_direct = all(_IDLE_IN_EVALUATION.fullmatch(name) for name in between)
             return None if is_direct else _MODULE_BETWEEN
+        if self._fits_another_layer(norm, layer, axis):  # first, as it speaks for other blocks too
+            return _FITS_ANOTHER
         if self._shows_activation(norm):
             return _SHOWS_ACTIVATION
         if any(".activation." in name for name in between or ()):
             return _ACTIVATION_BETWEEN
-        if self._fits_another_layer(norm, layer, axis):
-            return _FITS_ANOTHER
         if self._do_most_show_activation:
             return _MOST_SHOW_ACTIVATION
         return None
@@ -162,18 +171,25 @@ class NormEvidence:
         return self.statistics.fit(norm, weight, bias, axis)
 
     def _fits_another_layer(self, norm: BatchNorm, layer: str, axis: int) -> bool:
-        """Return whether a layer beside this one explains the norm's statistics clearly better."""
+        """Return whether another layer explains the norm's statistics clearly better."""
         rivals = (
             rival
-            for rival in siblings(norm, self.weights)
+            for rival in dict.fromkeys([*siblings(norm, self.weights), *self._layers_without_norms])
             if rival != layer and self.weights[f"{rival}.weight"].shape[0] == norm.channels
         )
         fits = [self._fit(norm, rival, axis=0) for rival in islice(rivals, _MOST_RIVALS)]
-        if not fits or max(fits) < _LEAST_RIVAL_FIT:
+        best_fit = max(fits, default=0.0)
+        if best_fit < CLEAR_LEAD:
             return False
-        own_fit = self._fit(norm, layer, axis)
-        # A layer that fits well itself may share the size of each channel with its neighbours.
-        return own_fit < CLEAR_LEAD and max(fits) > own_fit + CLEAR_LEAD
+        # Layers that add to one residual sum share the size of each channel, and so fit alike.
+        return best_fit > _RIVALS_FACTOR * self._fit(norm, layer, axis)
+
+    @cached_property
+    def _layers_without_norms(self) -> list[str]:
+        """The layers that no norm is named after, such as a pre-activation network's stem."""
+        norms = find_batch_norms(self.weights)
+        named = {layer for norm in norms for layer in namesakes(norm, self.weights)}
+        return [layer for layer in find_layers(self.weights) if layer not in named]
 
     def _is_saved_before(self, norm: BatchNorm, layer: str) -> bool:
         """Return whether a file that keeps its modules' order has the norm before the layer."""

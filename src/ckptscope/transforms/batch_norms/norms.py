@@ -95,6 +95,12 @@ def find_batch_norms(weights: Weights) -> list[BatchNorm]:
     return norms
 
 
+def find_layers(weights: Weights) -> list[str]:
+    """Return the modules whose weight is a matrix or a kernel."""
+    modules = [name.removesuffix(".weight") for name in weights if name.endswith(".weight")]
+    return [module for module in modules if _is_layer(module, weights)]
+
+
 def namesakes(norm: BatchNorm, weights: Weights) -> list[str]:
     """Return the layers that a norm's name says it follows: `conv1` for `bn1`, and `0` for `1`."""
     parent, dot, leaf = norm.module.rpartition(".")

@@ -16,9 +16,9 @@ from ckptscope.values.decode import open_values
 from ckptscope.values.numbers import Array, to_numbers
 from ckptscope.values.store import Store
 
-# The lead of one fit over another that chance gives once in 4,000 times. A fit is the sum of two
-# standard scores, so the difference of two fits has a standard deviation of 2.
-CLEAR_LEAD = 7.0
+# The lead of one fit over another that chance gives once in 4,000 times. A fit is a standard score
+# plus the size of another, so the difference of two fits has a standard deviation of 1.65.
+CLEAR_LEAD = 6.0
 
 _FEWEST_TO_CORRELATE = 4
 _STRONGEST_CORRELATION = 0.9999  # keeps a score finite
@@ -43,7 +43,7 @@ class RunningStatistics:
     def fit(self, norm: BatchNorm, weight: Weight, bias: Weight | None, axis: int) -> float:
         """Return how well a layer explains a norm's statistics, if its outputs lie along `axis`.
 
-        The result is near zero for a layer that has nothing to do with the norm. Compare two with
+        The result is small for a layer that has nothing to do with the norm. Compare two with
         `CLEAR_LEAD`.
         """
         means = self.read(norm.mean.values)
@@ -56,7 +56,8 @@ class RunningStatistics:
             variances = np.log(self.read(norm.variance.values))
             by_variance = _correlation_score(variances, np.log(slices.squares))
             by_mean = _correlation_score(means, slices.sums)
-        return by_variance + by_mean
+        # The means fall as the sums rise where the layer's inputs are negative on average.
+        return by_variance + abs(by_mean)
 
     def read(self, vector: Tensor) -> Array:
         """Return a vector's values as float64."""
