@@ -8,6 +8,7 @@ CKPT, GGUF, SMOL = "inspect lightning.ckpt", "inspect vocabulary.gguf", "smollm2
 MANY, BF16 = "manifest --collapse 100000", "billion-bfloat16.safetensors"
 SCHEMES = ("FP8", "GPTQ", "AWQ", "NF4", "compressed-tensors", "MXFP4", "MLX")
 LINEAR = 1 / 12  # ten times the input may take twelve times as long
+NO_SLOWER = 1 / 1.1  # a tenth is within the noise
 
 
 class Case(NamedTuple):
@@ -18,8 +19,8 @@ class Case(NamedTuple):
     goal: float | None  # the peer's time over ours
 
 
-def against_release(work, arguments, goal):
-    return Case(work, arguments, "0.1.0", f"release {arguments}", goal)
+def against_release(work, arguments):
+    return Case(work, arguments, "0.2.0", f"release {arguments}", NO_SLOWER)
 
 
 def against_a_tenth(work, arguments, count):
@@ -44,7 +45,7 @@ BY_CONTENT = "diff {0}.safetensors port-{0}.safetensors --write-map out.map --fo
 
 TABLES = {
     "Listing": [
-        *(against_release(work, arguments, 1 / 1.1) for work, arguments in LISTINGS.items()),
+        *(against_release(work, arguments) for work, arguments in LISTINGS.items()),
         Case(
             "inspect a 1.6 GB `.ckpt`", CKPT, "`torch.load`", "peers torch_load lightning.ckpt", 15
         ),
@@ -199,16 +200,18 @@ TABLES = {
     ],
     "A billion values": [
         Case("stats, bfloat16", f"stats {BF16}", "only reading it", f"peers read {BF16}", None),
-        against_release("stats, bfloat16", f"stats {BF16}", 1.8),
-        against_release("diff, bfloat16", f"diff {BF16} billion-tuned.safetensors", 1.6),
-        against_release("stats, Q4_K", "stats billion-Q4_K.gguf", 2.5),
-        against_release("diff, Q4_K against bfloat16", f"diff {BF16} billion-Q4_K.gguf", 2.5),
+        against_release("stats, bfloat16", f"stats {BF16}"),
+        against_release("diff, bfloat16", f"diff {BF16} billion-tuned.safetensors"),
+        against_release("diff, bfloat16, equal bytes", f"diff {BF16} {BF16}"),
+        against_release("check, bfloat16", f"check {BF16}"),
+        against_release("stats, Q4_K", "stats billion-Q4_K.gguf"),
+        against_release("diff, Q4_K against bfloat16", f"diff {BF16} billion-Q4_K.gguf"),
         *(
-            against_release(f"stats, {name}", f"stats billion-{name}.safetensors", None)
+            against_release(f"stats, {name}", f"stats billion-{name}.safetensors")
             for name in ("float16", "float8_e4m3fn")
         ),
         *(
-            against_release(f"stats, {name}", f"stats billion-{name}.gguf", None)
+            against_release(f"stats, {name}", f"stats billion-{name}.gguf")
             for name in ("Q8_0", "Q6_K")
         ),
         *(

@@ -14,7 +14,7 @@ from cases import OUTPUT, TABLES
 
 HERE = Path(__file__).resolve().parent
 INPUTS = Path(os.environ.get("CKPTSCOPE_BENCHMARK_INPUTS", HERE / "inputs"))
-RELEASE = "81f4cb6"
+RELEASE = "f9ee79e"
 FEWEST_ROUNDS, MOST_ROUNDS, ENOUGH_SECONDS = 3, 31, 12
 
 
