@@ -4,18 +4,22 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
+
 from ckptscope.core.dtypes import DType
 from ckptscope.core.errors import UndecodableError
 from ckptscope.core.tensors import Address, Encoding, Storage, Tensor
 from ckptscope.scan.executor import execute, reach_of
-from ckptscope.scan.finiteness import Finiteness, finiteness
+from ckptscope.scan.finiteness import Finiteness, finiteness, finiteness_of_bits
 from ckptscope.sources.base import Memory, Slice, Source
 from ckptscope.sources.session import Advance, Session
 from ckptscope.values.decode import open_values
+from ckptscope.values.numbers import bits_dtype
 from ckptscope.values.store import Store, stored
 
 _PIECE_BYTES = 8 << 20
 _AT_HAND = Address("bytes that were just compared")
+_USUAL_FLOATS = ("bfloat16", "float16", "float32")
 _SAMPLE_BYTES = 4096  # tensors that differ mostly do so at once
 _WORTH_SAMPLING_BYTES = 16 * _SAMPLE_BYTES
 
@@ -106,8 +110,11 @@ def _finiteness_of(data: bytes, tensor: Tensor) -> Finiteness:
     dtype = tensor.dtype
     if not dtype.holds_reals:
         return Finiteness()
+    big_endian = stored(tensor).big_endian
+    if dtype in _USUAL_FLOATS and not big_endian:  # opening them would cost more than counting
+        return finiteness_of_bits(np.frombuffer(data, bits_dtype(dtype)), dtype)
     count = len(data) // dtype.block_bytes * dtype.block_elements
-    storage = Storage(_AT_HAND, 0, len(data), big_endian=stored(tensor).big_endian)
+    storage = Storage(_AT_HAND, 0, len(data), big_endian=big_endian)
     store = Store({_AT_HAND: partial(Memory, _AT_HAND, data)})
     try:
         values = open_values(Tensor(tensor.name, dtype, (count,), storage), store)

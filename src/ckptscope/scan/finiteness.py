@@ -34,11 +34,12 @@ def finiteness(values: Values, piece: range) -> Finiteness:
     total = Finiteness()
     for start in range(piece.start, piece.stop, values.step):
         bits = values.read(start, min(start + values.step, piece.stop))
-        total = total.merged(_of_bits(bits, values.dtype))
+        total = total.merged(finiteness_of_bits(bits, values.dtype))
     return total
 
 
-def _of_bits(bits: Bits, dtype: DType) -> Finiteness:
+def finiteness_of_bits(bits: Bits, dtype: DType) -> Finiteness:
+    """Count NaN and Inf in values that were already read."""
     if dtype in _INFINITY_BITS:
         # As integers, the largest signed pattern is the largest positive number, and the largest
         # unsigned one is the most negative: two quick passes that allocate nothing.
