@@ -206,6 +206,13 @@ def test_tensors_that_are_not_plain(tmp_path):
     assert any("meta" in text for text in checked.not_checked)
 
 
+def test_a_tensor_subclass_is_not_dequantized(tmp_path, out):
+    packed = Packed(torch.ones(2, 5, dtype=torch.int8), torch.ones(1))
+    path = torch_file(tmp_path / "a.pt", {"packed": packed})
+    with pytest.raises(ckptscope.UndecodableError, match="Packed knows how its parts make"):
+        ckptscope.convert(path, out, dequantize=True)
+
+
 def test_big_endian(tmp_path):
     state = {
         "w": torch.randn(5),

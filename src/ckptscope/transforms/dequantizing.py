@@ -5,12 +5,9 @@ from dataclasses import replace
 from ckptscope.core.dtypes import Kind
 from ckptscope.core.errors import UndecodableError
 from ckptscope.core.steps import Step, StepKind
-from ckptscope.core.tensors import Sparse, Wrapped
+from ckptscope.core.tensors import Sparse
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.model import derive
 from ckptscope.model.weights import Weight, dequantize_step, float_weights, weights_among
-
-_SUBCLASS = "it is a tensor subclass, which only its own library can decode"
 
 
 def weights_as_stored(checkpoint: Checkpoint) -> list[Weight]:
@@ -48,8 +45,6 @@ def dequantized_weights(checkpoint: Checkpoint) -> list[Weight]:
         weight = Weight.of(tensor)
         if quantized := by_path.get(checkpoint.prefix + tensor.name):
             weight = replace(weight, steps=(dequantize_step(quantized.label),), quantized=quantized)
-        elif isinstance(tensor.assembly, Wrapped):
-            weight = weight.with_values(derive.unknowable(tensor, _SUBCLASS))
         weights.append(_with_decoding_step(weight))
     return weights
 
