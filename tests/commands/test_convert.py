@@ -390,3 +390,18 @@ def test_a_folder_gets_the_config_with_a_true_dtype(tmp_path):
     assert json.loads((tmp_path / "out/config.json").read_text()) == json.loads(
         (source / "config.json").read_text()
     ) | {"dtype": "float16"}
+
+
+def test_concatenated_tensors_leave_only_their_result(tmp_path, out):
+    gate, up = torch.randn(2, 3), torch.randn(4, 3)
+    source = torch_file(tmp_path / "a.pt", {"gate": gate, "up": up})
+    name_map = write(tmp_path / "a.map", "{gate,up} -> gate_up | concat 0\n")
+    ckptscope.convert(source, out, name_map=name_map)
+    torch.testing.assert_close(load_file(out), {"gate_up": torch.cat([gate, up])})
+
+
+@pytest.mark.parametrize("name", ["fc.weight", "fc.weight_scale"])
+def test_a_step_on_a_part_of_a_quantized_weight_is_refused(tmp_path, out, name):
+    name_map = write(tmp_path / "a.map", f"{name} -> {name} | transpose\n")
+    with pytest.raises(ckptscope.UsageError, match="belongs to a quantized weight"):
+        ckptscope.convert(FIXTURES / "quantized/fp8-channels", out, name_map=name_map)

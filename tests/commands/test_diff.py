@@ -526,3 +526,8 @@ def test_a_graphs_constant_counts_only_if_it_could_be_an_unpaired_weight(tmp_pat
     assert ckptscope.diff(graph, shared).ignored == ["onnx::Mul_1"]
     with_gain = shared | {"gain": np.ones(40, np.float32)}
     assert ckptscope.diff(graph, with_gain).only_in_a == ["onnx::Mul_1"]
+
+
+def test_floats_and_integers_differ_in_structure(diff):
+    floats = torch.ones(3)
+    assert diff({"w": floats}, {"w": floats.int()}, structure=True).verdict == "different"

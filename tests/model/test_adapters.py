@@ -142,6 +142,13 @@ def test_a_wrong_merge_is_named(tmp_path, dtype, multiple, only, answer):
     assert answer in comparison.adapter.answer
 
 
+def test_a_merge_into_a_base_that_was_cast_on_loading(tmp_path, tuned):
+    base, lora, _ = tuned
+    narrow = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16)
+    merged = saved(peft.PeftModel.from_pretrained(narrow, lora).merge_and_unload(), tmp_path / "b")
+    assert ckptscope.diff(base, merged, adapter=lora).verdict == "equivalent"
+
+
 def test_a_thousandth_too_much_is_more_than_float32_rounds(tuned):
     assert rescaled(tuned, 1.001).verdict == "different"
 

@@ -52,3 +52,10 @@ def test_a_batch_norm_of_mostly_dead_channels_survives_a_cast(diff, dtype):
     variances = torch.cat([torch.linspace(0.1, 600, 10), torch.full((54,), 5.6e-45)])
     comparison = diff({"running_var": variances}, {"running_var": variances.to(dtype)})
     assert comparison.verdict == "equivalent"
+
+
+def test_a_cast_into_the_coarse_subnormal_numbers_is_a_change(diff):
+    before = torch.full((1000,), 1.4 * 2**-9)
+    after = before.to(torch.float8_e4m3fn)
+    assert after.float().eq(2**-9).all()
+    assert diff({"w": before}, {"w": after}).verdict == "different"
