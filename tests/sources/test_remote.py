@@ -141,11 +141,11 @@ def test_small_tensors_that_were_not_asked_for_stay_behind(tmp_path, server):
 @pytest.mark.parametrize(
     "fault", ["drop", "stall", (500, {}), (503, {}), (524, {}), (429, {"Retry-After": "7"})]
 )
-def test_transient_errors_are_tried_again(server, big, waits, monkeypatch, fault):
+def test_transient_errors_are_tried_again(server, big, out, waits, monkeypatch, fault):
     monkeypatch.setenv("CKPTSCOPE_TIMEOUT", "0.25" if fault == "stall" else "15")
-    server.faults = [fault, None, fault]  # for the header, and then for values
-    served, local = ckptscope.stats(big), ckptscope.stats(server.root / "a.safetensors")
-    assert served.tensors == local.tensors
+    server.faults = [fault, None, None, fault]  # for the header and, after the config, for values
+    ckptscope.convert(big, out)
+    assert ckptscope.diff(out, server.root / "a.safetensors").verdict == "identical"
     assert waits[:2] == [7, 7] if fault[0] == 429 else len(waits) >= 2
 
 
