@@ -95,10 +95,12 @@ def find_batch_norms(weights: Weights) -> list[BatchNorm]:
     return norms
 
 
-def find_layers(weights: Weights) -> list[str]:
-    """Return the modules whose weight is a matrix or a kernel."""
-    modules = [name.removesuffix(".weight") for name in weights if name.endswith(".weight")]
-    return [module for module in modules if _is_layer(module, weights)]
+def find_layers(weights: Weights, prefix: str = "") -> Iterator[str]:
+    """Yield the modules under a prefix whose weight is a matrix or a kernel."""
+    for name in weights:
+        module = name.removesuffix(".weight")
+        if module != name and name.startswith(prefix) and _is_layer(module, weights):
+            yield module
 
 
 def namesakes(norm: BatchNorm, weights: Weights) -> list[str]:
@@ -117,10 +119,7 @@ def namesakes(norm: BatchNorm, weights: Weights) -> list[str]:
 def siblings(norm: BatchNorm, weights: Weights) -> Iterator[str]:
     """Yield the layers anywhere in the module that holds a norm."""
     parent, dot, _ = norm.module.rpartition(".")
-    for name in weights:
-        module = name.removesuffix(".weight")
-        if module != name and name.startswith(parent + dot) and _is_layer(module, weights):
-            yield module
+    return find_layers(weights, parent + dot)
 
 
 def _is_layer(module: str, weights: Weights) -> bool:
