@@ -34,10 +34,11 @@ class _Slices:
 
 
 class RunningStatistics:
-    """Holds norms' running statistics against layers' weights, each of which is read once."""
+    """Holds norms' running statistics against layers' weights. Each tensor is read once."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
+        self._vectors: dict[Tensor, Array] = {}
         self._slices: dict[Weight, tuple[_Slices, _Slices]] = {}
 
     def fit(self, norm: BatchNorm, weight: Weight, bias: Weight | None, axis: int) -> float:
@@ -61,8 +62,11 @@ class RunningStatistics:
 
     def read(self, vector: Tensor) -> Array:
         """Return a vector's values as float64."""
-        values = open_values(vector, self._store)
-        return to_numbers(values.read(0, values.size), values.dtype).astype(np.float64)
+        if vector not in self._vectors:
+            values = open_values(vector, self._store)
+            numbers = to_numbers(values.read(0, values.size), values.dtype)
+            self._vectors[vector] = numbers.astype(np.float64)
+        return self._vectors[vector]
 
     def _measure_slices(self, weight: Weight) -> tuple[_Slices, _Slices]:
         """Return the slices along the first axis and along the second, reading in chunks."""
