@@ -17,6 +17,7 @@ from ckptscope.layouts.model_files import (
     VOCABULARY_FILES,
     ModelFiles,
 )
+from ckptscope.layouts.names import DIFFUSERS_WEIGHTS
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.collapsing import collapsed_names
 from ckptscope.model.conventions.pytorch import QUANTIZATION_KEYS
@@ -58,7 +59,7 @@ def name_for_loader(source: Checkpoint, destination: Destination) -> None:
         elif source.companions.data(ADAPTER_CONFIG) is not None:
             destination.rename("adapter_model.safetensors")
     elif source.model.config_if_readable.keys() & _KEYS_OF_DIFFUSERS:
-        destination.rename("diffusion_pytorch_model.safetensors")
+        destination.rename(f"{DIFFUSERS_WEIGHTS}.safetensors")
 
 
 def carry_companions(
