@@ -1,0 +1,216 @@
+"""Evaluates the tables' formulas, such as `num_key_value_heads * head_dim`.
+
+A formula is written as a Python expression, but Python never runs it. It is parsed, and only the
+operations in `operations.py` are applied. Formulas come from the tables alone: a checkpoint gives
+nothing but the values of their names.
+"""
+
+import ast
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from typing import Any
+
+from ckptscope.architectures.errors import NotKnownError, RefusedError
+from ckptscope.architectures.operations import BINARY, FUNCTIONS, METHODS, UNARY, bounded_range
+from ckptscope.core.formatting import clip
+
+Variables = Mapping[str, int]  # the counter of each loop that a formula lies in
+
+_MOST_STEPS = 2_000_000
+_PYTHON_ERRORS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+
+
+class Record:
+    """A value whose attributes a formula may read. No other value's can be read."""
+
+    def attribute(self, name: str) -> Any:
+        """Return an attribute, or raise RefusedError if there is none of that name."""
+        raise NotImplementedError
+
+
+class Scope:
+    """Gives the names in formulas their values, and remembers the results.
+
+    Args:
+        look_up: Returns the value of a name, or raises RefusedError.
+        definitions: Formulas that others share, under headings such as `_width` or `_width(i)`.
+        functions: Those that formulas may call, beyond the general ones.
+    """
+
+    def __init__(
+        self,
+        look_up: Callable[[str], Any],
+        definitions: Mapping[str, str] | None = None,
+        functions: Mapping[str, Callable[..., Any]] | None = None,
+    ) -> None:
+        self._look_up = look_up
+        self._definitions = dict(map(_definition, (definitions or {}).items()))
+        self._functions = {**FUNCTIONS, **(functions or {})}
+        self._results: dict[tuple[object, ...], Any] = {}
+        self._steps = 0
+
+    def evaluate(self, formula: str, variables: Variables | None = None) -> Any:
+        """Return a formula's value, which the caller must not change.
+
+        Raises:
+            NotKnownError: It depends on something that the tables lack, or takes too long.
+            RefusedError: The loader, which does the same arithmetic, would raise.
+        """
+        try:
+            return self._remembered(formula, variables or {})
+        except RecursionError:
+            raise NotKnownError("its config is nested too deeply") from None
+
+    def settings_in(self, formula: str, variables: Variables | None = None) -> dict[str, Any]:
+        """Return the values that a formula rests on, such as `{"text_config.head_dim": 64}`."""
+        found = {}
+        for node in self._named_parts(_parse(formula), set()):
+            try:
+                found[ast.unparse(node)] = self._value(node, variables or {})
+            except (NotKnownError, RefusedError):
+                continue  # it lies on a branch that is not taken
+        return {name: value for name, value in found.items() if not isinstance(value, Record)}
+
+    def _named_parts(self, node: ast.AST, seen: set[str]) -> Iterator[ast.expr]:
+        if isinstance(node, ast.Name) and node.id in self._definitions:
+            if node.id not in seen:
+                seen.add(node.id)
+                _, formula = self._definitions[node.id]
+                yield from self._named_parts(_parse(formula), seen)
+        elif _is_dotted_name(node):
+            assert isinstance(node, ast.expr)
+            if not (isinstance(node, ast.Name) and len(node.id) == 1):  # a loop's counter
+                yield node
+        else:
+            for child in ast.iter_child_nodes(node):
+                yield from self._named_parts(child, seen)
+
+    def _remembered(self, formula: str, variables: Variables) -> Any:
+        key = (formula, *[variables.get(name) for name in _counters_in(formula)])
+        if key not in self._results:
+            self._results[key] = self._value(_parse(formula), variables)
+        return self._results[key]
+
+    def _value(self, node: ast.expr, variables: Variables) -> Any:
+        self._steps += 1
+        if self._steps > _MOST_STEPS:
+            raise NotKnownError("its config describes a model that is too large to work out")
+        try:
+            return self._compute(node, variables)
+        except _PYTHON_ERRORS as error:
+            raise RefusedError(self._failure(node, variables, error)) from None
+
+    def _compute(self, node: ast.expr, variables: Variables) -> Any:
+        def value(part: ast.expr) -> Any:
+            return self._value(part, variables)
+
+        match node:
+            case ast.Constant(constant):
+                return constant
+            case ast.Name(name):
+                return self._named(name, variables)
+            case ast.Attribute(owner, name):
+                return _attribute(value(owner), name)
+            case ast.BinOp(left, operation, right) | ast.Compare(left, [operation], [right]):
+                return BINARY[type(operation)](value(left), value(right))
+            case ast.UnaryOp(unary, operand):
+                return UNARY[type(unary)](value(operand))
+            case ast.IfExp(condition, then, otherwise):
+                return value(then if value(condition) else otherwise)
+            case ast.BoolOp(connective, operands):
+                return self._short_circuit(isinstance(connective, ast.Or), operands, variables)
+            case ast.List(items):
+                return [value(item) for item in items]
+            case ast.Tuple(items):
+                return tuple(value(item) for item in items)
+            case ast.Dict(keys, items):
+                pairs = zip(keys, items, strict=True)
+                return {value(key): value(item) for key, item in pairs if key}
+            case ast.Subscript(items_node, index):
+                return value(items_node)[value(index)]
+            case ast.Slice(start, stop, step):
+                return slice(*(part and value(part) for part in (start, stop, step)))
+            case ast.ListComp(item, [ast.comprehension(ast.Name(name), ast.Call(_, [count]))]):
+                numbers = bounded_range(value(count))
+                return [self._value(item, {**variables, name: number}) for number in numbers]
+            case ast.Call(ast.Name(name), arguments):
+                return self._call(name, [value(argument) for argument in arguments])
+            case ast.Call(ast.Attribute(owner, name), arguments) if name in METHODS:
+                return _method(value(owner), name, [value(argument) for argument in arguments])
+        raise NotKnownError(f"the tables hold a formula that is not valid: {ast.unparse(node)}")
+
+    def _named(self, name: str, variables: Variables) -> Any:
+        if name in variables:
+            return variables[name]
+        if name in self._definitions:
+            return self._call(name, [])
+        return self._look_up(name)
+
+    def _call(self, name: str, arguments: list[Any]) -> Any:
+        if name not in self._definitions:
+            return self._functions[name](*arguments)
+        parameters, formula = self._definitions[name]
+        return self._remembered(formula, dict(zip(parameters, arguments, strict=True)))
+
+    def _short_circuit(self, stops_at: bool, operands: list[ast.expr], variables: Variables) -> Any:
+        """Return the first operand whose truth is `stops_at`, or else the last."""
+        for operand in operands[:-1]:
+            result = self._value(operand, variables)
+            if bool(result) is stops_at:
+                return result
+        return self._value(operands[-1], variables)
+
+    def _failure(self, node: ast.expr, variables: Variables, error: Exception) -> str:
+        """Describe an operation that failed, by the settings that went into it."""
+        cause = f"{type(error).__name__}: {clip(str(error), 80)}"
+        settings = self.settings_in(ast.unparse(node), variables)
+        if not settings:
+            return f"building the model fails ({cause})"
+        return f"with {settings_text(settings)}, building the model fails ({cause})"
+
+
+def settings_text(settings: Mapping[str, Any], most: int = 4) -> str:
+    """Return some settings as they stand in a config, such as `head_dim = 0, bias = null`."""
+    import json
+
+    shown = list(settings.items())[:most]
+    texts = (f"{name} = {clip(json.dumps(value, default=str), 40)}" for name, value in shown)
+    return ", ".join(texts)
+
+
+def _attribute(owner: object, name: str) -> Any:
+    if not isinstance(owner, Record):
+        raise RefusedError(f"the loader asks for the {name} of a part of the config that is unset")
+    return owner.attribute(name)
+
+
+def _method(owner: object, name: str, arguments: list[Any]) -> Any:
+    result = getattr(owner, name)(*arguments)
+    if name in ("items", "keys", "values"):
+        return list(result)
+    return result
+
+
+def _definition(entry: tuple[str, str]) -> tuple[str, tuple[list[str], str]]:
+    """Return a definition's name, and then its parameters and its formula."""
+    heading, formula = entry
+    name, _, parameters = heading.removesuffix(")").partition("(")
+    return name, (parameters.replace(",", " ").split(), formula)
+
+
+def _is_dotted_name(node: ast.AST) -> bool:
+    if isinstance(node, ast.Attribute):
+        return node.attr not in METHODS and _is_dotted_name(node.value)
+    return isinstance(node, ast.Name)
+
+
+@cache
+def _parse(formula: str) -> ast.expr:
+    return ast.parse(formula, mode="eval").body
+
+
+@cache
+def _counters_in(formula: str) -> tuple[str, ...]:
+    """Return the names in a formula that may be loops' counters, which have one letter."""
+    names = {node.id for node in ast.walk(_parse(formula)) if isinstance(node, ast.Name)}
+    return tuple(sorted(name for name in names if len(name) == 1))
