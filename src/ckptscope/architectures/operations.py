@@ -127,7 +127,7 @@ UNARY: dict[type, Callable[[Any], Any]] = {ast.Not: operator.not_, ast.USub: ope
 
 # These mean what they do in Python.
 PYTHON_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    function.__name__: function  # type: ignore[misc, attr-defined]
+    function.__name__: function
     for function in (
         *(abs, all, any, bool, dict, float, int, len, list, max, min, round, set, sorted, str),
         *(sum, tuple, divmod),
