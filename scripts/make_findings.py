@@ -20,6 +20,7 @@ INTRODUCTION = """\
 A finding has a `code`, which is the kind of fault, and in JSON a `rule`, which is the check that
 found it. An error gives exit 1. A warning does so only under `check --strict`. Damage is an error
 that makes `convert` and `diff` refuse the file. With any other, they can be used to mend the model.
+Under `check`, a finding that stops the model's loader is an error, whatever its code.
 
 A rule passes, fails, or says what it skipped and why. A skip is a `not-checked` note under that
 rule's id. A rule with no code has no failure of its own.
@@ -34,6 +35,7 @@ HEADER_RULES = rules_of("loading.header_findings")
 SECTIONS = {
     "Rules of `check`": check_rules(),
     "Rules of `check` on a folder": rules_of("commands.check.folders"),
+    "Rules of `check` on a whole pipeline": rules_of("commands.check.pipelines"),
     "Further rules of `history`": rules_of("commands.history.rules"),
 }
 
@@ -61,7 +63,7 @@ def rule_row(rule_id, codes, explanation):
 
 
 def rows_of(rules):
-    return [rule_row(rule.id, [rule.code], rule.explanation) for rule in rules]
+    return [rule_row(rule.id, rule.codes, rule.explanation) for rule in rules]
 
 
 def page():

@@ -101,7 +101,7 @@ def test_a_component_with_no_weights(pipeline):
 
 def test_a_component_with_no_config(pipeline):
     (pipeline / "scheduler/scheduler_config.json").unlink()
-    assert faults(pipeline) == {("component-config", "loader-refuses")}
+    assert faults(pipeline) == {("component-config", "missing-file")}
 
 
 def test_a_component_with_nothing_fails(pipeline):
@@ -125,3 +125,11 @@ def test_many_checkpoints_get_a_line_each_and_failures_come_first(run):
     lines = run("check", FIXTURES / "llm", FIXTURES / "broken/nan.safetensors").out.splitlines()
     assert [line[:4] for line in lines if line[:4].isupper()] == ["FAIL", "PASS"]
     assert len(lines) < 8
+
+
+def test_a_pipeline_gets_one_answer_for_the_whole(pipeline, run):
+    (pipeline / "scheduler/scheduler_config.json").unlink()
+    (whole,) = ckptscope.check(pipeline).to_json()["pipelines"]
+    assert (whole["verdict"], whole["loader"], whole["loads"]) == ("fail", "diffusers", False)
+    first_line = run("check", pipeline).out.splitlines()[0]
+    assert first_line == f"FAIL  {pipeline} · the pipeline will not load as saved in diffusers"

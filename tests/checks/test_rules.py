@@ -1,7 +1,7 @@
 """The runner says no more than the rules did, and no rule can stay silent."""
 
 from ckptscope.core.findings import CODES, finding
-from ckptscope.core.rules import Failed, Passed, Skipped, rule, run_rules
+from ckptscope.core.rules import Failed, Passed, Report, Skipped, rule, run_rules
 
 
 def yielding(*results, id="a", **options):
@@ -13,7 +13,7 @@ def run(*rules):
 
 
 def test_what_passed_is_listed():
-    assert run(yielding(Passed("this")), yielding(Passed())) == (["this"], [])
+    assert run(yielding(Passed("this")), yielding(Passed())) == Report(["this"], [])
 
 
 def test_a_failure_gets_the_rules_identity_and_the_path():
@@ -54,7 +54,7 @@ def test_silence_counts_as_not_checked():
 
 
 def test_a_rule_that_does_not_apply_adds_nothing():
-    assert run(yielding(Failed("bad"), when=lambda subject: False)) == ([], [])
+    assert run(yielding(Failed("bad"), when=lambda subject: False)) == Report([], [])
 
 
 def test_a_rule_runs_once_the_one_it_needs_has_passed():
@@ -69,7 +69,7 @@ def test_a_needed_rule_that_skips_speaks_once_for_all():
 
 def test_a_rule_does_not_apply_where_the_one_it_needs_does_not():
     needed = yielding(Passed(), when=lambda subject: False)
-    assert run(yielding(Failed("bad"), needs=needed)) == ([], [])
+    assert run(yielding(Failed("bad"), needs=needed)) == Report([], [])
 
 
 def test_damage_that_is_passed_on_keeps_the_readers_identity():

@@ -98,7 +98,7 @@ def test_one_token_beyond_the_last_row(folder):
 def test_a_file_that_no_loader_takes_is_not_held_against_the_config(folder):
     edit_json(folder / "config.json", num_hidden_layers=9)
     path = (folder / "model.safetensors").rename(folder / "mine.safetensors")
-    assert not faults(path)
+    assert faults(path) == {("weights-name", "missing-file")}
     assert ("config-present", "not-checked") in rules(checked(path))
 
 

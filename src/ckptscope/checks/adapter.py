@@ -53,7 +53,7 @@ def adapter_targets(subject: Subject) -> Iterator[Result]:
     yield Passed()
 
 
-@rule("adapter-halves", code="adapter-mismatch", needs=adapter_method)
+@rule("adapter-halves", code="adapter-mismatch", needs=adapter_method, loading=True)
 def adapter_halves(subject: Subject) -> Iterator[Result]:
     """Each update must have both its halves, in shapes that fit each other and the config."""
     adapter = _adapter_of(subject)
@@ -70,6 +70,7 @@ def adapter_halves(subject: Subject) -> Iterator[Result]:
     code="loader-refuses",
     remedy="add that prefix, with `ckptscope convert --map`",
     when=_has_peft_updates,
+    loading=True,
 )
 def peft_root(subject: Subject) -> Iterator[Result]:
     """A peft adapter's names must have `base_model.model.`, or PeftModel passes over them."""
@@ -78,7 +79,7 @@ def peft_root(subject: Subject) -> Iterator[Result]:
     yield Passed()
 
 
-@rule("peft-prefix", code="adapter-mismatch", needs=peft_root)
+@rule("peft-prefix", code="adapter-mismatch", needs=peft_root, loading=True)
 def peft_prefix(subject: Subject) -> Iterator[Result]:
     """Nothing may come before `base_model.model.` in a peft adapter's names."""
     first_name = _adapter_of(subject).updates[0].down.name
@@ -137,7 +138,13 @@ def _idle_modules(adapter: Adapter, subject: Subject) -> list[str] | None:
     ]
 
 
-@rule("adapter-fits-base", code="adapter-mismatch", when=_is_adapter)
+@rule(
+    "adapter-fits-base",
+    code="adapter-mismatch",
+    when=_is_adapter,
+    loading=True,
+    asked=lambda subject: subject.base,
+)
 def adapter_fits_base(subject: Subject) -> Iterator[Result]:
     """An adapter's targets must be in the `--base`, in their shapes, and be all that it names."""
     adapter, base = _adapter_of(subject), subject.base

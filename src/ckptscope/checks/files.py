@@ -27,6 +27,7 @@ def pickle_safety(subject: Subject) -> Iterator[Result]:
     code="missing-file",
     remedy="fetch it, or `ckptscope convert` the shards",
     when=lambda subject: loader_name(subject.file_name),
+    loading=True,
 )
 def index_present(subject: Subject) -> Iterator[Result]:
     """Shards that are named for transformers must have an index."""
@@ -41,6 +42,7 @@ def index_present(subject: Subject) -> Iterator[Result]:
     "indexed-tensors",
     code="missing-shard",
     remedy="take the index and the shards from one revision",
+    loading=True,
 )
 def indexed_tensors(subject: Subject) -> Iterator[Result]:
     """Every tensor that an index lists must be in a shard."""

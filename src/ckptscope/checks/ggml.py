@@ -19,6 +19,7 @@ _MOST_DIMENSIONS = 4
     code="loader-refuses",
     remedy="write it again with llama.cpp's converter; only a fork with other limits loads it",
     when=lambda subject: subject.checkpoint.format is GGUF,
+    loading=True,
 )
 def ggml_limits(subject: Subject) -> Iterator[Result]:
     """A GGUF must keep to ggml's limits on its version, names, dimensions and layout."""

@@ -1,13 +1,18 @@
 """Lists the modules that declare `check`'s rules, and runs those rules on a checkpoint."""
 
 from importlib import import_module
+from typing import NamedTuple
 
+from ckptscope.checks.loading.answer import Answer, answer_of, as_errors, with_refusals
 from ckptscope.checks.subject import Subject
+from ckptscope.core.findings import Finding
 from ckptscope.core.rules import Report, Rule, rules_in, run_rules
 
 # In the order in which their results are shown. Every rule that a module declares is run.
 MODULES = (
     "files",
+    "loading.files",
+    "loading.configs",
     "absent_weights",
     "quantization",
     "companions",
@@ -41,8 +46,35 @@ def check_rules(quick: bool = False) -> list[Rule[Subject]]:
     return rules
 
 
-def examine(subject: Subject) -> Report:
+class Examination(NamedTuple):
+    """All that is known of one checkpoint.
+
+    Attributes:
+        checked: What passed, in words.
+        findings: Those of its readers, and of the rules.
+        answer: Whether it loads.
+        is_unanswered: Whether a flag asked a question that could not be answered.
+    """
+
+    checked: list[str]
+    findings: list[Finding]
+    answer: Answer
+    is_unanswered: bool = False
+
+
+def examine(subject: Subject) -> Examination:
     """Run every rule on a checkpoint. If nothing of it could be read, its manifest says why."""
-    if subject.checkpoint.manifest.unreadable:
-        return Report([], [])
-    return run_rules(check_rules(subject.quick), subject, subject.path)
+    manifest = subject.checkpoint.manifest
+    report = Report([], [])
+    if not manifest.unreadable:
+        report = run_rules(check_rules(subject.quick), subject, subject.path)
+
+    if subject.loader is None:
+        answer = Answer(None, None, why_not_known=subject.choice.reason)
+        findings = [*manifest.findings, *report.findings]
+        return Examination(report.checked, findings, answer, report.is_unanswered)
+
+    findings = as_errors([*with_refusals(manifest), *report.findings])
+    answer = answer_of(subject.loader, report._replace(findings=findings))
+    is_unanswered = report.is_unanswered or (bool(subject.asked_loader) and answer.loads is None)
+    return Examination(report.checked, findings, answer, is_unanswered)

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import wraps
+from functools import cached_property, wraps
 from typing import Any, TypeVar
 
+from ckptscope.checks.loading.choice import Choice, named_loader
+from ckptscope.checks.loading.loaders import Loader
 from ckptscope.formats.contents import Contents
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.model import Model
@@ -22,6 +24,7 @@ class Subject:
         session: For scans.
         quick: Whether no tensor's values may be read, but those of a few tiny ones.
         base: The model that an adapter must fit.
+        asked_loader: The loader that `--for` asks about.
         facts: What each `shared` function has returned for it.
     """
 
@@ -29,7 +32,18 @@ class Subject:
     session: Session
     quick: bool = False
     base: Checkpoint | None = None
+    asked_loader: Loader | None = None
     facts: dict[object, Any] = field(default_factory=dict)
+
+    @cached_property
+    def choice(self) -> Choice:
+        """The loader that its files name, or else why there is none."""
+        return named_loader(self.checkpoint)
+
+    @property
+    def loader(self) -> Loader | None:
+        """The loader that was asked for, or else that its files name."""
+        return self.asked_loader or self.choice.loader
 
     @property
     def model(self) -> Model:

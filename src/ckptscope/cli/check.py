@@ -1,6 +1,6 @@
 """Declares the flags of `ckptscope check`, and runs it."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Option
 
@@ -14,6 +14,14 @@ from ckptscope.cli.output import finish, new_session
 def command(
     *,
     targets: list[str] = shared.TARGETS,
+    loader: Annotated[
+        Literal["transformers", "diffusers", "peft", "llama.cpp"] | None,
+        Option(
+            "--for",
+            metavar="LOADER",
+            help="Require that it loads in transformers, diffusers, peft or llama.cpp.",
+        ),
+    ] = None,
     quick: bool = shared.QUICK,
     strict: Annotated[bool, Option("--strict", help="Fail on warnings too.")] = False,
     base: Annotated[
@@ -36,21 +44,23 @@ def command(
 ) -> None:
     """Give a verdict on each checkpoint, with the evidence.
 
-    Looks for damage, NaN and Inf, zeroed weights, dangerous pickles, and a config, tokenizer
-    or adapter that doesn't fit the weights. It always covers the whole file: a selection narrows
-    only the totals in JSON.
+    Says whether it loads in the loader that its files name. Looks for damage, NaN and Inf,
+    zeroed weights, dangerous pickles, and a config, tokenizer or adapter that doesn't fit the
+    weights. It always covers the whole file: a selection narrows only the totals in JSON.
 
     \b
     Examples:
       ckptscope check downloads/
-      ckptscope check release/ --strict
+      ckptscope check release/ --for transformers --strict
       ckptscope check lora/ --base hf://owner/model
     """
     from ckptscope.views.text.check import print_check
 
     session = new_session(jobs, cluster)
     options = selection.keywords(session)
-    check = ckptscope.check(targets, quick=quick, strict=strict, base=base, **options)
+    check = ckptscope.check(
+        targets, quick=quick, strict=strict, base=base, loader=loader, **options
+    )
     finish(
         check,
         session,

@@ -18,7 +18,7 @@ from ckptscope.model.hierarchy import Node, build_tree
 from ckptscope.sources.session import Session, Target
 
 if TYPE_CHECKING:
-    from ckptscope.commands.check.command import Check
+    from ckptscope.commands.check.results import Check
     from ckptscope.commands.diff.comparison import Comparison
     from ckptscope.scan.moments import Stats
     from ckptscope.scan.tiles import Tiles

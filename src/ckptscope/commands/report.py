@@ -3,7 +3,8 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from ckptscope.commands.check.command import Check, check
+from ckptscope.commands.check.command import check
+from ckptscope.commands.check.results import Check
 from ckptscope.commands.diff.command import diff
 from ckptscope.commands.diff.comparison import Comparison
 from ckptscope.commands.inspect import Overview, overview_of

@@ -20,6 +20,7 @@ class Verdict(StrEnum):
 
     PASS = "pass"
     WARN = "warn"
+    UNVERIFIED = "unverified"  # a flag asked a question that could not be answered
     FAIL = "fail"
 
 
@@ -27,7 +28,7 @@ class Code(NamedTuple):
     """A kind of finding, which several rules and readers may report.
 
     Attributes:
-        severity: That of every such finding.
+        severity: That of such a finding, unless it stops the loader, which makes it an error.
         remedy: The hint, where a finding names no better one.
         meaning: For docs/findings.md, in Markdown.
         is_damage: Whether tensors are lost or unreadable. With any other error every tensor can
@@ -110,6 +111,18 @@ CODES = {
     "config-mismatch": _error(
         "The config, or a GGUF's metadata, contradicts the tensors", _ONE_MODEL
     ),
+    "missing-weights": _error(
+        "The loader would refuse the model, or leave tensors random",
+        f"save the model again, or {_ONE_MODEL}",
+    ),
+    "invalid-config": _error(
+        "The loader can't parse the config, or refuses a value, or needs an absent key",
+        "correct it, or take the one that was saved with the weights",
+    ),
+    "quantization-mismatch": _error(
+        "The config and the weights disagree on what is quantized, or how",
+        "take the config that the quantizer wrote with these weights",
+    ),
     "tokenizer-mismatch": _error(
         "A token id has no row, or a GGUF's token list has another length",
         f"resize the embedding, or {_ONE_MODEL}",
@@ -167,6 +180,7 @@ CODES = {
         "In `history`, a tensor [moved far more than usual](training.md#what-is-sudden)",
         "resume from the checkpoint before it",
     ),
+    "unused-weights": _note("Tensors that the architecture has no use for"),
     "misleading-extension": _note(
         "The name claims another format", "rename it, for loaders that trust the name"
     ),
@@ -240,6 +254,7 @@ class Finding(NamedTuple):
         tensors: The names of the tensors that it is about.
         rule: The id of the rule that it comes from.
         without_path: The sentence that the checkpoint's path was put before, if it was made so.
+        stops_loading: Whether `check` found that a loader raises on it, or leaves tensors random.
     """
 
     code: str
@@ -249,6 +264,7 @@ class Finding(NamedTuple):
     tensors: tuple[str, ...] = ()
     rule: str = ""
     without_path: str = ""
+    stops_loading: bool = False
 
     @property
     def brief(self) -> str:

@@ -6,7 +6,7 @@ Listing runs a few rules, so these classes are no dataclasses, whose import is s
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from ckptscope.core.findings import CODES, NOT_CHECKED, Finding, finding
+from ckptscope.core.findings import CODES, NOT_CHECKED, Finding, Severity, finding
 
 Subject = TypeVar("Subject")
 
@@ -26,6 +26,32 @@ class Passed:
         self.within = within
 
 
+class JudgedBy(Passed):
+    """Names the release of the loader that a rule's results are true of, even if it fails.
+
+    Attributes:
+        loader: Its name and version, such as `transformers 5.27`.
+    """
+
+    def __init__(self, loader: str, what: str = "") -> None:
+        super().__init__(what)
+        self.loader = loader
+
+
+class Loads(JudgedBy):
+    """A rule's proof that all the tensors are as the loader needs them.
+
+    Any fault that stops the loader outweighs it, as does a skip, so it may be yielded last.
+
+    Attributes:
+        model_class: What the loader builds, such as `LlamaForCausalLM`.
+    """
+
+    def __init__(self, loader: str, model_class: str = "", what: str = "") -> None:
+        super().__init__(loader, what)
+        self.model_class = model_class
+
+
 class Failed:
     """A fault that a rule found.
 
@@ -34,15 +60,27 @@ class Failed:
         tensors: The names of those that have it.
         remedy: A better one than the rule's own.
         file: The file that has it, where that may be only a part of the checkpoint.
+        code: Another than the rule's own, which the rule lists in `other_codes`.
+        stops_loading: Whether the loader raises on it, or leaves tensors random. Left at None, it
+            does if the rule bears on loading and the code is no note.
     """
 
     def __init__(
-        self, message: str, tensors: Iterable[str] = (), *, remedy: str = "", file: str = ""
+        self,
+        message: str,
+        tensors: Iterable[str] = (),
+        *,
+        remedy: str = "",
+        file: str = "",
+        code: str = "",
+        stops_loading: bool | None = None,
     ) -> None:
         self.message = message
         self.tensors = tuple(tensors)
         self.remedy = remedy
         self.file = file
+        self.code = code
+        self.stops_loading = stops_loading
 
 
 class Skipped:
@@ -58,6 +96,13 @@ class Skipped:
         self.reason = reason
         self.tensors = tuple(tensors)
         self.remedy = remedy
+
+
+class Undecided(Skipped):
+    """Why a rule can't tell whether a model loads. The verdict's line says it, and no note does.
+
+    Its `reason` is a whole clause, such as `its config names code of its own`.
+    """
 
 
 # A `Finding` is damage that a reader met on the rule's behalf. It keeps the reader's identity.
@@ -76,6 +121,9 @@ class Rule(Generic[Subject]):
         remedy: str,
         when: Callable[[Subject], object] | None,
         needs: "Rule[Subject] | None",
+        other_codes: tuple[str, ...],
+        loading: bool,
+        asked: Callable[[Subject], object] | None,
     ) -> None:
         self.id = id
         self.logic = logic
@@ -83,6 +131,9 @@ class Rule(Generic[Subject]):
         self.remedy = remedy or CODES[code].remedy
         self.when = when
         self.needs = needs
+        self.codes = (code, *other_codes)
+        self.loading = loading
+        self.asked = asked
 
     @property
     def explanation(self) -> str:
@@ -100,12 +151,18 @@ class Rule(Generic[Subject]):
         if isinstance(result, Skipped):
             found = finding(NOT_CHECKED, result.reason, result.remedy, result.tensors, path=path)
             return found._replace(rule=self.id)
-        remedy = result.remedy or self.remedy
+        code = result.code or self.code
+        remedy = result.remedy
+        if code == self.code:
+            remedy = remedy or self.remedy
         file = result.file or path
-        found = finding(self.code, result.message, remedy, result.tensors, path=file)
+        found = finding(code, result.message, remedy, result.tensors, path=file)
         if file != path:  # then no heading can stand for the file's name
             found = found._replace(without_path="")
-        return found._replace(rule=self.id)
+        stops_loading = result.stops_loading
+        if stops_loading is None:
+            stops_loading = self.loading and found.severity is not Severity.NOTE
+        return found._replace(rule=self.id, stops_loading=stops_loading)
 
 
 def rule(
@@ -115,6 +172,9 @@ def rule(
     remedy: str = "",
     when: Callable[[Any], object] | None = None,
     needs: Rule[Any] | None = None,
+    other_codes: tuple[str, ...] = (),
+    loading: bool = False,
+    asked: Callable[[Any], object] | None = None,
 ) -> Callable[[Logic[Subject]], Rule[Subject]]:
     """Declare a function to be a rule.
 
@@ -126,10 +186,14 @@ def rule(
         remedy: For its failures, where the code's own doesn't suit.
         when: Says whether it applies to a subject. Where it doesn't, it adds nothing.
         needs: A rule that must have passed. Otherwise that one has said why, and this is not run.
+        other_codes: Further codes that its failures may name.
+        loading: Whether it bears on loading. Then a model that fails it will not load, and one for
+            which it skips is not known to.
+        asked: Says whether a flag asked for it, so that a skip leaves the verdict `unverified`.
     """
 
     def declare(logic: Logic[Subject]) -> Rule[Subject]:
-        return Rule(id, logic, code, remedy, when, needs)
+        return Rule(id, logic, code, remedy, when, needs, other_codes, loading, asked)
 
     return declare
 
@@ -146,10 +210,18 @@ class Report(NamedTuple):
     Attributes:
         checked: What passed, in words.
         findings: One for each failure, and a `not-checked` note for each skip.
+        release: The loader's name and version, if a rule gave them.
+        proof: That the tensors are as the loader needs them, if a rule gave one.
+        doubts: Why each rule that bears on loading could not tell.
+        is_unanswered: Whether a rule that a flag asked for skipped something.
     """
 
     checked: list[str]
     findings: list[Finding]
+    release: str = ""
+    proof: Loads | None = None
+    doubts: tuple[str, ...] = ()
+    is_unanswered: bool = False
 
 
 def run_rules(rules: Iterable[Rule[Subject]], subject: Subject, path: str) -> Report:
@@ -163,11 +235,30 @@ def run_rules(rules: Iterable[Rule[Subject]], subject: Subject, path: str) -> Re
     for item in dict.fromkeys([*rules, *results]):  # the rules that these needed speak too
         has_failed = any(isinstance(result, Failed | Finding) for result in results[item])
         for result in results[item]:
-            if not isinstance(result, Passed):
+            if not isinstance(result, Passed | Undecided):
                 findings.append(item.finding(result, path))
-            elif result.what and not has_failed:
+            elif isinstance(result, Passed) and result.what and not has_failed:
                 passes.append(result)
-    return Report(_lines(passes), findings)
+
+    every = [result for own in results.values() for result in own]
+    skips = [
+        (item, skip) for item in results for skip in results[item] if isinstance(skip, Skipped)
+    ]
+    return Report(
+        _lines(passes),
+        findings,
+        release=next((result.loader for result in every if isinstance(result, JudgedBy)), ""),
+        proof=next((result for result in every if isinstance(result, Loads)), None),
+        doubts=tuple(_doubt(skip) for item, skip in skips if item.loading),
+        is_unanswered=any(item.asked and item.asked(subject) for item, _ in skips),
+    )
+
+
+def _doubt(skip: Skipped) -> str:
+    """Return a skip as the reason why it isn't known whether a model loads."""
+    if isinstance(skip, Undecided):
+        return skip.reason
+    return f"ckptscope did not check {skip.reason}"
 
 
 def _run(

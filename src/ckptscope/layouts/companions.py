@@ -69,6 +69,13 @@ class Companions:
             raise found
         return found
 
+    def has(self, name: str) -> bool:
+        """Return whether a file is there, sound or not. Raise AccessError if that can't be told."""
+        try:
+            return self.data(name) is not None
+        except DamageError:
+            return True
+
     def json(self, name: str) -> dict[str, Any]:
         """Return a JSON file's object, which is empty if the file is absent.
 

@@ -6,7 +6,7 @@
 import io
 from typing import Any
 
-from ckptscope.commands.check.command import Check
+from ckptscope.commands.check.results import Check
 from ckptscope.commands.convert.conversion import Conversion
 from ckptscope.commands.diff.comparison import Comparison
 from ckptscope.commands.hash import HashRecord

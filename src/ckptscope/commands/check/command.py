@@ -1,21 +1,22 @@
 """`check`: gives a verdict on each checkpoint, with the evidence."""
 
-from collections import Counter, defaultdict
-from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Unpack
+from typing import Literal, Unpack
 
-from ckptscope.checks.registry import examine
+from ckptscope.checks.loading.answer import Answer
+from ckptscope.checks.loading.loaders import Loader
+from ckptscope.checks.registry import Examination, examine
 from ckptscope.checks.subject import Subject
+from ckptscope.commands.check.bystanders import bystanders_in
 from ckptscope.commands.check.folders import compare_rival_weights, component_findings
+from ckptscope.commands.check.pipelines import judge_pipeline
+from ckptscope.commands.check.results import Check, Checked, CheckedPipeline
 from ckptscope.core.arguments import checked_arguments
-from ckptscope.core.documents import Json, checkpoint_json, document
 from ckptscope.core.errors import CkptscopeError, UsageError
-from ckptscope.core.findings import NOT_CHECKED, Finding, Severity, Verdict, verdict_of, worst_first
+from ckptscope.core.findings import Finding, Verdict, verdict_of, worst_first
 from ckptscope.core.manifest import Manifest
 from ckptscope.core.rules import Report
-from ckptscope.core.showing import viewable
 from ckptscope.layouts.pipelines import Pipeline, pipelines_in
 from ckptscope.loading.manifests import manifest_of_absent
 from ckptscope.loading.opening import open_each, open_undamaged
@@ -25,98 +26,6 @@ from ckptscope.sources.location import Location
 from ckptscope.sources.session import Target
 
 
-@dataclass(frozen=True)
-class Checked:
-    """One checkpoint's verdict.
-
-    Attributes:
-        manifest: What it holds, with all the findings.
-        verdict: `pass`, `warn` or `fail`.
-        checked: What was examined and found sound, in words.
-    """
-
-    manifest: Manifest
-    verdict: Verdict
-    checked: list[str]
-
-    @property
-    def not_checked(self) -> list[str]:
-        """What was not examined, and why."""
-        return [item.message for item in self.manifest.findings if item.code == NOT_CHECKED]
-
-    @property
-    def faults(self) -> list[Finding]:
-        """Its errors and warnings."""
-        return [item for item in self.manifest.findings if item.severity is not Severity.NOTE]
-
-    def to_json(self) -> Json:
-        """Return it as JSON."""
-        evidence = {
-            "verdict": self.verdict,
-            "checked": self.checked,
-            "not_checked": self.not_checked,
-        }
-        return checkpoint_json(self.manifest) | evidence
-
-
-@viewable
-@dataclass(frozen=True)
-class Check:
-    """The result of `check`.
-
-    Attributes:
-        checkpoints: The verdict on each.
-        failures: Why each other target could not be opened, or read to its end.
-    """
-
-    checkpoints: list[Checked]
-    failures: list[CkptscopeError]
-
-    @property
-    def ok(self) -> bool:
-        """Whether every target was examined, and none failed."""
-        return not self.failures and not self.tally[Verdict.FAIL]
-
-    @property
-    def worst_first(self) -> list[Checked]:
-        """The checkpoints, from those that failed to those that passed."""
-        order = list(reversed(Verdict))
-        return sorted(self.checkpoints, key=lambda checked: order.index(checked.verdict))
-
-    @property
-    def tally(self) -> Counter[Verdict]:
-        """How many checkpoints got each verdict."""
-        return Counter(checked.verdict for checked in self.checkpoints)
-
-    def findings_by_tensor(self, manifest: Manifest) -> dict[str, list[Finding]]:
-        """Return the errors and warnings on each tensor of a manifest, by its label there."""
-        components = {path: name for name, path in manifest.details.get("components", {}).items()}
-        faults = []
-        for checked in self.checkpoints:
-            path = checked.manifest.path
-            if path == manifest.path:
-                faults += checked.faults
-            elif path in components:
-                faults += [fault.in_component(components[path]) for fault in checked.faults]
-
-        labels = {tensor.name: tensor.label for tensor in manifest.tensors}
-        by_label = defaultdict(list)
-        for fault in faults:
-            for path in fault.tensors:
-                name = path.removeprefix(f"{manifest.state_key}.")
-                if name in labels:
-                    by_label[labels[name]].append(fault)
-        return dict(by_label)
-
-    def to_json(self) -> Json:
-        """Return it as `--json` prints it."""
-        return document(
-            ok=self.ok,
-            checkpoints=[checked.to_json() for checked in self.checkpoints],
-            failures=[error.to_json() for error in self.failures],
-        )
-
-
 @checked_arguments
 def check(
     targets: Targets = ".",
@@ -124,6 +33,7 @@ def check(
     quick: bool = False,
     strict: bool = False,
     base: Target | None = None,
+    loader: Literal["transformers", "diffusers", "peft", "llama.cpp"] | None = None,
     **options: Unpack[Options],
 ) -> Check:
     """Give a verdict on each checkpoint. The whole of each is examined, whatever is selected.
@@ -133,6 +43,7 @@ def check(
         quick: Read only headers, and the small files beside them.
         strict: Fail on warnings too.
         base: The model that each adapter must fit. Only its headers are read.
+        loader: The loader that each model must load in. Without it, the files name theirs.
         **options: The selection, which narrows only the totals, and the session.
 
     Returns:
@@ -144,68 +55,88 @@ def check(
     options["all"] = not options.get("state_key")
     session = session_of(options)
     opening = loading(options, seek_companions=True)
-    evidence = _Evidence()
+    asked = Loader(loader) if loader else None
+    folders = list(folders_among(targets, session))
+    bystanders: set[Location] = set()
+    if asked:
+        bystanders = bystanders.union(*(bystanders_in(folder, asked) for folder in folders))
+
+    evidence = _Evidence(strict)
     with ExitStack() as open_files:
         base_checkpoint = None
         if base is not None:
             base_checkpoint = open_undamaged(base, {"session": session, "seek_companions": True})
             open_files.enter_context(base_checkpoint)
         for checkpoint in open_each(targets, opening, evidence.failures):
-            evidence.examine(Subject(checkpoint, session, quick, base_checkpoint))
+            question = None if checkpoint.location in bystanders else asked
+            evidence.examine(Subject(checkpoint, session, quick, base_checkpoint, question))
     if base is not None and not (evidence.may_have_adapter or evidence.failures):
         message = "--base is for an adapter, and the targets hold none"
         raise UsageError(message, "`ckptscope diff` compares two models")
 
     for path, report in compare_rival_weights(evidence.sound_files, quick, session):
-        evidence.reports[path].append(report)
-    for folder in folders_among(targets, session):
-        for pipeline in pipelines_in(folder):
-            evidence.examine_pipeline(pipeline)
-    return Check(evidence.verdicts(strict), evidence.failures)
+        evidence.add_report(path, report)
+    pipelines = [
+        evidence.examine_pipeline(pipeline, asked)
+        for folder in folders
+        for pipeline in pipelines_in(folder)
+    ]
+    return Check(list(map(evidence.verdict, evidence.manifests)), evidence.failures, pipelines)
 
 
 @dataclass
 class _Evidence:
     """What has been found so far, by each checkpoint's path."""
 
+    strict: bool
     manifests: dict[str, Manifest] = field(default_factory=dict)
-    reports: dict[str, list[Report]] = field(default_factory=dict)
+    examinations: dict[str, Examination] = field(default_factory=dict)
+    paths: dict[Location, str] = field(default_factory=dict)  # by each checkpoint's own file
     failures: list[CkptscopeError] = field(default_factory=list)
     sound_files: list[Location] = field(default_factory=list)
     may_have_adapter: bool = False
 
     def examine(self, subject: Subject) -> None:
         try:
-            report = examine(subject)
+            examination = examine(subject)
         except CkptscopeError as error:
             self.failures.append(error)
             return
         manifest = subject.checkpoint.manifest
         self.manifests[subject.path] = manifest
-        self.reports[subject.path] = [report]
+        self.examinations[subject.path] = examination
         if subject.model.adapter or not manifest.tensors:
             self.may_have_adapter = True
         file = subject.checkpoint.companions.checkpoint
+        if file:
+            self.paths[file] = subject.path
         if file and manifest.tensors and manifest.ok:
             self.sound_files.append(file)
 
-    def examine_pipeline(self, pipeline: Pipeline) -> None:
+    def add_report(self, path: str, report: Report) -> None:
+        """Add what a rule on the folder found of a checkpoint."""
+        self.examinations[path].checked.extend(report.checked)
+        self.examinations[path].findings.extend(report.findings)
+
+    def add_absent(self, path: str, cause: Finding, loader: Loader) -> None:
+        """Add a fault of something that a loader needs, and that is no checkpoint."""
+        self.manifests[path] = manifest_of_absent(path, cause)
+        self.examinations[path] = Examination([], [cause], Answer(loader, False))
+
+    def examine_pipeline(self, pipeline: Pipeline, asked: Loader | None) -> CheckedPipeline:
+        """Add the parts that a pipeline lacks, and return the verdict on the whole."""
+        lost = []
         for path, cause in component_findings(pipeline):
-            self.manifests[path] = manifest_of_absent(path, cause)
-            self.reports[path] = []
+            self.add_absent(path, cause, Loader.DIFFUSERS)
+            lost.append(self.verdict(path))
+        found = {file: self.verdict(path) for file, path in self.paths.items()}
+        return judge_pipeline(pipeline, found, lost, is_asked=asked is Loader.DIFFUSERS)
 
-    def verdicts(self, strict: bool) -> list[Checked]:
-        return [
-            _with_verdict(manifest, self.reports[path], strict)
-            for path, manifest in self.manifests.items()
-        ]
-
-
-def _with_verdict(manifest: Manifest, reports: Sequence[Report], strict: bool) -> Checked:
-    findings = list(manifest.findings)
-    checked = []
-    for report in reports:
-        findings += report.findings
-        checked += report.checked
-    manifest = manifest._replace(findings=worst_first(findings))
-    return Checked(manifest, verdict_of(findings, strict), checked)
+    def verdict(self, path: str) -> Checked:
+        """Return what the evidence on one checkpoint comes to."""
+        examination = self.examinations[path]
+        manifest = self.manifests[path]._replace(findings=worst_first(examination.findings))
+        verdict = verdict_of(examination.findings, self.strict)
+        if examination.is_unanswered and verdict is not Verdict.FAIL:
+            verdict = Verdict.UNVERIFIED
+        return Checked(manifest, verdict, examination.checked, examination.answer)

@@ -44,7 +44,7 @@ def component_weights(component: Component) -> Iterator[Result]:
     yield Passed()
 
 
-@rule("component-config", code="loader-refuses", remedy="download it", needs=component_weights)
+@rule("component-config", code="missing-file", needs=component_weights)
 def component_config(component: Component) -> Iterator[Result]:
     """Each component that a pipeline's index names must have a file to build it from."""
     pipeline = component.pipeline

@@ -30,10 +30,9 @@ def check_save(save: OpenSave, quick: bool, session: Session) -> list[Finding]:
 
 def _check_file(checkpoint: Checkpoint, quick: bool, session: Session) -> list[Finding]:
     try:
-        report = examine(Subject(checkpoint, session, quick))
+        return examine(Subject(checkpoint, session, quick)).findings
     except DamageError as error:
         return [error.finding]
-    return [*checkpoint.manifest.findings, *report.findings]
 
 
 def _check_components(composite: Composite, quick: bool, session: Session) -> Iterator[Finding]:

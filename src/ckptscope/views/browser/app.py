@@ -26,7 +26,7 @@ from ckptscope.views.text.screen import LEAST_NAME_WIDTH, text_of
 from ckptscope.views.text.shortening import shortened
 
 if TYPE_CHECKING:
-    from ckptscope.commands.check.command import Check
+    from ckptscope.commands.check.results import Check
     from ckptscope.commands.diff.comparison import Comparison
 
 _SETTLING_SECONDS = 0.08  # a key that is held down starts no work

@@ -1,0 +1,162 @@
+"""Tells which loader a checkpoint's files name, so that it is held against no other."""
+
+from collections.abc import Mapping
+from posixpath import basename
+from typing import Any, NamedTuple
+
+from ckptscope.checks.loading.loaders import (
+    CONFIG,
+    CONFIG_FILES,
+    Loader,
+    file_taken,
+    is_shard_for,
+    names_sought,
+    variant_of,
+)
+from ckptscope.core.errors import AccessError, DamageError
+from ckptscope.formats.declaration import ConventionName
+from ckptscope.layouts.files import names_beside
+from ckptscope.layouts.names import TRAINER_STATE
+from ckptscope.loading.checkpoint import Checkpoint
+
+TORCH_FORMATS = ("safetensors", "pytorch")
+NAMES_NO_LOADER = "it names no loader"
+
+# A file that shows weights under an unusual name to be meant for another program.
+_OTHER_PROGRAMS = {
+    "params.json": "its maker's own code",
+    "quantize_config.json": "AutoGPTQ",
+    "trainer_state.json": "a trainer to resume from",
+}
+
+
+class Choice(NamedTuple):
+    """The loader that a checkpoint's files name, or else why there is none."""
+
+    loader: Loader | None
+    reason: str = ""
+
+
+def named_loader(checkpoint: Checkpoint) -> Choice:
+    """Return the loader that a checkpoint was made for, as its files tell."""
+    name = entry_name(checkpoint)
+    if checkpoint.format.convention is ConventionName.LLAMA_CPP:
+        return _loader_of_gguf(checkpoint)
+    if TRAINER_STATE.fullmatch(name):
+        return Choice(None, "it is a trainer's state")
+    if checkpoint.contents.format not in (*TORCH_FORMATS, None):
+        return Choice(None, NAMES_NO_LOADER)
+    try:
+        loader = _loader_of_configs(checkpoint)
+        if loader is None:
+            return Choice(None, NAMES_NO_LOADER)
+        reason = why_for_another_library(checkpoint) or _why_not_its_weights(checkpoint, loader)
+    except AccessError as error:
+        return Choice(None, error.message)
+    if reason:
+        return Choice(None, reason)
+    return Choice(loader)
+
+
+def entry_name(checkpoint: Checkpoint) -> str:
+    """Return the name by which a loader would find a checkpoint: its index's, if it has one."""
+    if checkpoint.contents.has_index:
+        return basename(checkpoint.contents.files[0].path.replace("\\", "/"))
+    return checkpoint.companions.file_name
+
+
+def names_in_folder(checkpoint: Checkpoint) -> set[str]:
+    """Return the names of the files in a checkpoint's folder, as far as they can be listed."""
+    file = checkpoint.companions.checkpoint
+    beside = names_beside(file) if file else []
+    return {entry_name(checkpoint), *beside}
+
+
+def readable_config(checkpoint: Checkpoint, name: str = CONFIG) -> Mapping[str, Any]:
+    """Return a config beside a checkpoint; an empty one if it is absent or damaged."""
+    try:
+        return checkpoint.companions.json(name)
+    except DamageError:
+        return {}
+
+
+def taken_in_its_place(checkpoint: Checkpoint, loader: Loader) -> str | None:
+    """Return the name of the other file that a loader takes from a checkpoint's folder, if any."""
+    name = entry_name(checkpoint)
+    names = names_in_folder(checkpoint)
+    config = readable_config(checkpoint)
+    taken = file_taken(loader, names, config, variant_of(name)) or file_taken(loader, names, config)
+    if taken == name:
+        return None
+    return taken
+
+
+def why_for_another_library(checkpoint: Checkpoint) -> str | None:
+    """Return the reason, if a folder that looks like one of Hugging Face's is another library's."""
+    quantization = readable_config(checkpoint).get("quantization")
+    has_mlx_entry = isinstance(quantization, dict) and "group_size" in quantization
+    if has_mlx_entry or checkpoint.contents.metadata.get("format") == "mlx":
+        return "it was saved for MLX"
+    return None
+
+
+def _loader_of_gguf(checkpoint: Checkpoint) -> Choice:
+    return Choice(Loader.LLAMA_CPP)
+
+
+def _loader_of_configs(checkpoint: Checkpoint) -> Loader | None:
+    """Return the loader that the config beside a checkpoint is written for."""
+    name = entry_name(checkpoint)
+    adapter_config = CONFIG_FILES[Loader.PEFT]
+    if name in names_sought(Loader.PEFT, {}) and checkpoint.companions.has(adapter_config):
+        return Loader.PEFT
+    if checkpoint.model.adapter and "peft_type" in readable_config(checkpoint, adapter_config):
+        return Loader.PEFT
+
+    try:
+        config = checkpoint.companions.json(CONFIG)
+    except DamageError:
+        return _loader_that_seeks(name)
+    if "_class_name" in config and "transformers_version" not in config:
+        return Loader.DIFFUSERS
+    if "model_type" in config or _was_saved_by_its_loader(config):
+        return Loader.TRANSFORMERS
+    return None
+
+
+def _loader_that_seeks(name: str) -> Loader | None:
+    for loader in (Loader.TRANSFORMERS, Loader.DIFFUSERS):
+        if name in names_sought(loader, {}, variant_of(name)) or is_shard_for(loader, name):
+            return loader
+    return None
+
+
+def _was_saved_by_its_loader(config: Mapping[str, Any]) -> bool:
+    """Return whether a config has a key that other libraries' `config.json` don't borrow."""
+    return any(key in config for key in ("architectures", "transformers_version", "_class_name"))
+
+
+def _why_not_its_weights(checkpoint: Checkpoint, loader: Loader) -> str | None:
+    """Return the reason, if the loader's config lies beside a file that is not meant for it."""
+    if taken := taken_in_its_place(checkpoint, loader):
+        return f"{loader} takes {taken} from this folder"
+    name = entry_name(checkpoint)
+    config = readable_config(checkpoint)
+    if name in names_sought(loader, config, variant_of(name)) or is_shard_for(loader, name):
+        return None
+
+    # The loader finds no weights here. That is this file's fault only if it holds them.
+    file = checkpoint.companions.checkpoint
+    if not (file and file.listable and checkpoint.contents.tensors):
+        return NAMES_NO_LOADER
+    if loader is Loader.PEFT:
+        return None
+    names = names_in_folder(checkpoint)
+    for sign, program in _OTHER_PROGRAMS.items():
+        if sign in names:
+            return f"{sign} shows that it was saved for {program}"
+    is_bare_model = not (checkpoint.model.adapter or checkpoint.model.weights_entry)
+    has_shards = any(is_shard_for(loader, other) for other in names)
+    if has_shards or not (is_bare_model and _was_saved_by_its_loader(config)):
+        return NAMES_NO_LOADER
+    return None

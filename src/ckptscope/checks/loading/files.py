@@ -1,0 +1,135 @@
+"""Rules on whether a loader would find a checkpoint's weights, and could read their file."""
+
+from collections.abc import Iterator
+
+from ckptscope.checks.loading.choice import (
+    TORCH_FORMATS,
+    entry_name,
+    readable_config,
+    taken_in_its_place,
+    why_for_another_library,
+)
+from ckptscope.checks.loading.loaders import (
+    CONFIG,
+    CONFIG_FILES,
+    WEIGHTS_SETTING,
+    Loader,
+    is_shard_for,
+    names_sought,
+    usual_name,
+    variant_of,
+)
+from ckptscope.checks.subject import Subject
+from ckptscope.core.formatting import clip
+from ckptscope.core.rules import Failed, Passed, Result, Undecided, rule
+from ckptscope.layouts.names import TRAINER_STATE
+
+_EXTENSIONS = {"safetensors": ".safetensors", "pytorch": ".bin"}
+
+
+@rule("loader-format", code="loader-refuses", when=lambda subject: subject.loader, loading=True)
+def loader_format(subject: Subject) -> Iterator[Result]:
+    """A checkpoint must be of a format that its loader reads, and not packed in an archive."""
+    loader, contents = subject.loader, subject.contents
+    is_gguf = contents.format == "gguf"
+    if not subject.checkpoint.format.has_values:
+        yield Undecided("it is a config, without weights")
+    elif member := contents.details.get("member"):
+        message = f"it is an archive around {clip(member)}, which {loader} doesn't unpack"
+        yield Failed(message, remedy="unpack it")
+    elif loader is Loader.LLAMA_CPP:
+        if not is_gguf:
+            message = f"its format is {contents.format}, and llama.cpp reads only GGUF"
+            yield Failed(message, remedy="convert it with llama.cpp's convert_hf_to_gguf.py")
+    elif is_gguf and loader is not Loader.PEFT:
+        yield Undecided(f"{loader} converts a GGUF as it loads it, and that is not checked")
+    elif contents.format not in TORCH_FORMATS:
+        message = f"its format is {contents.format}, and {loader} reads safetensors and PyTorch"
+        yield Failed(message, remedy="`ckptscope convert` writes safetensors")
+    yield Passed()
+
+
+@rule(
+    "loader-config",
+    code="missing-file",
+    other_codes=("invalid-config", "loader-refuses"),
+    needs=loader_format,
+    loading=True,
+)
+def loader_config(subject: Subject) -> Iterator[Result]:
+    """A checkpoint that `--for` asks about must be a model with that loader's config beside it."""
+    loader = subject.loader
+    if loader is subject.choice.loader or loader not in CONFIG_FILES:
+        yield Passed()
+        return
+    config = CONFIG_FILES[loader]
+    companions = subject.checkpoint.companions
+    has_config = companions.has(config)
+    if TRAINER_STATE.fullmatch(subject.file_name):
+        message = "it is a trainer's state, and no model"
+        yield Failed(message, code="loader-refuses", remedy="name the model's weights")
+    elif subject.model.adapter and loader is not Loader.PEFT:
+        yield Undecided("it is an adapter, which is checked with --for peft and --base")
+    elif config in companions.forbidden:
+        yield Undecided(f"the server refuses access to {config}, if it has one")
+    elif loader is Loader.DIFFUSERS and not has_config:
+        yield Undecided(f"it has no {config}, and what from_single_file takes is not checked")
+    elif not has_config:
+        yield Failed(f"no {config} lies beside it, and {loader} needs one")
+    elif reason := why_for_another_library(subject.checkpoint):
+        yield Undecided(reason)
+    elif subject.choice.loader and loader is not Loader.PEFT:
+        message = f"its {config} is for {subject.choice.loader}, and not for {loader}"
+        yield Failed(message, code="invalid-config", remedy=f"load it with {subject.choice.loader}")
+    elif taken := taken_in_its_place(subject.checkpoint, loader):
+        yield Undecided(f"{loader} takes {taken} from this folder")
+    yield Passed()
+
+
+@rule(
+    "weights-name",
+    code="missing-file",
+    other_codes=("loader-refuses",),
+    needs=loader_config,
+    loading=True,
+)
+def weights_name(subject: Subject) -> Iterator[Result]:
+    """The weights must have a name that their loader looks for, and the format that it implies."""
+    loader = subject.loader
+    if loader not in CONFIG_FILES:
+        yield Passed()
+        return
+    name = entry_name(subject.checkpoint)
+    config = readable_config(subject.checkpoint)
+    file_format = subject.contents.format or ""
+    sought = names_sought(loader, config, variant_of(name))
+    remedy = f"rename it to {usual_name(loader, _EXTENSIONS[file_format])}"
+    if subject.contents.has_index:
+        remedy = f"{remedy}.index.json"
+
+    is_usual = sought == names_sought(loader, {}, variant_of(name))
+    if name not in sought and not is_usual:
+        stated = f"{CONFIG} names {clip(sought[0])} as the weights ({WEIGHTS_SETTING})"
+        yield Failed(f"{stated}, and that file is absent", remedy="correct or remove that key")
+    elif name not in sought and not is_shard_for(loader, name):  # `index-present` tells of those
+        if "shards" in subject.contents.details and not subject.contents.has_index:
+            remedy = "`ckptscope convert` the shards into a new folder"
+        yield Failed(f"{loader} doesn't look for weights under the name {name}", remedy=remedy)
+    elif (".safetensors" in name) != (file_format == "safetensors"):
+        message = f"its format is {file_format}, and {loader} goes by its name"
+        yield Failed(message, code="loader-refuses", remedy=remedy)
+    yield Passed()
+
+
+@rule(
+    "bare-weights",
+    code="missing-weights",
+    remedy="`ckptscope convert` writes the weights by themselves",
+    needs=weights_name,
+    loading=True,
+)
+def bare_weights(subject: Subject) -> Iterator[Result]:
+    """The weights must be the file's own entries, and not nested in one such as `state_dict`."""
+    if entry := subject.model.weights_entry:
+        yield Failed(f"its weights lie under `{clip(entry)}`, where {subject.loader} doesn't look")
+    yield Passed()

@@ -1,0 +1,149 @@
+"""The results of `check`: a verdict on each checkpoint, and on each pipeline as a whole."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from ckptscope.checks.loading.answer import Answer
+from ckptscope.checks.loading.loaders import Loader
+from ckptscope.core.documents import Json, checkpoint_json, document
+from ckptscope.core.errors import CkptscopeError
+from ckptscope.core.findings import NOT_CHECKED, Finding, Severity, Verdict
+from ckptscope.core.manifest import Manifest
+from ckptscope.core.showing import viewable
+
+
+class _Answered:
+    """A result that says whether its subject loads."""
+
+    answer: Answer
+
+    @property
+    def loader(self) -> Loader | None:
+        """The loader that was asked for or that the files name, if any."""
+        return self.answer.loader
+
+    @property
+    def loads(self) -> bool | None:
+        """True if it loads there with nothing missing, False if not, None if that isn't known."""
+        return self.answer.loads
+
+
+@dataclass(frozen=True)
+class Checked(_Answered):
+    """One checkpoint's verdict.
+
+    Attributes:
+        manifest: What it holds, with all the findings.
+        verdict: `pass`, `warn`, `unverified` or `fail`.
+        checked: What was examined and found sound, in words.
+        answer: Whether it loads, in what and as what.
+    """
+
+    manifest: Manifest
+    verdict: Verdict
+    checked: list[str]
+    answer: Answer
+
+    @property
+    def not_checked(self) -> list[str]:
+        """What was not examined, and why."""
+        return [item.message for item in self.manifest.findings if item.code == NOT_CHECKED]
+
+    @property
+    def faults(self) -> list[Finding]:
+        """Its errors and warnings."""
+        return [item for item in self.manifest.findings if item.severity is not Severity.NOTE]
+
+    def to_json(self) -> Json:
+        """Return it as JSON."""
+        evidence = {
+            "verdict": self.verdict,
+            "checked": self.checked,
+            "not_checked": self.not_checked,
+        }
+        return checkpoint_json(self.manifest) | self.answer.to_json() | evidence
+
+
+@dataclass(frozen=True)
+class CheckedPipeline(_Answered):
+    """The verdict on a diffusers pipeline as a whole.
+
+    Attributes:
+        path: Its folder.
+        verdict: The worst on any of its parts; or `unverified`, if `--for` asked in vain.
+        answer: Whether it loads, in what and as what.
+        parts: The paths of the checkpoints that have the findings on its parts.
+    """
+
+    path: str
+    verdict: Verdict
+    answer: Answer
+    parts: list[str]
+
+    def to_json(self) -> Json:
+        """Return it as JSON."""
+        fields = {"path": self.path, "verdict": self.verdict, "parts": self.parts}
+        return fields | self.answer.to_json()
+
+
+@viewable
+@dataclass(frozen=True)
+class Check:
+    """The result of `check`.
+
+    Attributes:
+        checkpoints: The verdict on each.
+        failures: Why each other target could not be opened, or read to its end.
+        pipelines: The verdict on each diffusers pipeline, whose components are checkpoints.
+    """
+
+    checkpoints: list[Checked]
+    failures: list[CkptscopeError]
+    pipelines: list[CheckedPipeline] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        """Whether every target was examined, none failed, and no question was left open."""
+        verdicts = {checked.verdict for checked in self.checkpoints}
+        verdicts |= {pipeline.verdict for pipeline in self.pipelines}
+        return not self.failures and verdicts <= {Verdict.PASS, Verdict.WARN}
+
+    @property
+    def worst_first(self) -> list[Checked]:
+        """The checkpoints, from those that failed to those that passed."""
+        order = list(reversed(Verdict))
+        return sorted(self.checkpoints, key=lambda checked: order.index(checked.verdict))
+
+    @property
+    def tally(self) -> Counter[Verdict]:
+        """How many checkpoints got each verdict."""
+        return Counter(checked.verdict for checked in self.checkpoints)
+
+    def findings_by_tensor(self, manifest: Manifest) -> dict[str, list[Finding]]:
+        """Return the errors and warnings on each tensor of a manifest, by its label there."""
+        components = {path: name for name, path in manifest.details.get("components", {}).items()}
+        faults = []
+        for checked in self.checkpoints:
+            path = checked.manifest.path
+            if path == manifest.path:
+                faults += checked.faults
+            elif path in components:
+                faults += [fault.in_component(components[path]) for fault in checked.faults]
+
+        labels = {tensor.name: tensor.label for tensor in manifest.tensors}
+        by_label = defaultdict(list)
+        for fault in faults:
+            for path in fault.tensors:
+                name = path.removeprefix(f"{manifest.state_key}.")
+                if name in labels:
+                    by_label[labels[name]].append(fault)
+        return dict(by_label)
+
+    def to_json(self) -> Json:
+        """Return it as `--json` prints it."""
+        return document(
+            ok=self.ok,
+            checkpoints=[checked.to_json() for checked in self.checkpoints],
+            pipelines=[pipeline.to_json() for pipeline in self.pipelines],
+            failures=[error.to_json() for error in self.failures],
+        )
