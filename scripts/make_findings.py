@@ -34,8 +34,10 @@ def rules_of(module):
 HEADER_RULES = rules_of("loading.header_findings")
 SECTIONS = {
     "Rules of `check`": check_rules(),
-    "Rules of `check` on a folder": rules_of("commands.check.folders"),
-    "Rules of `check` on a whole pipeline": rules_of("commands.check.pipelines"),
+    "Rules of `check` on a folder": rules_of("commands.check.folders")
+    + rules_of("commands.check.lost_weights"),
+    "Rules of `check` on a pipeline": rules_of("commands.check.components")
+    + rules_of("commands.check.pipelines"),
     "Further rules of `history`": rules_of("commands.history.rules"),
 }
 

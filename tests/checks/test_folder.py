@@ -133,3 +133,50 @@ def test_a_pipeline_gets_one_answer_for_the_whole(pipeline, run):
     assert (whole["verdict"], whole["loader"], whole["loads"]) == ("fail", "diffusers", False)
     first_line = run("check", pipeline).out.splitlines()[0]
     assert first_line == f"FAIL  {pipeline} · the pipeline will not load as saved in diffusers"
+
+
+def rename_unet(pipeline):
+    weights = pipeline / "unet/diffusion_pytorch_model.safetensors"
+    weights.rename(weights.with_name("model.safetensors"))
+
+
+def leave_an_index(pipeline):
+    index = {"metadata": {}, "weight_map": {"a": "gone-00001-of-00001.safetensors"}}
+    write(pipeline / "unet/diffusion_pytorch_model.safetensors.index.json", json.dumps(index))
+
+
+def writing(name, text):
+    return lambda pipeline: write(pipeline / name, text)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "fault"),
+    [
+        (rename_unet, ("weights-name", "missing-file")),
+        (leave_an_index, ("index-current", "index-mismatch")),
+        (lambda root: (root / "unet/config.json").unlink(), ("component-config", "missing-file")),
+        (writing("unet/config.json", "{"), ("config-parses", "invalid-config")),
+        (writing("model_index.json", "{"), ("pipeline-index", "invalid-config")),
+        (writing("model_index.json", "{}"), ("pipeline-index", "invalid-config")),
+        (
+            writing("scheduler/scheduler_config.json", "{"),
+            ("component-config-parses", "invalid-config"),
+        ),
+    ],
+)
+def test_a_pipeline_that_diffusers_refuses(pipeline, spoil, fault):
+    import diffusers
+
+    spoil(pipeline)
+    with pytest.raises((OSError, KeyError)):
+        diffusers.DiffusionPipeline.from_pretrained(pipeline)
+    assert faults(pipeline) == {fault}
+    assert ckptscope.check(pipeline).pipelines[0].loads is False
+
+
+def test_a_tokenizer_without_its_vocabulary(pipeline):
+    edit_json(pipeline / "model_index.json", tokenizer=["transformers", "CLIPTokenizer"])
+    write(pipeline / "tokenizer/tokenizer_config.json", "{}")
+    assert faults(pipeline) == {("component-config", "missing-file")}
+    edit_json(pipeline / "model_index.json", tokenizer=["transformers", "ByT5Tokenizer"])
+    assert not faults(pipeline)

@@ -60,6 +60,8 @@ def test_a_damaged_tokenizer_is_not_checked(folder):
     ("data", "code"), [(LFS_POINTER, "lfs-pointer"), (b'{"a": 1,', "malformed")]
 )
 def test_a_companion_that_is_no_json(folder, name, data, code):
+    if (name, code) == ("config.json", "malformed"):
+        code = "invalid-config"
     assert name in message(checked(write(folder / name, data).parent), code)
 
 

@@ -18,6 +18,7 @@ def pipeline(folder, text_model=FIXTURES / "tuning/base"):
     safetensors_file(folder / "unet/model.safetensors", weights())
     write(folder / "unet/config.json", '{"sample_size": 8}')
     index = {name: ["diffusers", "SomeModel"] for name in ("text", "unet")}
+    index["_class_name"] = "SomePipeline"
     write(folder / "model_index.json", json.dumps(index))
     return folder
 

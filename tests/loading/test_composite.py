@@ -28,6 +28,7 @@ def pipeline(folder, *components):
     """Write the index of a pipeline whose components' folders the caller fills."""
     index = {name: ["diffusers", "SomeModel"] for name in components}
     index["scheduler"] = ["diffusers", "SomeScheduler"]
+    index["_class_name"] = "SomePipeline"
     write(folder / "scheduler/scheduler_config.json", "{}")
     write(folder / "model_index.json", json.dumps(index))
     return folder

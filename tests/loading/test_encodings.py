@@ -47,7 +47,8 @@ def test_a_companion_that_transformers_refuses(model, tmp_path, name, loader, en
     save_as(model / name, encoding)
     with pytest.raises((OSError, ValueError)):
         loader.from_pretrained(model)
-    assert ("malformed", refusal(model / name, encoding)) in findings_of(model)
+    code = "invalid-config" if name == "config.json" else "malformed"
+    assert (code, refusal(model / name, encoding)) in findings_of(model)
     with pytest.raises(ckptscope.DamageError, match=CAUSES[encoding]):
         ckptscope.convert(model, f"{tmp_path}/out/")
 
@@ -64,7 +65,7 @@ def test_an_adapters_config(tmp_path):
     save_as(config, "utf-8-sig")
     with pytest.raises(json.JSONDecodeError):
         peft.PeftConfig.from_pretrained(adapter)
-    assert ("malformed", refusal(config, "utf-8-sig")) in findings_of(adapter)
+    assert ("invalid-config", refusal(config, "utf-8-sig")) in findings_of(adapter)
 
 
 @each_encoding

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from ckptscope.checks.loading.files import config_damage
 from ckptscope.checks.subject import Subject
 from ckptscope.core.errors import DamageError
 from ckptscope.core.rules import Passed, Result, Skipped, rule
@@ -30,7 +31,8 @@ def companion_files(subject: Subject) -> Iterator[Result]:
         try:
             read()
         except DamageError as error:
-            yield error.finding
+            if error.finding != config_damage(subject):  # of which `config-parses` tells
+                yield error.finding
     yield Passed()
 
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 
+from ckptscope.checks.loading.choice import stale_index_beside, taken_in_its_place
+from ckptscope.checks.loading.loaders import Loader
 from ckptscope.checks.subject import Subject
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.core.rules import Failed, Passed, Result, Skipped, rule
-from ckptscope.layouts.names import NUMBERED, loader_name
+from ckptscope.layouts.names import NUMBERED, index_name_for, loader_name
 
 
 @rule("headers")
@@ -31,11 +33,36 @@ def pickle_safety(subject: Subject) -> Iterator[Result]:
 )
 def index_present(subject: Subject) -> Iterator[Result]:
     """Shards that are named for transformers must have an index."""
-    numbered = NUMBERED.fullmatch(subject.file_name)
-    if numbered and not subject.contents.has_index:
-        index = f"{numbered['stem']}{numbered['extension']}.index.json"
+    lacks_index = NUMBERED.fullmatch(subject.file_name) and not subject.contents.has_index
+    if lacks_index and not (stale_index_beside(subject.checkpoint) or _is_left_over(subject)):
+        index = index_name_for(subject.file_name)
         yield Failed(f"its shards have no {index}, without which transformers won't find them")
     yield Passed()
+
+
+def _is_left_over(subject: Subject) -> bool:
+    """Return whether a loader takes other weights from its folder, and so never looks for these."""
+    loaders = (Loader.TRANSFORMERS, Loader.DIFFUSERS)
+    return any(taken_in_its_place(subject.checkpoint, loader) for loader in loaders)
+
+
+@rule(
+    "index-current",
+    code="index-mismatch",
+    when=lambda subject: stale_index_beside(subject.checkpoint),
+    loading=True,
+)
+def index_current(subject: Subject) -> Iterator[Result]:
+    """An index must not be left from another save of the same weights."""
+    index = index_name_for(subject.file_name)
+    stale = f"{index} is left from another save, and lists none of the files that are here"
+    if NUMBERED.fullmatch(subject.file_name):
+        remedy = "`ckptscope convert` this folder into a new one, which gets a true index"
+        yield Failed(f"{stale}, so a loader won't find these shards", remedy=remedy)
+    elif subject.loader is Loader.DIFFUSERS and index.endswith(".safetensors.index.json"):
+        yield Failed(f"{stale}, and diffusers prefers it to this file", remedy="remove the index")
+    else:
+        yield Failed(stale, remedy="remove the index", stops_loading=False)
 
 
 @rule(

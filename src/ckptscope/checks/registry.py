@@ -13,6 +13,8 @@ MODULES = (
     "files",
     "loading.files",
     "loading.configs",
+    "loading.generation",
+    "loading.sentence_transformers",
     "absent_weights",
     "quantization",
     "companions",

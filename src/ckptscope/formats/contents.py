@@ -55,6 +55,8 @@ class Contents:
         main: The file, or the member of it, that has that format.
         parts: The number of files that it says it was split into.
         has_index: Whether an index lists its shards.
+        index_has_metadata: Whether that index has a `metadata` object, even an empty one.
+        pickle_protocol: The newest that any of its pickles has; 0 if none states one.
         promised: Tensors that an index lists, and that no shard has.
         files: Each file behind it.
         tensors: All that it holds, under their whole paths.
@@ -78,6 +80,8 @@ class Contents:
         self.main: Address | None = None
         self.parts = 1
         self.has_index = False
+        self.index_has_metadata = False
+        self.pickle_protocol = 0
         self.promised: list[str] = []
         self.files: list[File] = []
         self.tensors: list[Tensor] = []
@@ -128,6 +132,7 @@ class Contents:
         self.format = self.format or shard.format
         self.main = self.main or shard.main
         self.partial |= shard.partial
+        self.pickle_protocol = max(self.pickle_protocol, shard.pickle_protocol)
         self.files += shard.files
         self.entries |= shard.entries
         self.metadata |= shard.metadata | self.metadata

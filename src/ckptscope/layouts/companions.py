@@ -69,6 +69,13 @@ class Companions:
             raise found
         return found
 
+    @cached_property
+    def names(self) -> frozenset[str]:
+        """The names of the files in the folder; none where it can't be listed."""
+        if self.checkpoint is None:
+            return frozenset()
+        return frozenset(names_beside(self.checkpoint))
+
     def has(self, name: str) -> bool:
         """Return whether a file is there, sound or not. Raise AccessError if that can't be told."""
         try:

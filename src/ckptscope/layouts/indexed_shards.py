@@ -23,7 +23,13 @@ from ckptscope.formats.registry import claimed_by_name
 from ckptscope.layouts.companions import encoding_findings, refuse_stand_in
 from ckptscope.layouts.files import OpenFiles, format_named, names_beside
 from ckptscope.layouts.layout import Layout, Reading
-from ckptscope.layouts.names import INDEX_NAME, NUMBERED, is_named_as_index
+from ckptscope.layouts.names import (
+    INDEX_NAME,
+    NUMBERED,
+    index_name_for,
+    is_named_as_index,
+    loader_name,
+)
 from ckptscope.layouts.shards import MOST_SHARDS, merge_shards
 from ckptscope.sources.inputs import not_recording_inputs
 from ckptscope.sources.location import Location
@@ -37,8 +43,11 @@ class IndexedShards(Layout):
         return INDEX_NAME.fullmatch(name) is not None
 
     def secondary_files(self, folder: Location, names: Sequence[str]) -> set[str]:
-        """Return the shards that the folder's indexes list."""
-        return shards_listed(folder, names)
+        """Return the shards that the folder's indexes list, and the indexes that are stale."""
+        secondary = set()
+        for index, shards in _shards_by_index(folder, names).items():
+            secondary |= {index} if _is_stale(index, shards, names) else shards
+        return secondary
 
     def read(self, reading: Reading) -> Contents | None:
         """Read all the shards, given their index or one of them; None for any other file."""
@@ -54,22 +63,39 @@ class IndexedShards(Layout):
 
 class _Index(NamedTuple):
     weight_map: dict[str, str]  # each tensor's file
-    metadata: dict[str, Any]
+    metadata: dict[str, Any] | None
     size: int
     findings: list[Finding]
 
 
 def shards_listed(folder: Location, names: Iterable[str]) -> set[str]:
     """Return the paths of the shards that the indexes among a folder's files list."""
-    listed = set()
+    return set().union(*_shards_by_index(folder, names).values())
+
+
+def stale_indexes(folder: Location, names: Collection[str]) -> set[str]:
+    """Return the paths of the indexes among a folder's files that are left from another save."""
+    listed = _shards_by_index(folder, names)
+    return {index for index, shards in listed.items() if _is_stale(index, shards, names)}
+
+
+def _is_stale(index: str, shards: set[str], names: Collection[str]) -> bool:
+    """Return whether none of an index's shards is there, and the same weights are saved anew."""
+    if not (loader_name(posixpath.basename(index)) and shards.isdisjoint(names)):
+        return False
+    return any(index_name_for(name) == index for name in names)
+
+
+def _shards_by_index(folder: Location, names: Iterable[str]) -> dict[str, set[str]]:
+    listed = {}
     for name in filter(INDEX_NAME.fullmatch, names):
         try:
             index = _read_index(folder.child(name))
         except (AccessError, DamageError):
             continue  # opening it will say why
         parent = posixpath.dirname(name)
-        for shard in set(index.weight_map.values()):
-            listed.add(posixpath.normpath(posixpath.join(parent, shard)))
+        shards = set(index.weight_map.values())
+        listed[name] = {posixpath.normpath(posixpath.join(parent, shard)) for shard in shards}
     return listed
 
 
@@ -88,7 +114,7 @@ def _read_index(location: Location) -> _Index:
         raise malformed(location, "it has no weight_map from tensor names to files")
     metadata = document.get("metadata")
     if not isinstance(metadata, dict):
-        metadata = {}
+        metadata = None
     findings = encoding_findings(data, location)
     return _Index(weight_map, bounded(metadata, location), len(data), findings)
 
@@ -114,10 +140,9 @@ def _possible_indexes(shard: Location) -> list[str]:
     if shard.listable:
         return list(filter(INDEX_NAME.fullmatch, names_beside(shard)))
     # A guess costs a request, so it is made only for a file that is named as a shard.
-    numbered = NUMBERED.fullmatch(shard.name)
-    if numbered is None:
+    if not NUMBERED.fullmatch(shard.name):
         return []
-    return [f"{numbered['stem']}{numbered['extension']}.index.json"]
+    return [index_name_for(shard.name)]
 
 
 def _read_shards(location: Location, files: OpenFiles) -> Contents:
@@ -126,7 +151,8 @@ def _read_shards(location: Location, files: OpenFiles) -> Contents:
     with merged.surviving_damage():
         index = _read_index(location)
         merged.files.append(File(str(location), index.size))
-        merged.metadata |= index.metadata
+        merged.metadata |= index.metadata or {}
+        merged.index_has_metadata = index.metadata is not None
         merged.has_index = True
         listed = _tensors_by_shard(index)
         shards = merge_shards(location, listed, files, merged)
@@ -164,7 +190,7 @@ def _compare_with_index(listed: set[str], shard: Contents, merged: Contents) -> 
 
 
 def _compare_total_size(index: _Index, merged: Contents) -> None:
-    stated = index.metadata.get("total_size")
+    stated = (index.metadata or {}).get("total_size")
     if type(stated) is not int or merged.partial or merged.has("index-mismatch"):
         return
     # Writers differ in whether ties count twice, and whether headers count.

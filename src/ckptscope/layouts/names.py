@@ -78,6 +78,19 @@ def shard_series(name: str) -> tuple[str, str, str] | None:
     return numbered["stem"], numbered["count"], numbered["extension"]
 
 
+def without_shard_number(name: str) -> str:
+    """Return the name that a numbered shard's weights would have as one file; or else the name."""
+    numbered = NUMBERED.fullmatch(name)
+    if numbered is None:
+        return name
+    return numbered["stem"] + numbered["extension"]
+
+
+def index_name_for(name: str) -> str:
+    """Return the name of the index that would be saved with a shard, or in a whole file's place."""
+    return f"{without_shard_number(name)}.index.json"
+
+
 def is_named_as_index(name: str) -> bool:
     """Return whether a file that the user names is meant as an index of shards."""
     return name.endswith(".index.json") or INDEX_NAME.fullmatch(name) is not None

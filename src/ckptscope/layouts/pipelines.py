@@ -26,7 +26,7 @@ class Pipeline(NamedTuple):
         components: The components that need weights.
         absent: Those of them that have none.
         fault: Why the index can't be read, if it can't.
-        undescribed: The components of any kind that have no config to build them from.
+        files: The names of the files in the folder of each component of any kind.
         classes: The class of each component of any kind.
         settings: The index's other entries, such as the pipeline's own class.
     """
@@ -35,7 +35,7 @@ class Pipeline(NamedTuple):
     components: list[str]
     absent: list[str]
     fault: Finding | None
-    undescribed: list[str]
+    files: Mapping[str, Sequence[str]]
     classes: Mapping[str, str] = {}
     settings: Mapping[str, Any] = {}
 
@@ -105,27 +105,24 @@ def _read_pipeline(index: Location, files: Sequence[str]) -> Pipeline:
     try:
         entries = Companions(index).json(PIPELINE_INDEX)
     except DamageError as error:
-        return Pipeline(index, [], [], error.finding, [])
+        return Pipeline(index, [], [], error.finding, {})
 
     classes = _component_classes(entries)
-    with_config = set()
+    own_files: dict[str, list[str]] = {name: [] for name in classes}
     with_weights = set()
     for path in files:
-        component, _, _ = path.partition("/")
+        component, _, file_name = path.partition("/")
         if component not in classes:
             continue
         _record_as_input(index.parent.child(path))
-        if path.endswith((".json", ".model")):
-            with_config.add(component)
+        own_files[component].append(file_name)
         if _holds_weights(path):
             with_weights.add(component)
 
     components = [name for name, class_name in classes.items() if _needs_weights(class_name)]
     absent = [name for name in components if name not in with_weights]
-    needing_config = [name for name in classes if not classes[name].startswith("Onnx")]
-    undescribed = [name for name in needing_config if name not in with_config]
     settings = {key: value for key, value in entries.items() if not isinstance(value, list)}
-    return Pipeline(index, components, absent, None, undescribed, classes, settings)
+    return Pipeline(index, components, absent, None, own_files, classes, settings)
 
 
 def _component_classes(index: Mapping[str, Any]) -> dict[str, str]:

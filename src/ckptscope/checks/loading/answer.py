@@ -69,7 +69,7 @@ def answer_of(loader: Loader, report: Report) -> Answer:
         return Answer(loader, False, report.release)
 
     if any(item.is_damage for item in report.findings):
-        reason = "it is damaged"
+        reason = "one of its files is damaged"
     elif report.doubts:
         reason = report.doubts[0]
     elif report.proof is None:

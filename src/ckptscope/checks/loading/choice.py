@@ -15,8 +15,8 @@ from ckptscope.checks.loading.loaders import (
 )
 from ckptscope.core.errors import AccessError, DamageError
 from ckptscope.formats.declaration import ConventionName
-from ckptscope.layouts.files import names_beside
-from ckptscope.layouts.names import TRAINER_STATE
+from ckptscope.layouts.indexed_shards import stale_indexes
+from ckptscope.layouts.names import TRAINER_STATE, index_name_for, loader_name
 from ckptscope.loading.checkpoint import Checkpoint
 
 TORCH_FORMATS = ("safetensors", "pytorch")
@@ -61,15 +61,38 @@ def named_loader(checkpoint: Checkpoint) -> Choice:
 def entry_name(checkpoint: Checkpoint) -> str:
     """Return the name by which a loader would find a checkpoint: its index's, if it has one."""
     if checkpoint.contents.has_index:
-        return basename(checkpoint.contents.files[0].path.replace("\\", "/"))
+        return own_names(checkpoint)[0]
     return checkpoint.companions.file_name
+
+
+def own_names(checkpoint: Checkpoint) -> list[str]:
+    """Return the names of a checkpoint's own files."""
+    return [basename(file.path.replace("\\", "/")) for file in checkpoint.contents.files]
 
 
 def names_in_folder(checkpoint: Checkpoint) -> set[str]:
     """Return the names of the files in a checkpoint's folder, as far as they can be listed."""
-    file = checkpoint.companions.checkpoint
-    beside = names_beside(file) if file else []
-    return {entry_name(checkpoint), *beside}
+    return {entry_name(checkpoint), *checkpoint.companions.names}
+
+
+def lies_beside(checkpoint: Checkpoint, name: str) -> bool:
+    """Return whether a checkpoint's folder has a file. Where it can be listed, none is fetched."""
+    folder = checkpoint.companions.folder
+    if folder and folder.listable:
+        return name in names_in_folder(checkpoint)
+    return checkpoint.companions.has(name)
+
+
+def stale_index_beside(checkpoint: Checkpoint) -> str | None:
+    """Return the name of the index that an earlier save of these weights left behind, if any."""
+    folder, name = checkpoint.companions.folder, checkpoint.companions.file_name
+    if folder is None or checkpoint.contents.has_index or not loader_name(name):
+        return None
+    index = index_name_for(name)
+    names = names_in_folder(checkpoint)
+    if index in names and index in stale_indexes(folder, names):
+        return index
+    return None
 
 
 def readable_config(checkpoint: Checkpoint, name: str = CONFIG) -> Mapping[str, Any]:
@@ -86,9 +109,20 @@ def taken_in_its_place(checkpoint: Checkpoint, loader: Loader) -> str | None:
     names = names_in_folder(checkpoint)
     config = readable_config(checkpoint)
     taken = file_taken(loader, names, config, variant_of(name)) or file_taken(loader, names, config)
-    if taken == name:
+    if taken in (name, *own_names(checkpoint)) or taken == stale_index_beside(checkpoint):
         return None
     return taken
+
+
+def loader_of_config(config: Mapping[str, Any]) -> Loader | None:
+    """Return the loader that a config is written for; None for another library's."""
+    if "peft_type" in config:
+        return Loader.PEFT
+    if "_class_name" in config and "transformers_version" not in config:
+        return Loader.DIFFUSERS
+    if "model_type" in config or _was_saved_by_its_loader(config):
+        return Loader.TRANSFORMERS
+    return None
 
 
 def why_for_another_library(checkpoint: Checkpoint) -> str | None:
@@ -114,14 +148,9 @@ def _loader_of_configs(checkpoint: Checkpoint) -> Loader | None:
         return Loader.PEFT
 
     try:
-        config = checkpoint.companions.json(CONFIG)
+        return loader_of_config(checkpoint.companions.json(CONFIG))
     except DamageError:
         return _loader_that_seeks(name)
-    if "_class_name" in config and "transformers_version" not in config:
-        return Loader.DIFFUSERS
-    if "model_type" in config or _was_saved_by_its_loader(config):
-        return Loader.TRANSFORMERS
-    return None
 
 
 def _loader_that_seeks(name: str) -> Loader | None:

@@ -1,32 +1,104 @@
-"""Rules on what a loader needs of any config, whatever the architecture."""
+"""Rules on what a loader needs of any model's folder, whatever the architecture."""
 
 from collections.abc import Iterator
 
+from ckptscope.checks.loading.choice import lies_beside
 from ckptscope.checks.loading.files import bare_weights
-from ckptscope.checks.loading.loaders import CONFIG_FILES, Loader
+from ckptscope.checks.loading.loaders import CONFIG, CONFIG_FILES, Loader, names_sought
 from ckptscope.checks.subject import Subject
 from ckptscope.core.errors import DamageError
-from ckptscope.core.rules import Passed, Result, Undecided, rule
+from ckptscope.core.formatting import some_of
+from ckptscope.core.rules import Failed, Passed, Result, Undecided, rule
+from ckptscope.layouts.model_files import ADAPTER_CONFIG, ModelFiles
+from ckptscope.layouts.names import PIPELINE_INDEX
+
+# The key by which a loader picks the class to build.
+_CLASS_KEYS = {Loader.TRANSFORMERS: "model_type", Loader.PEFT: "peft_type"}
 
 
-@rule("config-parses", code="invalid-config", needs=bare_weights, loading=True)
-def config_parses(subject: Subject) -> Iterator[Result]:
-    """The loader's config must be a JSON object in plain UTF-8."""
-    if subject.loader in CONFIG_FILES:
-        try:
-            subject.checkpoint.companions.json(CONFIG_FILES[subject.loader])
-        except DamageError:
-            yield Undecided("its config can't be read")
-    yield Passed()
+@rule("own-code", code="missing-file", needs=bare_weights, loading=True)
+def own_code(subject: Subject) -> Iterator[Result]:
+    """The Python files that a config's `auto_map` names must lie beside it."""
+    companions = subject.checkpoint.companions
+    if subject.loader is not Loader.TRANSFORMERS or not companions.json(CONFIG).get("auto_map"):
+        yield Passed()
+        return
+    try:
+        absent = ModelFiles(companions).absent_code
+    except DamageError as error:
+        yield Undecided(error.message)
+        return
+    if absent:
+        yield Failed(
+            f"its auto_map names code that is absent ({some_of(absent)}), "
+            "so loading it with trust_remote_code=True raises",
+            remedy="copy it from the base model; or remove auto_map, if transformers has the class",
+        )
+    else:
+        yield Undecided("its config names code of its own, which is not run here")
 
 
-@rule("ready-to-load", needs=config_parses, loading=True)
+@rule("class-named", code="invalid-config", needs=own_code, loading=True)
+def class_named(subject: Subject) -> Iterator[Result]:
+    """A config must say which kind of model to build: its `model_type`, or its `peft_type`."""
+    loader = subject.loader
+    if loader not in _CLASS_KEYS:
+        yield Passed()
+        return
+    key, file_name = _CLASS_KEYS[loader], CONFIG_FILES[loader]
+    kind = subject.checkpoint.companions.json(file_name).get(key)
+    if isinstance(kind, str) and kind:
+        yield Passed()
+    elif _is_component(subject):  # whose class the pipeline's index names
+        yield Undecided(f"its {file_name} has no {key}")
+    else:
+        yield Failed(f"{file_name} has no {key}, by which {loader} picks the class to build")
+
+
+def _is_component(subject: Subject) -> bool:
+    folder = subject.checkpoint.companions.folder
+    return bool(folder and folder.listable and folder.parent.child(PIPELINE_INDEX).exists())
+
+
+@rule("ready-to-load", needs=class_named, loading=True)
 def ready_to_load(subject: Subject) -> Iterator[Result]:
-    """Tensors are held against a class only if all are listed, and the class is the loader's."""
+    """Tensors are held against a loader's class only if all of them are listed."""
     if subject.contents.partial:
         yield Undecided("some of its tensors could not be listed")
     elif subject.model.config_fault:
-        yield Undecided("its config can't be read")
-    elif subject.loader is Loader.TRANSFORMERS and subject.model.config.get("auto_map"):
-        yield Undecided("its config names code of its own, which is not run here")
+        yield Undecided(subject.model.config_fault.message)
     yield Passed()
+
+
+def _has_adapter_config(subject: Subject) -> bool:
+    return subject.loader is Loader.TRANSFORMERS and lies_beside(subject.checkpoint, ADAPTER_CONFIG)
+
+
+@rule(
+    "no-adapter-beside",
+    code="conflicting-weights",
+    other_codes=("missing-file",),
+    when=_has_adapter_config,
+    needs=bare_weights,
+    loading=True,
+)
+def no_adapter_beside(subject: Subject) -> Iterator[Result]:
+    """A whole model should have no adapter's files beside it, since transformers applies those."""
+    checkpoint = subject.checkpoint
+    if not any(lies_beside(checkpoint, name) for name in names_sought(Loader.PEFT, {})):
+        message = (
+            f"{ADAPTER_CONFIG} lies beside it without an adapter's weights, "
+            "so transformers raises wherever peft is installed"
+        )
+        yield Failed(message, code="missing-file", remedy=f"remove {ADAPTER_CONFIG}")
+        return
+
+    # Some models are published with an adapter that they switch on as they need it.
+    if not checkpoint.companions.json(CONFIG).get("has_lora_adapter"):
+        message = (
+            f"{ADAPTER_CONFIG} lies beside it, so transformers applies that adapter to these "
+            "weights: a second time, if it is merged into them"
+        )
+        remedy = "move the adapter's files to a folder of their own"
+        yield Failed(message, remedy=remedy, stops_loading=False)
+    yield Undecided("the adapter beside it is loaded too, and whether that fits is not checked")

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from ckptscope.checks.loading.choice import (
     TORCH_FORMATS,
     entry_name,
+    own_names,
     readable_config,
     taken_in_its_place,
     why_for_another_library,
@@ -14,20 +15,51 @@ from ckptscope.checks.loading.loaders import (
     CONFIG_FILES,
     WEIGHTS_SETTING,
     Loader,
+    file_taken,
     is_shard_for,
     names_sought,
     usual_name,
     variant_of,
 )
 from ckptscope.checks.subject import Subject
+from ckptscope.core.errors import DamageError
+from ckptscope.core.findings import Finding
 from ckptscope.core.formatting import clip
 from ckptscope.core.rules import Failed, Passed, Result, Undecided, rule
 from ckptscope.layouts.names import TRAINER_STATE
 
 _EXTENSIONS = {"safetensors": ".safetensors", "pytorch": ".bin"}
+_CONTAINERS_OF_TORCH_SAVE = (None, "zip", "legacy stream")
+_NEWEST_SAFE_PROTOCOL = 3  # that torch.load(weights_only=True) reads
 
 
-@rule("loader-format", code="loader-refuses", when=lambda subject: subject.loader, loading=True)
+def config_damage(subject: Subject) -> Finding | None:
+    """Return why the loader's own config can't be parsed, if it can't."""
+    if subject.loader not in CONFIG_FILES:
+        return None
+    try:
+        subject.checkpoint.companions.json(CONFIG_FILES[subject.loader])
+    except DamageError as error:
+        return error.finding
+    return None
+
+
+@rule("config-parses", code="invalid-config", when=lambda subject: subject.loader, loading=True)
+def config_parses(subject: Subject) -> Iterator[Result]:
+    """The loader's config must be a JSON object in plain UTF-8."""
+    if damage := config_damage(subject):
+        yield as_config_fault(damage, config_parses.id)
+    yield Passed()
+
+
+def as_config_fault(damage: Finding, rule_id: str) -> Finding:
+    """Return what a reader found wrong with a config as a fault that stops the loader."""
+    if damage.code == "malformed":
+        damage = damage._replace(code="invalid-config", rule=rule_id)
+    return damage._replace(stops_loading=damage.code != "limit-exceeded")
+
+
+@rule("loader-format", code="loader-refuses", needs=config_parses, loading=True)
 def loader_format(subject: Subject) -> Iterator[Result]:
     """A checkpoint must be of a format that its loader reads, and not packed in an archive."""
     loader, contents = subject.loader, subject.contents
@@ -46,7 +78,21 @@ def loader_format(subject: Subject) -> Iterator[Result]:
     elif contents.format not in TORCH_FORMATS:
         message = f"its format is {contents.format}, and {loader} reads safetensors and PyTorch"
         yield Failed(message, remedy="`ckptscope convert` writes safetensors")
+    elif pickling := _refused_pickling(subject):
+        message = f"it is {pickling}, which torch.load(weights_only=True) refuses"
+        yield Failed(message, remedy="`ckptscope convert` writes safetensors")
     yield Passed()
+
+
+def _refused_pickling(subject: Subject) -> str | None:
+    """Return what a PyTorch file is, if it is not as `torch.save` writes it by default."""
+    contents = subject.contents
+    container = contents.details.get("container")
+    if container not in _CONTAINERS_OF_TORCH_SAVE:
+        return f"saved as {container}"
+    if contents.pickle_protocol > _NEWEST_SAFE_PROTOCOL:
+        return f"pickled with protocol {contents.pickle_protocol}"
+    return None
 
 
 @rule(
@@ -89,7 +135,7 @@ def loader_config(subject: Subject) -> Iterator[Result]:
 @rule(
     "weights-name",
     code="missing-file",
-    other_codes=("loader-refuses",),
+    other_codes=("loader-refuses", "invalid-config"),
     needs=loader_config,
     loading=True,
 )
@@ -111,6 +157,11 @@ def weights_name(subject: Subject) -> Iterator[Result]:
     if name not in sought and not is_usual:
         stated = f"{CONFIG} names {clip(sought[0])} as the weights ({WEIGHTS_SETTING})"
         yield Failed(f"{stated}, and that file is absent", remedy="correct or remove that key")
+    elif not is_usual and ".safetensors" not in name:
+        message = (
+            f"{CONFIG} names {name} as the weights ({WEIGHTS_SETTING}), which must be safetensors"
+        )
+        yield Failed(message, code="invalid-config", remedy="remove that key")
     elif name not in sought and not is_shard_for(loader, name):  # `index-present` tells of those
         if "shards" in subject.contents.details and not subject.contents.has_index:
             remedy = "`ckptscope convert` the shards into a new folder"
@@ -121,11 +172,31 @@ def weights_name(subject: Subject) -> Iterator[Result]:
     yield Passed()
 
 
+@rule("index-usable", code="loader-refuses", needs=weights_name, loading=True)
+def index_usable(subject: Subject) -> Iterator[Result]:
+    """An index that the loader takes must have a `metadata` entry."""
+    if not subject.contents.has_index or subject.loader not in CONFIG_FILES:
+        yield Passed()
+        return
+    index, *shards = own_names(subject.checkpoint)
+    config = readable_config(subject.checkpoint)
+    taken = file_taken(subject.loader, [index, *shards], config, variant_of(index))
+    if taken in shards:
+        if len(shards) > 1:
+            yield Undecided(f"{subject.loader} takes {taken} alone, and not the other shards")
+    elif subject.loader is Loader.DIFFUSERS and ".bin.index" in index:
+        yield Undecided("diffusers takes .bin shards only with use_safetensors=False")
+    elif not subject.contents.index_has_metadata:
+        message = f"{index} has no `metadata` entry, so {subject.loader} raises a KeyError"
+        yield Failed(message, remedy='add "metadata": {} to it')
+    yield Passed()
+
+
 @rule(
     "bare-weights",
     code="missing-weights",
     remedy="`ckptscope convert` writes the weights by themselves",
-    needs=weights_name,
+    needs=index_usable,
     loading=True,
 )
 def bare_weights(subject: Subject) -> Iterator[Result]:

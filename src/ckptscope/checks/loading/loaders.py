@@ -1,11 +1,10 @@
 """The loaders that `check` can answer for, and which of a folder's files each one takes."""
 
-import re
 from collections.abc import Collection, Mapping
 from enum import StrEnum
 from typing import Any
 
-from ckptscope.layouts.names import DIFFUSERS_WEIGHTS, loader_name
+from ckptscope.layouts.names import DIFFUSERS_WEIGHTS, loader_name, without_shard_number
 
 CONFIG = "config.json"
 WEIGHTS_SETTING = "transformers_weights"
@@ -38,12 +37,11 @@ _WEIGHTS_NAMES = {
         DIFFUSERS_WEIGHTS + ".safetensors.index{}.json",
         DIFFUSERS_WEIGHTS + "{}.safetensors.index.json",  # as older releases named a variant's
         DIFFUSERS_WEIGHTS + "{}.safetensors",
-        DIFFUSERS_WEIGHTS + ".bin.index{}.json",
         DIFFUSERS_WEIGHTS + "{}.bin",
+        DIFFUSERS_WEIGHTS + ".bin.index{}.json",  # only with use_safetensors=False
     ),
     Loader.PEFT: ("adapter_model.safetensors", "adapter_model.bin"),
 }
-_SHARD_NUMBER = re.compile(r"-\d{5}-of-\d{5,6}")
 
 
 def usual_name(loader: Loader, extension: str) -> str:
@@ -76,5 +74,5 @@ def file_taken(
 
 def is_shard_for(loader: Loader, file_name: str) -> bool:
     """Return whether a file is named as the loader names its shards."""
-    whole = _SHARD_NUMBER.sub("", file_name)
+    whole = without_shard_number(file_name)
     return whole != file_name and whole in names_sought(loader, {}, variant_of(file_name))

@@ -6,18 +6,19 @@ from collections.abc import Collection
 
 from ckptscope.checks.loading.loaders import CONFIG_FILES, Loader, file_taken, variant_of
 from ckptscope.layouts.companions import UNREADABLE, Companions
+from ckptscope.layouts.indexed_shards import stale_indexes
 from ckptscope.layouts.names import PIPELINE_INDEX, extension_of
 from ckptscope.sources.location import Location
 
 
-def bystanders_in(folder: Location, loader: Loader) -> set[Location]:
-    """Return the files that lie beside or below a model for this loader, and are not its weights.
+def bystanders_in(folder: Location, loader: Loader) -> set[str]:
+    """Return the paths that lie beside or below a model for this loader, and are not its weights.
 
     An optimizer's state, an ONNX export and a pipeline's text encoder are such files.
     """
     paths, _ = folder.walk()
     names_by_parent = defaultdict(set)
-    for path in paths:
+    for path in set(paths) - stale_indexes(folder, paths):
         name = posixpath.basename(path)
         names_by_parent[path.removesuffix(name)].add(name)
 
@@ -29,7 +30,7 @@ def bystanders_in(folder: Location, loader: Loader) -> set[Location]:
             model_folders.append(parent)
             taken |= {parent + name for name in own}
     accompanying = (path for path in paths if path.startswith(tuple(model_folders)))
-    return {folder.child(path) for path in accompanying if path not in taken}
+    return {str(folder.child(path)) for path in accompanying if path not in taken}
 
 
 def _files_taken(folder: Location, parent: str, names: Collection[str], loader: Loader) -> set[str]:

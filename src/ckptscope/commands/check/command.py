@@ -9,7 +9,9 @@ from ckptscope.checks.loading.loaders import Loader
 from ckptscope.checks.registry import Examination, examine
 from ckptscope.checks.subject import Subject
 from ckptscope.commands.check.bystanders import bystanders_in
-from ckptscope.commands.check.folders import compare_rival_weights, component_findings
+from ckptscope.commands.check.components import component_findings
+from ckptscope.commands.check.folders import compare_rival_weights
+from ckptscope.commands.check.lost_weights import lost_weights
 from ckptscope.commands.check.pipelines import judge_pipeline
 from ckptscope.commands.check.results import Check, Checked, CheckedPipeline
 from ckptscope.core.arguments import checked_arguments
@@ -17,11 +19,12 @@ from ckptscope.core.errors import CkptscopeError, UsageError
 from ckptscope.core.findings import Finding, Verdict, verdict_of, worst_first
 from ckptscope.core.manifest import Manifest
 from ckptscope.core.rules import Report
+from ckptscope.layouts.names import TRAINER_STATE
 from ckptscope.layouts.pipelines import Pipeline, pipelines_in
 from ckptscope.loading.manifests import manifest_of_absent
 from ckptscope.loading.opening import open_each, open_undamaged
 from ckptscope.loading.options import Options, loading, session_of
-from ckptscope.loading.targets import Targets, folders_among
+from ckptscope.loading.targets import Targets, folders_among, no_checkpoint_in
 from ckptscope.sources.location import Location
 from ckptscope.sources.session import Target
 
@@ -57,7 +60,7 @@ def check(
     opening = loading(options, seek_companions=True)
     asked = Loader(loader) if loader else None
     folders = list(folders_among(targets, session))
-    bystanders: set[Location] = set()
+    bystanders: set[str] = set()
     if asked:
         bystanders = bystanders.union(*(bystanders_in(folder, asked) for folder in folders))
 
@@ -68,7 +71,8 @@ def check(
             base_checkpoint = open_undamaged(base, {"session": session, "seek_companions": True})
             open_files.enter_context(base_checkpoint)
         for checkpoint in open_each(targets, opening, evidence.failures):
-            question = None if checkpoint.location in bystanders else asked
+            paths = {checkpoint.manifest.path, *(file.path for file in checkpoint.manifest.files)}
+            question = None if paths <= bystanders else asked
             evidence.examine(Subject(checkpoint, session, quick, base_checkpoint, question))
     if base is not None and not (evidence.may_have_adapter or evidence.failures):
         message = "--base is for an adapter, and the targets hold none"
@@ -76,11 +80,15 @@ def check(
 
     for path, report in compare_rival_weights(evidence.sound_files, quick, session):
         evidence.add_report(path, report)
+    for folder in folders:
+        evidence.examine_folder(folder)
     pipelines = [
         evidence.examine_pipeline(pipeline, asked)
         for folder in folders
         for pipeline in pipelines_in(folder)
     ]
+    if options.get("state_key"):  # it may have named one component, and left the others unopened
+        pipelines = []
     return Check(list(map(evidence.verdict, evidence.manifests)), evidence.failures, pipelines)
 
 
@@ -122,6 +130,15 @@ class _Evidence:
         """Add a fault of something that a loader needs, and that is no checkpoint."""
         self.manifests[path] = manifest_of_absent(path, cause)
         self.examinations[path] = Examination([], [cause], Answer(loader, False))
+
+    def examine_folder(self, folder: Location) -> None:
+        """Add each model in a folder that has lost all of its weights."""
+        models = [str(file) for file in self.paths if not TRAINER_STATE.fullmatch(file.name)]
+        for path, cause, loader in lost_weights(folder, models):
+            self.add_absent(path, cause, loader)
+            if path == str(folder):  # which says more than that it holds no checkpoint
+                empty = no_checkpoint_in(folder)
+                self.failures = [item for item in self.failures if item.args != empty.args]
 
     def examine_pipeline(self, pipeline: Pipeline, asked: Loader | None) -> CheckedPipeline:
         """Add the parts that a pipeline lacks, and return the verdict on the whole."""

@@ -5,52 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ckptscope.core.errors import AccessError, CkptscopeError
-from ckptscope.core.findings import Finding
 from ckptscope.core.formatting import plural
 from ckptscope.core.rules import Failed, Passed, Report, Result, Skipped, rule, run_rules
 from ckptscope.layouts.names import loader_name
-from ckptscope.layouts.pipelines import Pipeline
 from ckptscope.sources.location import Location
 from ckptscope.sources.session import Session
 
 _MOST_UNPAIRED = 0.05  # of the tensors: an older save may hold an unused one or two
-
-
-@dataclass(frozen=True)
-class Component:
-    """One that a diffusers pipeline's index names."""
-
-    pipeline: Pipeline
-    name: str
-
-
-def component_findings(pipeline: Pipeline) -> Iterator[tuple[str, Finding]]:
-    """Yield the path and the finding for each part of a pipeline that lacks its files."""
-    if pipeline.fault:
-        yield str(pipeline.file), pipeline.fault
-    rules = (component_weights, component_config)
-    for name in dict.fromkeys([*pipeline.undescribed, *pipeline.components]):
-        path = str(pipeline.file.parent.child(name))
-        for item in run_rules(rules, Component(pipeline, name), path).findings:
-            yield path, item
-
-
-@rule("component-weights", code="missing-file")
-def component_weights(component: Component) -> Iterator[Result]:
-    """Each model that a pipeline's index names must have weights."""
-    pipeline = component.pipeline
-    if component.name in pipeline.absent:
-        yield Failed(f"{pipeline.file.name} names this component, and it has no weights")
-    yield Passed()
-
-
-@rule("component-config", code="missing-file", needs=component_weights)
-def component_config(component: Component) -> Iterator[Result]:
-    """Each component that a pipeline's index names must have a file to build it from."""
-    pipeline = component.pipeline
-    if component.name in pipeline.undescribed:
-        yield Failed(f"{pipeline.file.name} names this component, and it has no config")
-    yield Passed()
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ckptscope.checks.registry import examine
 from ckptscope.checks.subject import Subject
 from ckptscope.commands.check.command import check
-from ckptscope.commands.check.folders import component_findings
+from ckptscope.commands.check.components import component_findings
 from ckptscope.commands.history.saves import OpenSave
 from ckptscope.core.errors import DamageError
 from ckptscope.core.findings import Finding

@@ -81,9 +81,11 @@ class Imports:
     def __init__(self) -> None:
         self._is_dangerous: dict[str, bool] = {}
         self._model_classes: dict[str, None] = {}  # a set that keeps its order
+        self._protocol = 0
 
     def add(self, pickle: Pickle) -> None:
         """Note a pickle's imports, and the dangerous attributes that it would look up."""
+        self._protocol = max(self._protocol, pickle.protocol)
         for name, named in pickle.globals.items():
             # Another pickle may split the same name differently, and must not clear it.
             if not self._is_dangerous.get(name):
@@ -98,6 +100,7 @@ class Imports:
 
     def report(self, contents: Contents) -> None:
         """List the imports among the file's details, and report the dangerous and the foreign."""
+        contents.pickle_protocol = self._protocol
         contents.details["imports"] = [clip(name) for name in self._is_dangerous]
         dangerous = []
         foreign = []

@@ -47,6 +47,7 @@ class Pickle:
         source: What it lies in.
         root: Its value or, after damage, as much of that as had been built.
         damage: Why it could not be read to its end, if so.
+        protocol: The one that it states; 0 if it states none.
         globals: Every class and function that it names.
         calls: Every call that it would make, whether or not the result is kept.
         persistent: Every reference to data outside it.
@@ -56,6 +57,7 @@ class Pickle:
         self, source: Source, start: int = 0, repeats: bool = False, is_inner: bool = False
     ) -> None:
         self.source = source
+        self.protocol = 0
         self.globals: dict[str, Global] = {}
         self.calls: list[Record] = []
         self.persistent: list[Persistent] = []
@@ -369,7 +371,8 @@ class Pickle:
         self._push(self._global("copyreg", f"<extension code {self._number(layout)}>"))
 
     def _protocol(self) -> None:
-        if self._number(_U8) > _NEWEST_PROTOCOL:
+        self.protocol = self._number(_U8)
+        if self.protocol > _NEWEST_PROTOCOL:
             raise ValueError
 
 

@@ -1,0 +1,213 @@
+"""Rules on the modules that sentence-transformers puts after an encoder, such as its pooling."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from ckptscope.checks.loading.choice import lies_beside, readable_config
+from ckptscope.checks.loading.files import bare_weights
+from ckptscope.checks.loading.loaders import CONFIG, Loader
+from ckptscope.checks.subject import Subject
+from ckptscope.core.errors import DamageError, NotFoundError, malformed
+from ckptscope.core.formatting import clip, plural, shape_text
+from ckptscope.core.rules import Failed, Passed, Result, Undecided, rule
+from ckptscope.core.shapes import Shape
+from ckptscope.formats.jsontext import json_value
+from ckptscope.layouts.companions import Companions, refuse_misencoded_json
+from ckptscope.layouts.files import read_headers
+from ckptscope.sources.location import Location
+
+MODULES_FILE = "modules.json"
+_ENCODER_CONFIG = "sentence_bert_config.json"
+_MODEL_CONFIG = "config_sentence_transformers.json"
+_OWN_PACKAGE = "sentence_transformers."
+_WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")
+_NEEDING_NO_FILES = ("Transformer", "Normalize")
+
+Config = Mapping[str, Any]
+
+
+class _Module(NamedTuple):
+    """One entry of `modules.json`. Its kind is its class's name; another package's has its path."""
+
+    kind: str
+    folder: str
+
+
+def is_sentence_transformer(subject: Subject) -> bool:
+    """Return whether sentence-transformers loads it as an encoder: the base model, with no head."""
+    checkpoint = subject.checkpoint
+    if not any(lies_beside(checkpoint, name) for name in (MODULES_FILE, _ENCODER_CONFIG)):
+        return False
+    # A cross-encoder or a sparse encoder has these files too, and uses a head.
+    kind = readable_config(checkpoint, _MODEL_CONFIG).get("model_type")
+    task = readable_config(checkpoint, _ENCODER_CONFIG).get("transformer_task")
+    return kind in (None, "SentenceTransformer") and task in (None, "feature-extraction")
+
+
+def _has_modules(subject: Subject) -> bool:
+    return subject.loader is Loader.TRANSFORMERS and lies_beside(subject.checkpoint, MODULES_FILE)
+
+
+def _has_model_config(subject: Subject) -> bool:
+    if subject.loader is not Loader.TRANSFORMERS or _is_module_folder(subject):
+        return False
+    return any(lies_beside(subject.checkpoint, name) for name in (_ENCODER_CONFIG, _MODEL_CONFIG))
+
+
+def _is_module_folder(subject: Subject) -> bool:
+    """Return whether the encoder lies below the model's own folder, as in `0_Transformer`."""
+    folder = subject.checkpoint.companions.folder
+    return folder is not None and "_Transformer" in folder.name
+
+
+@rule(
+    "module-list",
+    code="missing-file",
+    remedy="copy it from the model, with the folders that it lists",
+    when=_has_model_config,
+    needs=bare_weights,
+    loading=True,
+)
+def module_list(subject: Subject) -> Iterator[Result]:
+    """A model that sentence-transformers saved must have its `modules.json`."""
+    kind = readable_config(subject.checkpoint, _MODEL_CONFIG).get("model_type")
+    if kind in (None, "SentenceTransformer") and not _has_modules(subject):
+        yield Failed(
+            f"sentence-transformers saved it, and its {MODULES_FILE} is lost, "
+            "so that library would pool by mean and leave out any other module"
+        )
+    yield Passed()
+
+
+@rule(
+    "listed-modules",
+    code="missing-file",
+    other_codes=("config-mismatch", "invalid-config"),
+    when=_has_modules,
+    needs=bare_weights,
+    loading=True,
+)
+def listed_modules(subject: Subject) -> Iterator[Result]:
+    """Each module in `modules.json` must have its files, and fit the one before it."""
+    try:
+        modules = _read_modules(subject.checkpoint.companions)
+        yield from _examine_modules(subject, modules)
+    except DamageError as error:
+        yield error.finding._replace(stops_loading=True)
+        return
+    yield Passed(f"the {plural(len(modules), 'module')} of sentence-transformers")
+
+
+def _read_modules(companions: Companions) -> list[_Module]:
+    """Return the modules in their order. Raise DamageError if the list can't be read."""
+    path = companions.path(MODULES_FILE)
+    data = companions.data(MODULES_FILE) or b""
+    entries = json_value(data, path)
+    refuse_misencoded_json(data, path)
+    if not (isinstance(entries, list) and all(map(_is_module_entry, entries))):
+        raise malformed(path, "it is no list of modules, each with a name, a type and a path")
+
+    modules = []
+    for entry in entries:
+        kind = entry["type"]
+        if kind.startswith(_OWN_PACKAGE):
+            kind = kind.rpartition(".")[2]
+        modules.append(_Module(kind, entry["path"]))
+    return modules
+
+
+def _is_module_entry(entry: object) -> bool:
+    keys = ("name", "type", "path")
+    return isinstance(entry, dict) and all(isinstance(entry.get(key), str) for key in keys)
+
+
+def _examine_modules(subject: Subject, modules: list[_Module]) -> Iterator[Result]:
+    file = subject.checkpoint.companions.checkpoint
+    assert file  # since modules.json lies beside it
+    width = None  # of a sentence's embedding so far, where that is known
+    for module in modules:
+        if module.kind in _NEEDING_NO_FILES:
+            continue
+        if module.kind not in ("Pooling", "Dense"):
+            yield Undecided(f"its module {clip(module.kind)} is not one that is checked")
+            return
+
+        config_file = file.beside(f"./{module.folder}/{CONFIG}")
+        companions = Companions(config_file)
+        if not companions.has(CONFIG):
+            yield Failed(f"{MODULES_FILE} lists {clip(module.folder)}, which has no {CONFIG}")
+            width = None
+            continue
+        config = companions.json(CONFIG)
+        if module.kind == "Pooling":
+            if config.keys().isdisjoint(("embedding_dimension", "word_embedding_dimension")):
+                message = f"{clip(module.folder)}/{CONFIG} gives no embedding_dimension"
+                yield Failed(message, code="invalid-config")
+            width = _pooled_width(subject, config)
+        else:
+            yield from _examine_dense(config_file.parent, config, width)
+            width = config.get("out_features")
+
+
+def _pooled_width(subject: Subject, pooling: Config) -> int | None:
+    """Return the width of the encoder's output after pooling, which joins what each mode gives."""
+    hidden_size = None
+    if not subject.model.config_fault:
+        hidden_size = subject.model.settings.text.number("hidden_size")
+    if not hidden_size:
+        return None
+    stated = pooling.get("pooling_mode")
+    if isinstance(stated, list):
+        return hidden_size * len(stated)
+    if stated:
+        return hidden_size
+    modes = [key for key, is_on in pooling.items() if key.startswith("pooling_mode_") and is_on]
+    return hidden_size * max(len(modes), 1)
+
+
+def _examine_dense(folder: Location, config: Config, width: object) -> Iterator[Failed]:
+    """Hold a Dense module's weights against its config, and that against what it is given."""
+    name = clip(folder.name)
+    inputs, outputs = config.get("in_features"), config.get("out_features")
+    if not (isinstance(inputs, int) and isinstance(outputs, int)):
+        message = f"{name}/{CONFIG} gives no in_features or no out_features"
+        yield Failed(message, code="invalid-config")
+        return
+    takes_sentences = config.get("module_input_name") in (None, "sentence_embedding")
+    if takes_sentences and isinstance(width, int) and width != inputs:
+        message = f"{name} takes embeddings of width {inputs:,}, and is given {width:,}"
+        yield Failed(message, code="config-mismatch")
+
+    shapes = _shapes_in(folder)
+    if shapes is None:
+        yield Failed(f"{MODULES_FILE} lists {name}, which has no weights")
+        return
+    needed: dict[str, Shape | None] = {"linear.weight": (outputs, inputs), "linear.bias": None}
+    if config.get("bias", True):
+        needed["linear.bias"] = (outputs,)
+    for tensor, shape in needed.items():
+        if shapes.get(tensor) != shape:
+            held, implied = _in_words(tensor, shapes.get(tensor)), _in_words(tensor, shape)
+            message = f"{name} has {held}, and its config implies {implied}"
+            yield Failed(message, code="config-mismatch")
+            return
+
+
+def _shapes_in(folder: Location) -> dict[str, Shape] | None:
+    """Return the shapes of a module's tensors; None without weights. Raise if those are damaged."""
+    for name in _WEIGHTS_FILES:
+        try:
+            contents = read_headers(folder.child(name))
+        except NotFoundError:
+            continue
+        for item in contents.findings:
+            if item.is_damage:
+                raise DamageError(item)
+        return {tensor.name: tensor.shape for tensor in contents.tensors}
+    return None
+
+
+def _in_words(tensor: str, shape: Shape | None) -> str:
+    if shape is None:
+        return f"no {tensor}"
+    return f"a {tensor} of {shape_text(shape)}"
