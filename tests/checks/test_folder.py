@@ -11,6 +11,8 @@ from invariants import faults, message
 from models import edit_json, edit_tensors, llama, saved
 
 import ckptscope
+from ckptscope.commands.check import pipelines
+from ckptscope.core.rules import Failed, Loads, rule
 
 
 def test_shards_with_no_index(tmp_path):
@@ -180,3 +182,19 @@ def test_a_tokenizer_without_its_vocabulary(pipeline):
     assert faults(pipeline) == {("component-config", "missing-file")}
     edit_json(pipeline / "model_index.json", tokenizer=["transformers", "ByT5Tokenizer"])
     assert not faults(pipeline)
+
+
+@pytest.mark.parametrize(
+    ("results", "verdict", "loads"),
+    [
+        ([Loads("diffusers 9.9", "LDMPipeline")], "pass", True),
+        ([Failed("its VAE is too wide"), Failed("its UNet is too narrow")], "fail", False),
+    ],
+)
+def test_a_rule_on_the_whole_decides_for_a_pipeline(pipeline, monkeypatch, results, verdict, loads):
+    own = rule("own", code="config-mismatch", loading=True)(lambda whole: results)
+    monkeypatch.setattr(pipelines, "rules_in", lambda namespace: [own])
+    result = ckptscope.check(pipeline)
+    assert (result.pipelines[0].verdict, result.pipelines[0].loads) == (verdict, loads)
+    listed = [item.brief for checked in result.checkpoints for item in checked.faults]
+    assert listed == [item.message for item in results if isinstance(item, Failed)]

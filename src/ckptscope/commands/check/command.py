@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Literal, Unpack
 
-from ckptscope.checks.loading.answer import Answer
+from ckptscope.checks.loading.answer import answer_of, as_errors
 from ckptscope.checks.loading.loaders import Loader
 from ckptscope.checks.registry import Examination, examine
 from ckptscope.checks.subject import Subject
@@ -12,7 +12,7 @@ from ckptscope.commands.check.bystanders import bystanders_in
 from ckptscope.commands.check.components import component_findings
 from ckptscope.commands.check.folders import compare_rival_weights
 from ckptscope.commands.check.lost_weights import lost_weights
-from ckptscope.commands.check.pipelines import judge_pipeline
+from ckptscope.commands.check.pipelines import examine_whole, judge_pipeline
 from ckptscope.commands.check.results import Check, Checked, CheckedPipeline
 from ckptscope.core.arguments import checked_arguments
 from ckptscope.core.errors import CkptscopeError, UsageError
@@ -127,9 +127,12 @@ class _Evidence:
         self.examinations[path].findings.extend(report.findings)
 
     def add_absent(self, path: str, cause: Finding, loader: Loader) -> None:
-        """Add a fault of something that a loader needs, and that is no checkpoint."""
+        """Add a finding on something that a loader needs, and that is no checkpoint."""
+        earlier = self.examinations[path].findings if path in self.examinations else []
+        findings = as_errors([*earlier, cause])
+        answer = answer_of(loader, Report([], findings))
         self.manifests[path] = manifest_of_absent(path, cause)
-        self.examinations[path] = Examination([], [cause], Answer(loader, False))
+        self.examinations[path] = Examination([], findings, answer)
 
     def examine_folder(self, folder: Location) -> None:
         """Add each model in a folder that has lost all of its weights."""
@@ -142,12 +145,14 @@ class _Evidence:
 
     def examine_pipeline(self, pipeline: Pipeline, asked: Loader | None) -> CheckedPipeline:
         """Add the parts that a pipeline lacks, and return the verdict on the whole."""
-        lost = []
-        for path, cause in component_findings(pipeline):
-            self.add_absent(path, cause, Loader.DIFFUSERS)
-            lost.append(self.verdict(path))
         found = {file: self.verdict(path) for file, path in self.paths.items()}
-        return judge_pipeline(pipeline, found, lost, is_asked=asked is Loader.DIFFUSERS)
+        whole, report = examine_whole(pipeline, found)
+        findings = list(component_findings(pipeline))
+        findings += [(str(pipeline.file), item) for item in report.findings]
+        for path, cause in findings:
+            self.add_absent(path, cause, Loader.DIFFUSERS)
+        faulty = [self.verdict(path) for path in dict(findings)]
+        return judge_pipeline(whole, report, faulty, is_asked=asked is Loader.DIFFUSERS)
 
     def verdict(self, path: str) -> Checked:
         """Return what the evidence on one checkpoint comes to."""

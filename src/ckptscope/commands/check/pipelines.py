@@ -8,7 +8,7 @@ from ckptscope.checks.loading.loaders import Loader, variant_of
 from ckptscope.commands.check.results import Checked, CheckedPipeline
 from ckptscope.core.findings import Verdict
 from ckptscope.core.formatting import some_of
-from ckptscope.core.rules import Passed, Result, Undecided, rule, rules_in, run_rules
+from ckptscope.core.rules import Passed, Report, Result, Undecided, rule, rules_in, run_rules
 from ckptscope.layouts.pipelines import Pipeline
 from ckptscope.sources.location import Location
 
@@ -21,29 +21,32 @@ class Whole:
     components: Mapping[str, Checked]
 
 
+def examine_whole(pipeline: Pipeline, found: Mapping[Location, Checked]) -> tuple[Whole, Report]:
+    """Run the rules on a whole pipeline, given the verdict on each checkpoint by its file."""
+    whole = Whole(pipeline, dict(_components(pipeline, found)))
+    return whole, run_rules(rules_in(globals()), whole, str(pipeline.file))
+
+
 def judge_pipeline(
-    pipeline: Pipeline, found: Mapping[Location, Checked], lost: Sequence[Checked], is_asked: bool
+    whole: Whole, report: Report, faulty: Sequence[Checked], is_asked: bool
 ) -> CheckedPipeline:
     """Return the verdict on a whole pipeline.
 
     Args:
-        pipeline: What its index lists.
-        found: The verdict on each checkpoint that was examined, by its file.
-        lost: The verdict on each of its parts that lacks a file.
+        whole: The pipeline.
+        report: What the rules on the whole came to.
+        faulty: The verdict on each of its parts that has findings, and is no checkpoint.
         is_asked: Whether `--for` asked if it loads.
     """
-    whole = Whole(pipeline, dict(_components(pipeline, found)))
-    path = str(pipeline.file.parent)
-    parts = [*lost, *whole.components.values()]
+    path = str(whole.pipeline.file.parent)
+    parts = [*faulty, *whole.components.values()]
     if any(part.loads is False for part in parts):
         answer = Answer(Loader.DIFFUSERS, False)
     else:
-        answer = answer_of(Loader.DIFFUSERS, run_rules(rules_in(globals()), whole, path))
+        answer = answer_of(Loader.DIFFUSERS, report)
 
     verdicts = {Verdict.PASS, *(part.verdict for part in parts)}
-    if answer.loads is False:
-        verdicts.add(Verdict.FAIL)
-    elif answer.loads is None and is_asked:
+    if answer.loads is None and is_asked:
         verdicts.add(Verdict.UNVERIFIED)
     worst = max(verdicts, key=list(Verdict).index)
     return CheckedPipeline(path, worst, answer, [part.manifest.path for part in parts])
