@@ -36,6 +36,16 @@ def test_llama_cpps_caches(tmp_path, name):
     assert memory(path, context=8192)["cache_bytes"] == pytest.approx(measured, rel=0.02)
 
 
+def test_an_older_conversion_of_latent_attention_caches_whole_keys_and_values(tmp_path):
+    metadata = CACHES["deepseek_v3"]["metadata"] | {"deepseek2.attention.head_count_kv": 4}
+    del metadata["general.architecture"]
+    del metadata["deepseek2.attention.key_length_mla"]
+    del metadata["deepseek2.attention.value_length_mla"]
+    path = gguf_file(tmp_path / "model.gguf", {"w": torch.ones(2)}, "deepseek2", metadata)
+    allocated_by_llama_cpp = 18 << 20
+    assert memory(path, context=8192)["cache_bytes"] == allocated_by_llama_cpp
+
+
 def test_the_longest_context_that_fits(tmp_path):
     longest = memory(saved(llama(), tmp_path), memory="1MiB")["max_context"]
     assert [memory(tmp_path, context=n, memory="1MiB")["fits"] for n in (longest, longest + 1)] == [

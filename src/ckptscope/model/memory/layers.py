@@ -157,7 +157,8 @@ def _layer(settings: Settings, layer_type: str, number: int) -> LayerCache:
 
 def _per_token(settings: Settings, number: int) -> int:
     """Return the elements that a layer of attention keeps for each token."""
-    if rank := settings.number("kv_lora_rank"):  # latent attention
+    rank = settings.number("kv_lora_rank")
+    if rank and _caches_latents(settings):
         return rank + _needed(settings, "qk_rope_head_dim", "rope.dimension_count")
     heads = _own_kv_heads(settings, number)
     if heads is None:
@@ -169,6 +170,15 @@ def _per_token(settings: Settings, number: int) -> int:
         raise UnknownCacheError("its number of heads makes no sense")
     value_size = settings.number("v_head_dim") or key_size
     return heads * (key_size + value_size)
+
+
+def _caches_latents(settings: Settings) -> bool:
+    """Return whether latent attention is cached as such, and not as whole keys and values."""
+    if ARCHITECTURE not in settings.values:
+        return True
+    # Older conversions have `attn_kv_b` in one piece, and don't state these.
+    lengths = ("attention.key_length_mla", "attention.value_length_mla")
+    return all(settings.number(name) for name in lengths)
 
 
 def _mamba(settings: Settings) -> LayerCache:
