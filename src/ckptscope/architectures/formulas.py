@@ -16,7 +16,10 @@ from ckptscope.core.formatting import clip
 
 Variables = Mapping[str, int]  # the counter of each loop that a formula lies in
 
+AFTER_TURN = "_after"  # ends the name of a definition that gives a variable after a loop's turn
+
 _MOST_STEPS = 2_000_000
+_STRIDE = 8  # turns of a loop that are worked out by recursion
 _PYTHON_ERRORS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
@@ -150,7 +153,11 @@ class Scope:
         if name not in self._definitions:
             return self._functions[name](*arguments)
         parameters, formula = self._definitions[name]
-        return self._remembered(formula, dict(zip(parameters, arguments, strict=True)))
+        variables = dict(zip(parameters, arguments, strict=True))
+        if name.endswith(AFTER_TURN):  # it rests on the turn before, so the early ones go first
+            for turn in bounded_range(_STRIDE, arguments[-1], _STRIDE):
+                self._remembered(formula, variables | {parameters[-1]: turn})
+        return self._remembered(formula, variables)
 
     def _short_circuit(self, stops_at: bool, operands: list[ast.expr], variables: Variables) -> Any:
         """Return the first operand whose truth is `stops_at`, or else the last."""
@@ -179,8 +186,10 @@ def settings_text(settings: Mapping[str, Any], most: int = 4) -> str:
 
 
 def _attribute(owner: object, name: str) -> Any:
-    if not isinstance(owner, Record):
+    if owner is None:
         raise RefusedError(f"the loader asks for the {name} of a part of the config that is unset")
+    if not isinstance(owner, Record):
+        raise NotKnownError(f"the tables don't cover the {name} of one of its settings")
     return owner.attribute(name)
 
 

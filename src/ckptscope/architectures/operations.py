@@ -3,8 +3,7 @@
 import ast
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import zip_longest
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 from ckptscope.architectures.errors import NotKnownError
@@ -53,8 +52,8 @@ def bounded_range(*limits: int) -> range:
     return numbers
 
 
-def _unknown(reason: str) -> NoReturn:
-    raise NotKnownError(reason)
+def _unknown() -> NoReturn:
+    raise NotKnownError("the tables don't cover how its class works out one of its settings")
 
 
 def _with_item(items: Any, key: Any, value: Any) -> Any:
@@ -75,12 +74,6 @@ def _joined(lists: Iterable[Iterable[Any]]) -> list[Any]:
     return joined
 
 
-def _broadcast(a: Sequence[int], b: Sequence[int]) -> list[int]:
-    """Return the shape of an elementwise operation's result."""
-    pairs = zip_longest(reversed(a), reversed(b), fillvalue=1)
-    return [second if first == 1 else first for first, second in pairs][::-1]
-
-
 def _shape_of(nested: Any) -> list[int]:
     """Return the shape of the tensor that nested lists make."""
     if not isinstance(nested, list | tuple | range):
@@ -90,10 +83,32 @@ def _shape_of(nested: Any) -> list[int]:
     return [len(nested), *_shape_of(nested[0])]
 
 
-def _reshaped(shape: Sequence[int], sizes: Sequence[int]) -> list[int]:
-    """Return the sizes, with the one that is -1 worked out."""
-    rest = math.prod(size for size in sizes if size != -1)
-    return [math.prod(shape) // rest if size == -1 else size for size in sizes]
+def _repeated(size: Any, times: int) -> tuple[Any, ...]:
+    """Return a kernel's size along each axis, given those or one for all."""
+    return tuple(size) if isinstance(size, Iterable) else (size,) * times
+
+
+def _norm_shape(shape: Sequence[Any], axis: int | None) -> list[int]:
+    """Return the shape of a weight's norm, which is taken over every axis but one."""
+    if axis is None or axis == -1:
+        return []
+    sizes = list(flattened(shape))
+    return [size if own == axis % len(sizes) else 1 for own, size in enumerate(sizes)]
+
+
+def flattened(sizes: Any) -> Iterator[Any]:
+    """Yield each size in a shape, in which one item may stand for several."""
+    if isinstance(sizes, list | tuple):
+        for size in sizes:
+            yield from flattened(size)
+    else:
+        yield sizes
+
+
+def _probability(value: float) -> float:
+    if not 0 <= value <= 1:
+        raise ValueError("a probability must lie between 0 and 1")
+    return value
 
 
 def _kind(value: object) -> str:
@@ -137,10 +152,11 @@ PYTHON_FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 FUNCTIONS: dict[str, Callable[..., Any]] = PYTHON_FUNCTIONS | {
     "range": bounded_range,
-    "broadcast": _broadcast,
     "joined": _joined,
     "kind": _kind,
-    "reshaped": _reshaped,
+    "norm_shape": _norm_shape,
+    "probability": _probability,
+    "repeated": _repeated,
     "shape_of": _shape_of,
     "unknown": _unknown,
     "with_item": _with_item,
@@ -148,6 +164,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = PYTHON_FUNCTIONS | {
 }
 # None of them changes its object, or runs anything that a value could name.
 METHODS = frozenset({
-    "count", "endswith", "get", "index", "is_integer", "isdigit", "issubset", "items", "keys",
-    "lower", "removeprefix", "removesuffix", "split", "startswith", "strip", "upper", "values",
+    "count", "difference", "endswith", "get", "index", "intersection", "is_integer", "isdigit",
+    "isdisjoint", "issubset", "items", "keys", "lower", "removeprefix", "removesuffix", "split",
+    "startswith", "strip", "union", "upper", "values",
 })  # fmt: skip
