@@ -1,0 +1,194 @@
+"""One model class with one config: its tensors, and what its loader makes of a file's."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import NamedTuple
+
+from ckptscope.architectures import conversions, tables
+from ckptscope.architectures.configs import Config
+from ckptscope.architectures.conversions import Conversion, ConversionError, Conversions
+from ckptscope.architectures.errors import NotKnownError
+from ckptscope.architectures.overrides import OLD_ATTENTION
+from ckptscope.architectures.skeleton import Expected, Skeleton
+from ckptscope.architectures.ties import patterns_of, ties_of
+from ckptscope.core.formatting import natural_order
+from ckptscope.core.shapes import Shape
+
+Shapes = Mapping[str, Shape | None]  # None for a shape that isn't known
+
+
+class Arrival(NamedTuple):
+    """What the loader puts in one of the model's tensors.
+
+    Attributes:
+        shape: None if it isn't known, or the stored tensors can't be fused.
+        stored: The names of the stored tensors that it is made of.
+        is_converted: Whether those are fused, split or transposed.
+        has_failed: Whether they can't be.
+    """
+
+    shape: Shape | None
+    stored: tuple[str, ...]
+    is_converted: bool = False
+    has_failed: bool = False
+
+
+class Architecture:
+    """The model that a class builds of a config.
+
+    Attributes:
+        config: With the class's defaults.
+        class_name: Such as `LlamaForCausalLM`.
+        tensors: Under the names of the modules, which a file's need not be.
+        ties: The tensor that each tied one is the same as.
+
+    Raises:
+        NotKnownError: The tables don't cover this config.
+        RefusedError: The class would refuse it.
+    """
+
+    def __init__(self, config: Config, class_name: str) -> None:
+        self.config = config
+        self.class_name = class_name
+        self._skeleton = Skeleton(config, class_name)
+        self.tensors = self._skeleton.tensors
+        self.ties = ties_of(self._skeleton)
+
+    @property
+    def release(self) -> str:
+        """The library and its version, such as `transformers 5.27`."""
+        return tables.release(self.config.library)
+
+    @cached_property
+    def base_prefix(self) -> str:
+        """The module that holds the model without its head. A file's names may have it or not."""
+        if not self._skeleton.submodels:
+            return ""
+        classes = self._skeleton.submodels[0].config.entry.get("classes", {})
+        model = classes.get(self.class_name) or self.config.entry["classes"][self.class_name]
+        return str(model.get("prefix") or "")
+
+    def may_lack(self, name: str) -> bool:
+        """Return whether the loader makes a tensor itself, if a file lacks it."""
+        return any(re.search(pattern, name) for pattern in self._patterns["may_lack"])
+
+    def ignores(self, name: str) -> bool:
+        """Return whether the loader expects to find a tensor that it has no use for."""
+        return any(re.search(pattern, name) for pattern in self._patterns["ignores"])
+
+    @cached_property
+    def _patterns(self) -> dict[str, list[str]]:
+        return {fact: patterns_of(self._skeleton, fact) for fact in ("may_lack", "ignores")}
+
+    def arrivals(self, stored: Shapes) -> tuple[dict[str, Arrival], dict[str, str]]:
+        """Return what each of the model's tensors is given, and the tensors that go nowhere.
+
+        Those are returned with the names that the loader looked for a place under.
+        """
+        loading = self._on_load()
+        names: Iterable[str] = stored
+        if any(rename.kind == "rename together" for rename in loading.renames):
+            names = sorted(stored, key=natural_order)
+        arrived: dict[str, Arrival] = {}
+        unused = {}
+        groups: dict[tuple[Conversion, str], dict[int, list[str]]] = {}
+        for name in names:
+            target, fusion, source = self._destination(name, loading)
+            if target not in self.tensors:
+                unused[name] = target
+            elif fusion:
+                groups.setdefault((fusion, target), defaultdict(list))[source].append(name)
+            else:
+                arrived.setdefault(target, Arrival(stored[name], (name,)))
+        for (fusion, target), by_source in groups.items():
+            sources = [by_source[source] for source in sorted(by_source)]
+            arrived |= self._fused(fusion, target, sources, stored)
+        return arrived, unused
+
+    def _on_load(self) -> Conversions:
+        if self.config.library == "transformers":
+            return conversions.on_load(self._skeleton.submodels, self.base_prefix)
+        renames = [
+            Conversion("rename", [f"^{old}", new], [path])
+            for path in self._skeleton.old_attention
+            for old, new in OLD_ATTENTION.items()
+        ]
+        return Conversions(renames, [])
+
+    def _destination(self, name: str, loading: Conversions) -> tuple[str, Conversion | None, int]:
+        """Return where a stored tensor goes, the fusion that it takes, and as which source."""
+        target, fusion, source = loading.renamed(name), None, 0
+        if found := loading.fusion_of(target):
+            fusion, (target, source) = found
+        target = self._with_right_prefix(target)
+        if target not in self.tensors and name in self.tensors:  # it had the new name already
+            return self._with_right_prefix(name), None, 0
+        return target, fusion, source
+
+    def _with_right_prefix(self, name: str) -> str:
+        prefix = self.base_prefix
+        if not prefix:
+            return name
+        if name.startswith(prefix) and name[len(prefix) + 1 :] in self.tensors:
+            return name[len(prefix) + 1 :]
+        return f"{prefix}.{name}" if f"{prefix}.{name}" in self.tensors else name
+
+    def _fused(
+        self, fusion: Conversion, target: str, sources: list[list[str]], stored: Shapes
+    ) -> dict[str, Arrival]:
+        names = tuple(name for own in sources for name in own)
+        parts = [[shape for name in own if (shape := stored[name]) is not None] for own in sources]
+        targets = fusion.target_names(target)
+        if sum(map(len, parts)) < len(names):
+            return dict.fromkeys(targets, Arrival(None, names, is_converted=True))
+        try:
+            made = dict(fusion.convert(target, parts, self._shape_of, self.config))
+        except ConversionError:
+            return dict.fromkeys(targets, Arrival(None, names, is_converted=True, has_failed=True))
+        return {name: Arrival(shape, names, is_converted=True) for name, shape in made.items()}
+
+    def _shape_of(self, name: str) -> Shape | None:
+        return self.tensors[name].shape if name in self.tensors else None
+
+    def as_saved(self, names: Iterable[str] | None = None) -> dict[str, tuple[Expected, str]]:
+        """Return the tensors of a new file, each with the model's tensor that it is made of.
+
+        Args:
+            names: Some of the model's tensors; by default, all.
+
+        Raises:
+            NotKnownError: The tables don't say how they are saved.
+        """
+        saving = Conversions([], [])
+        if self.config.library == "transformers":
+            saving = conversions.on_save(self._skeleton.submodels, self.base_prefix)
+        saved: dict[str, tuple[Expected, str]] = {}
+        groups: dict[tuple[Conversion, str], dict[int, list[str]]] = {}
+        for name in self._in_saving_order(self.tensors if names is None else names, saving):
+            if found := saving.fusion_of(name):
+                fusion, (target, source) = found
+                groups.setdefault((fusion, target), defaultdict(list))[source].append(name)
+            else:
+                saved[saving.renamed(name)] = (self.tensors[name], name)
+        for (fusion, target), by_source in groups.items():
+            sources = [by_source[source] for source in sorted(by_source)]
+            origin = sources[0][0]
+            for name, shape in self._split(fusion, target, sources):
+                saved[saving.renamed(name)] = (self.tensors[origin]._replace(shape=shape), origin)
+        return saved
+
+    def _in_saving_order(self, names: Iterable[str], saving: Conversions) -> Iterable[str]:
+        if any(rename.kind == "rename together" for rename in saving.renames):
+            return sorted(names, key=natural_order)
+        return names
+
+    def _split(
+        self, fusion: Conversion, target: str, sources: list[list[str]]
+    ) -> list[tuple[str, Shape]]:
+        parts = [[shape for name in own if (shape := self._shape_of(name))] for own in sources]
+        try:
+            return list(fusion.convert(target, parts, self._shape_of, self.config))
+        except ConversionError:
+            raise NotKnownError(f"the tables don't say how {sources[0][0]} is saved") from None
