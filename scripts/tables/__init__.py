@@ -1,0 +1,1 @@
+"""Makes the tables of architectures from transformers and diffusers, and proves them."""
