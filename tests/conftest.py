@@ -23,6 +23,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 os.environ["CKPTSCOPE_TRACEBACK"] = "1"
+os.environ["CKPTSCOPE_SECOND_OPINION"] = "0"  # as in a plain install; its own tests turn it on
 os.environ.pop("FORCE_COLOR", None)
 
 
