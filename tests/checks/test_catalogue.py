@@ -2,7 +2,6 @@
 
 import re
 import runpy
-import tomllib
 from collections import Counter
 from pathlib import Path
 
@@ -10,12 +9,11 @@ import pytest
 from builders import FIXTURES
 
 import ckptscope
-from ckptscope.checks.registry import check_rules
 from ckptscope.core.findings import CODES, READING_RULES
 
 SOURCE = Path(ckptscope.__file__).parent
-DECLARATION = re.compile(r'^@(?:config_)?rule\(\s*"(.*?)"', re.M)
-CODES_AWAITING_RULES = {"unused-weights", "quantization-mismatch"}
+DECLARATION = re.compile(r'^@rule\(\s*"(.*?)"', re.M)
+CODES_AWAITING_RULES = {"quantization-mismatch"}
 
 
 @pytest.fixture(scope="module")
@@ -52,9 +50,3 @@ def test_every_code_belongs_to_a_rule(rules):
     for rule in READING_RULES.values():
         codes.update(rule.codes)
     assert codes | CODES_AWAITING_RULES == CODES.keys()
-
-
-def test_architectures_are_exempt_only_from_rules_that_exist():
-    table = tomllib.loads((SOURCE / "checks/config/architectures.toml").read_text("utf-8"))
-    skipped = {rule_id for row in table.values() for rule_id in row.get("skip", ())}
-    assert skipped <= {rule.id for rule in check_rules()}

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import NamedTuple
 
 from ckptscope.checks.loading.answer import Answer, answer_of, as_errors, with_refusals
+from ckptscope.checks.loading.model_classes import own_names
 from ckptscope.checks.subject import Subject
 from ckptscope.core.findings import Finding
 from ckptscope.core.rules import Report, Rule, rules_in, run_rules
@@ -13,17 +14,15 @@ MODULES = (
     "files",
     "loading.files",
     "loading.configs",
+    "loading.model_classes",
     "loading.generation",
     "loading.sentence_transformers",
     "absent_weights",
     "quantization",
     "companions",
     "adapter",
-    "config.layers",
-    "config.sizes",
-    "config.vocabulary",
-    "config.ends",
-    "config.audit",
+    "siblings",
+    "stated",
     "tokenizer",
     "quick",
     "non_finite",
@@ -77,6 +76,8 @@ def examine(subject: Subject) -> Examination:
         return Examination(report.checked, findings, answer, report.is_unanswered)
 
     findings = as_errors([*with_refusals(manifest), *report.findings])
+    if any(item.rule == own_names.id for item in findings):  # which says all that this note does
+        findings = [item for item in findings if item.code != "wrapper-prefix"]
     answer = answer_of(subject.loader, report._replace(findings=findings))
     is_unanswered = report.is_unanswered or (bool(subject.asked_loader) and answer.loads is None)
     return Examination(report.checked, findings, answer, is_unanswered)

@@ -1,11 +1,13 @@
 """Rules on token ids: against the rows of the embedding, and against each other."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
+from ckptscope.architectures.configs import config_of
+from ckptscope.architectures.errors import NotKnownError, RefusedError
 from ckptscope.checks.companions import config_present
-from ckptscope.checks.config.architectures import skips
 from ckptscope.checks.subject import Subject, shared
 from ckptscope.core.errors import DamageError
 from ckptscope.core.formatting import plural, some_of
@@ -70,26 +72,39 @@ def token_embedding(subject: Subject) -> Iterator[Result]:
         yield Passed()
 
 
-@rule(
-    "special-ids",
-    code="tokenizer-mismatch",
-    needs=token_embedding,
-    when=lambda subject: not skips(subject.model.settings, "special-ids"),
-)
+@rule("special-ids", code="tokenizer-mismatch", needs=token_embedding)
 def special_ids(subject: Subject) -> Iterator[Result]:
     """Every special token id in the configs must have a row in the embedding."""
     model = subject.model
     rows = _embedding_rows(model)
     generation = from_config(model.generation_config)
-    yield from _special_ids_without_rows("config.json", model.settings.text, rows)
-    yield from _special_ids_without_rows("generation_config.json", generation, rows)
+    unused = _unused_defaults(model.settings.text)
+    yield from _special_ids_without_rows("config.json", model.settings.text, rows, unused)
+    yield from _special_ids_without_rows("generation_config.json", generation, rows, unused)
     yield Passed(f"special token ids against the embedding's {plural(rows, 'row')}")
 
 
-def _special_ids_without_rows(source: str, settings: Settings, rows: int) -> Iterator[Failed]:
+def _unused_defaults(settings: Settings) -> Mapping[str, Any]:
+    """Return the special ids that a config's class has by default, beyond its default vocabulary.
+
+    Such a class, as SigLIP's is, writes those ids into every config and never uses them.
+    """
+    try:
+        defaults = config_of(settings.model_type, {}).values
+    except (NotKnownError, RefusedError):
+        return {}
+    rows = defaults.get("vocab_size") or 0
+    ids = {name: defaults.get(name) for name in _SPECIAL_IDS}
+    return {name: own for name, own in ids.items() if isinstance(own, int) and own >= rows}
+
+
+def _special_ids_without_rows(
+    source: str, settings: Settings, rows: int, unused: Mapping[str, Any] = {}
+) -> Iterator[Failed]:
     for name in _SPECIAL_IDS:
+        ids = [number for number in settings.ids(name) if number != unused.get(name)]
         # A negative id is a way of saying that there is none.
-        if beyond := [number for number in settings.ids(name) if number >= rows]:
+        if beyond := [number for number in ids if number >= rows]:
             stated = f"{source} gives {_ids_text(beyond)} as {name}"
             message = f"{stated}, and the embedding has {plural(rows, 'row')}"
             yield Failed(message, remedy="correct that id")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ckptscope.architectures.lookup import is_listed
 from ckptscope.checks.loading.choice import lies_beside
 from ckptscope.checks.loading.files import bare_weights
 from ckptscope.checks.loading.loaders import CONFIG, CONFIG_FILES, Loader, names_sought
@@ -12,6 +13,7 @@ from ckptscope.core.rules import Failed, Passed, Result, Undecided, rule
 from ckptscope.layouts.model_files import ADAPTER_CONFIG, ModelFiles
 from ckptscope.layouts.names import PIPELINE_INDEX
 
+OWN_CODE = "its config names code of its own, which is not run here"
 # The key by which a loader picks the class to build.
 _CLASS_KEYS = {Loader.TRANSFORMERS: "model_type", Loader.PEFT: "peft_type"}
 
@@ -34,8 +36,9 @@ def own_code(subject: Subject) -> Iterator[Result]:
             "so loading it with trust_remote_code=True raises",
             remedy="copy it from the base model; or remove auto_map, if transformers has the class",
         )
-    else:
-        yield Undecided("its config names code of its own, which is not run here")
+    elif not is_listed(companions.json(CONFIG)):
+        yield Undecided(OWN_CODE)
+    yield Passed()
 
 
 @rule("class-named", code="invalid-config", needs=own_code, loading=True)

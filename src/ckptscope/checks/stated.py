@@ -3,47 +3,41 @@
 from collections.abc import Iterator
 
 from ckptscope.checks.companions import config_present
-from ckptscope.checks.config import ends, layers, sizes, vocabulary
-from ckptscope.checks.config.parts import agreement
-from ckptscope.checks.config.vocabulary import has_own_head, needs_own_head, stored_twice
 from ckptscope.checks.subject import Subject
 from ckptscope.core.dtypes import main_float_dtype
 from ckptscope.core.errors import DamageError, UndecodableError
 from ckptscope.core.formatting import clip
-from ckptscope.core.rules import Failed, Passed, Result, Skipped, rule, rules_in
+from ckptscope.core.rules import Failed, Passed, Result, Skipped, rule
 from ckptscope.core.tensors import Tensor
+from ckptscope.model.model import Model
 from ckptscope.model.weights import Weight
 
 _TIE_NOT_CHECKED = "whether its tied head equals the embedding"
 
 
-@rule(
-    "head-present",
-    code="config-mismatch",
-    needs=config_present,
-    when=lambda subject: needs_own_head(subject.model),
-)
-def head_present(subject: Subject) -> Iterator[Result]:
-    """An untied model that generates must have a second matrix with a row for each token."""
-    source = subject.model.convention.settings_source
-    if not has_own_head(subject.model):
-        stated = f"{source} says that the output head is not tied (tie_word_embeddings)"
-        yield Failed(f"{stated}, and the weights have none")
-    yield agreement(source, "output head")
+def _stored_twice(model: Model) -> tuple[Tensor, Tensor] | None:
+    """Return the embedding and the head, where the config ties them and the file holds each."""
+    embedding, head = model.embedding, model.head
+    if not (model.is_head_tied and embedding and head) or embedding.shape != head.shape:
+        return None
+    are_one = (head.alias_of or head.name) == (embedding.alias_of or embedding.name)
+    if are_one or head.assembly or embedding.assembly:
+        return None
+    return embedding, head
 
 
 @rule(
     "tied-head",
     code="config-mismatch",
     needs=config_present,
-    when=lambda subject: stored_twice(subject.model),
+    when=lambda subject: _stored_twice(subject.model),
 )
 def tied_head(subject: Subject) -> Iterator[Result]:
     """A head that is tied, and stored all the same, must equal the embedding."""
     if subject.quick:
         yield Skipped(_TIE_NOT_CHECKED)
         return
-    pair = stored_twice(subject.model)
+    pair = _stored_twice(subject.model)
     assert pair  # as the rule's condition has it
     embedding, head = pair
     try:
@@ -59,7 +53,7 @@ def tied_head(subject: Subject) -> Iterator[Result]:
             f"{head.name} and {embedding.name} differ; a loader may discard the head"
         )
         yield Failed(message, [head.name, embedding.name])
-    yield agreement(source, "output head")
+    yield Passed("that its tied head equals the embedding")
 
 
 def _are_same(a: Tensor, b: Tensor, subject: Subject) -> bool:
@@ -95,16 +89,3 @@ def stated_dtype(subject: Subject) -> Iterator[Result]:
             f"config.json gives the dtype {clip(stated, 40)}, and the weights are {actual}"
         )
     yield Passed()
-
-
-@rule("config-understood", needs=config_present)
-def config_understood(subject: Subject) -> Iterator[Result]:
-    """A config is held against the weights only if one of the rules on configs applies."""
-    rules = [head_present, tied_head]
-    for module in (layers, sizes, vocabulary, ends):
-        rules += rules_in(vars(module))
-    if any(item.applies_to(subject) for item in rules):
-        yield Passed()
-    else:
-        source = subject.model.convention.settings_source
-        yield Skipped(f"{source} against the weights, since no rule fits this model")

@@ -1,1 +1,0 @@
-"""Rules that compare a config, or a GGUF's own metadata, with the tensors."""

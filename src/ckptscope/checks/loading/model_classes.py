@@ -1,0 +1,100 @@
+"""Rules that hold a config and its tensors against the class that its library builds."""
+
+from collections.abc import Iterator
+
+from ckptscope.architectures.architecture import Shapes
+from ckptscope.architectures.lookup import library_of
+from ckptscope.architectures.opinions import Opinion, opinion_on
+from ckptscope.checks.loading.configs import OWN_CODE, ready_to_load
+from ckptscope.checks.loading.diagnosis import Diagnosis
+from ckptscope.checks.loading.loaders import CONFIG, Loader
+from ckptscope.checks.loading.sentence_transformers import is_sentence_transformer
+from ckptscope.checks.subject import Subject, shared
+from ckptscope.core.rules import Failed, JudgedBy, Loads, Passed, Result, Skipped, Undecided, rule
+
+
+def _has_class(subject: Subject) -> bool:
+    return subject.loader in (Loader.TRANSFORMERS, Loader.DIFFUSERS)
+
+
+@shared
+def stored_shapes(subject: Subject) -> Shapes:
+    """Return each weight's shape. A quantized one has the name and the shape of its floats."""
+    weights = subject.model.weights
+    return {weight.name: None if weight.undecodable else weight.shape for weight in weights}
+
+
+@shared
+def opinion_of(subject: Subject) -> Opinion:
+    """Return what the loader makes of a model's config and tensors."""
+    config = subject.model.config
+    library = library_of(config)
+    if library is None or library != subject.loader:
+        return Opinion("", doubt=f"its {CONFIG} names no class of {subject.loader}")
+    opinion = opinion_on(library, config, stored_shapes(subject), is_sentence_transformer(subject))
+    fits = opinion.fit is not None and not opinion.fit.is_faulty
+    if config.get("auto_map") and not fits:  # then it was not made for the library's own class
+        return Opinion("", doubt=OWN_CODE)
+    return opinion
+
+
+@rule("config-accepted", code="invalid-config", when=_has_class, needs=ready_to_load, loading=True)
+def config_accepted(subject: Subject) -> Iterator[Result]:
+    """The loader must be able to build a model of the config."""
+    opinion = opinion_of(subject)
+    if opinion.judge is None and opinion.refusal:
+        yield Failed(f"{CONFIG} is refused: {opinion.refusal}")
+    elif opinion.judge is None:
+        yield from _doubts(opinion, subject)
+    yield JudgedBy(opinion.release)
+
+
+@shared
+def _diagnosis_of(subject: Subject) -> Diagnosis | None:
+    """Return the faults of a model's tensors, if those could be held against its class."""
+    opinion = opinion_of(subject)
+    if not (opinion.judge and opinion.fit) or opinion.doubt or subject.model.quantization.unknown:
+        return None
+    return Diagnosis(subject.model, opinion.judge, stored_shapes(subject), opinion.fit)
+
+
+@rule("own-names", code="missing-weights", needs=config_accepted, loading=True)
+def own_names(subject: Subject) -> Iterator[Result]:
+    """The tensors must not have a prefix, or lie in a wrapper, that hides them from the loader."""
+    if diagnosis := _diagnosis_of(subject):
+        yield from diagnosis.renamings
+    yield Passed()
+
+
+@rule(
+    "tensors-fit",
+    code="missing-weights",
+    other_codes=("config-mismatch", "unused-weights"),
+    needs=config_accepted,
+    loading=True,
+)
+def tensors_fit(subject: Subject) -> Iterator[Result]:
+    """The weights must have each tensor of the config's class, in its shape."""
+    opinion = opinion_of(subject)
+    if diagnosis := _diagnosis_of(subject):
+        yield from diagnosis.results()
+        what = f"the name and shape of each tensor, against {diagnosis.class_name}"
+        yield Loads(opinion.release, diagnosis.class_name, "" if diagnosis.renamings else what)
+    elif unknown := subject.model.quantization.unknown:
+        yield Undecided(f"ckptscope doesn't know which tensors {unknown} stores")
+    elif opinion.refusal:
+        yield Failed(opinion.refusal, code="config-mismatch")
+    else:
+        yield from _doubts(opinion, subject)
+
+
+def is_held_against_class(subject: Subject) -> bool:
+    """Return whether the rules here have judged a model's tensors. They must have been run."""
+    return any(isinstance(fact, Diagnosis) for fact in subject.facts.values())
+
+
+def _doubts(opinion: Opinion, subject: Subject) -> Iterator[Skipped]:
+    yield Undecided(opinion.doubt)
+    if opinion.could_ask:
+        remedy = f"with the `{subject.loader}` extra installed, that library is asked"
+        yield Skipped("its tensors against its class, which the tables don't cover", remedy=remedy)
