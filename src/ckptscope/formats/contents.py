@@ -62,6 +62,7 @@ class Contents:
         tensors: All that it holds, under their whole paths.
         entries: Names that are containers, as against mere prefixes.
         metadata: What it holds besides tensors.
+        metadata_types: The type that each key is stored as, where the format has its own types.
         config: Its config, where the target is one, or is made of several.
         long_arrays: For each metadata array, a function that reads all of it.
         details: Facts about the file, as against the model.
@@ -87,6 +88,7 @@ class Contents:
         self.tensors: list[Tensor] = []
         self.entries: set[str] = set()
         self.metadata: dict[str, Any] = {}
+        self.metadata_types: dict[str, str] = {}
         self.config: Mapping[str, Any] = {}
         self.long_arrays: dict[str, Callable[[], list[Any]]] = {}
         self.details: dict[str, Any] = {}
@@ -136,6 +138,7 @@ class Contents:
         self.files += shard.files
         self.entries |= shard.entries
         self.metadata |= shard.metadata | self.metadata
+        self.metadata_types = shard.metadata_types | self.metadata_types
         self.long_arrays = shard.long_arrays | self.long_arrays
         self.details |= shard.details | self.details
         self.findings += shard.findings

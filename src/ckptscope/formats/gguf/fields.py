@@ -57,6 +57,17 @@ class Fields:
         """Read a length, and a string of so many bytes."""
         return self.cursor.take(self.count()).decode(errors="backslashreplace")
 
+    def next_type(self) -> str:
+        """Return the name of the next value's type, such as `int32[]`, and stay before it."""
+        start = self.cursor.position
+        self.cursor.fill(start, 2 * self._uint32.size)  # so that going back reads nothing again
+        type_id, suffix = self.uint32(), ""
+        if type_id == _ARRAY:
+            type_id, suffix = self.uint32(), "[]"
+        self.cursor.position = start
+        name, _ = _TYPES.get(type_id, ("unknown", ""))
+        return name + suffix
+
     def value(self, whole: bool = False) -> Any:
         """Read a type, and a value of that type. Unless `whole`, a long array is a `LongArray`."""
         (value,) = self._items(self.uint32(), count=1, whole=whole, depth=0)

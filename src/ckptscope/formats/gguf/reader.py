@@ -84,9 +84,11 @@ def _aligned(position: int, alignment: int) -> int:
 def _read_key(fields: Fields, contents: Contents) -> None:
     key = fields.string()
     position = fields.cursor.position
+    type_name = fields.next_type()
     value = fields.value()
     if key not in contents.metadata:
         contents.metadata[key] = value
+        contents.metadata_types[key] = type_name
         if isinstance(value, list | LongArray):
             contents.long_arrays[key] = partial(_whole_array, fields, position)
     elif key and contents.metadata[key] == value:
