@@ -56,6 +56,14 @@ def specimens(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def llama_cpp():
+    """The conda environment that has the build of llama.cpp that the tables were made from."""
+    if not os.environ.get("CKPTSCOPE_LLAMA_CPP"):
+        pytest.skip("CKPTSCOPE_LLAMA_CPP is not set")
+    return Path(os.environ["CKPTSCOPE_LLAMA_CPP"])
+
+
+@pytest.fixture(scope="session")
 def corpus():
     """Other people's files, read where they lie."""
     if not os.environ.get("CKPTSCOPE_CORPUS"):

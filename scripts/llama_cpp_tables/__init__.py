@@ -1,0 +1,1 @@
+"""Makes the tables of what llama.cpp needs of a GGUF, by asking its library."""

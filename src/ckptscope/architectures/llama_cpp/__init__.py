@@ -1,0 +1,1 @@
+"""What llama.cpp needs of a GGUF, and the verdict on a header by those tables."""
