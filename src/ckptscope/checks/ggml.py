@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import pairwise
 
+from ckptscope.checks.loading.loaders import Loader
 from ckptscope.checks.subject import Subject
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.core.rules import Failed, Passed, Result, rule
@@ -23,7 +24,13 @@ _MOST_DIMENSIONS = 4
 )
 def ggml_limits(subject: Subject) -> Iterator[Result]:
     """A GGUF must keep to ggml's limits on its version, names, dimensions and layout."""
-    contents = subject.contents
+    for result in _against_limits(subject.contents):
+        if isinstance(result, Failed) and subject.loader is not Loader.LLAMA_CPP:
+            result.stops_loading = False  # another program may have other limits
+        yield result
+
+
+def _against_limits(contents: Contents) -> Iterator[Result]:
     alignment = contents.metadata.get("general.alignment", DEFAULT_ALIGNMENT)
     has_alignment = type(alignment) is int and alignment > 0  # else the reader has failed it
     if contents.details.get("version") == 1:

@@ -17,6 +17,7 @@ MODULES = (
     "loading.model_classes",
     "loading.generation",
     "loading.sentence_transformers",
+    "loading.llama_cpp",
     "absent_weights",
     "quantization",
     "companions",

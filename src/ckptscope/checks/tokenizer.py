@@ -8,6 +8,7 @@ from typing import Any
 from ckptscope.architectures.configs import config_of
 from ckptscope.architectures.errors import NotKnownError, RefusedError
 from ckptscope.checks.companions import config_present
+from ckptscope.checks.loading.loaders import Loader
 from ckptscope.checks.subject import Subject, shared
 from ckptscope.core.errors import DamageError
 from ckptscope.core.formatting import plural, some_of
@@ -34,6 +35,11 @@ _GENERATES = re.compile(r"CausalLM|LMHead")
 
 def _has_own_vocabulary(subject: Subject) -> bool:
     return subject.model.convention.is_self_describing
+
+
+def _is_gguf_for_llama_cpp(subject: Subject) -> bool:
+    is_for_llama_cpp = Loader.LLAMA_CPP in (subject.loader, subject.choice.loader)
+    return is_for_llama_cpp and _has_own_vocabulary(subject)
 
 
 def _embedding_rows(model: Model) -> int:
@@ -239,7 +245,7 @@ def special_tokens(subject: Subject) -> Iterator[Result]:
     code="tokenizer-mismatch",
     remedy="convert it again, with the model's own tokenizer",
     needs=config_present,
-    when=_has_own_vocabulary,
+    when=_is_gguf_for_llama_cpp,
 )
 def token_list(subject: Subject) -> Iterator[Result]:
     """A GGUF must list a token for each row of its embedding, the special ones among them."""
@@ -253,5 +259,6 @@ def token_list(subject: Subject) -> Iterator[Result]:
     tokens = plural(count, "token")
     if count != rows:
         counts = f"{tokens} against {plural(rows, 'row')} in the embedding"
-        yield Failed(f"it lists {counts}, so llama.cpp will refuse it")
+        message = f"it lists {counts}, so llama.cpp will refuse it"
+        yield Failed(message, stops_loading=subject.loader is Loader.LLAMA_CPP)
     yield Passed(f"its {tokens} and special ids against the embedding")

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from posixpath import basename
 from typing import Any, NamedTuple
 
+from ckptscope.checks.loading.gguf_kinds import why_for_another_runtime
 from ckptscope.checks.loading.loaders import (
     CONFIG,
     CONFIG_FILES,
@@ -135,6 +136,8 @@ def why_for_another_library(checkpoint: Checkpoint) -> str | None:
 
 
 def _loader_of_gguf(checkpoint: Checkpoint) -> Choice:
+    if reason := why_for_another_runtime(checkpoint.contents):
+        return Choice(None, reason)
     return Choice(Loader.LLAMA_CPP)
 
 

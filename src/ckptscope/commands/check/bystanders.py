@@ -1,6 +1,7 @@
 """Finds the files in a folder that `--for` doesn't ask about, as they only accompany a model."""
 
 import posixpath
+import re
 from collections import defaultdict
 from collections.abc import Collection
 
@@ -9,6 +10,9 @@ from ckptscope.layouts.companions import UNREADABLE, Companions
 from ckptscope.layouts.indexed_shards import stale_indexes
 from ckptscope.layouts.names import PIPELINE_INDEX, extension_of
 from ckptscope.sources.location import Location
+
+# A multimodal projector, or an importance matrix. A model's name may end in `imatrix` too.
+_GGUF_COMPANION = re.compile(r"mmproj|^imatrix")
 
 
 def bystanders_in(folder: Location, loader: Loader) -> set[str]:
@@ -36,7 +40,8 @@ def bystanders_in(folder: Location, loader: Loader) -> set[str]:
 def _files_taken(folder: Location, parent: str, names: Collection[str], loader: Loader) -> set[str]:
     """Return those of one subfolder's files that the loader would start from, in any variant."""
     if loader is Loader.LLAMA_CPP:
-        return {name for name in names if extension_of(name) == ".gguf"}
+        ggufs = (name for name in names if extension_of(name) == ".gguf")
+        return {name for name in ggufs if not _GGUF_COMPANION.search(name)}
     if loader is Loader.DIFFUSERS and PIPELINE_INDEX in names:
         return {PIPELINE_INDEX}
     config_name = CONFIG_FILES[loader]

@@ -1,0 +1,35 @@
+"""The rule on what llama.cpp needs of a GGUF's keys, tokenizer and tensors."""
+
+from collections.abc import Iterator
+
+from ckptscope.checks.loading.configs import ready_to_load
+from ckptscope.checks.loading.gguf_kinds import describes_tokenizer, why_not_a_model
+from ckptscope.checks.loading.loaders import Loader
+from ckptscope.checks.subject import Subject
+from ckptscope.core.rules import Result, Undecided, rule
+
+
+@rule(
+    "llama-cpp-model",
+    code="invalid-config",
+    other_codes=("missing-weights", "config-mismatch", "unused-weights", "loader-refuses"),
+    remedy="convert the model again, with a current llama.cpp",
+    needs=ready_to_load,
+    when=lambda subject: subject.loader is Loader.LLAMA_CPP,
+    loading=True,
+)
+def llama_cpp_model(subject: Subject) -> Iterator[Result]:
+    """A GGUF must have the keys, the tokenizer and just the tensors that llama.cpp needs."""
+    contents = subject.contents
+    if reason := why_not_a_model(contents):
+        yield Undecided(reason)
+    elif not (subject.asked_loader or describes_tokenizer(contents)):
+        yield Undecided(
+            "it describes no tokenizer, so it may be for another program; "
+            "--for llama.cpp holds it to that loader"
+        )
+    else:
+        # Only a GGUF pays for importing the tables.
+        from ckptscope.checks.loading.llama_cpp_results import results_for
+
+        yield from results_for(contents)
