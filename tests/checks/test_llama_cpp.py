@@ -53,6 +53,12 @@ class Draft:
     def with_last_tokens(self, *tokens):
         return self.set(TOKENS, [*self.values[TOKENS][: -len(tokens)], *tokens])
 
+    def deepened(self, layers):
+        first = {name: it for name, it in self.tensors.items() if name.startswith("blk.0.")}
+        for number in range(layers):
+            self.tensors |= {name.replace("0", str(number), 1): it for name, it in first.items()}
+        return self.set("llama.block_count", layers)
+
     def write(self, folder):
         values = dict(self.values)
         writer = gguf.GGUFWriter(folder / "model.gguf", values.pop("general.architecture"))
@@ -353,6 +359,19 @@ def test_a_gguf_against_its_own_metadata(tmp_path):
     path = llama().set("llama.block_count", 3).write(tmp_path)
     (checked,) = ckptscope.check(path).checkpoints
     assert ("llama-cpp-model", "missing-weights") in rules(checked.manifest, "error")
+
+
+def test_a_tensor_that_one_layer_lost_is_reported_once(tmp_path):
+    path = llama().deepened(5).drop("blk.2.ffn_up").write(tmp_path)
+    assert faults(path) == {("llama-cpp-model", "missing-weights")}
+
+
+def test_an_optional_tensor_that_one_layer_lost_is_a_fault_though_it_loads(tmp_path):
+    draft = llama().put("blk.0.attn_q.bias", 256).deepened(5).drop("blk.2.attn_q.bias")
+    path = draft.write(tmp_path)
+    document, _ = answer(path)
+    assert document["loads"] is True
+    assert faults(path) == {("layers-alike", "missing-weights")}
 
 
 def test_splits_in_the_wrong_order(tmp_path):

@@ -5,8 +5,13 @@ from collections.abc import Iterator
 from ckptscope.checks.loading.configs import ready_to_load
 from ckptscope.checks.loading.gguf_kinds import describes_tokenizer, why_not_a_model
 from ckptscope.checks.loading.loaders import Loader
-from ckptscope.checks.subject import Subject
-from ckptscope.core.rules import Result, Undecided, rule
+from ckptscope.checks.subject import Subject, shared
+from ckptscope.core.rules import Failed, Result, Undecided, rule
+
+_WITHOUT_TOKENIZER = (
+    "it describes no tokenizer, so it may be for another program; "
+    "--for llama.cpp holds it to that loader"
+)
 
 
 @rule(
@@ -20,16 +25,26 @@ from ckptscope.core.rules import Result, Undecided, rule
 )
 def llama_cpp_model(subject: Subject) -> Iterator[Result]:
     """A GGUF must have the keys, the tokenizer and just the tensors that llama.cpp needs."""
+    yield from _results(subject)
+
+
+def has_refused_tensors(subject: Subject) -> bool:
+    """Return whether that rule names tensors of a checkpoint, so that no other need do so."""
+    contents = subject.contents
+    if subject.loader is not Loader.LLAMA_CPP or contents.format != "gguf" or contents.partial:
+        return False
+    return any(isinstance(result, Failed) and result.tensors for result in _results(subject))
+
+
+@shared
+def _results(subject: Subject) -> list[Result]:
     contents = subject.contents
     if reason := why_not_a_model(contents):
-        yield Undecided(reason)
-    elif not (subject.asked_loader or describes_tokenizer(contents)):
-        yield Undecided(
-            "it describes no tokenizer, so it may be for another program; "
-            "--for llama.cpp holds it to that loader"
-        )
-    else:
-        # Only a GGUF pays for importing the tables.
-        from ckptscope.checks.loading.llama_cpp_results import results_for
+        return [Undecided(reason)]
+    if not (subject.asked_loader or describes_tokenizer(contents)):
+        return [Undecided(_WITHOUT_TOKENIZER)]
 
-        yield from results_for(contents)
+    # Only a GGUF pays for importing the tables.
+    from ckptscope.checks.loading.llama_cpp_results import results_for
+
+    return list(results_for(contents))
