@@ -64,6 +64,12 @@ class Scope:
         except RecursionError:
             raise NotKnownError("its config is nested too deeply") from None
 
+    def count_step(self) -> None:
+        """Count one piece of work, and raise NotKnownError if there have been too many."""
+        self._steps += 1
+        if self._steps > _MOST_STEPS:
+            raise NotKnownError("its config describes a model that is too large to work out")
+
     def settings_in(self, formula: str, variables: Variables | None = None) -> dict[str, Any]:
         """Return the values that a formula rests on, such as `{"text_config.head_dim": 64}`."""
         found = {}
@@ -95,9 +101,7 @@ class Scope:
         return self._results[key]
 
     def _value(self, node: ast.expr, variables: Variables) -> Any:
-        self._steps += 1
-        if self._steps > _MOST_STEPS:
-            raise NotKnownError("its config describes a model that is too large to work out")
+        self.count_step()
         try:
             return self._compute(node, variables)
         except _PYTHON_ERRORS as error:

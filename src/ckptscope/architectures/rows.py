@@ -44,6 +44,7 @@ def walk(
             case ["for" | "backwards" as order, counter, count, body]:
                 turns = scope.evaluate(f"range({count})", variables)
                 for turn in turns if order == "for" else reversed(turns):
+                    scope.count_step()
                     yield from walk(body, scope, {**variables, counter: turn}, condition)
             case ["refuse", test]:
                 if scope.evaluate(test, variables):
