@@ -1,6 +1,6 @@
 """Works out a config as its class would: with defaults, aliases and derived settings."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cached_property, partial
 from typing import Any
 
@@ -103,8 +103,7 @@ class Config(Record):
         names: str | list[str] | None = self.entry.get("auto", {}).get(auto_class)
         if not isinstance(names, list):
             return names
-        stated = self.get("architectures") or ()
-        return next((name for name in stated if name in names), names[0])
+        return next((name for name in named_classes(self.values) if name in names), names[0])
 
     def as_stated(self) -> dict[str, Any]:
         """Return its settings as a file would state them."""
@@ -126,6 +125,12 @@ class Config(Record):
 
     def _look_up(self, name: str) -> Any:
         return self if name == "config" else self.attribute(name)
+
+
+def named_classes(stated: Mapping[str, Any]) -> list[str]:
+    """Return the classes that a config lists under `architectures`, which nothing validates."""
+    names = stated.get("architectures")
+    return list(map(str, names)) if isinstance(names, list) else []
 
 
 def _as_stated(value: Any) -> Any:
@@ -227,7 +232,9 @@ def _fields_and_others(
     return fields, others
 
 
-def _label_count(labels: Mapping[Any, str] | None, others: Mapping[str, Any]) -> Any:
+def _label_count(labels: object, others: Mapping[str, Any]) -> Any:
+    if not isinstance(labels, dict | None):
+        raise RefusedError("its id2label is no object")
     if not all(str(number).strip().lstrip("-").isdecimal() for number in labels or ()):
         raise RefusedError("the keys of its id2label are not all numbers")
     count = others.get("num_labels", 2 if labels is None else len(labels))
@@ -260,6 +267,8 @@ def _validate(config: Config, validators: list[str]) -> None:
     _refuse_bad_layer_changes(config)
     if "rope" in validators:
         labels = config.get("_rope_type_labels") or config.get("layer_types")
+        if not isinstance(labels, Collection | None):
+            raise RefusedError("its layer_types is no list")
         head_size = None if values.get(_PER_LAYER) is not None else config.get("head_dim")
         rope.refuse_bad_rope(config.get("rope_parameters"), labels, head_size)
         if values.get("rope_parameters"):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ckptscope.architectures import tables
 from ckptscope.architectures.architecture import Architecture
-from ckptscope.architectures.configs import Config, config_of, entry_for
+from ckptscope.architectures.configs import Config, config_of, entry_for, named_classes
 from ckptscope.architectures.errors import NotKnownError
 from ckptscope.architectures.overrides import RETYPED
 from ckptscope.architectures.tables import Library
@@ -79,7 +79,7 @@ def model_class(config: Config, without_head: bool = False) -> ModelClass:
     if config.library == "diffusers":
         return ModelClass(config.entry["name"])
     classes = list(config.entry.get("classes", ()))
-    named = next(iter(config.get("architectures") or ()), "")
+    named = next(iter(named_classes(config.values)), "")
     return chosen_class(named, classes, config.auto_class("AutoModel"), without_head)
 
 

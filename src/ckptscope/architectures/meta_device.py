@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ckptscope.architectures.configs import named_classes
 from ckptscope.architectures.errors import NotKnownError
 from ckptscope.architectures.lookup import ModelClass, chosen_class
 from ckptscope.architectures.tables import Library
@@ -67,7 +68,7 @@ def model_class(library: Library, stated: Mapping[str, Any], without_head: bool)
         )
     mappings = [own for name, own in vars(modeling_auto).items() if name.endswith("MAPPING_NAMES")]
     names = [name for mapping in mappings for name in _listed(mapping.get(model_type))]
-    named = str(next(iter(stated.get("architectures") or ()), ""))
+    named = next(iter(named_classes(stated)), "")
     classes = [
         name
         for name in dict.fromkeys([*names, named])

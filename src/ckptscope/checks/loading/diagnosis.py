@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from ckptscope.architectures.architecture import Architecture, Shapes
+from ckptscope.architectures.configs import named_classes
 from ckptscope.architectures.culprits import Culprit, culprits, fitting_class
 from ckptscope.architectures.fitting import Fit, fit
 from ckptscope.architectures.opinions import Judge, TableJudge
@@ -38,7 +39,7 @@ class Diagnosis:
             self.renamings = []
 
         # Where the config names no class, the tensors may.
-        if self._fit.is_faulty and not model.config.get("architectures") and self._other_class:
+        if self._fit.is_faulty and not named_classes(model.config) and self._other_class:
             self._architecture = self._other_class
             self.class_name = self._other_class.class_name
             self._fit = fit(self._other_class, self._stored)
@@ -46,7 +47,7 @@ class Diagnosis:
     def results(self) -> Iterator[Result]:
         """Yield each other cause, and a note on the tensors that are left over."""
         if self._is_for_other_code:
-            named = clip(str(self._model.config["architectures"][0]), 60)
+            named = clip(named_classes(self._model.config)[0], 60)
             yield Undecided(f"its class {named} is none of the library's own")
             return
         if self._fit.misshapen or self._missing:
