@@ -7,6 +7,7 @@ from typing import Any
 from ckptscope.architectures import rope, tables
 from ckptscope.architectures.errors import NotKnownError, RefusedError
 from ckptscope.architectures.formulas import Record, Scope, settings_text
+from ckptscope.architectures.overrides import FULL_ATTENTION_CHANGES
 from ckptscope.architectures.rows import walk
 from ckptscope.architectures.setting_types import has_type, type_in_words
 from ckptscope.architectures.tables import Entry, Library
@@ -92,6 +93,8 @@ class Config(Record):
 
     def of_layer(self, layer: int | str) -> "Config":
         """Return the config of a layer, given its number or its kind."""
+        if _PER_LAYER in self.unknown:
+            raise self.unknown[_PER_LAYER]
         if isinstance(layer, str):
             layer = self.attribute("layer_types").index(layer)
         count = self.values["num_hidden_layers"]
@@ -150,7 +153,7 @@ def config_of(name: str, stated: Mapping[str, Any], library: Library = "transfor
         RefusedError: The class would refuse it.
     """
     entry = entry_for(library, name)
-    stated = {key: _as_stated(_with_floats(value)) for key, value in stated.items()}
+    stated = {key: _as_stated(with_floats(value)) for key, value in stated.items()}
     section = entry["config"]
     shared = tables.common(library)
     fields, others = _fields_and_others(stated, section, shared)
@@ -165,6 +168,8 @@ def config_of(name: str, stated: Mapping[str, Any], library: Library = "transfor
     config.reads = given.reads
     for setting, formula in section.get("derived", {}).items():
         _derive(config, setting, partial(scope.evaluate, formula))
+    if entry["name"] in FULL_ATTENTION_CHANGES:
+        _derive(config, _PER_LAYER, partial(_changes_by_layer, config, stated, scope))
     if library == "transformers":
         config.values["model_type"] = section.get("model_type", "")
         _validate(config, section.get("validates", ()))
@@ -196,6 +201,7 @@ class _Given(Config):
 
 def _derive(config: Config, setting: str, work_out: Callable[[], Any]) -> None:
     config.values.pop(setting, None)
+    config.unknown.pop(setting, None)
     try:
         value = work_out()
     except NotKnownError as error:
@@ -203,6 +209,15 @@ def _derive(config: Config, setting: str, work_out: Callable[[], Any]) -> None:
         return
     if value is not _ABSENT:
         config.values[setting] = value
+
+
+def _changes_by_layer(config: Config, stated: Mapping[str, Any], scope: Scope) -> Any:
+    """Return the `per_layer_config` of a class that makes one where a file states none."""
+    if _PER_LAYER in stated:
+        return stated[_PER_LAYER]
+    changes = scope.evaluate(FULL_ATTENTION_CHANGES[config.entry["name"]])
+    kinds = enumerate(config.values["layer_types"] or ())
+    return {layer: changes for layer, kind in kinds if kind == "full_attention"}
 
 
 def _fields_and_others(
@@ -243,15 +258,15 @@ def _label_count(labels: object, others: Mapping[str, Any]) -> Any:
     return count
 
 
-def _with_floats(value: Any) -> Any:
+def with_floats(value: Any) -> Any:
     """Return a value with a number for each `{"__float__": "Infinity"}`, as JSON has none."""
     if isinstance(value, list):
-        return [_with_floats(item) for item in value]
+        return [with_floats(item) for item in value]
     if not isinstance(value, dict):
         return value
     if value.keys() == {"__float__"} and value["__float__"] in ("Infinity", "-Infinity", "NaN"):
         return float(value["__float__"])
-    return {key: _with_floats(item) for key, item in value.items()}
+    return {key: with_floats(item) for key, item in value.items()}
 
 
 def _validate(config: Config, validators: list[str]) -> None:

@@ -6,6 +6,18 @@ LOAD_AS_USUAL = ("CsmForConditionalGeneration", "KyutaiSpeechToTextForConditiona
 # The model type that `AutoConfig` takes in place of the stated one, if the config has a key.
 RETYPED = {("mistral", "layer_types"): "ministral"}
 
+# What these classes change in each layer of full attention, as a formula, unless a config states
+# its own `per_layer_config`. Tracing can't follow how they build that.
+_AS_IN_GEMMA_4 = """{
+    'head_dim': stated.get('global_head_dim', 512),
+    'num_key_value_heads': (not has(config, 'attention_k_eq_v') or attention_k_eq_v)
+        and stated.get('num_global_key_value_heads') or num_key_value_heads,
+}"""
+FULL_ATTENTION_CHANGES = {
+    **dict.fromkeys(("diffusion_gemma_text", "gemma4_text", "gemma4_unified_text"), _AS_IN_GEMMA_4),
+    **dict.fromkeys(("embedding_gemma2_text", "neomme", "step3p5"), "unknown()"),
+}
+
 # Tensors that sound published models lack: only training reads them, or the loader computes them.
 HARMLESS_IF_MISSING = (
     *("masked_spec_embed", "num_batches_tracked"),
