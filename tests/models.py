@@ -69,6 +69,17 @@ def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+def remove_settings(folder, *keys):
+    """Remove keys from a model's config, in each of its parts too."""
+
+    def without(table):
+        return {key: value for key, value in table.items() if key not in keys}
+
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text(), object_hook=without)))
+    return folder
+
+
 def edit_tensors(path, change):
     """`change` alters the dictionary of tensors in place."""
     tensors = {name: value.clone() for name, value in load_file(path).items()}

@@ -1,13 +1,12 @@
 """A merged model gives the logits of the model that was trained, which is the unmerged one."""
 
 import json
-import runpy
 
 import peft
 import pytest
 import torch
 import transformers
-from builders import FIXTURES, gguf_file, safetensors_file, torch_file
+from builders import gguf_file, safetensors_file, torch_file
 from hypothesis import given
 from hypothesis import strategies as st
 from models import edit_json, edit_tensors, gpt2, llama, saved, tiny, trained
@@ -226,11 +225,6 @@ def test_a_tie_that_no_config_can_undo_is_refused(tmp_path, targets):
     lora = saved(trained(model, target_modules=targets), tmp_path / "lora")
     with pytest.raises(ckptscope.UsageError, match="can't be applied"):
         ckptscope.convert(base, tmp_path / "merged", adapter=lora)
-
-
-def test_the_table_of_tied_heads_is_what_transformers_has():
-    script = runpy.run_path(str(FIXTURES.parent / "scripts/make_tied_heads.py"))
-    assert json.loads(script["TABLE"].read_text()) == script["table"]()
 
 
 def loaded_by_peft(base, lora):

@@ -6,7 +6,7 @@ from ckptscope.checks.companions import config_present
 from ckptscope.checks.subject import Subject
 from ckptscope.core.dtypes import main_float_dtype
 from ckptscope.core.errors import DamageError, UndecodableError
-from ckptscope.core.formatting import clip
+from ckptscope.core.formatting import clip, plural
 from ckptscope.core.rules import Failed, Passed, Result, Skipped, rule
 from ckptscope.core.tensors import Tensor
 from ckptscope.model.model import Model
@@ -15,15 +15,27 @@ from ckptscope.model.weights import Weight
 _TIE_NOT_CHECKED = "whether its tied head equals the embedding"
 
 
-def _stored_twice(model: Model) -> tuple[Tensor, Tensor] | None:
-    """Return the embedding and the head, where the config ties them and the file holds each."""
-    embedding, head = model.embedding, model.head
-    if not (model.is_head_tied and embedding and head) or embedding.shape != head.shape:
-        return None
-    are_one = (head.alias_of or head.name) == (embedding.alias_of or embedding.name)
-    if are_one or head.assembly or embedding.assembly:
-        return None
-    return embedding, head
+def _stored_twice(model: Model) -> list[tuple[Tensor, Tensor]]:
+    """Return each original with its copy, where the loader ties them and the file holds both."""
+    pairs = []
+    for original, copy in _tied_pairs(model):
+        are_one = (copy.alias_of or copy.name) == (original.alias_of or original.name)
+        if not (are_one or copy.assembly or original.assembly):
+            pairs.append((original, copy))
+    return pairs
+
+
+def _tied_pairs(model: Model) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield the tensors that the class ties; or, if that isn't known, the head by its name."""
+    if model.architecture is None or model.convention.is_exported:
+        embedding, head = model.embedding, model.head
+        if model.is_head_tied and embedding and head and embedding.shape == head.shape:
+            yield embedding, head
+    elif model.ties:
+        by_path = {model.prefix + tensor.name: tensor for tensor in model.tensors}
+        for group in model.ties:
+            stored = [by_path[path] for path in group if path in by_path]
+            yield from ((stored[0], copy) for copy in stored[1:])
 
 
 @rule(
@@ -33,26 +45,27 @@ def _stored_twice(model: Model) -> tuple[Tensor, Tensor] | None:
     when=lambda subject: _stored_twice(subject.model),
 )
 def tied_head(subject: Subject) -> Iterator[Result]:
-    """A head that is tied, and stored all the same, must equal the embedding."""
+    """A head or another tensor that is tied, and stored all the same, must equal its original."""
     if subject.quick:
         yield Skipped(_TIE_NOT_CHECKED)
         return
-    pair = _stored_twice(subject.model)
-    assert pair  # as the rule's condition has it
-    embedding, head = pair
     try:
-        are_same = _are_same(embedding, head, subject)
+        differing = [pair for pair in _stored_twice(subject.model) if not _are_same(*pair, subject)]
     except (DamageError, UndecodableError):
         yield Skipped(f"{_TIE_NOT_CHECKED}, since their values can't be read")
         return
 
-    source = subject.model.convention.settings_source
-    if not are_same:
+    if differing:
+        original, copy = differing[0]
+        source = subject.model.convention.settings_source
         message = (
-            f"{source} ties the output head to the embedding (tie_word_embeddings), but "
-            f"{head.name} and {embedding.name} differ; a loader may discard the head"
+            f"by {source}, {copy.name} is tied to {original.name} (tie_word_embeddings), but "
+            "they differ; a loader may discard the first"
         )
-        yield Failed(message, [head.name, embedding.name])
+        if len(differing) > 1:
+            message += f". So it is with {plural(len(differing) - 1, 'more tied tensor')}"
+        names = (tensor.name for pair in differing for tensor in reversed(pair))
+        yield Failed(message, list(dict.fromkeys(names)))
     yield Passed("that its tied head equals the embedding")
 
 

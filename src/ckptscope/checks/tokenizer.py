@@ -66,7 +66,7 @@ def tokenizer_files(subject: Subject) -> Iterator[Result]:
 
 def _takes_tokens(subject: Subject) -> bool:
     model = subject.model
-    return bool(model.tokenizer.tokens or model.settings.text.number("vocab_size"))
+    return bool(model.tokenizer.tokens or model.stated_settings.text.number("vocab_size"))
 
 
 @rule("token-embedding", needs=tokenizer_files, when=_takes_tokens)
@@ -84,8 +84,8 @@ def special_ids(subject: Subject) -> Iterator[Result]:
     model = subject.model
     rows = _embedding_rows(model)
     generation = from_config(model.generation_config)
-    unused = _unused_defaults(model.settings.text)
-    yield from _special_ids_without_rows("config.json", model.settings.text, rows, unused)
+    unused = _unused_defaults(model.stated_settings.text)
+    yield from _special_ids_without_rows("config.json", model.stated_settings.text, rows, unused)
     yield from _special_ids_without_rows("generation_config.json", generation, rows, unused)
     yield Passed(f"special token ids against the embedding's {plural(rows, 'row')}")
 
@@ -125,9 +125,9 @@ def _tokens_without_rows(subject: Subject) -> dict[int, str]:
     model = subject.model
     rows = _embedding_rows(model)
     placeholder_ids = set()
-    for key in model.settings.values:
+    for key in model.stated_settings.values:
         if _PLACEHOLDER_SETTING.match(key):
-            placeholder_ids.update(model.settings.ids(key))
+            placeholder_ids.update(model.stated_settings.ids(key))
     return {
         number: token
         for number, token in model.tokenizer.tokens.items()
@@ -138,7 +138,7 @@ def _tokens_without_rows(subject: Subject) -> dict[int, str]:
 def _lacks_only_unused_mask(subject: Subject) -> bool:
     """Return whether the one token without a row is a mask, which only pretraining used."""
     tokens = list(_tokens_without_rows(subject).values())
-    predicts_masks = "MaskedLM" in str(subject.model.settings.values.get("architectures"))
+    predicts_masks = "MaskedLM" in str(subject.model.stated_settings.values.get("architectures"))
     return len(tokens) == 1 and tokens[0] in _MASK_TOKENS and not predicts_masks
 
 
@@ -187,7 +187,7 @@ class _Conflict:
 
 def _conflict_over(name: str, model: Model) -> _Conflict | None:
     """Return how the id that generation uses for a special token differs from another file's."""
-    in_config = model.settings.text.ids(name)
+    in_config = model.stated_settings.text.ids(name)
     in_tokenizer = []
     if name in model.tokenizer.special_ids:
         in_tokenizer.append(model.tokenizer.special_ids[name])
@@ -210,7 +210,7 @@ def _are_at_odds(ids: list[int], others: list[int]) -> bool:
 
 
 def _generates(subject: Subject) -> bool:
-    return bool(_GENERATES.search(str(subject.model.settings.values.get("architectures"))))
+    return bool(_GENERATES.search(str(subject.model.stated_settings.values.get("architectures"))))
 
 
 @rule("end-token", code="special-token-conflict", needs=token_embedding, when=_generates)
@@ -249,7 +249,7 @@ def special_tokens(subject: Subject) -> Iterator[Result]:
 )
 def token_list(subject: Subject) -> Iterator[Result]:
     """A GGUF must list a token for each row of its embedding, the special ones among them."""
-    settings = subject.model.settings
+    settings = subject.model.stated_settings
     count = array_length(settings.values.get("tokens"))
     rows = _embedding_rows(subject.model)
     if not (count and rows):

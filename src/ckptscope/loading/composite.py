@@ -19,6 +19,7 @@ from ckptscope.loading.options import Loading
 from ckptscope.model.conventions.pytorch import Convention
 from ckptscope.model.model import Model
 from ckptscope.model.quantization.records import Quantization, Quantized
+from ckptscope.model.settings.config import PIPELINE_PART
 from ckptscope.values.store import Store
 
 if TYPE_CHECKING:
@@ -84,7 +85,7 @@ class CompositeCheckpoint(Checkpoint):
         self, composite: Composite, contents: Contents, companions: Companions
     ) -> dict[str, Any]:
         """Return the components' configs as the parts of one, and note those that can't be had."""
-        config = {"pipeline_config": dict(composite.settings)}
+        config = {PIPELINE_PART: dict(composite.settings)}
         for component in self._components:
             checkpoint = component.checkpoint
             config[f"{component.name}_config"] = dict(checkpoint.model.config_if_readable)
@@ -124,10 +125,13 @@ class CompositeModel(Model):
             self.convention = _MixedConvention(self)
         self.trainer_state = {}
         self.recounts = {}
+        self.ties = []
         for component in components:
             model = component.checkpoint.model
             self.trainer_state |= component.rename_keys(model.trainer_state)
             self.recounts |= component.rename_keys(model.recounts)
+            listed = (group for group in model.ties if all(map(component.lists, group)))
+            self.ties += [list(map(component.rename, group)) for group in listed]
 
     def owner_of(self, name: str) -> Model:
         """Return the model of the component that a weight's name starts with."""

@@ -56,7 +56,7 @@ def select(model: Model, options: Loading, find_faults: FindFaults) -> Selected:
     chosen, unselected = _matching(listed, options)
     tensors = selection.with_aliases(chosen)
     trainer_state = without_lone_averages(model.trainer_state, listed, prefix)
-    recounts = parameters.recounts_among(tensors, prefix, recounts, trainer_state)
+    recounts = parameters.recounts_among(tensors, prefix, recounts, trainer_state, model.ties)
     manifest = Manifest(
         path=contents.label,
         format=contents.format,

@@ -12,15 +12,17 @@ from ckptscope.formats.registry import declared
 from ckptscope.layouts.companions import UNREADABLE, Companions, Unreadable
 from ckptscope.model import selection
 from ckptscope.model.conventions.pytorch import Convention
-from ckptscope.model.parameters import recount
+from ckptscope.model.parameters import recount, supposed_buffers, with_known_buffers
 from ckptscope.model.quantization.records import Quantization
 from ckptscope.model.roles import may_be_adapter
+from ckptscope.model.settings.config import from_config, names_library_class
 from ckptscope.model.settings.record import Settings
 from ckptscope.model.training.trainer_state import trainer_state
 from ckptscope.values.scalars import read_scalars
 from ckptscope.values.store import Store
 
 if TYPE_CHECKING:
+    from ckptscope.architectures.architecture import Architecture
     from ckptscope.model.adapters.adapter import Adapter
     from ckptscope.model.settings.tokenizer import Tokenizer
     from ckptscope.model.weights import Weight
@@ -45,6 +47,8 @@ class Model:
         trainer_state: What each tensor of optimizer state or averaged weights is, by whole path.
         quantization: Its quantized weights, by whole path.
         recounts: Each tensor whose elements are not one parameter each, by whole path.
+        ties: Each set of stored tensors that its class makes one, by whole path. The original is
+            the first.
     """
 
     def __init__(
@@ -72,6 +76,8 @@ class Model:
         self.trainer_state = trainer_state(tensors, entries, self.weights_entry)
         self.quantization = self._find_quantization()
         self.recounts = recount(tensors, self.quantization)
+        self.ties: list[list[str]] = []
+        self._follow_class()
 
     @property
     def prefix(self) -> str:
@@ -91,8 +97,25 @@ class Model:
 
     @cached_property
     def settings(self) -> Settings:
-        """Its settings in transformers' words, wherever they are stated."""
+        """Its settings in transformers' words, with its class's defaults where those are known."""
         return self.convention.settings(self.contents, self.config)
+
+    @cached_property
+    def stated_settings(self) -> Settings:
+        """Only the settings that its files state, whatever its class makes of them."""
+        if self.convention.is_self_describing:
+            return self.settings
+        return from_config(self.config)
+
+    @cached_property
+    def architecture(self) -> "Architecture | None":
+        """Its class, built with its config. None for remote code, or where that isn't known."""
+        if self.convention.is_converted or not names_library_class(self.config_if_readable):
+            return None
+        from ckptscope.model.classes import built, class_config
+
+        config = class_config(self.config_if_readable)
+        return built(config) if config else None
 
     @cached_property
     def tokenizer(self) -> "Tokenizer":
@@ -142,7 +165,16 @@ class Model:
         """Whether its loader uses the embedding as the head. None where that isn't known."""
         if self.config_fault:
             return None
-        return self.convention.is_head_tied(self.settings, self.contents.tensors)
+        from ckptscope.model.ties import tied_heads, with_head
+
+        language_model = self.architecture and with_head(self.architecture)
+        if language_model is None:
+            return self._stated_tie
+        # T5's class ties its head whatever the flag says, and unties it on finding that it differs.
+        # In a model of several parts, the flag that counts may be another part's.
+        if self._stated_tie is False and (self.head or not self.stated_settings.parts):
+            return False
+        return any(tied_heads(language_model))
 
     def owner_of(self, name: str) -> "Model":
         """Return the model whose config describes a weight: this one, or its component's."""
@@ -179,6 +211,27 @@ class Model:
         """The weights that are known to have two axes."""
         known = (weight.tensor for weight in self.weights if not weight.undecodable)
         return [tensor for tensor in known if len(tensor.shape) == 2 and tensor.elements]
+
+    @property
+    def _stated_tie(self) -> bool | None:
+        """Whether its files say that the head is tied."""
+        return self.convention.is_head_tied(self.stated_settings, self.contents.tensors)
+
+    def _follow_class(self) -> None:
+        """Take the buffers and the ties from its class, where that is known."""
+        if self.convention.is_exported or self.config_fault or not self.architecture:
+            return
+        from ckptscope.model.placement import place
+        from ckptscope.model.ties import tied_groups, with_head
+
+        architecture = self.architecture
+        if not self.config.get("architectures"):  # then it may as well be loaded with its head
+            architecture = with_head(architecture) or architecture
+        groups = tied_groups(architecture, leave_head=self._stated_tie is False)
+        supposed = supposed_buffers(self.recounts)
+        placement = place(self.contents.tensors, self.prefix, architecture, groups, supposed)
+        self.recounts = with_known_buffers(self.recounts, placement.is_buffer)
+        self.ties = placement.ties
 
     def _stored_tensors(self) -> Sequence[Tensor]:
         if self.weights_entry is None:

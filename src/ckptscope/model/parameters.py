@@ -19,6 +19,7 @@ _DESCRIPTIONS = {
 }
 _STILL_PACKED = "counted as stored: their bits are not known, so the total may be too low"
 _COUNTED_ROLES = (Role.WEIGHT, Role.CONSTANT)
+_SUPPOSED_BUFFER = Recount(RecountKind.BUFFER, 0, inferred=True)
 
 
 def recount(tensors: Sequence[Tensor], quantization: Quantization) -> dict[str, Recount]:
@@ -55,7 +56,7 @@ def _recount_alone(tensor: Tensor) -> Recount | None:
             RecountKind.PACKED, 2 * tensor.elements, inferred=False, description=description
         )
     if looks_like_buffer(tensor):
-        return Recount(RecountKind.BUFFER, 0, inferred=True)
+        return _SUPPOSED_BUFFER
     return None
 
 
@@ -74,11 +75,30 @@ def _recount_packed(weight: Quantized) -> Recount | None:
     return Recount(RecountKind.PACKED, weight.parameters, inferred, description)
 
 
+def supposed_buffers(recounts: Mapping[str, Recount]) -> set[str]:
+    """Return the tensors that are taken for buffers only because of their names and shapes."""
+    return {name for name, found in recounts.items() if found == _SUPPOSED_BUFFER}
+
+
+def with_known_buffers(
+    recounts: Mapping[str, Recount], is_buffer: Mapping[str, bool]
+) -> dict[str, Recount]:
+    """Return the recounts, corrected by what a model's class says of some tensors."""
+    corrected = dict(recounts)
+    for name, is_one in is_buffer.items():
+        if corrected.get(name) == _SUPPOSED_BUFFER:
+            del corrected[name]
+        if is_one:
+            corrected.setdefault(name, Recount(RecountKind.BUFFER, 0, inferred=False))
+    return corrected
+
+
 def recounts_among(
     selected: Sequence[Tensor],
     prefix: str,
     recounts: Mapping[str, Recount],
     trainer_state: Mapping[str, RecountKind],
+    ties: Sequence[Sequence[str]],
 ) -> dict[str, Recount]:
     """Return the recounts of a selection, by its own names.
 
@@ -87,6 +107,7 @@ def recounts_among(
         prefix: What their names lack of their whole paths.
         recounts: What `recount` gave, by whole path.
         trainer_state: What each of a trainer's own tensors is, by whole path.
+        ties: The sets of tensors that the model's class makes one, by whole path.
     """
     found = {}
     for tensor in selected:
@@ -97,6 +118,11 @@ def recounts_among(
             found[tensor.name] = Recount(trainer_state[name], 0, inferred=True)
         elif name in recounts:
             found[tensor.name] = recounts[name]
+    if ties:
+        counted = {prefix + tensor.name for tensor in selected if tensor.name not in found}
+        for group in ties:
+            copies = [path.removeprefix(prefix) for path in group if path in counted][1:]
+            found |= dict.fromkeys(copies, Recount(RecountKind.TIED, 0, inferred=True))
     return found
 
 

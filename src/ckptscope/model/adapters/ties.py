@@ -5,36 +5,44 @@ needs two matrices, and a config that no longer ties them. Whether the base ties
 `Model.is_head_tied` to say.
 """
 
-import json
 import re
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
 
+from ckptscope.architectures.architecture import Architecture
+from ckptscope.architectures.errors import NotKnownError, RefusedError
 from ckptscope.core.formatting import clip
 from ckptscope.core.tensors import Tensor
 from ckptscope.model import derive
 from ckptscope.model.adapters.adapter import Adapter, AdapterFormat, Update
 from ckptscope.model.adapters.peft_config import trained_class
-from ckptscope.model.adapters.placing import spellings_of
+from ckptscope.model.classes import built, class_config
+from ckptscope.model.conventions.pytorch import TIE_SETTING
 from ckptscope.model.model import Model
 from ckptscope.model.names import is_output_head, is_surely_token_embedding
+from ckptscope.model.settings.config import with_changes
+from ckptscope.model.ties import tied_heads, with_head
 from ckptscope.values.store import Store
 
 _TASKS_WITH_HEAD = ("CAUSAL_LM", "SEQ_2_SEQ_LM")
-_CLASS_WITH_HEAD = re.compile(r"LM|Generation|PreTraining")  # for a model that the table lacks
+_CLASS_WITH_HEAD = re.compile(r"LM|Generation|PreTraining")  # for a model that the tables lack
 
 
 @dataclass(frozen=True)
 class _KnownHead:
-    """A row of `tied_heads.json`, which `scripts/make_tied_heads.py` writes from transformers."""
+    """The head of a class in which `tie_word_embeddings` ties nothing else, but for its bias.
 
+    Attributes:
+        architecture: The model, with that flag set.
+        head: The head's name in it.
+        embedding: The embedding's.
+        biases: The biases that the flag ties, each with its original.
+    """
+
+    architecture: Architecture
     head: str
-    embeddings: list[str]  # the name differs from class to class
+    embedding: str
     biases: dict[str, str]
-    model_types: list[str]
-    classes: list[str]  # those of these model types that have the head
 
 
 @dataclass(frozen=True)
@@ -75,7 +83,7 @@ def find_tie(adapter: Adapter, base: Mapping[str, Tensor], model: Model) -> Tie 
     """Return the tied head of the model that an adapter was trained on, if it has one."""
     if model.is_head_tied is False:
         return None
-    known = _known_heads().get(str(model.config.get("model_type")))
+    known = _known_head(adapter, model)
     head = _head_name(adapter, base, known)
     embedding = _embedding_name(base, known)
 
@@ -149,19 +157,40 @@ def _is_stored_once(base: Mapping[str, Tensor], head: str, embedding: str | None
     return (base[head].alias_of or head) == (base[embedding].alias_of or embedding)
 
 
-@cache
-def _known_heads() -> dict[str, _KnownHead]:
-    rows = json.loads(Path(__file__).with_name("tied_heads.json").read_text())
-    by_model_type: dict[str, _KnownHead] = {}
-    for row in rows:
-        by_model_type |= dict.fromkeys(row["model_types"], _KnownHead(**row))
-    return by_model_type
+def _known_head(adapter: Adapter, model: Model) -> _KnownHead | None:
+    """Return the head of the class that was trained, if a config can untie it and nothing else."""
+    stated = model.config
+    tied_config = class_config(with_changes(stated, {TIE_SETTING: True}))
+    untied_config = class_config(with_changes(stated, {TIE_SETTING: False}))
+    if not (tied_config and untied_config):
+        return None
+    trained = built(tied_config, trained_class(adapter.config)) or built(tied_config)
+    tied = trained and with_head(trained)
+    untied = tied and built(untied_config, tied.class_name)
+    if not (tied and untied) or untied.ties or untied.tensors != tied.tensors:
+        return None
+
+    biases = {name: original for name, original in tied.ties.items() if name.endswith(".bias")}
+    heads = list(tied_heads(tied))
+    if len(heads) != 1 or tied.ties.keys() - biases.keys() != {heads[0].head}:
+        return None
+    return _KnownHead(tied, heads[0].head, heads[0].embedding, biases)
+
+
+def _stored_name(name: str, base: Mapping[str, Tensor], known: _KnownHead) -> str | None:
+    """Return the name of the base's tensor that the loader puts in one of the model's."""
+    matrices = {own: tensor.shape for own, tensor in base.items() if len(tensor.shape) == 2}
+    try:
+        arrived, _ = known.architecture.arrivals(matrices)
+    except (NotKnownError, RefusedError):
+        return None
+    return arrived[name].stored[0] if name in arrived else None
 
 
 def _head_name(adapter: Adapter, base: Mapping[str, Tensor], known: _KnownHead | None) -> str:
     """Return the name that the head is stored under, or would be once it is untied."""
-    if known and known.head in base:
-        return known.head
+    if known and (loaded := _stored_name(known.head, base, known)):
+        return loaded
     if stored := next(filter(is_output_head, base), None):
         return stored
     if known:
@@ -173,12 +202,8 @@ def _head_name(adapter: Adapter, base: Mapping[str, Tensor], known: _KnownHead |
 
 def _embedding_name(base: Mapping[str, Tensor], known: _KnownHead | None) -> str | None:
     """Return the embedding that transformers ties the head to, or else the base's only one."""
-    if known:
-        for name in known.embeddings:
-            without_outer_level = name.partition(".")[2]  # as a model without a head saves it
-            for spelling in (*spellings_of(name), without_outer_level):
-                if spelling in base:
-                    return spelling
+    if known and (loaded := _stored_name(known.embedding, base, known)):
+        return loaded
     found = [name for name in base if is_surely_token_embedding(name) and not base[name].alias_of]
     if len(found) == 1:
         return found[0]
@@ -197,8 +222,8 @@ def _was_trained_with_head(
     class_name = trained_class(adapter.config) or _class_of(model)
     if class_name is None:
         return known is not None or model.is_head_tied is True
-    if known and "auto_map" not in model.config:
-        return class_name in known.classes
+    if known and model.architecture and (trained := built(known.architecture.config, class_name)):
+        return any(tied_heads(trained))
     return _CLASS_WITH_HEAD.search(class_name) is not None
 
 
@@ -210,7 +235,7 @@ def _class_of(model: Model) -> str | None:
 
 
 def _obstacle(adapter: Adapter, model: Model, is_head_named: bool) -> str | None:
-    """Return why a head that the table lacks can't be untied, or None if it can."""
+    """Return why a head whose class is not known can't be untied, or None if it can."""
     if adapter.format is AdapterFormat.GGUF:  # llama.cpp uses a head wherever the file has one
         return None
     if model_type := model.config.get("model_type"):

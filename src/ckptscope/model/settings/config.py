@@ -10,7 +10,7 @@ from ckptscope.core.formatting import clip
 from ckptscope.model.settings.record import Settings
 
 # Other architectures' keys for each setting, in order of preference.
-_SYNONYMS = {
+SYNONYMS = {
     "num_hidden_layers": ("n_layer", "n_layers", "num_layers", "depth", "num_blocks"),
     "hidden_size": ("n_embd", "d_model", "dim", "emb_dim", "embed_dim"),
     "num_attention_heads": (
@@ -44,13 +44,15 @@ _SYNONYMS = {
 _PART = re.compile(r"\w+_config|encoder|decoder")
 _NO_PART = ("quantization_config", "compression_config", "attn_config", "ffn_config")
 _DEEPEST = 3
+_OWN_MODEL = ("AutoConfig", "AutoModel")  # as against a tokenizer or a processor of its own
+PIPELINE_PART = "pipeline_config"  # a config with this part has a whole config in each other part
 # The keys of a rope table that need no `rope_` before them.
 _ROPE_AS_NAMED = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
 _PATIENCE_SECONDS = 0.2  # a config's pattern may be slow, on purpose or by mistake
 
 
 def from_config(config: Mapping[str, Any], depth: int = 0) -> Settings:
-    """Return the settings in a config, which lies `depth` parts deep in its file."""
+    """Return the settings that a config states, which lies `depth` parts deep in its file."""
     values = {}
     parts = {}
     for key, value in config.items():
@@ -71,7 +73,7 @@ def _is_part(key: str, value: object) -> bool:
 def _rename_synonyms(values: dict[str, Any]) -> dict[str, str]:
     """Give each setting Llama's name for it, and return the keys that the renamed ones had."""
     spelled = {}
-    for name, synonyms in _SYNONYMS.items():
+    for name, synonyms in SYNONYMS.items():
         stated = [key for key in synonyms if values.get(key) is not None]
         if stated and values.get(name) is None:
             spelled[name] = stated[0]
@@ -101,6 +103,14 @@ def _flatten_rope(values: dict[str, Any]) -> None:
     for key, value in rope.items():
         name = key if key in _ROPE_AS_NAMED else f"rope_{key}"
         values[name] = value
+
+
+def names_library_class(config: Mapping[str, Any]) -> bool:
+    """Return whether a config is for a class of transformers or diffusers, and not its own code."""
+    own_classes = config.get("auto_map")
+    if isinstance(own_classes, dict) and any(key.startswith(_OWN_MODEL) for key in own_classes):
+        return False
+    return "model_type" in config or "_class_name" in config
 
 
 def with_changes(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
