@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from builders import FIXTURES, gguf_file, write
-from models import edit_json, llama, saved, with_tokenizer
+from models import LLAMA, edit_json, gpt2, llama, remove_settings, saved, tiny, with_tokenizer
 
 import ckptscope
 
@@ -81,3 +81,60 @@ def test_special_tokens_are_those_that_transformers_takes(tmp_path, config, role
     expected = getattr(transformers.AutoTokenizer.from_pretrained(folder), setting)
     with ckptscope.open(folder) as checkpoint:
         assert checkpoint.model.tokenizer.special_ids.get(setting) == expected
+
+
+def gemma_3(**changes):
+    vision = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(text_config=LLAMA | changes, vision_config=vision)
+    return transformers.Gemma3ForConditionalGeneration(config)
+
+
+@pytest.mark.parametrize("head_dim", [8, 256])
+def test_an_absent_setting_has_the_default_of_its_class(tmp_path, head_dim):
+    a, b = (saved(gemma_3(head_dim=head_dim), tmp_path / name) for name in "ab")
+    remove_settings(b, "head_dim")
+    default = transformers.AutoConfig.from_pretrained(b).text_config.head_dim
+    assert differing(a, b) == ({} if head_dim == default else {"head_dim": (head_dim, default)})
+
+
+def test_a_default_of_the_language_model_hides_no_end_token_of_the_whole(tmp_path):
+    a, b = (remove_settings(saved(gemma_3(), tmp_path / name), "eos_token_id") for name in "ab")
+    edit_json(a / "config.json", eos_token_id=[1, 6])
+    edit_json(b / "config.json", eos_token_id=1)
+    assert differing(a, b) == {"eos_token_id": ([1, 6], 1)}
+
+
+def test_a_size_that_the_class_ignores_is_not_compared(tmp_path):
+    a, b = (saved(gpt2(), tmp_path / name) for name in "ab")
+    edit_json(a / "config.json", num_key_value_heads=1)
+    edit_json(b / "config.json", num_key_value_heads=2)
+    assert differing(a, b) == {}
+    assert ckptscope.inspect(a).checkpoints[0].model.kv_heads == 4
+
+
+def test_settings_for_generation_in_a_config_are_compared(tmp_path):
+    a, b = (saved(llama(), tmp_path / name) for name in "ab")
+    edit_json(a / "config.json", num_beams=1)
+    edit_json(b / "config.json", num_beams=4)
+    assert differing(a, b) == {"num_beams": (1, 4)}
+
+
+def test_two_spellings_of_the_layers_own_settings_agree(tmp_path):
+    model = tiny("Gemma4ForCausalLM", global_head_dim=16, vocab_size_per_layer_input=96)
+    a, b = (saved(model, tmp_path / name) for name in "ab")
+    edit_json(remove_settings(b, "per_layer_config") / "config.json", global_head_dim=16)
+    assert differing(a, b) == {}
+
+
+def test_a_config_with_its_own_code_gets_no_defaults(tmp_path):
+    a, b = (saved(llama(rms_norm_eps=0.1), tmp_path / name) for name in "ab")
+    remove_settings(b, "rms_norm_eps")
+    edit_json(b / "config.json", auto_map={"AutoConfig": "own.Config"})
+    assert differing(a, b) == {}
+
+
+def test_the_model_line_has_the_defaults_of_the_class(tmp_path):
+    remove_settings(saved(gemma_3(), tmp_path), "num_key_value_heads", "vocab_size")
+    config = transformers.AutoConfig.from_pretrained(tmp_path).text_config
+    model = ckptscope.inspect(tmp_path).checkpoints[0].model
+    assert (model.kv_heads, model.vocabulary) == (config.num_key_value_heads, config.vocab_size)

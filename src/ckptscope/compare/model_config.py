@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from ckptscope.core.errors import CkptscopeError
@@ -24,6 +24,8 @@ _GENERATION_DEFAULTS = {
     "num_beams": 1,
 }
 _ONLY_THE_TOKENIZERS = ("tokens", "chat_template")  # a config's own has no effect
+# transformers takes these from the whole model's config, before its language model's.
+_OUTERMOST_FIRST = re.compile(r"\w+_token_id|tie_word_embeddings")
 # What changes from one save to the next, and changes no output.
 _NOISE = re.compile(
     r"(.*\.)?(_(?!class_name).*|\w*_version|(torch_)?dtype|use_cache|gradient_checkpointing"
@@ -45,7 +47,8 @@ class ModelConfig:
     """All that a model says of itself.
 
     Attributes:
-        settings: Those of its config, or of its metadata.
+        settings: Those of its config, with its class's defaults; or those of its metadata.
+        stated: Only those that its config states. None where that is all of them.
         tokenizer: The one in the files beside it.
         generation: Its generation config.
         unread: An error for each file that is there, and can't be read.
@@ -53,6 +56,7 @@ class ModelConfig:
     """
 
     settings: Settings
+    stated: Settings | None = None
     tokenizer: Tokenizer | None = None
     generation: Mapping[str, Any] = field(default_factory=dict)
     unread: Sequence[CkptscopeError] = ()
@@ -90,9 +94,16 @@ class ModelConfig:
             return {name: value for name, value in values.items() if self._converts(name, value)}
         return {name: value for name, value in values.items() if not _NOISE.fullmatch(name)}
 
+    def stated_names(self, across_formats: bool) -> list[str]:
+        """Return the names of the `flattened` settings that its files state, in their order."""
+        return list(replace(self, settings=self.stated or self.settings).flattened(across_formats))
+
     def _model_values(self) -> dict[str, Any]:
         text = self.settings.text
         values = {**_with_parts(self.settings, text, ""), **text.values}
+        for name, value in self.settings.values.items():
+            if _OUTERMOST_FIRST.fullmatch(name) and value is not None:
+                values[name] = value
         if ARCHITECTURE in values:
             heads = {"num_key_value_heads": values.get("num_attention_heads")}
             values = ROPE_DEFAULTS | heads | values
@@ -143,7 +154,14 @@ def read_model_config(model: Model, config_changes: Mapping[str, Any] | None = N
     tokenizer = attempt(lambda: model.tokenizer)
     generation = attempt(lambda: model.generation_config)
     component_tokenizers = attempt(lambda: model.component_tokenizers)
-    return ModelConfig(settings, tokenizer, generation or {}, unread, component_tokenizers or {})
+    return ModelConfig(
+        settings,
+        from_config(config or {}),
+        tokenizer,
+        generation or {},
+        unread,
+        component_tokenizers or {},
+    )
 
 
 def _tokenizer_values(tokenizer: Tokenizer) -> dict[str, Any]:

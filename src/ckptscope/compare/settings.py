@@ -1,4 +1,4 @@
-"""Finds how two models' settings differ. What only one of them states is not compared."""
+"""Finds how two models' settings differ. What only one of them has is not compared."""
 
 import difflib
 import re
@@ -41,7 +41,7 @@ class SettingsComparison:
 
 
 def compare_settings(first: ModelConfig, second: ModelConfig) -> SettingsComparison:
-    """Compare the settings that both models state."""
+    """Compare the settings that both models have, whether stated or by their class's default."""
     across_formats = first.is_gguf != second.is_gguf
     a = first.flattened(across_formats)
     b = second.flattened(across_formats)
@@ -50,14 +50,17 @@ def compare_settings(first: ModelConfig, second: ModelConfig) -> SettingsCompari
     elif across_formats:
         _allow_for_converter(original=b, converted=a)
 
-    shared = [name for name in a if name in b]
-    if not shared:
-        return SettingsComparison([], 0, [])
+    stated = [*first.stated_names(across_formats), *second.stated_names(across_formats)]
+    shared = [name for name in dict.fromkeys([*stated, *a]) if name in a and name in b]
     differing = [name for name in shared if not _is_same(a[name], b[name])]
+    # A default that both leave unsaid is not worth counting.
+    compared = len(set(shared).intersection([*stated, *differing]))
+    if not compared:
+        return SettingsComparison([], 0, [])
     differences = [_difference(name, a[name], b[name]) for name in differing]
     one_sided = [name for name in _WORTH_MENTION if (name in a) != (name in b)]
     one_sided += sorted(name for name in a.keys() ^ b.keys() if name.endswith(".tokens"))
-    return SettingsComparison(differences, len(shared), one_sided)
+    return SettingsComparison(differences, compared, one_sided)
 
 
 def _allow_for_converter(original: dict[str, Any], converted: dict[str, Any]) -> None:

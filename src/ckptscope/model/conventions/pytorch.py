@@ -12,7 +12,7 @@ from ckptscope.formats.contents import Contents
 from ckptscope.layouts.companions import Companions
 from ckptscope.model.quantization.config_files import with_quantizer_config
 from ckptscope.model.quantization.records import NO_QUANTIZATION, Quantization, ReadScalars
-from ckptscope.model.settings.config import from_config
+from ckptscope.model.settings.config import PIPELINE_PART, from_config, names_library_class
 from ckptscope.model.settings.record import Settings
 
 if TYPE_CHECKING:
@@ -67,11 +67,15 @@ class Convention:
     def settings(
         self, contents: Contents, config: Mapping[str, Any], with_tokens: bool = False
     ) -> Settings:
-        """Return the settings in transformers' words.
+        """Return the settings in transformers' words, as the config's class has them if known.
 
         `with_tokens` also reads a vocabulary that is kept among them, which takes time.
         """
-        return from_config(config)
+        if not (names_library_class(config) or PIPELINE_PART in config):
+            return from_config(config)
+        from ckptscope.model.settings.defaults import with_defaults
+
+        return with_defaults(config)
 
     def is_head_tied(self, settings: Settings, tensors: Sequence[Tensor]) -> bool | None:
         """Return whether the loader uses the embedding as the head; None if that isn't known."""

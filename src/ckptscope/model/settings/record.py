@@ -1,7 +1,10 @@
 """Defines `Settings`, the one form in which a config's or a GGUF's settings are read."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from ckptscope.architectures.configs import Config
 
 _LARGEST_COUNT = 1 << 40
 _TEXT_PARTS = ("text_config", "llm_config", "language_config", "thinker_config")
@@ -11,14 +14,19 @@ class Settings(NamedTuple):
     """A model's settings, under the names that transformers has for Llama's.
 
     Attributes:
-        values: Each setting, as the source states it. It may be of any type.
+        values: Each setting, with its class's default where the class is known. It may be of any
+            type.
         spelled: The source's own key, for each setting that has another name there.
         parts: The settings of each part of a model that has several, such as `vision_config`.
+        config: The same as the class has them, where the tables know it.
+        implied: The sizes that the class gives as an alias of a setting, or works out on request.
     """
 
     values: Mapping[str, Any]
     spelled: Mapping[str, str]
     parts: "Mapping[str, Settings]"
+    config: "Config | None" = None
+    implied: Mapping[str, Any] = {}
 
     @property
     def model_type(self) -> str:
@@ -33,17 +41,21 @@ class Settings(NamedTuple):
                 return self.parts[key].text
         return self
 
+    def get(self, name: str) -> Any:
+        """Return a setting, or None if there is none of that name."""
+        return self.implied.get(name, self.values.get(name))
+
     def number(self, *names: str) -> int | None:
         """Return the first of these settings that is a positive whole number."""
         for name in names:
-            value = self.values.get(name)
+            value = self.get(name)
             if type(value) is int and 0 < value < _LARGEST_COUNT:
                 return value
         return None
 
     def ids(self, name: str) -> list[int]:
         """Return the whole numbers of a setting that may be one or a list, as token ids are."""
-        items = self.values.get(name)
+        items = self.get(name)
         if not isinstance(items, list):
             items = [items]
         return [item for item in items if type(item) is int]
