@@ -7,8 +7,11 @@ from pathlib import Path
 import pytest
 from builders import FIXTURES, write
 from invariants import read, rows, torch_rows
+from models import edit_json, edit_tensors, llama, resnet, saved, tiny
 
 import ckptscope
+from ckptscope.architectures.errors import NotKnownError
+from ckptscope.layouts import config_models
 
 
 def test_a_transformers_config(tmp_path):
@@ -38,11 +41,102 @@ def test_remote_code_is_never_run(tmp_path, run):
     assert not (tmp_path / "witness").exists()
 
 
-def test_a_missing_package_names_its_extra(run, monkeypatch):
+@pytest.fixture
+def without_tables(monkeypatch):
+    def not_known(stated, label):
+        raise NotKnownError("the tables have no such model")
+
+    monkeypatch.setattr(config_models, "tensors_from_tables", not_known)
+
+
+def hide_libraries(monkeypatch):
+    for package in ("torch", "transformers", "diffusers"):
+        monkeypatch.setitem(sys.modules, package, None)
+
+
+def small_vae():
+    import diffusers
+
+    return diffusers.AutoencoderKL(block_out_channels=[8], norm_num_groups=4)
+
+
+def small_marian():
+    import transformers
+
+    sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "vocab_size": 20}
+    ids = {"pad_token_id": 0, "decoder_start_token_id": 0}
+    return transformers.MarianMTModel(transformers.MarianConfig(**sizes, **ids))
+
+
+MODELS = {
+    "experts that are saved one by one": lambda: tiny("MixtralForCausalLM", num_local_experts=3),
+    "a head that is renamed on saving": lambda: tiny("GPTNeoXForCausalLM"),
+    "layers that are renamed on saving": lambda: tiny("ViTForImageClassification", image_size=32),
+    "a tied head and bias": lambda: tiny("BertForMaskedLM").half(),
+    "an infinite setting": lambda: tiny("Mamba2ForCausalLM", num_heads=8, head_dim=8),
+    "batch norms": resnet,
+    "diffusers": small_vae,
+}
+
+
+@pytest.mark.parametrize("case", MODELS)
+@pytest.mark.parametrize("source", ["tables", "library"])
+def test_a_config_lists_what_a_save_has(tmp_path, monkeypatch, request, case, source):
+    saved(model := MODELS[case](), tmp_path)
+    if source == "tables":
+        hide_libraries(monkeypatch)
+    else:
+        request.getfixturevalue("without_tables")
+    described = read(tmp_path / "config.json")
+    listed = {(own.name, own.dtype, own.shape) for own in described.tensors}
+    assert {(own.name, own.dtype, own.shape) for own in read(tmp_path).tensors} <= listed
+    assert described.totals.parameters == model.num_parameters()
+    assert ckptscope.diff(tmp_path / "config.json", tmp_path).ok
+
+
+def test_tensors_that_a_class_never_saves_are_no_difference(tmp_path):
+    comparison = ckptscope.diff(saved(small_marian(), tmp_path) / "config.json", tmp_path)
+    assert comparison.verdict == "equivalent"
+    assert "model.encoder.embed_positions.weight" in comparison.to_json()["ignored"]
+
+
+def test_a_save_that_lost_a_tensor_differs_from_its_config(tmp_path):
+    weights = saved(llama(), tmp_path) / "model.safetensors"
+    edit_tensors(weights, lambda tensors: tensors.pop("lm_head.weight"))
+    comparison = ckptscope.diff(tmp_path / "config.json", tmp_path)
+    assert comparison.to_json()["only_in_a"] == ["lm_head.weight"]
+
+
+@pytest.mark.parametrize("model_type", ["bark", "clap", "deepseek_v4", "radio"])
+def test_buffers_that_hold_no_floats(tmp_path, request, model_type):
+    import transformers
+
+    transformers.AutoConfig.for_model(model_type).save_pretrained(tmp_path)
+    by_tables = {own.name: own.dtype for own in read(tmp_path / "config.json").tensors}
+    request.getfixturevalue("without_tables")
+    assert by_tables == {own.name: own.dtype for own in read(tmp_path / "config.json").tensors}
+
+
+def test_a_config_that_its_class_refuses(tmp_path, run):
+    edit_json(saved(llama(), tmp_path) / "config.json", num_attention_heads=5)
+    outcome = run("tree", tmp_path / "config.json")
+    assert outcome.code == 2
+    assert "num_attention_heads = 5" in outcome.err
+
+
+def test_a_missing_package_names_its_extra(run, monkeypatch, without_tables):
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert (
         "pip install torch transformers" in run("tree", FIXTURES / "pairs/llama/hf/config.json").err
     )
+
+
+def test_a_class_that_the_tables_lack_is_not_taken_for_another(tmp_path, run, monkeypatch):
+    edit_json(saved(llama(), tmp_path) / "config.json", architectures=["NewerForCausalLM"])
+    hide_libraries(monkeypatch)
+    outcome = run("tree", tmp_path / "config.json")
+    assert outcome.code == 2
+    assert "NewerForCausalLM" in outcome.err
 
 
 def test_an_mmpretrain_config_needs_trust(tmp_path, run):

@@ -24,6 +24,15 @@ HARMLESS_IF_MISSING = (
     *("position_ids", "relative_position_index", "token_type_ids"),
 )
 
+# How the names end of the stored buffers that hold no floats. The tables record no types.
+BUFFER_DTYPES = {
+    "int64": (
+        *("num_batches_tracked", "position_ids", "relative_position_index", "token_type_ids"),
+        *("_receivers", "_senders", "summary_idxs", "tid2eid"),
+    ),
+    "bool": ("attn.bias",),
+}
+
 # These classes hold a base model whose pooler they never call. It is often saved without one.
 IGNORING_POOLERS = ("EncoderDecoderModel", "SpeechEncoderDecoderModel", "VisionEncoderDecoderModel")
 

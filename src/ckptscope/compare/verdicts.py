@@ -44,7 +44,8 @@ def classify_unpaired(pairing: Pairing) -> Unpaired:
     """Sort the unpaired weights into those that count as a difference, and those that don't.
 
     Only what a model recomputes is ignored, and the scales of a quantized model's activations. So
-    are a graph's own constants, such as masks, unless one could be an unpaired weight.
+    are a graph's own constants, such as masks, unless one could be an unpaired weight; and the
+    tensors of a config that its class expects a save to lack.
     """
     forwards, backwards = pairing.directions()
     ignored = [*_ignorable(forwards), *_ignorable(backwards)]
@@ -68,7 +69,11 @@ def _ignorable(direction: Direction) -> list[Weight]:
     if schemes and schemes != their_schemes:
         state = own.model.quantization.state
 
+    architecture = None if own.checkpoint.format.has_values else own.model.architecture
+
     def is_ignorable(tensor: Tensor) -> bool:
+        if architecture and architecture.may_lack(tensor.name):
+            return True
         if is_recomputed(tensor) or own.checkpoint.prefix + tensor.name in state:
             return True
         is_constant = tensor.role is Role.CONSTANT and tensor.graph and tensor.graph.used

@@ -18,7 +18,7 @@ _SIGNS_OF_MMPRETRAIN = rb"""^\s*["']?(model|_base_)["']?\s*[:=]|read_base|["']mo
 
 
 class Config(Layout):
-    """A config of transformers or of mmpretrain, whose own library builds the model."""
+    """A config of transformers, diffusers or mmpretrain."""
 
     def read(self, reading: Reading) -> Contents | None:
         """List the tensors of the model that a config describes; None if the file is no config."""
@@ -37,9 +37,9 @@ class Config(Layout):
         contents = Contents(str(file))
         contents.format = CONFIG.name
         contents.files.append(File(str(file), len(data)))
-        if isinstance(document.get("model_type"), str):
+        if _describes_model(document, file.name):
             contents.findings += encoding_findings(data, file)
-            _read_transformers(document, reading, contents)
+            _read_model(document, reading, contents)
         elif re.search(_SIGNS_OF_MMPRETRAIN, data, re.MULTILINE):
             _read_mmpretrain(reading, contents)
         else:
@@ -48,13 +48,24 @@ class Config(Layout):
         return contents
 
 
-def _read_transformers(document: dict[str, Any], reading: Reading, contents: Contents) -> None:
-    from ckptscope.layouts.config_models import list_transformers_model
+def _describes_model(document: dict[str, Any], file_name: str) -> bool:
+    """Return whether a document is a model's config. Pipelines and schedulers name a class too."""
+    if isinstance(document.get("model_type"), str):
+        return True
+    if not isinstance(document.get("_class_name"), str):
+        return False
+    from ckptscope.architectures.lookup import is_listed
+
+    return file_name == "config.json" or is_listed(document)
+
+
+def _read_model(document: dict[str, Any], reading: Reading, contents: Contents) -> None:
+    from ckptscope.layouts.config_models import list_model
 
     contents.metadata |= document
-    contents.details["architecture"] = document["model_type"]
+    contents.details["architecture"] = document.get("model_type") or document["_class_name"]
     try:
-        list_transformers_model(document, contents)
+        list_model(document, contents)
     except UsageError as error:
         if not reading.settings_suffice:
             raise

@@ -1,4 +1,4 @@
-"""Has transformers or mmpretrain build the model of a config, and lists that model's tensors."""
+"""Lists the tensors of a config's model: from the tables, or else as its library builds it."""
 
 import contextlib
 import re
@@ -8,12 +8,17 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import Any
 
+from ckptscope.architectures import tables
+from ckptscope.architectures.configs import named_classes, with_floats
+from ckptscope.architectures.errors import NotKnownError, RefusedError
+from ckptscope.architectures.lookup import library_of
 from ckptscope.core.dtypes import DTYPES, DType
 from ckptscope.core.errors import CkptscopeError, UsageError, missing_package
 from ckptscope.core.formatting import clip
 from ckptscope.core.tensors import Address, Encoding, Role, Storage, Tensor
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.jsontext import bounded
+from ckptscope.layouts.config_tables import tensors_from_tables
 
 # These would have transformers fetch or run something.
 _NOT_ARCHITECTURE = re.compile(
@@ -22,18 +27,40 @@ _NOT_ARCHITECTURE = re.compile(
 )
 _PACKAGES = {
     "transformers": "torch transformers",
+    "diffusers": "torch diffusers",
     "mmpretrain": "torch torchvision mmpretrain mmengine 'mmcv-lite<2.2'",
 }
 
 
-def list_transformers_model(document: dict[str, Any], contents: Contents) -> None:
+def list_model(document: dict[str, Any], contents: Contents) -> None:
     """Add the tensors of the model that a `config.json` describes. No remote code is run.
 
     Raises:
-        UsageError: transformers is not installed, or can't build the model.
+        UsageError: Its library refuses it; or the tables don't cover it, and nor does the library.
     """
-    with _building(contents.label, "transformers"):
-        model = _build_transformers_model(document, contents.label)
+    label = contents.label
+    library = library_of(document)
+    assert library
+    stated = _architecture_only(document)
+    try:
+        tensors = tensors_from_tables(stated, label)
+    except RefusedError as error:
+        message = f"{tables.release(library)} can't build the model of {label}: {error}"
+        raise UsageError(message, "correct the config") from None
+    except NotKnownError as error:
+        with _building(label, library, f"{label}: {error}, so listing it"):
+            _list_by_library(library, stated, contents)
+        return
+    for tensor in tensors:
+        contents.add(tensor)
+
+
+def _list_by_library(library: str, stated: dict[str, Any], contents: Contents) -> None:
+    if library == "diffusers":
+        model = _build_diffusers_model(stated, contents.label)
+        _add_tensors(model, model.state_dict(keep_vars=True), contents)
+    else:
+        model = _build_transformers_model(stated, contents.label)
         _add_tensors(model, _state_as_saved(model), contents)
 
 
@@ -43,7 +70,7 @@ def list_mmpretrain_model(path: str, contents: Contents) -> None:
     Raises:
         UsageError: mmpretrain is not installed, or can't build the model.
     """
-    with _building(contents.label, "mmpretrain"):
+    with _building(contents.label, "mmpretrain", contents.label):
         from mmengine import Config
         from mmpretrain import get_model
 
@@ -59,15 +86,18 @@ def list_mmpretrain_model(path: str, contents: Contents) -> None:
 
 
 @contextlib.contextmanager
-def _building(label: str, library: str) -> Iterator[None]:
-    """Keep a library's chatter off stdout, and its failures from being tracebacks."""
+def _building(label: str, library: str, needer: str) -> Iterator[None]:
+    """Keep a library's chatter off stdout, and its failures from being tracebacks.
+
+    `needer` starts the message for a package that is not installed.
+    """
     try:
         with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"):
             yield
     except CkptscopeError:
         raise
     except ModuleNotFoundError as error:
-        raise missing_package(f"{label} needs {error.name}", _PACKAGES[library]) from None
+        raise missing_package(f"{needer} needs {error.name}", _PACKAGES[library]) from None
     except Exception as error:
         words = f"{type(error).__name__}: {error}".split()
         reason = clip(" ".join(words), 300)
@@ -85,7 +115,7 @@ def _build_transformers_model(document: dict[str, Any], label: str) -> Any:
         message = f"{label}: transformers has no {clip(model_type)!r} model"
         hint = "remote code is never run; upgrade transformers, or name the weights"
         raise UsageError(message, hint)
-    config = transformers.CONFIG_MAPPING[model_type].from_dict(_architecture_only(document))
+    config = transformers.CONFIG_MAPPING[model_type].from_dict(with_floats(document))
     build = _model_class(document)
     with torch.device("meta"):
         model = build(config)
@@ -100,11 +130,25 @@ def _model_class(document: dict[str, Any]) -> Any:
     """Return the first of a config's classes that transformers has, or else its bare model's."""
     import transformers
 
-    for name in document.get("architectures") or ():
-        named = getattr(transformers, str(name), None)
+    for name in named_classes(document):
+        named = getattr(transformers, name, None)
         if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
             return named
     return transformers.AutoModel.from_config
+
+
+def _build_diffusers_model(document: dict[str, Any], label: str) -> Any:
+    import diffusers
+    import torch
+
+    diffusers.logging.set_verbosity_error()
+    name = str(document["_class_name"])
+    named = getattr(diffusers, name, None)
+    if not (isinstance(named, type) and issubclass(named, diffusers.ModelMixin)):
+        hint = "remote code is never run; upgrade diffusers, or name the weights"
+        raise UsageError(f"{label}: diffusers has no model {clip(name)!r}", hint)
+    with torch.device("meta"):
+        return getattr(diffusers, name).from_config(document)
 
 
 def _architecture_only(config: dict[str, Any]) -> dict[str, Any]:
@@ -123,10 +167,9 @@ def _architecture_only(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _state_as_saved(model: Any) -> Any:
-    """Return a model's state dict as it is saved: transformers 5 stacks experts only in memory."""
+    """Return a model's state dict as it is saved: transformers 5 renames and fuses as it loads."""
     state = model.state_dict(keep_vars=True)
-    has_experts = any(".experts." in name for name in state)
-    if not has_experts or not find_spec("transformers.core_model_loading"):
+    if not find_spec("transformers.core_model_loading"):
         return state
     from transformers.core_model_loading import revert_weight_conversion
 
