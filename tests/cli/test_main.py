@@ -14,7 +14,7 @@ import typer
 from builders import FIXTURES, safetensors_file, torch_file
 
 import ckptscope
-from ckptscope.cli.main import COMMANDS
+from ckptscope.cli.names import COMMANDS
 
 COMMAND = [sys.executable, "-m", "ckptscope"]
 LONG_NAME = "encoder.bert.albert_layer_groups.0.albert_layers.0.attention.output.dense_projection"
@@ -24,15 +24,17 @@ posix_only = pytest.mark.skipif(os.name != "posix", reason="needs signals and a 
 @pytest.mark.parametrize(
     "name", ["finetuned.ckpt", "voice.ckpt", "model.safetensors", "model.onnx", "llm.gguf"]
 )
-def test_listing_imports_nothing_heavy(name):
+@pytest.mark.parametrize("flags", [[], ["--json"]], ids=["plain", "with a flag"])
+def test_listing_imports_nothing_heavy(name, flags):
     done = subprocess.run(
-        [sys.executable, "-X", "importtime", *COMMAND[1:], FIXTURES / name],
+        [sys.executable, "-X", "importtime", *COMMAND[1:], FIXTURES / name, *flags],
         capture_output=True,
         text=True,
         check=True,
     )
     imported = set(re.findall(r"\| +(\w+)", done.stderr))
-    assert "typer" in imported
+    assert "ckptscope" in imported
+    assert ("typer" in imported) == bool(flags)
     assert not imported & {"numpy", "torch", "onnx", "gguf", "httpx2", "huggingface_hub", "pickle"}
 
 
@@ -118,6 +120,11 @@ def test_shell_completion():
 @pytest.mark.parametrize("command", COMMANDS)
 def test_help_has_examples(run, command):
     assert f"Examples:\n    ckptscope {command} " in run(command, "--help").out
+
+
+@pytest.mark.parametrize("name", ["llm", "voice.ckpt", "finetuned.ckpt", "broken", "absent.pt"])
+def test_inspect_without_flags_is_as_typer_would_run_it(run, name):
+    assert run("inspect", FIXTURES / name) == run("inspect", "--", FIXTURES / name)
 
 
 def test_version_and_typos(run):

@@ -9,6 +9,7 @@ import ckptscope
 from ckptscope.cli import options as shared
 from ckptscope.cli.help import Heading
 from ckptscope.cli.output import finish, new_session
+from ckptscope.core.errors import both_given
 from ckptscope.views.text.screen import Screen
 
 
@@ -137,7 +138,7 @@ def command(
     from ckptscope.views.text.convert import print_conversion
 
     if source and onnx_dir:
-        raise shared.both_given("a source", "--onnx-dir")
+        raise both_given("a source", "--onnx-dir")
     session = new_session(jobs)
     options = selection.keywords(session)
     conversion = ckptscope.convert(

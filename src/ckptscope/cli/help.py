@@ -6,6 +6,8 @@ from typing import Any
 
 from typer.core import TyperCommand, TyperGroup
 
+from ckptscope.cli.names import COMMANDS_BY_TASK
+
 
 class Heading(StrEnum):
     """The headings of flags, in their order. A flag without one comes first."""
@@ -16,14 +18,6 @@ class Heading(StrEnum):
     SELECTION = "Choosing tensors"
     OUTPUT = "Output"
     RUNNING = "Running"
-
-
-COMMANDS_BY_TASK = {
-    "What is in it": ("inspect", "browse", "report", "manifest", "tree", "meta", "show", "stats"),
-    "Is it sound": ("check", "history", "hash", "verify", "verify-run"),
-    "How does it differ": ("diff",),
-    "Change it": ("convert",),
-}
 
 
 class FlagsByTask(TyperCommand):

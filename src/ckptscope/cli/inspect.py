@@ -8,6 +8,7 @@ import ckptscope
 from ckptscope.cli import options as shared
 from ckptscope.cli.help import Heading
 from ckptscope.cli.output import finish, new_session
+from ckptscope.core.errors import both_given
 from ckptscope.views.text.screen import Screen
 
 
@@ -73,7 +74,7 @@ def command(
       ckptscope inspect magpie.nemo --diagnose voice
     """
     if checkpoint and target != shared.CURRENT_FOLDER:
-        raise shared.both_given("a target", "--checkpoint")
+        raise both_given("a target", "--checkpoint")
     session = new_session()
     options = selection.keywords(session, trust_config)
     inspection = ckptscope.inspect(

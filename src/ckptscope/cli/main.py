@@ -1,37 +1,17 @@
-"""Runs the command line. Each command is a module with a `command` function, loaded on demand."""
+"""Runs the command line."""
 
 import os
 import signal
 import sys
 from contextlib import suppress
-from importlib import import_module
-from typing import Annotated, Any
-
-import typer
+from functools import partial
 
 import ckptscope
-from ckptscope.cli.help import COMMANDS_BY_TASK, CommandsByTask, FlagsByTask
-from ckptscope.cli.output import guarded
+from ckptscope.cli.names import COMMANDS
+from ckptscope.cli.output import finish, guarded, new_session
 from ckptscope.cli.streams import prepare_streams
-from ckptscope.core.formatting import without_secrets
-from ckptscope.views.text.screen import text_of
 
-COMMANDS = tuple(name for names in COMMANDS_BY_TASK.values() for name in names)
 _OWN_OPTIONS = ("--help", "-h", "--version", "--install-completion", "--show-completion")
-
-
-class _DiscreetGroup(CommandsByTask):
-    """A group that makes usage errors safe to show.
-
-    They quote arguments, which may be signed URLs or a stranger's file names.
-    """
-
-    def invoke(self, ctx: Any) -> Any:
-        try:
-            return super().invoke(ctx)
-        except typer.TyperException as error:
-            error.message = text_of(without_secrets(error.message))
-            raise
 
 
 def run_as_process() -> None:
@@ -56,28 +36,31 @@ def run(arguments: list[str]) -> None:
     """Run the command that the arguments name, or else `inspect`. End by raising SystemExit."""
     if arguments and _is_for_inspect(arguments[0]):
         arguments = ["inspect", *arguments]
-    names = COMMANDS
-    if arguments and arguments[0] in COMMANDS:
-        names = (arguments[0],)
-    _app_with(names)(arguments, prog_name="ckptscope")
+    match arguments:
+        case ["inspect", target] if not target.startswith("-"):
+            _inspect(
+                target
+            )  # with no flag to parse, importing typer would be a quarter of the work
+        case [name, *_] if name in COMMANDS:
+            _parse_and_run(arguments, (name,))
+        case _:
+            _parse_and_run(arguments, COMMANDS)
 
 
-def _app_with(names: tuple[str, ...]) -> typer.Typer:
-    """Return the application, with only these commands loaded."""
-    app = typer.Typer(
-        cls=_DiscreetGroup,
-        callback=_root,
-        add_completion=names == COMMANDS,
-        no_args_is_help=True,
-        rich_markup_mode=None,
-        pretty_exceptions_enable=False,
-        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-    )
-    for name in names:
-        module = import_module(f"{__package__}.{name.replace('-', '_')}")
-        register = app.command(name, cls=FlagsByTask)
-        register(guarded(module.command))
-    return app
+@guarded
+def _inspect(target: str) -> None:
+    from ckptscope.views.text.inspect import print_inspection
+
+    session = new_session()
+    inspection = ckptscope.inspect(target, session=session)
+    show = partial(print_inspection, inspection=inspection, show_voice=False)
+    finish(inspection, session, as_json=False, show=show)
+
+
+def _parse_and_run(arguments: list[str], names: tuple[str, ...]) -> None:
+    from ckptscope.cli.application import app_with
+
+    app_with(names)(arguments, prog_name="ckptscope")
 
 
 def _treat_as_interrupt(signal_name: str) -> None:
@@ -95,38 +78,9 @@ def _is_for_inspect(first_argument: str) -> bool:
 
 def _is_typo(word: str) -> bool:
     """Return whether a word is more likely a misspelt command than a target."""
+    is_word = word.replace("-", "").replace("_", "").isalpha() and not word.startswith("-")
+    if not is_word or os.path.lexists(word):
+        return False
     from difflib import get_close_matches
 
-    is_word = word.replace("-", "").replace("_", "").isalpha() and not word.startswith("-")
-    return is_word and not os.path.lexists(word) and bool(get_close_matches(word, COMMANDS))
-
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        print(f"ckptscope {ckptscope.__version__}")
-        raise typer.Exit
-
-
-def _root(
-    version: Annotated[
-        bool,
-        typer.Option(
-            "--version", callback=_print_version, is_eager=True, help="Print the version."
-        ),
-    ] = False,
-) -> None:
-    """See what is in a model checkpoint, whether it is sound, and how it differs from another.
-
-    Reads PyTorch, safetensors, ONNX and GGUF, from files, folders, URLs and hf://owner/repo.
-    Nothing in a checkpoint is ever run.
-
-    \b
-    Examples:
-      ckptscope model.ckpt
-      ckptscope check downloads/
-      ckptscope diff base/ finetuned/
-      ckptscope history run/
-      ckptscope convert last.ckpt -o model.safetensors
-
-    Exits with 0 when all is well, 1 when the answer is no, and 2 when it could not run.
-    """
+    return bool(get_close_matches(word, COMMANDS))

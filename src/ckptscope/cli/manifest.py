@@ -8,6 +8,7 @@ import ckptscope
 from ckptscope.cli import options as shared
 from ckptscope.cli.help import Heading
 from ckptscope.cli.output import finish, new_session
+from ckptscope.core.errors import both_given
 from ckptscope.views.text.screen import Screen
 
 
@@ -44,7 +45,7 @@ def command(
     from ckptscope.views.text.manifest import print_listing
 
     if as_csv and as_json:
-        raise shared.both_given("--csv", "--json")
+        raise both_given("--csv", "--json")
     session = new_session()
     options = selection.keywords(session, trust_config)
     listing = ckptscope.manifest(

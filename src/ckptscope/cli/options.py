@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from typer import Argument, Option
 
 from ckptscope.cli.help import Heading
-from ckptscope.core.errors import UsageError
 from ckptscope.loading.options import Options
 from ckptscope.sources.session import Session
 
@@ -149,8 +148,3 @@ def with_selection(command: Callable[..., None]) -> Callable[..., None]:
 
     run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
     return run
-
-
-def both_given(first: str, second: str) -> UsageError:
-    """Return the error for two arguments that rule each other out."""
-    return UsageError(f"both {first} and {second} were given", "give one of them")

@@ -8,10 +8,7 @@ from contextlib import contextmanager
 from functools import wraps
 from typing import Any, NoReturn, ParamSpec, Protocol
 
-import typer
-
-from ckptscope.cli.options import both_given
-from ckptscope.core.errors import CkptscopeError, from_os_error
+from ckptscope.core.errors import CkptscopeError, both_given, from_os_error
 from ckptscope.core.findings import Finding, Severity
 from ckptscope.core.formatting import plural, size_text
 from ckptscope.sources.session import Session, no_progress
@@ -86,10 +83,10 @@ def finish(
         _remark(f"fetched {size_text(fetched)} in {plural(requests, 'request')}")
 
     if failures:
-        raise typer.Exit(COULD_NOT_RUN)
+        sys.exit(COULD_NOT_RUN)
     if not result.ok:
-        raise typer.Exit(NO)
-    raise typer.Exit(YES)
+        sys.exit(NO)
+    sys.exit(YES)
 
 
 def guarded(command: Callable[P, None]) -> Callable[P, None]:
@@ -99,8 +96,6 @@ def guarded(command: Callable[P, None]) -> Callable[P, None]:
     def run(*args: P.args, **kwargs: P.kwargs) -> None:
         try:
             return command(*args, **kwargs)
-        except typer.Exit:
-            raise
         except CkptscopeError as error:
             _print_error(error.message, error.hint)
         except MemoryError:
@@ -110,7 +105,7 @@ def guarded(command: Callable[P, None]) -> Callable[P, None]:
                 raise
             hint = "this is a bug in ckptscope; CKPTSCOPE_TRACEBACK=1 shows where"
             _print_error(f"unexpected {type(error).__name__}: {error}", hint)
-        raise typer.Exit(COULD_NOT_RUN)
+        sys.exit(COULD_NOT_RUN)
 
     return run
 

@@ -122,3 +122,8 @@ def changed_midway(path: object) -> AccessError:
 def missing_package(need: str, package: str) -> UsageError:
     """Return the error for an optional package. `need` says what needs it, and ends in its name."""
     return UsageError(f"{need}, which is not installed", f"run `pip install {package}`")
+
+
+def both_given(first: str, second: str) -> UsageError:
+    """Return the error for two arguments that rule each other out."""
+    return UsageError(f"both {first} and {second} were given", "give one of them")

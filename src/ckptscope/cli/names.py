@@ -1,0 +1,9 @@
+"""Names the commands, under the question that each answers."""
+
+COMMANDS_BY_TASK = {
+    "What is in it": ("inspect", "browse", "report", "manifest", "tree", "meta", "show", "stats"),
+    "Is it sound": ("check", "history", "hash", "verify", "verify-run"),
+    "How does it differ": ("diff",),
+    "Change it": ("convert",),
+}
+COMMANDS = tuple(name for names in COMMANDS_BY_TASK.values() for name in names)
