@@ -29,6 +29,7 @@ _COUNTS = re.compile("layer|depth|expert|block|codebooks|quantizers")
 # They have no bearing on a model's tensors, and many values of theirs are refused.
 _LEFT_ALONE = re.compile(
     r"model_type|architectures|transformers_version|dtype|label2id|is_encoder_decoder|_.*"
+    r"|ignore_keys_at_rope_validation"
 )
 
 

@@ -96,10 +96,20 @@ class Config(Record):
         if _PER_LAYER in self.unknown:
             raise self.unknown[_PER_LAYER]
         if isinstance(layer, str):
-            layer = self.attribute("layer_types").index(layer)
+            layer = self._first_layer_of(layer)
         count = self.values["num_hidden_layers"]
         own = self._layer_changes.get(range(count)[layer], {})
         return self.changed({**own, _PER_LAYER: None})
+
+    def _first_layer_of(self, kind: str) -> int:
+        """Return the layer that stands for its kind, or raise if those of that kind differ."""
+        kinds: list[str] = self.attribute("layer_types")
+        first = kinds.index(kind)
+        settings = [self.values | self._layer_changes.get(layer, {}) for layer in range(len(kinds))]
+        pairs = zip(kinds, settings, strict=True)
+        if any(own != settings[first] for own_kind, own in pairs if own_kind == kind):
+            raise RefusedError(f"its {_PER_LAYER} gives the layers of {kind} different settings")
+        return first
 
     def auto_class(self, auto_class: str) -> str | None:
         """Return the class that an Auto class, such as `AutoModel`, takes for it."""
@@ -118,7 +128,7 @@ class Config(Record):
         return properties
 
     @cached_property
-    def _layer_changes(self) -> dict[int, Mapping[str, Any]]:
+    def _layer_changes(self) -> dict[int, dict[str, Any]]:
         return {int(layer): own for layer, own in (self.values.get(_PER_LAYER) or {}).items()}
 
     @cached_property
