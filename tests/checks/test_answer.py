@@ -175,6 +175,13 @@ def test_the_config_may_name_the_weights(folder, yields):
     assert answer(folder, loader="transformers") == ("pass", "transformers", True)
 
 
+def test_weights_that_the_config_names_are_held_against_it(folder):
+    renamed(folder / "model.safetensors")
+    edit_json(folder / "config.json", transformers_weights="merged.safetensors")
+    (checked,) = ckptscope.check(folder).checkpoints
+    assert not any("no loader would take" in what for what in checked.not_checked)
+
+
 @pytest.mark.parametrize("loader", [None, "transformers"])
 def test_files_beside_the_model_are_not_asked_about(folder, yields, loader):
     shutil.copy(folder / "model.safetensors", folder / "model.fp16.safetensors")

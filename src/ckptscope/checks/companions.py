@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from ckptscope.checks.loading.choice import readable_config
 from ckptscope.checks.loading.files import config_damage
+from ckptscope.checks.loading.loaders import WEIGHTS_SETTING, Loader
 from ckptscope.checks.subject import Subject
 from ckptscope.core.errors import DamageError
 from ckptscope.core.rules import Passed, Result, Skipped, rule
@@ -38,7 +40,7 @@ def companion_files(subject: Subject) -> Iterator[Result]:
 
 def _companion_readers(subject: Subject) -> Iterator[Callable[[], object]]:
     companions = subject.checkpoint.companions
-    is_loaded_from_folder = loader_name(subject.file_name) is not None
+    is_loaded_from_folder = _is_loaded_from_folder(subject)
     if is_loaded_from_folder or subject.checkpoint.quantized:
         yield subject.model.refuse_unreadable_config
     if subject.model.adapter:
@@ -48,6 +50,14 @@ def _companion_readers(subject: Subject) -> Iterator[Callable[[], object]]:
             yield partial(companions.json, name)
         for name in _OTHER_FILES:
             yield partial(companions.data, name)
+
+
+def _is_loaded_from_folder(subject: Subject) -> bool:
+    """Return whether its file has a name that loaders look for, or that its config gives."""
+    if loader_name(subject.file_name):
+        return True
+    is_for_transformers = subject.choice.loader is Loader.TRANSFORMERS
+    return is_for_transformers and WEIGHTS_SETTING in readable_config(subject.checkpoint)
 
 
 def _is_whole_model(subject: Subject) -> bool:
@@ -79,6 +89,6 @@ def _why_not_described(subject: Subject) -> str | None:
         return "the server refuses access to config.json, if it has one"
     if not subject.model.config:
         return "no config.json lies beside it"
-    if not loader_name(subject.file_name):
+    if not _is_loaded_from_folder(subject):
         return "no loader would take this file for the config's model"
     return None
