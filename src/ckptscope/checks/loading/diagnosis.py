@@ -139,9 +139,8 @@ class Diagnosis:
         message = f"{misfits.culprits_text(self._culprits, CONFIG)}: {message}"
         is_count = type(self._culprits[0].value) is int
         predicts_further_tokens = self._model.settings.text.number("num_nextn_predict_layers")
-        if (
-            is_count and not predicts_further_tokens
-        ):  # it loads, as a part of the model that was saved
+        if is_count and not predicts_further_tokens:
+            # It loads, but only as a part of the model that was saved.
             return Failed(
                 message,
                 self._unused,

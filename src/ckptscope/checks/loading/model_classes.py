@@ -89,8 +89,8 @@ def tensors_fit(subject: Subject) -> Iterator[Result]:
 
 
 def is_held_against_class(subject: Subject) -> bool:
-    """Return whether the rules here have judged a model's tensors. They must have been run."""
-    return any(isinstance(fact, Diagnosis) for fact in subject.facts.values())
+    """Return whether the rules here can judge a model's tensors."""
+    return _has_class(subject) and _diagnosis_of(subject) is not None
 
 
 def _doubts(opinion: Opinion, subject: Subject) -> Iterator[Skipped]:
