@@ -171,6 +171,13 @@ def test_a_stale_index_does_not_stop_a_single_file(folder, sharded):
     assert checked.loads is not False
 
 
+def test_a_variant_has_an_index_of_its_own(tmp_path):
+    llama().save_pretrained(tmp_path / "old", variant="fp16", max_shard_size="4KB")
+    llama().save_pretrained(tmp_path / "new", variant="fp16")
+    shutil.copy(tmp_path / "old/model.safetensors.index.fp16.json", tmp_path / "new")
+    assert faults(tmp_path / "new") == {("index-current", "index-mismatch")}
+
+
 def test_shards_left_beside_a_single_file(folder, sharded):
     shutil.copytree(sharded, folder, dirs_exist_ok=True)
     (folder / INDEX).unlink()

@@ -7,7 +7,7 @@ from ckptscope.checks.loading.loaders import Loader
 from ckptscope.checks.subject import Subject
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.core.rules import Failed, Passed, Result, Skipped, rule
-from ckptscope.layouts.names import NUMBERED, index_name_for, loader_name
+from ckptscope.layouts.names import NUMBERED, index_names_for, loader_name
 
 
 @rule("headers")
@@ -35,7 +35,7 @@ def index_present(subject: Subject) -> Iterator[Result]:
     """Shards that are named for transformers must have an index."""
     lacks_index = NUMBERED.fullmatch(subject.file_name) and not subject.contents.has_index
     if lacks_index and not (stale_index_beside(subject.checkpoint) or _is_left_over(subject)):
-        index = index_name_for(subject.file_name)
+        index, *_ = index_names_for(subject.file_name)
         yield Failed(f"its shards have no {index}, without which transformers won't find them")
     yield Passed()
 
@@ -54,12 +54,12 @@ def _is_left_over(subject: Subject) -> bool:
 )
 def index_current(subject: Subject) -> Iterator[Result]:
     """An index must not be left from another save of the same weights."""
-    index = index_name_for(subject.file_name)
+    index = str(stale_index_beside(subject.checkpoint))
     stale = f"{index} is left from another save, and lists none of the files that are here"
     if NUMBERED.fullmatch(subject.file_name):
         remedy = "`ckptscope convert` this folder into a new one, which gets a true index"
         yield Failed(f"{stale}, so a loader won't find these shards", remedy=remedy)
-    elif subject.loader is Loader.DIFFUSERS and index.endswith(".safetensors.index.json"):
+    elif subject.loader is Loader.DIFFUSERS and ".safetensors.index." in index:
         yield Failed(f"{stale}, and diffusers prefers it to this file", remedy="remove the index")
     else:
         yield Failed(stale, remedy="remove the index", stops_loading=False)

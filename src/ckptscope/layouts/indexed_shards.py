@@ -26,7 +26,7 @@ from ckptscope.layouts.layout import Layout, Reading
 from ckptscope.layouts.names import (
     INDEX_NAME,
     NUMBERED,
-    index_name_for,
+    index_names_for,
     is_named_as_index,
     loader_name,
 )
@@ -83,7 +83,7 @@ def _is_stale(index: str, shards: set[str], names: Collection[str]) -> bool:
     """Return whether none of an index's shards is there, and the same weights are saved anew."""
     if not (loader_name(posixpath.basename(index)) and shards.isdisjoint(names)):
         return False
-    return any(index_name_for(name) == index for name in names)
+    return any(index in index_names_for(name) for name in names)
 
 
 def _shards_by_index(folder: Location, names: Iterable[str]) -> dict[str, set[str]]:
@@ -142,7 +142,7 @@ def _possible_indexes(shard: Location) -> list[str]:
     # A guess costs a request, so it is made only for a file that is named as a shard.
     if not NUMBERED.fullmatch(shard.name):
         return []
-    return [index_name_for(shard.name)]
+    return index_names_for(shard.name)
 
 
 def _read_shards(location: Location, files: OpenFiles) -> Contents:

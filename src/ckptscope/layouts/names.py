@@ -86,9 +86,17 @@ def without_shard_number(name: str) -> str:
     return numbered["stem"] + numbered["extension"]
 
 
-def index_name_for(name: str) -> str:
-    """Return the name of the index that would be saved with a shard, or in a whole file's place."""
-    return f"{without_shard_number(name)}.index.json"
+def index_names_for(name: str) -> list[str]:
+    """Return the names of an index that is saved with a shard, or in a whole file's place.
+
+    A variant's has two: today's `model.safetensors.index.fp16.json`, and then an older one.
+    """
+    whole = without_shard_number(name)
+    known = loader_name(whole)
+    if not (known and known.variant):
+        return [f"{whole}.index.json"]
+    plain = whole.replace(f".{known.variant}.", ".", 1)
+    return [f"{plain}.index.{known.variant}.json", f"{whole}.index.json"]
 
 
 def is_named_as_index(name: str) -> bool:

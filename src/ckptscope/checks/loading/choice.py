@@ -17,7 +17,7 @@ from ckptscope.checks.loading.loaders import (
 from ckptscope.core.errors import AccessError, DamageError
 from ckptscope.formats.declaration import ConventionName
 from ckptscope.layouts.indexed_shards import stale_indexes
-from ckptscope.layouts.names import TRAINER_STATE, index_name_for, loader_name
+from ckptscope.layouts.names import TRAINER_STATE, index_names_for, loader_name
 from ckptscope.loading.checkpoint import Checkpoint
 
 TORCH_FORMATS = ("safetensors", "pytorch")
@@ -89,11 +89,9 @@ def stale_index_beside(checkpoint: Checkpoint) -> str | None:
     folder, name = checkpoint.companions.folder, checkpoint.companions.file_name
     if folder is None or checkpoint.contents.has_index or not loader_name(name):
         return None
-    index = index_name_for(name)
     names = names_in_folder(checkpoint)
-    if index in names and index in stale_indexes(folder, names):
-        return index
-    return None
+    present = [index for index in index_names_for(name) if index in names]
+    return next((index for index in present if index in stale_indexes(folder, names)), None)
 
 
 def readable_config(checkpoint: Checkpoint, name: str = CONFIG) -> Mapping[str, Any]:
