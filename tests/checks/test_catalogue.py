@@ -13,7 +13,6 @@ from ckptscope.core.findings import CODES, READING_RULES
 
 SOURCE = Path(ckptscope.__file__).parent
 DECLARATION = re.compile(r'^@rule\(\s*"(.*?)"', re.M)
-CODES_AWAITING_RULES = {"quantization-mismatch"}
 
 
 @pytest.fixture(scope="module")
@@ -49,4 +48,4 @@ def test_every_code_belongs_to_a_rule(rules):
     codes = {code for rule in rules for code in rule.codes}
     for rule in READING_RULES.values():
         codes.update(rule.codes)
-    assert codes | CODES_AWAITING_RULES == CODES.keys()
+    assert codes == CODES.keys()

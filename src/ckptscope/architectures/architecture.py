@@ -61,6 +61,11 @@ class Architecture:
         """The library and its version, such as `transformers 5.27`."""
         return tables.release(self.config.library)
 
+    @property
+    def skeleton(self) -> Skeleton:
+        """Its tensors, with the whole models that it is made of."""
+        return self._skeleton
+
     @cached_property
     def base_prefix(self) -> str:
         """The module that holds the model without its head. A file's names may have it or not."""
@@ -87,7 +92,7 @@ class Architecture:
 
         Those are returned with the names that the loader looked for a place under.
         """
-        loading = self._on_load()
+        loading = self.on_load()
         names: Iterable[str] = stored
         if any(rename.kind == "rename together" for rename in loading.renames):
             names = sorted(stored, key=natural_order)
@@ -107,7 +112,8 @@ class Architecture:
             arrived |= self._fused(fusion, target, sources, stored)
         return arrived, unused
 
-    def _on_load(self) -> Conversions:
+    def on_load(self) -> Conversions:
+        """Return how the loader renames and fuses a file's tensors."""
         if self.config.library == "transformers":
             return conversions.on_load(self._skeleton.submodels, self.base_prefix)
         renames = [

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from ckptscope.checks.loading.quantization.rules import misdescribed_weights
 from ckptscope.checks.subject import Subject
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.core.rules import Failed, Passed, Result, Skipped, rule
@@ -26,7 +27,10 @@ def quantized_parts(subject: Subject) -> Iterator[Result]:
     # The names, by scheme and reason.
     broken: dict[tuple[str, str], list[str]] = defaultdict(list)
     undecodable: dict[tuple[str, str], list[str]] = defaultdict(list)
+    misdescribed = misdescribed_weights(subject)  # whose scales fit, though not the config
     for weight in quantization.weights:
+        if weight.name in misdescribed:
+            continue
         fault = weight.fault()
         if fault is None:
             sound += 1
@@ -41,6 +45,7 @@ def quantized_parts(subject: Subject) -> Iterator[Result]:
         yield Skipped(f"the values of {weights_text(scheme, names)}: {reason}", names)
     if sound:
         yield Passed(f"the scales and shapes of {plural(sound, 'quantized weight')}")
+    yield Passed()
 
 
 def weights_text(kind: str, names: list[str]) -> str:

@@ -14,6 +14,7 @@ MODULES = (
     "files",
     "loading.files",
     "loading.configs",
+    "loading.quantization.rules",
     "loading.model_classes",
     "loading.generation",
     "loading.sentence_transformers",

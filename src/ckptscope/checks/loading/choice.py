@@ -126,11 +126,16 @@ def loader_of_config(config: Mapping[str, Any]) -> Loader | None:
 
 def why_for_another_library(checkpoint: Checkpoint) -> str | None:
     """Return the reason, if a folder that looks like one of Hugging Face's is another library's."""
-    quantization = readable_config(checkpoint).get("quantization")
-    has_mlx_entry = isinstance(quantization, dict) and "group_size" in quantization
-    if has_mlx_entry or checkpoint.contents.metadata.get("format") == "mlx":
+    if is_for_mlx(checkpoint):
         return "it was saved for MLX"
     return None
+
+
+def is_for_mlx(checkpoint: Checkpoint) -> bool:
+    """Return whether a checkpoint's header or config shows that MLX saved it."""
+    quantization = readable_config(checkpoint).get("quantization")
+    has_mlx_entry = isinstance(quantization, dict) and "group_size" in quantization
+    return has_mlx_entry or checkpoint.contents.metadata.get("format") == "mlx"
 
 
 def _loader_of_gguf(checkpoint: Checkpoint) -> Choice:

@@ -8,6 +8,7 @@ from ckptscope.architectures.opinions import Opinion, opinion_on
 from ckptscope.checks.loading.configs import OWN_CODE, ready_to_load
 from ckptscope.checks.loading.diagnosis import Diagnosis
 from ckptscope.checks.loading.loaders import CONFIG, Loader
+from ckptscope.checks.loading.quantization.placing import in_float_layout
 from ckptscope.checks.loading.sentence_transformers import is_sentence_transformer
 from ckptscope.checks.subject import Subject, shared
 from ckptscope.core.rules import Failed, JudgedBy, Loads, Passed, Result, Skipped, Undecided, rule
@@ -21,7 +22,8 @@ def _has_class(subject: Subject) -> bool:
 def stored_shapes(subject: Subject) -> Shapes:
     """Return each weight's shape. A quantized one has the name and the shape of its floats."""
     weights = subject.model.weights
-    return {weight.name: None if weight.undecodable else weight.shape for weight in weights}
+    shapes = {weight.name: None if weight.undecodable else weight.shape for weight in weights}
+    return in_float_layout(subject, shapes)
 
 
 @shared
