@@ -2,10 +2,12 @@
 
 from collections.abc import Collection, Iterator
 
+from ckptscope.checks.loading.peft.rules import has_renamed_base, is_for_peft, judgement_of
 from ckptscope.checks.quick import values_read
 from ckptscope.checks.subject import Subject
 from ckptscope.core.formatting import plural, some_of
-from ckptscope.core.rules import Failed, Passed, Result, Skipped, rule
+from ckptscope.core.rules import Failed, Passed, Result, Skipped, Undecided, rule
+from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.adapters.adapter import Adapter
 from ckptscope.model.adapters.merging import merge
 from ckptscope.model.collapsing import collapsed_names
@@ -141,6 +143,7 @@ def _idle_modules(adapter: Adapter, subject: Subject) -> list[str] | None:
 @rule(
     "adapter-fits-base",
     code="adapter-mismatch",
+    other_codes=("unused-weights",),
     when=_is_adapter,
     loading=True,
     asked=lambda subject: subject.base,
@@ -151,7 +154,19 @@ def adapter_fits_base(subject: Subject) -> Iterator[Result]:
     if base is None:
         yield Skipped("whether it fits its base; --base names one")
         return
+    if is_for_peft(subject):
+        judgement = judgement_of(subject)
+        if not judgement.doubt:
+            yield from judgement.results
+            return
+        yield Undecided(judgement.doubt)
+        if has_renamed_base(subject):
+            return
+    yield from _fit_by_names(adapter, base)
 
+
+def _fit_by_names(adapter: Adapter, base: Checkpoint) -> Iterator[Result]:
+    """Yield how an adapter fits the base's file, where no loader's model of that is known."""
     merged = merge(adapter, base.model, headers_only=True)
     for fault in merged.faults:
         yield Failed(fault.message, fault.tensors)

@@ -19,6 +19,7 @@ MODULES = (
     "loading.generation",
     "loading.sentence_transformers",
     "loading.llama_cpp",
+    "loading.peft.rules",
     "absent_weights",
     "quantization",
     "companions",

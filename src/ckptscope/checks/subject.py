@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, wraps
 from typing import Any, TypeVar
 
+from ckptscope.checks.loading.answer import Answer
 from ckptscope.checks.loading.choice import Choice, named_loader
 from ckptscope.checks.loading.loaders import Loader
 from ckptscope.formats.contents import Contents
@@ -25,6 +26,7 @@ class Subject:
         quick: Whether no tensor's values may be read, but those of a few tiny ones.
         base: The model that an adapter must fit.
         asked_loader: The loader that `--for` asks about.
+        base_answer: Whether the base loads, if it is one model of transformers or diffusers.
         facts: What each `shared` function has returned for it.
     """
 
@@ -33,6 +35,7 @@ class Subject:
     quick: bool = False
     base: Checkpoint | None = None
     asked_loader: Loader | None = None
+    base_answer: Answer | None = None
     facts: dict[object, Any] = field(default_factory=dict)
 
     @cached_property

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Literal, Unpack
 
-from ckptscope.checks.loading.answer import answer_of, as_errors
+from ckptscope.checks.loading.answer import Answer, answer_of, as_errors
 from ckptscope.checks.loading.loaders import Loader
 from ckptscope.checks.registry import Examination, examine
 from ckptscope.checks.subject import Subject
@@ -66,14 +66,16 @@ def check(
 
     evidence = _Evidence(strict)
     with ExitStack() as open_files:
-        base_checkpoint = None
+        base_checkpoint = base_answer = None
         if base is not None:
             base_checkpoint = open_undamaged(base, {"session": session, "seek_companions": True})
             open_files.enter_context(base_checkpoint)
+            base_answer = _answer_on_base(Subject(base_checkpoint, session, quick=True))
         for checkpoint in open_each(targets, opening, evidence.failures):
             paths = {checkpoint.manifest.path, *(file.path for file in checkpoint.manifest.files)}
             question = None if paths <= bystanders else asked
-            evidence.examine(Subject(checkpoint, session, quick, base_checkpoint, question))
+            subject = Subject(checkpoint, session, quick, base_checkpoint, question, base_answer)
+            evidence.examine(subject)
     if base is not None and not (evidence.may_have_adapter or evidence.failures):
         message = "--base is for an adapter, and the targets hold none"
         raise UsageError(message, "`ckptscope diff` compares two models")
@@ -90,6 +92,13 @@ def check(
     if options.get("state_key"):  # it may have named one component, and left the others unopened
         pipelines = []
     return Check(list(map(evidence.verdict, evidence.manifests)), evidence.failures, pipelines)
+
+
+def _answer_on_base(base: Subject) -> Answer | None:
+    """Return whether a base loads, if it is one that peft may be given."""
+    if base.loader not in (Loader.TRANSFORMERS, Loader.DIFFUSERS):
+        return None
+    return examine(base).answer
 
 
 @dataclass

@@ -1,0 +1,1 @@
+"""Holds a LoRA against its base, as `PeftModel.from_pretrained` would."""

@@ -1,0 +1,200 @@
+"""Works out why peft doesn't load an adapter on a base, so that each cause is told once."""
+
+from collections.abc import Iterable, Iterator
+
+from ckptscope.architectures.fitting import Misshapen
+from ckptscope.architectures.overrides import HARMLESS_IF_MISSING
+from ckptscope.checks.loading.misfits import labels_of, listed
+from ckptscope.checks.loading.peft.fitting import AdapterFit
+from ckptscope.checks.loading.peft.peft_model import ROOT
+from ckptscope.core.formatting import clip, plural, shape_text, some_of
+from ckptscope.core.rules import Failed
+from ckptscope.model.adapters import misfits
+from ckptscope.model.adapters.adapter import Adapter, Update
+from ckptscope.model.collapsing import collapsed_names
+from ckptscope.model.names import layer_of
+
+
+class Diagnosis:
+    """The faults of one adapter on one base, by their causes."""
+
+    def __init__(self, adapter: Adapter, result: AdapterFit) -> None:
+        self._adapter = adapter
+        self._fit = result
+        self._model = result.model
+        self._architecture = result.model.architecture
+        self._unused_updates = [own for own in adapter.updates if own.down.name in result.unused]
+
+    def faults(self) -> list[Failed]:
+        """Return the one cause that accounts for all else; or else each lesser one."""
+        for find in (
+            self._no_targets,
+            self._refused_targets,
+            self._other_vocabulary,
+            self._other_base,
+        ):
+            if fault := find():
+                return [fault]
+        return [
+            *self._passed_over(),
+            *self._lacking(),
+            *self._misshapen_whole(),
+            *self._left_over(),
+        ]
+
+    @property
+    def harmless_gaps(self) -> list[str]:
+        """The tensors that are left random, and that sound models lack too."""
+        is_bare = self._architecture.class_name == self._architecture.config.auto_class("AutoModel")
+        return [
+            name
+            for name in self._fit.left_random
+            if name.endswith(HARMLESS_IF_MISSING) or (is_bare and "pooler" in name.split("."))
+        ]
+
+    def _module_of(self, update: Update) -> str:
+        """Return the module in which peft looks for an update's place."""
+        place = self._fit.places[update.down.name]
+        return place.partition(".lora_")[0] if ".lora_" in place else update.module
+
+    def _no_targets(self) -> Failed | None:
+        if self._model.targets:
+            return None
+        targets = self._model.config.targets
+        named = clip(targets, 60) if isinstance(targets, str) else some_of(sorted(targets))
+        message = f"its target_modules ({named}) pick nothing in {self._architecture.class_name}"
+        renamed = self._architecture.on_load().renamed
+        names = [f"{update.module}.weight" for update in self._adapter.updates]
+        old = [name for name in names if name not in self._architecture.tensors]
+        if old and all(renamed(name) in self._architecture.tensors for name in old):
+            release = self._architecture.release
+            message += f": {release} renames those layers, and peft doesn't follow"
+            example = clip(renamed(old[0]).removesuffix(".weight"))
+            remedy = (
+                f"use an older transformers; or rename its tensors and targets, as to {example}"
+            )
+            return Failed(message, remedy=remedy)
+        return Failed(message)
+
+    def _refused_targets(self) -> Failed | None:
+        if not self._model.refused:
+            return None
+        message = (
+            f"its target_modules pick what peft refuses to adapt: {_names(self._model.refused)}"
+        )
+        return Failed(message)
+
+    def _other_vocabulary(self) -> Failed | None:
+        """Return the fault that the only shapes that differ are those that count tokens."""
+        rows = self._architecture.config.text.get("vocab_size")
+        misshapen = self._fit.misshapen
+        if not misshapen or any(len(own.found) != len(own.needed or ()) for own in misshapen):
+            return None
+        sizes = [zip(own.found, own.needed or (), strict=True) for own in misshapen]
+        differences = {pair for pairs in sizes for pair in pairs if pair[0] != pair[1]}
+        is_in_layer = any(layer_of(own.name) for own in misshapen)
+        (found, needed), *others = differences
+        if others or needed != rows or is_in_layer:
+            return None
+        message = (
+            f"it has {found:,} tokens and the base has {needed:,}, so the base must be resized"
+        )
+        remedy = (
+            f"first call resize_token_embeddings({found}) on the base. AutoPeftModel does that, "
+            "if the adapter's tokenizer has as many tokens and they are more than the base's"
+        )
+        return Failed(message, [own.name for own in misshapen], remedy=remedy)
+
+    def _other_base(self) -> Failed | None:
+        """Return the fault that the base lacks updates' modules, or has them in other shapes."""
+        modules = self._model.modules
+        absent = [own for own in self._unused_updates if self._module_of(own) not in modules]
+        by_name = {own.name: own for own in self._fit.misshapen}
+        wrong = []
+        for update in self._adapter.updates:
+            parts = filter(None, (update.down, update.up, update.magnitude, update.bias))
+            if misshapen := next((by_name[own.name] for own in parts if own.name in by_name), None):
+                part = misshapen.name.rpartition(".lora_")[2].removesuffix(".weight")
+                wrong.append((update, f"has its {part} as {_shapes_text(misshapen)}"))
+        if wrong:
+            fault = misfits.shape_fault(self._adapter, wrong, len(absent))
+        elif absent:
+            fault = misfits.absence_fault(self._adapter, absent, self._architecture.tensors)
+        else:
+            return None
+        return Failed(fault.message, fault.tensors)
+
+    def _passed_over(self) -> Iterator[Failed]:
+        """Yield the faults of updates that have a module in the base, and are not loaded."""
+        targets = set(self._model.targets)
+        left_out = [own for own in self._unused_updates if self._module_of(own) not in targets]
+        if left_out:
+            modules = _names(own.module for own in left_out)
+            message = f"its config leaves out {plural(len(left_out), 'update')}: {modules}"
+            yield Failed(message, [own.down.name for own in left_out])
+        if names := [own.down.name for own in self._unused_updates if own not in left_out]:
+            count = plural(len(names), "update")
+            message = f"peft doesn't find {count} under such names as {clip(names[0])}"
+            yield Failed(message, names, remedy="save it with peft's save_pretrained")
+
+    def _lacking(self) -> Iterator[Failed]:
+        """Yield the faults of tensors that the adapter should have, or the base if not that."""
+        stored = {self._module_of(update) for update in self._adapter.updates}
+        missing = [name for name in self._fit.missing if name in self._model.updates]
+        modules = dict.fromkeys(name.partition(".lora_")[0] for name in missing)
+        misnamed = set(map(self._module_of, self._unused_updates))
+        if lost := [module for module in modules if module not in stored]:
+            count = plural(len(lost), "module")
+            yield Failed(f"it lacks {count} of the base that its config names: {_names(lost)}")
+        elif parts := [name for name in missing if name.partition(".lora_")[0] not in misnamed]:
+            yield Failed(f"it lacks {_names(parts)}, which its config asks for")
+
+        harmless = self.harmless_gaps
+        random = [name for name in self._fit.left_random if name not in harmless]
+        if random:
+            labels = labels_of(random, self._architecture.tensors.keys() - set(random))
+            message = (
+                f"{listed(labels)} in neither the adapter nor the base, "
+                f"and {self._architecture.class_name} needs that"
+            )
+            yield Failed(message, remedy="save the adapter with that in modules_to_save")
+        if copies := [own for own in self._fit.missing if own not in (*missing, *random)]:
+            yield Failed(f"it lacks {_names(copies)}, which peft needs it to have saved whole")
+
+    def _misshapen_whole(self) -> Iterator[Failed]:
+        if misshapen := self._fit.misshapen:
+            name = clip(misshapen[0].name.removeprefix(ROOT))
+            message = f"{name} is saved whole as {_shapes_text(misshapen[0])}"
+            if len(misshapen) > 1:
+                message += f" ({plural(len(misshapen), 'tensor')} in all)"
+            yield Failed(message, [own.name for own in misshapen])
+
+    def _left_over(self) -> Iterator[Failed]:
+        """Yield the tensors that peft drops, apart from whole updates."""
+        told = {update.module for update in self._unused_updates}
+        unused = [
+            name
+            for name in self._fit.unused
+            if name.partition(".lora_")[0].removeprefix(ROOT) not in told
+        ]
+        if not unused or (told and all(".lora_" in name for name in unused)):
+            return
+        labels = collapsed_names([name.removeprefix(ROOT) for name in unused])
+        message = f"{listed(labels)} not used by peft on {self._architecture.class_name}"
+        if all(map(self._is_other_head, unused)):
+            yield Failed(message, unused, code="unused-weights")
+        else:
+            yield Failed(message, unused)
+
+    def _is_other_head(self, name: str) -> bool:
+        """Return whether a tensor lies outside all of the base's modules, as a value head does."""
+        outermost = name.removeprefix(ROOT).partition(".")[0]
+        return outermost not in self._model.modules and not layer_of(name) and ".lora_" not in name
+
+
+def _names(names: Iterable[str]) -> str:
+    return some_of(collapsed_names(list(names)))
+
+
+def _shapes_text(misshapen: Misshapen) -> str:
+    return f"{shape_text(misshapen.found)}, and the base needs {shape_text(misshapen.needed or ())}"
