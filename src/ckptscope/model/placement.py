@@ -42,6 +42,8 @@ def place(
     buffer_shapes = {own.shape for own in expected.values() if own.is_buffer}
     shapes = buffer_shapes | {expected[name].shape for group in groups for name in group}
     likely = [own for own in tensors if own.shape in shapes or own.name in supposed_buffers]
+    if None in shapes:  # the tables lack the shape of one, so it may be any
+        likely = list(tensors)
     if len(likely) < 2 and not (buffer_shapes or supposed_buffers):  # a tie takes two
         return Placement({}, [])
 
@@ -55,7 +57,9 @@ def place(
     paths = {
         name: prefix + arrival.stored[0]
         for name, arrival in arrived.items()
-        if len(arrival.stored) == 1 and name in expected and arrival.shape == expected[name].shape
+        if len(arrival.stored) == 1
+        and name in expected
+        and expected[name].shape in (None, arrival.shape)
     }
     stored_groups = ([paths[name] for name in group if name in paths] for group in groups)
     return Placement(
