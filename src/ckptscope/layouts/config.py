@@ -63,7 +63,7 @@ def _read_model(document: dict[str, Any], reading: Reading, contents: Contents) 
     from ckptscope.layouts.config_models import list_model
 
     contents.metadata |= document
-    contents.details["architecture"] = document.get("model_type") or document["_class_name"]
+    contents.details["architecture"] = document.get("model_type") or document.get("_class_name")
     try:
         list_model(document, contents)
     except UsageError as error:
