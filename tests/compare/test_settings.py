@@ -138,3 +138,10 @@ def test_the_model_line_has_the_defaults_of_the_class(tmp_path):
     config = transformers.AutoConfig.from_pretrained(tmp_path).text_config
     model = ckptscope.inspect(tmp_path).checkpoints[0].model
     assert (model.kv_heads, model.vocabulary) == (config.num_key_value_heads, config.vocab_size)
+
+
+def test_the_model_line_counts_the_layers_of_an_encoder_and_a_decoder(tmp_path):
+    config = transformers.BartConfig(d_model=16, encoder_layers=1, decoder_layers=2, vocab_size=96)
+    model = transformers.BartModel(config)
+    layers = len(model.encoder.layers) + len(model.decoder.layers)
+    assert ckptscope.inspect(saved(model, tmp_path)).checkpoints[0].model.layers == layers

@@ -74,11 +74,13 @@ def describe(settings: Settings, manifest: Manifest) -> Description:
 
 def _layer_count(settings: Settings) -> int | None:
     """Return the number of layers, which for an encoder and a decoder is the sum of theirs."""
-    if layers := settings.number("num_hidden_layers"):
+    layers = settings.number("num_hidden_layers")
+    if layers and "num_hidden_layers" not in settings.implied:
         return layers
+    # Such a class may give the encoder's layers under that name.
     in_encoder = settings.number("encoder_layers") or 0
     in_decoder = settings.number("decoder_layers") or 0
-    return in_encoder + in_decoder or None
+    return in_encoder + in_decoder or layers
 
 
 def _diffusion_components(tensors: Sequence[Tensor]) -> list[str]:
