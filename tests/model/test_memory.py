@@ -1,14 +1,17 @@
 """Cache sizes, against those that transformers and llama.cpp were measured to allocate."""
 
 import json
+from random import Random
 
+import caches
 import pytest
 import torch
 import transformers
 from builders import FIXTURES, gguf_file, safetensors_file, weights, write
-from models import llama, saved
+from models import LLAMA, edit_json, gpt2, llama, saved, tiny
 
 import ckptscope
+from ckptscope.model.memory.records import traits_by_name
 
 CACHES = json.loads((FIXTURES / "caches.json").read_text())
 
@@ -24,6 +27,47 @@ def test_transformers_caches(tmp_path, name):
         assert memory(config, context=int(tokens), cache_dtype="bf16")[
             "cache_bytes"
         ] == pytest.approx(measured, rel=0.02)
+
+
+def cache_of(folder, stated):
+    config = write(folder / "config.json", json.dumps(stated))
+    return memory(config, context=caches.TOKENS, cache_dtype="bf16")["cache_bytes"]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("model_type", traits_by_name("class"))
+def test_each_type_has_the_cache_that_transformers_allocates(tmp_path, model_type):
+    stated, allocated = caches.measured(model_type, Random(model_type))
+    assert cache_of(tmp_path, stated) == allocated
+
+
+@pytest.mark.parametrize("model_type", ["gemma4", "llama4", "qwen3_vl"])
+def test_a_model_that_also_sees_has_the_cache_of_its_language_model(tmp_path, model_type):
+    text, allocated = caches.measured(f"{model_type}_text", Random(0))
+    assert cache_of(tmp_path, {"model_type": model_type, "text_config": text}) == allocated
+
+
+def test_a_key_that_the_class_ignores_leaves_the_cache_as_it_is(tmp_path):
+    edit_json(saved(gpt2(), tmp_path) / "config.json", num_key_value_heads=1)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    layers = model(torch.ones(1, 8, dtype=torch.long)).cache.layers
+    allocated = sum(layer.keys.nbytes + layer.values.nbytes for layer in layers)
+    assert memory(tmp_path, context=8)["cache_bytes"] == allocated
+
+
+def test_the_weights_are_given_where_the_cache_is_not(tmp_path, run):
+    model = tiny("BertModel")
+    estimate = memory(saved(model, tmp_path), context=8)
+    assert estimate["cache_bytes"] is None
+    assert estimate["weights_bytes"] == 4 * model.num_parameters()
+    assert "KiB for the weights alone" in run("inspect", tmp_path, "--context", 8).out
+
+
+def test_a_quantized_config_gives_no_size_for_its_weights(tmp_path):
+    stated = LLAMA | {"model_type": "llama", "quantization_config": {"quant_method": "gptq"}}
+    estimate = memory(write(tmp_path / "config.json", json.dumps(stated)), context=8)
+    assert estimate["weights_bytes"] is None
+    assert estimate["cache_bytes"]
 
 
 @pytest.mark.parametrize("name", [name for name in CACHES if "llama.cpp" in CACHES[name]])

@@ -8,7 +8,11 @@ from typing import Literal
 from ckptscope.core.documents import Json
 from ckptscope.core.dtypes import DTYPES, DType, main_float_dtype
 from ckptscope.core.manifest import Manifest
-from ckptscope.model.memory.layers import LayerCache, UnknownCacheError, layer_caches
+from ckptscope.formats.registry import CONFIG
+from ckptscope.model.conventions.pytorch import QUANTIZATION_KEYS
+from ckptscope.model.memory.class_layers import class_layers
+from ckptscope.model.memory.records import LayerCache, UnknownCacheError, not_understood
+from ckptscope.model.memory.stated_layers import stated_layers, stated_traits
 from ckptscope.model.settings.gguf import ARCHITECTURE
 from ckptscope.model.settings.record import Settings
 
@@ -18,7 +22,7 @@ _FLOAT32_BYTES = 4
 _CELLS_PADDED_TO = 256
 _MICRO_BATCH = 512  # llama.cpp's default, which a sliding window's cache must hold too
 _LONGEST_CONTEXT = 1 << 31
-_CONVERTED_WITHOUT_WINDOW = ("mistral", "mixtral", "phi3")
+_CONVERTED_WITHOUT_WINDOW = ("llama", "mistral", "mixtral", "phi3")
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,7 @@ class MemoryEstimate:
         context: The tokens in each sequence.
         batch: The sequences at once.
         cache_dtype: The type of the cached keys and values.
-        weights_bytes: None where the weights are absent or damaged.
+        weights_bytes: None where the weights are absent or damaged, or only a quantized config.
         cache_bytes: None where the cache is not understood.
         trained_context: The longest context that its settings state.
         unknown: Why there is no figure for the cache.
@@ -89,7 +93,7 @@ def estimate(request: MemoryRequest, settings: Settings, manifest: Manifest) -> 
         context=request.context or trained_context,
         batch=request.batch,
         cache_dtype=dtype,
-        weights_bytes=_weights_bytes(manifest),
+        weights_bytes=_weights_bytes(manifest, settings),
         cache_bytes=None,
         trained_context=trained_context,
         unknown=None,
@@ -131,7 +135,10 @@ def _with_cache(result: MemoryEstimate, cache_bytes: Callable[[int], int]) -> Me
     return replace(result, fits=needed <= room, max_context=longest)
 
 
-def _weights_bytes(manifest: Manifest) -> int | None:
+def _weights_bytes(manifest: Manifest, settings: Settings) -> int | None:
+    is_quantized = any(settings.get(key) or settings.text.get(key) for key in QUANTIZATION_KEYS)
+    if is_quantized and manifest.format == CONFIG.name:  # its tensors are listed as floats
+        return None
     if manifest.tensors and manifest.ok:
         return manifest.totals.bytes
     return None
@@ -155,7 +162,12 @@ def _usual_dtype(runtime: RuntimeName, settings: Settings, manifest: Manifest) -
 
 
 def _layers_in(runtime: RuntimeName, settings: Settings) -> list[LayerCache]:
-    layers = layer_caches(settings)
+    config = settings.text.config
+    if settings.values.get("is_encoder_decoder"):
+        raise not_understood(settings.model_type)
+    if runtime == "llama.cpp":
+        stated_traits(settings)  # what it allocates for other models has not been measured
+    layers = class_layers(config) if config else stated_layers(settings)
     if runtime == "llama.cpp" and settings.text.model_type in _CONVERTED_WITHOUT_WINDOW:
         return [replace(layer, window=None) for layer in layers]
     return layers

@@ -188,8 +188,11 @@ def _memory_facts(memory: "MemoryEstimate") -> Iterator[Fact]:
 
     weights = memory.weights_bytes
     cache = memory.cache_bytes
-    if cache is None:
+    if cache is None and weights is None:
         yield "", f"no figure, since {memory.unknown}"
+    elif cache is None:
+        yield "", bold(f"{size_text(weights or 0)} for the weights alone")
+        yield "", f"no figure for a cache, since {memory.unknown}"
     elif weights is None:
         yield "", f"{memory.cache_dtype} cache {size_text(cache)}; the weights' size is unknown"
     else:

@@ -1,96 +1,76 @@
-"""Works out what each layer of a language model keeps between tokens."""
+"""Works out what each layer keeps between tokens, from stated settings alone.
 
-import tomllib
-from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
-from typing import Any
+That is all there is for a GGUF, and for a config whose class is not known.
+"""
 
 from ckptscope.core.formatting import clip
+from ckptscope.model.memory.records import (
+    FULL,
+    MOST_LAYERS,
+    SLIDING,
+    LayerCache,
+    Traits,
+    UnknownCacheError,
+    not_understood,
+    traits_by_name,
+)
 from ckptscope.model.settings.gguf import ARCHITECTURE
 from ckptscope.model.settings.record import Settings
 
-_FULL = "full_attention"
-_SLIDING = "sliding_attention"
-_MOST_LAYERS = 10_000
 _WINDOW_IGNORED = ("llama", "phi3")  # by llama.cpp, whatever their metadata says
 
 
-@dataclass(frozen=True)
-class LayerCache:
-    """What one layer keeps for one sequence, in elements.
-
-    Attributes:
-        per_token: Its keys and values, for each token.
-        window: The most tokens that it attends to, if there is a limit.
-        channels: The channels of its convolution.
-        kernel: The length of its convolution.
-        recurrent: The size of its recurrent state.
-    """
-
-    per_token: int = 0
-    window: int | None = None
-    channels: int = 0
-    kernel: int = 0
-    recurrent: int = 0
-
-
-class UnknownCacheError(Exception):
-    """The settings don't say what a layer keeps, or say it in a way that we don't know."""
-
-
-def layer_caches(settings: Settings) -> list[LayerCache]:
+def stated_layers(settings: Settings) -> list[LayerCache]:
     """Return what each layer with a cache of its own keeps.
 
     Raises:
         UnknownCacheError: `architectures.toml` doesn't list the model, or a setting is lacking.
     """
     text = settings.text
-    traits = _traits_of(settings)
+    traits = stated_traits(settings)
     count = _needed(text, "num_hidden_layers")
     if ARCHITECTURE in text.values:  # only a GGUF counts its prediction layers among the others
         count -= text.number("num_nextn_predict_layers") or 0
-    if count > _MOST_LAYERS:
+    if count > MOST_LAYERS:
         raise UnknownCacheError(f"it states {count:,} layers")
     count -= text.number("num_kv_shared_layers") or 0
     return [_layer(text, _layer_type(text, traits, number), number) for number in range(count)]
 
 
-def _traits_of(settings: Settings) -> Mapping[str, Any]:
-    """Return what `architectures.toml` says of a model, if that is a decoder alone."""
+def stated_traits(settings: Settings) -> Traits:
+    """Return what `architectures.toml` says of a model, if that is a decoder alone.
+
+    Raises:
+        UnknownCacheError: It isn't, or its stated settings would not tell its cache.
+    """
     text = settings.text
-    name = text.model_type or settings.model_type or str(text.values.get(ARCHITECTURE, ""))
+    model_type = text.model_type or settings.model_type
+    name = model_type or str(text.values.get(ARCHITECTURE, ""))
     if not name:
         raise UnknownCacheError("no config says what model it is")
-    traits = _traits_by_name().get(name)
+    traits = traits_by_name("stated").get(name)
+    if traits is None and traits_by_name("class").get(model_type, {}).get("is_ordinary"):
+        traits = {}
     is_encoder = text.values.get("attention.causal") is False
     if traits is None or is_encoder or text.values.get("add_cross_attention"):
-        raise UnknownCacheError(f"the cache of {clip(name, 60)} is not understood")
+        raise not_understood(name)
     return traits
 
 
-@cache
-def _traits_by_name() -> dict[str, dict[str, Any]]:
-    """Return the groups of `architectures.toml`, by model type or GGUF architecture."""
-    document = tomllib.loads(Path(__file__).with_name("architectures.toml").read_text("utf-8"))
-    return {name: group for group in document["group"] for name in group["names"]}
-
-
-def _layer_type(settings: Settings, traits: Mapping[str, Any], number: int) -> str:
+def _layer_type(settings: Settings, traits: Traits, number: int) -> str:
     """Return a layer's type: one of attention in transformers' words, or a hybrid's other type."""
     other_type = str(traits.get("other_layers", ""))
     stated_types = settings.values.get("layer_types")
     if isinstance(stated_types, list) and number < len(stated_types):
         stated = str(stated_types[number])
-        if other_type and stated not in (_FULL, _SLIDING):
+        if other_type and stated not in (FULL, SLIDING):
             return other_type
         return stated
     if other_type:
-        return _FULL if _attends(settings, number) else other_type
+        return FULL if _attends(settings, number) else other_type
     if _has_window(settings) and _slides(settings, traits, number):
-        return _SLIDING
-    return _FULL
+        return SLIDING
+    return FULL
 
 
 def _has_window(settings: Settings) -> bool:
@@ -102,7 +82,7 @@ def _has_window(settings: Settings) -> bool:
     return settings.number("sliding_window") is not None
 
 
-def _slides(settings: Settings, traits: Mapping[str, Any], number: int) -> bool:
+def _slides(settings: Settings, traits: Traits, number: int) -> bool:
     """Return whether a layer uses its model's sliding window."""
     values = settings.values
     pattern = values.get("attention.sliding_window_pattern") or values.get("sliding_window_pattern")
@@ -113,10 +93,10 @@ def _slides(settings: Settings, traits: Mapping[str, Any], number: int) -> bool:
         period = pattern
     if period:
         return (number + 1) % period != 0
-    if ARCHITECTURE in values:
-        raise UnknownCacheError("it has a sliding window, and doesn't say which layers use it")
     if values.get("use_sliding_window"):
         return number >= (settings.number("max_window_layers") or 0)
+    if ARCHITECTURE in values or not traits.get("all_slide"):
+        raise UnknownCacheError("it has a sliding window, and doesn't say which layers use it")
     return True
 
 
@@ -141,9 +121,9 @@ def _own_kv_heads(settings: Settings, number: int) -> int | None:
 
 
 def _layer(settings: Settings, layer_type: str, number: int) -> LayerCache:
-    if layer_type == _FULL:
+    if layer_type == FULL:
         return LayerCache(_per_token(settings, number))
-    if layer_type == _SLIDING:
+    if layer_type == SLIDING:
         window = _needed(settings, "sliding_window")
         return LayerCache(_per_token(settings, number), window)
     if layer_type == "mamba":
