@@ -63,7 +63,8 @@ _USUAL_TYPES: Mapping[str, tuple[tuple[type, ...], tuple[type, ...]]] = {
     "alpha_pattern": ((dict,), (int, float)),
 }
 _VARIANT = re.compile(r"\w+_config|use_bdlora|target_parameters|trainable_token_indices")
-_NO_LOFTQ: tuple[str, object] = ("loftq_config", {})
+_EMPTY: Mapping[str, object] = {"loftq_config": {}, "target_parameters": []}  # as peft saves them
+_PLAIN_NAME = re.compile(r"[\w.-]+")
 _ANY_STACK = r".*?\.[^.]*"
 
 
@@ -115,7 +116,7 @@ class LoraConfig:
             if key in stated and not _has_types(stated[key], types, item_types):
                 raise NotKnownError(f"its {key} has a type that peft may refuse")
         for key, value in stated.items():
-            if _VARIANT.fullmatch(key) and value is not None and (key, value) != _NO_LOFTQ:
+            if _VARIANT.fullmatch(key) and value not in (None, _EMPTY.get(key)):
                 raise NotKnownError(f"what peft does with its {clip(key, 40)} is not followed")
         self.stated = stated
         self.task = TASKS.get(stated.get("task_type") or "")
@@ -124,6 +125,8 @@ class LoraConfig:
             *(stated.get("modules_to_save") or ()),
             *(self.task.heads if self.task else ()),
         }
+        if not all(map(_PLAIN_NAME.fullmatch, self.saved)):
+            raise NotKnownError("its modules_to_save has a pattern, which peft reads in two ways")
         self._listed = set(_as_list(self.targets))
 
     @property
