@@ -29,7 +29,10 @@ def test_a_transformers_config(tmp_path):
     assert comparison.values_compared is False
 
 
-def test_remote_code_is_never_run(tmp_path, run):
+@pytest.mark.parametrize("has_libraries", [True, False])
+def test_remote_code_is_never_run(tmp_path, run, monkeypatch, has_libraries):
+    if not has_libraries:
+        hide_libraries(monkeypatch)
     write(tmp_path / "custom.py", f"open({str(tmp_path / 'witness')!r}, 'w')")
     auto_map = {"AutoConfig": "custom.Config", "AutoModel": "custom.Model"}
     outcome = run(
@@ -100,6 +103,29 @@ def test_tensors_that_a_class_never_saves_are_no_difference(tmp_path):
     assert "model.encoder.embed_positions.weight" in comparison.to_json()["ignored"]
 
 
+def test_older_names_that_the_loader_takes_are_no_difference(tmp_path):
+    def as_published(tensors):
+        for name in list(tensors):
+            tensors[name.replace("LayerNorm.weight", "LayerNorm.gamma")] = tensors.pop(name)
+
+    edit_tensors(saved(model := tiny("BertModel"), tmp_path) / "model.safetensors", as_published)
+    _, report = type(model).from_pretrained(tmp_path, output_loading_info=True)
+    assert not report["missing_keys"]
+    assert ckptscope.diff(tmp_path / "config.json", tmp_path).verdict == "equivalent"
+
+
+def test_a_t5_whose_head_is_stored_apart(tmp_path):
+    import torch
+
+    model = tiny("T5ForConditionalGeneration", d_ff=24, d_kv=4)
+    head = {"lm_head.weight": torch.randn_like(model.lm_head.weight)}
+    edit_tensors(saved(model, tmp_path) / "model.safetensors", lambda tensors: tensors.update(head))
+    edit_json(tmp_path / "config.json", tie_word_embeddings=False)
+    loaded = type(model).from_pretrained(tmp_path)
+    assert read(tmp_path / "config.json").totals.parameters == loaded.num_parameters()
+    assert ckptscope.diff(tmp_path / "config.json", tmp_path).ok
+
+
 def test_a_save_that_lost_a_tensor_differs_from_its_config(tmp_path):
     weights = saved(llama(), tmp_path) / "model.safetensors"
     edit_tensors(weights, lambda tensors: tensors.pop("lm_head.weight"))
@@ -115,6 +141,14 @@ def test_buffers_that_hold_no_floats(tmp_path, request, model_type):
     by_tables = {own.name: own.dtype for own in read(tmp_path / "config.json").tensors}
     request.getfixturevalue("without_tables")
     assert by_tables == {own.name: own.dtype for own in read(tmp_path / "config.json").tensors}
+
+
+def test_more_experts_than_any_model_has(tmp_path, run, monkeypatch):
+    hide_libraries(monkeypatch)
+    stated = {"model_type": "mixtral", "num_local_experts": 10**12}
+    outcome = run("tree", write(tmp_path / "config.json", json.dumps(stated)))
+    assert outcome.code == 2
+    assert "beyond any real model's" in outcome.err
 
 
 def test_a_config_that_its_class_refuses(tmp_path, run):

@@ -14,6 +14,7 @@ from ckptscope.architectures.overrides import OLD_ATTENTION
 from ckptscope.architectures.skeleton import Expected, Skeleton
 from ckptscope.architectures.ties import patterns_of, ties_of
 from ckptscope.core.formatting import natural_order
+from ckptscope.core.limits import MAX_TENSORS
 from ckptscope.core.shapes import Shape
 
 Shapes = Mapping[str, Shape | None]  # None for a shape that isn't known
@@ -183,6 +184,8 @@ class Architecture:
             origin = sources[0][0]
             for name, shape in self._split(fusion, target, sources):
                 saved[saving.renamed(name)] = (self.tensors[origin]._replace(shape=shape), origin)
+            if len(saved) > MAX_TENSORS:
+                raise NotKnownError("its config describes a model beyond any real one's size")
         return saved
 
     def _in_saving_order(self, names: Iterable[str], saving: Conversions) -> Iterable[str]:

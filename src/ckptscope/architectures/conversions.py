@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ckptscope.architectures.errors import NotKnownError
+from ckptscope.architectures.operations import bounded_range
 from ckptscope.architectures.skeleton import Submodel
 from ckptscope.architectures.tables import common
 from ckptscope.core.shapes import Shape
@@ -120,7 +121,10 @@ def _operate(
         case ["stack", axis]:
             return [[_stacked(shapes, axis)] for shapes in parts]
         case ["unstack", axis]:
-            return [[_resized(shape, axis, None)] * shape[axis] for shape, *_ in parts]
+            return [
+                [_resized(shape, axis, None)] * len(bounded_range(shape[axis]))
+                for shape, *_ in parts
+            ]
         case ["concatenate", axis]:
             return [[_concatenated([shape for shapes in parts for shape in shapes], axis)]]
         case ["chunk", axis, None]:

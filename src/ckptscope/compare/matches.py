@@ -15,6 +15,7 @@ class PairedBy(StrEnum):
     GGUF_NAME = "GGUF name"
     RECOVERED_NAME = "recovered name"
     CLEANED_NAME = "cleaned name"
+    LOADER_NAME = "loader's name"
     ADAPTER_MODULE = "adapter's module"
     TIE = "tied"
     CONTENT = "identical content"

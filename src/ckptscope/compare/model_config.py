@@ -14,7 +14,7 @@ from ckptscope.model.settings.gguf import ARCHITECTURE
 from ckptscope.model.settings.record import Settings
 from ckptscope.model.settings.tokenizer import Tokenizer
 
-ROPE_DEFAULTS = {"rope_theta": 10_000.0, "rope_type": "default"}  # llama.cpp's, and Llama's
+ROPE_DEFAULTS = {"rope_theta": 10_000.0, "rope_type": "default"}  # llama.cpp's
 _GENERATION_DEFAULTS = {
     "do_sample": False,
     "temperature": 1.0,
@@ -110,8 +110,6 @@ class ModelConfig:
             tokens = values.get("tokens")
             if isinstance(tokens, list):
                 values["tokens"] = dict(enumerate(tokens))
-        if text.model_type == "llama":
-            values = ROPE_DEFAULTS | values
         return values
 
     def _converts(self, name: str, value: Any) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 from ckptscope.architectures import tables
 from ckptscope.architectures.configs import named_classes, with_floats
 from ckptscope.architectures.errors import NotKnownError, RefusedError
-from ckptscope.architectures.lookup import library_of
+from ckptscope.architectures.lookup import is_listed, library_of
 from ckptscope.core.dtypes import DTYPES, DType
 from ckptscope.core.errors import CkptscopeError, UsageError, missing_package
 from ckptscope.core.formatting import clip
@@ -48,6 +48,9 @@ def list_model(document: dict[str, Any], contents: Contents) -> None:
         message = f"{tables.release(library)} can't build the model of {label}: {error}"
         raise UsageError(message, "correct the config") from None
     except NotKnownError as error:
+        if "auto_map" in document and not (is_listed(stated) or find_spec(library)):
+            hint = "remote code is never run; name the weights"
+            raise UsageError(f"{label} names code of its own, and {error}", hint) from None
         with _building(label, library, f"{label}: {error}, so listing it"):
             _list_by_library(library, stated, contents)
         return

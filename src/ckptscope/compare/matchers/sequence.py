@@ -5,6 +5,7 @@ from ckptscope.compare.matchers import names, prefixes
 from ckptscope.compare.matchers.adapters import pair_adapters
 from ckptscope.compare.matchers.anonymous import pair_anonymous
 from ckptscope.compare.matchers.batch_norms import pair_fused_norms
+from ckptscope.compare.matchers.classes import pair_by_class
 from ckptscope.compare.matchers.ties import pair_ties
 from ckptscope.compare.matchers.weight_norms import weight_norms_fused
 from ckptscope.compare.measuring import Measurer
@@ -44,6 +45,7 @@ def _pair_by_name(pairing: Pairing, renames: Renames) -> None:
         names.pair_cleaned_names(direction, weights)
     prefixes.pair_by_prefix(pairing)
     prefixes.pair_without_wrappers(pairing)
+    pair_by_class(pairing)
     pair_ties(pairing)
 
 
