@@ -167,7 +167,9 @@ def test_the_commands_agree(format_name, data):
 
         listings = list_with_each_command(target)
         assert_same_names(listings, stored)
-        assert_same_counts(listings, stored)
+        # transformers ties a head that is stored apart. llama.cpp reads no config.
+        is_tied_on_loading = recipe.is_tied and recipe.has_config and format_name != "gguf"
+        assert_same_counts(listings, stored, is_tied_on_loading)
         assert_same_ties(listings, stored)
         assert_same_values(target, listings["stats"], stored)
         assert_same_files(target, listings)
@@ -222,13 +224,16 @@ def assert_same_names(listings, stored):
         assert listing["state_key"] == listings["manifest"]["state_key"], command
 
 
-def assert_same_counts(listings, stored):
-    distinct = [tensor for name, tensor in stored.items() if name not in aliases(stored)]
+def assert_same_counts(listings, stored, is_tied_on_loading):
+    distinct = {name: tensor for name, tensor in stored.items() if name not in aliases(stored)}
+    counted = dict(distinct)
+    if is_tied_on_loading and EMBEDDING in distinct:
+        counted.pop(HEAD, None)
     expected = {
         "tensors": len(stored),
         "elements": sum(tensor.numel() for tensor in stored.values()),
-        "parameters": sum(tensor.numel() for tensor in distinct),
-        "bytes": sum(tensor.nbytes for tensor in distinct),
+        "parameters": sum(tensor.numel() for tensor in counted.values()),
+        "bytes": sum(tensor.nbytes for tensor in distinct.values()),
     }
     for command, listing in listings.items():
         assert {name: listing["totals"][name] for name in expected} == expected, command
