@@ -134,10 +134,22 @@ def test_a_config_with_its_own_code_gets_no_defaults(tmp_path):
 
 
 def test_the_model_line_has_the_defaults_of_the_class(tmp_path):
-    remove_settings(saved(gemma_3(), tmp_path), "num_key_value_heads", "vocab_size")
+    remove_settings(
+        saved(gemma_3(num_attention_heads=8, num_key_value_heads=4), tmp_path),
+        "num_key_value_heads",
+        "max_position_embeddings",
+    )
     config = transformers.AutoConfig.from_pretrained(tmp_path).text_config
     model = ckptscope.inspect(tmp_path).checkpoints[0].model
-    assert (model.kv_heads, model.vocabulary) == (config.num_key_value_heads, config.vocab_size)
+    assert model.kv_heads == config.num_key_value_heads
+    assert model.context_length == config.max_position_embeddings
+
+
+def test_the_model_line_has_no_default_that_the_weights_contradict(tmp_path):
+    remove_settings(saved(llama(), tmp_path), "vocab_size")
+    model = ckptscope.inspect(tmp_path).checkpoints[0].model
+    assert model.vocabulary is None
+    assert model.hidden_size == LLAMA["hidden_size"]
 
 
 def test_the_model_line_counts_the_layers_of_an_encoder_and_a_decoder(tmp_path):

@@ -270,7 +270,14 @@ def _describe(checkpoint: Checkpoint) -> Description:
         return Description(ModelKind.ADAPTER)
     if checkpoint.model.config_fault:  # a finding says so
         return Description()
-    return describe(checkpoint.model.settings, checkpoint.manifest)
+    model = checkpoint.model
+    by_class = describe(model.settings, checkpoint.manifest)
+    if model.stated_settings is model.settings:
+        return by_class
+    as_stated = describe(model.stated_settings, checkpoint.manifest)
+    if by_class != as_stated and model.contradicts_class:  # then the defaults are not its sizes
+        return as_stated
+    return by_class
 
 
 def _count_alike(manifest: Manifest) -> list[tuple[Tensor, int]]:

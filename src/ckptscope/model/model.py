@@ -103,7 +103,7 @@ class Model:
     @cached_property
     def stated_settings(self) -> Settings:
         """Only the settings that its files state, whatever its class makes of them."""
-        if self.convention.is_self_describing:
+        if self.convention.is_self_describing or not self.config:
             return self.settings
         return from_config(self.config)
 
@@ -116,6 +116,16 @@ class Model:
 
         config = class_config(self.config_if_readable)
         return built(config) if config else None
+
+    @cached_property
+    def contradicts_class(self) -> bool:
+        """Whether a weight is known to have another shape than its config and class give it."""
+        if self.architecture is None or self.convention.is_exported:
+            return False
+        from ckptscope.model.placement import has_misshapen
+
+        shapes = {own.name: None if own.undecodable else own.shape for own in self.weights}
+        return has_misshapen(self.architecture, shapes)
 
     @cached_property
     def tokenizer(self) -> "Tokenizer":

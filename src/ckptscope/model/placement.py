@@ -1,10 +1,11 @@
-"""Finds the stored tensors that a model's class takes as buffers, or ties to each other."""
+"""Finds what a model's class makes of stored tensors: its buffers, its ties, and any misfit."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ckptscope.architectures.architecture import Architecture
+from ckptscope.architectures.architecture import Architecture, Shapes
 from ckptscope.architectures.errors import NotKnownError, RefusedError
+from ckptscope.architectures.fitting import fit
 from ckptscope.core.tensors import Tensor
 
 
@@ -66,3 +67,11 @@ def place(
         is_buffer={path: expected[name].is_buffer for name, path in paths.items()},
         ties=[group for group in stored_groups if len(group) > 1],
     )
+
+
+def has_misshapen(architecture: Architecture, stored: Shapes) -> bool:
+    """Return whether a stored tensor is known to have another shape than its class gives it."""
+    try:
+        return bool(fit(architecture, stored).misshapen)
+    except (NotKnownError, RefusedError):
+        return False
