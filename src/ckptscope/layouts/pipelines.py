@@ -130,7 +130,7 @@ def _component_classes(index: Mapping[str, Any]) -> dict[str, str]:
     classes = {}
     for name, entry in index.items():
         is_component = isinstance(entry, list) and len(entry) >= 2 and isinstance(entry[1], str)
-        if is_component and confined(name) == name:
+        if is_component and confined(name) == name and name != "_class_name":
             classes[name] = entry[1]
     return classes
 

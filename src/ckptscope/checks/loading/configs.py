@@ -10,6 +10,7 @@ from ckptscope.checks.subject import Subject
 from ckptscope.core.errors import DamageError
 from ckptscope.core.formatting import some_of
 from ckptscope.core.rules import Failed, Passed, Result, Undecided, rule
+from ckptscope.layouts.companions import Companions
 from ckptscope.layouts.model_files import ADAPTER_CONFIG, ModelFiles
 from ckptscope.layouts.names import PIPELINE_INDEX
 
@@ -61,6 +62,21 @@ def class_named(subject: Subject) -> Iterator[Result]:
 def _is_component(subject: Subject) -> bool:
     folder = subject.checkpoint.companions.folder
     return bool(folder and folder.listable and folder.parent.child(PIPELINE_INDEX).exists())
+
+
+def class_in_index(subject: Subject) -> str | None:
+    """Return the class that a pipeline's index names for a checkpoint, if it is a component."""
+    folder = subject.checkpoint.companions.folder
+    if folder is None or not _is_component(subject):
+        return None
+    try:
+        index = Companions(folder.parent.child(PIPELINE_INDEX)).json(PIPELINE_INDEX)
+    except DamageError:
+        return None
+    match index.get(folder.name):
+        case [subject.loader, str(class_name)]:
+            return class_name
+    return None
 
 
 @rule("ready-to-load", needs=class_named, loading=True)

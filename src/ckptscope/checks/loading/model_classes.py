@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ckptscope.architectures.architecture import Shapes
 from ckptscope.architectures.lookup import library_of
 from ckptscope.architectures.opinions import Opinion, opinion_on
-from ckptscope.checks.loading.configs import OWN_CODE, ready_to_load
+from ckptscope.checks.loading.configs import OWN_CODE, class_in_index, ready_to_load
 from ckptscope.checks.loading.diagnosis import Diagnosis
 from ckptscope.checks.loading.loaders import CONFIG, Loader
 from ckptscope.checks.loading.quantization.placing import in_float_layout
@@ -34,10 +34,20 @@ def opinion_of(subject: Subject) -> Opinion:
     if library is None or library != subject.loader:
         return Opinion("", doubt=f"its {CONFIG} names no class of {subject.loader}")
     opinion = opinion_on(library, config, stored_shapes(subject), is_sentence_transformer(subject))
-    fits = opinion.fit is not None and not opinion.fit.is_faulty
-    if config.get("auto_map") and not fits:  # then it was not made for the library's own class
+    if _fits(opinion):
+        return opinion
+    if config.get("auto_map"):  # then it was not made for the library's own class
         return Opinion("", doubt=OWN_CODE)
+    if named := class_in_index(subject):  # which diffusers builds, whatever the config names
+        renamed = {"_class_name": named} if library == "diffusers" else {"architectures": [named]}
+        other = opinion_on(library, {**config, **renamed}, stored_shapes(subject), False)
+        if _fits(other):
+            return other
     return opinion
+
+
+def _fits(opinion: Opinion) -> bool:
+    return opinion.fit is not None and not opinion.fit.is_faulty
 
 
 @rule("config-accepted", code="invalid-config", when=_has_class, needs=ready_to_load, loading=True)

@@ -16,7 +16,7 @@ from ckptscope.commands.check.pipelines import examine_whole, judge_pipeline
 from ckptscope.commands.check.results import Check, Checked, CheckedPipeline
 from ckptscope.core.arguments import checked_arguments
 from ckptscope.core.errors import CkptscopeError, UsageError
-from ckptscope.core.findings import Finding, Verdict, verdict_of, worst_first
+from ckptscope.core.findings import NOT_CHECKED, Finding, Verdict, verdict_of, worst_first
 from ckptscope.core.manifest import Manifest
 from ckptscope.core.rules import Report
 from ckptscope.layouts.names import TRAINER_STATE
@@ -26,7 +26,7 @@ from ckptscope.loading.opening import open_each, open_undamaged
 from ckptscope.loading.options import Options, loading, session_of
 from ckptscope.loading.targets import Targets, folders_among, no_checkpoint_in
 from ckptscope.sources.location import Location
-from ckptscope.sources.session import Target
+from ckptscope.sources.session import Session, Target
 
 
 @checked_arguments
@@ -85,7 +85,7 @@ def check(
     for folder in folders:
         evidence.examine_folder(folder)
     pipelines = [
-        evidence.examine_pipeline(pipeline, asked)
+        evidence.examine_pipeline(pipeline, asked, session)
         for folder in folders
         for pipeline in pipelines_in(folder)
     ]
@@ -152,12 +152,15 @@ class _Evidence:
                 empty = no_checkpoint_in(folder)
                 self.failures = [item for item in self.failures if item.args != empty.args]
 
-    def examine_pipeline(self, pipeline: Pipeline, asked: Loader | None) -> CheckedPipeline:
+    def examine_pipeline(
+        self, pipeline: Pipeline, asked: Loader | None, session: Session
+    ) -> CheckedPipeline:
         """Add the parts that a pipeline lacks, and return the verdict on the whole."""
         found = {file: self.verdict(path) for file, path in self.paths.items()}
-        whole, report = examine_whole(pipeline, found)
+        whole, report = examine_whole(pipeline, found, session)
         findings = list(component_findings(pipeline))
-        findings += [(str(pipeline.file), item) for item in report.findings]
+        faults = [item for item in report.findings if item.code != NOT_CHECKED]
+        findings += [(str(pipeline.file), item) for item in faults]
         for path, cause in findings:
             self.add_absent(path, cause, Loader.DIFFUSERS)
         faulty = [self.verdict(path) for path in dict(findings)]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ckptscope.checks.loading.files import as_config_fault
 from ckptscope.checks.loading.loaders import CONFIG
+from ckptscope.checks.loading.pipelines.classes import is_scheduler
 from ckptscope.core.errors import DamageError
 from ckptscope.core.findings import Finding
 from ckptscope.core.rules import Failed, Passed, Result, rule, run_rules
@@ -17,6 +18,14 @@ _TOKENIZER_SETTINGS = (
     "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja",
 )  # fmt: skip
 _WITHOUT_VOCABULARY = ("ByT5Tokenizer", "CanineTokenizer", "PerceiverTokenizer")
+# The sets of files that a tokenizer can be built of, in the order in which they are tried.
+_VOCABULARIES = (
+    ("tokenizer.json",),
+    ("vocab.json", "merges.txt"),
+    ("spiece.model",),
+    ("tokenizer.model",),
+    ("vocab.txt",),
+)
 # Those of the components without weights. A model's config is parsed with its weights.
 _PARSED = (_SCHEDULER_CONFIG, "tokenizer_config.json", "preprocessor_config.json")
 
@@ -42,6 +51,20 @@ class Component:
     def files(self) -> Sequence[str]:
         """The names of the files that it has."""
         return self.pipeline.files[self.name]
+
+    @property
+    def vocabulary(self) -> Sequence[str]:
+        """The files that its tokenizer is built of, if it has a whole set of a known kind."""
+        return next((own for own in _VOCABULARIES if set(own) <= set(self.files)), ())
+
+    @property
+    def is_known_to_build(self) -> bool:
+        """Whether it is a scheduler, a tokenizer or a processor with the files that those need."""
+        if "Scheduler" in self.class_name:
+            return is_scheduler(self.class_name)
+        if "Tokenizer" in self.class_name:
+            return bool(self.vocabulary) or self.class_name in _WITHOUT_VOCABULARY
+        return "preprocessor_config.json" in self.files
 
     def lacks(self, what: str) -> Failed:
         """Return the fault that it has no such thing."""
@@ -105,8 +128,9 @@ def _lost_file(component: Component) -> str | None:
 
 @rule("component-config-parses", code="invalid-config", needs=component_config, loading=True)
 def component_config_parses(component: Component) -> Iterator[Result]:
-    """The config of a scheduler, a tokenizer or a processor must be a JSON object in UTF-8."""
-    for name in _PARSED:
+    """The JSON files of a scheduler, a tokenizer or a processor must be objects in UTF-8."""
+    vocabularies = [name for name in component.vocabulary if name.endswith(".json")]
+    for name in (*_PARSED, *vocabularies):
         if name not in component.files or component.name in component.pipeline.components:
             continue
         try:

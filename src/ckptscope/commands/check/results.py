@@ -73,17 +73,22 @@ class CheckedPipeline(_Answered):
         verdict: The worst on any of its parts; or `unverified`, if `--for` asked in vain.
         answer: Whether it loads, in what and as what.
         parts: The paths of the checkpoints that have the findings on its parts.
+        checked: What was examined of the whole and found sound, in words.
+        not_checked: What was not, and why.
     """
 
     path: str
     verdict: Verdict
     answer: Answer
     parts: list[str]
+    checked: list[str]
+    not_checked: list[str]
 
     def to_json(self) -> Json:
         """Return it as JSON."""
         fields = {"path": self.path, "verdict": self.verdict, "parts": self.parts}
-        return fields | self.answer.to_json()
+        evidence = {"checked": self.checked, "not_checked": self.not_checked}
+        return fields | self.answer.to_json() | evidence
 
 
 @viewable
