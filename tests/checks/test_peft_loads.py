@@ -8,7 +8,7 @@ import peft
 import pytest
 import torch
 import transformers
-from builders import safetensors_file
+from builders import FIXTURES, safetensors_file
 from models import LLAMA, edit_json, edit_tensors, gpt2, llama, resnet, saved, tiny, trained
 
 import ckptscope
@@ -170,6 +170,7 @@ def test_a_config_that_peft_refuses(pair, changes):
         ("model.layers", "layers", "`model.` inserted"),
         ("model.layers", "_orig_mod.model.layers", "`_orig_mod.` removed"),
         (".weight", ".french.weight", "doesn't find 4 updates"),
+        ("base_model.model.model.", "base_model.layers.", "no target exists"),
         ("base_model.", "module.base_model.", "start with `module.`"),
     ],
 )
@@ -230,6 +231,12 @@ def test_a_classifier_without_its_head(classifier):
     edit_json(classifier[0] / CONFIG, modules_to_save=None)
     assert not peft_loads(*classifier, CLASSIFIER, num_labels=3)
     assert "score.weight is in neither the adapter nor the base" in sole_fault(*classifier).message
+
+
+def test_a_head_with_an_absurd_number_of_labels(classifier):
+    head = {"base_model.model.score.weight": torch.ones(10**12, 0)}
+    edit_tensors(classifier[0] / WEIGHTS, lambda tensors: tensors.update(head))
+    assert checked(*classifier).loads is False
 
 
 def test_a_pooler_that_nothing_fills(tmp_path):
@@ -310,6 +317,13 @@ def test_a_base_in_bitsandbytes(pair, tmp_path):
     base = saved(model, tmp_path / "narrow")
     assert peft_loads(pair[0], base)
     assert checked(pair[0], base).loads is True
+
+
+def test_a_base_in_another_quantization_passes_without_an_answer(tmp_path):
+    base = FIXTURES / "compressed_models/int8"
+    model = transformers.LlamaForCausalLM(transformers.AutoConfig.from_pretrained(base))
+    result = checked(saved(trained(model), tmp_path), base)
+    assert (result.verdict, result.loads) == ("pass", None)
 
 
 @pytest.mark.parametrize(

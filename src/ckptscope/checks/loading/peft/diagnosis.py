@@ -23,7 +23,8 @@ class Diagnosis:
         self._fit = result
         self._model = result.model
         self._architecture = result.model.architecture
-        self._unused_updates = [own for own in adapter.updates if own.down.name in result.unused]
+        unused = set(result.unused)
+        self._unused_updates = [own for own in adapter.updates if own.down.name in unused]
 
     def faults(self) -> list[Failed]:
         """Return the one cause that accounts for all else; or else each lesser one."""
@@ -115,7 +116,7 @@ class Diagnosis:
             parts = filter(None, (update.down, update.up, update.magnitude, update.bias))
             if misshapen := next((by_name[own.name] for own in parts if own.name in by_name), None):
                 part = misshapen.name.rpartition(".lora_")[2].removesuffix(".weight")
-                wrong.append((update, f"has its {part} as {_shapes_text(misshapen)}"))
+                wrong.append((update, f"has lora_{part} as {_shapes_text(misshapen)}"))
         if wrong:
             fault = misfits.shape_fault(self._adapter, wrong, len(absent))
         elif absent:
@@ -132,7 +133,8 @@ class Diagnosis:
             modules = _names(own.module for own in left_out)
             message = f"its config leaves out {plural(len(left_out), 'update')}: {modules}"
             yield Failed(message, [own.down.name for own in left_out])
-        if names := [own.down.name for own in self._unused_updates if own not in left_out]:
+        targeted = [own for own in self._unused_updates if self._module_of(own) in targets]
+        if names := [own.down.name for own in targeted]:
             count = plural(len(names), "update")
             message = f"peft doesn't find {count} under such names as {clip(names[0])}"
             yield Failed(message, names, remedy="save it with peft's save_pretrained")
@@ -158,7 +160,8 @@ class Diagnosis:
                 f"and {self._architecture.class_name} needs that"
             )
             yield Failed(message, remedy="save the adapter with that in modules_to_save")
-        if copies := [own for own in self._fit.missing if own not in (*missing, *random)]:
+        told = {*missing, *random}
+        if copies := [name for name in self._fit.missing if name not in told]:
             yield Failed(f"it lacks {_names(copies)}, which peft needs it to have saved whole")
 
     def _misshapen_whole(self) -> Iterator[Failed]:

@@ -10,7 +10,6 @@ from ckptscope.checks.loading.model_classes import stored_shapes
 from ckptscope.checks.loading.peft.diagnosis import Diagnosis
 from ckptscope.checks.loading.peft.fitting import AdapterFit, best_fit, task_classes
 from ckptscope.checks.loading.peft.lora_config import RELEASE, LoraConfig, refusal_of
-from ckptscope.checks.loading.peft.peft_model import ROOT
 from ckptscope.checks.loading.quantization.placing import placing_of
 from ckptscope.checks.subject import Subject, shared
 from ckptscope.core.errors import DamageError
@@ -90,7 +89,9 @@ def judgement_of(subject: Subject) -> Judgement:
     adapter = _adapter_of(subject)
     if adapter.not_applied:
         return Judgement(doubt=adapter.not_applied)
-    lacks_root = any(not update.down.name.startswith(ROOT) for update in adapter.updates[:1])
+    lacks_root = any(
+        not update.down.name.startswith("base_model.") for update in adapter.updates[:1]
+    )
     if adapter.faults or lacks_root or refusal_of(adapter.config):
         return Judgement([Skipped("whether it fits its base, until its own faults are mended")])
     try:
