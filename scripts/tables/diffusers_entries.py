@@ -1,10 +1,11 @@
 """Makes the entry for a model class of diffusers, whose config is its constructor's arguments."""
 
+import ast
 import inspect
 
 import diffusers
 from diffusers import ConfigMixin, ModelMixin
-from diffusers.models import activations, attention, attention_processor
+from diffusers.models import activations, attention, attention_processor, embeddings
 from diffusers.models.model_loading_utils import _CLASS_REMAPPING_DICT
 
 from tables.printing import printed
@@ -17,6 +18,7 @@ from tables.tracing.values import (
     Native,
     RaisedError,
     Symbolic,
+    Tensor,
     UntraceableError,
     Variables,
     choose,
@@ -148,6 +150,17 @@ def _set_processor(tracer, module, processor):
     tracer.set_attribute(module, "processor", processor)
 
 
+def _grid_positions(tracer, width, grid, **options):
+    """Stand in for `get_2d_sincos_pos_embed`, which gives a row for each place in a square grid."""
+    traced = tracer.follow(embeddings.get_2d_sincos_pos_embed, [width, grid], options)
+    if "cls_token" in options:
+        return traced  # which has the function's checks, but no shape
+    side = tracer.data(grid)
+    is_square = terms.binary(ast.Eq, terms.call("kind", side), "int")
+    places = terms.choose(is_square, terms.binary(ast.Mult, side, side), terms.unknown())
+    return Tensor([places, tracer.data(width)])
+
+
 _STAND_INS = {
     "setting": lambda tracer, term, name: terms.unknown(),
     (ModelMixin, "subclass"): _new_model,
@@ -155,6 +168,7 @@ _STAND_INS = {
     ModelMixin.__init__: lambda tracer, model: None,
     ConfigMixin.register_to_config: _register_to_config,
     activations.get_activation: _activation,
+    embeddings.get_2d_sincos_pos_embed: _grid_positions,
     attention_processor.Attention.set_processor: _set_processor,
     attention.AttentionModuleMixin.set_processor: _set_processor,
 }

@@ -483,10 +483,10 @@ def stand_ins():
         PreTrainedConfig.get_text_config: _text_config,
         PreTrainedConfig.from_dict.__func__: _from_dict,
         PreTrainedConfig.is_heterogeneous.fget: lambda tracer, config: False,
-        # The reader of the tables applies the first two, and the others refuse nothing here.
-        PreTrainedConfig.validate_rope: _nothing,
+        # The reader of the tables applies the first three, and the others refuse nothing here.
         PreTrainedConfig.validate_layer_type: _nothing,
-        ("validate_rope", "named"): _nothing,
+        PreTrainedConfig.validate_rope: _nothing,
+        transformers.DeepseekV4Config.validate_rope: _nothing,  # the same, for each kind of layer
         ("validate_token_ids", "named"): _nothing,
         PreTrainedConfig.validate_output_attentions: _nothing,
         SubConfigSpec.create_subconfig: lambda tracer, spec, key, subconfig=None, **rest: (

@@ -221,6 +221,7 @@ def _config_section(tracer, blocks, cls):
         "derived": derived,
         "checks": blocks.check_rows(config.checks, terms_in(derived), cls.__name__),
         "validates": _common_validators(cls),
+        "rope_labels": list(getattr(cls, "_rope_type_labels", ())),
     }
     return {key: value for key, value in section.items() if value}
 
@@ -248,11 +249,12 @@ def _position(cls, name):
 def _common_validators(cls):
     """Return which of the base class's validators run, of those that the tables' reader has."""
     own = vars(cls).get("__class_validators__", ())
-    common = {
-        "rope": PreTrainedConfig.validate_rope,
-        "layers": PreTrainedConfig.validate_layer_type,
+    # A class's own `validate_rope` calls the base class's, or does the same.
+    runs = {
+        "rope": any(validator.__name__ == "validate_rope" for validator in own),
+        "layers": PreTrainedConfig.validate_layer_type in own,
     }
-    return [name for name, validator in common.items() if validator in own]
+    return [name for name, is_run in runs.items() if is_run]
 
 
 def _derived(tracer, config):

@@ -2,7 +2,7 @@
 
 import ast
 
-from transformers import PreTrainedModel, activations, modeling_rope_utils
+from transformers import GenerationConfig, PreTrainedModel, activations, modeling_rope_utils
 from transformers.backbone_utils import BackboneMixin, load_backbone
 from transformers.models.auto.auto_factory import _BaseAutoModelClass
 
@@ -146,6 +146,7 @@ def stand_ins():
         BackboneMixin.post_init: _note_facts,
         PreTrainedModel._from_config.__func__: _from_config,
         PreTrainedModel.tie_weights: _nothing,
+        GenerationConfig.from_model_config.__func__: _nothing,
         PreTrainedModel.eval: lambda tracer, model: model,
         ("from_config", "named"): _from_auto_class,  # each Auto class has its own copy
         load_backbone: _load_backbone,

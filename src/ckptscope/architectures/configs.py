@@ -7,7 +7,7 @@ from typing import Any
 from ckptscope.architectures import rope, tables
 from ckptscope.architectures.errors import NotKnownError, RefusedError
 from ckptscope.architectures.formulas import Record, Scope, settings_text
-from ckptscope.architectures.overrides import FULL_ATTENTION_CHANGES
+from ckptscope.architectures.overrides import FULL_ATTENTION_CHANGES, LIMITS
 from ckptscope.architectures.rows import walk
 from ckptscope.architectures.setting_types import has_type, type_in_words
 from ckptscope.architectures.tables import Entry, Library
@@ -78,7 +78,7 @@ class Config(Record):
         if name in self._properties:
             return self.scope.evaluate(self._properties[name])
         if name in self._set_by_layer:
-            raise RefusedError(f"the model needs one {name}, and {_PER_LAYER} gives it several")
+            raise NotKnownError(f"the model needs one {name}, and {_PER_LAYER} gives it several")
         if name not in self.values:
             raise RefusedError(f"the model needs {name}, which the config lacks")
         return self.values[name]
@@ -183,6 +183,8 @@ def config_of(name: str, stated: Mapping[str, Any], library: Library = "transfor
     if library == "transformers":
         config.values["model_type"] = section.get("model_type", "")
         _validate(config, section.get("validates", ()))
+    if not config.scope.evaluate(LIMITS.get(entry["name"], "True")):
+        raise NotKnownError("its sizes are beyond those that the tables were proved on")
     return config
 
 
@@ -291,10 +293,11 @@ def _validate(config: Config, validators: list[str]) -> None:
         raise NotKnownError("its attn_implementation depends on what is installed")
     _refuse_bad_layer_changes(config)
     if "rope" in validators:
-        labels = config.get("_rope_type_labels") or config.get("layer_types")
+        labels = config.entry["config"].get("rope_labels") or config.get("layer_types")
         if not isinstance(labels, Collection | None):
             raise RefusedError("its layer_types is no list")
-        head_size = None if values.get(_PER_LAYER) is not None else config.get("head_dim")
+        may_differ = values.get(_PER_LAYER) is not None or _PER_LAYER in config.unknown
+        head_size = None if may_differ else config.get("head_dim")
         rope.refuse_bad_rope(config.get("rope_parameters"), labels, head_size)
         if values.get("rope_parameters"):
             values["rope_parameters"] = rope.with_types(values["rope_parameters"], labels)
@@ -395,6 +398,7 @@ def _layer_configs(config: Config) -> list[Config]:
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "as_list": lambda size: size if isinstance(size, list | tuple) else [size],
     "changed": lambda config, changes: config.changed(changes),
     "channels": _channels,
     "config_of": config_of,

@@ -15,7 +15,24 @@ _AS_IN_GEMMA_4 = """{
 }"""
 FULL_ATTENTION_CHANGES = {
     **dict.fromkeys(("diffusion_gemma_text", "gemma4_text", "gemma4_unified_text"), _AS_IN_GEMMA_4),
-    **dict.fromkeys(("embedding_gemma2_text", "neomme", "step3p5"), "unknown()"),
+    "embedding_gemma2_text": """{
+        'head_dim': stated.get('global_head_dim', 512),
+        'num_key_value_heads': stated.get('num_global_key_value_heads', 1),
+    }""",
+    **dict.fromkeys(("neomme", "step3p5"), "unknown()"),
+}
+
+# Where one of these doesn't hold, the class fails in a step that the tracer passes over.
+_HAS_A_PATCH = "min(as_list(image_size)) >= max(as_list(patch_size))"
+LIMITS = {
+    "AutoencoderDC": "len(encoder_qkv_multiscales) >= len(encoder_block_out_channels)"
+    " and len(decoder_qkv_multiscales) >= len(decoder_block_out_channels)",
+    "bamba": "time_step_limit is None or len(time_step_limit) == 2",
+    "cvt": "all([depth[i] > i for i in range(len(depth))])",
+    "kosmos_2_5_text_model": "(pad_token_id or 0) < max_position_embeddings",
+    "llama4_vision_model": _HAS_A_PATCH,
+    "swinv2": "min(as_list(image_size)) >= max(as_list(patch_size)) * 2 ** (len(depths) - 1)",
+    "videomae": _HAS_A_PATCH,
 }
 
 # Tensors that sound published models lack: only training reads them, or the loader computes them.
