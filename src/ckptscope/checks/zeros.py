@@ -71,6 +71,7 @@ def nonzero_weights(subject: Subject) -> Iterator[Result]:
         tensor.name
         for tensor in _weights(subject)
         if values.is_all_zero(tensor.name) and _is_weight_matrix(tensor, convention)
+        if not subject.model.is_known_buffer(tensor.name)
     ]
     if names:
         matrices = plural(len(names), "weight matrix is", "weight matrices are")

@@ -12,7 +12,7 @@ from ckptscope.formats.registry import declared
 from ckptscope.layouts.companions import UNREADABLE, Companions, Unreadable
 from ckptscope.model import selection
 from ckptscope.model.conventions.pytorch import Convention
-from ckptscope.model.parameters import recount, supposed_buffers, with_known_buffers
+from ckptscope.model.parameters import KNOWN_BUFFER, recount, supposed_buffers, with_known_buffers
 from ckptscope.model.quantization.records import Quantization
 from ckptscope.model.roles import may_be_adapter
 from ckptscope.model.settings.config import from_config, names_library_class
@@ -185,6 +185,10 @@ class Model:
         if self._stated_tie is False and (self.head or not self.stated_settings.parts):
             return False
         return any(tied_heads(language_model))
+
+    def is_known_buffer(self, path: str) -> bool:
+        """Return whether its class has a stored tensor as a buffer, which is not trained."""
+        return self.recounts.get(path) == KNOWN_BUFFER
 
     def owner_of(self, name: str) -> "Model":
         """Return the model whose config describes a weight: this one, or its component's."""

@@ -20,6 +20,7 @@ _DESCRIPTIONS = {
 _STILL_PACKED = "counted as stored: their bits are not known, so the total may be too low"
 _COUNTED_ROLES = (Role.WEIGHT, Role.CONSTANT)
 _SUPPOSED_BUFFER = Recount(RecountKind.BUFFER, 0, inferred=True)
+KNOWN_BUFFER = Recount(RecountKind.BUFFER, 0, inferred=False)
 
 
 def recount(tensors: Sequence[Tensor], quantization: Quantization) -> dict[str, Recount]:
@@ -89,7 +90,7 @@ def with_known_buffers(
         if corrected.get(name) == _SUPPOSED_BUFFER:
             del corrected[name]
         if is_one:
-            corrected.setdefault(name, Recount(RecountKind.BUFFER, 0, inferred=False))
+            corrected.setdefault(name, KNOWN_BUFFER)
     return corrected
 
 
