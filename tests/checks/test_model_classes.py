@@ -295,6 +295,18 @@ def test_names_may_lack_the_prefix_of_the_base_model(tmp_path):
     assert checked(tmp_path).loads is True
 
 
+def test_a_base_model_s_lost_tensor_has_the_prefix_that_the_others_have(folder):
+    edit_json(folder / "config.json", architectures=["LlamaModel"])
+    edit_tensors(folder / "model.safetensors", lambda tensors: tensors.pop("model.norm.weight"))
+    (error,) = [item for item in checked(folder).manifest.findings if item.severity == "error"]
+    assert error.tensors == ("model.norm.weight",)
+
+
+def test_a_buffer_of_zeros_is_no_zeroed_weight(tmp_path):
+    model = tiny("ibert", transformers.AutoModelForMaskedLM)
+    assert not faults(saved(model, tmp_path))
+
+
 def test_queries_may_be_wider_than_the_model(tmp_path):
     assert checked(saved(llama(head_dim=24), tmp_path)).loads is True
 

@@ -101,13 +101,19 @@ class _Namer:
         )
         lacks = (name == prefix + stored for name, stored in pairs)
         self._lacked_prefix = prefix if any(lacks) else ""
+        adds = (prefix + name == stored for name, stored in pairs)
+        self._added_prefix = prefix if any(adds) else ""
+
+    def _in_file(self, name: str) -> str:
+        """Return a name with or without the base model's prefix, as the file has it."""
+        return self._added_prefix + name.removeprefix(self._lacked_prefix)
 
     def shapes_of(self, names: list[str]) -> dict[str, Shape | None]:
         """Return the shapes of the stored tensors that would fill some of the model's."""
         shapes = {name: self._architecture.tensors[name].shape for name in names}
         if names and not self._uses_modules_names:
             shapes = self._as_saved(names) or shapes
-        return {name.removeprefix(self._lacked_prefix): shape for name, shape in shapes.items()}
+        return {self._in_file(name): shape for name, shape in shapes.items()}
 
     def needs(self, names: list[str], sources: tuple[str, ...]) -> Shapes:
         """Return what some stored tensors should be, which together fill these of the model's."""
@@ -117,7 +123,7 @@ class _Namer:
         needed = self._as_saved(siblings)
         if len(needed) == len(sources) == 1:
             return dict(zip(sources, needed.values(), strict=True))
-        return {name.removeprefix(self._lacked_prefix): shape for name, shape in needed.items()}
+        return {self._in_file(name): shape for name, shape in needed.items()}
 
     def _as_saved(self, names: list[str]) -> dict[str, Shape | None]:
         try:
