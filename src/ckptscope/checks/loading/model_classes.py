@@ -100,9 +100,15 @@ def tensors_fit(subject: Subject) -> Iterator[Result]:
         yield from _doubts(opinion, subject)
 
 
+def has_accepted_config(subject: Subject) -> bool:
+    """Return whether the loader is known to build a model of the config."""
+    is_readable = not (subject.model.config_fault or subject.contents.partial)
+    return _has_class(subject) and is_readable and opinion_of(subject).judge is not None
+
+
 def is_held_against_class(subject: Subject) -> bool:
     """Return whether the rules here can judge a model's tensors."""
-    return _has_class(subject) and _diagnosis_of(subject) is not None
+    return has_accepted_config(subject) and _diagnosis_of(subject) is not None
 
 
 def _doubts(opinion: Opinion, subject: Subject) -> Iterator[Skipped]:

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 
 from ckptscope.checks.loading.choice import is_for_mlx
 from ckptscope.checks.loading.loaders import CONFIG, Loader
-from ckptscope.checks.loading.model_classes import config_accepted
+from ckptscope.checks.loading.model_classes import config_accepted, has_accepted_config
 from ckptscope.checks.loading.quantization.agreement import Agreement
 from ckptscope.checks.loading.quantization.methods import method_of, quantizer_for
 from ckptscope.checks.loading.quantization.placing import KEY, loaders_statement, placing_of
 from ckptscope.checks.loading.quantization.quantizer import Options
-from ckptscope.checks.subject import Subject
+from ckptscope.checks.subject import Subject, shared
 from ckptscope.core.errors import DamageError
 from ckptscope.core.formatting import clip, plural, some_of
 from ckptscope.core.rules import Failed, Passed, Result, Undecided, rule
@@ -43,17 +43,18 @@ def _mentions_quantization(subject: Subject) -> bool:
 )
 def quantization_agrees(subject: Subject) -> Iterator[Result]:
     """The config's quantizer must replace just the layers that are quantized, and as they are."""
-    results = _results(subject)
-    faults = [result for result in results if isinstance(result, Failed)]
-    subject.facts[misdescribed_weights] = {name for fault in faults for name in fault.tensors}
-    yield from results
+    yield from _results(subject)
 
 
 def misdescribed_weights(subject: Subject) -> set[str]:
-    """Return the quantized weights for whose faults the config has been blamed, if it has been."""
-    return set(subject.facts.get(misdescribed_weights, ()))
+    """Return the quantized weights for whose faults the config is to blame."""
+    if not has_accepted_config(subject):
+        return set()
+    faults = [result for result in _results(subject) if isinstance(result, Failed)]
+    return {name for fault in faults for name in fault.tensors}
 
 
+@shared
 def _results(subject: Subject) -> list[Result]:
     options = loaders_statement(subject.model.config)
     if options is None:
