@@ -38,9 +38,8 @@ def run(arguments: list[str]) -> None:
         arguments = ["inspect", *arguments]
     match arguments:
         case ["inspect", target] if not target.startswith("-"):
-            _inspect(
-                target
-            )  # with no flag to parse, importing typer would be a quarter of the work
+            # With no flag to parse, importing typer would be a quarter of the work.
+            _inspect(target)
         case [name, *_] if name in COMMANDS:
             _parse_and_run(arguments, (name,))
         case _:
