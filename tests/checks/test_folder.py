@@ -124,7 +124,9 @@ def test_pipelines_are_compared_by_component(pipeline, tmp_path):
 
 
 def test_many_checkpoints_get_a_line_each_and_failures_come_first(run):
-    lines = run("check", FIXTURES / "llm", FIXTURES / "broken/nan.safetensors").out.splitlines()
+    lines = run(
+        "check", FIXTURES / "tuning/base", FIXTURES / "broken/nan.safetensors"
+    ).out.splitlines()
     assert [line[:4] for line in lines if line[:4].isupper()] == ["FAIL", "PASS"]
     assert len(lines) < 8
 

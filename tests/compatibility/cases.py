@@ -188,8 +188,8 @@ CASES = {
         "report finetuned.ckpt --against model.safetensors -o out/change.html",
         "report broken/nan.safetensors --output out/page.html",
         "report broken/nan.safetensors -o out/page.html --quick",
-        "report llm -o out/page.html && report llm -o out/page.html",
-        "report llm -o out/page.html && report llm -o out/page.html --force",
+        "report tuning/base -o out/page.html && report tuning/base -o out/page.html",
+        "report tuning/base -o out/page.html && report tuning/base -o out/page.html --force",
     ),
     "diff": [
         *cases(

@@ -90,8 +90,8 @@ CALLS = {
     "report broken/nan.safetensors -o out/page.html --quick": call(
         "broken/nan.safetensors", output="out/page.html", quick=True
     ),
-    "report llm -o out/page.html && report llm -o out/page.html --force": call(
-        "llm", output="out/page.html", force=True
+    "report tuning/base -o out/page.html && report tuning/base -o out/page.html --force": call(
+        "tuning/base", output="out/page.html", force=True
     ),
     "diff model.safetensors finetuned.ckpt --structure": call(*A_AND_B, structure=True),
     "diff model.safetensors finetuned.ckpt --expect-same '*.embed.*'": call(

@@ -60,7 +60,7 @@ def test_the_first_screen_is_folded_and_shows_the_keys():
         assert re.search(r"\{0\.\.\d\} ×\d .*█.*%", text)
         assert all(word in text for word in ("Search", "Sort", "Copy", "Quit", "PASS"))
 
-    browse(FIXTURES / "llm", script)
+    browse(FIXTURES / "tuning/base", script)
 
 
 def test_search_and_copy():

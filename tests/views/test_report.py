@@ -125,6 +125,6 @@ def test_quick_reads_no_values(tmp_path, bytes_read):
 
 def test_nothing_is_overwritten_unasked(tmp_path, run):
     page = write(tmp_path / "page.html", "mine")
-    assert run("report", FIXTURES / "llm", "-o", page).code == 2
+    assert run("report", FIXTURES / "tuning/base", "-o", page).code == 2
     assert page.read_text() == "mine"
-    assert run("report", FIXTURES / "llm", "-o", page, "--force").code == 0
+    assert run("report", FIXTURES / "tuning/base", "-o", page, "--force").code == 0
