@@ -5,8 +5,9 @@ from functools import cached_property, partial
 from typing import Any
 
 from ckptscope.architectures import rope, tables
-from ckptscope.architectures.errors import NotKnownError, RefusedError
-from ckptscope.architectures.formulas import Record, Scope, settings_text
+from ckptscope.architectures.errors import FormulaError, NotKnownError, RefusedError
+from ckptscope.architectures.formulas import UNDECLARED, Record, Scope, settings_text
+from ckptscope.architectures.operations import bounded_range
 from ckptscope.architectures.overrides import FULL_ATTENTION_CHANGES, LIMITS
 from ckptscope.architectures.rows import walk
 from ckptscope.architectures.setting_types import has_type, type_in_words
@@ -14,8 +15,9 @@ from ckptscope.architectures.tables import Entry, Library
 from ckptscope.core.formatting import clip
 
 _ABSENT = object()  # what a derived setting is where the class doesn't set it
-_TEXT_PARTS = ("text_encoder", "decoder", "generator", "text_config")
+TEXT_PARTS = ("text_encoder", "decoder", "generator", "text_config")
 _PER_LAYER = "per_layer_config"
+_BACKBONE = "backbone_config"
 
 
 class Config(Record):
@@ -50,7 +52,7 @@ class Config(Record):
     @property
     def text(self) -> "Config":
         """The language model's config, which is this one unless that is only a part."""
-        parts = (self.values.get(name) for name in _TEXT_PARTS)
+        parts = (self.values.get(name) for name in TEXT_PARTS)
         return next((part for part in parts if isinstance(part, Config)), self)
 
     def has(self, name: str) -> bool:
@@ -120,7 +122,11 @@ class Config(Record):
 
     def as_stated(self) -> dict[str, Any]:
         """Return its settings as a file would state them."""
-        return {name: _as_stated(value) for name, value in self.values.items()}
+        stated = {name: _as_stated(value) for name, value in self.values.items()}
+        if stated.get("id2label", {}) is None:
+            numbers = bounded_range(stated["num_labels"])
+            stated["id2label"] = {number: f"LABEL_{number}" for number in numbers}
+        return stated
 
     @property
     def _properties(self) -> Mapping[str, str]:
@@ -162,13 +168,23 @@ def config_of(name: str, stated: Mapping[str, Any], library: Library = "transfor
         NotKnownError: The tables don't cover it.
         RefusedError: The class would refuse it.
     """
-    entry = entry_for(library, name)
+    try:
+        return _config_of(entry_for(library, name), stated, library)
+    except FormulaError as error:
+        if not error.rests_on_undeclared:
+            raise
+        # The proof varies only a class's fields, so here the fault may be the formula's own.
+        raise NotKnownError("the tables don't cover how its class reads its older keys") from None
+
+
+def _config_of(entry: Entry, stated: Mapping[str, Any], library: Library) -> Config:
     stated = {key: _as_stated(with_floats(value)) for key, value in stated.items()}
     section = entry["config"]
     shared = tables.common(library)
     fields, others = _fields_and_others(stated, section, shared)
     given = _Given(library, {"config": {}}, fields, others)
-    scope = Scope(given.look_up, section.get("definitions"), _FUNCTIONS | _parts_of(section))
+    functions = _FUNCTIONS | _parts_of(section, stated)
+    scope = Scope(given.look_up, section.get("definitions"), functions)
     for _ in walk(section.get("checks", []), scope):
         pass
 
@@ -204,7 +220,7 @@ class _Given(Config):
         self, library: Library, entry: Entry, fields: Mapping[str, Any], others: Mapping[str, Any]
     ) -> None:
         super().__init__(library, entry, {**others, **fields})
-        self._special = {"config": self, "stated": others, "absent": _ABSENT}
+        self._special = {"config": self, UNDECLARED: others, "absent": _ABSENT}
 
     def look_up(self, name: str) -> Any:
         """Return what a name in the class's own formulas stands for."""
@@ -285,7 +301,9 @@ def _validate(config: Config, validators: list[str]) -> None:
     """Make the checks that all of transformers' config classes share."""
     values = config.values
     dtype = values["dtype"] = values.get("dtype") or values.pop("torch_dtype", None)
-    if isinstance(dtype, str) and dtype not in tables.common("transformers")["dtypes"]:
+    if isinstance(dtype, dict):
+        raise NotKnownError("it states a dtype for each of its parts")
+    if dtype is not None and dtype not in tables.common("transformers")["dtypes"]:
         raise RefusedError(f"it has {settings_text({'dtype': dtype})}, which is no type of torch's")
     if values.get("problem_type") == "single_label_classification" and values["num_labels"] == 1:
         raise RefusedError("it has one label, and single_label_classification needs two or more")
@@ -336,11 +354,13 @@ def _refuse_bad_layer_kinds(config: Config) -> None:
             raise RefusedError(f"it has {stated}, and its {name} lists {len(kinds):,}")
 
 
-def _parts_of(section: Entry) -> dict[str, Callable[..., Any]]:
+def _parts_of(section: Entry, whole: Mapping[str, Any]) -> dict[str, Callable[..., Any]]:
     """Return the function by which a class's formulas make the config of one of its parts."""
 
     def part(name: str, stated: Any) -> Config | None:
         spec = section["parts"][name]
+        if name == _BACKBONE:
+            _expect_own_backbone(whole)
         if isinstance(stated, Config) or (stated is None and spec.get("is_optional")):
             return stated
         if stated is None:
@@ -358,6 +378,15 @@ def _parts_of(section: Entry) -> dict[str, Callable[..., Any]]:
             raise RefusedError(f"in its {name}, {error}") from None
 
     return {"part": part}
+
+
+def _expect_own_backbone(stated: Mapping[str, Any]) -> None:
+    """Raise unless a vision model's backbone is the default, or has a config with its type."""
+    backbone = stated.get(_BACKBONE)
+    if any(map(stated.get, ("backbone", "backbone_kwargs", "use_timm_backbone"))):
+        raise NotKnownError("it names its backbone, whose config is then timm's or the hub's")
+    if isinstance(backbone, dict) and "model_type" not in backbone:
+        raise RefusedError(f"its {_BACKBONE} has no model_type")
 
 
 def _layer_kinds(kinds: Any) -> Any:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from typing import Any
 
-from ckptscope.architectures.errors import NotKnownError, RefusedError
+from ckptscope.architectures.errors import FormulaError, NotKnownError, RefusedError
 from ckptscope.architectures.operations import BINARY, FUNCTIONS, METHODS, UNARY, bounded_range
 from ckptscope.core.formatting import clip
 
@@ -18,6 +18,7 @@ Variables = Mapping[str, int]  # the counter of each loop that a formula lies in
 
 AFTER_TURN = "_after"  # ends the name of a definition that gives a variable after a loop's turn
 
+UNDECLARED = "stated"  # the name for a file's keys that are no fields of the class
 _MOST_STEPS = 2_000_000
 _STRIDE = 8  # turns of a loop that are worked out by recursion
 _PYTHON_ERRORS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
@@ -73,23 +74,28 @@ class Scope:
     def settings_in(self, formula: str, variables: Variables | None = None) -> dict[str, Any]:
         """Return the values that a formula rests on, such as `{"text_config.head_dim": 64}`."""
         found = {}
-        for node in self._named_parts(_parse(formula), set()):
+        for path, node in self._named_parts(_parse(formula), set()):
             try:
-                found[ast.unparse(node)] = self._value(node, variables or {})
+                value = self._value(node, variables or {})
             except (NotKnownError, RefusedError):
                 continue  # it lies on a branch that is not taken
-        return {name: value for name, value in found.items() if not isinstance(value, Record)}
+            if path != UNDECLARED and not isinstance(value, Record):
+                found[path.removeprefix(f"{UNDECLARED}.")] = value
+        return found
 
-    def _named_parts(self, node: ast.AST, seen: set[str]) -> Iterator[ast.expr]:
-        if isinstance(node, ast.Name) and node.id in self._definitions:
-            if node.id not in seen:
-                seen.add(node.id)
-                _, formula = self._definitions[node.id]
+    def _named_parts(self, node: ast.AST, seen: set[str]) -> Iterator[tuple[str, ast.expr]]:
+        """Yield the path and the node of each setting in a formula, or in its definitions."""
+        path = _path_of(node)
+        root = path.partition(".")[0]
+        if root in self._definitions:
+            if root not in seen:
+                seen.add(root)
+                _, formula = self._definitions[root]
                 yield from self._named_parts(_parse(formula), seen)
-        elif _is_dotted_name(node):
+        elif path:
             assert isinstance(node, ast.expr)
-            if not (isinstance(node, ast.Name) and len(node.id) == 1):  # a loop's counter
-                yield node
+            if len(path) > 1:  # or else it is a loop's counter
+                yield path, node
         else:
             for child in ast.iter_child_nodes(node):
                 yield from self._named_parts(child, seen)
@@ -105,7 +111,7 @@ class Scope:
         try:
             return self._compute(node, variables)
         except _PYTHON_ERRORS as error:
-            raise RefusedError(self._failure(node, variables, error)) from None
+            raise self._failure(node, variables, error) from None
 
     def _compute(self, node: ast.expr, variables: Variables) -> Any:
         def value(part: ast.expr) -> Any:
@@ -171,20 +177,20 @@ class Scope:
                 return result
         return self._value(operands[-1], variables)
 
-    def _failure(self, node: ast.expr, variables: Variables, error: Exception) -> str:
+    def _failure(self, node: ast.expr, variables: Variables, error: Exception) -> FormulaError:
         """Describe an operation that failed, by the settings that went into it."""
-        cause = f"{type(error).__name__}: {clip(str(error), 80)}"
-        settings = self.settings_in(ast.unparse(node), variables)
-        if not settings:
-            return f"building the model fails ({cause})"
-        return f"with {settings_text(settings)}, building the model fails ({cause})"
+        message = f"building the model fails ({type(error).__name__}: {clip(str(error), 80)})"
+        if settings := self.settings_in(ast.unparse(node), variables):
+            message = f"with {settings_text(settings)}, {message}"
+        roots = {path.partition(".")[0] for path, _ in self._named_parts(node, set())}
+        return FormulaError(message, rests_on_undeclared=UNDECLARED in roots)
 
 
 def settings_text(settings: Mapping[str, Any], most: int = 4) -> str:
     """Return some settings as they stand in a config, such as `head_dim = 0, bias = null`."""
     import json
 
-    shown = list(settings.items())[:most]
+    shown = sorted(settings.items(), key=lambda setting: setting[1] is None)[:most]
     texts = (f"{name} = {clip(json.dumps(value, default=str), 40)}" for name, value in shown)
     return ", ".join(texts)
 
@@ -211,10 +217,21 @@ def _definition(entry: tuple[str, str]) -> tuple[str, tuple[list[str], str]]:
     return name, (parameters.replace(",", " ").split(), formula)
 
 
-def _is_dotted_name(node: ast.AST) -> bool:
-    if isinstance(node, ast.Attribute):
-        return node.attr not in METHODS and _is_dotted_name(node.value)
-    return isinstance(node, ast.Name)
+def _path_of(node: ast.AST) -> str:
+    """Return the dotted path of the setting that a node reads; or else nothing."""
+    match node:
+        case ast.Name(name):
+            return name
+        case ast.Attribute(owner, key) if key not in METHODS:
+            pass
+        case ast.Subscript(owner, ast.Constant(str(key))):
+            pass
+        case ast.Call(ast.Attribute(owner, "get"), [ast.Constant(str(key)), *_]):
+            pass
+        case _:
+            return ""
+    outer = _path_of(owner)
+    return outer and f"{outer}.{key}"
 
 
 @cache

@@ -17,7 +17,8 @@ CLASS_KEYS = {"transformers": "model_type", "diffusers": "_class_name"}
 
 def library_of(stated: Stated) -> Library | None:
     """Return the library whose classes a config names, if it names any."""
-    if "_class_name" in stated and "transformers_version" not in stated:
+    is_saved_by_transformers = "model_type" in stated and "transformers_version" in stated
+    if "_class_name" in stated and not is_saved_by_transformers:
         return "diffusers"
     if "model_type" in stated:
         return "transformers"

@@ -35,6 +35,12 @@ LIMITS = {
     "videomae": _HAS_A_PATCH,
 }
 
+# With one of these keys in a config, `from_pretrained` takes a way that the tables don't follow.
+STEERING_KEYS = (
+    *("configuration_files", "experts_implementation", "fusion_config"),
+    *("attribute_map", "self", "sub_configs", "use_return_dict"),  # these hide the class's own
+)
+
 # Tensors that sound published models lack: only training reads them, or the loader computes them.
 HARMLESS_IF_MISSING = (
     *("masked_spec_embed", "num_batches_tracked"),

@@ -6,7 +6,8 @@ The settings are one table, or a table for each kind of layer under that kind's 
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from ckptscope.architectures.errors import RefusedError
+from ckptscope.architectures.errors import NotKnownError, RefusedError
+from ckptscope.architectures.setting_types import has_type
 from ckptscope.architectures.tables import common
 from ckptscope.core.formatting import clip
 
@@ -14,6 +15,7 @@ Table = Mapping[str, Any]
 
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
 _SHARE = "partial_rotary_factor"
+_OPTIONAL_NUMBERS = ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim")
 
 
 def tables_in(rope: Table, labels: Collection[str] | None) -> dict[str | None, Table]:
@@ -95,15 +97,25 @@ def refuse_bad_rope(rope: Any, labels: Collection[str] | None, head_size: Any) -
 
 
 def _refuse_other_values(table: Table) -> None:
-    """Raise RefusedError if the frequencies would be computed from something that is no number."""
+    """Raise if the frequencies would be computed from something that is no number."""
+    if table.get("rope_theta", 1) is None:
+        raise NotKnownError("its RoPE has no base, which only some classes do without")
     for key in ("rope_theta", *_needed_keys(table)):
         value = table.get(key, 1)
-        is_list = key in ("short_factor", "long_factor")
-        may_be_unset = key == "factor" and _type_of(table) == "yarn"
-        if not (
-            isinstance(value, list if is_list else int | float) or (may_be_unset and not value)
-        ):
-            raise RefusedError(f"the {key} of its RoPE is no {'list' if is_list else 'number'}")
+        if key in ("short_factor", "long_factor"):
+            if not has_type(value, "list[int | float]"):
+                raise RefusedError(f"the {key} of its RoPE is no list of numbers")
+        elif value == 0:
+            raise NotKnownError(f"the {key} of its RoPE is 0")
+        elif not (isinstance(value, int | float) or _may_be_unset(key, table)):
+            raise RefusedError(f"the {key} of its RoPE is no number")
+    for key in _OPTIONAL_NUMBERS:
+        if not has_type(table.get(key), "int | float | None"):
+            raise NotKnownError(f"the {key} of its RoPE is no number")
+
+
+def _may_be_unset(key: str, table: Table) -> bool:
+    return key == "factor" and _type_of(table) == "yarn" and not table.get(key)
 
 
 def refuse_bad_width(table: Table, head_size: int) -> None:

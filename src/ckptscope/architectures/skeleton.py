@@ -24,7 +24,7 @@ from ckptscope.architectures.operations import flattened
 from ckptscope.architectures.rows import Row, walk
 from ckptscope.core.shapes import Shape
 
-_MOST_TENSORS = 500_000
+_MOST_TENSORS = 100_000  # experts are stacked, so even the largest models have a few thousand
 _DEEPEST = 40  # levels of a name
 
 

@@ -57,7 +57,7 @@ def _from_class(config: Config, stated: Mapping[str, Any]) -> Settings:
         labels = range(min(values["num_labels"], _MOST_LABELS))
         values["id2label"] = {str(number): f"LABEL_{number}" for number in labels}
 
-    if values.get("per_layer_config"):
+    if config.library == "transformers" and values.get("per_layer_config"):
         values["per_layer_config"] = _real_changes(values["per_layer_config"], values)
 
     settings = from_config(values)
