@@ -1,4 +1,4 @@
-"""Writes down diffusers' schedulers, and the components that each of its pipelines takes.
+"""Writes down the components that each of diffusers' pipelines takes, and their classes.
 
 python scripts/make_pipeline_classes.py
 """
@@ -7,6 +7,7 @@ import json
 import re
 
 import diffusers
+import transformers
 
 from ckptscope.architectures.tables import release_name
 from ckptscope.checks.loading.pipelines.classes import CLASSES
@@ -35,6 +36,7 @@ def facts():
     return {
         "release": release_name("diffusers", diffusers.__version__),
         "schedulers": [name for name, _ in subclasses(diffusers.SchedulerMixin, "Scheduler")],
+        "tokenizers": sorted(name for name in dir(transformers) if name.endswith("Tokenizer")),
         "pipelines": {name: components_of(pipeline) for name, pipeline in whole.items()},
     }
 

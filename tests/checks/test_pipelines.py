@@ -21,7 +21,6 @@ BUILDERS = (
     pipelines.sd3, pipelines.flux, pipelines.flux_fill, pipelines.chroma, pipelines.qwen_image,
     pipelines.pixart, pipelines.sana, pipelines.wan,
 )  # fmt: skip
-BEYOND_THE_TABLES = (pipelines.sd3, pipelines.sana)  # for a table of positions, and for a VAE
 SIZES = {"latents": "latents", "width": "text embeddings", "pooled": "pooled embeddings"}
 MISFITS = [
     (build, size)
@@ -66,9 +65,7 @@ def test_each_family_of_joints_is_called_here():
 
 
 @pytest.mark.parametrize("build", BUILDERS)
-def test_a_sound_pipeline_loads(tmp_path, monkeypatch, build):
-    if build in BEYOND_THE_TABLES:
-        monkeypatch.setenv("CKPTSCOPE_SECOND_OPINION", "1")
+def test_a_sound_pipeline_loads(tmp_path, build):
     saved(pipeline := build(), tmp_path)
     pipelines.call(diffusers.DiffusionPipeline.from_pretrained(tmp_path))
     assert not faults(tmp_path, quick=True)
@@ -181,3 +178,45 @@ def test_a_pipeline_whose_joints_are_not_known_says_so(tmp_path, run):
     first, second, *_ = run("check", tmp_path, "--quick").out.splitlines()
     assert first.endswith("the pipeline loads in diffusers 0.43 as DiTPipeline")
     assert "not checked  whether its models fit each other" in second
+
+
+def as_variant(folder, component, variant):
+    (file,) = (folder / component).glob("*.safetensors")
+    file.rename(file.with_suffix(f".{variant}.safetensors"))
+
+
+def test_components_that_are_there_only_as_a_variant(folder):
+    as_variant(folder, "unet", "fp16")
+    assert not runs(folder)
+    diffusers.DiffusionPipeline.from_pretrained(folder, variant="fp16")
+    assert whole(folder).to_json()["loads_given"] == 'variant="fp16"'
+
+    as_variant(folder, "vae", "bf16")
+    with pytest.raises(OSError, match="vae"):
+        diffusers.DiffusionPipeline.from_pretrained(folder, variant="fp16")
+    assert sole_fault(folder).rule == "one-variant"
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"unet": ["transformers", "UNet2DConditionModel"]},
+        {"tokenizer": ["transformers", "NoSuchTokenizer"]},
+    ],
+)
+def test_a_class_that_its_library_lacks(folder, entry):
+    edit_json(folder / "model_index.json", **entry)
+    assert not runs(folder)
+    assert whole(folder).loads is None
+
+
+def test_a_component_that_the_class_does_not_take_is_ignored(folder):
+    edit_json(folder / "model_index.json", refiner=["diffusers", "UNet2DConditionModel"])
+    assert runs(folder)
+    assert whole(folder).loads is True
+
+
+def test_a_component_of_diffusers_may_record_a_release_of_transformers(folder):
+    edit_json(folder / "unet/config.json", transformers_version="4.30.0")
+    assert runs(folder)
+    assert whole(folder).loads is True

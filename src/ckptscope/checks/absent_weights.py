@@ -58,7 +58,7 @@ def weights_present(subject: Subject) -> Iterator[Result]:
     if not all(map(is_unread, tensors)):
         if _has_only_shapes(tensors) and not isinstance(tensors[0].assembly, Wrapped):
             message = "it holds only the shapes of tensors, as a model on the meta device does"
-            yield Failed(message, remedy="load the weights before saving")
+            yield Failed(message, remedy="load the weights before saving", stops_loading=True)
         elif entry := _entry_lost_beside_optimizer(subject):
             yield Failed(f"its `{entry}` is empty, and it holds only an optimizer's state")
     elif tensors and _are_weights(tensors, subject.file_name):

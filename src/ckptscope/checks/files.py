@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from ckptscope.checks.loading.choice import stale_index_beside, taken_in_its_place
 from ckptscope.checks.loading.loaders import Loader
+from ckptscope.checks.loading.model_classes import is_held_against_class
 from ckptscope.checks.subject import Subject
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.core.rules import Failed, Passed, Result, Skipped, rule
@@ -75,5 +76,7 @@ def indexed_tensors(subject: Subject) -> Iterator[Result]:
     """Every tensor that an index lists must be in a shard."""
     if lost := subject.contents.promised:
         count = plural(len(lost), "tensor")
-        yield Failed(f"its index lists {count} that no shard has: {some_of(lost)}", lost)
+        message = f"its index lists {count} that no shard has: {some_of(lost)}"
+        # Loaders go by what the shards hold, so where the class is known, that decides.
+        yield Failed(message, lost, stops_loading=not is_held_against_class(subject))
     yield Passed()

@@ -17,6 +17,7 @@ MODULES = (
     "loading.quantization.rules",
     "loading.model_classes",
     "loading.generation",
+    "loading.unusual",
     "loading.sentence_transformers",
     "loading.llama_cpp",
     "loading.peft.rules",

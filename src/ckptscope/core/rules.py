@@ -45,11 +45,15 @@ class Loads(JudgedBy):
 
     Attributes:
         model_class: What the loader builds, such as `LlamaForCausalLM`.
+        proviso: What the loader must be given, such as `variant="fp16"`.
     """
 
-    def __init__(self, loader: str, model_class: str = "", what: str = "") -> None:
+    def __init__(
+        self, loader: str, model_class: str = "", what: str = "", proviso: str = ""
+    ) -> None:
         super().__init__(loader, what)
         self.model_class = model_class
+        self.proviso = proviso
 
 
 class Failed:

@@ -40,6 +40,12 @@ class Pipeline(NamedTuple):
     settings: Mapping[str, Any] = {}
 
     @property
+    def class_name(self) -> str:
+        """Its own class; or nothing, if its index names none, or code of its own."""
+        name = self.settings.get("_class_name")
+        return name if isinstance(name, str) else ""
+
+    @property
     def present(self) -> list[str]:
         """The components that have weights."""
         return [name for name in self.components if name not in self.absent]

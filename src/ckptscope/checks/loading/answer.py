@@ -28,6 +28,7 @@ class Answer(NamedTuple):
         release: The loader's name with the version that the answer is for, where one is known.
         model_class: What it loads as.
         why_not_known: The reason, where `loads` is None.
+        proviso: What the loader must be given, where `loads` is True.
     """
 
     loader: Loader | None
@@ -35,6 +36,7 @@ class Answer(NamedTuple):
     release: str = ""
     model_class: str = ""
     why_not_known: str = ""
+    proviso: str = ""
 
     def to_json(self) -> Json:
         """Return it as JSON."""
@@ -43,6 +45,7 @@ class Answer(NamedTuple):
             "loads": self.loads,
             "loader_release": self.release or None,
             "loads_as": self.model_class or None,
+            "loads_given": self.proviso or None,
             "why_not_known": self.why_not_known or None,
         }
 
@@ -75,5 +78,6 @@ def answer_of(loader: Loader, report: Report) -> Answer:
     elif report.proof is None:
         reason = f"ckptscope doesn't know what {loader} needs of this model"
     else:
-        return Answer(loader, True, report.proof.loader, report.proof.model_class)
+        proof = report.proof
+        return Answer(loader, True, proof.loader, proof.model_class, proviso=proof.proviso)
     return Answer(loader, None, report.release, why_not_known=reason)

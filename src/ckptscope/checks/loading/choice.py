@@ -4,7 +4,12 @@ from collections.abc import Mapping
 from posixpath import basename
 from typing import Any, NamedTuple
 
-from ckptscope.checks.loading.gguf_kinds import why_for_another_runtime
+from ckptscope.architectures.lookup import library_of
+from ckptscope.checks.loading.gguf_kinds import (
+    ONLY_A_VOCABULARY,
+    is_vocabulary,
+    why_for_another_runtime,
+)
 from ckptscope.checks.loading.loaders import (
     CONFIG,
     CONFIG_FILES,
@@ -117,9 +122,9 @@ def loader_of_config(config: Mapping[str, Any]) -> Loader | None:
     """Return the loader that a config is written for; None for another library's."""
     if "peft_type" in config:
         return Loader.PEFT
-    if "_class_name" in config and "transformers_version" not in config:
-        return Loader.DIFFUSERS
-    if "model_type" in config or _was_saved_by_its_loader(config):
+    if library := library_of(config):
+        return Loader(library)
+    if _was_saved_by_its_loader(config):
         return Loader.TRANSFORMERS
     return None
 
@@ -139,6 +144,8 @@ def is_for_mlx(checkpoint: Checkpoint) -> bool:
 
 
 def _loader_of_gguf(checkpoint: Checkpoint) -> Choice:
+    if is_vocabulary(checkpoint.contents) and not checkpoint.contents.partial:
+        return Choice(None, ONLY_A_VOCABULARY)
     if reason := why_for_another_runtime(checkpoint.contents):
         return Choice(None, reason)
     return Choice(Loader.LLAMA_CPP)

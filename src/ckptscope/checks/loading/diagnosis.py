@@ -48,7 +48,7 @@ class Diagnosis:
         """Yield each other cause, and a note on the tensors that are left over."""
         if self._is_for_other_code:
             named = clip(named_classes(self._model.config)[0], 60)
-            yield Undecided(f"its class {named} is none of the library's own")
+            yield Undecided(f"the library has no class {named} for this type of model")
             return
         if self._fit.misshapen or self._missing:
             yield from self._faults()
@@ -137,9 +137,7 @@ class Diagnosis:
             return Failed(message, self._unused, code="unused-weights")
 
         message = f"{misfits.culprits_text(self._culprits, CONFIG)}: {message}"
-        is_count = type(self._culprits[0].value) is int
-        predicts_further_tokens = self._model.settings.text.number("num_nextn_predict_layers")
-        if is_count and not predicts_further_tokens:
+        if self._has_layers_beyond_count(self._culprits[0]):
             # It loads, but only as a part of the model that was saved.
             return Failed(
                 message,
@@ -149,6 +147,11 @@ class Diagnosis:
                 stops_loading=False,
             )
         return Failed(message, self._unused, code="unused-weights", remedy=_SETTING_REMEDY)
+
+    def _has_layers_beyond_count(self, culprit: Culprit) -> bool:
+        """Return whether a count leaves out more layers than those that predict further tokens."""
+        predicting = self._model.settings.text.number("num_nextn_predict_layers") or 0
+        return type(culprit.value) is int and abs(culprit.fitting - culprit.value) > predicting
 
 
 def _is_of_pooler(name: str) -> bool:

@@ -92,6 +92,8 @@ def _refused_pickling(subject: Subject) -> str | None:
         return f"saved as {container}"
     if contents.pickle_protocol > _NEWEST_SAFE_PROTOCOL:
         return f"pickled with protocol {contents.pickle_protocol}"
+    if container == "zip" and not contents.pickle_protocol:  # these two don't state theirs
+        return "pickled with protocol 0 or 1"
     return None
 
 

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeGuard
 
+from ckptscope.architectures import tables
 from ckptscope.checks.loading.configs import ready_to_load
 from ckptscope.checks.loading.loaders import CONFIG, Loader
 from ckptscope.checks.loading.sentence_transformers import is_sentence_transformer
@@ -64,6 +65,7 @@ _ON_LOAD = {
     "max_new_tokens": _POSITIVE,
     "early_stopping": _Demand('true, false or "never"', (True, False, "never").__contains__),
     "assistant_ensemble_weight": _number("between 0 and 1", lambda value: 0 < value < 1),
+    "num_return_sequences": _Demand("a number", _is_number),
     "pad_token_id": _Demand("one token id", _is_number),
     "cache_implementation": _Demand("a cache that transformers has", _CACHES.__contains__),
     "compile_config": _Demand("left out", lambda value: False),
@@ -106,14 +108,18 @@ def generation_settings(subject: Subject) -> Iterator[Result]:
         yield Passed()  # `companion-files` tells of it
         return
 
-    refused_on_load = list(_refused_on_load(settings))
-    if _surely_generates(subject.model.config):
+    refused_on_load = [f"{source} {fault}" for fault in _refused_on_load(settings)]
+    if source != CONFIG:  # the model is first built with those settings that its config keeps
+        dropped = tables.common("transformers")["dropped"]
+        kept = {key: value for key, value in subject.model.config.items() if key not in dropped}
+        refused_on_load += [f"{CONFIG} {fault}" for fault in _unmet(_ON_LOAD, kept)]
+    if surely_generates(subject.model.config):
         for fault in refused_on_load:
-            yield Failed(f"{source} {fault}, so from_pretrained raises")
+            yield Failed(f"{fault}, so from_pretrained raises")
         for fault in _refused_on_generate(settings):
             yield Failed(f"{source} {fault}, so the first generate() raises", stops_loading=False)
     elif refused_on_load:
-        yield Undecided(f"{source} {refused_on_load[0]}, which stops a class that generates")
+        yield Undecided(f"{refused_on_load[0]}, which stops a class that generates")
     yield Passed()
 
 
@@ -124,7 +130,8 @@ def _stated_settings(subject: Subject) -> tuple[str, Settings]:
     return CONFIG, subject.model.config
 
 
-def _surely_generates(config: Settings) -> bool:
+def surely_generates(config: Settings) -> bool:
+    """Return whether a config names a class that has `generate`."""
     classes = _as_list(config.get("architectures"))
     return any(_GENERATING_CLASS.fullmatch(str(name)) for name in classes)
 

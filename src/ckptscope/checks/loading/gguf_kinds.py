@@ -5,6 +5,7 @@ import re
 from ckptscope.formats.contents import Contents
 from ckptscope.model.settings.gguf import ARCHITECTURE
 
+ONLY_A_VOCABULARY = "it is a vocabulary, and no model"
 # llama.cpp reads each of these beside a model, and by other code.
 _COMPANIONS_BY_TYPE = {
     "adapter": "an adapter",
@@ -30,9 +31,12 @@ def why_not_a_model(contents: Contents) -> str | None:
     companion = companion or _COMPANIONS_BY_ARCHITECTURE.get(str(metadata.get(ARCHITECTURE)))
     if companion:
         return f"it is {companion}, and no model"
-    if not contents.tensors and describes_tokenizer(contents):
-        return "it is a vocabulary, and no model"
-    return None
+    return ONLY_A_VOCABULARY if is_vocabulary(contents) else None
+
+
+def is_vocabulary(contents: Contents) -> bool:
+    """Return whether a GGUF has a tokenizer, and no tensors."""
+    return not contents.tensors and describes_tokenizer(contents)
 
 
 def why_for_another_runtime(contents: Contents) -> str | None:

@@ -98,7 +98,8 @@ def _by_the_tables(contents: Contents, entry: Entry) -> Iterator[Result]:
     if verdict.loads:
         architecture = header.values[ARCHITECTURE]
         what = f"its keys, tokenizer and tensors against what {_release()} needs of {architecture}"
-        yield Loads(_release(), architecture, what)
+        proviso = "its first file" if len(contents.files) > 1 else ""
+        yield Loads(_release(), architecture, what, proviso)
 
 
 def _as_result(fault: Fault, header: Header) -> Result:

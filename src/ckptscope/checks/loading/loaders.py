@@ -56,6 +56,11 @@ def variant_of(file_name: str) -> str:
     return name.variant if name else ""
 
 
+def proviso_for(variant: str) -> str:
+    """Return what a loader must be given to take a variant's weights; nothing for the usual."""
+    return variant and f'variant="{variant}"'
+
+
 def names_sought(loader: Loader, config: Mapping[str, Any], variant: str = "") -> list[str]:
     """Return the names under which a loader looks for the weights, in its order."""
     stated = config.get(WEIGHTS_SETTING)

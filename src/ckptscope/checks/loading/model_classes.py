@@ -5,13 +5,15 @@ from collections.abc import Iterator
 from ckptscope.architectures.architecture import Shapes
 from ckptscope.architectures.lookup import library_of
 from ckptscope.architectures.opinions import Opinion, opinion_on
+from ckptscope.checks.loading.choice import entry_name
 from ckptscope.checks.loading.configs import OWN_CODE, class_in_index, ready_to_load
 from ckptscope.checks.loading.diagnosis import Diagnosis
-from ckptscope.checks.loading.loaders import CONFIG, Loader
+from ckptscope.checks.loading.loaders import CONFIG, Loader, proviso_for, variant_of
 from ckptscope.checks.loading.quantization.placing import in_float_layout
 from ckptscope.checks.loading.sentence_transformers import is_sentence_transformer
 from ckptscope.checks.subject import Subject, shared
 from ckptscope.core.rules import Failed, JudgedBy, Loads, Passed, Result, Skipped, Undecided, rule
+from ckptscope.model.settings.config import names_library_class
 
 
 def _has_class(subject: Subject) -> bool:
@@ -36,7 +38,7 @@ def opinion_of(subject: Subject) -> Opinion:
     opinion = opinion_on(library, config, stored_shapes(subject), is_sentence_transformer(subject))
     if _fits(opinion):
         return opinion
-    if config.get("auto_map"):  # then it was not made for the library's own class
+    if not names_library_class(config):  # then it was not made for the library's own class
         return Opinion("", doubt=OWN_CODE)
     if named := class_in_index(subject):  # which diffusers builds, whatever the config names
         renamed = {"_class_name": named} if library == "diffusers" else {"architectures": [named]}
@@ -91,7 +93,9 @@ def tensors_fit(subject: Subject) -> Iterator[Result]:
     if diagnosis := _diagnosis_of(subject):
         yield from diagnosis.results()
         what = f"the name and shape of each tensor, against {diagnosis.class_name}"
-        yield Loads(opinion.release, diagnosis.class_name, "" if diagnosis.renamings else what)
+        proviso = proviso_for(variant_of(entry_name(subject.checkpoint)))
+        evidence = "" if diagnosis.renamings else what
+        yield Loads(opinion.release, diagnosis.class_name, evidence, proviso)
     elif unknown := subject.model.quantization.unknown:
         yield Undecided(f"ckptscope doesn't know which tensors {unknown} stores")
     elif opinion.refusal:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ckptscope.checks.loading.files import as_config_fault
 from ckptscope.checks.loading.loaders import CONFIG
-from ckptscope.checks.loading.pipelines.classes import is_scheduler
+from ckptscope.checks.loading.pipelines.classes import components_taken, is_scheduler, is_tokenizer
 from ckptscope.core.errors import DamageError
 from ckptscope.core.findings import Finding
 from ckptscope.core.rules import Failed, Passed, Result, rule, run_rules
@@ -63,7 +63,8 @@ class Component:
         if "Scheduler" in self.class_name:
             return is_scheduler(self.class_name)
         if "Tokenizer" in self.class_name:
-            return bool(self.vocabulary) or self.class_name in _WITHOUT_VOCABULARY
+            has_files = bool(self.vocabulary) or self.class_name in _WITHOUT_VOCABULARY
+            return has_files and is_tokenizer(self.class_name)
         return "preprocessor_config.json" in self.files
 
     def lacks(self, what: str) -> Failed:
@@ -76,7 +77,7 @@ def component_findings(pipeline: Pipeline) -> Iterator[tuple[str, Finding]]:
     index = str(pipeline.file)
     for item in run_rules([pipeline_index], pipeline, index).findings:
         yield index, item
-    for name in pipeline.classes:
+    for name in components_taken(pipeline):
         component = Component(pipeline, name)
         path = str(component.folder)
         for item in run_rules([component_config_parses], component, path).findings:

@@ -8,7 +8,7 @@ from ckptscope.architectures.fitting import fit
 from ckptscope.architectures.lookup import full_config
 from ckptscope.checks.loading import misfits
 from ckptscope.checks.loading.answer import Answer, answer_of
-from ckptscope.checks.loading.loaders import CONFIG, Loader, variant_of
+from ckptscope.checks.loading.loaders import CONFIG, Loader, proviso_for, variant_of
 from ckptscope.checks.loading.pipelines import classes
 from ckptscope.checks.loading.pipelines.joints import Joint, joints_of
 from ckptscope.commands.check.components import Component
@@ -101,7 +101,21 @@ def pipeline_class(whole: Whole) -> Iterator[Result]:
         return
     if lacking := [name for name in signature.required if name not in whole.pipeline.classes]:
         yield Failed(f"it names no {some_of(lacking)}, which {whole.class_name} needs")
-    yield Loads(classes.release(), whole.class_name)
+    variant = min(whole.variants, default="")
+    yield Loads(classes.release(), whole.class_name, proviso=proviso_for(variant))
+
+
+@rule(
+    "one-variant",
+    code="missing-file",
+    remedy="download the same variant of each component, or the files that have none",
+    loading=True,
+)
+def one_variant(whole: Whole) -> Iterator[Result]:
+    """A pipeline's components must all load with one `variant`, or with none."""
+    if not whole.variants:
+        yield Failed("its components' weights are there only as different variants")
+    yield Passed()
 
 
 @rule("components-load", loading=True)
@@ -116,7 +130,8 @@ def _is_known_to_load(whole: Whole, name: str) -> bool:
     if whole.library_of(name) not in _LIBRARIES:
         return False
     if name in whole.pipeline.components:
-        return name in whole.components and bool(whole.components[name].loads)
+        checked = whole.components.get(name)
+        return bool(checked and checked.loads and checked.loader == whole.library_of(name))
     return Component(whole.pipeline, name).is_known_to_build
 
 

@@ -16,6 +16,7 @@ from ckptscope.checks.subject import Subject
 from ckptscope.commands.check.results import Checked
 from ckptscope.core.errors import DamageError
 from ckptscope.layouts.companions import Companions
+from ckptscope.layouts.names import loader_name
 from ckptscope.layouts.pipelines import Pipeline
 from ckptscope.loading.opening import open_undamaged
 from ckptscope.loading.options import Loading
@@ -42,15 +43,21 @@ class Whole:
     @property
     def class_name(self) -> str:
         """The pipeline's own class; or nothing, if its index names none, or code of its own."""
-        name = self.pipeline.settings.get("_class_name")
-        return name if isinstance(name, str) else ""
+        return self.pipeline.class_name
 
     @cached_property
     def taken(self) -> list[str]:
         """The components in its index that its class takes."""
-        signature = classes.signature_of(self.class_name)
-        names = [*signature.required, *signature.optional] if signature else self.pipeline.classes
-        return [name for name in self.pipeline.classes if name in names]
+        return classes.components_taken(self.pipeline)
+
+    @cached_property
+    def variants(self) -> set[str]:
+        """The variants with which every model has weights. The empty one stands for none."""
+        names = (filter(None, map(loader_name, self.pipeline.files[own])) for own in self.files)
+        offered = [{name.variant for name in own} for own in names]
+        # diffusers takes a component's usual weights where it lacks the variant.
+        demands = [own for own in offered if own and "" not in own]
+        return set.intersection(*demands) if demands else {""}
 
     @cached_property
     def configs(self) -> dict[str, Config | None]:

@@ -105,9 +105,12 @@ def _answer_text(answer: Answer, subject: str = "it") -> str:
         return f"whether {subject} loads in {loader} is not known: {answer.why_not_known}"
     if not answer.loads:
         return f"will not load as saved in {loader}"
+    text = f"loads in {loader}"
     if answer.model_class:
-        return f"loads in {loader} as {answer.model_class}"
-    return f"loads in {loader}"
+        text += f" as {answer.model_class}"
+    if answer.proviso:
+        text += f", given {answer.proviso}"
+    return text
 
 
 def _labelled(label: str, lines: Sequence[str]) -> Facts:
