@@ -35,6 +35,7 @@ class Agreement:
     def __init__(self, model: Model, placing: Placing, quantizer: Quantizer) -> None:
         self._model = model
         self._quantizer = quantizer
+        self._placing = placing
         self._stored: Mapping[str, Tensor] = {item.name: item for item in model.contents.tensors}
 
         self._placed: dict[Treatment, list[Placed]] = defaultdict(list)
@@ -144,6 +145,11 @@ class Agreement:
         is_mentioned = any(listed in module for listed in self._quantizer.exemptions)
         return is_mentioned or not self._quantizer.refuses_some_floats
 
+    def _is_ignored(self, name: str) -> bool:
+        """Return whether the class expects a weight that it has no place for."""
+        target = self._placing.unplaced.get(name)
+        return target is not None and self._placing.architecture.ignores(target)
+
     def _doubt(self) -> str:
         """Return why it isn't known that the quantizer takes these weights; or else nothing."""
         quantizer = self._quantizer
@@ -156,6 +162,7 @@ class Agreement:
 
         wanted = {own.weight.name for own in self._as_wanted}
         quantized = [weight for weight in self._model.weights if weight.quantized]
+        quantized = [weight for weight in quantized if not self._is_ignored(weight.name)]
         undecided = [weight.name for weight in quantized if weight.name not in wanted]
         others = (*self._floats, *self._placed[Treatment.NOT_KNOWN], *self._misfits)
         undecided += [own.weight.name for own in others]

@@ -88,8 +88,8 @@ def unstored_copies(placing: Placing) -> Iterator[Layer]:
 def in_float_layout(subject: Subject, stored: Shapes) -> Shapes:
     """Return a model's shapes with the names and axes that it would have as floats.
 
-    Most quantizers store a `Conv1D` transposed. They also split or transpose stacked experts in
-    ways of their own, so the shapes of those are given as unknown.
+    Most quantizers store a `Conv1D` transposed, and some a stack of experts. Others split such a
+    stack in ways of their own, so its shape is then given as unknown.
     """
     quantized = {weight.name for weight in subject.model.weights if weight.quantized}
     placing = placing_of(subject) if quantized else None
@@ -112,7 +112,7 @@ def in_float_layout(subject: Subject, stored: Shapes) -> Shapes:
         if tensor.layer == "Conv1D" and found != tensor.shape:
             shapes[source] = found[::-1]
         elif is_stack and len(found) == 3 and tensor.shape == (found[0], found[2], found[1]):
-            shapes[source] = None
+            shapes[source] = tensor.shape
 
     relaid = {name.rpartition(".experts.")[0] for name in shapes.keys() - stored.keys()}
     for name, target in placing.unplaced.items():
