@@ -279,7 +279,14 @@ def test_a_dense_module_that_does_not_fit(embedder, spoil):
     assert_sole_cause(embedder, "listed-modules", "config-mismatch")
 
 
-@pytest.mark.parametrize("text", ["[", "{}", "[1]", '[{"name": "a", "type": "b", "path": 1}]'])
+@pytest.mark.parametrize(
+    "text", ["[", "{}", "[]", "[1]", '[{"name": "a", "type": "b", "path": 1}]']
+)
 def test_a_list_of_modules_that_is_none(embedder, text):
     write(embedder / "modules.json", text)
     assert_sole_cause(embedder, "file-structure", "malformed")
+
+
+def test_a_way_of_pooling_that_does_not_exist(embedder):
+    edit_json(embedder / "1_Pooling/config.json", pooling_mode="average")
+    assert_sole_cause(embedder, "listed-modules", "invalid-config")

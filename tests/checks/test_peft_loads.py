@@ -152,6 +152,7 @@ def test_a_config_that_asks_for_other_tensors(pair, changes, cause):
         {"rank_pattern": None},
         {"task_type": "TEXT"},
         {"bias": "some"},
+        {"target_modules": "("},
         {"layers_pattern": "layers"},
         {"target_modules": ".*[qv]_proj", "layers_to_transform": [0, 1]},
         {"lora_bias": True, "init_lora_weights": "gaussian"},

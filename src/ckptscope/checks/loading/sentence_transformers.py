@@ -8,7 +8,7 @@ from ckptscope.checks.loading.files import bare_weights
 from ckptscope.checks.loading.loaders import CONFIG, Loader
 from ckptscope.checks.subject import Subject
 from ckptscope.core.errors import DamageError, NotFoundError, malformed
-from ckptscope.core.formatting import clip, plural, shape_text
+from ckptscope.core.formatting import clip, plural, shape_text, some_of
 from ckptscope.core.rules import Failed, Passed, Result, Undecided, rule
 from ckptscope.core.shapes import Shape
 from ckptscope.formats.jsontext import json_value
@@ -21,7 +21,8 @@ _ENCODER_CONFIG = "sentence_bert_config.json"
 _MODEL_CONFIG = "config_sentence_transformers.json"
 _OWN_PACKAGE = "sentence_transformers."
 _WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")
-_NEEDING_NO_FILES = ("Transformer", "Normalize")
+_POOLING_MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
+_WIDTH_KEYS = ("embedding_dimension", "word_embedding_dimension")
 
 Config = Mapping[str, Any]
 
@@ -91,10 +92,13 @@ def listed_modules(subject: Subject) -> Iterator[Result]:
     """Each module in `modules.json` must have its files, and fit the one before it."""
     try:
         modules = _read_modules(subject.checkpoint.companions)
+        subject.checkpoint.companions.json(_ENCODER_CONFIG)  # which raises if it is damaged
         yield from _examine_modules(subject, modules)
     except DamageError as error:
         yield error.finding._replace(stops_loading=True)
         return
+    if is_sentence_transformer(subject) and all(own.kind != "Pooling" for own in modules):
+        yield Undecided(f"{MODULES_FILE} lists no Pooling, so it may give no sentence embedding")
     yield Passed(f"the {plural(len(modules), 'module')} of sentence-transformers")
 
 
@@ -104,7 +108,7 @@ def _read_modules(companions: Companions) -> list[_Module]:
     data = companions.data(MODULES_FILE) or b""
     entries = json_value(data, path)
     refuse_misencoded_json(data, path)
-    if not (isinstance(entries, list) and all(map(_is_module_entry, entries))):
+    if not (isinstance(entries, list) and entries and all(map(_is_module_entry, entries))):
         raise malformed(path, "it is no list of modules, each with a name, a type and a path")
 
     modules = []
@@ -126,9 +130,9 @@ def _examine_modules(subject: Subject, modules: list[_Module]) -> Iterator[Resul
     assert file  # since modules.json lies beside it
     width = None  # of a sentence's embedding so far, where that is known
     for module in modules:
-        if module.kind in _NEEDING_NO_FILES:
+        if module.kind == "Normalize" or (module.kind == "Transformer" and not module.folder):
             continue
-        if module.kind not in ("Pooling", "Dense"):
+        if module.kind not in ("Transformer", "Pooling", "Dense"):
             yield Undecided(f"its module {clip(module.kind)} is not one that is checked")
             return
 
@@ -140,13 +144,24 @@ def _examine_modules(subject: Subject, modules: list[_Module]) -> Iterator[Resul
             continue
         config = companions.json(CONFIG)
         if module.kind == "Pooling":
-            if config.keys().isdisjoint(("embedding_dimension", "word_embedding_dimension")):
-                message = f"{clip(module.folder)}/{CONFIG} gives no embedding_dimension"
-                yield Failed(message, code="invalid-config")
+            yield from _examine_pooling(f"{clip(module.folder)}/{CONFIG}", config)
             width = _pooled_width(subject, config)
-        else:
+        elif module.kind == "Dense":
             yield from _examine_dense(config_file.parent, config, width)
             width = config.get("out_features")
+
+
+def _examine_pooling(source: str, pooling: Config) -> Iterator[Result]:
+    if pooling.keys().isdisjoint(_WIDTH_KEYS):
+        yield Failed(f"{source} gives no embedding_dimension", code="invalid-config")
+    stated = pooling.get("pooling_mode") or []
+    for mode in stated if isinstance(stated, list) else [stated]:
+        if mode not in _POOLING_MODES:
+            message = f"{source} has the pooling_mode {clip(str(mode), 40)}, which is not one"
+            yield Failed(f"{message} of {', '.join(_POOLING_MODES)}", code="invalid-config")
+    usual = (*_WIDTH_KEYS, "include_prompt")
+    if others := [key for key in pooling if not key.startswith((*usual, "pooling_mode"))]:
+        yield Undecided(f"sentence-transformers may refuse the {some_of(others)} in {source}")
 
 
 def _pooled_width(subject: Subject, pooling: Config) -> int | None:

@@ -52,6 +52,7 @@ _CHOICES: Mapping[str, tuple[object, ...]] = {
     "task_type": (None, *TASKS),
     "bias": ("none", "all", "lora_only"),
 }
+_PATTERNS = ("target_modules", "exclude_modules")  # where they are texts
 # The types that an option's own value and its items are known to work with.
 _USUAL_TYPES: Mapping[str, tuple[tuple[type, ...], tuple[type, ...]]] = {
     "target_modules": ((str, list), (str,)),
@@ -78,6 +79,7 @@ def refusal_of(config: Mapping[str, Any]) -> str | None:
     ]
     if not wrong and config.get("lora_dropout", 0) > 1:
         wrong.append("lora_dropout")
+    wrong += [key for key in _PATTERNS if _is_bad_pattern(config.get(key))]
     if wrong:
         return f"{wrong[0]} = {clip(json.dumps(config[wrong[0]]), 40)}"
 
@@ -92,6 +94,16 @@ def refusal_of(config: Mapping[str, Any]) -> str | None:
     if config.get("lora_bias") and config.get("init_lora_weights", True) not in (True, False):
         return "lora_bias with this init_lora_weights"
     return None
+
+
+def _is_bad_pattern(value: object) -> bool:
+    if not isinstance(value, str):
+        return False
+    try:
+        re.compile(value)
+    except (re.error, RecursionError, OverflowError):
+        return True
+    return False
 
 
 class LoraConfig:
