@@ -24,7 +24,7 @@ def blocks(language):
 
 @pytest.fixture(autouse=True)
 def clone(tmp_path, monkeypatch):
-    shutil.copytree(FIXTURES, tmp_path / "fixtures", ignore=shutil.ignore_patterns("pairs"))
+    shutil.copytree(FIXTURES, tmp_path / "fixtures")
     monkeypatch.chdir(tmp_path)
 
 
@@ -53,10 +53,14 @@ def test_presets(run, block):
     assert "encoder.embed.weight  bfloat16" in outcome.out
 
 
+def anchor_of(heading):
+    return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text("utf-8")):
         headings = re.findall(
             r"^#+ (.*)", (page.parent / target).read_text("utf-8", "replace"), re.M
         )
-        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+        assert not anchor or anchor in [anchor_of(heading) for heading in headings]
