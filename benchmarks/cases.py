@@ -112,7 +112,7 @@ TABLES = {
             "check --quick smollm2",
             "transformers' load",
             "peers load_model smollm2",
-            10,
+            20,
         ),
         Case(
             "diff two GPT-2 files",

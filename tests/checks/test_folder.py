@@ -179,7 +179,8 @@ def test_a_pipeline_that_diffusers_refuses(pipeline, spoil, fault):
 
 
 def test_a_tokenizer_without_its_vocabulary(pipeline):
-    edit_json(pipeline / "model_index.json", tokenizer=["transformers", "CLIPTokenizer"])
+    tokenizer = ["transformers", "CLIPTokenizer"]
+    edit_json(pipeline / "model_index.json", _class_name="OwnPipeline", tokenizer=tokenizer)
     write(pipeline / "tokenizer/tokenizer_config.json", "{}")
     assert faults(pipeline) == {("component-config", "missing-file")}
     edit_json(pipeline / "model_index.json", tokenizer=["transformers", "ByT5Tokenizer"])

@@ -338,7 +338,13 @@ def test_a_config_that_names_a_head_which_the_weights_lack(headless):
 
 
 def test_sentence_transformers_needs_no_head(headless):
-    (headless / "modules.json").write_text("[]")
+    (headless / "1_Pooling").mkdir()
+    (headless / "1_Pooling/config.json").write_text('{"embedding_dimension": 32}')
+    modules = [
+        {"name": "0", "path": "", "type": "sentence_transformers.models.Transformer"},
+        {"name": "1", "path": "1_Pooling", "type": "sentence_transformers.models.Pooling"},
+    ]
+    (headless / "modules.json").write_text(json.dumps(modules))
     assert checked(headless).to_json()["loads_as"] == "BertModel"
 
 
