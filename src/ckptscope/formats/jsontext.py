@@ -55,7 +55,8 @@ def _containers_in(containers: list[Any]) -> list[Any]:
             members += container.values()
         else:
             members += container
-    return [member for member in members if type(member) in (dict, list)]
+    kinds = {dict, list}  # made once, since a vocabulary has many members
+    return [member for member in members if type(member) in kinds]
 
 
 def bounded(document: Any, where: object) -> Any:

@@ -122,14 +122,10 @@ def _special_ids(
     # The map outranks the config, unless that is of the newer kind, which makes the map obsolete.
     if "added_tokens_decoder" not in config:
         names |= token_map
-    ids = {token: number for number, token in tokens.items()}
-    special_ids = {}
-    for role in SPECIAL_TOKENS:
-        key = f"{role}_token"
-        token = _content(names.get(key))
-        if token in ids:
-            special_ids[f"{key}_id"] = ids[token]
-    return special_ids
+    named = {role: _content(names.get(f"{role}_token")) for role in SPECIAL_TOKENS}
+    wanted = set(named.values())
+    ids = {token: number for number, token in tokens.items() if token in wanted}
+    return {f"{role}_token_id": ids[token] for role, token in named.items() if token in ids}
 
 
 def _chat_template(config: Mapping[str, Any], files: Files) -> str | None:
