@@ -35,6 +35,14 @@ def test_definitions_may_take_counters_and_recur():
     assert evaluate("_wide(i) + _head", i=3) == 512 + 16
 
 
+def test_a_setting_inside_a_table_is_named_by_its_path():
+    scope = Scope({"rope": {"factor": 0}}.__getitem__)
+    with pytest.raises(RefusedError, match=r"with rope\.factor = 0"):
+        scope.evaluate("1 / rope['factor']")
+    with pytest.raises(RefusedError, match="KeyError"):
+        scope.evaluate("rope['base']")
+
+
 def test_a_failure_names_the_settings_in_it():
     with pytest.raises(RefusedError, match="with width = 64, heads = 4, zero = 0"):
         evaluate("1 + _head // zero")

@@ -135,7 +135,8 @@ class Config(Record):
 
     @cached_property
     def _layer_changes(self) -> dict[int, dict[str, Any]]:
-        return {int(layer): own for layer, own in (self.values.get(_PER_LAYER) or {}).items()}
+        changes = self.values.get(_PER_LAYER) if self.library == "transformers" else None
+        return {int(layer): own for layer, own in (changes or {}).items()}
 
     @cached_property
     def _set_by_layer(self) -> set[str]:

@@ -76,9 +76,9 @@ class Scope:
         found = {}
         for path, node in self._named_parts(_parse(formula), set()):
             try:
-                value = self._value(node, variables or {})
-            except (NotKnownError, RefusedError):
-                continue  # it lies on a branch that is not taken
+                value = self._compute(node, variables or {})
+            except (NotKnownError, RefusedError, *_PYTHON_ERRORS):
+                continue  # it lies on a branch that is not taken, or is itself what failed
             if path != UNDECLARED and not isinstance(value, Record):
                 found[path.removeprefix(f"{UNDECLARED}.")] = value
         return found
