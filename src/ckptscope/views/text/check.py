@@ -69,9 +69,8 @@ def _print_pipeline(screen: Screen, pipeline: CheckedPipeline) -> None:
         answer = f"the pipeline {answer}"
     _print_heading(screen, pipeline.verdict, pipeline.path, answer)
     if pipeline.loads:
-        facts = _labelled("checked", pipeline.checked) + _labelled(
-            "not checked", pipeline.not_checked
-        )
+        facts = _labelled("checked", pipeline.checked)
+        facts += _labelled("not checked", pipeline.not_checked)
         screen.facts(facts, _INDENT)
     screen.line()
 
