@@ -172,3 +172,16 @@ def test_a_backbone_that_is_only_named_is_not_taken_for_the_default(tmp_path):
     assert checked(tmp_path).loads is True
     edit_json(tmp_path / "config.json", backbone_config=None, backbone="someone/resnet")
     assert checked(tmp_path).loads is None
+
+
+def test_a_part_that_the_class_leaves_out_must_have_a_config_that_is_known(tmp_path):
+    text = SIZES | {"vocab_size": 9, "head_dim": 4, "num_key_value_heads": 1}
+    config = transformers.Qwen3_5Config(text_config=text | {"layer_types": ["full_attention"]})
+    saved(transformers.Qwen3_5ForCausalLM(config.text_config), tmp_path)
+    whole = json.loads(config.to_json_string()) | {"architectures": ["Qwen3_5ForCausalLM"]}
+    (tmp_path / "config.json").write_text(json.dumps(whole))
+    assert checked(tmp_path).loads is True
+
+    whole["vision_config"]["rope_parameters"] = {"rope_type": "axial", "rope_theta": None}
+    (tmp_path / "config.json").write_text(json.dumps(whole))
+    assert checked(tmp_path).loads is None

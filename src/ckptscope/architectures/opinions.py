@@ -27,6 +27,10 @@ class TableJudge:
 
     def __init__(self, stated: Stated, without_head: bool) -> None:
         config = full_config(stated)
+        # The loader makes the config of every part, even of one that the class has no use for.
+        for part in config.entry["config"].get("parts", ()):
+            if part in config.unknown:
+                raise config.unknown[part]
         self.model_class = model_class(config, without_head)
         self.architecture = Architecture(config, self.model_class.name)
 

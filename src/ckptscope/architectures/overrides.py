@@ -27,12 +27,13 @@ _HAS_A_PATCH = "min(as_list(image_size)) >= max(as_list(patch_size))"
 LIMITS = {
     "AutoencoderDC": "len(encoder_qkv_multiscales) >= len(encoder_block_out_channels)"
     " and len(decoder_qkv_multiscales) >= len(decoder_block_out_channels)",
-    "bamba": "time_step_limit is None or len(time_step_limit) == 2",
+    **dict.fromkeys(("bamba", "granitemoehybrid"), "len(time_step_limit or (0, 1)) == 2"),
     "cvt": "all([depth[i] > i for i in range(len(depth))])",
     "kosmos_2_5_text_model": "(pad_token_id or 0) < max_position_embeddings",
     "llama4_vision_model": _HAS_A_PATCH,
     "swinv2": "min(as_list(image_size)) >= max(as_list(patch_size)) * 2 ** (len(depths) - 1)",
     "videomae": _HAS_A_PATCH,
+    "xglm": "(pad_token_id or 0) < max_position_embeddings",
 }
 
 # With one of these keys in a config, `from_pretrained` takes a way that the tables don't follow.

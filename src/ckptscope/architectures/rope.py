@@ -57,6 +57,8 @@ def standard_rope(rope: Table | None, labels: Collection[str] | None, config: Ta
             table["rope_type"] = config.get("rope_type", "default")
         if _ORIGINAL_LENGTH not in _needed_keys(table):
             continue
+        if "max_position_embeddings" not in config:
+            raise RefusedError("its RoPE is scaled, and it has no max_position_embeddings")
         if label is None and config.get(_ORIGINAL_LENGTH) is not None:
             table[_ORIGINAL_LENGTH] = config[_ORIGINAL_LENGTH]
         table.setdefault(_ORIGINAL_LENGTH, config["max_position_embeddings"])
