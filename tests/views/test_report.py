@@ -47,15 +47,15 @@ def names(page):
 
 
 def test_the_summary_and_the_charts(visit):
-    page = visit(FIXTURES / "llm")
+    page = visit(FIXTURES / "tuning/base")
     assert page.inner_text(".verdict") == "PASS"
     assert page.locator("#histograms svg").count() > 5
     assert page.locator("#spreads polyline").count() > 5
-    assert "qwen2" in page.inner_text("#settings")
+    assert "LlamaForCausalLM" in page.inner_text("#settings")
 
 
 def test_the_table_by_keyboard(visit):
-    page = visit(FIXTURES / "llm")
+    page = visit(FIXTURES / "tuning/base")
     page.keyboard.press("/")
     page.keyboard.type("up_proj")
     assert len(names(page)) == 1
