@@ -5,11 +5,10 @@ import math
 from collections import Counter
 
 from ckptscope.architectures.formulas import AFTER_TURN
-from tables.tracing.terms import Term
+from tables.tracing.terms import COMPARISONS, Term
 
 _LONGEST_REPEATED = 36  # characters
 _NEGATED = {ast.Eq: ast.NotEq, ast.Is: ast.IsNot, ast.In: ast.NotIn}
-_COMPARISONS = (ast.Eq, ast.Lt, ast.LtE, ast.Gt, ast.GtE, ast.Is, ast.In)
 
 
 def terms_in(document):
@@ -132,7 +131,7 @@ class _Printer:
                 return ast.Call(ast.Attribute(nodes[0], args[0]), nodes[1:], [])
             case "carried":
                 return _call(self._recurrence(*args[:2]), *nodes)
-        if op in _COMPARISONS:
+        if op in COMPARISONS:
             return ast.Compare(nodes[0], [op()], [nodes[1]])
         return ast.BinOp(nodes[0], op(), nodes[1])
 

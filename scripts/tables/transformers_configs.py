@@ -13,7 +13,9 @@ from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedConfig
 from transformers.configuration_utils import SubConfigSpec, remap_legacy_layer_types
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
+from ckptscope.architectures.configs import TEXT_PARTS
 from tables.tracing import terms
+from tables.tracing.modules import nothing
 from tables.tracing.terms import Term
 from tables.tracing.values import (
     ABSENT,
@@ -438,9 +440,6 @@ def _text_config(tracer, config, decoder=None, encoder=None):
     return config.get(tracer, names[0]) if names else config
 
 
-TEXT_PARTS = ("text_encoder", "decoder", "generator", "text_config")
-
-
 def _setting_of_term(tracer, term, name):
     """Return an attribute of a config whose class only the file tells."""
     methods = {"to_dict": _values_of, "get_text_config": _text_config}
@@ -465,10 +464,6 @@ def _is_config(term, classes):
     return terms.call("is_config_of", term, [entry_name(cls) for cls in wanted], types=terms.BOOL)
 
 
-def _nothing(tracer, config):
-    return None
-
-
 def stand_ins():
     """Return the stand-ins for configs."""
     return {
@@ -484,11 +479,11 @@ def stand_ins():
         PreTrainedConfig.from_dict.__func__: _from_dict,
         PreTrainedConfig.is_heterogeneous.fget: lambda tracer, config: False,
         # The reader of the tables applies the first three, and the others refuse nothing here.
-        PreTrainedConfig.validate_layer_type: _nothing,
-        PreTrainedConfig.validate_rope: _nothing,
-        transformers.DeepseekV4Config.validate_rope: _nothing,  # the same, for each kind of layer
-        ("validate_token_ids", "named"): _nothing,
-        PreTrainedConfig.validate_output_attentions: _nothing,
+        PreTrainedConfig.validate_layer_type: nothing,
+        PreTrainedConfig.validate_rope: nothing,
+        transformers.DeepseekV4Config.validate_rope: nothing,  # the same, for each kind of layer
+        ("validate_token_ids", "named"): nothing,
+        PreTrainedConfig.validate_output_attentions: nothing,
         SubConfigSpec.create_subconfig: lambda tracer, spec, key, subconfig=None, **rest: (
             terms.call("part", key, tracer.data(subconfig), types=terms.CONFIG),
             Table(tracer.path.context, rest, rest.pop(REST, None)),

@@ -133,10 +133,6 @@ def _rope_function(tracer, functions, rope_type):
     return Native(frequencies)
 
 
-def _nothing(tracer, *arguments, **keywords):
-    return None
-
-
 def stand_ins():
     """Return the stand-ins for models."""
     return {
@@ -145,8 +141,8 @@ def stand_ins():
         PreTrainedModel.post_init: _note_facts,
         BackboneMixin.post_init: _note_facts,
         PreTrainedModel._from_config.__func__: _from_config,
-        PreTrainedModel.tie_weights: _nothing,
-        GenerationConfig.from_model_config.__func__: _nothing,
+        PreTrainedModel.tie_weights: modules.nothing,
+        GenerationConfig.from_model_config.__func__: modules.nothing,
         PreTrainedModel.eval: lambda tracer, model: model,
         ("from_config", "named"): _from_auto_class,  # each Auto class has its own copy
         load_backbone: _load_backbone,

@@ -210,8 +210,8 @@ def _same_module(tracer, module, *arguments, **keywords):
     return module
 
 
-def _nothing(tracer, *arguments, **keywords):
-    return None
+def nothing(tracer, *arguments, **keywords):
+    """Stand in for a function that has no bearing on a model's tensors."""
 
 
 def _no_parameters(tracer, module, *arguments, **keywords):
@@ -228,21 +228,21 @@ def _constructors_without_tensors():
 
 _SIZE_HELPERS = nn.modules.utils
 STAND_INS = {
-    **dict.fromkeys(_constructors_without_tensors(), _nothing),
+    **dict.fromkeys(_constructors_without_tensors(), nothing),
     (nn.Module, "subclass"): lambda tracer, cls, *given: tracer.construct(cls, *given),
     nn.Dropout.__init__: _new_dropout,
     nn.Parameter: _parameter,
     nn.Buffer: _buffer,
     torch.Size: lambda tracer, sizes: tracer.call(tuple, [sizes]),
-    nn.Module.__init__: _nothing,
+    nn.Module.__init__: nothing,
     nn.Module.__setattr__: _register,
     nn.Module.register_buffer: _register_buffer,
     nn.Module.register_parameter: _register,
     nn.Module.add_module: _register,
     nn.Module.register_module: _register,
-    nn.Module._register_load_state_dict_pre_hook: _nothing,
-    nn.Module.register_forward_hook: _nothing,
-    nn.Module.register_forward_pre_hook: _nothing,
+    nn.Module._register_load_state_dict_pre_hook: nothing,
+    nn.Module.register_forward_hook: nothing,
+    nn.Module.register_forward_pre_hook: nothing,
     nn.Module.get_submodule: lambda tracer, module, path: Lost(
         "a module that is found by its path"
     ),
@@ -273,5 +273,5 @@ STAND_INS = {
     _SIZE_HELPERS._single: _repeated(1),
     _SIZE_HELPERS._pair: _repeated(2),
     _SIZE_HELPERS._triple: _repeated(3),
-    _SIZE_HELPERS._reverse_repeat_tuple: _nothing,
+    _SIZE_HELPERS._reverse_repeat_tuple: nothing,
 }

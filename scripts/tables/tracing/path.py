@@ -53,44 +53,42 @@ class Path:
         return Loop(free[0], count)
 
     @contextmanager
-    def within(self, step):
-        """Enter a loop, or take a condition to hold."""
+    def _moved_to(self, context):
+        """Be in another context for a while. What is learnt there is forgotten afterwards."""
         saved = self.context, self._truths, self._constants
-        self.context = (*self.context, step)
-        if isinstance(step, Term):
-            self._truths, self._constants = dict(self._truths), dict(self._constants)
-            self._learn(step, True)
+        self.context = context
         try:
             yield
         finally:
             self.context, self._truths, self._constants = saved
+
+    @contextmanager
+    def within(self, step):
+        """Enter a loop, or take a condition to hold."""
+        with self._moved_to((*self.context, step)):
+            if isinstance(step, Term):
+                self._truths, self._constants = dict(self._truths), dict(self._constants)
+                self._learn(step, True)
+            yield
 
     @contextmanager
     def back_at(self, birth):
         """Leave the conditions and loops that something made in `birth` doesn't lie in."""
-        saved = self.context, self._truths, self._constants
         entered = self.since(birth)
-        self.context = tuple(step for step in self.context if step not in entered)
-        self._truths, self._constants = {}, {}
-        for step in self.context:
-            if isinstance(step, Term):
-                self._learn(step, True)
-        try:
+        with self._moved_to(tuple(step for step in self.context if step not in entered)):
+            self._truths, self._constants = {}, {}
+            for step in self.context:
+                if isinstance(step, Term):
+                    self._learn(step, True)
             yield
-        finally:
-            self.context, self._truths, self._constants = saved
 
-    @contextmanager
     def outside_loops(self, birth):
         """Leave the loops entered since `birth`, unless a condition in them has a counter."""
-        saved, entered = self.context, self.since(birth)
-        if not any(isinstance(step, Term) and step.counters for step in entered):
-            loops = [step for step in entered if isinstance(step, Loop)]
-            self.context = tuple(step for step in saved if step not in loops)
-        try:
-            yield
-        finally:
-            self.context = saved
+        entered = self.since(birth)
+        if any(isinstance(step, Term) and step.counters for step in entered):
+            return self._moved_to(self.context)
+        loops = [step for step in entered if isinstance(step, Loop)]
+        return self._moved_to(tuple(step for step in self.context if step not in loops))
 
     @contextmanager
     def retracting(self):

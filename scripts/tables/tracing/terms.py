@@ -18,7 +18,7 @@ CONFIG = frozenset({"Config"})
 NUMBER = frozenset({"int", "float", "bool"})
 _REAL = frozenset({"int", "float"})
 
-_COMPARISONS = (ast.Eq, ast.Lt, ast.LtE, ast.Gt, ast.GtE, ast.Is, ast.In)
+COMPARISONS = (ast.Eq, ast.Lt, ast.LtE, ast.Gt, ast.GtE, ast.Is, ast.In)
 _OPPOSITES = {ast.NotEq: ast.Eq, ast.IsNot: ast.Is, ast.NotIn: ast.In}
 _RESULT_TYPES = {
     **dict.fromkeys(("len", "int", "ceil", "floor", "isqrt", "gcd", "lcm"), INT),
@@ -237,7 +237,7 @@ def binary(op, a, b):
         return BINARY[op](a, b)
     if op in _OPPOSITES:
         return negate(binary(_OPPOSITES[op], a, b))
-    if op in _COMPARISONS:
+    if op in COMPARISONS:
         return _compare(op, a, b)
     if op in (ast.Add, ast.Sub) and are_same(b, 0):
         return a
