@@ -6,6 +6,8 @@ import numpy as np
 import torch
 
 import ckptscope
+from ckptscope.architectures.architecture import Architecture
+from ckptscope.architectures.lookup import full_config, model_class
 from ckptscope.checks.registry import check_rules
 from ckptscope.checks.subject import Subject
 from ckptscope.core.rules import run_rules
@@ -125,3 +127,9 @@ def assert_holds(path, tensors, **options):
         for name, expected in tensors.items():
             assert_same_bits(checkpoint.read_torch(name), expected)
     return manifest
+
+
+def architecture_of(stated):
+    """Return the model that the tables make of a config, in the class that it names."""
+    config = full_config(stated)
+    return Architecture(config, model_class(config).name)

@@ -6,10 +6,10 @@ import pytest
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from invariants import architecture_of
 
 from ckptscope.architectures.configs import config_of
 from ckptscope.architectures.errors import NotKnownError, RefusedError
-from ckptscope.architectures.lookup import architecture_of
 
 TYPES = ["llama", "gemma3", "gpt2", "qwen3_moe", "bert", "swin"]
 SHARED_KEYS = ["rope_scaling", "per_layer_config", "layer_types", "torch_dtype", "text_config"]

@@ -1,10 +1,11 @@
 """Classes that give some layers settings of their own, against the real class."""
 
 import pytest
+from invariants import architecture_of
 
 from ckptscope.architectures import meta_device
 from ckptscope.architectures.errors import NotKnownError
-from ckptscope.architectures.lookup import architecture_of, full_config
+from ckptscope.architectures.lookup import full_config
 
 CLASSES = {"gemma4_text": "Gemma4ForCausalLM", "gemma4_unified_text": "Gemma4UnifiedForCausalLM"}
 CHANGES = {

@@ -13,7 +13,6 @@ from ckptscope.architectures.errors import NotKnownError
 from ckptscope.architectures.overrides import OLD_ATTENTION
 from ckptscope.architectures.skeleton import Expected, Skeleton
 from ckptscope.architectures.ties import patterns_of, ties_of
-from ckptscope.core.formatting import natural_order
 from ckptscope.core.limits import MAX_TENSORS
 from ckptscope.core.shapes import Shape
 
@@ -42,6 +41,7 @@ class Architecture:
     Attributes:
         config: With the class's defaults.
         class_name: Such as `LlamaForCausalLM`.
+        skeleton: Its tensors, with the whole models that it is made of.
         tensors: Under the names of the modules, which a file's need not be.
         ties: The tensor that each tied one is the same as.
 
@@ -53,26 +53,21 @@ class Architecture:
     def __init__(self, config: Config, class_name: str) -> None:
         self.config = config
         self.class_name = class_name
-        self._skeleton = Skeleton(config, class_name)
-        self.tensors = self._skeleton.tensors
-        self.ties = ties_of(self._skeleton)
+        self.skeleton = Skeleton(config, class_name)
+        self.tensors = self.skeleton.tensors
+        self.ties = ties_of(self.skeleton)
 
     @property
     def release(self) -> str:
         """The library and its version, such as `transformers 5.27`."""
         return tables.release(self.config.library)
 
-    @property
-    def skeleton(self) -> Skeleton:
-        """Its tensors, with the whole models that it is made of."""
-        return self._skeleton
-
     @cached_property
     def base_prefix(self) -> str:
         """The module that holds the model without its head. A file's names may have it or not."""
-        if not self._skeleton.submodels:
+        if not self.skeleton.submodels:
             return ""
-        classes = self._skeleton.submodels[0].config.entry.get("classes", {})
+        classes = self.skeleton.submodels[0].config.entry.get("classes", {})
         model = classes.get(self.class_name) or self.config.entry["classes"][self.class_name]
         return str(model.get("prefix") or "")
 
@@ -86,7 +81,7 @@ class Architecture:
 
     @cached_property
     def _patterns(self) -> dict[str, list[str]]:
-        return {fact: patterns_of(self._skeleton, fact) for fact in ("may_lack", "ignores")}
+        return {fact: patterns_of(self.skeleton, fact) for fact in ("may_lack", "ignores")}
 
     def arrivals(self, stored: Shapes) -> tuple[dict[str, Arrival], dict[str, str]]:
         """Return what each of the model's tensors is given, and the tensors that go nowhere.
@@ -94,13 +89,10 @@ class Architecture:
         Those are returned with the names that the loader looked for a place under.
         """
         loading = self.on_load()
-        names: Iterable[str] = stored
-        if any(rename.kind == "rename together" for rename in loading.renames):
-            names = sorted(stored, key=natural_order)
         arrived: dict[str, Arrival] = {}
         unused = {}
         groups: dict[tuple[Conversion, str], dict[int, list[str]]] = {}
-        for name in names:
+        for name in loading.in_order(stored):
             target, fusion, source = self._destination(name, loading)
             if target not in self.tensors:
                 unused[name] = target
@@ -116,10 +108,10 @@ class Architecture:
     def on_load(self) -> Conversions:
         """Return how the loader renames and fuses a file's tensors."""
         if self.config.library == "transformers":
-            return conversions.on_load(self._skeleton.submodels, self.base_prefix)
+            return conversions.on_load(self.skeleton.submodels, self.base_prefix)
         renames = [
             Conversion("rename", [f"^{old}", new], [path])
-            for path in self._skeleton.old_attention
+            for path in self.skeleton.old_attention
             for old, new in OLD_ATTENTION.items()
         ]
         return Conversions(renames, [])
@@ -170,10 +162,10 @@ class Architecture:
         """
         saving = Conversions([], [])
         if self.config.library == "transformers":
-            saving = conversions.on_save(self._skeleton.submodels, self.base_prefix)
+            saving = conversions.on_save(self.skeleton.submodels, self.base_prefix)
         saved: dict[str, tuple[Expected, str]] = {}
         groups: dict[tuple[Conversion, str], dict[int, list[str]]] = {}
-        for name in self._in_saving_order(self.tensors if names is None else names, saving):
+        for name in saving.in_order(self.tensors if names is None else names):
             if found := saving.fusion_of(name):
                 fusion, (target, source) = found
                 groups.setdefault((fusion, target), defaultdict(list))[source].append(name)
@@ -187,11 +179,6 @@ class Architecture:
             if len(saved) > MAX_TENSORS:
                 raise NotKnownError("its config describes a model beyond any real one's size")
         return saved
-
-    def _in_saving_order(self, names: Iterable[str], saving: Conversions) -> Iterable[str]:
-        if any(rename.kind == "rename together" for rename in saving.renames):
-            return sorted(names, key=natural_order)
-        return names
 
     def _split(
         self, fusion: Conversion, target: str, sources: list[list[str]]

@@ -5,13 +5,14 @@ of those two is its source patterns, its targets, and the operations on the tens
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ckptscope.architectures.errors import NotKnownError
 from ckptscope.architectures.operations import bounded_range
 from ckptscope.architectures.skeleton import Submodel
 from ckptscope.architectures.tables import common
+from ckptscope.core.formatting import natural_order
 from ckptscope.core.shapes import Shape
 
 Parts = list[list[Shape]]  # the shapes that matched each source pattern, in the patterns' order
@@ -176,6 +177,12 @@ class Conversions(NamedTuple):
 
     renames: list[Conversion]
     fusions: list[Conversion]
+
+    def in_order(self, names: Iterable[str]) -> Iterable[str]:
+        """Return names in the loader's order, where one renaming depends on an earlier one."""
+        if any(rename.kind == "rename together" for rename in self.renames):
+            return sorted(names, key=natural_order)
+        return names
 
     def renamed(self, name: str) -> str:
         """Return a name after each renaming in turn."""

@@ -1,10 +1,9 @@
-"""The way in: from what a `config.json` states to its class's config, and to its model."""
+"""The way in: from what a `config.json` states to its class's config, and its model's class."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ckptscope.architectures import tables
-from ckptscope.architectures.architecture import Architecture
 from ckptscope.architectures.configs import Config, config_of, entry_for, named_classes
 from ckptscope.architectures.errors import NotKnownError
 from ckptscope.architectures.overrides import RETYPED
@@ -108,17 +107,6 @@ def chosen_class(
     if base is None and len(classes) != 1:
         raise NotKnownError("its config names none of the classes of its model type")
     return ModelClass(base or classes[0], is_certain=not named)
-
-
-def architecture_of(stated: Stated) -> Architecture:
-    """Return the model that its library builds of a config.
-
-    Raises:
-        NotKnownError: The tables don't cover it.
-        RefusedError: The loader would refuse it.
-    """
-    config = full_config(stated)
-    return Architecture(config, model_class(config).name)
 
 
 def _task_of(class_name: str) -> str:
