@@ -63,12 +63,12 @@ class Diagnosis:
         """The missing tensors, without those that sound models lack too."""
         missing = [name for name in self._fit.missing if not name.endswith(HARMLESS_IF_MISSING)]
         if self._does_without_pooler():
-            return [name for name in missing if not _is_of_pooler(name)]
+            return [name for name in missing if not misfits.is_of_pooler(name)]
         return missing
 
     def _does_without_pooler(self) -> bool:
         """Return whether it was saved with no pooler at all, and has no head that needs one."""
-        if self._architecture is None or any(map(_is_of_pooler, self._stored)):
+        if self._architecture is None or any(map(misfits.is_of_pooler, self._stored)):
             return False
         base = self._architecture.config.auto_class("AutoModel")
         return self.class_name in (base, *IGNORING_POOLERS)
@@ -152,7 +152,3 @@ class Diagnosis:
         """Return whether a count leaves out more layers than those that predict further tokens."""
         predicting = self._model.settings.text.number("num_nextn_predict_layers") or 0
         return type(culprit.value) is int and abs(culprit.fitting - culprit.value) > predicting
-
-
-def _is_of_pooler(name: str) -> bool:
-    return "pooler" in name.split(".")

@@ -7,6 +7,7 @@ from ckptscope.architectures.lookup import Stated
 from ckptscope.architectures.overrides import STEERING_KEYS
 from ckptscope.checks.loading.generation import surely_generates
 from ckptscope.checks.loading.loaders import CONFIG, Loader
+from ckptscope.checks.loading.misfits import names_text
 from ckptscope.checks.loading.model_classes import config_accepted, opinion_of
 from ckptscope.checks.loading.quantization.placing import KEY, loaders_statement
 from ckptscope.checks.subject import Subject
@@ -14,7 +15,6 @@ from ckptscope.core.dtypes import Kind
 from ckptscope.core.formatting import clip, some_of
 from ckptscope.core.rules import Failed, Passed, Result, Undecided, rule
 from ckptscope.core.tensors import Tensor
-from ckptscope.model.collapsing import collapsed_names
 
 _BUILDABLE = ("float16", "bfloat16", "float32", "float64", "half", "float", "double")
 
@@ -91,17 +91,18 @@ def plain_tensors(subject: Subject) -> Iterator[Result]:
     tensors = _used_tensors(subject)
     entries = tuple(f"{entry}." for entry in subject.contents.entries)
     if nested := [own.name for own in tensors if own.name.startswith(entries)]:
-        message = f"the loader doesn't look inside the entry that holds {_names(nested)}"
+        message = f"the loader doesn't look inside the entry that holds {names_text(nested)}"
         yield Failed(message, nested, remedy="`ckptscope convert` writes the weights side by side")
     empty = [own.name for own in tensors if own.elements and not own.storages]
     if 0 < len(empty) < len(tensors):  # `weights-present` tells of a file that has no values at all
-        message = f"it has no values for {_names(empty)}, as on the meta device"
+        message = f"it has no values for {names_text(empty)}, as on the meta device"
         yield Failed(message, empty, remedy="load the weights before saving")
     if unusual := [own.name for own in tensors if own.assembly]:
-        yield Undecided(f"it has no plain tensor for {_names(unusual)}")
+        yield Undecided(f"it has no plain tensor for {names_text(unusual)}")
     if codes := _whole_numbers_for_floats(subject, tensors):
+        names = names_text(codes)
         yield Failed(
-            f"it has whole numbers without scales for {_names(codes)}, where the model has floats",
+            f"it has whole numbers without scales for {names}, where the model has floats",
             codes,
             remedy=f"take the weights from before they were cast, or their scales and their {KEY}",
             code="quantization-mismatch",
@@ -127,7 +128,3 @@ def _whole_numbers_for_floats(subject: Subject, tensors: list[Tensor]) -> list[s
         return []
     matrices = (own for own in tensors if own.name.endswith(".weight") and len(own.shape) > 1)
     return [own.name for own in matrices if own.dtype.kind in (Kind.INT, Kind.UINT)]
-
-
-def _names(names: list[str]) -> str:
-    return some_of(collapsed_names(names))

@@ -10,6 +10,7 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 from ckptscope.architectures.architecture import Architecture
+from ckptscope.architectures.configs import named_classes
 from ckptscope.architectures.errors import NotKnownError, RefusedError
 from ckptscope.core.formatting import clip
 from ckptscope.core.tensors import Tensor
@@ -219,19 +220,12 @@ def _was_trained_with_head(
     if task := adapter.config.get("task_type"):
         return task in _TASKS_WITH_HEAD
 
-    class_name = trained_class(adapter.config) or _class_of(model)
+    class_name = trained_class(adapter.config) or next(iter(named_classes(model.config)), None)
     if class_name is None:
         return known is not None or model.is_head_tied is True
     if known and model.architecture and (trained := built(known.architecture.config, class_name)):
         return any(tied_heads(trained))
     return _CLASS_WITH_HEAD.search(class_name) is not None
-
-
-def _class_of(model: Model) -> str | None:
-    classes = model.config.get("architectures")
-    if isinstance(classes, list) and classes:
-        return str(classes[0])
-    return None
 
 
 def _obstacle(adapter: Adapter, model: Model, is_head_named: bool) -> str | None:

@@ -1,10 +1,10 @@
 """Works out why peft doesn't load an adapter on a base, so that each cause is told once."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from ckptscope.architectures.fitting import Misshapen
 from ckptscope.architectures.overrides import HARMLESS_IF_MISSING
-from ckptscope.checks.loading.misfits import labels_of, listed
+from ckptscope.checks.loading.misfits import is_of_pooler, labels_of, listed, names_text
 from ckptscope.checks.loading.peft.fitting import AdapterFit
 from ckptscope.checks.loading.peft.peft_model import ROOT
 from ckptscope.core.formatting import clip, plural, shape_text, some_of
@@ -50,7 +50,7 @@ class Diagnosis:
         return [
             name
             for name in self._fit.left_random
-            if name.endswith(HARMLESS_IF_MISSING) or (is_bare and "pooler" in name.split("."))
+            if name.endswith(HARMLESS_IF_MISSING) or (is_bare and is_of_pooler(name))
         ]
 
     def _module_of(self, update: Update) -> str:
@@ -81,7 +81,7 @@ class Diagnosis:
         if not self._model.refused:
             return None
         message = (
-            f"its target_modules pick what peft refuses to adapt: {_names(self._model.refused)}"
+            f"its target_modules pick what peft refuses to adapt: {names_text(self._model.refused)}"
         )
         return Failed(message)
 
@@ -130,7 +130,7 @@ class Diagnosis:
         targets = set(self._model.targets)
         left_out = [own for own in self._unused_updates if self._module_of(own) not in targets]
         if left_out:
-            modules = _names(own.module for own in left_out)
+            modules = names_text(own.module for own in left_out)
             message = f"its config leaves out {plural(len(left_out), 'update')}: {modules}"
             yield Failed(message, [own.down.name for own in left_out])
         targeted = [own for own in self._unused_updates if self._module_of(own) in targets]
@@ -147,9 +147,9 @@ class Diagnosis:
         misnamed = set(map(self._module_of, self._unused_updates))
         if lost := [module for module in modules if module not in stored]:
             count = plural(len(lost), "module")
-            yield Failed(f"it lacks {count} of the base that its config names: {_names(lost)}")
+            yield Failed(f"it lacks {count} of the base that its config names: {names_text(lost)}")
         elif parts := [name for name in missing if name.partition(".lora_")[0] not in misnamed]:
-            yield Failed(f"it lacks {_names(parts)}, which its config asks for")
+            yield Failed(f"it lacks {names_text(parts)}, which its config asks for")
 
         harmless = self.harmless_gaps
         random = [name for name in self._fit.left_random if name not in harmless]
@@ -162,7 +162,7 @@ class Diagnosis:
             yield Failed(message, remedy="save the adapter with that in modules_to_save")
         told = {*missing, *random}
         if copies := [name for name in self._fit.missing if name not in told]:
-            yield Failed(f"it lacks {_names(copies)}, which peft needs it to have saved whole")
+            yield Failed(f"it lacks {names_text(copies)}, which peft needs it to have saved whole")
 
     def _misshapen_whole(self) -> Iterator[Failed]:
         if misshapen := self._fit.misshapen:
@@ -193,10 +193,6 @@ class Diagnosis:
         """Return whether a tensor lies outside all of the base's modules, as a value head does."""
         outermost = name.removeprefix(ROOT).partition(".")[0]
         return outermost not in self._model.modules and not layer_of(name) and ".lora_" not in name
-
-
-def _names(names: Iterable[str]) -> str:
-    return some_of(collapsed_names(list(names)))
 
 
 def _shapes_text(misshapen: Misshapen) -> str:
