@@ -1,0 +1,51 @@
+"""Turns texts into token ids, with the `tokenizers` library."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ckptscope.model.tokenizer.documents import Document
+from ckptscope.model.tokenizer.worker import TaskError, Worker, WorkerError
+
+_MOST_BYTES = 4 << 30
+_MOST_SECONDS = 20.0  # the largest real vocabulary takes about two to build
+
+
+class NotRebuiltError(Exception):
+    """A tokenizer can't be run here. The text is a clause that says why.
+
+    Attributes:
+        is_refusal: Whether the library raised on it, as it would for anyone.
+    """
+
+    def __init__(self, reason: str, is_refusal: bool = False) -> None:
+        super().__init__(reason)
+        self.is_refusal = is_refusal
+
+
+class Encoder:
+    """A tokenizer that has been built of its document.
+
+    Raises:
+        NotRebuiltError: The library refuses the document, or later fails on a text.
+    """
+
+    def __init__(self, document: Document) -> None:
+        self._worker = Worker("tokenizers", _MOST_BYTES)
+        self._ask("build", document)
+
+    def encode(self, texts: Sequence[str], add_special: bool = False) -> list[list[int]]:
+        """Return each text's ids; with `add_special`, between any that the tokenizer adds."""
+        ids: list[list[int]] = self._ask("encode", texts, add_special)
+        return ids
+
+    def decode(self, ids: Sequence[int]) -> list[str]:
+        """Return the text that each token stands for."""
+        texts: list[str] = self._ask("decode", ids)
+        return texts
+
+    def _ask(self, task: str, *arguments: object) -> Any:
+        try:
+            return self._worker.ask(task, *arguments, most_seconds=_MOST_SECONDS)
+        except WorkerError as error:
+            is_refusal = isinstance(error, TaskError)
+            raise NotRebuiltError(f"the tokenizers library {error}", is_refusal) from None

@@ -1,0 +1,125 @@
+"""Fills in chat templates with minijinja, within bounds on work, time, memory and output."""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from ckptscope.model.tokenizer.worker import Worker, WorkerError
+
+_MOST_BYTES = 1 << 30
+_MOST_SECONDS = 1.0  # a real template takes a few milliseconds
+_VARIABLE = re.compile(r"[A-Za-z]\w*", re.ASCII)
+
+# These are found again in the prompts, so no template's own words may hold them.
+RULES = "Answer in one brief line."
+QUESTION = "Which river runs through Kyoto?"
+ANSWER = "The Kamo does."
+FOLLOW_UP = "And through Prague?"
+
+
+class Conversation(NamedTuple):
+    """Plain text in turns.
+
+    Attributes:
+        label: What it is, for messages.
+        turns: Each one's role and text.
+        wants_answer: Whether the template is to add its generation prompt.
+    """
+
+    label: str
+    turns: tuple[tuple[str, str], ...]
+    wants_answer: bool = True
+
+
+_EXCHANGE = (("user", QUESTION), ("assistant", ANSWER))
+ASKING = Conversation("a user's turn", (("user", QUESTION),))
+ASKED = Conversation("a user's turn with no generation prompt", ASKING.turns, False)
+ANSWERED = Conversation("a finished exchange", _EXCHANGE, False)
+CONTINUED = Conversation("a second question", (*_EXCHANGE, ("user", FOLLOW_UP)))
+_INSTRUCTED = Conversation("a system prompt", (("system", RULES), *ASKING.turns))
+PLAIN = (ASKING, ANSWERED, CONTINUED, ASKED, _INSTRUCTED)  # whose texts hold no marker
+CONVERSATIONS = (
+    *PLAIN,
+    Conversation("a system prompt and two questions", (("system", RULES), *CONTINUED.turns)),
+    Conversation(
+        "texts with white space around them",
+        tuple((role, f" {text}\n") for role, text in CONTINUED.turns),
+    ),
+    Conversation(
+        "an earlier answer with its reasoning",
+        (
+            *ASKING.turns,
+            ("assistant", f"<think>\nIn Japan.\n</think>\n\n{ANSWER}"),
+            ("user", FOLLOW_UP),
+        ),
+    ),
+)
+
+
+class Prompt(NamedTuple):
+    """What a template makes of a conversation. One of the three is set.
+
+    Attributes:
+        text: The prompt.
+        refusal: The template's own words, where it doesn't take such a conversation.
+        failure: Why minijinja gave neither, as a clause. That shows no fault in the template.
+    """
+
+    text: str | None = None
+    refusal: str | None = None
+    failure: str | None = None
+
+
+class Rendered(NamedTuple):
+    """A template's prompts, by conversation; and its syntax error, where Jinja2 sees one too."""
+
+    prompts: Mapping[Conversation, Prompt]
+    syntax_error: str | None = None
+
+
+class Renderer:
+    """Fills in templates as transformers would.
+
+    Its process takes a moment to start, so it pays to make one before it is needed.
+    """
+
+    def __init__(self) -> None:
+        self._worker = Worker("minijinja", _MOST_BYTES)
+
+    def render(
+        self,
+        template: str,
+        named_tokens: Mapping[str, str],
+        conversations: Sequence[Conversation] = CONVERSATIONS,
+    ) -> Rendered:
+        """Fill in a template for each conversation.
+
+        Args:
+            template: Its Jinja text.
+            named_tokens: The text of each special token, such as `bos_token`.
+            conversations: Those to fill it in with.
+        """
+        ask = partial(self._worker.ask, most_seconds=_MOST_SECONDS)
+        tokens = {name: text for name, text in named_tokens.items() if _VARIABLE.fullmatch(name)}
+        prompts = {}
+        try:
+            if error := ask("syntax_error", template):
+                unparsed = Prompt(failure=f"it doesn't parse ({error})")
+                return Rendered(dict.fromkeys(conversations, unparsed), error)
+            for conversation in conversations:
+                answer = ask("render", template, tokens | _variables_of(conversation))
+                prompts[conversation] = Prompt(**answer)
+        except WorkerError as error:  # it ran away, so it gets no further chance to
+            stopped = Prompt(failure=f"minijinja {error}")
+            return Rendered(dict.fromkeys(conversations, stopped) | prompts)
+        return Rendered(prompts)
+
+
+def _variables_of(conversation: Conversation) -> dict[str, object]:
+    return {
+        "messages": [{"role": role, "content": text} for role, text in conversation.turns],
+        "add_generation_prompt": conversation.wants_answer,
+        "tools": None,
+        "documents": None,
+    }

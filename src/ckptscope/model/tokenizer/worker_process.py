@@ -1,0 +1,163 @@
+"""Answers the questions of `worker.py`: one line of JSON for each that it is given.
+
+It is run as a script, and imports nothing of ckptscope's, so that it starts quickly.
+"""
+
+import json
+import re
+import sys
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+_MOST_CPU_SECONDS = 300  # in case the parent is killed, and so can't stop this process
+_LONGEST_ERROR = 200
+
+_FUEL = 1_000_000  # instructions; a real template takes a few thousand
+_LONGEST_PROMPT = 1 << 20  # characters, beyond those of the conversation
+_NOW = time.gmtime(1_735_732_800)  # noon on 1 January 2025
+_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
+
+
+class Tokenizing:
+    """The tasks of the `tokenizers` library."""
+
+    def __init__(self) -> None:
+        import tokenizers
+
+        self._library = tokenizers
+
+    def build(self, document: dict[str, Any]) -> None:
+        """Build the tokenizer that the other tasks use."""
+        self._tokenizer = self._library.Tokenizer.from_str(json.dumps(document))
+
+    def encode(self, texts: list[str], add_special: bool) -> list[list[int]]:
+        """Return the token ids of each text."""
+        encode = self._tokenizer.encode
+        return [encode(text, add_special_tokens=add_special).ids for text in texts]
+
+    def decode(self, ids: list[int]) -> list[str]:
+        """Return the text that each token stands for."""
+        return [self._tokenizer.decode([number], skip_special_tokens=False) for number in ids]
+
+
+class Rendering:
+    """The tasks of minijinja, which is set up as transformers sets up Jinja2."""
+
+    def __init__(self) -> None:
+        import minijinja
+
+        self._library = minijinja
+        self._refusal: str | None = None
+
+    def syntax_error(self, template: str) -> str | None:
+        """Return why a template doesn't parse, if minijinja and Jinja2 agree that it doesn't."""
+        try:
+            self._environment().add_template("chat", _as_plain_jinja(template))
+        except self._library.TemplateError:
+            return _jinja2_error(template)
+        return None
+
+    def render(self, template: str, variables: dict[str, Any]) -> dict[str, str]:
+        """Return the `text` that a template gives, its own `refusal`, or minijinja's `failure`."""
+        # As literals, the values are minijinja's own, and lead to no object of Python's.
+        assignments = [f"{{% set {name} = {_literal(variables[name])} %}}" for name in variables]
+        page = (
+            "".join(assignments) + "\n" + _as_plain_jinja(template)
+        )  # a block's newline is trimmed
+        self._refusal = None
+        try:
+            text = self._environment().render_str(page)
+        except Exception as error:
+            if self._refusal is not None:
+                return {"refusal": self._refusal}
+            if "ran out of fuel" in str(error):
+                raise ValueError("the template takes too many steps") from None
+            cause, _, _ = _in_words(error).partition(" (in <")  # its line is one too high
+            return {"failure": f"minijinja can't render it: {cause}"}
+        if len(text) > len(page) + _LONGEST_PROMPT:
+            raise ValueError("the template writes too much")
+        return {"text": text}
+
+    def _environment(self) -> Any:
+        return self._library.Environment(
+            globals={"raise_exception": self._raise_exception, "strftime_now": _strftime_now},
+            filters={"tojson": _to_json},
+            tests={"iterable": lambda value: isinstance(value, Iterable)},  # as none is not
+            trim_blocks=True,
+            lstrip_blocks=True,
+            fuel=_FUEL,
+            debug=False,
+        )
+
+    def _raise_exception(self, message: object) -> None:
+        self._refusal = str(message)[:_LONGEST_ERROR]
+        raise ValueError(self._refusal)
+
+
+def _as_plain_jinja(template: str) -> str:
+    """Return a template with Jinja2's line ends, and without transformers' `generation` tag."""
+    template = template.replace("\r\n", "\n").replace("\r", "\n")
+    return _GENERATION_TAG.sub(r"\1with\2", template)
+
+
+def _jinja2_error(template: str) -> str | None:
+    import jinja2
+
+    try:  # parsing evaluates nothing, as compiling would
+        jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(_as_plain_jinja(template))
+    except jinja2.TemplateSyntaxError as error:
+        return f"line {error.lineno}: {error.message}"
+    return None
+
+
+def _literal(value: object) -> str:
+    return "none" if value is None else json.dumps(value)
+
+
+def _strftime_now(pattern: str) -> str:
+    return time.strftime(pattern, _NOW)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _in_words(error: BaseException) -> str:
+    first_line, _, _ = str(error).partition("\n")
+    return first_line[:_LONGEST_ERROR] or type(error).__name__
+
+
+def _limit_resources(most_bytes: int) -> None:
+    if sys.platform == "win32":
+        return
+    import resource
+
+    limits = {
+        resource.RLIMIT_AS: most_bytes,
+        resource.RLIMIT_CPU: _MOST_CPU_SECONDS,
+        resource.RLIMIT_CORE: 0,
+    }
+    for kind, most in limits.items():
+        with suppress(ValueError, OSError):  # the limit is lower already, or the system has none
+            resource.setrlimit(kind, (most, most))
+
+
+def main() -> None:
+    """Answer until the input ends."""
+    _, library, most_bytes = sys.argv
+    _limit_resources(int(most_bytes))
+    tasks = Tokenizing() if library == "tokenizers" else Rendering()
+    print(json.dumps({"result": "ready"}), flush=True)
+    for line in sys.stdin.buffer:
+        task, *arguments = json.loads(line)
+        try:
+            answer = {"result": getattr(tasks, task)(*arguments)}
+        except BaseException as error:  # a panic in Rust is no Exception
+            answer = {"error": _in_words(error)}
+        print(json.dumps(answer), flush=True)
+
+
+if __name__ == "__main__":
+    main()
