@@ -1,7 +1,7 @@
 """Reads a GGUF file: typed keys and values, a table of tensors, then their aligned data."""
 
 from bisect import bisect_right
-from functools import partial
+from functools import cache, partial
 from math import prod
 from typing import Any, NamedTuple
 
@@ -90,7 +90,7 @@ def _read_key(fields: Fields, contents: Contents) -> None:
         contents.metadata[key] = value
         contents.metadata_types[key] = type_name
         if isinstance(value, list | LongArray):
-            contents.long_arrays[key] = partial(_whole_array, fields, position)
+            contents.long_arrays[key] = cache(partial(_whole_array, fields, position))
     elif key and contents.metadata[key] == value:
         contents.report("duplicate-key", f"{fields.cursor.source} has the key {clip(key)} twice")
     else:
