@@ -119,10 +119,13 @@ class Companions:
         is_unpacked_nemo = self.file_name == "model_weights.ckpt"
         if is_unpacked_nemo and self.data(_NEMO_CONFIG):
             return self._nemo_config()
-        config = self.json("config.json")
-        if not config and self.folder.name == "onnx":  # exports keep theirs one level up
-            return self._companions_above.json("config.json")
-        return config
+        return self.of_whole_model().json("config.json")
+
+    def of_whole_model(self) -> "Companions":
+        """Return the files in the model's own folder, which lies above an export's `onnx/`."""
+        if self.folder and self.folder.name == "onnx" and not self.json("config.json"):
+            return self._companions_above
+        return self
 
     @cached_property
     def _companions_above(self) -> "Companions":

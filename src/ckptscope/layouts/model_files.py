@@ -62,7 +62,8 @@ class ModelFiles:
         self.absent_code: list[str] = []
         for name in KNOWN_FILES:
             self._add(name)
-        for name in (*self._templates(), *self._further_tokenizers(), *self._module_files()):
+        templates = further_templates(companions).values()
+        for name in (*templates, *self._further_tokenizers(), *self._module_files()):
             self._add_named(name)
         for name in dict.fromkeys(self._code_files()):
             if not self._add_code(name):
@@ -111,17 +112,6 @@ class ModelFiles:
                 if found and "--" not in reference:
                     yield f"{found[1]}.py"
 
-    def _templates(self) -> list[str]:
-        """Return the paths of the chat templates other than the default one."""
-        folder = self._companions.folder
-        if folder is None or not folder.listable or "chat_template.jinja" not in self.data:
-            return []
-        try:
-            names = folder.child(_TEMPLATES_FOLDER).files(recursive=False)
-        except NotFoundError:
-            return []
-        return [f"{_TEMPLATES_FOLDER}/{name}" for name in names if name.endswith(".jinja")]
-
     def _further_tokenizers(self) -> Iterator[str]:
         """Yield the files of the tokenizer's other versions, and of a processor's other ones."""
         yield from _strings_in(self._companions.json(_TOKENIZER_CONFIG).get("fast_tokenizer_files"))
@@ -151,6 +141,19 @@ class ModelFiles:
             folder = confined(str(module.get("path", "")))
             if folder:
                 yield from (f"{folder}/{name}" for name in _FILES_OF_A_MODULE)
+
+
+def further_templates(companions: Companions) -> dict[str, str]:
+    """Return the path of each chat template other than the default one, by its name."""
+    folder = companions.folder
+    if folder is None or not folder.listable or not companions.has("chat_template.jinja"):
+        return {}
+    try:
+        files = folder.child(_TEMPLATES_FOLDER).files(recursive=False)
+    except NotFoundError:
+        return {}
+    templates = (file for file in files if file.endswith(".jinja"))
+    return {file.removesuffix(".jinja"): f"{_TEMPLATES_FOLDER}/{file}" for file in templates}
 
 
 def _relative_imports(code: bytes) -> Iterator[str]:

@@ -23,7 +23,7 @@ from ckptscope.model.settings.config import PIPELINE_PART
 from ckptscope.values.store import Store
 
 if TYPE_CHECKING:
-    from ckptscope.model.settings.tokenizer import Tokenizer
+    from ckptscope.model.tokenizer.tokenizer import Tokenizer
     from ckptscope.model.weights import Weight
 
 Fact = TypeVar("Fact")
@@ -141,10 +141,10 @@ class CompositeModel(Model):
     @cached_property
     def component_tokenizers(self) -> "Mapping[str, Tokenizer]":
         """The tokenizer in each component's folder that has one. Raises if one can't be read."""
-        from ckptscope.model.settings.tokenizer import read_tokenizer
+        from ckptscope.model.tokenizer.from_files import FolderTokenizer
 
         return {
-            name: read_tokenizer(Companions(config))
+            name: FolderTokenizer(Companions(config))
             for name, config in self._composite.tokenizer_configs.items()
         }
 

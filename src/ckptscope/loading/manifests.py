@@ -72,7 +72,7 @@ def select(model: Model, options: Loading, find_faults: FindFaults) -> Selected:
     return Selected(manifest, unselected, _unmatched_globs(listed, options))
 
 
-def manifest_of_absent(path: str, cause: Finding) -> Manifest:
+def manifest_of_absent(path: str, *causes: Finding) -> Manifest:
     """Return the manifest of a checkpoint that should be there, and isn't."""
     return Manifest(
         path=path,
@@ -81,7 +81,7 @@ def manifest_of_absent(path: str, cause: Finding) -> Manifest:
         tensors=(),
         totals=parameters.total((), {}, False),
         metadata={},
-        findings=(cause,),
+        findings=causes,
         details={},
         state_key=None,
         recounts={},

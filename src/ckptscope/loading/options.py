@@ -50,7 +50,7 @@ def session_of(options: Options) -> Session:
 
 
 def globs_of(value: Sequence[str] | None) -> list[str]:
-    """Return an option's globs as a list, though it may be one string or None."""
+    """Return an option's globs or names as a list, though it may be one string or None."""
     if isinstance(value, str):
         return [value]
     return list(value or ())

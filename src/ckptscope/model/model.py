@@ -24,7 +24,7 @@ from ckptscope.values.store import Store
 if TYPE_CHECKING:
     from ckptscope.architectures.architecture import Architecture
     from ckptscope.model.adapters.adapter import Adapter
-    from ckptscope.model.settings.tokenizer import Tokenizer
+    from ckptscope.model.tokenizer.tokenizer import Tokenizer
     from ckptscope.model.weights import Weight
 
 _TINY_BYTES = 1024  # decoding may read such a tensor, for a shape
@@ -129,15 +129,13 @@ class Model:
 
     @cached_property
     def tokenizer(self) -> "Tokenizer":
-        """The tokenizer in the files beside it, which has no tokens if there is none."""
-        from ckptscope.model.settings.tokenizer import read_tokenizer
-
-        return read_tokenizer(self.companions)
+        """Its tokenizer and chat templates. It has no tokens if there is none."""
+        return self.convention.tokenizer(self.contents, self.companions, self.config_if_readable)
 
     @property
     def generation_config(self) -> Mapping[str, Any]:
         """Its `generation_config.json`, which is empty if it has none."""
-        return self.companions.json("generation_config.json")
+        return self.companions.of_whole_model().json("generation_config.json")
 
     @cached_property
     def weights(self) -> "list[Weight]":

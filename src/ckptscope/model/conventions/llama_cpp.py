@@ -1,7 +1,7 @@
 """llama.cpp's convention: its own names and row orders, and settings in the file's metadata."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ckptscope.core.shapes import Shape
 from ckptscope.core.tensors import Tensor
@@ -11,6 +11,9 @@ from ckptscope.model.conventions.pytorch import Convention, Counterparts
 from ckptscope.model.quantization.records import Quantization, ReadScalars
 from ckptscope.model.settings.gguf import from_gguf
 from ckptscope.model.settings.record import Settings
+
+if TYPE_CHECKING:
+    from ckptscope.model.tokenizer.tokenizer import Tokenizer
 
 HEAD = "output.weight"
 
@@ -38,6 +41,14 @@ class LlamaCpp(Convention):
         if with_tokens:
             metadata = metadata | {key: read_array(key) for key in contents.long_arrays}
         return from_gguf(metadata, read_array)
+
+    def tokenizer(
+        self, contents: Contents, companions: Companions, config: Mapping[str, Any]
+    ) -> "Tokenizer":
+        """Return the tokenizer in the file's own metadata."""
+        from ckptscope.model.tokenizer.from_gguf import GgufTokenizer
+
+        return GgufTokenizer(contents)
 
     def is_head_tied(self, settings: Settings, tensors: Sequence[Tensor]) -> bool | None:
         """Return whether the file lacks a head, in whose place llama.cpp takes the embedding."""

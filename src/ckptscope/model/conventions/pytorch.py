@@ -16,6 +16,7 @@ from ckptscope.model.settings.config import PIPELINE_PART, from_config, names_li
 from ckptscope.model.settings.record import Settings
 
 if TYPE_CHECKING:
+    from ckptscope.model.tokenizer.tokenizer import Tokenizer
     from ckptscope.model.weights import Weight
 
 TIE_SETTING = "tie_word_embeddings"
@@ -76,6 +77,14 @@ class Convention:
         from ckptscope.model.settings.defaults import with_defaults
 
         return with_defaults(config)
+
+    def tokenizer(
+        self, contents: Contents, companions: Companions, config: Mapping[str, Any]
+    ) -> "Tokenizer":
+        """Return the tokenizer that its loader would use. Raise if a file of it can't be read."""
+        from ckptscope.model.tokenizer.from_files import FolderTokenizer
+
+        return FolderTokenizer(companions.of_whole_model(), str(config.get("model_type", "")))
 
     def is_head_tied(self, settings: Settings, tensors: Sequence[Tensor]) -> bool | None:
         """Return whether the loader uses the embedding as the head; None if that isn't known."""
