@@ -38,6 +38,7 @@ def test_a_gguf_with_other_settings_than_its_source(tmp_path):
         "rope_theta": (1e6, 1e4),
         "eos_token_id": (3, 2),
         "chat_template": ("{{ a }}<end>", "{{ a }}"),
+        "tokenizer": ("present", None),
     }
 
 
@@ -67,8 +68,9 @@ def test_meta_on_a_folder_shows_its_config(run):
 
 
 def test_a_config_with_tokens_of_its_own(tmp_path):
-    edit_json(saved(llama(), tmp_path) / "config.json", tokens={"a": 1})
-    assert "tokens" in differing(tmp_path, FIXTURES / "llm.gguf")
+    a, b = (with_tokenizer(saved(llama(), tmp_path / name)) for name in "ab")
+    edit_json(a / "config.json", tokens={"a": 1})
+    assert differing(a, b) == {"tokens": ({"a": 1}, None)}
 
 
 @pytest.mark.parametrize("config", [{}, {"added_tokens_decoder": {}}], ids=["older", "newer"])
@@ -130,7 +132,7 @@ def test_a_config_with_its_own_code_gets_no_defaults(tmp_path):
     a, b = (saved(llama(rms_norm_eps=0.1), tmp_path / name) for name in "ab")
     remove_settings(b, "rms_norm_eps")
     edit_json(b / "config.json", auto_map={"AutoConfig": "own.Config"})
-    assert differing(a, b) == {}
+    assert differing(a, b) == {"rms_norm_eps": (0.1, None)}
 
 
 def test_the_model_line_has_the_defaults_of_the_class(tmp_path):

@@ -403,7 +403,10 @@ class TestTheSettingsOfAPipeline:
 
     def test_mention_a_tokenizer_that_one_side_lacks(self, pipe, other):
         shutil.rmtree(other / "tokenizer_2")
-        assert ckptscope.diff(pipe, other).settings_not_compared == ["tokenizer_2.tokens"]
+        assert ckptscope.diff(other, pipe).settings_not_compared == ["tokenizer_2.tokens"]
+        assert [row.name for row in ckptscope.diff(pipe, other).settings] == [
+            "tokenizer_2.tokenizer"
+        ]
 
     def test_are_not_the_same_with_a_tokenizer_that_cannot_be_read(self, pipe, other):
         write(other / "tokenizer_2/tokenizer.json", "{,}")

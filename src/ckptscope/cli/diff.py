@@ -31,8 +31,9 @@ def command(
         ),
     ] = None,
     expect_same_settings: Annotated[
-        bool, Option("--expect-same-settings", help="Exit 1 if a setting differs.")
+        bool, Option("--expect-same-settings", help="Exit 1 if a setting differs or is lost.")
     ] = False,
+    allow: list[str] | None = shared.ALLOW,
     adapter: str | None = shared.ADAPTER,
     adapter_scale: float | None = shared.ADAPTER_SCALE,
     by_content: Annotated[
@@ -97,6 +98,7 @@ def command(
         write_map=write_map,
         force=force,
         expect_same_settings=expect_same_settings,
+        allow=allow or (),
         **options,
     )
     finish(

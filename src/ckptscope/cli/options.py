@@ -24,6 +24,12 @@ TARGETS = Argument(
 )
 
 AGAINST = Option(None, "--against", metavar="TARGET", help="Show how it differs from this model.")
+ALLOW = Option(
+    None,
+    "--allow",
+    metavar="NAME",
+    help="Accept a finding's code, a rule's id or a setting's name. Repeatable.",
+)
 COLLAPSE = Option(False, "--collapse", help="Fold repeated layers into one row.")
 DEQUANTIZE = Option(
     False, "--dequantize", help="Decode quantized weights, under their float names."

@@ -1,47 +1,43 @@
 """Rules on the modules that sentence-transformers puts after an encoder, such as its pooling."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from ckptscope.checks.loading.choice import lies_beside, readable_config
 from ckptscope.checks.loading.files import bare_weights
 from ckptscope.checks.loading.loaders import CONFIG, Loader
 from ckptscope.checks.subject import Subject
-from ckptscope.core.errors import DamageError, NotFoundError, malformed
+from ckptscope.core.errors import DamageError, NotFoundError
 from ckptscope.core.formatting import clip, plural, shape_text, some_of
 from ckptscope.core.rules import Failed, Passed, Result, Undecided, rule
 from ckptscope.core.shapes import Shape
-from ckptscope.formats.jsontext import json_value
-from ckptscope.layouts.companions import Companions, refuse_misencoded_json
+from ckptscope.layouts.companions import Companions
 from ckptscope.layouts.files import read_headers
+from ckptscope.model.settings.embedders import (
+    ENCODER_CONFIG,
+    MODEL_CONFIG,
+    MODULES_FILE,
+    POOLING_MODES,
+    Module,
+    pooling_modes,
+    read_modules,
+)
 from ckptscope.sources.location import Location
 
-MODULES_FILE = "modules.json"
-_ENCODER_CONFIG = "sentence_bert_config.json"
-_MODEL_CONFIG = "config_sentence_transformers.json"
-_OWN_PACKAGE = "sentence_transformers."
 _WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")
-_POOLING_MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
 _WIDTH_KEYS = ("embedding_dimension", "word_embedding_dimension")
 
 Config = Mapping[str, Any]
 
 
-class _Module(NamedTuple):
-    """One entry of `modules.json`. Its kind is its class's name; another package's has its path."""
-
-    kind: str
-    folder: str
-
-
 def is_sentence_transformer(subject: Subject) -> bool:
     """Return whether sentence-transformers loads it as an encoder: the base model, with no head."""
     checkpoint = subject.checkpoint
-    if not any(lies_beside(checkpoint, name) for name in (MODULES_FILE, _ENCODER_CONFIG)):
+    if not any(lies_beside(checkpoint, name) for name in (MODULES_FILE, ENCODER_CONFIG)):
         return False
     # A cross-encoder or a sparse encoder has these files too, and uses a head.
-    kind = readable_config(checkpoint, _MODEL_CONFIG).get("model_type")
-    task = readable_config(checkpoint, _ENCODER_CONFIG).get("transformer_task")
+    kind = readable_config(checkpoint, MODEL_CONFIG).get("model_type")
+    task = readable_config(checkpoint, ENCODER_CONFIG).get("transformer_task")
     return kind in (None, "SentenceTransformer") and task in (None, "feature-extraction")
 
 
@@ -52,7 +48,7 @@ def _has_modules(subject: Subject) -> bool:
 def _has_model_config(subject: Subject) -> bool:
     if subject.loader is not Loader.TRANSFORMERS or _is_module_folder(subject):
         return False
-    return any(lies_beside(subject.checkpoint, name) for name in (_ENCODER_CONFIG, _MODEL_CONFIG))
+    return any(lies_beside(subject.checkpoint, name) for name in (ENCODER_CONFIG, MODEL_CONFIG))
 
 
 def _is_module_folder(subject: Subject) -> bool:
@@ -71,7 +67,7 @@ def _is_module_folder(subject: Subject) -> bool:
 )
 def module_list(subject: Subject) -> Iterator[Result]:
     """A model that sentence-transformers saved must have its `modules.json`."""
-    kind = readable_config(subject.checkpoint, _MODEL_CONFIG).get("model_type")
+    kind = readable_config(subject.checkpoint, MODEL_CONFIG).get("model_type")
     if kind in (None, "SentenceTransformer") and not _has_modules(subject):
         yield Failed(
             f"sentence-transformers saved it, and its {MODULES_FILE} is lost, "
@@ -91,8 +87,8 @@ def module_list(subject: Subject) -> Iterator[Result]:
 def listed_modules(subject: Subject) -> Iterator[Result]:
     """Each module in `modules.json` must have its files, and fit the one before it."""
     try:
-        modules = _read_modules(subject.checkpoint.companions)
-        subject.checkpoint.companions.json(_ENCODER_CONFIG)  # which raises if it is damaged
+        modules = read_modules(subject.checkpoint.companions)
+        subject.checkpoint.companions.json(ENCODER_CONFIG)  # which raises if it is damaged
         yield from _examine_modules(subject, modules)
     except DamageError as error:
         yield error.finding._replace(stops_loading=True)
@@ -102,30 +98,7 @@ def listed_modules(subject: Subject) -> Iterator[Result]:
     yield Passed(f"the {plural(len(modules), 'module')} of sentence-transformers")
 
 
-def _read_modules(companions: Companions) -> list[_Module]:
-    """Return the modules in their order. Raise DamageError if the list can't be read."""
-    path = companions.path(MODULES_FILE)
-    data = companions.data(MODULES_FILE) or b""
-    entries = json_value(data, path)
-    refuse_misencoded_json(data, path)
-    if not (isinstance(entries, list) and entries and all(map(_is_module_entry, entries))):
-        raise malformed(path, "it is no list of modules, each with a name, a type and a path")
-
-    modules = []
-    for entry in entries:
-        kind = entry["type"]
-        if kind.startswith(_OWN_PACKAGE):
-            kind = kind.rpartition(".")[2]
-        modules.append(_Module(kind, entry["path"]))
-    return modules
-
-
-def _is_module_entry(entry: object) -> bool:
-    keys = ("name", "type", "path")
-    return isinstance(entry, dict) and all(isinstance(entry.get(key), str) for key in keys)
-
-
-def _examine_modules(subject: Subject, modules: list[_Module]) -> Iterator[Result]:
+def _examine_modules(subject: Subject, modules: list[Module]) -> Iterator[Result]:
     file = subject.checkpoint.companions.checkpoint
     assert file  # since modules.json lies beside it
     width = None  # of a sentence's embedding so far, where that is known
@@ -154,11 +127,10 @@ def _examine_modules(subject: Subject, modules: list[_Module]) -> Iterator[Resul
 def _examine_pooling(source: str, pooling: Config) -> Iterator[Result]:
     if pooling.keys().isdisjoint(_WIDTH_KEYS):
         yield Failed(f"{source} gives no embedding_dimension", code="invalid-config")
-    stated = pooling.get("pooling_mode") or []
-    for mode in stated if isinstance(stated, list) else [stated]:
-        if mode not in _POOLING_MODES:
-            message = f"{source} has the pooling_mode {clip(str(mode), 40)}, which is not one"
-            yield Failed(f"{message} of {', '.join(_POOLING_MODES)}", code="invalid-config")
+    for mode in pooling_modes(pooling):
+        if mode not in POOLING_MODES:
+            message = f"{source} has the pooling_mode {clip(mode, 40)}, which is not one"
+            yield Failed(f"{message} of {', '.join(POOLING_MODES)}", code="invalid-config")
     usual = (*_WIDTH_KEYS, "include_prompt")
     if others := [key for key in pooling if not key.startswith((*usual, "pooling_mode"))]:
         yield Undecided(f"sentence-transformers may refuse the {some_of(others)} in {source}")
@@ -171,13 +143,7 @@ def _pooled_width(subject: Subject, pooling: Config) -> int | None:
         hidden_size = subject.model.settings.text.number("hidden_size")
     if not hidden_size:
         return None
-    stated = pooling.get("pooling_mode")
-    if isinstance(stated, list):
-        return hidden_size * len(stated)
-    if stated:
-        return hidden_size
-    modes = [key for key, is_on in pooling.items() if key.startswith("pooling_mode_") and is_on]
-    return hidden_size * max(len(modes), 1)
+    return hidden_size * len(pooling_modes(pooling))
 
 
 def _examine_dense(folder: Location, config: Config, width: object) -> Iterator[Failed]:

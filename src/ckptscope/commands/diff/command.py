@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from operator import or_
 from pathlib import Path
@@ -14,8 +14,9 @@ from ckptscope.commands.diff.found_map import FoundMap
 from ckptscope.commands.diff.pairs import Pair, unpaired_tensors
 from ckptscope.compare.causes.cause import Cause, CauseCode
 from ckptscope.compare.measuring import Measurer
-from ckptscope.compare.model_config import read_model_config
-from ckptscope.compare.settings import SettingsComparison, compare_settings
+from ckptscope.compare.settings.comparing import SettingsComparison, compare_settings
+from ckptscope.compare.settings.difference import SettingDifference
+from ckptscope.compare.settings.model_config import read_model_config
 from ckptscope.compare.verdicts import DiffVerdict, Expectation, check_expectation, diff_verdict
 from ckptscope.compare.weights import Request, WeightsComparison, compare_weights
 from ckptscope.core.arguments import checked_arguments
@@ -25,6 +26,7 @@ from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.opening import open_undamaged
 from ckptscope.loading.options import Options, globs_of, loading, session_of
 from ckptscope.loading.targets import StateDict, mention_unmatched
+from ckptscope.model.conventions.pytorch import QUANTIZATION_KEYS
 from ckptscope.scan.crc import CrcLog
 from ckptscope.sources.inputs import recording_inputs
 from ckptscope.sources.output import claim, write_whole
@@ -52,6 +54,7 @@ def diff(
     write_map: Target | None = None,
     force: bool = False,
     expect_same_settings: bool = False,
+    allow: Sequence[str] = (),
     **options: Unpack[Options],
 ) -> Comparison:
     """Compare two checkpoints, tensor by tensor.
@@ -71,7 +74,8 @@ def diff(
         by_content: Also pair tensors by their values.
         write_map: A file to write the pairs to, as a name map. It implies `by_content`.
         force: Let `write_map` replace a file.
-        expect_same_settings: Make settings that differ spoil `ok`.
+        expect_same_settings: Make settings that differ, or that B has lost, spoil `ok`.
+        allow: The names of settings that may differ all the same.
         **options: The selection of tensors, and the session.
 
     Returns:
@@ -97,6 +101,7 @@ def diff(
             fitted = stack.enter_context(open_adapter(adapter, first, adapter_scale, session))
 
         settings, unread = _compare_settings(first, second, fitted, expect_same_settings)
+        settings = replace(settings, differences=_to_report(settings, globs_of(allow)))
         if write_map is not None:
             claim([Path(write_map)], force)
         include, exclude = globs_of(options.get("include")), globs_of(options.get("exclude"))
@@ -125,7 +130,7 @@ class _Goal:
     def is_met(
         self, verdict: DiffVerdict, expectations: list[Expectation], settings: SettingsComparison
     ) -> bool:
-        if self.expect_same_settings and settings.differences:
+        if self.expect_same_settings and not all(own.is_allowed for own in settings.differences):
             return False
         if expectations:
             return not any(expectation.changed for expectation in expectations)
@@ -162,7 +167,7 @@ def _compare_settings(
     """Return how the settings differ, and a cause for each file that could not be read."""
     config_a = read_model_config(a.model, adapter.config_changes if adapter else None)
     config_b = read_model_config(b.model)
-    unread = [*config_a.unread, *config_b.unread]
+    unread = [*config_a.unread.values(), *config_b.unread.values()]
     settings = compare_settings(config_a, config_b)
     if must_compare and unread:
         raise unread[0]
@@ -176,6 +181,20 @@ def _compare_settings(
         )
     messages = [f"some settings were not compared: {error.message}" for error in unread]
     return settings, [Cause(CauseCode.NOT_CHECKED, message) for message in messages]
+
+
+def _to_report(settings: SettingsComparison, allow: Sequence[str]) -> list[SettingDifference]:
+    """Return the differences, with those marked that are allowed."""
+    if not settings.compared:  # one side is a bare file, which has lost nothing by being that
+        return []
+    differences = (own for own in settings.differences if not _is_of_quantizing(own))
+    return [replace(own, is_allowed=own.is_among(allow)) for own in differences]
+
+
+def _is_of_quantizing(difference: SettingDifference) -> bool:
+    """Return whether only one side is quantized, of which the tensors tell."""
+    is_one_sided = None in (difference.a, difference.b)
+    return is_one_sided and difference.name.rpartition(".")[2] in QUANTIZATION_KEYS
 
 
 def _refuse_forbidden_settings(own: Checkpoint, other: Checkpoint) -> None:

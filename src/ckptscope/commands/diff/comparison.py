@@ -17,9 +17,9 @@ from ckptscope.commands.diff.pairs import (
 from ckptscope.compare.adapter_review import MergeReview
 from ckptscope.compare.content.matcher import Ambiguity
 from ckptscope.compare.pairs import Status
-from ckptscope.compare.settings import SettingDifference
+from ckptscope.compare.settings.difference import SettingDifference
 from ckptscope.compare.verdicts import DiffVerdict, Expectation
-from ckptscope.core.documents import Json, document, plain
+from ckptscope.core.documents import Json, document
 from ckptscope.core.manifest import Manifest
 from ckptscope.core.showing import viewable
 from ckptscope.model.heat import HeatGrid, heat_grids
@@ -52,7 +52,7 @@ class Comparison:
         cause_codes: The code of each cause.
         pairs: The paired tensors, the worst first.
         expectations: The outcome of each `expect_same` glob.
-        settings: The settings that differ.
+        settings: The settings and files that differ, or that B has lost.
         settings_compared: How many settings both sides state.
         settings_not_compared: Weighty settings that only one side states.
         adapter: How B follows the adapter, if one was given.
@@ -155,7 +155,7 @@ class Comparison:
             ignored=self.ignored,
             by_quantization=[asdict(cost) for cost in self.by_quantization],
             expect_same=[asdict(expectation) for expectation in self.expectations],
-            settings=[plain(vars(setting), whole=True) for setting in self.settings],
+            settings=[setting.to_json() for setting in self.settings],
             settings_compared=self.settings_compared,
             settings_not_compared=self.settings_not_compared,
             adapter=_review_json(self.adapter),

@@ -26,6 +26,7 @@ _NAMES = {
     "expert_count": "num_experts",
     "expert_used_count": "num_experts_per_tok",
     "nextn_predict_layers": "num_nextn_predict_layers",
+    "pooling_type": "pooling",
     "rope.freq_base": "rope_theta",
     "rope.freq_base_swa": "rope_local_base_freq",
     "rope.scaling.type": "rope_type",
@@ -40,6 +41,7 @@ _NAMES = {
     "tokenizer.ggml.tokens": "tokens",
     "tokenizer.chat_template": "chat_template",
 }
+_POOLING_MODES = {1: "mean", 2: "cls", 3: "lasttoken"}  # as sentence-transformers names them
 ARCHITECTURE = "general.architecture"
 _ABOUT_THE_FILE = ("general.", "split.", "quantize.")
 
@@ -66,4 +68,6 @@ def from_gguf(metadata: Mapping[str, Any], read_whole: Callable[[str], list[Any]
         spelled[name] = key
     if values.get("rope_type") == "none":
         values["rope_type"] = "default"
+    if type(pooling := values.get("pooling")) is int:
+        values["pooling"] = _POOLING_MODES.get(pooling, pooling)
     return Settings(values, spelled, {})

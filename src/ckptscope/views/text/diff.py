@@ -8,6 +8,7 @@ from ckptscope.commands.diff.comparison import Comparison
 from ckptscope.commands.diff.pairs import PairRow, QuantizationCost, UnpairedRow
 from ckptscope.compare.content.matcher import Ambiguity
 from ckptscope.compare.pairs import Status
+from ckptscope.compare.settings.difference import SettingDifference
 from ckptscope.compare.verdicts import DiffVerdict, Expectation
 from ckptscope.core.documents import plain
 from ckptscope.core.formatting import clip, plural, shape_text, some_of
@@ -113,17 +114,31 @@ def _print_expectation(screen: Screen, expectation: Expectation) -> None:
 
 def _print_settings(screen: Screen, comparison: Comparison) -> None:
     def brief(name: str, value: object) -> str:
+        if value is None:
+            return "-"
         value = screen.shown(name, value)
         if not isinstance(value, str):
             value = json.dumps(plain(value), ensure_ascii=False)
         return clip(value, _LONGEST_SETTING)
 
+    def remark(setting: SettingDifference) -> str:
+        if setting.is_allowed:
+            return "allowed"
+        if setting.why_unproved:
+            return "not compared"
+        return "lost" if setting.b is None else ""
+
     settings = comparison.settings
     rows: list[Row] = [
-        (setting.name, brief(setting.name, setting.a), brief(setting.name, setting.b))
+        (
+            setting.name,
+            brief(setting.name, setting.a),
+            brief(setting.name, setting.b),
+            remark(setting),
+        )
         for setting in settings
     ]
-    _print_rows(screen, [Column("Setting"), Column("In A"), Column("In B")], rows)
+    _print_rows(screen, [Column("Setting"), Column("In A"), Column("In B"), Column("Note")], rows)
     for setting in settings:
         if setting.lines:
             screen.line(dim(f"{setting.name}:"))

@@ -1,0 +1,1 @@
+"""Compares all that two models say of themselves: configs, files, tokenizers and templates."""

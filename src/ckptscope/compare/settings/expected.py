@@ -1,0 +1,54 @@
+"""Tells the changes of settings that come with making a release from those that are mistakes."""
+
+from ckptscope.compare.settings.difference import SettingDifference
+from ckptscope.compare.settings.model_config import ModelConfig
+from ckptscope.compare.settings.vocabulary import VocabularyChange
+from ckptscope.model.conventions.pytorch import QUANTIZATION_KEYS
+
+
+def why_expected(
+    difference: SettingDifference, base: ModelConfig, release: ModelConfig, change: VocabularyChange
+) -> str:
+    """Return why a release may differ so from its base; nothing, if it may not."""
+    name = difference.name.rpartition(".")[2]
+    if name in QUANTIZATION_KEYS:
+        return "it follows the weights"
+    if name == "vocab_size" and _has_row_for_each_token(difference.b, release):
+        return "every token has its row"
+    if name == "tie_word_embeddings" and not difference.b and release.has_own_head:
+        return "it stores a head of its own"
+    if name == "pad_token_id" and (
+        difference.a is None or _ids(difference.b) & change.added.keys()
+    ):
+        return "it was given a token to pad with"
+    if name.endswith("_token_id") and _follows_tokenizer(difference, name, base, release):
+        return "the base's tokenizer says so, and a Trainer makes the configs agree"
+    return ""
+
+
+def _has_row_for_each_token(rows: object, release: ModelConfig) -> bool:
+    tokenizer = release.tokenizer
+    if tokenizer is None or not tokenizer.has_vocabulary or not isinstance(rows, int):
+        return False
+    return max(tokenizer.tokens) < rows
+
+
+def _follows_tokenizer(
+    difference: SettingDifference, name: str, base: ModelConfig, release: ModelConfig
+) -> bool:
+    """Return whether a config's special id has become the tokenizer's, with no stop token lost."""
+    if (
+        base.tokenizer is None
+        or release.is_gguf
+        or name not in ("bos_token_id", "eos_token_id", "pad_token_id")
+    ):
+        return False
+    old, new = _ids(difference.a), _ids(difference.b)
+    own = _ids(base.tokenizer.special_ids.get(name))
+    if difference.name == "generation_config.eos_token_id":
+        return new == old | own
+    return new == own and (name != "eos_token_id" or bool(new))
+
+
+def _ids(value: object) -> set[int]:
+    return {item for item in (value if isinstance(value, list) else [value]) if type(item) is int}

@@ -1,0 +1,252 @@
+"""Gathers all that a model says of itself, to compare with another's."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, TypeVar
+
+from ckptscope.architectures import tables
+from ckptscope.core.errors import CkptscopeError
+from ckptscope.layouts.companions import UNREADABLE
+from ckptscope.model.adapters.adapter import Adapter
+from ckptscope.model.generation import GENERATION_CONFIG
+from ckptscope.model.model import Model
+from ckptscope.model.settings import embedders, processors
+from ckptscope.model.settings.config import from_config, with_changes
+from ckptscope.model.settings.gguf import ARCHITECTURE
+from ckptscope.model.settings.record import Settings
+from ckptscope.model.tokenizer import from_files
+from ckptscope.model.tokenizer.tokenizer import Tokenizer
+
+CONFIG = "config.json"
+TOKENIZER = "tokenizer"  # its vocabulary, in whichever files
+PROCESSOR = "preprocessor_config.json"
+ROPE_TENSOR = "rope_freqs"  # a GGUF holds some kinds of RoPE scaling as a tensor
+ROPE_DEFAULTS = {"rope_theta": 10_000.0, "rope_type": "default"}  # llama.cpp's
+_GENERATION_DEFAULTS = {
+    "do_sample": False,
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "top_k": 50,
+    "repetition_penalty": 1.0,
+    "num_beams": 1,
+}
+_IN_CONFIG_TOO = ("bos_token_id", "eos_token_id", "pad_token_id")
+# transformers takes these from the whole model's config, before its language model's.
+_OUTERMOST_FIRST = re.compile(r"\w+_token_id|tie_word_embeddings")
+# What changes from one save to the next, and changes no output.
+_NOISE = re.compile(
+    r"(.*\.)?(_(?!class_name).*|\w*_version|(torch_)?dtype|use_cache|gradient_checkpointing"
+    r"|name_or_path|auto_map|return_dict|output_(attentions|hidden_states)|unsloth_\w+"
+    r"|transformers_weights)"
+)
+# A GGUF has these among its settings, and they are compared as a part of its tokenizer.
+_OF_TOKENIZER = re.compile(r"tokens|(tokenizer\.)?chat_template.*")
+# What a config and its GGUF must agree on. The converter reworks other settings, such as sizes.
+_CONVERTED_AS_IT_IS = re.compile(
+    r"num_(hidden_layers|attention_heads|key_value_heads|experts|experts_per_tok)|hidden_size"
+    r"|(original_)?max_position_embeddings|rms_norm_eps|layer_norm_epsilon|sliding_window"
+    r"|rope_(theta|local_base_freq|type|factor)|(bos|eos|pad|unk)_token_id|add_[be]os_token"
+    r"|pooling"
+)
+
+Part = TypeVar("Part")
+Values = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """All that a model says of itself.
+
+    Attributes:
+        settings: Those of its config, with its class's defaults; or those of its metadata.
+        stated: Only those that its config states. None where that is all of them.
+        files: What it has of those that a release must keep, each by the name that it usually has.
+        tokenizers: Its own under "", or a pipeline's under `NAME.`. Only those that it has.
+        generation: Its generation config.
+        others: The settings of its processor, and of sentence-transformers.
+        unread: The error for each of `files` that is there, and can't be read.
+        has_own_head: Whether it stores a head that is not tied to the embedding.
+        is_adapter: Whether it is one, and so has none of a whole model's files.
+    """
+
+    settings: Settings
+    stated: Settings | None = None
+    files: Sequence[str] = ()
+    tokenizers: Mapping[str, Tokenizer] = field(default_factory=dict)
+    generation: Mapping[str, Any] = field(default_factory=dict)
+    others: Mapping[str, Any] = field(default_factory=dict)
+    unread: Mapping[str, CkptscopeError] = field(default_factory=dict)
+    has_own_head: bool = False
+    is_adapter: bool = False
+
+    @property
+    def is_gguf(self) -> bool:
+        """Whether the settings come from a GGUF's metadata."""
+        return ARCHITECTURE in self.settings.values
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        """Its own tokenizer, if it has one."""
+        return self.tokenizers.get("")
+
+    def flattened(self, across_formats: bool) -> dict[str, Values]:
+        """Return every setting that matters, under the file that it comes from.
+
+        The language model's settings have no prefix.
+
+        Args:
+            across_formats: Whether one of the two models is a GGUF, and the other is not.
+        """
+        model = self._model_values()
+        by_file = {
+            CONFIG: model,
+            TOKENIZER: self._tokenizer_values(model, across_formats or self.is_gguf),
+            GENERATION_CONFIG: self._generation_values(model),
+            **self.others,
+        }
+        return {file: self._that_matter(own, across_formats) for file, own in by_file.items()}
+
+    def stated_names(self, across_formats: bool) -> list[str]:
+        """Return the names of the `flattened` settings that its files state, in their order."""
+        by_file = replace(self, settings=self.stated or self.settings).flattened(across_formats)
+        if not self.generation:
+            del by_file[GENERATION_CONFIG]
+        return [name for values in by_file.values() for name in values]
+
+    def _that_matter(self, values: Values, across_formats: bool) -> Values:
+        values = {name: _as_one_id(name, value) for name, value in values.items()}
+        if across_formats:
+            return {name: value for name, value in values.items() if self._converts(name, value)}
+        return {name: value for name, value in values.items() if not _NOISE.fullmatch(name)}
+
+    def _model_values(self) -> Values:
+        text = self.settings.text
+        values = {**_with_parts(self.settings, text, ""), **text.values}
+        for name, value in self.settings.values.items():
+            if _OUTERMOST_FIRST.fullmatch(name) and value is not None:
+                values[name] = value
+        if self.is_gguf:
+            heads = {"num_key_value_heads": values.get("num_attention_heads")}
+            own = {name: values[name] for name in values if not _OF_TOKENIZER.fullmatch(name)}
+            values = ROPE_DEFAULTS | heads | own
+        return values
+
+    def _tokenizer_values(self, model: Values, as_in_gguf: bool) -> Values:
+        """Return the tokenizers' settings. The converter takes those before the config's."""
+        values = {}
+        for prefix, tokenizer in self.tokenizers.items():
+            for name, value in {**tokenizer.special_ids, **tokenizer.settings}.items():
+                is_apart = not (prefix or as_in_gguf) and (name in _IN_CONFIG_TOO or name in model)
+                values[f"tokenizer.{name}" if is_apart else prefix + name] = value
+        if embedders.MODULES_FILE in self.others:  # which has the length that counts
+            values.pop("model_max_length", None)
+        return values
+
+    def _generation_values(self, model: Values) -> Values:
+        """Return the settings of `generate`, which without a file of their own are the config's."""
+        if self.is_gguf or CONFIG not in self.files:
+            return {}
+        keys = (*generation_keys(), *_IN_CONFIG_TOO, "decoder_start_token_id")
+        stated = self.generation or {key: model[key] for key in keys if key in model}
+        values = {**_GENERATION_DEFAULTS, **stated}
+        return {f"generation_config.{name}": value for name, value in values.items()}
+
+    def _converts(self, name: str, value: Any) -> bool:
+        """Return whether llama.cpp's converter carries a setting over as it is."""
+        if not _CONVERTED_AS_IT_IS.fullmatch(name):
+            return False
+        text = self.settings.text
+        has_one_cached_head = text.number("kv_lora_rank") or "multi_query" in text.values
+        if name == "num_key_value_heads" and has_one_cached_head:
+            return False
+        if name == "num_hidden_layers" and text.number("num_nextn_predict_layers"):
+            return False
+        if name.endswith(("_id", "_token")):
+            return value is not None
+        return bool(value) and not isinstance(value, list)
+
+
+def generation_keys() -> Sequence[str]:
+    """Return the settings of `generate` that older configs have, and a save moves elsewhere."""
+    keys: Sequence[str] = tables.common("transformers")["dropped"]
+    return keys
+
+
+def read_model_config(model: Model, config_changes: Mapping[str, Any] | None = None) -> ModelConfig:
+    """Return all that a model says of itself, and what of that is unreadable.
+
+    `config_changes` are those that merging an adapter makes.
+    """
+    unread: dict[str, CkptscopeError] = {}
+
+    def attempt(file: str, read: Callable[[], Part]) -> Part | None:
+        try:
+            return read()
+        except UNREADABLE as error:
+            unread[file] = error
+            return None
+
+    by_prefix = attempt(TOKENIZER, lambda: _tokenizers(model)) or {}
+    if model.adapter:
+        attempt("adapter_config.json", model.adapter_config)
+        settings = _adapter_settings(model.adapter)
+        return ModelConfig(settings, tokenizers=by_prefix, unread=unread, is_adapter=True)
+
+    config = attempt(CONFIG, lambda: with_changes(model.config, config_changes or {})) or {}
+    settings = model.convention.settings(model.contents, config, with_tokens=True)
+    files = [prefix + TOKENIZER for prefix, own in by_prefix.items() if own.has_vocabulary]
+    if model.convention.is_converted:
+        return ModelConfig(_with_rope_tensor(settings, model), None, [CONFIG, *files], by_prefix)
+
+    companions = attempt(CONFIG, model.companions.of_whole_model) or model.companions
+    generation = attempt(GENERATION_CONFIG, lambda: model.generation_config) or {}
+    readers = {PROCESSOR: processors.settings_in, embedders.MODULES_FILE: embedders.settings_in}
+    others = {}
+    if config:  # beside a bare file on a server, each look would cost a request
+        others = {name: attempt(name, partial(read, companions)) for name, read in readers.items()}
+    contents = {CONFIG: config, GENERATION_CONFIG: generation, **others}
+    files += [name for name, content in contents.items() if content]
+    if TOKENIZER in files and companions.has(from_files.CONFIG):
+        files.append(from_files.CONFIG)
+    has_own_head = model.head is not None and model.is_head_tied is False
+    present = {name: values for name, values in others.items() if values}
+    return ModelConfig(
+        settings, from_config(config), files, by_prefix, generation, present, unread, has_own_head
+    )
+
+
+def _tokenizers(model: Model) -> dict[str, Tokenizer]:
+    by_prefix = {"": model.tokenizer}
+    by_prefix |= {f"{name}.": own for name, own in model.component_tokenizers.items()}
+    return {prefix: own for prefix, own in by_prefix.items() if own.has_vocabulary or own.templates}
+
+
+def _with_rope_tensor(settings: Settings, model: Model) -> Settings:
+    if not any(tensor.name.startswith("rope_f") for tensor in model.contents.tensors):
+        return settings
+    return settings._replace(values={**settings.values, ROPE_TENSOR: "present"})
+
+
+def _as_one_id(name: str, value: Any) -> Any:
+    """Return a list of one token id as that id, which means the same."""
+    is_one_id = name.endswith("_id") and isinstance(value, list) and len(value) == 1
+    return value[0] if is_one_id else value
+
+
+def _adapter_settings(adapter: Adapter) -> Settings:
+    summary = adapter.summary
+    scales = [float(f"{scale:.6g}") for scale in summary.scales]
+    facts = {"method": summary.method, "lora_alpha": summary.alpha, "scales": scales}
+    return from_config({name: value for name, value in facts.items() if value})
+
+
+def _with_parts(settings: Settings, left_out: Settings, prefix: str) -> Values:
+    """Return the values of these settings and of all their parts but one, under dotted names."""
+    values = {}
+    if settings is not left_out:
+        values = {prefix + name: value for name, value in settings.values.items()}
+    for key, part in settings.parts.items():
+        values |= _with_parts(part, left_out, f"{prefix}{key}.")
+    return values
