@@ -8,6 +8,7 @@ from .commands.manifest import manifest as manifest
 from .commands.meta import meta as meta
 from .commands.show import show as show
 from .commands.stats import stats as stats
+from .commands.tokens import tokens as tokens
 from .commands.tree import tree as tree
 from .commands.verify import verify as verify
 from .commands.verify_run.command import verify_run as verify_run

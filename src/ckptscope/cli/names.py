@@ -1,7 +1,17 @@
 """Names the commands, under the question that each answers."""
 
 COMMANDS_BY_TASK = {
-    "What is in it": ("inspect", "browse", "report", "manifest", "tree", "meta", "show", "stats"),
+    "What is in it": (
+        "inspect",
+        "browse",
+        "report",
+        "manifest",
+        "tree",
+        "meta",
+        "show",
+        "stats",
+        "tokens",
+    ),
     "Is it sound": ("check", "history", "hash", "verify", "verify-run"),
     "How does it differ": ("diff",),
     "Change it": ("convert",),

@@ -17,6 +17,7 @@ from ckptscope.commands.meta import Metadata
 from ckptscope.commands.report import Report
 from ckptscope.commands.show import Excerpt
 from ckptscope.commands.stats import Statistics
+from ckptscope.commands.tokens import Tokens
 from ckptscope.commands.tree import Tree
 from ckptscope.commands.verify import Verification
 from ckptscope.commands.verify_run.command import Run
@@ -38,6 +39,7 @@ from ckptscope.views.text.report import print_report
 from ckptscope.views.text.screen import Screen, text_of
 from ckptscope.views.text.show import print_excerpt
 from ckptscope.views.text.stats import print_statistics
+from ckptscope.views.text.tokens import print_tokens
 from ckptscope.views.text.tree import TreeStyle, print_tree
 from ckptscope.views.text.verify import print_verification
 from ckptscope.views.text.verify_run import print_run
@@ -82,6 +84,8 @@ def _print_verbatim(screen: Screen, result: object) -> None:
             print_metadata(screen, result)
         case Excerpt():
             print_excerpt(screen, result)
+        case Tokens():
+            print_tokens(screen, result)
         case HashRecord():
             print_hashes(screen, result)
         case Verification():
@@ -139,6 +143,8 @@ def _headline(result: Any) -> str:
             return plural(len(result.files), "file")
         case Excerpt():
             return f"{result.name}, {shape_text(result.slice_shape)}"
+        case Tokens():
+            return plural(len(result.ids), "token")
         case Statistics() | Tree() | Metadata():
             return _headline(result.manifest)
     return "ok" if result.ok else "not ok"
