@@ -40,19 +40,19 @@ def companion_files(subject: Subject) -> Iterator[Result]:
 
 def _companion_readers(subject: Subject) -> Iterator[Callable[[], object]]:
     companions = subject.checkpoint.companions
-    is_loaded_from_folder = _is_loaded_from_folder(subject)
-    if is_loaded_from_folder or subject.checkpoint.quantized:
+    is_taken = is_loaded_from_folder(subject)
+    if is_taken or subject.checkpoint.quantized:
         yield subject.model.refuse_unreadable_config
     if subject.model.adapter:
         yield subject.model.adapter_config
-    if is_loaded_from_folder:
+    if is_taken:
         for name in _JSON_FILES:
             yield partial(companions.json, name)
         for name in _OTHER_FILES:
             yield partial(companions.data, name)
 
 
-def _is_loaded_from_folder(subject: Subject) -> bool:
+def is_loaded_from_folder(subject: Subject) -> bool:
     """Return whether its file has a name that loaders look for, or that its config gives."""
     if loader_name(subject.file_name):
         return True
@@ -89,6 +89,6 @@ def _why_not_described(subject: Subject) -> str | None:
         return "the server refuses access to config.json, if it has one"
     if not subject.model.config:
         return "no config.json lies beside it"
-    if not _is_loaded_from_folder(subject):
+    if not is_loaded_from_folder(subject):
         return "no loader would take this file for the config's model"
     return None

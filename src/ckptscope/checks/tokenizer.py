@@ -7,7 +7,7 @@ from typing import Any
 
 from ckptscope.architectures.configs import config_of
 from ckptscope.architectures.errors import NotKnownError, RefusedError
-from ckptscope.checks.companions import config_present
+from ckptscope.checks.companions import config_present, is_loaded_from_folder
 from ckptscope.checks.loading.loaders import Loader
 from ckptscope.checks.subject import Subject, shared
 from ckptscope.core.errors import DamageError
@@ -17,6 +17,8 @@ from ckptscope.formats.gguf.fields import array_length
 from ckptscope.model.model import Model
 from ckptscope.model.settings.config import from_config
 from ckptscope.model.settings.record import Settings
+from ckptscope.model.tokenizer.from_files import templates_in
+from ckptscope.model.tokenizer.templates import Renderer
 
 _SPECIAL_IDS = (
     "bos_token_id",
@@ -50,13 +52,26 @@ def _embedding_rows(model: Model) -> int:
     return model.embedding.shape[0] + additional
 
 
-@rule(
-    "tokenizer-files", needs=config_present, when=lambda subject: not _has_own_vocabulary(subject)
-)
+def _is_fed_by_own_tokenizer(subject: Subject) -> bool:
+    """Return whether any tokenizer in it, or beside it, is the one that its loader takes."""
+    model = subject.model
+    if _has_own_vocabulary(subject):
+        return not subject.contents.partial
+    is_described = bool(model.config_if_readable or model.adapter)
+    return is_described and bool(subject.contents.tensors) and is_loaded_from_folder(subject)
+
+
+@shared
+def early_renderer(subject: Subject) -> Renderer | None:
+    """Return a renderer for a folder's template, which can start while the vocabulary is read."""
+    return Renderer() if templates_in(subject.model.companions) else None
+
+
+@rule("tokenizer-files", when=_is_fed_by_own_tokenizer)
 def tokenizer_files(subject: Subject) -> Iterator[Result]:
     """A tokenizer is examined only if its files can be read."""
     try:
-        _ = subject.model.tokenizer, subject.model.generation_config
+        _ = early_renderer(subject), subject.model.tokenizer, subject.model.generation_config
     except DamageError as error:
         yield error.finding
         yield Skipped("its tokenizer, since one of its files can't be read")
@@ -66,10 +81,12 @@ def tokenizer_files(subject: Subject) -> Iterator[Result]:
 
 def _takes_tokens(subject: Subject) -> bool:
     model = subject.model
+    if _has_own_vocabulary(subject):  # `token-list` holds a GGUF's tokens against its rows
+        return False
     return bool(model.tokenizer.tokens or model.stated_settings.text.number("vocab_size"))
 
 
-@rule("token-embedding", needs=tokenizer_files, when=_takes_tokens)
+@rule("token-embedding", needs=(config_present, tokenizer_files), when=_takes_tokens)
 def token_embedding(subject: Subject) -> Iterator[Result]:
     """Token ids are examined only if a name leaves no doubt which tensor is the embedding."""
     if subject.model.embedding is None:

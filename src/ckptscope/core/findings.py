@@ -124,7 +124,7 @@ CODES = {
         "take the config that the quantizer wrote with these weights",
     ),
     "tokenizer-mismatch": _error(
-        "A token id has no row, or a GGUF's token list has another length",
+        "A token id has no row, a GGUF's token list has another length, or merges are lost",
         f"resize the embedding, or {_ONE_MODEL}",
     ),
     "missing-scale": _error(
@@ -138,6 +138,14 @@ CODES = {
     "adapter-mismatch": _error(
         "An adapter doesn't fit its config, or the `--base`",
         "use the base and the config that it was trained with",
+    ),
+    "template-error": _error(
+        "The chat template doesn't parse",
+        "mend it, or take the one that the model was trained with",
+    ),
+    "differs-from-base": _error(
+        "Under `--like`: a setting, a file, a tensor or the tokenization was lost or changed",
+        "restore it from the base; `--allow` accepts a change that is meant",
     ),
     "trailing-bytes": _warning("Bytes follow the last tensor", f"if a loader refuses it, {_AGAIN}"),
     "unknown-dtype": _warning(
@@ -173,6 +181,19 @@ CODES = {
     "special-token-conflict": _warning(
         "The tokenizer and the configs name different special tokens", "make them agree"
     ),
+    "never-stops": _warning(
+        "The template's end of turn is no stop token, or there is no stop token",
+        "make the end of turn a stop token",
+    ),
+    "template-mismatch": _warning(
+        "The template's markers are not whole tokens, are untrained, or double the BOS; or it has "
+        "no generation prompt",
+        "take the template that the model was trained with",
+    ),
+    "tokenizer-guessed": _warning(
+        "A GGUF doesn't say how to split words, so llama.cpp guesses",
+        "convert the model again, with a current llama.cpp",
+    ),
     "untrained-adapter": _warning(
         "Every update is zero", "save it after training, from the trained model"
     ),
@@ -201,6 +222,10 @@ CODES = {
         "ONNX Runtime is not known to refuse this; a stricter runtime may",
     ),
     "settings-differ": _note("A stated setting, such as the dtype, is not what the weights have"),
+    "older-loaders": _note("A release that is still in wide use refuses or misreads this"),
+    "expected-change": _note(
+        "Under `--like`: a harmless change, such as a dtype, or tokens added with their rows"
+    ),
     NOT_CHECKED: _note("Something was not examined; the message says what"),
 }
 
@@ -255,6 +280,7 @@ class Finding(NamedTuple):
         rule: The id of the rule that it comes from.
         without_path: The sentence that the checkpoint's path was put before, if it was made so.
         stops_loading: Whether `check` found that a loader raises on it, or leaves tensors random.
+        setting: The name of the setting that it is about, if it is about one.
     """
 
     code: str
@@ -265,6 +291,7 @@ class Finding(NamedTuple):
     rule: str = ""
     without_path: str = ""
     stops_loading: bool = False
+    setting: str = ""
 
     @property
     def brief(self) -> str:

@@ -67,6 +67,7 @@ class Failed:
         code: Another than the rule's own, which the rule lists in `other_codes`.
         stops_loading: Whether the loader raises on it, or leaves tensors random. Left at None, it
             does if the rule bears on loading and the code is no note.
+        setting: The name of the setting that it is about, by which `--allow` takes it.
     """
 
     def __init__(
@@ -78,6 +79,7 @@ class Failed:
         file: str = "",
         code: str = "",
         stops_loading: bool | None = None,
+        setting: str = "",
     ) -> None:
         self.message = message
         self.tensors = tuple(tensors)
@@ -85,6 +87,7 @@ class Failed:
         self.file = file
         self.code = code
         self.stops_loading = stops_loading
+        self.setting = setting
 
 
 class Skipped:
@@ -94,12 +97,16 @@ class Skipped:
         reason: What was not checked and why, as in `its graph, since the file doesn't parse`.
         tensors: The names of those that were passed over.
         remedy: What would let it be checked.
+        setting: The name of the setting that was passed over, by which `--allow` takes it.
     """
 
-    def __init__(self, reason: str, tensors: Iterable[str] = (), *, remedy: str = "") -> None:
+    def __init__(
+        self, reason: str, tensors: Iterable[str] = (), *, remedy: str = "", setting: str = ""
+    ) -> None:
         self.reason = reason
         self.tensors = tuple(tensors)
         self.remedy = remedy
+        self.setting = setting
 
 
 class Undecided(Skipped):
@@ -124,7 +131,7 @@ class Rule(Generic[Subject]):
         code: str,
         remedy: str,
         when: Callable[[Subject], object] | None,
-        needs: "Rule[Subject] | None",
+        needs: "tuple[Rule[Subject], ...]",
         other_codes: tuple[str, ...],
         loading: bool,
         asked: Callable[[Subject], object] | None,
@@ -154,7 +161,7 @@ class Rule(Generic[Subject]):
             return result
         if isinstance(result, Skipped):
             found = finding(NOT_CHECKED, result.reason, result.remedy, result.tensors, path=path)
-            return found._replace(rule=self.id)
+            return found._replace(rule=self.id, setting=result.setting)
         code = result.code or self.code
         remedy = result.remedy
         if code == self.code:
@@ -166,7 +173,7 @@ class Rule(Generic[Subject]):
         stops_loading = result.stops_loading
         if stops_loading is None:
             stops_loading = self.loading and found.severity is not Severity.NOTE
-        return found._replace(rule=self.id, stops_loading=stops_loading)
+        return found._replace(rule=self.id, stops_loading=stops_loading, setting=result.setting)
 
 
 def rule(
@@ -175,7 +182,7 @@ def rule(
     code: str = NOT_CHECKED,
     remedy: str = "",
     when: Callable[[Any], object] | None = None,
-    needs: Rule[Any] | None = None,
+    needs: Rule[Any] | tuple[Rule[Any], ...] = (),
     other_codes: tuple[str, ...] = (),
     loading: bool = False,
     asked: Callable[[Any], object] | None = None,
@@ -189,15 +196,17 @@ def rule(
         code: That of its failures, from `CODES`. A rule that can only pass or skip needs none.
         remedy: For its failures, where the code's own doesn't suit.
         when: Says whether it applies to a subject. Where it doesn't, it adds nothing.
-        needs: A rule that must have passed. Otherwise that one has said why, and this is not run.
+        needs: The rules that must have passed. Otherwise one has said why, and this is not run.
         other_codes: Further codes that its failures may name.
         loading: Whether it bears on loading. Then a model that fails it will not load, and one for
             which it skips is not known to.
         asked: Says whether a flag asked for it, so that a skip leaves the verdict `unverified`.
     """
 
+    needed = needs if isinstance(needs, tuple) else (needs,)
+
     def declare(logic: Logic[Subject]) -> Rule[Subject]:
-        return Rule(id, logic, code, remedy, when, needs, other_codes, loading, asked)
+        return Rule(id, logic, code, remedy, when, needed, other_codes, loading, asked)
 
     return declare
 
@@ -217,7 +226,7 @@ class Report(NamedTuple):
         release: The loader's name and version, if a rule gave them.
         proof: That the tensors are as the loader needs them, if a rule gave one.
         doubts: Why each rule that bears on loading could not tell.
-        is_unanswered: Whether a rule that a flag asked for skipped something.
+        unanswered: What the rules that a flag asked for have skipped.
     """
 
     checked: list[str]
@@ -225,7 +234,7 @@ class Report(NamedTuple):
     release: str = ""
     proof: Loads | None = None
     doubts: tuple[str, ...] = ()
-    is_unanswered: bool = False
+    unanswered: tuple[Finding, ...] = ()
 
 
 def run_rules(rules: Iterable[Rule[Subject]], subject: Subject, path: str) -> Report:
@@ -248,13 +257,14 @@ def run_rules(rules: Iterable[Rule[Subject]], subject: Subject, path: str) -> Re
     skips = [
         (item, skip) for item in results for skip in results[item] if isinstance(skip, Skipped)
     ]
+    asked_skips = [(item, skip) for item, skip in skips if item.asked and item.asked(subject)]
     return Report(
         _lines(passes),
         findings,
         release=next((result.loader for result in every if isinstance(result, JudgedBy)), ""),
         proof=next((result for result in every if isinstance(result, Loads)), None),
         doubts=tuple(_doubt(skip) for item, skip in skips if item.loading),
-        is_unanswered=any(item.asked and item.asked(subject) for item, _ in skips),
+        unanswered=tuple(item.finding(skip, path) for item, skip in asked_skips),
     )
 
 
@@ -272,7 +282,7 @@ def _run(
     if item in results:
         return results[item]
     results[item] = []
-    if item.needs and not _has_passed(_run(item.needs, subject, results)):
+    if not all(_has_passed(_run(needed, subject, results)) for needed in item.needs):
         return []
     if not item.applies_to(subject):
         return []

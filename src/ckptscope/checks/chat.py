@@ -1,0 +1,230 @@
+"""Rules on a chat template: whether it parses, and fits the tokenizer and the stop tokens."""
+
+import re
+from collections.abc import Iterator
+from itertools import islice
+
+from ckptscope.checks.loading.generation import surely_generates
+from ckptscope.checks.loading.loaders import Loader
+from ckptscope.checks.subject import Subject, shared
+from ckptscope.checks.tokenizer import early_renderer, tokenizer_files
+from ckptscope.core.formatting import clip, plural, some_of
+from ckptscope.core.rules import Failed, Passed, Result, Skipped, rule
+from ckptscope.model.generation import GENERATION_CONFIG, Stops, stops_of
+from ckptscope.model.tokenizer import templates
+from ckptscope.model.tokenizer.encoder import NotRebuiltError
+from ckptscope.model.tokenizer.from_gguf import GgufTokenizer
+from ckptscope.model.tokenizer.markers import markers_in
+from ckptscope.model.tokenizer.templates import ANSWER, FOLLOW_UP, QUESTION, Conversation
+from ckptscope.model.tokenizer.tokenizer import DEFAULT_TEMPLATE, MOST_TEMPLATES, Tokenizer
+
+_HEADING = "its chat template"
+_NAMES_ASSISTANT = re.compile(r"assistant|model|chatbot|response", re.IGNORECASE)
+
+
+def _prompt(subject: Subject, conversation: Conversation) -> str:
+    """Return the prompt for a conversation, which is empty if the template gave none."""
+    return subject.model.tokenizer.rendered().prompts[conversation].text or ""
+
+
+@shared
+def markers_of(subject: Subject) -> list[str]:
+    """Return each marker that the template writes into plain conversations, once."""
+    prompts = (_prompt(subject, own) for own in templates.PLAIN)
+    return list(dict.fromkeys(markers_in("\n".join(prompts), subject.model.tokenizer)))
+
+
+@rule(
+    "template-syntax",
+    code="template-error",
+    needs=tokenizer_files,
+    when=lambda subject: subject.model.tokenizer.templates,
+)
+def template_syntax(subject: Subject) -> Iterator[Result]:
+    """A chat template must parse. It fails only if both minijinja and Jinja2 refuse it."""
+    tokenizer = subject.model.tokenizer
+    renderer = early_renderer(subject)
+    for name in islice(tokenizer.templates, MOST_TEMPLATES):
+        if error := tokenizer.rendered(name, renderer).syntax_error:
+            which = "" if name == DEFAULT_TEMPLATE else f" {clip(name, 40)!r}"
+            yield Failed(f"its chat template{which} doesn't parse ({error})")
+        renderer = None  # a template that ran away has taken that one with it
+    yield Passed()
+
+
+def _can_chat(subject: Subject) -> bool:
+    tokenizer = subject.model.tokenizer
+    is_of_no_kind = isinstance(tokenizer, GgufTokenizer) and not tokenizer.kind
+    return tokenizer.chat_template is not None and not is_of_no_kind
+
+
+@rule("template-renders", needs=template_syntax, when=_can_chat)
+def template_renders(subject: Subject) -> Iterator[Result]:
+    """A chat template is examined only if minijinja can fill it in with a user's turn."""
+    prompt = subject.model.tokenizer.rendered().prompts[templates.ASKING]
+    if prompt.text is None:
+        cause = prompt.failure or f"it refuses a user's turn ({prompt.refusal})"
+        yield Skipped(f"its chat template, since {cause}")
+    elif QUESTION not in prompt.text:
+        yield Skipped("its chat template, since it leaves out a turn that is plain text")
+    elif not subject.model.tokenizer.has_vocabulary:
+        yield Skipped("its chat template's tokens, since no vocabulary that we read lies beside it")
+    else:
+        yield Passed()
+
+
+@rule(
+    "whole-markers",
+    code="template-mismatch",
+    remedy="use the model's own template, or add these tokens and train them",
+    needs=template_renders,
+)
+def whole_markers(subject: Subject) -> Iterator[Result]:
+    """Each marker that a chat template writes should be one whole token."""
+    tokenizer = subject.model.tokenizer
+    doubtful = [marker for marker in markers_of(subject) if marker not in tokenizer.whole_tokens]
+    if absent := [marker for marker in doubtful if marker not in tokenizer.ids]:
+        yield Failed(f"its chat template writes {some_of(absent)}, which the vocabulary lacks")
+    try:
+        split = _split_up([marker for marker in doubtful if marker in tokenizer.ids], tokenizer)
+    except NotRebuiltError as error:
+        yield Skipped(f"whether its template's markers stay whole, since {error}")
+        return
+    if split:
+        yield Failed(
+            f"its chat template writes {some_of(split)}, which the vocabulary has as ordinary "
+            "tokens, so that a prompt gets them in pieces",
+            remedy="mark them as special tokens; in a GGUF, as control tokens",
+        )
+    yield Passed("markers", heading=_HEADING)
+
+
+def _split_up(tokens: list[str], tokenizer: Tokenizer) -> list[str]:
+    """Return those of the vocabulary's tokens whose own text doesn't give them."""
+    if not tokens:
+        return []
+    encoded = zip(tokens, tokenizer.encoder.encode(tokens), strict=True)
+    return [token for token, ids in encoded if tokenizer.ids[token] not in ids]
+
+
+@rule(
+    "generation-prompt",
+    code="template-mismatch",
+    remedy="have it open the assistant's turn where add_generation_prompt is true",
+    needs=template_renders,
+)
+def generation_prompt(subject: Subject) -> Iterator[Result]:
+    """A chat template that opens the assistant's turn should do so when an answer is wanted."""
+    asking, answered = _prompt(subject, templates.ASKING), _prompt(subject, templates.ANSWERED)
+    if asking == _prompt(subject, templates.ASKED) and answered.startswith(asking):
+        opening, has_answer, _ = answered.removeprefix(asking).partition(ANSWER)
+        if has_answer and _NAMES_ASSISTANT.search(opening):
+            yield Failed(
+                f"its chat template has no generation prompt: it leaves out {clip(opening, 60)!r}, "
+                "so the model may go on as the user"
+            )
+    yield Passed("generation prompt", heading=_HEADING)
+
+
+@rule(
+    "single-bos",
+    code="template-mismatch",
+    remedy="leave the BOS to the template or to the tokenizer, and not to both",
+    needs=template_renders,
+)
+def single_bos(subject: Subject) -> Iterator[Result]:
+    """A chat prompt should not start with two BOS tokens."""
+    tokenizer = subject.model.tokenizer
+    bos = tokenizer.named_tokens.get("bos_token")
+    prompt = _prompt(subject, templates.ASKING)
+    if bos and re.match(rf"\s*({re.escape(bos)}\s*){{2}}", prompt):
+        yield Failed(f"its chat template starts a prompt with the BOS, {clip(bos)}, twice")
+    elif bos and _adds_bos(tokenizer) and prompt.startswith(bos) and prompt.count(bos) > 1:
+        # Where a BOS starts only the prompt, as in Llama 3, the loaders add no second one.
+        yield Failed(
+            f"its tokenizer adds the BOS {clip(bos)}, with which its chat template opens each "
+            "turn, so a prompt that is tokenized as text starts with two"
+        )
+    yield Passed("BOS", heading=_HEADING)
+
+
+def _adds_bos(tokenizer: Tokenizer) -> bool:
+    return bool(tokenizer.frame.before or tokenizer.settings.get("add_bos_token"))
+
+
+def _has_known_stops(subject: Subject) -> bool:
+    """Return whether it generates text in a loader whose stop tokens are known."""
+    model = subject.model
+    if isinstance(model.tokenizer, GgufTokenizer):
+        return model.tokenizer.has_vocabulary and bool(model.tokenizer.kind)
+    is_for_transformers = subject.loader is Loader.TRANSFORMERS and not model.config_fault
+    return is_for_transformers and not model.adapter and surely_generates(model.config)
+
+
+@rule(
+    "has-stop-token",
+    code="never-stops",
+    needs=tokenizer_files,
+    when=lambda subject: _has_known_stops(subject) and _names_end_token(subject),
+)
+def has_stop_token(subject: Subject) -> Iterator[Result]:
+    """A model that names an end token, or has a chat template, should have a stop token."""
+    stops = stops_of(subject.model)
+    if not (stops.ids or stops.texts):
+        message = f"{stops.source} has no eos_token_id, so generation ends only at its length limit"
+        if stops.source == GENERATION_CONFIG:
+            message += "; transformers takes none from config.json or the tokenizer"
+        yield Failed(message, remedy=f"set eos_token_id in {stops.source}")
+    yield Passed()
+
+
+def _names_end_token(subject: Subject) -> bool:
+    model = subject.model
+    stated = model.stated_settings
+    if (
+        model.tokenizer.chat_template
+        or stated.ids("eos_token_id")
+        or stated.text.ids("eos_token_id")
+    ):
+        return True
+    # The tokenizer of a model with several parts may be that of an encoder.
+    return not stated.parts and "eos_token_id" in model.tokenizer.special_ids
+
+
+@rule("turn-end-stops", code="never-stops", needs=(template_renders, has_stop_token))
+def turn_end_stops(subject: Subject) -> Iterator[Result]:
+    """The token with which a chat template ends the assistant's turn should be a stop token."""
+    tokenizer, stops = subject.model.tokenizer, stops_of(subject.model)
+    _, _, at_end = _prompt(subject, templates.ANSWERED).partition(ANSWER)
+    _, _, rest = _prompt(subject, templates.CONTINUED).partition(ANSWER)
+    between_turns, _, _ = rest.partition(FOLLOW_UP)
+    # Where nothing closes a turn, the model stops by opening the next.
+    ends = markers_in(at_end, tokenizer) or markers_in(between_turns, tokenizer)[:1]
+
+    has_stop_text = any(text in at_end + between_turns for text in stops.texts)
+    if has_stop_text or any(tokenizer.ids.get(end) in stops.ids for end in ends):
+        yield Passed("end of turn", heading=_HEADING)
+    elif ends:
+        yield _never_stops(ends[0], tokenizer, stops)
+    else:
+        yield Skipped("its end of turn, since its chat template writes no token there")
+
+
+def _never_stops(end: str, tokenizer: Tokenizer, stops: Stops) -> Failed:
+    def described(number: int) -> str:
+        return f"{tokenizer.tokens.get(number, 'no token')} (id {number})"
+
+    stop_tokens = some_of([described(number) for number in sorted(stops.ids)])
+    only = f"{stops.source} has only {stop_tokens or plural(len(stops.texts), 'stop string')}"
+    number = tokenizer.ids.get(end)
+    if number is None:
+        message = f"its chat template ends a turn with {clip(end)}, which is no token; {only}"
+        return Failed(message, remedy="use the model's own template")
+
+    mend = f"add {number} to eos_token_id in {stops.source}"
+    if stops.source == "llama.cpp":
+        mend = f"set tokenizer.ggml.eos_token_id to {number}"
+    return Failed(
+        f"its chat template ends a turn with {described(number)}, which is no stop token; {only}",
+        remedy=f"{mend}, unless this is a base model that won't chat",
+    )

@@ -1,0 +1,98 @@
+"""Notes on what today's libraries save, and releases that are still in wide use misread."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ckptscope.checks.companions import config_present
+from ckptscope.checks.loading.loaders import Loader
+from ckptscope.checks.subject import Subject
+from ckptscope.checks.tokenizer import tokenizer_files
+from ckptscope.checks.vocabulary import folder_tokenizer
+from ckptscope.core.rules import Failed, Passed, Result, rule
+from ckptscope.model.settings.config import from_config
+from ckptscope.model.tokenizer.from_files import CONFIG, FILE, TEMPLATE_FILE
+
+_CODE = "older-loaders"
+_USUAL_ROPE_BASE = 10_000
+
+
+def _is_for_transformers(subject: Subject) -> bool:
+    return subject.loader is Loader.TRANSFORMERS
+
+
+@rule(
+    "older-rope-keys",
+    code=_CODE,
+    remedy="state it as rope_theta and rope_scaling too",
+    needs=config_present,
+    when=_is_for_transformers,
+)
+def older_rope_keys(subject: Subject) -> Iterator[Result]:
+    """RoPE's settings should also stand under the keys that transformers 4 reads."""
+    config = subject.model.config
+    parts = [part for part in config.values() if isinstance(part, dict)]
+    unseen = dict.fromkeys(what for part in (config, *parts) for what in _only_in_new_key(part))
+    if unseen:
+        yield Failed(
+            f"config.json states {' and '.join(unseen)} only under rope_parameters; transformers 4 "
+            "and older converters don't look there, and silently take their default"
+        )
+    yield Passed()
+
+
+def _only_in_new_key(config: Mapping[str, Any]) -> Iterator[str]:
+    rope = from_config({"rope_parameters": config.get("rope_parameters")}).values
+    base, kind = rope.get("rope_theta"), rope.get("rope_type")
+    if isinstance(base, int | float) and base != _USUAL_ROPE_BASE and "rope_theta" not in config:
+        yield f"the RoPE base {base:,}".removesuffix(".0")
+    if kind not in (None, "default") and not config.get("rope_scaling"):
+        yield "RoPE's scaling"
+
+
+@rule(
+    "older-safetensors-metadata",
+    code=_CODE,
+    remedy='save it again with metadata={"format": "pt"}',
+    needs=config_present,
+    when=lambda subject: _is_for_transformers(subject) and subject.contents.format == "safetensors",
+)
+def older_safetensors_metadata(subject: Subject) -> Iterator[Result]:
+    """A safetensors file should say in its metadata which framework it is for."""
+    if "format" not in subject.contents.metadata:
+        yield Failed("its metadata has no format entry, on which transformers 4.41 and older raise")
+    yield Passed()
+
+
+@rule(
+    "older-tokenizer-files",
+    code=_CODE,
+    needs=tokenizer_files,
+    when=lambda subject: _is_for_transformers(subject) and folder_tokenizer(subject),
+)
+def older_tokenizer_files(subject: Subject) -> Iterator[Result]:
+    """A tokenizer and its template should be saved in forms that older releases read."""
+    tokenizer = folder_tokenizer(subject)
+    assert tokenizer
+    config = tokenizer.config
+    if tokenizer.merges and isinstance(tokenizer.merges[0], list):
+        yield Failed(
+            f"{FILE} has its merges as pairs, which tokenizers before 0.20 refuses, and with it "
+            "transformers before 4.45"
+        )
+    if tokenizer.class_name == "TokenizersBackend":
+        yield Failed(
+            f"{CONFIG} names the class TokenizersBackend, which transformers 4 lacks",
+            remedy="name PreTrainedTokenizerFast, which both have",
+        )
+    if isinstance(config.get("extra_special_tokens"), list):
+        yield Failed(
+            f"{CONFIG} has extra_special_tokens as a list, on which transformers 4.57 raises",
+            remedy="name that key additional_special_tokens, which both take",
+        )
+    if subject.checkpoint.companions.has(TEMPLATE_FILE) and not config.get("chat_template"):
+        yield Failed(
+            f"its chat template is only in {TEMPLATE_FILE}, which transformers before 4.47 and "
+            "older converters pass over",
+            remedy=f"put it in {CONFIG} too, as chat_template",
+        )
+    yield Passed()

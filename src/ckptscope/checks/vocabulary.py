@@ -1,0 +1,199 @@
+"""Rules on whether a tokenizer is complete, and says the same in all its files."""
+
+import re
+from collections.abc import Iterator
+
+from ckptscope.checks.loading.choice import lies_beside
+from ckptscope.checks.loading.loaders import Loader
+from ckptscope.checks.subject import Subject
+from ckptscope.checks.tokenizer import tokenizer_files
+from ckptscope.core.formatting import clip, plural, some_of
+from ckptscope.core.rules import Failed, Passed, Result, Skipped, rule
+from ckptscope.layouts.model_files import TOKENIZER_FILES
+from ckptscope.model.tokenizer import classes
+from ckptscope.model.tokenizer.documents import merge_of, table
+from ckptscope.model.tokenizer.encoder import NotRebuiltError
+from ckptscope.model.tokenizer.from_files import CONFIG, FILE, FolderTokenizer
+from ckptscope.model.tokenizer.from_gguf import GgufTokenizer
+from ckptscope.model.tokenizer.tokenizer import Tokenizer
+
+_WITHOUT_VOCABULARY = re.compile(r"tokenizer_config|special_tokens|added_tokens|chat_|merges")
+_VOCABULARY_FILES = [name for name in TOKENIZER_FILES if not _WITHOUT_VOCABULARY.match(name)]
+_TAKE_ITS_OWN = "copy the tokenizer's files from the model that this one came from"
+
+
+def folder_tokenizer(subject: Subject) -> FolderTokenizer | None:
+    """Return a checkpoint's tokenizer, if that lies in files beside it."""
+    tokenizer = subject.model.tokenizer
+    return tokenizer if isinstance(tokenizer, FolderTokenizer) else None
+
+
+@rule(
+    "vocabulary-present",
+    code="missing-file",
+    remedy=_TAKE_ITS_OWN,
+    needs=tokenizer_files,
+    when=folder_tokenizer,
+)
+def vocabulary_present(subject: Subject) -> Iterator[Result]:
+    """A tokenizer's config must have the vocabulary beside it, and a BPE its merges."""
+    tokenizer = folder_tokenizer(subject)
+    assert tokenizer
+    if _has_lost_vocabulary(subject, tokenizer):
+        yield Failed(
+            f"{CONFIG} has no {FILE} or other vocabulary beside it, so transformers raises or "
+            "turns every text into no tokens"
+        )
+    elif tokenizer.has_vocabulary and tokenizer.needs_merges_file and tokenizer.merges is None:
+        yield Failed(f"its tokenizer has vocab.json, and neither merges.txt nor {FILE}")
+    yield Passed()
+
+
+def _has_lost_vocabulary(subject: Subject, tokenizer: FolderTokenizer) -> bool:
+    checkpoint = subject.checkpoint
+    if tokenizer.has_vocabulary or not checkpoint.companions.has(CONFIG):
+        return False
+    if tokenizer.class_name in classes.WITHOUT_VOCABULARY or "auto_map" in tokenizer.config:
+        return False
+    if checkpoint.companions.forbidden:  # the server may be withholding it
+        return False
+    return not any(lies_beside(checkpoint, name) for name in _VOCABULARY_FILES)
+
+
+@rule(
+    "merges-fit",
+    code="tokenizer-mismatch",
+    remedy=_TAKE_ITS_OWN,
+    needs=tokenizer_files,
+    when=lambda subject: subject.model.tokenizer.has_vocabulary,
+)
+def merges_fit(subject: Subject) -> Iterator[Result]:
+    """A BPE must have the merges that make its tokens."""
+    tokenizer = subject.model.tokenizer
+    count = tokenizer.merge_count
+    if count is not None and 2 * count < len(tokenizer.tokens):
+        needed = _made_by_merging(tokenizer)
+        if 2 * count < needed:
+            yield Failed(
+                f"its BPE has {plural(count, 'merge')} for the {plural(needed, 'token')} that "
+                "merges must make, so texts fall apart into letters"
+            )
+    yield Passed()
+
+
+def _made_by_merging(tokenizer: Tokenizer) -> int:
+    """Return how many ordinary tokens are two others joined."""
+    ids = tokenizer.ids
+    ordinary = (text for text in ids if text not in tokenizer.whole_tokens)
+    return sum(
+        any(
+            text[:length] in ids and text[length:] in ids for length in range(1, min(len(text), 64))
+        )
+        for text in ordinary
+    )
+
+
+@rule(
+    "tokenizer-builds",
+    code="invalid-config",
+    other_codes=("tokenizer-mismatch",),
+    remedy=_TAKE_ITS_OWN,
+    needs=vocabulary_present,
+    when=lambda subject: _is_worth_building(subject) and not subject.quick,
+)
+def tokenizer_builds(subject: Subject) -> Iterator[Result]:
+    """The tokenizers library must take the tokenizer. `--quick` doesn't try that."""
+    tokenizer = folder_tokenizer(subject)
+    assert tokenizer
+    try:
+        tokenizer.encoder.encode(["a"])
+    except NotRebuiltError as error:
+        if stray := _merges_without_tokens(tokenizer):
+            message = (
+                f"its merges make tokens that its vocabulary lacks, such as {some_of(stray, 2)}"
+            )
+            yield Failed(message, code="tokenizer-mismatch")
+        elif error.is_refusal and _is_taken_as_it_stands(subject, tokenizer):
+            yield Failed(f"{FILE} can't be used: {error}")
+        else:
+            yield Skipped(f"whether its tokenizer can be built, since {error}")
+    yield Passed()
+
+
+def _is_worth_building(subject: Subject) -> bool:
+    tokenizer = folder_tokenizer(subject)
+    return tokenizer is not None and bool(tokenizer.has_vocabulary or tokenizer.file)
+
+
+def _is_taken_as_it_stands(subject: Subject, tokenizer: FolderTokenizer) -> bool:
+    is_generic = tokenizer.class_name in classes.GENERIC
+    return subject.loader is Loader.TRANSFORMERS and bool(tokenizer.file) and is_generic
+
+
+def _merges_without_tokens(tokenizer: FolderTokenizer) -> list[str]:
+    if not tokenizer.file or table(tokenizer.file.get("model")).get("continuing_subword_prefix"):
+        return []
+    made = ("".join(merge_of(entry)) for entry in tokenizer.merges or ())
+    return [repr(text) for text in made if text not in tokenizer.ids]
+
+
+@rule(
+    "added-token-ids",
+    code="special-token-conflict",
+    remedy="save the tokenizer again from the one that the model was trained with",
+    needs=tokenizer_files,
+    when=folder_tokenizer,
+)
+def added_token_ids(subject: Subject) -> Iterator[Result]:
+    """An added token should get the id that the tokenizer's files state for it."""
+    tokenizer = folder_tokenizer(subject)
+    assert tokenizer
+    if misnumbered := tokenizer.added.misnumbered:
+        first = misnumbered[0]
+        message = (
+            f"{first.file} gives {clip(first.text, 60)} the id {first.stated}, and on loading it "
+            f"gets {first.actual}"
+        )
+        if others := len({token.text for token in misnumbered}) - 1:
+            message += f". So it is with {plural(others, 'more token')}"
+        yield Failed(message)
+    yield Passed()
+
+
+@rule(
+    "no-truncation",
+    code="settings-differ",
+    remedy="unless that is meant, call no_truncation() and no_padding() on its backend_tokenizer, "
+    "and save it again",
+    needs=tokenizer_files,
+    when=folder_tokenizer,
+)
+def no_truncation(subject: Subject) -> Iterator[Result]:
+    """A `tokenizer.json` should not keep the truncation and padding of a training run."""
+    tokenizer = folder_tokenizer(subject)
+    assert tokenizer
+    actions = []
+    if tokenizer.truncation:
+        actions.append(f"cuts every text at {plural(tokenizer.truncation, 'token')}")
+    if tokenizer.padding:
+        actions.append(f"pads every text to {plural(tokenizer.padding, 'token')}")
+    if actions:
+        yield Failed(f"{FILE} {' and '.join(actions)}, in programs that read that file themselves")
+    yield Passed()
+
+
+@rule(
+    "pre-tokenizer-named",
+    code="tokenizer-guessed",
+    needs=tokenizer_files,
+    when=lambda subject: subject.loader is Loader.LLAMA_CPP,
+)
+def pre_tokenizer_named(subject: Subject) -> Iterator[Result]:
+    """A GGUF's BPE should name its pre-tokenizer."""
+    tokenizer = subject.model.tokenizer
+    if isinstance(tokenizer, GgufTokenizer) and tokenizer.lacks_pre_tokenizer:
+        yield Failed(
+            "it lacks the key tokenizer.ggml.pre, so llama.cpp guesses how to split words, and "
+            "warns of worse output"
+        )
+    yield Passed()
