@@ -6,7 +6,7 @@ python scripts/make_findings.py
 from importlib import import_module
 from pathlib import Path
 
-from ckptscope.checks.registry import check_rules
+from ckptscope.checks.registry import check_rules, like_rules
 from ckptscope.core.findings import CODES, NOT_CHECKED, READING_RULES
 from ckptscope.core.rules import rules_in
 
@@ -34,6 +34,7 @@ def rules_of(module):
 HEADER_RULES = rules_of("loading.header_findings")
 SECTIONS = {
     "Rules of `check`": check_rules(),
+    "Rules of `check --like`": like_rules(),
     "Rules of `check` on a folder": rules_of("commands.check.folders")
     + rules_of("commands.check.lost_weights"),
     "Rules of `check` on a pipeline": rules_of("commands.check.components")

@@ -1,13 +1,17 @@
 """Lists the modules that declare `check`'s rules, and runs those rules on a checkpoint."""
 
+from collections.abc import Iterable
 from importlib import import_module
 from typing import NamedTuple
 
 from ckptscope.checks.loading.answer import Answer, answer_of, as_errors, with_refusals
+from ckptscope.checks.loading.loaders import Loader
 from ckptscope.checks.loading.model_classes import own_names
 from ckptscope.checks.subject import Subject
 from ckptscope.core.findings import Finding
 from ckptscope.core.rules import Report, Rule, rules_in, run_rules
+from ckptscope.loading.checkpoint import Checkpoint
+from ckptscope.sources.session import Session
 
 # In the order in which their results are shown. Every rule that a module declares is run.
 MODULES = (
@@ -28,7 +32,10 @@ MODULES = (
     "siblings",
     "stated",
     "tokenizer",
+    "vocabulary",
+    "chat",
     "quick",
+    "untrained_tokens",
     "non_finite",
     "zeros",
     "scales",
@@ -36,19 +43,27 @@ MODULES = (
     "checksums",
     "ggml",
     "graph",
+    "older_loaders",
 )
 # These import NumPy, and all their rules read values. So --quick leaves them out, and the rule in
 # `quick` says so. Elsewhere, a rule that reads values declares that it needs that one.
-_READING_VALUES = ("non_finite", "zeros", "scales", "unread", "checksums")
+_READING_VALUES = ("untrained_tokens", "non_finite", "zeros", "scales", "unread", "checksums")
+_LIKE_MODULES = ("like.settings", "like.tensors")  # which only --like imports
 
 
 def check_rules(quick: bool = False) -> list[Rule[Subject]]:
     """Return the rules for one checkpoint, in order."""
-    rules = []
-    for name in MODULES:
-        if not (quick and name in _READING_VALUES):
-            rules += rules_in(vars(import_module(f"ckptscope.checks.{name}")))
-    return rules
+    return _rules_of(name for name in MODULES if not (quick and name in _READING_VALUES))
+
+
+def like_rules() -> list[Rule[Subject]]:
+    """Return the rules that hold a release against its base, in order."""
+    return _rules_of(_LIKE_MODULES)
+
+
+def _rules_of(module_names: Iterable[str]) -> list[Rule[Subject]]:
+    modules = (import_module(f"ckptscope.checks.{name}") for name in module_names)
+    return [item for module in modules for item in rules_in(vars(module))]
 
 
 class Examination(NamedTuple):
@@ -58,13 +73,15 @@ class Examination(NamedTuple):
         checked: What passed, in words.
         findings: Those of its readers, and of the rules.
         answer: Whether it loads.
-        is_unanswered: Whether a flag asked a question that could not be answered.
+        unanswered: What the rules that `--base` or `--like` asked for have skipped.
+        must_load: Whether `--for` asked if it loads.
     """
 
     checked: list[str]
     findings: list[Finding]
     answer: Answer
-    is_unanswered: bool = False
+    unanswered: tuple[Finding, ...] = ()
+    must_load: bool = False
 
 
 def examine(subject: Subject) -> Examination:
@@ -72,16 +89,28 @@ def examine(subject: Subject) -> Examination:
     manifest = subject.checkpoint.manifest
     report = Report([], [])
     if not manifest.unreadable:
-        report = run_rules(check_rules(subject.quick), subject, subject.path)
+        rules = check_rules(subject.quick)
+        if subject.like:
+            rules += like_rules()
+        report = run_rules(rules, subject, subject.path)
 
     if subject.loader is None:
         answer = Answer(None, None, why_not_known=subject.choice.reason)
         findings = [*manifest.findings, *report.findings]
-        return Examination(report.checked, findings, answer, report.is_unanswered)
+        return Examination(report.checked, findings, answer, report.unanswered)
 
     findings = as_errors([*with_refusals(manifest), *report.findings])
     if any(item.rule == own_names.id for item in findings):  # which says all that this note does
         findings = [item for item in findings if item.code != "wrapper-prefix"]
     answer = answer_of(subject.loader, report._replace(findings=findings))
-    is_unanswered = report.is_unanswered or (bool(subject.asked_loader) and answer.loads is None)
-    return Examination(report.checked, findings, answer, is_unanswered)
+    return Examination(
+        report.checked, findings, answer, report.unanswered, bool(subject.asked_loader)
+    )
+
+
+def answer_on_base(base: Checkpoint, session: Session) -> Answer | None:
+    """Return whether a base loads, if it is one that peft may be given."""
+    subject = Subject(base, session, quick=True)
+    if subject.loader not in (Loader.TRANSFORMERS, Loader.DIFFUSERS):
+        return None
+    return examine(subject).answer

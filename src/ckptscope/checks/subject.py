@@ -27,6 +27,7 @@ class Subject:
         base: The model that an adapter must fit.
         asked_loader: The loader that `--for` asks about.
         base_answer: Whether the base loads, if it is one model of transformers or diffusers.
+        like: The model that it came from, and that `--like` holds it against.
         facts: What each `shared` function has returned for it.
     """
 
@@ -36,6 +37,7 @@ class Subject:
     base: Checkpoint | None = None
     asked_loader: Loader | None = None
     base_answer: Answer | None = None
+    like: Checkpoint | None = None
     facts: dict[object, Any] = field(default_factory=dict)
 
     @cached_property

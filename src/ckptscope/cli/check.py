@@ -27,6 +27,10 @@ def command(
     base: Annotated[
         str | None, Option(metavar="TARGET", help="The model that an adapter must fit.")
     ] = None,
+    like: Annotated[
+        str | None, Option(metavar="BASE", help="The model that it came from, and must be like.")
+    ] = None,
+    allow: list[str] | None = shared.ALLOW,
     verbose: Annotated[
         bool,
         Option(
@@ -45,13 +49,14 @@ def command(
     """Give a verdict on each checkpoint, with the evidence.
 
     Says whether it loads in the loader that its files name. Looks for damage, NaN and Inf,
-    zeroed weights, dangerous pickles, and a config, tokenizer or adapter that doesn't fit the
-    weights. It always covers the whole file: a selection narrows only the totals in JSON.
+    zeroed weights, dangerous pickles, and a config, tokenizer, chat template or adapter that
+    doesn't fit. It always covers the whole file: a selection narrows only the totals in JSON.
 
     \b
     Examples:
       ckptscope check downloads/
       ckptscope check release/ --for transformers --strict
+      ckptscope check model.gguf --like release/
       ckptscope check lora/ --base hf://owner/model
     """
     from ckptscope.views.text.check import print_check
@@ -59,7 +64,14 @@ def command(
     session = new_session(jobs, cluster)
     options = selection.keywords(session)
     check = ckptscope.check(
-        targets, quick=quick, strict=strict, base=base, loader=loader, **options
+        targets,
+        quick=quick,
+        strict=strict,
+        base=base,
+        loader=loader,
+        like=like,
+        allow=allow or (),
+        **options,
     )
     finish(
         check,

@@ -1,4 +1,4 @@
-"""Finds the files in a folder that `--for` doesn't ask about, as they only accompany a model."""
+"""Finds the files in a folder that only accompany a model, and that no flag asks about."""
 
 import posixpath
 import re
@@ -15,8 +15,8 @@ from ckptscope.sources.location import Location
 _GGUF_COMPANION = re.compile(r"mmproj|^imatrix")
 
 
-def bystanders_in(folder: Location, loader: Loader) -> set[str]:
-    """Return the paths that lie beside or below a model for this loader, and are not its weights.
+def bystanders_in(folder: Location, *loaders: Loader) -> set[str]:
+    """Return the paths that lie beside or below these loaders' models, and are no such model.
 
     An optimizer's state, an ONNX export and a pipeline's text encoder are such files.
     """
@@ -29,7 +29,7 @@ def bystanders_in(folder: Location, loader: Loader) -> set[str]:
     model_folders = []
     taken = set()
     for parent, names in names_by_parent.items():
-        own = _files_taken(folder, parent, names, loader)
+        own = {name for loader in loaders for name in _files_taken(folder, parent, names, loader)}
         if own:
             model_folders.append(parent)
             taken |= {parent + name for name in own}

@@ -1,16 +1,19 @@
 """`check`: gives a verdict on each checkpoint, with the evidence."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Literal, Unpack
 
 from ckptscope.checks.loading.answer import Answer, answer_of, as_errors
 from ckptscope.checks.loading.loaders import Loader
-from ckptscope.checks.registry import Examination, examine
+from ckptscope.checks.registry import Examination, answer_on_base, examine
 from ckptscope.checks.subject import Subject
+from ckptscope.commands.check.allowance import Allowance
 from ckptscope.commands.check.bystanders import bystanders_in
 from ckptscope.commands.check.components import component_findings
 from ckptscope.commands.check.folders import compare_rival_weights
+from ckptscope.commands.check.gate import Gate
 from ckptscope.commands.check.lost_weights import lost_weights
 from ckptscope.commands.check.pipelines import examine_whole, judge_pipeline
 from ckptscope.commands.check.results import Check, Checked, CheckedPipeline
@@ -23,7 +26,7 @@ from ckptscope.layouts.names import TRAINER_STATE
 from ckptscope.layouts.pipelines import Pipeline, pipelines_in
 from ckptscope.loading.manifests import manifest_of_absent
 from ckptscope.loading.opening import open_each, open_undamaged
-from ckptscope.loading.options import Options, loading, session_of
+from ckptscope.loading.options import Options, globs_of, loading, session_of
 from ckptscope.loading.targets import Targets, folders_among, no_checkpoint_in
 from ckptscope.sources.location import Location
 from ckptscope.sources.session import Session, Target
@@ -37,6 +40,8 @@ def check(
     strict: bool = False,
     base: Target | None = None,
     loader: Literal["transformers", "diffusers", "peft", "llama.cpp"] | None = None,
+    like: Target | None = None,
+    allow: Sequence[str] = (),
     **options: Unpack[Options],
 ) -> Check:
     """Give a verdict on each checkpoint. The whole of each is examined, whatever is selected.
@@ -47,13 +52,15 @@ def check(
         strict: Fail on warnings too.
         base: The model that each adapter must fit. Only its headers are read.
         loader: The loader that each model must load in. Without it, the files name theirs.
+        like: The model that each one came from, and may differ from only in its weights.
+        allow: Codes, rules' ids and settings' names, whose findings become notes.
         **options: The selection, which narrows only the totals, and the session.
 
     Returns:
         The verdicts, and why any target could not be read.
 
     Raises:
-        UsageError: `base` is given, and no target is an adapter.
+        UsageError: `base` is given, and no target is an adapter; or `like`, and none is a model.
     """
     options["all"] = not options.get("state_key")
     session = session_of(options)
@@ -64,41 +71,44 @@ def check(
     if asked:
         bystanders = bystanders.union(*(bystanders_in(folder, asked) for folder in folders))
 
-    evidence = _Evidence(strict)
+    pipelines = [pipeline for folder in folders for pipeline in pipelines_in(folder)]
+    if options.get("state_key"):  # it may name one component, and leave the others unopened
+        pipelines = []
+
+    evidence = _Evidence(strict, Allowance(globs_of(allow)))
     with ExitStack() as open_files:
-        base_checkpoint = base_answer = None
+        base_checkpoint = base_answer = gate = None
         if base is not None:
             base_checkpoint = open_undamaged(base, {"session": session, "seek_companions": True})
             open_files.enter_context(base_checkpoint)
-            base_answer = _answer_on_base(Subject(base_checkpoint, session, quick=True))
+            base_answer = answer_on_base(base_checkpoint, session)
+        if like is not None:
+            gate = open_files.enter_context(Gate(like, folders, pipelines, session))
         for checkpoint in open_each(targets, opening, evidence.failures):
             paths = {checkpoint.manifest.path, *(file.path for file in checkpoint.manifest.files)}
             question = None if paths <= bystanders else asked
             subject = Subject(checkpoint, session, quick, base_checkpoint, question, base_answer)
-            evidence.examine(subject)
+            evidence.examine(gate.with_base(subject) if gate else subject)
+        comparisons = {own.file: gate.examine_pipeline(own) for own in pipelines} if gate else {}
+
     if base is not None and not (evidence.may_have_adapter or evidence.failures):
         message = "--base is for an adapter, and the targets hold none"
-        raise UsageError(message, "`ckptscope diff` compares two models")
+        raise UsageError(message, "--like holds a whole model against the one that it came from")
+    if gate and not (gate.was_used or evidence.failures):
+        message = "--like is for a model, and the targets hold only what accompanies one"
+        raise UsageError(message, "name the model's folder or its weights")
 
     for path, report in compare_rival_weights(evidence.sound_files, quick, session):
         evidence.add_report(path, report)
     for folder in folders:
         evidence.examine_folder(folder)
-    pipelines = [
-        evidence.examine_pipeline(pipeline, asked, session)
-        for folder in folders
-        for pipeline in pipelines_in(folder)
+    wholes = [
+        evidence.examine_pipeline(own, asked, session, comparisons.get(own.file))
+        for own in pipelines
     ]
-    if options.get("state_key"):  # it may have named one component, and left the others unopened
-        pipelines = []
-    return Check(list(map(evidence.verdict, evidence.manifests)), evidence.failures, pipelines)
-
-
-def _answer_on_base(base: Subject) -> Answer | None:
-    """Return whether a base loads, if it is one that peft may be given."""
-    if base.loader not in (Loader.TRANSFORMERS, Loader.DIFFUSERS):
-        return None
-    return examine(base).answer
+    verdicts = list(map(evidence.verdict, evidence.manifests))
+    evidence.allowance.mention_unused(session)
+    return Check(verdicts, evidence.failures, wholes)
 
 
 @dataclass
@@ -106,6 +116,7 @@ class _Evidence:
     """What has been found so far, by each checkpoint's path."""
 
     strict: bool
+    allowance: Allowance
     manifests: dict[str, Manifest] = field(default_factory=dict)
     examinations: dict[str, Examination] = field(default_factory=dict)
     paths: dict[Location, str] = field(default_factory=dict)  # by each checkpoint's own file
@@ -153,9 +164,12 @@ class _Evidence:
                 self.failures = [item for item in self.failures if item.args != empty.args]
 
     def examine_pipeline(
-        self, pipeline: Pipeline, asked: Loader | None, session: Session
+        self, pipeline: Pipeline, asked: Loader | None, session: Session, comparison: Report | None
     ) -> CheckedPipeline:
-        """Add the parts that a pipeline lacks, and return the verdict on the whole."""
+        """Add the parts that a pipeline lacks, and return the verdict on the whole.
+
+        What `--like` found of it, which is the `comparison`, is listed under its index.
+        """
         found = {file: self.verdict(path) for file, path in self.paths.items()}
         whole, report = examine_whole(pipeline, found, session)
         findings = list(component_findings(pipeline))
@@ -163,14 +177,29 @@ class _Evidence:
         findings += [(str(pipeline.file), item) for item in faults]
         for path, cause in findings:
             self.add_absent(path, cause, Loader.DIFFUSERS)
-        faulty = [self.verdict(path) for path in dict(findings)]
+        paths = list(dict(findings))
+        if comparison:
+            paths.append(self._add_comparison(str(pipeline.file), comparison))
+        faulty = [self.verdict(path) for path in dict.fromkeys(paths)]
         return judge_pipeline(whole, report, faulty, is_asked=asked is Loader.DIFFUSERS)
+
+    def _add_comparison(self, path: str, comparison: Report) -> str:
+        if path not in self.examinations:
+            self.manifests[path] = manifest_of_absent(path)
+            answer = Answer(None, None, why_not_known="it is the pipeline's index")
+            self.examinations[path] = Examination([], [], answer)
+        self.examinations[path] = self.examinations[path]._replace(unanswered=comparison.unanswered)
+        self.add_report(path, comparison)
+        return path
 
     def verdict(self, path: str) -> Checked:
         """Return what the evidence on one checkpoint comes to."""
         examination = self.examinations[path]
-        manifest = self.manifests[path]._replace(findings=worst_first(examination.findings))
-        verdict = verdict_of(examination.findings, self.strict)
-        if examination.is_unanswered and verdict is not Verdict.FAIL:
+        findings = worst_first(map(self.allowance.applied_to, examination.findings))
+        verdict = verdict_of(findings, self.strict)
+        is_open = examination.must_load and examination.answer.loads is None
+        is_open |= not all(map(self.allowance.covers, examination.unanswered))
+        if is_open and verdict is not Verdict.FAIL:
             verdict = Verdict.UNVERIFIED
+        manifest = self.manifests[path]._replace(findings=findings)
         return Checked(manifest, verdict, examination.checked, examination.answer)

@@ -9,6 +9,7 @@ from ckptscope.views.text.screen import Screen, Styled, dim
 
 _COLOURS = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow", Severity.NOTE: "cyan"}
 _MOST_OF_A_CODE = 10
+_ANY_VALUE = "a value"
 
 
 def print_message(
@@ -38,6 +39,8 @@ def print_findings(
             hint = ""
         if seen[code] <= _MOST_OF_A_CODE:
             message = finding.brief if brief else finding.message
+            if finding.setting and screen.shown(finding.setting, _ANY_VALUE) != _ANY_VALUE:
+                message = f"{finding.setting} differs from the base's"  # its value is a secret
             print_message(screen, finding.severity, f"{message} [{code}]", hint, indent)
         elif seen[code] == totals[code]:
             more = f"{totals[code] - _MOST_OF_A_CODE:,} more like these; --json lists them all"

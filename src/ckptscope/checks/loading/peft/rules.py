@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ckptscope.architectures.architecture import Shapes
 from ckptscope.architectures.errors import NotKnownError, RefusedError
 from ckptscope.checks.loading.configs import ready_to_load
 from ckptscope.checks.loading.loaders import CONFIG_FILES, Loader
@@ -16,7 +17,9 @@ from ckptscope.core.errors import DamageError
 from ckptscope.core.formatting import clip, plural, some_of
 from ckptscope.core.rules import Failed, JudgedBy, Loads, Passed, Result, Skipped, Undecided, rule
 from ckptscope.model.adapters.adapter import Adapter
+from ckptscope.model.names import layer_of
 from ckptscope.model.quantization.statement import table_in
+from ckptscope.model.settings.config import with_changes
 
 _LIBRARIES = (Loader.TRANSFORMERS, Loader.DIFFUSERS)
 _BROKEN_BASE = "its base will not load as saved; check that by itself"
@@ -110,7 +113,11 @@ def _judgement(subject: Subject) -> Judgement:
         raise NotKnownError(_BROKEN_BASE)
 
     stored = {tensor.name: tensor.shape for tensor in subject.model.tensors}
-    result = best_fit(LoraConfig(adapter.config), stored, base.model.config, stored_shapes(base))
+    config, shapes, proviso = base.model.config, stored_shapes(base), ""
+    if rows := _rows_after_resizing(subject):
+        config, shapes = with_changes(config, {"vocab_size": rows}), _resized(base, rows)
+        proviso = f"a base that is resized to {rows:,} tokens, as by AutoPeftModel"
+    result = best_fit(LoraConfig(adapter.config), stored, config, shapes)
     diagnosis = Diagnosis(adapter, result)
     faults = diagnosis.faults()
     if any(fault.code != "unused-weights" for fault in faults):
@@ -121,8 +128,27 @@ def _judgement(subject: Subject) -> Judgement:
     what = f"{plural(len(adapter.updates), 'target')}, against the shapes in {base.path}"
     if result.labels is not None:
         what += f", loaded with num_labels={result.labels}"
-    proof = Loads(RELEASE, result.model.architecture.class_name, what)
+    proof = Loads(RELEASE, result.model.architecture.class_name, what, proviso)
     return Judgement([*faults, proof], gaps=diagnosis.harmless_gaps)
+
+
+def _rows_after_resizing(subject: Subject) -> int | None:
+    """Return how many tokens an adapter has, where `--like` expects it to add some to its base."""
+    embedding = _base_of(subject).model.embedding
+    if subject.like is not subject.base or embedding is None:
+        return None
+    tokens = len(subject.model.tokenizer.tokens)
+    return tokens if tokens > embedding.shape[0] else None
+
+
+def _resized(base: Subject, rows: int) -> Shapes:
+    """Return a base's shapes after `resize_token_embeddings`."""
+    assert base.model.embedding
+    shapes = dict(stored_shapes(base))
+    for name, shape in shapes.items():
+        if shape and shape[0] == base.model.embedding.shape[0] and not layer_of(name):
+            shapes[name] = (rows, *shape[1:])
+    return shapes
 
 
 def has_renamed_base(subject: Subject) -> bool:

@@ -1,0 +1,1 @@
+"""The rules of `check --like`, which hold a release against the model that it came from."""

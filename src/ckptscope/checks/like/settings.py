@@ -1,0 +1,136 @@
+"""Rules that a release has its base's files, settings, token ids and prompts."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from ckptscope.checks.like.wording import EXPECTED, HEADING, described
+from ckptscope.checks.subject import Subject, shared
+from ckptscope.compare.settings.comparing import SettingsComparison, compare_settings
+from ckptscope.compare.settings.difference import CODE, SettingDifference, Topic
+from ckptscope.compare.settings.model_config import (
+    CONFIG,
+    TOKENIZER,
+    ModelConfig,
+    read_model_config,
+)
+from ckptscope.core.formatting import plural
+from ckptscope.core.rules import Failed, Passed, Result, Skipped, rule
+from ckptscope.model.tokenizer.templates import CONVERSATIONS
+from ckptscope.model.tokenizer.tokenizer import Tokenizer
+
+
+class _Sides(NamedTuple):
+    """What a base and its release say of themselves, and how that differs."""
+
+    base: ModelConfig
+    release: ModelConfig
+    comparison: SettingsComparison
+
+
+def has_base(subject: Subject) -> bool:
+    """Return whether `--like` names a base, so that a skip leaves the verdict `unverified`."""
+    return subject.like is not None
+
+
+@shared
+def _sides(subject: Subject) -> _Sides:
+    assert subject.like
+    base, release = read_model_config(subject.like.model), read_model_config(subject.model)
+    if release.is_adapter:  # it is loaded onto the base, and so has all that it doesn't replace
+        own = release.tokenizer
+        has_tokenizer = own is not None and own.has_vocabulary
+        release = replace(
+            base,
+            tokenizers=release.tokenizers if has_tokenizer else base.tokenizers,
+            unread=release.unread,
+        )
+    return _Sides(base, release, compare_settings(base, release))
+
+
+def tokenizer_of(subject: Subject) -> Tokenizer | None:
+    """Return the tokenizer that a release is used with, if it has one that can be read."""
+    return _sides(subject).release.tokenizer
+
+
+@rule("like-files", code=CODE, when=has_base, asked=has_base)
+def like_files(subject: Subject) -> Iterator[Result]:
+    """A release must have each of its base's files that a loader reads, in any form."""
+    assert subject.like
+    base, release, _ = _sides(subject)
+    for error in (*base.unread.values(), *release.unread.values()):
+        yield Skipped(f"all of it {HEADING}, since {error.message}")
+    # Such a server answers alike for a file that it lacks.
+    for own, other in ((subject.like, subject.checkpoint), (subject.checkpoint, subject.like)):
+        for name in list(own.companions.forbidden):
+            if name == CONFIG or other.companions.has(name):
+                yield Skipped(f"{own.companions.path(name)}, to which the server refuses access")
+    yield from _results(subject, Topic.FILES)
+    yield Passed("files" if base.files and not release.is_gguf else "", heading=HEADING)
+
+
+@rule("like-settings", code=CODE, when=has_base, asked=has_base)
+def like_settings(subject: Subject) -> Iterator[Result]:
+    """A release must have its base's settings: of the model, of generation and of its inputs."""
+    yield from _results(subject, Topic.SETTINGS)
+    compared = _sides(subject).comparison.compared
+    yield Passed(plural(compared, "setting") if compared else "", heading=HEADING)
+
+
+@rule("like-tokens", code=CODE, when=has_base, asked=has_base)
+def like_tokens(subject: Subject) -> Iterator[Result]:
+    """A release must have its base's tokens, and give the same ids for each probing text."""
+    yield from _results(subject, Topic.TOKENS)
+    base, release, _ = _sides(subject)
+    have_tokens = all(
+        any(name.endswith(TOKENIZER) for name in side.files) for side in (base, release)
+    )
+    yield Passed("token ids" if have_tokens else "", heading=HEADING)
+
+
+@rule("like-prompts", code=CODE, when=has_base, asked=has_base)
+def like_prompts(subject: Subject) -> Iterator[Result]:
+    """A release's chat template must give its base's prompts for plain conversations."""
+    yield from _results(subject, Topic.PROMPTS)
+    base, release, _ = _sides(subject)
+    old, new = (side.tokenizer and side.tokenizer.chat_template for side in (base, release))
+    if not (old and new):
+        yield Passed()
+    elif old == new:
+        yield Passed("chat template", heading=HEADING)
+    else:
+        yield Passed(f"the prompts of {len(CONVERSATIONS)} plain conversations", heading=HEADING)
+
+
+@rule("expected-settings", code=EXPECTED, when=has_base)
+def expected_settings(subject: Subject) -> Iterator[Result]:
+    """What comes with adding tokens, quantizing or saving again is listed, and is no fault."""
+    by_reason: dict[str, SettingDifference] = {}  # several files may state one setting
+    for difference in _sides(subject).comparison.differences:
+        if difference.why_expected:
+            by_reason.setdefault(difference.why_expected, difference)
+    for reason, difference in by_reason.items():
+        yield Failed(f"{described(difference)}; {reason}", setting=difference.name)
+    yield Passed()
+
+
+@rule("base-described", when=has_base)
+def base_described(subject: Subject) -> Iterator[Result]:
+    """A release is held only against what its base has."""
+    base, release, _ = _sides(subject)
+    for file, what in ((CONFIG, "settings"), (TOKENIZER, "tokenizer")):
+        if file in release.files and file not in (*base.files, *base.unread):
+            yield Skipped(f"its {what} {HEADING}, which has none")
+    yield Passed()
+
+
+def _results(subject: Subject, topic: Topic) -> Iterator[Result]:
+    for difference in _sides(subject).comparison.differences:
+        if difference.topic is not topic:
+            continue
+        name = difference.name
+        if difference.why_unproved:
+            reason = f"its {name} {HEADING}, from which it differs, since {difference.why_unproved}"
+            yield Skipped(reason, setting=name)
+        elif not difference.why_expected:
+            yield Failed(described(difference), setting=name)

@@ -1,0 +1,123 @@
+"""Rules that a release has its base's tensors, whatever their values."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from ckptscope.architectures.architecture import Architecture
+from ckptscope.architectures.errors import NotKnownError
+from ckptscope.checks.like.settings import has_base, tokenizer_of
+from ckptscope.checks.like.wording import EXPECTED, HEADING, lost_tensors
+from ckptscope.checks.loading.misfits import names_text
+from ckptscope.checks.loading.model_classes import is_held_against_class, stored_shapes
+from ckptscope.checks.subject import Subject
+from ckptscope.compare.settings.difference import CODE
+from ckptscope.core.formatting import some_of
+from ckptscope.core.rules import Failed, Passed, Result, Skipped, rule
+from ckptscope.core.tensors import Role
+from ckptscope.loading.checkpoint import Checkpoint
+from ckptscope.model.roles import is_recomputed
+
+
+@rule("like-tensors", code=CODE, other_codes=(EXPECTED,), when=has_base, asked=has_base)
+def like_tensors(subject: Subject) -> Iterator[Result]:
+    """A release must have its base's tensors in their shapes, but for rows for added tokens."""
+    assert subject.like
+    base = Subject(subject.like, subject.session, quick=True)
+    if subject.model.adapter:  # `adapter-fits-base` holds its updates against the base
+        yield from _added_without_rows(base, subject)
+        yield Passed()
+    elif subject.contents.partial:
+        yield Skipped(f"its tensors {HEADING}, since some are missing")
+    else:
+        try:
+            yield from list(_by_class(base, subject))
+        except NotKnownError:
+            # This imports NumPy, which most releases need not wait for.
+            from ckptscope.checks.like.paired_tensors import differences_by_name
+
+            yield from differences_by_name(base.checkpoint, subject.checkpoint)
+        yield Passed("tensors", heading=HEADING)
+
+
+def _added_without_rows(base: Subject, adapter: Subject) -> Iterator[Failed]:
+    """Yield the tokens of an adapter for which neither it nor its base has rows."""
+    embedding, tokenizer = base.model.embedding, tokenizer_of(adapter)
+    if embedding is None or tokenizer is None:
+        return
+    module = embedding.name.split(".")[-2:][0]  # such as `embed_tokens`
+    saved = [own for own in adapter.model.tensors if module in own.name.split(".")]
+    rows = max(matrix.shape[0] for matrix in (embedding, *saved) if matrix.shape)
+    if beyond := [repr(text) for number, text in tokenizer.tokens.items() if number >= rows]:
+        message = f"its tokenizer has {some_of(beyond)}, for which neither it nor the base has rows"
+        yield Failed(message, remedy="save the resized embedding with it, as modules_to_save does")
+
+
+def _by_class(base: Subject, release: Subject) -> Iterator[Failed]:
+    """Compare what each file gives its class, so that old and new names for one tensor are alike.
+
+    Other rules hold the release against its class, and the class's settings against the base's.
+
+    Raises:
+        NotKnownError: The class of either is not known.
+    """
+    old, new = _class_of(base), _class_of(release)
+    arrived, unused = old.arrivals(stored_shapes(base))
+    kept, still_unused = new.arrivals(stored_shapes(release))
+
+    def bare(name: str, architecture: Architecture) -> str:
+        return name.removeprefix(f"{architecture.base_prefix}.")
+
+    given = {bare(name, new) for name in (*kept, *still_unused.values())}
+    given |= {
+        bare(name, new)
+        for pair in new.ties.items()
+        if not kept.keys().isdisjoint(pair)
+        for name in pair
+    }
+    needed = {bare(name, new) for name in new.tensors}
+    absent = [name for name in arrived if bare(name, old) in needed - given]
+    if lost := [stored for name in absent for stored in arrived[name].stored]:
+        yield lost_tensors(lost)
+
+    is_recomputable = {weight.name: is_recomputed(weight.stored) for weight in base.model.weights}
+    dropped = [
+        name
+        for name in unused
+        if bare(unused[name], old) not in given and not is_recomputable.get(name)
+    ]
+    if dropped:
+        message = (
+            f"it lacks the base's {names_text(dropped)}, for which {old.class_name} has no use"
+        )
+        yield Failed(message, code=EXPECTED)
+
+
+def _class_of(subject: Subject) -> Architecture:
+    architecture = subject.model.architecture
+    if architecture is None or not is_held_against_class(subject):
+        raise NotKnownError("its class")
+    return architecture
+
+
+@rule(
+    "weight-types", code=EXPECTED, when=lambda subject: subject.like and not subject.model.adapter
+)
+def weight_types(subject: Subject) -> Iterator[Result]:
+    """A release may have another dtype or quantization than its base, which is then listed."""
+    assert subject.like
+    old, new = _main_type(subject.like), _main_type(subject.checkpoint)
+    if old and new and old != new:
+        yield Failed(f"its weights are mostly {new}, and the base's {old}")
+    yield Passed()
+
+
+def _main_type(checkpoint: Checkpoint) -> str | None:
+    """Return the dtype or the quantization scheme that holds the most of a model's parameters."""
+    model = checkpoint.model
+    schemes = {own.name: own.label for own in model.quantization.weights}
+    elements: Counter[str] = Counter()
+    for weight in model.weights:
+        scheme = schemes.get(model.prefix + weight.name)
+        if weight.stored.role is Role.WEIGHT:
+            elements[scheme or str(weight.stored.dtype)] += weight.stored.elements
+    return max(elements, key=elements.__getitem__, default=None)

@@ -1,0 +1,56 @@
+"""Puts the differences between a release and its base into words."""
+
+import json
+
+from ckptscope.checks.loading.misfits import names_text
+from ckptscope.compare.settings.difference import SettingDifference, Topic
+from ckptscope.compare.settings.model_config import TOKENIZER
+from ckptscope.core.documents import plain
+from ckptscope.core.formatting import clip, plural
+from ckptscope.core.rules import Failed
+
+REMEDY = "make it again from the whole base; `--allow like-tensors` accepts a change that is meant"
+EXPECTED = "expected-change"
+HEADING = "against its base"
+_LONGEST_VALUE = 60
+_IN_WORDS = {"chat_template": "a chat template", TOKENIZER: "a tokenizer"}
+_LIMITS = {"truncation": "cuts every text at", "padding": "pads every text to"}
+
+
+def lost_tensors(names: list[str]) -> Failed:
+    """Return the fault that a release lacks these tensors of its base."""
+    return Failed(f"the base has {names_text(names)}, and this has not", remedy=REMEDY)
+
+
+def described(difference: SettingDifference) -> str:
+    """Return a difference as a sentence about the release."""
+    name, old, new, example = difference.name, difference.a, difference.b, difference.example
+    if example:
+        contrast = f"{example.a} in the base, and {example.b} here"
+        if difference.topic is Topic.PROMPTS:
+            return f"its {name} gives another prompt for {example.given}: {contrast}"
+        if name.endswith("tokenization"):
+            return f"its {name} differs: {example.given} gives {contrast}"
+        count, *_ = difference.lines
+        return f"its {name} are not the base's ({count}): {example.given} is {contrast}"
+    if difference.topic in (Topic.FILES, Topic.PROMPTS):
+        what = _IN_WORDS.get(name, name)
+        return (
+            f"the base has {what}, and this has none"
+            if new is None
+            else f"this has {what}, and the base has none"
+        )
+    if action := _LIMITS.get(name.rpartition(".")[2]):
+        in_base = f"the base's {old:,}" if old else "the base's does not"
+        return f"its tokenizer.json {action} {plural(new, 'token')}, and {in_base}"
+    if difference.topic is Topic.TOKENS:
+        return f"it has {new}, where the base has {old}"
+    return f"{name} is {_value(old)} in the base, and {_value(new)} here"
+
+
+def _value(value: object) -> str:
+    if value is None:
+        return "not set"
+    if isinstance(value, float) and value.is_integer():  # as a GGUF has a config's whole numbers
+        value = int(value)
+    return clip(json.dumps(plain(value), ensure_ascii=False), _LONGEST_VALUE)
