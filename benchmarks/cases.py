@@ -115,6 +115,13 @@ TABLES = {
             20,
         ),
         Case(
+            "check `--quick --like` a fine-tune of SmolLM2",
+            "check --quick smollm2-tuned --like smollm2",
+            "transformers' load of one",
+            "peers load_model smollm2",
+            3,
+        ),
+        Case(
             "diff two GPT-2 files",
             "diff gpt2.safetensors gpt2-tuned.safetensors",
             "torch loop",

@@ -115,6 +115,18 @@ def smollm2_with_adapter(path):
     peft.get_peft_model(model, config).save_pretrained(path)
 
 
+def smollm2_with_added_tokens(path):
+    """Saved again by transformers, so that no file of its tokenizer is the base's."""
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(path.with_name("smollm2"))
+    model = transformers.AutoModelForCausalLM.from_pretrained(path.with_name("smollm2"))
+    tokenizer.add_tokens(["<|tool|>", "<|end_tool|>"], special_tokens=True)
+    model.resize_token_embeddings(len(tokenizer))
+    model.save_pretrained(path)
+    tokenizer.save_pretrained(path)
+
+
 def smollm2_nf4(path):
     import transformers
 
@@ -182,6 +194,7 @@ MAKERS = {
     **dict.fromkeys(("shards-200", "shards-2000"), many_shards),
     **dict.fromkeys(("turned-256.pt", "turned-1024.pt"), transposed),
     "smollm2-lora": smollm2_with_adapter,
+    "smollm2-tuned": smollm2_with_added_tokens,
     "smollm2-nf4": smollm2_nf4,
     "smollm2-fp8.safetensors": smollm2_fp8,
     **dict.fromkeys(("distinct-1000.safetensors", "distinct-10000.safetensors"), distinct_tensors),

@@ -63,15 +63,23 @@ ODD = [
 ]
 TOKENIZER = {
     "tokenizer.json": {
-        "model": {"vocab": {"<s>": 1, "</s>": 2}},
-        "added_tokens": [{"id": 3, "content": "p"}],
+        "model": {
+            "type": "BPE",
+            "vocab": {"a": 0, "<s>": 1, "</s>": 2, "b": 3, "ab": 4},
+            "merges": [["a", "b"]],
+        },
+        "added_tokens": [{"id": 5, "content": "p"}],
+        "normalizer": {"type": "Sequence", "normalizers": [{"type": "NFC"}]},
+        "post_processor": {"type": "BertProcessing", "cls": ["<s>", 1], "sep": ["</s>", 2]},
+        "truncation": {"max_length": 9},
     },
     "tokenizer_config.json": {
         "eos_token": {"content": "</s>"},
         "pad_token": "p",
         "add_bos_token": True,
-        "added_tokens_decoder": {"4": {"content": "q"}},
-        "chat_template": [{"name": "default", "template": "{{ a }}"}],
+        "added_tokens_decoder": {"6": {"content": "q"}},
+        "chat_template": [{"name": "default", "template": "{{ messages }}</s>"}],
+        "tokenizer_class": "GPT2Tokenizer",
     },
     "special_tokens_map.json": {"bos_token": "<s>"},
     "added_tokens.json": {"r": 5},
@@ -121,6 +129,17 @@ def model_calls(folder):
     yield lambda: ckptscope.check(folder, quick=True, **SESSION)
     yield lambda: ckptscope.diff(FIXTURES / "llm.gguf", folder, structure=True, **SESSION)
     yield lambda: ckptscope.diff(folder, BASE, structure=True, **SESSION)
+    yield lambda: ckptscope.check(folder, like=BASE, quick=True, **SESSION)
+
+
+def tokenizer_calls(folder):
+    sound = folder.with_name("sound")
+    if not sound.exists():
+        lay_out(described(BASE) | TOKENIZER, sound)
+    yield lambda: ckptscope.tokens(folder, "ab p", chat=True)
+    yield lambda: ckptscope.check(folder, like=sound, **SESSION)
+    yield lambda: ckptscope.check(sound, like=folder, quick=True, **SESSION)
+    yield lambda: ckptscope.diff(FIXTURES / "llm.gguf", folder, structure=True, **SESSION)
 
 
 def adapter_calls(folder):
@@ -150,7 +169,7 @@ def configs():
 # For each subject: its seeds, and what is done with an input.
 SUBJECTS = {
     "config": (configs, model_calls),
-    "tokenizer": (lambda: [described(BASE) | TOKENIZER], model_calls),
+    "tokenizer": (lambda: [described(BASE) | TOKENIZER], tokenizer_calls),
     "adapter": (lambda: [described(FIXTURES / "tuning/lora")], adapter_calls),
     "quantization": (
         lambda: [described(path) for path in FIXTURES.glob("quantized/*/")],

@@ -9,6 +9,7 @@ from ckptscope.checks.loading.loaders import CONFIG_FILES, Loader, file_taken, v
 from ckptscope.layouts.companions import UNREADABLE, Companions
 from ckptscope.layouts.indexed_shards import stale_indexes
 from ckptscope.layouts.names import PIPELINE_INDEX, extension_of
+from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.sources.location import Location
 
 # A multimodal projector, or an importance matrix. A model's name may end in `imatrix` too.
@@ -35,6 +36,12 @@ def bystanders_in(folder: Location, *loaders: Loader) -> set[str]:
             taken |= {parent + name for name in own}
     accompanying = (path for path in paths if path.startswith(tuple(model_folders)))
     return {str(folder.child(path)) for path in accompanying if path not in taken}
+
+
+def is_bystander(checkpoint: Checkpoint, bystanders: set[str]) -> bool:
+    """Return whether none of a checkpoint's files is one that a loader starts from."""
+    manifest = checkpoint.manifest
+    return {manifest.path, *(file.path for file in manifest.files)} <= bystanders
 
 
 def _files_taken(folder: Location, parent: str, names: Collection[str], loader: Loader) -> set[str]:

@@ -10,7 +10,7 @@ from ckptscope.checks.loading.loaders import Loader
 from ckptscope.checks.registry import Examination, answer_on_base, examine
 from ckptscope.checks.subject import Subject
 from ckptscope.commands.check.allowance import Allowance
-from ckptscope.commands.check.bystanders import bystanders_in
+from ckptscope.commands.check.bystanders import bystanders_in, is_bystander
 from ckptscope.commands.check.components import component_findings
 from ckptscope.commands.check.folders import compare_rival_weights
 from ckptscope.commands.check.gate import Gate
@@ -85,8 +85,7 @@ def check(
         if like is not None:
             gate = open_files.enter_context(Gate(like, folders, pipelines, session))
         for checkpoint in open_each(targets, opening, evidence.failures):
-            paths = {checkpoint.manifest.path, *(file.path for file in checkpoint.manifest.files)}
-            question = None if paths <= bystanders else asked
+            question = None if is_bystander(checkpoint, bystanders) else asked
             subject = Subject(checkpoint, session, quick, base_checkpoint, question, base_answer)
             evidence.examine(gate.with_base(subject) if gate else subject)
         comparisons = {own.file: gate.examine_pipeline(own) for own in pipelines} if gate else {}

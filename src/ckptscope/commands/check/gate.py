@@ -9,7 +9,7 @@ from ckptscope.checks.loading.gguf_kinds import ONLY_A_VOCABULARY, why_not_a_mod
 from ckptscope.checks.loading.loaders import Loader
 from ckptscope.checks.registry import answer_on_base, like_rules
 from ckptscope.checks.subject import Subject
-from ckptscope.commands.check.bystanders import bystanders_in
+from ckptscope.commands.check.bystanders import bystanders_in, is_bystander
 from ckptscope.core.errors import UsageError
 from ckptscope.core.rules import Report, run_rules
 from ckptscope.layouts.names import TRAINER_STATE
@@ -80,7 +80,7 @@ class Gate(AbstractContextManager["Gate"]):
         file = checkpoint.location
         if file is None or file.parent.parent in self._pipeline_folders:
             return False
-        if {file.path for file in checkpoint.manifest.files} & self._bystanders:
+        if is_bystander(checkpoint, self._bystanders):
             return False
         model = checkpoint.model
         if model.convention.is_converted and not model.adapter:
