@@ -190,6 +190,12 @@ class TestTheStartOfAnAnswer:
         set_template(folder, with_turns("<|turn|>{{ m.role }}\n", "<|turn_end|>", prompt=""))
         assert faults(folder) == {("generation-prompt", "template-mismatch")}
 
+    def test_a_marker_that_the_model_writes_itself(self, folder):
+        asking = "{% if m.role == 'user' %}{{ m.content }}<|turn|>assistant"
+        answering = "{% else %}<response>{{ m.content }}{{ eos_token }}{% endif %}"
+        template = f"{{% for m in messages %}}{asking}{answering}{{% endfor %}}"
+        assert not faults(set_template(folder, template))
+
     def test_a_template_that_needs_none(self, folder):
         asking = "{% if m.role == 'user' %}[INST] {{ m.content }} [/INST]"
         answering = "{% else %} {{ m.content }}{{ eos_token }}{% endif %}"

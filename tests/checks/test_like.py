@@ -165,6 +165,14 @@ def test_a_copy_passes_with_what_was_compared(base, release):
     assert result.checked[-1].endswith("settings, token ids, chat template, tensors")
 
 
+def test_an_id_that_three_files_state_is_told_once(base, release):
+    for name in ("config.json", "generation_config.json"):
+        edit_json(release / name, eos_token_id=0)
+    edit_json(release / "tokenizer_config.json", eos_token="<|stop|>")
+    assert differences(release, base) == {"eos_token_id"}
+    assert "is 2 in the base, and 0 here, in 3 files" in message(gate(release, base).manifest, CODE)
+
+
 def test_each_topic_is_a_rule():
     assert set(Topic) <= {rule.id for rule in like_rules()}
 

@@ -3,7 +3,7 @@
 import pytest
 from chat_models import TEMPLATE, chat_tokenizer
 
-from ckptscope.model.tokenizer.templates import ASKING, CONVERSATIONS, Renderer
+from ckptscope.model.tokenizer.templates import ASKING, CONVERSATIONS, QUESTION, Renderer
 
 
 def for_each(body):
@@ -104,3 +104,8 @@ def test_a_syntax_error_is_one_only_if_jinja2_agrees():
     only_for_jinja2 = rendered("{% print 'a' %}")
     assert only_for_jinja2.syntax_error is None
     assert only_for_jinja2.prompts[ASKING].failure
+
+
+def test_a_template_that_takes_only_parts_is_given_those():
+    template = for_each("{% for part in m.content %}{{ part.text }}{% endfor %}")
+    assert rendered(template).prompts[ASKING].text == QUESTION

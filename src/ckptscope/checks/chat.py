@@ -19,7 +19,7 @@ from ckptscope.model.tokenizer.templates import ANSWER, FOLLOW_UP, QUESTION, Con
 from ckptscope.model.tokenizer.tokenizer import DEFAULT_TEMPLATE, MOST_TEMPLATES, Tokenizer
 
 _HEADING = "its chat template"
-_NAMES_ASSISTANT = re.compile(r"assistant|model|chatbot|response", re.IGNORECASE)
+_NAMES_ASSISTANT = re.compile(r"assistant|model|chatbot|### response", re.IGNORECASE)
 
 
 def _prompt(subject: Subject, conversation: Conversation) -> str:
@@ -65,8 +65,8 @@ def template_renders(subject: Subject) -> Iterator[Result]:
     if prompt.text is None:
         cause = prompt.failure or f"it refuses a user's turn ({prompt.refusal})"
         yield Skipped(f"its chat template, since {cause}")
-    elif QUESTION not in prompt.text:
-        yield Skipped("its chat template, since it leaves out a turn that is plain text")
+    elif not prompt.has(QUESTION):
+        yield Skipped("its chat template, since it leaves out the user's text")
     elif not subject.model.tokenizer.has_vocabulary:
         yield Skipped("its chat template's tokens, since no vocabulary that we read lies beside it")
     else:

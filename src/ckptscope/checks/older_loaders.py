@@ -86,7 +86,7 @@ def older_tokenizer_files(subject: Subject) -> Iterator[Result]:
         )
     if isinstance(config.get("extra_special_tokens"), list):
         yield Failed(
-            f"{CONFIG} has extra_special_tokens as a list, on which transformers 4.57 raises",
+            f"{CONFIG} has extra_special_tokens as a list, which transformers 4.47 to 4.57 refuse",
             remedy="name that key additional_special_tokens, which both take",
         )
     if subject.checkpoint.companions.has(TEMPLATE_FILE) and not config.get("chat_template"):

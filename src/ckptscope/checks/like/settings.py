@@ -125,12 +125,23 @@ def base_described(subject: Subject) -> Iterator[Result]:
 
 
 def _results(subject: Subject, topic: Topic) -> Iterator[Result]:
-    for difference in _sides(subject).comparison.differences:
-        if difference.topic is not topic:
-            continue
-        name = difference.name
-        if difference.why_unproved:
-            reason = f"its {name} {HEADING}, from which it differs, since {difference.why_unproved}"
-            yield Skipped(reason, setting=name)
-        elif not difference.why_expected:
-            yield Failed(described(difference), setting=name)
+    on_topic = [own for own in _sides(subject).comparison.differences if own.topic is topic]
+    for difference in on_topic:
+        if why := difference.why_unproved:
+            reason = f"its {difference.name} {HEADING}, from which it differs, since {why}"
+            yield Skipped(reason, setting=difference.name)
+
+    # Up to three files state a special id, and one change of it is told once.
+    by_change: dict[object, list[SettingDifference]] = {}
+    for own in on_topic:
+        if not (own.why_unproved or own.why_expected):
+            key = own.name.rpartition(".")[2]
+            change = (key, repr(own.a), repr(own.b)) if key.endswith("_token_id") else own.name
+            by_change.setdefault(change, []).append(own)
+    for first, *others in by_change.values():
+        if others:
+            name = first.name.rpartition(".")[2]
+            message = f"{described(replace(first, name=name))}, in {1 + len(others)} files"
+            yield Failed(message, setting=name)
+        else:
+            yield Failed(described(first), setting=first.name)

@@ -8,7 +8,7 @@ from itertools import islice, zip_longest
 
 from ckptscope.compare.settings.difference import Example, SettingDifference, Topic
 from ckptscope.core.formatting import clip, plural
-from ckptscope.model.tokenizer.templates import CONVERSATIONS, Prompt, Rendered
+from ckptscope.model.tokenizer.templates import ASKING, CONVERSATIONS, QUESTION, Prompt, Rendered
 from ckptscope.model.tokenizer.tokenizer import DEFAULT_TEMPLATE, MOST_TEMPLATES, Tokenizer
 
 # Templates are often one long line, so each tag counts as a line.
@@ -56,8 +56,8 @@ def _by_prompts(
             line = f"{example.given}: {example.a} → {example.b}"
             yield replace(difference, lines=[line, *difference.lines], example=example)
             return
-    if not (doubt or any(prompt.text for prompt in old.prompts.values())):
-        doubt = "both refuse every plain conversation"
+    if not (doubt or old.prompts[ASKING].has(QUESTION)):
+        doubt = "neither takes a plain conversation"
     if doubt:
         yield replace(difference, why_unproved=doubt)
 

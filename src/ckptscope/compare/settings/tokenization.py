@@ -144,8 +144,8 @@ class _Trial:
         return others
 
     def _example(self, texts: list[str], pick: Picker) -> SettingDifference:
-        candidates = sorted(texts, key=len)[:_MOST_SHORTENED]
-        text = min((_shortened(text, pick) for text in candidates), key=len)
+        candidates = sorted(texts, key=_size)[:_MOST_SHORTENED]
+        text = min((_shortened(text, pick) for text in candidates), key=_size)
         (old,), (new,) = self._a.encoder.encode([text]), self._b.encoder.encode([text])
         return _tokenization(
             old, new, Example(repr(clip(text, 60)), _shown(old, self._a), _shown(new, self._b))
@@ -199,11 +199,20 @@ def _shortened(text: str, pick: Picker) -> str:
         shorter = pick(ends) or pick([text[:at] + text[at + 1 :] for at in range(1, len(text) - 1)])
         if not shorter:
             return text
-        text = min(shorter, key=len)
+        text = min(shorter, key=_size)
+
+
+def _size(text: str) -> tuple[int, bool]:
+    """Return how long a text is in bytes; of two as long, the one in ASCII is the plainer."""
+    return len(text.encode(errors="replace")), not text.isascii()
 
 
 def _shown(ids: Ids, tokenizer: Tokenizer) -> str:
-    return some_of([f"{_token(tokenizer, number)} {number}" for number in ids], 6) or "no tokens"
+    """Return ids with their tokens, as in `[72, 9] (He, llo)`."""
+    if not ids:
+        return "no tokens"
+    tokens = [clip(tokenizer.tokens.get(number, "?"), 60) for number in ids]
+    return f"[{some_of(list(map(str, ids)), 6)}] ({some_of(tokens, 6)})"
 
 
 def _line(example: Example) -> str:

@@ -1,9 +1,8 @@
 """Fills in chat templates with minijinja, within bounds on work, time, memory and output."""
 
 import re
-from collections.abc import Mapping, Sequence
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from ckptscope.model.tokenizer.worker import Worker, WorkerError
 
@@ -70,6 +69,10 @@ class Prompt(NamedTuple):
     refusal: str | None = None
     failure: str | None = None
 
+    def has(self, turn: str) -> bool:
+        """Return whether a turn's text is in the prompt."""
+        return self.text is not None and turn.strip() in self.text
+
 
 class Rendered(NamedTuple):
     """A template's prompts, by conversation; and its syntax error, where Jinja2 sees one too."""
@@ -100,26 +103,38 @@ class Renderer:
             named_tokens: The text of each special token, such as `bos_token`.
             conversations: Those to fill it in with.
         """
-        ask = partial(self._worker.ask, most_seconds=_MOST_SECONDS)
         tokens = {name: text for name, text in named_tokens.items() if _VARIABLE.fullmatch(name)}
         prompts = {}
         try:
-            if error := ask("syntax_error", template):
+            if error := self._ask("syntax_error", template):
                 unparsed = Prompt(failure=f"it doesn't parse ({error})")
                 return Rendered(dict.fromkeys(conversations, unparsed), error)
             for conversation in conversations:
-                answer = ask("render", template, tokens | _variables_of(conversation))
-                prompts[conversation] = Prompt(**answer)
+                prompts[conversation] = self._prompt(template, tokens, conversation)
         except WorkerError as error:  # it ran away, so it gets no further chance to
             stopped = Prompt(failure=f"minijinja {error}")
             return Rendered(dict.fromkeys(conversations, stopped) | prompts)
         return Rendered(prompts)
 
+    def _prompt(
+        self, template: str, tokens: Mapping[str, str], conversation: Conversation
+    ) -> Prompt:
+        variables: dict[str, object] = {**tokens, "tools": None, "documents": None}
+        variables["add_generation_prompt"] = conversation.wants_answer
 
-def _variables_of(conversation: Conversation) -> dict[str, object]:
-    return {
-        "messages": [{"role": role, "content": text} for role, text in conversation.turns],
-        "add_generation_prompt": conversation.wants_answer,
-        "tools": None,
-        "documents": None,
-    }
+        def filled_with(content_of: Callable[[str], object]) -> Prompt:
+            turns = [
+                {"role": role, "content": content_of(text)} for role, text in conversation.turns
+            ]
+            return Prompt(**self._ask("render", template, variables | {"messages": turns}))
+
+        _, last_text = conversation.turns[-1]
+        prompt = filled_with(str)
+        if not prompt.has(last_text):  # a vision model's template may take only a list of parts
+            in_parts = filled_with(lambda text: [{"type": "text", "text": text}])
+            if in_parts.has(last_text):
+                return in_parts
+        return prompt
+
+    def _ask(self, task: str, *arguments: object) -> Any:
+        return self._worker.ask(task, *arguments, most_seconds=_MOST_SECONDS)
