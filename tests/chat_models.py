@@ -1,13 +1,16 @@
 """A tiny chat model with a real byte-level BPE: as a folder, and as a GGUF."""
 
+import io
 import json
 import shutil
 
 import gguf
+import sentencepiece
 import tokenizers
 import transformers
 from models import LLAMA, edit_json, llama, saved
 from safetensors.torch import load_file
+from sentencepiece import sentencepiece_model_pb2
 
 from ckptscope.model.tokenizer.probes import PROBES
 
@@ -18,6 +21,11 @@ TEMPLATE = (
 )
 TOKENS = 600
 RARE_WORD = "zyzzyva"  # the vocabulary has it, and no probing text does
+LIKE_LLAMA_2 = {
+    "byte_fallback": True,
+    "normalization_rule_name": "identity",
+    "remove_extra_whitespaces": False,
+}
 
 
 def byte_level_bpe(splits_words=True, tokens=TOKENS, special=SPECIAL, splits_digits=False):
@@ -100,6 +108,32 @@ def vocabulary_keys(document):
     }
 
 
+def sentencepiece_model(kind, **options):
+    stored = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(PROBES * 3),
+        model_writer=stored,
+        model_type=kind,
+        vocab_size=900,
+        hard_vocab_limit=False,
+        user_defined_symbols=["<|user|>"],
+        minloglevel=2,
+        **options,
+    )
+    return stored.getvalue()
+
+
+def sentencepiece_keys(stored):
+    """Return what llama.cpp's converter writes of a SentencePiece model."""
+    model = sentencepiece_model_pb2.ModelProto.FromString(stored)
+    return {
+        "tokens": [piece.piece for piece in model.pieces],
+        "scores": [piece.score for piece in model.pieces],
+        "token_type": [piece.type for piece in model.pieces],
+        "precompiled_charsmap": model.normalizer_spec.precompiled_charsmap or None,
+    }
+
+
 def write_gguf(path, keys, tensors=None, architecture="llama"):
     """A key without a dot is the tokenizer's. One whose value is None is left out."""
     writer = gguf.GGUFWriter(path, architecture)
@@ -120,11 +154,13 @@ def write_gguf(path, keys, tensors=None, architecture="llama"):
     return path
 
 
-def converted(folder, changes=(), without=()):
+def converted(folder, changes=(), without=(), is_bpe=True):
     """Write a GGUF beside a chat folder, with some keys changed and some tensors left out."""
-    document = json.loads((folder / "tokenizer.json").read_text("utf-8"))
+    keys = {}
+    if is_bpe:
+        keys = vocabulary_keys(json.loads((folder / "tokenizer.json").read_text("utf-8")))
     config = transformers.AutoConfig.from_pretrained(folder)
-    keys = vocabulary_keys(document) | {
+    keys |= {
         "llama.block_count": LLAMA["num_hidden_layers"],
         "llama.context_length": LLAMA["max_position_embeddings"],
         "llama.embedding_length": LLAMA["hidden_size"],

@@ -57,6 +57,12 @@ class TestSyntax:
         for target in (folder, converted(folder)):
             assert faults(target, quick=quick) == {("template-syntax", "template-error")}
 
+    def test_a_file_that_is_not_utf_8(self, folder):
+        (folder / "chat_template.jinja").write_bytes(f"é{TEMPLATE}".encode("latin-1"))
+        with pytest.raises(UnicodeDecodeError):
+            transformers.AutoTokenizer.from_pretrained(folder)
+        assert faults(folder) == {("template-encoding", "template-error")}
+
     def test_a_further_template(self, folder):
         write(folder / "additional_chat_templates/tool_use.jinja", "{{ a")
         assert "'tool_use' doesn't parse" in message(checked(folder), "template-error")
@@ -79,6 +85,7 @@ class TestSyntax:
             "{{ raise_exception('no') }}",
             "{{ 'x' * 10 ** 10 }}",
             "{% print 1 %}",
+            "{{ messages[0].content | split(' ') | join(' ') }}",  # only minijinja has that filter
         ],
     )
     def test_a_failure_to_render_is_no_finding(self, folder, template):
@@ -94,6 +101,7 @@ class TestStopping:
             (0, 2),
             (2, 0),
             (0, [0, 2]),
+            (0, 2.0),
             (2, "absent"),
             (2, "no file"),
             (0, "no file"),
@@ -176,6 +184,18 @@ class TestMarkers:
         assert "their rows are all but equal" in message(
             checked(chat_folder(tmp_path, model, tokenizer)), "template-mismatch"
         )
+
+    def test_one_row_that_is_the_mean(self, folder):
+        def average(tensors):
+            tensors[EMBEDDING] += 0.01
+            tensors[EMBEDDING][2] = tensors[EMBEDDING].mean(0)
+
+        edit_tensors(folder / "model.safetensors", average)
+        assert "its row is the mean of the others" in message(checked(folder), "template-mismatch")
+
+    def test_special_tokens_that_the_config_splits(self, folder):
+        edit_json(folder / "tokenizer_config.json", split_special_tokens=True)
+        assert faults(folder) == {("whole-markers", "template-mismatch")}
 
     def test_the_row_for_padding_is_zero_by_design(self, tmp_path):
         assert not faults(

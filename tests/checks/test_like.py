@@ -11,6 +11,7 @@ import torch
 import transformers
 from builders import FIXTURES, safetensors_file, write
 from chat_models import (
+    LIKE_LLAMA_2,
     TEMPLATE,
     TOKENS,
     add_bos,
@@ -22,6 +23,8 @@ from chat_models import (
     copy_of,
     edit_tokenizer,
     remove_key,
+    sentencepiece_keys,
+    sentencepiece_model,
     set_template,
 )
 from invariants import faults, message
@@ -88,6 +91,11 @@ def keep_truncation(folder):
     core.save(str(folder / "tokenizer.json"))
 
 
+def move_template_to_json(folder):
+    (folder / "chat_template.jinja").unlink()
+    write(folder / "chat_template.json", json.dumps({"chat_template": TEMPLATE}))
+
+
 def templating(old, new):
     return lambda folder: set_template(folder, TEMPLATE.replace(old, new))
 
@@ -142,8 +150,37 @@ MISTAKES = {
     ),
     "another class": (
         editing("tokenizer_config.json", tokenizer_class="T5Tokenizer"),
-        {"tokenizer_class"},
+        {"tokenizer_class", "padding_side"},
     ),
+    "special tokens split": (
+        editing("tokenizer_config.json", split_special_tokens=True),
+        {"split_special_tokens"},
+    ),
+    "padding on the left": (
+        editing("tokenizer_config.json", padding_side="left"),
+        {"padding_side"},
+    ),
+    "a short limit": (editing("tokenizer_config.json", model_max_length=16), {"model_max_length"}),
+    "a token for images": (
+        editing("tokenizer_config.json", image_token="<|stop|>"),
+        {"image_token"},
+    ),
+    "no decoder": (with_step(decoder=None), {"decoding"}),
+    "dropout": (
+        lambda folder: edit_tokenizer(folder, lambda own: own["model"].update(dropout=0.1)),
+        {"bpe_dropout"},
+    ),
+    "a marker is not special": (
+        lambda folder: edit_tokenizer(
+            folder, lambda own: own["added_tokens"][1].update(special=False)
+        ),
+        {"special_tokens"},
+    ),
+    "only the last turns": (templating("in messages", "in messages[-6:]"), {"chat_template"}),
+    "texts are cut": (templating("m.content", "m.content[:512]"), {"chat_template"}),
+    "a template only for processors": (move_template_to_json, {"chat_template"}),
+    "no dictionary": (editing("config.json", return_dict=False), {"return_dict"}),
+    "code is gained": (editing("config.json", auto_map={"AutoProcessor": "a--b.C"}), {"auto_map"}),
     "truncation": (keep_truncation, {"truncation", "padding"}),
 }
 
@@ -171,6 +208,33 @@ def test_an_id_that_three_files_state_is_told_once(base, release):
     edit_json(release / "tokenizer_config.json", eos_token="<|stop|>")
     assert differences(release, base) == {"eos_token_id"}
     assert "is 2 in the base, and 0 here, in 3 files" in message(gate(release, base).manifest, CODE)
+
+
+@pytest.mark.parametrize(
+    "branch",
+    [
+        "{% if tools %}{{ tools | tojson }}{% endif %}",
+        "{% if messages[0].content[0].type == 'image' %}<i>{% endif %}",
+    ],
+)
+def test_a_template_that_has_lost_its_tools_or_images(base, release, branch):
+    set_template(base, branch + TEMPLATE)
+    assert differences(release, base) == {"chat_template"}
+    assert gate(set_template(release, "{# ours #}" + branch + TEMPLATE), base).verdict == "pass"
+
+
+def test_generation_by_the_config_alone(base, release):
+    for folder in (base, release):
+        (folder / "generation_config.json").unlink()
+    edit_json(base / "config.json", eos_token_id=[2, 0])
+    edit_json(release / "config.json", repetition_penalty=5.0, num_beams=1, min_length=0)
+    assert differences(release, base) == {"eos_token_id", "repetition_penalty"}
+
+
+def test_an_adapter_with_only_a_template(base, tmp_path):
+    adapter = saved(trained(chat_model()), tmp_path / "lora")
+    assert not differences(set_template(adapter, TEMPLATE), base)
+    assert differences(set_template(adapter, TEMPLATE + "!"), base) == {"chat_template"}
 
 
 def test_each_topic_is_a_rule():
@@ -331,12 +395,19 @@ class TestAGguf:
             ({"eos_token_id": 0}, {"eos_token_id"}),
             ({"eos_token_id": None}, {"eos_token_id"}),
             ({"add_bos_token": True}, {"add_bos_token"}),
+            ({"llama.rope.scaling.factor": 4.0}, {"rope_type"}),
+            ({"llama.attention.causal": False}, {"attention.causal"}),
+            ({"eot_token_id": 201}, {"generation_config.eos_token_id"}),
+            ({"token_type": [3] * 3 + [1] * (TOKENS - 4) + [3]}, {"tokenization"}),
             ({"llama.context_length": 32}, {"max_position_embeddings"}),
         ],
-        ids=str,
+        ids=lambda value: "+".join(sorted(value)),
     )
     def test_against_its_source(self, base, changes, names):
         assert differences(converted(base, changes), base) == names
+
+    def test_a_key_of_the_wrong_type(self, base):
+        assert gate(converted(base, {"llama.rope.scaling.type": ["yarn"]}), base).verdict == "fail"
 
     def test_against_another(self, base, tmp_path):
         original = shutil.move(converted(base), tmp_path / "original.gguf")
@@ -368,6 +439,20 @@ class TestAGguf:
         path = converted(base, without=["output.weight"])
         assert ckptscope.check(path).checkpoints[0].loads
         assert differences(path, base) == {"like-tensors"}
+
+    def test_a_sentencepiece_tokenizer(self, tmp_path):
+        """llama.cpp marks a space after each special token, and merges by score."""
+        base = set_template(
+            saved(chat_model(vocab_size=900), tmp_path / "base"), "{{ messages[0].content }}</s>"
+        )
+        stored = sentencepiece_model("bpe", **LIKE_LLAMA_2)
+        write(base / "tokenizer.model", stored)
+        config = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True}
+        write(base / "tokenizer_config.json", json.dumps(config))
+        keys = {"model": "llama", "padding_token_id": None, **sentencepiece_keys(stored)}
+        assert gate(converted(base, keys, is_bpe=False), base).verdict == "pass"
+        without_prefix = converted(base, keys | {"add_space_prefix": False}, is_bpe=False)
+        assert differences(without_prefix, base) == {"tokenization"}
 
     def test_a_normalizer_that_llama_cpp_lacks_is_listed(self, base):
         with_step(normalizer={"type": "NFC"})(base)
@@ -403,6 +488,10 @@ class TestWhatCannotBeAnswered:
         write(base / "tokenizer.json", "{")
         assert gate(release, base).verdict == "unverified"
 
+    def test_a_base_of_bare_weights(self, base, release, tmp_path):
+        bare = shutil.copy(base / "model.safetensors", tmp_path / "bare.safetensors")
+        assert gate(release, bare).verdict == "unverified"
+
     def test_an_adapter_is_no_base(self, release):
         with pytest.raises(ckptscope.UsageError, match="needs a whole model"):
             ckptscope.check(release, like=FIXTURES / "tuning/lora")
@@ -436,6 +525,12 @@ class TestOtherKindsOfModel:
         newer = {"size": {"height": 224, "width": 224}, "image_mean": [0.4], "do_resize": True}
         write(release / "processor_config.json", json.dumps({"image_processor": newer}))
         assert differences(release, base) == {"processor.image_mean"}
+        assert "processor.do_resize" in message(gate(release, base).manifest, "not-checked")
+        write(
+            base / "preprocessor_config.json",
+            json.dumps(newer | {"size": {"shortest_edge": 224}, "do_rescale": False}),
+        )
+        assert differences(release, base) == {"processor.size", "processor.do_rescale"}
 
     def test_a_pipeline_is_one_release(self, tmp_path):
         base = saved(pipelines.stable_diffusion(), tmp_path / "base")
@@ -444,6 +539,15 @@ class TestOtherKindsOfModel:
         edit_json(release / "scheduler/scheduler_config.json", prediction_type="v_prediction")
         assert differences(release, base) == {"scheduler_config.prediction_type"}
         assert ckptscope.check(release, like=base, quick=True).pipelines[0].verdict == "fail"
+
+    def test_a_pipelines_scheduler(self, tmp_path):
+        base = saved(pipelines.stable_diffusion(), tmp_path / "base")
+        release = copy_of(base)
+        remove_key(base / "scheduler/scheduler_config.json", "timestep_spacing")
+        edit_json(base / "scheduler/scheduler_config.json", _diffusers_version="0.6.0")
+        assert ckptscope.check(release, like=base, quick=True).ok
+        edit_json(release / "model_index.json", scheduler=["diffusers", "PNDMScheduler"])
+        assert differences(release, base) == {"pipeline_config.scheduler"}
 
     def test_bare_weights(self, tmp_path):
         base = safetensors_file(

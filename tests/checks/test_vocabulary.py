@@ -105,6 +105,29 @@ def test_added_tokens_that_one_file_has_swapped(folder):
     assert faults(folder) == {("added-token-ids", "special-token-conflict")}
 
 
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"eos_token": {"content": "<|turn_end|>"}},
+        {"mask_token": 5},
+        {"padding_side": "Left"},
+        {"extra_special_tokens": "<|turn|>"},
+        {"added_tokens_decoder": [{"content": "<|turn|>"}]},
+    ],
+    ids=str,
+)
+def test_a_value_that_auto_tokenizer_refuses(folder, config):
+    edit_json(folder / "tokenizer_config.json", **config)
+    with pytest.raises((TypeError, ValueError, AttributeError)):
+        transformers.AutoTokenizer.from_pretrained(folder)
+    assert faults(folder) == {("tokenizer-config", "invalid-config")}
+
+
+def test_a_tokenizer_whose_code_is_absent(folder):
+    edit_json(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": ["own.Tokenizer", None]})
+    assert faults(folder) == {("tokenizer-config", "missing-file")}
+
+
 def test_truncation_and_padding_are_a_note(tmp_path):
     tokenizer = chat_tokenizer()
     tokenizer("a", truncation=True, padding="max_length", max_length=16)

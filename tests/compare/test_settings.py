@@ -132,7 +132,7 @@ def test_a_config_with_its_own_code_gets_no_defaults(tmp_path):
     a, b = (saved(llama(rms_norm_eps=0.1), tmp_path / name) for name in "ab")
     remove_settings(b, "rms_norm_eps")
     edit_json(b / "config.json", auto_map={"AutoConfig": "own.Config"})
-    assert differing(a, b) == {"rms_norm_eps": (0.1, None)}
+    assert differing(a, b) == {"rms_norm_eps": (0.1, None), "auto_map": (None, ["AutoConfig"])}
 
 
 def test_the_model_line_has_the_defaults_of_the_class(tmp_path):

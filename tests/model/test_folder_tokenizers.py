@@ -1,14 +1,18 @@
 """A tokenizer that is rebuilt from a folder, against transformers itself."""
 
-import io
 import json
 
 import pytest
-import sentencepiece
 import tokenizers
 import transformers
 from builders import write
-from chat_models import byte_level_bpe, chat_folder, edit_tokenizer
+from chat_models import (
+    LIKE_LLAMA_2,
+    byte_level_bpe,
+    chat_folder,
+    edit_tokenizer,
+    sentencepiece_model,
+)
 from models import edit_json
 from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
@@ -31,6 +35,7 @@ def assert_same_ids(folder):
     real = transformers.AutoTokenizer.from_pretrained(folder)
     ours = tokenizer_in(folder)
     assert ours.encoder.encode(TEXTS, add_special=True) == [real(text).input_ids for text in TEXTS]
+    assert ours.config.options["padding_side"] == real.padding_side
     assert ours.special_ids == {name: getattr(real, name) for name in ours.special_ids}
 
 
@@ -46,19 +51,7 @@ def wordpiece_files(folder):
 
 
 def sentencepiece_files(folder):
-    stored = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(PROBES * 3),
-        model_writer=stored,
-        model_type="bpe",
-        vocab_size=900,
-        byte_fallback=True,
-        normalization_rule_name="identity",
-        remove_extra_whitespaces=False,
-        user_defined_symbols=["<|user|>"],
-        minloglevel=2,
-    )
-    write(folder / "tokenizer.model", stored.getvalue())
+    write(folder / "tokenizer.model", sentencepiece_model("bpe", **LIKE_LLAMA_2))
 
 
 def letter_files(folder):
@@ -109,10 +102,10 @@ def test_a_token_in_the_older_list(tmp_path):
 
 @pytest.mark.parametrize("name", [name for name in classes.CLASSES if "CTC" not in name])
 def test_the_steps_that_a_class_puts_in_place_of_the_files(tmp_path, name):
-    chat_folder(tmp_path)
+    edit_tokenizer(chat_folder(tmp_path), lambda document: document.update(pre_tokenizer=None))
     edit_json(tmp_path / "tokenizer_config.json", tokenizer_class=name, unk_token="<|stop|>")
     real = getattr(transformers, name).from_pretrained(tmp_path).backend_tokenizer
-    ours = json.loads(real.to_str()) | tokenizer_in(tmp_path).steps_of_class
+    ours = json.loads(real.to_str()) | tokenizer_in(tmp_path).config.steps_of_class
     assert Encoder(ours).encode(PROBES) == [
         real.encode(text, add_special_tokens=False).ids for text in PROBES
     ]
@@ -129,6 +122,8 @@ def test_each_model_type_has_the_class_that_transformers_gives_it():
     [
         {"pad_token": "<new>"},
         {"image_token": "<new>"},
+        {"split_special_tokens": True, "pad_token": "<new>"},
+        {"tokenizer_class": "LlamaTokenizerFast"},  # which it sets aside for a byte-level file
         {"extra_special_tokens": {"image_token": "<new>"}},
         {"extra_special_tokens": ["<mask>", "<new>"]},
         {"added_tokens_decoder": {"900": {"content": "<new>", "lstrip": True, "rstrip": True}}},

@@ -1,15 +1,19 @@
 """A tokenizer that is rebuilt from a GGUF, against llama.cpp itself."""
 
-import io
 import json
 import random
 
 import pytest
-import sentencepiece
 import tokenizers
-from chat_models import byte_level_bpe, vocabulary_keys, write_gguf
+from chat_models import (
+    LIKE_LLAMA_2,
+    byte_level_bpe,
+    sentencepiece_keys,
+    sentencepiece_model,
+    vocabulary_keys,
+    write_gguf,
+)
 from llama_tokenizer import ask_llama_cpp
-from sentencepiece import sentencepiece_model_pb2
 
 import ckptscope
 from ckptscope.model.tokenizer import llama_cpp as facts
@@ -62,27 +66,6 @@ def with_tokens(keys, tokens):
     }
 
 
-def sentencepiece_keys(kind, **options):
-    stored = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(PROBES * 3),
-        model_writer=stored,
-        model_type=kind,
-        vocab_size=900,
-        hard_vocab_limit=False,
-        user_defined_symbols=["<|user|>"],
-        minloglevel=2,
-        **options,
-    )
-    model = sentencepiece_model_pb2.ModelProto.FromString(stored.getvalue())
-    return {
-        "tokens": [piece.piece for piece in model.pieces],
-        "scores": [piece.score for piece in model.pieces],
-        "token_type": [piece.type for piece in model.pieces],
-        "precompiled_charsmap": model.normalizer_spec.precompiled_charsmap or None,
-    }
-
-
 def test_every_pre_tokenizer(llama_cpp, bpe, tmp_path):
     paths = [
         write_gguf(tmp_path / f"{name}.gguf", bpe | {"pre": name, "bos_token_id": 0})
@@ -120,12 +103,7 @@ def test_keys_for_special_tokens(llama_cpp, bpe, tmp_path):
 
 
 def test_sentencepiece_bpe(llama_cpp, tmp_path):
-    options = {
-        "byte_fallback": True,
-        "normalization_rule_name": "identity",
-        "remove_extra_whitespaces": False,
-    }
-    keys = {"model": "llama", **sentencepiece_keys("bpe", **options)}
+    keys = {"model": "llama", **sentencepiece_keys(sentencepiece_model("bpe", **LIKE_LLAMA_2))}
     phi = {"general.name": "Phi-3", **with_tokens(keys, ["<|endoftext|>"])}
     paths = [
         write_gguf(tmp_path / "usual.gguf", keys),
@@ -141,7 +119,7 @@ def test_unigram(llama_cpp, tmp_path):
         "model": "t5",
         "unknown_token_id": 0,
         "eos_token_id": 2,
-        **sentencepiece_keys("unigram"),
+        **sentencepiece_keys(sentencepiece_model("unigram")),
     }
     options = {"add_space_prefix": True, "remove_extra_whitespaces": True}
     path = write_gguf(tmp_path / "t5.gguf", keys | options)

@@ -18,7 +18,7 @@ from ckptscope.model.tokenizer.markers import markers_in
 from ckptscope.model.tokenizer.templates import ANSWER, FOLLOW_UP, QUESTION, Conversation
 from ckptscope.model.tokenizer.tokenizer import DEFAULT_TEMPLATE, MOST_TEMPLATES, Tokenizer
 
-_HEADING = "its chat template"
+HEADING = "its chat template"
 _NAMES_ASSISTANT = re.compile(r"assistant|model|chatbot|### response", re.IGNORECASE)
 
 
@@ -55,12 +55,15 @@ def template_syntax(subject: Subject) -> Iterator[Result]:
 def _can_chat(subject: Subject) -> bool:
     tokenizer = subject.model.tokenizer
     is_of_no_kind = isinstance(tokenizer, GgufTokenizer) and not tokenizer.kind
-    return tokenizer.chat_template is not None and not is_of_no_kind
+    return bool(tokenizer.templates) and not is_of_no_kind
 
 
 @rule("template-renders", needs=template_syntax, when=_can_chat)
 def template_renders(subject: Subject) -> Iterator[Result]:
     """A chat template is examined only if minijinja can fill it in with a user's turn."""
+    if subject.model.tokenizer.chat_template is None:
+        yield Skipped("its chat templates, since none of them is the default")
+        return
     prompt = subject.model.tokenizer.rendered().prompts[templates.ASKING]
     if prompt.text is None:
         cause = prompt.failure or f"it refuses a user's turn ({prompt.refusal})"
@@ -96,7 +99,7 @@ def whole_markers(subject: Subject) -> Iterator[Result]:
             "tokens, so that a prompt gets them in pieces",
             remedy="mark them as special tokens; in a GGUF, as control tokens",
         )
-    yield Passed("markers", heading=_HEADING)
+    yield Passed("markers", heading=HEADING)
 
 
 def _split_up(tokens: list[str], tokenizer: Tokenizer) -> list[str]:
@@ -123,7 +126,7 @@ def generation_prompt(subject: Subject) -> Iterator[Result]:
                 f"its chat template has no generation prompt: it leaves out {clip(opening, 60)!r}, "
                 "so the model may go on as the user"
             )
-    yield Passed("generation prompt", heading=_HEADING)
+    yield Passed("generation prompt", heading=HEADING)
 
 
 @rule(
@@ -145,11 +148,11 @@ def single_bos(subject: Subject) -> Iterator[Result]:
             f"its tokenizer adds the BOS {clip(bos)}, with which its chat template opens each "
             "turn, so a prompt that is tokenized as text starts with two"
         )
-    yield Passed("BOS", heading=_HEADING)
+    yield Passed("BOS", heading=HEADING)
 
 
 def _adds_bos(tokenizer: Tokenizer) -> bool:
-    return bool(tokenizer.frame.before or tokenizer.settings.get("add_bos_token"))
+    return bool(tokenizer.frame.before or tokenizer.settings["add_bos_token"])
 
 
 def _has_known_stops(subject: Subject) -> bool:
@@ -171,7 +174,9 @@ def has_stop_token(subject: Subject) -> Iterator[Result]:
     """A model that names an end token, or has a chat template, should have a stop token."""
     stops = stops_of(subject.model)
     if not (stops.ids or stops.texts):
-        message = f"{stops.source} has no eos_token_id, so generation ends only at its length limit"
+        message = (
+            f"{stops.source} has no stop token as eos_token_id, so only a length limit stops it"
+        )
         if stops.source == GENERATION_CONFIG:
             message += "; transformers takes none from config.json or the tokenizer"
         yield Failed(message, remedy=f"set eos_token_id in {stops.source}")
@@ -203,7 +208,7 @@ def turn_end_stops(subject: Subject) -> Iterator[Result]:
 
     has_stop_text = any(text in at_end + between_turns for text in stops.texts)
     if has_stop_text or any(tokenizer.ids.get(end) in stops.ids for end in ends):
-        yield Passed("end of turn", heading=_HEADING)
+        yield Passed("end of turn", heading=HEADING)
     elif ends:
         yield _never_stops(ends[0], tokenizer, stops)
     else:

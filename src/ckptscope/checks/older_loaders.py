@@ -10,7 +10,7 @@ from ckptscope.checks.tokenizer import tokenizer_files
 from ckptscope.checks.vocabulary import folder_tokenizer
 from ckptscope.core.rules import Failed, Passed, Result, rule
 from ckptscope.model.settings.config import from_config
-from ckptscope.model.tokenizer.from_files import CONFIG, FILE, TEMPLATE_FILE
+from ckptscope.model.tokenizer.config import CONFIG, FILE, TEMPLATE_FILE
 
 _CODE = "older-loaders"
 _USUAL_ROPE_BASE = 10_000
@@ -73,13 +73,13 @@ def older_tokenizer_files(subject: Subject) -> Iterator[Result]:
     """A tokenizer and its template should be saved in forms that older releases read."""
     tokenizer = folder_tokenizer(subject)
     assert tokenizer
-    config = tokenizer.config
-    if tokenizer.merges and isinstance(tokenizer.merges[0], list):
+    config, merges = tokenizer.config.stated, tokenizer.vocabulary.merges
+    if merges and isinstance(merges[0], list):
         yield Failed(
             f"{FILE} has its merges as pairs, which tokenizers before 0.20 refuses, and with it "
             "transformers before 4.45"
         )
-    if tokenizer.class_name == "TokenizersBackend":
+    if config.get("tokenizer_class") == "TokenizersBackend":
         yield Failed(
             f"{CONFIG} names the class TokenizersBackend, which transformers 4 lacks",
             remedy="name PreTrainedTokenizerFast, which both have",

@@ -32,6 +32,7 @@ MODULES = (
     "siblings",
     "stated",
     "tokenizer",
+    "tokenizer_config",
     "vocabulary",
     "chat",
     "quick",

@@ -17,7 +17,7 @@ from ckptscope.formats.gguf.fields import array_length
 from ckptscope.model.model import Model
 from ckptscope.model.settings.config import from_config
 from ckptscope.model.settings.record import Settings
-from ckptscope.model.tokenizer.from_files import templates_in
+from ckptscope.model.tokenizer.config import templates_in
 from ckptscope.model.tokenizer.templates import Renderer
 
 _SPECIAL_IDS = (

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping
 from itertools import combinations
 
 import numpy as np
+from numpy.linalg import norm
 
-from ckptscope.checks.chat import markers_of, template_renders
+from ckptscope.checks.chat import HEADING, markers_of, template_renders
 from ckptscope.checks.subject import Subject
 from ckptscope.core.errors import DamageError, UndecodableError
 from ckptscope.core.formatting import some_of
@@ -15,11 +16,12 @@ from ckptscope.values.arrays import read_index
 from ckptscope.values.decode import open_values
 from ckptscope.values.numbers import Array
 
-_SAMPLED_ROWS = 15
 _MOST_MARKERS = 64
+_SAMPLED_BLOCKS, _BLOCK_ROWS = 32, 16
 # Trained rows are within a factor of ten of each other in length, and about as far apart as long.
 _NEGLIGIBLE = 1e-3  # of a usual row's length
-_ALIKE = 1e-2  # of the two rows' own length
+_ALIKE = 1e-2  # of two rows' own length
+_NEAR_THE_MEAN = 0.2  # of a usual row's distance from it; the sample's own error is about 0.05
 
 
 @rule(
@@ -31,64 +33,73 @@ _ALIKE = 1e-2  # of the two rows' own length
 )
 def trained_markers(subject: Subject) -> Iterator[Result]:
     """The tokens that a chat template writes should have rows that were trained."""
-    model = subject.model
-    assert model.embedding
-    ids = model.tokenizer.ids
-    markers = {
-        marker: ids[marker] for marker in markers_of(subject)[:_MOST_MARKERS] if marker in ids
-    }
-    # The embedding's row for padding gets no gradient, and stays zero in a sound model.
-    padding = model.settings.text.ids("pad_token_id")
-    as_input = {marker: number for marker, number in markers.items() if number not in padding}
     try:
-        faults = [*_zero_rows(subject, model.embedding, as_input)]
-        faults = faults or [*_equal_rows(subject, model.embedding, markers)]
-        if model.head and not model.is_head_tied and not faults:
-            faults += _zero_rows(subject, model.head, markers)
+        fault = next(_faults(subject), None)
     except (DamageError, UndecodableError):
         yield Skipped("whether its template's tokens were trained, since their rows can't be read")
         return
-    yield from faults
-    yield Passed("trained rows", heading="its chat template")
+    yield fault or Passed("trained rows", heading=HEADING)
 
 
-def _zero_rows(subject: Subject, matrix: Tensor, markers: Mapping[str, int]) -> Iterator[Failed]:
-    rows = _rows(subject, matrix, markers)
-    if not rows:
-        return
-    spread = np.linspace(0, matrix.shape[0] - 1, _SAMPLED_ROWS, dtype=int)
-    sample = _rows(subject, matrix, {str(number): int(number) for number in spread})
-    usual = np.median([np.linalg.norm(row) for row in sample.values()])
-    if zero := [
-        marker for marker, row in rows.items() if np.linalg.norm(row) < _NEGLIGIBLE * usual
-    ]:
-        yield _untrained(zero, matrix, "zero")
+def _faults(subject: Subject) -> Iterator[Failed]:
+    model = subject.model
+    assert model.embedding
+    ids = model.tokenizer.ids
+    written = markers_of(subject)[:_MOST_MARKERS]
+    markers = {marker: ids[marker] for marker in written if marker in ids}
+    # The embedding's row for padding gets no gradient, and stays zero in a sound model.
+    padding = model.settings.text.ids("pad_token_id")
+    unpadded = {marker: number for marker, number in markers.items() if number not in padding}
+
+    embedding = _Rows(subject, model.embedding, unpadded)
+    yield from embedding.fault(embedding.zero(), "zero")
+    yield from embedding.fault(embedding.alike(), "all but equal")
+    yield from embedding.fault(embedding.average(), "the mean of the others")
+    # In a sound head, the rows of tokens that are never predicted may well be alike.
+    if model.head and not model.is_head_tied:
+        head = _Rows(subject, model.head, markers)
+        yield from head.fault(head.zero(), "zero")
 
 
-def _equal_rows(subject: Subject, matrix: Tensor, markers: Mapping[str, int]) -> Iterator[Failed]:
-    """Yield the markers that share a row, as they do after `resize_token_embeddings`."""
-    alike = []
-    for (first, a), (second, b) in combinations(_rows(subject, matrix, markers).items(), 2):
-        if np.linalg.norm(a - b) < _ALIKE * np.linalg.norm(a):
-            alike += [first, second]
-    if alike:
-        yield _untrained(list(dict.fromkeys(alike)), matrix, "all but equal")
+class _Rows:
+    """Some tokens' rows of one matrix, and a sample of its others."""
 
+    def __init__(self, subject: Subject, matrix: Tensor, ids: Mapping[str, int]) -> None:
+        values = open_values(matrix, subject.checkpoint.store)
 
-def _untrained(markers: list[str], matrix: Tensor, state: str) -> Failed:
-    rows = "its row is" if len(markers) == 1 else "their rows are"
-    return Failed(
-        f"its chat template writes {some_of(markers)}, which the model was never trained on: "
-        f"in {matrix.name}, {rows} {state}",
-        [matrix.name],
-    )
+        def read(index: int | slice) -> Array:
+            return read_index(values, index, matrix.name).astype(np.float64)
 
+        count = matrix.shape[0]
+        self._name = matrix.name
+        # `token-ids` tells of a token that has no row.
+        self._rows = {token: read(number) for token, number in ids.items() if 0 <= number < count}
+        starts = range(0, count, max(count // _SAMPLED_BLOCKS, _BLOCK_ROWS))
+        sample = np.concatenate([read(slice(start, start + _BLOCK_ROWS)) for start in starts])
+        self._sample = np.nan_to_num(sample, posinf=0, neginf=0)
 
-def _rows(subject: Subject, matrix: Tensor, ids: Mapping[str, int]) -> dict[str, Array]:
-    """Return the row of each token that has one; `token-ids` tells of the others."""
-    values = open_values(matrix, subject.checkpoint.store)
-    present = {token: number for token, number in ids.items() if 0 <= number < matrix.shape[0]}
-    return {
-        token: read_index(values, number, matrix.name).astype(np.float64)
-        for token, number in present.items()
-    }
+    def zero(self) -> list[str]:
+        """Return the tokens whose rows are zero, or have decayed to nearly that."""
+        usual = np.median(norm(self._sample, axis=1))
+        return [token for token, row in self._rows.items() if norm(row) < _NEGLIGIBLE * usual]
+
+    def alike(self) -> list[str]:
+        """Return the tokens that share a row."""
+        tokens = []
+        for (first, a), (second, b) in combinations(self._rows.items(), 2):
+            if norm(a - b) < _ALIKE * norm(a):
+                tokens += [first, second]
+        return list(dict.fromkeys(tokens))
+
+    def average(self) -> list[str]:
+        """Return the tokens whose rows are the mean, as `resize_token_embeddings` leaves them."""
+        mean = self._sample.mean(axis=0)
+        nearest = _NEAR_THE_MEAN * np.median(norm(self._sample - mean, axis=1))
+        return [token for token, row in self._rows.items() if norm(row - mean) < nearest]
+
+    def fault(self, tokens: list[str], state: str) -> Iterator[Failed]:
+        """Yield the fault that these tokens' rows are in such a state, if there are any."""
+        if tokens:
+            rows = "its row is" if len(tokens) == 1 else "their rows are"
+            cause = f"which the model was never trained on: in {self._name}, {rows} {state}"
+            yield Failed(f"its chat template writes {some_of(tokens)}, {cause}", [self._name])

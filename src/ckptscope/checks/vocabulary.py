@@ -11,9 +11,10 @@ from ckptscope.core.formatting import clip, plural, some_of
 from ckptscope.core.rules import Failed, Passed, Result, Skipped, rule
 from ckptscope.layouts.model_files import TOKENIZER_FILES
 from ckptscope.model.tokenizer import classes
+from ckptscope.model.tokenizer.config import CONFIG, FILE
 from ckptscope.model.tokenizer.documents import merge_of, table
 from ckptscope.model.tokenizer.encoder import NotRebuiltError
-from ckptscope.model.tokenizer.from_files import CONFIG, FILE, FolderTokenizer
+from ckptscope.model.tokenizer.from_files import FolderTokenizer
 from ckptscope.model.tokenizer.from_gguf import GgufTokenizer
 from ckptscope.model.tokenizer.tokenizer import Tokenizer
 
@@ -44,7 +45,7 @@ def vocabulary_present(subject: Subject) -> Iterator[Result]:
             f"{CONFIG} has no {FILE} or other vocabulary beside it, so transformers raises or "
             "turns every text into no tokens"
         )
-    elif tokenizer.has_vocabulary and tokenizer.needs_merges_file and tokenizer.merges is None:
+    elif tokenizer.lacks_merges_file:
         yield Failed(f"its tokenizer has vocab.json, and neither merges.txt nor {FILE}")
     yield Passed()
 
@@ -53,7 +54,7 @@ def _has_lost_vocabulary(subject: Subject, tokenizer: FolderTokenizer) -> bool:
     checkpoint = subject.checkpoint
     if tokenizer.has_vocabulary or not checkpoint.companions.has(CONFIG):
         return False
-    if tokenizer.class_name in classes.WITHOUT_VOCABULARY or "auto_map" in tokenizer.config:
+    if tokenizer.config.class_name in classes.WITHOUT_VOCABULARY or tokenizer.config.has_own_code:
         return False
     if checkpoint.companions.forbidden:  # the server may be withholding it
         return False
@@ -126,14 +127,14 @@ def _is_worth_building(subject: Subject) -> bool:
 
 
 def _is_taken_as_it_stands(subject: Subject, tokenizer: FolderTokenizer) -> bool:
-    is_generic = tokenizer.class_name in classes.GENERIC
+    is_generic = tokenizer.config.class_name in classes.GENERIC
     return subject.loader is Loader.TRANSFORMERS and bool(tokenizer.file) and is_generic
 
 
 def _merges_without_tokens(tokenizer: FolderTokenizer) -> list[str]:
     if not tokenizer.file or table(tokenizer.file.get("model")).get("continuing_subword_prefix"):
         return []
-    made = ("".join(merge_of(entry)) for entry in tokenizer.merges or ())
+    made = ("".join(merge_of(entry)) for entry in tokenizer.vocabulary.merges or ())
     return [repr(text) for text in made if text not in tokenizer.ids]
 
 

@@ -157,5 +157,5 @@ def _ids_by_class(tokenizer: Tokenizer, text: str) -> list[int] | None:
     """Return the ids that transformers 5 gives, where it replaces the steps in the file."""
     if not isinstance(tokenizer, FolderTokenizer) or not tokenizer.is_overridden_by_class:
         return None
-    (ids,) = Encoder(tokenizer.document | tokenizer.steps_of_class).encode([text])
+    (ids,) = Encoder(tokenizer.document | tokenizer.config.steps_of_class).encode([text])
     return ids

@@ -75,6 +75,8 @@ class DiffusersPipeline(Layout):
                 components[name] = min(found, key=loading_order)
         if not components:  # as where only a single-file copy of the pipeline was downloaded
             return None
+        # diffusers builds the scheduler that the index names, whatever its own config says.
+        schedulers = {name: own for name, own in pipeline.classes.items() if "Scheduler" in own}
         return Composite(
             folder,
             components,
@@ -82,7 +84,7 @@ class DiffusersPipeline(Layout):
             absent=[name for name in pipeline.components if name not in components],
             other_configs=pipeline.files_of("Scheduler", "scheduler_config.json"),
             tokenizer_configs=pipeline.files_of("Tokenizer", "tokenizer_config.json"),
-            settings=pipeline.settings,
+            settings={**pipeline.settings, **schedulers},
         )
 
 

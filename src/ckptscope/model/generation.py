@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ckptscope.model.model import Model
-from ckptscope.model.settings.config import from_config
 from ckptscope.model.tokenizer.from_gguf import GgufTokenizer
 
 GENERATION_CONFIG = "generation_config.json"
@@ -33,13 +32,17 @@ def stops_of(model: Model) -> Stops:
     if isinstance(model.tokenizer, GgufTokenizer):
         return Stops("llama.cpp", frozenset(model.tokenizer.stop_ids))
     if not model.companions.has(GENERATION_CONFIG):
-        return Stops("config.json", frozenset(end_ids_in_config(model)))
+        return Stops("config.json", frozenset(_end_ids_in_config(model)))
     generation = model.generation_config
-    ids = from_config(generation).ids(_END)
+    stated = generation.get(_END)
+    listed = stated if isinstance(stated, list) else [stated]
+    ids = [
+        int(own) for own in listed if type(own) is int or (type(own) is float and own.is_integer())
+    ]
     return Stops(GENERATION_CONFIG, frozenset(ids), _stop_strings(generation))
 
 
-def end_ids_in_config(model: Model) -> list[int]:
+def _end_ids_in_config(model: Model) -> list[int]:
     """Return the end tokens of a model's config, or else of its language model's."""
     return model.settings.ids(_END) or model.settings.text.ids(_END)
 

@@ -1,5 +1,6 @@
 """Holds a release's tensors against its base's where no class says what they must be."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 from ckptscope.checks.like.wording import EXPECTED, HEADING, REMEDY, lost_tensors
@@ -15,6 +16,9 @@ from ckptscope.model.names import is_token_embedding, may_be_output_head
 from ckptscope.model.settings.gguf import ARCHITECTURE
 from ckptscope.model.weights import Weight
 
+# What goes into a multimodal projector; and an encoder's pooler and its heads for pretraining.
+_NOT_CONVERTED = re.compile(r"vision|visual|audio|projector|connector|(^|\.)(pooler|cls)\.")
+
 
 def differences_by_name(base: Checkpoint, release: Checkpoint) -> Iterator[Result]:
     """Compare the tensors as `diff --structure` pairs them."""
@@ -29,10 +33,8 @@ def differences_by_name(base: Checkpoint, release: Checkpoint) -> Iterator[Resul
     ]
     if release.model.is_head_tied is False:  # it may have been untied
         gained = [weight for weight in gained if not may_be_output_head(weight.name)]
-    if left_out := _beside_language_model(lost, base, release):
-        message = (
-            f"it lacks the base's {names_text(left_out)}, which llama.cpp takes from another file"
-        )
+    if left_out := _left_out_by_converter(lost, base, release):
+        message = f"it lacks the base's {names_text(left_out)}, which a model's GGUF never has"
         yield Failed(message, code=EXPECTED)
         lost = [weight for weight in lost if weight.name not in left_out]
 
@@ -61,14 +63,13 @@ def _has_other_rows(pair: ComparedPair) -> bool:
     return is_by_token and pair.a.shape[1:] == pair.b.shape[1:]
 
 
-def _beside_language_model(
+def _left_out_by_converter(
     lost: Sequence[Weight], base: Checkpoint, release: Checkpoint
 ) -> list[str]:
-    """Return the names of the lost weights that a GGUF leaves to its multimodal projector."""
-    if not release.model.convention.is_converted or not base.model.settings.parts:
+    """Return the names of the lost weights that llama.cpp has no use for in a model's own file."""
+    if not release.model.convention.is_converted or base.model.convention.is_converted:
         return []
-    towers = ("vision", "visual", "audio", "projector", "connector")
-    return [weight.name for weight in lost if any(word in weight.name for word in towers)]
+    return [weight.name for weight in lost if _NOT_CONVERTED.search(weight.name)]
 
 
 def _why_pairs_are_doubtful(base: Checkpoint, release: Checkpoint) -> str | None:

@@ -1,6 +1,6 @@
 """Rules that a release has its base's files, settings, token ids and prompts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,9 +14,8 @@ from ckptscope.compare.settings.model_config import (
     ModelConfig,
     read_model_config,
 )
-from ckptscope.core.formatting import plural
+from ckptscope.core.formatting import plural, some_of
 from ckptscope.core.rules import Failed, Passed, Result, Skipped, rule
-from ckptscope.model.tokenizer.templates import CONVERSATIONS
 from ckptscope.model.tokenizer.tokenizer import Tokenizer
 
 
@@ -38,14 +37,20 @@ def _sides(subject: Subject) -> _Sides:
     assert subject.like
     base, release = read_model_config(subject.like.model), read_model_config(subject.model)
     if release.is_adapter:  # it is loaded onto the base, and so has all that it doesn't replace
-        own = release.tokenizer
-        has_tokenizer = own is not None and own.has_vocabulary
-        release = replace(
-            base,
-            tokenizers=release.tokenizers if has_tokenizer else base.tokenizers,
-            unread=release.unread,
-        )
+        tokenizers = _with_adapters_own(base.tokenizers, release.tokenizer)
+        release = replace(base, tokenizers=tokenizers, unread=release.unread)
     return _Sides(base, release, compare_settings(base, release))
+
+
+def _with_adapters_own(
+    of_base: Mapping[str, Tokenizer], own: Tokenizer | None
+) -> Mapping[str, Tokenizer]:
+    """Return a base's tokenizers, with an adapter's tokenizer or only its templates in place."""
+    if own is None:
+        return of_base
+    if own.has_vocabulary or "" not in of_base:
+        return {"": own}
+    return {"": of_base[""].with_templates(own.templates)}
 
 
 def tokenizer_of(subject: Subject) -> Tokenizer | None:
@@ -73,7 +78,10 @@ def like_files(subject: Subject) -> Iterator[Result]:
 def like_settings(subject: Subject) -> Iterator[Result]:
     """A release must have its base's settings: of the model, of generation and of its inputs."""
     yield from _results(subject, Topic.SETTINGS)
-    compared = _sides(subject).comparison.compared
+    base, release, comparison = _sides(subject)
+    if CONFIG in release.files and CONFIG not in (*base.files, *base.unread):
+        yield Skipped(f"its settings {HEADING}, which has no config")
+    compared = comparison.compared
     yield Passed(plural(compared, "setting") if compared else "", heading=HEADING)
 
 
@@ -99,7 +107,7 @@ def like_prompts(subject: Subject) -> Iterator[Result]:
     elif old == new:
         yield Passed("chat template", heading=HEADING)
     else:
-        yield Passed(f"the prompts of {len(CONVERSATIONS)} plain conversations", heading=HEADING)
+        yield Passed("the prompts of a chat template that is written otherwise", heading=HEADING)
 
 
 @rule("expected-settings", code=EXPECTED, when=has_base)
@@ -117,10 +125,11 @@ def expected_settings(subject: Subject) -> Iterator[Result]:
 @rule("base-described", when=has_base)
 def base_described(subject: Subject) -> Iterator[Result]:
     """A release is held only against what its base has."""
-    base, release, _ = _sides(subject)
-    for file, what in ((CONFIG, "settings"), (TOKENIZER, "tokenizer")):
-        if file in release.files and file not in (*base.files, *base.unread):
-            yield Skipped(f"its {what} {HEADING}, which has none")
+    base, release, comparison = _sides(subject)
+    if TOKENIZER in release.files and TOKENIZER not in (*base.files, *base.unread):
+        yield Skipped(f"its tokenizer {HEADING}, which has none")
+    if gained := [name for name in comparison.one_sided if "." in name or name == "padding_side"]:
+        yield Skipped(f"{some_of(gained)} {HEADING}, which leaves that to a default")
     yield Passed()
 
 

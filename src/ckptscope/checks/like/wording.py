@@ -4,16 +4,20 @@ import json
 
 from ckptscope.checks.loading.misfits import names_text
 from ckptscope.compare.settings.difference import SettingDifference, Topic
-from ckptscope.compare.settings.model_config import TOKENIZER
+from ckptscope.compare.settings.model_config import PROCESSORS_TEMPLATE, TOKENIZER
 from ckptscope.core.documents import plain
-from ckptscope.core.formatting import clip, plural
+from ckptscope.core.formatting import clip, plural, some_of
 from ckptscope.core.rules import Failed
 
 REMEDY = "make it again from the whole base; `--allow like-tensors` accepts a change that is meant"
 EXPECTED = "expected-change"
 HEADING = "against its base"
 _LONGEST_VALUE = 60
-_IN_WORDS = {"chat_template": "a chat template", TOKENIZER: "a tokenizer"}
+_IN_WORDS = {
+    "chat_template": "a chat template",
+    TOKENIZER: "a tokenizer",
+    PROCESSORS_TEMPLATE: "a chat template that its processor reads",
+}
 _LIMITS = {"truncation": "cuts every text at", "padding": "pads every text to"}
 
 
@@ -29,7 +33,7 @@ def described(difference: SettingDifference) -> str:
         contrast = f"{example.a} in the base, and {example.b} here"
         if difference.topic is Topic.PROMPTS:
             return f"its {name} gives another prompt for {example.given}: {contrast}"
-        if name.endswith("tokenization"):
+        if not name.endswith("tokens"):
             return f"its {name} differs: {example.given} gives {contrast}"
         count, *_ = difference.lines
         return f"its {name} are not the base's ({count}): {example.given} is {contrast}"
@@ -43,6 +47,8 @@ def described(difference: SettingDifference) -> str:
     if action := _LIMITS.get(name.rpartition(".")[2]):
         in_base = f"the base's {old:,}" if old else "the base's does not"
         return f"its tokenizer.json {action} {plural(new, 'token')}, and {in_base}"
+    if name.rpartition(".")[2] == "special_tokens" and difference.topic is Topic.TOKENS:
+        return f"it no longer marks {some_of(old)} as special, so decoding prints them"
     if difference.topic is Topic.TOKENS:
         return f"it has {new}, where the base has {old}"
     return f"{name} is {_value(old)} in the base, and {_value(new)} here"

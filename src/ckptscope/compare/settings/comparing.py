@@ -5,7 +5,12 @@ from dataclasses import dataclass, replace
 
 from ckptscope.compare.settings.difference import SettingDifference, Topic
 from ckptscope.compare.settings.expected import why_expected
-from ckptscope.compare.settings.model_config import CONFIG, ModelConfig
+from ckptscope.compare.settings.model_config import (
+    CONFIG,
+    PROCESSOR,
+    PROCESSORS_TEMPLATE,
+    ModelConfig,
+)
 from ckptscope.compare.settings.prompts import compare_templates
 from ckptscope.compare.settings.tokenization import compare_tokenization
 from ckptscope.compare.settings.values import compare_values
@@ -65,5 +70,7 @@ def _lost_files(a: ModelConfig, b: ModelConfig) -> Iterator[SettingDifference]:
         lost = [name for name in lost if name.endswith("tokenizer")]
         if not b.is_gguf and CONFIG not in (*b.files, *b.unread):
             lost.append(CONFIG)
+    if PROCESSOR in lost or not (b.tokenizer and b.tokenizer.templates):  # which says it all
+        lost = [name for name in lost if name != PROCESSORS_TEMPLATE]
     for name in lost:
         yield SettingDifference(name, "present", None, topic=Topic.FILES)

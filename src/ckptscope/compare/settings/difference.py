@@ -27,6 +27,11 @@ class Example(NamedTuple):
     a: str
     b: str
 
+    @property
+    def line(self) -> str:
+        """It as one line, from the first side to the second."""
+        return f"{self.given}: {self.a} → {self.b}"
+
 
 @dataclass(frozen=True)
 class SettingDifference:

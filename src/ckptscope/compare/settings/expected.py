@@ -4,6 +4,7 @@ from ckptscope.compare.settings.difference import SettingDifference
 from ckptscope.compare.settings.model_config import ModelConfig
 from ckptscope.compare.settings.vocabulary import VocabularyChange
 from ckptscope.model.conventions.pytorch import QUANTIZATION_KEYS
+from ckptscope.model.generation import GENERATION_CONFIG
 
 
 def why_expected(
@@ -45,7 +46,8 @@ def _follows_tokenizer(
         return False
     old, new = _ids(difference.a), _ids(difference.b)
     own = _ids(base.tokenizer.special_ids.get(name))
-    if difference.name == "generation_config.eos_token_id":
+    stops_by = "generation_config." if GENERATION_CONFIG in release.files else ""
+    if difference.name == f"{stops_by}eos_token_id":
         return new == old | own
     return new == own and (name != "eos_token_id" or bool(new))
 

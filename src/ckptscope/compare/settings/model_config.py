@@ -1,14 +1,14 @@
 """Gathers all that a model says of itself, to compare with another's."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
 from ckptscope.architectures import tables
 from ckptscope.core.errors import CkptscopeError
-from ckptscope.layouts.companions import UNREADABLE
+from ckptscope.layouts.companions import UNREADABLE, Companions
 from ckptscope.model.adapters.adapter import Adapter
 from ckptscope.model.generation import GENERATION_CONFIG
 from ckptscope.model.model import Model
@@ -16,15 +16,16 @@ from ckptscope.model.settings import embedders, processors
 from ckptscope.model.settings.config import from_config, with_changes
 from ckptscope.model.settings.gguf import ARCHITECTURE
 from ckptscope.model.settings.record import Settings
-from ckptscope.model.tokenizer import from_files
+from ckptscope.model.tokenizer import config as tokenizer_config
 from ckptscope.model.tokenizer.tokenizer import Tokenizer
 
 CONFIG = "config.json"
 TOKENIZER = "tokenizer"  # its vocabulary, in whichever files
 PROCESSOR = "preprocessor_config.json"
+PROCESSORS_TEMPLATE = "processor.chat_template"  # in a file that a processor reads
 ROPE_TENSOR = "rope_freqs"  # a GGUF holds some kinds of RoPE scaling as a tensor
 ROPE_DEFAULTS = {"rope_theta": 10_000.0, "rope_type": "default"}  # llama.cpp's
-_GENERATION_DEFAULTS = {
+GENERATION_DEFAULTS = {
     "do_sample": False,
     "temperature": 1.0,
     "top_p": 1.0,
@@ -32,13 +33,25 @@ _GENERATION_DEFAULTS = {
     "repetition_penalty": 1.0,
     "num_beams": 1,
 }
+# The same for rarer settings. They count only where they have another value.
+_RARE_DEFAULTS = {
+    **dict.fromkeys(("length_penalty", "typical_p", "encoder_repetition_penalty"), 1.0),
+    **dict.fromkeys(("num_return_sequences", "num_beam_groups"), 1),
+    **dict.fromkeys(("min_length", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), 0),
+    **dict.fromkeys(("diversity_penalty", "epsilon_cutoff", "eta_cutoff"), 0.0),
+    **dict.fromkeys(("early_stopping", "output_scores", "remove_invalid_values"), False),
+    "return_dict_in_generate": False,
+    "return_dict": True,
+    "max_length": 20,
+}
+_CAUSAL = "attention.causal"
 _IN_CONFIG_TOO = ("bos_token_id", "eos_token_id", "pad_token_id")
 # transformers takes these from the whole model's config, before its language model's.
 _OUTERMOST_FIRST = re.compile(r"\w+_token_id|tie_word_embeddings")
 # What changes from one save to the next, and changes no output.
 _NOISE = re.compile(
     r"(.*\.)?(_(?!class_name).*|\w*_version|(torch_)?dtype|use_cache|gradient_checkpointing"
-    r"|name_or_path|auto_map|return_dict|output_(attentions|hidden_states)|unsloth_\w+"
+    r"|name_or_path|output_(attentions|hidden_states)|unsloth_\w+"
     r"|transformers_weights)"
 )
 # A GGUF has these among its settings, and they are compared as a part of its tokenizer.
@@ -48,8 +61,9 @@ _CONVERTED_AS_IT_IS = re.compile(
     r"num_(hidden_layers|attention_heads|key_value_heads|experts|experts_per_tok)|hidden_size"
     r"|(original_)?max_position_embeddings|rms_norm_eps|layer_norm_epsilon|sliding_window"
     r"|rope_(theta|local_base_freq|type|factor)|(bos|eos|pad|unk)_token_id|add_[be]os_token"
-    r"|pooling"
+    r"|pooling|attention\.causal"
 )
+_OTHER_READERS = {PROCESSOR: processors.settings_in, embedders.MODULES_FILE: embedders.settings_in}
 
 Part = TypeVar("Part")
 Values = dict[str, Any]
@@ -100,6 +114,8 @@ class ModelConfig:
             across_formats: Whether one of the two models is a GGUF, and the other is not.
         """
         model = self._model_values()
+        if across_formats and "ForCausalLM" in str(model.get("architectures")):
+            model[_CAUSAL] = True
         by_file = {
             CONFIG: model,
             TOKENIZER: self._tokenizer_values(model, across_formats or self.is_gguf),
@@ -111,7 +127,7 @@ class ModelConfig:
     def stated_names(self, across_formats: bool) -> list[str]:
         """Return the names of the `flattened` settings that its files state, in their order."""
         by_file = replace(self, settings=self.stated or self.settings).flattened(across_formats)
-        if not self.generation:
+        if GENERATION_CONFIG not in self.files:
             del by_file[GENERATION_CONFIG]
         return [name for values in by_file.values() for name in values]
 
@@ -119,7 +135,7 @@ class ModelConfig:
         values = {name: _as_one_id(name, value) for name, value in values.items()}
         if across_formats:
             return {name: value for name, value in values.items() if self._converts(name, value)}
-        return {name: value for name, value in values.items() if not _NOISE.fullmatch(name)}
+        return {name: value for name, value in values.items() if not _is_noise(name, value)}
 
     def _model_values(self) -> Values:
         text = self.settings.text
@@ -127,17 +143,20 @@ class ModelConfig:
         for name, value in self.settings.values.items():
             if _OUTERMOST_FIRST.fullmatch(name) and value is not None:
                 values[name] = value
-        if self.is_gguf:
-            heads = {"num_key_value_heads": values.get("num_attention_heads")}
-            own = {name: values[name] for name in values if not _OF_TOKENIZER.fullmatch(name)}
-            values = ROPE_DEFAULTS | heads | own
-        return values
+        if isinstance(classes := values.get("auto_map"), dict):  # a save may move their files
+            values["auto_map"] = sorted(classes)
+        return _with_gguf_defaults(values) if self.is_gguf else values
 
     def _tokenizer_values(self, model: Values, as_in_gguf: bool) -> Values:
         """Return the tokenizers' settings. The converter takes those before the config's."""
         values = {}
         for prefix, tokenizer in self.tokenizers.items():
-            for name, value in {**tokenizer.special_ids, **tokenizer.settings}.items():
+            own = (
+                {**tokenizer.special_ids, **tokenizer.settings} if tokenizer.has_vocabulary else {}
+            )
+            for name, value in own.items():
+                if value is None:
+                    continue
                 is_apart = not (prefix or as_in_gguf) and (name in _IN_CONFIG_TOO or name in model)
                 values[f"tokenizer.{name}" if is_apart else prefix + name] = value
         if embedders.MODULES_FILE in self.others:  # which has the length that counts
@@ -149,8 +168,10 @@ class ModelConfig:
         if self.is_gguf or CONFIG not in self.files:
             return {}
         keys = (*generation_keys(), *_IN_CONFIG_TOO, "decoder_start_token_id")
-        stated = self.generation or {key: model[key] for key in keys if key in model}
-        values = {**_GENERATION_DEFAULTS, **stated}
+        stated = self.generation
+        if GENERATION_CONFIG not in self.files:
+            stated = {key: model[key] for key in keys if key in model}
+        values = {**GENERATION_DEFAULTS, **stated}
         return {f"generation_config.{name}": value for name, value in values.items()}
 
     def _converts(self, name: str, value: Any) -> bool:
@@ -163,7 +184,7 @@ class ModelConfig:
             return False
         if name == "num_hidden_layers" and text.number("num_nextn_predict_layers"):
             return False
-        if name.endswith(("_id", "_token")):
+        if name.endswith(("_id", "_token", _CAUSAL)):
             return value is not None
         return bool(value) and not isinstance(value, list)
 
@@ -202,19 +223,30 @@ def read_model_config(model: Model, config_changes: Mapping[str, Any] | None = N
 
     companions = attempt(CONFIG, model.companions.of_whole_model) or model.companions
     generation = attempt(GENERATION_CONFIG, lambda: model.generation_config) or {}
-    readers = {PROCESSOR: processors.settings_in, embedders.MODULES_FILE: embedders.settings_in}
     others = {}
     if config:  # beside a bare file on a server, each look would cost a request
-        others = {name: attempt(name, partial(read, companions)) for name, read in readers.items()}
-    contents = {CONFIG: config, GENERATION_CONFIG: generation, **others}
-    files += [name for name, content in contents.items() if content]
-    if TOKENIZER in files and companions.has(from_files.CONFIG):
-        files.append(from_files.CONFIG)
-    has_own_head = model.head is not None and model.is_head_tied is False
-    present = {name: values for name, values in others.items() if values}
+        for file, read in _OTHER_READERS.items():
+            if values := attempt(file, partial(read, companions)):
+                others[file] = values
+        files += [CONFIG, *others]
+        files += attempt(TOKENIZER, lambda: list(_further_files(companions, others))) or ()
     return ModelConfig(
-        settings, from_config(config), files, by_prefix, generation, present, unread, has_own_head
+        settings,
+        stated=from_config(config),
+        files=files,
+        tokenizers=by_prefix,
+        generation=generation,
+        others=others,
+        unread=unread,
+        has_own_head=model.head is not None and model.is_head_tied is False,
     )
+
+
+def _further_files(companions: Companions, others: Container[str]) -> Iterator[str]:
+    yield from filter(companions.has, (GENERATION_CONFIG, tokenizer_config.CONFIG))
+    has_own_file = companions.has(tokenizer_config.TEMPLATE_FILE)
+    if PROCESSOR in others and (has_own_file or tokenizer_config.processors_template(companions)):
+        yield PROCESSORS_TEMPLATE
 
 
 def _tokenizers(model: Model) -> dict[str, Tokenizer]:
@@ -223,10 +255,24 @@ def _tokenizers(model: Model) -> dict[str, Tokenizer]:
     return {prefix: own for prefix, own in by_prefix.items() if own.has_vocabulary or own.templates}
 
 
+def _with_gguf_defaults(values: Values) -> Values:
+    """Return a GGUF's settings with what llama.cpp takes for those that are absent."""
+    defaults = ROPE_DEFAULTS | {"num_key_value_heads": values.get("num_attention_heads")}
+    if values.get("rope_factor", values.get("rope.scale_linear")) not in (None, 0, 1):
+        defaults["rope_type"] = "linear"
+    return defaults | {name: values[name] for name in values if not _OF_TOKENIZER.fullmatch(name)}
+
+
 def _with_rope_tensor(settings: Settings, model: Model) -> Settings:
     if not any(tensor.name.startswith("rope_f") for tensor in model.contents.tensors):
         return settings
     return settings._replace(values={**settings.values, ROPE_TENSOR: "present"})
+
+
+def _is_noise(name: str, value: Any) -> bool:
+    key = name.rpartition(".")[2]
+    is_default = key in _RARE_DEFAULTS and value == _RARE_DEFAULTS[key]
+    return is_default or _NOISE.fullmatch(name) is not None
 
 
 def _as_one_id(name: str, value: Any) -> Any:

@@ -8,7 +8,14 @@ from itertools import islice, zip_longest
 
 from ckptscope.compare.settings.difference import Example, SettingDifference, Topic
 from ckptscope.core.formatting import clip, plural
-from ckptscope.model.tokenizer.templates import ASKING, CONVERSATIONS, QUESTION, Prompt, Rendered
+from ckptscope.model.tokenizer.templates import (
+    ASKING,
+    QUESTION,
+    WITH_EXTRAS,
+    Prompt,
+    Rendered,
+    Renderer,
+)
 from ckptscope.model.tokenizer.tokenizer import DEFAULT_TEMPLATE, MOST_TEMPLATES, Tokenizer
 
 # Templates are often one long line, so each tag counts as a line.
@@ -30,7 +37,8 @@ def compare_templates(a: Tokenizer, b: Tokenizer) -> Iterator[SettingDifference]
             yield replace(difference, why_unproved="there are too many templates to fill in")
         elif old != new:
             difference = replace(difference, lines=_differing_lines(old, new))
-            yield from _by_prompts(difference, a.rendered(name), b.rendered(name))
+            by_plain = list(_by_prompts(difference, a.rendered(name), b.rendered(name)))
+            yield from by_plain or _by_extras(difference, a, b)
         elif type(a) is type(b) and name == DEFAULT_TEMPLATE and _names_other_tokens(old, a, b):
             yield from _by_prompts(difference, a.rendered(), b.rendered())
 
@@ -46,20 +54,43 @@ def _by_prompts(
     difference: SettingDifference, old: Rendered, new: Rendered
 ) -> Iterator[SettingDifference]:
     """Yield a difference of two templates, unless each conversation gives one prompt in both."""
-    doubt = None
-    for conversation in CONVERSATIONS:
-        first, second = old.prompts[conversation], new.prompts[conversation]
-        if first.failure or second.failure:
-            doubt = doubt or second.failure or first.failure
-        elif first.text != second.text:
-            example = Example(conversation.label, *_excerpts(first, second))
-            line = f"{example.given}: {example.a} → {example.b}"
-            yield replace(difference, lines=[line, *difference.lines], example=example)
-            return
-    if not (doubt or old.prompts[ASKING].has(QUESTION)):
-        doubt = "neither takes a plain conversation"
-    if doubt:
-        yield replace(difference, why_unproved=doubt)
+    if example := _first_example(old, new):
+        yield _with_example(difference, example)
+    elif failures := _failures(new) or _failures(old):
+        yield replace(difference, why_unproved=failures[0])
+    elif not old.prompts[ASKING].has(QUESTION):
+        yield replace(difference, why_unproved="neither takes a plain conversation")
+
+
+def _by_extras(
+    difference: SettingDifference, a: Tokenizer, b: Tokenizer
+) -> Iterator[SettingDifference]:
+    """Yield a difference of two templates in what they make of a tool or an image."""
+    conversations = [own for own in WITH_EXTRAS if own.extra in difference.a + difference.b]
+    if not conversations:
+        return
+    old = Renderer().render(difference.a, a.named_tokens, conversations)
+    new = Renderer().render(difference.b, b.named_tokens, conversations)
+    if example := _first_example(old, new):
+        yield _with_example(difference, example)
+    elif _failures(old) != _failures(new):
+        yield replace(difference, why_unproved=(_failures(new) or _failures(old))[0])
+
+
+def _first_example(old: Rendered, new: Rendered) -> Example | None:
+    for conversation, first in old.prompts.items():
+        second = new.prompts[conversation]
+        if first.text != second.text and not (first.failure or second.failure):
+            return Example(conversation.label, *_excerpts(first, second))
+    return None
+
+
+def _failures(rendered: Rendered) -> list[str]:
+    return [prompt.failure for prompt in rendered.prompts.values() if prompt.failure]
+
+
+def _with_example(difference: SettingDifference, example: Example) -> SettingDifference:
+    return replace(difference, lines=[example.line, *difference.lines], example=example)
 
 
 def _excerpts(first: Prompt, second: Prompt) -> tuple[str, str]:

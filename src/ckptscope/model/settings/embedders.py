@@ -10,6 +10,13 @@ from ckptscope.layouts.companions import Companions, refuse_misencoded_json
 MODULES_FILE = "modules.json"
 ENCODER_CONFIG = "sentence_bert_config.json"
 MODEL_CONFIG = "config_sentence_transformers.json"
+_ENCODER_OPTIONS = (
+    "do_lower_case",
+    "tokenizer_args",
+    "processor_kwargs",
+    "model_args",
+    "model_kwargs",
+)
 _OWN_PACKAGE = "sentence_transformers."
 # Older files have a flag for each mode, and join their results in this order.
 _MODE_BY_FLAG = {
@@ -80,6 +87,8 @@ def settings_in(files: Companions) -> dict[str, Any]:
         "prompts": prompts or None,
         "default_prompt_name": model.get("default_prompt_name"),
         "similarity_fn_name": model.get("similarity_fn_name") or "cosine",
+        "truncate_dim": model.get("truncate_dim"),
+        **{f"sentence_bert_config.{key}": encoder.get(key) or None for key in _ENCODER_OPTIONS},
     }
     for module in modules:
         if module.kind not in ("Pooling", "Dense"):

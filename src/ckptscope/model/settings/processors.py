@@ -12,9 +12,11 @@ _FILE_BY_PART = {
     "feature_extractor": "preprocessor_config.json",
     "video_processor": "video_preprocessor_config.json",
 }
-# Names of classes, which releases rename; and a table that is worked out from the other settings.
-_NO_SETTING = re.compile(r"(\w+_processor|feature_extractor)_type|processor_class|mel_filters")
-_SIZES = ("size", "crop_size")
+_CLASS_KEY = re.compile(r"(\w+_processor|feature_extractor)_type")
+# Releases have renamed the classes, and kept the model's name before this.
+_KIND_OF_CLASS = re.compile(r"(FeatureExtractor|ImageProcessor)\w*")
+_NO_SETTING = ("processor_class", "mel_filters")  # the second follows from the other settings
+_DEFAULTS_FOR_IMAGES = {"do_rescale": True, "rescale_factor": 1 / 255}
 
 
 def settings_in(files: Companions) -> dict[str, Any]:
@@ -32,17 +34,10 @@ def settings_in(files: Companions) -> dict[str, Any]:
 
 
 def _named(prefix: str, stated: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        f"{prefix}.{key}": _one_number(value) if key in _SIZES else value
-        for key, value in stated.items()
-        if not _NO_SETTING.fullmatch(key)
-    }
-
-
-def _one_number(size: object) -> object:
-    """Return a square's side, or the shortest edge, as the one number that older files have."""
-    if isinstance(size, dict):
-        sides = [side for side in size.values() if side is not None]
-        if sides and all(side == sides[0] for side in sides):
-            return sides[0]
-    return size
+    settings: dict[str, Any] = dict(_DEFAULTS_FOR_IMAGES) if "image_mean" in stated else {}
+    for key, value in stated.items():
+        if _CLASS_KEY.fullmatch(key):
+            settings["class"] = _KIND_OF_CLASS.sub("", str(value))
+        elif key not in _NO_SETTING:
+            settings[key] = value
+    return {f"{prefix}.{key}": value for key, value in settings.items()}

@@ -33,7 +33,7 @@ class AddedTokens:
     """
 
     def __init__(self, vocabulary: Mapping[str, int], assigns_ids: bool) -> None:
-        self.vocabulary = vocabulary
+        self._vocabulary = vocabulary
         self.ids: dict[str, int] = {}
         self.misnumbered: list[Misnumbered] = []
         self._assigns_ids = assigns_ids
@@ -44,6 +44,11 @@ class AddedTokens:
     def entries(self) -> list[Document]:
         """The tokens as `tokenizer.json` lists them."""
         return [added_token(text, self.ids[text], **self._options[text]) for text in self.ids]
+
+    @property
+    def special(self) -> set[str]:
+        """The tokens that decoding may skip."""
+        return {text for text, options in self._options.items() if options.get("special")}
 
     def add_listed(self, file: str, tokens: Iterable[Document]) -> None:
         """Add tokens that each state their id."""
@@ -64,8 +69,8 @@ class AddedTokens:
     def add_named(self, token: object) -> None:
         """Add a special token that a config names without an id, unless it has been added."""
         text = content_of(token)
-        if text and text not in self.ids and (self._assigns_ids or text in self.vocabulary):
-            self._add(text, table(token) | {"special": True}, self.vocabulary.get(text, 0))
+        if text and text not in self.ids and (self._assigns_ids or text in self._vocabulary):
+            self._add(text, table(token) | {"special": True}, self._vocabulary.get(text, 0))
 
     def _add(self, text: str, token: Document, stated: int) -> None:
         self._options[text] = {key: token[key] for key in _OPTIONS if type(token.get(key)) is bool}
@@ -73,8 +78,8 @@ class AddedTokens:
             return
         if not self._assigns_ids:
             self.ids[text] = stated
-        elif text in self.vocabulary:
-            self.ids[text] = self.vocabulary[text]
+        elif text in self._vocabulary:
+            self.ids[text] = self._vocabulary[text]
         else:
             self.ids[text] = self._next_id
             self._next_id += 1

@@ -93,6 +93,7 @@ def _tokens(**by_role: str) -> dict[str, Any]:
 
 
 _END = "<|endoftext|>"
+_PADS_LEFT = {"padding_side": "left"}
 _BPE = {"type": "BPE"}
 _BPE_WITH_BYTES = {"type": "BPE", "byte_fallback": True, "fuse_unk": True}
 CLASSES = {
@@ -134,13 +135,15 @@ CLASSES = {
         "tokenizer.model",
         _BPE_WITH_BYTES,
         _llama_steps,
-        _tokens(bos="<s>", eos="</s>", unk="<unk>") | {"add_prefix_space": True, "legacy": False},
+        _tokens(bos="<s>", eos="</s>", unk="<unk>")
+        | {"add_prefix_space": True, "legacy": False}
+        | _PADS_LEFT,
     ),
     "GemmaTokenizer": TokenizerClass(
         "tokenizer.json",
         _BPE_WITH_BYTES,
         _gemma_steps,
-        _tokens(bos="<bos>", eos="<eos>", unk="<unk>", pad="<pad>", mask="<mask>"),
+        _tokens(bos="<bos>", eos="<eos>", unk="<unk>", pad="<pad>", mask="<mask>") | _PADS_LEFT,
         ("gemma", "gemma2", "gemma3", "gemma3_text"),
     ),
     "Wav2Vec2CTCTokenizer": TokenizerClass(

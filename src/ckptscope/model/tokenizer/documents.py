@@ -1,6 +1,6 @@
 """Makes and reads the parts of a `tokenizer.json`, in which every tokenizer here is described."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 Document = dict[str, Any]  # a whole tokenizer, or one part such as its normalizer
@@ -9,6 +9,7 @@ Merge = tuple[str, str]
 SPACE_MARK = "▁"  # SentencePiece writes this for a space
 FROM_SPACE_MARKS = {"type": "Replace", "pattern": {"String": SPACE_MARK}, "content": " "}
 TO_SPACE_MARKS = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}
+_LONGEST_PIECE = 1000  # characters; trying every split of a longer one would take too long
 _STEPS_KEY = {
     "normalizer": "normalizers",
     "pre_tokenizer": "pretokenizers",
@@ -116,13 +117,20 @@ def merges_by_score(scores: Mapping[str, float]) -> list[Merge]:
 
     Among equals SentencePiece merges leftmost first, so that the piece on the left keeps growing.
     """
-    merges = []
-    for piece in scores:
-        for length in range(1, len(piece)):
+    return sorted(_joins(scores), key=lambda pair: (-scores[pair[0] + pair[1]], -len(pair[0])))
+
+
+def merges_by_id(ids: Mapping[str, int]) -> list[Merge]:
+    """Return the same merges as transformers 5 ranks them, which is by the ids that they make."""
+    return sorted(_joins(ids), key=lambda pair: (ids[pair[0] + pair[1]], len(pair[0])))
+
+
+def _joins(pieces: Collection[str]) -> Iterator[Merge]:
+    for piece in pieces:
+        for length in range(1, min(len(piece), _LONGEST_PIECE)):
             left, right = piece[:length], piece[length:]
-            if left in scores and right in scores:
-                merges.append((left, right))
-    return sorted(merges, key=lambda pair: (-scores[pair[0] + pair[1]], -len(pair[0])))
+            if left in pieces and right in pieces:
+                yield left, right
 
 
 def merge_of(entry: object) -> Merge:

@@ -6,6 +6,8 @@ from typing import Any
 from ckptscope.model.tokenizer.documents import Document
 from ckptscope.model.tokenizer.worker import TaskError, Worker, WorkerError
 
+# A key of ours in a document: whether special tokens are split as any other text is.
+SPLITS_SPECIAL = "splits_special_tokens"
 _MOST_BYTES = 4 << 30
 _MOST_SECONDS = 20.0  # the largest real vocabulary takes about two to build
 
@@ -31,15 +33,16 @@ class Encoder:
 
     def __init__(self, document: Document) -> None:
         self._worker = Worker("tokenizers", _MOST_BYTES)
-        self._ask("build", document)
+        parts = {name: part for name, part in document.items() if name != SPLITS_SPECIAL}
+        self._ask("build", parts, document.get(SPLITS_SPECIAL, False))
 
     def encode(self, texts: Sequence[str], add_special: bool = False) -> list[list[int]]:
         """Return each text's ids; with `add_special`, between any that the tokenizer adds."""
         ids: list[list[int]] = self._ask("encode", texts, add_special)
         return ids
 
-    def decode(self, ids: Sequence[int]) -> list[str]:
-        """Return the text that each token stands for."""
+    def decode(self, ids: Sequence[Sequence[int]]) -> list[str]:
+        """Return the text that each list of ids stands for."""
         texts: list[str] = self._ask("decode", ids)
         return texts
 

@@ -1,47 +1,25 @@
-"""Reads the tokenizer in a model's folder, as transformers does.
+"""Rebuilds the tokenizer in a model's folder.
 
 `tokenizer.json` says how a text is split. The configs beside it name the special tokens, and may
 add tokens. Without that file, the tokenizer's class says what to make of the vocabulary.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 from ckptscope.core.formatting import clip
 from ckptscope.layouts.companions import Companions
-from ckptscope.layouts.model_files import further_templates
-from ckptscope.model.tokenizer import classes, other_readings
-from ckptscope.model.tokenizer.added_tokens import AddedTokens, content_of
-from ckptscope.model.tokenizer.documents import (
-    Document,
-    Frame,
-    frame_of,
-    items,
-    merges_by_score,
-    post_processor,
-    stage,
-    steps_of,
-    table,
-    tables,
-)
-from ckptscope.model.tokenizer.encoder import NotRebuiltError
-from ckptscope.model.tokenizer.sentencepiece import KEPT_WHOLE, Piece, pieces_of
-from ckptscope.model.tokenizer.tokenizer import DEFAULT_TEMPLATE, Reading, Tokenizer
+from ckptscope.model.tokenizer import documents, other_readings
+from ckptscope.model.tokenizer.added_tokens import AddedTokens
+from ckptscope.model.tokenizer.config import CONFIG, FILE, TokenizerConfig, templates_in
+from ckptscope.model.tokenizer.documents import Document, Frame, steps_of, table, tables
+from ckptscope.model.tokenizer.encoder import SPLITS_SPECIAL, NotRebuiltError
+from ckptscope.model.tokenizer.sentencepiece import KEPT_WHOLE
+from ckptscope.model.tokenizer.tokenizer import Reading, Tokenizer
+from ckptscope.model.tokenizer.vocabulary_files import SLOW_FILES, only_ids, read_vocabulary
 
-FILE = "tokenizer.json"
-CONFIG = "tokenizer_config.json"
-TEMPLATE_FILE = "chat_template.jinja"
 _ROLES = ("bos", "eos", "pad", "unk")
-_SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model")
-_SLOW_FILES = ("vocab.json", "merges.txt", "vocab.txt", *_SENTENCEPIECE_FILES)
-_FLAGS = ("add_bos_token", "add_eos_token")
-# Each changes the ids that some class gives, or where it cuts and pads them.
-OPTIONS = (
-    "add_prefix_space", "do_lower_case", "legacy", "model_max_length", "padding_side",
-    "split_special_tokens", "strip_accents", "tokenize_chinese_chars", "truncation_side",
-)  # fmt: skip
-_NO_LIMIT = 1 << 40  # transformers writes 10 ** 30 for a length that has none
+_OLDER_LIST = "added_tokens.json"
 
 
 class FolderTokenizer(Tokenizer):
@@ -53,10 +31,9 @@ class FolderTokenizer(Tokenizer):
 
     Attributes:
         file: Its `tokenizer.json`, which is empty if it has none.
-        config: Its config, with the special tokens that transformers takes from their own file.
-        class_name: The class that its config names, or else nothing.
-        added: The tokens that its files add to the vocabulary.
-        merges: A BPE's merges as its file writes them. None if it has no such list.
+        config: Its `tokenizer_config.json`.
+        vocabulary: The tokens of its model, and its merges.
+        added: The tokens that its files add to those.
 
     Raises:
         AccessError, DamageError: One of its files is there, and can't be read.
@@ -65,70 +42,44 @@ class FolderTokenizer(Tokenizer):
     def __init__(self, files: Companions, model_type: str = "") -> None:
         self._files = files
         self.file = files.json(FILE)
-        self.config = _config_with_special_tokens(files)
-        self.class_name = classes.plain_name(self.config.get("tokenizer_class"))
-        self._class = classes.class_taken(self.class_name, model_type)
-        self._options = {**(self._class.defaults if self._class else {}), **self.config}
-
-        vocabulary = self._read_vocabulary()
-        self.has_vocabulary = bool(vocabulary)
-        # A class that isn't known may put tokens of its own anywhere, so only stated ids are kept.
-        self.added = AddedTokens(vocabulary, assigns_ids=not self._why_not_rebuilt())
-        self._add_tokens()
-        self.whole_tokens = self.added.ids
-        self.ids = {**vocabulary, **self.added.ids}
-        self.tokens = {number: text for text, number in self.ids.items()}
-
-        self.special_ids = {
-            f"{role}_token_id": ids[0] for role in _ROLES if (ids := self._id_of(role))
-        }
-        self.frame = frame_of(self.file) if self.file else self._frame_of_class()
-        self.merges = self._read_merges()
-        self.merge_count = None if self.merges is None else len(self.merges)
+        self.config = TokenizerConfig(files, model_type)
         self.templates = templates_in(files)
+        self.vocabulary = read_vocabulary(files)
+        self.has_vocabulary = bool(self.vocabulary.ids)
+        merges = self.vocabulary.merges
+        self.merge_count = None if merges is None else len(merges)
+
+        self.added = self._added_tokens()
+        self.ids = self.vocabulary.ids | self.added.ids
+        self.tokens = {number: text for text, number in self.ids.items()}
+        split = self.added.special if self._splits_special else ()
+        self.whole_tokens = {text: self.ids[text] for text in self.added.ids if text not in split}
+        self.special_ids = {f"{role}_token_id": own for role in _ROLES for own in self._id_of(role)}
+        self.frame = documents.frame_of(self.file) if self.file else self._frame_of_class()
 
     @property
     def named_tokens(self) -> Mapping[str, str]:
         """The text of each token that its config or its class names, such as `bos_token`."""
-        named = {**table(self.config.get("extra_special_tokens")), **self._options}
-        texts = {
-            name: content_of(token) for name, token in named.items() if name.endswith("_token")
-        }
-        return {name: text for name, text in texts.items() if text}
+        return self.config.named_tokens
 
     @property
     def settings(self) -> Mapping[str, Any]:
-        """Its options. A stated `add_bos_token` stands, as it does in transformers 4."""
-        flags = {key: self.config[key] for key in _FLAGS if type(self.config.get(key)) is bool}
-        options = {key: self._options[key] for key in OPTIONS if self._options.get(key) is not None}
-        length = options.get("model_max_length")
-        if isinstance(length, int | float) and length > _NO_LIMIT:
-            del options["model_max_length"]
-        if self._why_not_rebuilt():
-            return flags | options
-        before, after = self.frame
-        as_framed = {
-            "add_bos_token": any(
-                before[:1] == own for own in map(self._id_of, ("bos", "cls")) if own
-            ),
-            "add_eos_token": any(
-                after[-1:] == own for own in map(self._id_of, ("eos", "sep")) if own
-            ),
+        """Its options, and the tokens that have other roles than those of `special_ids`."""
+        named = self.named_tokens
+        others = {name: named[name] for name in named if name.removesuffix("_token") not in _ROLES}
+        dropout = table(self.file.get("model")).get("dropout") or None
+        flags = {
+            "add_bos_token": self._adds("bos", "cls", self.frame.before[:1]),
+            "add_eos_token": self._adds("eos", "sep", self.frame.after[-1:]),
         }
-        return as_framed | flags | options
+        return {**flags, **self.config.options, **others, "bpe_dropout": dropout}
 
     @property
     def source(self) -> object:
         """Its vocabulary's files, and what its configs add to them."""
-        names = [FILE] if self.file else _SLOW_FILES
-        stored = [self._files.data(name) for name in names]
-        return (
-            stored,
-            self.added.entries,
-            self.frame,
-            self.steps_of_class,
-            self.config.get("auto_map"),
-        )
+        stored = [self._files.data(name) for name in ([FILE] if self.file else SLOW_FILES)]
+        code = self.config.stated.get("auto_map")
+        return stored, self.added.entries, self.frame, self.config.steps_of_class, code
 
     @property
     def truncation(self) -> int | None:
@@ -143,36 +94,24 @@ class FolderTokenizer(Tokenizer):
         return length if type(length) is int else None
 
     @property
-    def was_saved_by_transformers_5(self) -> bool:
-        """Whether its config has the key that only that release writes."""
-        return "backend" in self.config
-
-    @property
-    def was_rewritten_by_class(self) -> bool:
-        """Whether its `tokenizer.json` has its class's steps, in place of those that it had."""
-        return self.was_saved_by_transformers_5 and self.class_name not in classes.GENERIC
-
-    @property
     def is_as_its_class_builds(self) -> bool:
         """Whether its class is known, and splits texts by the very steps that its file has."""
-        own = self.steps_of_class
+        own = self.config.steps_of_class
         return bool(own) and all(steps_of(own, name) == steps_of(self.file, name) for name in own)
 
     @property
     def is_overridden_by_class(self) -> bool:
         """Whether transformers 5 is known to split texts by other steps than its file has."""
-        return bool(self._class and self.file) and not self.is_as_its_class_builds
+        return bool(self.config.known_class and self.file) and not self.is_as_its_class_builds
 
     @property
-    def steps_of_class(self) -> Document:
-        """The normalizer and pre-tokenizer that transformers 5 gives it; empty if not known."""
-        tokenizer_class = self._class or classes.CLASSES.get(self.class_name)
-        if tokenizer_class is None:
-            return {}
-        normalizer, pre_tokenizer = tokenizer_class.steps(
-            {**tokenizer_class.defaults, **self.config}
-        )
-        return stage("normalizer", normalizer) | stage("pre_tokenizer", pre_tokenizer)
+    def lacks_merges_file(self) -> bool:
+        """Whether it is known to be a BPE in `vocab.json`, and has no `merges.txt`."""
+        known = self.config.known_class
+        if self.file or known is None or not self.has_vocabulary:
+            return False
+        is_bpe = known.vocabulary_file == "vocab.json" and known.model["type"] == "BPE"
+        return is_bpe and self.vocabulary.merges is None
 
     def frame_of_prompt(self, ids: Sequence[int]) -> Frame:
         """Return nothing, since transformers leaves all special tokens to the template."""
@@ -180,12 +119,13 @@ class FolderTokenizer(Tokenizer):
 
     def readings_beside(self, other: Tokenizer) -> Iterator[Reading]:
         """Yield what transformers 5 or llama.cpp makes of it, where one of them made `other`."""
+        config = self.config
         if not isinstance(other, FolderTokenizer):
-            yield from other_readings.in_llama_cpp(self.document, self.was_rewritten_by_class)
-        elif other.was_rewritten_by_class and not self.was_saved_by_transformers_5:
-            yield other_readings.in_transformers_5(
-                self.document, self.steps_of_class, other.document
-            )
+            is_from_class = config.was_rewritten_by_class or not self.file
+            yield from other_readings.in_llama_cpp(self.document, other.document, is_from_class)
+        elif other.config.was_rewritten_by_class and not config.was_saved_by_transformers_5:
+            steps = config.steps_of_class
+            yield other_readings.in_transformers_5(self.document, steps, other.document)
 
     def _describe(self) -> Document:
         if reason := self._why_not_rebuilt():
@@ -199,113 +139,74 @@ class FolderTokenizer(Tokenizer):
             "added_tokens": self.added.entries,
             "truncation": None,
             "padding": None,
+            SPLITS_SPECIAL: self._splits_special,
         }
 
+    @property
+    def _splits_special(self) -> bool:
+        return bool(self.config.options["split_special_tokens"])
+
     def _why_not_rebuilt(self) -> str | None:
-        if "AutoTokenizer" in str(self.config.get("auto_map")) and not self.file:
+        if self.config.has_own_code and not self.file:
             return "its config names code of its own"
         if not self.has_vocabulary:
             return "no vocabulary that we read lies beside it"
-        if self.file:
-            return None
-        is_known = self._class and self._files.has(self._class.vocabulary_file)
-        if not is_known or self._has_option_beyond_class():
-            named = clip(self.class_name, 60) or "its class"
+        if self.lacks_merges_file:
+            return "it has vocab.json, and no merges.txt"
+        if not (self.file or self._is_built_by_known_class()):
+            named = clip(self.config.class_name, 60) or "its class"
             return f"it has no {FILE}, and what {named} makes of its vocabulary is not known"
         return None
 
-    def _has_option_beyond_class(self) -> bool:
-        assert self._class
-        return (
-            bool(self.config.get("do_lower_case")) and "do_lower_case" not in self._class.defaults
-        )
+    def _is_built_by_known_class(self) -> bool:
+        known = self.config.known_class
+        if known is None or not self._files.has(known.vocabulary_file):
+            return False
+        return "do_lower_case" in known.defaults or not self.config.stated.get("do_lower_case")
 
     def _document_of_class(self) -> Document:
-        assert self._class
-        model = self._class.model | {"vocab": self.added.vocabulary}
+        known = self.config.known_class
+        assert known
+        ids, merges, pieces = self.vocabulary
+        model = known.model | {"vocab": ids}
+        decoder = None
         if model["type"] != "BPE":
             model["unk_token"] = self.named_tokens.get("unk_token")
-        elif self._pieces:  # transformers ranks them by their order, and not by their scores
-            model["merges"] = merges_by_score(
-                {text: -self.ids[text] for text, _, _ in self._pieces}
-            )
-        elif self.merges is None:
-            raise NotRebuiltError("it has vocab.json, and no merges.txt")
+        elif pieces:
+            model["merges"], decoder = documents.merges_by_id(ids), documents.FROM_SPACE_MARKS
         else:
-            model["merges"] = self.merges
-        return {"model": model, "post_processor": post_processor(self.frame), **self.steps_of_class}
+            model["merges"], decoder = merges, documents.byte_level()
+        framing = documents.post_processor(self.frame)
+        parts = {"model": model, "decoder": decoder, "post_processor": framing}
+        return parts | self.config.steps_of_class
 
-    @property
-    def needs_merges_file(self) -> bool:
-        """Whether its class is known to be a BPE that is built of `vocab.json` and `merges.txt`."""
-        if self.file or self._class is None:
-            return False
-        return self._class.vocabulary_file == "vocab.json" and self._class.model["type"] == "BPE"
-
-    def _read_vocabulary(self) -> dict[str, int]:
-        """Return the id of each token in `tokenizer.json`, or else in a slow tokenizer's file."""
-        vocabulary = table(self.file.get("model")).get("vocab")
-        if isinstance(vocabulary, list):  # Unigram's pieces, each with its score
-            pieces = enumerate(vocabulary)
-            return {str(piece[0]): number for number, piece in pieces if items(piece)}
-        if ids := _only_ids(table(vocabulary)) or _only_ids(self._files.json("vocab.json")):
-            return ids
-        if data := self._files.data("vocab.txt"):
-            return {text: number for number, text in enumerate(_lines(data))}
-        return {piece.text: number for number, piece in enumerate(self._pieces)}
-
-    @cached_property
-    def _pieces(self) -> list[Piece]:
-        """Those of its SentencePiece model, where that is the vocabulary."""
-        if self.file:
-            return []
-        models = (self._files.data(name) for name in _SENTENCEPIECE_FILES)
-        return pieces_of(next(filter(None, models), b""))
-
-    def _read_merges(self) -> Sequence[object] | None:
-        if self.file:
-            model = table(self.file.get("model"))
-            return (
-                items(model.get("merges"))
-                if "merges" in model or model.get("type") == "BPE"
-                else None
-            )
-        data = self._files.data("merges.txt")
-        if data is None:
-            return None
-        return [line for line in _lines(data) if line and not line.startswith("#version")]
-
-    def _add_tokens(self) -> None:
-        """Add each file's tokens, in the order in which transformers does."""
-        added = self.added
+    def _added_tokens(self) -> AddedTokens:
+        """Return each file's tokens, added in the order in which transformers adds them."""
+        config, vocabulary = self.config, self.vocabulary
+        # A class that isn't known may put tokens of its own anywhere, so only stated ids are kept.
+        added = AddedTokens(vocabulary.ids, assigns_ids=not self._why_not_rebuilt())
         added.add_listed(FILE, tables(self.file.get("added_tokens")))
-        older_list = _only_ids(self._files.json("added_tokens.json"))
-        if "added_tokens_decoder" in self.config:
-            added.add_by_id(CONFIG, table(self.config["added_tokens_decoder"]))
+        older_list = only_ids(self._files.json(_OLDER_LIST))  # read in any case, to report damage
+        if "added_tokens_decoder" in config.stated:
+            added.add_by_id(CONFIG, table(config.stated["added_tokens_decoder"]))
         else:
-            tokens = {
-                str(number): {"content": text, "normalized": True}
-                for text, number in older_list.items()
+            by_id = {
+                str(older_list[text]): {"content": text, "normalized": True} for text in older_list
             }
-            added.add_by_id("added_tokens.json", tokens)
+            added.add_by_id(_OLDER_LIST, by_id)
 
-        if self._class and self._class.is_by_letter:
-            for text in added.vocabulary:
+        if config.known_class and config.known_class.is_by_letter:
+            for text in vocabulary.ids:
                 if len(text) > 1:
                     added.add_named({"content": text, "lstrip": True, "rstrip": True})
-        for name, text in self.named_tokens.items():
+        for name, text in config.named_tokens.items():
             # A default that the vocabulary lacks gets an id too, but nothing ever gives that id.
-            is_default = name not in self.config and name in self._options
-            if text in added.vocabulary or not is_default:
-                added.add_named(self.config.get(name) or text)
-        unnamed = self.config.get("extra_special_tokens") or self.config.get(
-            "additional_special_tokens"
-        )
-        for token in items(unnamed):
+            if text in vocabulary.ids or not config.is_default(name):
+                added.add_named(config.stated.get(name) or text)
+        whole_pieces = [piece.text for piece in vocabulary.pieces if piece.type in KEPT_WHOLE]
+        for token in (*config.unnamed_tokens, *whole_pieces):
             added.add_named(token)
-        for piece in self._pieces:
-            if piece.type in KEPT_WHOLE:
-                added.add_named(piece.text)
+        return added
 
     def _id_of(self, role: str) -> tuple[int, ...]:
         """Return the id of the token that has a role, such as `bos`; or none."""
@@ -313,43 +214,19 @@ class FolderTokenizer(Tokenizer):
         return (self.ids[text],) if text and text in self.ids else ()
 
     def _frame_of_class(self) -> Frame:
-        if self._class and self._class.frame:
-            return Frame(*map(self._id_of, self._class.frame))
-        before = self._id_of("bos") if self.config.get("add_bos_token") else ()
-        after = self._id_of("eos") if self.config.get("add_eos_token") else ()
+        known, stated = self.config.known_class, self.config.stated
+        if known and known.frame:
+            return Frame(*map(self._id_of, known.frame))
+        before = self._id_of("bos") if stated.get("add_bos_token") else ()
+        after = self._id_of("eos") if stated.get("add_eos_token") else ()
         return Frame(before, after)
 
-
-def _config_with_special_tokens(files: Companions) -> Document:
-    config = files.json(CONFIG)
-    token_map = files.json("special_tokens_map.json")  # read in any case, so damage is reported
-    # The map outranks the config, unless that is of the newer kind, which makes the map obsolete.
-    if "added_tokens_decoder" in config:
-        return config
-    return config | token_map
-
-
-def templates_in(files: Companions) -> dict[str, str]:
-    """Return the chat templates in files of their own, or else those in a config, by name."""
-    if (data := files.data(TEMPLATE_FILE)) is not None:
-        further = {name: files.data(path) for name, path in further_templates(files).items()}
-        return {
-            name: _text(own) for name, own in {DEFAULT_TEMPLATE: data, **further}.items() if own
-        }
-    configs = map(files.json, (CONFIG, "chat_template.json"))
-    stated = next(filter(None, (config.get("chat_template") for config in configs)), None)
-    by_name = {DEFAULT_TEMPLATE: stated, **table(stated)}
-    by_name |= {str(entry.get("name")): entry.get("template") for entry in tables(stated)}
-    return {name: text for name, text in by_name.items() if text and isinstance(text, str)}
-
-
-def _only_ids(ids: Mapping[str, Any]) -> dict[str, int]:
-    return {text: number for text, number in ids.items() if type(number) is int}
-
-
-def _text(data: bytes) -> str:
-    return data.decode(errors="replace").replace("\r\n", "\n")
-
-
-def _lines(data: bytes) -> list[str]:
-    return _text(data).removesuffix("\n").split("\n")
+    def _adds(self, role: str, role_in_bert: str, outermost: tuple[int, ...]) -> bool | None:
+        """Return whether it adds a BOS or an EOS. A stated flag stands, as in transformers 4."""
+        stated = self.config.stated.get(f"add_{role}_token")
+        if type(stated) is bool:
+            return stated
+        if self._why_not_rebuilt():
+            return None
+        named = {self._id_of(role), self._id_of(role_in_bert)} - {()}
+        return bool(outermost) and (outermost in named or not named)

@@ -24,11 +24,13 @@ class Conversation(NamedTuple):
         label: What it is, for messages.
         turns: Each one's role and text.
         wants_answer: Whether the template is to add its generation prompt.
+        extra: What is given besides: `tools`, an `image`, or nothing.
     """
 
     label: str
     turns: tuple[tuple[str, str], ...]
     wants_answer: bool = True
+    extra: str = ""
 
 
 _EXCHANGE = (("user", QUESTION), ("assistant", ANSWER))
@@ -41,6 +43,7 @@ PLAIN = (ASKING, ANSWERED, CONTINUED, ASKED, _INSTRUCTED)  # whose texts hold no
 CONVERSATIONS = (
     *PLAIN,
     Conversation("a system prompt and two questions", (("system", RULES), *CONTINUED.turns)),
+    Conversation("a long conversation", (*_EXCHANGE * 8, ("user", " ".join([FOLLOW_UP] * 300)))),
     Conversation(
         "texts with white space around them",
         tuple((role, f" {text}\n") for role, text in CONTINUED.turns),
@@ -54,6 +57,23 @@ CONVERSATIONS = (
         ),
     ),
 )
+# Two templates are also compared on these, if either has the word for what they add.
+WITH_EXTRAS = (
+    Conversation("a turn with a tool on offer", ASKING.turns, extra="tools"),
+    Conversation("a turn with an image", ASKING.turns, extra="image"),
+)
+_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "find_river",
+        "description": "Name the river in a city.",
+        "parameters": {
+            "type": "object",
+            "properties": {"city": {"type": "string", "description": "Its name."}},
+            "required": ["city"],
+        },
+    },
+}
 
 
 class Prompt(NamedTuple):
@@ -121,6 +141,8 @@ class Renderer:
     ) -> Prompt:
         variables: dict[str, object] = {**tokens, "tools": None, "documents": None}
         variables["add_generation_prompt"] = conversation.wants_answer
+        if conversation.extra == "tools":
+            variables["tools"] = [_TOOL]
 
         def filled_with(content_of: Callable[[str], object]) -> Prompt:
             turns = [
@@ -128,6 +150,8 @@ class Renderer:
             ]
             return Prompt(**self._ask("render", template, variables | {"messages": turns}))
 
+        if conversation.extra == "image":
+            return filled_with(lambda text: [{"type": "image"}, {"type": "text", "text": text}])
         _, last_text = conversation.turns[-1]
         prompt = filled_with(str)
         if not prompt.has(last_text):  # a vision model's template may take only a list of parts

@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from ckptscope.model.tokenizer.documents import Document, Frame
 from ckptscope.model.tokenizer.encoder import Encoder
@@ -55,6 +56,12 @@ class Tokenizer(ABC):
             renderer = renderer or Renderer()
             self._rendered[name] = renderer.render(self.templates[name], self.named_tokens)
         return self._rendered[name]
+
+    def with_templates(self, templates: Mapping[str, str]) -> Self:
+        """Return the same tokenizer with other chat templates."""
+        other = copy(self)
+        other.templates, other._rendered = templates, {}
+        return other
 
     @cached_property
     def _rendered(self) -> dict[str, Rendered]:

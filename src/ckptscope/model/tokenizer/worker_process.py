@@ -17,6 +17,7 @@ _LONGEST_ERROR = 200
 _FUEL = 1_000_000  # instructions; a real template takes a few thousand
 _LONGEST_PROMPT = 1 << 20  # characters, beyond those of the conversation
 _NOW = time.gmtime(1_735_732_800)  # noon on 1 January 2025
+_NOT_IN_JINJA2 = ("bool", "chain", "endingwith", "lines", "split", "startingwith", "zip")
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
 
 
@@ -28,18 +29,19 @@ class Tokenizing:
 
         self._library = tokenizers
 
-    def build(self, document: dict[str, Any]) -> None:
+    def build(self, document: dict[str, Any], splits_special: bool) -> None:
         """Build the tokenizer that the other tasks use."""
         self._tokenizer = self._library.Tokenizer.from_str(json.dumps(document))
+        self._tokenizer.encode_special_tokens = splits_special
 
     def encode(self, texts: list[str], add_special: bool) -> list[list[int]]:
         """Return the token ids of each text."""
         encode = self._tokenizer.encode
         return [encode(text, add_special_tokens=add_special).ids for text in texts]
 
-    def decode(self, ids: list[int]) -> list[str]:
-        """Return the text that each token stands for."""
-        return [self._tokenizer.decode([number], skip_special_tokens=False) for number in ids]
+    def decode(self, ids: list[list[int]]) -> list[str]:
+        """Return the text that each list of ids stands for."""
+        return [self._tokenizer.decode(own, skip_special_tokens=False) for own in ids]
 
 
 class Rendering:
@@ -81,7 +83,7 @@ class Rendering:
         return {"text": text}
 
     def _environment(self) -> Any:
-        return self._library.Environment(
+        environment = self._library.Environment(
             globals={"raise_exception": self._raise_exception, "strftime_now": _strftime_now},
             filters={"tojson": _to_json},
             tests={"iterable": lambda value: isinstance(value, Iterable)},  # as none is not
@@ -90,6 +92,10 @@ class Rendering:
             fuel=_FUEL,
             debug=False,
         )
+        for name in _NOT_IN_JINJA2:  # transformers can't fill in a template that uses one
+            environment.remove_filter(name)
+            environment.remove_test(name)
+        return environment
 
     def _raise_exception(self, message: object) -> None:
         self._refusal = str(message)[:_LONGEST_ERROR]
@@ -113,7 +119,7 @@ def _jinja2_error(template: str) -> str | None:
 
 
 def _literal(value: object) -> str:
-    return "none" if value is None else json.dumps(value)
+    return "none" if value is None else json.dumps(value)  # no value has a null inside it
 
 
 def _strftime_now(pattern: str) -> str:

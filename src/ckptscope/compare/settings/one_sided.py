@@ -1,0 +1,87 @@
+"""Decides what it means that only one of two models has a setting."""
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+from ckptscope.compare.settings import conversion
+from ckptscope.compare.settings.model_config import (
+    CONFIG,
+    GENERATION_DEFAULTS,
+    PROCESSOR,
+    TOKENIZER,
+    ModelConfig,
+    Values,
+    generation_keys,
+)
+from ckptscope.model.tokenizer.config import CLASS_OPTIONS
+from ckptscope.model.tokenizer.from_files import FolderTokenizer
+
+_SCHEDULER = "scheduler_config"
+
+
+class Lone(Enum):
+    """What a setting that only one side has comes to."""
+
+    DIFFERS = auto()  # it was lost or gained
+    NOT_KNOWN = auto()  # it may be a default that a later release has written out
+    NOTHING = auto()  # the other side has no place for it, or means the same without it
+
+
+class Sides(NamedTuple):
+    """Two models, and the settings of each by the file that they come from."""
+
+    first: ModelConfig
+    second: ModelConfig
+    by_file_a: dict[str, Values]
+    by_file_b: dict[str, Values]
+
+    def judge(self, name: str, is_lost: bool) -> Lone:
+        """Return what it means that the second model has lost a setting, or else gained it."""
+        if self.first.is_gguf != self.second.is_gguf:
+            return _differs_if(is_lost and conversion.must_keep(name, self.first, self.second))
+        own = self.by_file_a if is_lost else self.by_file_b
+        file = next(file for file in own if name in own[file])
+        if not (self.by_file_a.get(file) and self.by_file_b.get(file)):
+            return Lone.NOTHING  # a whole file's loss is told as that
+        if file == CONFIG:
+            return self._in_config(name, own[file][name], is_lost)
+        if file == TOKENIZER:
+            return self._in_tokenizer(name.rpartition(".")[2], own[file][name], is_lost)
+        return Lone.NOT_KNOWN if file == PROCESSOR and not is_lost else Lone.DIFFERS
+
+    def _in_config(self, name: str, value: object, is_lost: bool) -> Lone:
+        part, _, key = name.rpartition(".")
+        if self.first.is_adapter != self.second.is_adapter or key == "label2id":
+            return Lone.NOTHING
+        if key in generation_keys():  # a save moves these to a file of their own
+            has_moved = self.first.generation or self.second.generation
+            return _differs_if(not has_moved and value != GENERATION_DEFAULTS.get(key, False))
+        if part == _SCHEDULER and not is_lost and key != "prediction_type":
+            versions = (side.settings.parts.get(part) for side in (self.first, self.second))
+            old, new = (own and own.values.get("_diffusers_version") for own in versions)
+            return Lone.DIFFERS if old == new else Lone.NOT_KNOWN
+        return _differs_if((key, value) != ("prediction_type", "epsilon"))
+
+    def _in_tokenizer(self, key: str, value: object, is_lost: bool) -> Lone:
+        """Judge an option or a special token. A save writes out its class's defaults for those."""
+        is_first_save = _was_saved_anew(self.second) and not _was_saved_anew(self.first)
+        if key in CLASS_OPTIONS:  # and leaves out those that it ignores, as the ids then show
+            return _differs_if(not _was_saved_anew(self.second))
+        if is_lost:
+            return Lone.DIFFERS
+        if key == "model_max_length":
+            positions = self.second.settings.text.number("max_position_embeddings") or 0
+            return _differs_if(not isinstance(value, int) or value < positions)
+        if key == "padding_side":
+            return Lone.NOT_KNOWN
+        return _differs_if(not is_first_save or key == "bpe_dropout")
+
+
+def _differs_if(condition: bool) -> Lone:
+    return Lone.DIFFERS if condition else Lone.NOTHING
+
+
+def _was_saved_anew(model: ModelConfig) -> bool:
+    """Return whether transformers 5 saved a model's tokenizer."""
+    tokenizers = (own for own in model.tokenizers.values() if isinstance(own, FolderTokenizer))
+    return any(own.config.was_saved_by_transformers_5 for own in tokenizers)
