@@ -56,7 +56,7 @@ def _is_for_transformers(subject: Subject) -> bool:
     when=_is_for_transformers,
 )
 def tokenizer_config(subject: Subject) -> Iterator[Result]:
-    """A tokenizer's config must have no value that AutoTokenizer refuses, and its code beside it."""
+    """A tokenizer's config must have values that AutoTokenizer takes, and any code beside it."""
     files = subject.checkpoint.companions
     config = files.json(CONFIG)
     if "auto_map" in config:  # its own code may take more
