@@ -68,16 +68,13 @@ class GgufTokenizer(Tokenizer):
         self.templates = _templates(contents.metadata)
 
         self._types = self._array("token_type", int)
-        marked = [
-            text
-            for text, kind in zip(self.tokens.values(), self._types, strict=False)
-            if kind in KEPT_WHOLE
-        ]
         by_text = llama_cpp.tokens_known_by_text(self.ids)
-        whole = [text for text in (*marked, *by_text.whole) if text and text not in by_text.plain]
-        self.whole_tokens = {text: self.ids[text] for text in whole}
-        by_role = {number for role in _STOP_ROLES for number in self._id_of(role)}
-        self.stop_ids = by_role | {self.ids[text] for text in by_text.stops}
+        whole = (*self._marked_as_whole(), *by_text.whole)
+        self.whole_tokens = {
+            text: self.ids[text] for text in whole if text and text not in by_text.plain
+        }
+        self.stop_ids = {number for role in _STOP_ROLES for number in self._id_of(role)}
+        self.stop_ids |= {self.ids[text] for text in by_text.stops}
         self.stop_ids -= {self.ids[text] for text in by_text.no_stops}
 
     @property
@@ -136,11 +133,14 @@ class GgufTokenizer(Tokenizer):
         if self.kind not in describers:
             raise NotRebuiltError(f"its kind, {clip(self.kind, 60)!r}, is not one that is rebuilt")
         self._refuse_later_keys()
-        framing = documents.post_processor(self.frame)
         return describers[self.kind]() | {
             "added_tokens": self._added_tokens(),
-            "post_processor": framing,
+            "post_processor": documents.post_processor(self.frame),
         }
+
+    def _marked_as_whole(self) -> list[str]:
+        typed = zip(self.tokens.values(), self._types, strict=False)
+        return [text for text, kind in typed if kind in KEPT_WHOLE]
 
     def _added_tokens(self) -> list[Document]:
         name = str(self._contents.metadata.get("general.name", ""))
@@ -191,11 +191,10 @@ class GgufTokenizer(Tokenizer):
 
     def _sentencepiece_bpe(self) -> Document:
         scores = self._scores()
-        _, most_alike = Counter(scores.values()).most_common(1)[0]
+        most_alike = max(Counter(scores.values()).values(), default=0)
         if most_alike > len(scores) / 2:
-            raise NotRebuiltError(
-                "most of its tokens have one score, which gives no order to merge in"
-            )
+            reason = "most of its tokens have one score, which gives no order to merge in"
+            raise NotRebuiltError(reason)
         merges = documents.merges_by_score(scores)
         steps = [documents.TO_SPACE_MARKS]
         if self._value("add_space_prefix", True):
@@ -252,14 +251,14 @@ class GgufTokenizer(Tokenizer):
             text: scores[number]
             for number, text in self.tokens.items()
             if types.get(number) != TokenType.BYTE
-        } or {"": 0.0}
+        }
 
     def _frame(self) -> Frame:
         if self.kind == "bert":
             return Frame(self._id_of("bos"), self._id_of("sep"))
-        adds_bos = (
-            self._value("add_bos_token", self._defaults.get("adds_bos")) or self.kind == "gemma4"
-        )
+        adds_bos = self._value("add_bos_token", self._defaults.get("adds_bos"))
+        if self.kind == "gemma4":  # for which llama.cpp ignores the key
+            adds_bos = True
         adds_eos = self._value("add_eos_token", self._defaults.get("adds_eos"))
         return Frame(self._id_of("bos") if adds_bos else (), self._id_of("eos") if adds_eos else ())
 
@@ -291,9 +290,8 @@ def _words_as_bytes(patterns: Sequence[str]) -> Document:
 
 
 def _templates(metadata: Mapping[str, Any]) -> dict[str, str]:
-    further = (key for key in metadata if key.startswith(f"{_TEMPLATE}."))
-    keys = {DEFAULT_TEMPLATE: _TEMPLATE} | {
-        key.removeprefix(f"{_TEMPLATE}."): key for key in further
-    }
+    prefix = f"{_TEMPLATE}."
+    keys = {DEFAULT_TEMPLATE: _TEMPLATE}
+    keys |= {key.removeprefix(prefix): key for key in metadata if key.startswith(prefix)}
     texts = {name: metadata.get(key) for name, key in keys.items()}
     return {name: text for name, text in texts.items() if text and isinstance(text, str)}

@@ -65,9 +65,8 @@ class Rendering:
         """Return the `text` that a template gives, its own `refusal`, or minijinja's `failure`."""
         # As literals, the values are minijinja's own, and lead to no object of Python's.
         assignments = [f"{{% set {name} = {_literal(variables[name])} %}}" for name in variables]
-        page = (
-            "".join(assignments) + "\n" + _as_plain_jinja(template)
-        )  # a block's newline is trimmed
+        # The newline after a block is trimmed, and must not be the template's own.
+        page = "".join(assignments) + "\n" + _as_plain_jinja(template)
         self._refusal = None
         try:
             text = self._environment().render_str(page)
