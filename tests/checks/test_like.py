@@ -540,6 +540,33 @@ class TestOtherKindsOfModel:
         assert differences(release, base) == {"scheduler_config.prediction_type"}
         assert ckptscope.check(release, like=base, quick=True).pipelines[0].verdict == "fail"
 
+    @pytest.mark.parametrize(
+        "spoil",
+        [
+            lambda folder: shutil.rmtree(folder / "unet"),
+            lambda folder: [shutil.rmtree(own) for own in folder.iterdir() if own.is_dir()],
+            lambda folder: next(folder.glob("vae/*.safetensors")).write_bytes(b"cut short"),
+            lambda folder: (folder / "unet/config.json").write_text("{"),
+        ],
+    )
+    def test_a_broken_pipeline_gets_its_verdict(self, tmp_path, spoil):
+        base = saved(pipelines.stable_diffusion(), tmp_path / "base")
+        release = copy_of(base)
+        spoil(release)
+        assert ckptscope.check(release, like=base, quick=True).pipelines[0].verdict == "fail"
+
+    def test_a_lost_template_that_had_no_tokenizer_beside_it(self, tmp_path):
+        base = saved(chat_model(), tmp_path / "base")
+        release = copy_of(base)
+        (base / "chat_template.jinja").write_text(TEMPLATE)
+        assert differences(release, base) == {"chat_template"}
+
+    def test_a_setting_that_is_named_like_a_tokenizers_limit(self, base, release):
+        edit_json(base / "config.json", padding="same")
+        edit_json(release / "config.json", padding="valid")
+        [fault] = gate(release, base).faults
+        assert fault.message.endswith('padding is "same" in the base, and "valid" here')
+
     def test_a_pipelines_scheduler(self, tmp_path):
         base = saved(pipelines.stable_diffusion(), tmp_path / "base")
         release = copy_of(base)

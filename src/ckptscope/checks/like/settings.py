@@ -90,10 +90,12 @@ def like_tokens(subject: Subject) -> Iterator[Result]:
     """A release must have its base's tokens, and give the same ids for each probing text."""
     yield from _results(subject, Topic.TOKENS)
     base, release, _ = _sides(subject)
-    have_tokens = all(
-        any(name.endswith(TOKENIZER) for name in side.files) for side in (base, release)
-    )
+    have_tokens = _has_tokens(base) and _has_tokens(release)
     yield Passed("token ids" if have_tokens else "", heading=HEADING)
+
+
+def _has_tokens(model: ModelConfig) -> bool:
+    return any(tokenizer.has_vocabulary for tokenizer in model.tokenizers.values())
 
 
 @rule("like-prompts", code=CODE, when=has_base, asked=has_base)
@@ -126,9 +128,11 @@ def expected_settings(subject: Subject) -> Iterator[Result]:
 def base_described(subject: Subject) -> Iterator[Result]:
     """A release is held only against what its base has."""
     base, release, comparison = _sides(subject)
-    if TOKENIZER in release.files and TOKENIZER not in (*base.files, *base.unread):
-        yield Skipped(f"its tokenizer {HEADING}, which has none")
-    if gained := [name for name in comparison.one_sided if "." in name or name == "padding_side"]:
+    had = (*base.files, *base.unread)
+    for name in release.files:
+        if name.endswith(TOKENIZER) and name not in had:
+            yield Skipped(f"its {name} {HEADING}, which has none")
+    if gained := comparison.maybe_defaults:
         yield Skipped(f"{some_of(gained)} {HEADING}, which leaves that to a default")
     yield Passed()
 

@@ -44,7 +44,7 @@ def _added_without_rows(base: Subject, adapter: Subject) -> Iterator[Failed]:
     embedding, tokenizer = base.model.embedding, tokenizer_of(adapter)
     if embedding is None or tokenizer is None:
         return
-    module = embedding.name.split(".")[-2:][0]  # such as `embed_tokens`
+    _, _, module = embedding.name.removesuffix(".weight").rpartition(".")  # such as `embed_tokens`
     saved = [own for own in adapter.model.tensors if module in own.name.split(".")]
     rows = max(matrix.shape[0] for matrix in (embedding, *saved) if matrix.shape)
     if beyond := [repr(text) for number, text in tokenizer.tokens.items() if number >= rows]:
@@ -68,14 +68,11 @@ def _by_class(base: Subject, release: Subject) -> Iterator[Failed]:
         return name.removeprefix(f"{architecture.base_prefix}.")
 
     given = {bare(name, new) for name in (*kept, *still_unused.values())}
-    given |= {
-        bare(name, new)
-        for pair in new.ties.items()
-        if not kept.keys().isdisjoint(pair)
-        for name in pair
-    }
-    needed = {bare(name, new) for name in new.tensors}
-    absent = [name for name in arrived if bare(name, old) in needed - given]
+    for tied in new.ties.items():  # either of the two gives both
+        if not kept.keys().isdisjoint(tied):
+            given.update(bare(name, new) for name in tied)
+    lacking = {bare(name, new) for name in new.tensors} - given
+    absent = [name for name in arrived if bare(name, old) in lacking]
     if lost := [stored for name in absent for stored in arrived[name].stored]:
         yield lost_tensors(lost)
 
@@ -99,9 +96,11 @@ def _class_of(subject: Subject) -> Architecture:
     return architecture
 
 
-@rule(
-    "weight-types", code=EXPECTED, when=lambda subject: subject.like and not subject.model.adapter
-)
+def _is_whole_release(subject: Subject) -> bool:
+    return has_base(subject) and not subject.model.adapter
+
+
+@rule("weight-types", code=EXPECTED, when=_is_whole_release)
 def weight_types(subject: Subject) -> Iterator[Result]:
     """A release may have another dtype or quantization than its base, which is then listed."""
     assert subject.like

@@ -3,7 +3,7 @@
 import json
 
 from ckptscope.checks.loading.misfits import names_text
-from ckptscope.compare.settings.difference import SettingDifference, Topic
+from ckptscope.compare.settings.difference import Example, SettingDifference, Topic
 from ckptscope.compare.settings.model_config import PROCESSORS_TEMPLATE, TOKENIZER
 from ckptscope.core.documents import plain
 from ckptscope.core.formatting import clip, plural, some_of
@@ -28,30 +28,39 @@ def lost_tensors(names: list[str]) -> Failed:
 
 def described(difference: SettingDifference) -> str:
     """Return a difference as a sentence about the release."""
-    name, old, new, example = difference.name, difference.a, difference.b, difference.example
-    if example:
-        contrast = f"{example.a} in the base, and {example.b} here"
-        if difference.topic is Topic.PROMPTS:
-            return f"its {name} gives another prompt for {example.given}: {contrast}"
-        if not name.endswith("tokens"):
-            return f"its {name} differs: {example.given} gives {contrast}"
-        count, *_ = difference.lines
-        return f"its {name} are not the base's ({count}): {example.given} is {contrast}"
-    if difference.topic in (Topic.FILES, Topic.PROMPTS):
-        what = _IN_WORDS.get(name, name)
-        return (
-            f"the base has {what}, and this has none"
-            if new is None
-            else f"this has {what}, and the base has none"
-        )
-    if action := _LIMITS.get(name.rpartition(".")[2]):
+    if difference.example:
+        return _by_example(difference, difference.example)
+    if difference.topic is Topic.TOKENS:
+        return _of_tokenizer(difference)
+    name, old, new = difference.name, difference.a, difference.b
+    if difference.topic is Topic.SETTINGS:
+        return f"{name} is {_value(old)} in the base, and {_value(new)} here"
+    what = _IN_WORDS.get(name, name)
+    if new is None:
+        return f"the base has {what}, and this has none"
+    return f"this has {what}, and the base has none"
+
+
+def _by_example(difference: SettingDifference, example: Example) -> str:
+    name = difference.name
+    contrast = f"{example.a} in the base, and {example.b} here"
+    if difference.topic is Topic.PROMPTS:
+        return f"its {name} gives another prompt for {example.given}: {contrast}"
+    if not name.endswith("tokens"):
+        return f"its {name} differs: {example.given} gives {contrast}"
+    count, *_ = difference.lines
+    return f"its {name} are not the base's ({count}): {example.given} is {contrast}"
+
+
+def _of_tokenizer(difference: SettingDifference) -> str:
+    old, new = difference.a, difference.b
+    _, _, key = difference.name.rpartition(".")  # a pipeline's has its component's name first
+    if action := _LIMITS.get(key):
         in_base = f"the base's {old:,}" if old else "the base's does not"
         return f"its tokenizer.json {action} {plural(new, 'token')}, and {in_base}"
-    if name.rpartition(".")[2] == "special_tokens" and difference.topic is Topic.TOKENS:
+    if key == "special_tokens":
         return f"it no longer marks {some_of(old)} as special, so decoding prints them"
-    if difference.topic is Topic.TOKENS:
-        return f"it has {new}, where the base has {old}"
-    return f"{name} is {_value(old)} in the base, and {_value(new)} here"
+    return f"it has {new}, where the base has {old}"
 
 
 def _value(value: object) -> str:

@@ -1,7 +1,7 @@
 """`check`: gives a verdict on each checkpoint, with the evidence."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Literal, Unpack
 
@@ -83,19 +83,15 @@ def check(
             open_files.enter_context(base_checkpoint)
             base_answer = answer_on_base(base_checkpoint, session)
         if like is not None:
-            gate = open_files.enter_context(Gate(like, folders, pipelines, session))
+            gate = open_files.enter_context(closing(Gate(like, folders, pipelines, session)))
         for checkpoint in open_each(targets, opening, evidence.failures):
             question = None if is_bystander(checkpoint, bystanders) else asked
             subject = Subject(checkpoint, session, quick, base_checkpoint, question, base_answer)
             evidence.examine(gate.with_base(subject) if gate else subject)
         comparisons = {own.file: gate.examine_pipeline(own) for own in pipelines} if gate else {}
 
-    if base is not None and not (evidence.may_have_adapter or evidence.failures):
-        message = "--base is for an adapter, and the targets hold none"
-        raise UsageError(message, "--like holds a whole model against the one that it came from")
-    if gate and not (gate.was_used or evidence.failures):
-        message = "--like is for a model, and the targets hold only what accompanies one"
-        raise UsageError(message, "name the model's folder or its weights")
+    if not evidence.failures:  # what could not be read may be what a flag is for
+        _refuse_unused_flags(base, gate, evidence)
 
     for path, report in compare_rival_weights(evidence.sound_files, quick, session):
         evidence.add_report(path, report)
@@ -108,6 +104,15 @@ def check(
     verdicts = list(map(evidence.verdict, evidence.manifests))
     evidence.allowance.mention_unused(session)
     return Check(verdicts, evidence.failures, wholes)
+
+
+def _refuse_unused_flags(base: Target | None, gate: Gate | None, evidence: "_Evidence") -> None:
+    if base is not None and not evidence.may_have_adapter:
+        message = "--base is for an adapter, and the targets hold none"
+        raise UsageError(message, "--like holds a whole model against the one that it came from")
+    if gate and not gate.was_used:
+        message = "--like is for a model, and the targets hold only what accompanies one"
+        raise UsageError(message, "name the model's folder or its weights")
 
 
 @dataclass

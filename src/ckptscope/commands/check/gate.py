@@ -1,16 +1,15 @@
 """Opens the base of `--like`, and tells which of the checkpoints found are releases of it."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from dataclasses import replace
-from types import TracebackType
 
 from ckptscope.checks.loading.gguf_kinds import ONLY_A_VOCABULARY, why_not_a_model
 from ckptscope.checks.loading.loaders import Loader
 from ckptscope.checks.registry import answer_on_base, like_rules
 from ckptscope.checks.subject import Subject
 from ckptscope.commands.check.bystanders import bystanders_in, is_bystander
-from ckptscope.core.errors import UsageError
+from ckptscope.core.errors import CkptscopeError, UsageError
+from ckptscope.core.findings import NOT_CHECKED, finding
 from ckptscope.core.rules import Report, run_rules
 from ckptscope.layouts.names import TRAINER_STATE
 from ckptscope.layouts.pipelines import Pipeline
@@ -21,7 +20,7 @@ from ckptscope.sources.location import Location
 from ckptscope.sources.session import Session, Target
 
 
-class Gate(AbstractContextManager["Gate"]):
+class Gate:
     """A base, which stays open while releases are held against it.
 
     Args:
@@ -57,12 +56,8 @@ class Gate(AbstractContextManager["Gate"]):
             message = f"{self.base.manifest.path} is an adapter, and --like needs a whole model"
             raise UsageError(message, "name the model that the adapter was trained on")
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        trace: TracebackType | None,
-    ) -> None:
+    def close(self) -> None:
+        """Close the base."""
         self.base.close()
 
     def with_base(self, subject: Subject) -> Subject:
@@ -90,6 +85,12 @@ class Gate(AbstractContextManager["Gate"]):
     def examine_pipeline(self, pipeline: Pipeline) -> Report:
         """Hold a whole pipeline against the base."""
         self.was_used = True
-        with open_model(pipeline.file.parent, self._opening) as release:
-            subject = Subject(release, self._session, quick=True, like=self.base)
-            return run_rules(like_rules(), subject, str(pipeline.file))
+        index = str(pipeline.file)
+        try:
+            with open_model(pipeline.file.parent, self._opening) as release:
+                subject = Subject(release, self._session, quick=True, like=self.base)
+                return run_rules(like_rules(), subject, index)
+        except CkptscopeError as error:
+            reason = f"any of it against its base, since {error.message}"
+            skip = finding(NOT_CHECKED, reason, path=index)
+            return Report([], [skip], unanswered=(skip,))

@@ -9,6 +9,7 @@ from ckptscope.compare.settings.model_config import (
     CONFIG,
     PROCESSOR,
     PROCESSORS_TEMPLATE,
+    TOKENIZER,
     ModelConfig,
 )
 from ckptscope.compare.settings.prompts import compare_templates
@@ -24,17 +25,19 @@ class SettingsComparison:
     Attributes:
         differences: What the second has lost or changed.
         compared: How many settings both have.
-        one_sided: The weighty ones that only one has, and that could so not be compared.
+        one_sided: What only one states, and so is not compared, though it may matter.
+        maybe_defaults: Those of them that only the second states, and that may be a default.
     """
 
     differences: list[SettingDifference]
     compared: int
     one_sided: list[str]
+    maybe_defaults: list[str]
 
 
 def compare_settings(a: ModelConfig, b: ModelConfig) -> SettingsComparison:
     """Compare two models' files, settings, tokenizers and templates. A is the reference."""
-    fed: list[SettingDifference] = []
+    of_inputs: list[SettingDifference] = []
     one_sided = []
     compared = 0
     change = VocabularyChange()
@@ -52,25 +55,32 @@ def compare_settings(a: ModelConfig, b: ModelConfig) -> SettingsComparison:
             change = compare_vocabularies(first, second)
             own += compare_tokenization(first, second, change)
             compared += 1
-        fed += (replace(difference, name=prefix + difference.name) for difference in own)
+        of_inputs += (replace(difference, name=prefix + difference.name) for difference in own)
 
     values = compare_values(a, b)
     settings = [
         replace(difference, why_expected=why_expected(difference, a, b, change))
         for difference in values.differences
     ]
-    differences = [*settings, *fed, *_lost_files(a, b)]
-    return SettingsComparison(differences, compared + values.compared, values.one_sided + one_sided)
+    return SettingsComparison(
+        differences=[*settings, *of_inputs, *_lost_files(a, b)],
+        compared=compared + values.compared,
+        one_sided=values.one_sided + one_sided,
+        maybe_defaults=values.maybe_defaults,
+    )
 
 
 def _lost_files(a: ModelConfig, b: ModelConfig) -> Iterator[SettingDifference]:
     """Yield what A has and B lacks as a whole. What B has and can't read is not lost."""
     lost = [name for name in a.files if name not in b.files and name not in b.unread]
     if a.is_gguf != b.is_gguf:  # a GGUF holds its config, and has no place for the other files
-        lost = [name for name in lost if name.endswith("tokenizer")]
+        lost = [name for name in lost if name.endswith(TOKENIZER)]
         if not b.is_gguf and CONFIG not in (*b.files, *b.unread):
             lost.append(CONFIG)
     if PROCESSOR in lost or not (b.tokenizer and b.tokenizer.templates):  # which says it all
         lost = [name for name in lost if name != PROCESSORS_TEMPLATE]
+    has_only_templates = a.tokenizer is not None and not a.tokenizer.has_vocabulary
+    if has_only_templates and b.tokenizer is None and TOKENIZER not in b.unread:
+        lost.append("chat_template")
     for name in lost:
         yield SettingDifference(name, "present", None, topic=Topic.FILES)

@@ -6,6 +6,8 @@ from ckptscope.compare.settings.vocabulary import VocabularyChange
 from ckptscope.model.conventions.pytorch import QUANTIZATION_KEYS
 from ckptscope.model.generation import GENERATION_CONFIG
 
+_SET_BY_TRAINER = ("bos_token_id", "eos_token_id", "pad_token_id")
+
 
 def why_expected(
     difference: SettingDifference, base: ModelConfig, release: ModelConfig, change: VocabularyChange
@@ -18,11 +20,10 @@ def why_expected(
         return "every token has its row"
     if name == "tie_word_embeddings" and not difference.b and release.has_own_head:
         return "it stores a head of its own"
-    if name == "pad_token_id" and (
-        difference.a is None or _ids(difference.b) & change.added.keys()
-    ):
+    is_new_token = difference.a is None or _ids(difference.b) & change.added.keys()
+    if name == "pad_token_id" and is_new_token:
         return "it was given a token to pad with"
-    if name.endswith("_token_id") and _follows_tokenizer(difference, name, base, release):
+    if name in _SET_BY_TRAINER and _follows_tokenizer(difference, name, base, release):
         return "the base's tokenizer says so, and a Trainer makes the configs agree"
     return ""
 
@@ -38,11 +39,7 @@ def _follows_tokenizer(
     difference: SettingDifference, name: str, base: ModelConfig, release: ModelConfig
 ) -> bool:
     """Return whether a config's special id has become the tokenizer's, with no stop token lost."""
-    if (
-        base.tokenizer is None
-        or release.is_gguf
-        or name not in ("bos_token_id", "eos_token_id", "pad_token_id")
-    ):
+    if base.tokenizer is None or release.is_gguf:
         return False
     old, new = _ids(difference.a), _ids(difference.b)
     own = _ids(base.tokenizer.special_ids.get(name))

@@ -151,10 +151,9 @@ class ModelConfig:
         """Return the tokenizers' settings. The converter takes those before the config's."""
         values = {}
         for prefix, tokenizer in self.tokenizers.items():
-            own = (
-                {**tokenizer.special_ids, **tokenizer.settings} if tokenizer.has_vocabulary else {}
-            )
-            for name, value in own.items():
+            if not tokenizer.has_vocabulary:
+                continue
+            for name, value in {**tokenizer.special_ids, **tokenizer.settings}.items():
                 if value is None:
                     continue
                 is_apart = not (prefix or as_in_gguf) and (name in _IN_CONFIG_TOO or name in model)

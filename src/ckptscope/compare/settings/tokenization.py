@@ -68,7 +68,6 @@ def _gained_limits(a: FolderTokenizer, b: FolderTokenizer) -> Iterator[SettingDi
 def _no_longer_special(a: FolderTokenizer, b: FolderTokenizer) -> Iterator[SettingDifference]:
     """Yield the added tokens that decoding used to skip, and now prints."""
     special = b.added.special | set(b.named_tokens.values())
-    if lost := [
-        text for text in a.added.ids if text in a.added.special - special and text in b.added.ids
-    ]:
+    unmarked = a.added.special - special
+    if lost := [text for text in a.added.ids if text in unmarked and text in b.added.ids]:
         yield SettingDifference("special_tokens", lost, None, topic=Topic.TOKENS)

@@ -24,16 +24,15 @@ class ValuesComparison(NamedTuple):
     differences: list[SettingDifference]
     compared: int
     one_sided: list[str]
+    maybe_defaults: list[str]
 
 
 def compare_values(first: ModelConfig, second: ModelConfig) -> ValuesComparison:
     """Compare the settings of two models, whether stated or by their class's default."""
     across_formats = first.is_gguf != second.is_gguf
     sides = Sides(first, second, first.flattened(across_formats), second.flattened(across_formats))
-    if GENERATION_CONFIG not in second.files or GENERATION_CONFIG in {
-        **first.unread,
-        **second.unread,
-    }:
+    is_unread = any(GENERATION_CONFIG in side.unread for side in (first, second))
+    if is_unread or GENERATION_CONFIG not in second.files:
         # Then the configs have those settings, or the file's loss is told once.
         del sides.by_file_a[GENERATION_CONFIG], sides.by_file_b[GENERATION_CONFIG]
     a, b = _joined(sides.by_file_a), _joined(sides.by_file_b)
@@ -48,7 +47,7 @@ def compare_values(first: ModelConfig, second: ModelConfig) -> ValuesComparison:
     # A default that both leave unsaid is not worth counting.
     compared = len(set(shared).intersection([*stated, *differing]))
 
-    one_sided = []
+    one_sided, maybe_defaults = [], []
     for name in dict.fromkeys(stated):
         if name in shared or a.get(name, b.get(name)) is None:
             continue
@@ -57,12 +56,14 @@ def compare_values(first: ModelConfig, second: ModelConfig) -> ValuesComparison:
             differing.append(name)
         elif outcome is Lone.NOT_KNOWN or name in _WORTH_MENTION:
             one_sided.append(name)
+        if outcome is Lone.NOT_KNOWN:
+            maybe_defaults.append(name)
 
     differences = [SettingDifference(name, a.get(name), b.get(name)) for name in differing]
     if not any(name.endswith("eos_token_id") for name in differing):
         differences += conversion.other_stop_tokens(first, second)
     differences += _other_class(first, second)
-    return ValuesComparison(differences, compared, one_sided)
+    return ValuesComparison(differences, compared, one_sided, maybe_defaults)
 
 
 def _joined(by_file: dict[str, Values]) -> Values:
