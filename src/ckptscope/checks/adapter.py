@@ -9,7 +9,6 @@ from ckptscope.core.formatting import plural, some_of
 from ckptscope.core.rules import Failed, Passed, Result, Skipped, Undecided, rule
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.adapters.adapter import Adapter
-from ckptscope.model.adapters.merging import merge
 from ckptscope.model.collapsing import collapsed_names
 from ckptscope.model.model import Model
 from ckptscope.model.names import layer_of
@@ -167,6 +166,8 @@ def adapter_fits_base(subject: Subject) -> Iterator[Result]:
 
 def _fit_by_names(adapter: Adapter, base: Checkpoint) -> Iterator[Result]:
     """Yield how an adapter fits the base's file, where no loader's model of that is known."""
+    from ckptscope.model.adapters.merging import merge  # which a whole model need not wait for
+
     merged = merge(adapter, base.model, headers_only=True)
     for fault in merged.faults:
         yield Failed(fault.message, fault.tensors)
