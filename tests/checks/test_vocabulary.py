@@ -74,9 +74,14 @@ def test_merges_of_another_vocabulary(folder):
     assert faults(folder) == {("tokenizer-builds", "tokenizer-mismatch")}
 
 
-def test_a_file_that_the_library_refuses(folder):
-    edit_tokenizer(folder, lambda document: document.update(normalizer={"type": "NoSuchStep"}))
-    with pytest.raises(Exception, match=r"did not match|unknown variant"):
+@pytest.mark.parametrize("name", ["PreTrainedTokenizerFast", "GPT2Tokenizer"])
+@pytest.mark.parametrize(
+    "part", [{"normalizer": {"type": "NoSuchStep"}}, {"truncation": {"max_length": None}}]
+)
+def test_a_file_that_the_library_refuses(folder, name, part):
+    edit_json(folder / "tokenizer_config.json", tokenizer_class=name)
+    edit_json(folder / "tokenizer.json", **part)
+    with pytest.raises(Exception, match=r"did not match|unknown variant|invalid type"):
         transformers.AutoTokenizer.from_pretrained(folder)
     assert faults(folder) == {("tokenizer-builds", "invalid-config")}
 

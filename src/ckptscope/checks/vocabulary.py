@@ -13,13 +13,14 @@ from ckptscope.layouts.model_files import TOKENIZER_FILES
 from ckptscope.model.tokenizer import classes
 from ckptscope.model.tokenizer.config import CONFIG, FILE
 from ckptscope.model.tokenizer.documents import merge_of, table
-from ckptscope.model.tokenizer.encoder import NotRebuiltError
+from ckptscope.model.tokenizer.encoder import Encoder, NotRebuiltError
 from ckptscope.model.tokenizer.from_files import FolderTokenizer
 from ckptscope.model.tokenizer.from_gguf import GgufTokenizer
 from ckptscope.model.tokenizer.tokenizer import Tokenizer
 
 _WITHOUT_VOCABULARY = re.compile(r"tokenizer_config|special_tokens|added_tokens|chat_|merges")
 _VOCABULARY_FILES = [name for name in TOKENIZER_FILES if not _WITHOUT_VOCABULARY.match(name)]
+_NO_TOKENS = {"model": {"type": "BPE", "vocab": {}, "merges": []}, "added_tokens": []}
 _TAKE_ITS_OWN = "copy the tokenizer's files from the model that this one came from"
 
 
@@ -114,7 +115,7 @@ def tokenizer_builds(subject: Subject) -> Iterator[Result]:
                 f"its merges make tokens that its vocabulary lacks, such as {some_of(stray, 2)}"
             )
             yield Failed(message, code="tokenizer-mismatch")
-        elif error.is_refusal and _is_taken_as_it_stands(subject, tokenizer):
+        elif error.is_refusal and _refusal_stops_loader(subject, tokenizer):
             yield Failed(f"{FILE} can't be used: {error}")
         else:
             yield Skipped(f"whether its tokenizer can be built, since {error}")
@@ -126,9 +127,19 @@ def _is_worth_building(subject: Subject) -> bool:
     return tokenizer is not None and bool(tokenizer.has_vocabulary or tokenizer.file)
 
 
-def _is_taken_as_it_stands(subject: Subject, tokenizer: FolderTokenizer) -> bool:
-    is_generic = tokenizer.config.class_name in classes.GENERIC
-    return subject.loader is Loader.TRANSFORMERS and bool(tokenizer.file) and is_generic
+def _refusal_stops_loader(subject: Subject, tokenizer: FolderTokenizer) -> bool:
+    """Return whether transformers hands the library the part of the file that it refuses."""
+    if subject.loader is not Loader.TRANSFORMERS or not tokenizer.file:
+        return False
+    if tokenizer.config.class_name in classes.GENERIC:
+        return True
+    if tokenizer.config.known_class is None:
+        return False
+    try:  # a model's own class reads the tokens itself, and leaves the rest to the library
+        Encoder(tokenizer.file | _NO_TOKENS)
+    except NotRebuiltError as error:
+        return error.is_refusal
+    return False
 
 
 def _merges_without_tokens(tokenizer: FolderTokenizer) -> list[str]:

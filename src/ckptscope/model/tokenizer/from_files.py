@@ -137,8 +137,6 @@ class FolderTokenizer(Tokenizer):
         return document | {
             "model": model,
             "added_tokens": self.added.entries,
-            "truncation": None,
-            "padding": None,
             SPLITS_SPECIAL: self._splits_special,
         }
 

@@ -32,6 +32,8 @@ class Tokenizing:
     def build(self, document: dict[str, Any], splits_special: bool) -> None:
         """Build the tokenizer that the other tasks use."""
         self._tokenizer = self._library.Tokenizer.from_str(json.dumps(document))
+        self._tokenizer.no_truncation()  # as transformers turns these off for a plain call
+        self._tokenizer.no_padding()
         self._tokenizer.encode_special_tokens = splits_special
 
     def encode(self, texts: list[str], add_special: bool) -> list[list[int]]:
