@@ -532,6 +532,24 @@ class TestOtherKindsOfModel:
         )
         assert differences(release, base) == {"processor.size", "processor.do_rescale"}
 
+    @pytest.mark.parametrize(("named", "verdict"), [("Llama", "pass"), ("CLIP", "unverified")])
+    def test_a_processors_class_where_the_base_names_none(self, base, release, named, verdict):
+        write(base / "preprocessor_config.json", json.dumps({"size": 224}))
+        stated = {"size": 224, "image_processor_type": f"{named}ImageProcessor"}
+        write(release / "preprocessor_config.json", json.dumps(stated))
+        assert gate(release, base).verdict == verdict
+        assert gate(release, base, allow=["processor.class"]).verdict == "pass"
+
+    def test_a_very_long_token_is_probed_whole(self, base):
+        def add_token(document):
+            first = document["added_tokens"][0]
+            document["added_tokens"].append(first | {"id": TOKENS, "content": "ab " * 3000})
+
+        edit_tokenizer(base, add_token)
+        release = copy_of(base)
+        edit_tokenizer(release, lambda document: document["added_tokens"][-1].update(lstrip=True))
+        assert differences(release, base) == {"tokenization"}
+
     def test_a_pipeline_is_one_release(self, tmp_path):
         base = saved(pipelines.stable_diffusion(), tmp_path / "base")
         release = copy_of(base)

@@ -1,5 +1,6 @@
 """Decides what it means that only one of two models has a setting."""
 
+import re
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ class Lone(Enum):
 
     DIFFERS = auto()  # it was lost or gained
     NOT_KNOWN = auto()  # it may be a default that a later release has written out
+    DOUBTFUL = auto()  # it may be such a default, and may as well be a mistake
     NOTHING = auto()  # the other side has no place for it, or means the same without it
 
 
@@ -47,7 +49,17 @@ class Sides(NamedTuple):
             return self._in_config(name, own[file][name], is_lost)
         if file == TOKENIZER:
             return self._in_tokenizer(name.rpartition(".")[2], own[file][name], is_lost)
-        return Lone.NOT_KNOWN if file == PROCESSOR and not is_lost else Lone.DIFFERS
+        if file == PROCESSOR and not is_lost:
+            return self._gained_by_processor(name, own[file][name])
+        return Lone.DIFFERS
+
+    def _gained_by_processor(self, name: str, value: object) -> Lone:
+        """Judge a setting that a save may have written out. A model's type implies a class."""
+        if not name.endswith(".class"):
+            return Lone.NOT_KNOWN
+        model_type = str(self.first.settings.values.get("model_type"))
+        is_namesake = str(value).lower() == re.sub(r"[-_]", "", model_type)
+        return Lone.NOT_KNOWN if is_namesake else Lone.DOUBTFUL
 
     def _in_config(self, name: str, value: object, is_lost: bool) -> Lone:
         part, _, key = name.rpartition(".")

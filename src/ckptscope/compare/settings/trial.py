@@ -21,7 +21,7 @@ from ckptscope.model.tokenizer.tokenizer import Tokenizer
 TOKENIZATION = "tokenization"
 _MOST_TOKENS_PROBED = 2000
 _MOST_SHORTENED = 6
-_LONGEST_PROBE = 600  # characters
+_LONGEST_SHORTENED = 600  # characters; each step of shortening tries as many texts
 _DECODED_TEXT = "Hello world"
 
 Ids = list[int]
@@ -59,7 +59,7 @@ class Trial:
         with ThreadPoolExecutor(2) as helpers:  # each is built in a process of its own
             list(helpers.map(attrgetter("encoder"), (a, b)))
 
-        probes = dict.fromkeys(text[:_LONGEST_PROBE] for text in self._probes())
+        probes = dict.fromkeys(self._probes())
         differing = self._differing(list(probes))
         if unexcused := self._unexcused(differing):
             yield self._shortest(unexcused, lambda texts: self._unexcused(self._differing(texts)))
@@ -71,7 +71,8 @@ class Trial:
         a, b = self._a, self._b
         yield from PROBES
         if a.chat_template:
-            yield from (prompt.text for prompt in a.rendered().prompts.values() if prompt.text)
+            prompts = a.rendered().prompts.values()
+            yield from (prompt.text[:_LONGEST_SHORTENED] for prompt in prompts if prompt.text)
         for token in islice(_whole_in_either(a, b), _MOST_TOKENS_PROBED):
             yield from (f"a{token}b", f"a {token} b")
         # A rule for a rare word shows only in that word.
@@ -171,13 +172,14 @@ def _rules(document: Document) -> list[tuple[str, str]]:
 
 def _shortened(text: str, pick: Picker) -> str:
     """Return a text from which nothing more can be cut, and that still shows the difference."""
-    while True:
+    while len(text) <= _LONGEST_SHORTENED:
         ends = [part for at in range(1, len(text)) for part in (text[:at], text[at:])]
         with_gaps = [text[:at] + text[at + 1 :] for at in range(1, len(text) - 1)]
         shorter = pick(ends) or pick(with_gaps)
         if not shorter:
-            return text
+            break
         text = min(shorter, key=_size)
+    return text
 
 
 def _size(text: str) -> tuple[int, bool]:

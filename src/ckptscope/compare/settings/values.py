@@ -14,6 +14,7 @@ from ckptscope.model.tokenizer import classes
 from ckptscope.model.tokenizer.from_files import FolderTokenizer
 
 _WORTH_MENTION = ("rope_theta", "eos_token_id")
+_NO_DEFAULT = "one leaves it to a default, which is not known"
 _FLOAT32_PRECISION = 2e-7
 _LARGEST_COMPARED = 1e300  # a larger integer may overflow a float
 
@@ -47,13 +48,15 @@ def compare_values(first: ModelConfig, second: ModelConfig) -> ValuesComparison:
     # A default that both leave unsaid is not worth counting.
     compared = len(set(shared).intersection([*stated, *differing]))
 
-    one_sided, maybe_defaults = [], []
+    one_sided, maybe_defaults, doubtful = [], [], []
     for name in dict.fromkeys(stated):
         if name in shared or a.get(name, b.get(name)) is None:
             continue
         outcome = sides.judge(name, is_lost=name in a)
         if outcome is Lone.DIFFERS:
             differing.append(name)
+        elif outcome is Lone.DOUBTFUL:
+            doubtful.append(SettingDifference(name, None, b[name], why_unproved=_NO_DEFAULT))
         elif outcome is Lone.NOT_KNOWN or name in _WORTH_MENTION:
             one_sided.append(name)
         if outcome is Lone.NOT_KNOWN:
@@ -62,7 +65,7 @@ def compare_values(first: ModelConfig, second: ModelConfig) -> ValuesComparison:
     differences = [SettingDifference(name, a.get(name), b.get(name)) for name in differing]
     if not any(name.endswith("eos_token_id") for name in differing):
         differences += conversion.other_stop_tokens(first, second)
-    differences += _other_class(first, second)
+    differences += [*doubtful, *_other_class(first, second)]
     return ValuesComparison(differences, compared, one_sided, maybe_defaults)
 
 
