@@ -80,6 +80,11 @@ class Architecture:
         return any(re.search(pattern, name) for pattern in self._patterns["ignores"])
 
     @cached_property
+    def tied(self) -> list[str]:
+        """The tensors on either side of a tie."""
+        return list(dict.fromkeys([*self.ties, *self.ties.values()]))
+
+    @cached_property
     def _patterns(self) -> dict[str, list[str]]:
         return {fact: patterns_of(self.skeleton, fact) for fact in ("may_lack", "ignores")}
 

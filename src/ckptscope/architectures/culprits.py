@@ -149,7 +149,7 @@ def _mends(architecture: Architecture, stated: Stated, stored: Shapes, bad: Fit)
 
 
 def _is_unchanged(name: str, before: Architecture, after: Architecture) -> bool:
-    is_tied = name in after.ties or name in after.ties.values()
+    is_tied = name in after.tied
     return before.tensors.get(name) == after.tensors.get(name) and not is_tied
 
 

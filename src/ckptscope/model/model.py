@@ -22,7 +22,7 @@ from ckptscope.values.scalars import read_scalars
 from ckptscope.values.store import Store
 
 if TYPE_CHECKING:
-    from ckptscope.architectures.architecture import Architecture
+    from ckptscope.architectures.architecture import Architecture, Shapes
     from ckptscope.model.adapters.adapter import Adapter
     from ckptscope.model.tokenizer.tokenizer import Tokenizer
     from ckptscope.model.weights import Weight
@@ -124,8 +124,7 @@ class Model:
             return False
         from ckptscope.model.placement import has_misshapen
 
-        shapes = {own.name: None if own.undecodable else own.shape for own in self.weights}
-        return has_misshapen(self.architecture, shapes)
+        return has_misshapen(self.architecture, self.weight_shapes)
 
     @cached_property
     def tokenizer(self) -> "Tokenizer":
@@ -147,6 +146,11 @@ class Model:
         self._store.expect(part for part in companions if part.bytes < _TINY_BYTES)
         tensors = selection.with_aliases(self._stored_tensors())
         return float_weights(tensors, self.prefix, self.quantization)
+
+    @cached_property
+    def weight_shapes(self) -> "Shapes":
+        """The shape of each of its `weights`, or None for one that can't be decoded."""
+        return {own.name: None if own.undecodable else own.shape for own in self.weights}
 
     @cached_property
     def tensors(self) -> list[Tensor]:

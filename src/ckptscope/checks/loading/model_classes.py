@@ -23,9 +23,7 @@ def _has_class(subject: Subject) -> bool:
 @shared
 def stored_shapes(subject: Subject) -> Shapes:
     """Return each weight's shape. A quantized one has the name and the shape of its floats."""
-    weights = subject.model.weights
-    shapes = {weight.name: None if weight.undecodable else weight.shape for weight in weights}
-    return in_float_layout(subject, shapes)
+    return in_float_layout(subject, subject.model.weight_shapes)
 
 
 @shared

@@ -92,8 +92,7 @@ class PeftModel:
     @cached_property
     def _tied(self) -> set[str]:
         """The modules that share their weight with another."""
-        ties = self.architecture.ties
-        names = [*ties, *ties.values()]
+        names = self.architecture.tied
         return {name.removesuffix(".weight") for name in names if name.endswith(".weight")}
 
     @cached_property

@@ -127,7 +127,7 @@ class CompressedTensors(Quantizer):
 
     def doubt(self, layers: Sequence[Layer], names: Mapping[str, Shape]) -> str:
         """Return a doubt if the class may trip over these layers, or the cache lacks its scales."""
-        if any(layer.tensor in self._tied for layer in layers):
+        if not {layer.tensor for layer in layers}.isdisjoint(self.architecture.tied):
             return "it quantizes a tied matrix, whose loading is not checked"
         is_packed = any(name.endswith(".weight_packed") for name in names)
         if is_packed and self._initializes_linear_layers:
@@ -144,11 +144,6 @@ class CompressedTensors(Quantizer):
         submodels = self.architecture.skeleton.submodels
         model_types = {model.config.get("model_type") for model in submodels}
         return not model_types.isdisjoint(float_layers()["initializing_linear"])
-
-    @cached_property
-    def _tied(self) -> set[str]:
-        ties = self.architecture.ties
-        return {*ties, *ties.values()}
 
 
 def _other_weight_settings() -> Iterator[tuple[str, Options]]:

@@ -78,8 +78,7 @@ def placed_matrices(placing: Placing, weights: Mapping[str, Weight]) -> Iterator
 
 def unstored_copies(placing: Placing) -> Iterator[Layer]:
     """Yield the matrices that the file lacks, since they are tied to one that it has."""
-    ties = placing.architecture.ties
-    for name in dict.fromkeys([*ties, *ties.values()]):
+    for name in placing.architecture.tied:
         tensor = placing.architecture.tensors[name]
         if name not in placing.arrived and tensor.shape and len(tensor.shape) == 2:
             yield Layer(name, tensor.layer, tensor.shape, is_converted=False)

@@ -212,7 +212,7 @@ class Quantizer:
         """The tied tensors, the last parameter and `lm_head`."""
         tensors, ties = self.architecture.tensors, self.architecture.ties
         own = [name for name in tensors if not tensors[name].is_buffer and name not in ties]
-        names = [*ties, *ties.values(), *own[-1:]]
+        names = [*self.architecture.tied, *own[-1:]]
         if "lm_head.weight" in tensors:
             names.append("lm_head")
         return [name.removesuffix(".weight") for name in names]
