@@ -18,6 +18,7 @@ from ckptscope.checks.loading.quantization.quantizer import (
     Treatment,
     Variant,
     float_layers,
+    packed_words,
     texts_in,
 )
 from ckptscope.core.shapes import Shape
@@ -26,7 +27,6 @@ from ckptscope.model.quantization.decoding import ceil_div
 from ckptscope.model.quantization.statement import table_in
 from ckptscope.model.settings.config import pattern_matches
 
-_WORD_BITS = 32
 _PATTERN = "re:"
 _KINDS = ("Linear", "Embedding")
 _PACKED = "pack-quantized"
@@ -176,10 +176,10 @@ def _weight_parts(shape: Shape, settings: Options, stored_as: object) -> Layout 
     parts = {"weight_scale": Part(grid)}
     zero_points = Part(grid)
     if stored_as == _PACKED and not is_float:
-        parts["weight_packed"] = Part((rows, ceil_div(columns * bits, _WORD_BITS)), ["int32"])
+        parts["weight_packed"] = Part((rows, packed_words(columns, bits)), ["int32"])
         parts["weight_shape"] = Part((2,))
         if settings.get("strategy") in ("group", "channel"):
-            zero_points = Part((ceil_div(rows * bits, _WORD_BITS), grid[1]), ["int32"])
+            zero_points = Part((packed_words(rows, bits), grid[1]), ["int32"])
     elif stored_as in _ONE_CODE_EACH and (bits == 8 or not is_float):
         parts["weight"] = Part(shape, ["float8_e4m3fn" if is_float else "int8"])
     elif stored_as in _FP4_FORMATS and is_float and bits == 4:

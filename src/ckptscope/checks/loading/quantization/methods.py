@@ -20,13 +20,13 @@ from ckptscope.checks.loading.quantization.quantizer import (
     Quantizer,
     Treatment,
     Variant,
+    packed_words,
     texts_in,
 )
 from ckptscope.core.shapes import Shape
 from ckptscope.model.quantization.context import positive
 from ckptscope.model.quantization.decoding import ceil_div
 
-_WORD_BITS = 32
 _WHOLE_ROW = -1
 _NEEDS_GPTQMODEL = "gptqmodel picks the kernels for its layers, and which it has is not checked"
 
@@ -132,12 +132,8 @@ class FineGrainedFp8(Quantizer):
     defaults: ClassVar[Options] = {"weight_block_size": [128, 128], "activation_scheme": "dynamic"}
 
     @property
-    def has_own_list(self) -> bool:
-        """Whether the config has a list, under either of its names."""
-        return self._listed is not None
-
-    @property
-    def _listed(self) -> object:
+    def own_list(self) -> object:
+        """The config's list, under either of its names."""
         listed = self.options.get(self.exempting_key)
         return self.options.get("ignored_layers") if listed is None else listed
 
@@ -145,7 +141,7 @@ class FineGrainedFp8(Quantizer):
     def exemptions(self) -> list[str]:
         """What the config lists, renamed as the tensors are."""
         renamed = self.architecture.on_load().renamed
-        return [renamed(f"{name}.").removesuffix(".") for name in texts_in(self._listed)]
+        return [renamed(f"{name}.").removesuffix(".") for name in texts_in(self.own_list)]
 
     @property
     def refuses_some_floats(self) -> bool:
@@ -251,7 +247,7 @@ class _PackedInWords(Quantizer):
         groups = ceil_div(inputs, group_size)
         return {
             **self.codes(outputs, inputs, bits),
-            "qzeros": Part((groups, ceil_div(outputs * bits, _WORD_BITS)), ["int32"]),
+            "qzeros": Part((groups, packed_words(outputs, bits)), ["int32"]),
             "scales": Part((groups, outputs), FLOATS),
         }
 
@@ -280,8 +276,7 @@ class Gptq(_PackedInWords):
 
     def treatment(self, layer: Layer) -> Treatment:
         """Replace the `Linear` and `Conv1D` layers in the model's blocks."""
-        is_in_block = any(level.isdecimal() for level in layer.module.split("."))
-        if layer.kind not in ("Linear", "Conv1D") or not is_in_block:
+        if layer.kind not in ("Linear", "Conv1D") or not layer.is_in_block:
             return Treatment.LEFT
         if self._chosen and not layer.module.endswith(self._chosen):
             return Treatment.EXEMPTED
@@ -290,7 +285,7 @@ class Gptq(_PackedInWords):
     def codes(self, outputs: int, inputs: int, bits: int) -> Layout:
         """Return codes that are packed along the inputs, and the group of each input."""
         return {
-            "qweight": Part((ceil_div(inputs * bits, _WORD_BITS), outputs), ["int32"]),
+            "qweight": Part((packed_words(inputs, bits), outputs), ["int32"]),
             "g_idx": Part((inputs,), is_optional=True),
         }
 
@@ -315,7 +310,7 @@ class Awq(_PackedInWords):
 
     def codes(self, outputs: int, inputs: int, bits: int) -> Layout:
         """Return codes that are packed along the outputs."""
-        return {"qweight": Part((inputs, ceil_div(outputs * bits, _WORD_BITS)), ["int32"])}
+        return {"qweight": Part((inputs, packed_words(outputs, bits)), ["int32"])}
 
 
 _QUANTIZERS: dict[str, list[type[Quantizer]]] = {

@@ -11,6 +11,7 @@ from ckptscope.architectures.architecture import Architecture
 from ckptscope.architectures.ties import reporting_models
 from ckptscope.core.shapes import Shape
 from ckptscope.core.tensors import Tensor
+from ckptscope.model.quantization.decoding import ceil_div
 from ckptscope.model.settings.config import pattern_matches
 
 FLOAT_LAYERS = Path(__file__).with_name("float_layers.json")  # by scripts/make_float_layers.py
@@ -42,6 +43,11 @@ class Layer(NamedTuple):
     def module(self) -> str:
         """The name of its module."""
         return self.tensor.rpartition(".")[0]
+
+    @property
+    def is_in_block(self) -> bool:
+        """Whether it lies in one of the model's numbered blocks."""
+        return any(level.isdecimal() for level in self.module.split("."))
 
     @property
     def is_stack_of_experts(self) -> bool:
@@ -160,10 +166,15 @@ class Quantizer:
             for value in values:
                 yield Variant(key, self.option(key), value, {**self.options, key: value})
 
+    @property
+    def own_list(self) -> object:
+        """The config's list of layers to leave as floats. It may be empty; None if it has none."""
+        return self.options.get(self.exempting_key)
+
     @cached_property
     def exemptions(self) -> list[str]:
         """What the config lists as not quantized."""
-        return texts_in(self.options.get(self.exempting_key))
+        return texts_in(self.own_list)
 
     @cached_property
     def kept_in_float32(self) -> list[str]:
@@ -194,18 +205,13 @@ class Quantizer:
             return Treatment.EXEMPTED
         if _is_listed(layer.module, self.kept_in_float32):
             return Treatment.LEFT
-        if self.has_own_list and not always_spares_head:
+        if self.own_list is not None and not always_spares_head:
             return Treatment.REPLACED
         if _is_listed(layer.module, self._spared_by_default):
             return Treatment.LEFT
         if self._may_be_head(layer):
             return Treatment.NOT_KNOWN
         return Treatment.REPLACED
-
-    @property
-    def has_own_list(self) -> bool:
-        """Whether the config lists the layers to leave as floats, though it may list none."""
-        return self.options.get(self.exempting_key) is not None
 
     @cached_property
     def _spared_by_default(self) -> list[str]:
@@ -219,8 +225,14 @@ class Quantizer:
 
     def _may_be_head(self, layer: Layer) -> bool:
         """Return whether a layer may be what the class gives as its output embeddings."""
-        is_in_stack = any(level.isdecimal() for level in layer.module.split("."))
-        return not is_in_stack and layer.shape[0] == self.architecture.config.text.get("vocab_size")
+        if layer.is_in_block:
+            return False
+        return bool(layer.shape[0] == self.architecture.config.text.get("vocab_size"))
+
+
+def packed_words(codes: int, bits: int) -> int:
+    """Return how many 32-bit words it takes to hold so many codes."""
+    return ceil_div(codes * bits, 32)
 
 
 def texts_in(value: object) -> list[str]:
