@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ckptscope.checks.loading.choice import stale_index_beside, taken_in_its_place
-from ckptscope.checks.loading.loaders import Loader
+from ckptscope.checks.loading.loaders import LIBRARIES, Loader
 from ckptscope.checks.loading.model_classes import is_held_against_class
 from ckptscope.checks.subject import Subject
 from ckptscope.core.formatting import plural, some_of
@@ -43,8 +43,7 @@ def index_present(subject: Subject) -> Iterator[Result]:
 
 def _is_left_over(subject: Subject) -> bool:
     """Return whether a loader takes other weights from its folder, and so never looks for these."""
-    loaders = (Loader.TRANSFORMERS, Loader.DIFFUSERS)
-    return any(taken_in_its_place(subject.checkpoint, loader) for loader in loaders)
+    return any(taken_in_its_place(subject.checkpoint, loader) for loader in LIBRARIES)
 
 
 @rule(

@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import NamedTuple
 
 from ckptscope.checks.loading.answer import Answer, answer_of, as_errors, with_refusals
-from ckptscope.checks.loading.loaders import Loader
+from ckptscope.checks.loading.loaders import LIBRARIES
 from ckptscope.checks.loading.model_classes import own_names
 from ckptscope.checks.subject import Subject
 from ckptscope.core.findings import Finding
@@ -112,6 +112,6 @@ def examine(subject: Subject) -> Examination:
 def answer_on_base(base: Checkpoint, session: Session) -> Answer | None:
     """Return whether a base loads, if it is one that peft may be given."""
     subject = Subject(base, session, quick=True)
-    if subject.loader not in (Loader.TRANSFORMERS, Loader.DIFFUSERS):
+    if subject.loader not in LIBRARIES:
         return None
     return examine(subject).answer

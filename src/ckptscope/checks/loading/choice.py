@@ -13,6 +13,7 @@ from ckptscope.checks.loading.gguf_kinds import (
 from ckptscope.checks.loading.loaders import (
     CONFIG,
     CONFIG_FILES,
+    LIBRARIES,
     Loader,
     file_taken,
     is_shard_for,
@@ -167,7 +168,7 @@ def _loader_of_configs(checkpoint: Checkpoint) -> Loader | None:
 
 
 def _loader_that_seeks(name: str) -> Loader | None:
-    for loader in (Loader.TRANSFORMERS, Loader.DIFFUSERS):
+    for loader in LIBRARIES:
         if name in names_sought(loader, {}, variant_of(name)) or is_shard_for(loader, name):
             return loader
     return None

@@ -19,6 +19,8 @@ class Loader(StrEnum):
     LLAMA_CPP = "llama.cpp"
 
 
+LIBRARIES = (Loader.TRANSFORMERS, Loader.DIFFUSERS)  # which build a model's class of its config
+
 CONFIG_FILES = {
     Loader.TRANSFORMERS: CONFIG,
     Loader.DIFFUSERS: CONFIG,

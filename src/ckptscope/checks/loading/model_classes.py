@@ -8,7 +8,7 @@ from ckptscope.architectures.opinions import Opinion, opinion_on
 from ckptscope.checks.loading.choice import entry_name
 from ckptscope.checks.loading.configs import OWN_CODE, class_in_index, ready_to_load
 from ckptscope.checks.loading.diagnosis import Diagnosis
-from ckptscope.checks.loading.loaders import CONFIG, Loader, proviso_for, variant_of
+from ckptscope.checks.loading.loaders import CONFIG, LIBRARIES, proviso_for, variant_of
 from ckptscope.checks.loading.quantization.placing import in_float_layout
 from ckptscope.checks.loading.sentence_transformers import is_sentence_transformer
 from ckptscope.checks.subject import Subject, shared
@@ -17,7 +17,7 @@ from ckptscope.model.settings.config import names_library_class
 
 
 def _has_class(subject: Subject) -> bool:
-    return subject.loader in (Loader.TRANSFORMERS, Loader.DIFFUSERS)
+    return subject.loader in LIBRARIES
 
 
 @shared

@@ -8,7 +8,7 @@ from ckptscope.architectures.fitting import fit
 from ckptscope.architectures.lookup import full_config
 from ckptscope.checks.loading import misfits
 from ckptscope.checks.loading.answer import Answer, answer_of
-from ckptscope.checks.loading.loaders import CONFIG, Loader, proviso_for, variant_of
+from ckptscope.checks.loading.loaders import CONFIG, LIBRARIES, Loader, proviso_for, variant_of
 from ckptscope.checks.loading.pipelines import classes
 from ckptscope.checks.loading.pipelines.joints import Joint, joints_of
 from ckptscope.commands.check.components import Component
@@ -32,8 +32,6 @@ from ckptscope.core.rules import (
 from ckptscope.layouts.pipelines import Pipeline
 from ckptscope.sources.location import Location
 from ckptscope.sources.session import Session
-
-_LIBRARIES = (Loader.DIFFUSERS, Loader.TRANSFORMERS)
 
 
 def examine_whole(
@@ -127,7 +125,7 @@ def components_load(whole: Whole) -> Iterator[Result]:
 
 
 def _is_known_to_load(whole: Whole, name: str) -> bool:
-    if whole.library_of(name) not in _LIBRARIES:
+    if whole.library_of(name) not in LIBRARIES:
         return False
     if name in whole.pipeline.components:
         checked = whole.components.get(name)

@@ -1,12 +1,10 @@
 """Tells the changes of settings that come with making a release from those that are mistakes."""
 
 from ckptscope.compare.settings.difference import SettingDifference
-from ckptscope.compare.settings.model_config import ModelConfig
+from ckptscope.compare.settings.model_config import IDS_IN_CONFIG, ModelConfig
 from ckptscope.compare.settings.vocabulary import VocabularyChange
 from ckptscope.model.conventions.pytorch import QUANTIZATION_KEYS
 from ckptscope.model.generation import GENERATION_CONFIG
-
-_SET_BY_TRAINER = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def why_expected(
@@ -23,7 +21,7 @@ def why_expected(
     is_new_token = difference.a is None or _ids(difference.b) & change.added.keys()
     if name == "pad_token_id" and is_new_token:
         return "it was given a token to pad with"
-    if name in _SET_BY_TRAINER and _follows_tokenizer(difference, name, base, release):
+    if name in IDS_IN_CONFIG and _follows_tokenizer(difference, name, base, release):
         return "the base's tokenizer says so, and a Trainer makes the configs agree"
     return ""
 

@@ -45,7 +45,7 @@ _RARE_DEFAULTS = {
     "max_length": 20,
 }
 _CAUSAL = "attention.causal"
-_IN_CONFIG_TOO = ("bos_token_id", "eos_token_id", "pad_token_id")
+IDS_IN_CONFIG = ("bos_token_id", "eos_token_id", "pad_token_id")
 # transformers takes these from the whole model's config, before its language model's.
 _OUTERMOST_FIRST = re.compile(r"\w+_token_id|tie_word_embeddings")
 # What changes from one save to the next, and changes no output.
@@ -156,7 +156,7 @@ class ModelConfig:
             for name, value in {**tokenizer.special_ids, **tokenizer.settings}.items():
                 if value is None:
                     continue
-                is_apart = not (prefix or as_in_gguf) and (name in _IN_CONFIG_TOO or name in model)
+                is_apart = not (prefix or as_in_gguf) and (name in IDS_IN_CONFIG or name in model)
                 values[f"tokenizer.{name}" if is_apart else prefix + name] = value
         if embedders.MODULES_FILE in self.others:  # which has the length that counts
             values.pop("model_max_length", None)
@@ -166,7 +166,7 @@ class ModelConfig:
         """Return the settings of `generate`, which without a file of their own are the config's."""
         if self.is_gguf or CONFIG not in self.files:
             return {}
-        keys = (*generation_keys(), *_IN_CONFIG_TOO, "decoder_start_token_id")
+        keys = (*generation_keys(), *IDS_IN_CONFIG, "decoder_start_token_id")
         stated = self.generation
         if GENERATION_CONFIG not in self.files:
             stated = {key: model[key] for key in keys if key in model}

@@ -56,7 +56,7 @@ class Diagnosis:
     def _module_of(self, update: Update) -> str:
         """Return the module in which peft looks for an update's place."""
         place = self._fit.places[update.down.name]
-        return place.partition(".lora_")[0] if ".lora_" in place else update.module
+        return _adapted_module(place) if ".lora_" in place else update.module
 
     def _no_targets(self) -> Failed | None:
         if self._model.targets:
@@ -143,12 +143,12 @@ class Diagnosis:
         """Yield the faults of tensors that the adapter should have, or the base if not that."""
         stored = {self._module_of(update) for update in self._adapter.updates}
         missing = [name for name in self._fit.missing if name in self._model.updates]
-        modules = dict.fromkeys(name.partition(".lora_")[0] for name in missing)
+        modules = dict.fromkeys(_adapted_module(name) for name in missing)
         misnamed = set(map(self._module_of, self._unused_updates))
         if lost := [module for module in modules if module not in stored]:
             count = plural(len(lost), "module")
             yield Failed(f"it lacks {count} of the base that its config names: {names_text(lost)}")
-        elif parts := [name for name in missing if name.partition(".lora_")[0] not in misnamed]:
+        elif parts := [name for name in missing if _adapted_module(name) not in misnamed]:
             yield Failed(f"it lacks {names_text(parts)}, which its config asks for")
 
         harmless = self.harmless_gaps
@@ -178,7 +178,7 @@ class Diagnosis:
         unused = [
             name
             for name in self._fit.unused
-            if name.partition(".lora_")[0].removeprefix(ROOT) not in told
+            if _adapted_module(name).removeprefix(ROOT) not in told
         ]
         if not unused or (told and all(".lora_" in name for name in unused)):
             return
@@ -193,6 +193,11 @@ class Diagnosis:
         """Return whether a tensor lies outside all of the base's modules, as a value head does."""
         outermost = name.removeprefix(ROOT).partition(".")[0]
         return outermost not in self._model.modules and not layer_of(name) and ".lora_" not in name
+
+
+def _adapted_module(name: str) -> str:
+    """Return the module that a tensor of an update belongs to. Any other name stays whole."""
+    return name.partition(".lora_")[0]
 
 
 def _shapes_text(misshapen: Misshapen) -> str:

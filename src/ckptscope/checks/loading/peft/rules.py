@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ckptscope.architectures.architecture import Shapes
 from ckptscope.architectures.errors import NotKnownError, RefusedError
 from ckptscope.checks.loading.configs import ready_to_load
-from ckptscope.checks.loading.loaders import CONFIG_FILES, Loader
+from ckptscope.checks.loading.loaders import CONFIG_FILES, LIBRARIES, Loader
 from ckptscope.checks.loading.model_classes import stored_shapes
 from ckptscope.checks.loading.peft.diagnosis import Diagnosis
 from ckptscope.checks.loading.peft.fitting import AdapterFit, best_fit, task_classes
@@ -21,7 +21,6 @@ from ckptscope.model.names import layer_of
 from ckptscope.model.quantization.statement import table_in
 from ckptscope.model.settings.config import with_changes
 
-_LIBRARIES = (Loader.TRANSFORMERS, Loader.DIFFUSERS)
 _BROKEN_BASE = "its base will not load as saved; check that by itself"
 
 
@@ -163,7 +162,7 @@ def has_renamed_base(subject: Subject) -> bool:
 def _expect_library_classes(adapter: Adapter, base: Subject) -> None:
     """Raise NotKnownError if an adapter that doesn't fit may be for a class with other code."""
     library = str(table_in(adapter.config, "auto_mapping").get("parent_library", "transformers"))
-    if base.model.config.get("auto_map") or library.partition(".")[0] not in _LIBRARIES:
+    if base.model.config.get("auto_map") or library.partition(".")[0] not in LIBRARIES:
         raise NotKnownError("it may be for a class with code of its own")
 
 
