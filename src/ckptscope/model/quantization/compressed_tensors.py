@@ -17,10 +17,10 @@ from ckptscope.model.quantization.decoding import (
     MissingScaleError,
     along_rows,
     block_text,
-    ceil_div,
     codes_in,
     expect_shape,
     middle_code,
+    packed_words,
     refusal,
     required,
     scaled,
@@ -128,7 +128,7 @@ def _decode(
         raise UndecodableError("no config.json gives its bits", NEEDS_CONFIG)
     columns = shape[-1]
     words = packed.shape[-1]
-    if ceil_div(columns * bits, _WORD_BITS) != words:
+    if packed_words(columns, bits) != words:
         raise refusal(f"{columns:,} weights of {bits} bits in {words:,} words")
     if settings.get("type", "int") != "int":
         raise refusal("floats that are packed into int32")
@@ -155,7 +155,7 @@ def _zero_point(
 
     # Packed zero points are unsigned already, and go down the columns.
     *experts, rows, groups = blocks
-    words = expect_shape(zeros, (*experts, ceil_div(rows * bits, _WORD_BITS), groups))
+    words = expect_shape(zeros, (*experts, packed_words(rows, bits), groups))
     return _swap_last_axes(derive.unpacked(_swap_last_axes(words), bits, rows))
 
 

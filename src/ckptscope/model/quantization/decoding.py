@@ -101,6 +101,11 @@ def ceil_div(size: int, step: int) -> int:
     return -(-size // step)
 
 
+def packed_words(codes: int, bits: int) -> int:
+    """Return how many 32-bit words it takes to hold so many codes."""
+    return ceil_div(codes * bits, 32)
+
+
 def next_power_of_two(number: int) -> int:
     """Return the smallest power of two that is at least this number."""
     return 1 << (number - 1).bit_length()

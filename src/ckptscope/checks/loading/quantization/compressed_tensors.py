@@ -18,12 +18,11 @@ from ckptscope.checks.loading.quantization.quantizer import (
     Treatment,
     Variant,
     float_layers,
-    packed_words,
     texts_in,
 )
 from ckptscope.core.shapes import Shape
 from ckptscope.model.quantization.context import positive
-from ckptscope.model.quantization.decoding import ceil_div
+from ckptscope.model.quantization.decoding import ceil_div, packed_words
 from ckptscope.model.quantization.statement import table_in
 from ckptscope.model.settings.config import pattern_matches
 

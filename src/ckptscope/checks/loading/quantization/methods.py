@@ -20,12 +20,11 @@ from ckptscope.checks.loading.quantization.quantizer import (
     Quantizer,
     Treatment,
     Variant,
-    packed_words,
     texts_in,
 )
 from ckptscope.core.shapes import Shape
 from ckptscope.model.quantization.context import positive
-from ckptscope.model.quantization.decoding import ceil_div
+from ckptscope.model.quantization.decoding import ceil_div, packed_words
 
 _WHOLE_ROW = -1
 _NEEDS_GPTQMODEL = "gptqmodel picks the kernels for its layers, and which it has is not checked"

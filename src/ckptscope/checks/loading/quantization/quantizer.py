@@ -11,7 +11,6 @@ from ckptscope.architectures.architecture import Architecture
 from ckptscope.architectures.ties import reporting_models
 from ckptscope.core.shapes import Shape
 from ckptscope.core.tensors import Tensor
-from ckptscope.model.quantization.decoding import ceil_div
 from ckptscope.model.settings.config import pattern_matches
 
 FLOAT_LAYERS = Path(__file__).with_name("float_layers.json")  # by scripts/make_float_layers.py
@@ -228,11 +227,6 @@ class Quantizer:
         if layer.is_in_block:
             return False
         return bool(layer.shape[0] == self.architecture.config.text.get("vocab_size"))
-
-
-def packed_words(codes: int, bits: int) -> int:
-    """Return how many 32-bit words it takes to hold so many codes."""
-    return ceil_div(codes * bits, 32)
 
 
 def texts_in(value: object) -> list[str]:
