@@ -17,6 +17,7 @@ EXAMPLES = [
     recipes.Constant((1.0,)),
     recipes.Rearranged(reshaping((1,))),
     recipes.Concatenated(0),
+    recipes.Chained(),
     recipes.Reinterpreted(),
     recipes.Cast(),
     recipes.Unpacked(4),

@@ -5,6 +5,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 NOT_CHECKED = "not-checked"
+UNKNOWN_LAYOUT = "unknown-layout"
 
 
 class Severity(StrEnum):
@@ -20,7 +21,7 @@ class Verdict(StrEnum):
 
     PASS = "pass"
     WARN = "warn"
-    UNVERIFIED = "unverified"  # a flag asked a question that could not be answered
+    UNVERIFIED = "unverified"  # a flag's question has no answer, or the layout is not known
     FAIL = "fail"
 
 
@@ -78,8 +79,17 @@ CODES = {
         f"the download or save stopped early; {_AGAIN}",
     ),
     "missing-shard": _damage(
-        "A shard is absent, or lacks a tensor that its index lists",
+        "A shard or a rank's file is absent, or lacks a tensor that its index lists",
         "put every shard in the same folder",
+    ),
+    "mixed-ranks": _damage(
+        "The ranks' files of one save are from different steps or runs",
+        "take every rank's file from one save",
+    ),
+    UNKNOWN_LAYOUT: _damage(
+        "A save by several ranks that [can't be put together](sharded.md#what-is-refused). By "
+        "itself, it gives the verdict `unverified`",
+        "gather the weights with the library that saved them",
     ),
     "missing-external-data": _damage(
         "An ONNX model's data file is absent; the hint names a similar file, if there is one",
@@ -156,6 +166,18 @@ CODES = {
         "Weights of shape [0], as an ungathered ZeRO-3 save leaves",
         "gather the parameters before saving",
     ),
+    "one-rank": _warning(
+        "One file of a save by several ranks was named; a note where its tensors are whole",
+        "name the save's folder",
+    ),
+    "flat-parameters": _warning(
+        "FSDP's flat parameters, whose names and shapes only the model's code knows",
+        "load it into the model, and save a sharded or a full state dict",
+    ),
+    "replicas-differ": _warning(
+        "Ranks hold different values of a tensor that should be the same on each",
+        "the first rank's values are the ones that are read; find out why the ranks drifted apart",
+    ),
     "all-zero": _warning(
         "Weight matrices, or a long run of the file, are all zeros",
         "unless the model is untrained there, download it again",
@@ -200,6 +222,14 @@ CODES = {
     "sudden-change": _warning(
         "In `history`, a tensor [moved far more than usual](training.md#what-is-sudden)",
         "resume from the checkpoint before it",
+    ),
+    "loss-rising": _warning(
+        "In `history`, the loss [climbed and stayed high](training.md#what-is-a-ruined-run)",
+        "resume from before the climb, with a lower learning rate",
+    ),
+    "stalled": _warning(
+        "In `history`, steps went by and no weight moved, or the averaged copy didn't follow",
+        "check the learning rate, the loss scaler, and that the optimizer has the model's weights",
     ),
     "unused-weights": _note("Tensors that the architecture has no use for"),
     "misleading-extension": _note(
@@ -250,6 +280,10 @@ READING_RULES = {
     "files-present": ReadingRule(
         "Every file of a checkpoint must be there, inside its folder.",
         ("missing-file", "missing-shard", "missing-external-data", "unsafe-path"),
+    ),
+    "one-save": ReadingRule(
+        "The ranks' files must be all of one save, in a layout that is known.",
+        ("mixed-ranks", UNKNOWN_LAYOUT, "one-rank"),
     ),
     "shard-index": ReadingRule("An index must agree with its shards.", ("index-mismatch",)),
     "pickle-imports": ReadingRule(
@@ -346,7 +380,10 @@ def has(severity: Severity, findings: Iterable[Finding]) -> bool:
 
 def verdict_of(findings: Collection[Finding], strict: bool = False) -> Verdict:
     """Return what the findings come to. `strict` fails on warnings too."""
-    if has(Severity.ERROR, findings):
+    errors = {item.code for item in findings if item.severity is Severity.ERROR}
+    if errors == {UNKNOWN_LAYOUT}:  # which is our limit, and no fault of the files
+        return Verdict.UNVERIFIED
+    if errors:
         return Verdict.FAIL
     if not has(Severity.WARNING, findings):
         return Verdict.PASS

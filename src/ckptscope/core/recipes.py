@@ -68,6 +68,11 @@ class Concatenated(NamedTuple):
 
 
 @_compared_by_type
+class Chained(NamedTuple):
+    """The elements of its parts, one part after another, whatever their shapes."""
+
+
+@_compared_by_type
 class Reinterpreted(NamedTuple):
     """The same bytes, under another dtype."""
 
@@ -132,6 +137,6 @@ class Unknowable(NamedTuple):
 
 
 Recipe = (
-    Constant | Rearranged | Concatenated | Reinterpreted | Cast | Unpacked | Blockwise
+    Constant | Rearranged | Concatenated | Chained | Reinterpreted | Cast | Unpacked | Blockwise
     | Elementwise | TakenColumns | MatrixProduct | Norms | Unknowable
 )  # fmt: skip

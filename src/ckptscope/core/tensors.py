@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ckptscope.core.dtypes import DType
 from ckptscope.core.limits import MAX_DEPTH
-from ckptscope.core.shapes import Shape, span
+from ckptscope.core.shapes import Shape, is_row_major, row_major, span
 from ckptscope.core.steps import Step
 
 if TYPE_CHECKING:
@@ -288,6 +288,15 @@ class Tensor(NamedTuple):
             return True
         _, end = self.byte_range
         return end <= storage.size - storage.missing
+
+    def narrowed(self, axis: int, start: int, length: int) -> "Tensor":
+        """Return a stored tensor's `length` items from `start` along one axis, as a view."""
+        strides = self.strides or row_major(self.shape)
+        shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
+        offset = self.offset + start * strides[axis]
+        if is_row_major(shape, strides):
+            return self._replace(shape=shape, offset=offset, strides=None)
+        return self._replace(shape=shape, offset=offset, strides=strides)
 
     def unwrapped(self) -> "list[Tensor]":
         """Return itself; or the parts of a tensor subclass, whose values only its class knows."""

@@ -25,6 +25,7 @@ from ckptscope.formats.unread import UNREAD
 from ckptscope.sources.base import Source
 
 if TYPE_CHECKING:
+    from ckptscope.core.ranks import Piece, Replica
     from ckptscope.sources.zip import Entry
 
 Opener = Callable[[], Source]
@@ -60,6 +61,9 @@ class Contents:
         promised: Tensors that an index lists, and that no shard has.
         files: Each file behind it.
         tensors: All that it holds, under their whole paths.
+        pieces: By name, where each tensor that one rank saved of a larger one lies in that.
+        replicas: In a save by several ranks, the values that more than one file holds.
+        may_lack_last_rank: Whether a lost last rank would leave no trace in the other files.
         entries: Names that are containers, as against mere prefixes.
         metadata: What it holds besides tensors.
         metadata_types: The type that each key is stored as, where the format has its own types.
@@ -86,6 +90,9 @@ class Contents:
         self.promised: list[str] = []
         self.files: list[File] = []
         self.tensors: list[Tensor] = []
+        self.pieces: dict[str, Piece] = {}
+        self.replicas: list[Replica] = []
+        self.may_lack_last_rank = False
         self.entries: set[str] = set()
         self.metadata: dict[str, Any] = {}
         self.metadata_types: dict[str, str] = {}

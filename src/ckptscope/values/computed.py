@@ -44,6 +44,10 @@ def apply_recipe(
             return parts[0].rearranged(rearrangement)
         case recipes.Concatenated(axis):
             return _concatenated(parts, axis, shape)
+        case recipes.Chained() if not parts:
+            return InMemory(dtype, shape, np.empty(0, bits_dtype(dtype)))
+        case recipes.Chained():
+            return Joined(parts, shape)
         case recipes.Reinterpreted():
             return _Reinterpreted(parts[0], dtype, shape)
         case recipes.Cast():

@@ -4,6 +4,7 @@ format     recognises a file, and `reader` hands it to the module for its contai
            `archive`, `legacy`, `exported`, `distributed`, `unpacked` or `nemo`
 opcodes    interprets a pickle, which gives inert `records`
 walk       lists the tensors among those, which `rebuild` makes, and keeps the rest as metadata
+sharded    tells where one rank's values lie in a DTensor or a ShardedTensor
 imports    judges what the pickle would have imported
 """
 

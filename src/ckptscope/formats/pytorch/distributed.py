@@ -1,5 +1,6 @@
 """Reads `torch.distributed.checkpoint`: a pickled index, and files of small torch archives."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from math import prod
@@ -63,6 +64,8 @@ def read_distributed(
             contents.flag("malformed", "an impossible index entry", name)
     contents.entries |= _nested_entries(index.get("planner_data"))
     files.report_damage()
+    if files.ranks > 1:
+        contents.details["ranks"] = files.ranks
     if unread:
         message = f"{contents.label} has {plural(unread, 'pickle')} in its data files, not examined"
         contents.report("not-checked", message)
@@ -158,6 +161,12 @@ class _DataFiles:
         self._sources: dict[str, Source | None] = {}
         self._needed_sizes: dict[str, int] = {}
         self._safetensors: dict[str, dict[str, Storage]] = {}
+
+    @property
+    def ranks(self) -> int:
+        """How many ranks the names of the files show, which are `__RANK_NUMBER.distcp`."""
+        names = filter(None, (re.match(r"__(\d{1,6})_", file) for file in self._sources))
+        return max((int(name[1]) + 1 for name in names), default=1)
 
     def place(self, name: str, origin: Shape) -> _Place:
         """Return where the index says that a chunk lies."""

@@ -1,6 +1,7 @@
 """Makes tensors from the calls that torch would make to rebuild them."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from ckptscope.core.dtypes import FLOAT32, DType
@@ -9,6 +10,7 @@ from ckptscope.core.shapes import Shape
 from ckptscope.core.tensors import Affine, Sparse, Tensor, Wrapped
 from ckptscope.formats.contents import checked_shape
 from ckptscope.formats.pytorch.records import (
+    STRUCTURE_ERRORS,
     Global,
     Persistent,
     Record,
@@ -187,10 +189,27 @@ class Rebuilder:
         tensor = self._required(Record(function, tuple(inner_args)), name)
         if not isinstance(tensor.assembly, Wrapped):
             return tensor
+        if tensor.assembly.class_name.startswith("torch.distributed."):
+            with suppress(*STRUCTURE_ERRORS):  # then it is a subclass like any other
+                return self._piece_of_rank(tensor, tensor.assembly.class_name, state)
         parts = self._tensors_among(state_fields(state))
         if len(parts) == 1 and parts[0].dtype == tensor.dtype and parts[0].shape == tensor.shape:
             return parts[0]._replace(name=name)
         return tensor._replace(assembly=tensor.assembly._replace(parts=parts))
+
+    def _piece_of_rank(self, whole: Tensor, class_name: str, state: Any) -> Tensor:
+        """Return what this rank holds of a sharded tensor, and record where that lies."""
+        from ckptscope.formats.pytorch.sharded import PIECE_READERS
+
+        def rebuild(value: Any) -> Tensor:
+            part = self._required(value, whole.name)
+            if part.assembly:
+                raise ValueError("a piece that is no plain tensor")
+            return part
+
+        local, piece = PIECE_READERS[class_name.rpartition(".")[2]](whole, state, rebuild)
+        self._unpickling.contents.pieces[whole.name] = piece
+        return local._replace(name=whole.name)
 
     def _tensors_among(self, attributes: dict[str, Any]) -> tuple[Tensor, ...]:
         found = [self._optional(value, key) for key, value in attributes.items()]
