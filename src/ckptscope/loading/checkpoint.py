@@ -15,10 +15,11 @@ from ckptscope.layouts.companions import Companions
 from ckptscope.layouts.files import OpenFiles
 from ckptscope.layouts.layout import Composite
 from ckptscope.loading.header_findings import header_findings
-from ckptscope.loading.manifests import prefix_of, select
+from ckptscope.loading.manifests import select
 from ckptscope.loading.options import Loading
 from ckptscope.model.model import Model
 from ckptscope.model.quantization.records import Quantized, always_decoded, how_to_decode
+from ckptscope.model.selection import prefix_of
 from ckptscope.model.training.summary import Training, describe_training
 from ckptscope.sources.location import Location
 from ckptscope.sources.session import Session
@@ -220,16 +221,17 @@ class Checkpoint:
     def passed_over(self) -> Iterator[str]:
         """Yield a warning if the usual entry was taken, and other weights lie outside it."""
         entry = self.manifest.state_key
-        if not entry or entry != self.model.weights_entry:
+        if entry != self.model.weights_entry or self._options.get("all"):
             return
-        prefix = self.prefix
+        taken = {self.prefix + tensor.name for tensor in self.model.tensors_under(entry)}
         outside = [
             tensor.name
             for tensor in self.contents.tensors
-            if not tensor.name.startswith(prefix) and self._may_be_weight(tensor)
+            if tensor.name not in taken and self._may_be_weight(tensor)
         ]
         if outside:
-            yield f"only `{entry}` of {self.manifest.path} was taken; --all adds {some_of(outside)}"
+            what = f"`{entry}`" if entry else "the root"
+            yield f"only {what} of {self.manifest.path} was taken; --all adds {some_of(outside)}"
 
     def _may_be_weight(self, tensor: Tensor) -> bool:
         if tensor.name in self.model.trainer_state:

@@ -39,14 +39,12 @@ def select(model: Model, options: Loading, find_faults: FindFaults) -> Selected:
     """
     contents = model.contents
     entry = _entry_of_weights(model, options)
-    listed: Sequence[Tensor] = contents.tensors
-    if entry:
-        listed = selection.under(contents.tensors, entry, contents.label)
+    listed = model.tensors_under(entry)
     findings = list(find_faults(listed))
     if options.get("all"):
         entry = None
         listed = contents.tensors
-    prefix = prefix_of(entry)
+    prefix = selection.prefix_of(entry)
 
     recounts: Mapping[str, Recount] = model.recounts
     if options.get("dequantize") and model.quantization.weights:
@@ -86,13 +84,6 @@ def manifest_of_absent(path: str, *causes: Finding) -> Manifest:
         state_key=None,
         recounts={},
     )
-
-
-def prefix_of(entry: str | None) -> str:
-    """Return what the names in an entry lack of their whole paths."""
-    if not entry:
-        return ""
-    return entry.removesuffix(".") + "."
 
 
 def _entry_of_weights(model: Model, options: Loading) -> str | None:

@@ -17,7 +17,7 @@ from ckptscope.model.quantization.records import Quantization
 from ckptscope.model.roles import may_be_adapter
 from ckptscope.model.settings.config import from_config, names_library_class
 from ckptscope.model.settings.record import Settings
-from ckptscope.model.training.trainer_state import trainer_state
+from ckptscope.model.training.trainer_state import trainer_state, without_trainer_state
 from ckptscope.values.scalars import read_scalars
 from ckptscope.values.store import Store
 
@@ -188,6 +188,19 @@ class Model:
             return False
         return any(tied_heads(language_model))
 
+    def tensors_under(self, entry: str | None) -> Sequence[Tensor]:
+        """Return the stored tensors in an entry or at the root, but for a trainer's own among them.
+
+        Raises:
+            UsageError: The entry has no tensors.
+        """
+        contents = self.contents
+        tensors: Sequence[Tensor] = contents.tensors
+        if entry:
+            tensors = selection.under(tensors, entry, contents.label)
+        prefix = selection.prefix_of(entry)
+        return without_trainer_state(tensors, prefix, self.trainer_state, contents.entries)
+
     def is_known_buffer(self, path: str) -> bool:
         """Return whether its class has a stored tensor as a buffer, which is not trained."""
         return self.recounts.get(path) == KNOWN_BUFFER
@@ -250,9 +263,7 @@ class Model:
         self.ties = placement.ties
 
     def _stored_tensors(self) -> Sequence[Tensor]:
-        if self.weights_entry is None:
-            return self.contents.tensors
-        return selection.under(self.contents.tensors, self.weights_entry, self.contents.label)
+        return self.tensors_under(self.weights_entry)
 
     def _find_quantization(self) -> Quantization:
         config = self.config_if_readable

@@ -60,13 +60,20 @@ def _first_with_tensors(
     return None
 
 
+def prefix_of(entry: str | None) -> str:
+    """Return what the names in an entry lack of their whole paths."""
+    if not entry:
+        return ""
+    return entry.removesuffix(".") + "."
+
+
 def under(tensors: Sequence[Tensor], key: str, where: str) -> list[Tensor]:
     """Return the tensors in an entry, named relative to it.
 
     Raises:
         UsageError: It has none. The message calls the checkpoint `where`.
     """
-    prefix = key.removesuffix(".") + "."
+    prefix = prefix_of(key)
     found = [
         tensor._replace(name=tensor.name.removeprefix(prefix))
         for tensor in tensors

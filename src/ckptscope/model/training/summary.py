@@ -13,6 +13,7 @@ from ckptscope.values.store import Store
 
 _EPOCH_KEYS = ("epoch", "current_epoch", "epochs")
 _STEP_KEYS = ("global_step", "global_steps", "step", "steps", "iteration", "iter", "iter_num")
+_FLATTENED_TABLES = ("", "train_state.", "app.")  # as a distributed checkpoint names their keys
 _TRAINERS = {
     "pytorch-lightning_version": "Lightning",
     "message_hub": "mmengine",
@@ -87,14 +88,15 @@ def _counter(
     keys: Sequence[str], metadata: Mapping[str, Any], tensors: Sequence[Tensor], store: Store
 ) -> int | float | None:
     """Return a counter that is saved under one of these keys, as a number or else as a tensor."""
+    paths = [f"{parent}{key}" for parent in _FLATTENED_TABLES for key in keys]
     for table in (metadata, metadata.get("meta"), metadata.get("trainer_state")):
         if not isinstance(table, dict):
             continue
-        for value in map(table.get, keys):
+        for value in map(table.get, paths):
             if isinstance(value, int | float):
                 return value
     for tensor in tensors:
-        if tensor.name not in keys or tensor.elements != 1:
+        if tensor.name not in paths or tensor.elements != 1:
             continue
         if values := read_scalars(tensor, store):
             return values[0]

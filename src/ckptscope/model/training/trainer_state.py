@@ -13,6 +13,8 @@ _CONTAINERS = {
     r"|averaged?(_?(model|param|state|weight)\w*)?|averaging\w*|current_model_state",
 }
 _FLAT_COPIES = ("model_ema.", "ema_model.")  # Stable Diffusion keeps these in its state dict
+_AVERAGED_COUNTER = "n_averaged"
+_COUNTERS = ("step", "global_step", "iteration", "epoch", "loss")
 _LONGEST_KEY = 60
 _DEEPEST = 3  # levels, of a container's path
 _MOST_PREFIXES = 100
@@ -29,12 +31,20 @@ def trainer_state(
         weights_entry: The entry that holds the weights, where the file holds more.
     """
     prefixes = _state_prefixes(entries, weights_entry)
+    prefixes[RecountKind.EMA] += _averaged_models(tensors)
     kinds: dict[str, RecountKind] = {}
     for kind in (RecountKind.EMA, RecountKind.OPTIMIZER):  # where both fit, the later stands
         starts = tuple(prefixes[kind][:_MOST_PREFIXES])
         if starts:
             kinds |= {tensor.name: kind for tensor in tensors if tensor.name.startswith(starts)}
     return kinds
+
+
+def _averaged_models(tensors: Sequence[Tensor]) -> list[str]:
+    """Return what the names in each of torch's `AveragedModel`s start with. Each has a counter."""
+    counters = [tensor.name for tensor in tensors if tensor.name.endswith(f".{_AVERAGED_COUNTER}")]
+    modules = [f"{name.removesuffix(_AVERAGED_COUNTER)}module." for name in counters]
+    return [*counters, *modules]
 
 
 def _state_prefixes(
@@ -76,3 +86,35 @@ def without_lone_averages(
     if 10 * elements_in(trained) >= elements_in(averaged):
         return state
     return {name: kind for name, kind in state.items() if kind is not RecountKind.EMA}
+
+
+def without_trainer_state(
+    entry: Sequence[Tensor], prefix: str, state: Mapping[str, RecountKind], entries: Collection[str]
+) -> Sequence[Tensor]:
+    """Return an entry's tensors without those that a trainer put among the weights.
+
+    An entry that holds nothing else is returned whole.
+
+    Args:
+        entry: The tensors of the entry that is listed, or of the file's root.
+        prefix: What their names lack of their whole paths.
+        state: What `trainer_state` gave.
+        entries: The paths that are containers, as against mere prefixes of flat names.
+    """
+    if not state:
+        return entry
+    state = without_lone_averages(state, entry, prefix)
+    own = [
+        tensor
+        for tensor in entry
+        if prefix + tensor.name not in state or tensor.name.startswith(_FLAT_COPIES)
+    ]
+    if not prefix and RecountKind.OPTIMIZER in state.values():
+        # A state dict that lies at the root, as torchtitan's does, is in no container.
+        flat = [tensor for tensor in own if tensor.name.partition(".")[0] not in entries]
+        if any(tensor.name.endswith(".weight") for tensor in flat):
+            own = flat
+        own = [tensor for tensor in own if tensor.name not in _COUNTERS or tensor.elements > 1]
+    if any(tensor.dtype.holds_reals and tensor.elements > 1 for tensor in own):
+        return own
+    return entry
