@@ -69,7 +69,7 @@ def test_a_zero_3_folder_says_where_the_weights_are(tmp_path):
         "dp_world_size": 2,
     }
     path = torch_file(tmp_path / "zero_pp_rank_0_mp_rank_00_model_states.pt", state)
-    assert faults(path) == {("gathered-weights", "empty-tensors")}
+    assert faults(path) == {("gathered-weights", "empty-tensors"), ("one-save", "one-rank")}
     text = message(ckptscope.check(path).checkpoints[0].manifest, "empty-tensors")
     assert (
         "ZeRO-3 over 2 ranks, with 20 parameters, and the weights are in the optim_states" in text

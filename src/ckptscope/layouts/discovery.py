@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from ckptscope.core.errors import AccessError
+from ckptscope.core.errors import AccessError, DamageError
 from ckptscope.core.formatting import natural_order
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.declaration import ConventionName
@@ -14,7 +14,7 @@ from ckptscope.formats.registry import claimed_by_name, declared
 from ckptscope.formats.unread import is_unread
 from ckptscope.layouts.files import REMOTE_READS, read_headers
 from ckptscope.layouts.names import INDEX_NAME, NUMBERED, TRAINER_STATE, extension_of
-from ckptscope.layouts.registry import layouts
+from ckptscope.layouts.registry import layouts, place_of
 from ckptscope.sources.inputs import not_recording_inputs
 from ckptscope.sources.location import Location
 from ckptscope.sources.threads import in_parallel
@@ -31,6 +31,9 @@ _OTHER_EXTENSIONS = frozenset(
      ".parquet", ".arrow", ".h5", ".msgpack", ".ot", ".tflite", ".pb", ".ort", ".zip", ".gz",
      ".tgz", ".xz", ".zst", ".onnx_data", ".data", ".distcp", ".incomplete", ".partial"}
 )  # fmt: skip
+# The files in which DeepSpeed and Megatron name the newest save, each with what it leaves out.
+_POINTERS = {"latest": "", "latest_checkpointed_iteration.txt": "(iter_0*|global_step_)?"}
+_LONGEST_POINTER = 255
 
 # Is told of each subfolder that can't be read, and so is passed over.
 OnUnreadable = Callable[[AccessError], None]
@@ -55,7 +58,7 @@ def checkpoints_in(folder: Location, on_unreadable: OnUnreadable) -> list[Locati
 def main_checkpoints(folder: Location, on_unreadable: OnUnreadable) -> list[Location]:
     """Return one file of a folder's main checkpoint, or of each of several with equal claims."""
     suspects = _suspects_in(folder, on_unreadable)
-    models = [item for item in suspects if not TRAINER_STATE.fullmatch(item.location.name)]
+    models = [item for item in suspects if not is_trainer_state(item.location)]
     top_level = [item for item in models if "/" not in item.path]
     found = (
         _confirm(top_level)
@@ -63,7 +66,12 @@ def main_checkpoints(folder: Location, on_unreadable: OnUnreadable) -> list[Loca
         or _confirm(suspects)
         or _confirm(suspects, with_unread=True)
     )
-    return [item.location for item in _preferring_safetensors(found)]
+    return [item.location for item in _latest(folder, _preferring_safetensors(found))]
+
+
+def is_trainer_state(file: Location) -> bool:
+    """Return whether a checkpoint that a search found is named as an optimizer's, or the like."""
+    return TRAINER_STATE.fullmatch(place_of(file).name) is not None
 
 
 def claims_to_be_weights(name: str) -> bool:
@@ -79,7 +87,7 @@ def _suspects_in(folder: Location, on_unreadable: OnUnreadable) -> list[_Suspect
     for error in errors:
         on_unreadable(error)
     paths = _without_machinery(sorted(listed, key=natural_order))
-    for layout in layouts():
+    for layout in layouts(paths):
         secondary = layout.secondary_files(folder, paths)
         if secondary:
             paths = [path for path in paths if path not in secondary]
@@ -134,7 +142,7 @@ def _is_named_as_checkpoint(name: str) -> bool:
         return claimed.found_in_folders
     if name.lower().endswith(_ARCHIVED) or _WEIGHTS_BIN.fullmatch(name):
         return True
-    return any(layout.claims_name(name) for layout in layouts())
+    return any(layout.claims_name(name) for layout in layouts([name]))
 
 
 def _is_worth_a_look(name: str, is_remote: bool) -> bool:
@@ -204,6 +212,21 @@ def _preferring_safetensors(found: Sequence[_Suspect]) -> list[_Suspect]:
         return (folder, stem) in safetensors or (folder, "model") in safetensors
 
     return [item for item in found if not is_outranked(item)]
+
+
+def _latest(folder: Location, found: Sequence[_Suspect]) -> Sequence[_Suspect]:
+    """Return the saves in the subfolder that a trainer's pointer names, or else all of them."""
+    if len(found) < 2 or not all("/" in item.path for item in found):
+        return found
+    for pointer, prefix in _POINTERS.items():
+        try:
+            name = folder.child(pointer).read()[:_LONGEST_POINTER].decode(errors="replace").strip()
+        except (AccessError, DamageError):
+            continue
+        subfolder = re.compile(f"{prefix}{re.escape(name)}/")
+        if named := [item for item in found if subfolder.match(item.path)]:
+            return named
+    return found
 
 
 def _family(item: _Suspect) -> tuple[str, str]:

@@ -13,6 +13,8 @@ from ckptscope.layouts.layout import Layout, Reading
 from ckptscope.sources.location import Location
 
 _NAME = re.compile(r"(__\d+)?\.metadata|.*\.distcp")
+# accelerate and Trainer put the model and the optimizer in a folder each, beside their other files.
+_PART_OF_SAVE = r"(pytorch_model_fsdp|optimizer)_\d+"
 
 
 class Distributed(Layout):
@@ -35,17 +37,41 @@ class Distributed(Layout):
             folders_seen.add(parent)
         return secondary
 
+    def place_of(self, file: Location) -> Location | None:
+        """Return the folder, if it is one of accelerate's. Any other goes by its metadata."""
+        if self.claims_name(file.name) and re.fullmatch(_PART_OF_SAVE, file.parent.name):
+            return file.parent
+        return None
+
     def read(self, reading: Reading) -> Contents | None:
-        """Read the `.metadata` beside a rank's file; None for any other file."""
-        part = reading.file
-        if not part.name.endswith(".distcp"):
+        """Read the checkpoint, given any of its files; None for any other file."""
+        file = reading.file
+        if not self.claims_name(file.name):
             return None
-        names = [name for name in names_beside(part) if name.endswith(".metadata")]
-        metadata = part.beside(min(names, default=".metadata"))
+        reading.place = self.place_of(file) or file
+        if file.name.endswith(".metadata"):
+            return _as_saved_by_ranks(reading.contents, file, reading)
+        names = [name for name in names_beside(file) if name.endswith(".metadata")]
+        metadata = file.beside(min(names, default=".metadata"))
         try:
-            return reading.files.read(metadata)
+            return _as_saved_by_ranks(reading.files.read(metadata), metadata, reading)
         except NotFoundError:
-            return _without_metadata(part)
+            return _without_metadata(file)
+
+
+def _as_saved_by_ranks(contents: Contents, metadata: Location, reading: Reading) -> Contents:
+    """Return what the reader found, with the layout named, and Megatron's layers unstacked."""
+    from ckptscope.layouts.ranks.files import drop_note_on_own_classes
+    from ckptscope.layouts.ranks.megatron_dist import as_megatron_model, is_from_megatron
+
+    if is_from_megatron(contents):
+        contents = as_megatron_model(contents, metadata, reading.files)
+        contents.details["layout"] = "Megatron torch_dist"
+    elif "ranks" in contents.details:
+        contents.details["layout"] = "torch.distributed.checkpoint"
+    if "layout" in contents.details:
+        drop_note_on_own_classes(contents)
+    return contents
 
 
 def _without_metadata(part: Location) -> Contents:

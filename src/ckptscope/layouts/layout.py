@@ -15,6 +15,7 @@ class Reading:
 
     Attributes:
         file: The file that was named, or that was found in a folder.
+        place: The path that the checkpoint goes by. A layout may set it, as `place_of` has it.
         files: Reads files, and keeps them open for their values.
         was_discovered: Whether a folder's search gave it, so that no other file stands for it.
         trust_config: Whether a config may run its code.
@@ -31,6 +32,7 @@ class Reading:
         settings_suffice: bool = False,
     ) -> None:
         self.file = file
+        self.place = file
         self.files = files
         self.was_discovered = was_discovered
         self.trust_config = trust_config
@@ -88,6 +90,13 @@ class Layout:
     def claims_name(self, name: str) -> bool:
         """Return whether a file's name says that it is this layout's, though no format's."""
         return False
+
+    def place_of(self, file: Location) -> Location | None:
+        """Return the path that a file's checkpoint goes by, where none of its files stands for it.
+
+        That is a folder, or a name with `*` for each rank's number.
+        """
+        return None
 
     def secondary_files(self, folder: Location, names: Sequence[str]) -> set[str]:
         """Return those of a folder's files that another one stands for.

@@ -13,6 +13,8 @@ INDEX_NAME = re.compile(r".*\.(safetensors|bin|pt|pth)\.index(\.\w+)?\.json")
 TRAINER_STATE = re.compile(
     r"(optimizer|scheduler|scaler|rng_state|random_states|training_args|sampler|trainer_state)"
     r"([-_.].*)?|.*_optim_states\.pt|.*\.pdopt"
+    r"|(common|distrib_optim|train_state)\.pt"  # Megatron's
+    r"|(optim|extra_state)_(world_size_\d+_)?rank_?[\d*]+\.pt|data\.pt"  # verl's
 )
 
 # What transformers and diffusers look for. A variant, such as `.fp16`, may follow the stem.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ckptscope.core.findings import Finding
 from ckptscope.core.formatting import plural, size_text, some_of
 from ckptscope.core.manifest import RecountKind
-from ckptscope.core.rules import Failed, Passed, Result, rule, rules_in, run_rules
+from ckptscope.core.rules import Failed, Passed, Result, Skipped, rule, rules_in, run_rules
 from ckptscope.core.tensors import Storage, Tensor, elements_in
 from ckptscope.formats.contents import Contents
 from ckptscope.model.model import Model
@@ -71,11 +71,42 @@ def gathered_weights(headers: Headers) -> Iterator[Result]:
 
     fault = f"{len(empty):,} of {plural(len(weights), 'tensor')} are empty ({some_of(empty)})"
     if zero_3 := describe_zero_3(headers.contents.metadata):
-        remedy = "run `python zero_to_fp32.py . OUT` in the checkpoint's folder"
+        remedy = "name the folder that has all of the save's files"
         yield Failed(f"{fault}; {zero_3}", empty, remedy=remedy)
     else:
         cause = "probably a sharded save, such as ZeRO-3, that was not gathered"
         yield Failed(f"{fault}; {cause}", empty)
+
+
+@rule("named-parameters", code="flat-parameters")
+def named_parameters(headers: Headers) -> Iterator[Result]:
+    """Weights must not be FSDP's flat parameters, each of which holds many without their names."""
+    if headers.contents.pieces or "ranks" in headers.contents.details:
+        flat = [tensor.name for tensor in headers.weights if tensor.name.endswith("flat_param")]
+        if flat:
+            yield Failed(
+                f"{some_of(flat)}: FSDP recorded no names or shapes of what it holds", flat
+            )
+    yield Passed()
+
+
+@rule(
+    "last-rank-present",
+    code="missing-shard",
+    remedy="copy every rank's files into one folder, with the config that they were trained with",
+    when=lambda headers: headers.contents.may_lack_last_rank and not headers.contents.partial,
+)
+def last_rank_present(headers: Headers) -> Iterator[Result]:
+    """A save that doesn't record its number of ranks must have the shapes that its config gives."""
+    model = headers.model
+    ranks = plural(headers.contents.details["ranks"], "rank")
+    if model.contradicts_class:
+        yield Failed(f"its {ranks} don't give the shapes of its config, so a rank may be lost")
+    elif model.architecture is None:
+        reason = f"whether it had more than {ranks}, since it doesn't record their number"
+        yield Skipped(reason, remedy="put the model's config beside it")
+    else:
+        yield Passed()
 
 
 @rule("storage-size", code="oversized-storage")

@@ -9,7 +9,7 @@ from ckptscope.core.errors import CkptscopeError, DamageError, UsageError
 from ckptscope.core.formatting import did_you_mean
 from ckptscope.core.manifest import Manifest
 from ckptscope.layouts.companions import Companions
-from ckptscope.layouts.files import OpenFiles
+from ckptscope.layouts.files import OpenFiles, names_beside
 from ckptscope.layouts.layout import Composite, Reading
 from ckptscope.layouts.registry import read_checkpoint
 from ckptscope.loading.checkpoint import Checkpoint
@@ -90,9 +90,6 @@ def open_candidate(candidate: Candidate, options: Loading) -> Checkpoint:
     if candidate.component:
         options = for_component(options, candidate.component)
     file = candidate.location
-    companions = Companions(None)
-    if file.listable or options.get("seek_companions"):
-        companions = Companions(file)
     files = OpenFiles()
     reading = Reading(
         file,
@@ -102,7 +99,20 @@ def open_candidate(candidate: Candidate, options: Loading) -> Checkpoint:
         settings_suffice=options.get("settings_suffice", False),
     )
     with _closing_on_error(files):
-        return Checkpoint(file, read_checkpoint(reading), companions, files, options)
+        contents = read_checkpoint(reading)
+        return Checkpoint(file, contents, _companions_of(reading, options), files, options)
+
+
+def _companions_of(reading: Reading, options: Loading) -> Companions:
+    """Return the files that describe a checkpoint. A save's folder mostly has them beside it."""
+    file, place = reading.file, reading.place
+    if config := options.get("config_file"):
+        return Companions(config)
+    if not (file.listable or options.get("seek_companions")):
+        return Companions(None)
+    if place == file.parent and "config.json" in names_beside(file):
+        return Companions(file)
+    return Companions(place)
 
 
 def open_state_dict(state_dict: StateDict, options: Loading) -> Checkpoint:

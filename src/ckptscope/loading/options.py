@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import TypedDict, cast
 
+from ckptscope.sources.location import Location
 from ckptscope.sources.session import Session
 
 
@@ -34,6 +35,7 @@ class Loading(Options, total=False):
         seek_companions: Look for them over HTTP too, where each look costs a request.
         weights_entry: Take this entry for the model's weights, while all tensors stay listed.
         settings_suffice: Open a config whose model can't be built, with no tensors.
+        config_file: The config to take, with the files beside that, in place of its own.
         component: Its name in a larger model, with which a glob may start.
     """
 
@@ -41,6 +43,7 @@ class Loading(Options, total=False):
     seek_companions: bool
     weights_entry: str | None
     settings_suffice: bool
+    config_file: Location
     component: str
 
 

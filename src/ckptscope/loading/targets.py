@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -17,8 +18,9 @@ from ckptscope.core.findings import CODES
 from ckptscope.core.formatting import natural_order, some_of
 from ckptscope.layouts.layout import Composite
 from ckptscope.layouts.names import PIPELINE_INDEX, loader_name
-from ckptscope.layouts.registry import find_composite
+from ckptscope.layouts.registry import find_composite, place_of
 from ckptscope.loading.options import Options, session_of
+from ckptscope.sources.local import LocalPath
 from ckptscope.sources.location import Location, PathKind
 from ckptscope.sources.session import Session, Target, is_url
 
@@ -88,6 +90,8 @@ def resolve(
         UsageError: One model is wanted, and the folder holds several.
     """
     session = session_of(options)
+    if ranks := _ranks_named_by(session.locate(target)):
+        return [ranks]
     location, kind = locate(target, session)
     if kind is PathKind.FILE:
         _refuse_pipeline_index(location)
@@ -160,6 +164,19 @@ def mention_unmatched(by_checkpoint: Sequence[Sequence[str]], session: Session) 
             session.notify(f"{glob} matches no tensor; a glob must match a whole name")
 
 
+def _ranks_named_by(pattern: Location) -> Candidate | None:
+    """Return the save that a name with `*` for each rank's number stands for, if it is one."""
+    if "*" not in pattern.name or not pattern.parent.listable:
+        return None
+    from ckptscope.layouts.discovery import checkpoints_in
+
+    with suppress(NotFoundError):
+        for file in checkpoints_in(pattern.parent, lambda error: None):
+            if file != pattern == place_of(file):
+                return Candidate(file, was_discovered=True)
+    return None
+
+
 def _refuse_pipeline_index(file: Location) -> None:
     if file.name == PIPELINE_INDEX:
         raise UsageError(f"{file} is only the index of a pipeline", "name its folder")
@@ -212,7 +229,7 @@ def _only_model(equals: Sequence[Location]) -> Location:
         return plain[0]
     if len(equals) == 1:
         return equals[0]
-    names = some_of([str(file) for file in equals], _MOST_NAMED)
+    names = some_of([str(place_of(file)) for file in equals], _MOST_NAMED)
     raise UsageError(f"the folder holds several checkpoints: {names}", "name one of them")
 
 
@@ -225,7 +242,7 @@ def _mention_choice(candidate: Candidate, session: Session) -> None:
     """Tell the user what was taken of a folder."""
     composite = candidate.composite
     if composite is None:
-        session.notify(f"using {candidate.location}")
+        session.notify(f"using {place_of(candidate.location)}")
         return
     labels = []
     for name, file in composite.components.items():
@@ -240,6 +257,8 @@ def _expand_wildcards(target: Target) -> Sequence[Target]:
     path = os.fspath(target)
     has_wildcard = "*" in path or "?" in path
     if not has_wildcard or is_url(path) or os.path.lexists(path):
+        return [target]
+    if _ranks_named_by(LocalPath(path)):
         return [target]
     import glob
 

@@ -21,7 +21,9 @@ def print_heading(screen: Screen, manifest: Manifest) -> None:
     format_name = manifest.format
     if details.get("container") not in (None, "zip"):
         format_name = f"{format_name} ({details['container']})"
-    facts = [format_name, details.get("architecture")]
+    facts = [details.get("layout", format_name), details.get("architecture")]
+    if "ranks" in details:
+        facts.append(plural(details["ranks"], "rank"))
     if "shards" in details:
         facts.append(plural(details["shards"], "shard"))
     if manifest.files and declared(manifest.format).has_values:

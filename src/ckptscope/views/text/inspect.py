@@ -76,7 +76,9 @@ def _print_headline(screen: Screen, overview: Overview) -> None:
     cells.print_heading(screen, manifest._replace(path=overview.name or manifest.path))
     phrases = [cells.totals_text(manifest)]
     dtypes = list(overview.bytes_by_dtype)
-    if len(dtypes) == 1:
+    if "weights" in manifest.details:
+        phrases.append(manifest.details["weights"])
+    elif len(dtypes) == 1:
         phrases.append(dtypes[0])
     if overview.bits_per_weight:
         phrases.append(f"{overview.bits_per_weight:.3g} bits per weight")

@@ -1,0 +1,77 @@
+"""What the layouts of saves by several ranks have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+
+from ckptscope.core.findings import Severity, finding
+from ckptscope.formats.contents import Contents
+from ckptscope.layouts.layout import Layout, Reading
+from ckptscope.layouts.ranks.files import drop_note_on_own_classes
+from ckptscope.sources.location import Location
+
+
+class RankLayout(Layout, ABC):
+    """A folder's search gives the whole save. A file that is named gives what that rank holds."""
+
+    @abstractmethod
+    def save_of(self, file: Location) -> Location | None:
+        """Return the path of the save that a file's name puts it in, if it is this layout's."""
+
+    @abstractmethod
+    def gather(self, reading: Reading, merged: Contents) -> None:
+        """Read every rank into `merged`. Raise DamageError if they can't be put together."""
+
+    @abstractmethod
+    def report_part(self, reading: Reading) -> None:
+        """Say in the contents of one file, which is read alone, what it is a part of."""
+
+    def place_of(self, file: Location) -> Location | None:
+        """Return the path of a file's save."""
+        return self.save_of(file)
+
+    def secondary_files(self, folder: Location, names: Sequence[str]) -> set[str]:
+        """Return all but the first file of each save."""
+        secondary = set()
+        places_seen = set()
+        for name in names:
+            place = self.save_of(folder.child(name))
+            if place in places_seen:
+                secondary.add(name)
+            elif place:
+                places_seen.add(place)
+        return secondary
+
+    def read(self, reading: Reading) -> Contents | None:
+        """Read the whole save, or the one file that was named; None for another layout's file."""
+        place = self.save_of(reading.file)
+        if place is None:
+            return None
+        if not reading.was_discovered:
+            self.report_part(reading)
+            return reading.contents
+        reading.place = place
+        merged = Contents(str(place))
+        with merged.surviving_damage():
+            self.gather(reading, merged)
+        merged.finish()
+        drop_note_on_own_classes(merged)
+        return merged
+
+
+def report_one_rank(contents: Contents, save: str, folder: Location, pieces: Iterable[str]) -> None:
+    """Report that a file is one part of a save.
+
+    Args:
+        contents: What the file holds.
+        save: The save, in words, such as `a Megatron save by 4 ranks`.
+        folder: What to name for all of it.
+        pieces: The file's tensors that may not be whole. With none, this is only a note.
+    """
+    message = f"it is one file of {save}"
+    hint = f"name the folder, {folder}, for the whole save"
+    if names := list(pieces):
+        message += ", and holds only pieces of its tensors"
+    found = finding("one-rank", message, hint, names, path=contents.label)
+    if not names:
+        found = found._replace(severity=Severity.NOTE)
+    contents.findings.append(found)
