@@ -16,6 +16,7 @@ from ckptscope.sources.session import Session
 # In the order in which their results are shown. Every rule that a module declares is run.
 MODULES = (
     "files",
+    "ranks",
     "loading.files",
     "loading.configs",
     "loading.quantization.rules",
@@ -38,6 +39,7 @@ MODULES = (
     "quick",
     "untrained_tokens",
     "non_finite",
+    "replicas",
     "zeros",
     "scales",
     "unread",
@@ -48,7 +50,9 @@ MODULES = (
 )
 # These import NumPy, and all their rules read values. So --quick leaves them out, and the rule in
 # `quick` says so. Elsewhere, a rule that reads values declares that it needs that one.
-_READING_VALUES = ("untrained_tokens", "non_finite", "zeros", "scales", "unread", "checksums")
+_READING_VALUES = (
+    "untrained_tokens", "non_finite", "replicas", "zeros", "scales", "unread", "checksums",
+)  # fmt: skip
 _LIKE_MODULES = ("like.settings", "like.tensors")  # which only --like imports
 
 

@@ -51,6 +51,8 @@ def named_loader(checkpoint: Checkpoint) -> Choice:
         return _loader_of_gguf(checkpoint)
     if TRAINER_STATE.fullmatch(name):
         return Choice(None, "it is a trainer's state")
+    if "ranks" in checkpoint.contents.details:
+        return Choice(None, "no loader takes a save by several ranks")
     if checkpoint.contents.format not in (*TORCH_FORMATS, None):
         return Choice(None, NAMES_NO_LOADER)
     try:

@@ -66,6 +66,9 @@ def loader_format(subject: Subject) -> Iterator[Result]:
     is_gguf = contents.format == "gguf"
     if not subject.checkpoint.format.has_values:
         yield Undecided("it is a config, without weights")
+    elif "ranks" in contents.details:
+        message = f"it is a save by several ranks, which {loader} doesn't put together"
+        yield Failed(message, remedy="`ckptscope convert` it into a folder, with --config")
     elif member := contents.details.get("member"):
         message = f"it is an archive around {clip(member)}, which {loader} doesn't unpack"
         yield Failed(message, remedy="unpack it")

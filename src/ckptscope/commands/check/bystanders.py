@@ -41,7 +41,7 @@ def bystanders_in(folder: Location, *loaders: Loader) -> set[str]:
 def is_bystander(checkpoint: Checkpoint, bystanders: set[str]) -> bool:
     """Return whether none of a checkpoint's files is one that a loader starts from."""
     manifest = checkpoint.manifest
-    return {manifest.path, *(file.path for file in manifest.files)} <= bystanders
+    return ({file.path for file in manifest.files} or {manifest.path}) <= bystanders
 
 
 def _files_taken(folder: Location, parent: str, names: Collection[str], loader: Loader) -> set[str]:

@@ -80,7 +80,7 @@ class Gate:
         model = checkpoint.model
         if model.convention.is_converted and not model.adapter:
             return why_not_a_model(checkpoint.contents) in (None, ONLY_A_VOCABULARY)
-        return not TRAINER_STATE.fullmatch(file.name)
+        return not TRAINER_STATE.fullmatch(checkpoint.companions.file_name)
 
     def examine_pipeline(self, pipeline: Pipeline) -> Report:
         """Hold a whole pipeline against the base."""

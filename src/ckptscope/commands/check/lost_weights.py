@@ -80,7 +80,8 @@ def weights_beside_config(folder: ModelFolder) -> Iterator[Result]:
 
 def _may_hold_weights(path: str) -> bool:
     name = posixpath.basename(path)
-    if TRAINER_STATE.fullmatch(name):
+    folder = posixpath.basename(posixpath.dirname(path))
+    if TRAINER_STATE.fullmatch(name) or TRAINER_STATE.fullmatch(folder):
         return False
     is_of_other_format = name.lower().endswith(_OTHER_WEIGHTS)
     return is_of_other_format or claims_to_be_weights(name) or is_named_as_index(name)
