@@ -29,6 +29,14 @@ def command(
             rich_help_panel=Heading.OUTPUT,
         ),
     ] = None,
+    config: Annotated[
+        str | None,
+        Option(
+            metavar="FOLDER",
+            help="Take the config and tokenizer from here. The weights must fit them.",
+            rich_help_panel=Heading.OUTPUT,
+        ),
+    ] = None,
     preset: Annotated[
         str | None,
         Option(
@@ -132,6 +140,7 @@ def command(
       ckptscope convert last.ckpt -o model.safetensors --strip-prefix module.
       ckptscope convert model.onnx -o model.safetensors --dry-run
       ckptscope convert base/ --adapter lora/ -o merged/
+      ckptscope convert run/global_step500 --config base/ -o out/
       ckptscope convert model.gguf --names transformers -o restored/
       ckptscope convert --preset supertonic --onnx-dir onnx --output-dir ggml
     """
@@ -160,6 +169,7 @@ def command(
         fold=fold or (),
         epsilon=epsilon,
         names=names,
+        config=config,
         **options,
     )
     finish(

@@ -10,6 +10,7 @@ import msgspec
 from ckptscope.commands.convert.conversion import Conversion
 from ckptscope.commands.convert.converter import Converter, Request
 from ckptscope.commands.convert.destination import Destination
+from ckptscope.commands.convert.given_config import given_config
 from ckptscope.commands.convert.merging import base_among
 from ckptscope.core.arguments import checked_arguments
 from ckptscope.core.errors import UsageError
@@ -46,6 +47,7 @@ def convert(
     fold: Sequence[str] = (),
     epsilon: float | None = None,
     names: Literal["transformers"] | None = None,
+    config: Target | None = None,
     **options: Unpack[Options],
 ) -> Conversion:
     """Write a checkpoint as safetensors or NumPy: the whole output, or on an error none of it.
@@ -72,6 +74,8 @@ def convert(
         fold: The norms to fuse into their weights: `weight-norm` and `batch-norm`.
         epsilon: That of the batch norms.
         names: Give a GGUF's tensors back their names and layout in transformers.
+        config: A model's folder, whose config and tokenizer the output gets. The weights must
+            fit that config.
         **options: The selection of tensors, and the session.
 
     Returns:
@@ -100,6 +104,7 @@ def convert(
         preset_names=preset_names,
         dequantize=dequantize,
         restore_names=names is not None,
+        has_given_config=config is not None,
         norms=norms,
         epsilon=epsilon,
         keep_plumbing=options.get("all", False),
@@ -112,6 +117,8 @@ def convert(
     opening = loading(options, dequantize=dequantize, seek_companions=True)
     opening["include"] = globs_of(options.get("include")) or listed(rules.include)
     opening["exclude"] = [*globs_of(options.get("exclude")), *listed(rules.exclude)]
+    if config is not None:
+        opening["config_file"] = given_config(config, destination, session)
     with ExitStack() as stack:
         components = stack.enter_context(open_components(source, opening, listed(rules.graphs)))
         fitted = None

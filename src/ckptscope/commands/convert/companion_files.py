@@ -63,15 +63,22 @@ def name_for_loader(source: Checkpoint, destination: Destination) -> None:
 
 
 def carry_companions(
-    source: Checkpoint, destination: Destination, changes: ConfigChanges, messages: Messages
+    source: Checkpoint,
+    destination: Destination,
+    changes: ConfigChanges,
+    messages: Messages,
+    is_config_given: bool,
 ) -> None:
     """Have the source's other files written beside the weights, with the config made to fit.
+
+    A config that the user gave is for the output, and so describes it whatever was left out.
 
     Raises:
         AccessError, DamageError: One of the files is there, and can't be read.
         UsageError: The output's folder has files that a loader would mix with these.
     """
-    if described := _no_longer_in_output(source, changes):
+    described = _no_longer_in_output(source, changes)
+    if described and not is_config_given:
         destination.refuse_leftovers(["config.json"], f"which may describe {described}")
         message = (
             f"the config and tokenizer were not written, since the config describes {described}"

@@ -8,7 +8,7 @@ from operator import or_
 
 from ckptscope.checks.checksums import refuse_corrupt
 from ckptscope.checks.scales import refuse_non_finite
-from ckptscope.commands.convert import merging, warnings
+from ckptscope.commands.convert import merging, ranks, warnings
 from ckptscope.commands.convert.companion_files import (
     ConfigChanges,
     carry_companions,
@@ -16,6 +16,7 @@ from ckptscope.commands.convert.companion_files import (
 )
 from ckptscope.commands.convert.conversion import Conversion
 from ckptscope.commands.convert.destination import Destination
+from ckptscope.commands.convert.given_config import refuse_misfit
 from ckptscope.commands.convert.plan import Planned, plan
 from ckptscope.commands.convert.quantized_copies import refuse_misread_copies
 from ckptscope.commands.convert.writers import Writer
@@ -29,6 +30,7 @@ from ckptscope.sources.session import Session
 from ckptscope.transforms.adapters import FittedAdapter
 from ckptscope.transforms.dequantizing import dequantized_weights, weights_as_stored
 from ckptscope.transforms.from_gguf import restore_transformers
+from ckptscope.transforms.from_trainers import has_trainers_names, in_transformers_layout
 from ckptscope.transforms.messages import Messages, WarningCode
 from ckptscope.transforms.naming import LeftOut, Namer, qualified
 from ckptscope.transforms.norms import NormKind, fuse_norms
@@ -48,6 +50,7 @@ class Request:
     preset_names: Renames
     dequantize: bool
     restore_names: bool
+    has_given_config: bool
     norms: Collection[NormKind]
     epsilon: float | None
     keep_plumbing: bool
@@ -95,6 +98,8 @@ class Converter:
     def run(self) -> Conversion:
         """Convert. All that can refuse does so before any file takes its name."""
         request, destination, messages = self._request, self._destination, self._messages
+        for checkpoint in self._inputs:
+            ranks.refuse_pieces(checkpoint)
         merged = self._merged(self._source_weights())
         weights = self._transformed(merged)
         if not weights:
@@ -104,6 +109,8 @@ class Converter:
         planned = [plan(weight, request.rules, storable, self._store) for weight in weights]
         self._warn_of_source_and_names(weights)
 
+        if request.has_given_config:
+            refuse_misfit(self._components, weights, self._is_translated(merged), messages)
         if destination.is_folder:
             self._furnish_folder(planned)
         if self._adapter:
@@ -118,6 +125,8 @@ class Converter:
         if self._adapter and not request.dry_run:
             rules, session = request.rules, self._session
             merging.check_rounding(merged, self._adapter, rules, self._store, session, messages)
+        for checkpoint in self._inputs:
+            ranks.check_ranks(checkpoint, request.dry_run, self._session, messages)
         self._stop_if_strict()
         if not request.dry_run:
             self._write(planned)
@@ -154,9 +163,17 @@ class Converter:
                 "a GGUF has no config.json or tokenizer files; put the original model's beside "
                 "the weights"
             )
+        if self._is_translated(weights):
+            weights, left_out = in_transformers_layout(weights, self._first)
+            self._namer.left_out += left_out
         norms, epsilon = request.norms, request.epsilon
         weights = fuse_norms(weights, norms, epsilon, self._components, self._store, messages)
         return self._namer.finish(weights)
+
+    def _is_translated(self, weights: Sequence[Weight]) -> bool:
+        """Return whether `--config` calls for a trainer's own names to become transformers'."""
+        request = self._request
+        return request.has_given_config and not request.renames and has_trainers_names(weights)
 
     def _warn_of_source_and_names(self, weights: Sequence[Weight]) -> None:
         request, rules, messages = self._request, self._request.rules, self._messages
@@ -183,16 +200,18 @@ class Converter:
                     "won't load the folder; for that, convert each component's folder",
                 )
             return
-        if request.renames or request.preset_names:  # the names are another program's now
-            return
+        is_given = request.has_given_config  # and then known to fit, whatever was changed
+        if (request.renames or request.preset_names) and not is_given:
+            return  # the names are another program's now
         name_for_loader(source, self._destination)
-        if request.norms:
+        if request.norms and not is_given:
             return
         dtype = None
-        if request.rules.dtype or request.dequantize:
+        are_masters = "weights" in source.manifest.details
+        if request.rules.dtype or request.dequantize or is_given or are_masters:
             dtype = _main_dtype(planned)
         changes = ConfigChanges(dtype, request.dequantize, self._adapter, self._namer.lost_prefixes)
-        carry_companions(source, self._destination, changes, self._messages)
+        carry_companions(source, self._destination, changes, self._messages, is_given)
 
     def _write(self, planned: Sequence[Planned]) -> None:
         checksums = (one.contents.recorded_checksums() for one in self._inputs)

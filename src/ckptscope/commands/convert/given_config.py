@@ -1,0 +1,92 @@
+"""Finds the config that `--config` names, and holds the converted weights against it."""
+
+from collections.abc import Mapping, Sequence
+
+from ckptscope.commands.convert.destination import Destination
+from ckptscope.core.errors import NotFoundError, UsageError
+from ckptscope.core.rules import Failed, Undecided
+from ckptscope.core.tensors import Role
+from ckptscope.loading.checkpoint import Checkpoint
+from ckptscope.loading.targets import locate
+from ckptscope.model.weights import Weight
+from ckptscope.sources.location import Location, PathKind
+from ckptscope.sources.session import Session, Target
+from ckptscope.transforms.messages import Messages, WarningCode
+
+_CONFIG = "config.json"
+_REMEDY = "give the config that it was trained with; --strip-prefix and --map change names"
+
+
+def given_config(target: Target, destination: Destination, session: Session) -> Location:
+    """Return the config file of a model's folder.
+
+    Raises:
+        NotFoundError: The folder has none.
+        UsageError: The output is no folder, or the target is some other file.
+    """
+    if not destination.is_folder:
+        raise UsageError("--config is for an output that is a folder", "write it as -o out/")
+    location, kind = locate(target, session)
+    if kind is PathKind.FOLDER:
+        location = location.child(_CONFIG)
+    if location.name != _CONFIG:
+        raise UsageError(f"--config names {location}", f"name the folder that has a {_CONFIG}")
+    if not location.exists():
+        raise NotFoundError(f"{location} does not exist", "give --config a model's folder")
+    return location
+
+
+def refuse_misfit(
+    components: Mapping[str, Checkpoint],
+    weights: Sequence[Weight],
+    needs_all: bool,
+    messages: Messages,
+) -> None:
+    """Raise UsageError if the config's library would not load these weights with it.
+
+    Args:
+        components: The source.
+        weights: Those of the output.
+        needs_all: Whether to refuse weights that the class has no use for, and not only warn.
+        messages: Takes the warnings.
+    """
+    from ckptscope.architectures.lookup import library_of
+    from ckptscope.architectures.opinions import opinion_on
+    from ckptscope.checks.loading.diagnosis import Diagnosis
+
+    if len(components) > 1:
+        message = "--config is for one model, and the source has several components"
+        raise UsageError(message, "take one of them with --state-key")
+    (source,) = components.values()
+    config, path = source.model.config, source.companions.path(_CONFIG)
+    library = library_of(config)
+    if library is None:
+        raise UsageError(f"{path} names no class of transformers or diffusers", _REMEDY)
+
+    def refusal(cause: str) -> UsageError:
+        return UsageError(f"{source.manifest.path} would not load with {path}: {cause}", _REMEDY)
+
+    def warn_of_doubt(reason: str) -> None:
+        messages.warn(WarningCode.STALE_CONFIG, f"whether the output loads is not known: {reason}")
+
+    if "quantization_config" in config or any(
+        weight.role is Role.QUANTIZATION for weight in weights
+    ):
+        warn_of_doubt("it is quantized; `ckptscope check` on the output can tell")
+        return
+    shapes = {weight.name: weight.shape for weight in weights}
+    opinion = opinion_on(library, config, shapes, without_head=False)
+    if opinion.refusal:
+        raise refusal(opinion.refusal)
+    if opinion.doubt or not (opinion.judge and opinion.fit):
+        warn_of_doubt(opinion.doubt)
+        return
+
+    diagnosis = Diagnosis(source.model, opinion.judge, shapes, opinion.fit)
+    for result in (*diagnosis.renamings, *diagnosis.results()):
+        if isinstance(result, Undecided):
+            warn_of_doubt(result.reason)
+        elif isinstance(result, Failed) and result.code == "unused-weights" and not needs_all:
+            messages.warn(WarningCode.STALE_CONFIG, result.message)
+        elif isinstance(result, Failed):
+            raise refusal(result.message)
