@@ -27,8 +27,9 @@ rule's id. A rule with no code has no failure of its own.
 """
 
 
-def rules_of(module):
-    return rules_in(vars(import_module(f"ckptscope.{module}")))
+def rules_of(*names):
+    modules = [import_module(f"ckptscope.{name}") for name in names]
+    return [item for module in modules for item in rules_in(vars(module))]
 
 
 HEADER_RULES = rules_of("loading.header_findings")
@@ -39,7 +40,7 @@ SECTIONS = {
     + rules_of("commands.check.lost_weights"),
     "Rules of `check` on a pipeline": rules_of("commands.check.components")
     + rules_of("commands.check.pipelines"),
-    "Further rules of `history`": rules_of("commands.history.rules"),
+    "Further rules of `history`": rules_of("commands.history.rules", "commands.history.trends"),
 }
 
 

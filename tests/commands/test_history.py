@@ -151,10 +151,10 @@ def test_the_optimizer_goes_first(a_run, value, verdict):
     ("change", "words"),
     [
         (lambda state: state[4].update(exp_avg=torch.ones(7, 7)), "doesn't fit the weights"),
-        (lambda state: [slots["step"].fill_(2) for slots in state.values()], "from step 2"),
+        (lambda state: [slots["step"].fill_(99) for slots in state.values()], "from step 99"),
         (lambda state: [state.pop(number) for number in list(state)[2:]], "has no state for"),
     ],
-    ids=["another model", "another step", "a smaller model"],
+    ids=["another model", "a later step", "a smaller model"],
 )
 def test_a_wrong_optimizer(a_run, change, words):
     a_run.edit_optimizer(3, change)
@@ -163,13 +163,25 @@ def test_a_wrong_optimizer(a_run, change, words):
     assert words in rows[3].not_resumable[0]
 
 
+def test_an_optimizer_that_was_reset_resumes(a_run):
+    a_run.edit_optimizer(3, lambda state: [slots["step"].fill_(2) for slots in state.values()])
+    assert {row.resumable for row in a_run.read().checkpoints} == {True}
+
+
+def test_an_earlier_saves_optimizer_does_not(made, tmp_path):
+    folder = shutil.copytree(made / "trainer", tmp_path / "run")
+    shutil.copy(folder / "checkpoint-4/optimizer.pt", folder / "checkpoint-16")
+    row = ckptscope.history(folder).checkpoints[3]
+    assert (row.resumable, row.not_resumable) == (False, ["its optimizer is from step 4"])
+
+
 def test_what_is_missing_is_named(made, tmp_path):
     folder = shutil.copytree(made / "trainer", tmp_path / "run")
     (folder / "checkpoint-8/scheduler.pt").unlink()
     (folder / "checkpoint-12/model.safetensors").unlink()
     history = ckptscope.history(folder)
     assert history.checkpoints[1].not_resumable == ["it lacks scheduler.pt"]
-    assert history.last_resumable == str(folder / "checkpoint-4")
+    assert history.last_resumable == str(folder / "checkpoint-24")
     assert history.first_bad.step == 12
 
 

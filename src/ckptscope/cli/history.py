@@ -1,6 +1,6 @@
 """Declares the flags of `ckptscope history`, and runs it."""
 
-from typer import Argument
+from typer import Argument, Option
 
 import ckptscope
 from ckptscope.cli import options as shared
@@ -12,12 +12,14 @@ _TARGETS = Argument(
     help="A run's folder, or its saves. By default, the current folder.",
     show_default=False,
 )
+_STRICT = Option(False, "--strict", help="Exit with 1 on a warning too, to alert on it.")
 
 
 def command(
     *,
     targets: list[str] = _TARGETS,
     quick: bool = shared.QUICK,
+    strict: bool = _STRICT,
     state_key: str | None = shared.STATE_KEY,
     jobs: int | None = shared.JOBS,
     cluster: str | None = shared.CLUSTER,
@@ -34,7 +36,9 @@ def command(
     from ckptscope.views.text.history import print_history
 
     session = new_session(jobs, cluster)
-    history = ckptscope.history(targets, quick=quick, state_key=state_key, session=session)
+    history = ckptscope.history(
+        targets, quick=quick, strict=strict, state_key=state_key, session=session
+    )
     finish(
         history,
         session,

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from posixpath import basename
@@ -20,7 +20,7 @@ from ckptscope.layouts.names import (
     loader_name,
     loading_order,
 )
-from ckptscope.layouts.registry import find_composite
+from ckptscope.layouts.registry import find_composite, place_of
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.opening import open_candidate
 from ckptscope.loading.targets import Candidate, Targets, as_list, locate, no_checkpoint_in
@@ -35,8 +35,12 @@ from ckptscope.sources.session import Session
 
 TRAINER_RECORD = "trainer_state.json"
 _IN_TRAINERS_FOLDER = re.compile(r"(^|/)(trainer_state\.json|checkpoint-\d+/[^/]+)$")
+# What accelerate calls the folders of DeepSpeed and FSDP, and FSDP's copy of the weights.
+_PART_OF_SAVE = re.compile(r"(pytorch_model(_fsdp)?|optimizer)(_\d+)?|pytorch_model_fsdp\.bin")
 _SAVE = re.compile(r"checkpoint-\d+")
 _MOST_SERIES_COMPARED = 20
+
+Places = Mapping[Location, Location]  # by each checkpoint's file, the path that it goes by
 
 
 @dataclass(frozen=True)
@@ -47,13 +51,15 @@ class Save:
         place: Its file or its folder.
         weights: The model; None where the save stopped before that.
         others: The optimizer's state and the like.
-        is_folder: Whether it is a folder of files, and not one file that holds everything.
+        is_folder: Whether it is a folder of files, and not one checkpoint that holds everything.
+        is_by_ranks: Whether its weights are in the files of a distributed trainer.
     """
 
     place: Location
     weights: Candidate | None
     others: list[Location]
     is_folder: bool = True
+    is_by_ranks: bool = False
 
 
 def saves_in(targets: Targets, session: Session, failures: list[CkptscopeError]) -> list[Save]:
@@ -125,25 +131,49 @@ def _saves_under(root: Location, failures: list[CkptscopeError]) -> list[Save]:
     for composite in composites.values():
         component_folders |= _component_folders(composite, files)
     by_folder: dict[Location, list[Location]] = {folder: [] for folder in (*trainers, *composites)}
+    places = {file: place_of(file) for file in files}
     for file in files:
         if file.parent in composites or file.parent not in component_folders:
-            by_folder.setdefault(file.parent, []).append(file)
+            by_folder.setdefault(_folder_of_save(file, places[file], trainers), []).append(file)
 
     saves = []
+    without_weights = []
     for folder, own_files in by_folder.items():
         is_root = str(folder).rstrip("/\\") == str(root).rstrip("/\\")
         is_inside_save = folder.parent in trainers and _SAVE.fullmatch(folder.parent.name)
         if is_inside_save and not is_root:
-            continue  # such as DeepSpeed's files, or a sentence-transformers module
-        states = [file for file in own_files if TRAINER_STATE.fullmatch(file.name)]
-        models = [file for file in own_files if file not in states]
+            continue  # such as a sentence-transformers module
+        states = [file for file in own_files if TRAINER_STATE.fullmatch(places[file].name)]
+        models = {file: places[file] for file in own_files if file not in states}
         if folder in composites:
             saves += _saves_with_components(composites[folder], models, states)
         elif models:
-            saves += _saves_in_folder(folder, models, states)
+            saves += _saves_in_folder(folder, models, states, folder in trainers)
         elif not is_root or len(by_folder) == 1:  # a run's own folder has a record too
-            saves.append(Save(folder, None, states))
-    return saves
+            without_weights.append(Save(folder, None, states))
+
+    # verl keeps a step's data loader above its models' folders.
+    enclosing = {save.place.parent for save in saves if save.is_by_ranks} - trainers
+    _refuse_several_series(
+        [save.place for save in saves if save.is_by_ranks and save.place.parent != root], depth=2
+    )
+    return saves + [save for save in without_weights if save.place not in enclosing]
+
+
+def _folder_of_save(file: Location, place: Location, trainers: Collection[Location]) -> Location:
+    """Return the folder of a checkpoint's save, given its file and the path that it goes by."""
+    if file.parent.name.startswith("mp_rank_"):  # Megatron's, with its optimizer's state too
+        return file.parent.parent
+    is_own_folder = place == file.parent
+    if is_own_folder and (_PART_OF_SAVE.fullmatch(place.name) or _is_trainers(place, trainers)):
+        return place.parent
+    return file.parent
+
+
+def _is_trainers(folder: Location, trainers: Collection[Location]) -> bool:
+    """Return whether a folder lies in one of Trainer's saves, and not beside them in its run."""
+    has_saves = any(other.parent == folder.parent for other in trainers)
+    return folder.parent in trainers and not has_saves
 
 
 def _composite_saves(
@@ -214,54 +244,79 @@ def _trained_components(folder: Location, models: Sequence[Location]) -> Composi
 
 
 def _saves_with_components(
-    composite: Composite, models: Sequence[Location], states: list[Location]
+    composite: Composite, models: Places, states: list[Location]
 ) -> list[Save]:
     """Return a composite as one save, and each other model in its folder as one."""
     whole = Save(composite.folder, Candidate(composite.folder, composite=composite), states)
-    others = [model for model in models if model not in composite.components.values()]
+    components = composite.components.values()
+    others = {file: place for file, place in models.items() if file not in components}
     return [whole, *_as_series(others, [])]
 
 
 def _saves_in_folder(
-    folder: Location, models: Sequence[Location], states: list[Location]
+    folder: Location, models: Places, states: list[Location], is_trainers: bool
 ) -> list[Save]:
     """Return a folder as one save, or each of its models as one."""
-    models = sorted(models, key=loading_order)
-    whole = Save(folder, Candidate(models[0], was_discovered=True), states)
-    if loader_name(models[0].name):
-        others = [model for model in models if not loader_name(model.name)]
-        return [whole, *_as_series(others, [])]
-    if len(models) == 1 and states:
-        return [whole]
+    first = min(models, key=loading_order)
+    weights = Candidate(first, was_discovered=True)
+    if loader_name(first.name):
+        others = {file: place for file, place in models.items() if not loader_name(file.name)}
+        # A distributed trainer resumes from its own copy of the weights.
+        copies = [file for file, place in others.items() if _is_trainers_copy(file, place)]
+        series = {file: place for file, place in others.items() if file not in copies}
+        return [Save(folder, weights, [*states, *copies]), *_as_series(series, [])]
+
+    is_by_ranks = _is_by_ranks(first, models[first])
+    if len(models) == 1 and (states or is_by_ranks):
+        lies_alone = models[first] in (folder, first) and not (states or is_trainers)
+        return [Save(folder, weights, states, not lies_alone, is_by_ranks)]
     return _as_series(models, states)
 
 
-def _as_series(models: Sequence[Location], states: Sequence[Location]) -> list[Save]:
+def _is_by_ranks(file: Location, place: Location) -> bool:
+    return place != file or file.name.endswith((".metadata", ".distcp"))
+
+
+def _is_trainers_copy(file: Location, place: Location) -> bool:
+    return _is_by_ranks(file, place) or _PART_OF_SAVE.fullmatch(file.name) is not None
+
+
+def _as_series(models: Places, states: Sequence[Location]) -> list[Save]:
     """Return a save for each model of one folder, with the states that have its numbers."""
-    _refuse_several_series(models)
+    _refuse_several_series(list(models.values()))
     states_by_numbers: dict[tuple[str, ...], list[Location]] = defaultdict(list)
     for state in states:
-        numbers = _numbers_in(state)
+        numbers = _numbers_in(place_of(state).name)
         if numbers:
             states_by_numbers[numbers].append(state)
     return [
-        Save(model, Candidate(model), states_by_numbers[_numbers_in(model)], is_folder=False)
-        for model in models
+        Save(
+            place,
+            Candidate(file, was_discovered=True),
+            states_by_numbers[_numbers_in(place.name)],
+            is_folder=False,
+            is_by_ranks=_is_by_ranks(file, place),
+        )
+        for file, place in models.items()
     ]
 
 
-def _refuse_several_series(models: Sequence[Location]) -> None:
-    """Raise UsageError where two kinds of name have the same numbers, as `G_*` and `D_*` do."""
+def _refuse_several_series(places: Sequence[Location], depth: int = 1) -> None:
+    """Raise UsageError where two kinds of name have the same numbers, as `G_*` and `D_*` do.
+
+    With a `depth` of 2, a name includes its folder's, as in `global_step_*/actor`.
+    """
     steps: dict[str, set[tuple[str, ...]]] = defaultdict(set)
-    for model in models:
-        pattern = re.sub(r"\d+", "*", model.name)
-        steps[pattern].add(_numbers_in(model))
+    for place in places:
+        name = place.name if depth == 1 else f"{place.parent.name}/{place.name}"
+        steps[re.sub(r"\d+", "*", name)].add(_numbers_in(name))
     patterns = list(steps)[:_MOST_SERIES_COMPARED]
     for first, second in combinations(patterns, 2):
         if steps[first] == steps[second] and len(steps[first]) > 1:
-            message = f"{models[0].parent} holds several series of saves, {first} and {second}"
+            folder = places[0].parent if depth == 1 else places[0].parent.parent
+            message = f"{folder} holds several series of saves, {first} and {second}"
             raise UsageError(message, "name one of them, with its wildcard")
 
 
-def _numbers_in(file: Location) -> tuple[str, ...]:
-    return tuple(re.findall(r"\d+", file.name))
+def _numbers_in(name: str) -> tuple[str, ...]:
+    return tuple(re.findall(r"\d+", name))

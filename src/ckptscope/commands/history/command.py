@@ -3,22 +3,30 @@
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from operator import attrgetter
 
 from ckptscope.commands.history import rules
 from ckptscope.commands.history.checking import check_save
 from ckptscope.commands.history.deltas import (
     Deltas,
+    deltas_of,
     drift_by_layer,
     drift_of,
+    have_moved,
     mean_squared_gradients,
     moved_most,
-    weight_deltas,
 )
 from ckptscope.commands.history.order import in_order
 from ckptscope.commands.history.resuming import resumability
 from ckptscope.commands.history.run import History, Stage
 from ckptscope.commands.history.saves import OpenSave
-from ckptscope.commands.history.spikes import Interval, SpikeDetector, has_shrunk_back
+from ckptscope.commands.history.spikes import (
+    Interval,
+    SpikeDetector,
+    has_shrunk_back,
+    variance_spikes,
+)
+from ckptscope.commands.history.trends import Course, Observation, with_trends
 from ckptscope.core.arguments import checked_arguments
 from ckptscope.core.errors import CkptscopeError, EmptyFolderError
 from ckptscope.core.findings import Finding, Verdict, verdict_of, worst_first
@@ -26,7 +34,7 @@ from ckptscope.core.rules import rules_in, run_rules
 from ckptscope.loading.options import Loading
 from ckptscope.loading.runs import saves_in
 from ckptscope.loading.targets import Targets
-from ckptscope.model.training.progress import TrainingProgress
+from ckptscope.model.training.progress import TrainingProgress, logged_losses, maximises_reward
 from ckptscope.sources.session import Session
 
 _CODES_THAT_BLAME_A_TENSOR = ("non-finite", "sudden-change", "all-zero")
@@ -38,6 +46,7 @@ def history(
     targets: Targets = ".",
     *,
     quick: bool = False,
+    strict: bool = False,
     state_key: str | None = None,
     session: Session | None = None,
 ) -> History:
@@ -46,6 +55,7 @@ def history(
     Args:
         targets: A run's folder, or its saves.
         quick: Read no weights.
+        strict: Take a warning for a failure, in the result's `ok`.
         state_key: The entry that holds the weights, where a save holds more.
         session: The threads, progress and connections to use.
 
@@ -73,8 +83,15 @@ def history(
     with closing(_RunReader(quick, session)) as reader:
         for summary in in_order(saves, options, quick):
             reader.add(OpenSave(summary.save, options), summary.may_be_copy)
-    never_moved = [name for name, has_moved in reader.has_moved.items() if not has_moved]
-    return History(reader.stages, never_moved, not quick, failures)
+    course = reader.course
+    return History(
+        with_trends(reader.stages, course),
+        course.never_moved,
+        not quick,
+        failures,
+        course.stops(reader.stages),
+        strict,
+    )
 
 
 class _RunReader:
@@ -82,10 +99,11 @@ class _RunReader:
 
     def __init__(self, quick: bool, session: Session) -> None:
         self.stages: list[Stage] = []
-        self.has_moved: dict[str, bool] = {}
+        self.course = Course()
         self._quick = quick
         self._session = session
         self._spikes = SpikeDetector()
+        self._optimizer_steps: dict[tuple[float | None, ...], float | None] = {}  # by a sample
         self._baseline: OpenSave | None = None  # the last save whose weights could be trusted
 
     def close(self) -> None:
@@ -98,25 +116,41 @@ class _RunReader:
             closer.callback(save.close)
             findings = check_save(save, self._quick, self._session)
             deltas: Deltas = {}
-            if self._baseline and not self._quick:
-                deltas = weight_deltas(self._baseline, save, self._session)
+            is_damaged = any(item.is_damage for item in findings)
+            if not is_damaged:
+                deltas = self._deltas_of("weights", save)
 
             is_sound = verdict_of(findings) is Verdict.PASS
             if is_sound and self._repeats_last_row(save, may_be_copy, deltas):
                 self.stages[-1].copies.append(save.path)
                 return
 
-            findings += self._judge_change(save, deltas)
+            if not is_damaged:
+                findings += self._judge_change(save, deltas)
             self.stages.append(self._stage(save, deltas, worst_first(findings)))
             if len(self.stages) == 2:
                 self._blame_first_save(deltas)
-            for name, delta in deltas.items():
-                self.has_moved[name] = self.has_moved.get(name, False) or delta.has_moved
+            self._observe(save, deltas)
 
-            if save.weights and not _has_non_finite_weights(save, findings):
+            if save.weights and not is_damaged and not _has_non_finite_weights(save, findings):
                 closer.pop_all()
                 self.close()
                 self._baseline = save
+
+    def _deltas_of(self, tensors: str, save: OpenSave) -> Deltas:
+        """Compare a save's `weights`, `variances` or `averages` with the baseline's."""
+        if self._baseline is None or self._quick:
+            return {}
+        return deltas_of(attrgetter(tensors), self._baseline, save, self._session)
+
+    def _observe(self, save: OpenSave, deltas: Deltas) -> None:
+        """Note what only the whole run can judge: its losses, and what moved."""
+        averages_moved = None
+        if deltas:
+            averages_moved = have_moved(self._deltas_of("averages", save))
+        record = save.trainer_record
+        observation = Observation(save.progress, have_moved(deltas), averages_moved)
+        self.course.add(observation, deltas, logged_losses(record), maximises_reward(record))
 
     def _repeats_last_row(self, save: OpenSave, may_be_copy: bool, deltas: Deltas) -> bool:
         """Return whether a save is the one before it, under another name."""
@@ -138,6 +172,7 @@ class _RunReader:
                 change,
                 weight_spikes=self._spikes.weight_spikes(deltas, self._interval_to(save)),
                 gradient_spikes=self._spikes.gradient_spikes(squares),
+                variance_spikes=variance_spikes(self._deltas_of("variances", save)),
             )
         return run_rules(rules_in(vars(rules)), change, save.path).findings
 
@@ -150,10 +185,12 @@ class _RunReader:
         return Interval(start, end)
 
     def _stage(self, save: OpenSave, deltas: Deltas, findings: tuple[Finding, ...]) -> Stage:
-        resuming = resumability(save, self._baseline, deltas, findings)
+        step = save.progress.step
+        first_seen_at = self._optimizer_steps.setdefault(save.optimizer_sample, step)
+        resuming = resumability(save, self._baseline, deltas, findings, first_seen_at)
         return Stage(
             path=save.path,
-            step=save.progress.step,
+            step=step,
             epoch=save.progress.epoch,
             loss=save.progress.loss,
             learning_rate=save.progress.learning_rate,
@@ -164,6 +201,7 @@ class _RunReader:
             findings=findings,
             copies=[],
             drift_by_layer=drift_by_layer(deltas),
+            score=save.progress.score,
         )
 
     def _blamed_tensor(self, save: OpenSave, findings: Iterable[Finding]) -> str | None:

@@ -1,7 +1,7 @@
 """Measures how far each weight moved between two saves, and how large the gradients have been."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from math import hypot, inf, sqrt
 
@@ -54,23 +54,38 @@ class WeightDelta:
 Deltas = Mapping[str, WeightDelta]  # by each weight's name
 
 
-def weight_deltas(before: OpenSave, after: OpenSave, session: Session) -> Deltas:
-    """Compare each weight that two saves have in the same shape, and that can be read."""
+def deltas_of(
+    tensors_of: Callable[[OpenSave], Mapping[str, Tensor]],
+    before: OpenSave,
+    after: OpenSave,
+    session: Session,
+) -> Deltas:
+    """Compare each of some tensors that two saves have in the same shape, and that can be read."""
     if not (before.checkpoint and after.checkpoint):
         return {}
+    earlier, later = tensors_of(before), tensors_of(after)
     measurements = {}
-    for name, new in after.weights.items():
-        old = before.weights.get(name)
+    for name, new in later.items():
+        old = earlier.get(name)
         if old and old.shape == new.shape and new.elements:
             inputs = (Input(old, before.checkpoint.store), Input(new, after.checkpoint.store))
             measurements[name] = Measurement(distance, inputs, Distance())
+    if not measurements:
+        return {}
 
     results = scan("comparing with the save before", list(measurements.values()), session)
     return {
-        name: _delta(result, after.weights[name])
+        name: _delta(result, later[name])
         for name, result in zip(measurements, results, strict=True)
         if isinstance(result, Distance)
     }
+
+
+def have_moved(deltas: Deltas) -> bool | None:
+    """Return whether any tensor changed; None if none could be compared."""
+    if not deltas:
+        return None
+    return any(delta.has_moved for delta in deltas.values())
 
 
 def _delta(measured: Distance, tensor: Tensor) -> WeightDelta:

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ckptscope.commands.history.deltas import Deltas
+from ckptscope.commands.history.deltas import Deltas, have_moved
 from ckptscope.commands.history.saves import OpenSave
 from ckptscope.core.errors import DamageError
-from ckptscope.core.findings import Finding
+from ckptscope.core.findings import Finding, Verdict, verdict_of
 from ckptscope.core.formatting import clip, plural, shape_text, some_of
 from ckptscope.core.manifest import RecountKind
 from ckptscope.core.shapes import Shape
@@ -24,7 +24,8 @@ _NEEDED_ENTRIES = {
     "mmengine": ("optimizer", "message_hub", "meta"),
 }
 _SCHEDULER = re.compile(r"sched", re.I)
-_SHARDED_STATE = re.compile(r"global_step\d+/|optimizer_\d+/")  # DeepSpeed's and FSDP's
+_OPTIMIZER_FILE = re.compile(r"optim|distrib_optim")
+_OF_ONE_RANK = re.compile(r"rank_?\d")
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Resumability:
     """Whether training could go on from a save.
 
     Attributes:
-        possible: None where the optimizer's state is in a form that is not checked.
+        possible: None where that isn't known, as for an optimizer's state in an unknown form.
         reasons: Why not, or why it isn't known.
     """
 
@@ -41,56 +42,98 @@ class Resumability:
 
 
 def resumability(
-    save: OpenSave, before: OpenSave | None, deltas: Deltas, findings: Sequence[Finding]
+    save: OpenSave,
+    before: OpenSave | None,
+    deltas: Deltas,
+    findings: Sequence[Finding],
+    optimizer_first_seen_at: float | None,
 ) -> Resumability:
-    """Judge a save, given the one before, how its weights differ from that, and its findings."""
+    """Judge a save.
+
+    Args:
+        save: The save.
+        before: The last one whose weights could be trusted.
+        deltas: How its weights differ from that one's.
+        findings: Its own.
+        optimizer_first_seen_at: The step of the first save whose optimizer has the same values.
+    """
+    if verdict_of(findings) is Verdict.UNVERIFIED:
+        return Resumability(None, ["its layout is not known"])
     if any(item.is_damage for item in findings):
         return Resumability(False, ["it is damaged"])
     if any(item.code == "non-finite" for item in findings):
         return Resumability(False, ["it has NaN or Inf"])
-    if _has_sharded_optimizer(save):
-        return Resumability(None, ["its optimizer is sharded, which is not checked"])
 
     reasons = []
-    missing = _missing_files(save) if save.is_folder else _missing_entries(save, before)
+    missing = _missing_files(save, before) if save.is_folder else _missing_entries(save, before)
     if missing:
         reasons.append(f"it lacks {', '.join(missing)}")
-    if misfit := _misfit(save, before, deltas):
+    doubt = _doubt(save)
+    if not doubt and (misfit := _misfit(save, before, deltas, optimizer_first_seen_at)):
         reasons.append(misfit)
+    if doubt and not reasons:
+        return Resumability(None, [doubt])
     return Resumability(not reasons, reasons)
 
 
-def _has_sharded_optimizer(save: OpenSave) -> bool:
-    if save.optimizers:
-        return False
-    # A distributed checkpoint files the state under the parameters' names, and not torch's way.
-    if save.checkpoint and RecountKind.OPTIMIZER in save.checkpoint.model.trainer_state.values():
-        return True
-    if not save.is_folder:
-        return False
-    paths, _ = save.save.place.walk()
-    return any(map(_SHARDED_STATE.match, paths))
+def _doubt(save: OpenSave) -> str | None:
+    """Return why it isn't known whether a save's optimizer goes with its weights, if it isn't."""
+    has_slots = any(optimizer.slots for optimizer, _ in save.optimizers)
+    files = (name for name in save.files if _OPTIMIZER_FILE.match(name))
+    if any(map(_OF_ONE_RANK.search, files)) or (_has_optimizer(save) and not save.optimizers):
+        return "its optimizer's state is in a form that is not checked"
+    if _should_have_state(save) and not has_slots:
+        if _has_optimizer_tensors(save):
+            return "its optimizer's state is in a form that is not checked"
+        return "its optimizer's state is empty, as it is after a reset"
+    if save.save.is_by_ranks and not save.records_step_or_epoch:
+        return "it records no step that is known"
+    return None
 
 
-def _missing_files(save: OpenSave) -> list[str]:
+def _has_optimizer(save: OpenSave) -> bool:
+    """Return whether a save has an optimizer's state, in whichever form."""
+    has_file = any(map(_OPTIMIZER_FILE.match, save.files))
+    return bool(save.optimizers) or has_file or _has_optimizer_tensors(save)
+
+
+def _has_optimizer_tensors(save: OpenSave) -> bool:
+    for name, file in save.files.items():
+        if RecountKind.OPTIMIZER in file.model.trainer_state.values():
+            return True
+        if _OPTIMIZER_FILE.match(name) and file.contents.tensors:
+            return True
+    return False
+
+
+def _missing_files(save: OpenSave, before: OpenSave | None) -> list[str]:
     """Return what transformers' Trainer or accelerate needs in a folder, and doesn't find."""
     weights_name = ""
     if save.save.weights:
         weights_name = save.save.weights.location.name
-    # accelerate keeps no record, and is known by this file.
+    # accelerate keeps no record, and is known by this file. Any other name is a script's own.
     is_from_accelerate = any(name.startswith("random_states") for name in save.files)
+    is_from_trainer = bool(save.trainer_record) or "training_args.bin" in save.files
+    is_from_trainer |= loader_name(weights_name) is not None and not is_from_accelerate
 
     missing = []
-    if not save.optimizers:
-        missing.append("optimizer.pt")
-    if loader_name(weights_name):  # any other name is a script's own, which may need no more
-        if not _scheduler_state(save):
-            missing.append("scheduler.pt")
-        if not (save.trainer_record or is_from_accelerate):
-            missing.append(TRAINER_RECORD)
+    if not _has_optimizer(save):
+        missing.append("optimizer.pt" if not save.save.is_by_ranks else "an optimizer's state")
+    needs_scheduler = is_from_trainer or (before is not None and _scheduler_state(before))
+    if needs_scheduler and not _scheduler_state(save):
+        missing.append("scheduler.pt")
+    if is_from_trainer and not save.trainer_record:
+        missing.append(TRAINER_RECORD)
+    if is_from_trainer and _is_from_zero(save) and "latest" not in save.companions.names:
+        missing.append("DeepSpeed's file `latest`")
     if weights_name.startswith("adapter_model") and not _has_adapter_config(save):
         missing.append(ADAPTER_CONFIG)
     return missing
+
+
+def _is_from_zero(save: OpenSave) -> bool:
+    layouts = (file.contents.details.get("layout", "") for file in save.files.values())
+    return any(layout.startswith("DeepSpeed") for layout in layouts)
 
 
 def _has_adapter_config(save: OpenSave) -> bool:
@@ -104,19 +147,25 @@ def _scheduler_state(save: OpenSave) -> Mapping[str, Any]:
     for name, file in save.files.items():
         if name.startswith("scheduler") and "last_epoch" in file.contents.metadata:
             return file.contents.metadata
+    for file in save.files.values():
+        of_deepspeed = file.contents.metadata.get("lr_scheduler")
+        if isinstance(of_deepspeed, dict):
+            return of_deepspeed
     return {}
 
 
 def _missing_entries(save: OpenSave, before: OpenSave | None) -> list[str]:
     """Return what a save in one file lacks. A plain one needs a scheduler if the last had one."""
-    needed = list(_NEEDED_ENTRIES.get(save.trainer or "", ()))
+    needed: list[str] = []
+    if not save.save.is_by_ranks:  # Lightning leaves the optimizer to DeepSpeed or FSDP
+        needed += _NEEDED_ENTRIES.get(save.trainer or "", ())
     if before:
         needed += sorted(filter(_SCHEDULER.search, _top_entries(before)))
     present = _top_entries(save)
     missing = [f"`{entry}`" for entry in dict.fromkeys(needed) if entry not in present]
-    if not (save.optimizers or missing):
+    if not (_has_optimizer(save) or missing):
         missing.append("an optimizer's state")
-    if not save.records_step_or_epoch:
+    if not (save.records_step_or_epoch or save.save.is_by_ranks):
         missing.append("a step or an epoch")
     return missing
 
@@ -128,26 +177,28 @@ def _top_entries(save: OpenSave) -> set[str]:
     return set(contents.metadata) | {entry for entry in contents.entries if "." not in entry}
 
 
-def _misfit(save: OpenSave, before: OpenSave | None, deltas: Deltas) -> str | None:
+def _misfit(
+    save: OpenSave, before: OpenSave | None, deltas: Deltas, optimizer_first_seen_at: float | None
+) -> str | None:
     """Return the first way in which the optimizer or scheduler doesn't go with the weights."""
     if not (save.checkpoint and save.optimizers):
         return None
-    has_state = any(optimizer.slots for optimizer, _ in save.optimizers)
-    if _should_have_state(save) and not has_state:
-        return "its optimizer's state is empty"
     if unmatched := _unmatched_optimizer_shapes(save, save.checkpoint):
         parameters = f"{plural(unmatched.total(), 'parameter')} that they lack"
         shapes = some_of([shape_text(shape) for shape in unmatched], 2)
         return f"its optimizer doesn't fit the weights: it has state for {parameters} ({shapes})"
     if before and (count := _parameters_that_lost_state(save, before, deltas)):
         return f"its optimizer has no state for {plural(count, 'parameter')} that the run trains"
-    if _is_optimizer_from_another_step(save, before):
+    if _is_optimizer_from_another_step(save, deltas, optimizer_first_seen_at):
         return f"its optimizer is from step {save.optimizer_step:,.0f}"
 
     scheduler = _scheduler_state(save)
     counts_steps = "lr_lambdas" in scheduler and bool(save.trainer_record)
-    if counts_steps and scheduler["last_epoch"] not in (save.progress.step, save.optimizer_step):
-        return f"its scheduler is from step {clip(str(scheduler['last_epoch']), 20)}"
+    if counts_steps and scheduler.get("last_epoch") not in (
+        save.progress.step,
+        save.optimizer_step,
+    ):
+        return f"its scheduler is from step {clip(str(scheduler.get('last_epoch')), 20)}"
     return None
 
 
@@ -195,18 +246,18 @@ def _parameters_that_lost_state(save: OpenSave, before: OpenSave, deltas: Deltas
     return (had_state - _optimizer_shapes(save)).total()
 
 
-def _is_optimizer_from_another_step(save: OpenSave, before: OpenSave | None) -> bool:
-    """Return whether the optimizer is ahead of the save, or has stood still since the last one.
+def _is_optimizer_from_another_step(
+    save: OpenSave, deltas: Deltas, first_seen_at: float | None
+) -> bool:
+    """Return whether the optimizer is ahead of the save, or is an earlier save's.
 
-    It may lag a little, since a loss scaler skips some steps.
+    One that only lags was reset, or its loss scaler skipped some steps.
     """
-    counts_optimizer_steps = bool(save.trainer_record) or save.trainer == "Lightning"
     step, counted = save.progress.step, save.optimizer_step
-    if not counts_optimizer_steps or step is None or not counted:
+    if step is None or not counted:
         return False
-    if counted > step:
+    counts_optimizer_steps = bool(save.trainer_record) or save.trainer == "Lightning"
+    if counts_optimizer_steps and counted > step + _is_from_zero(save):  # which may take one more
         return True
-    if before is None or before.progress.step is None or not before.optimizer_step:
-        return False
-    should_have_advanced = before.optimizer_step <= before.progress.step < step - 1
-    return should_have_advanced and counted <= before.optimizer_step
+    is_repeated = first_seen_at is not None and first_seen_at < step - 1
+    return counts_optimizer_steps and is_repeated and have_moved(deltas) is not False

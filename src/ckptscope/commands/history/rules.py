@@ -22,6 +22,7 @@ class Change:
         session: For naming optimizer state.
         weight_spikes: The weights that moved suddenly, the worst first.
         gradient_spikes: How many times each of the optimizer's averages that exploded has grown.
+        variance_spikes: The batch norms' variances that exploded, the worst first.
     """
 
     save: OpenSave
@@ -29,6 +30,7 @@ class Change:
     session: Session
     weight_spikes: Deltas = field(default_factory=dict)
     gradient_spikes: Mapping[str, float] = field(default_factory=dict)
+    variance_spikes: Deltas = field(default_factory=dict)
 
 
 @rule("finite-loss", code="sudden-change", when=lambda change: change.save.progress.loss)
@@ -84,4 +86,16 @@ def steady_gradients(change: Change) -> Iterator[Result]:
         worst = next(iter(spikes))
         name = change.save.display_name(worst, change.session)
         yield Failed(f"{name} grew {spikes[worst]:.2g} times, so its gradients exploded", spikes)
+    yield Passed()
+
+
+@rule("steady-statistics", code="sudden-change")
+def steady_statistics(change: Change) -> Iterator[Result]:
+    """A batch norm's running variance should not explode."""
+    if spikes := change.variance_spikes:
+        worst, delta = next(iter(spikes.items()))
+        message = f"{worst} jumped from {delta.before:,.3g} to {delta.after:,.3g}"
+        if len(spikes) > 1:
+            message += f", and {plural(len(spikes) - 1, 'other variance')} jumped too"
+        yield Failed(message, spikes)
     yield Passed()

@@ -1,7 +1,7 @@
 """The result of `history`: a row for each save of a run, and what the rows come to."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from itertools import takewhile
 from math import inf
 
@@ -11,7 +11,9 @@ from ckptscope.core.findings import Finding, Severity, Verdict, verdict_of
 from ckptscope.core.formatting import natural_order, some_of
 from ckptscope.core.showing import viewable
 from ckptscope.model.collapsing import collapsed_names
+from ckptscope.model.training.progress import Score
 
+_INHERITED = ("non-finite", "sudden-change", "loss-rising")
 _MOST_ROWS = 20
 _MOST_LAYERS = 24
 
@@ -24,15 +26,16 @@ class Stage:
         path: Its file or folder.
         step: The optimizer steps so far.
         epoch: The epochs so far.
-        loss: The last that was logged, or Lightning's monitored score.
+        loss: The last that was logged, or the one that Lightning monitors.
         learning_rate: The current one.
         drift: The relative L2 distance from the last save whose weights could be trusted.
         worst: The tensor that went bad, or else the one that moved most.
         resumable: Whether training could go on from it; None if that isn't known.
-        not_resumable: Why not.
-        findings: Those of `check`, and any sudden change.
+        not_resumable: Why not, or why it isn't known.
+        findings: Those of `check`, and those on the course of the run.
         copies: The paths that repeat it, such as `last.ckpt`.
         drift_by_layer: The drift of each layer.
+        score: A monitored figure that is no loss, such as an accuracy.
     """
 
     path: str
@@ -47,6 +50,7 @@ class Stage:
     findings: tuple[Finding, ...]
     copies: list[str]
     drift_by_layer: dict[str, float]
+    score: Score | None = None
 
     @property
     def verdict(self) -> Verdict:
@@ -58,14 +62,26 @@ class Stage:
         """Its errors and warnings."""
         return [item for item in self.findings if item.severity is not Severity.NOTE]
 
+    @property
+    def has_diverged(self) -> bool:
+        """Whether training itself went wrong here, so that every later save inherits the fault."""
+        if any(item.is_damage for item in self.findings):  # which may look like anything
+            return False
+        faults = (item for item in self.faults if item.rule != "same-tensors")
+        return any(item.code in _INHERITED for item in faults)
+
     def to_json(self) -> Json:
         """Return it as JSON."""
+        score = None
+        if self.score:
+            score = {"name": self.score.name, "value": plain(self.score.value)}
         layers = {name: _drift_json(drift) for name, drift in self.drift_by_layer.items()}
         return {
             "path": self.path,
             "step": self.step,
             "epoch": self.epoch,
             "loss": plain(self.loss),
+            "score": score,
             "learning_rate": plain(self.learning_rate),
             "drift": self.drift,
             "worst": self.worst,
@@ -84,6 +100,21 @@ def _drift_json(drift: float) -> float | None:
     return max(drift, 0)  # a heat map marks a layer that didn't move with a negative number
 
 
+@dataclass(frozen=True)
+class Stop:
+    """Weights that moved for the last time, while others went on.
+
+    Attributes:
+        path: The save from which on they are the same.
+        step: That save's.
+        tensors: Their names.
+    """
+
+    path: str
+    step: int | float | None
+    tensors: list[str]
+
+
 @viewable
 @dataclass(frozen=True)
 class History:
@@ -94,18 +125,22 @@ class History:
         never_moved: The weights that are the same in all of them.
         values_read: Whether weights were read, as they are without `quick`.
         failures: Why each other target could not be opened.
+        stopped_moving: The weights that moved at first and then no more, by when they stopped.
+        strict: Whether a warning counts against `ok`.
     """
 
     checkpoints: list[Stage]
     never_moved: list[str]
     values_read: bool
     failures: list[CkptscopeError]
+    stopped_moving: list[Stop] = field(default_factory=list)
+    strict: bool = False
 
     @property
     def ok(self) -> bool:
-        """Whether every target was examined, and no save failed."""
-        has_failed = any(stage.verdict is Verdict.FAIL for stage in self.checkpoints)
-        return not self.failures and not has_failed
+        """Whether every target was examined and no save failed; if strict, that all passed."""
+        accepted = {Verdict.PASS} if self.strict else {Verdict.PASS, Verdict.WARN}
+        return not self.failures and {stage.verdict for stage in self.checkpoints} <= accepted
 
     @property
     def first_bad(self) -> Stage | None:
@@ -114,8 +149,13 @@ class History:
         return next(bad, None)
 
     @property
+    def first_diverged(self) -> Stage | None:
+        """The first save at which training itself had gone wrong."""
+        return next((stage for stage in self.checkpoints if stage.has_diverged), None)
+
+    @property
     def last_good(self) -> str | None:
-        """The path of the save before that one, or of the last if all pass."""
+        """The path of the last save that passes, and that comes before any divergence."""
         return next((stage.path for stage in reversed(self._good)), None)
 
     @property
@@ -125,7 +165,8 @@ class History:
 
     @property
     def _good(self) -> list[Stage]:
-        return list(takewhile(lambda stage: stage.verdict is Verdict.PASS, self.checkpoints))
+        sound = takewhile(lambda stage: not stage.has_diverged, self.checkpoints)
+        return [stage for stage in sound if stage.verdict is Verdict.PASS]
 
     @property
     def abridged(self) -> list[int]:
@@ -145,8 +186,8 @@ class History:
         """Return where the verdict or the resumability changes, the first bad save first."""
         states = [(stage.verdict, stage.resumable) for stage in self.checkpoints]
         turns = [at for at in range(1, len(states)) if states[at] != states[at - 1]]
-        first_bad = len(self._good)
-        return sorted(turns, key=lambda position: position != first_bad)
+        firsts = (self.first_diverged, self.first_bad)
+        return sorted(turns, key=lambda position: self.checkpoints[position] not in firsts)
 
     @property
     def heat(self) -> dict[str, dict[int, float]]:
@@ -182,6 +223,7 @@ class History:
             last_resumable=self.last_resumable,
             first_bad=first_bad,
             never_moved=self.never_moved,
+            stopped_moving=[asdict(stop) for stop in self.stopped_moving],
             values_read=self.values_read,
             failures=[error.to_json() for error in self.failures],
         )

@@ -1,6 +1,7 @@
 """Opens one save of a run, and finds its weights, its progress and its optimizer."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from functools import cached_property, partial
 from operator import attrgetter
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from ckptscope.core.dtypes import Kind
 from ckptscope.core.errors import DamageError, NotFoundError, UndecodableError, UsageError
 from ckptscope.core.findings import Finding, finding
+from ckptscope.core.manifest import RecountKind
 from ckptscope.core.tensors import Tensor
 from ckptscope.layouts.companions import Companions
 from ckptscope.loading.checkpoint import Checkpoint
@@ -16,8 +18,14 @@ from ckptscope.loading.options import Loading
 from ckptscope.loading.runs import TRAINER_RECORD, Save, optimizer_state_names
 from ckptscope.loading.targets import Candidate
 from ckptscope.model.names import without_wrappers
+from ckptscope.model.roles import is_buffer
 from ckptscope.model.selection import under
-from ckptscope.model.training.optimizers import Optimizer, optimizers_in, parameters_among
+from ckptscope.model.training.optimizers import (
+    Optimizer,
+    is_named_as_average,
+    optimizers_in,
+    parameters_among,
+)
 from ckptscope.model.training.progress import (
     TrainingProgress,
     from_checkpoint,
@@ -30,6 +38,7 @@ from ckptscope.values.decode import open_values
 from ckptscope.values.numbers import to_numbers
 
 _SAMPLED_TENSORS = 8
+_VARIANCES = ("running_var", "moving_variance")
 
 
 class OpenSave:
@@ -40,7 +49,7 @@ class OpenSave:
         path: Its file or folder, as results show it.
         is_folder: Whether it is a folder of files, and not one file that holds everything.
         faults: Why any of its files could not be opened.
-        files: The others, by name.
+        files: The others, by the names that they go by in its folder.
         checkpoint: The one of them that holds the weights.
         companions: The small files in its folder.
         trainer_record: What transformers' Trainer recorded, which is empty for other trainers.
@@ -79,7 +88,10 @@ class OpenSave:
         except (NotFoundError, DamageError, UsageError) as error:
             self.faults.append(finding("missing-file", error.message, error.hint))
             return None
-        self.files[candidate.location.name] = checkpoint
+        name = checkpoint.companions.file_name or candidate.location.name
+        if name in self.files:  # as each of Megatron's ranks has
+            name += f" in {candidate.location.parent.name}"
+        self.files[name] = checkpoint
         return checkpoint
 
     def close(self) -> None:
@@ -113,8 +125,11 @@ class OpenSave:
             read = partial(_last_value, checkpoint=checkpoint)
             recorded = from_checkpoint(training, contents.tensors, contents.metadata, read)
             progress = progress.completed_by(recorded)
-        if self.is_folder or not self.is_readable:
-            progress = progress.completed_by(from_name(self.save.place.name))
+        place = self.save.place
+        if self.is_folder or self.save.is_by_ranks or not self.is_readable:
+            progress = progress.completed_by(from_name(place.name))
+        if self.save.is_by_ranks and not re.search(r"\d", place.name):  # as `global_step_5/actor`
+            progress = progress.completed_by(from_name(place.parent.name))
         return progress
 
     @property
@@ -157,6 +172,34 @@ class OpenSave:
         ]
 
     @cached_property
+    def averages(self) -> dict[str, Tensor]:
+        """The averaged (EMA) copies of its parameters, by name."""
+        checkpoint = self.checkpoint
+        if checkpoint is None or not self.is_readable:
+            return {}
+        model = checkpoint.model
+        if checkpoint.training and checkpoint.training.remark:  # they took the weights' place
+            copies = model.tensors
+        else:
+            copies = [
+                tensor
+                for tensor in checkpoint.contents.tensors
+                if model.trainer_state.get(tensor.name) is RecountKind.EMA
+                or (tensor.name not in model.trainer_state and is_named_as_average(tensor.name))
+            ]
+        floats = (own for own in copies if own.dtype.holds_reals and own.elements > 1)
+        return {tensor.name: tensor for tensor in floats if not is_buffer(tensor)}
+
+    @cached_property
+    def variances(self) -> dict[str, Tensor]:
+        """Its batch norms' running variances, by name."""
+        if self.checkpoint is None or not self.is_readable:
+            return {}
+        tensors = self._trained_tensors(self.checkpoint)
+        found = (tensor for tensor in tensors if tensor.name.endswith(_VARIANCES))
+        return {without_wrappers(tensor.name): tensor for tensor in found}
+
+    @cached_property
     def optimizers(self) -> list[tuple[Optimizer, Checkpoint]]:
         """Each optimizer, with the file that holds it."""
         return [
@@ -180,9 +223,17 @@ class OpenSave:
         """Read a few of the weights' values, which are equal in a copy."""
         if self.checkpoint is None:
             return ()
-        tensors = sorted(self.weights.values(), key=attrgetter("name"))
-        stride = len(tensors) // _SAMPLED_TENSORS + 1
-        return tuple(_last_value(tensor, self.checkpoint) for tensor in tensors[::stride])
+        return _sample(self.weights.values(), self.checkpoint)
+
+    @cached_property
+    def optimizer_sample(self) -> tuple[float | None, ...]:
+        """A few values of the first optimizer's state, and its step."""
+        if not self.optimizers:
+            return ()
+        optimizer, file = self.optimizers[0]
+        state = [tensor for slots in optimizer.slots.values() for tensor in slots.values()]
+        averages = [tensor for tensor in state if tensor.elements > 1]
+        return (*_sample(averages, file), self.optimizer_step)
 
     def display_name(self, path: str, session: Session) -> str:
         """Return a weight's own name, or optimizer state's after its parameter, given a path."""
@@ -192,6 +243,12 @@ class OpenSave:
         if self.checkpoint:
             return path.removeprefix(self.checkpoint.model.prefix)
         return path
+
+
+def _sample(tensors: Iterable[Tensor], checkpoint: Checkpoint) -> tuple[float | None, ...]:
+    ordered = sorted(tensors, key=attrgetter("name"))
+    stride = len(ordered) // _SAMPLED_TENSORS + 1
+    return tuple(_last_value(tensor, checkpoint) for tensor in ordered[::stride])
 
 
 def _last_value(tensor: Tensor, checkpoint: Checkpoint) -> float | None:

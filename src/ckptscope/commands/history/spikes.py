@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from math import inf
+from math import inf, isclose
 from statistics import median
 
 from ckptscope.commands.history.deltas import Deltas, WeightDelta
@@ -12,6 +12,7 @@ _TIMES_EARLIER_MOVES = 10
 _TIMES_OTHER_WEIGHTS = 50  # in the first interval, where there are no earlier moves
 _FEWEST_TO_COMPARE = 4  # weights, in that interval
 _BLOW_UP = 30  # times a matrix's size
+_TIMES_OWN_VARIANCE = 100
 # A mean squared gradient has exploded if it is this many times both of these.
 _TIMES_OWN_SQUARES = 1e6
 _TIMES_ANY_SQUARES = 1e4
@@ -121,6 +122,18 @@ class SpikeDetector:
 def _has_blown_up(delta: WeightDelta, usual_size: float) -> bool:
     """Return whether a matrix outgrew itself and the others, which no speed of training does."""
     return delta.is_matrix and delta.after > _BLOW_UP * max(delta.before, usual_size) > 0
+
+
+def variance_spikes(deltas: Deltas) -> Deltas:
+    """Return the batch norms' variances that exploded, the worst first."""
+    spikes = [
+        name
+        for name, delta in deltas.items()
+        # A variance starts at 1, and takes on the scale of the data in the first steps.
+        if not isclose(delta.before, 1, rel_tol=1e-5)
+        and inf > delta.after > max(1, _TIMES_OWN_VARIANCE * delta.before)
+    ]
+    return {name: deltas[name] for name in sorted(spikes, key=lambda name: -deltas[name].after)}
 
 
 def has_shrunk_back(delta: WeightDelta) -> bool:

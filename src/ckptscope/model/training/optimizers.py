@@ -12,7 +12,10 @@ from ckptscope.core.tensors import Tensor
 from ckptscope.model.names import layer_of
 from ckptscope.model.roles import is_buffer
 
-_STATE = re.compile(r"(|.*\.)state\.(\d{1,9})\.(\w+)", re.S)
+# What follows `state.`: a parameter's number or name, and a slot. bitsandbytes nests its own.
+_STATE = re.compile(r"(?P<key>.+?)(\.__bnb_optimizer_quant_state__)?\.(?P<slot>\w+)", re.S)
+# A distributed checkpoint flattens the groups into keys, by their number or by each parameter.
+_FLATTENED_GROUP = re.compile(r"(?P<prefix>|.*?\.)param_groups\.(?P<group>.+)\.(?P<key>\w+)", re.S)
 _SHAPED_LIKE_THE_PARAMETER = (
     "exp_avg",
     "exp_avg_sq",
@@ -20,6 +23,7 @@ _SHAPED_LIKE_THE_PARAMETER = (
     "square_avg",
     "sum",
     "exp_inf",
+    "state1",
 )
 _AVERAGED_COPY = re.compile(r"(?i)(^|\.)(\w+_)?(ema|swa)(_\w+)?\.")
 _DEEPEST = 3  # levels, of an optimizer's path
@@ -36,14 +40,14 @@ _LLAMA_ORDER = ("q", "k", "v", "o", *_MLP_PROJECTIONS)
 
 @dataclass(frozen=True)
 class Optimizer:
-    """The state dict of a torch optimizer, which knows its parameters only by their numbers."""
+    """The state dict of a torch optimizer, which knows its parameters by number or by name."""
 
-    slots: dict[int, dict[str, Tensor]]  # by a parameter's number: `exp_avg`, `step` and the like
+    slots: dict[int | str, dict[str, Tensor]]  # by parameter: `exp_avg`, `step` and the like
     groups: list[dict[str, Any]]
 
-    def shape_of(self, number: int) -> Shape | None:
+    def shape_of(self, key: int | str) -> Shape | None:
         """Return a parameter's shape; None if it has no state yet, or only a factored one."""
-        slots = self.slots.get(number, {})
+        slots = self.slots.get(key, {})
         for name in _SHAPED_LIKE_THE_PARAMETER:
             if name in slots:
                 return slots[name].shape
@@ -58,18 +62,31 @@ class Optimizer:
 
 def optimizers_in(tensors: Iterable[Tensor], metadata: Mapping[str, Any]) -> list[Optimizer]:
     """Return the optimizers in a checkpoint, given its tensors under their whole paths."""
-    by_prefix = {
-        prefix: Optimizer(defaultdict(dict), groups)
-        for prefix, groups in _parameter_groups(metadata, "")
+    groups_by_prefix = _flattened_groups(metadata) | dict(_parameter_groups(metadata, ""))
+    optimizers = {
+        f"{prefix}state.": Optimizer(defaultdict(dict), groups)
+        for prefix, groups in groups_by_prefix.items()
     }
-    if not by_prefix:
+    if not optimizers:
         return []
     for tensor in tensors:
-        if found := _STATE.fullmatch(tensor.name):
-            prefix, number, slot = found.groups()
-            if prefix in by_prefix:
-                by_prefix[prefix].slots[int(number)][slot] = tensor
-    return list(by_prefix.values())
+        for prefix, optimizer in optimizers.items():
+            if not tensor.name.startswith(prefix):
+                continue
+            if found := _STATE.fullmatch(tensor.name, len(prefix)):
+                key = found["key"]
+                is_number = re.fullmatch(r"[0-9]{1,9}", key)
+                optimizer.slots[int(key) if is_number else key][found["slot"]] = tensor
+    return list(optimizers.values())
+
+
+def _flattened_groups(metadata: Mapping[str, Any]) -> dict[str, list[dict[str, Any]]]:
+    """Return the `param_groups` that lie in flat keys, by the prefix of their optimizer's names."""
+    groups: dict[str, dict[str, dict[str, Any]]] = defaultdict(lambda: defaultdict(dict))
+    for path, value in metadata.items():
+        if "param_groups." in path and (found := _FLATTENED_GROUP.fullmatch(path)):
+            groups[found["prefix"]][found["group"]][found["key"]] = value
+    return {prefix: list(own.values()) for prefix, own in list(groups.items())[:_MOST_ITEMS]}
 
 
 def _parameter_groups(value: object, prefix: str) -> Iterator[tuple[str, list[dict[str, Any]]]]:
@@ -94,7 +111,12 @@ def parameters_among(weights: Iterable[Tensor]) -> list[Tensor]:
 def _is_trainable(tensor: Tensor) -> bool:
     if not tensor.dtype.holds_reals or tensor.alias_of:
         return False
-    return not is_buffer(tensor) and not _AVERAGED_COPY.search(tensor.name)
+    return not is_buffer(tensor) and not is_named_as_average(tensor.name)
+
+
+def is_named_as_average(name: str) -> bool:
+    """Return whether a tensor lies in a module with a name such as `ema` or `unet_ema`."""
+    return _AVERAGED_COPY.search(name) is not None
 
 
 def state_names(
@@ -109,14 +131,18 @@ def state_names(
     """
     names = {}
     for optimizer in optimizers:
-        for number, owner in _owners(optimizer, parameters, in_order).items():
-            for slot, tensor in optimizer.slots.get(number, {}).items():
+        for key, owner in _owners(optimizer, parameters, in_order).items():
+            for slot, tensor in optimizer.slots.get(key, {}).items():
                 names[tensor.name] = f"{slot} of {owner}"
     return names
 
 
-def _owners(optimizer: Optimizer, parameters: Sequence[Tensor], in_order: bool) -> dict[int, str]:
-    """Return the name of the parameter that each number stands for, where that is certain."""
+def _owners(
+    optimizer: Optimizer, parameters: Sequence[Tensor], in_order: bool
+) -> Mapping[Any, str]:
+    """Return the name of the parameter that each key stands for, where that is certain."""
+    if named := [key for key in optimizer.slots if isinstance(key, str)]:
+        return dict(zip(named, named, strict=True))
     if stated := _stated_owners(optimizer):
         return stated
     if in_order:

@@ -1,20 +1,28 @@
 """Reads a training checkpoint's step, epoch, loss and learning rate."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import isfinite
-from typing import Any
+from typing import Any, NamedTuple
 
+from ckptscope.core.formatting import clip
 from ckptscope.core.tensors import Tensor
 from ckptscope.model.training.optimizers import optimizers_in
 from ckptscope.model.training.summary import Training
 
-_LOSS_KEYS = ("loss", "train_loss", "val_loss", "valid_loss", "eval_loss", "current_score", "score")
+_LOSS_KEYS = ("loss", "train_loss", "val_loss", "valid_loss", "eval_loss")
 _RATE_KEYS = ("learning_rate", "lr")
-_MONITORED = re.compile(r"callbacks\..*\.current_score", re.S)  # Lightning's ModelCheckpoint
+_NAMED_AS_LOSS = re.compile(r"loss|nll", re.I)
 _LOGGED_LOSS = re.compile(r"message_hub\.log_scalars\.train/loss\..*log_history")  # mmengine's
 _STEP_IN_NAME = re.compile(r"(?:checkpoint|step|iter)[-_=]?(\d{1,12})(?!\d)")
+
+
+class Score(NamedTuple):
+    """A figure that a trainer monitors, such as an accuracy."""
+
+    name: str
+    value: float
 
 
 @dataclass(frozen=True)
@@ -25,6 +33,7 @@ class TrainingProgress:
     epoch: int | float | None = None
     loss: float | None = None
     learning_rate: float | None = None
+    score: Score | None = None
 
     def completed_by(self, other: "TrainingProgress") -> "TrainingProgress":
         """Return this record, with what it lacks taken from another."""
@@ -33,6 +42,7 @@ class TrainingProgress:
             epoch=_first_known([self.epoch, other.epoch]),
             loss=_first_known([self.loss, other.loss]),
             learning_rate=_first_known([self.learning_rate, other.learning_rate]),
+            score=self.score or other.score,
         )
 
 
@@ -45,6 +55,21 @@ def from_trainer_record(record: Mapping[str, Any]) -> TrainingProgress:
         loss=_last_logged(history, "loss", "eval_loss"),
         learning_rate=_last_logged(history, "learning_rate"),
     )
+
+
+def logged_losses(record: Mapping[str, Any]) -> list[tuple[float, float]]:
+    """Return each step and training loss in `trainer_state.json`."""
+    history = record.get("log_history")
+    if not isinstance(history, list):
+        return []
+    entries = [entry for entry in history if isinstance(entry, dict)]
+    pairs = [(_counter(entry.get("step")), _number(entry.get("loss"))) for entry in entries]
+    return [(step, loss) for step, loss in pairs if step is not None and loss is not None]
+
+
+def maximises_reward(record: Mapping[str, Any]) -> bool:
+    """Return whether `trainer_state.json` logs a reward. Then its loss is not meant to fall."""
+    return _last_logged(record.get("log_history"), "reward", "objective/scores") is not None
 
 
 def _last_logged(history: object, *keys: str) -> float | None:
@@ -76,11 +101,36 @@ def from_checkpoint(
     loss = _first_known(_number(metadata.get(key)) for key in _LOSS_KEYS)
     if loss is None:
         loss = _first_known(read_last(tensor) for tensor in tensors if _is_loss(tensor.name))
-    return TrainingProgress(step, epoch, loss, _learning_rate(metadata))
+    scores = list(_monitored(tensors, metadata, read_last))
+    losses = [score for score in scores if _NAMED_AS_LOSS.search(score.name)]
+    others = [score for score in scores if score not in losses]
+    if loss is None and losses:
+        loss = losses[0].value
+    return TrainingProgress(step, epoch, loss, _learning_rate(metadata), next(iter(others), None))
 
 
 def _is_loss(name: str) -> bool:
-    return name in _LOSS_KEYS or bool(_MONITORED.fullmatch(name) or _LOGGED_LOSS.fullmatch(name))
+    return name in _LOSS_KEYS or _LOGGED_LOSS.fullmatch(name) is not None
+
+
+def _monitored(
+    tensors: Sequence[Tensor],
+    metadata: Mapping[str, Any],
+    read_last: Callable[[Tensor], float | None],
+) -> Iterator[Score]:
+    """Yield what each of Lightning's ModelCheckpoints monitors, or a score that a script saved."""
+    for key in ("score", "current_score"):
+        if (value := _number(metadata.get(key))) is not None:
+            yield Score("score", value)
+    callbacks = metadata.get("callbacks")
+    if not isinstance(callbacks, dict):
+        return
+    scores = {tensor.name: tensor for tensor in tensors if tensor.name.endswith(".current_score")}
+    for key, state in callbacks.items():
+        tensor = scores.get(f"callbacks.{key}.current_score")
+        if tensor and (value := read_last(tensor)) is not None:
+            name = state.get("monitor") if isinstance(state, dict) else None
+            yield Score(clip(str(name or "score"), 30), value)
 
 
 def _learning_rate(metadata: Mapping[str, Any]) -> float | None:
@@ -91,7 +141,7 @@ def _learning_rate(metadata: Mapping[str, Any]) -> float | None:
 
 
 def from_name(name: str) -> TrainingProgress:
-    """Return the step that a save's name has, for one that is too damaged to say."""
+    """Return the step that a save's name has, for one that doesn't say."""
     if found := _STEP_IN_NAME.search(name):
         return TrainingProgress(step=int(found[1]))
     return TrainingProgress()

@@ -23,10 +23,8 @@ _MOST_REASONS = 5
 _PIPE_WIDTH = 1000
 _WIDTH_FOR_EPOCHS = 100  # on a narrower terminal, steps alone will do
 _NAME_COLUMN = Column("Checkpoint", has_layers=False)
-_COLUMNS = [
-    number("Step"),
-    number("Epoch", optional=3),
-    number("Loss"),
+_FIRST_COLUMNS = [number("Step"), number("Epoch", optional=3), number("Loss")]
+_LAST_COLUMNS = [
     number("LR", optional=2),
     number("Drift"),
     Column("Largest change", optional=1),
@@ -39,8 +37,9 @@ def print_history(screen: Screen, history: History) -> None:
     _print_saves(screen, history.checkpoints, history.abridged)
     _print_drift(screen, history)
     screen.line()
-    if history.first_bad:
-        print_findings(screen, history.first_bad.faults[:_MOST_FAULTS])
+    firsts = {save.path: save for save in (history.first_bad, history.first_diverged) if save}
+    for save in firsts.values():
+        print_findings(screen, save.faults[:_MOST_FAULTS])
     screen.facts(list(_remarks(history)))
     if history.last_good:
         screen.paragraph(Styled("last good: ", "bold green"), history.last_good, 2)
@@ -56,14 +55,16 @@ def _print_saves(screen: Screen, saves: list[Stage], shown: list[int]) -> None:
     with_epochs = needs_names or width >= _WIDTH_FOR_EPOCHS
     names = _without_shared_folder([saves[position].path for position in shown])
     name_by_position = dict(zip(shown, names, strict=True))
-    columns = _COLUMNS
+    score_name = next((save.score.name for save in saves if save.score), "")
+    columns = [*_FIRST_COLUMNS, number(score_name), *_LAST_COLUMNS]
     if needs_names:
-        columns = [_NAME_COLUMN, *_COLUMNS]
+        columns.insert(0, _NAME_COLUMN)
 
     def row(position: int, largest_change: str) -> Row:
         save = saves[position]
         epoch = save.epoch if with_epochs else None
-        figures = (save.step, epoch, save.loss, save.learning_rate, save.drift)
+        score = save.score.value if save.score and save.score.name == score_name else None
+        figures = (save.step, epoch, save.loss, score, save.learning_rate, save.drift)
         values: list[Span] = [*map(_figure, figures), largest_change, _verdict(save)]
         if needs_names:
             values.insert(0, name_by_position[position])
@@ -148,13 +149,17 @@ def _remarks(history: History) -> Iterator[Fact]:
     if history.never_moved:
         count = plural(len(history.never_moved), "tensor")
         yield "never moved", f"{count}: {some_of(collapsed_names(history.never_moved))}"
+    for stop in history.stopped_moving[:_MOST_REASONS]:
+        when = names[stop.path] if stop.step is None else f"step {_figure(stop.step)}"
+        yield "stopped moving", f"after {when}: {some_of(collapsed_names(stop.tensors))}"
 
     names_by_reason = defaultdict(list)
     for save in saves:
-        if save.not_resumable and save.verdict is not Verdict.FAIL:
-            names_by_reason["; ".join(save.not_resumable)].append(names[save.path])
-    for reason, affected in islice(names_by_reason.items(), _MOST_REASONS):
-        yield "not resumable", f"{some_of(affected)}: {reason}"
+        if save.not_resumable and save.verdict in (Verdict.PASS, Verdict.WARN):
+            label = "may resume" if save.resumable is None else "not resumable"
+            names_by_reason[label, "; ".join(save.not_resumable)].append(names[save.path])
+    for (label, reason), affected in islice(names_by_reason.items(), _MOST_REASONS):
+        yield label, f"{some_of(affected)}: {reason}"
 
     if not history.values_read:
         yield "not checked", "values and drift, since --quick reads headers only"
