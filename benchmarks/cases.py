@@ -165,6 +165,20 @@ TABLES = {
             1,
         ),
         Case(
+            "consolidate ZeRO-3, 535 million parameters",
+            f"convert zero-3 -o {OUTPUT}",
+            "`zero_to_fp32.py`",
+            "python zero-3/zero_to_fp32.py zero-3 out-fp32 --safe_serialization",
+            2,
+        ),
+        Case(
+            "inspect ZeRO-3, 256 ranks",
+            "inspect ranks-256",
+            "ours, on 32",
+            "ckptscope inspect ranks-32",
+            1 / 9.6,  # eight times the ranks, as `LINEAR` has it
+        ),
+        Case(
             "report on SmolLM2",
             "report smollm2 -o out.html --force",
             "our `stats`",

@@ -10,6 +10,7 @@ from pathlib import Path
 import billion
 import gguf
 import numpy as np
+import sharded
 import torch
 from huggingface_hub import hf_hub_download, snapshot_download
 from safetensors.torch import load_file, save_file
@@ -201,6 +202,7 @@ MAKERS = {
     **{f"port-{name}.safetensors": port for name in ("smollm2", "distinct-1000", "distinct-10000")},
     "run": training_run,
     **billion.MAKERS,
+    **sharded.MAKERS,
 }
 
 if __name__ == "__main__":
