@@ -35,7 +35,7 @@ _SENTENCE_TRANSFORMERS = (
 )  # fmt: skip
 KNOWN_FILES = (*_CONFIGS, *TOKENIZER_FILES, *QUANTIZER_FILES, *_SENTENCE_TRANSFORMERS)
 
-_TEMPLATES_FOLDER = "additional_chat_templates"
+TEMPLATES_FOLDER = "additional_chat_templates"
 _USUAL_TOKENIZER_FOLDERS = ("qformer_tokenizer", "protein_tokenizer", "alignment_tokenizer")
 _FILES_OF_A_MODULE = ("config.json", "model.safetensors", "pytorch_model.bin")
 _CLASS_REFERENCE = re.compile(r"([\w/-]+)\.\w+")  # one in another repository has `--`
@@ -149,11 +149,11 @@ def further_templates(companions: Companions) -> dict[str, str]:
     if folder is None or not folder.listable or not companions.has("chat_template.jinja"):
         return {}
     try:
-        files = folder.child(_TEMPLATES_FOLDER).files(recursive=False)
+        files = folder.child(TEMPLATES_FOLDER).files(recursive=False)
     except NotFoundError:
         return {}
     templates = (file for file in files if file.endswith(".jinja"))
-    return {file.removesuffix(".jinja"): f"{_TEMPLATES_FOLDER}/{file}" for file in templates}
+    return {file.removesuffix(".jinja"): f"{TEMPLATES_FOLDER}/{file}" for file in templates}
 
 
 def _relative_imports(code: bytes) -> Iterator[str]:

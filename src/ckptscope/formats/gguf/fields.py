@@ -10,12 +10,12 @@ from ckptscope.core.manifest import LongArray
 from ckptscope.sources.base import Source
 from ckptscope.sources.cursor import Cursor
 
-_FLOAT32, _STRING, _ARRAY = 6, 8, 9
+FLOAT32, STRING, ARRAY = 6, 8, 9
 # By a type's id: its name, and its code for `struct` if it is a number.
-_TYPES = {
+TYPES = {
     0: ("uint8", "B"), 1: ("int8", "b"), 2: ("uint16", "H"), 3: ("int16", "h"),
-    4: ("uint32", "I"), 5: ("int32", "i"), _FLOAT32: ("float32", "f"), 7: ("bool", "?"),
-    _STRING: ("string", ""), _ARRAY: ("array", ""),
+    4: ("uint32", "I"), 5: ("int32", "i"), FLOAT32: ("float32", "f"), 7: ("bool", "?"),
+    STRING: ("string", ""), ARRAY: ("array", ""),
     10: ("uint64", "Q"), 11: ("int64", "q"), 12: ("float64", "d"),
 }  # fmt: skip
 _LONGEST_KEPT = 32  # items; of a longer array, only the first few are kept
@@ -62,10 +62,10 @@ class Fields:
         start = self.cursor.position
         self.cursor.fill(start, 2 * self._uint32.size)  # so that going back reads nothing again
         type_id, suffix = self.uint32(), ""
-        if type_id == _ARRAY:
+        if type_id == ARRAY:
             type_id, suffix = self.uint32(), "[]"
         self.cursor.position = start
-        name, _ = _TYPES.get(type_id, ("unknown", ""))
+        name, _ = TYPES.get(type_id, ("unknown", ""))
         return name + suffix
 
     def value(self, whole: bool = False) -> Any:
@@ -74,14 +74,14 @@ class Fields:
         return value
 
     def _items(self, type_id: int, count: int, whole: bool, depth: int) -> list[Any]:
-        if type_id == _STRING:
+        if type_id == STRING:
             return [self.string() for _ in range(count)]
-        if type_id == _ARRAY:
+        if type_id == ARRAY:
             return [self._array(whole, depth + 1) for _ in range(count)]
         data = self.cursor.take(count * self._least_bytes(type_id))
-        _, code = _TYPES[type_id]
+        _, code = TYPES[type_id]
         numbers = Struct(f"{self._order}{count}{code}").unpack(data)
-        if type_id == _FLOAT32:
+        if type_id == FLOAT32:
             return [_with_fewest_digits(number) for number in numbers]
         return list(numbers)
 
@@ -90,20 +90,21 @@ class Fields:
             raise over_limit(self.cursor.source, f"arrays nested more than {MAX_DEPTH} deep")
         type_id, count = self.uint32(), self.count()
         self.cursor.require(self.cursor.position + count * self._least_bytes(type_id))
-        if type_id in (_STRING, _ARRAY) and count > _MOST_ITEMS:
+        if type_id in (STRING, ARRAY) and count > _MOST_ITEMS:
             raise over_limit(self.cursor.source, f"an array of {count:,} strings or arrays")
         if whole or count <= _LONGEST_KEPT:
             return self._items(type_id, count, whole, depth)
 
         first_items = self._items(type_id, _FIRST_ITEMS, whole, depth)
-        self._skip_items(type_id, count - _FIRST_ITEMS, depth)
-        type_name, _ = _TYPES[type_id]
+        self.skip_items(type_id, count - _FIRST_ITEMS, depth)
+        type_name, _ = TYPES[type_id]
         return LongArray(type_name, count, first_items)
 
-    def _skip_items(self, type_id: int, count: int, depth: int) -> None:
-        if type_id == _STRING:
+    def skip_items(self, type_id: int, count: int, depth: int = 0) -> None:
+        """Move past this many items of an array."""
+        if type_id == STRING:
             self._skip_strings(count)
-        elif type_id == _ARRAY:
+        elif type_id == ARRAY:
             for _ in range(count):
                 self._array(whole=False, depth=depth + 1)
         else:
@@ -125,12 +126,12 @@ class Fields:
 
     def _least_bytes(self, type_id: int) -> int:
         """Return the size of a number, or of the length that a string or an array has at least."""
-        if type_id not in _TYPES:
+        if type_id not in TYPES:
             where = f"near byte {self.cursor.position:,}"
             raise malformed(self.cursor.source, f"a value of unknown type {type_id} {where}")
-        if type_id in (_STRING, _ARRAY):
+        if type_id in (STRING, ARRAY):
             return self._count.size
-        _, code = _TYPES[type_id]
+        _, code = TYPES[type_id]
         return calcsize(self._order + code)
 
 

@@ -18,7 +18,7 @@ from ckptscope.formats.gguf.types import DEFAULT_ALIGNMENT, DTYPE_BY_ID, RECIPES
 from ckptscope.sources.base import Source
 
 _MAGIC = b"GGUF"
-_COUNTS_START = 8  # after the magic and the version
+COUNTS_START = 8  # after the magic and the version
 
 
 class _Row(NamedTuple):
@@ -32,9 +32,9 @@ class _Row(NamedTuple):
 
 def read(source: Source, contents: Contents) -> None:
     """Add a file's metadata, tensors and faults to `contents`."""
-    version, big_endian = _read_version(source)
+    version, big_endian = read_version(source)
     contents.details |= {"version": version, "big_endian": big_endian}
-    fields = Fields(source, _COUNTS_START, big_endian, version)
+    fields = Fields(source, COUNTS_START, big_endian, version)
     tensor_count, key_count = fields.count(), fields.count()
     if max(tensor_count, key_count) > MAX_TENSORS:
         raise over_limit(source, f"it declares {tensor_count:,} tensors and {key_count:,} keys")
@@ -64,7 +64,7 @@ def read(source: Source, contents: Contents) -> None:
     _check_end(source, end, alignment, contents)
 
 
-def _read_version(source: Source) -> tuple[int, bool]:
+def read_version(source: Source) -> tuple[int, bool]:
     """Return the version, and whether the file is big-endian, which only the version shows."""
     data = source.read_at(len(_MAGIC), 4)
     big_endian = data.startswith(b"\0\0")

@@ -71,3 +71,20 @@ def from_gguf(metadata: Mapping[str, Any], read_whole: Callable[[str], list[Any]
     if type(pooling := values.get("pooling")) is int:
         values["pooling"] = _POOLING_MODES.get(pooling, pooling)
     return Settings(values, spelled, {})
+
+
+def key_of_setting(name: str, architecture: str) -> str | None:
+    """Return the key under which a GGUF has a setting, if the setting has a shared name."""
+    for key, setting in _NAMES.items():
+        if setting == name:
+            return key if key.startswith("tokenizer.") else f"{architecture}.{key}"
+    return None
+
+
+def setting_as_stored(name: str, value: Any) -> Any:
+    """Return a setting's value as a GGUF has it, where that has other words for it."""
+    if name == "rope_type" and value == "default":
+        return "none"
+    if name == "pooling":
+        return next((number for number, mode in _POOLING_MODES.items() if mode == value), value)
+    return value

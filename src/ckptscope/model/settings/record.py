@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from ckptscope.architectures.configs import Config
 
 _LARGEST_COUNT = 1 << 40
-_TEXT_PARTS = ("text_config", "llm_config", "language_config", "thinker_config")
+TEXT_PARTS = ("text_config", "llm_config", "language_config", "thinker_config")
 
 
 class Settings(NamedTuple):
@@ -36,7 +36,7 @@ class Settings(NamedTuple):
     @property
     def text(self) -> "Settings":
         """The language model's settings, which are these unless that is only a part."""
-        for key in _TEXT_PARTS:
+        for key in TEXT_PARTS:
             if key in self.parts:
                 return self.parts[key].text
         return self

@@ -14,7 +14,7 @@ FILE = "tokenizer.json"
 CONFIG = "tokenizer_config.json"
 TEMPLATE_FILE = "chat_template.jinja"
 PROCESSORS_TEMPLATE_FILE = "chat_template.json"
-_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 # Some classes build their steps by these, and others ignore them.
 CLASS_OPTIONS = (
     "add_prefix_space", "do_lower_case", "legacy", "strip_accents", "tokenize_chinese_chars",
@@ -135,7 +135,7 @@ def templates_in(files: Companions) -> dict[str, str]:
 def processors_template(files: Companions) -> object:
     """Return the template in a processor's older file, which a tokenizer by itself never reads."""
     template = files.json(PROCESSORS_TEMPLATE_FILE).get("chat_template")
-    return template if template and any(map(files.has, _PROCESSOR_FILES)) else None
+    return template if template and any(map(files.has, PROCESSOR_FILES)) else None
 
 
 def text_of(data: bytes) -> str:

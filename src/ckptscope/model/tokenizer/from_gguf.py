@@ -15,7 +15,7 @@ from ckptscope.model.tokenizer.sentencepiece import KEPT_WHOLE, TokenType
 from ckptscope.model.tokenizer.tokenizer import DEFAULT_TEMPLATE, Reading, Tokenizer
 
 _PREFIX = "tokenizer.ggml."
-_TEMPLATE = "tokenizer.chat_template"
+TEMPLATE = "tokenizer.chat_template"
 _ID_KEYS = {
     "bos": "bos_token_id",
     "eos": "eos_token_id",
@@ -49,6 +49,7 @@ class GgufTokenizer(Tokenizer):
     Attributes:
         kind: Its `tokenizer.ggml.model`, such as `gpt2`.
         pre_tokenizer: The name of the way in which a BPE splits words, or else nothing.
+        types: Each token's `TokenType`, by its id; none if the file states none.
         stop_ids: The tokens at which llama.cpp ends an answer.
     """
 
@@ -65,9 +66,9 @@ class GgufTokenizer(Tokenizer):
         self.frame = self._frame()
         merges = self._value("merges")
         self.merge_count = None if merges is None or self.kind != "gpt2" else array_length(merges)
-        self.templates = _templates(contents.metadata)
+        self.templates = templates_in(contents.metadata)
 
-        self._types = self._array("token_type", int)
+        self.types = self._array("token_type", int)
         by_text = llama_cpp.tokens_known_by_text(self.ids)
         whole = (*self._marked_as_whole(), *by_text.whole)
         self.whole_tokens = {
@@ -139,7 +140,7 @@ class GgufTokenizer(Tokenizer):
         }
 
     def _marked_as_whole(self) -> list[str]:
-        typed = zip(self.tokens.values(), self._types, strict=False)
+        typed = zip(self.tokens.values(), self.types, strict=False)
         return [text for text, kind in typed if kind in KEPT_WHOLE]
 
     def _added_tokens(self) -> list[Document]:
@@ -244,7 +245,7 @@ class GgufTokenizer(Tokenizer):
     def _scores(self) -> dict[str, float]:
         """Return the score of each token that may come of merging, by its text."""
         scores = self._array("scores", float)
-        types = dict(enumerate(self._types))
+        types = dict(enumerate(self.types))
         if len(scores) < len(self.tokens):
             raise NotRebuiltError("its tokens have no scores")
         return {
@@ -289,9 +290,10 @@ def _words_as_bytes(patterns: Sequence[str]) -> Document:
     return stage("pre_tokenizer", steps)
 
 
-def _templates(metadata: Mapping[str, Any]) -> dict[str, str]:
-    prefix = f"{_TEMPLATE}."
-    keys = {DEFAULT_TEMPLATE: _TEMPLATE}
+def templates_in(metadata: Mapping[str, Any]) -> dict[str, str]:
+    """Return the chat templates in a GGUF's metadata, by name."""
+    prefix = f"{TEMPLATE}."
+    keys = {DEFAULT_TEMPLATE: TEMPLATE}
     keys |= {key.removeprefix(prefix): key for key in metadata if key.startswith(prefix)}
     texts = {name: metadata.get(key) for name, key in keys.items()}
     return {name: text for name, text in texts.items() if text and isinstance(text, str)}
