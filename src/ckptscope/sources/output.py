@@ -44,6 +44,16 @@ class Staging:
         except OSError as error:
             raise from_os_error(error, path, "write") from None
 
+    def link(self, path: Path, existing: Path) -> bool:
+        """Stage an existing file under a second name. Return False on a disk without links."""
+        temporary = _hidden(path, "partial")
+        try:
+            os.link(existing, temporary, follow_symlinks=False)
+        except (OSError, NotImplementedError):
+            return False
+        self.temporary[path] = temporary
+        return True
+
     def discard(self) -> None:
         """Remove the temporary files, and the folders that were made for them."""
         for temporary in self.temporary.values():
