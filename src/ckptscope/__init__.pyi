@@ -1,6 +1,7 @@
 from .commands.check.command import check as check
 from .commands.convert.command import convert as convert
 from .commands.diff.command import diff as diff
+from .commands.edit.command import edit as edit
 from .commands.hash import hash as hash
 from .commands.history.command import history as history
 from .commands.inspect import inspect as inspect

@@ -14,6 +14,6 @@ COMMANDS_BY_TASK = {
     ),
     "Is it sound": ("check", "history", "hash", "verify", "verify-run"),
     "How does it differ": ("diff",),
-    "Change it": ("convert",),
+    "Change it": ("convert", "edit"),
 }
 COMMANDS = tuple(name for names in COMMANDS_BY_TASK.values() for name in names)

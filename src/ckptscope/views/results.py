@@ -9,6 +9,7 @@ from typing import Any
 from ckptscope.commands.check.results import Check
 from ckptscope.commands.convert.conversion import Conversion
 from ckptscope.commands.diff.comparison import Comparison
+from ckptscope.commands.edit.results import Edit
 from ckptscope.commands.hash import HashRecord
 from ckptscope.commands.history.run import History
 from ckptscope.commands.inspect import Inspection
@@ -30,6 +31,7 @@ from ckptscope.views.text.cells import totals_text
 from ckptscope.views.text.check import print_check
 from ckptscope.views.text.convert import print_conversion
 from ckptscope.views.text.diff import print_comparison, tally_words
+from ckptscope.views.text.edit import print_edit
 from ckptscope.views.text.hash import print_hashes
 from ckptscope.views.text.history import print_history
 from ckptscope.views.text.inspect import print_inspection
@@ -62,6 +64,8 @@ def print_result(screen: Screen, result: object) -> None:
             print_comparison(screen, result)
         case Conversion():
             print_conversion(screen, result)
+        case Edit():
+            print_edit(screen, result)
         case History():
             print_history(screen, result)
         case Statistics():
@@ -141,6 +145,8 @@ def _headline(result: Any) -> str:
             return plural(len(result.checkpoints), "checkpoint")
         case Conversion() | HashRecord():
             return plural(len(result.files), "file")
+        case Edit():
+            return plural(len(result.changes), "change")
         case Excerpt():
             return f"{result.name}, {shape_text(result.slice_shape)}"
         case Tokens():

@@ -1,0 +1,195 @@
+"""Edits a folder: the settings in its JSON files, its chat template, and the names of its files."""
+
+from functools import cached_property
+from typing import Any
+
+from ckptscope.commands.edit.draft import Draft, Templates
+from ckptscope.commands.edit.folder_files import ABSENT, FolderFiles, Place
+from ckptscope.commands.edit.places import TOKEN_FILES, named_place, places_needed, places_stating
+from ckptscope.commands.edit.templates import with_templates
+from ckptscope.commands.edit.values import Typed, as_text, parsed, wrong_type
+from ckptscope.compare.settings.model_config import CONFIG, IDS_IN_CONFIG
+from ckptscope.core.errors import UsageError
+from ckptscope.core.formatting import clip, did_you_mean
+from ckptscope.layouts.companions import Companions
+from ckptscope.layouts.discovery import claims_to_be_weights
+from ckptscope.model.settings.defaults import with_defaults
+from ckptscope.model.tokenizer import config as tokenizer_config
+from ckptscope.model.tokenizer.added_tokens import content_of
+from ckptscope.model.tokenizer.from_files import FolderTokenizer
+from ckptscope.model.tokenizer.tokenizer import DEFAULT_TEMPLATE
+from ckptscope.sources.base import Source
+from ckptscope.sources.location import Location, confined
+
+_TEMPLATE_KEYS = ("chat_template", "tokenizer.chat_template")
+
+
+class FolderDraft(Draft):
+    """A folder, or one JSON file in it.
+
+    Args:
+        target: The folder.
+        only_file: The name of the one file that every key is in, if a file was named.
+    """
+
+    def __init__(self, target: Location, only_file: str = "") -> None:
+        members = [only_file] if only_file else target.files()
+        super().__init__(target, target, members)
+        self._only_file = only_file
+        self._files = FolderFiles(target)
+        self._removed: list[str] = []
+
+    def get(self, key: str) -> Any:
+        """Return a setting as a loader takes it, which may be its class's default."""
+        if self._is_template(key) and (templates := self._templates()):
+            return templates
+        for place in self._places_stating(key):
+            if (value := self._files.get(place)) is not None:
+                return value
+        if (value := self._default(key)) is not None:
+            return value
+        raise self._no_such_setting(key)
+
+    def set(self, key: str, value: Any) -> None:
+        """Give a setting a value in each place that states it, or else where it belongs."""
+        if self._is_template(key):
+            if not isinstance(value, Templates):
+                value = Templates(self._templates() | {DEFAULT_TEMPLATE: as_text(key, value)})
+            self._set_templates(value)
+            return
+        if place := self._named_place(key):
+            if not self._files.has(place.file):
+                raise UsageError(f"{self.folder} has no {clip(place.file)}", "check its name")
+            self._put(place, self._fitted(key, place, value))
+            return
+
+        stating = places_stating(key, self._files)
+        is_known = key in IDS_IN_CONFIG or (not stating and self._default(key) is not None)
+        places = [*stating, *places_needed(key, bool(stating), is_known, self._files)]
+        if not places:
+            raise self._no_such_setting(key)
+        for place in dict.fromkeys(places):
+            self._put(place, self._fitted(key, place, value))
+        if key in IDS_IN_CONFIG:
+            self._name_token(key.removesuffix("_id"), parsed(value))
+
+    def unset(self, key: str) -> None:
+        """Remove a setting from each place that states it."""
+        if self._is_template(key) and self._templates():
+            self._set_templates(Templates())
+            return
+        places = self._places_stating(key)
+        if not places:
+            raise self._no_such_setting(key)
+        for place in places:
+            self._put(place, ABSENT)
+
+    def rename(self, old: str, new: str) -> None:
+        """Give one of its files another name in the same folder."""
+        self._refuse_absent(old)
+        if confined(new) != new or new.rpartition("/")[0] != old.rpartition("/")[0]:
+            raise UsageError(f"{clip(new)!r} is no name beside {old}", "a file keeps its folder")
+        if new in self.members or new in self.renamed:
+            raise UsageError(f"{self.folder.child(new)} exists already", "choose another name")
+        self.renamed[new] = old
+        self.record(old, "", old, new)
+
+    def remove(self, path: str) -> None:
+        """Remove one of its files, unless that holds weights."""
+        self._refuse_absent(path)
+        if claims_to_be_weights(path.rpartition("/")[2]):
+            message = f"{self.folder.child(path)} may hold weights, which edit never removes"
+            raise UsageError(message, "remove it yourself")
+        self._removed.append(path)
+        self.record(path, "", path, None)
+
+    def new_files(self) -> dict[str, Source | None]:
+        """Return the files that were edited, renamed or removed."""
+        files = self._files.changed() | dict.fromkeys(self._removed)
+        for new, old in self.renamed.items():
+            if old in files:
+                message = f"{self.folder.child(old)} can't be both renamed and changed"
+                raise UsageError(message, "do one after the other")
+            files |= {old: None, new: self.open(old)}
+        return files
+
+    def _refuse_absent(self, path: str) -> None:
+        if path not in self.members or path in self.renamed.values():
+            hint = did_you_mean(path, self.members, "files")
+            raise UsageError(f"{self.folder} has no file {clip(path)}", hint)
+
+    def _is_template(self, key: str) -> bool:
+        return key in _TEMPLATE_KEYS and not self._only_file
+
+    def _named_place(self, key: str) -> Place | None:
+        if self._only_file:
+            return Place(self._only_file, tuple(key.split(".")))
+        return named_place(key)
+
+    def _places_stating(self, key: str) -> list[Place]:
+        if place := self._named_place(key):
+            return [place] if self._files.get(place) is not ABSENT else []
+        return places_stating(key, self._files)
+
+    def _fitted(self, key: str, place: Place, value: Any) -> Any:
+        """Return a value for a place. Typed text stays text where that has text."""
+        old = self._files.get(place)
+        holds_text = isinstance(old, str) or (key.endswith("_token") and "add_" not in key)
+        if isinstance(value, Typed) and holds_text and value != "null":
+            return as_text(key, value)
+        value = parsed(value)
+        if type(old) is int and type(value) is float and value.is_integer():
+            return int(value)
+        is_number, was_number = (type(own) in (int, float) for own in (value, old))
+        if isinstance(old, bool) and not isinstance(value, bool | None):
+            raise wrong_type(key, "true or false", value)
+        if was_number and not (is_number or isinstance(value, list | None)):
+            raise wrong_type(key, "a number", value)
+        if type(old) is float and is_number and abs(value) < 1 << 63:
+            return float(value)
+        return value
+
+    def _put(self, place: Place, value: Any) -> None:
+        old = self._files.get(place)
+        if repr(old) != repr(value):
+            self._files.put(place, value)
+            old, value = (None if own is ABSENT else own for own in (old, value))
+            self.record(place.file, ".".join(place.keys) or "chat_template", old, value)
+
+    def _name_token(self, role: str, ids: Any) -> None:
+        """Have the tokenizer name a special token's new id, since it states that as text."""
+        ids = ids if isinstance(ids, list) else [ids]
+        model_type = self._files.get(Place(CONFIG, ("model_type",)))
+        tokenizer = FolderTokenizer(self._companions, str(model_type))
+        if not ids or type(ids[0]) is not int or ids[0] not in tokenizer.tokens:
+            return
+        for place in (Place(file, (role,)) for file in TOKEN_FILES):
+            stated = self._files.get(place)
+            if stated is not ABSENT and tokenizer.ids.get(content_of(stated) or "") not in ids:
+                self._put(place, tokenizer.tokens[ids[0]])
+
+    def _templates(self) -> Templates:
+        return Templates(tokenizer_config.templates_in(self._companions))
+
+    def _set_templates(self, templates: Templates) -> None:
+        for place, value in with_templates(templates, self._files, self._companions).items():
+            self._put(place, value)
+
+    @cached_property
+    def _companions(self) -> Companions:
+        return Companions(self.folder.child(CONFIG))
+
+    def _default(self, name: str) -> Any:
+        """Return a setting as the model's class has it, if that is known."""
+        config = self._files.get(Place(CONFIG))
+        if config is ABSENT:
+            return None
+        return with_defaults(config).text.get(name)
+
+    def _no_such_setting(self, key: str) -> UsageError:
+        documents = [self._files.get(Place(self._only_file or CONFIG))]
+        known = [name for own in documents if isinstance(own, dict) for name in own]
+        error = self.no_such_key(key, known)
+        if "." not in key and not self._only_file:
+            error.hint += f"; to add it, name its file, as in config.{clip(key, 40)}"
+        return error

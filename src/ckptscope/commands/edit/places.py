@@ -1,0 +1,95 @@
+"""Finds the places in a folder that state a setting, and where one that none states belongs."""
+
+import re
+from collections.abc import Iterator
+
+from ckptscope.commands.edit.folder_files import ABSENT, FolderFiles, Place
+from ckptscope.compare.settings.model_config import CONFIG, IDS_IN_CONFIG, generation_keys
+from ckptscope.layouts.model_files import ADAPTER_CONFIG
+from ckptscope.model.generation import GENERATION_CONFIG
+from ckptscope.model.settings.config import SYNONYMS
+from ckptscope.model.settings.record import TEXT_PARTS
+from ckptscope.model.tokenizer import config as tokenizer_config
+
+TOKEN_FILES = (tokenizer_config.CONFIG, "special_tokens_map.json")
+_OTHER_FILES = (*TOKEN_FILES, ADAPTER_CONFIG, "preprocessor_config.json", "processor_config.json")
+# `generation_config.temperature`, as `diff` names it; or any JSON file's path, and a colon.
+_IN_FILE = re.compile(r"(?P<file>.+\.json):(?P<keys>.+)|(?P<stem>\w+)\.(?P<rest>.+)", re.S)
+_STEMS = [file.removesuffix(".json") for file in (CONFIG, GENERATION_CONFIG, *_OTHER_FILES)]
+_ROPE_TABLES = (("rope_parameters",), ("rope_parameters", "full_attention"), ("rope_scaling",))
+_KEYS_IN_ROPE_TABLE = {"rope_type": ("rope_type", "type"), "rope_factor": ("factor",)}
+_OF_ROPE = ("rope_", "partial_rotary_factor", "original_max_position_embeddings")
+_OF_TOKENIZER = re.compile(r"\w+_token|(padding|truncation)_side|model_max_length|add_prefix_space")
+_OF_GENERATION = ("max_new_tokens", "min_p", "stop_strings")  # which no config ever had
+
+
+def named_place(key: str) -> Place | None:
+    """Return the one place that a dotted key names. Without a file, it is in the config."""
+    found = _IN_FILE.fullmatch(key)
+    if found is None:
+        return None
+    if found["file"]:
+        return Place(found["file"], tuple(found["keys"].split(".")))
+    if found["stem"] in _STEMS:
+        return Place(f"{found['stem']}.json", tuple(found["rest"].split(".")))
+    return Place(CONFIG, tuple(key.split(".")))
+
+
+def places_stating(name: str, files: FolderFiles) -> list[Place]:
+    """Return each place that states a setting, with the one that a loader goes by first."""
+    places = [Place(GENERATION_CONFIG, (name,))]
+    for part in reversed(_language_parts(files)):
+        places += [Place(CONFIG, (*part, *keys)) for keys in _spellings(name)]
+    places += [Place(file, (name,)) for file in _OTHER_FILES]
+    return [place for place in places if files.get(place) is not ABSENT]
+
+
+def places_needed(name: str, is_stated: bool, is_known: bool, files: FolderFiles) -> list[Place]:
+    """Return where a setting must be added for a loader to see it. None for an unknown name.
+
+    Args:
+        name: Its shared name.
+        is_stated: Whether any place states it.
+        is_known: Whether the model's class has it.
+        files: The folder's.
+    """
+    has_generation_config = files.has(GENERATION_CONFIG)
+    if name in IDS_IN_CONFIG and has_generation_config:  # `generate` then never asks the config
+        return [Place(GENERATION_CONFIG, (name,))]
+    if is_stated:
+        return []
+    if name in (*generation_keys(), *_OF_GENERATION) and has_generation_config:
+        return [Place(GENERATION_CONFIG, (name,))]
+    if _OF_TOKENIZER.fullmatch(name) and files.has(tokenizer_config.CONFIG):
+        return [Place(tokenizer_config.CONFIG, (name,))]
+    if not is_known:
+        return []
+    part = _language_parts(files)[-1]
+    keys, *in_tables = _spellings(name)
+    if name.startswith(_OF_ROPE):
+        for table in (("rope_parameters", "full_attention"), ("rope_parameters",)):
+            if isinstance(files.get(Place(CONFIG, (*part, *table))), dict):
+                own = next(spelled for spelled in in_tables if spelled[:-1] == table)
+                return [Place(CONFIG, (*part, *own))]
+        if name in _KEYS_IN_ROPE_TABLE:  # the other keys of its table must come with it
+            return []
+    return [Place(CONFIG, (*part, *keys))]
+
+
+def _language_parts(files: FolderFiles) -> list[tuple[str, ...]]:
+    """Return the paths of the config's root, and of each part down to its language model's."""
+    parts: list[tuple[str, ...]] = [()]
+    for path in parts:
+        inner = [(*path, key) for key in TEXT_PARTS]
+        parts += [own for own in inner if isinstance(files.get(Place(CONFIG, own)), dict)][:1]
+    return parts
+
+
+def _spellings(name: str) -> Iterator[tuple[str, ...]]:
+    """Yield each path under which one part of a config may state a setting."""
+    for key in (name, *SYNONYMS.get(name, ())):
+        yield (key,)
+    if name.startswith(_OF_ROPE):
+        for table in _ROPE_TABLES:
+            for key in _KEYS_IN_ROPE_TABLE.get(name, (name,)):
+                yield (*table, key)

@@ -1,0 +1,71 @@
+"""Reads the values that `--set` gives. Text is typed by the place that it goes to."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ckptscope.core.errors import UsageError
+from ckptscope.core.formatting import clip
+from ckptscope.sources.session import Session
+from ckptscope.sources.text import read_text
+
+Assignments = Mapping[str, Any] | Sequence[str]
+
+
+class Typed(str):
+    """What a user typed after `KEY=`, which may stand for a number, a list or itself."""
+
+    def as_json(self) -> Any:
+        """Return what it spells as JSON, or else the text."""
+        python_words = {"True": True, "False": False, "None": None}
+        try:
+            return json.loads(self)
+        except (ValueError, RecursionError):
+            return python_words.get(self, str(self))
+
+
+def assignments_of(given: Assignments, session: Session) -> list[tuple[str, Any]]:
+    """Return each key with its value. A mapping's values are taken as they are.
+
+    Raises:
+        AccessError: The file after an `@` can't be read.
+        UsageError: A text is no `KEY=VALUE`.
+    """
+    if isinstance(given, Mapping):
+        return list(given.items())
+    if isinstance(given, str):
+        given = [given]
+    return [_assignment(text, session) for text in given]
+
+
+def _assignment(text: str, session: Session) -> tuple[str, Typed]:
+    key, equals, value = text.partition("=")
+    if not (key and equals):
+        raise UsageError(f"--set {clip(text, 60)} is no KEY=VALUE", "write it as rope_theta=500000")
+    if value.startswith("@@"):
+        value = value[1:]
+    elif value.startswith("@"):
+        value = read_text(session.locate(value[1:])).text
+    return key, Typed(value)
+
+
+def as_text(key: str, value: Any) -> str:
+    """Return a value for a place that holds only text. Raise UsageError for any other."""
+    if not isinstance(value, str):
+        raise wrong_type(key, "text", value)
+    if any("\ud800" <= character <= "\udfff" for character in value):
+        raise UsageError(f"the value of {key} is no valid Unicode", "give it as UTF-8")
+    return str(value)
+
+
+def parsed(value: Any) -> Any:
+    """Return a value for a place that holds more than text."""
+    if isinstance(value, Typed):
+        return value.as_json()
+    return value
+
+
+def wrong_type(key: str, wanted: str, value: Any) -> UsageError:
+    """Return the error for a value that a key can't have."""
+    message = f"{key} takes {wanted}, and {clip(repr(value), 60)} is not that"
+    return UsageError(message, "write numbers, true, false and lists as JSON does")

@@ -1,0 +1,123 @@
+"""Writes an edit's files, all or none, and proves that what was copied is what was there."""
+
+import os
+import shutil
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+from ckptscope.commands.edit.draft import Draft
+from ckptscope.core.errors import AccessError, UsageError
+from ckptscope.layouts.names import NUMBERED
+from ckptscope.sources.base import Memory, Source
+from ckptscope.sources.inputs import not_recording_inputs
+from ckptscope.sources.local import LocalFile, LocalPath
+from ckptscope.sources.output import Staging, claim, staged
+from ckptscope.sources.overlay import NewFiles, Spliced
+from ckptscope.sources.session import Target
+
+
+class Written(NamedTuple):
+    """The files that were written, and how many of their bytes are a copy that was verified."""
+
+    files: list[Path]
+    verified_bytes: int
+
+
+def refuse_in_place(draft: Draft) -> None:
+    """Raise UsageError unless a target is this machine's, and is not itself a store's blob."""
+    if not isinstance(draft.folder, LocalPath):
+        raise UsageError(f"{draft.target} is on another machine", "name an output with -o")
+    for path in draft.members:
+        file = draft.folder.child(path)
+        if file.named_hash and not os.path.islink(file.path):
+            message = f"{file} is a blob that is named after its hash, and other models may use it"
+            raise UsageError(message, "name an output with -o, and add that to the store")
+
+
+@not_recording_inputs()  # this is the one way in which an input may change
+def write_in_place(draft: Draft, new_files: NewFiles) -> Written:
+    """Replace the files that have changed. A link is replaced, and what it leads to is left."""
+    assert isinstance(draft.folder, LocalPath)
+    folder = Path(draft.folder.path)
+    removed = [folder / path for path, new in new_files.items() if new is None]
+    verified = 0
+    with staged(force=True, outdated=lambda: removed) as staging:
+        for path, new in new_files.items():
+            file = folder / path
+            if path in draft.renamed and staging.link(file, folder / draft.renamed[path]):
+                continue
+            if new is not None:
+                verified += _write(staging, file, new)
+            if new is not None and file.exists():
+                shutil.copymode(file, staging.temporary[file])
+    return Written(list(staging.temporary), verified)
+
+
+def write_copy(draft: Draft, new_files: NewFiles, output: Target, force: bool) -> Written:
+    """Write the whole target elsewhere, with the changes."""
+    paths = [path for path in {*draft.members, *new_files} if new_files.get(path, True)]
+    outputs = _output_paths(draft, sorted(paths), output)
+    sources = {path: new_files.get(path) or draft.open(path) for path in outputs}
+    claim(list(outputs.values()), force)
+
+    # An earlier output there may still have a file that this one lacks.
+    removed = [Path(output) / path for path, new in new_files.items() if new is None]
+    verified = 0
+    with staged(force, lambda: filter(os.path.lexists, removed)) as staging:
+        for path, file in outputs.items():
+            verified += _write(staging, file, sources[path])
+    return Written(list(outputs.values()), verified)
+
+
+def _output_paths(draft: Draft, paths: list[str], output: Target) -> Mapping[str, Path]:
+    """Return where each file goes: into a folder, or under the name that the output gives."""
+    named = os.fspath(output)
+    if "://" in named:
+        raise UsageError("the output is a URL", "write to a local file, and upload that")
+    out = Path(named)
+    is_whole_folder = draft.target == draft.folder and len(draft.members) != 1
+    is_file = out.suffix and not (named.endswith(("/", os.sep)) or out.is_dir() or is_whole_folder)
+    if not is_file:
+        return {path: out / path for path in paths}
+    if len(paths) == 1:
+        return {paths[0]: out}
+
+    numbered = [NUMBERED.fullmatch(path) for path in paths]
+    splits = [name for name in numbered if name and name["extension"] == out.suffix]
+    if len(splits) < len(paths):
+        raise UsageError(f"{draft.target} is several files", "name a folder as the output")
+    given = NUMBERED.fullmatch(out.name)
+    stem = given["stem"] if given else out.stem
+    return {name[0]: out.with_name(stem + name[0].removeprefix(name["stem"])) for name in splits}
+
+
+def _write(staging: Staging, path: Path, source: Source) -> int:
+    """Stage a file, read it back, and return how many of its bytes are a verified copy.
+
+    Raises:
+        AccessError: It can't be written, or reads back as other bytes.
+    """
+    with ThreadPoolExecutor(1) as reader:
+        with staging.create(path) as file:
+            file.writelines(source.chunks())
+            file.flush()
+            # It is read back while it is synced, which leaves the processor idle.
+            is_same = reader.submit(_holds, staging.temporary[path], source)
+        if not is_same.result():
+            message = f"{path} reads back as other bytes than were written"
+            raise AccessError(message, "nothing was changed; check the disk")
+    if isinstance(source, Spliced):
+        return source.rest.size
+    return 0 if isinstance(source, Memory) else source.size
+
+
+def _holds(path: Path, source: Source) -> bool:
+    with closing(LocalFile(str(path), str(path))) as written:
+        offsets = range(0, source.size, source.chunk_bytes)
+        return written.size == source.size and all(
+            written.read_some(at, source.chunk_bytes) == source.read_some(at, source.chunk_bytes)
+            for at in offsets
+        )
