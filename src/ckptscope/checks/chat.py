@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 
+from ckptscope.checks import fixes
 from ckptscope.checks.loading.generation import surely_generates
 from ckptscope.checks.loading.loaders import Loader
 from ckptscope.checks.subject import Subject, shared
@@ -15,6 +16,7 @@ from ckptscope.model.tokenizer import templates
 from ckptscope.model.tokenizer.encoder import NotRebuiltError
 from ckptscope.model.tokenizer.from_gguf import GgufTokenizer
 from ckptscope.model.tokenizer.markers import markers_in
+from ckptscope.model.tokenizer.sentencepiece import TokenType
 from ckptscope.model.tokenizer.templates import ANSWER, FOLLOW_UP, QUESTION, Conversation
 from ckptscope.model.tokenizer.tokenizer import DEFAULT_TEMPLATE, MOST_TEMPLATES, Tokenizer
 
@@ -98,8 +100,17 @@ def whole_markers(subject: Subject) -> Iterator[Result]:
             f"its chat template writes {some_of(split)}, which the vocabulary has as ordinary "
             "tokens, so that a prompt gets them in pieces",
             remedy="mark them as special tokens; in a GGUF, as control tokens",
+            fix=_marking_as_control(split, subject),
         )
     yield Passed("markers", heading=HEADING)
+
+
+def _marking_as_control(tokens: list[str], subject: Subject) -> fixes.Fix:
+    tokenizer = subject.model.tokenizer
+    if not (isinstance(tokenizer, GgufTokenizer) and len(tokenizer.types) == len(tokenizer.tokens)):
+        return None
+    flags = fixes.token_types({tokenizer.ids[token]: TokenType.CONTROL for token in tokens})
+    return fixes.edit_settings(subject.checkpoint, *flags)
 
 
 def _split_up(tokens: list[str], tokenizer: Tokenizer) -> list[str]:
@@ -179,8 +190,34 @@ def has_stop_token(subject: Subject) -> Iterator[Result]:
         )
         if stops.source == GENERATION_CONFIG:
             message += "; transformers takes none from config.json or the tokenizer"
-        yield Failed(message, remedy=f"set eos_token_id in {stops.source}")
+        fix = _stopping_at(_named_end_tokens(subject), stops, subject)
+        yield Failed(message, remedy=f"set eos_token_id in {stops.source}", fix=fix)
     yield Passed()
+
+
+def _named_end_tokens(subject: Subject) -> list[int]:
+    """Return the end tokens that its config and its tokenizer name."""
+    stated, tokenizer = subject.model.stated_settings, subject.model.tokenizer
+    ids = stated.ids("eos_token_id") or stated.text.ids("eos_token_id")
+    if "eos_token_id" in tokenizer.special_ids and not stated.parts:
+        ids.append(tokenizer.special_ids["eos_token_id"])
+    return list(dict.fromkeys(ids))
+
+
+def _stopping_at(ids: list[int], stops: Stops, subject: Subject) -> fixes.Fix:
+    """Return the command that adds stop tokens, and keeps those that the model has."""
+    if not ids:
+        return None
+    if stops.source != "llama.cpp":
+        key = f"{stops.source.removesuffix('.json')}.eos_token_id"
+        ids = [*sorted(stops.ids), *ids]
+        flags = fixes.setting(key, ids if len(ids) > 1 else ids[0])
+        return fixes.edit_settings(subject.checkpoint, *flags)
+    for role in ("eos", "eot", "eom"):
+        key = f"tokenizer.ggml.{role}_token_id"
+        if key not in subject.contents.metadata:
+            return fixes.edit_settings(subject.checkpoint, *fixes.setting(key, ids[0]))
+    return None
 
 
 def _names_end_token(subject: Subject) -> bool:
@@ -210,12 +247,14 @@ def turn_end_stops(subject: Subject) -> Iterator[Result]:
     if has_stop_text or any(tokenizer.ids.get(end) in stops.ids for end in ends):
         yield Passed("end of turn", heading=HEADING)
     elif ends:
-        yield _never_stops(ends[0], tokenizer, stops)
+        yield _never_stops(ends[0], stops, subject)
     else:
         yield Skipped("its end of turn, since its chat template writes no token there")
 
 
-def _never_stops(end: str, tokenizer: Tokenizer, stops: Stops) -> Failed:
+def _never_stops(end: str, stops: Stops, subject: Subject) -> Failed:
+    tokenizer = subject.model.tokenizer
+
     def described(number: int) -> str:
         return f"{tokenizer.tokens.get(number, 'no token')} (id {number})"
 
@@ -228,8 +267,9 @@ def _never_stops(end: str, tokenizer: Tokenizer, stops: Stops) -> Failed:
 
     mend = f"add {number} to eos_token_id in {stops.source}"
     if stops.source == "llama.cpp":
-        mend = f"set tokenizer.ggml.eos_token_id to {number}"
+        mend = f"set tokenizer.ggml.eos_token_id or eot_token_id to {number}"
     return Failed(
         f"its chat template ends a turn with {described(number)}, which is no stop token; {only}",
         remedy=f"{mend}, unless this is a base model that won't chat",
+        fix=_stopping_at([number], stops, subject),
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ckptscope.checks import fixes
 from ckptscope.checks.loading.choice import stale_index_beside, taken_in_its_place
 from ckptscope.checks.loading.loaders import LIBRARIES, Loader
 from ckptscope.checks.loading.model_classes import is_held_against_class
@@ -37,7 +38,8 @@ def index_present(subject: Subject) -> Iterator[Result]:
     lacks_index = NUMBERED.fullmatch(subject.file_name) and not subject.contents.has_index
     if lacks_index and not (stale_index_beside(subject.checkpoint) or _is_left_over(subject)):
         index, *_ = index_names_for(subject.file_name)
-        yield Failed(f"its shards have no {index}, without which transformers won't find them")
+        message = f"its shards have no {index}, without which transformers won't find them"
+        yield Failed(message, fix=fixes.convert_folder(subject.checkpoint))
     yield Passed()
 
 
@@ -56,13 +58,18 @@ def index_current(subject: Subject) -> Iterator[Result]:
     """An index must not be left from another save of the same weights."""
     index = str(stale_index_beside(subject.checkpoint))
     stale = f"{index} is left from another save, and lists none of the files that are here"
+    removal = fixes.edit_settings(subject.checkpoint, "--remove", index)
     if NUMBERED.fullmatch(subject.file_name):
-        remedy = "`ckptscope convert` this folder into a new one, which gets a true index"
-        yield Failed(f"{stale}, so a loader won't find these shards", remedy=remedy)
+        yield Failed(
+            f"{stale}, so a loader won't find these shards",
+            remedy="`ckptscope convert` this folder into a new one, which gets a true index",
+            fix=fixes.convert_folder(subject.checkpoint),
+        )
     elif subject.loader is Loader.DIFFUSERS and ".safetensors.index." in index:
-        yield Failed(f"{stale}, and diffusers prefers it to this file", remedy="remove the index")
+        message = f"{stale}, and diffusers prefers it to this file"
+        yield Failed(message, remedy="remove the index", fix=removal)
     else:
-        yield Failed(stale, remedy="remove the index", stops_loading=False)
+        yield Failed(stale, remedy="remove the index", stops_loading=False, fix=removal)
 
 
 @rule(

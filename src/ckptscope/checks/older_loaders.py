@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ckptscope.checks import fixes
 from ckptscope.checks.companions import config_present
 from ckptscope.checks.loading.loaders import Loader
 from ckptscope.checks.subject import Subject
@@ -59,7 +60,8 @@ def _only_in_new_key(config: Mapping[str, Any]) -> Iterator[str]:
 def older_safetensors_metadata(subject: Subject) -> Iterator[Result]:
     """A safetensors file should say in its metadata which framework it is for."""
     if "format" not in subject.contents.metadata:
-        yield Failed("its metadata has no format entry, on which transformers 4.41 and older raise")
+        message = "its metadata has no format entry, on which transformers 4.41 and older raise"
+        yield Failed(message, fix=fixes.edit_header(subject.checkpoint, "--set", "format=pt"))
     yield Passed()
 
 

@@ -1,9 +1,11 @@
 """Lists the modules that declare `check`'s rules, and runs those rules on a checkpoint."""
 
 from collections.abc import Iterable
+from functools import partial
 from importlib import import_module
 from typing import NamedTuple
 
+from ckptscope.checks import fixes
 from ckptscope.checks.loading.answer import Answer, answer_of, as_errors, with_refusals
 from ckptscope.checks.loading.loaders import LIBRARIES
 from ckptscope.checks.loading.model_classes import own_names
@@ -11,6 +13,7 @@ from ckptscope.checks.subject import Subject
 from ckptscope.core.findings import Finding
 from ckptscope.core.rules import Report, Rule, rules_in, run_rules
 from ckptscope.loading.checkpoint import Checkpoint
+from ckptscope.model.names import leading_wrappers
 from ckptscope.sources.session import Session
 
 # In the order in which their results are shown. Every rule that a module declares is run.
@@ -101,7 +104,7 @@ def examine(subject: Subject) -> Examination:
 
     if subject.loader is None:
         answer = Answer(None, None, why_not_known=subject.choice.reason)
-        findings = [*manifest.findings, *report.findings]
+        findings = [*map(partial(_with_fix, subject), manifest.findings), *report.findings]
         return Examination(report.checked, findings, answer, report.unanswered)
 
     findings = as_errors([*with_refusals(manifest), *report.findings])
@@ -111,6 +114,15 @@ def examine(subject: Subject) -> Examination:
     return Examination(
         report.checked, findings, answer, report.unanswered, bool(subject.asked_loader)
     )
+
+
+def _with_fix(subject: Subject, finding: Finding) -> Finding:
+    """Return a finding of the headers; with its command, if it is that all names have a prefix."""
+    if finding.code != "wrapper-prefix" or finding.tensors:  # which it lists if only some have it
+        return finding
+    first, *_ = subject.model.weights
+    flags = ("--strip-prefix", leading_wrappers(first.name))
+    return finding._replace(fix=fixes.convert_file(subject.checkpoint, *flags))
 
 
 def answer_on_base(base: Checkpoint, session: Session) -> Answer | None:

@@ -315,6 +315,7 @@ class Finding(NamedTuple):
         without_path: The sentence that the checkpoint's path was put before, if it was made so.
         stops_loading: Whether `check` found that a loader raises on it, or leaves tensors random.
         setting: The name of the setting that it is about, if it is about one.
+        fix: The arguments of a `ckptscope` command that mends it, where the remedy is certain.
     """
 
     code: str
@@ -326,6 +327,7 @@ class Finding(NamedTuple):
     without_path: str = ""
     stops_loading: bool = False
     setting: str = ""
+    fix: tuple[str, ...] | None = None
 
     @property
     def brief(self) -> str:
@@ -350,6 +352,7 @@ class Finding(NamedTuple):
             "message": self.message,
             "hint": self.hint,
             "tensors": list(self.tensors),
+            "fix": self.fix and list(self.fix),
         }
 
 

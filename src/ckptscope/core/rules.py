@@ -68,6 +68,7 @@ class Failed:
         stops_loading: Whether the loader raises on it, or leaves tensors random. Left at None, it
             does if the rule bears on loading and the code is no note.
         setting: The name of the setting that it is about, by which `--allow` takes it.
+        fix: The arguments of a `ckptscope` command that mends it, where that is certain.
     """
 
     def __init__(
@@ -80,8 +81,10 @@ class Failed:
         code: str = "",
         stops_loading: bool | None = None,
         setting: str = "",
+        fix: tuple[str, ...] | None = None,
     ) -> None:
         self.message = message
+        self.fix = fix
         self.tensors = tuple(tensors)
         self.remedy = remedy
         self.file = file
@@ -173,7 +176,9 @@ class Rule(Generic[Subject]):
         stops_loading = result.stops_loading
         if stops_loading is None:
             stops_loading = self.loading and found.severity is not Severity.NOTE
-        return found._replace(rule=self.id, stops_loading=stops_loading, setting=result.setting)
+        return found._replace(
+            rule=self.id, stops_loading=stops_loading, setting=result.setting, fix=result.fix
+        )
 
 
 def rule(

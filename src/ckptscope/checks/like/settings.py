@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from ckptscope.checks.like.fixes import fix_for
 from ckptscope.checks.like.wording import EXPECTED, HEADING, described
 from ckptscope.checks.subject import Subject, shared
 from ckptscope.compare.settings.comparing import SettingsComparison, compare_settings
@@ -157,4 +158,4 @@ def _results(subject: Subject, topic: Topic) -> Iterator[Result]:
             message = f"{described(replace(first, name=name))}, in {1 + len(others)} files"
             yield Failed(message, setting=name)
         else:
-            yield Failed(described(first), setting=first.name)
+            yield Failed(described(first), setting=first.name, fix=fix_for(first, subject))

@@ -33,7 +33,8 @@ class Diagnosis:
         self.class_name = judge.model_class.name
         self._model = model
         self._architecture = judge.architecture if isinstance(judge, TableJudge) else None
-        self.renamings, self._stored, self._fit = with_names_mended(judge, stored, result)
+        renamed = with_names_mended(judge, stored, result)
+        self.renamings, self._stored, self._fit, self._prefixes = renamed
         self._is_for_other_code = result.is_faulty and not judge.model_class.is_certain
         if self._is_for_other_code:
             self.renamings = []
@@ -43,6 +44,13 @@ class Diagnosis:
             self._architecture = self._other_class
             self.class_name = self._other_class.class_name
             self._fit = fit(self._other_class, self._stored)
+
+    @property
+    def only_prefixes(self) -> tuple[str, ...]:
+        """The prefixes without which the tensors fit, if they have no other fault."""
+        if self._fit.misshapen or self._missing or not all(self._prefixes):
+            return ()
+        return self._prefixes
 
     def results(self) -> Iterator[Result]:
         """Yield each other cause, and a note on the tensors that are left over."""

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 
+from ckptscope.checks import fixes
 from ckptscope.checks.loading.choice import (
     TORCH_FORMATS,
     entry_name,
+    names_in_folder,
     own_names,
     readable_config,
     taken_in_its_place,
@@ -26,6 +28,7 @@ from ckptscope.core.errors import DamageError
 from ckptscope.core.findings import Finding
 from ckptscope.core.formatting import clip
 from ckptscope.core.rules import Failed, Passed, Result, Undecided, rule
+from ckptscope.layouts.discovery import claims_to_be_weights
 from ckptscope.layouts.names import TRAINER_STATE
 
 _EXTENSIONS = {"safetensors": ".safetensors", "pytorch": ".bin"}
@@ -154,9 +157,10 @@ def weights_name(subject: Subject) -> Iterator[Result]:
     config = readable_config(subject.checkpoint)
     file_format = subject.contents.format or ""
     sought = names_sought(loader, config, variant_of(name))
-    remedy = f"rename it to {usual_name(loader, _EXTENSIONS[file_format])}"
+    right_name = usual_name(loader, _EXTENSIONS[file_format])
     if subject.contents.has_index:
-        remedy = f"{remedy}.index.json"
+        right_name += ".index.json"
+    remedy = f"rename it to {right_name}"
 
     is_usual = sought == names_sought(loader, {}, variant_of(name))
     if name not in sought and not is_usual:
@@ -168,13 +172,25 @@ def weights_name(subject: Subject) -> Iterator[Result]:
         )
         yield Failed(message, code="invalid-config", remedy="remove that key")
     elif name not in sought and not is_shard_for(loader, name):  # `index-present` tells of those
+        fix = _renaming(subject, name, right_name)
         if "shards" in subject.contents.details and not subject.contents.has_index:
             remedy = "`ckptscope convert` the shards into a new folder"
-        yield Failed(f"{loader} doesn't look for weights under the name {name}", remedy=remedy)
+            fix = fixes.convert_folder(subject.checkpoint)
+        message = f"{loader} doesn't look for weights under the name {name}"
+        yield Failed(message, remedy=remedy, fix=fix)
     elif (".safetensors" in name) != (file_format == "safetensors"):
         message = f"its format is {file_format}, and {loader} goes by its name"
-        yield Failed(message, code="loader-refuses", remedy=remedy)
+        fix = _renaming(subject, name, right_name)
+        yield Failed(message, code="loader-refuses", remedy=remedy, fix=fix)
     yield Passed()
+
+
+def _renaming(subject: Subject, name: str, right_name: str) -> fixes.Fix:
+    """Return the command that renames the weights, unless other files may be the ones meant."""
+    others = names_in_folder(subject.checkpoint) - set(own_names(subject.checkpoint))
+    if right_name in others or any(map(claims_to_be_weights, others)):
+        return None
+    return fixes.edit_settings(subject.checkpoint, "--rename", name, right_name)
 
 
 @rule("index-usable", code="loader-refuses", needs=weights_name, loading=True)

@@ -1,10 +1,11 @@
 """Rules that hold a config and its tensors against the class that its library builds."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ckptscope.architectures.architecture import Shapes
 from ckptscope.architectures.lookup import library_of
 from ckptscope.architectures.opinions import Opinion, opinion_on
+from ckptscope.checks import fixes
 from ckptscope.checks.loading.choice import entry_name
 from ckptscope.checks.loading.configs import OWN_CODE, class_in_index, ready_to_load
 from ckptscope.checks.loading.diagnosis import Diagnosis
@@ -74,8 +75,21 @@ def _diagnosis_of(subject: Subject) -> Diagnosis | None:
 def own_names(subject: Subject) -> Iterator[Result]:
     """The tensors must not have a prefix, or lie in a wrapper, that hides them from the loader."""
     if diagnosis := _diagnosis_of(subject):
-        yield from diagnosis.renamings
+        for fault in diagnosis.renamings:
+            fault.fix = _without_prefixes(diagnosis.only_prefixes, subject)
+            yield fault
     yield Passed()
+
+
+def _without_prefixes(prefixes: Sequence[str], subject: Subject) -> fixes.Fix:
+    folder = subject.checkpoint.companions.folder
+    if not (prefixes and folder):
+        return None
+    flags = [flag for prefix in prefixes for flag in ("--strip-prefix", prefix)]
+    # Where only some names lose a prefix, the config comes along only on request.
+    if not all(name.startswith(prefixes[0]) for name in subject.model.weight_shapes):
+        flags += ["--config", fixes.as_argument(folder)]
+    return fixes.convert_folder(subject.checkpoint, *flags)
 
 
 @rule(

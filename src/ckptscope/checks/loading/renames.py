@@ -26,10 +26,12 @@ class Renaming(NamedTuple):
     Attributes:
         fault: What to tell the user.
         names: Each tensor's name without that cause. One that the cause added has none.
+        prefix: What is taken off the names, if the cause is a prefix.
     """
 
     fault: Failed
     names: Mapping[str, str]
+    prefix: str = ""
 
 
 class Renamed(NamedTuple):
@@ -38,6 +40,7 @@ class Renamed(NamedTuple):
     faults: list[Failed]
     stored: Shapes
     fit: Fit
+    prefixes: tuple[str, ...] = ()  # for each fault, the prefix that it is about, if any
 
 
 def with_names_mended(judge: Judge, stored: Shapes, bad: Fit) -> Renamed:
@@ -51,14 +54,14 @@ def with_names_mended(judge: Judge, stored: Shapes, bad: Fit) -> Renamed:
 
 def _best(judge: Judge, state: Renamed, find: Callable[[Renamed], Iterator[Renaming]]) -> Renamed:
     best = state
-    for fault, names in find(state):
+    for fault, names, prefix in find(state):
         stored = {new: state.stored[old] for old, new in names.items()}
         try:
             result = judge.fit(stored)
         except (NotKnownError, RefusedError):
             continue
         if _lacking(result) < _lacking(best.fit):
-            best = Renamed([*state.faults, fault], stored, result)
+            best = Renamed([*state.faults, fault], stored, result, (*state.prefixes, prefix))
     return best
 
 
@@ -88,7 +91,7 @@ def _without_prefix(state: Renamed) -> Iterator[Renaming]:
         )
         remedy = "`ckptscope convert --strip-prefix` removes it"
         names = {name: name.removeprefix(prefix) for name in state.stored}
-        yield Renaming(Failed(message, prefixed, remedy=remedy), names)
+        yield Renaming(Failed(message, prefixed, remedy=remedy), names, prefix)
 
 
 def _without_inner_wrappers(state: Renamed) -> Iterator[Renaming]:

@@ -27,7 +27,7 @@ class Allowance:
         without_path = finding.without_path and f"{finding.without_path} (allowed)"
         message = f"{finding.message} (allowed)"
         return finding._replace(
-            severity=Severity.NOTE, message=message, without_path=without_path, hint=""
+            severity=Severity.NOTE, message=message, without_path=without_path, hint="", fix=None
         )
 
     def mention_unused(self, session: Session) -> None:

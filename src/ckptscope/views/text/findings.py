@@ -1,7 +1,7 @@
 """Prints findings and other messages, each with its severity and its hint."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 
 from ckptscope.core.findings import Finding, Severity
@@ -42,9 +42,21 @@ def print_findings(
             if finding.setting and screen.shown(finding.setting, _ANY_VALUE) != _ANY_VALUE:
                 message = f"{finding.setting} differs from the base's"  # its value is a secret
             print_message(screen, finding.severity, f"{message} [{code}]", hint, indent)
+            if finding.fix and not (following and following.fix == finding.fix):
+                _print_fix(screen, finding.fix, indent)
         elif seen[code] == totals[code]:
             more = f"{totals[code] - _MOST_OF_A_CODE:,} more like these; --json lists them all"
             print_message(screen, finding.severity, more, hint, indent)
+
+
+def _print_fix(screen: Screen, arguments: Sequence[str], indent: str) -> None:
+    """Print a command on one line, so that it can be pasted into a POSIX shell."""
+    import shlex
+
+    command = shlex.join(["ckptscope", *arguments])
+    if not command.isprintable():  # it would be shown as other characters than it has
+        command = "its command has unprintable text; --json gives it"
+    screen.line(dim(f"{indent}  fix: "), command)
 
 
 def without_notes(findings: Iterable[Finding]) -> list[Finding]:

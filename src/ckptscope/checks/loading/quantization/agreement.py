@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
+from ckptscope.checks.fixes import Fix
 from ckptscope.checks.loading.loaders import CONFIG
 from ckptscope.checks.loading.quantization.methods import method_of, quantizer_for
 from ckptscope.checks.loading.quantization.placing import (
@@ -51,9 +52,12 @@ class Agreement:
         self._floats = [placed for placed in replaced if not placed.weight.quantized]
         self._copies = {layer: quantizer.treatment(layer) for layer in unstored_copies(placing)}
 
-    def results(self) -> Iterator[Result]:
-        """Yield each cause of disagreement; or else why the model is not known to load."""
-        faults = [self._stale_fault()] if self._is_stale else list(self._faults())
+    def results(self, removal: Fix) -> Iterator[Result]:
+        """Yield each cause of disagreement; or else why the model is not known to load.
+
+        `removal` is the command that takes the quantizer out of the config.
+        """
+        faults = [self._stale_fault(removal)] if self._is_stale else list(self._faults())
         yield from faults
         if faults and self._quantizer.dequantizes_without_gpu:
             yield Undecided("it may load only where it is dequantized, for want of a GPU")
@@ -83,9 +87,11 @@ class Agreement:
             message = f"its {KEY} covers {_weights_text(names)} not quantized"
             yield self._fault(message, names, f"list those layers in `{key}` there")
 
-    def _fault(self, message: str, names: Sequence[str] = (), remedy: str = "") -> Failed:
+    def _fault(
+        self, message: str, names: Sequence[str] = (), remedy: str = "", fix: Fix = None
+    ) -> Failed:
         stops_loading = not self._quantizer.dequantizes_without_gpu
-        return Failed(message, names, remedy=remedy, stops_loading=stops_loading)
+        return Failed(message, names, remedy=remedy, stops_loading=stops_loading, fix=fix)
 
     @property
     def _is_stale(self) -> bool:
@@ -94,11 +100,11 @@ class Agreement:
         is_asked_for_floats = self._quantizer.options.get("dequantize")
         return bool(self._floats) and not (is_quantized or is_asked_for_floats)
 
-    def _stale_fault(self) -> Failed:
+    def _stale_fault(self, removal: Fix) -> Failed:
         method = self._quantizer.method
         message = f"{CONFIG} has a {KEY} for {method}, and no weight is quantized"
         remedy = f"remove {KEY}, as after a merge or dequantizing; or save the quantized weights"
-        return self._fault(message, remedy=remedy)
+        return self._fault(message, remedy=remedy, fix=removal)
 
     def _wrong_option(self) -> Failed | None:
         """Return the fault that one option is wrong, if another value makes every weight fit."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from ckptscope.checks.fixes import edit_settings
 from ckptscope.checks.loading.choice import is_for_mlx
 from ckptscope.checks.loading.loaders import CONFIG, Loader
 from ckptscope.checks.loading.model_classes import config_accepted, has_accepted_config
@@ -71,8 +72,9 @@ def _results(subject: Subject) -> list[Result]:
     if quantizer is None:
         method = clip(str(method_of(options)), 40)
         return [Undecided(f"ckptscope doesn't know how {subject.loader} loads this {method} model")]
+    removal = edit_settings(subject.checkpoint, "--unset", KEY)
     try:
-        return list(Agreement(subject.model, placing, quantizer).results())
+        return list(Agreement(subject.model, placing, quantizer).results(removal))
     except DamageError as error:
         return [Undecided(error.message)]
 
