@@ -45,7 +45,10 @@ def _assignment(text: str, session: Session) -> tuple[str, Typed]:
     if value.startswith("@@"):
         value = value[1:]
     elif value.startswith("@"):
-        value = read_text(session.locate(value[1:])).text
+        file = session.locate(value[1:])
+        value = read_text(file).text
+        if not value:
+            raise UsageError(f"{file} is empty", f"to remove {clip(key, 60)}, use --unset")
     return key, Typed(value)
 
 
