@@ -5,6 +5,7 @@ import random
 import re
 import shutil
 from contextlib import suppress
+from dataclasses import replace
 from itertools import product
 
 import fsspec
@@ -12,6 +13,8 @@ import pytest
 import torch
 from runs import edit_save
 from sharded import SAVES, SHARDED, assert_bit_for_bit, converted, copy_of, fault_codes, truth
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._dtensor_spec import TensorMeta
 from torch.distributed.tensor.placement_types import Shard, _StridedShard
 
 import ckptscope
@@ -201,7 +204,7 @@ def test_one_ranks_file_lists_and_is_not_converted(name, tmp_path):
 
 def test_the_whole_model_of_stage_two_converts_by_itself(tmp_path):
     file = shutil.copy(SHARDED / "zero2/global_step4/mp_rank_00_model_states.pt", tmp_path)
-    assert fault_codes(tmp_path) == set()
+    assert (fault_codes(file), fault_codes(tmp_path)) == (set(), {"no-masters"})
     assert converted(file, tmp_path)["up.weight"].dtype == torch.bfloat16
 
 
@@ -342,3 +345,65 @@ def test_changed_headers_give_a_result_or_a_message(name, tmp_path):
             with suppress(ckptscope.CkptscopeError):
                 command(file.parent if name.startswith("zero") else folder).to_json()
         file.write_bytes(whole)
+
+
+def test_zero_3s_weights_that_are_all_an_earlier_steps_do_not_pass(tmp_path):
+    folder = copy_of("zero3", tmp_path)
+    for file in folder.glob("global_step2/*optim_states.pt"):
+        shutil.copy(file, folder / "global_step4")
+    assert fault_codes(folder / "global_step4") == {"optimizer-lags"}
+
+
+def test_a_pointer_to_a_lost_save(tmp_path):
+    folder = copy_of("zero1", tmp_path)
+    shutil.rmtree(folder / "global_step4")
+    assert fault_codes(folder) == {"stale-pointer"}
+    assert ckptscope.history(folder).last_good == str(folder / "global_step2")
+
+
+def test_a_tie_to_a_frozen_parameter_that_was_left_out_is_left_out_too(tmp_path):
+    def as_with_a_lora(state):
+        state["module"]["frozen_head.weight"] = torch.empty(0)
+        state["shared_params"]["frozen_head.weight"] = "frozen_embedding.weight"
+
+    folder = copy_of("zero3", tmp_path)
+    for file in folder.glob("global_step4/*model_states.pt"):
+        edit_save(file, as_with_a_lora)
+    assert_bit_for_bit(converted(folder, tmp_path), truth("zero3"))
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        lambda step: {"step": torch.tensor(step)},
+        lambda step: {"train_state": {"step": step}},
+        lambda step: {"iter_num": step},
+    ],
+    ids=["a tensor", "in a table", "another name"],
+)
+def test_rank_files_that_record_different_steps_fail(record, tmp_path):
+    folder = copy_of("dtensor", tmp_path)
+    for step, file in zip((2, 2, 6), rank_files(folder), strict=True):
+        edit_save(file, lambda state, step=step: state.update(record(step)))
+    assert fault_codes(folder) == {"mixed-ranks"}
+
+
+def test_other_experts_under_one_name_are_not_taken_for_replicas(tmp_path):
+    folder = copy_of("dtensor_tp", tmp_path)
+    for rank, file in enumerate(rank_files(folder)):
+        state = torch.load(file, weights_only=False)
+        # It has a mesh of two ranks, and the other two hold other values.
+        like = state["model.norm.weight"]
+        spec = replace(like._spec, tensor_meta=TensorMeta(torch.Size([4, 2]), (2, 1), like.dtype))
+        state["experts"] = DTensor(torch.full((2, 2), float(rank)), spec, requires_grad=False)
+        torch.save(state, file)
+    assert fault_codes(folder) == {"unknown-layout"}
+
+
+def test_every_command_takes_a_pattern_of_ranks(tmp_path, run):
+    for step in (1, 2):
+        shutil.copytree(SHARDED / "sharded_tensor", tmp_path / f"step{step}")
+    for command in ("inspect", "meta", "tree"):
+        assert run(command, tmp_path / "step1/rank*.pt").code == 0
+    rows = ckptscope.history(tmp_path / "step*/rank*.pt").checkpoints
+    assert [(row.step, row.verdict) for row in rows] == [(1, "pass"), (2, "pass")]

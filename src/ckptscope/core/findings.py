@@ -170,6 +170,18 @@ CODES = {
         "One file of a save by several ranks was named; a note where its tensors are whole",
         "name the save's folder",
     ),
+    "no-masters": _warning(
+        "A ZeRO save has its model file, and none of the files with the master weights",
+        "copy the `optim_states` files too, if it is to be resumed or converted exactly",
+    ),
+    "optimizer-lags": _warning(
+        "The files with ZeRO-3's weights have counted fewer steps than its model files",
+        "unless the optimizer was reset, take all of the files from one save",
+    ),
+    "stale-pointer": _warning(
+        "The file that names a run's newest save, such as `latest`, names one that is absent",
+        "copy that save too, or correct the file",
+    ),
     "flat-parameters": _warning(
         "FSDP's flat parameters, whose names and shapes only the model's code knows",
         "load it into the model, and save a sharded or a full state dict",
@@ -283,7 +295,14 @@ READING_RULES = {
     ),
     "one-save": ReadingRule(
         "The ranks' files must be all of one save, in a layout that is known.",
-        ("mixed-ranks", UNKNOWN_LAYOUT, "one-rank"),
+        (
+            "mixed-ranks",
+            UNKNOWN_LAYOUT,
+            "one-rank",
+            "no-masters",
+            "optimizer-lags",
+            "stale-pointer",
+        ),
     ),
     "shard-index": ReadingRule("An index must agree with its shards.", ("index-mismatch",)),
     "pickle-imports": ReadingRule(

@@ -24,6 +24,7 @@ class Piece(NamedTuple):
         tiles: The boxes that this rank holds.
         rank: This rank's number, where the file records it.
         ranks: How many ranks the file knows of.
+        holders: How many of them share this tensor.
         sharding: How it is shared out, which is the same in each rank of one save.
         doubt: Why it isn't known where this rank's values lie, if it isn't.
     """
@@ -34,6 +35,7 @@ class Piece(NamedTuple):
     tiles: tuple[Tile, ...]
     rank: int | None
     ranks: int
+    holders: int
     sharding: object
     doubt: str = ""
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from ckptscope.core.errors import AccessError, DamageError
+from ckptscope.core.errors import AccessError
 from ckptscope.core.formatting import natural_order
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.declaration import ConventionName
@@ -14,6 +14,7 @@ from ckptscope.formats.registry import claimed_by_name, declared
 from ckptscope.formats.unread import is_unread
 from ckptscope.layouts.files import REMOTE_READS, read_headers
 from ckptscope.layouts.names import INDEX_NAME, NUMBERED, TRAINER_STATE, extension_of
+from ckptscope.layouts.pointers import pointers_in
 from ckptscope.layouts.registry import layouts, place_of
 from ckptscope.sources.inputs import not_recording_inputs
 from ckptscope.sources.location import Location
@@ -31,9 +32,6 @@ _OTHER_EXTENSIONS = frozenset(
      ".parquet", ".arrow", ".h5", ".msgpack", ".ot", ".tflite", ".pb", ".ort", ".zip", ".gz",
      ".tgz", ".xz", ".zst", ".onnx_data", ".data", ".distcp", ".incomplete", ".partial"}
 )  # fmt: skip
-# The files in which DeepSpeed and Megatron name the newest save, each with what it leaves out.
-_POINTERS = {"latest": "", "latest_checkpointed_iteration.txt": "(iter_0*|global_step_)?"}
-_LONGEST_POINTER = 255
 
 # Is told of each subfolder that can't be read, and so is passed over.
 OnUnreadable = Callable[[AccessError], None]
@@ -218,13 +216,8 @@ def _latest(folder: Location, found: Sequence[_Suspect]) -> Sequence[_Suspect]:
     """Return the saves in the subfolder that a trainer's pointer names, or else all of them."""
     if len(found) < 2 or not all("/" in item.path for item in found):
         return found
-    for pointer, prefix in _POINTERS.items():
-        try:
-            name = folder.child(pointer).read()[:_LONGEST_POINTER].decode(errors="replace").strip()
-        except (AccessError, DamageError):
-            continue
-        subfolder = re.compile(f"{prefix}{re.escape(name)}/")
-        if named := [item for item in found if subfolder.match(item.path)]:
+    for pointer in pointers_in(folder):
+        if named := [item for item in found if pointer.leads_to(item.path)]:
             return named
     return found
 

@@ -23,7 +23,14 @@ from ckptscope.layouts.names import (
 from ckptscope.layouts.registry import find_composite, place_of
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.opening import open_candidate
-from ckptscope.loading.targets import Candidate, Targets, as_list, locate, no_checkpoint_in
+from ckptscope.loading.targets import (
+    Candidate,
+    Targets,
+    as_list,
+    locate,
+    no_checkpoint_in,
+    ranks_named_by,
+)
 from ckptscope.model.training.optimizers import (
     Optimizer,
     optimizers_in,
@@ -112,6 +119,8 @@ def _name_state(optimizers: list[Optimizer], weights: Checkpoint) -> dict[str, s
 
 def _save_of_file(file: Location, failures: list[CkptscopeError]) -> Save:
     """Return the save that a file is. A Trainer's weights stand for their whole folder."""
+    if ranks := ranks_named_by(file):
+        return Save(file, ranks, [], is_folder=False, is_by_ranks=True)
     may_be_trainers = loader_name(file.name) is not None and file.listable
     if may_be_trainers and file.parent.child(TRAINER_RECORD).exists():
         for save in _saves_under(file.parent, failures):

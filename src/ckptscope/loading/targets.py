@@ -90,12 +90,10 @@ def resolve(
         UsageError: One model is wanted, and the folder holds several.
     """
     session = session_of(options)
-    if ranks := _ranks_named_by(session.locate(target)):
-        return [ranks]
     location, kind = locate(target, session)
     if kind is PathKind.FILE:
         _refuse_pipeline_index(location)
-        return [Candidate(location)]
+        return [ranks_named_by(location) or Candidate(location)]
 
     def notify(error: AccessError) -> None:
         session.notify(error.message)
@@ -116,6 +114,8 @@ def locate(target: Target, session: Session) -> tuple[Location, PathKind]:
     try:
         return location, location.kind()
     except NotFoundError as error:
+        if ranks_named_by(location):
+            return location, PathKind.FILE
         path = os.fspath(target)
         owner, _, _ = path.partition("/")
         if re.fullmatch(_REPOSITORY_NAME, path) and not os.path.exists(owner):
@@ -164,15 +164,15 @@ def mention_unmatched(by_checkpoint: Sequence[Sequence[str]], session: Session) 
             session.notify(f"{glob} matches no tensor; a glob must match a whole name")
 
 
-def _ranks_named_by(pattern: Location) -> Candidate | None:
+def ranks_named_by(pattern: Location) -> Candidate | None:
     """Return the save that a name with `*` for each rank's number stands for, if it is one."""
     if "*" not in pattern.name or not pattern.parent.listable:
         return None
     from ckptscope.layouts.discovery import checkpoints_in
 
-    with suppress(NotFoundError):
+    with suppress(AccessError):
         for file in checkpoints_in(pattern.parent, lambda error: None):
-            if file != pattern == place_of(file):
+            if place_of(file) == pattern:
                 return Candidate(file, was_discovered=True)
     return None
 
@@ -258,8 +258,10 @@ def _expand_wildcards(target: Target) -> Sequence[Target]:
     has_wildcard = "*" in path or "?" in path
     if not has_wildcard or is_url(path) or os.path.lexists(path):
         return [target]
-    if _ranks_named_by(LocalPath(path)):
-        return [target]
     import glob
 
-    return sorted(glob.glob(path), key=natural_order) or [target]
+    # A name with `*` for each rank's number is one save, in whichever folders it matches.
+    folder, name = os.path.split(path)
+    patterns = [os.path.join(own, name) for own in glob.glob(folder) or [folder]]
+    matches = [pattern for pattern in patterns if ranks_named_by(LocalPath(pattern))]
+    return sorted(matches or glob.glob(path), key=natural_order) or [target]

@@ -118,7 +118,8 @@ def _missing_files(save: OpenSave, before: OpenSave | None) -> list[str]:
 
     missing = []
     if not _has_optimizer(save):
-        missing.append("optimizer.pt" if not save.save.is_by_ranks else "an optimizer's state")
+        has_own_names = save.save.is_by_ranks or "latest" in save.companions.names
+        missing.append("an optimizer's state" if has_own_names else "optimizer.pt")
     needs_scheduler = is_from_trainer or (before is not None and _scheduler_state(before))
     if needs_scheduler and not _scheduler_state(save):
         missing.append("scheduler.pt")
@@ -257,7 +258,10 @@ def _is_optimizer_from_another_step(
     if step is None or not counted:
         return False
     counts_optimizer_steps = bool(save.trainer_record) or save.trainer == "Lightning"
-    if counts_optimizer_steps and counted > step + _is_from_zero(save):  # which may take one more
+    allowed = step
+    if _is_from_zero(save):  # whose older releases take a step as they start
+        allowed += 1
+    if counts_optimizer_steps and counted > allowed:
         return True
     is_repeated = first_seen_at is not None and first_seen_at < step - 1
     return counts_optimizer_steps and is_repeated and have_moved(deltas) is not False

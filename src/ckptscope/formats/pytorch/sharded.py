@@ -46,7 +46,8 @@ def dtensor_piece(whole: Tensor, state: Any, rebuild: Rebuild) -> tuple[Tensor, 
     rank = mesh.get("_rank")
     if rank is not None:
         rank = checked_count(rank)
-    piece = Piece("DTensor", whole.dtype, whole.shape, (), rank, ranks, (mesh_shape, placements))
+    sharding = (mesh_shape, placements)
+    piece = Piece("DTensor", whole.dtype, whole.shape, (), rank, ranks, prod(mesh_shape), sharding)
 
     coordinate = mesh["_coordinate_on_dim"]
     if coordinate is None:  # this rank is not in the mesh
@@ -160,8 +161,11 @@ def sharded_tensor_piece(whole: Tensor, state: Any, rebuild: Rebuild) -> tuple[T
     group = attributes_of(process_group)
     rank = checked_count(group["global_rank"])
     ranks = checked_count(group["global_world_size"])
+    holders = checked_count(group["local_world_size"])
     shards = len(attributes_of(metadata)["shards_metadata"])
-    piece = Piece("ShardedTensor", whole.dtype, whole.shape, tuple(tiles), rank, ranks, shards)
+    piece = Piece(
+        "ShardedTensor", whole.dtype, whole.shape, tuple(tiles), rank, ranks, holders, shards
+    )
     if not tiles:
         return Tensor("", whole.dtype, (0, *whole.shape[1:])), piece
     return tiles[0].tensor, piece

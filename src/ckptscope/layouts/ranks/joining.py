@@ -25,14 +25,23 @@ def lost(name: str, dtype: DType, shape: Shape, save: Contents) -> Tensor:
 
 
 def add_tiled(
-    name: str, dtype: DType, shape: Shape, tiles: Iterable[Tile], merged: Contents
+    name: str,
+    dtype: DType,
+    shape: Shape,
+    tiles: Iterable[Tile],
+    merged: Contents,
+    are_copies: bool = True,
 ) -> None:
-    """Add the tensor that tiles make up. Of two in one place, the later is a replica."""
+    """Add the tensor that tiles make up. Of two in one place, the later is a replica.
+
+    `are_copies` says whether the files record that, or it is only presumed.
+    """
     by_box: dict[tuple[Shape, Shape], Tile] = {}
     for tile in tiles:
         first = by_box.setdefault((tile.origin, tile.tensor.shape), tile)
         if first is not tile:
-            merged.replicas.append(Replica(name, file_of(tile.tensor), first.tensor, tile.tensor))
+            file = file_of(tile.tensor)
+            merged.replicas.append(Replica(name, file, first.tensor, tile.tensor, are_copies))
     distinct = [by_box[box] for box in sorted(by_box)]
 
     is_short = sum(tile.tensor.elements for tile in distinct) < prod(shape)

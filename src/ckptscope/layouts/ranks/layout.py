@@ -4,8 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 
 from ckptscope.core.findings import Severity, finding
+from ckptscope.core.formatting import clip
 from ckptscope.formats.contents import Contents
 from ckptscope.layouts.layout import Layout, Reading
+from ckptscope.layouts.pointers import pointers_in
 from ckptscope.layouts.ranks.files import drop_note_on_own_classes
 from ckptscope.sources.location import Location
 
@@ -55,7 +57,19 @@ class RankLayout(Layout, ABC):
             self.gather(reading, merged)
         merged.finish()
         drop_note_on_own_classes(merged)
+        _report_stale_pointer(place, merged)
         return merged
+
+
+def _report_stale_pointer(place: Location, merged: Contents) -> None:
+    """Report that the run's newest save is absent, so that this one isn't taken for it."""
+    for pointer in pointers_in(place.parent):
+        if pointer.leads_to(f"{place.name}/"):
+            continue
+        paths, _ = place.parent.walk()
+        if not any(map(pointer.leads_to, paths)):
+            message = f"{pointer.file} names {clip(pointer.name, 60)!r} as the newest save"
+            merged.report("stale-pointer", f"{message}, and that is absent")
 
 
 def report_one_rank(contents: Contents, save: str, folder: Location, pieces: Iterable[str]) -> None:

@@ -6,7 +6,8 @@ tensors themselves say how they are sharded, so a file's name only leads to the 
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from math import ceil
 
 from ckptscope.core.errors import AccessError
 from ckptscope.core.formatting import plural, some_of
@@ -27,6 +28,8 @@ from ckptscope.layouts.ranks.files import (
 )
 from ckptscope.layouts.ranks.layout import RankLayout, report_one_rank
 from ckptscope.sources.location import Location
+from ckptscope.values.scalars import read_scalars
+from ckptscope.values.store import Store
 
 # A rank's number follows the word; or else it is the last number, but for one that counts ranks.
 _NAMES = (
@@ -34,7 +37,9 @@ _NAMES = (
     re.compile(r"(?P<before>.*?)(?P<rank>\d{1,6})(?P<after>([-_]?of[-_]?\d+)?\D*\.(pth?|ckpt))"),
 )
 _WORLD_SIZE = re.compile(r"world_size_(\d{1,6})")
-_STEP_KEYS = ("step", "global_step", "global_steps", "iteration", "epoch")
+_COUNTER = re.compile(r"(.*[._])?(steps?|epochs?|iter(ation)?s?(_num)?|updates)", re.S)
+_OWN_TO_A_RANK = re.compile(r"data|sampler|rng", re.I)
+_MOST_COUNTERS = 4  # that are read from tensors; an optimizer has one for each parameter
 _MOST_LOOKS = 3  # at the files of one series, of which the first may be damaged
 _PARALLEL_STAGES = "as pipeline or expert parallelism has them"
 
@@ -99,7 +104,8 @@ class RankFiles(RankLayout):
         refuse_mixed([(contents, _facts_of(contents)) for contents in ranks.values()])
         if not any(piece.rank is not None for piece in pieces):
             # An older torch records only a tensor's own mesh, and there may be copies of that.
-            count *= -(-(max(files) - first + 1) // count)
+            meshes = ceil((max(files) - first + 1) / count)
+            count *= meshes
         report_lost(files, count, merged, first=first)
         _refuse_misnumbered(ranks, first)
         _add_tensors(ranks, merged)
@@ -183,13 +189,30 @@ def _refuse_other_tensors(ranks: ByRank, merged: Contents) -> None:
 
 
 def _facts_of(contents: Contents) -> dict[str, object]:
-    facts: dict[str, object] = {key: contents.metadata.get(key) for key in _STEP_KEYS}
+    facts: dict[str, object] = dict(_counters(contents))
     for tensor in contents.tensors:
         piece = contents.pieces.get(tensor.name)
         whole = piece or tensor
         facts[f"dtype or shape of {tensor.name}"] = (whole.dtype, whole.shape)
         facts[f"sharding of {tensor.name}"] = piece and (piece.sharding, piece.ranks)
     return facts
+
+
+def _counters(contents: Contents) -> Iterator[tuple[str, object]]:
+    """Yield the steps and epochs that a file records, as numbers or as tensors."""
+
+    def is_counter(path: str) -> bool:
+        return bool(_COUNTER.fullmatch(path)) and not _OWN_TO_A_RANK.search(path)
+
+    for key, value in contents.metadata.items():
+        inner = value.items() if isinstance(value, dict) else ()
+        for path, number in [(key, value), *((f"{key}.{name}", own) for name, own in inner)]:
+            if isinstance(number, int | float) and is_counter(path):
+                yield path, number
+    tensors = [own for own in contents.tensors if own.elements == 1 and is_counter(own.name)]
+    for tensor in sorted(tensors, key=lambda own: own.name.count("."))[:_MOST_COUNTERS]:
+        for number in read_scalars(tensor, Store(contents.openers)) or ():
+            yield tensor.name, number
 
 
 def _add_tensors(ranks: ByRank, merged: Contents) -> None:
@@ -200,7 +223,9 @@ def _add_tensors(ranks: ByRank, merged: Contents) -> None:
     for name in by_name[0]:
         if piece := first.pieces.get(name):
             tiles = [tile for own in ranks.values() for tile in own.pieces[name].tiles]
-            joining.add_tiled(name, piece.dtype, piece.shape, tiles, merged)
+            # Each group of ranks with a mesh of its own may hold other experts under one name.
+            are_copies = piece.holders >= len(ranks)
+            joining.add_tiled(name, piece.dtype, piece.shape, tiles, merged, are_copies)
         else:
             joining.add_replicated(name, [own[name] for own in by_name], merged, is_recorded=False)
 

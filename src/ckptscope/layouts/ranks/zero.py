@@ -55,7 +55,10 @@ class Zero(RankLayout):
         file = reading.file
         is_alone = file.name == _WHOLE_MODEL and sum(map(_is_own, names_beside(file))) <= 1
         if is_alone and ModelStates(reading.contents).count("mp_world_size") in (1, None):
-            self.report_part(reading)
+            if reading.was_discovered:
+                _report_no_masters(reading.contents)
+            else:
+                self.report_part(reading)
             return reading.contents
         return super().read(reading)
 
@@ -110,6 +113,12 @@ class Zero(RankLayout):
             zero_tensors.add_lost_weights(first_model, merged)
         else:
             _add_tensors(list(models.values()), list(optimizers.values()), merged)
+
+
+def _report_no_masters(contents: Contents) -> None:
+    if contents.metadata.get("param_shapes"):  # else it was trained without ZeRO
+        message = f"{contents.label} has weights in their training dtype, and no optim_states files"
+        contents.report("no-masters", f"{message} lie beside it")
 
 
 def _is_own(name: str) -> bool:
@@ -184,10 +193,22 @@ def _add_tensors(
         difference = "the partitions don't have the sizes of the parameters"
         raise mixed_ranks(model.contents, optimizer.contents, difference)
 
+    if optimizer.stage == 3:  # before that stage, the model file has the weights to compare with
+        _report_lag(model, optimizer, merged)
     zero_tensors.add_weights(models, optimizers, found, merged)
     zero_tensors.add_optimizer_state(optimizers, found, merged)
     merged.metadata["optimizer"] = {"param_groups": optimizer.parameter_groups}
     merged.details["weights"] = f"{optimizer.masters[0].dtype} master weights"
+
+
+def _report_lag(model: ModelStates, optimizer: OptimizerStates, merged: Contents) -> None:
+    step = (model.count("global_steps") or 0) - (model.count("skipped_steps") or 0)
+    if optimizer.step is not None and optimizer.step < step:
+        message = (
+            f"{merged.label} is of step {step:,}, and the files with its weights have counted "
+            f"{optimizer.step:,.0f}: they are an earlier save's, or the optimizer was reset"
+        )
+        merged.report("optimizer-lags", message)
 
 
 LAYOUT = Zero()

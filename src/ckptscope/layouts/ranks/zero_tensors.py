@@ -42,6 +42,8 @@ def add_weights(
     for alias, source in model.shared.items():
         if source in weights and alias not in partitions:
             weights[alias] = weights[source]
+        elif alias in weights and not weights[alias].elements:
+            del weights[alias]  # it is tied to a frozen parameter that the save leaves out
     for name, tensor in weights.items():
         merged.add(tensor._replace(name=MODULE + name))
     for tensor in model.others:
