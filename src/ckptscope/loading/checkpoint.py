@@ -233,6 +233,18 @@ class Checkpoint:
             what = f"`{entry}`" if entry else "the root"
             yield f"only {what} of {self.manifest.path} was taken; --all adds {some_of(outside)}"
 
+    def mention_set_apart(self, session: Session) -> None:
+        """Tell the user of a trainer's tensors that lie among the weights, and aren't listed."""
+        if self._options.get("all") or not self.model.trainer_state:
+            return
+        taken = {
+            self.prefix + own.name for own in self.model.tensors_under(self.manifest.state_key)
+        }
+        state = self.model.trainer_state
+        if apart := [name for name in state if name.startswith(self.prefix) and name not in taken]:
+            what = f"{plural(len(apart), 'tensor')} of an optimizer or an averaged copy"
+            session.notify(f"leaving out {what} ({some_of(apart, 1)}); --all adds them")
+
     def _may_be_weight(self, tensor: Tensor) -> bool:
         if tensor.name in self.model.trainer_state:
             return False

@@ -138,6 +138,7 @@ def open_model(target: Target | StateDict, options: Loading) -> Checkpoint:
         checkpoint.close()
         raise _nothing_selected(checkpoint, options)
     mention_unmatched([checkpoint.unmatched_globs], session)
+    checkpoint.mention_set_apart(session)
     return checkpoint
 
 
@@ -189,6 +190,7 @@ def open_components(
         for name, component in (candidate.components or {"": candidate}).items():
             checkpoints[name] = stack.enter_context(open_candidate(component, options))
             checkpoints[name].refuse_damage()
+            checkpoints[name].mention_set_apart(session_of(options))
         yield Components(checkpoints, composite.absent if composite else ())
 
 

@@ -14,6 +14,7 @@ _CONTAINERS = {
 }
 _FLAT_COPIES = ("model_ema.", "ema_model.")  # Stable Diffusion keeps these in its state dict
 _AVERAGED_COUNTER = "n_averaged"
+_SLOTS = (".exp_avg", ".exp_avg_sq", ".momentum_buffer", ".square_avg")
 _COUNTERS = ("step", "global_step", "iteration", "epoch", "loss")
 _LONGEST_KEY = 60
 _DEEPEST = 3  # levels, of a container's path
@@ -91,9 +92,10 @@ def without_lone_averages(
 def without_trainer_state(
     entry: Sequence[Tensor], prefix: str, state: Mapping[str, RecountKind], entries: Collection[str]
 ) -> Sequence[Tensor]:
-    """Return an entry's tensors without those that a trainer put among the weights.
+    """Return an entry's tensors without the optimizers and `AveragedModel`s that lie among them.
 
-    An entry that holds nothing else is returned whole.
+    Those are known by what they hold, since a network may well be called `opt_flow` or `ema`. An
+    entry that holds nothing else is returned whole.
 
     Args:
         entry: The tensors of the entry that is listed, or of the file's root.
@@ -103,13 +105,14 @@ def without_trainer_state(
     """
     if not state:
         return entry
-    state = without_lone_averages(state, entry, prefix)
-    own = [
-        tensor
-        for tensor in entry
-        if prefix + tensor.name not in state or tensor.name.startswith(_FLAT_COPIES)
+    optimizers = [
+        start.removeprefix(prefix)
+        for start in _optimizers(state, entries)
+        if start.startswith(prefix) and start != prefix
     ]
-    if not prefix and RecountKind.OPTIMIZER in state.values():
+    apart = (*optimizers, *_averaged_models(entry))
+    own = [tensor for tensor in entry if not tensor.name.startswith(apart)]
+    if optimizers and not prefix:
         # A state dict that lies at the root, as torchtitan's does, is in no container.
         flat = [tensor for tensor in own if tensor.name.partition(".")[0] not in entries]
         if any(tensor.name.endswith(".weight") for tensor in flat):
@@ -118,3 +121,14 @@ def without_trainer_state(
     if any(tensor.dtype.holds_reals and tensor.elements > 1 for tensor in own):
         return own
     return entry
+
+
+def _optimizers(state: Mapping[str, RecountKind], entries: Collection[str]) -> list[str]:
+    """Return the prefix of each container that has an optimizer's groups or its slots."""
+    slots = [name for name in state if name.endswith(_SLOTS)]
+    return [
+        start
+        for start in _state_prefixes(entries, None)[RecountKind.OPTIMIZER][:_MOST_PREFIXES]
+        if f"{start.removesuffix('state.')}param_groups" in entries
+        or any(name.startswith(start) for name in slots)
+    ]
