@@ -153,3 +153,30 @@ def test_an_optimizer_beside_several_networks_is_not_converted(tmp_path):
     state = {"G": layer.state_dict(), "D": layer.state_dict(), "opt": optimizer.state_dict()}
     torch.save(state, tmp_path / "a.pt")
     assert {key.partition(".")[0] for key in converted(tmp_path / "a.pt", tmp_path)} == {"G", "D"}
+
+
+@pytest.mark.parametrize("key", ["opt_flow", "ema_attention", "swa"])
+def test_a_network_with_a_name_like_a_trainers_is_converted(key, tmp_path):
+    torch.save(
+        {"rgb": nn.Linear(4, 4).state_dict(), key: nn.Linear(4, 4).state_dict()}, tmp_path / "a.pt"
+    )
+    assert f"{key}.weight" in converted(tmp_path / "a.pt", tmp_path)
+
+
+def test_what_is_left_out_is_said(tmp_path, run):
+    torch.save(WithAverage().state_dict(), tmp_path / "a.pt")
+    assert (
+        "leaving out 3 tensors" in run("convert", tmp_path / "a.pt", "-o", tmp_path / "a.npz").err
+    )
+
+
+@pytest.mark.parametrize(
+    "recorded", [{"n_heads": 6}, {"rope_theta": 5e5}, {"use_scaled_rope": True}]
+)
+def test_a_config_that_contradicts_metas_own_is_refused(recorded, tmp_path):
+    folder = copy_of("llama3", tmp_path)
+    edit_json(folder / "params.json", **recorded)
+    sizes = {"vocab_size": 24, "hidden_size": 12, "intermediate_size": 12}
+    config = config_in(tmp_path / "config", num_attention_heads=3, **sizes)
+    with pytest.raises(ckptscope.UsageError, match="was trained with"):
+        ckptscope.convert(folder, tmp_path / "out", config=config)

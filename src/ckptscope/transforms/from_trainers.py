@@ -9,9 +9,11 @@ from ckptscope.core.errors import UsageError
 from ckptscope.core.formatting import clip, shape_text
 from ckptscope.core.shapes import Rearrangement, Window
 from ckptscope.core.steps import Step, StepKind
+from ckptscope.layouts.companions import Companions
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model import derive
 from ckptscope.model.conventions.gguf_converter import interleaving
+from ckptscope.model.settings.record import Settings
 from ckptscope.model.weights import Weight
 from ckptscope.transforms.naming import LeftOut
 
@@ -57,7 +59,14 @@ _PADDING_FOR_EACH_RANK = 128  # rows, by Megatron's default
 _RECOMPUTED = ("rope.freqs",)
 # With any of these arguments, Megatron's weights mean something else than transformers' do.
 _OTHER_MEANINGS = ("rotary_interleaved", "apply_layernorm_1p", "layernorm_zero_centered_gamma")
-_USE_A_MAP = "convert it without --config, or give the names with --map"
+# What a run records, and no shape shows, with transformers' name for it.
+_SETTINGS_OF_A_RUN = {
+    **dict.fromkeys(("n_heads", "num_attention_heads"), "num_attention_heads"),
+    **dict.fromkeys(("n_kv_heads", "num_query_groups"), "num_key_value_heads"),
+    **dict.fromkeys(("rope_theta", "rotary_base"), "rope_theta"),
+    **dict.fromkeys(("norm_eps", "norm_epsilon", "layernorm_epsilon"), "rms_norm_eps"),
+}
+_USE_A_MAP = "give the config of this run; or convert it without --config, or with --map"
 
 
 class _Heads(NamedTuple):
@@ -91,6 +100,16 @@ def in_transformers_layout(
     return translated, left_out
 
 
+def _settings_of_run(source: Checkpoint) -> Mapping[str, Any]:
+    """Return what a save records of its model: Megatron's arguments, or Meta's `params.json`."""
+    arguments = source.manifest.metadata.get("args")
+    if not isinstance(arguments, dict):
+        return Companions(source.location).json("params.json")
+    if arguments.get("group_query_attention") is False:  # then their number is an unused default
+        return arguments | {"num_query_groups": arguments.get("num_attention_heads")}
+    return arguments
+
+
 class _Translator:
     """Renames one checkpoint's weights, and reorders their rows."""
 
@@ -103,9 +122,7 @@ class _Translator:
             raise self._refusal(f"there are no rules to name its tensors as {model_type} does")
         queries = self._size("num_attention_heads")
         self._heads = _Heads(queries, self._size("num_key_value_heads", queries))
-        arguments = source.manifest.metadata.get("args")
-        if isinstance(arguments, dict):
-            self._refuse_other_meaning(arguments)
+        self._refuse_other_meaning(_settings_of_run(source), source.model.settings)
 
     def translate(self, weight: Weight) -> Iterator[Weight]:
         """Yield what a weight is in transformers, which for a fused one is several."""
@@ -176,14 +193,19 @@ class _Translator:
         step = Step(StepKind.TRIM_ROWS, f"from {weight.shape[0]:,} to {rows:,}")
         return weight.with_values(derive.narrowed(weight.values, 0, 0, rows), step)
 
-    def _refuse_other_meaning(self, arguments: Mapping[str, Any]) -> None:
+    def _refuse_other_meaning(self, of_run: Mapping[str, Any], settings: Settings) -> None:
         for argument in _OTHER_MEANINGS:
-            if arguments.get(argument):
+            if of_run.get(argument):
                 raise self._refusal(f"it was trained with {argument}, which transformers lacks")
-        heads = arguments.get("num_attention_heads", self._heads.queries)
-        if heads != self._heads.queries:
-            cause = f"it was trained with {heads} heads, and the config has {self._heads.queries}"
-            raise self._refusal(cause)
+        for key, setting in _SETTINGS_OF_A_RUN.items():
+            trained, stated = of_run.get(key), settings.get(setting)
+            are_numbers = isinstance(trained, int | float) and isinstance(stated, int | float)
+            if are_numbers and trained != stated:
+                cause = f"it was trained with {key} = {trained}, and {setting} is {stated}"
+                raise self._refusal(cause)
+        is_scaled = bool(of_run.get("use_scaled_rope") or of_run.get("use_rope_scaling"))
+        if is_scaled and settings.get("rope_type") in (None, "default"):
+            raise self._refusal("it was trained with a scaled RoPE, and the config has none")
 
     def _size(self, key: str, default: int | None = None) -> int:
         size = self._config.get(key) or default
