@@ -70,7 +70,17 @@ def climbs(losses):
 
 @pytest.mark.parametrize(
     "losses",
-    [(3.3, 3.6, 4, 4.5), (3.6, 3.3, 4.5), (3.5, 3.3, 6, 4.8, 4.5), (5, 4, 3.5, 3.3, 4.4, 4.5)],
+    [
+        (3.3, 3.6, 4, 4.5),
+        (3.6, 3.3, 4.5),
+        (3.3, 3.9, 4.5),
+        (3.6, 3.4, 3.3, 3.9, 4.5),
+        (3.5, 3.3, 6, 4.8, 4.5),
+        (5, 4, 3.5, 3.3, 4.4, 4.5),
+        (10, 5, 4, 3.5, 3.3, 4.5),
+        (12, 0.5, 0.3, 0.2, 0.2, 0.2, 0.3, 0.45, 0.6, 0.75),
+        (5, 4, 9, 3.5, 3.3, 4, 5, 6, 7, 8, 9, 10),
+    ],
 )
 def test_short_climbs(losses):
     assert climbs(losses)
@@ -119,6 +129,12 @@ def test_a_batch_norms_variance_that_jumps(tmp_path):
     assert history.first_bad.worst == "1.running_var"
 
 
+def test_a_variance_that_explodes_slowly(tmp_path):
+    for power, path in enumerate(sorted(train(tmp_path).iterdir())):
+        edit_save(path, lambda state, to=0.5 * 11**power: state["model"]["1.running_var"].fill_(to))
+    assert list(rules_by_step(ckptscope.history(tmp_path))) == [50, 60]
+
+
 def test_nothing_moves(tmp_path):
     def stop(step, model, optimizer):
         optimizer.param_groups[0]["lr"] *= step <= 20
@@ -137,6 +153,7 @@ def test_nothing_moves(tmp_path):
 def test_an_average_that_is_not_updated(averaged, flagged, tmp_path):
     history = ckptscope.history(train(tmp_path, averaged=averaged))
     assert rules_by_step(history) == {step: ["moving-averages"] for step in flagged}
+    assert history.last_good == str(tmp_path / "60.pt")
 
 
 def test_a_layer_that_stops_moving_is_named_with_its_step(tmp_path, run):

@@ -20,12 +20,7 @@ from ckptscope.commands.history.order import in_order
 from ckptscope.commands.history.resuming import resumability
 from ckptscope.commands.history.run import History, Stage
 from ckptscope.commands.history.saves import OpenSave
-from ckptscope.commands.history.spikes import (
-    Interval,
-    SpikeDetector,
-    has_shrunk_back,
-    variance_spikes,
-)
+from ckptscope.commands.history.spikes import Interval, SpikeDetector, has_shrunk_back
 from ckptscope.commands.history.trends import Course, Observation, with_trends
 from ckptscope.core.arguments import checked_arguments
 from ckptscope.core.errors import CkptscopeError, EmptyFolderError
@@ -172,7 +167,7 @@ class _RunReader:
                 change,
                 weight_spikes=self._spikes.weight_spikes(deltas, self._interval_to(save)),
                 gradient_spikes=self._spikes.gradient_spikes(squares),
-                variance_spikes=variance_spikes(self._deltas_of("variances", save)),
+                variance_spikes=self._spikes.variance_spikes(self._deltas_of("variances", save)),
             )
         return run_rules(rules_in(vars(rules)), change, save.path).findings
 

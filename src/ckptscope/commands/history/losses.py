@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 _MOST_LEVELS = 30  # a longer log is cut into this many stretches, each with its median
 _RAISED = 1.15  # times the lowest level: from here on a level belongs to the climb
+_LEAST_SHARE = 0.1  # of an early level: next to nothing, a loss may double and mean nothing
 _MANY_LEVELS = 5  # before the climb, and in it
+_STEADY_LEVELS = 4  # that go one way, one after the other, which noise seldom does
 # The last level must be this many times the lowest, and the climb this many times the largest
 # earlier swing. Few levels tell the noise only roughly.
-_CLIMBED_IN_MANY, _SWINGS_IN_MANY = 1.22, 2
+_CLIMBED_IN_MANY, _SWINGS_IN_MANY = 1.22, 2.5
 _CLIMBED_IN_FEW, _SWINGS_IN_FEW = 1.3, 3
-_STEADY_LEVELS = 4  # that rise one after the other, which noise seldom does
 _ABOVE_TROUGH = 1.2  # times the level before the lowest, where levels are few
-_LEAST_SHARE = 0.05  # of the first level: next to nothing, a loss may double and mean nothing
 
 
 class Point(NamedTuple):
@@ -71,38 +71,48 @@ def _lowest(losses: Sequence[float]) -> float:
     return sorted(losses)[len(losses) // 8]
 
 
+def _reached(losses: Sequence[float]) -> float:
+    """Return the level that a climb has reached. The very last may be a hard batch."""
+    if _is_rising(losses[-3:]):
+        return losses[-1]
+    return median_low(losses[-3:])
+
+
 def _is_beyond_noise(before: Sequence[float], after: Sequence[float]) -> bool:
-    lowest = _lowest(before)
-    is_still_rising = list(after[-3:]) == sorted(after[-3:])
-    last = after[-1] if is_still_rising else median_low(after[-3:])
-    if last - lowest < _LEAST_SHARE * before[0]:
+    """Return whether the levels `after` a turn lie higher than the noise `before` it explains."""
+    last = _reached(after)
+    early = min(before[:2])  # the very first may be far above all that follows
+    if last - _lowest(before) < _LEAST_SHARE * early:
         return False
-    swing = _largest_swing(before)
+    growth = last / _lowest(before)
+    *smaller_swings, largest_swing = sorted(_swings(before))
     if min(len(before), len(after)) >= _MANY_LEVELS:
-        return last > _CLIMBED_IN_MANY * lowest and log(last / lowest) > _SWINGS_IN_MANY * swing
+        usual_swing = smaller_swings[-1]  # one spike that passed is no noise
+        return growth > _CLIMBED_IN_MANY and log(growth) > _SWINGS_IN_MANY * usual_swing
+    is_large = growth > _CLIMBED_IN_FEW and log(growth) > _SWINGS_IN_FEW * largest_swing
+    return is_large and _is_more_than_hard_batches(before, after)
 
-    if last < _CLIMBED_IN_FEW * lowest:
-        return False
-    latest = [*before, *after][-_STEADY_LEVELS:]
-    if len(latest) == _STEADY_LEVELS and latest == sorted(latest):
-        return log(last / lowest) > _SWINGS_IN_FEW * swing
 
-    # A few high values may be hard batches, after an easy one that gave the lowest.
+def _is_more_than_hard_batches(before: Sequence[float], after: Sequence[float]) -> bool:
+    """Return whether a few high levels have the shape of a climb."""
+    levels = [*before, *after]
+    if len(levels) >= _STEADY_LEVELS and _is_rising(levels[-_STEADY_LEVELS:]):
+        return True  # as in 3.3, 3.6, 4.0, 4.5
     trough = before.index(min(before))
-    if last < _ABOVE_TROUGH * before[max(trough - 1, 0)]:
-        return False
-    is_worse_than_at_start = min(after[-2:]) > _RAISED * before[0]
-    if not is_worse_than_at_start:
-        if len(after) == 1:
-            return False
-        dips = (log(earlier / later) for earlier, later in pairwise(after))
-        swing = max(swing, *dips)
-    return log(last / lowest) > _SWINGS_IN_FEW * swing
+    if _reached(after) < _ABOVE_TROUGH * before[max(trough - 1, 0)]:
+        return False  # as in 3.0, 2.2, 3.1, where an easy batch gave the lowest
+    is_worse_than_at_start = _reached(after) > _RAISED * before[0]  # as in 3.6, 3.3, 4.5
+    fell_steadily = len(before) >= _STEADY_LEVELS and _is_rising(before[::-1])
+    return is_worse_than_at_start or (fell_steadily and _is_rising(after))
 
 
-def _largest_swing(losses: Sequence[float]) -> float:
-    """Return the largest rise that a loss came back from, as the logarithm of its ratio."""
+def _is_rising(losses: Sequence[float]) -> bool:
+    return all(earlier <= later for earlier, later in pairwise(losses))
+
+
+def _swings(losses: Sequence[float]) -> list[float]:
+    """Return how far each level rose and came back, as the logarithm of its ratio."""
     lowest_so_far = accumulate(losses, min)
     lowest_to_come = reversed(list(accumulate(reversed(losses), min)))
     troughs = map(max, lowest_so_far, lowest_to_come)
-    return max(log(loss / trough) for loss, trough in zip(losses, troughs, strict=True))
+    return [log(loss / trough) for loss, trough in zip(losses, troughs, strict=True)]

@@ -94,8 +94,8 @@ def steady_statistics(change: Change) -> Iterator[Result]:
     """A batch norm's running variance should not explode."""
     if spikes := change.variance_spikes:
         worst, delta = next(iter(spikes.items()))
-        message = f"{worst} jumped from {delta.before:,.3g} to {delta.after:,.3g}"
+        message = f"{worst} grew from {delta.before:,.3g} to {delta.after:,.3g}"
         if len(spikes) > 1:
-            message += f", and {plural(len(spikes) - 1, 'other variance')} jumped too"
+            message += f", and {plural(len(spikes) - 1, 'other variance')} too"
         yield Failed(message, spikes)
     yield Passed()

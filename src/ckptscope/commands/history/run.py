@@ -155,7 +155,7 @@ class History:
 
     @property
     def last_good(self) -> str | None:
-        """The path of the last save that passes, and that comes before any divergence."""
+        """The path of the last save with sound weights, before any divergence."""
         return next((stage.path for stage in reversed(self._good)), None)
 
     @property
@@ -166,7 +166,8 @@ class History:
     @property
     def _good(self) -> list[Stage]:
         sound = takewhile(lambda stage: not stage.has_diverged, self.checkpoints)
-        return [stage for stage in sound if stage.verdict is Verdict.PASS]
+        # An average that is not updated leaves the trained weights as good as they are.
+        return [own for own in sound if {item.rule for item in own.faults} <= {"moving-averages"}]
 
     @property
     def abridged(self) -> list[int]:

@@ -38,6 +38,7 @@ from ckptscope.values.decode import open_values
 from ckptscope.values.numbers import to_numbers
 
 _SAMPLED_TENSORS = 8
+_SWA = re.compile(r"(^|[._])swa[._]", re.I)
 _VARIANCES = ("running_var", "moving_variance")
 
 
@@ -188,7 +189,8 @@ class OpenSave:
                 or (tensor.name not in model.trainer_state and is_named_as_average(tensor.name))
             ]
         floats = (own for own in copies if own.dtype.holds_reals and own.elements > 1)
-        return {tensor.name: tensor for tensor in floats if not is_buffer(tensor)}
+        # Stochastic weight averaging is meant to start late in a run.
+        return {own.name: own for own in floats if not (is_buffer(own) or _SWA.search(own.name))}
 
     @cached_property
     def variances(self) -> dict[str, Tensor]:

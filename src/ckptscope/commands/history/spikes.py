@@ -1,7 +1,7 @@
 """Finds the weights and gradients that changed far more than a run's earlier saves make usual."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf, isclose
 from statistics import median
 
@@ -12,7 +12,8 @@ _TIMES_EARLIER_MOVES = 10
 _TIMES_OTHER_WEIGHTS = 50  # in the first interval, where there are no earlier moves
 _FEWEST_TO_COMPARE = 4  # weights, in that interval
 _BLOW_UP = 30  # times a matrix's size
-_TIMES_OWN_VARIANCE = 100
+_TIMES_LAST_VARIANCE = 100
+_TIMES_LOWEST_VARIANCE = 10_000  # without weight decay, a sound one may grow a hundred times
 # A mean squared gradient has exploded if it is this many times both of these.
 _TIMES_OWN_SQUARES = 1e6
 _TIMES_ANY_SQUARES = 1e4
@@ -40,6 +41,7 @@ class SpikeDetector:
         self._latest_moves: dict[str, float] = {}
         self._sizes_before_spike: dict[str, float] = {}
         self._largest_squares: dict[str, float] = {}
+        self._lowest_variances: dict[str, float] = {}
         self._latest_interval: Interval | None = None
 
     def weight_spikes(self, deltas: Deltas, interval: Interval | None) -> Deltas:
@@ -76,6 +78,20 @@ class SpikeDetector:
                 self._largest_squares[name] = max(square, self._largest_squares.get(name, 0))
         worst_first = sorted(spikes, key=spikes.__getitem__, reverse=True)
         return {name: spikes[name] for name in worst_first}
+
+    def variance_spikes(self, deltas: Deltas) -> Deltas:
+        """Return the batch norms' variances that exploded, at once or over the run, worst first."""
+        spikes = {}
+        for name, delta in deltas.items():
+            # A variance starts at 1, and takes on the scale of the data in the first steps.
+            if isclose(delta.before, 1, rel_tol=1e-5):
+                continue
+            lowest = min(delta.before, self._lowest_variances.get(name, inf))
+            self._lowest_variances[name] = lowest
+            limit = min(_TIMES_LAST_VARIANCE * delta.before, _TIMES_LOWEST_VARIANCE * lowest)
+            if max(1, limit) < delta.after < inf:
+                spikes[name] = replace(delta, before=lowest)
+        return {name: spikes[name] for name in sorted(spikes, key=lambda own: -spikes[own].after)}
 
     def _is_rollback(self, name: str, delta: WeightDelta) -> bool:
         """Return whether a weight has only come back to its size before the last spike."""
@@ -122,18 +138,6 @@ class SpikeDetector:
 def _has_blown_up(delta: WeightDelta, usual_size: float) -> bool:
     """Return whether a matrix outgrew itself and the others, which no speed of training does."""
     return delta.is_matrix and delta.after > _BLOW_UP * max(delta.before, usual_size) > 0
-
-
-def variance_spikes(deltas: Deltas) -> Deltas:
-    """Return the batch norms' variances that exploded, the worst first."""
-    spikes = [
-        name
-        for name, delta in deltas.items()
-        # A variance starts at 1, and takes on the scale of the data in the first steps.
-        if not isclose(delta.before, 1, rel_tol=1e-5)
-        and inf > delta.after > max(1, _TIMES_OWN_VARIANCE * delta.before)
-    ]
-    return {name: deltas[name] for name in sorted(spikes, key=lambda name: -deltas[name].after)}
 
 
 def has_shrunk_back(delta: WeightDelta) -> bool:
