@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-OUTPUT = "out.safetensors"
+OUTPUT, GGUF_OUTPUT = "out.safetensors", "out.gguf"
 SHARDS = " ".join(f"shards/model-{n:05}-of-00009.safetensors" for n in range(1, 10))
 CKPT, GGUF, SMOL = "inspect lightning.ckpt", "inspect vocabulary.gguf", "smollm2.safetensors"
 MANY, BF16 = "manifest --collapse 100000", "billion-bfloat16.safetensors"
@@ -170,6 +170,13 @@ TABLES = {
             "`zero_to_fp32.py`",
             "python zero-3/zero_to_fp32.py zero-3 out-fp32 --safe_serialization",
             2,
+        ),
+        Case(
+            "edit a 2 GB GGUF",
+            f"edit 2GB.gguf --set general.name=Edited -o {GGUF_OUTPUT}",
+            "a synced copy",
+            f"peers synced_copy 2GB.gguf {GGUF_OUTPUT}",
+            1 / 1.5,
         ),
         Case(
             "inspect ZeRO-3, 256 ranks",

@@ -4,6 +4,7 @@ import argparse
 import re
 import shutil
 import sys
+from functools import partial
 from math import isqrt
 from pathlib import Path
 
@@ -48,7 +49,7 @@ def tuned_gpt2(path):
     save_file({k: v + 1e-3 * torch.randn_like(v) for k, v in weights.items()}, path)
 
 
-def gguf_with_vocabulary(path):
+def gguf_with_vocabulary(path, large_tensors=0):
     """SmolLM2's shapes in Q8_0, with 49,152 tokens and their merges."""
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_token_list([f"token{number}" for number in range(49_152)])
@@ -61,6 +62,9 @@ def gguf_with_vocabulary(path):
     for name, value in load_file(path.with_name("smollm2.safetensors")).items():
         data = gguf.quantize(value.float().numpy().astype(np.float32), kind)
         writer.add_tensor(names.get_name(name, (".weight",)), data, raw_dtype=kind)
+    large = np.random.default_rng(0).standard_normal((4096, 4096), np.float32)
+    for number in range(large_tensors):
+        writer.add_tensor(f"large.{number}.weight", large)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -189,6 +193,7 @@ MAKERS = {
     "lightning.ckpt": lightning_checkpoint,
     "gpt2-tuned.safetensors": tuned_gpt2,
     "vocabulary.gguf": gguf_with_vocabulary,
+    "2GB.gguf": partial(gguf_with_vocabulary, large_tensors=28),
     **{f"{n}.{kind}": many_tensors for n in (10_000, 100_000) for kind in ("safetensors", "pt")},
     "shards": shards,
     **dict.fromkeys(("files-300", "files-3000"), folder_of_files),

@@ -51,6 +51,13 @@ def diff_loop(first, second):
             print(name, apart.norm() / length, x @ y / length / y.norm(), apart.abs().max())
 
 
+def synced_copy(path, output):
+    import shutil
+
+    with open(shutil.copyfile(path, output), "rb") as copy:
+        os.fsync(copy.fileno())
+
+
 def load_and_save(path, output):
     import torch
     from safetensors.torch import save_file

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from cases import OUTPUT, TABLES
+from cases import GGUF_OUTPUT, OUTPUT, TABLES
 
 HERE = Path(__file__).resolve().parent
 INPUTS = Path(os.environ.get("CKPTSCOPE_BENCHMARK_INPUTS", HERE / "inputs"))
@@ -28,7 +28,8 @@ def timed(command):
     environment = os.environ | (
         {"PYTHONPATH": str(INPUTS / RELEASE / "src")} if program == "release" else {}
     )
-    (INPUTS / OUTPUT).unlink(missing_ok=True)
+    for output in (OUTPUT, GGUF_OUTPUT):
+        (INPUTS / output).unlink(missing_ok=True)
     began = time.perf_counter()
     process = subprocess.Popen(
         [*start, *arguments],
