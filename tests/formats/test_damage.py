@@ -30,7 +30,7 @@ from hypothesis import strategies as st
 from invariants import SPECIMENS, codes, message, read, rows, torch_rows
 
 import ckptscope
-from ckptscope.formats.onnx.wire import delimited
+from ckptscope.formats.protobuf import delimited
 
 
 @pytest.mark.parametrize("extension", ["pt", "safetensors", "onnx", "gguf", "bin"])

@@ -14,8 +14,8 @@ from ckptscope.formats.onnx.schema import (
     ModelProto,
     numbers_of,
 )
-from ckptscope.formats.onnx.wire import DELIMITED, VARINT, Wire
 from ckptscope.formats.probe import Probe
+from ckptscope.formats.protobuf import DELIMITED, VARINT, Wire
 
 _MODEL_FIELDS = {VARINT: set(MODEL_NUMBERS), DELIMITED: MODEL_MESSAGES}
 _USUAL_START = re.compile(rb"\x08[\x01-\x20][\x12\x3a]")  # an IR version; a producer or a graph

@@ -20,7 +20,7 @@ from ckptscope.formats.onnx.schema import (
     ValueInfoProto,
 )
 from ckptscope.formats.onnx.tensors import TensorReader, dtype_of
-from ckptscope.formats.onnx.wire import DELIMITED, VARINT, Field, Wire, signed
+from ckptscope.formats.protobuf import DELIMITED, VARINT, Field, Wire, signed
 
 # Standard operators whose attributes hold tensors or graphs, or tell how a weight is applied.
 _ATTRIBUTES_MATTER = frozenset(

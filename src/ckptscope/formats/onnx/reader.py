@@ -17,7 +17,7 @@ from ckptscope.formats.onnx.schema import (
     OperatorSetIdProto,
 )
 from ckptscope.formats.onnx.uses import Uses
-from ckptscope.formats.onnx.wire import DELIMITED, VARINT, Wire, signed
+from ckptscope.formats.protobuf import DELIMITED, VARINT, Wire, signed
 from ckptscope.sources.base import Source
 
 _TEXT_FIELDS = {

@@ -10,7 +10,7 @@ from ckptscope.formats.onnx.schema import (
     TensorProto,
 )
 from ckptscope.formats.onnx.tensors import ENCODING_BY_FIELD, EXTERNAL
-from ckptscope.formats.onnx.wire import (
+from ckptscope.formats.protobuf import (
     DELIMITED,
     VARINT,
     Field,

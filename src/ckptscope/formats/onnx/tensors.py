@@ -12,7 +12,7 @@ from ckptscope.core.tensors import Encoding, Sparse, Storage, Tensor
 from ckptscope.formats.contents import Contents, checked_shape, raw_range
 from ckptscope.formats.onnx.external import ExternalData
 from ckptscope.formats.onnx.schema import SparseTensorProto, TensorProto
-from ckptscope.formats.onnx.wire import DELIMITED, Field, Wire, encoded_value
+from ckptscope.formats.protobuf import DELIMITED, Field, Wire, encoded_value
 from ckptscope.sources.base import Memory
 
 # In the order of their type numbers, which start at 1.

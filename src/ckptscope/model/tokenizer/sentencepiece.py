@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ckptscope.core.errors import DamageError
 from ckptscope.core.tensors import Address
-from ckptscope.formats.onnx.wire import DELIMITED, Wire
+from ckptscope.formats.protobuf import DELIMITED, Wire
 from ckptscope.sources.base import Memory
 
 _PIECES = 1  # the field, in the model
