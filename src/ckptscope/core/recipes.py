@@ -68,6 +68,11 @@ class Concatenated(NamedTuple):
 
 
 @_compared_by_type
+class Padded(NamedTuple):
+    """Its part, with zeros after the end of each axis that is now longer."""
+
+
+@_compared_by_type
 class Chained(NamedTuple):
     """The elements of its parts, one part after another, whatever their shapes."""
 
@@ -99,6 +104,13 @@ class Blockwise(NamedTuple):
 
     operation: Operation
     block: Shape  # the last block along each axis may be partial
+
+
+@_compared_by_type
+class Mean(NamedTuple):
+    """The weighted mean of its parts, element by element."""
+
+    shares: tuple[float, ...]  # they need not add up to 1
 
 
 @_compared_by_type
@@ -137,6 +149,6 @@ class Unknowable(NamedTuple):
 
 
 Recipe = (
-    Constant | Rearranged | Concatenated | Chained | Reinterpreted | Cast | Unpacked | Blockwise
-    | Elementwise | TakenColumns | MatrixProduct | Norms | Unknowable
+    Constant | Rearranged | Concatenated | Padded | Chained | Reinterpreted | Cast | Unpacked
+    | Blockwise | Mean | Elementwise | TakenColumns | MatrixProduct | Norms | Unknowable
 )  # fmt: skip

@@ -21,6 +21,8 @@ class StepKind(StrEnum):
     SPLIT = "split"
     CONCAT = "concat"
     COPY = "copy"
+    SLICE = "slice"
+    PAD = "pad"
     TRIM_ROWS = "trim padding rows"
     PERMUTE_QK = "permute Q/K rows for rotary embedding"
     GROUP_QKV = "group Q, K and V rows"
@@ -36,9 +38,14 @@ class StepKind(StrEnum):
     CAST = "cast"
     DEQUANTIZE = "dequantize"
     DENSIFY = "densify"
+    AVERAGE = "average"
     APPLY_ADAPTER = "apply adapter"
     FUSE_WEIGHT_NORM = "fold weight norm"
     FUSE_BATCH_NORM = "fold batch norm"
+
+
+# In a name map, the axis of these stands apart from their other numbers.
+_AXIS_FIRST = (StepKind.SPLIT, StepKind.CONCAT, StepKind.SLICE, StepKind.PAD)
 
 
 class Step(NamedTuple):
@@ -63,10 +70,13 @@ class Step(NamedTuple):
     def __str__(self) -> str:
         """Return the step as a name map spells it, such as `split 0 64,16,16`."""
         lists = [self.numbers]
-        if self.kind is StepKind.SPLIT:  # the axis stands apart from the lengths
+        if self.kind in _AXIS_FIRST:
             lists = [self.numbers[:1], self.numbers[1:]]
         words = [str(self.kind)]
         words += [",".join(map(str, numbers)) for numbers in lists if numbers]
+        if self.kind is StepKind.SLICE:  # it has a start, and a stop unless it runs to the end
+            start, _, stop = words[-1].partition(",")
+            words[-1] = f"{start}:{stop}"
         if self.part is not None:
             words.append(f"@{self.part}")
         return " ".join(words)

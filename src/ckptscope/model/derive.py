@@ -73,6 +73,15 @@ def concatenated(tensors: Sequence[Tensor], axis: int) -> Tensor:
     return _derived(recipes.Concatenated(axis), value_dtype(tensors[0]), tuple(shape), *tensors)
 
 
+def padded(tensor: Tensor, axis: int, length: int) -> Tensor:
+    """Return a tensor with zeros after its end along one axis, which so gets this length."""
+    shape = tensor.value_shape
+    if length == shape[axis]:
+        return tensor
+    longer = (*shape[:axis], length, *shape[axis + 1 :])
+    return _derived(recipes.Padded(), value_dtype(tensor), longer, tensor)
+
+
 def reinterpreted(tensor: Tensor, dtype: DType) -> Tensor:
     """Return the same bytes under another dtype. The last axis grows or shrinks to hold them."""
     if tensor.dtype == dtype:
@@ -149,8 +158,8 @@ def combined(
 
 def _broadcast_block(shape: Shape, other: Shape) -> Shape:
     """Return the block of a tensor that each value of another meets, as NumPy broadcasts it."""
-    padded = (1,) * len(shape) + other
-    aligned = padded[len(other) :]
+    with_ones = (1,) * len(shape) + other
+    aligned = with_ones[len(other) :]
     block = [1] * len(shape)
     for axis, other_size in enumerate(aligned):
         if other_size == 1:
@@ -167,6 +176,12 @@ def along(tensor: Tensor, operation: Operation, vector: Tensor, axis: int) -> Te
     """Return a tensor combined with a vector that has a value for each index of one axis."""
     block = tuple(1 if at == axis else size for at, size in enumerate(tensor.value_shape))
     return combined(tensor, operation, vector, block)
+
+
+def mean(tensors: Sequence[Tensor], shares: Sequence[float]) -> Tensor:
+    """Return the weighted mean of tensors of one shape: in float32, or float64 if one has that."""
+    recipe = recipes.Mean(tuple(shares))
+    return _derived(recipe, _working_dtype(*tensors), tensors[0].value_shape, *tensors)
 
 
 def mapped(tensor: Tensor, *functions: Function) -> Tensor:

@@ -25,16 +25,19 @@ class _Syntax:
 
 _SYNTAX = {
     StepKind.SPLIT: _Syntax(1, 1000, "split 0 64,16,16"),
-    StepKind.CONCAT: _Syntax(1, 1, "concat 0"),
+    StepKind.CONCAT: _Syntax(1, 1000, "concat 0"),
     StepKind.COPY: _Syntax(0, 0, "copy"),
     StepKind.TRANSPOSE: _Syntax(0, 0, "transpose"),
     StepKind.PERMUTE: _Syntax(1, MAX_RANK, "permute 0,2,3,1"),
     StepKind.SQUEEZE: _Syntax(0, 1, "squeeze 2"),
     StepKind.UNSQUEEZE: _Syntax(1, 1, "unsqueeze 0"),
     StepKind.RESHAPE: _Syntax(1, MAX_RANK, "reshape 64,-1"),
+    StepKind.SLICE: _Syntax(2, 3, "slice 0 0:32000"),
+    StepKind.PAD: _Syntax(2, 2, "pad 0 32064"),
 }
 _PART = re.compile(r"@\s*([0-9]{1,4})\s*$")
 _ARGUMENT = re.compile(r"[^\s,()\[\]]+")
+_SLICE = re.compile(r"(\S+) ([^\s:]*) ?: ?([^\s:]*)")
 _NUMBER = re.compile(r"-?[0-9]{1,18}")
 
 
@@ -49,6 +52,8 @@ def parse_step(text: str, where: str) -> Step:
     kind = StepKind(word.lower())
     syntax = _SYNTAX[kind]
     arguments = _ARGUMENT.findall(rest)
+    if kind is StepKind.SLICE:
+        arguments = _slice_arguments(rest)
     is_right_count = syntax.fewest_numbers <= len(arguments) <= syntax.most_numbers
     if not (is_right_count and all(map(_NUMBER.fullmatch, arguments))):
         message = f"{where}: {clip(text.strip(), 60)!r} is not a whole step"
@@ -58,6 +63,15 @@ def parse_step(text: str, where: str) -> Step:
     if part is None:
         return Step(kind, numbers=numbers)
     return Step(kind, numbers=numbers, part=int(part[1]))
+
+
+def _slice_arguments(text: str) -> list[str]:
+    """Return the axis, the start and any stop in `0 8:16`; nothing if it has another form."""
+    found = _SLICE.fullmatch(text)
+    if found is None:
+        return []
+    axis, start, stop = found.groups()
+    return list(filter(None, [axis, start or "0", stop]))
 
 
 def apply_step(step: Step, tensors: Sequence[Tensor], name_count: int = 1) -> list[Tensor]:
@@ -79,13 +93,17 @@ def apply_step(step: Step, tensors: Sequence[Tensor], name_count: int = 1) -> li
     names_each = name_count // len(tensors)
     match step.kind:
         case StepKind.CONCAT:
-            return [_concatenated(tensors, step.numbers[0])]
+            return [_concatenated(tensors, *step.numbers)]
         case StepKind.SPLIT:
             parts = (_split(tensor, step.numbers, names_each) for tensor in tensors)
             return list(chain.from_iterable(parts))
         case StepKind.COPY:
             copies = ([tensor] * names_each for tensor in tensors)
             return list(chain.from_iterable(copies))
+        case StepKind.SLICE:
+            return [_sliced(tensor, *step.numbers) for tensor in tensors]
+        case StepKind.PAD:
+            return [_padded(tensor, *step.numbers) for tensor in tensors]
     return [
         derive.rearranged(tensor, _rearrangement(step, tensor.value_shape)) for tensor in tensors
     ]
@@ -144,11 +162,30 @@ def _split(tensor: Tensor, numbers: tuple[int, ...], count: int) -> list[Tensor]
     ]
 
 
-def _concatenated(tensors: Sequence[Tensor], number: int) -> Tensor:
+def _sliced(tensor: Tensor, number: int, start: int, stop: int | None = None) -> Tensor:
+    axis = _axis(number, len(tensor.value_shape))
+    size = tensor.value_shape[axis]
+    _require(max(abs(start), abs(stop or 0)) <= size, f"that axis is only {size:,} long")
+    kept = range(size)[start:stop]
+    _require(len(kept) > 0, "it keeps nothing")
+    return derive.narrowed(tensor, axis, kept.start, len(kept))
+
+
+def _padded(tensor: Tensor, number: int, length: int) -> Tensor:
+    axis = _axis(number, len(tensor.value_shape))
+    size = tensor.value_shape[axis]
+    _require(length >= size, f"it takes the new length, and that axis is {size:,} long already")
+    _require(tensor.dtype != "float8_e8m0fnu", f"{tensor.dtype} has no zero")
+    return derive.padded(tensor, axis, length)
+
+
+def _concatenated(tensors: Sequence[Tensor], number: int, *lengths: int) -> Tensor:
     shapes = [tensor.value_shape for tensor in tensors]
     axis = _axis(number, len(shapes[0]))
     other_axes = {(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}
     _require(len(other_axes) == 1, "their other axes differ")
+    found = tuple(shape[axis] for shape in shapes)
+    _require(not lengths or lengths == found, "they have other lengths along that axis")
 
     dtypes = {derive.value_dtype(tensor) for tensor in tensors}
     are_floats = all(dtype.kind is Kind.FLOAT for dtype in dtypes)

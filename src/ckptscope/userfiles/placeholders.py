@@ -1,8 +1,8 @@
 """Matches and fills the wildcards of a name map, and refuses placeholders that it doesn't know.
 
-A map knows `*`, `{i}` and, with steps, `{q,k,v}`. All other text is literal, since a tensor's name
-may hold any character. So a rule is refused only for the names that it would write, or that it was
-meant to match.
+A map knows `*`, `{i}`, in a new name arithmetic such as `{i-2}`, and with steps `{q,k,v}`. All
+other text is literal, since a tensor's name may hold any character. So a rule is refused only for
+the names that it would write, or that it was meant to match.
 """
 
 import re
@@ -11,6 +11,10 @@ from dataclasses import dataclass
 
 from ckptscope.core.errors import UsageError
 from ckptscope.core.formatting import clip
+from ckptscope.userfiles.arithmetic import Formula, parse_formula
+
+# The arithmetic in one name, each formula after its place among that name's wildcards.
+Formulas = tuple[tuple[int, Formula], ...]
 
 MOST_WILDCARDS = 5  # each multiplies the ways that a name can fail to match
 
@@ -18,6 +22,7 @@ _WILDCARD = re.compile(r"(\*|\{i\})")
 _WILDCARD_PATTERNS = {"*": "(.*)", "{i}": r"(\d+)"}
 _CHOICES = re.compile(r"\{([^{}]*,[^{}]*)\}")
 
+_INNERMOST_BRACES = re.compile(r"\{([^{}]*)\}")
 _BRACES = re.compile(r"\{(?!i\})[^{}]*(?:\{i\}[^{}]*)?\}")  # any but those of {i}
 _VARIABLE = re.compile(r"\{(?!i\})[A-Za-z_]\w*\}")  # such as {n} or {layer}
 _INDEX = re.compile(r"\bi\b")
@@ -93,6 +98,35 @@ def expand_choices(side: str) -> tuple[str, ...]:
     before = side[: choices.start()]
     after = side[choices.end() :]
     return tuple(before + choice.strip() + after for choice in choices[1].split(","))
+
+
+def expand_numbers(side: str) -> tuple[str, ...]:
+    """Return a name for each choice of a number, as in `{i,i+4}`; none without such choices."""
+    found = _CHOICES.search(side)
+    if found is None:
+        return ()
+    choices = [choice.strip() for choice in found[1].split(",")]
+    formulas = [choice for choice in choices if choice != "i"]
+    if not formulas or not all(map(parse_formula, formulas)):
+        return ()
+    return tuple(f"{side[: found.start()]}{{{choice}}}{side[found.end() :]}" for choice in choices)
+
+
+def without_formulas(new: str, old: str) -> tuple[str, Formulas]:
+    """Return a new name with `{i}` in place of each formula, and those formulas.
+
+    Text that the old side has too is part of a real name, and stays.
+    """
+    pieces = _INNERMOST_BRACES.split(new)
+    plain = pieces[0]
+    formulas = []
+    for inside, after in zip(pieces[1::2], pieces[2::2], strict=True):
+        formula = parse_formula(inside)
+        if formula and str(formula) not in old:
+            formulas.append((wildcard_count(plain), formula))
+            inside = "i"
+        plain += f"{{{inside}}}{after}"
+    return plain, tuple(formulas)
 
 
 def join_choices(names: Sequence[str]) -> str:
@@ -194,5 +228,6 @@ def _common_suffix(texts: Sequence[str]) -> str:
 def _unknown_placeholder(placeholder: str, side: str, where: str) -> UsageError:
     return UsageError(
         f"{where}: {clip(placeholder, 40)} in {clip(side)} is an unknown placeholder",
-        "a map knows `*` for any text and `{i}` for a number; else write each name on its own line",
+        "a map knows `*` for any text, `{i}` for a number, and arithmetic such as `{i-2}` on a "
+        "number that the old name gives; else write each name on its own line",
     )

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from ckptscope.core.errors import UsageError
@@ -11,15 +11,19 @@ from ckptscope.core.steps import Step
 from ckptscope.core.tensors import Tensor
 from ckptscope.userfiles.map_steps import apply_step, parse_step
 from ckptscope.userfiles.placeholders import (
+    Formulas,
     UnknownVariable,
     expand_choices,
+    expand_numbers,
     fill_wildcards,
     has_wildcard,
     require_known_placeholders,
     require_wildcard_counts,
     require_wildcards_in_order,
     unknown_variable,
+    wildcard_count,
     wildcard_pattern,
+    without_formulas,
 )
 
 STEP_SEPARATOR = re.compile(r"\s+\|\s*|\|\s+")
@@ -33,6 +37,8 @@ class MapRule:
     new_text: str  # the new side, without its steps
     old: tuple[str, ...]
     new: tuple[str, ...]
+    old_formulas: tuple[Formulas, ...]  # for each name, which has `{i}` in their place
+    new_formulas: tuple[Formulas, ...]
     steps: tuple[Step, ...]
     where: str  # the file and line, for messages
 
@@ -44,13 +50,35 @@ class RuleMatch:
     rule: MapRule
     captured: tuple[str, ...]
 
-    def filled(self, names: Sequence[str]) -> list[str]:
-        """Return the names with their wildcards filled. Raises UsageError where one can't be."""
+    def old_names(self) -> list[str]:
+        """Return the names that the rule takes. Raises as `new_names` does."""
+        return self._filled(self.rule.old, self.rule.old_formulas)
+
+    def new_names(self) -> list[str]:
+        """Return the names that the rule gives. Raises UsageError where one can't be filled."""
+        return self._filled(self.rule.new, self.rule.new_formulas)
+
+    def _filled(self, names: Sequence[str], formulas: Sequence[Formulas]) -> list[str]:
         rule = self.rule
         require_known_placeholders(rule.text, rule.new_text, bool(rule.steps), rule.where)
         for new in rule.new:
             require_wildcards_in_order(rule.old[0], new, self.captured, rule.where)
-        return [fill_wildcards(name, self.captured) for name in names]
+        pairs = zip(names, formulas, strict=True)
+        return [fill_wildcards(name, self._after_arithmetic(own)) for name, own in pairs]
+
+    def _after_arithmetic(self, formulas: Formulas) -> list[str]:
+        texts = list(self.captured)
+        for place, formula in formulas:
+            result = formula.result(texts[place])
+            if result is None:
+                name = fill_wildcards(self.rule.old[0], self.captured)
+                raise UsageError(
+                    f"{self.rule.where}: {formula} gives no whole number of 0 or more for "
+                    f"{clip(name)}",
+                    "leave that layer out with --exclude, or give it a rule before this one",
+                )
+            texts[place] = result
+        return texts
 
 
 class Link(NamedTuple):  # a tuple, since writing a map hashes one for each tensor and trial rule
@@ -74,6 +102,9 @@ class Renames:
     """The rules of a name map, and a record of which have matched a name.
 
     `*` stands for any text and `{i}` for a number, and the new name takes them in order.
+
+    Attributes:
+        rules: In the map's order.
     """
 
     def __init__(
@@ -89,7 +120,7 @@ class Renames:
             where: The map's file, for messages.
             line_of: Gives the line of that file on which an old name has its new one.
         """
-        self._rules: list[MapRule] = []
+        self.rules: list[MapRule] = []
         self._exact: dict[str, MapRule] = {}
         self._patterns: list[tuple[re.Pattern[str], MapRule]] = []
         self._variables: list[UnknownVariable] = []
@@ -101,17 +132,17 @@ class Renames:
             self._add(_parse_rule(old, new, f"{where}, {place}"))
 
     def __bool__(self) -> bool:
-        return bool(self._rules)
+        return bool(self.rules)
 
     @property
     def has_steps(self) -> bool:
         """Whether any rule does more than rename."""
-        return any(rule.steps for rule in self._rules)
+        return any(rule.steps for rule in self.rules)
 
     @property
     def unused(self) -> list[str]:
         """The old side of each rule that has matched no name so far."""
-        return [rule.text for rule in self._rules if rule.text not in self._used]
+        return [rule.text for rule in self.rules if rule.text not in self._used]
 
     def find(self, name: str, graph: str = "") -> RuleMatch | None:
         """Return the rule for a name: an exact one, or else the first pattern that matches.
@@ -126,7 +157,7 @@ class Renames:
         spellings = [name]
         if graph:
             spellings.append(f"{graph}.{name}")
-        match = self._find_exact(spellings) or self._find_pattern(spellings)
+        match = self._find_among(spellings)
         if match:
             self._used.add(match.rule.text)
         return match
@@ -136,7 +167,7 @@ class Renames:
         match = self.find(name, graph)
         if match is None or match.rule.steps:
             return None
-        [new_name] = match.filled(match.rule.new)
+        [new_name] = match.new_names()
         return new_name
 
     def stepped(self, tensors: Mapping[str, Tensor]) -> Iterator[MappedTensor]:
@@ -148,7 +179,7 @@ class Renames:
                 yield from _run_rule(match, tensors)
 
     def _add(self, rule: MapRule) -> None:
-        self._rules.append(rule)
+        self.rules.append(rule)
         for name in rule.old:
             if variable := unknown_variable(name, rule.new_text, rule.where):
                 self._variables.append(variable)
@@ -156,6 +187,9 @@ class Renames:
                 self._patterns.append((wildcard_pattern(name), rule))
             else:
                 self._exact[name] = rule
+
+    def _find_among(self, spellings: list[str]) -> RuleMatch | None:
+        return self._find_exact(spellings) or self._find_pattern(spellings)
 
     def _find_exact(self, spellings: Sequence[str]) -> RuleMatch | None:
         for name in reversed(spellings):  # an entry for one graph overrides one for all
@@ -193,13 +227,37 @@ def _parse_rule(old: str, new_with_steps: str, where: str) -> MapRule:
     if steps:
         old_names = expand_choices(old)
         new_names = expand_choices(new)
-    require_wildcard_counts(old_names, new_names, where)
-    return MapRule(old, new, old_names, new_names, steps, where)
+    rule = MapRule(
+        text=old,
+        new_text=new,
+        old=old_names,
+        new=new_names,
+        old_formulas=((),) * len(old_names),
+        new_formulas=((),) * len(new_names),
+        steps=steps,
+        where=where,
+    )
+    if "{" in new:
+        rule = _with_arithmetic(rule)
+    require_wildcard_counts(rule.old, rule.new, where)
+    return rule
+
+
+def _with_arithmetic(rule: MapRule) -> MapRule:
+    """Return a rule with the formulas taken out of its new names, if it has numbers for them."""
+    names, side = rule.new, rule.new_text
+    if rule.steps and (numbered := expand_numbers(side)):
+        names, side = numbered, numbered[0]
+    plain, formulas = zip(*(without_formulas(name, rule.text) for name in names), strict=True)
+    if max(map(wildcard_count, plain)) > min(map(wildcard_count, rule.old)):
+        return rule  # which is refused once it matches a name
+    plain_side, _ = without_formulas(side, rule.text)
+    return replace(rule, new_text=plain_side, new=plain, new_formulas=formulas)
 
 
 def _run_rule(match: RuleMatch, tensors: Mapping[str, Tensor]) -> Iterator[MappedTensor]:
     rule = match.rule
-    old_names = match.filled(rule.old)
+    old_names = match.old_names()
     absent = [name for name in old_names if name not in tensors]
     if absent:
         message = f"{rule.where}: there is no {some_of(absent)} to go with the others"
@@ -213,7 +271,7 @@ def _run_rule(match: RuleMatch, tensors: Mapping[str, Tensor]) -> Iterator[Mappe
             "several old names need `concat`, and several new ones `split` or `copy`",
         )
 
-    link = Link(tuple(old_names), tuple(match.filled(rule.new)), rule.steps)
+    link = Link(tuple(old_names), tuple(match.new_names()), rule.steps)
     for name, part in zip(link.new, parts, strict=True):
         yield MappedTensor(name, part, link)
 

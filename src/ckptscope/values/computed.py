@@ -44,6 +44,9 @@ def apply_recipe(
             return parts[0].rearranged(rearrangement)
         case recipes.Concatenated(axis):
             return _concatenated(parts, axis, shape)
+        case recipes.Padded():
+            tile = (whole(parts[0].shape), partial(_already_open, parts[0]))
+            return TiledValues(parts[0].dtype, shape, [tile])
         case recipes.Chained() if not parts:
             return InMemory(dtype, shape, np.empty(0, bits_dtype(dtype)))
         case recipes.Chained():
@@ -59,6 +62,8 @@ def apply_recipe(
             return UnpackedCodes(parts[0], shape, bits, high_first, table)
         case recipes.Blockwise(operation, block):
             return _Blockwise(getattr(np, operation), parts[0], parts[1], block, dtype)
+        case recipes.Mean(shares):
+            return _Mean(parts, shares, dtype)
         case recipes.Elementwise(function):
             return _elementwise(getattr(np, function), parts[0], dtype)
         case recipes.TakenColumns():
@@ -188,6 +193,34 @@ def _overlaps(blocks: range, block_size: int, side: range) -> int | Array:
     if edges[0] == side.start and edges[-1] == side.stop:
         return block_size
     return np.diff(edges.clip(side.start, side.stop))
+
+
+class _Mean(Values):
+    """The weighted mean of several values of one shape."""
+
+    def __init__(self, parts: Sequence[Values], shares: Sequence[float], dtype: DType) -> None:
+        super().__init__(dtype, parts[0].shape, max(map(_step_over, parts)))
+        self._terms = list(zip(parts, shares, strict=True))
+        self._total = sum(shares)
+
+    def read(self, start: int, stop: int) -> Bits:
+        out = self._empty(stop - start)
+        with np.errstate(all="ignore"):
+            for first in range(start, stop, self.step):
+                last = min(first + self.step, stop)
+                self._fill(out[first - start : last - start], first, last)
+        return out
+
+    def _fill(self, out: Array, start: int, stop: int) -> None:
+        for position, (part, share) in enumerate(self._terms):
+            term = _as_reals(part.read(start, stop), part.dtype, out.dtype)
+            if share != 1:
+                term = term * share
+            if position == 0:
+                out[...] = term
+            else:
+                out += term
+        out /= self._total
 
 
 class _ByRows(Values):
