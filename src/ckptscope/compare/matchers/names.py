@@ -48,7 +48,7 @@ def _count_mapped(direction: Direction, renames: Renames) -> int:
     for weight in direction.own.unpaired.values():
         found = renames.find(weight.name) or renames.find(weight.stored.name)
         if found:
-            new_names = found.filled(found.rule.new)
+            new_names = found.new_names()
             count += sum(name in direction.other.unpaired for name in new_names)
     return count
 
