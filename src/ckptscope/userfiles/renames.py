@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 from ckptscope.core.errors import UsageError
@@ -49,6 +51,12 @@ class RuleMatch:
 
     rule: MapRule
     captured: tuple[str, ...]
+
+    @property
+    def has_numbers(self) -> bool:
+        """Whether the rule's arithmetic gives a number for each new name."""
+        formulas = chain.from_iterable(self.rule.new_formulas)
+        return all(formula.result(self.captured[place]) for place, formula in formulas)
 
     def old_names(self) -> list[str]:
         """Return the names that the rule takes. Raises as `new_names` does."""
@@ -125,6 +133,7 @@ class Renames:
         self._patterns: list[tuple[re.Pattern[str], MapRule]] = []
         self._variables: list[UnknownVariable] = []
         self._used: set[str] = set()
+        self._is_lenient = False
         for old, new in _flattened(table or {}, where):
             place = f"at {clip(old)}"
             if line := line_of(old, new):
@@ -144,6 +153,12 @@ class Renames:
         """The old side of each rule that has matched no name so far."""
         return [rule.text for rule in self.rules if rule.text not in self._used]
 
+    def lenient(self) -> "Renames":
+        """Return the same map, but with no rule for a name that its arithmetic can't number."""
+        other = copy(self)
+        other._is_lenient = True
+        return other
+
     def find(self, name: str, graph: str = "") -> RuleMatch | None:
         """Return the rule for a name: an exact one, or else the first pattern that matches.
 
@@ -158,6 +173,8 @@ class Renames:
         if graph:
             spellings.append(f"{graph}.{name}")
         match = self._find_among(spellings)
+        if match and self._is_lenient and not match.has_numbers:
+            return None
         if match:
             self._used.add(match.rule.text)
         return match
