@@ -20,6 +20,7 @@ def pair_equal_names(pairing: Pairing) -> None:
 
 def pair_by_map(pairing: Pairing, renames: Renames) -> None:
     """Pair weights by a map, which may be from A to B or from B to A: the way that pairs more."""
+    renames = renames.lenient()  # `{i-2}` has no number for layer 0, which then has no partner
     direction = max(pairing.directions(), key=lambda way: _count_mapped(way, renames))
     own, other = direction.own.unpaired, direction.other.unpaired
 
