@@ -101,3 +101,17 @@ def trained(model, method=peft.LoraConfig, **options):
         for parameter in (item for item in model.parameters() if item.requires_grad):
             parameter += 0.05 * torch.randn_like(parameter)
     return model
+
+
+def loaded(folder, auto=transformers.AutoModelForCausalLM):
+    """Load a folder in float32, and fail if any tensor is missing, unused or misshapen."""
+    model, report = auto.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    assert not any(report.values()), report
+    return model
+
+
+def assert_same_logits(ours, theirs, tolerance=1e-5):
+    tokens = torch.arange(3, 15).unsqueeze(0)
+    with torch.no_grad():
+        logits = [model.eval()(tokens, use_cache=False).logits for model in (ours, theirs)]
+    torch.testing.assert_close(*logits, atol=tolerance, rtol=0)

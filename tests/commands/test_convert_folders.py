@@ -176,7 +176,7 @@ def test_a_config_that_names_the_source_file_is_corrected(model, out):
 
 @pytest.mark.parametrize(
     "selection",
-    [{"exclude": "model.layers.1.*"}, {"include": "model.layers.*"}, {"exclude": "lm_head.*"}],
+    [{"exclude": "model.layers.0.*"}, {"include": "model.layers.*"}, {"exclude": "lm_head.*"}],
     ids=str,
 )
 def test_a_config_that_is_no_longer_true_stays_behind(model, out, selection):
@@ -188,7 +188,7 @@ def test_a_config_that_is_no_longer_true_stays_behind(model, out, selection):
 def test_an_earlier_config_is_not_left_beside_fewer_layers(model, out):
     ckptscope.convert(model, out)
     with pytest.raises(ckptscope.UsageError, match=r"holds config\.json"):
-        ckptscope.convert(model, out, exclude="model.layers.1.*", force=True)
+        ckptscope.convert(model, out, exclude="model.layers.0.*", force=True)
 
 
 def test_the_config_stays_true_without_a_tied_head_or_a_rotary_table(tmp_path, out):

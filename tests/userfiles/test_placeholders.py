@@ -26,7 +26,7 @@ def map_file(folder, text, name="map.txt"):
 @pytest.mark.parametrize(
     "placeholder",
     [
-        "{i-1}", "{i + 1}", "{2*i}", "{i:02d}", "{I}", "{j}", "{0}", "{}", "{layer}", "{{i}}", "{i",
+        "{i-}", "{i**2}", "{j+1}", "{i:02d}", "{I}", "{j}", "{0}", "{}", "{layer}", "{{i}}", "{i",
         "i}", "{0..3}", "${n}", "$1", r"\1", r"\g<1>", "%d", "<i>",
     ],
 )  # fmt: skip
@@ -39,13 +39,13 @@ def test_an_unknown_placeholder_in_a_new_name_is_an_error(tmp_path, model, out, 
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("map.csv", f"old,new\na,b\n{OLD},b.{{i-1}}.*\n"),
-        ("map.json", json.dumps({"a": "b", OLD: "b.{i-1}.*"}, indent=2)),
-        ("map.toml", '[net]\na = "b"\n"layers.{i}.*" = "b.{i-1}.*"\n'),
+        ("map.csv", f"old,new\na,b\n{OLD},b.{{i^1}}.*\n"),
+        ("map.json", json.dumps({"a": "b", OLD: "b.{i^1}.*"}, indent=2)),
+        ("map.toml", '[net]\na = "b"\n"layers.{i}.*" = "b.{i^1}.*"\n'),
     ],
 )
 def test_each_kind_of_file_names_the_line(tmp_path, model, name, text):
-    with pytest.raises(ckptscope.UsageError, match=r"line 3: \{i-1\}"):
+    with pytest.raises(ckptscope.UsageError, match=r"line 3: \{i\^1\}"):
         ckptscope.diff(model, model, name_map=map_file(tmp_path, text, name))
 
 
@@ -58,8 +58,8 @@ def test_a_preset_names_the_line(tmp_path, model, out):
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        (OLD, "b.{i-1}.*", "unknown placeholder"),
-        (OLD, "b.{i-1,i}.* | copy", "unknown placeholder"),
+        (OLD, "b.{i-1}.{i+1}.*", "unknown placeholder"),
+        (OLD, "b.{i-1,x}.* | copy", "unknown placeholder"),
         (OLD, "{a,b}.{i}.{c,d}.* | copy", "unknown placeholder"),
         (OLD, "b.{i}.{q,k}.*", "has no step"),
         ("net.layers.1.weight", "b.{q,k}", "has no step"),

@@ -17,7 +17,11 @@ from ckptscope.views.text.screen import Screen
 def command(
     *,
     source: Annotated[
-        str | None, Argument(metavar="SOURCE", help="Any checkpoint, or a folder of ONNX graphs.")
+        list[str] | None,
+        Argument(
+            metavar="SOURCE...",
+            help="Any checkpoint. Several are joined, each through its SOURCE::GLOB, or averaged.",
+        ),
     ] = None,
     output: Annotated[
         str | None,
@@ -25,7 +29,7 @@ def command(
             "--output",
             "-o",
             metavar="OUT",
-            help="A .safetensors, .npz or .npy file; or a folder, with the config too.",
+            help="A .safetensors, .pt, .npz or .npy file; or a folder, with the config too.",
             rich_help_panel=Heading.OUTPUT,
         ),
     ] = None,
@@ -55,6 +59,15 @@ def command(
     dtype: Annotated[
         str | None, Option(metavar="T", help="Cast floating tensors, to bfloat16 for one.")
     ] = None,
+    keep_dtype: Annotated[
+        list[str] | None, Option(metavar="GLOB", help="Don't cast these tensors. Repeatable.")
+    ] = None,
+    average: Annotated[
+        bool, Option("--average", help="Write the mean of the sources, worked out in float32.")
+    ] = False,
+    weights: Annotated[
+        str | None, Option(metavar="X,Y", help="Each source's weight in the mean, as in 0.3,0.7.")
+    ] = None,
     strip_prefix: Annotated[
         list[str] | None,
         Option(
@@ -64,6 +77,14 @@ def command(
         ),
     ] = None,
     name_map: str | None = shared.NAME_MAP,
+    reverse_map: Annotated[
+        bool,
+        Option(
+            "--reverse-map",
+            help="Go from the map's new names to its old ones.",
+            rich_help_panel=Heading.PORTING,
+        ),
+    ] = False,
     max_shard_size: Annotated[
         str | None,
         Option(
@@ -112,6 +133,14 @@ def command(
             rich_help_panel=Heading.PORTING,
         ),
     ] = None,
+    fold_pair: Annotated[
+        list[str] | None,
+        Option(
+            metavar="LAYER=NORM",
+            help="Fold this batch norm into this layer; both take * and {i}. Repeatable.",
+            rich_help_panel=Heading.PORTING,
+        ),
+    ] = None,
     epsilon: Annotated[
         float | None,
         Option(
@@ -125,7 +154,7 @@ def command(
         Literal["transformers"] | None,
         Option(
             metavar="transformers",
-            help="Give a GGUF its names and layout back.",
+            help="Give a GGUF its names and layout back, and a folder its config and tokenizer.",
             rich_help_panel=Heading.PORTING,
         ),
     ] = None,
@@ -133,13 +162,15 @@ def command(
     jobs: int | None = shared.JOBS,
     as_json: bool = shared.JSON,
 ) -> None:
-    """Write any checkpoint as clean safetensors, or NumPy.
+    """Write any checkpoint as clean safetensors, or for torch or NumPy.
 
     \b
     Examples:
       ckptscope convert last.ckpt -o model.safetensors --strip-prefix module.
       ckptscope convert model.onnx -o model.safetensors --dry-run
       ckptscope convert base/ --adapter lora/ -o merged/
+      ckptscope convert run/checkpoint-* --average -o soup/
+      ckptscope convert 'a::bert.*' 'b::classifier.*' -o grafted/
       ckptscope convert run/global_step500 --config base/ -o out/
       ckptscope convert model.gguf --names transformers -o restored/
       ckptscope convert --preset supertonic --onnx-dir onnx --output-dir ggml
@@ -170,6 +201,11 @@ def command(
         epsilon=epsilon,
         names=names,
         config=config,
+        average=average,
+        weights=weights,
+        keep_dtype=keep_dtype or (),
+        reverse_map=reverse_map,
+        fold_pair=fold_pair or (),
         **options,
     )
     finish(

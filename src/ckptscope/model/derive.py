@@ -238,6 +238,16 @@ def undone(tensor: Tensor, step: Step, shape: Shape) -> Tensor:
     return rearranged(tensor, inverse(step.rearrangement, shape))
 
 
+def formula(tensor: Tensor) -> object:
+    """Return how a tensor's values follow from stored bytes, without any names."""
+    if not isinstance(tensor.assembly, Derived):
+        return tensor._replace(name="", alias_of=None, graph=None)
+    recipe, parts = tensor.assembly
+    if isinstance(recipe, recipes.TakenColumns):  # its group size only serves to check the indexes
+        recipe = recipe._replace(group_size=None)
+    return recipe, tensor.dtype, tensor.shape, tuple(map(formula, parts))
+
+
 def value_dtype(tensor: Tensor) -> DType:
     """Return the dtype that a tensor's values are read as."""
     if tensor.dtype.kind in (Kind.BLOCK, Kind.AFFINE):

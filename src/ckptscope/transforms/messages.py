@@ -25,6 +25,7 @@ class WarningCode(StrEnum):
     NORM_KEPT = "norm-kept"
     EPSILON_OVERRIDDEN = "epsilon-overridden"
     NOT_MERGED = "not-merged"
+    NOT_AVERAGED = "not-averaged"
     UPDATE_LOST = "update-lost"
     NON_FINITE = "non-finite"
 

@@ -1,6 +1,7 @@
 """Fuses the kinds of norm that `--fold` names into their weights."""
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from enum import StrEnum
 
 from ckptscope.core.errors import UsageError
@@ -9,9 +10,11 @@ from ckptscope.core.tensors import Role
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.weights import Weight
 from ckptscope.transforms.batch_norms.evidence import NormEvidence
-from ckptscope.transforms.batch_norms.fusing import Replacements, fuse_batch_norms
+from ckptscope.transforms.batch_norms.fusing import Replacements, fuse_batch_norms, layers_by_name
+from ckptscope.transforms.batch_norms.pairs import paired_layers, refuse_idle_pairs
 from ckptscope.transforms.messages import Messages, WarningCode
 from ckptscope.transforms.weight_norms import find_weight_norms
+from ckptscope.userfiles.renames import Renames
 from ckptscope.values.store import Store
 
 
@@ -20,6 +23,24 @@ class NormKind(StrEnum):
 
     WEIGHT_NORM = "weight-norm"
     BATCH_NORM = "batch-norm"
+
+
+@dataclass(frozen=True)
+class Folding:
+    """The norms that are to be fused. It is false if there are none.
+
+    Attributes:
+        kinds: Those to find by their names.
+        pairs: Leads from a layer to the batch norm after it.
+        epsilon: The user's, for every batch norm.
+    """
+
+    kinds: Collection[NormKind]
+    pairs: Renames
+    epsilon: float | None
+
+    def __bool__(self) -> bool:
+        return bool(self.kinds or self.pairs)
 
 
 def parse_norm_kinds(lists: Iterable[str]) -> set[NormKind]:
@@ -33,8 +54,7 @@ def parse_norm_kinds(lists: Iterable[str]) -> set[NormKind]:
 
 def fuse_norms(
     weights: Sequence[Weight],
-    kinds: Container[NormKind],
-    epsilon: float | None,
+    folding: Folding,
     components: Mapping[str, Checkpoint],
     store: Store,
     messages: Messages,
@@ -43,24 +63,29 @@ def fuse_norms(
 
     Args:
         weights: Those of all the components.
-        kinds: The norms to fuse.
-        epsilon: The user's, for every batch norm.
+        folding: The norms to fuse.
         components: The checkpoint of each component.
         store: The bytes of all the weights.
         messages: Is told what was assumed, and what was kept.
 
     Raises:
-        UsageError: No epsilon is given or recorded, and the choice matters.
+        UsageError: No epsilon is given or recorded, and the choice matters; or a pair is wrong.
     """
     fused = list(weights)
-    if NormKind.WEIGHT_NORM in kinds:  # first, since a batch norm may follow such a layer
+    if NormKind.WEIGHT_NORM in folding.kinds:  # first, since a batch norm may follow such a layer
         replacements = {name: _fuse_weight_norms(_floats_of(fused, name)) for name in components}
         fused = _replaced(fused, replacements, "weight norm", messages)
-    if NormKind.BATCH_NORM in kinds:
+    if NormKind.BATCH_NORM in folding.kinds or folding.pairs:
         replacements = {}
+        paired: list[str] = []
         for name, checkpoint in components.items():
             evidence = NormEvidence(checkpoint, _floats_of(fused, name), store)
-            replacements[name] = fuse_batch_norms(evidence, epsilon, messages)
+            layers = paired_layers(folding.pairs, evidence)
+            paired += layers.values()
+            if NormKind.BATCH_NORM in folding.kinds:
+                layers |= layers_by_name(evidence, layers, messages)
+            replacements[name] = fuse_batch_norms(layers, evidence, folding.epsilon, messages)
+        refuse_idle_pairs(folding.pairs, paired)
         fused = _replaced(fused, replacements, "batch norm", messages)
     return fused
 

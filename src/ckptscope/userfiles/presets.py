@@ -46,6 +46,7 @@ class ConvertPreset(Table, kw_only=True, frozen=True):
     exclude: Texts = []
     strip_prefix: Texts = []
     dtype: str = ""
+    keep_dtype: Texts = []
     dtypes: dict[str, str] = {}
     names: dict[str, Any] = {}
     metadata: dict[str, str] = {}

@@ -212,15 +212,20 @@ class _Mean(Values):
         return out
 
     def _fill(self, out: Array, start: int, stop: int) -> None:
+        common = None  # the values that all the parts so far have
         for position, (part, share) in enumerate(self._terms):
-            term = _as_reals(part.read(start, stop), part.dtype, out.dtype)
-            if share != 1:
-                term = term * share
+            numbers = _as_reals(part.read(start, stop), part.dtype, out.dtype)
             if position == 0:
-                out[...] = term
-            else:
-                out += term
-        out /= self._total
+                common = numbers
+                np.multiply(numbers, share, out=out)
+                continue
+            if common is not None and not np.array_equal(common, numbers):
+                common = None
+            out += numbers if share == 1 else numbers * share
+        if common is None:
+            out /= self._total
+        else:  # a sum would round a frozen layer, and overflow a mask of the lowest float
+            out[...] = common
 
 
 class _ByRows(Values):

@@ -1,6 +1,5 @@
-"""`convert`: writes any checkpoint as clean safetensors or NumPy files."""
+"""`convert`: writes any checkpoint as clean safetensors, torch or NumPy files."""
 
-import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Literal, Unpack
@@ -8,27 +7,33 @@ from typing import Literal, Unpack
 import msgspec
 
 from ckptscope.commands.convert.conversion import Conversion
-from ckptscope.commands.convert.converter import Converter, Request
+from ckptscope.commands.convert.converter import Converter, Merge
 from ckptscope.commands.convert.destination import Destination
 from ckptscope.commands.convert.given_config import given_config
 from ckptscope.commands.convert.merging import base_among
+from ckptscope.commands.convert.pipelines import as_one_model
+from ckptscope.commands.convert.request import Request
+from ckptscope.commands.convert.sources import listed_sources, open_sources
 from ckptscope.core.arguments import checked_arguments
 from ckptscope.core.errors import UsageError
-from ckptscope.loading.opening import open_components
 from ckptscope.loading.options import Options, globs_of, loading, session_of
 from ckptscope.sources.inputs import recording_inputs
-from ckptscope.sources.session import Target
+from ckptscope.sources.session import Session, Target
 from ckptscope.transforms.adapters import open_adapter
-from ckptscope.transforms.norms import parse_norm_kinds
+from ckptscope.transforms.batch_norms.pairs import parse_pairs
+from ckptscope.transforms.combining import parse_shares
+from ckptscope.transforms.norms import Folding, parse_norm_kinds
 from ckptscope.userfiles.name_maps import NameMap, read_renames
 from ckptscope.userfiles.option_values import float_dtype, parse_size
 from ckptscope.userfiles.presets import ConvertPreset, listed, read_convert_preset
+from ckptscope.userfiles.renames import Renames
+from ckptscope.userfiles.reversing import ReversedRenames
 
 
 @checked_arguments
 @recording_inputs()
 def convert(
-    source: Target | None = None,
+    source: Target | Sequence[Target] | None = None,
     output: Target | None = None,
     *,
     output_dir: Target | None = None,
@@ -48,16 +53,23 @@ def convert(
     epsilon: float | None = None,
     names: Literal["transformers"] | None = None,
     config: Target | None = None,
+    average: bool = False,
+    weights: Sequence[float] | str | None = None,
+    keep_dtype: Sequence[str] = (),
+    reverse_map: bool = False,
+    fold_pair: Sequence[str] = (),
     **options: Unpack[Options],
 ) -> Conversion:
-    """Write a checkpoint as safetensors or NumPy: the whole output, or on an error none of it.
+    """Write a checkpoint as safetensors, for torch or for NumPy: all of it, or on an error none.
 
-    The `adapter` is merged first; then come `names`, `fold` and the name map.
+    The sources are combined or the `adapter` is merged first; then come `names`, `fold` and the
+    name map.
 
     Args:
-        source: A file, a folder or a URL. A preset may name it instead.
-        output: A `.safetensors`, `.npz` or `.npy` file; or a folder, which also gets the config
-            and the tokenizer.
+        source: A file, a folder or a URL. A preset may name it instead. Several are averaged, or
+            else joined; `SOURCE::GLOB` takes only the tensors that the glob matches.
+        output: A `.safetensors`, `.pt`, `.npz` or `.npy` file; or a folder, which also gets the
+            config and the tokenizer.
         output_dir: A folder, in place of `output`.
         preset: The name or the file of a conversion preset. Other arguments come before it.
         layout: Whether to turn an ONNX graph's weights to torch's layout, as by default.
@@ -73,9 +85,15 @@ def convert(
         adapter_scale: The strength to merge it at.
         fold: The norms to fuse into their weights: `weight-norm` and `batch-norm`.
         epsilon: That of the batch norms.
-        names: Give a GGUF's tensors back their names and layout in transformers.
+        names: Give a GGUF's tensors back their names and layout in transformers. A folder also
+            gets its config and its tokenizer.
         config: A model's folder, whose config and tokenizer the output gets. The weights must
             fit that config.
+        average: Write the mean of the sources, which is worked out in float32.
+        weights: That of each source in the mean. They are divided by their sum.
+        keep_dtype: Globs for the tensors that `dtype` leaves alone.
+        reverse_map: Apply the name map from its new names to its old ones.
+        fold_pair: Each as `LAYER=NORM`: a batch norm to fuse, after the layer that it follows.
         **options: The selection of tensors, and the session.
 
     Returns:
@@ -89,30 +107,22 @@ def convert(
     """
     session = session_of(options)
     rules, preset_names = read_convert_preset(preset)
-    rules = _with_flags(rules, layout, dtype, strip_prefix)
-    norms = parse_norm_kinds(globs_of(fold))
-    source = os.fspath(source or rules.source)
-    if not source:
+    rules = _with_flags(rules, layout, dtype, strip_prefix, keep_dtype)
+    folding = Folding(parse_norm_kinds(globs_of(fold)), parse_pairs(globs_of(fold_pair)), epsilon)
+    targets = listed_sources(source or rules.source)
+    if not targets:
         raise UsageError("no source was named", "name a checkpoint to convert")
+    if len(targets) > 1 and (adapter or names):
+        message = "--adapter and --names take one source, and there are several"
+        raise UsageError(message, "convert in two steps")
+    if weights is not None and not average:
+        raise UsageError("--weights is for an average", "add --average")
+    shares = parse_shares(weights, len(targets)) if average else None
     if dry_run and not (output or output_dir):
         output = "."
     destination = Destination(output, output_dir, rules)
-    request = Request(
-        source=str(session.locate(source)),
-        rules=rules,
-        renames=read_renames(name_map, session),
-        preset_names=preset_names,
-        dequantize=dequantize,
-        restore_names=names is not None,
-        has_given_config=config is not None,
-        norms=norms,
-        epsilon=epsilon,
-        keep_plumbing=options.get("all", False),
-        max_shard_size=None if max_shard_size is None else parse_size(max_shard_size),
-        dry_run=dry_run,
-        force=force,
-        strict=strict,
-    )
+    renames = _name_map(name_map, reverse_map, session)
+    shard_bytes = None if max_shard_size is None else parse_size(max_shard_size)
 
     opening = loading(options, dequantize=dequantize, seek_companions=True)
     opening["include"] = globs_of(options.get("include")) or listed(rules.include)
@@ -120,12 +130,38 @@ def convert(
     if config is not None:
         opening["config_file"] = given_config(config, destination, session)
     with ExitStack() as stack:
-        components = stack.enter_context(open_components(source, opening, listed(rules.graphs)))
-        fitted = None
+        sources = stack.enter_context(open_sources(targets, opening, listed(rules.graphs)))
+        merge = None
         if adapter:
-            base = base_among(components.checkpoints)
+            base = as_one_model(sources[0], opening) or base_among(sources[0].checkpoints)
             fitted = stack.enter_context(open_adapter(adapter, base, adapter_scale, session))
-        return Converter(components, fitted, request, destination, session).run()
+            merge = Merge(fitted, base)
+        request = Request(
+            source=sources[0].label,
+            shares=shares,
+            rules=rules,
+            renames=renames,
+            preset_names=preset_names,
+            dequantize=dequantize,
+            restore_names=names is not None,
+            has_given_config=config is not None,
+            folding=folding,
+            keep_plumbing=options.get("all", False),
+            max_shard_size=shard_bytes,
+            dry_run=dry_run,
+            force=force,
+            strict=strict,
+        )
+        return Converter(sources, merge, request, destination, session).run()
+
+
+def _name_map(name_map: NameMap | None, is_reversed: bool, session: Session) -> Renames:
+    renames = read_renames(name_map, session)
+    if not is_reversed:
+        return renames
+    if not renames:
+        raise UsageError("--reverse-map has no map to reverse", "add --map FILE")
+    return ReversedRenames(renames)
 
 
 def _with_flags(
@@ -133,6 +169,7 @@ def _with_flags(
     layout: Literal["torch", "stored"] | None,
     dtype: str | None,
     strip_prefix: Sequence[str],
+    keep_dtype: Sequence[str],
 ) -> ConvertPreset:
     """Return a preset with the flags that come before its own settings."""
     dtype = dtype or rules.dtype
@@ -141,4 +178,5 @@ def _with_flags(
         layout=layout or rules.layout,
         dtype=str(float_dtype(dtype)) if dtype else "",
         strip_prefix=[*globs_of(strip_prefix), *listed(rules.strip_prefix)],
+        keep_dtype=[*globs_of(keep_dtype), *listed(rules.keep_dtype)],
     )

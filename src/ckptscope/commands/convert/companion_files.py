@@ -79,13 +79,27 @@ def carry_companions(
     """
     described = _no_longer_in_output(source, changes)
     if described and not is_config_given:
-        destination.refuse_leftovers(["config.json"], f"which may describe {described}")
-        message = (
-            f"the config and tokenizer were not written, since the config describes {described}"
-        )
-        messages.warn(WarningCode.FILE_NOT_WRITTEN, message)
+        withhold_companions(destination, described, messages)
         return
-    files = _files_for(source, changes, messages)
+    config = source.companions.json("config.json")
+    if changes.adapter:
+        config = with_changes(config, changes.adapter.config_changes)
+    add_model_files(files_for(source, config, changes, messages), destination)
+
+
+def withhold_companions(destination: Destination, described: str, messages: Messages) -> None:
+    """Warn that the source's config is not written, since it describes something else.
+
+    Raises:
+        UsageError: The output's folder has a config already.
+    """
+    destination.refuse_leftovers(["config.json"], f"which may describe {described}")
+    message = f"the config and tokenizer were not written, since the config describes {described}"
+    messages.warn(WarningCode.FILE_NOT_WRITTEN, message)
+
+
+def add_model_files(files: Mapping[str, bytes], destination: Destination) -> None:
+    """Have a model's files written. Raise UsageError if the folder has another model's."""
     destination.add_companions(files)
     if "config.json" in files and ADAPTER_CONFIG not in files:
         reason = "which a loader would take for part of the converted model"
@@ -94,7 +108,7 @@ def carry_companions(
 
 def _no_longer_in_output(source: Checkpoint, changes: ConfigChanges) -> str | None:
     """Return what the source's config describes and the output lacks, in words."""
-    if left_out := _weights_left_out(source):
+    if left_out := weights_left_out(source):
         names = some_of(collapsed_names(left_out), 2)
         return f"{plural(len(left_out), 'tensor')} ({names}) that the selection leaves out"
     # A prefix that every name has is a wrapper's. One that only some have is a module's.
@@ -104,7 +118,7 @@ def _no_longer_in_output(source: Checkpoint, changes: ConfigChanges) -> str | No
     return None
 
 
-def _weights_left_out(source: Checkpoint) -> list[str]:
+def weights_left_out(source: Checkpoint) -> list[str]:
     """Return the weights that the config describes, and that the selection leaves out."""
     if not (source.unselected and source.model.config):
         return []
@@ -120,22 +134,27 @@ def _weights_left_out(source: Checkpoint) -> list[str]:
     return [tensor.name for tensor in source.unselected if is_needed(tensor)]
 
 
-def _files_for(source: Checkpoint, changes: ConfigChanges, messages: Messages) -> dict[str, bytes]:
+def as_json(document: Mapping[str, Any]) -> bytes:
+    """Return the contents of a config file."""
+    return json.dumps(document, indent=2).encode() + b"\n"
+
+
+def files_for(
+    source: Checkpoint, config: Mapping[str, Any], changes: ConfigChanges, messages: Messages
+) -> dict[str, bytes]:
     """Return the contents of each file that is to lie beside the converted weights."""
-    files = _read(source, messages)
+    files = read_model_files(source, messages)
     if changes.dequantized:
         files = {name: data for name, data in files.items() if name not in QUANTIZER_FILES}
-    config = source.companions.json("config.json")
-    corrected = _corrected(config, changes)
     if changes.adapter:
-        files = _for_merged(files, _read(changes.adapter.checkpoint, messages))
-        corrected = with_changes(corrected, changes.adapter.config_changes)
-    if corrected != config:
-        files["config.json"] = json.dumps(corrected, indent=2).encode() + b"\n"
+        files = with_tokenizer(files, read_model_files(changes.adapter.checkpoint, messages))
+    corrected = _corrected(config, changes)
+    if corrected != source.companions.json("config.json"):
+        files["config.json"] = as_json(corrected)
     return files
 
 
-def _read(checkpoint: Checkpoint, messages: Messages) -> dict[str, bytes]:
+def read_model_files(checkpoint: Checkpoint, messages: Messages) -> dict[str, bytes]:
     """Return the files beside a checkpoint that its loader reads."""
     companions = checkpoint.companions
     try:
@@ -173,15 +192,15 @@ def _corrected(config: Mapping[str, Any], changes: ConfigChanges, depth: int = 0
     return corrected
 
 
-def _for_merged(base: Mapping[str, bytes], adapter: Mapping[str, bytes]) -> dict[str, bytes]:
-    """Return the base's files with the adapter's tokenizer, which may have new tokens."""
-    has_own_vocabulary = not adapter.keys().isdisjoint(VOCABULARY_FILES)
+def with_tokenizer(base: Mapping[str, bytes], other: Mapping[str, bytes]) -> dict[str, bytes]:
+    """Return a model's files with another's tokenizer, such as an adapter's with new tokens."""
+    has_own_vocabulary = not other.keys().isdisjoint(VOCABULARY_FILES)
     files = {
         name: data
         for name, data in base.items()
         if not (has_own_vocabulary and name in TOKENIZER_FILES)
     }
-    for name, data in adapter.items():
+    for name, data in other.items():
         if name in TOKENIZER_FILES or name.endswith(".jinja"):
             files[name] = data
         elif name not in KNOWN_FILES:  # that tokenizer's code

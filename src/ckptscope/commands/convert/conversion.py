@@ -15,6 +15,7 @@ from ckptscope.transforms.naming import LeftOut
 # The words under which a summary counts steps, in its order.
 CHANGES = (
     "renamed", "transposed", "rearranged", "dequantized", "densified", "cast", "merged", "folded",
+    "averaged",
 )  # fmt: skip
 _CHANGE_BY_STEP = {
     StepKind.RENAME: "renamed",
@@ -22,6 +23,7 @@ _CHANGE_BY_STEP = {
     StepKind.DEQUANTIZE: "dequantized",
     StepKind.DENSIFY: "densified",
     StepKind.CAST: "cast",
+    StepKind.AVERAGE: "averaged",
     StepKind.APPLY_ADAPTER: "merged",
     StepKind.FUSE_WEIGHT_NORM: "folded",
     StepKind.FUSE_BATCH_NORM: "folded",
@@ -68,7 +70,9 @@ class Conversion:
     """What a conversion wrote, or on a dry run would write.
 
     Attributes:
-        source: The checkpoint that was converted.
+        source: The checkpoint that was converted; the first, if there were several.
+        sources: Each of them.
+        components: Those of a pipeline that was written as one, each in a folder of its name.
         files: The files of weights, and last their index if they are shards.
         companions: The config and tokenizer files beside them.
         tensors: What those files hold.
@@ -81,6 +85,8 @@ class Conversion:
     """
 
     source: str
+    sources: list[str]
+    components: list[str]
     files: list[str]
     companions: list[str]
     tensors: list[WrittenTensor]
@@ -116,6 +122,8 @@ class Conversion:
         """Return the document that `--json` prints."""
         return document(
             source=self.source,
+            sources=self.sources,
+            components=self.components,
             files=self.files,
             dry_run=self.dry_run,
             summary=self.summary,

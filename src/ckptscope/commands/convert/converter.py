@@ -1,71 +1,58 @@
 """Converts open checkpoints: transforms the weights, plans the files, and writes them."""
 
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
-from math import prod
 from operator import or_
+from typing import NamedTuple
 
 from ckptscope.checks.checksums import refuse_corrupt
 from ckptscope.checks.scales import refuse_non_finite
-from ckptscope.commands.convert import merging, ranks, warnings
-from ckptscope.commands.convert.companion_files import (
-    ConfigChanges,
-    carry_companions,
-    name_for_loader,
-)
+from ckptscope.commands.convert import merging, pipelines, ranks, warnings
 from ckptscope.commands.convert.conversion import Conversion
 from ckptscope.commands.convert.destination import Destination
+from ckptscope.commands.convert.folder import Folder, warn_of_one_file
 from ckptscope.commands.convert.given_config import refuse_misfit
 from ckptscope.commands.convert.plan import Planned, plan
 from ckptscope.commands.convert.quantized_copies import refuse_misread_copies
+from ckptscope.commands.convert.request import Request
+from ckptscope.commands.convert.sources import Source
 from ckptscope.commands.convert.writers import Writer
-from ckptscope.core.dtypes import main_float_dtype
 from ckptscope.core.errors import UsageError
-from ckptscope.core.tensors import Role
-from ckptscope.loading.opening import Components
+from ckptscope.core.formatting import plural, some_of
+from ckptscope.core.steps import StepKind
+from ckptscope.core.tensors import Tensor
+from ckptscope.layouts.pipelines import Pipeline
+from ckptscope.loading.checkpoint import Checkpoint
+from ckptscope.model.collapsing import collapsed_names
 from ckptscope.model.weights import Weight
 from ckptscope.scan.crc import CrcLog
 from ckptscope.sources.session import Session
 from ckptscope.transforms.adapters import FittedAdapter
+from ckptscope.transforms.combining import Contribution, average, graft
 from ckptscope.transforms.dequantizing import dequantized_weights, weights_as_stored
 from ckptscope.transforms.from_gguf import restore_transformers
 from ckptscope.transforms.from_trainers import has_trainers_names, in_transformers_layout
 from ckptscope.transforms.messages import Messages, WarningCode
 from ckptscope.transforms.naming import LeftOut, Namer, qualified
-from ckptscope.transforms.norms import NormKind, fuse_norms
-from ckptscope.userfiles.presets import ConvertPreset
-from ckptscope.userfiles.renames import Renames
+from ckptscope.transforms.norms import fuse_norms
+from ckptscope.userfiles.presets import listed
 
 _COMFYUI_QUANTIZATION = "_quantization_metadata"
 
 
-@dataclass(frozen=True)
-class Request:
-    """What `convert` was asked for, with its preset and its map read."""
+class Merge(NamedTuple):
+    """An adapter, and the base that it was fitted to: the source, or its components as one."""
 
-    source: str
-    rules: ConvertPreset
-    renames: Renames
-    preset_names: Renames
-    dequantize: bool
-    restore_names: bool
-    has_given_config: bool
-    norms: Collection[NormKind]
-    epsilon: float | None
-    keep_plumbing: bool
-    max_shard_size: int | None
-    dry_run: bool
-    force: bool
-    strict: bool
+    adapter: FittedAdapter
+    base: Checkpoint
 
 
 class Converter:
     """One conversion.
 
     Args:
-        components: The source's checkpoints.
-        adapter: One to merge into a source that has only one.
+        sources: One, or several with the same components.
+        merge: An adapter to merge into a single source.
         request: What to do.
         destination: Where to write.
         session: The threads, messages and connections to use.
@@ -73,34 +60,37 @@ class Converter:
 
     def __init__(
         self,
-        components: Components,
-        adapter: FittedAdapter | None,
+        sources: Sequence[Source],
+        merge: Merge | None,
         request: Request,
         destination: Destination,
         session: Session,
     ) -> None:
-        self._components = components.checkpoints
-        self._absent = components.absent
-        self._adapter = adapter
+        self._sources = sources
+        self._components = sources[0].checkpoints
+        self._merge = merge
+        self._adapter = merge.adapter if merge else None
         self._request = request
         self._destination = destination
         self._session = session
 
-        self._inputs = list(self._components.values())
-        if adapter:
-            self._inputs.append(adapter.checkpoint)
+        self._checkpoints = [item for source in sources for item in source.checkpoints.values()]
+        self._inputs = list(self._checkpoints)
+        if self._adapter:
+            self._inputs.append(self._adapter.checkpoint)
         self._first = self._inputs[0]
         self._store = reduce(or_, (checkpoint.store for checkpoint in self._inputs))
         maps = [request.renames, request.preset_names]
         self._namer = Namer(request.rules, maps, request.keep_plumbing)
         self._messages = Messages()
+        self._integer_differences: Sequence[Tensor] = ()  # between the sources of an average
 
     def run(self) -> Conversion:
         """Convert. All that can refuse does so before any file takes its name."""
         request, destination, messages = self._request, self._destination, self._messages
         for checkpoint in self._inputs:
             ranks.refuse_pieces(checkpoint)
-        merged = self._merged(self._source_weights())
+        merged = self._merged(self._combined_weights())
         weights = self._transformed(merged)
         if not weights:
             hint = "check --include, --exclude and --state-key"
@@ -111,20 +101,14 @@ class Converter:
 
         if request.has_given_config:
             refuse_misfit(self._components, weights, self._is_translated(merged), messages)
-        if destination.is_folder:
-            self._furnish_folder(planned)
-        if self._adapter:
-            merging.check_place_of_merge(self._adapter, destination, messages)
-        destination.assign(planned, request.max_shard_size)
-        metadata = self._metadata(planned)
-        refuse_misread_copies(
-            self._components, planned, destination, metadata, self._store, self._session
-        )
+        if pipeline := self._whole_pipeline(planned):
+            self._lay_out_pipeline(pipeline, planned)
+        else:
+            self._lay_out(self._components, planned, destination, self._adapter)
         destination.claim(request.force or request.dry_run)
 
-        if self._adapter and not request.dry_run:
-            rules, session = request.rules, self._session
-            merging.check_rounding(merged, self._adapter, rules, self._store, session, messages)
+        if not request.dry_run:
+            self._check_values(merged)
         for checkpoint in self._inputs:
             ranks.check_ranks(checkpoint, request.dry_run, self._session, messages)
         self._stop_if_strict()
@@ -132,10 +116,31 @@ class Converter:
             self._write(planned)
         return self._result(planned)
 
-    def _source_weights(self) -> list[Weight]:
+    def _combined_weights(self) -> list[Weight]:
+        """Return the weights of the one source; or the average or the graft of several."""
+        shares = self._request.shares
+        sources = [Contribution(item.label, self._weights_of(item)) for item in self._sources]
+        if len(sources) == 1:
+            return list(sources[0].weights)
+        if shares is None:
+            return graft(sources)
+
+        weights, whole, self._integer_differences = average(sources, shares)
+        if len(set(shares)) > 1:
+            total = sum(shares)
+            parts = zip(shares, sources, strict=True)
+            terms = [f"{share / total:.4g} × {source.label}" for share, source in parts]
+            self._messages.note(f"the average is {' + '.join(terms)}")
+        if whole:
+            count = plural(len(whole), "tensor of integers is", "tensors of integers are")
+            names = some_of(collapsed_names(whole), 2)
+            self._messages.note(f"{count} taken whole from {sources[0].label}: {names}")
+        return weights
+
+    def _weights_of(self, source: Source) -> list[Weight]:
         """Return the selected weights of every component, under the source model's own names."""
         weights: list[Weight] = []
-        for name, checkpoint in self._components.items():
+        for name, checkpoint in source.checkpoints.items():
             if self._request.dequantize:
                 selected = dequantized_weights(checkpoint)
             else:
@@ -144,11 +149,14 @@ class Converter:
         return weights
 
     def _merged(self, weights: list[Weight]) -> list[Weight]:
-        if self._adapter is None:
+        if self._merge is None:
             return weights
-        merging.refuse_unmergeable(self._adapter, self._first, self._request.dequantize)
-        merging.warn_of_adapter(self._adapter, self._session, self._messages)
-        return self._adapter.merge_into(weights)
+        adapter, base = self._merge
+        merging.refuse_unmergeable(adapter, base, self._request.dequantize)
+        merging.warn_of_adapter(adapter, self._session, self._messages)
+        if base.composite:
+            return pipelines.merge_into_components(adapter, weights)
+        return adapter.merge_into(weights)
 
     def _transformed(self, weights: list[Weight]) -> list[Weight]:
         """Return the weights after `--names`, `--fold` and the maps."""
@@ -159,15 +167,10 @@ class Converter:
         if request.restore_names:
             weights, left_out = restore_transformers(weights, self._first)
             self._namer.left_out += left_out
-            messages.note(
-                "a GGUF has no config.json or tokenizer files; put the original model's beside "
-                "the weights"
-            )
         if self._is_translated(weights):
             weights, left_out = in_transformers_layout(weights, self._first)
             self._namer.left_out += left_out
-        norms, epsilon = request.norms, request.epsilon
-        weights = fuse_norms(weights, norms, epsilon, self._components, self._store, messages)
+        weights = fuse_norms(weights, request.folding, self._components, self._store, messages)
         return self._namer.finish(weights)
 
     def _is_translated(self, weights: Sequence[Weight]) -> bool:
@@ -177,52 +180,81 @@ class Converter:
 
     def _warn_of_source_and_names(self, weights: Sequence[Weight]) -> None:
         request, rules, messages = self._request, self._request.rules, self._messages
-        for name in self._absent:
+        for name in self._sources[0].absent:
             lack = f"{request.source} has no weights for its component {name}"
             messages.warn(WarningCode.LEFT_OUT, f"{lack}, so the output lacks them too")
-        for checkpoint in self._components.values():
+        for checkpoint in self._checkpoints:
             warnings.warn_of_source(checkpoint, messages)
             if not request.dequantize:
                 warnings.warn_of_quantized(checkpoint, bool(rules.dtype), messages)
-        warnings.warn_of_globs(self._components.values(), rules, messages)
+        warnings.warn_of_globs(self._checkpoints, rules, messages)
+        warnings.warn_of_kept_dtypes(weights, listed(rules.keep_dtype), messages)
         warnings.warn_of_names(self._namer, rules, request.renames, messages)
         if self._first.model.convention.is_converted and not request.restore_names:
             warnings.warn_of_gguf_layout(self._first, weights, messages)
 
-    def _furnish_folder(self, planned: Sequence[Planned]) -> None:
-        """Name the weights for their loader, and add the other files that still describe them."""
-        request, source = self._request, self._first
-        if len(self._components) > 1:
-            if not source.model.convention.is_exported:
-                self._messages.warn(
-                    WarningCode.FILE_NOT_WRITTEN,
-                    "the components are written as one file, without their configs, so diffusers "
-                    "won't load the folder; for that, convert each component's folder",
-                )
-            return
-        is_given = request.has_given_config  # and then known to fit, whatever was changed
-        if (request.renames or request.preset_names) and not is_given:
-            return  # the names are another program's now
-        name_for_loader(source, self._destination)
-        if request.norms and not is_given:
-            return
-        dtype = None
-        are_masters = "weights" in source.manifest.details
-        if request.rules.dtype or request.dequantize or is_given or are_masters:
-            dtype = _main_dtype(planned)
-        changes = ConfigChanges(dtype, request.dequantize, self._adapter, self._namer.lost_prefixes)
-        carry_companions(source, self._destination, changes, self._messages, is_given)
+    def _whole_pipeline(self, planned: Sequence[Planned]) -> Pipeline | None:
+        """Return the source's pipeline if the output is to be one too. Warn if it can't be."""
+        pipeline = pipelines.pipeline_of(self._sources[0])
+        if pipeline is None or not self._destination.has_default_name:
+            return None
+        if reason := pipelines.why_not_whole(self._sources, planned, self._request):
+            warn_of_one_file(reason, self._messages)
+            return None
+        return pipeline
+
+    def _lay_out_pipeline(self, pipeline: Pipeline, planned: Sequence[Planned]) -> None:
+        pipelines.carry_pipeline_files(pipeline, self._destination)
+        for name, checkpoint in self._components.items():
+            folder = self._destination.add_component(name)
+            own = pipelines.planned_for(name, planned)
+            # An adapter that was fitted to the whole changes no component's config.
+            adapter = self._adapter if len(self._components) == 1 else None
+            self._lay_out({name: checkpoint}, own, folder, adapter)
+
+    def _lay_out(
+        self,
+        components: Mapping[str, Checkpoint],
+        planned: Sequence[Planned],
+        destination: Destination,
+        adapter: FittedAdapter | None,
+    ) -> None:
+        """Settle the files for some tensors, and in a folder the files beside them."""
+        request, messages = self._request, self._messages
+        if destination.is_folder and len(components) == 1:
+            (name,) = components
+            sources = [source.checkpoints[name] for source in self._sources]
+            folder = Folder(sources, planned, destination, request, messages)
+            folder.furnish(adapter, self._namer.lost_prefixes)
+        if adapter:
+            merging.check_place_of_merge(adapter, destination, messages)
+        metadata = self._metadata(components, planned)
+        destination.assign(planned, metadata, request.max_shard_size)
+        if len(self._sources) == 1:  # several have no quantized weights to copy
+            store, session = self._store, self._session
+            refuse_misread_copies(components, planned, destination, metadata, store, session)
+
+    def _check_values(self, merged: Sequence[Weight]) -> None:
+        """Read what must be known before the output is worth writing."""
+        store, session, messages = self._store, self._session, self._messages
+        if self._adapter:
+            rules = self._request.rules
+            merging.check_rounding(merged, self._adapter, rules, store, session, messages)
+        if self._integer_differences:
+            warnings.warn_of_other_integers(self._integer_differences, store, session, messages)
 
     def _write(self, planned: Sequence[Planned]) -> None:
         checksums = (one.contents.recorded_checksums() for one in self._inputs)
         log = CrcLog(checksum for recorded in checksums for checksum in recorded)
         writer = Writer(log.watching(self._store), self._session)
-        with self._destination.writing(self._metadata(planned), writer, self._request.force):
+        with self._destination.writing(writer, self._request.force):
             # These are known only once the values have been read.
             read = [tensor.weight.values for tensor in planned]
             for checkpoint in self._inputs:
                 refuse_corrupt(checkpoint, read, log, self._session)
-            refuse_non_finite(writer.non_finite, self._store, self._session)
+            decoded = [item for item in writer.non_finite if item.has_step(StepKind.DEQUANTIZE)]
+            refuse_non_finite(decoded, self._store, self._session)
+            warnings.warn_of_non_finite_means(writer.non_finite, self._messages)
             warnings.warn_of_underflows(writer.underflows, self._messages)
             self._stop_if_strict()
 
@@ -230,7 +262,9 @@ class Converter:
         if self._request.strict:
             warnings.stop_at_warnings(self._messages)
 
-    def _metadata(self, planned: Sequence[Planned]) -> dict[str, str]:
+    def _metadata(
+        self, components: Mapping[str, Checkpoint], planned: Sequence[Planned]
+    ) -> dict[str, str]:
         """Return the metadata for a safetensors header: the preset's, or else the source's."""
         if templates := self._request.rules.metadata:
             count, source = str(len(planned)), self._request.source
@@ -240,8 +274,9 @@ class Converter:
             }
 
         metadata = {"format": "pt"}
-        if self._first.format.has_text_metadata and len(self._components) == 1:
-            stated = self._first.manifest.metadata
+        first, *others = components.values()
+        if first.format.has_text_metadata and not others:
+            stated = first.manifest.metadata
             # An index adds numbers of its own, such as total_size.
             metadata |= {key: value for key, value in stated.items() if isinstance(value, str)}
         schemes = {tensor.entry.changes.get("dequantized", "") for tensor in planned} - {""}
@@ -254,10 +289,12 @@ class Converter:
         messages = self._messages
         return Conversion(
             source=self._request.source,
+            sources=[source.label for source in self._sources],
+            components=list(self._destination.components),
             files=[str(path) for path in self._destination.files],
             companions=[str(path) for path in self._destination.companions],
             tensors=[tensor.entry for tensor in planned],
-            left_out=[*self._namer.left_out, *self._unselected()],
+            left_out=list(dict.fromkeys([*self._namer.left_out, *self._unselected()])),
             warnings=[warning.message for warning in messages.warnings],
             warning_codes=[warning.code.value for warning in messages.warnings],
             notes=messages.notes,
@@ -266,12 +303,11 @@ class Converter:
         )
 
     def _unselected(self) -> Iterator[LeftOut]:
-        for component, checkpoint in self._components.items():
-            for tensor in checkpoint.unselected:
-                yield LeftOut(qualified(tensor.name, component), "not selected")
-
-
-def _main_dtype(planned: Sequence[Planned]) -> str | None:
-    """Return the float type that most of the written parameters have."""
-    entries = [tensor.entry for tensor in planned if tensor.weight.role is not Role.QUANTIZATION]
-    return main_float_dtype((entry.dtype, prod(entry.shape)) for entry in entries)
+        """Yield each tensor that the selection leaves out, and that no other source gives."""
+        for component in self._components:
+            checkpoints = [source.checkpoints[component] for source in self._sources]
+            selected = {name for checkpoint in checkpoints for name in checkpoint}
+            for checkpoint in checkpoints:
+                for tensor in checkpoint.unselected:
+                    if tensor.name not in selected:
+                        yield LeftOut(qualified(tensor.name, component), "not selected")

@@ -3,24 +3,30 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ckptscope.commands.convert.plan import Planned
+from ckptscope.commands.convert.torch_archive import TORCH_DTYPES
 from ckptscope.commands.convert.writers import CODE_BY_DTYPE, Writer, prove_loadable
 from ckptscope.core.documents import Json
 from ckptscope.core.dtypes import DTYPES
 from ckptscope.core.errors import UsageError
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.layouts.names import loader_name
-from ckptscope.sources.output import claim, staged
+from ckptscope.sources.output import Staging, claim, staged
 from ckptscope.sources.session import Target
 from ckptscope.userfiles.presets import ConvertPreset
 from ckptscope.values.numbers import is_native
 
-_SUFFIXES = (".safetensors", ".npz", ".npy")
 _NUMPY_DTYPES = frozenset(filter(is_native, DTYPES.values()))
+_DTYPES_BY_SUFFIX: dict[str, Container[str]] = {
+    ".safetensors": CODE_BY_DTYPE,
+    **dict.fromkeys((".pt", ".pth", ".bin"), TORCH_DTYPES),
+    **dict.fromkeys((".npz", ".npy"), _NUMPY_DTYPES),
+}
+_SUFFIXES = tuple(_DTYPES_BY_SUFFIX)
 
 
 class Destination:
@@ -36,7 +42,8 @@ class Destination:
         is_folder: Whether the user named a folder.
         storable: The dtypes that its format has.
         companion_names: The files that are to lie beside the weights.
-        companions: The contents of those that aren't there already.
+        has_default_name: Whether it is a folder, in which no preset names the weights.
+        components: The folder within it for each component of a pipeline.
     """
 
     def __init__(
@@ -47,23 +54,38 @@ class Destination:
         self.path = named / rules.output_name if self.is_folder else named
         if self.path.suffix not in _SUFFIXES:
             raise UsageError(f"can't write {named}", f"end its name in {', '.join(_SUFFIXES)}")
-        self._is_numpy = self.path.suffix != ".safetensors"
-        self._has_default_name = self.is_folder and rules.output_name == ConvertPreset().output_name
-        self.storable = _NUMPY_DTYPES if self._is_numpy else CODE_BY_DTYPE
+        self._is_safetensors = self.path.suffix == ".safetensors"
+        self.has_default_name = self.is_folder and rules.output_name == ConvertPreset().output_name
+        self.storable = _DTYPES_BY_SUFFIX[self.path.suffix]
         self.companion_names: set[str] = set()
-        self.companions: dict[Path, bytes] = {}
+        self.components: dict[str, Destination] = {}
+        self._companions: dict[Path, bytes] = {}
+        self._metadata: Mapping[str, str] = {}
         self._shards: dict[Path, Sequence[Planned]] = {}
 
     @property
     def files(self) -> list[Path]:
         """The files of weights, and last their index if they are several."""
+        if self.components:
+            return [path for own in self.components.values() for path in own.files]
         if len(self._shards) > 1:
             return [*self._shards, self._index]
         return list(self._shards)
 
+    @property
+    def companions(self) -> list[Path]:
+        """The other files that are to be written, since they aren't there already."""
+        within = (path for own in self.components.values() for path in own.companions)
+        return [*self._companions, *within]
+
+    def add_component(self, name: str) -> "Destination":
+        """Return the folder for a pipeline's component, which is written along with this one."""
+        self.components[name] = Destination(None, self.path.parent / name, ConvertPreset())
+        return self.components[name]
+
     def rename(self, name: str) -> None:
         """Give the weights the name that their loader looks for, unless the user chose one."""
-        if self._has_default_name:
+        if self.has_default_name:
             self.path = self.path.with_name(name)
 
     def add_companions(self, files: Mapping[str, bytes]) -> None:
@@ -74,7 +96,7 @@ class Destination:
             with suppress(OSError):
                 if path.read_bytes() == data:
                     continue
-            self.companions[path] = data
+            self._companions[path] = data
 
     def refuse_leftovers(self, names: Iterable[str], reason: str) -> None:
         """Refuse a folder that has any of these files, which a loader would wrongly use."""
@@ -84,9 +106,12 @@ class Destination:
             message = f"{self.path.parent} holds {some_of(found)}, {reason}"
             raise UsageError(message, "name an empty folder as the output")
 
-    def assign(self, tensors: Sequence[Planned], max_shard_size: int | None) -> None:
+    def assign(
+        self, tensors: Sequence[Planned], metadata: Mapping[str, str], max_shard_size: int | None
+    ) -> None:
         """Share the tensors out among files. Raise UsageError if the format can't hold them so."""
-        if self._is_numpy and max_shard_size:
+        self._metadata = metadata
+        if not self._is_safetensors and max_shard_size:
             raise UsageError("only safetensors can be sharded", "drop --max-shard-size")
         if self.path.suffix == ".npy" and len(tensors) != 1:
             selected = plural(len(tensors), "tensor")
@@ -106,30 +131,36 @@ class Destination:
         claim([*self._older_files(), *self.files, *self.companions], force)
 
     @contextmanager
-    def writing(self, metadata: Mapping[str, str], writer: Writer, force: bool) -> Iterator[None]:
+    def writing(self, writer: Writer, force: bool) -> Iterator[None]:
         """Stage every file, run the block, and only then give the files their names.
 
         If the block raises, everything is left as it was.
         """
         with staged(force, self._older_files) as staging:
-            for path, data in self.companions.items():
-                with staging.create(path) as file:
-                    file.write(data)
-            for path, tensors in self._shards.items():
-                with staging.create(path) as file:
-                    if path.suffix == ".npy":
-                        writer.npy(file, tensors[0])
-                    elif path.suffix == ".npz":
-                        writer.npz(file, tensors)
-                    else:
-                        writer.safetensors(file, tensors, metadata)
-                if not self._is_numpy:
-                    names = [tensor.entry.name for tensor in tensors]
-                    prove_loadable(staging.temporary[path], path, names)
-            if len(self._shards) > 1:
-                with staging.create(self._index) as file:
-                    file.write(json.dumps(self._index_document(), indent=2).encode() + b"\n")
+            for destination in (self, *self.components.values()):
+                destination._stage(staging, writer)
             yield
+
+    def _stage(self, staging: Staging, writer: Writer) -> None:
+        for path, data in self._companions.items():
+            with staging.create(path) as file:
+                file.write(data)
+        for path, tensors in self._shards.items():
+            with staging.create(path) as file:
+                if self._is_safetensors:
+                    writer.safetensors(file, tensors, self._metadata)
+                elif path.suffix == ".npy":
+                    writer.npy(file, tensors[0])
+                elif path.suffix == ".npz":
+                    writer.npz(file, tensors)
+                else:
+                    writer.torch(file, tensors)
+            if self._is_safetensors:
+                names = [tensor.entry.name for tensor in tensors]
+                prove_loadable(staging.temporary[path], path, names)
+        if len(self._shards) > 1:
+            with staging.create(self._index) as file:
+                file.write(json.dumps(self._index_document(), indent=2).encode() + b"\n")
 
     @property
     def _index(self) -> Path:
@@ -146,8 +177,10 @@ class Destination:
 
     def _older_files(self) -> list[Path]:
         """Return the files of an earlier output of this name, sharded or not."""
+        if self.components:
+            return [path for own in self.components.values() for path in own._older_files()]
         older = [self.path]
-        if not self._is_numpy:
+        if self._is_safetensors:
             shard_name = re.compile(re.escape(self.path.stem) + r"-\d{5}-of-\d{5}\.safetensors")
             with suppress(OSError):  # the folder may not exist yet
                 present = sorted(self.path.parent.iterdir())

@@ -1,7 +1,8 @@
 """Settles the dtype and shape of each tensor of the output, before anything is written."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import dataclass
+from functools import lru_cache
 from math import prod
 
 from ckptscope.commands.convert.conversion import WrittenTensor, changes_of
@@ -10,9 +11,11 @@ from ckptscope.core.errors import UndecodableError
 from ckptscope.core.steps import Step, StepKind
 from ckptscope.core.tensors import Role
 from ckptscope.model import derive
+from ckptscope.model.selection import glob_matcher
 from ckptscope.model.weights import Weight
+from ckptscope.transforms.naming import qualified
 from ckptscope.userfiles.option_values import float_dtype
-from ckptscope.userfiles.presets import ConvertPreset
+from ckptscope.userfiles.presets import ConvertPreset, listed
 from ckptscope.values.decode import open_values
 from ckptscope.values.store import Store
 
@@ -61,12 +64,28 @@ def plan(weight: Weight, rules: ConvertPreset, storable: Container[str], store: 
 def wanted_dtype(computed: DType, weight: Weight, rules: ConvertPreset) -> DType:
     """Return the dtype that a weight should be written as, given the one that it is computed in."""
     dtype = weight.original_dtype or computed
+    if any(matches_glob(weight, glob) for glob in listed(rules.keep_dtype)):
+        return dtype
     if dtype in rules.dtypes:
         dtype = DTYPES[rules.dtypes[dtype]]
     # A cast would ruin a quantized weight's codes, or the precision of its scales.
     if rules.dtype and dtype.kind is Kind.FLOAT and weight.role is not Role.QUANTIZATION:
         return float_dtype(rules.dtype)
     return dtype
+
+
+def matches_glob(weight: Weight, glob: str) -> bool:
+    """Return whether a glob matches a weight's name or its stored one, with any component's."""
+    own = weight.name.removeprefix(f"{weight.component}.")
+    names = (own, weight.stored.name)
+    return any(
+        map(_matcher(glob), (*names, *(qualified(name, weight.component) for name in names)))
+    )
+
+
+@lru_cache(maxsize=256)
+def _matcher(glob: str) -> Callable[[str], bool]:
+    return glob_matcher([glob])
 
 
 def origin_of(weight: Weight) -> str:

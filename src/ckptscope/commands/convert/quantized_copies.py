@@ -12,9 +12,9 @@ from ckptscope.commands.convert.plan import Planned, origin_of
 from ckptscope.commands.convert.readback import read_back
 from ckptscope.core.dtypes import Kind
 from ckptscope.core.errors import UsageError
-from ckptscope.core.recipes import Operation, TakenColumns
+from ckptscope.core.recipes import Operation
 from ckptscope.core.steps import StepKind
-from ckptscope.core.tensors import Derived, Tensor
+from ckptscope.core.tensors import Tensor
 from ckptscope.layouts.companions import UNREADABLE
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model import derive
@@ -180,7 +180,7 @@ def _are_equal(first: Tensor, second: Tensor, store: Store, session: Session) ->
     """Return whether two decoded weights are equal. They are read only if their formulas differ."""
     if first.shape != second.shape:
         return False
-    if _formula(first) == _formula(second):
+    if derive.formula(first) == derive.formula(second):
         return True
     difference = Input(derive.combined(first, Operation.SUBTRACT, second), store)
     measurement = Measurement(finiteness, (difference,), Finiteness())
@@ -188,13 +188,3 @@ def _are_equal(first: Tensor, second: Tensor, store: Store, session: Session) ->
     if not isinstance(result, Finiteness):
         raise result
     return not result.nonzero
-
-
-def _formula(tensor: Tensor) -> object:
-    """Return how a tensor's values follow from stored bytes, without any names."""
-    if not isinstance(tensor.assembly, Derived):
-        return tensor._replace(name="", alias_of=None, graph=None)
-    recipe, parts = tensor.assembly
-    if isinstance(recipe, TakenColumns):  # its group size only serves to check the indexes
-        recipe = recipe._replace(group_size=None)
-    return recipe, tensor.dtype, tensor.shape, tuple(map(_formula, parts))

@@ -4,22 +4,27 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 from ckptscope.commands.convert.conversion import WrittenTensor
+from ckptscope.commands.convert.plan import matches_glob
 from ckptscope.core.errors import UsageError
 from ckptscope.core.findings import Severity
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.core.steps import StepKind
-from ckptscope.core.tensors import Wrapped
+from ckptscope.core.tensors import Tensor, Wrapped
 from ckptscope.formats.onnx.neighbours import SCOPE_ALONE
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.collapsing import collapsed_names
 from ckptscope.model.conventions.gguf_converter import is_changed
 from ckptscope.model.quantization.records import how_to_decode
 from ckptscope.model.weights import Weight
+from ckptscope.scan.finiteness import Finiteness, finiteness
+from ckptscope.scan.passes import Input, Measurement, scan
 from ckptscope.scan.underflow import Underflow
+from ckptscope.sources.session import Session
 from ckptscope.transforms.messages import Messages, WarningCode
 from ckptscope.transforms.naming import Namer
 from ckptscope.userfiles.presets import ConvertPreset, listed
 from ckptscope.userfiles.renames import Renames
+from ckptscope.values.store import Store
 
 _MOST_UNCERTAIN_FAMILIES = 20
 _MOST_QUOTED = 5  # of the warnings that stop a strict conversion
@@ -62,6 +67,45 @@ def warn_of_globs(
     for glob in sorted(unmatched):
         message = f"{glob} matches no tensor; a glob must match a whole name"
         messages.warn(WarningCode.UNMATCHED, message)
+
+
+def warn_of_kept_dtypes(
+    weights: Sequence[Weight], globs: Sequence[str], messages: Messages
+) -> None:
+    """Warn of each glob of `--keep-dtype` that matches no tensor of the output."""
+    for glob in globs:
+        if not any(matches_glob(weight, glob) for weight in weights):
+            message = f"--keep-dtype {glob} matches no tensor; a glob must match a whole name"
+            messages.warn(WarningCode.UNMATCHED, message)
+
+
+def warn_of_other_integers(
+    differences: Sequence[Tensor], store: Store, session: Session, messages: Messages
+) -> None:
+    """Warn of each table of integers on which the sources of an average disagree."""
+    measurements = [
+        Measurement(finiteness, (Input(tensor, store),), Finiteness()) for tensor in differences
+    ]
+    differing = []
+    for tensor, result in zip(differences, scan("comparing", measurements, session), strict=True):
+        if not isinstance(result, Finiteness):
+            raise result
+        if result.nonzero:
+            differing.append(tensor.name)
+    if differing:
+        names = some_of(collapsed_names(list(dict.fromkeys(differing))), 2)
+        message = f"the sources have different integers in {names}; the output has the first's"
+        messages.warn(WarningCode.NOT_AVERAGED, message)
+
+
+def warn_of_non_finite_means(weights: Sequence[Weight], messages: Messages) -> None:
+    """Warn of those among some weights with NaN or Inf that are averages."""
+    if names := [weight.name for weight in weights if weight.has_step(StepKind.AVERAGE)]:
+        message = (
+            f"the average has NaN or Inf in {some_of(collapsed_names(names), 2)}; "
+            "`ckptscope check` tells which source has them"
+        )
+        messages.warn(WarningCode.NON_FINITE, message)
 
 
 def warn_of_names(namer: Namer, rules: ConvertPreset, renames: Renames, messages: Messages) -> None:

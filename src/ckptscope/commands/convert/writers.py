@@ -1,8 +1,8 @@
-"""Streams planned tensors into safetensors or NumPy files."""
+"""Streams planned tensors into safetensors, torch or NumPy files."""
 
 import json
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -13,9 +13,11 @@ from safetensors import SafetensorError, safe_open
 from ckptscope.commands.convert.casting import encode
 from ckptscope.commands.convert.conversion import WrittenTensor
 from ckptscope.commands.convert.plan import Planned, origin_of
+from ckptscope.commands.convert.torch_archive import torch_archive
 from ckptscope.core.errors import CkptscopeError, UsageError
 from ckptscope.core.steps import StepKind
 from ckptscope.formats.safetensors.types import DTYPE_BY_CODE
+from ckptscope.model import derive
 from ckptscope.model.weights import Weight
 from ckptscope.scan.executor import Reach, execute
 from ckptscope.scan.passes import Input, PieceTask, piece_tasks
@@ -31,7 +33,7 @@ class Writer:
 
     Attributes:
         underflows: Each tensor of which a cast turned many values to zero, and how many.
-        non_finite: Each weight that was dequantized, and written with a NaN or an Inf.
+        non_finite: Each weight that was dequantized or averaged, and written with a NaN or an Inf.
     """
 
     def __init__(self, store: Store, session: Session) -> None:
@@ -47,14 +49,20 @@ class Writer:
         # Widest first, so that every tensor is aligned for a loader that maps the file.
         ordered = sorted(tensors, key=lambda planned: -planned.entry.dtype.bits)
         file.write(_safetensors_header([planned.entry for planned in ordered], metadata))
-        self._stream(file, ordered)
+        self._stream(ordered, lambda position: file)
+
+    def torch(self, file: IO[bytes], tensors: Sequence[Planned]) -> None:
+        """Write a state dict as `torch.save` does. What the source ties stays tied."""
+        stored, storages = _share_storages(tensors)
+        with torch_archive(file, [tensor.entry for tensor in tensors], storages) as archive:
+            self._stream(stored, archive.storage)
 
     def npy(self, file: IO[bytes], tensor: Planned) -> None:
         """Write one tensor as a `.npy` file."""
         descriptor = np.dtype(tensor.entry.dtype.name).newbyteorder("<").str
         header = {"descr": descriptor, "fortran_order": False, "shape": tensor.entry.shape}
         np.lib.format.write_array_header_1_0(file, header)
-        self._stream(file, [tensor])
+        self._stream([tensor], lambda position: file)
 
     def npz(self, file: IO[bytes], tensors: Sequence[Planned]) -> None:
         """Write an uncompressed `.npz` archive."""
@@ -63,8 +71,8 @@ class Writer:
                 with archive.open(f"{tensor.entry.name}.npy", "w", force_zip64=True) as member:
                     self.npy(member, tensor)
 
-    def _stream(self, file: IO[bytes], tensors: Sequence[Planned]) -> None:
-        """Write the tensors' bytes, one after another."""
+    def _stream(self, tensors: Sequence[Planned], file_for: Callable[[int], IO[bytes]]) -> None:
+        """Write the tensors' bytes in order, each to the file for its position."""
         self._store.expect(planned.weight.values for planned in tensors)
         underflows = [Underflow()] * len(tensors)
         non_finite = set()  # by position
@@ -73,7 +81,7 @@ class Writer:
         for task, encoded in execute("converting", total, tasks, self._session, Reach.HERE):
             if isinstance(encoded, CkptscopeError):
                 raise encoded
-            file.writelines(part.data for part in encoded.data)
+            file_for(task.position).writelines(part.data for part in encoded.data)
             underflows[task.position] = underflows[task.position].merged(encoded.underflow)
             if encoded.has_non_finite:
                 non_finite.add(task.position)
@@ -86,11 +94,30 @@ class Writer:
         for position, planned in enumerate(tensors):
             dtype = planned.entry.dtype
             name = origin_of(planned.weight)
-            is_decoded = planned.weight.has_step(StepKind.DEQUANTIZE)
-            kernel = partial(encode, dtype=dtype, name=name, seek_non_finite=is_decoded)
+            is_suspect = any(map(planned.weight.has_step, (StepKind.DEQUANTIZE, StepKind.AVERAGE)))
+            kernel = partial(encode, dtype=dtype, name=name, seek_non_finite=is_suspect)
             for task in piece_tasks(position, kernel, (Input(planned.weight.values, self._store),)):
                 # A piece is held until those before it have been written.
                 yield task._replace(memory=task.memory + dtype.bytes_for(len(task.piece)))
+
+
+def _share_storages(tensors: Sequence[Planned]) -> tuple[list[Planned], dict[str, int]]:
+    """Return a tensor for each storage to write, and by name the number of each tensor's."""
+    stored: list[Planned] = []
+    storages = {}
+    numbers: dict[object, int] = {}
+    seen = set()
+    for tensor in tensors:
+        weight = tensor.weight
+        key: object = (derive.formula(weight.values), tensor.entry.dtype, weight.component)
+        if (key, weight.stored.name) in seen:  # a map's copy, which must be free to train apart
+            key = tensor.entry.name
+        seen.add((key, weight.stored.name))
+        if key not in numbers:
+            numbers[key] = len(stored)
+            stored.append(tensor)
+        storages[tensor.entry.name] = numbers[key]
+    return stored, storages
 
 
 def _safetensors_header(entries: Sequence[WrittenTensor], metadata: Mapping[str, str]) -> bytes:

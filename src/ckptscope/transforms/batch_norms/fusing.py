@@ -26,14 +26,16 @@ Replacements = dict[str, list[Weight]]  # by name, what takes each weight's plac
 
 
 def fuse_batch_norms(
-    evidence: NormEvidence, given_epsilon: float | None, messages: Messages
+    layers: Mapping[BatchNorm, str],
+    evidence: NormEvidence,
+    given_epsilon: float | None,
+    messages: Messages,
 ) -> Replacements:
-    """Return what replaces each fused layer and norm among the evidence's weights.
+    """Return what replaces each of these norms and its layer, among the evidence's weights.
 
     Raises:
         UsageError: No epsilon is given or recorded, and the choice matters.
     """
-    layers = _layers_before(evidence, messages)
     epsilons = _choose_epsilons(layers, evidence, given_epsilon, messages)
     replacements: Replacements = {}
     for norm, layer in layers.items():
@@ -41,9 +43,16 @@ def fuse_batch_norms(
     return replacements
 
 
-def _layers_before(evidence: NormEvidence, messages: Messages) -> dict[BatchNorm, str]:
-    """Return the layer of each norm that can be fused, and warn of the others."""
-    outcomes = {norm: _layer_before(norm, evidence) for norm in find_batch_norms(evidence.weights)}
+def layers_by_name(
+    evidence: NormEvidence, paired: Mapping[BatchNorm, str], messages: Messages
+) -> dict[BatchNorm, str]:
+    """Return the layer of each further norm that can be fused, and warn of the others.
+
+    `paired` has the norms whose layer the user has named.
+    """
+    settled = {norm.module for norm in paired}
+    norms = [norm for norm in find_batch_norms(evidence.weights) if norm.module not in settled]
+    outcomes = {norm: _layer_before(norm, evidence) for norm in norms}
     # A pre-activation network has `bn1` before `conv1` throughout, which shows only in places.
     doubted_families = {
         norm.family
@@ -54,7 +63,7 @@ def _layers_before(evidence: NormEvidence, messages: Messages) -> dict[BatchNorm
     layers = {}
     kept: dict[str, list[str]] = defaultdict(list)
     for norm, outcome in outcomes.items():
-        if norm.family in doubted_families:
+        if norm.family in doubted_families or outcome in paired.values():
             kept[_UNCERTAIN_LAYER.reason].append(norm.module)
         elif isinstance(outcome, Objection):
             kept[outcome.reason].append(norm.module)

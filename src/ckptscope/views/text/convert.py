@@ -9,7 +9,7 @@ from ckptscope.views.text.findings import print_message
 from ckptscope.views.text.screen import Screen, bold, dim
 
 _COUNTED_THOUGH_NONE = ("renamed", "transposed", "cast")
-_SHOWN_WITH_DETAILS = ("dequantized", "cast", "folded")
+_SHOWN_WITH_DETAILS = ("dequantized", "cast", "folded", "averaged")
 
 
 def print_conversion(screen: Screen, conversion: Conversion, aside: Screen | None = None) -> None:
@@ -19,8 +19,7 @@ def print_conversion(screen: Screen, conversion: Conversion, aside: Screen | Non
     screen.text(bold(_headline(conversion)))
     screen.text(" · ".join([*_counts_of_changes(conversion), _count_left_out(conversion)]))
     if conversion.companions:
-        names = [PurePath(path).name for path in conversion.companions]
-        screen.text(f"With {some_of(names, 12)}")
+        screen.text(f"With {some_of(_companion_names(conversion), 12)}")
     for note in conversion.notes:
         print_message(screen, Severity.NOTE, note)
     for warning in conversion.warnings:
@@ -32,9 +31,22 @@ def _headline(conversion: Conversion) -> str:
     verb = "Would write" if conversion.dry_run else "Wrote"
     what = f"{plural(summary['tensors'], 'tensor')} ({size_text(summary['bytes'])})"
     *shards, where = conversion.files
-    if shards:
+    if conversion.components:
+        where = f"{some_of(conversion.components, 6)} in {_pipeline_folder(conversion)}"
+    elif shards:
         where = f"{plural(len(shards), 'shard')} and {where}"
     return f"{verb} {what} to {where}"
+
+
+def _pipeline_folder(conversion: Conversion) -> PurePath:
+    return PurePath(conversion.files[0]).parent.parent
+
+
+def _companion_names(conversion: Conversion) -> list[str]:
+    paths = map(PurePath, conversion.companions)
+    if conversion.components:
+        return [path.relative_to(_pipeline_folder(conversion)).as_posix() for path in paths]
+    return [path.name for path in paths]
 
 
 def _counts_of_changes(conversion: Conversion) -> list[str]:
