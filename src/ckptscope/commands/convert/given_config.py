@@ -58,7 +58,8 @@ def refuse_misfit(
         message = "--config is for one model, and the source has several components"
         raise UsageError(message, "take one of them with --state-key")
     (source,) = components.values()
-    config, path = source.model.config, source.companions.path(_CONFIG)
+    config = source.model.config or source.companions.json(_CONFIG)  # a GGUF reads no config
+    path = source.companions.path(_CONFIG)
     library = library_of(config)
     if library is None:
         raise UsageError(f"{path} names no class of transformers or diffusers", _REMEDY)
