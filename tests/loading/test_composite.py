@@ -296,11 +296,12 @@ def test_a_graph_among_other_components_keeps_its_recovered_names(pipe):
 
 
 def test_convert_says_that_a_pipeline_in_one_file_wont_load(pipe, tmp_path):
-    assert ckptscope.convert(pipe, tmp_path / "out").warning_codes == ["file-not-written"]
+    conversion = ckptscope.convert(pipe, tmp_path / "out", name_map={"vae.*": "autoencoder.*"})
+    assert conversion.warning_codes == ["file-not-written"]
 
 
-def test_convert_merges_an_adapter_into_one_component_only(pipe, out):
-    with pytest.raises(ckptscope.UsageError, match="one model as its base"):
+def test_convert_refuses_an_adapter_that_fits_no_component(pipe, out):
+    with pytest.raises(ckptscope.DamageError, match="no target exists"):
         ckptscope.convert(pipe, out, adapter=FIXTURES / "tuning/lora")
 
 
