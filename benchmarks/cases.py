@@ -6,6 +6,7 @@ OUTPUT, GGUF_OUTPUT = "out.safetensors", "out.gguf"
 SHARDS = " ".join(f"shards/model-{n:05}-of-00009.safetensors" for n in range(1, 10))
 CKPT, GGUF, SMOL = "inspect lightning.ckpt", "inspect vocabulary.gguf", "smollm2.safetensors"
 MANY, BF16 = "manifest --collapse 100000", "billion-bfloat16.safetensors"
+FIVE_SAVES = " ".join(f"run/step-{step}.safetensors" for step in range(6, 11))
 SCHEMES = ("FP8", "GPTQ", "AWQ", "NF4", "compressed-tensors", "MXFP4", "MLX")
 LINEAR = 1 / 12  # ten times the input may take twelve times as long
 NO_SLOWER = 1 / 1.1  # a tenth is within the noise
@@ -148,6 +149,13 @@ TABLES = {
             "peft",
             "peers merge smollm2 smollm2-lora",
             3,
+        ),
+        Case(
+            "average five saves of GPT-2",
+            f"convert {FIVE_SAVES} --average -o {OUTPUT}",
+            "torch loop",
+            f"peers average_loop {OUTPUT} {FIVE_SAVES}",
+            2,
         ),
         Case(
             "find the map to a port of SmolLM2",

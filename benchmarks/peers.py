@@ -65,6 +65,16 @@ def load_and_save(path, output):
     save_file(torch.load(path, map_location="cpu", weights_only=False)["state_dict"], output)
 
 
+def average_loop(output, *saves):
+    from safetensors.torch import load_file, save_file
+
+    total = {name: value.float() for name, value in load_file(saves[0]).items()}
+    for save in saves[1:]:
+        for name, value in load_file(save).items():
+            total[name] += value
+    save_file({name: value.div_(len(saves)) for name, value in total.items()}, output)
+
+
 def load_model(folder):
     import transformers
 
