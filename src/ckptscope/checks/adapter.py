@@ -108,7 +108,8 @@ def adapter_trained(subject: Subject) -> Iterator[Result]:
         yield Skipped("whether its updates are zero, since some of them can't be read")
     elif len(idle) == len(adapter.updates):
         effect = "the adapter changes nothing"
-        if adapter.whole or any(update.magnitude for update in adapter.updates):
+        has_magnitudes = any(update.magnitude for update in adapter.updates)
+        if adapter.whole or adapter.token_rows or has_magnitudes:
             effect = "only its other tensors can have an effect"
         yield Failed(f"every update is zero, as before training; {effect}")
     elif idle:

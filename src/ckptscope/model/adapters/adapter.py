@@ -57,6 +57,20 @@ class Update(NamedTuple):
         return self.up.shape[0], prod(self.down.shape[1:])
 
 
+class TokenRows(NamedTuple):
+    """The rows that replace those of some tokens, in an embedding or a head.
+
+    Attributes:
+        module: The base's module, as the adapter names it.
+        ids: The tokens.
+        rows: One for each of those, in their order.
+    """
+
+    module: str
+    ids: list[int]
+    rows: Tensor
+
+
 class Fault(NamedTuple):
     """A way in which an adapter contradicts its config or its base, and the tensors concerned."""
 
@@ -78,6 +92,7 @@ class AdapterSummary(NamedTuple):
     saved_whole: list[str]
     training: dict[str, str]
     not_applied: str | None
+    trained_tokens: dict[str, list[int]]
 
 
 class Adapter(NamedTuple):
@@ -88,6 +103,7 @@ class Adapter(NamedTuple):
         format: How its tensors are named.
         targets: The base's modules that it changes, also under a method that can't be applied.
         updates: What it adds to those.
+        token_rows: The single tokens that it has trained.
         whole: The tensors that replace the base's, by their names there.
         config: Its settings, in PEFT's words.
         alpha: The one that is stated, or that all its updates share.
@@ -102,6 +118,7 @@ class Adapter(NamedTuple):
     format: AdapterFormat
     targets: list[str]
     updates: list[Update]
+    token_rows: list[TokenRows]
     whole: dict[str, Tensor]
     config: Mapping[str, Any]
     alpha: float | None
@@ -170,4 +187,5 @@ class Adapter(NamedTuple):
             saved_whole=list(dict.fromkeys(whole_modules)),
             training=self.training,
             not_applied=self.not_applied,
+            trained_tokens={trained.module: trained.ids for trained in self.token_rows},
         )

@@ -6,15 +6,18 @@ from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any
 
-from ckptscope.core.formatting import plural, shape_text
+from ckptscope.core.formatting import plural, shape_text, some_of
 from ckptscope.core.recipes import Operation
 from ckptscope.core.shapes import Shape
 from ckptscope.core.tensors import Tensor
 from ckptscope.model import derive
 from ckptscope.model.adapters import misfits
-from ckptscope.model.adapters.adapter import Adapter, AdapterFormat, Fault, Update
+from ckptscope.model.adapters.adapter import Adapter, AdapterFormat, Fault, TokenRows, Update
+from ckptscope.model.adapters.errors import ShapeError, UnmergeableError
 from ckptscope.model.adapters.placing import AxisOrder, BaseNames
+from ckptscope.model.adapters.rows import with_rows
 from ckptscope.model.adapters.ties import Change, Tie, are_same_change, find_tie, names_by_tensor
+from ckptscope.model.adapters.token_rows import layers_without_rows
 from ckptscope.model.conventions.llama_cpp import LlamaCpp
 from ckptscope.model.conventions.pytorch import TIE_SETTING
 from ckptscope.model.model import Model
@@ -64,14 +67,6 @@ class Merge:
     new_heads: list[str] = field(default_factory=list)
 
 
-class _UnmergeableError(Exception):
-    """The adapter may fit, but we can't be sure of the model that it makes."""
-
-
-class _ShapeError(Exception):
-    """An update doesn't fit its module. The message follows the module's name."""
-
-
 def merge(adapter: Adapter, model: Model, headers_only: bool = False) -> Merge:
     """Return what an adapter makes of a base model's weights.
 
@@ -83,19 +78,19 @@ def merge(adapter: Adapter, model: Model, headers_only: bool = False) -> Merge:
     try:
         _expect_mergeable(adapter, stored, model)
         return _Merger(adapter, stored, model, headers_only).run()
-    except _UnmergeableError as error:
+    except UnmergeableError as error:
         return Merge(not_checked=[str(error)])
 
 
 def _expect_mergeable(adapter: Adapter, stored: Mapping[str, Tensor], model: Model) -> None:
     if adapter.not_applied:
-        raise _UnmergeableError(adapter.not_applied)
+        raise UnmergeableError(adapter.not_applied)
     if isinstance(model.convention, LlamaCpp) != (adapter.format is AdapterFormat.GGUF):
-        raise _UnmergeableError("one of the adapter and the base is a GGUF, and the other is not")
+        raise UnmergeableError("one of the adapter and the base is a GGUF, and the other is not")
     if len(adapter.updates) < len(adapter.targets) and not adapter.faults:
-        raise _UnmergeableError("ckptscope can't apply updates to stacked experts")
+        raise UnmergeableError("ckptscope can't apply updates to stacked experts")
     if adapter.is_for_diffusion and misfits.name_blocks_differently(adapter.targets, stored):
-        raise _UnmergeableError(
+        raise UnmergeableError(
             "one names its blocks as diffusers does, and the other as the original code does"
         )
 
@@ -108,6 +103,7 @@ class _Merger:
     ) -> None:
         self._adapter = adapter
         self._stored = stored
+        self._model = model
         self._headers_only = headers_only
         self._result = Merge()
 
@@ -124,14 +120,19 @@ class _Merger:
         self._placed_updates = [
             (update, base_names.find(f"{update.module}.weight")) for update in adapter.updates
         ]
+        self._placed_rows = [
+            (trained, base_names.find(f"{trained.module}.weight")) for trained in adapter.token_rows
+        ]
         self._axis_order = AxisOrder(adapter, self._base, model.config, self._placed_updates)
 
         self._replacements: dict[str, Tensor] = {}
+        self._token_rows: dict[str, TokenRows] = {}
         self._changed_alone: set[str] = set()  # for one use, as against for all that share it
 
     def run(self) -> Merge:
-        """Replace the tensors that are saved whole, add the updates, and settle any tie."""
+        """Replace the tensors that are saved whole and the rows, add updates, and settle a tie."""
         self._replace_whole_tensors()
+        self._replace_token_rows()
         self._add_updates()
         self._refuse_shared_targets()
         if self._tie:
@@ -166,7 +167,8 @@ class _Merger:
         has_same_width = old is None or old.shape[1:] == tensor.shape[1:]
         module = name.removesuffix(".bias").removesuffix(".weight")
         may_be_task_head = layer_of(name) is None and "norm" not in name.lower()
-        if has_same_width and has_row_for_each_token(f"{module}.weight"):
+        is_of_tokens = has_row_for_each_token(f"{module}.weight") or name in self._tied.values()
+        if has_same_width and is_of_tokens:
             if old and tensor.shape:
                 self._result.config_changes["vocab_size"] = tensor.shape[0]
         elif has_same_width and may_be_task_head:
@@ -179,11 +181,66 @@ class _Merger:
         rows = self._result.config_changes.get("vocab_size")
         if not rows:
             return
+        old_rows = self._model.embedding and self._model.embedding.shape[0]
         for name, tensor in self._stored.items():
             is_of_tokens = is_surely_token_embedding(name) or is_output_head(name)
+            is_of_tokens |= tensor.shape == (old_rows,) and layer_of(name) is None  # a head's bias
             if is_of_tokens and name not in self._result.tensors and tensor.shape[:1] != (rows,):
                 message = f"it has a vocabulary of {rows:,}, and no {name} of that size"
                 self._result.faults.append(Fault(message))
+
+    # Trained tokens
+
+    def _replace_token_rows(self) -> None:
+        is_shared = False
+        for trained, name in self._placed_rows:
+            if name is None:
+                message = f"it has trained tokens for {trained.module}, which the base lacks"
+                self._result.faults.append(Fault(message, [trained.rows.name]))
+            elif self._is_for_all_uses(trained, name):
+                is_shared = True
+                for shared_name in self._shared_names.get(name, [name]):
+                    self._replace_rows(shared_name, trained)
+            else:
+                self._replace_rows(name, trained)
+                self._changed_alone.add(name)
+        lacking = layers_without_rows(self._adapter)
+        if lacking and not is_shared:
+            message = f"it lacks the trained tokens of {some_of(lacking)}, which is not tied"
+            self._result.faults.append(Fault(message))
+
+    def _is_for_all_uses(self, trained: TokenRows, name: str) -> bool:
+        """Return whether PEFT gives an embedding's rows to every layer that is tied to it.
+
+        It does so for the input embedding of a tied model, unless another layer has its own.
+        """
+        uses = self._shared_names.get(name, [name])
+        is_input = is_surely_token_embedding(name) or (self._tie and name == self._tie.embedding)
+        # T5's encoder has an `embed_tokens`, which is only one use of the base's `shared`.
+        is_own_name = name.split(".")[-2:-1] == trained.module.split(".")[-1:]
+        others = [other for own, other in self._placed_rows if own is not trained]
+        if not (is_input and is_own_name) or any(other in uses for other in others):
+            return False
+
+        is_tied = self._model.is_head_tied
+        if is_tied is None and len(uses) == 1 and self._model.head:
+            raise UnmergeableError(
+                "a tied head shares its trained tokens, and no config says whether the base's is"
+            )
+        return is_tied is not False
+
+    def _replace_rows(self, name: str, trained: TokenRows) -> None:
+        matrix = self._decodable(name)
+        if problem := misfits.rows_problem(trained, matrix.shape):
+            self._result.faults.append(Fault(f"{name} {problem}", [trained.rows.name]))
+            return
+        values = with_rows(matrix, trained.ids, trained.rows)
+        self._token_rows[name] = trained
+        if values.shape == matrix.shape:
+            self._result.tensors[name] = Merged(values, matrix)
+        else:
+            self._result.tensors[name] = Merged(values, None)
+            self._result.config_changes["vocab_size"] = values.shape[0]
 
     # Updates
 
@@ -196,7 +253,7 @@ class _Merger:
                 continue
             try:
                 self._add_update(update, name)
-            except _ShapeError as error:
+            except ShapeError as error:
                 wrong_shapes.append((update, str(error)))
         self._report_absent(absent)
         if wrong_shapes:
@@ -205,14 +262,10 @@ class _Merger:
 
     def _add_update(self, update: Update, name: str) -> None:
         before = self._current(name)
-        weight = before.values
-        if derive.is_unknowable(weight):
-            raise _UnmergeableError(
-                f"the base's {name} is quantized in a way that can't be decoded"
-            )
+        weight = self._decodable(name)
         is_inputs_first = self._axis_order.is_inputs_first(update, name)
         if is_inputs_first is None:
-            raise _UnmergeableError(
+            raise UnmergeableError(
                 f"its config says fan_in_fan_out, and nothing shows whether {name} is a Conv1D"
             )
         _expect_fit(update, weight.shape, is_inputs_first)
@@ -229,13 +282,20 @@ class _Merger:
     def _add_bias(self, bias: Tensor, name: str) -> None:
         is_present = name in self._base or name in self._result.tensors
         if not is_present or self._current(name).values.shape != bias.shape:
-            raise _ShapeError("has a bias, and the base has none of its shape")
+            raise ShapeError("has a bias, and the base has none of its shape")
         old = self._current(name).values
         self._result.tensors[name] = Merged(derive.combined(old, Operation.ADD, bias), old)
 
     def _current(self, name: str) -> Merged:
         """Return a tensor as the merge has it so far."""
         return self._result.tensors.get(name) or Merged(self._base[name], None)
+
+    def _decodable(self, name: str) -> Tensor:
+        """Return a tensor's values so far. Raise UnmergeableError if they can't be known."""
+        values = self._current(name).values
+        if derive.is_unknowable(values):
+            raise UnmergeableError(f"the base's {name} is quantized in a way that can't be decoded")
+        return values
 
     def _report_absent(self, absent: list[Update]) -> None:
         components = misfits.absent_components(self._adapter, absent)
@@ -254,16 +314,14 @@ class _Merger:
         for name in sorted(self._changed_alone):
             has_other_uses = not can_be_untied.issuperset(self._shared_names.get(name, ()))
             if has_other_uses or _SHARED_BY_ENCODER_AND_DECODER.fullmatch(name):
-                raise _UnmergeableError(
-                    f"it changes one use of {name}, which several modules share"
-                )
+                raise UnmergeableError(f"it changes one use of {name}, which several modules share")
 
     def _settle_tie(self, tie: Tie) -> None:
         """Untie the head if the adapter parts it from the embedding, and else keep them one."""
         if tie.embedding is None:
             updates_embedding = any(update.is_embedding for update in self._adapter.updates)
-            if updates_embedding or tie.head in self._changed_alone:
-                raise _UnmergeableError(
+            if updates_embedding or self._token_rows or tie.head in self._changed_alone:
+                raise UnmergeableError(
                     "the embedding that the base's head is tied to was not found"
                 )
             return
@@ -275,7 +333,7 @@ class _Merger:
             self._result.tensors[tie.head] = self._result.tensors[tie.embedding]
             self._drop_unstored_copies()
         elif tie.obstacle:
-            raise _UnmergeableError(f"it parts the head from the embedding, and {tie.obstacle}")
+            raise UnmergeableError(f"it parts the head from the embedding, and {tie.obstacle}")
         else:
             self._untie()
 
@@ -286,7 +344,7 @@ class _Merger:
         saved_whole = self._name_of_whole.values()
         bias = _bias_beside(head)
         if head in saved_whole and bias in self._base and bias not in saved_whole:
-            raise _UnmergeableError("PEFT trained it without the bias of the base's tied head")
+            raise UnmergeableError("PEFT trained it without the bias of the base's tied head")
 
     def _is_kept_tied_by_peft(self, head: str, embedding: str) -> bool:
         """Return whether the adapter does the very same to the head as to the embedding.
@@ -294,11 +352,14 @@ class _Merger:
         `ensure_weight_tying` alone is no proof. PEFT follows it only for some names, scales each
         use by its own alpha, and parts the two when it casts them.
         """
-        if not self._adapter.asks_for_tie or embedding not in self._result.tensors:
+        may_be_tied = self._adapter.asks_for_tie or self._token_rows
+        if not may_be_tied or embedding not in self._result.tensors:
             return False
         updates = {name: update for update, name in self._placed_updates}
-        of_head = Change(self._replacements.get(head), updates.get(head))
-        of_embedding = Change(self._replacements.get(embedding), updates.get(embedding))
+        of_head, of_embedding = (
+            Change(self._replacements.get(name), self._token_rows.get(name), updates.get(name))
+            for name in (head, embedding)
+        )
         return are_same_change(of_head, of_embedding, self._adapter.store, self._headers_only)
 
     def _drop_unstored_copies(self) -> None:
@@ -324,7 +385,7 @@ def _replacement_fault(name: str, tensor: Tensor, old: Tensor | None) -> Fault:
 
 
 def _expect_fit(update: Update, shape: Shape, is_inputs_first: bool) -> None:
-    """Raise _ShapeError unless an update fits a weight of this shape."""
+    """Raise ShapeError unless an update fits a weight of this shape."""
     outputs, inputs = update.sides
     needed: Shape = (outputs, inputs)
     if is_inputs_first:
@@ -332,10 +393,10 @@ def _expect_fit(update: Update, shape: Shape, is_inputs_first: bool) -> None:
     if len(shape) < 2 or (shape[0], prod(shape[1:])) != needed:
         if len(update.down.shape) > 2:  # show a convolution with its kernel
             needed = (outputs, *update.down.shape[1:])
-        raise _ShapeError(f"needs {shape_text(needed)}, and the base has {shape_text(shape)}")
+        raise ShapeError(f"needs {shape_text(needed)}, and the base has {shape_text(shape)}")
     if update.magnitude and update.magnitude.elements != outputs:
         magnitudes = plural(update.magnitude.elements, "magnitude")
-        raise _ShapeError(f"has {magnitudes} for {plural(outputs, 'output')}")
+        raise ShapeError(f"has {magnitudes} for {plural(outputs, 'output')}")
 
 
 def _updated(weight: Tensor, update: Update, is_inputs_first: bool) -> Tensor:

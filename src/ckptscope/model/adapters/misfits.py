@@ -3,8 +3,9 @@
 from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 
-from ckptscope.core.formatting import plural, some_of
-from ckptscope.model.adapters.adapter import Adapter, Fault, Update
+from ckptscope.core.formatting import plural, shape_text, some_of
+from ckptscope.core.shapes import Shape
+from ckptscope.model.adapters.adapter import Adapter, Fault, TokenRows, Update
 from ckptscope.model.adapters.placing import flat_name
 from ckptscope.model.collapsing import collapsed_names
 
@@ -70,6 +71,22 @@ def shape_fault(adapter: Adapter, misfits: Sequence[tuple[Update, str]], absent:
     first, problem = misfits[0]
     tensors = [update.down.name for update, _ in misfits]
     return Fault(f"{summary}: {first.module} {problem}", tensors)
+
+
+def rows_problem(trained: TokenRows, shape: Shape) -> str | None:
+    """Describe why trained tokens don't fit a matrix, if they don't, in words to follow its name.
+
+    They may lengthen it, if every new row is among them.
+    """
+    if trained.rows.shape[1:] != shape[1:] or trained.rows.shape[:1] != (len(trained.ids),):
+        return f"is {shape_text(shape)}, and its trained rows are {shape_text(trained.rows.shape)}"
+    new_ids = {number for number in trained.ids if number >= shape[0]}
+    if new_ids and max(new_ids) >= shape[0] + len(new_ids):
+        return (
+            f"has {plural(shape[0], 'row')}, and it trains token {max(new_ids):,} but not all "
+            "those between; save it with save_embedding_layers=True"
+        )
+    return None
 
 
 def _prefix_change(modules: Sequence[str], base: Collection[str]) -> str | None:

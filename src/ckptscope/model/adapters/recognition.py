@@ -8,6 +8,7 @@ from ckptscope.core.tensors import Tensor
 from ckptscope.model.adapters import peft_config
 from ckptscope.model.adapters.adapter import Adapter, Update
 from ckptscope.model.adapters.tensor_names import AdapterTensors, Piece, format_of, group_by_module
+from ckptscope.model.adapters.token_rows import with_token_rows
 from ckptscope.model.adapters.updates import with_updates
 from ckptscope.values.store import Store
 
@@ -63,6 +64,7 @@ def recognise(
         format=adapter_format,
         targets=sorted(filter(None, grouped.modules), key=natural_order),
         updates=[],
+        token_rows=[],
         whole={},
         config=config,
         alpha=peft_config.as_number(config.get("lora_alpha")) or None,
@@ -75,6 +77,7 @@ def recognise(
     if method not in _APPLIED_METHODS:
         return adapter
     adapter = with_updates(adapter, grouped.modules)
+    adapter = with_token_rows(adapter, grouped.token_rows)
     alpha = adapter.alpha or _shared_alpha(adapter.updates)
     return adapter._replace(whole=grouped.whole, alpha=alpha)
 

@@ -58,7 +58,9 @@ _KOHYA_ROOTS = {
 _DIFFUSERS_ROOTS = ("unet.", "transformer.", "diffusion_model.", "text_encoder")
 _PEFT_WRAPPERS = re.compile(
     r"\.(base_layer|modules_to_save(\.[\w-]+?)??)(?=\.(weight|bias)$)|\.modules_to_save\.default"
+    r"|(\.base_layer)?\.token_adapter(?=\.base_layer\.)"
 )
+_TOKEN_ROWS = re.compile(r"(\.base_layer)?\.token_adapter\.trainable_tokens_delta(\.[\w-]+)?$")
 
 
 # A module's tensors: by their place in a LoRA, or by the name of another method.
@@ -71,11 +73,13 @@ class AdapterTensors(NamedTuple):
     Attributes:
         modules: The pieces for each of the base's modules.
         whole: The tensors that would replace the base's, by their names there.
+        token_rows: The rows of the trained tokens, for each module that has some.
         repeated: The names of second pieces of one kind for one module.
     """
 
     modules: dict[str, Pieces]
     whole: dict[str, Tensor]
+    token_rows: dict[str, Tensor]
     repeated: list[str]
 
 
@@ -83,6 +87,7 @@ def group_by_module(tensors: Iterable[Tensor]) -> AdapterTensors:
     """Sort a checkpoint's tensors into the pieces of updates, and all the others."""
     modules: dict[str, Pieces] = defaultdict(dict)
     whole = {}
+    token_rows = {}
     repeated = []
     for tensor in tensors:
         if parsed := _parse(tensor.name):
@@ -90,11 +95,13 @@ def group_by_module(tensors: Iterable[Tensor]) -> AdapterTensors:
             if isinstance(piece, Piece) and piece in modules[module]:
                 repeated.append(tensor.name)
             modules[module][piece] = tensor
+        elif found := _TOKEN_ROWS.search(tensor.name):
+            token_rows[_module_in_base(tensor.name[: found.start()])] = tensor
         elif ".original_module." not in tensor.name:  # the untrained twin of one saved whole
             whole[_name_in_base(tensor.name)] = tensor
     # Many a model has an `alpha` of its own.
     adapted = {name: pieces for name, pieces in modules.items() if set(pieces) != {Piece.ALPHA}}
-    return AdapterTensors(adapted, whole, repeated)
+    return AdapterTensors(adapted, whole, token_rows, repeated)
 
 
 def format_of(grouped: AdapterTensors, has_config: bool) -> AdapterFormat:

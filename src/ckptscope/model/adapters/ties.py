@@ -15,7 +15,7 @@ from ckptscope.architectures.errors import NotKnownError, RefusedError
 from ckptscope.core.formatting import clip
 from ckptscope.core.tensors import Tensor
 from ckptscope.model import derive
-from ckptscope.model.adapters.adapter import Adapter, AdapterFormat, Update
+from ckptscope.model.adapters.adapter import Adapter, AdapterFormat, TokenRows, Update
 from ckptscope.model.adapters.peft_config import trained_class
 from ckptscope.model.classes import built, class_config
 from ckptscope.model.conventions.pytorch import TIE_SETTING
@@ -74,9 +74,10 @@ class Tie:
 
 @dataclass(frozen=True)
 class Change:
-    """What an adapter does to one use of a matrix: it may replace it, and then add an update."""
+    """What an adapter does to one use of a matrix: replace it, or rows of it, and add an update."""
 
     replacement: Tensor | None
+    token_rows: TokenRows | None
     update: Update | None
 
 
@@ -122,6 +123,11 @@ def are_same_change(head: Change, embedding: Change, store: Store, headers_only:
     if head.replacement and embedding.replacement:
         must_be_equal.append((head.replacement, embedding.replacement))
     elif head.replacement or embedding.replacement:
+        return False
+
+    if head.token_rows and embedding.token_rows and head.token_rows.ids == embedding.token_rows.ids:
+        must_be_equal.append((head.token_rows.rows, embedding.token_rows.rows))
+    elif head.token_rows or embedding.token_rows:
         return False
 
     if head.update and embedding.update:
@@ -240,4 +246,5 @@ def _obstacle(adapter: Adapter, model: Model, is_head_named: bool) -> str | None
 
 
 def _changed_names(adapter: Adapter) -> list[str]:
-    return [*(f"{module}.weight" for module in adapter.targets), *adapter.whole]
+    modules = [*adapter.targets, *(trained.module for trained in adapter.token_rows)]
+    return [*(f"{module}.weight" for module in modules), *adapter.whole]

@@ -136,6 +136,8 @@ def _adapter_facts(screen: Screen, adapter: "AdapterSummary") -> Iterator[Fact]:
         yield "Base", screen.shown("base_model_name_or_path", adapter.base)
     if adapter.targets:
         yield "Targets", _modules_text(adapter.targets)
+    for module, ids in adapter.trained_tokens.items():
+        yield "Tokens", f"{len(ids):,} trained in {module}: {some_of(list(map(str, ids)), 6)}"
     if adapter.saved_whole:
         yield "Saved whole", _modules_text(adapter.saved_whole)
     if adapter.training:

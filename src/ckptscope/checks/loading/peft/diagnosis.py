@@ -32,6 +32,7 @@ class Diagnosis:
             self._no_targets,
             self._refused_targets,
             self._other_vocabulary,
+            self._tokens_beyond_base,
             self._other_base,
         ):
             if fault := find():
@@ -105,6 +106,17 @@ class Diagnosis:
             "if the adapter's tokenizer has as many tokens and they are more than the base's"
         )
         return Failed(message, [own.name for own in misshapen], remedy=remedy)
+
+    def _tokens_beyond_base(self) -> Failed | None:
+        too_short = self._model.token_layers.too_short()
+        if not too_short:
+            return None
+        module, rows, needed = too_short[0]
+        message = (
+            f"it trains token {needed - 1:,} and {clip(module)} has {plural(rows, 'row')}, so the "
+            "base must be resized"
+        )
+        return Failed(message, remedy=f"first call resize_token_embeddings({needed}) on the base")
 
     def _other_base(self) -> Failed | None:
         """Return the fault that the base lacks updates' modules, or has them in other shapes."""

@@ -40,7 +40,8 @@ class AdapterFit:
         self._base = base
         self.places = {name: model.destination(name) for name in stored}
         filled = set(self.places.values())
-        self.missing = [name for name in (*model.updates, *model.saved_whole) if name not in filled]
+        required = (*model.updates, *model.token_rows, *model.saved_whole)
+        self.missing = [name for name in required if name not in filled]
         self.replaced = {own for name, own in model.base_tensors.items() if name in filled}
 
         self.misshapen: list[Misshapen] = []
@@ -55,7 +56,8 @@ class AdapterFit:
     def _shape_at(self, place: str) -> Shape | None:
         name = self.model.base_tensors.get(place) or self.model.twins.get(place)
         if name is None:
-            return self.model.updates.get(place)
+            rows = self.model.token_rows.get(place) or self.model.tied_token_rows.get(place)
+            return rows or self.model.updates.get(place)
         shape = self.model.architecture.tensors[name].shape
         if shape is None:
             raise NotKnownError(f"the tables don't have the shape of {place}")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ckptscope.architectures.errors import NotKnownError
 from ckptscope.core.formatting import clip
 from ckptscope.model.adapters.peft_config import endings
+from ckptscope.model.adapters.token_rows import OPTION as TOKENS_OPTION
 from ckptscope.model.settings.config import pattern_matches
 
 RELEASE = "peft 0.22"
@@ -63,7 +64,7 @@ _USUAL_TYPES: Mapping[str, tuple[tuple[type, ...], tuple[type, ...]]] = {
     "rank_pattern": ((dict,), (int,)),
     "alpha_pattern": ((dict,), (int, float)),
 }
-_VARIANT = re.compile(r"\w+_config|use_bdlora|target_parameters|trainable_token_indices")
+_VARIANT = re.compile(r"\w+_config|use_bdlora|target_parameters")
 _EMPTY: Mapping[str, object] = {"loftq_config": {}, "target_parameters": []}  # as peft saves them
 _PLAIN_NAME = re.compile(r"[\w.-]+")
 _ANY_STACK = r".*?\.[^.]*"
@@ -130,6 +131,10 @@ class LoraConfig:
         for key, value in stated.items():
             if _VARIANT.fullmatch(key) and value not in (None, _EMPTY.get(key)):
                 raise NotKnownError(f"what peft does with its {clip(key, 40)} is not followed")
+        tokens = stated.get(TOKENS_OPTION)
+        has_unlike_tokens = isinstance(tokens, dict) and len(set(map(str, tokens.values()))) > 1
+        if has_unlike_tokens and stated.get("ensure_weight_tying"):
+            raise NotKnownError("peft may refuse to tie layers that train different tokens")
         self.stated = stated
         self.task = TASKS.get(stated.get("task_type") or "")
         self.targets: str | list[str] = stated["target_modules"]

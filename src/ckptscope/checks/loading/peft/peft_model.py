@@ -6,9 +6,11 @@ from functools import cached_property
 from ckptscope.architectures.architecture import Architecture
 from ckptscope.architectures.errors import NotKnownError
 from ckptscope.checks.loading.peft.lora_config import LoraConfig
+from ckptscope.checks.loading.peft.token_layers import ROWS, WRAPPER, TokenLayers
 from ckptscope.core.formatting import clip
 from ckptscope.core.shapes import Shape
 from ckptscope.model.adapters.peft_config import ModuleSettings
+from ckptscope.model.adapters.token_rows import OPTION as TOKENS_OPTION
 from ckptscope.model.names import layer_of
 
 ROOT = "base_model.model."
@@ -158,6 +160,27 @@ class PeftModel:
         return parts
 
     @cached_property
+    def token_layers(self) -> TokenLayers:
+        """The layers that have trained tokens."""
+        layers = TokenLayers(self.architecture, self.config.stated.get(TOKENS_OPTION))
+        is_saved = any(map(self.config.saves, (*layers.ids, *layers.tied)))
+        if is_saved or not layers.ids.keys().isdisjoint(self.targets):
+            raise NotKnownError("it trains tokens in a layer that it also targets or saves whole")
+        return layers
+
+    @cached_property
+    def token_rows(self) -> dict[str, Shape]:
+        """The tensors with the rows of trained tokens, which the adapter must have."""
+        layers = self.token_layers
+        return {f"{module}.{ROWS}": layers.shape_of_rows(module) for module in layers.ids}
+
+    @cached_property
+    def tied_token_rows(self) -> dict[str, Shape]:
+        """The copies of those that peft writes for a tied head, when it saves that whole."""
+        layers = self.token_layers
+        return {f"{module}.{ROWS}": layers.shape_of_rows(module) for module in layers.tied}
+
+    @cached_property
     def saved_whole(self) -> list[str]:
         """The base's tensors that the adapter must have a copy of."""
 
@@ -173,7 +196,12 @@ class PeftModel:
         names = {}
         for name in self.architecture.tensors:
             module, _, own = name.rpartition(".")
-            names[f"{module}.base_layer.{own}" if module in targets else name] = name
+            levels = [module]
+            if module in targets:
+                levels.append("base_layer")
+            if module in self.token_layers:
+                levels += [WRAPPER, "base_layer"]
+            names[".".join(filter(None, (*levels, own)))] = name
         return names
 
     @cached_property
