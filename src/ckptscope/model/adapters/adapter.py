@@ -27,7 +27,7 @@ class Update(NamedTuple):
     """What a LoRA adds to one module's weight: up × down × scale.
 
     Attributes:
-        module: The base's module, as the adapter names it.
+        module: The base's module, as the adapter names it; or its parameter.
         down: LoRA's A, of rank × inputs.
         up: LoRA's B, of outputs × rank.
         scale: None where nothing states an alpha.
@@ -35,6 +35,8 @@ class Update(NamedTuple):
         magnitude: DoRA's length for each output.
         bias: That of B.
         is_tied_head: Whether PEFT made its halves from those of the embedding.
+        is_parameter: Whether `module` names a parameter, as one of PEFT's `target_parameters`.
+        experts: How many matrices that parameter stacks. The halves hold a pair for each.
     """
 
     module: str
@@ -45,11 +47,13 @@ class Update(NamedTuple):
     magnitude: Tensor | None = None
     bias: Tensor | None = None
     is_tied_head: bool = False
+    is_parameter: bool = False
+    experts: int = 1
 
     @property
     def rank(self) -> int:
         """The inner size of the product."""
-        return self.down.shape[0]
+        return self.down.shape[0] // self.experts
 
     @property
     def sides(self) -> tuple[int, int]:
@@ -93,6 +97,7 @@ class AdapterSummary(NamedTuple):
     training: dict[str, str]
     not_applied: str | None
     trained_tokens: dict[str, list[int]]
+    experts: list[int]
 
 
 class Adapter(NamedTuple):
@@ -188,4 +193,5 @@ class Adapter(NamedTuple):
             training=self.training,
             not_applied=self.not_applied,
             trained_tokens={trained.module: trained.ids for trained in self.token_rows},
+            experts=sorted({update.experts for update in self.updates} - {1}),
         )

@@ -16,6 +16,7 @@ from ckptscope.model.adapters.adapter import Adapter, AdapterFormat, Fault, Toke
 from ckptscope.model.adapters.errors import ShapeError, UnmergeableError
 from ckptscope.model.adapters.placing import AxisOrder, BaseNames
 from ckptscope.model.adapters.rows import with_rows
+from ckptscope.model.adapters.stacks import Stacks
 from ckptscope.model.adapters.ties import Change, Tie, are_same_change, find_tie, names_by_tensor
 from ckptscope.model.adapters.token_rows import layers_without_rows
 from ckptscope.model.conventions.llama_cpp import LlamaCpp
@@ -118,8 +119,11 @@ class _Merger:
         base_names = BaseNames(adapter, self._base, model.config)
         self._name_of_whole = {name: base_names.find(name) or name for name in adapter.whole}
         self._placed_updates = [
-            (update, base_names.find(f"{update.module}.weight")) for update in adapter.updates
+            (update, base_names.find(f"{update.module}.weight"))
+            for update in adapter.updates
+            if not update.is_parameter
         ]
+        self._stacks = Stacks(adapter, self._base, model, base_names)
         self._placed_rows = [
             (trained, base_names.find(f"{trained.module}.weight")) for trained in adapter.token_rows
         ]
@@ -127,6 +131,7 @@ class _Merger:
 
         self._replacements: dict[str, Tensor] = {}
         self._token_rows: dict[str, TokenRows] = {}
+        self._updates: dict[str, Update] = {}
         self._changed_alone: set[str] = set()  # for one use, as against for all that share it
 
     def run(self) -> Merge:
@@ -247,12 +252,15 @@ class _Merger:
     def _add_updates(self) -> None:
         absent = []
         wrong_shapes = []
-        for update, name in self._placed_updates:
-            if name is None:
-                absent.append(update)
-                continue
+        names = {update.module: name for update, name in self._placed_updates}
+        for update in self._adapter.updates:
             try:
-                self._add_update(update, name)
+                if name := names.get(update.module):
+                    self._add_update(update, name)
+                elif update.is_parameter and (products := self._stacks.products(update)):
+                    self._add_products(update, products)
+                else:
+                    absent.append(update)
             except ShapeError as error:
                 wrong_shapes.append((update, str(error)))
         self._report_absent(absent)
@@ -261,7 +269,6 @@ class _Merger:
             self._result.faults.append(fault)
 
     def _add_update(self, update: Update, name: str) -> None:
-        before = self._current(name)
         weight = self._decodable(name)
         is_inputs_first = self._axis_order.is_inputs_first(update, name)
         if is_inputs_first is None:
@@ -270,14 +277,25 @@ class _Merger:
             )
         _expect_fit(update, weight.shape, is_inputs_first)
 
-        self._changed_alone.add(name)
-        self._result.tensors[name] = Merged(
-            values=_updated(weight, update, is_inputs_first),
-            origin=before.origin or weight,
-            is_rescaled=before.is_rescaled or update.magnitude is not None,
-        )
+        self._record(update, name, _updated(weight, update, is_inputs_first))
         if update.bias:
             self._add_bias(_scaled(update.bias, update), _bias_beside(name))
+
+    def _add_products(self, update: Update, products: Mapping[str, Tensor]) -> None:
+        for name, product in products.items():
+            total = derive.combined(self._decodable(name), Operation.ADD, _scaled(product, update))
+            self._record(update, name, total)
+
+    def _record(self, update: Update, name: str, values: Tensor) -> None:
+        """Take the values that an update gives a tensor."""
+        before = self._current(name)
+        self._changed_alone.add(name)
+        self._updates[name] = update
+        self._result.tensors[name] = Merged(
+            values=values,
+            origin=before.origin or before.values,
+            is_rescaled=before.is_rescaled or update.magnitude is not None,
+        )
 
     def _add_bias(self, bias: Tensor, name: str) -> None:
         is_present = name in self._base or name in self._result.tensors
@@ -355,9 +373,10 @@ class _Merger:
         may_be_tied = self._adapter.asks_for_tie or self._token_rows
         if not may_be_tied or embedding not in self._result.tensors:
             return False
-        updates = {name: update for update, name in self._placed_updates}
         of_head, of_embedding = (
-            Change(self._replacements.get(name), self._token_rows.get(name), updates.get(name))
+            Change(
+                self._replacements.get(name), self._token_rows.get(name), self._updates.get(name)
+            )
             for name in (head, embedding)
         )
         return are_same_change(of_head, of_embedding, self._adapter.store, self._headers_only)

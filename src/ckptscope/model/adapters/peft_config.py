@@ -17,7 +17,7 @@ _PLAIN_NAME = re.compile(r"[\w.]+", re.ASCII)
 _ANCHORED_NAME = re.compile(r"\^?(?P<name>(?:[\w.]|\\\.)+)\$?", re.ASCII)  # its dots may be escaped
 # With any of these a merge is more than weight + B × A.
 _BEYOND_PLAIN_LORA = re.compile(
-    r"target_parameters|layer_replication|alora_invocation_tokens"
+    r"layer_replication|alora_invocation_tokens"
     r"|use_(?!dora|rslora)\w+|(?!loftq|eva|corda|megatron|lora_ga|runtime)\w+_config"
 )
 # The values of `init_lora_weights` that leave the base as it is. Most others, as PiSSA, subtract

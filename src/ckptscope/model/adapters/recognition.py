@@ -7,6 +7,7 @@ from ckptscope.core.formatting import clip, natural_order, some_of
 from ckptscope.core.tensors import Tensor
 from ckptscope.model.adapters import peft_config
 from ckptscope.model.adapters.adapter import Adapter, Update
+from ckptscope.model.adapters.target_parameters import name_targets, unwrapped
 from ckptscope.model.adapters.tensor_names import AdapterTensors, Piece, format_of, group_by_module
 from ckptscope.model.adapters.token_rows import with_token_rows
 from ckptscope.model.adapters.updates import with_updates
@@ -76,7 +77,12 @@ def recognise(
     )
     if method not in _APPLIED_METHODS:
         return adapter
-    adapter = with_updates(adapter, grouped.modules)
+    targets = name_targets(adapter, grouped.modules)
+    adapter = adapter._replace(
+        targets=sorted(filter(None, targets.pieces), key=natural_order),
+        not_applied=adapter.not_applied or targets.doubt,
+    )
+    adapter = with_updates(adapter, targets.pieces, targets.parameters)
     adapter = with_token_rows(adapter, grouped.token_rows)
     alpha = adapter.alpha or _shared_alpha(adapter.updates)
     return adapter._replace(whole=grouped.whole, alpha=alpha)
@@ -104,7 +110,7 @@ def _method(config: Mapping[str, Any], grouped: AdapterTensors) -> str:
 def _why_not_applied(method: str, config: Mapping[str, Any], grouped: AdapterTensors) -> str | None:
     if method not in _APPLIED_METHODS:
         return f"ckptscope can't apply {method}"
-    if any(".base_layer." in module for module in grouped.modules):
+    if any(".base_layer." in unwrapped(module) for module in grouped.modules):
         return "ckptscope can't apply an update to a MultiheadAttention, or inside another"
     if grouped.repeated:
         return f"it holds several adapters for one module ({some_of(grouped.repeated, 1)})"

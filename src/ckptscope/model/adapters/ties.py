@@ -247,4 +247,5 @@ def _obstacle(adapter: Adapter, model: Model, is_head_named: bool) -> str | None
 
 def _changed_names(adapter: Adapter) -> list[str]:
     modules = [*adapter.targets, *(trained.module for trained in adapter.token_rows)]
-    return [*(f"{module}.weight" for module in modules), *adapter.whole]
+    parameters = [update.module for update in adapter.updates if update.is_parameter]
+    return [*(f"{module}.weight" for module in modules), *parameters, *adapter.whole]

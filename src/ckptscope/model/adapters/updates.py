@@ -1,7 +1,7 @@
 """Makes a LoRA's updates from its tensors, scales them as its loader does, and finds its faults."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from math import prod, sqrt
 
 from ckptscope.core.formatting import plural, some_of
@@ -14,8 +14,13 @@ from ckptscope.model.names import has_row_for_each_token
 from ckptscope.values.scalars import read_scalars
 
 
-def with_updates(adapter: Adapter, modules: Mapping[str, Pieces]) -> Adapter:
-    """Return a LoRA with an update for each module whose pieces make one, and with its faults."""
+def with_updates(
+    adapter: Adapter, modules: Mapping[str, Pieces], parameters: Container[str]
+) -> Adapter:
+    """Return a LoRA with an update for each module whose pieces make one, and with its faults.
+
+    `parameters` are those among the modules' names that are a parameter's.
+    """
     settings = ModuleSettings(adapter.config)
     updates = []
     lone_tensors = []
@@ -29,6 +34,8 @@ def with_updates(adapter: Adapter, modules: Mapping[str, Pieces]) -> Adapter:
         elif not _can_multiply(update.up, update.down):
             unfit_halves += [update.down.name, update.up.name]
         else:
+            if module in parameters:
+                update = _for_parameter(update, settings)
             scale = _scale(update, pieces.get(Piece.ALPHA), adapter, settings)
             updates.append(update._replace(scale=scale))
     if adapter.asks_for_tie:
@@ -60,6 +67,15 @@ def _unscaled_update(module: str, pieces: Pieces, adapter_format: AdapterFormat)
         magnitude=pieces.get(Piece.MAGNITUDE),
         bias=pieces.get(Piece.BIAS),
     )
+
+
+def _for_parameter(update: Update, settings: ModuleSettings) -> Update:
+    """Mark an update as a parameter's. Its halves have the config's rank for each expert."""
+    rank = settings.get(update.module, "r")
+    experts = 1
+    if type(rank) is int and rank > 0 and update.rank % rank == 0:
+        experts = update.rank // rank
+    return update._replace(is_parameter=True, experts=experts)
 
 
 def _can_multiply(up: Tensor, down: Tensor) -> bool:
@@ -143,6 +159,8 @@ def _disagreements(update: Update, adapter: Adapter, settings: ModuleSettings) -
     if use_dora is False and update.magnitude:
         yield "there is a DoRA magnitude, which its config doesn't ask for"
 
+    if update.is_parameter and (update.magnitude or update.bias):
+        yield "PEFT takes no DoRA magnitude and no bias for its target_parameters"
     if _is_left_out_of_targets(update, adapter):
         yield "its config's target_modules would have PEFT ignore the tensors"
 
@@ -151,7 +169,7 @@ def _is_left_out_of_targets(update: Update, adapter: Adapter) -> bool:
     targets = adapter.config.get("target_modules")
     if not isinstance(targets, list) or not any(isinstance(target, str) for target in targets):
         return False
-    if adapter.names("target_modules", update.module):
+    if update.is_parameter or adapter.names("target_modules", update.module):
         return False
     # PEFT takes one of two tied modules off the list.
     return not update.is_tied_head and not has_row_for_each_token(f"{update.module}.weight")

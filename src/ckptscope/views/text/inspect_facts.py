@@ -150,6 +150,8 @@ def _adapter_phrases(adapter: "AdapterSummary") -> Iterator[str]:
     yield f"{adapter.method} ({adapter.convention})"
     if adapter.ranks:
         yield "rank " + some_of([str(rank) for rank in adapter.ranks], 6)
+    if adapter.experts:
+        yield f"for each of {some_of([str(count) for count in adapter.experts])} experts"
     if adapter.alpha is not None:
         yield f"alpha {adapter.alpha:g}"
     if adapter.ranks and adapter.scales:

@@ -6,11 +6,13 @@ from ckptscope.architectures.fitting import Misshapen
 from ckptscope.architectures.overrides import HARMLESS_IF_MISSING
 from ckptscope.checks.loading.misfits import is_of_pooler, labels_of, listed, names_text
 from ckptscope.checks.loading.peft.fitting import AdapterFit
+from ckptscope.checks.loading.peft.lora_config import RELEASE
 from ckptscope.checks.loading.peft.peft_model import ROOT
 from ckptscope.core.formatting import clip, plural, shape_text, some_of
 from ckptscope.core.rules import Failed
 from ckptscope.model.adapters import misfits
 from ckptscope.model.adapters.adapter import Adapter, Update
+from ckptscope.model.adapters.target_parameters import unwrapped
 from ckptscope.model.collapsing import collapsed_names
 from ckptscope.model.names import layer_of
 
@@ -23,6 +25,7 @@ class Diagnosis:
         self._fit = result
         self._model = result.model
         self._architecture = result.model.architecture
+        self._adapted = {*result.model.targets, *result.model.parameter_layers.by_module}
         unused = set(result.unused)
         self._unused_updates = [own for own in adapter.updates if own.down.name in unused]
 
@@ -31,6 +34,7 @@ class Diagnosis:
         for find in (
             self._no_targets,
             self._refused_targets,
+            self._transposed_stacks,
             self._other_vocabulary,
             self._tokens_beyond_base,
             self._other_base,
@@ -60,11 +64,13 @@ class Diagnosis:
         return _adapted_module(place) if ".lora_" in place else update.module
 
     def _no_targets(self) -> Failed | None:
-        if self._model.targets:
+        if self._adapted:
             return None
-        targets = self._model.config.targets
+        option, targets = "target_modules", self._model.config.targets
+        if not targets and self._model.config.parameters:
+            option, targets = "target_parameters", list(self._model.config.parameters)
         named = clip(targets, 60) if isinstance(targets, str) else some_of(sorted(targets))
-        message = f"its target_modules ({named}) pick nothing in {self._architecture.class_name}"
+        message = f"its {option} ({named}) pick nothing in {self._architecture.class_name}"
         renamed = self._architecture.on_load().renamed
         names = [f"{update.module}.weight" for update in self._adapter.updates]
         old = [name for name in names if name not in self._architecture.tensors]
@@ -85,6 +91,17 @@ class Diagnosis:
             f"its target_modules pick what peft refuses to adapt: {names_text(self._model.refused)}"
         )
         return Failed(message)
+
+    def _transposed_stacks(self) -> Failed | None:
+        if not self._model.parameter_layers.are_saved_transposed:
+            return None
+        release = f"peft {clip(str(self._adapter.config['peft_version']), 40)}"
+        message = (
+            f"{release} saved its updates to stacked experts the other way round than "
+            f"{RELEASE} reads them"
+        )
+        remedy = f"load it with {release}; or merge it, with `ckptscope convert --adapter`"
+        return Failed(message, remedy=remedy)
 
     def _other_vocabulary(self) -> Failed | None:
         """Return the fault that the only shapes that differ are those that count tokens."""
@@ -139,7 +156,7 @@ class Diagnosis:
 
     def _passed_over(self) -> Iterator[Failed]:
         """Yield the faults of updates that have a module in the base, and are not loaded."""
-        targets = set(self._model.targets)
+        targets = self._adapted
         left_out = [own for own in self._unused_updates if self._module_of(own) not in targets]
         if left_out:
             modules = names_text(own.module for own in left_out)
@@ -209,7 +226,7 @@ class Diagnosis:
 
 def _adapted_module(name: str) -> str:
     """Return the module that a tensor of an update belongs to. Any other name stays whole."""
-    return name.partition(".lora_")[0]
+    return unwrapped(name.partition(".lora_")[0])
 
 
 def _shapes_text(misshapen: Misshapen) -> str:

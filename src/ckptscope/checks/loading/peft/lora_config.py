@@ -58,14 +58,15 @@ _PATTERNS = ("target_modules", "exclude_modules")  # where they are texts
 _USUAL_TYPES: Mapping[str, tuple[tuple[type, ...], tuple[type, ...]]] = {
     "target_modules": ((str, list), (str,)),
     "exclude_modules": ((str, list, NoneType), (str,)),
+    "target_parameters": ((list, NoneType), (str,)),
     "modules_to_save": ((list, NoneType), (str,)),
     "layers_pattern": ((str, list, NoneType), (str,)),
     "layers_to_transform": ((int, list, NoneType), (int,)),
     "rank_pattern": ((dict,), (int,)),
     "alpha_pattern": ((dict,), (int, float)),
 }
-_VARIANT = re.compile(r"\w+_config|use_bdlora|target_parameters")
-_EMPTY: Mapping[str, object] = {"loftq_config": {}, "target_parameters": []}  # as peft saves them
+_VARIANT = re.compile(r"\w+_config|use_bdlora")
+_EMPTY: Mapping[str, object] = {"loftq_config": {}}  # as peft saves it
 _PLAIN_NAME = re.compile(r"[\w.-]+")
 _ANY_STACK = r".*?\.[^.]*"
 
@@ -116,6 +117,7 @@ class LoraConfig:
         stated: The contents of its file.
         task: None if it names none.
         targets: A pattern, or a list of the ends of names.
+        parameters: The ends of the names of the parameters that get an update.
         saved: The ends of the names of the modules that are saved whole.
 
     Raises:
@@ -138,6 +140,7 @@ class LoraConfig:
         self.stated = stated
         self.task = TASKS.get(stated.get("task_type") or "")
         self.targets: str | list[str] = stated["target_modules"]
+        self.parameters = set(stated.get("target_parameters") or ())
         self.saved = {
             *(stated.get("modules_to_save") or ()),
             *(self.task.heads if self.task else ()),

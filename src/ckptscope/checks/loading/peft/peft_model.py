@@ -6,6 +6,7 @@ from functools import cached_property
 from ckptscope.architectures.architecture import Architecture
 from ckptscope.architectures.errors import NotKnownError
 from ckptscope.checks.loading.peft.lora_config import LoraConfig
+from ckptscope.checks.loading.peft.parameter_layers import ParameterLayers
 from ckptscope.checks.loading.peft.token_layers import ROWS, WRAPPER, TokenLayers
 from ckptscope.core.formatting import clip
 from ckptscope.core.shapes import Shape
@@ -18,8 +19,6 @@ ROOT = "base_model.model."
 _LINEAR = ("Linear", "NonDynamicallyQuantizableLinear", "Conv1D")
 _KINDS = (*_LINEAR, "Embedding", "Conv1d", "Conv2d", "Conv3d")
 _TIED_BY_NAME = ("embed_tokens", "lm_head")
-# On a model with stacked experts, peft turns these targets into updates to the stacks.
-_OLDER_EXPERT_LAYERS = {"gate", "gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"}
 # Their fused kernels would pass over an update to these layers.
 _MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 _MAMBA_LAYERS = ("out_proj", "conv1d")
@@ -40,6 +39,7 @@ class PeftModel:
     def __init__(self, architecture: Architecture, config: LoraConfig) -> None:
         self.architecture = architecture
         self.config = config
+        self.parameter_layers = ParameterLayers(architecture, config)
         self._settings = ModuleSettings(config.stated)
         self._conversions = architecture.on_load()
 
@@ -58,7 +58,6 @@ class PeftModel:
     @cached_property
     def targets(self) -> list[str]:
         """The modules that peft tries to give an update."""
-        self._expect_no_experts()
         if self.config.targets_all_linear:
             named = self._linear_layers()
         else:
@@ -76,13 +75,6 @@ class PeftModel:
         """Return whether a module may be a subclass of a layer that peft takes."""
         weight = self.architecture.tensors.get(f"{module}.weight")
         return weight is not None and weight.layer not in _KINDS and len(weight.shape or ()) != 1
-
-    def _expect_no_experts(self) -> None:
-        tensors, targets = self.architecture.tensors, self.config.targets
-        if not any(name.rpartition(".")[0].endswith(".experts") for name in tensors):
-            return
-        if isinstance(targets, str) or _OLDER_EXPERT_LAYERS & set(map(_last_level, targets)):
-            raise NotKnownError("peft may turn its targets into updates to stacked experts")
 
     def _linear_layers(self) -> list[str]:
         if "lm_head" not in self.modules:
@@ -138,7 +130,7 @@ class PeftModel:
             if module not in self.refused:
                 parts = self._update_of(module)
                 shapes |= {f"{module}.{name}": shape for name, shape in parts.items()}
-        return shapes
+        return shapes | self.parameter_layers.updates()
 
     def _update_of(self, module: str) -> dict[str, Shape]:
         kind, rank = self.modules[module], self._settings.get(module, "r")
@@ -197,6 +189,7 @@ class PeftModel:
         for name in self.architecture.tensors:
             module, _, own = name.rpartition(".")
             levels = [module]
+            levels += ["base_layer" for _ in self.parameter_layers.by_module.get(module, ())]
             if module in targets:
                 levels.append("base_layer")
             if module in self.token_layers:
