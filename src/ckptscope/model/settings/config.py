@@ -114,13 +114,17 @@ def names_library_class(config: Mapping[str, Any]) -> bool:
 
 
 def with_changes(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a config with these settings changed, in its language model's part too."""
+    """Return a config with these settings changed, in its language model's part too.
+
+    That part keeps its own class.
+    """
     if not config:
         return {}
     changed = {**config, **changes}
     text_config = config.get("text_config")
     if isinstance(text_config, dict):
-        changed["text_config"] = {**text_config, **changes}
+        of_text = {key: value for key, value in changes.items() if key != "architectures"}
+        changed["text_config"] = {**text_config, **of_text}
     return changed
 
 
