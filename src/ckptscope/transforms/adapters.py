@@ -14,7 +14,8 @@ from ckptscope.core.steps import Step, StepKind
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.opening import open_undamaged
 from ckptscope.model.adapters.adapter import Adapter
-from ckptscope.model.adapters.merging import Merged, merge
+from ckptscope.model.adapters.merging import Merge, Merged, merge
+from ckptscope.model.adapters.task_heads import TaskHead, find_task_head
 from ckptscope.model.weights import Baseline, Weight
 from ckptscope.scan.distance import DeltaFit
 from ckptscope.sources.session import Session, Target
@@ -34,7 +35,9 @@ class FittedAdapter:
         added: Those of these names that the base lacks, such as a task head's.
         config_changes: The settings that the merged model needs.
         left_out: Why some of it could not be applied.
-        new_heads: The tensors that it saves whole, and that the base's config doesn't describe.
+        new_heads: The tensors that it saves whole, and that no config is known to describe.
+        task_head: The head that it saves, where the class that has that is known.
+        dropped: The base's weights that this class has no use for.
     """
 
     checkpoint: Checkpoint
@@ -44,6 +47,8 @@ class FittedAdapter:
     config_changes: Mapping[str, Any]
     left_out: Sequence[str]
     new_heads: Sequence[str]
+    task_head: TaskHead | None = None
+    dropped: Collection[str] = ()
 
     @property
     def path(self) -> str:
@@ -51,8 +56,12 @@ class FittedAdapter:
         return self.checkpoint.manifest.path
 
     def merge_into(self, weights: Sequence[Weight]) -> list[Weight]:
-        """Return some of the base's weights with the updates merged in, and then the added ones."""
-        return [self._merged(weight) for weight in (*weights, *self._added_weights(weights))]
+        """Return some of the base's weights with the updates merged in, and then the added ones.
+
+        Those that are `dropped` are left out.
+        """
+        kept = [weight for weight in weights if weight.name not in self.dropped]
+        return [self._merged(weight) for weight in (*kept, *self._added_weights(weights))]
 
     def _added_weights(self, beside: Sequence[Weight]) -> Iterator[Weight]:
         sizes = ((weight.dtype, weight.values.elements) for weight in beside)
@@ -138,7 +147,7 @@ def _fitted(adapter: Adapter, checkpoint: Checkpoint, base: Checkpoint) -> Fitte
         raise UsageError(message, "merge it with the library that made it")
 
     in_base = {weight.name for weight in base.model.weights}
-    return FittedAdapter(
+    fitted = FittedAdapter(
         checkpoint=checkpoint,
         has_scale=adapter.has_scale,
         tensors=found.tensors,
@@ -146,4 +155,32 @@ def _fitted(adapter: Adapter, checkpoint: Checkpoint, base: Checkpoint) -> Fitte
         config_changes=found.config_changes,
         left_out=found.not_checked,
         new_heads=found.new_heads,
+    )
+    return _with_task_head(fitted, adapter, found, base)
+
+
+def _with_task_head(
+    fitted: FittedAdapter, adapter: Adapter, found: Merge, base: Checkpoint
+) -> FittedAdapter:
+    """Return a fitted adapter with the class and the labels of its head, where it has one."""
+    if "peft_type" not in adapter.config or not adapter.whole:
+        return fitted
+    own_config = fitted.checkpoint.companions.json("config.json")
+    head = find_task_head(adapter, found, base.model, own_config)
+    if head is None:
+        return fitted
+    if head.missing:
+        message = (
+            f"{fitted.path} doesn't fit {base.manifest.path}: {head.class_name} needs "
+            f"{some_of(head.missing)}, which neither has"
+        )
+        raise damage("adapter-mismatch", message, tensors=head.missing)
+    # A quantized weight stays, since its scales are tensors of their own.
+    quantized = {weight.name for weight in base.model.weights if weight.quantized}
+    return replace(
+        fitted,
+        config_changes={**found.config_changes, **head.config_changes},
+        new_heads=[],
+        task_head=head,
+        dropped=frozenset(head.unused) - quantized,
     )

@@ -8,9 +8,10 @@ from ckptscope.checks.non_finite import non_finite_findings
 from ckptscope.commands.convert.destination import Destination
 from ckptscope.commands.convert.plan import wanted_dtype
 from ckptscope.core.errors import UsageError
-from ckptscope.core.formatting import some_of
+from ckptscope.core.formatting import clip, plural, some_of
 from ckptscope.layouts.model_files import ADAPTER_CONFIG
 from ckptscope.loading.checkpoint import Checkpoint
+from ckptscope.model.collapsing import collapsed_names
 from ckptscope.model.weights import Weight
 from ckptscope.scan.delta_fit import delta_fit_once_rounded
 from ckptscope.scan.distance import DeltaFit
@@ -56,9 +57,24 @@ def warn_of_adapter(adapter: FittedAdapter, session: Session, messages: Messages
             f"the config doesn't describe the adapter's {some_of(adapter.new_heads, 2)}: set its "
             "class and labels when loading",
         )
+    _note_task_head(adapter, messages)
     non_finite = non_finite_findings(adapter.checkpoint, session)
     for finding in non_finite[:_MOST_NON_FINITE]:
         messages.warn(WarningCode.NON_FINITE, finding.message)
+
+
+def _note_task_head(adapter: FittedAdapter, messages: Messages) -> None:
+    head = adapter.task_head
+    if head is None:
+        return
+    if "architectures" in head.config_changes:
+        note = f"the merged model is a {head.class_name}"
+        if adapter.dropped:
+            note += f", so it leaves out {some_of(collapsed_names(sorted(adapter.dropped)))}"
+        messages.note(note)
+    if head.has_unnamed_labels:
+        labels = plural(len(head.config_changes["id2label"]), "label")
+        messages.note(f"no file names its {labels}, so id2label in its config only numbers them")
 
 
 def check_place_of_merge(
@@ -69,7 +85,9 @@ def check_place_of_merge(
     destination.refuse_leftovers([ADAPTER_CONFIG], reason)
     changes = adapter.config_changes
     if changes and "config.json" not in destination.companion_names:
-        settings = " and ".join(f"{key} to {json.dumps(value)}" for key, value in changes.items())
+        settings = " and ".join(
+            f"{key} to {clip(json.dumps(value), 80)}" for key, value in changes.items()
+        )
         messages.warn(WarningCode.STALE_CONFIG, f"in the config for these weights, set {settings}")
 
 

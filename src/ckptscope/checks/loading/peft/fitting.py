@@ -13,7 +13,7 @@ from ckptscope.checks.loading.peft.peft_model import PeftModel
 from ckptscope.core.shapes import Shape
 from ckptscope.model.adapters.peft_config import trained_class
 
-_LABEL_SETTINGS = ("num_labels", "id2label", "label2id")
+_LABEL_SETTINGS = ("num_labels", "id2label", "label2id", "problem_type")
 
 
 class AdapterFit:
@@ -111,9 +111,7 @@ def best_fit(
 
 def task_classes(lora: LoraConfig, config: Config) -> list[str]:
     """Return the base's classes for the adapter's task."""
-    tasks = lora.task.auto_classes if lora.task else ()
-    names = (config.auto_class(f"AutoModelFor{task}") for task in tasks)
-    return list(dict.fromkeys(filter(None, names)))
+    return lora.task.classes(config) if lora.task else []
 
 
 def _class_names(lora: LoraConfig, config: Config) -> list[str]:

@@ -4,42 +4,17 @@ import json
 import re
 from collections.abc import Mapping
 from types import NoneType
-from typing import Any, NamedTuple
+from typing import Any
 
 from ckptscope.architectures.errors import NotKnownError
 from ckptscope.core.formatting import clip
 from ckptscope.model.adapters.peft_config import endings
+from ckptscope.model.adapters.tasks import TASKS
 from ckptscope.model.adapters.token_rows import OPTION as TOKENS_OPTION
 from ckptscope.model.settings.config import pattern_matches
 
 RELEASE = "peft 0.22"
 ALL_LINEAR = "all-linear"
-
-_GENERATING = ("CausalLM", "Seq2SeqLM", "ImageTextToText", "SpeechSeq2Seq", "MultimodalLM")
-_CLASSIFYING = ("SequenceClassification", "ImageClassification", "AudioClassification")
-_CLASSIFIERS = ("classifier", "score", "pre_classifier")
-
-
-class Task(NamedTuple):
-    """What a `task_type` means.
-
-    Attributes:
-        auto_classes: The ends of the names of the Auto classes that its models are loaded with.
-        heads: The modules that peft saves whole, whether or not the config lists them.
-    """
-
-    auto_classes: tuple[str, ...]
-    heads: tuple[str, ...] = ()
-
-
-TASKS = {
-    "CAUSAL_LM": Task(_GENERATING),
-    "SEQ_2_SEQ_LM": Task(("Seq2SeqLM", *_GENERATING)),
-    "SEQ_CLS": Task(_CLASSIFYING, _CLASSIFIERS),
-    "TOKEN_CLS": Task(("TokenClassification",), _CLASSIFIERS),
-    "QUESTION_ANS": Task(("QuestionAnswering",), ("qa_outputs",)),
-    "FEATURE_EXTRACTION": Task(()),
-}
 
 # peft raises on a value of any other type.
 _TYPES: Mapping[str, tuple[type, ...]] = {
