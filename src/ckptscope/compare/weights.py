@@ -92,8 +92,12 @@ def _start_pairing(
         as_stored = stored_alike(a, b, measurer)
         return Pairing(Side.of("A", a, as_stored), Side.of("B", b, as_stored))
     base = Side.of("A", a)
+    other = Side.of("B", b)
     merged = adapter.merge_into(list(base.unpaired.values()))
-    return Pairing(_with_only(base, merged), Side.of("B", b))
+    # A merge may keep the head that a task head took the place of.
+    kept = other.unpaired.keys() & adapter.dropped
+    merged += [own for name, own in base.unpaired.items() if name in kept]
+    return Pairing(_with_only(base, merged), other)
 
 
 def _with_only(side: Side, weights: Sequence[Weight]) -> Side:
