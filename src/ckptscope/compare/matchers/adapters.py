@@ -10,7 +10,7 @@ from ckptscope.core.shapes import Shape
 from ckptscope.core.steps import Step, StepKind
 from ckptscope.core.tensors import Tensor
 from ckptscope.model.adapters.adapter import Update
-from ckptscope.model.adapters.placing import flat_name
+from ckptscope.model.adapters.components import flat_name
 from ckptscope.model.conventions.gguf_converter import interleaving, is_interleaved
 from ckptscope.model.conventions.to_gguf import name_map
 from ckptscope.model.settings.gguf import ARCHITECTURE

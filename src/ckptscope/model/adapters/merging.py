@@ -3,17 +3,17 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from math import prod
 from typing import Any
 
-from ckptscope.core.formatting import plural, shape_text, some_of
+from ckptscope.core.formatting import shape_text, some_of
 from ckptscope.core.recipes import Operation
-from ckptscope.core.shapes import Shape
 from ckptscope.core.tensors import Tensor
 from ckptscope.model import derive
 from ckptscope.model.adapters import misfits
 from ckptscope.model.adapters.adapter import Adapter, AdapterFormat, Fault, TokenRows, Update
+from ckptscope.model.adapters.arithmetic import scaled, updated, with_updated_band
 from ckptscope.model.adapters.errors import ShapeError, UnmergeableError
+from ckptscope.model.adapters.ldm_names import Place
 from ckptscope.model.adapters.placing import AxisOrder, BaseNames
 from ckptscope.model.adapters.rows import with_rows
 from ckptscope.model.adapters.stacks import Stacks
@@ -77,23 +77,19 @@ def merge(adapter: Adapter, model: Model, headers_only: bool = False) -> Merge:
     model.refuse_unreadable_config()
     stored = {tensor.name: tensor for tensor in model.tensors}
     try:
-        _expect_mergeable(adapter, stored, model)
+        _expect_mergeable(adapter, model)
         return _Merger(adapter, stored, model, headers_only).run()
     except UnmergeableError as error:
         return Merge(not_checked=[str(error)])
 
 
-def _expect_mergeable(adapter: Adapter, stored: Mapping[str, Tensor], model: Model) -> None:
+def _expect_mergeable(adapter: Adapter, model: Model) -> None:
     if adapter.not_applied:
         raise UnmergeableError(adapter.not_applied)
     if isinstance(model.convention, LlamaCpp) != (adapter.format is AdapterFormat.GGUF):
         raise UnmergeableError("one of the adapter and the base is a GGUF, and the other is not")
     if len(adapter.updates) < len(adapter.targets) and not adapter.faults:
-        raise UnmergeableError("ckptscope can't apply updates to stacked experts")
-    if adapter.is_for_diffusion and misfits.name_blocks_differently(adapter.targets, stored):
-        raise UnmergeableError(
-            "one names its blocks as diffusers does, and the other as the original code does"
-        )
+        raise UnmergeableError("ckptscope can't apply a GGUF's updates to stacked experts")
 
 
 class _Merger:
@@ -117,9 +113,10 @@ class _Merger:
         self._shared_names = names_by_tensor(stored, self._tie)
 
         base_names = BaseNames(adapter, self._base, model.config)
+        self._components = base_names.components
         self._name_of_whole = {name: base_names.find(name) or name for name in adapter.whole}
         self._placed_updates = [
-            (update, base_names.find(f"{update.module}.weight"))
+            (update, base_names.place(f"{update.module}.weight"))
             for update in adapter.updates
             if not update.is_parameter
         ]
@@ -136,6 +133,7 @@ class _Merger:
 
     def run(self) -> Merge:
         """Replace the tensors that are saved whole and the rows, add updates, and settle a tie."""
+        self._refuse_other_block_names()
         self._replace_whole_tensors()
         self._replace_token_rows()
         self._add_updates()
@@ -144,6 +142,15 @@ class _Merger:
             self._settle_tie(self._tie)
         self._check_vocabulary()
         return self._result
+
+    def _refuse_other_block_names(self) -> None:
+        """Refuse a denoiser with another library's names, unless it is a UNet."""
+        if self._components is None or self._components.has_unet:
+            return
+        if misfits.name_blocks_differently(self._adapter.targets, self._stored):
+            raise UnmergeableError(
+                "one names its blocks as diffusers does, and the other as the original code does"
+            )
 
     # Tensors that are saved whole
 
@@ -252,11 +259,11 @@ class _Merger:
     def _add_updates(self) -> None:
         absent = []
         wrong_shapes = []
-        names = {update.module: name for update, name in self._placed_updates}
+        places = {update.module: place for update, place in self._placed_updates}
         for update in self._adapter.updates:
             try:
-                if name := names.get(update.module):
-                    self._add_update(update, name)
+                if place := places.get(update.module):
+                    self._add_update(update, place)
                 elif update.is_parameter and (products := self._stacks.products(update)):
                     self._add_products(update, products)
                 else:
@@ -268,22 +275,25 @@ class _Merger:
             fault = misfits.shape_fault(self._adapter, wrong_shapes, len(absent))
             self._result.faults.append(fault)
 
-    def _add_update(self, update: Update, name: str) -> None:
+    def _add_update(self, update: Update, place: Place) -> None:
+        name = place.name
         weight = self._decodable(name)
-        is_inputs_first = self._axis_order.is_inputs_first(update, name)
+        is_inputs_first = place.is_transposed or self._axis_order.is_inputs_first(update, name)
         if is_inputs_first is None:
             raise UnmergeableError(
                 f"its config says fan_in_fan_out, and nothing shows whether {name} is a Conv1D"
             )
-        _expect_fit(update, weight.shape, is_inputs_first)
 
-        self._record(update, name, _updated(weight, update, is_inputs_first))
+        if place.bands > 1:
+            self._record(update, name, with_updated_band(weight, update, place))
+        else:
+            self._record(update, name, updated(weight, update, is_inputs_first))
         if update.bias:
-            self._add_bias(_scaled(update.bias, update), _bias_beside(name))
+            self._add_bias(scaled(update.bias, update), _bias_beside(name))
 
     def _add_products(self, update: Update, products: Mapping[str, Tensor]) -> None:
         for name, product in products.items():
-            total = derive.combined(self._decodable(name), Operation.ADD, _scaled(product, update))
+            total = derive.combined(self._decodable(name), Operation.ADD, scaled(product, update))
             self._record(update, name, total)
 
     def _record(self, update: Update, name: str, values: Tensor) -> None:
@@ -316,7 +326,7 @@ class _Merger:
         return values
 
     def _report_absent(self, absent: list[Update]) -> None:
-        components = misfits.absent_components(self._adapter, absent)
+        components = misfits.absent_components(self._adapter, absent, self._components)
         for component in components:
             reason = f"its updates to the {component} have no place in this base"
             self._result.not_checked.append(reason)
@@ -401,42 +411,3 @@ def _replacement_fault(name: str, tensor: Tensor, old: Tensor | None) -> Fault:
         in_base = shape_text(old.shape)
     message = f"{name} is saved whole as {shape_text(tensor.shape)}, and the base has {in_base}"
     return Fault(message, [tensor.name])
-
-
-def _expect_fit(update: Update, shape: Shape, is_inputs_first: bool) -> None:
-    """Raise ShapeError unless an update fits a weight of this shape."""
-    outputs, inputs = update.sides
-    needed: Shape = (outputs, inputs)
-    if is_inputs_first:
-        needed = (inputs, outputs)
-    if len(shape) < 2 or (shape[0], prod(shape[1:])) != needed:
-        if len(update.down.shape) > 2:  # show a convolution with its kernel
-            needed = (outputs, *update.down.shape[1:])
-        raise ShapeError(f"needs {shape_text(needed)}, and the base has {shape_text(shape)}")
-    if update.magnitude and update.magnitude.elements != outputs:
-        magnitudes = plural(update.magnitude.elements, "magnitude")
-        raise ShapeError(f"has {magnitudes} for {plural(outputs, 'output')}")
-
-
-def _updated(weight: Tensor, update: Update, is_inputs_first: bool) -> Tensor:
-    """Return a weight plus an update. DoRA then gives each output's weights a new length."""
-    if is_inputs_first:
-        product = derive.product(derive.transposed(update.down), derive.transposed(update.up))
-        output_axis = 1
-    else:
-        product = derive.product(update.up, update.down)
-        output_axis = 0
-    delta = derive.reshaped(_scaled(product, update), *weight.shape)
-    total = derive.combined(weight, Operation.ADD, delta)
-    if update.magnitude is None:
-        return total
-
-    magnitude = derive.reshaped(update.magnitude, update.magnitude.elements)
-    factors = derive.combined(magnitude, Operation.DIVIDE, derive.norms(total, output_axis))
-    return derive.along(total, Operation.MULTIPLY, factors, output_axis)
-
-
-def _scaled(tensor: Tensor, update: Update) -> Tensor:
-    if update.scale is None:
-        return tensor
-    return derive.combined(tensor, Operation.MULTIPLY, update.scale)

@@ -6,7 +6,7 @@ from itertools import islice
 from ckptscope.core.formatting import plural, shape_text, some_of
 from ckptscope.core.shapes import Shape
 from ckptscope.model.adapters.adapter import Adapter, Fault, TokenRows, Update
-from ckptscope.model.adapters.placing import flat_name
+from ckptscope.model.adapters.components import Components, flat_name
 from ckptscope.model.collapsing import collapsed_names
 
 # The words in a denoiser's names, in the original code and in diffusers.
@@ -31,13 +31,13 @@ def _mentions(names: Collection[str], words: Sequence[str]) -> bool:
     return any(word in name for name in names for word in words)
 
 
-def absent_components(adapter: Adapter, absent: Sequence[Update]) -> list[str]:
-    """Return the pipeline's components of which the base has no target, where it has another's."""
-    present = set(adapter.targets) - {update.module for update in absent}
-    if not adapter.is_for_diffusion or not present:
+def absent_components(
+    adapter: Adapter, absent: Sequence[Update], in_base: Components | None
+) -> list[str]:
+    """Return the pipeline's components that the base lacks, where it has another's targets."""
+    if in_base is None or len(absent) == len(adapter.updates):
         return []
-    components = {component_of(update.module) for update in absent}
-    components -= {component_of(module) for module in present}
+    components = {component_of(update.module) for update in absent} - in_base.present
     return sorted(filter(None, components))
 
 

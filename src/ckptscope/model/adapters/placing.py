@@ -1,18 +1,16 @@
 """Finds the base's weight for each of an adapter's modules, and the order of its axes."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from ckptscope.core.shapes import Shape
 from ckptscope.core.tensors import Tensor
 from ckptscope.model.adapters.adapter import Adapter, Update
+from ckptscope.model.adapters.components import Components
+from ckptscope.model.adapters.ldm_names import Place
 from ckptscope.model.adapters.peft_config import trained_class
 from ckptscope.model.names import is_output_head
-
-# A diffusion pipeline's component, if a name has one, and the rest of it as kohya writes it.
-FlatName: TypeAlias = tuple[str | None, str]
 
 # transformers holds some modules under other names than it saves, and has changed those names.
 # A name may need any of these replacements, in this order.
@@ -40,23 +38,17 @@ _RENAMES = (
 )
 _OUTER_LEVELS = ("model", "transformer")  # that a model with a head puts around the bare one
 _BARE_CLASS = re.compile(r"(?!.*(For|LMHead)).*Model")
-_COMPONENTS = {
-    "denoiser": ("unet.", "transformer.", "diffusion_model.", "model.diffusion_model."),
-    "text encoder": (
-        "text_encoder.",
-        "cond_stage_model.transformer.",
-        "conditioner.embedders.0.transformer.",
-    ),
-    "second text encoder": ("text_encoder_2.",),
-    "third text encoder": ("text_encoder_3.",),
-}
 _WHISPER_HEAD = "proj_out.weight"
 # The only names that transformers gives a Conv1D. Other models have Linear layers of these names.
 _CONV1D = re.compile(r".*\.(c_attn|q_attn|c_proj|c_fc)\.weight")
 
 
 class BaseNames:
-    """Looks up the base's name for a tensor that an adapter names, as the loaders would."""
+    """Looks up the base's name for a tensor that an adapter names, as the loaders would.
+
+    Attributes:
+        components: The base's, where the adapter is for a diffusion model.
+    """
 
     def __init__(
         self, adapter: Adapter, base: Mapping[str, Tensor], config: Mapping[str, Any]
@@ -64,21 +56,26 @@ class BaseNames:
         self._base = base
         self._outer_renames = list(_outer_renames(adapter, base, config))
         self._head = next(filter(is_output_head, base), None)
-        self._by_flat_name: dict[FlatName, str] = {}
-        if adapter.is_for_diffusion:
-            self._by_flat_name = _by_flat_name(adapter, base)
+        self.components = Components(adapter, base) if adapter.is_for_diffusion else None
 
     def find(self, name: str) -> str | None:
-        """Return the base's name for a tensor, or None if the base lacks it."""
+        """Return the base's name for a tensor, or None if the base doesn't store it by itself."""
+        place = self.place(name)
+        if place and place == Place(place.name):
+            return place.name
+        return None
+
+    def place(self, name: str) -> Place | None:
+        """Return where the base has a tensor, which may be inside another; None if it lacks it."""
         if name in self._base:
-            return name
+            return Place(name)
         for spelling in spellings_of(name, self._outer_renames):
             if spelling in self._base:
-                return spelling
-        if found := self._by_flat_name.get(flat_name(name)):
-            return found
-        if is_output_head(name) or name == _WHISPER_HEAD:
-            return self._head
+                return Place(spelling)
+        if self.components and (place := self.components.find(name)):
+            return place
+        if self._head and (is_output_head(name) or name == _WHISPER_HEAD):
+            return Place(self._head)
         return None
 
 
@@ -115,42 +112,6 @@ def _was_trained_on_bare_model(adapter: Adapter) -> bool:
     return _BARE_CLASS.fullmatch(trained_class(adapter.config) or "") is not None
 
 
-def flat_name(name: str) -> FlatName:
-    """Return the one form that every library's name for a diffusion model's tensor has."""
-    for component, prefixes in _COMPONENTS.items():
-        for prefix in prefixes:
-            if name.startswith(prefix):
-                return component, _as_kohya_writes(name.removeprefix(prefix))
-    return None, _as_kohya_writes(name)
-
-
-def _as_kohya_writes(name: str) -> str:
-    return name.replace(".", "_").removeprefix("text_model_")
-
-
-def _by_flat_name(adapter: Adapter, base: Mapping[str, Tensor]) -> dict[FlatName, str]:
-    names = {flat_name(name): name for name in base}
-    bare_names = {flat: name for (component, flat), name in names.items() if component is None}
-    component = _best_fitting_component(adapter, base, bare_names)
-    return names | {(component, flat): name for flat, name in bare_names.items()}
-
-
-def _best_fitting_component(
-    adapter: Adapter, base: Mapping[str, Tensor], bare_names: Mapping[str, str]
-) -> str | None:
-    """Return the component that a base is, whose own file doesn't say: by shapes, then by names."""
-    same_name: Counter[str | None] = Counter()
-    same_outputs: Counter[str | None] = Counter()
-    for update in adapter.updates:
-        component, flat = flat_name(f"{update.module}.weight")
-        if flat not in bare_names:
-            continue
-        same_name[component] += 1
-        if base[bare_names[flat]].shape[:1] == update.up.shape[:1]:
-            same_outputs[component] += 1
-    return max(same_name, key=lambda item: (same_outputs[item], same_name[item]), default=None)
-
-
 class AxisOrder:
     """Tells a Conv1D, stored as inputs × outputs, from a Linear layer, stored the other way round.
 
@@ -162,9 +123,9 @@ class AxisOrder:
         adapter: Adapter,
         base: Mapping[str, Tensor],
         config: Mapping[str, Any],
-        placed_updates: Sequence[tuple[Update, str | None]],
+        placed_updates: Sequence[tuple[Update, Place | None]],
     ) -> None:
-        """Gather the evidence. `placed_updates` has each update with its weight's name."""
+        """Gather the evidence. `placed_updates` has each update with its weight's place."""
         self._base = base
         self._says_fan_in_fan_out = adapter.config.get("fan_in_fan_out") is True
         names_a_class = "model_type" in config or "_class_name" in config
@@ -173,10 +134,10 @@ class AxisOrder:
 
         # A weight that is not square shows its order by its shape.
         self._orders_shown: set[bool] = set()
-        for update, name in placed_updates:
+        for update, place in placed_updates:
             outputs, inputs = update.sides
-            if name and not update.is_embedding and outputs != inputs:
-                self._orders_shown.add(base[name].shape == (inputs, outputs))
+            if place and not update.is_embedding and outputs != inputs:
+                self._orders_shown.add(base[place.name].shape == (inputs, outputs))
 
     def is_inputs_first(self, update: Update, name: str) -> bool | None:
         """Return whether an update must be transposed to fit its weight, or None if unknown."""
