@@ -22,7 +22,7 @@ from ckptscope.loading.targets import (
     mention_unmatched,
     resolve,
 )
-from ckptscope.model.description import Description, ModelKind, describe
+from ckptscope.model.description import Description, ModelKind, describe, may_be_for_diffusion
 from ckptscope.model.groups import PLUMBING, Group, collapse
 from ckptscope.model.nemo_voice import Voice, diagnose_voice
 from ckptscope.model.quantization.records import SchemeUse, schemes_among
@@ -212,7 +212,7 @@ def overview_of(checkpoint: Checkpoint) -> Overview:
         voice=diagnose_voice(manifest, checkpoint.store, model.config_if_readable),
         quantization=schemes_among(checkpoint.quantized),
         format_facts=format_facts,
-        model=_describe(checkpoint),
+        model=_describe(checkpoint)._replace(family=_family_of(checkpoint)),
         adapter=model.adapter.summary if model.adapter else None,
     )
 
@@ -278,6 +278,14 @@ def _describe(checkpoint: Checkpoint) -> Description:
     if by_class != as_stated and model.contradicts_class:  # then the defaults are not its sizes
         return as_stated
     return by_class
+
+
+def _family_of(checkpoint: Checkpoint) -> str | None:
+    if not may_be_for_diffusion(checkpoint.model.contents.tensors):
+        return None
+    from ckptscope.model.families import family_of  # which other models need not wait for
+
+    return family_of(checkpoint.model)
 
 
 def _count_alike(manifest: Manifest) -> list[tuple[Tensor, int]]:

@@ -17,6 +17,15 @@ _COMPONENTS = {
     "VAE": ("first_stage_model.", "vae."),
     "text encoder": ("cond_stage_model.", "conditioner.embedders.", "text_encoders."),
 }
+# Parts of the names of a denoiser's blocks, or of a text encoder's in kohya's LoRAs.
+_DIFFUSION_WORDS = (
+    "transformer_blocks",
+    "joint_blocks",
+    "double_blocks",
+    "single_blocks",
+    "lora_te",
+)
+_NAMES_SAMPLED = 128
 
 
 class ModelKind(StrEnum):
@@ -42,6 +51,7 @@ class Description(NamedTuple):
     active_parameters: int | None = None  # for one token, the input embedding included
     components: list[str] | None = None
     absent_components: list[str] | None = None
+    family: str | None = None  # of a diffusion model, or of a LoRA for one
 
 
 def describe(settings: Settings, manifest: Manifest) -> Description:
@@ -70,6 +80,13 @@ def describe(settings: Settings, manifest: Manifest) -> Description:
     if any(description) or settings.model_type:
         return description._replace(kind=ModelKind.MODEL)
     return description
+
+
+def may_be_for_diffusion(tensors: Sequence[Tensor]) -> bool:
+    """Return whether a few names, taken evenly, show a denoiser. Every `inspect` asks this."""
+    stride = len(tensors) // _NAMES_SAMPLED | 1
+    names = " ".join(tensor.name for tensor in tensors[::stride])
+    return any(word in names for word in _DIFFUSION_WORDS)
 
 
 def _layer_count(settings: Settings) -> int | None:

@@ -30,6 +30,7 @@ _GROUP_COLUMNS = [
 _CHECKPOINT_COLUMNS = [
     Column("Checkpoint", has_layers=False),
     Column("Format", optional=1),
+    Column("Family"),
     number("Tensors"),
     number("Params"),
     number("Size"),
@@ -169,6 +170,7 @@ def _checkpoint_row(overview: Overview, show_voice: bool) -> Row:
     return [
         overview.name or manifest.path,
         manifest.format or "-",
+        overview.model.family or "",
         f"{manifest.totals.tensors:,}",
         count_text(manifest.totals.parameters),
         cells.files_size_text(manifest),

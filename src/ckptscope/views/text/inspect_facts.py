@@ -25,6 +25,8 @@ _LONGEST_BRACES = 48  # of names that are joined as `attn.{q_proj,v_proj}`
 def overview_facts(screen: Screen, overview: Overview) -> Facts:
     """Return all the lines of a summary. One with an empty label goes on from the one before."""
     facts: Facts = []
+    if overview.model.family:
+        facts.append(("Family", overview.model.family))
     if overview.adapter:
         facts += _adapter_facts(screen, overview.adapter)
     else:
