@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ckptscope.core.tensors import Tensor
 from ckptscope.model.adapters.peft_config import endings
+from ckptscope.model.adapters.triggers import Triggers, TriggerSource
 from ckptscope.model.settings.config import pattern_matches
 from ckptscope.values.store import Store
 
@@ -98,6 +99,9 @@ class AdapterSummary(NamedTuple):
     not_applied: str | None
     trained_tokens: dict[str, list[int]]
     experts: list[int]
+    trigger_words: list[str]
+    trigger_source: TriggerSource | None
+    frequent_tags: list[str]
 
 
 class Adapter(NamedTuple):
@@ -114,6 +118,7 @@ class Adapter(NamedTuple):
         alpha: The one that is stated, or that all its updates share.
         base: The model that it says it was trained on.
         training: What it records of its training, by label.
+        triggers: What it records of its prompts.
         not_applied: Why it can't be applied to any base, if it can't.
         faults: Where it contradicts itself.
         store: Reads its tensors.
@@ -129,6 +134,7 @@ class Adapter(NamedTuple):
     alpha: float | None
     base: str | None
     training: dict[str, str]
+    triggers: Triggers
     not_applied: str | None
     faults: list[Fault]
     store: Store
@@ -194,4 +200,7 @@ class Adapter(NamedTuple):
             not_applied=self.not_applied,
             trained_tokens={trained.module: trained.ids for trained in self.token_rows},
             experts=sorted({update.experts for update in self.updates} - {1}),
+            trigger_words=self.triggers.words,
+            trigger_source=self.triggers.source,
+            frequent_tags=self.triggers.frequent_tags,
         )

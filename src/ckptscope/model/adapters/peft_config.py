@@ -30,11 +30,16 @@ def config_in_metadata(metadata: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings that llama.cpp or diffusers put in a file's header, in PEFT's words."""
     if "adapter.lora.alpha" in metadata:
         return {"lora_alpha": metadata["adapter.lora.alpha"]}
-    text = metadata.get("lora_adapter_metadata")
+    return object_in_metadata(metadata, "lora_adapter_metadata")
+
+
+def object_in_metadata(metadata: Mapping[str, Any], key: str) -> dict[str, Any]:
+    """Return the JSON object that a header has as text under a key; empty if it has none."""
+    text = metadata.get(key)
     if not isinstance(text, str):
         return {}
     try:
-        return json_object(text.encode(errors="replace"), "lora_adapter_metadata")
+        return json_object(text.encode(errors="replace"), key)
     except DamageError:
         return {}
 

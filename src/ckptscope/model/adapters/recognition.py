@@ -10,6 +10,7 @@ from ckptscope.model.adapters.adapter import Adapter, Update
 from ckptscope.model.adapters.target_parameters import name_targets, unwrapped
 from ckptscope.model.adapters.tensor_names import AdapterTensors, Piece, format_of, group_by_module
 from ckptscope.model.adapters.token_rows import with_token_rows
+from ckptscope.model.adapters.triggers import triggers_in
 from ckptscope.model.adapters.updates import with_updates
 from ckptscope.values.store import Store
 
@@ -71,6 +72,7 @@ def recognise(
         alpha=peft_config.as_number(config.get("lora_alpha")) or None,
         base=_stated_base(config, metadata),
         training=_training_facts(metadata),
+        triggers=triggers_in(metadata),
         not_applied=_why_not_applied(method, config, grouped),
         faults=[],
         store=store,

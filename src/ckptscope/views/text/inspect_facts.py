@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ckptscope.model.memory.estimate import MemoryEstimate
 
 _LONGEST_BRACES = 48  # of names that are joined as `attn.{q_proj,v_proj}`
+_MOST_TRIGGERS = 12
 
 
 def overview_facts(screen: Screen, overview: Overview) -> Facts:
@@ -136,6 +137,7 @@ def _adapter_facts(screen: Screen, adapter: "AdapterSummary") -> Iterator[Fact]:
     yield "Adapter", dotted(_adapter_phrases(adapter))
     if adapter.base:
         yield "Base", screen.shown("base_model_name_or_path", adapter.base)
+    yield from _trigger_facts(screen, adapter)
     if adapter.targets:
         yield "Targets", _modules_text(adapter.targets)
     for module, ids in adapter.trained_tokens.items():
@@ -146,6 +148,17 @@ def _adapter_facts(screen: Screen, adapter: "AdapterSummary") -> Iterator[Fact]:
         yield "Training", dotted(f"{name} {value}" for name, value in adapter.training.items())
     if adapter.not_applied:
         yield "Not checked", adapter.not_applied
+
+
+def _trigger_facts(screen: Screen, adapter: "AdapterSummary") -> Iterator[Fact]:
+    words = some_of(adapter.trigger_words, _MOST_TRIGGERS)
+    if adapter.trigger_source == "stated":
+        yield "Triggers", screen.shown("modelspec.trigger_phrase", words)
+    elif words:
+        words = screen.shown("ss_tag_frequency", words)
+        yield "Triggers", f"{words} (in every caption of a folder)"
+    elif adapter.frequent_tags:
+        yield "Top tags", screen.shown("ss_tag_frequency", ", ".join(adapter.frequent_tags))
 
 
 def _adapter_phrases(adapter: "AdapterSummary") -> Iterator[str]:
