@@ -30,6 +30,7 @@ MODELS = {
     "kolors": ("UNet2DConditionModel", XL | {"encoder_hid_dim": 4096}, None),
     "stable-video": ("UNetSpatioTemporalConditionModel", {}, None),
     "chroma": ("ChromaTransformer2DModel", {}, None),
+    "bria": ("BriaTransformer2DModel", {}, None),
     "hunyuan-video": ("HunyuanVideoTransformer3DModel", {}, None),
     "qwen-image": ("QwenImageTransformer2DModel", {"num_layers": 20}, None),
 }
@@ -81,7 +82,7 @@ def test_a_denoiser(file, model):
 
 
 # Those that are left out differ from a family only in layers that no LoRA has.
-@pytest.mark.parametrize("model", sorted(MODELS.keys() - {"kolors", "chroma"}))
+@pytest.mark.parametrize("model", sorted(MODELS.keys() - {"kolors", "chroma", "bria"}))
 def test_a_lora(file, model):
     halves = kohya(shapes_of(model), "to_q", "to_k", "to_v")
     assert family(header_file(file, halves)) == MODELS[model][2]
