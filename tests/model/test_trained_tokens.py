@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 from builders import safetensors_file
-from models import edit_json, edit_tensors, gpt2, llama, saved, tiny, trained
+from models import edit_json, edit_tensors, gpt2, llama, saved, tiny, trained, with_tokenizer
 from safetensors.torch import load_file
 
 import ckptscope
@@ -126,6 +126,13 @@ def test_a_grown_vocabulary(tmp_path, build, whole):
 def test_new_rows_that_were_never_saved_are_refused(tmp_path, build, tokens, cause):
     base, lora, _ = tuned(tmp_path, build(), tokens, rows=98)
     with pytest.raises(ckptscope.DamageError, match=cause):
+        merged(base, lora)
+
+
+def test_a_new_token_without_a_row_is_refused(tmp_path):
+    base, lora, _ = tuned(tmp_path, tied(), [96], rows=98)
+    with_tokenizer(lora, tokens=98)
+    with pytest.raises(ckptscope.DamageError, match="rows to only 97"):
         merged(base, lora)
 
 

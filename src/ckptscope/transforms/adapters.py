@@ -13,7 +13,7 @@ from ckptscope.core.formatting import some_of
 from ckptscope.core.steps import Step, StepKind
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.opening import open_undamaged
-from ckptscope.model.adapters.adapter import Adapter
+from ckptscope.model.adapters.adapter import Adapter, Fault
 from ckptscope.model.adapters.merging import Merge, Merged, merge
 from ckptscope.model.adapters.task_heads import TaskHead, find_task_head
 from ckptscope.model.weights import Baseline, Weight
@@ -139,7 +139,7 @@ def _adapter_in(checkpoint: Checkpoint) -> Adapter:
 def _fitted(adapter: Adapter, checkpoint: Checkpoint, base: Checkpoint) -> FittedAdapter:
     path = checkpoint.manifest.path
     found = merge(adapter, base.model)
-    for problem, names in (*adapter.faults, *found.faults):
+    for problem, names in (*adapter.faults, *found.faults, *_rowless(adapter, found, checkpoint)):
         message = f"{path} doesn't fit {base.manifest.path}: {problem}"
         raise damage("adapter-mismatch", message, tensors=names)
     if not found.tensors:
@@ -157,6 +157,16 @@ def _fitted(adapter: Adapter, checkpoint: Checkpoint, base: Checkpoint) -> Fitte
         new_heads=found.new_heads,
     )
     return _with_task_head(fitted, adapter, found, base)
+
+
+def _rowless(adapter: Adapter, found: Merge, checkpoint: Checkpoint) -> Iterator[Fault]:
+    """Yield the fault that trained tokens lengthen the vocabulary by less than its tokenizer."""
+    rows = found.config_changes.get("vocab_size")
+    if not (rows and adapter.token_rows):
+        return
+    tokens = len(checkpoint.model.tokenizer.tokens)
+    if tokens > rows:
+        yield Fault(f"its tokenizer has {tokens:,} tokens, and it gives rows to only {rows:,}")
 
 
 def _with_task_head(

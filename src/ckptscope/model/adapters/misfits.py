@@ -78,7 +78,7 @@ def rows_problem(trained: TokenRows, shape: Shape) -> str | None:
 
     They may lengthen it, if every new row is among them.
     """
-    if trained.rows.shape[1:] != shape[1:] or trained.rows.shape[:1] != (len(trained.ids),):
+    if len(shape) != 2 or trained.rows.shape != (len(trained.ids), shape[1]):
         return f"is {shape_text(shape)}, and its trained rows are {shape_text(trained.rows.shape)}"
     new_ids = {number for number in trained.ids if number >= shape[0]}
     if new_ids and max(new_ids) >= shape[0] + len(new_ids):

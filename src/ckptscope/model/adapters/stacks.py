@@ -190,6 +190,8 @@ def _whole_part(name: str, shape: Shape) -> _Part:
 def _orders_that_fit(update: Update, shape: Shape) -> set[bool]:
     """Return the values of `is_inputs_first` with which an update has a parameter's shape."""
     outputs, inputs = update.sides
+    if len(update.down.shape) != 2:  # a convolution's
+        return set()
     if shape == (outputs, inputs) and update.experts == 1:
         return {False}
     shapes = {False: (update.experts, outputs, inputs), True: (update.experts, inputs, outputs)}
