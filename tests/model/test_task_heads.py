@@ -100,8 +100,10 @@ def on_llama(tmp_path):
 
 def test_what_changed_is_said(on_llama, tmp_path):
     base, lora, _ = on_llama
-    assert ckptscope.convert(base, tmp_path / "merged", adapter=lora).notes == [
-        "the merged model is a LlamaForSequenceClassification, so it leaves out lm_head.weight",
+    conversion = ckptscope.convert(base, tmp_path / "merged", adapter=lora)
+    assert [own.name for own in conversion.left_out] == ["lm_head.weight"]
+    assert conversion.notes == [
+        "the merged model's class is LlamaForSequenceClassification",
         "no file names its 3 labels, so id2label in its config only numbers them",
     ]
 

@@ -154,6 +154,8 @@ class Converter:
         adapter, base = self._merge
         merging.refuse_unmergeable(adapter, base, self._request.dequantize)
         merging.warn_of_adapter(adapter, self._session, self._messages)
+        dropped = [weight.name for weight in weights if weight.name in adapter.dropped]
+        self._namer.left_out += [LeftOut(name, "unused with the new head") for name in dropped]
         if base.composite:
             return pipelines.merge_into_components(adapter, weights)
         return adapter.merge_into(weights)

@@ -11,7 +11,6 @@ from ckptscope.core.errors import UsageError
 from ckptscope.core.formatting import clip, plural, some_of
 from ckptscope.layouts.model_files import ADAPTER_CONFIG
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.model.collapsing import collapsed_names
 from ckptscope.model.weights import Weight
 from ckptscope.scan.delta_fit import delta_fit_once_rounded
 from ckptscope.scan.distance import DeltaFit
@@ -68,10 +67,7 @@ def _note_task_head(adapter: FittedAdapter, messages: Messages) -> None:
     if head is None:
         return
     if "architectures" in head.config_changes:
-        note = f"the merged model is a {head.class_name}"
-        if adapter.dropped:
-            note += f", so it leaves out {some_of(collapsed_names(sorted(adapter.dropped)))}"
-        messages.note(note)
+        messages.note(f"the merged model's class is {head.class_name}")
     if head.has_unnamed_labels:
         labels = plural(len(head.config_changes["id2label"]), "label")
         messages.note(f"no file names its {labels}, so id2label in its config only numbers them")
