@@ -132,8 +132,7 @@ class Family:
         weights = {
             f"lora_unet_{names.get(name, name)}": value
             for name, value in state.items()
-            # diffusers misnames the upsamplers of a LoRA that has LDM's names.
-            if TRAINED.fullmatch(name) and not (has_ldm_names and "upsamplers" in name)
+            if TRAINED.fullmatch(name)
         }
         roots = ["te1", "te2"] if len(self.encoders) > 1 else ["te"]
         for root, component in zip(roots, self.encoders, strict=True):
