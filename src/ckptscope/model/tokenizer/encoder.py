@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ckptscope.model.tokenizer import worker_tasks
 from ckptscope.model.tokenizer.documents import Document
-from ckptscope.model.tokenizer.worker import TaskError, Worker, WorkerError
+from ckptscope.sources.worker import TaskError, Worker, WorkerError
 
 # A key of ours in a document: whether special tokens are split as any other text is.
 SPLITS_SPECIAL = "splits_special_tokens"
@@ -32,7 +33,7 @@ class Encoder:
     """
 
     def __init__(self, document: Document) -> None:
-        self._worker = Worker("tokenizers", _MOST_BYTES)
+        self._worker = Worker(worker_tasks.__file__, "Tokenizing", _MOST_BYTES)
         parts = {name: part for name, part in document.items() if name != SPLITS_SPECIAL}
         self._ask("build", parts, document.get(SPLITS_SPECIAL, False))
 

@@ -4,7 +4,8 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ckptscope.model.tokenizer.worker import Worker, WorkerError
+from ckptscope.model.tokenizer import worker_tasks
+from ckptscope.sources.worker import Worker, WorkerError
 
 _MOST_BYTES = 1 << 30
 _MOST_SECONDS = 1.0  # a real template takes a few milliseconds
@@ -108,7 +109,7 @@ class Renderer:
     """
 
     def __init__(self) -> None:
-        self._worker = Worker("minijinja", _MOST_BYTES)
+        self._worker = Worker(worker_tasks.__file__, "Rendering", _MOST_BYTES)
 
     def render(
         self,

@@ -1,7 +1,7 @@
-"""Runs a tokenizer or a chat template in a process of its own, within bounds on time and memory.
+"""Runs a native library in a process of its own, within bounds on time and memory.
 
-Both are small programs from a stranger, and the libraries that run them are native code. One that
-runs away or crashes must take only that process with it. `worker_process.py` is the other end.
+A tokenizer, a chat template or an HDF5 file from a stranger can make such code run away or crash,
+and must take only that process with it. `worker_process.py` is the other end.
 """
 
 import json
@@ -13,12 +13,24 @@ import weakref
 from contextlib import suppress
 from typing import Any
 
+from ckptscope.sources.base import Source
+
 _SCRIPT = os.path.join(os.path.dirname(__file__), "worker_process.py")
 _MOST_SECONDS_TO_START = 60.0
+_ENVIRONMENT = {
+    "TOKENIZERS_PARALLELISM": "false",
+    "OPENBLAS_NUM_THREADS": "1",
+    "RUST_BACKTRACE": "0",
+}
+_MOST_REREADS = 16  # of each byte of a file
 
 
 class WorkerError(Exception):
     """The worker gave no answer. The text says why, as in `took too long`."""
+
+
+class StartError(WorkerError):
+    """The worker never became ready, which is no fault of what it was to be given."""
 
 
 class TaskError(WorkerError):
@@ -29,23 +41,33 @@ class Worker:
     """A process that has one library, and answers questions in JSON for as long as it is in use.
 
     Args:
-        library: `tokenizers` or `minijinja`.
+        tasks_file: The path of a module that imports nothing of ckptscope's.
+        class_name: The class in it whose methods are the tasks.
         most_bytes: The memory that it may take, where the system can hold it to that.
     """
 
-    def __init__(self, library: str, most_bytes: int) -> None:
+    def __init__(self, tasks_file: str, class_name: str, most_bytes: int) -> None:
         self._process = subprocess.Popen(
-            [sys.executable, "-P", _SCRIPT, library, str(most_bytes)],
+            [sys.executable, "-P", _SCRIPT, tasks_file, class_name, str(most_bytes)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env=os.environ | {"TOKENIZERS_PARALLELISM": "false", "RUST_BACKTRACE": "0"},
+            env=os.environ | _ENVIRONMENT,
         )
         weakref.finalize(self, _stop, self._process)
         self._has_started = False
 
-    def ask(self, task: str, *arguments: object, most_seconds: float) -> Any:
+    @property
+    def is_running(self) -> bool:
+        """Whether its process has not ended."""
+        return self._process.poll() is None
+
+    def ask(
+        self, task: str, *arguments: object, most_seconds: float, file: Source | None = None
+    ) -> Any:
         """Return what one of the worker's tasks gives for these arguments.
+
+        The task may ask for ranges of `file`. It has `most_seconds` anew after each.
 
         Raises:
             WorkerError: The task failed, took too long, or took too much memory.
@@ -54,9 +76,19 @@ class Worker:
             try:
                 self._exchange(b"", _MOST_SECONDS_TO_START)
             except WorkerError:
-                raise WorkerError("could not be started; is it installed?") from None
+                raise StartError("could not be started; is it installed?") from None
             self._has_started = True
-        return self._exchange(json.dumps([task, *arguments]).encode() + b"\n", most_seconds)
+        answer = self._exchange(json.dumps([task, *arguments]).encode() + b"\n", most_seconds)
+        bytes_read = 0
+        while file and "read" in answer:
+            data = file.read_at(*answer["read"])
+            bytes_read += len(data)
+            if bytes_read > _MOST_REREADS * file.size:
+                raise WorkerError("reads the same bytes again and again")
+            answer = self._exchange(data, most_seconds)
+        if "error" in answer:
+            raise TaskError(f"failed: {answer['error']}")
+        return answer["result"]
 
     def _exchange(self, question: bytes, most_seconds: float) -> Any:
         process = self._process
@@ -83,10 +115,7 @@ class Worker:
             raise WorkerError(
                 "took too long" if is_late.is_set() else "crashed, or took too much memory"
             )
-        answer = json.loads(line)
-        if "error" in answer:
-            raise TaskError(f"failed: {answer['error']}")
-        return answer["result"]
+        return json.loads(line)
 
 
 def _stop(process: "subprocess.Popen[bytes]") -> None:

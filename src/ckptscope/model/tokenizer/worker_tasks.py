@@ -1,17 +1,11 @@
-"""Answers the questions of `worker.py`: one line of JSON for each that it is given.
-
-It is run as a script, and imports nothing of ckptscope's, so that it starts quickly.
-"""
+"""Tokenizes texts and fills in chat templates, in a worker. It imports nothing of ckptscope's."""
 
 import json
 import re
-import sys
 import time
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Any
 
-_MOST_CPU_SECONDS = 300  # in case the parent is killed, and so can't stop this process
 _LONGEST_ERROR = 200
 
 _FUEL = 1_000_000  # instructions; a real template takes a few thousand
@@ -77,7 +71,8 @@ class Rendering:
                 return {"refusal": self._refusal}
             if "ran out of fuel" in str(error):
                 raise ValueError("the template takes too many steps") from None
-            cause, _, _ = _in_words(error).partition(" (in <")  # its line is one too high
+            first_line, _, _ = str(error)[:_LONGEST_ERROR].partition("\n")
+            cause, _, _ = first_line.partition(" (in <")  # its line is one too high
             return {"failure": f"minijinja can't render it: {cause}"}
         if len(text) > len(page) + _LONGEST_PROMPT:
             raise ValueError("the template writes too much")
@@ -129,42 +124,3 @@ def _strftime_now(pattern: str) -> str:
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _in_words(error: BaseException) -> str:
-    first_line, _, _ = str(error).partition("\n")
-    return first_line[:_LONGEST_ERROR] or type(error).__name__
-
-
-def _limit_resources(most_bytes: int) -> None:
-    if sys.platform == "win32":
-        return
-    import resource
-
-    limits = {
-        resource.RLIMIT_AS: most_bytes,
-        resource.RLIMIT_CPU: _MOST_CPU_SECONDS,
-        resource.RLIMIT_CORE: 0,
-    }
-    for kind, most in limits.items():
-        with suppress(ValueError, OSError):  # the limit is lower already, or the system has none
-            resource.setrlimit(kind, (most, most))
-
-
-def main() -> None:
-    """Answer until the input ends."""
-    _, library, most_bytes = sys.argv
-    _limit_resources(int(most_bytes))
-    tasks = Tokenizing() if library == "tokenizers" else Rendering()
-    print(json.dumps({"result": "ready"}), flush=True)
-    for line in sys.stdin.buffer:
-        task, *arguments = json.loads(line)
-        try:
-            answer = {"result": getattr(tasks, task)(*arguments)}
-        except BaseException as error:  # a panic in Rust is no Exception
-            answer = {"error": _in_words(error)}
-        print(json.dumps(answer), flush=True)
-
-
-if __name__ == "__main__":
-    main()
