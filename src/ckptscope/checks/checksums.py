@@ -69,14 +69,15 @@ def _records_crcs(subject: Subject) -> bool:
 
 @rule("zip-crcs", code="checksum-mismatch", when=_records_crcs)
 def zip_crcs(subject: Subject) -> Iterator[Result]:
-    """Each member of a zip archive must have the CRC that is recorded for it."""
+    """Each member of a zip archive, and each of TensorFlow's tensors, must have its CRC."""
     checksums = _checksums(subject)
     recorded = [checksum for checksum in checksums if checksum.crc32]
     unrecorded = [checksum for checksum in checksums if checksum.size and not checksum.crc32]
     yield from _mismatches(subject.checkpoint, recorded, crc_log(subject), subject.session)
     if unrecorded:
         yield Skipped(f"it records no CRC for {plural(len(unrecorded), 'member')}")
-    yield Passed(f"the CRCs of {plural(len(recorded), 'zip member')}")
+    kind = "stored tensor" if recorded[0].is_castagnoli else "zip member"
+    yield Passed(f"the CRCs of {plural(len(recorded), kind)}")
 
 
 def refuse_corrupt(

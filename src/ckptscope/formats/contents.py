@@ -34,12 +34,13 @@ _FIRST_PIECE = r"(?:.*[/\\])?(?P<whole>.*)\.part0*1of(?P<count>\d+)"
 
 
 class Checksum(NamedTuple):
-    """The CRC that an archive records for one of its members."""
+    """The CRC that an archive records for one of its members, or an index for a tensor."""
 
     address: Address
     size: int
     crc32: int  # 0 where none was recorded
     open: Opener
+    is_castagnoli: bool = False  # CRC-32C, as against zip's
 
 
 def _no_sibling(name: str) -> Source:

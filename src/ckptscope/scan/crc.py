@@ -2,10 +2,11 @@
 
 import zlib
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from typing import NamedTuple
 
 from ckptscope.core.errors import DamageError
 from ckptscope.core.tensors import Address
@@ -15,7 +16,34 @@ from ckptscope.sources.base import Slice, Source
 from ckptscope.sources.session import Advance, Session
 from ckptscope.values.store import Store
 
-_POLYNOMIAL = 0xEDB88320  # CRC-32's, with the highest bit for the lowest power
+
+class _Algorithm(NamedTuple):
+    """A kind of CRC.
+
+    Attributes:
+        polynomial: With the highest bit for the lowest power.
+        extend: Gives the CRC of some more bytes, from that of those before them.
+    """
+
+    polynomial: int
+    extend: Callable[[bytes, int], int]
+
+
+def _extend_crc32c(data: bytes, crc: int) -> int:
+    import google_crc32c
+
+    return int(google_crc32c.extend(crc, data))
+
+
+def _algorithm_of(checksum: Checksum) -> _Algorithm:
+    if checksum.is_castagnoli:
+        return _Algorithm(0x82F63B78, _extend_crc32c)
+    return _Algorithm(0xEDB88320, _extend_crc32)
+
+
+def _extend_crc32(data: bytes, crc: int) -> int:
+    return zlib.crc32(data, crc)
+
 
 Pieces = dict[int, tuple[int, int]]  # by offset, the length and the CRC of bytes that were read
 
@@ -35,21 +63,24 @@ class CrcLog:
         return store | Store(openers)
 
     def _open(self, checksum: Checksum) -> Source:
-        return _LoggedMember(checksum.open(), self.pieces[checksum.address])
+        return _LoggedMember(
+            checksum.open(), self.pieces[checksum.address], _algorithm_of(checksum)
+        )
 
 
 class _LoggedMember(Slice):
     """A member that notes the CRC of the longest read at each offset."""
 
-    def __init__(self, member: Source, pieces: Pieces) -> None:
+    def __init__(self, member: Source, pieces: Pieces, algorithm: _Algorithm) -> None:
         super().__init__(member, 0, member.size)
         self._pieces = pieces
+        self._algorithm = algorithm
 
     def _read(self, offset: int, length: int) -> bytes:
         data = super()._read(offset, length)
         logged_length, _ = self._pieces.get(offset, (0, 0))
         if length > logged_length:
-            self._pieces[offset] = length, zlib.crc32(data)
+            self._pieces[offset] = length, self._algorithm.extend(data, 0)
         return data
 
 
@@ -62,6 +93,7 @@ class CrcTask:
     crc32: int
     work: int  # the member's size
     known: Pieces
+    algorithm: _Algorithm
     memory: int = 0  # it holds one chunk at a time
 
     def run(self, advance: Advance) -> bool:
@@ -78,11 +110,11 @@ class CrcTask:
         while position < member.size:
             if position in self.known:
                 length, piece_crc = self.known[position]
-                crc = _shifted(crc, length) ^ piece_crc
+                crc = _shifted(crc, length, self.algorithm.polynomial) ^ piece_crc
             else:
                 next_stop = stops[bisect_right(stops, position)]
                 length = min(next_stop - position, member.chunk_bytes)
-                crc = zlib.crc32(member.read_at(position, length), crc)
+                crc = self.algorithm.extend(member.read_at(position, length), crc)
             position += length
             advance(length)
         return crc
@@ -96,8 +128,10 @@ def corrupt_members(
     _announce_unread(recorded, log)
     store = store | Store({checksum.address: checksum.open for checksum in recorded})
     tasks = (
-        CrcTask(store, member.address, member.crc32, member.size, log.pieces[member.address])
-        for member in recorded
+        CrcTask(
+            store, own.address, own.crc32, own.size, log.pieces[own.address], _algorithm_of(own)
+        )
+        for own in recorded
     )
     total_bytes = sum(checksum.size for checksum in recorded)
     results = execute("checking CRCs", total_bytes, tasks, session, reach_of(store))
@@ -114,30 +148,30 @@ def _announce_unread(checksums: Sequence[Checksum], log: CrcLog) -> None:
             checksum.open().expect(0, unread_bytes)
 
 
-def _shifted(crc: int, length: int) -> int:
+def _shifted(crc: int, length: int, polynomial: int) -> int:
     """Return a CRC's share in that of its bytes followed by `length` more."""
     if not crc:
         return 0
-    return _product(crc, _power(8 * length))
+    return _product(crc, _power(8 * length, polynomial), polynomial)
 
 
 @lru_cache(maxsize=256)
-def _power(exponent: int) -> int:
+def _power(exponent: int, polynomial: int) -> int:
     """Return x to this power, modulo the polynomial."""
     if exponent < 32:
         return 1 << (31 - exponent)
-    root = _power(exponent // 2)
-    return _product(_product(root, root), _power(exponent % 2))
+    root = _power(exponent // 2, polynomial)
+    return _product(_product(root, root, polynomial), _power(exponent % 2, polynomial), polynomial)
 
 
-def _product(a: int, b: int) -> int:
+def _product(a: int, b: int, polynomial: int) -> int:
     """Multiply two polynomials, modulo the CRC's."""
     result = 0
     for bit in range(31, -1, -1):
         if (a >> bit) & 1:
             result ^= b
         if b & 1:
-            b = (b >> 1) ^ _POLYNOMIAL
+            b = (b >> 1) ^ polynomial
         else:
             b >>= 1
     return result
