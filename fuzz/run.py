@@ -13,6 +13,8 @@ import tempfile
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import ANY
 
 import atheris
 
@@ -32,6 +34,16 @@ SEEDS = {
     "text": [],
     "steps": [],
 }
+# For these parsers, a folder of fixtures/ports, and the file in it that each input replaces.
+PORTS = {
+    "flax": ("flax", "odd.msgpack"),
+    "tflite": ("tflite", "int8.tflite"),
+    "tensorflow": ("tensorflow/v1", "model.ckpt.index"),
+    "keras": ("keras", "int4.keras"),
+    "keras-shards": ("keras/sharded", "model.weights.json"),
+    "orbax": ("orbax/files-zarr3", "_METADATA"),
+    "zarr": ("orbax/files-zarr2", "big/.zarray"),
+}
 TEXT_SEEDS = [
     f"{'ab' * 32}  a.bin\nSHA256 (b c) = {'CD' * 32}\n\\{'0' * 64} *d\\ne\n",
     json.dumps({"record_version": 1, "files": [{"path": "a", "bytes": 1, "sha256": "ab" * 32}]}),
@@ -42,6 +54,7 @@ STEP_SEEDS = [
     "*.{0,1}.norm.bias -> *.n | concat 0 | reshape 2,-1 | transpose | permute 1,0\n",
     "head.weight -> {x,y} | copy | unsqueeze 1 | squeeze 1\n",
 ]
+ANY_CRC = SimpleNamespace(value=lambda data: ANY)
 MAKE_SPECIMENS = """
 import sys, pathlib, builders, torch
 for name, path in builders.specimens(pathlib.Path(sys.argv[1])).items():
@@ -89,6 +102,9 @@ def apply_steps(path):
 
 def seed(parser, corpus):
     corpus.mkdir(parents=True)
+    if parser in PORTS:
+        shutil.copy(ROOT.joinpath("fixtures/ports", *PORTS[parser]), corpus / "seed")
+        return
     with tempfile.TemporaryDirectory() as folder:
         # In another process, so that torch stays out of this one.
         subprocess.run(
@@ -108,14 +124,21 @@ def main(parser, seconds="600"):
         seed(parser, work / parser)
     read = {"text": read_text_files, "steps": apply_steps}.get(parser, read_checkpoint)
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "input")
+        path = target = Path(folder, "input")
+        if parser in PORTS:
+            fixture, name = PORTS[parser]
+            shutil.copytree(ROOT / "fixtures/ports" / fixture, path)
+            path /= name
+            target = target if parser == "zarr" else path
+        if parser == "tensorflow":  # else no changed block would get past its CRC
+            import_module("ckptscope.formats.tensorflow.table").google_crc32c = ANY_CRC
 
         def try_input(data):
             path.write_bytes(data)
             with suppress(ckptscope.CkptscopeError):
-                read(path)
+                read(target)
 
-        limits = [f"-max_total_time={seconds}", "-timeout=5", "-rss_limit_mb=700", "-max_len=16384"]
+        limits = [f"-max_total_time={seconds}", "-timeout=5", "-rss_limit_mb=700", "-max_len=20000"]
         output = [f"-artifact_prefix={work / parser}-", str(work / parser)]
         atheris.Setup([sys.argv[0], *limits, *output], try_input)
         atheris.Fuzz()

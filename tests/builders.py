@@ -4,6 +4,7 @@ import argparse
 import io
 import json
 import pickle
+import shutil
 import struct
 import tarfile
 import warnings
@@ -16,6 +17,7 @@ import onnx
 import torch
 import torch.distributed.checkpoint
 from onnx import helper, numpy_helper
+from ports import PORTS
 from safetensors.torch import save_file
 from torch import nn
 
@@ -237,6 +239,9 @@ def specimens(folder):
     np.save(folder / "array.npy", np.asfortranarray(np.arange(60.0).reshape(6, 10)))
     np.savez(folder / "arrays.npz", **tensors)
     return {
+        "flax": Path(shutil.copy(PORTS / "flax/train_state.msgpack", folder)),
+        "keras": Path(shutil.copy(PORTS / "keras/convnet.keras", folder)),
+        "tflite": Path(shutil.copy(PORTS / "tflite/offsets.tflite", folder)),
         "npy": folder / "array.npy",
         "npz": folder / "arrays.npz",
         "zip": torch_file(folder / "zip.pt", mixed | {"quantized": quantized}),

@@ -30,6 +30,9 @@ SPECIMENS = [
     "gguf",
     "npy",
     "npz",
+    "flax",
+    "keras",
+    "tflite",
 ]
 
 

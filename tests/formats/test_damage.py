@@ -132,7 +132,9 @@ def test_a_cut_is_always_called_truncated(tmp_path, specimens, kind):
     data = specimens[kind].read_bytes()
     used = len(data.rstrip(b"\0")) - (80 if kind == "nemo-gzip" else 0)  # what follows is padding
     for size in range(
-        520 if kind in ("nemo", "nemo-gzip", "tar", "distributed") else 24, used, max(1, used // 60)
+        520 if kind in ("nemo", "nemo-gzip", "tar", "distributed", "keras") else 24,
+        used,
+        max(1, used // 60),
     ):
         manifest = read(write(tmp_path / "cut", data[:size]), all=True)
         if "states no opset" in message(manifest, "loader-refuses"):

@@ -1,7 +1,7 @@
 """The rule that names the tensors whose values a scan could not read."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from ckptscope.checks.non_finite import scan_values
 from ckptscope.checks.subject import Subject
@@ -9,13 +9,28 @@ from ckptscope.core.errors import DamageError, UndecodableError
 from ckptscope.core.findings import Finding
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.core.rules import Passed, Result, Skipped, rule
+from ckptscope.core.tensors import Tensor
+from ckptscope.scan.finiteness import Finiteness, finiteness
+from ckptscope.scan.passes import Input, Measurement, scan
 
 
 @rule("readable-values")
 def readable_values(subject: Subject) -> Iterator[Result]:
     """A tensor's values are examined only if they are all there, and can be decoded."""
-    yield from _unread(scan_values(subject).results)
+    results = scan_values(subject).results
+    yield from _unread(results)
+    if subject.checkpoint.format.may_compress:
+        others = [tensor for tensor in subject.contents.tensors if tensor.name not in results]
+        yield from _unread(_read_through(others, subject))
     yield Passed()
+
+
+def _read_through(tensors: Sequence[Tensor], subject: Subject) -> dict[str, object]:
+    """Return, by name, each tensor's counts, or the error that reading it raised."""
+    inputs = [Input(tensor, subject.checkpoint.store) for tensor in tensors]
+    measurements = [Measurement(finiteness, (own,), Finiteness()) for own in inputs]
+    results = scan("reading integers", measurements, subject.session)
+    return {tensor.name: result for tensor, result in zip(tensors, results, strict=True)}
 
 
 def unread_findings(path: str, results: Mapping[str, object]) -> list[Finding]:

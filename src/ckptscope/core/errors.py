@@ -94,6 +94,11 @@ def too_many_tensors(where: object) -> DamageError:
     return over_limit(where, f"more than {MAX_TENSORS:,} tensors")
 
 
+def expands_too_far() -> UndecodableError:
+    """Return the error for values that pass the limit on expansion."""
+    return UndecodableError("it expands a few stored bytes to gigabytes")
+
+
 def truncated(where: object, needed: int, found: int) -> DamageError:
     """Return the error for a file of `found` bytes that should have `needed` or more."""
     return damage(

@@ -71,7 +71,8 @@ CODES = {
     ),
     "unknown-format": _damage(
         "No format that is read; the message says what it is",
-        "ckptscope reads PyTorch, safetensors, ONNX, GGUF, NumPy and Paddle",
+        "ckptscope reads PyTorch, safetensors, ONNX, GGUF, Flax, Orbax, Keras, TensorFlow, "
+        "TFLite, NumPy and Paddle",
     ),
     "malformed": _damage("The headers contradict themselves or the data", _AGAIN),
     "truncated": _damage(
@@ -79,7 +80,7 @@ CODES = {
         f"the download or save stopped early; {_AGAIN}",
     ),
     "missing-shard": _damage(
-        "A shard or a rank's file is absent, or lacks a tensor that its index lists",
+        "A shard, a chunk or a rank's file is absent, or lacks a tensor that its index lists",
         "put every shard in the same folder",
     ),
     "mixed-ranks": _damage(
@@ -108,10 +109,10 @@ CODES = {
         "no real checkpoint needs this; distrust the file",
     ),
     "checksum-mismatch": _damage(
-        "A zip member's CRC is wrong, or a blob lacks the hash in its name", _AGAIN
+        "A recorded CRC is wrong, or a blob lacks the hash in its name", _AGAIN
     ),
     "unsafe-pickle": _error(
-        "Loading it can run commands or code, or open files or sockets",
+        "Loading it can run commands or code, or open files or sockets; a Keras `Lambda` can too",
         "don't load it; `ckptscope convert` gets the weights out",
     ),
     "non-finite": _error(

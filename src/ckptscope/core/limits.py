@@ -11,6 +11,10 @@ MAX_INFLATION = 64
 FREE_HEADER_INFLATION_BYTES = 2 << 20
 FREE_ARCHIVE_INFLATION_BYTES = 256 << 20
 
+# A few stored bytes can stand for any number of elements: an expanded or a sparse tensor.
+FREE_EXPANSION_BYTES = 1 << 30
+MAX_EXPANSION = 1000
+
 # References may repeat a pickle's parts, but only so far beyond what the pickle spells out.
 FREE_VISITS = 250_000
 MAX_REACHED = 200_000_000  # for parts without tensors, which are not walked again

@@ -29,6 +29,24 @@ def span(shape: Shape, strides: Shape) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
+def form_grid(boxes: Sequence[tuple[Shape, Shape]], shape: Shape) -> bool:
+    """Return whether distinct boxes, each an origin and a shape, cover each element once."""
+    if any(len(origin) != len(shape) for origin, _ in boxes):
+        return False
+    cells = 1
+    for axis, size in enumerate(shape):
+        sides = sorted({(origin[axis], lengths[axis]) for origin, lengths in boxes})
+        reached = 0
+        for start, length in sides:
+            if start != reached:
+                return False
+            reached += length
+        if reached != size:
+            return False
+        cells *= len(sides)
+    return cells == len(boxes)
+
+
 class Window(NamedTuple):
     """A strided view of a flat run of elements."""
 

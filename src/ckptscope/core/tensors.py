@@ -56,6 +56,7 @@ class Role(StrEnum):
     WEIGHT = "weight"
     BUFFER = "buffer"
     QUANTIZATION = "quantization"  # scales and zero points
+    OPTIMIZER = "optimizer"  # its state, and the count of its steps
     CONSTANT = "constant"  # an anonymous graph value that feeds no weight input
     PLUMBING = "plumbing"  # the same, of at most 16 elements
 
@@ -254,8 +255,8 @@ class Tensor(NamedTuple):
 
     @property
     def path(self) -> list[str]:
-        """The label's levels. In a graph, `/` separates them as `.` does."""
-        if self.graph is None:
+        """The label's levels. `/` separates them too, in a graph or a name with no dot."""
+        if self.graph is None and "." in self.name:
             return self.name.split(".", MAX_DEPTH)
         return self.label.replace("/", ".").lstrip(".").split(".", MAX_DEPTH)
 

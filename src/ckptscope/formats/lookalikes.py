@@ -1,10 +1,11 @@
 """Says what a file is, when it is none of our formats."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from pathlib import PurePath
 from typing import NamedTuple
 
-from ckptscope.core.errors import DamageError, damage
+from ckptscope.core.errors import AccessError, DamageError, damage
 from ckptscope.core.formatting import clip, plural, size_text, some_of
 from ckptscope.formats.contents import joining_hint
 from ckptscope.formats.declaration import LookAlike
@@ -22,13 +23,38 @@ _HTML_TAG = re.compile(r"<(!doctype html|html|head|body|title)\b", re.I)
 _DOCUMENTS = {"<": "an XML document", "{": "a JSON document"}  # by their first character
 _UNPACK = "unpack it, then name the checkpoint inside"
 
+_FROM_SOURCE = "take the weights from the model that it was exported from"
+
+
+class UnreadFormat(NamedTuple):
+    """A format that we don't read, and the way to its weights."""
+
+    what: str
+    remedy: str = ""
+
+
+_OPENVINO = UnreadFormat(
+    "an OpenVINO model",
+    "read it with `openvino.Core().read_model`, and save each Constant's `get_data()` as .npz",
+)
+_CORE_ML = UnreadFormat(
+    "a Core ML model",
+    "list its weights with `coremltools.optimize.coreml.get_weights_metadata`, and save them as "
+    f".npz; or {_FROM_SOURCE}",
+)
+_EXECUTORCH = UnreadFormat(
+    "an ExecuTorch program",
+    "its backends repack the weights, so save the exported program with `torch.export.save`, "
+    "and name that .pt2",
+)
+
 _SIGNATURES: tuple[LookAlike, ...] = (
-    (rb"\x0c\xdb[\x3a\x20]\x2a|\x0c\xdb\x20\xde", "part of an Orbax checkpoint, as JAX writes", ""),
-    (rb"....TFL3", "a TensorFlow Lite model", ""),
-    (rb"\x89HDF\r\n", "an HDF5 file, as Keras writes", ""),
+    (rb"\x0c\xdb[\x3a\x20]\x2a|\x0c\xdb\x20\xde", "part of an Orbax checkpoint", "name its folder"),
+    (rb"....(ET|FT)\d\d", *_EXECUTORCH),
+    (rb"(<\?xml[^>]*>)?\s*<net\s", *_OPENVINO),
     (rb"ftrt|ptrt", "a TensorRT engine", ""),
     (rb"PAR1", "a Parquet table", ""),
-    (rb"[\x81-\x8f][\xa1-\xbf]\w{4}", "a MessagePack file, as Flax writes", ""),
+    (rb"[\x81-\x8f][\xa1-\xbf]\w{4}", "a MessagePack file with none of Flax's arrays", ""),
     (rb"\x00\x05\x16\x07", "macOS's AppleDouble record of a file", "use the file without `._`"),
     (rb"\x1f\x8b", "a gzip file", _UNPACK),
     (rb"BZh\d", "a bzip2 file", _UNPACK),
@@ -47,20 +73,25 @@ _POINTERS = (
 )
 
 # Formats without a magic number go by a path: the file's own, or one in an archive or a folder.
-_KNOWN_PATHS = (
-    (r".*\.weights\.h5|.*\.keras", "a Keras model"),
-    (r"(.*/)?saved_model\.pb", "a TensorFlow SavedModel"),
-    (r".*\.data-\d{5}-of-\d{5}|.*(ckpt(-\d+)?|variables)\.(index|meta)", "a TensorFlow checkpoint"),
-    (
-        r"(.*/)?(_(CHECKPOINT_)?METADATA|manifest\.ocdbt|\.zarray)",
-        "an Orbax checkpoint, as JAX writes",
+_KNOWN_PATHS = {
+    r"(.*/)?saved_model\.pb": UnreadFormat(
+        "a TensorFlow SavedModel with no variables",
+        "copy its folder `variables` too; constants in a graph aren't read",
     ),
-    (r".*\.(pdmodel|pdiparams|pdparams|pdopt)|(.*/)?__model__", "a Paddle model"),
-    (r".*\.mlmodel|.*\.(mlpackage|mlmodelc)/.*|(.*/)?coremldata\.bin", "a Core ML model"),
-    (r".*\.joblib", "a compressed joblib file"),
-    (r".*\.pb", "a TensorFlow graph or another protobuf message"),
-)
-_TENSORFLOW_TABLE = bytes.fromhex("57fb808b247547db")  # ends the index of a checkpoint
+    r".*(ckpt(-\d+)?|variables)\.index": UnreadFormat(
+        "the index of a TensorFlow checkpoint, and lacks its end", _FAILED_DOWNLOAD
+    ),
+    r"(.*/)?(_CHECKPOINT_METADATA|\.zarray)": UnreadFormat(
+        "part of an Orbax checkpoint or a Zarr store", "name the folder that has a _METADATA file"
+    ),
+    r".*\.(pdmodel|pdiparams|pdparams|pdopt)|(.*/)?__model__": UnreadFormat("a Paddle model"),
+    r".*\.mlmodel|.*\.(mlpackage|mlmodelc)/.*|(.*/)?coremldata\.bin": _CORE_ML,
+    r"(.*/)?openvino[^/]*\.(xml|bin)": _OPENVINO,
+    r".*\.pt[ed]": _EXECUTORCH,
+    r".*\.ort": UnreadFormat("an ONNX Runtime .ort model", "use the .onnx that it was made from"),
+    r".*\.joblib": UnreadFormat("a compressed joblib file"),
+    r".*\.pb": UnreadFormat("a TensorFlow graph or another protobuf message"),
+}
 
 
 class StandIn(NamedTuple):
@@ -75,12 +106,15 @@ class StandIn(NamedTuple):
         return damage(self.code, f"{where} is {self.what}", self.hint)
 
 
-def explain(probe: Probe, relatives: Sequence[LookAlike]) -> DamageError:
+def explain(
+    probe: Probe, relatives: Sequence[LookAlike], open_sibling: Callable[[str], Source]
+) -> DamageError:
     """Return the error for a file that no format recognises, which says what it is instead.
 
     Args:
         probe: The file.
         relatives: The look-alikes that the formats declare.
+        open_sibling: Opens a file beside it.
     """
     source, head = probe.source, probe.head
     if not head:
@@ -94,6 +128,8 @@ def explain(probe: Probe, relatives: Sequence[LookAlike]) -> DamageError:
     if piece := _PIECE.fullmatch(source.address.file):
         what = f"piece {piece['number']} of {piece['count']} of a file"
         return _unknown(source, what, joining_hint(piece["whole"]))
+    if _is_data_of_openvino(source, open_sibling):
+        return _unknown(source, f"the data of {_OPENVINO.what}", _OPENVINO.remedy)
     if _is_all_zeros(head[:_UNWRITTEN_HEADER]):
         return _explain_zeros(source, head)
     for signature, what, hint in (*relatives, *_SIGNATURES):
@@ -101,10 +137,8 @@ def explain(probe: Probe, relatives: Sequence[LookAlike]) -> DamageError:
             return _unknown(source, what, hint)
     if text := _as_text(head):
         return _explain_text(source, text)
-    if _ends_with(source, _TENSORFLOW_TABLE):
-        return _unknown(source, "the index of a TensorFlow checkpoint")
     if known := known_by_path([source.address.file.replace("\\", "/")]):
-        return _unknown(source, known)
+        return _unknown(source, *known)
     return _unknown(source, f"in no format that we know (it starts with {head[:8].hex(' ')})")
 
 
@@ -119,17 +153,31 @@ def is_failed_download(head: bytes) -> bool:
     return _is_all_zeros(head) or _is_refusal(_as_text(head))
 
 
-def known_by_path(paths: Collection[str]) -> str | None:
+def known_by_path(paths: Collection[str]) -> UnreadFormat | None:
     """Return what another framework's file, folder or archive is, going by these paths."""
-    for pattern, what in _KNOWN_PATHS:
+    for pattern, known in _KNOWN_PATHS.items():
         if any(re.fullmatch(pattern, path) for path in paths):
-            return what
+            return known
+    graphs = {path.removesuffix(".xml") for path in paths if path.endswith(".xml")}
+    if any(path.endswith(".bin") and path.removesuffix(".bin") in graphs for path in paths):
+        return _OPENVINO
     return None
+
+
+def _is_data_of_openvino(source: Source, open_sibling: Callable[[str], Source]) -> bool:
+    """Return whether a `.bin` has a graph of its name beside it. It has no header itself."""
+    file = PurePath(source.address.file)
+    if file.suffix != ".bin" or source.address.member or stand_in(source):
+        return False
+    try:
+        return b"<net " in open_sibling(f"{file.stem}.xml").read_some(0, HEAD_BYTES)
+    except (AccessError, DamageError):
+        return False
 
 
 def _explain_archive(source: Source, kind: str, members: Collection[str]) -> DamageError:
     if known := known_by_path(members):
-        return _unknown(source, known)
+        return _unknown(source, *known)
     if wrapped := list(filter(CHECKPOINT_NAME.fullmatch, members)):
         return _unknown(source, f"a {kind} archive that wraps {some_of(wrapped)}", _UNPACK)
     held = "no files"
@@ -200,11 +248,6 @@ def _is_all_zeros(data: bytes) -> bool:
 
 def _is_refusal(text: str) -> bool:
     return _REFUSAL.search(text[:_REFUSAL_REACH]) is not None
-
-
-def _ends_with(source: Source, ending: bytes) -> bool:
-    start = max(0, source.size - len(ending))
-    return source.read_some(start, len(ending)) == ending
 
 
 def _one_line(text: str) -> str:

@@ -128,17 +128,30 @@ class Wire:
 
     def _varint(self, data: bytes, at: int) -> tuple[int, int]:
         """Return the varint at an index, and the index after it."""
-        value = 0
-        for shift in range(0, 70, 7):
-            byte = data[at]
-            at += 1
-            value |= (byte & 0x7F) << shift
-            if byte < 0x80:
-                return value & _ALL_64_BITS, at
-        raise self._nonsense(self._cursor.start + at)
+        try:
+            return varint_at(data, at)
+        except ValueError:
+            raise self._nonsense(self._cursor.start + at) from None
 
     def _nonsense(self, position: int) -> DamageError:
         return malformed(self.source, f"its protobuf makes no sense at byte {position:,}")
+
+
+def varint_at(data: bytes, at: int) -> tuple[int, int]:
+    """Return the varint at an index, and the index after it.
+
+    Raises:
+        IndexError: The data ends inside it.
+        ValueError: It is too long.
+    """
+    value = 0
+    for shift in range(0, 70, 7):
+        byte = data[at]
+        at += 1
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return value & _ALL_64_BITS, at
+    raise ValueError("a varint has at most ten bytes")
 
 
 def signed(value: int) -> int:

@@ -2,6 +2,7 @@
 
 from functools import cache
 from importlib import import_module
+from os.path import basename
 
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.declaration import Format
@@ -9,7 +10,19 @@ from ckptscope.formats.probe import Probe
 from ckptscope.sources.base import Source
 
 # Each module has a `FORMAT`. In this order: safetensors can start as a pickle or a protobuf does.
-_MODULES = ("gguf.format", "safetensors.format", "onnx.format", "npy", "pytorch.format", "paddle")
+_MODULES = (
+    "gguf.format",
+    "safetensors.format",
+    "tflite.format",
+    "keras.format",
+    "onnx.format",
+    "npy",
+    "pytorch.format",
+    "paddle",
+    "orbax.format",
+    "flax.format",
+    "tensorflow.format",
+)
 
 CONFIG = Format("config", has_values=False)  # a model that a config describes
 IN_MEMORY = Format("memory")  # a mapping of names to arrays
@@ -50,7 +63,8 @@ def read(source: Source, contents: Contents) -> None:
     contents.finish()
 
     claimed = claimed_by_name(source.address.file)
-    if claimed and contents.format not in (None, claimed.name):
+    is_named = claimed and claimed.is_named_by(basename(source.address.file))
+    if claimed and is_named and contents.format not in (None, claimed.name):
         message = f"{source} is named as a {claimed.name} file, but holds {contents.format}"
         contents.report("misleading-extension", message)
 
@@ -72,7 +86,7 @@ def _identify(source: Source, contents: Contents) -> tuple[Format, Probe]:
         from ckptscope.formats.lookalikes import explain
 
         relatives = [relative for known in formats() for relative in known.look_alikes]
-        raise explain(probe, relatives)
+        raise explain(probe, relatives, contents.open_sibling)
     return found, probe
 
 

@@ -29,7 +29,7 @@ _OTHER_EXTENSIONS = frozenset(
      ".html", ".csv", ".tsv", ".log", ".lock", ".pdf", ".py", ".pyc", ".ipynb", ".sh", ".js",
      ".c", ".h", ".cpp", ".so", ".jinja", ".model", ".vocab", ".tiktoken", ".sha256", ".png",
      ".jpg", ".jpeg", ".gif", ".webp", ".svg", ".wav", ".mp3", ".flac", ".ogg", ".mp4",
-     ".parquet", ".arrow", ".h5", ".msgpack", ".ot", ".tflite", ".pb", ".ort", ".zip", ".gz",
+     ".parquet", ".arrow", ".ot", ".pb", ".ort", ".pte", ".zip", ".gz",
      ".tgz", ".xz", ".zst", ".onnx_data", ".data", ".distcp", ".incomplete", ".partial"}
 )  # fmt: skip
 
@@ -57,14 +57,24 @@ def main_checkpoints(folder: Location, on_unreadable: OnUnreadable) -> list[Loca
     """Return one file of a folder's main checkpoint, or of each of several with equal claims."""
     suspects = _suspects_in(folder, on_unreadable)
     models = [item for item in suspects if not is_trainer_state(item.location)]
-    top_level = [item for item in models if "/" not in item.path]
     found = (
-        _confirm(top_level)
-        or _confirm(models)
+        _nearest([item for item in models if not _is_second_choice(item)])
+        or _nearest([item for item in models if _is_second_choice(item)])
         or _confirm(suspects)
         or _confirm(suspects, with_unread=True)
     )
     return [item.location for item in _latest(folder, _preferring_safetensors(found))]
+
+
+def _nearest(suspects: list[_Suspect]) -> list[_Suspect]:
+    """Return the real checkpoints at a folder's top, or else those in its subfolders."""
+    top_level = [item for item in suspects if "/" not in item.path]
+    return _confirm(top_level) or _confirm(suspects)
+
+
+def _is_second_choice(suspect: _Suspect) -> bool:
+    claimed = claimed_by_name(suspect.path.removesuffix(".index.json"))
+    return claimed is not None and claimed.is_second_choice
 
 
 def is_trainer_state(file: Location) -> bool:
@@ -137,7 +147,7 @@ def _storage_folders(paths: Sequence[str]) -> list[str]:
 def _is_named_as_checkpoint(name: str) -> bool:
     claimed = claimed_by_name(name)
     if claimed:
-        return claimed.found_in_folders
+        return claimed.found_in_folders and claimed.is_named_by(name)
     if name.lower().endswith(_ARCHIVED) or _WEIGHTS_BIN.fullmatch(name):
         return True
     return any(layout.claims_name(name) for layout in layouts([name]))
@@ -145,8 +155,8 @@ def _is_named_as_checkpoint(name: str) -> bool:
 
 def _is_worth_a_look(name: str, is_remote: bool) -> bool:
     """Return whether to look inside a file whose name doesn't say that it is a checkpoint."""
-    if claimed_by_name(name):
-        return False  # its format isn't looked for in folders
+    if claimed := claimed_by_name(name):
+        return claimed.found_in_folders
     extension = extension_of(name)
     if extension == ".bin":
         return True
@@ -184,6 +194,8 @@ def _holds_checkpoint(suspect: _Suspect, with_unread: bool) -> bool:
         return True
     if contents.tensors:  # a pickled tokenizer holds its own model as raw bytes
         return with_unread and not _TOKENIZER.fullmatch(suspect.location.name)
+    if file_format is claimed_by_name(suspect.path):  # such as a `.h5` that is cut
+        return contents.has("truncated")
     return is_bin and _is_failed_checkpoint(contents)
 
 

@@ -19,7 +19,7 @@ from ckptscope.core.manifest import File
 from ckptscope.core.tensors import stored_bytes
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.jsontext import bounded, json_object
-from ckptscope.formats.registry import claimed_by_name
+from ckptscope.formats.registry import claimed_by_name, declared
 from ckptscope.layouts.companions import encoding_findings, refuse_stand_in
 from ckptscope.layouts.files import OpenFiles, format_named, names_beside
 from ckptscope.layouts.layout import Layout, Reading
@@ -29,6 +29,7 @@ from ckptscope.layouts.names import (
     index_names_for,
     is_named_as_index,
     loader_name,
+    shard_series,
 )
 from ckptscope.layouts.shards import MOST_SHARDS, merge_shards
 from ckptscope.sources.inputs import not_recording_inputs
@@ -47,6 +48,9 @@ class IndexedShards(Layout):
         secondary = set()
         for index, shards in _shards_by_index(folder, names).items():
             secondary |= {index} if _is_stale(index, shards, names) else shards
+            if index.endswith(".h5.index.json"):  # transformers may leave an empty first shard
+                series = set(map(shard_series, shards)) - {None}
+                secondary |= {name for name in names if shard_series(name) in series}
         return secondary
 
     def read(self, reading: Reading) -> Contents | None:
@@ -173,7 +177,10 @@ def _tensors_by_shard(index: _Index) -> dict[str, list[str]]:
     listed: dict[str, list[str]] = {}
     for tensor, shard in index.weight_map.items():
         listed.setdefault(shard, []).append(tensor)
-    return {shard: listed[shard] for shard in sorted(listed, key=natural_order)}
+    return {
+        shard: list(map(declared(format_named(shard)).name_for_indexed, listed[shard]))
+        for shard in sorted(listed, key=natural_order)
+    }
 
 
 def _compare_with_index(listed: set[str], shard: Contents, merged: Contents) -> None:

@@ -9,7 +9,7 @@ from ckptscope.formats.registry import claimed_by_name
 from ckptscope.sources.location import Location
 
 NUMBERED = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5,6})(?P<extension>\.\w+)")
-INDEX_NAME = re.compile(r".*\.(safetensors|bin|pt|pth)\.index(\.\w+)?\.json")
+INDEX_NAME = re.compile(r".*\.(safetensors|bin|pt|pth|h5|msgpack)\.index(\.\w+)?\.json")
 TRAINER_STATE = re.compile(
     r"(optimizer|scheduler|scaler|rng_state|random_states|training_args|sampler|trainer_state)"
     r"([-_.].*)?|.*_optim_states\.pt|.*\.pdopt"

@@ -12,6 +12,8 @@ from ckptscope.sources.location import Location
 # Each module has a `LAYOUT`. The first that recognises a file or a folder takes it.
 _MODULES = (
     "config",
+    "orbax",
+    "named_indexes",
     "distributed",
     "ranks.zero",
     "ranks.megatron",
@@ -27,6 +29,8 @@ _MODULES = (
 )
 # Few targets have these layouts, so each is imported only for a path that has this pattern.
 _SIGNS = {
+    "orbax": r"(_METADATA|\.ocdbt|_sharding)$",
+    "named_indexes": r"(\.data-\d+-of-\d+|\.meta|saved_model\.pb|\.weights\.h5)$",
     "ranks.zero": r"_states\.pt",
     "ranks.megatron": r"mp_rank_",
     "ranks.consolidated": r"consolidated\.\d",

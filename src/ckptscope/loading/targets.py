@@ -16,6 +16,7 @@ from ckptscope.core.errors import (
 )
 from ckptscope.core.findings import CODES
 from ckptscope.core.formatting import natural_order, some_of
+from ckptscope.formats.tensorflow.format import INDEX as TENSORFLOW_INDEX
 from ckptscope.layouts.layout import Composite
 from ckptscope.layouts.names import PIPELINE_INDEX, loader_name
 from ckptscope.layouts.registry import find_composite, place_of
@@ -116,6 +117,9 @@ def locate(target: Target, session: Session) -> tuple[Location, PathKind]:
     except NotFoundError as error:
         if ranks_named_by(location):
             return location, PathKind.FILE
+        index = location.parent.child(location.name + TENSORFLOW_INDEX)
+        if location.listable and index.exists():  # TensorFlow names a checkpoint by this prefix
+            return index, PathKind.FILE
         path = os.fspath(target)
         owner, _, _ = path.partition("/")
         if re.fullmatch(_REPOSITORY_NAME, path) and not os.path.exists(owner):
@@ -148,9 +152,9 @@ def no_checkpoint_in(folder: Location) -> EmptyFolderError:
     from ckptscope.formats.lookalikes import known_by_path
 
     names, _ = folder.walk()
-    unread_format = known_by_path([f"{folder.name}/{name}" for name in names])
-    if unread_format:
-        return EmptyFolderError(f"{folder} holds {unread_format}", CODES["unknown-format"][1])
+    if unread := known_by_path([f"{folder.name}/{name}" for name in names]):
+        remedy = unread.remedy or CODES["unknown-format"].remedy
+        return EmptyFolderError(f"{folder} holds {unread.what}", remedy)
     hint = "name a checkpoint file, or a folder that has one"
     return EmptyFolderError(f"{folder} holds no checkpoint", hint)
 

@@ -72,7 +72,7 @@ class Model:
             self.config_fault = error
 
         tensors, entries = contents.tensors, contents.entries
-        self.weights_entry = weights_entry or selection.weights_entry(tensors, entries)
+        self.weights_entry = weights_entry or self.convention.weights_entry(tensors, entries)
         self.trainer_state = trainer_state(tensors, entries, self.weights_entry)
         self.quantization = self._find_quantization()
         self.recounts = recount(tensors, self.quantization)
@@ -110,7 +110,8 @@ class Model:
     @cached_property
     def architecture(self) -> "Architecture | None":
         """Its class, built with its config. None for remote code, or where that isn't known."""
-        if self.convention.is_converted or not names_library_class(self.config_if_readable):
+        has_its_names = self.convention.has_torch_names and not self.convention.is_converted
+        if not (has_its_names and names_library_class(self.config_if_readable)):
             return None
         from ckptscope.model.classes import built, class_config
 

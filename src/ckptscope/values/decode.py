@@ -7,8 +7,9 @@ from math import prod
 import numpy as np
 
 from ckptscope.core.dtypes import DTYPES, FLOAT32, DType, Kind
-from ckptscope.core.errors import DamageError, UndecodableError, malformed
+from ckptscope.core.errors import DamageError, UndecodableError, expands_too_far, malformed
 from ckptscope.core.findings import Severity
+from ckptscope.core.limits import FREE_EXPANSION_BYTES, MAX_EXPANSION
 from ckptscope.core.recipes import Rearranged
 from ckptscope.core.shapes import Window, row_major, span
 from ckptscope.core.tensors import (
@@ -37,10 +38,6 @@ from ckptscope.values.store import Store, incomplete, stored
 _INTEGERS_UNDER = {
     "qint8": "int8", "quint8": "uint8", "qint32": "int32", "quint4x2": "uint4", "quint2x4": "uint2",
 }  # fmt: skip
-# A few stored bytes can stand for any number of elements: an expanded or a sparse tensor.
-_FREE_EXPANSION_BYTES = 1 << 30
-_MOST_EXPANSION = 1000
-_EXPANDS_TOO_FAR = "it expands a few stored bytes to gigabytes"
 
 
 def open_values(tensor: Tensor, store: Store) -> Values:
@@ -57,15 +54,15 @@ def open_values(tensor: Tensor, store: Store) -> Values:
         parts = [open_values(part, store) for part in assembly.parts]
         return apply_recipe(assembly.recipe, parts, tensor.dtype, tensor.shape)
     stored_bytes = sum(storage.size for storage in tensor.storages)
-    most_bytes = max(_FREE_EXPANSION_BYTES, _MOST_EXPANSION * stored_bytes)
+    most_bytes = max(FREE_EXPANSION_BYTES, MAX_EXPANSION * stored_bytes)
     if stored_bytes and tensor.dtype.bytes_for(tensor.elements) > most_bytes:
-        raise UndecodableError(_EXPANDS_TOO_FAR)
+        raise expands_too_far()
     match assembly:
         case Wrapped(class_name):
             raise UndecodableError(f"only {class_name} knows how its parts make its values")
         case Sparse():
-            if not stored_bytes and tensor.elements > _FREE_EXPANSION_BYTES:
-                raise UndecodableError(_EXPANDS_TOO_FAR)
+            if not stored_bytes and tensor.elements > FREE_EXPANSION_BYTES:
+                raise expands_too_far()
             parts = [open_values(part, store) for part in assembly.parts]
             return SparseValues(assembly.layout, tensor.shape, parts)
         case Tiled():

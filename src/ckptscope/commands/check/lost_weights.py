@@ -17,7 +17,9 @@ from ckptscope.sources.location import Location
 
 _MODULE_FILE = re.compile(r"\d+_Dense/.*")  # sentence-transformers' layers after the encoder
 # What a model in a format that isn't looked for may have, as of MLX, OpenVINO or TensorRT.
-_OTHER_WEIGHTS = (".bin", ".npz", ".npy", ".h5", ".msgpack", ".ot", ".engine", ".metadata")
+_OTHER_WEIGHTS = (
+    ".bin", ".npz", ".npy", ".h5", ".msgpack", ".index", ".ot", ".engine", ".metadata",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)

@@ -166,7 +166,8 @@ def _missing_entries(save: OpenSave, before: OpenSave | None) -> list[str]:
     missing = [f"`{entry}`" for entry in dict.fromkeys(needed) if entry not in present]
     if not (_has_optimizer(save) or missing):
         missing.append("an optimizer's state")
-    if not (save.records_step_or_epoch or save.save.is_by_ranks):
+    may_hold_step = save.save.is_by_ranks or (_has_optimizer(save) and not save.optimizers)
+    if not (save.records_step_or_epoch or may_hold_step):
         missing.append("a step or an epoch")
     return missing
 

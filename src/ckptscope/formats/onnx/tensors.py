@@ -87,7 +87,7 @@ class TensorReader:
         if type_id not in _DTYPE_BY_ID:
             self._contents.flag("unknown-dtype", str(dtype), name)
         if location == EXTERNAL:
-            storage = self.external.storage(name, external_keys, dtype, shape)
+            storage = self.external.locate(name, external_keys, dtype, shape)
             return Tensor(name, dtype, shape, storage)
         data_fields, encoding = _data_that_counts(data_fields)
         return self.from_fields(name, dtype, shape, data_fields, encoding)

@@ -74,7 +74,6 @@ FORMAT = Format(
     (".pt", ".pth", ".ckpt", ".pt2", ".ptl", ".jit", ".nemo", ".torchscript"),
     _recognises,
     _read,
-    look_alikes=((rb"....ET\d\d", "an ExecuTorch program", ""),),
     has_shard_index=True,
     holds_trainer_state=True,
 )

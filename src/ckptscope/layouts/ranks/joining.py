@@ -6,7 +6,7 @@ from math import prod
 from ckptscope.core.dtypes import DType
 from ckptscope.core.ranks import Replica, Tile
 from ckptscope.core.recipes import Chained
-from ckptscope.core.shapes import Shape
+from ckptscope.core.shapes import Shape, form_grid
 from ckptscope.core.tensors import Address, Derived, Storage, Tensor, Tiled
 from ckptscope.formats.contents import Contents
 
@@ -45,7 +45,7 @@ def add_tiled(
     distinct = [by_box[box] for box in sorted(by_box)]
 
     is_short = sum(tile.tensor.elements for tile in distinct) < prod(shape)
-    if is_short or not _form_grid(distinct, dtype, shape):
+    if is_short or not _fill(distinct, dtype, shape):
         merged.add(lost(name, dtype, shape, merged))
         if not is_short:
             merged.flag("mixed-ranks", "pieces that don't fit together", name)
@@ -55,24 +55,13 @@ def add_tiled(
         merged.add(_of_tiles(name, dtype, shape, distinct))
 
 
-def _form_grid(tiles: Sequence[Tile], dtype: DType, shape: Shape) -> bool:
+def _fill(tiles: Sequence[Tile], dtype: DType, shape: Shape) -> bool:
     """Return whether distinct tiles have the tensor's dtype, and cover each element once."""
     if not prod(shape):
         return not tiles
-    if any(tile.tensor.dtype != dtype or len(tile.origin) != len(shape) for tile in tiles):
+    if any(tile.tensor.dtype != dtype for tile in tiles):
         return False
-    cells = 1
-    for axis, size in enumerate(shape):
-        sides = sorted({(tile.origin[axis], tile.tensor.shape[axis]) for tile in tiles})
-        reached = 0
-        for start, length in sides:
-            if start != reached:
-                return False
-            reached += length
-        if reached != size:
-            return False
-        cells *= len(sides)
-    return cells == len(tiles)
+    return form_grid([(tile.origin, tile.tensor.shape) for tile in tiles], shape)
 
 
 def _of_tiles(name: str, dtype: DType, shape: Shape, tiles: Sequence[Tile]) -> Tensor:

@@ -1,6 +1,6 @@
 """PyTorch's convention, as Hugging Face's libraries save a model. Every other one extends it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,6 +10,7 @@ from ckptscope.core.steps import Step
 from ckptscope.core.tensors import Tensor
 from ckptscope.formats.contents import Contents
 from ckptscope.layouts.companions import Companions
+from ckptscope.model import selection
 from ckptscope.model.quantization.config_files import with_quantizer_config
 from ckptscope.model.quantization.records import NO_QUANTIZATION, Quantization, ReadScalars
 from ckptscope.model.settings.config import PIPELINE_PART, from_config, names_library_class
@@ -32,6 +33,30 @@ class Counterparts(NamedTuple):
     converted_steps: tuple[Step, ...] = ()
 
 
+class AxisOrder(NamedTuple):
+    """A permutation of a weight's axes, and its shape once neighbouring ones are then joined."""
+
+    axes: Shape
+    shape: Shape
+
+    @classmethod
+    def of(cls, shape: Shape, axes: Shape) -> "AxisOrder":
+        """Return the one that only permutes a weight of this shape."""
+        return cls(axes, tuple(shape[axis] for axis in axes))
+
+    @classmethod
+    def as_it_is(cls, shape: Shape) -> "AxisOrder":
+        """Return the one that changes nothing."""
+        return cls(tuple(range(len(shape))), shape)
+
+
+class TorchForm(NamedTuple):
+    """A weight's name in PyTorch, and each layout that it may have there, the usual one first."""
+
+    name: str
+    orders: Sequence[AxisOrder]
+
+
 class Convention:
     """How a framework names a model's weights, orders their axes and states its settings.
 
@@ -40,6 +65,7 @@ class Convention:
 
     Attributes:
         settings_source: Where the settings are stated, for messages.
+        has_torch_names: Whether a class of transformers or diffusers may have its weights' names.
         is_converted: Whether a converter renames and changes the weights by rules of its own, so
             that neither their names nor the settings are PyTorch's.
         is_exported: Whether the weights lie in a graph, among constants that an exporter made.
@@ -49,6 +75,7 @@ class Convention:
     """
 
     settings_source = "config.json"
+    has_torch_names = True
     is_converted = False
     is_exported = False
     is_self_describing = False
@@ -58,6 +85,10 @@ class Convention:
     def describing_files(self, companions: Companions) -> Companions:
         """Return the files beside a checkpoint that the framework's loader reads."""
         return companions
+
+    def weights_entry(self, tensors: Sequence[Tensor], entries: Collection[str]) -> str | None:
+        """Return the entry that holds the model's weights, where a file holds more."""
+        return selection.weights_entry(tensors, entries)
 
     def config(self, contents: Contents, companions: Companions) -> Mapping[str, Any]:
         """Return the model's config, which is empty if it has none. Raise if it can't be read."""
@@ -114,6 +145,10 @@ class Convention:
     def parameters_in(self, weight: "Weight", in_torch_layout: bool = True) -> "list[Weight]":
         """Return the source model's parameters that a stored weight holds, as the file tells."""
         return [weight]
+
+    def torch_form(self, name: str, shape: Shape) -> TorchForm:
+        """Return what a weight would be called in PyTorch, and how it may be laid out there."""
+        return TorchForm(name, [AxisOrder.as_it_is(shape)])
 
     def counterparts(
         self,

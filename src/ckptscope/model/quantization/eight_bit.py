@@ -115,6 +115,8 @@ def _decode(
         raise MissingScaleError("it has no scale")
     if codes.dtype.kind is Kind.INT and scale.name == codes.name.removesuffix("weight") + "scale":
         raise refusal("int8 beside a bare `scale`, which several libraries lay out differently")
+    if codes.name.endswith(("/kernel", "/embeddings")):
+        raise refusal("Keras's int8, whose scale divides, outside its own file")
     if codes.dtype.kind is Kind.FLOAT and settings.get("num_bits", 8) != 8:
         raise refusal("FP8 that the config gives other than 8 bits")
     if not context.method and _may_list_groups(scale, codes.shape):

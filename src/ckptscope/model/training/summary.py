@@ -12,7 +12,10 @@ from ckptscope.values.scalars import read_scalars
 from ckptscope.values.store import Store
 
 _EPOCH_KEYS = ("epoch", "current_epoch", "epochs")
-_STEP_KEYS = ("global_step", "global_steps", "step", "steps", "iteration", "iter", "iter_num")
+_STEP_KEYS = (
+    "global_step", "global_steps", "step", "steps", "iteration", "iter", "iter_num",
+    "optimizer/iteration", "optimizer/_iterations", "optimizer/iter",  # Keras's
+)  # fmt: skip
 _FLATTENED_TABLES = ("", "train_state.", "app.")  # as a distributed checkpoint names their keys
 _TRAINERS = {
     "pytorch-lightning_version": "Lightning",

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
+from operator import attrgetter
 
 from ckptscope.core.manifest import RecountKind
-from ckptscope.core.tensors import Tensor, elements_in
+from ckptscope.core.tensors import Role, Tensor, elements_in
 
 # For the last key of a container. A module may have such a name too, but is no container.
 _CONTAINERS = {
@@ -38,6 +39,8 @@ def trainer_state(
         starts = tuple(prefixes[kind][:_MOST_PREFIXES])
         if starts:
             kinds |= {tensor.name: kind for tensor in tensors if tensor.name.startswith(starts)}
+    if Role.OPTIMIZER in set(map(attrgetter("role"), tensors)):
+        kinds |= {own.name: RecountKind.OPTIMIZER for own in tensors if own.role is Role.OPTIMIZER}
     return kinds
 
 
@@ -112,6 +115,7 @@ def without_trainer_state(
     ]
     apart = (*optimizers, *_averaged_models(entry))
     own = [tensor for tensor in entry if not tensor.name.startswith(apart)]
+    own = [tensor for tensor in own if tensor.role is not Role.OPTIMIZER]
     if optimizers and not prefix:
         # A state dict that lies at the root, as torchtitan's does, is in no container.
         flat = [tensor for tensor in own if tensor.name.partition(".")[0] not in entries]

@@ -1,0 +1,1 @@
+"""Reads what `flax.serialization` writes: a tree of arrays, as MessagePack."""

@@ -1,0 +1,1 @@
+"""Reads Orbax checkpoints: a JAX tree, with each leaf as a Zarr array."""

@@ -1,0 +1,1 @@
+"""Reads TensorFlow's checkpoints, which are also a SavedModel's variables."""

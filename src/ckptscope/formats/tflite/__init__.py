@@ -1,0 +1,1 @@
+"""Reads TFLite (LiteRT) models: a graph with its constants, as a FlatBuffer."""
