@@ -13,6 +13,7 @@ class PairedBy(StrEnum):
 
     NAME_MAP = "name map"
     GGUF_NAME = "GGUF name"
+    CONVENTION = "framework's convention"
     RECOVERED_NAME = "recovered name"
     CLEANED_NAME = "cleaned name"
     LOADER_NAME = "loader's name"

@@ -13,11 +13,15 @@ from ckptscope.model.weights import Weight, weights_among
 
 @dataclass
 class Side:
-    """One of the two checkpoints, with its weights that have no partner yet, by name."""
+    """One of the two checkpoints, with its weights that have no partner yet, by name.
+
+    `ported` has those that a port's convention has paired, as they were before.
+    """
 
     letter: str
     checkpoint: Checkpoint
     unpaired: dict[str, Weight]
+    ported: dict[str, Weight] = field(default_factory=dict)
 
     @classmethod
     def of(cls, letter: str, checkpoint: Checkpoint, as_stored: Container[str] = ()) -> "Side":

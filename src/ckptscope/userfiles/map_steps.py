@@ -105,11 +105,12 @@ def apply_step(step: Step, tensors: Sequence[Tensor], name_count: int = 1) -> li
         case StepKind.PAD:
             return [_padded(tensor, *step.numbers) for tensor in tensors]
     return [
-        derive.rearranged(tensor, _rearrangement(step, tensor.value_shape)) for tensor in tensors
+        derive.rearranged(tensor, rearrangement_of(step, tensor.value_shape)) for tensor in tensors
     ]
 
 
-def _rearrangement(step: Step, shape: Shape) -> Rearrangement:
+def rearrangement_of(step: Step, shape: Shape) -> Rearrangement:
+    """Return where a step that only moves elements puts those of a tensor of this shape."""
     sizes = list(shape)
     match step.kind:
         case StepKind.TRANSPOSE:
@@ -151,9 +152,8 @@ def _split(tensor: Tensor, numbers: tuple[int, ...], count: int) -> list[Tensor]
     if not lengths:
         lengths = tuple(size // count for _ in range(count))
         misfit = "can't be equal, with"
-    _require(len(lengths) == count, f"it makes {len(lengths)} parts, for {plural(count, 'name')}")
     covers_axis = sum(lengths) == size and min(lengths, default=0) > 0
-    _require(covers_axis, f"{count} parts {misfit} {size:,} along that axis")
+    _require(covers_axis, f"{len(lengths)} parts {misfit} {size:,} along that axis")
 
     starts = accumulate(lengths, initial=0)
     return [

@@ -104,6 +104,8 @@ class FoundMap:
 def _link_of(match: Match) -> Link | None:
     """Return the line that makes B's weight from A's; None if that takes more than a line."""
     a, b = match.a, match.b
+    if PairedBy.CONVENTION in match.reasons and (a.baseline or b.baseline or not match.link):
+        return None  # a norm was folded in, which `convert` does only under PyTorch's names
     if match.link:
         return match.link
     if a.is_named_by_map or b.is_named_by_map:  # by the steps of a map that doesn't lead to B's

@@ -1,13 +1,14 @@
-"""The permutations and squeezes, as steps of a name map, that could turn one shape into another."""
+"""The permutations and reshapes, as steps of a name map, that could turn one shape into another."""
 
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import islice, permutations
+from math import prod
 
 from ckptscope.core.shapes import Shape
 from ckptscope.core.steps import Step, StepKind
 from ckptscope.core.tensors import Tensor
 from ckptscope.model.weights import Weight
-from ckptscope.userfiles.map_steps import apply_step
+from ckptscope.userfiles.map_steps import apply_step, rearrangement_of
 
 _MOST_ORDERS = 720  # as for six axes of one length
 
@@ -37,18 +38,57 @@ def ways_to_reshape(source: Shape, target: Shape) -> Iterator[Steps]:
         yield (*squeezes, *_permuting(axes), *unsqueezes)
 
 
+def ways_to_join_or_split(source: Shape, target: Shape) -> Iterator[Steps]:
+    """Yield each way from one shape to the other that permutes axes, and joins or splits them."""
+    if prod(source) != prod(target) or not (source and target):
+        return
+    for axes in islice(permutations(range(len(source))), _MOST_ORDERS):
+        yield steps_for(source, axes, target)
+    for axes in islice(permutations(range(len(target))), 1, _MOST_ORDERS):
+        yield undone(steps_for(target, axes, source), target)
+
+
 def values_after(tensor: Tensor, steps: Steps) -> Tensor:
-    """Return a tensor after steps that each give one tensor."""
+    """Return a tensor after steps that give one tensor in the end."""
+    tensors = [tensor]
     for step in steps:
-        (tensor,) = apply_step(step, [tensor], 1)
+        tensors = apply_step(step, tensors)
+    (tensor,) = tensors
     return tensor
 
 
 def weight_after(weight: Weight, steps: Steps) -> Weight:
-    """Return a weight after steps that each give one tensor."""
+    """Return a weight after steps that give one tensor in the end."""
     if not steps:
         return weight
     return weight.with_values(values_after(weight.values, steps), *steps)
+
+
+def weight_laid_out(weight: Weight, steps: Steps) -> Weight:
+    """Return a weight after steps that each only move its elements, and can be taken back."""
+    for step in steps:
+        moves = rearrangement_of(step, weight.shape)
+        weight = weight.rearranged(step._replace(rearrangement=moves))
+    return weight
+
+
+def steps_for(source: Shape, axes: Shape, target: Shape) -> Steps:
+    """Return the steps that permute a shape's axes, and then join or split them into a target."""
+    if tuple(source[axis] for axis in axes) == target:
+        return _permuting(axes)
+    return (*_permuting(axes), Step(StepKind.RESHAPE, numbers=target))
+
+
+def undone(steps: Steps, source: Shape) -> Steps:
+    """Return the way back from what `steps_for` gave for a source."""
+    axes = tuple(range(len(source)))
+    for step in steps:
+        if step.kind is not StepKind.RESHAPE:
+            axes = step.numbers or (1, 0)
+    back = _permuting(tuple(map(axes.index, range(len(axes)))))
+    if steps and steps[-1].kind is StepKind.RESHAPE:
+        return (Step(StepKind.RESHAPE, numbers=tuple(source[axis] for axis in axes)), *back)
+    return back
 
 
 def steps_of_parts(steps_by_part: Sequence[Steps]) -> Steps:

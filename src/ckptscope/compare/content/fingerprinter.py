@@ -1,15 +1,20 @@
 """Looks at a few values of each tensor, to learn which are worth comparing in full."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from copy import copy
 from functools import partial
+from itertools import chain, product
+from math import prod
 
 from ckptscope.compare.content.axis_orders import (
     Steps,
     extent_of,
     values_after,
+    ways_to_join_or_split,
     ways_to_reshape,
     weight_after,
 )
+from ckptscope.compare.content.reorderings import ways_to_reorder
 from ckptscope.compare.matches import Match
 from ckptscope.compare.measuring import Measurer
 from ckptscope.compare.pairs import compare_pairs
@@ -28,19 +33,39 @@ from ckptscope.scan.fingerprints import (
 )
 from ckptscope.scan.passes import Input, Measurement, scan
 from ckptscope.values.decode import open_values
-from ckptscope.values.numbers import Array
+from ckptscope.values.numbers import Array, to_numbers
 
 _PROBES = 12
 _GOLDEN_RATIO = 0.6180339887  # its multiples spread evenly, whatever the shape
 _MOST_CONFIRMED = 3  # axis orders of one pair that may pass the probes and still differ
+_MOST_REORDERED = 24  # axis orders, after each of which every axis is looked at
+_LONGEST_REORDERED = 1 << 20  # of an axis
 
 
 class Fingerprinter:
-    """Gives fingerprints that no order of axes changes, and confirms what they propose."""
+    """Gives fingerprints that no order of axes changes, and confirms what they propose.
+
+    Attributes:
+        is_loose: Whether axes may also be joined or split, and one of them reordered. Then only the
+            first and the last value stay where they are, and a fingerprint has less to go by.
+    """
 
     def __init__(self, measurer: Measurer) -> None:
+        self.is_loose = False
         self._measurer = measurer
         self._ends: dict[tuple[Tensor, Window], Array | None] = {}
+        self._digests: dict[tuple[Tensor, DType | None], Hashable] = {}
+
+    def loosened(self) -> "Fingerprinter":
+        """Return a loose one, which shares what this one has read."""
+        loose = copy(self)
+        loose.is_loose = True
+        return loose
+
+    def first_value(self, tensor: Tensor, dtype: DType | None) -> bytes | None:
+        """Return a tensor's first number once rounded to `dtype`; None if it has none."""
+        ends = self.ends(tensor)
+        return None if ends is None else as_cast(ends[:1], dtype).tobytes()
 
     def ends(self, tensor: Tensor, window: Window | None = None) -> Array | None:
         """Return the ends of a tensor's diagonal, or of a window's; None if it has no numbers."""
@@ -57,22 +82,32 @@ class Fingerprinter:
         ends = self.ends(tensor, window)
         if ends is None:
             return None
+        if self.is_loose:
+            first_and_last = ends[:: len(ends) // 2]
+            return prod(window.shape), as_cast(first_and_last, dtype).tobytes()
         return extent_of(window.shape), as_cast(ends, dtype).tobytes()
 
     def digests(self, tensors: Sequence[Tensor], dtype: DType | None) -> list[Hashable]:
         """Return a digest of all of each tensor's values, for those with one fingerprint."""
         kernel = partial(unordered_digest, dtype=dtype)
-        inputs = [Input(tensor, self._measurer.store, in_order=False) for tensor in tensors]
+        unread = [tensor for tensor in tensors if (tensor, dtype) not in self._digests]
+        inputs = [Input(tensor, self._measurer.store, in_order=False) for tensor in unread]
         measurements = [Measurement(kernel, (one,), Digest64()) for one in inputs]
-        return list(scan("telling tensors apart", measurements, self._measurer.session))
+        results = scan("telling tensors apart", measurements, self._measurer.session)
+        for tensor, digest in zip(unread, results, strict=True):
+            self._digests[tensor, dtype] = digest
+        return [self._digests[tensor, dtype] for tensor in tensors]
 
-    def confirm(self, candidates: Sequence[tuple[Weight, Weight]]) -> list[Steps | None]:
+    def confirm(
+        self, candidates: Sequence[tuple[Weight, Weight]], are_parts: bool = False
+    ) -> list[Steps | None]:
         """Return, for each pair, the steps after which the first is the second but for a cast.
 
-        It is None where there are no such steps, and empty where none is needed.
+        It is None where there are no such steps, and empty where none is needed. The parts of a
+        concatenation are not reordered, since that may take a concatenation too.
         """
         confirmed: list[Steps | None] = [None] * len(candidates)
-        untried = [self._plausible_steps(a.values, b.values) for a, b in candidates]
+        untried = [self._plausible_steps(a.values, b.values, are_parts) for a, b in candidates]
         pending = list(range(len(candidates)))
         for _ in range(_MOST_CONFIRMED):
             trials: dict[int, Steps] = {}
@@ -89,19 +124,44 @@ class Fingerprinter:
             pending = [position for position in trials if confirmed[position] is None]
         return confirmed
 
-    def _plausible_steps(self, a: Tensor, b: Tensor) -> Iterator[Steps]:
+    def _plausible_steps(self, a: Tensor, b: Tensor, are_parts: bool) -> Iterator[Steps]:
         """Yield each way to give A the shape of B after which a few probes agree."""
         ways = list(ways_to_reshape(a.value_shape, b.value_shape))
-        if len(ways) < 2:
+        if self.is_loose and not ways:
+            ways = list(dict.fromkeys(ways_to_join_or_split(a.value_shape, b.value_shape)))
+        if len(ways) < 2 and not self.is_loose:
             yield from ways
             return
         positions = [int(n * _GOLDEN_RATIO % 1 * b.elements) for n in range(1, _PROBES + 1)]
         wanted = self._probe(b, positions)
         dtypes = casts_between(derive.value_dtype(a), derive.value_dtype(b))
-        for steps in ways:
+        reordered: Iterable[Steps] = ()
+        if self.is_loose and not are_parts:
+            reordered = self._with_axis_reordered(a, b, ways[:_MOST_REORDERED], dtypes)
+        for steps in chain(ways, reordered):
             found = self._probe(values_after(a, steps), positions)
             if any(_are_equal_as(dtype, found, wanted) for dtype in dtypes):
                 yield steps
+
+    def _with_axis_reordered(
+        self, a: Tensor, b: Tensor, ways: Sequence[Steps], dtypes: Sequence[DType | None]
+    ) -> Iterator[Steps]:
+        """Yield each of these ways, followed by a reordering that makes one line of A that of B."""
+        shape = b.value_shape
+        for axis in range(len(shape)):
+            wanted = self._line(b, axis)
+            for steps, dtype in product(ways, dtypes):
+                line = self._line(values_after(a, steps), axis)
+                lines = as_cast(line, dtype), as_cast(wanted, dtype)
+                for reordering in ways_to_reorder(*lines, shape, axis):
+                    yield (*steps, *reordering)
+
+    def _line(self, tensor: Tensor, axis: int) -> Array:
+        """Return the numbers along one axis, at index 0 of the others; none if they are many."""
+        values = open_values(tensor, self._measurer.store)
+        length = values.shape[axis] if values.shape[axis] <= _LONGEST_REORDERED else 0
+        box = tuple(range(length if own == axis else 1) for own in range(len(values.shape)))
+        return to_numbers(values.read_box(box).ravel(), values.dtype)
 
     def _probe(self, tensor: Tensor, positions: Sequence[int]) -> Array:
         return values_at(open_values(tensor, self._measurer.store), positions)

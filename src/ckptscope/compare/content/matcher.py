@@ -1,8 +1,10 @@
 """Pairs weights by their values, where pairing by name found no partner or a wrong one."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice, product
+from typing import NamedTuple
 
 from ckptscope.compare.content.axis_orders import Steps, steps_of_parts, weight_after
 from ckptscope.compare.content.concatenations import (
@@ -19,7 +21,6 @@ from ckptscope.compare.measuring import Measurer
 from ckptscope.compare.pairing import Direction, Pairing, Side
 from ckptscope.compare.pairs import ComparedPair, Status, compare_pairs
 from ckptscope.core.formatting import natural_order
-from ckptscope.core.steps import Step, StepKind
 from ckptscope.core.tensors import Role
 from ckptscope.model.weights import Weight
 from ckptscope.userfiles.renames import Link
@@ -47,19 +48,49 @@ def pair_by_content(pairing: Pairing, measurer: Measurer) -> list[Ambiguity]:
 
     A pair of names whose values differ comes apart, if either has a partner by content.
     """
-    pairs = compare_pairs(pairing.matches, measurer)
-    doubted = [pair.match for pair in pairs if _is_doubtful(pair)]
-    pairing.matches = [pair.match for pair in pairs if not _is_doubtful(pair)]
-    for match in doubted:
-        pairing.a.unpaired[match.a.name] = match.a
-        pairing.b.unpaired[match.b.name] = match.b
-
-    matcher = _ContentMatcher(pairing, Fingerprinter(measurer))
-    ambiguities = matcher.run()
-
-    pairing.take(match for match in doubted if matcher.is_unpaired(match.a, match.b))
+    doubted = _take_apart_doubtful(pairing, measurer)
+    ambiguities = _ContentMatcher(pairing, Fingerprinter(measurer)).run()
+    for old, new, matches in doubted:
+        if old <= pairing.a.unpaired.keys() and new <= pairing.b.unpaired.keys():
+            pairing.take(matches)
+            for side, names in ((pairing.a, old), (pairing.b, new)):
+                for name in names:
+                    side.unpaired.pop(name, None)
     pair_ties(pairing)
     return ambiguities
+
+
+class _Doubted(NamedTuple):
+    """Matches that stand or fall together, and the names of their weights in A and in B."""
+
+    old: set[str]
+    new: set[str]
+    matches: list[Match]
+
+
+def _take_apart_doubtful(pairing: Pairing, measurer: Measurer) -> list[_Doubted]:
+    """Make the weights of each doubtful match unpaired again; a port's, as they are stored."""
+    doubtful = [
+        pair.match for pair in compare_pairs(pairing.matches, measurer) if _is_doubtful(pair)
+    ]
+    by_link: dict[Link | None, list[Match]] = defaultdict(list)
+    for match in pairing.matches:
+        by_link[match.link].append(match)
+
+    doubted = []
+    for match in doubtful:
+        if match.link is None:
+            pairing.a.unpaired[match.a.name] = match.a
+            pairing.b.unpaired[match.b.name] = match.b
+            doubted.append(_Doubted({match.a.name}, {match.b.name}, [match]))
+        elif matches := by_link.pop(match.link, None):
+            old, new, _ = match.link
+            pairing.a.unpaired |= {name: pairing.a.ported[name] for name in old}
+            pairing.b.unpaired |= {name: pairing.b.ported[name] for name in new}
+            doubted.append(_Doubted(set(old), set(new), matches))
+    taken_apart = {id(match) for own in doubted for match in own.matches}
+    pairing.matches = [match for match in pairing.matches if id(match) not in taken_apart]
+    return doubted
 
 
 def _is_doubtful(pair: ComparedPair) -> bool:
@@ -68,54 +99,60 @@ def _is_doubtful(pair: ComparedPair) -> bool:
         return False
     match = pair.match
     is_by_rule = PairedBy.GGUF_NAME in match.reasons or PairedBy.TIE in match.reasons
-    return not (is_by_rule or match.a.baseline or match.link)
+    is_mapped = match.link and PairedBy.CONVENTION not in match.reasons
+    is_fused = match.a.baseline or (match.link and match.b.baseline)
+    return not (is_by_rule or is_fused or is_mapped)
 
 
 class _ContentMatcher:
     def __init__(self, pairing: Pairing, fingerprinter: Fingerprinter) -> None:
         self._pairing = pairing
-        self._fingerprinter = fingerprinter
+        self._strict = fingerprinter
+        self._loose = fingerprinter.loosened()
         self._in_a = pairing.a.unpaired
         self._in_b = pairing.b.unpaired
 
     def run(self) -> list[Ambiguity]:
-        """Take the certain pairs, then concatenations, then what the names of those settle."""
-        pairing = self._pairing
-        groups = candidate_groups(_pool(pairing.a), _pool(pairing.b), self._fingerprinter)
-        self._take([(group.a[0], group.b[0]) for group in groups if group.is_one_pair])
-        for direction in pairing.directions():
-            self._take_concatenations(direction)
-
-        groups = self._still_unpaired(groups)
-        while groups and self._take(self._settled_by_names(groups)):
+        """Take the certain pairs and concatenations, then what the names of those settle."""
+        strict_groups = self._take_certain(self._strict)
+        groups = self._still_unpaired(self._take_certain(self._loose))
+        while groups and self._take(self._settled_by_names(groups), self._loose):
             groups = self._still_unpaired(groups)
 
         ambiguities = []
-        for group in groups:
+        for group in self._still_unpaired(strict_groups):
             if self._take_copies(group):
                 continue
             if ambiguity := self._take_as_ambiguous(group):
                 ambiguities.append(ambiguity)
         return ambiguities
 
-    def is_unpaired(self, a: Weight, b: Weight) -> bool:
-        """Return whether both of these weights still lack a partner."""
+    def _take_certain(self, fingerprinter: Fingerprinter) -> list[CandidateGroup]:
+        """Take what the values alone decide, and return the groups that may hold equal ones."""
+        pairing = self._pairing
+        groups = candidate_groups(_pool(pairing.a), _pool(pairing.b), fingerprinter)
+        self._take([(own.a[0], own.b[0]) for own in groups if own.is_one_pair], fingerprinter)
+        for direction in pairing.directions():
+            self._take_concatenations(direction, fingerprinter)
+        return [group for group in groups if not group.is_one_pair]
+
+    def _is_unpaired(self, a: Weight, b: Weight) -> bool:
         return a.name in self._in_a and b.name in self._in_b
 
-    def _take(self, candidates: Sequence[Candidate]) -> bool:
+    def _take(self, candidates: Sequence[Candidate], fingerprinter: Fingerprinter) -> bool:
         """Take the candidates whose values agree in full. Return whether any did."""
         matches = []
-        for (a, b), steps in zip(candidates, self._fingerprinter.confirm(candidates), strict=True):
+        for (a, b), steps in zip(candidates, fingerprinter.confirm(candidates), strict=True):
             if steps is not None:
                 link = Link((a.name,), (b.name,), steps)
                 matches.append(Match(weight_after(a, steps), b, (PairedBy.CONTENT,), link))
         self._pairing.take_as_they_are(matches)
         return bool(matches)
 
-    def _take_concatenations(self, direction: Direction) -> None:
+    def _take_concatenations(self, direction: Direction, fingerprinter: Fingerprinter) -> None:
         """Take this side's weights that are several of the other's, and then their biases."""
         own, other = direction.own, direction.other
-        proposed = propose_concatenations(_pool(own), _pool(other), self._fingerprinter)
+        proposed = propose_concatenations(_pool(own), _pool(other), fingerprinter)
         taken = self._take_confirmed(list(proposed), direction.is_forwards)
         biases = (propose_for_bias(known, own.unpaired, other.unpaired) for known in taken)
         self._take_confirmed([found for found in biases if found], direction.is_forwards)
@@ -126,11 +163,11 @@ class _ContentMatcher:
         """Take and return those of which every slice agrees with its part."""
         candidates_of = [_candidates_in(found, is_whole_in_a) for found in proposed]
         every_candidate = [candidate for candidates in candidates_of for candidate in candidates]
-        results = iter(self._fingerprinter.confirm(every_candidate))
+        results = iter(self._loose.confirm(every_candidate, are_parts=True))
         taken = []
         for concatenation, candidates in zip(proposed, candidates_of, strict=True):
             confirmed = [steps for steps in islice(results, len(candidates)) if steps is not None]
-            is_free = all(self.is_unpaired(a, b) for a, b in candidates)
+            is_free = all(self._is_unpaired(a, b) for a, b in candidates)
             if len(confirmed) < len(candidates) or not is_free:
                 continue
             link = _link_of(concatenation, confirmed, is_whole_in_a)
@@ -151,12 +188,13 @@ class _ContentMatcher:
         return remaining
 
     def _settled_by_names(self, groups: Sequence[CandidateGroup]) -> list[Candidate]:
-        certain = [(match.a.name, match.b.name) for match in self._pairing.matches]
+        certain = [(_dotted(own.a.name), _dotted(own.b.name)) for own in self._pairing.matches]
         tie_breaker = NameTieBreaker(certain)
         candidates = []
         for group in groups:
-            for a, b in tie_breaker.settle(_names(group.a), _names(group.b)):
-                candidates.append((self._in_a[a], self._in_b[b]))
+            in_a = {_dotted(weight.name): weight for weight in group.a}
+            in_b = {_dotted(weight.name): weight for weight in group.b}
+            candidates += [(in_a[a], in_b[b]) for a, b in tie_breaker.settle([*in_a], [*in_b])]
         return candidates
 
     def _take_copies(self, group: CandidateGroup) -> bool:
@@ -164,17 +202,17 @@ class _ContentMatcher:
         first = group.a[0]
         if min(len(group.a), len(group.b)) > 1 or len(first.shape) < 2:
             return False
-        ends = self._fingerprinter.ends(first.values)
+        ends = self._strict.ends(first.values)
         if ends is None or len(set(ends.tolist())) < 2:  # constant matrices are equal by chance
             return False
-        return self._take(list(product(group.a, group.b)))
+        return self._take(list(product(group.a, group.b)), self._strict)
 
     def _take_as_ambiguous(self, group: CandidateGroup) -> Ambiguity | None:
         """Return a group as an ambiguity, and if its sides are as many, count them as paired."""
         in_a, in_b = _in_natural_order(group.a), _in_natural_order(group.b)
         candidates = list(zip(in_a, in_b, strict=False))
         links = []
-        for (a, b), steps in zip(candidates, self._fingerprinter.confirm(candidates), strict=True):
+        for (a, b), steps in zip(candidates, self._strict.confirm(candidates), strict=True):
             if steps is not None:
                 links.append(Link((a.name,), (b.name,), steps))
         if not links:  # the same values, in an order that no step gives
@@ -210,8 +248,12 @@ def _link_of(
     parts = tuple(_names(concatenation.parts))
     steps = steps_of_parts(steps_by_part)
     if is_whole_in_a:
-        return Link(whole, parts, (concatenation.split, *steps))
-    return Link(parts, whole, (*steps, Step(StepKind.CONCAT, numbers=(concatenation.axis,))))
+        return Link(whole, parts, (*concatenation.splitting, *steps))
+    return Link(parts, whole, (*steps, *concatenation.joining))
+
+
+def _dotted(name: str) -> str:
+    return name.replace("/", ".")
 
 
 def _names(weights: Iterable[Weight]) -> list[str]:

@@ -18,7 +18,7 @@ def pair_by_prefix(pairing: Pairing) -> None:
     in_a, in_b = pairing.a.unpaired, pairing.b.unpaired
     while in_a and in_b:
         names_a = _meaningful_names(pairing.a)
-        prefixes = _best_prefixes(names_a, _meaningful_names(pairing.b), len(pairing.matches))
+        prefixes = best_prefixes(names_a, _meaningful_names(pairing.b), len(pairing.matches))
         if prefixes is None:
             return
         from_a, from_b = prefixes
@@ -56,7 +56,7 @@ def _meaningful_names(side: Side) -> list[str]:
     return [name for name, weight in side.unpaired.items() if not weight.is_anonymous]
 
 
-def _best_prefixes(a: Collection[str], b: Collection[str], paired: int) -> tuple[str, str] | None:
+def best_prefixes(a: Collection[str], b: Collection[str], paired: int) -> tuple[str, str] | None:
     """Return what to remove from each side's unpaired names so that the most of them match."""
     votes = _votes(a, b)
     # Of two that pair as many, the shorter.

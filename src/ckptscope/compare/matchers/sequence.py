@@ -6,6 +6,7 @@ from ckptscope.compare.matchers.adapters import pair_adapters
 from ckptscope.compare.matchers.anonymous import pair_anonymous
 from ckptscope.compare.matchers.batch_norms import pair_fused_norms
 from ckptscope.compare.matchers.classes import pair_by_class
+from ckptscope.compare.matchers.ports import pair_ported, under_torch_names
 from ckptscope.compare.matchers.ties import pair_ties
 from ckptscope.compare.matchers.weight_norms import weight_norms_fused
 from ckptscope.compare.measuring import Measurer
@@ -30,7 +31,8 @@ def pair_weights(pairing: Pairing, renames: Renames, measurer: Measurer | None) 
         _pair_by_name(pairing, renames)
     if measurer is None:
         return []
-    causes = pair_fused_norms(pairing, measurer)
+    with under_torch_names(pairing):
+        causes = pair_fused_norms(pairing, measurer)
     pair_anonymous(pairing, measurer)  # last, or a fresh norm's zeros would pair with any others
     return causes
 
@@ -43,6 +45,7 @@ def _pair_by_name(pairing: Pairing, renames: Renames) -> None:
     names.pair_converted(pairing)
     for direction, weights in in_graphs:
         names.pair_cleaned_names(direction, weights)
+    pair_ported(pairing)
     prefixes.pair_by_prefix(pairing)
     prefixes.pair_without_wrappers(pairing)
     pair_by_class(pairing)
