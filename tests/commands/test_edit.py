@@ -313,6 +313,21 @@ def test_weights_are_never_removed_or_replaced(folder):
             ckptscope.edit(folder, in_place=True, **change)
 
 
+@pytest.mark.parametrize("name", ["tf_model.h5", "model.onnx_data", "optimizer.pt", "weights"])
+def test_only_text_is_removed(folder, name):
+    write(folder / name, np.linspace(1, 2, 99, dtype=np.float32).tobytes())
+    write(folder / "notes.md", ("x" + "ü" * 5000).encode())
+    with pytest.raises(ckptscope.UsageError, match="may hold weights"):
+        ckptscope.edit(folder, remove=[name], in_place=True)
+    ckptscope.edit(folder, remove=["notes.md"], in_place=True)
+    assert not (folder / "notes.md").exists()
+
+
+def test_a_change_is_not_lost_with_its_file(folder):
+    with pytest.raises(ckptscope.UsageError, match="changed as well"):
+        ckptscope.edit(folder, set=["top_k=3"], remove=["generation_config.json"], in_place=True)
+
+
 def test_a_pickle_is_refused(tmp_path):
     with pytest.raises(ckptscope.UsageError, match="can't be edited"):
         ckptscope.edit(torch_file(tmp_path / "a.pt", weights()), set={"a": "b"}, in_place=True)

@@ -34,7 +34,7 @@ def command(
         Option(click_type=_PAIR, metavar="FILE NAME", help="Rename a file of the folder."),
     ] = None,
     remove: Annotated[
-        list[str] | None, Option(metavar="FILE", help="Remove a file that holds no weights.")
+        list[str] | None, Option(metavar="FILE", help="Remove a text file of the folder.")
     ] = None,
     output: Annotated[
         str | None,

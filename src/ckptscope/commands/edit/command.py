@@ -43,7 +43,7 @@ def edit(
         unset: The keys to remove.
         from_: Pairs of another model, and a key to copy from it.
         rename: Pairs of a file in the folder, and its new name.
-        remove: Files of the folder that hold no weights.
+        remove: Text files of the folder.
         in_place: Change the target itself, in place of writing an `output`.
         force: Replace an earlier output, though never an input.
         session: The messages and connections to use.

@@ -1,5 +1,6 @@
 """Edits a folder: the settings in its JSON files, its chat template, and the names of its files."""
 
+from codecs import getincrementaldecoder
 from functools import cached_property
 from typing import Any
 
@@ -22,6 +23,7 @@ from ckptscope.sources.base import Source
 from ckptscope.sources.location import Location, confined
 
 _TEMPLATE_KEYS = ("chat_template", "tokenizer.chat_template")
+_SAMPLE_BYTES = 4096
 
 
 class FolderDraft(Draft):
@@ -95,9 +97,9 @@ class FolderDraft(Draft):
         self.record(old, "", old, new)
 
     def remove(self, path: str) -> None:
-        """Remove one of its files, unless that holds weights."""
+        """Remove one of its files, unless that may hold weights."""
         self._refuse_absent(path)
-        if claims_to_be_weights(path.rpartition("/")[2]):
+        if claims_to_be_weights(path.rpartition("/")[2]) or not _is_text(self.open(path)):
             message = f"{self.folder.child(path)} may hold weights, which edit never removes"
             raise UsageError(message, "remove it yourself")
         self._removed.append(path)
@@ -105,12 +107,15 @@ class FolderDraft(Draft):
 
     def new_files(self) -> dict[str, Source | None]:
         """Return the files that were edited, renamed or removed."""
-        files = self._files.changed() | dict.fromkeys(self._removed)
+        files = self._files.changed()
+        moves: list[tuple[str, Source | None]] = [(path, None) for path in self._removed]
         for new, old in self.renamed.items():
-            if old in files:
-                message = f"{self.folder.child(old)} can't be both renamed and changed"
+            moves += [(old, None), (new, self.open(old))]
+        for path, content in moves:
+            if path in files:
+                message = f"{self.folder.child(path)} is renamed or removed, and changed as well"
                 raise UsageError(message, "do one after the other")
-            files |= {old: None, new: self.open(old)}
+            files[path] = content
         return files
 
     def _refuse_absent(self, path: str) -> None:
@@ -193,3 +198,13 @@ class FolderDraft(Draft):
         if "." not in key and not self._only_file:
             error.hint += f"; to add it, name its file, as in config.{clip(key, 40)}"
         return error
+
+
+def _is_text(file: Source) -> bool:
+    """Return whether a file starts as UTF-8 text does. Weights go under too many names to list."""
+    start = file.read_some(0, _SAMPLE_BYTES)
+    try:
+        getincrementaldecoder("utf-8")().decode(start)  # the last character may be cut short
+    except UnicodeDecodeError:
+        return False
+    return b"\0" not in start
