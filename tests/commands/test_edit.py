@@ -299,6 +299,36 @@ def test_an_output_is_never_an_input(model, folder):
             ckptscope.edit(target, target, set={"eos_token_id": 1}, force=True)
 
 
+def test_a_copy_is_not_mixed_with_an_earlier_one(folder, tmp_path):
+    out = tmp_path / "out"
+    for number in (1, 0):
+        ckptscope.edit(folder, out, set={"eos_token_id": number}, force=True)
+    (folder / "chat_template.jinja").unlink()
+    with pytest.raises(ckptscope.UsageError, match=r"holds chat_template\.jinja"):
+        ckptscope.edit(folder, out, set={"chat_template": OTHER_TEMPLATE}, force=True)
+
+
+def test_a_copy_gets_no_misleading_name(model, tmp_path):
+    data = model.read_bytes()
+    blob = write(tmp_path / f"blobs/sha256-{hashlib.sha256(data).hexdigest()}", data)
+    refused = [
+        (blob, tmp_path / "fixed", "after a hash"),
+        (model, blob, "no folder"),
+        (model, tmp_path / "a.safetensors", "another format"),
+    ]
+    for target, output, cause in refused:
+        with pytest.raises(ckptscope.UsageError, match=cause):
+            ckptscope.edit(target, output, set={"eos_token_id": 1}, force=True)
+    assert ckptscope.edit(blob, tmp_path / "fixed.gguf", set={"eos_token_id": 1}).files
+
+
+def test_a_copys_findings_have_no_fix_that_changes_the_input(folder, tmp_path):
+    (copied,) = ckptscope.edit(folder, tmp_path / "out", set={"eos_token_id": 0}).findings
+    (in_place,) = ckptscope.edit(folder, in_place=True, set={"eos_token_id": 0}).findings
+    assert copied.fix is None
+    assert in_place.fix
+
+
 def test_nothing_is_written_where_nothing_changes(model):
     result = ckptscope.edit(model, set={"eos_token_id": 2}, in_place=True)
     assert (result.changes, result.files) == ([], [])

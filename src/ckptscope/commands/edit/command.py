@@ -83,6 +83,7 @@ def edit(
         findings = review(draft, new_files) if new_files else []
         if output:
             written = write_copy(draft, new_files, output, force)
+            findings = [item._replace(fix=None) for item in findings]  # it would edit the input
         else:
             written = write_in_place(draft, new_files)
     files = list(map(str, written.files))

@@ -23,7 +23,10 @@ class Draft(ABC):
         members: The paths from there of all its files.
         changes: What was changed so far.
         renamed: The old path of each file that has a new one.
+        is_whole_folder: Whether it is that folder, and not only some of the files in it.
     """
+
+    is_whole_folder = False
 
     def __init__(self, target: Location, folder: Location, members: list[str]) -> None:
         self.target = target

@@ -37,6 +37,7 @@ class FolderDraft(Draft):
     def __init__(self, target: Location, only_file: str = "") -> None:
         members = [only_file] if only_file else target.files()
         super().__init__(target, target, members)
+        self.is_whole_folder = not only_file
         self._only_file = only_file
         self._files = FolderFiles(target)
         self._removed: list[str] = []

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -10,7 +10,9 @@ from typing import NamedTuple
 
 from ckptscope.commands.edit.draft import Draft
 from ckptscope.core.errors import AccessError, UsageError
-from ckptscope.layouts.names import NUMBERED
+from ckptscope.core.formatting import some_of
+from ckptscope.layouts.discovery import claims_to_be_weights
+from ckptscope.layouts.names import NUMBERED, extension_of
 from ckptscope.sources.base import Memory, Source
 from ckptscope.sources.inputs import not_recording_inputs
 from ckptscope.sources.local import LocalFile, LocalPath
@@ -62,8 +64,11 @@ def write_copy(draft: Draft, new_files: NewFiles, output: Target, force: bool) -
     outputs = _output_paths(draft, sorted(paths), output)
     sources = {path: new_files.get(path) or draft.open(path) for path in outputs}
     claim(list(outputs.values()), force)
+    _refuse_misleading_names({path: outputs[path] for path in outputs if path in new_files})
+    if draft.is_whole_folder:
+        _refuse_leftovers(Path(output), known={*outputs, *new_files})
 
-    # An earlier output there may still have a file that this one lacks.
+    # An earlier output there may still have a file that this edit removes.
     removed = [Path(output) / path for path, new in new_files.items() if new is None]
     verified = 0
     with staged(force, lambda: filter(os.path.lexists, removed)) as staging:
@@ -78,9 +83,10 @@ def _output_paths(draft: Draft, paths: list[str], output: Target) -> Mapping[str
     if "://" in named:
         raise UsageError("the output is a URL", "write to a local file, and upload that")
     out = Path(named)
-    is_whole_folder = draft.target == draft.folder and len(draft.members) != 1
-    is_file = out.suffix and not (named.endswith(("/", os.sep)) or out.is_dir() or is_whole_folder)
-    if not is_file:
+    if draft.is_whole_folder or named.endswith(("/", os.sep)) or out.is_dir() or not out.suffix:
+        if out.exists() and not out.is_dir():
+            message = f"{out} is no folder, and this output would be one"
+            raise UsageError(message, "name another output")
         return {path: out / path for path in paths}
     if len(paths) == 1:
         return {paths[0]: out}
@@ -92,6 +98,32 @@ def _output_paths(draft: Draft, paths: list[str], output: Target) -> Mapping[str
     given = NUMBERED.fullmatch(out.name)
     stem = given["stem"] if given else out.stem
     return {name[0]: out.with_name(stem + name[0].removeprefix(name["stem"])) for name in splits}
+
+
+def _refuse_misleading_names(edited: Mapping[str, Path]) -> None:
+    """Raise UsageError if an edited file's new name would claim another hash or format."""
+    for path, file in edited.items():
+        if LocalPath(str(file)).named_hash and not file.is_symlink():
+            message = f"{file} is named after a hash that the edited file won't have"
+            raise UsageError(message, "name a file, such as fixed.gguf")
+        if {extension_of(path), extension_of(file.name)} == {".gguf", ".safetensors"}:
+            message = f"{file} is named for another format, and edit converts nothing"
+            raise UsageError(message, "use `ckptscope convert`")
+
+
+def _refuse_leftovers(folder: Path, known: Container[str]) -> None:
+    """Raise UsageError if a folder has further files, which a loader may prefer to the copy's."""
+    if not folder.is_dir():
+        return
+    present = LocalPath(str(folder)).files(recursive=False)
+    leftovers = [
+        name
+        for name in sorted(present)
+        if name not in known and (name.endswith((".json", ".jinja")) or claims_to_be_weights(name))
+    ]
+    if leftovers:
+        message = f"{folder} holds {some_of(leftovers)}, which a loader may take for the copy's"
+        raise UsageError(message, "name a new folder")
 
 
 def _write(staging: Staging, path: Path, source: Source) -> int:
