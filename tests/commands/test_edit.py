@@ -267,6 +267,24 @@ def test_templates_go_from_a_folder_to_a_gguf_and_back(folder, model):
     assert transformers.AutoTokenizer.from_pretrained(bare).chat_template == expected
 
 
+def test_each_change_of_the_templates_builds_on_the_last(folder):
+    other = copy_of(folder)
+    write(other / "additional_chat_templates/tool_use.jinja", TEMPLATE)
+    change = {"set": {"chat_template": OTHER_TEMPLATE}, "in_place": True}
+    ckptscope.edit(folder, from_=[(other, "chat_template")], **change)
+    templates = transformers.AutoTokenizer.from_pretrained(folder).chat_template
+    assert templates == {"default": OTHER_TEMPLATE, "tool_use": TEMPLATE}
+    ckptscope.edit(other, unset=["chat_template"], **change)
+    assert transformers.AutoTokenizer.from_pretrained(other).chat_template == OTHER_TEMPLATE
+
+
+@pytest.mark.parametrize("value", ["", "chat.jinja", "@{}/tokenizer_config.json"])
+def test_a_path_or_a_config_is_no_template(folder, model, value):
+    for target in (folder, model):
+        with pytest.raises(ckptscope.UsageError, match="template"):
+            ckptscope.edit(target, set=[f"chat_template={value.format(folder)}"], in_place=True)
+
+
 def test_a_templates_name_leads_nowhere_else(folder, model):
     ckptscope.edit(model, set={"tokenizer.chat_template.../../x": TEMPLATE}, in_place=True)
     with pytest.raises(ckptscope.UsageError, match="no path inside"):

@@ -8,7 +8,7 @@ from ckptscope.commands.edit.draft import Draft, Templates
 from ckptscope.commands.edit.folder_files import ABSENT, FolderFiles, Place
 from ckptscope.commands.edit.places import TOKEN_FILES, named_place, places_needed, places_stating
 from ckptscope.commands.edit.templates import with_templates
-from ckptscope.commands.edit.values import Typed, as_text, parsed, wrong_type
+from ckptscope.commands.edit.values import TEMPLATE_KEYS, Typed, as_text, parsed, wrong_type
 from ckptscope.compare.settings.model_config import CONFIG, IDS_IN_CONFIG
 from ckptscope.core.errors import UsageError
 from ckptscope.core.formatting import clip, did_you_mean
@@ -22,7 +22,6 @@ from ckptscope.model.tokenizer.tokenizer import DEFAULT_TEMPLATE
 from ckptscope.sources.base import Source
 from ckptscope.sources.location import Location, confined
 
-_TEMPLATE_KEYS = ("chat_template", "tokenizer.chat_template")
 _SAMPLE_BYTES = 4096
 
 
@@ -44,8 +43,8 @@ class FolderDraft(Draft):
 
     def get(self, key: str) -> Any:
         """Return a setting as a loader takes it, which may be its class's default."""
-        if self._is_template(key) and (templates := self._templates()):
-            return templates
+        if self._is_template(key) and self._templates:
+            return self._templates
         for place in self._places_stating(key):
             if (value := self._files.get(place)) is not None:
                 return value
@@ -57,7 +56,7 @@ class FolderDraft(Draft):
         """Give a setting a value in each place that states it, or else where it belongs."""
         if self._is_template(key):
             if not isinstance(value, Templates):
-                value = Templates(self._templates() | {DEFAULT_TEMPLATE: as_text(key, value)})
+                value = Templates(self._templates | {DEFAULT_TEMPLATE: as_text(key, value)})
             self._set_templates(value)
             return
         if place := self._named_place(key):
@@ -78,7 +77,7 @@ class FolderDraft(Draft):
 
     def unset(self, key: str) -> None:
         """Remove a setting from each place that states it."""
-        if self._is_template(key) and self._templates():
+        if self._is_template(key) and self._templates:
             self._set_templates(Templates())
             return
         places = self._places_stating(key)
@@ -125,7 +124,7 @@ class FolderDraft(Draft):
             raise UsageError(f"{self.folder} has no file {clip(path)}", hint)
 
     def _is_template(self, key: str) -> bool:
-        return key in _TEMPLATE_KEYS and not self._only_file
+        return key in TEMPLATE_KEYS and not self._only_file
 
     def _named_place(self, key: str) -> Place | None:
         if self._only_file:
@@ -174,12 +173,15 @@ class FolderDraft(Draft):
             if stated is not ABSENT and tokenizer.ids.get(content_of(stated) or "") not in ids:
                 self._put(place, tokenizer.tokens[ids[0]])
 
+    @cached_property
     def _templates(self) -> Templates:
+        """Its chat templates, with the changes so far."""
         return Templates(tokenizer_config.templates_in(self._companions))
 
     def _set_templates(self, templates: Templates) -> None:
         for place, value in with_templates(templates, self._files, self._companions).items():
             self._put(place, value)
+        self._templates = templates
 
     @cached_property
     def _companions(self) -> Companions:

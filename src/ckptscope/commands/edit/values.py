@@ -1,6 +1,7 @@
 """Reads the values that `--set` gives. Text is typed by the place that it goes to."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,9 @@ from ckptscope.sources.session import Session
 from ckptscope.sources.text import read_text
 
 Assignments = Mapping[str, Any] | Sequence[str]
+
+TEMPLATE_KEYS = ("chat_template", "tokenizer.chat_template")
+_BUILT_IN_TEMPLATE = re.compile(r"[\w-]+")  # llama.cpp also takes a name, such as chatml
 
 
 class Typed(str):
@@ -49,7 +53,20 @@ def _assignment(text: str, session: Session) -> tuple[str, Typed]:
         value = read_text(file).text
         if not value:
             raise UsageError(f"{file} is empty", f"to remove {clip(key, 60)}, use --unset")
-    return key, Typed(value)
+    typed = Typed(value)
+    if key in TEMPLATE_KEYS:
+        _refuse_mistaken_template(typed)
+    return key, typed
+
+
+def _refuse_mistaken_template(text: Typed) -> None:
+    """Raise UsageError for a path or a whole config, which a loader would use as every prompt."""
+    if isinstance(text.as_json(), dict):
+        message = "the template that was given is a JSON document"
+        raise UsageError(message, "to take a model's template, use --from FOLDER chat_template")
+    if "{" not in text and not _BUILT_IN_TEMPLATE.fullmatch(text):
+        message = f"{clip(text, 60)!r} is no template, since it fills nothing in"
+        raise UsageError(message, "to read one from a file, write chat_template=@FILE")
 
 
 def as_text(key: str, value: Any) -> str:
