@@ -64,6 +64,7 @@ def document(path):
         ("llama.context_length=1e3", "llama.context_length", 1000, [TYPES.UINT32]),
         ("rope_factor=4", "llama.rope.scaling.factor", 4.0, [TYPES.FLOAT32]),
         ("add_bos_token=false", "tokenizer.ggml.add_bos_token", False, [TYPES.BOOL]),
+        ("general.sampling.mirostat=1", "general.sampling.mirostat", 1, [TYPES.INT32]),
         ("general.name=007", "general.name", "007", [TYPES.STRING]),
         ("general.name=@@home", "general.name", "@home", [TYPES.STRING]),
         ('general.tags=["a","b"]', "general.tags", ["a", "b"], [TYPES.ARRAY, TYPES.STRING]),
@@ -90,6 +91,9 @@ def test_a_ggufs_key_gets_its_value_and_its_type(model, tmp_path, assignment, ke
         "eos_token_id=600",
         "eos_token_id=two",
         "eos_token_id=[0,1,2,3]",
+        "eos_token_id=[2,600]",
+        "rope_theta=NaN",
+        "rms_norm_eps=-1",
         "rope_theta=1e99",
         "llama.block_count=3",
         "llama.block_count=2.5",
@@ -253,6 +257,29 @@ def test_a_value_that_transformers_would_refuse_changes_nothing(folder, assignme
     with pytest.raises(ckptscope.UsageError):
         ckptscope.edit(folder, set=[assignment], in_place=True)
     assert contents_of(folder.parent) == before
+
+
+@pytest.mark.parametrize(
+    "assignment",
+    [
+        "do_sample=no",
+        "add_bos_token=no",
+        "temperature=0,7",
+        "architectures=LlamaForCausalLM",
+        "eos_token_id=[]",
+        "rope_theta=NaN",
+        "rms_norm_eps=-1",
+    ],
+)
+def test_a_value_that_would_load_and_be_misread_is_refused(folder, assignment):
+    with pytest.raises(ckptscope.UsageError, match=assignment.partition("=")[0]):
+        ckptscope.edit(folder, set=[assignment], in_place=True)
+
+
+def test_a_whole_number_becomes_the_float_that_generate_needs(folder):
+    ckptscope.edit(folder, set=["repetition_penalty=2"], in_place=True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    assert model.generate(torch.tensor([[5]]), max_new_tokens=1).shape == (1, 2)
 
 
 def test_templates_go_from_a_folder_to_a_gguf_and_back(folder, model):

@@ -6,9 +6,15 @@ from typing import Any
 
 from ckptscope.commands.edit.draft import Draft, Templates
 from ckptscope.commands.edit.folder_files import ABSENT, FolderFiles, Place
-from ckptscope.commands.edit.places import TOKEN_FILES, named_place, places_needed, places_stating
+from ckptscope.commands.edit.places import (
+    TOKEN_FILES,
+    named_place,
+    places_needed,
+    places_stating,
+    usual_value,
+)
 from ckptscope.commands.edit.templates import with_templates
-from ckptscope.commands.edit.values import TEMPLATE_KEYS, Typed, as_text, parsed, wrong_type
+from ckptscope.commands.edit.values import TEMPLATE_KEYS, as_text, fitted_to, parsed
 from ckptscope.compare.settings.model_config import CONFIG, IDS_IN_CONFIG
 from ckptscope.core.errors import UsageError
 from ckptscope.core.formatting import clip, did_you_mean
@@ -137,22 +143,11 @@ class FolderDraft(Draft):
         return places_stating(key, self._files)
 
     def _fitted(self, key: str, place: Place, value: Any) -> Any:
-        """Return a value for a place. Typed text stays text where that has text."""
+        """Return a value in the type that a place has, or else usually has."""
         old = self._files.get(place)
-        holds_text = isinstance(old, str) or (key.endswith("_token") and "add_" not in key)
-        if isinstance(value, Typed) and holds_text and value != "null":
-            return as_text(key, value)
-        value = parsed(value)
-        if type(old) is int and type(value) is float and value.is_integer():
-            return int(value)
-        is_number, was_number = (type(own) in (int, float) for own in (value, old))
-        if isinstance(old, bool) and not isinstance(value, bool | None):
-            raise wrong_type(key, "true or false", value)
-        if was_number and not (is_number or isinstance(value, list | None)):
-            raise wrong_type(key, "a number", value)
-        if type(old) is float and is_number and abs(value) < 1 << 63:
-            return float(value)
-        return value
+        if old is ABSENT or old is None:
+            old = usual_value(place)
+        return fitted_to(old, key, value)
 
     def _put(self, place: Place, value: Any) -> None:
         old = self._files.get(place)

@@ -7,8 +7,15 @@ from contextlib import contextmanager
 from typing import Any
 
 from ckptscope.architectures.llama_cpp.tables import common_table, entry_for
+from ckptscope.architectures.llama_cpp.vocabulary import TOKENS
 from ckptscope.commands.edit.draft import Draft, Templates
-from ckptscope.commands.edit.values import Typed, as_text, parsed, wrong_type
+from ckptscope.commands.edit.values import (
+    Typed,
+    as_text,
+    parsed,
+    refuse_senseless_number,
+    wrong_type,
+)
 from ckptscope.core.errors import UsageError
 from ckptscope.core.formatting import clip, plural
 from ckptscope.formats.gguf.header import ALIGNMENT, Header
@@ -32,6 +39,13 @@ _TYPES_IN_THE_SPECIFICATION = {
     "general.sampling.top_p": "float32",
     "general.sampling.min_p": "float32",
     "general.sampling.temp": "float32",
+    "general.sampling.xtc_probability": "float32",
+    "general.sampling.xtc_threshold": "float32",
+    "general.sampling.penalty_last_n": "int32",
+    "general.sampling.penalty_repeat": "float32",
+    "general.sampling.mirostat": "int32",
+    "general.sampling.mirostat_tau": "float32",
+    "general.sampling.mirostat_eta": "float32",
     "general.tags": "string[]",
     "general.languages": "string[]",
 }
@@ -101,8 +115,19 @@ class GgufDraft(Draft):
         """Return the first file, with its new header."""
         if not self.changes:
             return {}
+        self._refuse_absent_tokens()
         header = self._header
         return {self._path: Spliced(header.to_bytes(), self._source, header.data_start)}
+
+    def _refuse_absent_tokens(self) -> None:
+        """Raise UsageError for a further stop token that llama.cpp would pass over."""
+        for key in _STOP_KEYS[1:]:  # `check` holds the first against the embedding
+            number = self._header.get(key)
+            if type(number) is int and any(change.key == key for change in self.changes):
+                tokens = self._header.get(TOKENS)
+                if isinstance(tokens, list) and number >= len(tokens):
+                    message = f"{key} would be {number}, and there are {len(tokens):,} tokens"
+                    raise UsageError(message, "give the id of a token, counted from 0")
 
     def _own_key(self, key: str) -> str:
         """Return the file's key for a name, which may be a setting's shared one."""
@@ -118,8 +143,10 @@ class GgufDraft(Draft):
         _refuse_layout_key(key)
         old = self._header.get(key)
         type_name = self._type_for(key, value)
+        new = _as_type(key, type_name, value)
+        refuse_senseless_number(key, new)
         with _holding(key, type_name, value):
-            self._header.set(key, type_name, _as_type(key, type_name, value))
+            self._header.set(key, type_name, new)
         self._record_if_changed(key, old)
 
     def _set_items(self, key: str, indexes: range, value: Any) -> None:

@@ -1,10 +1,16 @@
 """Finds the places in a folder that state a setting, and where one that none states belongs."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from ckptscope.commands.edit.folder_files import ABSENT, FolderFiles, Place
-from ckptscope.compare.settings.model_config import CONFIG, IDS_IN_CONFIG, generation_keys
+from ckptscope.compare.settings.model_config import (
+    CONFIG,
+    GENERATION_DEFAULTS,
+    IDS_IN_CONFIG,
+    generation_keys,
+)
 from ckptscope.layouts.model_files import ADAPTER_CONFIG
 from ckptscope.model.generation import GENERATION_CONFIG
 from ckptscope.model.settings.config import SYNONYMS
@@ -21,6 +27,12 @@ _KEYS_IN_ROPE_TABLE = {"rope_type": ("rope_type", "type"), "rope_factor": ("fact
 _OF_ROPE = ("rope_", "partial_rotary_factor", "original_max_position_embeddings")
 _OF_TOKENIZER = re.compile(r"\w+_token|(padding|truncation)_side|model_max_length|add_prefix_space")
 _OF_GENERATION = ("max_new_tokens", "min_p", "stop_strings")  # which no config ever had
+_USUAL_VALUES: dict[str, Mapping[str, Any]] = {
+    GENERATION_CONFIG: GENERATION_DEFAULTS,
+    tokenizer_config.CONFIG: dict.fromkeys(
+        ("add_bos_token", "add_eos_token", "add_prefix_space"), False
+    ),
+}
 
 
 def named_place(key: str) -> Place | None:
@@ -74,6 +86,12 @@ def places_needed(name: str, is_stated: bool, is_known: bool, files: FolderFiles
         if name in _KEYS_IN_ROPE_TABLE:  # the other keys of its table must come with it
             return []
     return [Place(CONFIG, (*part, *keys))]
+
+
+def usual_value(place: Place) -> Any:
+    """Return a value of the type that a place takes, where no loader checks that; or None."""
+    usual = _USUAL_VALUES.get(place.file, {})
+    return usual.get(".".join(place.keys))
 
 
 def _language_parts(files: FolderFiles) -> list[tuple[str, ...]]:

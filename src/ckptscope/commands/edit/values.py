@@ -1,6 +1,7 @@
 """Reads the values that `--set` gives. Text is typed by the place that it goes to."""
 
 import json
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,6 +15,8 @@ Assignments = Mapping[str, Any] | Sequence[str]
 
 TEMPLATE_KEYS = ("chat_template", "tokenizer.chat_template")
 _BUILT_IN_TEMPLATE = re.compile(r"[\w-]+")  # llama.cpp also takes a name, such as chatml
+_OR_TEXT = ("chat_template", "stop_strings", "_token")  # each may be a list, a table or a text
+_NEVER_NEGATIVE = ("_eps", "_epsilon", "rope_theta", "freq_base")
 
 
 class Typed(str):
@@ -83,6 +86,41 @@ def parsed(value: Any) -> Any:
     if isinstance(value, Typed):
         return value.as_json()
     return value
+
+
+def fitted_to(old: Any, key: str, value: Any) -> Any:
+    """Return a value for a place in a JSON file, in the type of the value that it replaces.
+
+    Raises:
+        UsageError: It is of another kind.
+    """
+    holds_text = isinstance(old, str) or (key.endswith("_token") and "add_" not in key)
+    if isinstance(value, Typed) and holds_text and value != "null":
+        return as_text(key, value)
+    value = parsed(value)
+    if type(old) is int and type(value) is float and value.is_integer():
+        return int(value)
+    is_number, was_number = (type(own) in (int, float) for own in (value, old))
+    if isinstance(old, bool) and not isinstance(value, bool | None):
+        raise wrong_type(key, "true or false", value)
+    if was_number and not (is_number or isinstance(value, list | None)):
+        raise wrong_type(key, "a number", value)
+    if isinstance(old, list | dict) and isinstance(value, str) and not key.endswith(_OR_TEXT):
+        raise wrong_type(key, "JSON", value)
+    if key.endswith("_token_id") and value == []:  # on which `generate` raises
+        raise wrong_type(key, "at least one id", value)
+    refuse_senseless_number(key, value)
+    if type(old) is float and is_number and abs(value) < 1 << 63:
+        return float(value)
+    return value
+
+
+def refuse_senseless_number(key: str, value: Any) -> None:
+    """Raise UsageError for a number with which a model loads, and then can't compute."""
+    if type(value) is float and math.isnan(value):
+        raise wrong_type(key, "a number", value)
+    if type(value) in (int, float) and value < 0 and key.endswith(_NEVER_NEGATIVE):
+        raise UsageError(f"{key} can't be negative", "check its sign")
 
 
 def wrong_type(key: str, wanted: str, value: Any) -> UsageError:
