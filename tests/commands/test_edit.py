@@ -102,6 +102,8 @@ def test_a_ggufs_key_gets_its_value_and_its_type(model, tmp_path, assignment, ke
         "general.alignment=64",
         "split.count=2",
         "rope_teta=1",
+        "qwen2.context_length=5",
+        "generation_config.top_k=5",
         "tokenizer.ggml.token_type[600]=3",
         "my.table={}",
     ],
@@ -274,6 +276,42 @@ def test_a_value_that_transformers_would_refuse_changes_nothing(folder, assignme
 def test_a_value_that_would_load_and_be_misread_is_refused(folder, assignment):
     with pytest.raises(ckptscope.UsageError, match=assignment.partition("=")[0]):
         ckptscope.edit(folder, set=[assignment], in_place=True)
+
+
+@pytest.mark.parametrize(
+    ("target", "assignment"),
+    [
+        ("", "generaton_config.top_k=3"),
+        ("", "tokenizer.ggml.eos_token_id=1"),
+        ("", "config.architectures[0]=X"),
+        ("", "rope_factor=2"),
+        ("model.safetensors", "eos_token_id=1"),
+    ],
+)
+def test_a_key_that_would_have_no_effect_is_refused(folder, target, assignment):
+    with pytest.raises(ckptscope.UsageError):
+        ckptscope.edit(folder / target, set=[assignment], in_place=True)
+
+
+def test_a_shared_name_in_the_config_alone(folder):
+    ckptscope.edit(folder / "config.json", set=["rope_theta=7"], in_place=True)
+    assert transformers.AutoConfig.from_pretrained(folder).rope_parameters["rope_theta"] == 7
+
+
+@pytest.mark.parametrize("is_older", [False, True])
+def test_rope_scaling_comes_and_goes_by_its_shared_names(folder, model, is_older):
+    if is_older:
+        remove_key(folder / "config.json", "rope_parameters")
+        edit_json(folder / "config.json", rope_theta=1e4, rope_scaling=None)
+    yarn = ["rope_type=yarn", "rope_factor=4", "original_max_position_embeddings=16"]
+    ckptscope.edit(folder, set=yarn, in_place=True)
+    rope = transformers.AutoModelForCausalLM.from_pretrained(folder).config.rope_parameters
+    assert (rope["rope_type"], rope["factor"]) == ("yarn", 4)
+    assert rope["original_max_position_embeddings"] == 16
+
+    ckptscope.edit(model, set=["rope_type=default"], in_place=True)
+    ckptscope.edit(folder, from_=[(model, "rope_type")], in_place=True)
+    assert transformers.AutoConfig.from_pretrained(folder).rope_parameters["rope_type"] == "default"
 
 
 def test_a_whole_number_becomes_the_float_that_generate_needs(folder):

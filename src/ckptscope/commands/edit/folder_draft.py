@@ -9,6 +9,7 @@ from ckptscope.commands.edit.folder_files import ABSENT, FolderFiles, Place
 from ckptscope.commands.edit.places import (
     TOKEN_FILES,
     named_place,
+    names_file,
     places_needed,
     places_stating,
     usual_value,
@@ -65,9 +66,12 @@ class FolderDraft(Draft):
                 value = Templates(self._templates | {DEFAULT_TEMPLATE: as_text(key, value)})
             self._set_templates(value)
             return
+        if self._only_file and (stated := self._places_stating(key)):
+            for own in stated:
+                self._put(own, self._fitted(key, own, value))
+            return
         if place := self._named_place(key):
-            if not self._files.has(place.file):
-                raise UsageError(f"{self.folder} has no {clip(place.file)}", "check its name")
+            self._refuse_stray(key, place)
             self._put(place, self._fitted(key, place, value))
             return
 
@@ -129,6 +133,16 @@ class FolderDraft(Draft):
             hint = did_you_mean(path, self.members, "files")
             raise UsageError(f"{self.folder} has no file {clip(path)}", hint)
 
+    def _refuse_stray(self, key: str, place: Place) -> None:
+        """Raise UsageError for a dotted key that is more likely a slip than a new setting."""
+        if not self._files.has(place.file):
+            raise UsageError(f"{self.folder} has no {clip(place.file)}", "check its name")
+        if not all(place.keys) or key.endswith("]"):
+            raise UsageError(f"{clip(key)} is no path of keys", "set a list as a whole")
+        has_table = self._files.get(Place(place.file, place.keys[:1])) is not ABSENT
+        if not (self._only_file or names_file(key) or has_table):
+            raise self._no_such_setting(key)
+
     def _is_template(self, key: str) -> bool:
         return key in TEMPLATE_KEYS and not self._only_file
 
@@ -138,6 +152,8 @@ class FolderDraft(Draft):
         return named_place(key)
 
     def _places_stating(self, key: str) -> list[Place]:
+        if self._only_file == CONFIG and "." not in key:
+            return [own for own in places_stating(key, self._files) if own.file == CONFIG]
         if place := self._named_place(key):
             return [place] if self._files.get(place) is not ABSENT else []
         return places_stating(key, self._files)
@@ -193,7 +209,7 @@ class FolderDraft(Draft):
         documents = [self._files.get(Place(self._only_file or CONFIG))]
         known = [name for own in documents if isinstance(own, dict) for name in own]
         error = self.no_such_key(key, known)
-        if "." not in key and not self._only_file:
+        if not (self._only_file or names_file(key)):
             error.hint += f"; to add it, name its file, as in config.{clip(key, 40)}"
         return error
 

@@ -9,6 +9,7 @@ from typing import Any
 from ckptscope.architectures.llama_cpp.tables import common_table, entry_for
 from ckptscope.architectures.llama_cpp.vocabulary import TOKENS
 from ckptscope.commands.edit.draft import Draft, Templates
+from ckptscope.commands.edit.places import names_file
 from ckptscope.commands.edit.values import (
     Typed,
     as_text,
@@ -19,7 +20,12 @@ from ckptscope.commands.edit.values import (
 from ckptscope.core.errors import UsageError
 from ckptscope.core.formatting import clip, plural
 from ckptscope.formats.gguf.header import ALIGNMENT, Header
-from ckptscope.model.settings.gguf import ARCHITECTURE, key_of_setting, setting_as_stored
+from ckptscope.model.settings.gguf import (
+    ARCHITECTURE,
+    key_of_setting,
+    setting_as_shared,
+    setting_as_stored,
+)
 from ckptscope.model.tokenizer.from_gguf import TEMPLATE, templates_in
 from ckptscope.model.tokenizer.tokenizer import DEFAULT_TEMPLATE
 from ckptscope.sources.base import Source
@@ -75,7 +81,7 @@ class GgufDraft(Draft):
         if key == "eos_token_id":
             ids = list(dict.fromkeys(header.get(stop) for stop in _STOP_KEYS if stop in header))
             return ids if len(ids) > 1 else ids[0]
-        return header.get(own)
+        return setting_as_shared(key, header.get(own))
 
     def set(self, key: str, value: Any) -> None:
         """Give a key, some items of an array, or a setting a value."""
@@ -135,9 +141,17 @@ class GgufDraft(Draft):
             return key
         if own := key_of_setting(key, self._architecture):
             return own
-        if "." not in key:  # every key has a namespace, so this is a mistake
+        if self._is_stray(key):
             raise self.no_such_key(key, self._header.keys())
         return key
+
+    def _is_stray(self, key: str) -> bool:
+        """Return whether a new key has no namespace, or a folder's or another architecture's."""
+        namespace, _, rest = key.partition(".")
+        if namespace == self._header.get(ARCHITECTURE):
+            return not rest
+        is_foreign = names_file(key) or namespace in common_table().architectures
+        return is_foreign or not (namespace and rest)
 
     def _set_key(self, key: str, value: Any) -> None:
         _refuse_layout_key(key)

@@ -24,6 +24,10 @@ _IN_FILE = re.compile(r"(?P<file>.+\.json):(?P<keys>.+)|(?P<stem>\w+)\.(?P<rest>
 _STEMS = [file.removesuffix(".json") for file in (CONFIG, GENERATION_CONFIG, *_OTHER_FILES)]
 _ROPE_TABLES = (("rope_parameters",), ("rope_parameters", "full_attention"), ("rope_scaling",))
 _KEYS_IN_ROPE_TABLE = {"rope_type": ("rope_type", "type"), "rope_factor": ("factor",)}
+_OF_ROPE_SCALING = {  # with their keys in its table
+    "rope_factor": "factor",
+    "original_max_position_embeddings": "original_max_position_embeddings",
+}
 _OF_ROPE = ("rope_", "partial_rotary_factor", "original_max_position_embeddings")
 _OF_TOKENIZER = re.compile(r"\w+_token|(padding|truncation)_side|model_max_length|add_prefix_space")
 _OF_GENERATION = ("max_new_tokens", "min_p", "stop_strings")  # which no config ever had
@@ -45,6 +49,12 @@ def named_place(key: str) -> Place | None:
     if found["stem"] in _STEMS:
         return Place(f"{found['stem']}.json", tuple(found["rest"].split(".")))
     return Place(CONFIG, tuple(key.split(".")))
+
+
+def names_file(key: str) -> bool:
+    """Return whether a key says which file it is in."""
+    found = _IN_FILE.fullmatch(key)
+    return found is not None and (bool(found["file"]) or found["stem"] in _STEMS)
 
 
 def places_stating(name: str, files: FolderFiles) -> list[Place]:
@@ -74,16 +84,20 @@ def places_needed(name: str, is_stated: bool, is_known: bool, files: FolderFiles
         return [Place(GENERATION_CONFIG, (name,))]
     if _OF_TOKENIZER.fullmatch(name) and files.has(tokenizer_config.CONFIG):
         return [Place(tokenizer_config.CONFIG, (name,))]
+    part = _language_parts(files)[-1]
+    if name in _OF_ROPE_SCALING and (table := _scaling_table(part, files)):
+        return [Place(CONFIG, (*table, _OF_ROPE_SCALING[name]))]
     if not is_known:
         return []
-    part = _language_parts(files)[-1]
     keys, *in_tables = _spellings(name)
     if name.startswith(_OF_ROPE):
         for table in (("rope_parameters", "full_attention"), ("rope_parameters",)):
             if isinstance(files.get(Place(CONFIG, (*part, *table))), dict):
                 own = next(spelled for spelled in in_tables if spelled[:-1] == table)
                 return [Place(CONFIG, (*part, *own))]
-        if name in _KEYS_IN_ROPE_TABLE:  # the other keys of its table must come with it
+        if name == "rope_type":
+            return [Place(CONFIG, (*part, "rope_scaling", name))]
+        if name in _KEYS_IN_ROPE_TABLE:  # without a type, it would have no effect
             return []
     return [Place(CONFIG, (*part, *keys))]
 
@@ -101,6 +115,15 @@ def _language_parts(files: FolderFiles) -> list[tuple[str, ...]]:
         inner = [(*path, key) for key in TEXT_PARTS]
         parts += [own for own in inner if isinstance(files.get(Place(CONFIG, own)), dict)][:1]
     return parts
+
+
+def _scaling_table(part: tuple[str, ...], files: FolderFiles) -> tuple[str, ...] | None:
+    """Return the path of the table that names a kind of RoPE scaling, if there is one."""
+    for table in _ROPE_TABLES:
+        for key in _KEYS_IN_ROPE_TABLE["rope_type"]:
+            if files.get(Place(CONFIG, (*part, *table, key))) not in (ABSENT, None, "default"):
+                return (*part, *table)
+    return None
 
 
 def _spellings(name: str) -> Iterator[tuple[str, ...]]:

@@ -5,10 +5,13 @@ from typing import Any
 
 from ckptscope.commands.edit.draft import Draft
 from ckptscope.commands.edit.values import as_text
+from ckptscope.compare.settings.model_config import CONFIG
 from ckptscope.core.errors import UsageError
 from ckptscope.formats.jsontext import json_object
 from ckptscope.formats.safetensors.reader import MAX_HEADER
+from ckptscope.layouts.companions import Companions
 from ckptscope.layouts.names import is_named_as_index
+from ckptscope.model.settings.gguf import is_shared_name
 from ckptscope.sources.base import Source
 from ckptscope.sources.location import Location
 from ckptscope.sources.overlay import Spliced
@@ -66,6 +69,7 @@ class SafetensorsDraft(Draft):
         if key == "format" and text not in _FORMATS:
             message = f"format names a framework, and loaders know none that is called {text!r}"
             raise UsageError(message, f"give one of {', '.join(_FORMATS)}")
+        self._refuse_setting(key)
         for path, header in self._headers.items():
             if header.metadata.get(key) != text:
                 self.record(path, key, header.metadata.get(key), text)
@@ -82,3 +86,10 @@ class SafetensorsDraft(Draft):
         """Return each shard whose header has changed."""
         new = {path: header.new_file() for path, header in self._headers.items()}
         return {path: source for path, source in new.items() if source}
+
+    def _refuse_setting(self, key: str) -> None:
+        """Raise UsageError for a new key that a loader looks for in the files beside these."""
+        is_new = all(key not in header.metadata for header in self._headers.values())
+        if is_new and is_shared_name(key) and Companions(self.target).has(CONFIG):
+            message = f"{key} is a setting of the model, which no loader takes from a header"
+            raise UsageError(message, f"edit its folder, {self.folder}")

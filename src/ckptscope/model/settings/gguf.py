@@ -64,13 +64,14 @@ def from_gguf(metadata: Mapping[str, Any], read_whole: Callable[[str], list[Any]
         if isinstance(value, LongArray) and bare_key != key:  # it has an item for each layer
             value = read_whole(key)
         name = _NAMES.get(bare_key, bare_key)
-        values[name] = value
+        values[name] = setting_as_shared(name, value)
         spelled[name] = key
-    if values.get("rope_type") == "none":
-        values["rope_type"] = "default"
-    if type(pooling := values.get("pooling")) is int:
-        values["pooling"] = _POOLING_MODES.get(pooling, pooling)
     return Settings(values, spelled, {})
+
+
+def is_shared_name(name: str) -> bool:
+    """Return whether a name is that of a setting which both a config and a GGUF have."""
+    return name in _NAMES.values()
 
 
 def key_of_setting(name: str, architecture: str) -> str | None:
@@ -79,6 +80,15 @@ def key_of_setting(name: str, architecture: str) -> str | None:
         if setting == name:
             return key if key.startswith("tokenizer.") else f"{architecture}.{key}"
     return None
+
+
+def setting_as_shared(name: str, value: Any) -> Any:
+    """Return a GGUF's value for a setting as a config has it, where that has other words for it."""
+    if name == "rope_type" and value == "none":
+        return "default"
+    if name == "pooling" and type(value) is int:
+        return _POOLING_MODES.get(value, value)
+    return value
 
 
 def setting_as_stored(name: str, value: Any) -> Any:
