@@ -115,6 +115,14 @@ def test_a_value_that_llama_cpp_would_refuse_changes_nothing(model, assignment):
     assert contents_of(model.parent) == before
 
 
+@pytest.mark.parametrize("text", ["{{ m }}<\uff5cend▁of▁sentence\uff5c>", "© 2024"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_files_text_arrives_as_it_is(model, tmp_path, text, encoding):
+    file = write(tmp_path / "value.txt", text.encode(encoding))
+    ckptscope.edit(model, set=[f"my.note=@{file}"], in_place=True)
+    assert keys_of(model)["my.note"][0] == text
+
+
 def test_items_of_a_ggufs_arrays(model):
     changes = ["tokenizer.ggml.token_type[597..598]=4", "tokenizer.ggml.tokens[599]=<|new|>"]
     expected = keys_of(model)

@@ -18,6 +18,26 @@ class Text(NamedTuple):
 
 def decode_text(data: bytes) -> Text | None:
     """Return the text, with Unix line ends and no byte order mark, or None if no encoding fits."""
+    decoded = _as_utf_8(data) or _as_detected(data)
+    if decoded is None:
+        return None
+    text = decoded.text.replace("\ufeff", "")  # files that were joined keep a mark for each
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    text = text.rstrip("\0\x1a")  # DOS ends a file with Ctrl-Z
+    return Text(text, decoded.encoding)
+
+
+def _as_utf_8(data: bytes) -> Text | None:
+    """Return valid UTF-8 as that, since a detector may find another reading more like prose."""
+    if b"\0" in data:  # as in UTF-16, whose ASCII is valid UTF-8 too
+        return None
+    try:
+        return Text(data.decode(), "utf_8")
+    except UnicodeDecodeError:
+        return None
+
+
+def _as_detected(data: bytes) -> Text | None:
     from charset_normalizer import from_bytes
 
     matches = from_bytes(
@@ -26,10 +46,7 @@ def decode_text(data: bytes) -> Text | None:
     best = matches.best()
     if best is None:
         return None
-    text = str(best).replace("\ufeff", "")  # files that were joined keep a mark for each
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-    text = text.rstrip("\0\x1a")  # DOS ends a file with Ctrl-Z
-    return Text(text, best.encoding)
+    return Text(str(best), best.encoding)
 
 
 def read_text(location: Location) -> Text:
