@@ -524,3 +524,16 @@ def test_it_shows_what_changed(model, folder, run):
         "changes"
     ]
     assert (change["old"], change["new"]) == (TEMPLATE, None)
+
+
+def test_it_shows_where_two_long_texts_part(model, run):
+    outcome = run("edit", model, "--set", f"chat_template={OTHER_TEMPLATE}", "--in-place")
+    assert "assistant" in outcome.out
+    assert "ässistant" in outcome.out
+
+
+def test_it_shows_the_output_and_each_files_folder(folder, tmp_path, run):
+    write(folder / "unet/config.json", "{}")
+    outcome = run("edit", folder, "--set", "unet/config.json:a=1", "-o", tmp_path / "out")
+    assert f"files in {tmp_path / 'out'}" in " ".join(outcome.out.split())
+    assert "  unet/config.json" in outcome.out.splitlines()
