@@ -1,7 +1,9 @@
 """Each fix that `check` gives is run as it is printed, and the real loader then takes the model."""
 
+import hashlib
 import json
 import shlex
+import shutil
 from contextlib import chdir
 from pathlib import Path
 
@@ -83,6 +85,19 @@ def test_a_wrappers_prefix(release, mend, prefix):
 def test_a_prefix_in_a_file_with_no_config(tmp_path, mend):
     path = torch_file(tmp_path / "a.pt", {f"module.{key}": own for key, own in weights().items()})
     torch.testing.assert_close(load_file(mend("plain-names", path)), weights())
+
+
+def test_a_fix_writes_nothing_into_the_hubs_cache(release, tmp_path, mend):
+    rename_tensors(release, lambda name: f"module.{name}")
+    data = (release / "model.safetensors").read_bytes()
+    blob = write(tmp_path / "hub/blobs" / hashlib.sha256(data).hexdigest(), data)
+    snapshot = shutil.copytree(release, tmp_path / "hub/snapshots/main")
+    (snapshot / "model.safetensors").unlink()
+    (snapshot / "model.safetensors").symlink_to(blob)
+    before = set((tmp_path / "hub").rglob("*"))
+    load(mend("own-names", snapshot))
+    mend("plain-names", blob)
+    assert set((tmp_path / "hub").rglob("*")) == before
 
 
 def test_a_prefix_is_no_whole_remedy_where_a_tensor_is_lost_too(release):

@@ -43,8 +43,8 @@ def convert_folder(checkpoint: Checkpoint, *flags: str) -> Fix:
     if file is None or folder is None:
         return None
     output = "fixed"
-    if not folder.remote and folder.name not in ("", os.pardir):
-        output = f"{as_argument(folder).rstrip(os.sep)}-fixed"
+    if _may_write_beside(checkpoint) and folder.name not in ("", os.pardir):
+        output = as_argument(f"{os.path.normpath(str(folder))}-fixed")
     return ("convert", as_argument(file), *flags, "-o", output + "/")
 
 
@@ -53,8 +53,13 @@ def convert_file(checkpoint: Checkpoint, *flags: str) -> Fix:
     file = checkpoint.location
     if file is None or "ranks" in checkpoint.contents.details:
         return None
-    stem, _ = os.path.splitext(file.name if file.remote else as_argument(file))
-    return ("convert", as_argument(file), *flags, "-o", f"{stem}-fixed.safetensors")
+    stem, _ = os.path.splitext(str(file) if _may_write_beside(checkpoint) else file.name)
+    return ("convert", as_argument(file), *flags, "-o", as_argument(f"{stem}-fixed.safetensors"))
+
+
+def _may_write_beside(checkpoint: Checkpoint) -> bool:
+    """Return whether a checkpoint is this machine's, and lies in no store that prunes its files."""
+    return not any(file.remote or file.named_hash for file in checkpoint.files.locations)
 
 
 def setting(key: str, value: object) -> tuple[str, str]:
@@ -72,7 +77,7 @@ def token_types(types: Mapping[int, TokenType]) -> list[str]:
     return flags
 
 
-def as_argument(location: Location) -> str:
+def as_argument(location: Location | str) -> str:
     """Return a path so that it can't be taken for a flag."""
     path = str(location)
     if path.startswith("-"):
