@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from models import edit_json
+from models import assert_same_logits, edit_json, llama, saved, trained
 from runs import edit_save
 from sharded import SHARDED, assert_bit_for_bit, converted, copy_of, truth
 from torch import nn
@@ -52,6 +52,32 @@ def test_it_needs_a_config_and_a_folder_to_write_to(tmp_path):
         converted(SHARDED / "dtensor", tmp_path, config=SHARDED / "config")
     with pytest.raises(ckptscope.NotFoundError, match=r"config\.json"):
         ckptscope.convert(SHARDED / "dtensor", tmp_path / "out", config=tmp_path)
+
+
+def test_a_config_that_ties_a_head_of_its_own_is_refused(tmp_path):
+    config = saved(llama(tie_word_embeddings=True), tmp_path / "config")
+    source, output = saved(llama(), tmp_path / "untied"), tmp_path / "out"
+    with pytest.raises(ckptscope.UsageError, match=r"ties lm_head\.weight to model\.embed_tokens"):
+        ckptscope.convert(source, output, config=config)
+    assert not output.exists()
+    ckptscope.convert(source, output, config=config, exclude="lm_head.*")
+    assert ckptscope.check(output).ok
+
+
+def test_a_head_that_equals_the_embedding_may_be_tied(tmp_path):
+    model = llama(tie_word_embeddings=True)
+    torch.save({name: own.clone() for name, own in model.state_dict().items()}, tmp_path / "a.pt")
+    ckptscope.convert(tmp_path / "a.pt", tmp_path / "out", config=saved(model, tmp_path / "config"))
+    assert_same_logits(load(tmp_path / "out"), model)
+
+
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+def test_the_config_follows_an_adapter_that_unties_the_head(tmp_path):
+    base = saved(llama(tie_word_embeddings=True), tmp_path / "base")
+    model = trained(load(base), target_modules=["q_proj"], modules_to_save=["lm_head"])
+    adapter = saved(model, tmp_path / "adapter")
+    ckptscope.convert(base, tmp_path / "out", config=base, adapter=adapter)
+    assert_same_logits(load(tmp_path / "out"), model)
 
 
 MEGATRON_SIZES = {

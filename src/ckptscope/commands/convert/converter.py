@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 from ckptscope.checks.checksums import refuse_corrupt
 from ckptscope.checks.scales import refuse_non_finite
-from ckptscope.commands.convert import merging, pipelines, ranks, warnings
+from ckptscope.commands.convert import given_config, merging, pipelines, ranks, warnings
 from ckptscope.commands.convert.conversion import Conversion
 from ckptscope.commands.convert.destination import Destination
 from ckptscope.commands.convert.folder import Folder, warn_of_one_file
-from ckptscope.commands.convert.given_config import refuse_misfit
 from ckptscope.commands.convert.plan import Planned, plan
 from ckptscope.commands.convert.quantized_copies import refuse_misread_copies
 from ckptscope.commands.convert.request import Request
@@ -100,7 +99,7 @@ class Converter:
         self._warn_of_source_and_names(weights)
 
         if request.has_given_config:
-            refuse_misfit(self._components, weights, self._is_translated(merged), messages)
+            self._hold_to_given_config(weights, needs_all=self._is_translated(merged))
         if pipeline := self._whole_pipeline(planned):
             self._lay_out_pipeline(pipeline, planned)
         else:
@@ -194,6 +193,14 @@ class Converter:
         warnings.warn_of_names(self._namer, rules, request.renames, messages)
         if self._first.model.convention.is_converted and not request.restore_names:
             warnings.warn_of_gguf_layout(self._first, weights, messages)
+
+    def _hold_to_given_config(self, weights: Sequence[Weight], needs_all: bool) -> None:
+        """Refuse weights that would not load with the config, or not as they are."""
+        source = self._first
+        config = given_config.config_for_output(self._components, self._adapter)
+        given_config.refuse_misfit(source, config, weights, needs_all, self._messages)
+        if not self._request.dry_run:
+            given_config.refuse_broken_ties(source, config, weights, self._store, self._session)
 
     def _whole_pipeline(self, planned: Sequence[Planned]) -> Pipeline | None:
         """Return the source's pipeline if the output is to be one too. Warn if it can't be."""

@@ -1,6 +1,7 @@
 """Finds the config that `--config` names, and holds the converted weights against it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from ckptscope.commands.convert.destination import Destination
 from ckptscope.core.errors import NotFoundError, UsageError
@@ -8,10 +9,14 @@ from ckptscope.core.rules import Failed, Undecided
 from ckptscope.core.tensors import Role
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.targets import locate
+from ckptscope.model.conventions.pytorch import TIE_SETTING
+from ckptscope.model.settings.config import with_changes
 from ckptscope.model.weights import Weight
 from ckptscope.sources.location import Location, PathKind
 from ckptscope.sources.session import Session, Target
+from ckptscope.transforms.adapters import FittedAdapter
 from ckptscope.transforms.messages import Messages, WarningCode
+from ckptscope.values.store import Store
 
 _CONFIG = "config.json"
 _REMEDY = "give the config that it was trained with; --strip-prefix and --map change names"
@@ -36,8 +41,25 @@ def given_config(target: Target, destination: Destination, session: Session) -> 
     return location
 
 
+def config_for_output(
+    components: Mapping[str, Checkpoint], adapter: FittedAdapter | None
+) -> Mapping[str, Any]:
+    """Return the given config, with the settings that a merged adapter changes.
+
+    Raises:
+        UsageError: The source is more than one model.
+    """
+    if len(components) > 1:
+        message = "--config is for one model, and the source has several components"
+        raise UsageError(message, "take one of them with --state-key")
+    (source,) = components.values()
+    config = source.model.config or source.companions.json(_CONFIG)  # a GGUF reads no config
+    return with_changes(config, adapter.config_changes if adapter else {})
+
+
 def refuse_misfit(
-    components: Mapping[str, Checkpoint],
+    source: Checkpoint,
+    config: Mapping[str, Any],
     weights: Sequence[Weight],
     needs_all: bool,
     messages: Messages,
@@ -45,7 +67,8 @@ def refuse_misfit(
     """Raise UsageError if the config's library would not load these weights with it.
 
     Args:
-        components: The source.
+        source: It was opened with the given config.
+        config: As the output is to have it.
         weights: Those of the output.
         needs_all: Whether to refuse weights that the class has no use for, and not only warn.
         messages: Takes the warnings.
@@ -54,11 +77,6 @@ def refuse_misfit(
     from ckptscope.architectures.opinions import opinion_on
     from ckptscope.checks.loading.diagnosis import Diagnosis
 
-    if len(components) > 1:
-        message = "--config is for one model, and the source has several components"
-        raise UsageError(message, "take one of them with --state-key")
-    (source,) = components.values()
-    config = source.model.config or source.companions.json(_CONFIG)  # a GGUF reads no config
     path = source.companions.path(_CONFIG)
     library = library_of(config)
     if library is None:
@@ -91,3 +109,44 @@ def refuse_misfit(
             messages.warn(WarningCode.STALE_CONFIG, result.message)
         elif isinstance(result, Failed):
             raise refusal(result.message)
+
+
+def refuse_broken_ties(
+    source: Checkpoint,
+    config: Mapping[str, Any],
+    weights: Sequence[Weight],
+    store: Store,
+    session: Session,
+) -> None:
+    """Raise UsageError if the config ties two weights that differ, so that a loader may lose one."""
+    from ckptscope.compare.matches import Match
+    from ckptscope.compare.measuring import Measurer
+    from ckptscope.compare.pairs import Status, compare_pair
+
+    measurer = Measurer(store, session)
+    for original, copy in _tied_pairs(config, weights):
+        if compare_pair(Match(original, copy), measurer).status is Status.CHANGED:
+            path = source.companions.path(_CONFIG)
+            raise UsageError(
+                f"{path} ties {copy.name} to {original.name}, and in the output they would differ",
+                f"give a config whose {TIE_SETTING} is false, or leave one out with --exclude",
+            )
+
+
+def _tied_pairs(
+    config: Mapping[str, Any], weights: Sequence[Weight]
+) -> Iterator[tuple[Weight, Weight]]:
+    """Yield each of these weights that the config's class ties, after its original."""
+    from ckptscope.model.classes import built, class_config
+    from ckptscope.model.placement import place
+    from ckptscope.model.ties import tied_groups
+
+    known = class_config(config)
+    architecture = built(known) if known else None
+    if architecture is None:
+        return
+    tensors = {weight.name: weight.values._replace(name=weight.name) for weight in weights}
+    groups = tied_groups(architecture, leave_head=config.get(TIE_SETTING) is False)
+    for original, *copies in place(list(tensors.values()), "", architecture, groups, set()).ties:
+        for copy in copies:
+            yield Weight.of(tensors[original]), Weight.of(tensors[copy])
