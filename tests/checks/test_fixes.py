@@ -11,9 +11,18 @@ import pytest
 import torch
 import transformers
 from builders import torch_file, weights, write
-from chat_models import TEMPLATE, TURN, TURN_END, chat_folder, chat_model, converted, remove_key
+from chat_models import (
+    TEMPLATE,
+    TURN,
+    TURN_END,
+    chat_folder,
+    chat_model,
+    converted,
+    copy_of,
+    remove_key,
+)
 from llama_tokenizer import ask_llama_cpp
-from models import edit_json
+from models import edit_json, tiny
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
@@ -174,6 +183,37 @@ def test_a_lost_template(release, base, mend):
 def test_a_lost_rope_base(release, base, mend):
     remove_key(release / "config.json", "rope_parameters")
     assert load(mend("like-settings", release, "--like", base)).config.rope_parameters == ROPE
+
+
+def test_a_lost_rope_base_of_a_class_with_its_own_default(tmp_path, mend):
+    model = tiny("MixtralForCausalLM", vocab_size=600, bos_token_id=None, rope_parameters=ROPE)
+    release = copy_of(base := chat_folder(tmp_path / "base", model))
+    remove_key(release / "config.json", "rope_parameters")
+    mend("like-settings", release, "--like", base)
+    assert transformers.AutoConfig.from_pretrained(release).rope_parameters == ROPE
+
+
+def test_a_lost_further_template(release, base, mend):
+    write(base / "additional_chat_templates/tool_use.jinja", TEMPLATE)
+    own = write(release / "additional_chat_templates/rag.jinja", TEMPLATE)
+    assert fixes_for(release, like=base) == []  # it would cost the release its own
+    own.unlink()
+    mend("like-prompts", release, "--like", base)
+    assert "tool_use" in transformers.AutoTokenizer.from_pretrained(release).chat_template
+
+
+@pytest.mark.parametrize("files", [["generation_config"], ["generation_config", "config"]])
+def test_one_lost_stop_token(release, base, mend, files):
+    for file in files:
+        edit_json(base / f"{file}.json", eos_token_id=[2, 0])
+    model = load(mend("like-settings", release, "--like", base))
+    assert model.generation_config.eos_token_id == [2, 0]
+
+
+def test_a_stop_token_that_a_converter_dropped(base, mend, llama_cpp):
+    edit_json(base / "generation_config.json", eos_token_id=[0, 2])
+    path = mend("like-settings", converted(base), "--like", base)
+    assert {0, 2} <= set(ask_llama_cpp([path], [])[0]["stops"])
 
 
 def test_another_rope_base_may_be_meant(release, base):

@@ -14,7 +14,7 @@ from ckptscope.core.rules import Failed, Passed, Result, Skipped, rule
 from ckptscope.model.generation import GENERATION_CONFIG, Stops, stops_of
 from ckptscope.model.tokenizer import templates
 from ckptscope.model.tokenizer.encoder import NotRebuiltError
-from ckptscope.model.tokenizer.from_gguf import GgufTokenizer
+from ckptscope.model.tokenizer.from_gguf import STOP_KEYS, GgufTokenizer
 from ckptscope.model.tokenizer.markers import markers_in
 from ckptscope.model.tokenizer.sentencepiece import TokenType
 from ckptscope.model.tokenizer.templates import ANSWER, FOLLOW_UP, QUESTION, Conversation
@@ -213,8 +213,7 @@ def _stopping_at(ids: list[int], stops: Stops, subject: Subject) -> fixes.Fix:
         ids = [*sorted(stops.ids), *ids]
         flags = fixes.setting(key, ids if len(ids) > 1 else ids[0])
         return fixes.edit_settings(subject.checkpoint, *flags)
-    for role in ("eos", "eot", "eom"):
-        key = f"tokenizer.ggml.{role}_token_id"
+    for key in STOP_KEYS:
         if key not in subject.contents.metadata:
             return fixes.edit_settings(subject.checkpoint, *fixes.setting(key, ids[0]))
     return None

@@ -153,9 +153,10 @@ def _results(subject: Subject, topic: Topic) -> Iterator[Result]:
             change = (key, repr(own.a), repr(own.b)) if key.endswith("_token_id") else own.name
             by_change.setdefault(change, []).append(own)
     for first, *others in by_change.values():
+        fix = fix_for([first, *others], subject)
         if others:
             name = first.name.rpartition(".")[2]
             message = f"{described(replace(first, name=name))}, in {1 + len(others)} files"
-            yield Failed(message, setting=name)
+            yield Failed(message, setting=name, fix=fix)
         else:
-            yield Failed(described(first), setting=first.name, fix=fix_for(first, subject))
+            yield Failed(described(first), setting=first.name, fix=fix)

@@ -26,7 +26,7 @@ from ckptscope.model.settings.gguf import (
     setting_as_shared,
     setting_as_stored,
 )
-from ckptscope.model.tokenizer.from_gguf import TEMPLATE, templates_in
+from ckptscope.model.tokenizer.from_gguf import STOP_KEYS, TEMPLATE, templates_in
 from ckptscope.model.tokenizer.tokenizer import DEFAULT_TEMPLATE
 from ckptscope.sources.base import Source
 from ckptscope.sources.location import Location
@@ -34,8 +34,6 @@ from ckptscope.sources.overlay import Spliced
 
 _ITEMS = re.compile(r"(?P<key>.+)\[(?P<first>\d{1,9})(\.\.(?P<last>\d{1,9}))?\]")
 _TEMPLATE_NAMES = "tokenizer.chat_templates"
-# llama.cpp has three keys for the tokens at which it stops, where a config has a list.
-_STOP_KEYS = [f"tokenizer.ggml.{role}_token_id" for role in ("eos", "eot", "eom")]
 _TYPES_IN_THE_SPECIFICATION = {
     "general.file_type": "uint32",
     "general.quantization_version": "uint32",
@@ -79,7 +77,7 @@ class GgufDraft(Draft):
         if own not in header:
             raise self.no_such_key(key, header.keys())
         if key == "eos_token_id":
-            ids = list(dict.fromkeys(header.get(stop) for stop in _STOP_KEYS if stop in header))
+            ids = list(dict.fromkeys(header.get(stop) for stop in STOP_KEYS if stop in header))
             return ids if len(ids) > 1 else ids[0]
         return setting_as_shared(key, header.get(own))
 
@@ -127,7 +125,7 @@ class GgufDraft(Draft):
 
     def _refuse_absent_tokens(self) -> None:
         """Raise UsageError for a further stop token that llama.cpp would pass over."""
-        for key in _STOP_KEYS[1:]:  # `check` holds the first against the embedding
+        for key in STOP_KEYS[1:]:  # `check` holds the first against the embedding
             number = self._header.get(key)
             if type(number) is int and any(change.key == key for change in self.changes):
                 tokens = self._header.get(TOKENS)
@@ -179,13 +177,13 @@ class GgufDraft(Draft):
                 self.record(self._path, f"{key}[{index}]", old[index], item)
 
     def _set_stop_tokens(self, ids: list[Any]) -> None:
-        if not 0 < len(ids) <= len(_STOP_KEYS):
+        if not 0 < len(ids) <= len(STOP_KEYS):
             raise wrong_type("eos_token_id", "one to three ids in a GGUF", ids)
-        current = self._header.get(_STOP_KEYS[0])
+        current = self._header.get(STOP_KEYS[0])
         in_order = sorted(ids, key=lambda number: number != current)  # templates write this one
-        for key, number in zip(_STOP_KEYS, in_order, strict=False):
+        for key, number in zip(STOP_KEYS, in_order, strict=False):
             self._set_key(key, number)
-        for key in _STOP_KEYS[len(ids) :]:
+        for key in STOP_KEYS[len(ids) :]:
             self._remove(key)
 
     def _set_templates(self, templates: Templates) -> None:

@@ -16,6 +16,8 @@ from ckptscope.model.tokenizer.tokenizer import DEFAULT_TEMPLATE, Reading, Token
 
 _PREFIX = "tokenizer.ggml."
 TEMPLATE = "tokenizer.chat_template"
+# llama.cpp has three keys for the tokens at which it stops, where a config has a list.
+STOP_KEYS = [f"{_PREFIX}{role}_token_id" for role in ("eos", "eot", "eom")]
 _ID_KEYS = {
     "bos": "bos_token_id",
     "eos": "eos_token_id",
