@@ -7,6 +7,7 @@ import shutil
 from contextlib import chdir
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers
@@ -22,7 +23,7 @@ from chat_models import (
     remove_key,
 )
 from llama_tokenizer import ask_llama_cpp
-from models import edit_json, tiny
+from models import edit_json, saved, tiny, trained
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
@@ -89,6 +90,14 @@ def fixes_for(target, **options):
 def test_a_wrappers_prefix(release, mend, prefix):
     rename_tensors(release, lambda name: prefix + name)
     load(mend("own-names", release))
+
+
+def test_an_adapters_prefix(tmp_path, mend):
+    tuned = trained(chat_model())
+    file = saved(tuned, tmp_path / "lora") / "adapter_model.safetensors"
+    save_file({f"_orig_mod.{name}": own for name, own in load_file(file).items()}, file)
+    mended = peft.PeftModel.from_pretrained(chat_model(), mend("peft-prefix", file.parent))
+    torch.testing.assert_close(mended.state_dict(), tuned.state_dict())
 
 
 def test_a_prefix_in_a_file_with_no_config(tmp_path, mend):

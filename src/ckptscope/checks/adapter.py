@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 
+from ckptscope.checks import fixes
 from ckptscope.checks.loading.peft.rules import has_renamed_base, is_for_peft, judgement_of
 from ckptscope.checks.quick import values_read
 from ckptscope.checks.subject import Subject
@@ -86,7 +87,10 @@ def peft_prefix(subject: Subject) -> Iterator[Result]:
     first_name = _adapter_of(subject).updates[0].down.name
     if prefix := first_name.partition(_PEFT_ROOT)[0]:
         message = f"its names start with `{prefix}`, so PEFT would load none of them"
-        yield Failed(message, remedy=f"`ckptscope convert --strip-prefix {prefix}` removes it")
+        fix = None
+        if all(tensor.name.startswith(prefix) for tensor in subject.contents.tensors):
+            fix = fixes.convert_folder(subject.checkpoint, "--strip-prefix", prefix)
+        yield Failed(message, remedy="`ckptscope convert --strip-prefix` removes it", fix=fix)
     yield Passed()
 
 
