@@ -56,6 +56,12 @@ CASES = {
         {"num_labels": 5},
         {"task_type": "SEQ_CLS"},
     ),
+    "level-unlike-the-type": (
+        lambda: tiny("DebertaV2Model", pooler_hidden_size=32),
+        SEQUENCES,
+        {"num_labels": 3},
+        {"task_type": "SEQ_CLS", "modules_to_save": ["pooler"]},
+    ),
     "two-layers": (
         lambda: tiny("RobertaForMaskedLM"),
         SEQUENCES,

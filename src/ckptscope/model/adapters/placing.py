@@ -10,6 +10,7 @@ from ckptscope.model.adapters.adapter import Adapter, Update
 from ckptscope.model.adapters.components import Components
 from ckptscope.model.adapters.ldm_names import Place
 from ckptscope.model.adapters.peft_config import trained_class
+from ckptscope.model.classes import built, class_config
 from ckptscope.model.names import is_output_head
 
 # transformers holds some modules under other names than it saves, and has changed those names.
@@ -96,14 +97,21 @@ def _outer_renames(
     transformers loads a bare model's file into one with a head, and the other way round.
     """
     roots = {name.partition(".")[0] for name in base}
-    model_type = re.sub(r"\W", "_", str(config.get("model_type")))
-    last_word = model_type.rpartition("_")[2]  # `xlm_roberta` has the level `roberta`
-    for level in dict.fromkeys((*_OUTER_LEVELS, last_word, model_type)):
+    for level in dict.fromkeys((*_OUTER_LEVELS, *_own_levels(config))):
         is_base_bare = roots.isdisjoint((*_OUTER_LEVELS, level))
         if is_base_bare:
             yield rf"^{level}\.", ""
         elif _was_trained_on_bare_model(adapter):
             yield "^", f"{level}."
+
+
+def _own_levels(config: Mapping[str, Any]) -> list[str]:
+    """Return a model's own name for that level: its class's, or else what its type suggests."""
+    known = class_config(config)
+    if known and (architecture := built(known)) and architecture.base_prefix.isidentifier():
+        return [architecture.base_prefix]
+    model_type = re.sub(r"\W", "_", str(config.get("model_type")))
+    return [model_type.rpartition("_")[2], model_type]  # `xlm_roberta` has the level `roberta`
 
 
 def _was_trained_on_bare_model(adapter: Adapter) -> bool:
