@@ -35,6 +35,7 @@ LONG = {"rope_type": "longrope", "long_factor": [2.0] * 4, "short_factor": [1.5]
 CASES = [
     ("arcee", "arcee", {}, {}),
     ("command-r", "cohere", {"logit_scale": 0.5}, {"logit_scale": 0.5}),
+    ("command-r", "cohere", {"logit_scale": 1.0}, {"logit_scale": 0.0}),
     ("gemma", "gemma", {"head_dim": 16}, WIDE_HEADS),
     (
         "granite", "granite",
@@ -43,13 +44,20 @@ CASES = [
         {"attention.scale": 0.5, "embedding_scale": 3.0,
          "residual_scale": 0.25, "logit_scale": 2.0},
     ),
+    (
+        "granite", "granite", {"attention_multiplier": 8**-0.5},
+        {"attention.scale": 0.0, "embedding_scale": 0.0, "residual_scale": 0.0, "logit_scale": 1.0},
+    ),
     ("llama", "llama", {"rope_scaling": LLAMA3}, {}),
     (
         "llama", "llama", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}},
         {"rope.scaling.type": "linear", "rope.scaling.factor": 2.0},
     ),
     ("nemotron", "nemotron", {"head_dim": 8}, {"rope.dimension_count": 4}),
-    ("olmo", "olmo", {"clip_qkv": 0.5}, {"attention.clamp_kqv": 0.5}),
+    (
+        "olmo", "olmo", {"clip_qkv": 0.5},
+        {"attention.clamp_kqv": 0.5, "attention.layer_norm_epsilon": 1e-5},
+    ),
     ("olmo2", "olmo2", {}, {}),
     ("olmoe", "olmoe", EXPERTS, EXPERT_KEYS),
     ("phi2", "phi", {}, {"rope.dimension_count": 4}),
@@ -152,6 +160,29 @@ def test_no_config_is_guessed(tmp_path, keys, words):
     conversion = restored(source, tmp_path / "out")
     assert conversion.companions == []
     assert words in conversion.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "keys"),
+    [
+        ("olmo", {"attention.layer_norm_epsilon": 0.01}),
+        ("granite", {"logit_scale": 1.0, "rope.scaling.finetuned": False}),
+        ("granite", {"logit_scale": 1.0, "attention.causal": False}),
+    ],
+)
+def test_no_config_is_made_for_what_the_class_cannot_do(tmp_path, architecture, keys):
+    source = as_gguf(random_model(architecture, {}), tmp_path, architecture, keys)
+    conversion = restored(source, tmp_path / "out")
+    assert conversion.companions == []
+    assert "can't compute" in conversion.warnings[0]
+
+
+@pytest.mark.parametrize(("pre", "is_made"), [("deepseek-r1-qwen", True), ("llama-bpe", False)])
+def test_a_qwen2_gets_no_tokenizer_that_transformers_would_overrule(tmp_path, pre, is_made):
+    vocabulary = {"model": "gpt2", "pre": pre, "tokens": ["1", "2", "12"], "merges": ["1 2"]}
+    keys = {f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()}
+    restored(as_gguf(random_model("qwen2", {}), tmp_path, "qwen2", {}, keys), tmp_path / "out")
+    assert (tmp_path / "out/tokenizer.json").exists() == is_made
 
 
 def test_the_tokenizer_and_its_template_are_the_originals(tmp_path):

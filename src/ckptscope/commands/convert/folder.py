@@ -58,6 +58,8 @@ class Folder:
         request, first = self._request, self._first
         is_given = request.has_given_config  # and then known to fit, whatever was changed
         if request.is_mapped and not is_given and not self._keeps_names():
+            if request.restore_names:
+                self._messages.note("no config is made after a map; for one, convert in two steps")
             return  # the names are another program's now
         name_for_loader(first, self._destination)
         if request.folding and not is_given:

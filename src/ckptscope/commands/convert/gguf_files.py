@@ -14,12 +14,14 @@ from ckptscope.model.tokenizer import documents
 from ckptscope.model.tokenizer.documents import Document
 from ckptscope.model.tokenizer.encoder import NotRebuiltError
 from ckptscope.model.tokenizer.from_gguf import GgufTokenizer
+from ckptscope.model.tokenizer.llama_cpp import splitting_of
 from ckptscope.model.tokenizer.sentencepiece import TokenType
 from ckptscope.model.tokenizer.tokenizer import DEFAULT_TEMPLATE
 from ckptscope.model.weights import Weight
 from ckptscope.transforms.messages import Messages, WarningCode
 
-_TOKEN_TYPES = "tokenizer.ggml.token_type"
+# For these model types, transformers takes the vocabulary from the files and nothing else.
+_IMPOSED_PRE_TOKENIZERS = {"qwen2": "qwen2"}
 _JOIN_BYTES = ({"type": "ByteFallback"}, {"type": "Fuse"})
 _STRIP_FIRST_SPACE = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
 
@@ -48,7 +50,8 @@ def files_of_gguf(
     if tokenizer.stop_ids:
         files["generation_config.json"] = as_json(_generation_config(tokenizer, token_ids))
     try:
-        document = _for_transformers(tokenizer, _token_types(gguf))
+        _refuse_overruled(tokenizer, config["model_type"])
+        document = _for_transformers(tokenizer)
     except NotRebuiltError as error:
         message = f"no tokenizer was made from {gguf.manifest.path}, since {error}"
         messages.warn(WarningCode.FILE_NOT_WRITTEN, message)
@@ -96,16 +99,20 @@ def _tokenizer_config(tokenizer: GgufTokenizer) -> dict[str, Any]:
     return config
 
 
-def _token_types(gguf: Checkpoint) -> list[Any]:
-    if read := gguf.contents.long_arrays.get(_TOKEN_TYPES):
-        return read()
-    return documents.items(gguf.contents.metadata.get(_TOKEN_TYPES))
+def _refuse_overruled(tokenizer: GgufTokenizer, model_type: str) -> None:
+    """Raise NotRebuiltError if transformers would split words otherwise than the GGUF says."""
+    imposed = _IMPOSED_PRE_TOKENIZERS.get(model_type)
+    if imposed is None or not tokenizer.has_vocabulary or tokenizer.lacks_pre_tokenizer:
+        return
+    if tokenizer.kind != "gpt2" or splitting_of(tokenizer.pre_tokenizer) != splitting_of(imposed):
+        raise NotRebuiltError(f"transformers would split its words as {imposed} does")
 
 
-def _for_transformers(tokenizer: GgufTokenizer, types: Sequence[Any]) -> Document:
+def _for_transformers(tokenizer: GgufTokenizer) -> Document:
     """Return a `tokenizer.json` that also decodes, takes pairs, and knows its control tokens."""
     document = dict(tokenizer.document)
-    ordinary = {number for number, kind in enumerate(types) if kind == TokenType.USER_DEFINED}
+    types = enumerate(tokenizer.types)
+    ordinary = {number for number, kind in types if kind == TokenType.USER_DEFINED}
     document["added_tokens"] = [
         token | {"special": token["id"] not in ordinary}
         for token in sorted(document["added_tokens"], key=lambda token: token["id"])

@@ -39,7 +39,7 @@ def config_of_gguf(model: Model) -> dict[str, Any]:
     except RefusedError as error:
         raise NotKnownError(str(error)) from None
     if not config.pop("holds", True):
-        raise NotKnownError("transformers' class can't compute with its sizes")
+        raise NotKnownError("transformers' class can't compute with its settings")
     if keys.unread:
         raise NotKnownError(f"what {some_of(keys.unread)} would be in a config is not known")
     return {name: value for name, value in config.items() if value is not None}
@@ -148,7 +148,10 @@ def _formulas_of(architecture: str) -> dict[str, str]:
     if not isinstance(entry, dict):
         return {}
     own = {name: formula for name, formula in entry.items() if name != "like"}
-    return _formulas_of(entry.get("like", "")) | own
+    inherited = _formulas_of(entry.get("like", ""))
+    if "holds" in own and "holds" in inherited:
+        own["holds"] = f"({inherited['holds']}) and ({own['holds']})"
+    return inherited | own
 
 
 @cache
