@@ -8,6 +8,7 @@ import peft
 import pipelines
 import pytest
 import torch
+from models import edit_json
 from safetensors.torch import load_file
 
 import ckptscope
@@ -92,6 +93,50 @@ def test_an_average_and_a_graft(tmp_path):
         for first, second in zip(ours.parameters(), theirs.parameters(), strict=True):
             first.data = (first.data + second.data) / 2
     assert torch.equal(pixels(loaded(tmp_path / "soup")), pixels(a))
+
+
+def test_a_grafted_component_keeps_its_class_and_its_config(tmp_path):
+    def with_tiny_vae():
+        pipeline = pipelines.stable_diffusion()
+        sizes = {"encoder_block_out_channels": (8,), "decoder_block_out_channels": (8,)}
+        pipeline.vae = diffusers.AutoencoderTiny(
+            num_encoder_blocks=(1,), num_decoder_blocks=(1,), **sizes
+        )
+        return pipeline
+
+    def with_other_scale():
+        pipeline = pipelines.stable_diffusion()
+        pipeline.vae.register_to_config(scaling_factor=0.5)
+        return pipeline
+
+    expected = built(pipelines.stable_diffusion, tmp_path / "a")
+    for kind in (with_tiny_vae, with_other_scale):
+        other, output = tmp_path / kind.__name__, tmp_path / "out" / kind.__name__
+        expected.vae = built(kind, other, seed=1).vae
+        sources = [f"{tmp_path / 'a'}::{{unet,text_encoder}}.*", f"{other}::vae.*"]
+        ckptscope.convert(sources, output, strict=True)
+        assert torch.equal(pixels(loaded(output)), pixels(expected))
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "words"),
+    [
+        ("scheduler/scheduler_config.json", {"prediction_type": "v_prediction"}, "prediction_type"),
+        ("vae/config.json", {"scaling_factor": 0.5}, "scaling_factor"),
+        ("model_index.json", {"scheduler": ["diffusers", "DDPMScheduler"]}, "class of scheduler"),
+    ],
+)
+def test_pipelines_that_disagree_need_a_choice(tmp_path, file, change, words):
+    a, b, soup = (tmp_path / name for name in ("a", "b", "soup"))
+    built(pipelines.stable_diffusion, a)
+    built(pipelines.stable_diffusion, b)
+    edit_json(b / file, **change)
+    with pytest.raises(ckptscope.UsageError, match=words):
+        ckptscope.convert([a, b], soup, average=True)
+    with pytest.raises(ckptscope.UsageError, match="none of the sources"):
+        ckptscope.convert([a, a], soup, average=True, config=b)
+    ckptscope.convert([a, b], soup, average=True, config=b, strict=True)
+    assert torch.equal(pixels(loaded(soup)), pixels(loaded(b)))
 
 
 def test_a_part_of_a_pipeline_is_one_file(tmp_path):

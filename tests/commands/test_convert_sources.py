@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from builders import FIXTURES, safetensors_file, torch_file
-from models import assert_same_logits, edit_json, llama, loaded, saved, with_tokenizer
+from models import assert_same_logits, edit_json, llama, loaded, saved, trained, with_tokenizer
 from safetensors.torch import load_file
 
 import ckptscope
@@ -125,6 +125,30 @@ def test_configs_that_disagree_need_a_choice(tmp_path):
         ckptscope.convert(folders, tmp_path / "soup", average=True)
     ckptscope.convert(folders, tmp_path / "soup", average=True, config=folders[1])
     assert loaded(tmp_path / "soup").config.rms_norm_eps == 0.1
+
+
+@pytest.mark.parametrize(
+    ("other", "words"),
+    [({"tokens": 95, "added": ["<new>"]}, "tokens"), ({"chat_template": "{{ 1 }}"}, "chat")],
+)
+def test_tokenizers_that_disagree_need_a_choice(tmp_path, other, words):
+    a = with_tokenizer(saved(llama(), tmp_path / "a"))
+    b = with_tokenizer(saved(llama(seed=1), tmp_path / "b"), **other)
+    with pytest.raises(ckptscope.UsageError, match=f"different {words}"):
+        ckptscope.convert([a, b], tmp_path / "soup", average=True)
+    assert ckptscope.convert([a, b], tmp_path / "soup", average=True, config=b).warnings == []
+
+
+def test_adapters_of_different_scales_or_targets_are_not_combined(tmp_path, out):
+    def adapter(name, **options):
+        return saved(trained(llama(), **{"target_modules": ["q_proj"]} | options), tmp_path / name)
+
+    first = adapter("first")
+    assert ckptscope.convert([first, adapter("alike")], out, average=True).summary["averaged"] == 4
+    with pytest.raises(ckptscope.UsageError, match="different targets or scales"):
+        ckptscope.convert([first, adapter("strong", lora_alpha=32)], out, average=True)
+    with pytest.raises(ckptscope.UsageError, match="different targets or scales"):
+        ckptscope.convert([first, adapter("other", target_modules=["v_proj"])], tmp_path / "both")
 
 
 def test_a_graft_gets_the_config_of_its_head_and_the_tokenizer_of_its_embedding(tmp_path, run):

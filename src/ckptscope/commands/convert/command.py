@@ -11,11 +11,12 @@ from ckptscope.commands.convert.converter import Converter, Merge
 from ckptscope.commands.convert.destination import Destination
 from ckptscope.commands.convert.given_config import given_config
 from ckptscope.commands.convert.merging import base_among
-from ckptscope.commands.convert.pipelines import as_one_model
+from ckptscope.commands.convert.pipelines import as_one_model, source_at
 from ckptscope.commands.convert.request import Request
 from ckptscope.commands.convert.sources import listed_sources, open_sources
 from ckptscope.core.arguments import checked_arguments
 from ckptscope.core.errors import UsageError
+from ckptscope.layouts.names import PIPELINE_INDEX
 from ckptscope.loading.options import Options, globs_of, loading, session_of
 from ckptscope.sources.inputs import recording_inputs
 from ckptscope.sources.session import Session, Target
@@ -88,7 +89,7 @@ def convert(
         names: Give a GGUF's tensors back their names and layout in transformers. A folder also
             gets its config and its tokenizer.
         config: A model's folder, whose config and tokenizer the output gets. The weights must
-            fit that config.
+            fit that config. Among several pipelines, it is the one whose other files to take.
         average: Write the mean of the sources, which is worked out in float32.
         weights: That of each source in the mean. They are divided by their sum.
         keep_dtype: Globs for the tensors that `dtype` leaves alone.
@@ -127,10 +128,14 @@ def convert(
     opening = loading(options, dequantize=dequantize, seek_companions=True)
     opening["include"] = globs_of(options.get("include")) or listed(rules.include)
     opening["exclude"] = [*globs_of(options.get("exclude")), *listed(rules.exclude)]
-    if config is not None:
-        opening["config_file"] = given_config(config, destination, session)
+    given = None if config is None else given_config(config, destination, len(targets), session)
+    if given and given.name != PIPELINE_INDEX:
+        opening["config_file"] = given
     with ExitStack() as stack:
         sources = stack.enter_context(open_sources(targets, opening, listed(rules.graphs)))
+        chosen_pipeline = None
+        if given and given.name == PIPELINE_INDEX:
+            chosen_pipeline = source_at(given, sources)
         merge = None
         if adapter:
             base = as_one_model(sources[0], opening) or base_among(sources[0].checkpoints)
@@ -144,7 +149,8 @@ def convert(
             preset_names=preset_names,
             dequantize=dequantize,
             restore_names=names is not None,
-            has_given_config=config is not None,
+            has_given_config="config_file" in opening,
+            chosen_pipeline=chosen_pipeline,
             folding=folding,
             keep_plumbing=options.get("all", False),
             max_shard_size=shard_bytes,

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ckptscope.checks.checksums import refuse_corrupt
 from ckptscope.checks.scales import refuse_non_finite
 from ckptscope.commands.convert import given_config, merging, pipelines, ranks, warnings
+from ckptscope.commands.convert.agreement import refuse_other_adapters
 from ckptscope.commands.convert.conversion import Conversion
 from ckptscope.commands.convert.destination import Destination
 from ckptscope.commands.convert.folder import Folder, warn_of_one_file
@@ -20,7 +21,6 @@ from ckptscope.core.errors import UsageError
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.core.steps import StepKind
 from ckptscope.core.tensors import Tensor
-from ckptscope.layouts.pipelines import Pipeline
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.collapsing import collapsed_names
 from ckptscope.model.weights import Weight
@@ -100,10 +100,10 @@ class Converter:
 
         if request.has_given_config:
             self._hold_to_given_config(weights, needs_all=self._is_translated(merged))
-        if pipeline := self._whole_pipeline(planned):
-            self._lay_out_pipeline(pipeline, planned)
+        if self._stays_pipeline(planned):
+            self._lay_out_pipeline(planned)
         else:
-            self._lay_out(self._components, planned, destination, self._adapter)
+            self._lay_out(self._sources, planned, destination, self._adapter)
         destination.claim(request.force or request.dry_run)
 
         if not request.dry_run:
@@ -121,6 +121,7 @@ class Converter:
         sources = [Contribution(item.label, self._weights_of(item)) for item in self._sources]
         if len(sources) == 1:
             return list(sources[0].weights)
+        refuse_other_adapters(self._checkpoints, is_average=shares is not None)
         if shares is None:
             return graft(sources)
 
@@ -202,38 +203,44 @@ class Converter:
         if not self._request.dry_run:
             given_config.refuse_broken_ties(source, config, weights, self._store, self._session)
 
-    def _whole_pipeline(self, planned: Sequence[Planned]) -> Pipeline | None:
-        """Return the source's pipeline if the output is to be one too. Warn if it can't be."""
-        pipeline = pipelines.pipeline_of(self._sources[0])
-        if pipeline is None or not self._destination.has_default_name:
-            return None
+    def _stays_pipeline(self, planned: Sequence[Planned]) -> bool:
+        """Return whether the source is a pipeline, and the output too. Warn if that can't be."""
+        if not (pipelines.pipeline_of(self._sources[0]) and self._destination.has_default_name):
+            return False
         if reason := pipelines.why_not_whole(self._sources, planned, self._request):
             warn_of_one_file(reason, self._messages)
-            return None
-        return pipeline
+            return False
+        return True
 
-    def _lay_out_pipeline(self, pipeline: Pipeline, planned: Sequence[Planned]) -> None:
-        pipelines.carry_pipeline_files(pipeline, self._destination)
-        for name, checkpoint in self._components.items():
+    def _lay_out_pipeline(self, planned: Sequence[Planned]) -> None:
+        chosen = self._request.chosen_pipeline
+        pipeline = pipelines.common_pipeline([chosen] if chosen else self._sources)
+        givers = {
+            name: pipelines.givers_of(name, self._sources, chosen) for name in self._components
+        }
+        first_givers = {name: sources[0] for name, sources in givers.items()}
+        pipelines.carry_pipeline_files(pipeline, first_givers, self._destination)
+        for name, sources in givers.items():
             folder = self._destination.add_component(name)
             own = pipelines.planned_for(name, planned)
             # An adapter that was fitted to the whole changes no component's config.
             adapter = self._adapter if len(self._components) == 1 else None
-            self._lay_out({name: checkpoint}, own, folder, adapter)
+            self._lay_out([source.only(name) for source in sources], own, folder, adapter)
 
     def _lay_out(
         self,
-        components: Mapping[str, Checkpoint],
+        sources: Sequence[Source],
         planned: Sequence[Planned],
         destination: Destination,
         adapter: FittedAdapter | None,
     ) -> None:
         """Settle the files for some tensors, and in a folder the files beside them."""
         request, messages = self._request, self._messages
+        components = sources[0].checkpoints
         if destination.is_folder and len(components) == 1:
             (name,) = components
-            sources = [source.checkpoints[name] for source in self._sources]
-            folder = Folder(sources, planned, destination, request, messages)
+            models = [source.checkpoints[name] for source in sources]
+            folder = Folder(models, planned, destination, request, messages)
             folder.furnish(adapter, self._namer.lost_prefixes)
         if adapter:
             merging.check_place_of_merge(adapter, destination, messages)

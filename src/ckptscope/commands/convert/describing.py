@@ -1,10 +1,14 @@
 """Chooses the config for weights that were cut, padded, averaged or grafted."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ckptscope.commands.convert.agreement import (
+    CHOOSE_ONE,
+    differing_settings,
+    refuse_other_tokenizers,
+)
 from ckptscope.commands.convert.companion_files import (
     ConfigChanges,
     add_model_files,
@@ -22,9 +26,9 @@ from ckptscope.commands.convert.resizing import (
 )
 from ckptscope.core.errors import UsageError
 from ckptscope.core.formatting import some_of
+from ckptscope.core.steps import StepKind
 from ckptscope.layouts.model_files import TOKENIZER_FILES
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.model.classes import class_config
 from ckptscope.model.conventions.pytorch import TIE_SETTING
 from ckptscope.model.names import is_output_head, is_surely_token_embedding
 from ckptscope.model.settings.config import with_changes
@@ -33,11 +37,6 @@ from ckptscope.transforms.messages import Messages, WarningCode
 
 _GENERATION_CONFIG = "generation_config.json"
 _HEADS_BY_LAYER = "alignment_heads"  # Whisper's, for the times of words
-# Settings that have no part in what a model computes once it is trained.
-_INCIDENTAL = re.compile(
-    r"_.*|.*(_version|dtype|dropout|drop|_checkpointing|initializer_range).*|use_cache"
-    r"|(quantization|compression)_config"
-)
 
 
 @dataclass(frozen=True)
@@ -105,7 +104,8 @@ def describe(
 
     Raises:
         MisfitError: None can.
-        UsageError: Several can, and they describe different models.
+        UsageError: Several can, and they describe different models; or an average has
+            several tokenizers.
     """
     embedding = _owner(sources, [item for item in weights if is_surely_token_embedding(item.name)])
     head = _owner(sources, [item for item in weights if is_output_head(item.name)])
@@ -129,6 +129,8 @@ def describe(
         raise MisfitError("; ".join(causes[:2]))
     for other in found[1:]:
         _refuse_disagreement(found[0], other)
+    if any(weight.has_step(StepKind.AVERAGE) for weight in weights):
+        refuse_other_tokenizers([description.source for description in found])
     return found[0]
 
 
@@ -142,27 +144,9 @@ def _owner(sources: Sequence[Checkpoint], weights: Sequence[Weight]) -> Checkpoi
 
 
 def _refuse_disagreement(first: Description, other: Description) -> None:
-    ours, theirs = _essentials(first.fitted.config), _essentials(other.fitted.config)
-    if differing := [key for key in ours | theirs if ours.get(key) != theirs.get(key)]:
+    if differing := differing_settings(first.fitted.config, other.fitted.config):
         paths = [item.source.companions.path("config.json") for item in (first, other)]
         message = (
             f"the output fits both {' and '.join(paths)}, which differ in {some_of(differing)}"
         )
-        raise UsageError(message, "choose one with --config FOLDER")
-
-
-def _essentials(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the settings that matter, with the class's defaults where those are known."""
-    if known := class_config(config):
-        config = known.as_stated()
-    return _without_incidentals(config)
-
-
-def _without_incidentals(settings: Mapping[Any, Any]) -> dict[str, Any]:
-    kept = {}
-    for key, value in settings.items():
-        if isinstance(value, dict):
-            value = _without_incidentals(value)
-        if not _INCIDENTAL.fullmatch(str(key)):
-            kept[str(key)] = value
-    return kept
+        raise UsageError(message, CHOOSE_ONE)

@@ -118,7 +118,8 @@ class Folder:
         """Return the dtype for the config to state; None if the source's own still holds."""
         request = self._request
         are_masters = "weights" in self._first.manifest.details
-        is_cast = request.rules.dtype or request.dequantize or len(self._sources) > 1
+        is_combined = request.shares or len(self._sources) > 1
+        is_cast = request.rules.dtype or request.dequantize or is_combined
         if is_cast or request.has_given_config or are_masters:
             return _main_dtype(self._planned)
         return None

@@ -7,6 +7,7 @@ from ckptscope.commands.convert.destination import Destination
 from ckptscope.core.errors import NotFoundError, UsageError
 from ckptscope.core.rules import Failed, Undecided
 from ckptscope.core.tensors import Role
+from ckptscope.layouts.names import PIPELINE_INDEX
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.targets import locate
 from ckptscope.model.conventions.pytorch import TIE_SETTING
@@ -22,8 +23,10 @@ _CONFIG = "config.json"
 _REMEDY = "give the config that it was trained with; --strip-prefix and --map change names"
 
 
-def given_config(target: Target, destination: Destination, session: Session) -> Location:
-    """Return the config file of a model's folder.
+def given_config(
+    target: Target, destination: Destination, source_count: int, session: Session
+) -> Location:
+    """Return the config file of a model's folder, or for several sources a pipeline's index.
 
     Raises:
         NotFoundError: The folder has none.
@@ -33,6 +36,8 @@ def given_config(target: Target, destination: Destination, session: Session) -> 
         raise UsageError("--config is for an output that is a folder", "write it as -o out/")
     location, kind = locate(target, session)
     if kind is PathKind.FOLDER:
+        if source_count > 1 and location.child(PIPELINE_INDEX).exists():
+            return location.child(PIPELINE_INDEX)
         location = location.child(_CONFIG)
     if location.name != _CONFIG:
         raise UsageError(f"--config names {location}", f"name the folder that has a {_CONFIG}")
@@ -118,7 +123,7 @@ def refuse_broken_ties(
     store: Store,
     session: Session,
 ) -> None:
-    """Raise UsageError if the config ties two weights that differ, so that a loader may lose one."""
+    """Raise UsageError if the config ties two weights that differ. A loader may lose one."""
     from ckptscope.compare.matches import Match
     from ckptscope.compare.measuring import Measurer
     from ckptscope.compare.pairs import Status, compare_pair

@@ -1,8 +1,12 @@
 """Converts a diffusers pipeline as a whole: a folder for each component, and the files around."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
+from ckptscope.commands.convert.agreement import refuse_other_pipeline
+from ckptscope.commands.convert.companion_files import as_json
 from ckptscope.commands.convert.destination import Destination
 from ckptscope.commands.convert.plan import Planned
 from ckptscope.commands.convert.request import Request
@@ -19,6 +23,7 @@ from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.composite import CompositeCheckpoint
 from ckptscope.loading.options import Loading
 from ckptscope.model.weights import Weight
+from ckptscope.sources.location import Location
 from ckptscope.transforms.adapters import FittedAdapter
 from ckptscope.transforms.naming import qualified
 
@@ -29,6 +34,37 @@ def pipeline_of(source: Source) -> Pipeline | None:
     if not name or checkpoint.location is None:
         return None
     return pipeline_at(checkpoint.location.parent.parent)
+
+
+def source_at(index: Location, sources: Sequence[Source]) -> Source:
+    """Return the source that `--config` names by its index. Raise UsageError if none has it."""
+    for source in sources:
+        pipeline = pipeline_of(source)
+        if pipeline and os.path.abspath(str(pipeline.file)) == os.path.abspath(str(index)):
+            return source
+    message = f"--config names the pipeline {index.parent}, which is none of the sources"
+    raise UsageError(message, "name one of them, or the folder of a single model")
+
+
+def common_pipeline(sources: Sequence[Source]) -> Pipeline:
+    """Return the pipeline whose index, schedulers and tokenizers some sources all have.
+
+    Raises:
+        UsageError: They differ in those.
+    """
+    first, *others = filter(None, map(pipeline_of, sources))
+    for other in others:
+        refuse_other_pipeline(first, other)
+    return first
+
+
+def givers_of(component: str, sources: Sequence[Source], chosen: Source | None) -> list[Source]:
+    """Return the sources whose config a component may get: those that give any of its tensors.
+
+    If the user has `chosen` one of these, that is the only one.
+    """
+    givers = [source for source in sources if source.checkpoints[component].manifest.tensors]
+    return [source for source in givers if source is chosen] or givers
 
 
 def as_one_model(source: Source, options: Loading) -> Checkpoint | None:
@@ -69,6 +105,8 @@ def why_not_whole(
         return "its tensors are renamed or folded"
     if any(convention.is_exported or convention.is_converted for convention in conventions):
         return "a component is an ONNX graph or a GGUF"
+    if not all(map(pipeline_of, sources)):
+        return "a source is no pipeline"
     is_graft = len(sources) > 1 and request.shares is None
     has_each = sources[0].checkpoints.keys() == {item.weight.component for item in planned}
     if not has_each or (not is_graft and any(item.unselected for item in checkpoints)):
@@ -86,8 +124,12 @@ def planned_for(component: str, planned: Sequence[Planned]) -> list[Planned]:
     return own
 
 
-def carry_pipeline_files(pipeline: Pipeline, destination: Destination) -> None:
+def carry_pipeline_files(
+    pipeline: Pipeline, givers: Mapping[str, Source], destination: Destination
+) -> None:
     """Have the index written, with its code and the components that have no weights.
+
+    `givers` has the source of each other component, whose class the index is to name.
 
     Raises:
         AccessError, DamageError: One of those files can't be read.
@@ -112,4 +154,14 @@ def carry_pipeline_files(pipeline: Pipeline, destination: Destination) -> None:
         if path.endswith(".json"):  # a broken one must not be passed on
             json_value(data, companions.path(path))
         files[path] = data
+    index = companions.json(PIPELINE_INDEX)
+    corrected = index | {name: _index_of(giver)[name] for name, giver in givers.items()}
+    if corrected != index:
+        files[PIPELINE_INDEX] = as_json(corrected)
     destination.add_companions(files)
+
+
+def _index_of(source: Source) -> Mapping[str, Any]:
+    pipeline = pipeline_of(source)
+    assert pipeline, "every source of a pipeline is one"
+    return Companions(pipeline.file).json(PIPELINE_INDEX)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ckptscope.commands.convert.sources import Source
 from ckptscope.transforms.norms import Folding
 from ckptscope.userfiles.presets import ConvertPreset
 from ckptscope.userfiles.renames import Renames
@@ -12,6 +13,7 @@ class Request:
     """What `convert` was asked for, with its preset and its map read.
 
     `shares` has each source's weight in their average, and is None unless they are averaged.
+    `chosen_pipeline` is the source that `--config` names, where the sources are pipelines.
     """
 
     source: str
@@ -22,6 +24,7 @@ class Request:
     dequantize: bool
     restore_names: bool
     has_given_config: bool
+    chosen_pipeline: Source | None
     folding: Folding
     keep_plumbing: bool
     max_shard_size: int | None

@@ -30,6 +30,10 @@ class Source(NamedTuple):
     checkpoints: dict[str, Checkpoint]
     absent: Sequence[str]
 
+    def only(self, component: str) -> "Source":
+        """Return it without its other components."""
+        return Source(self.label, {component: self.checkpoints[component]}, ())
+
 
 def listed_sources(source: Target | Sequence[Target] | None) -> list[str]:
     """Return the sources that `convert` was given, be they one or several."""
