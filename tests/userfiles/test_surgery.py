@@ -119,3 +119,14 @@ def test_a_reversed_map_gives_the_source_back(mapped, name_map):
 def test_what_has_no_inverse_is_refused(mapped, name_map):
     with pytest.raises(ckptscope.UsageError, match="can't be reversed"):
         mapped({"b.0": CUBE}, name_map, reverse_map=True)
+
+
+def test_a_step_that_a_csv_cuts_at_its_comma_is_refused(tmp_path):
+    source, name_map, output = (tmp_path / name for name in ("a.pt", "map.csv", "b.pt"))
+    torch.save({"w": torch.ones(8)}, source)
+    name_map.write_text("old,new\nw,v | reshape -1,4\n")
+    with pytest.raises(ckptscope.UsageError, match="line 2"):
+        ckptscope.convert(source, output, name_map=name_map)
+    name_map.write_text('old,new\nw,"v | reshape -1,4"\n')
+    ckptscope.convert(source, output, name_map=name_map)
+    assert torch.load(output)["v"].shape == (2, 4)

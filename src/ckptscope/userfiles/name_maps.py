@@ -176,17 +176,21 @@ def _parse_two_names(text: str) -> _Pair | None:
 
 @dataclass(frozen=True)
 class _Columns:
-    """How a spreadsheet's rows are split, and which cells hold the old and the new name."""
+    """How a spreadsheet's rows are split, which cells hold the names, and how many it has."""
 
     delimiter: str
     old: int
     new: int
+    count: int
 
     def parse_row(self, line: str) -> _Pair | None:
         cells = dict(enumerate(_split_row(line, self.delimiter)))
         old = cells.get(self.old)
         new = cells.get(self.new)
         if not old or not new:
+            return None
+        has_spilled = any(cell for column, cell in cells.items() if column >= self.count)
+        if has_spilled and STEP_SEPARATOR.search(new):  # as an unquoted `reshape -1,64` does
             return None
         return old, new
 
@@ -198,7 +202,7 @@ def _find_columns(line: str) -> _Columns | None:
         old = [column for column, heading in headings if _OLD_HEADING.fullmatch(heading)]
         new = [column for column, heading in headings if _NEW_HEADING.fullmatch(heading)]
         if len(old) == len(new) == 1:
-            return _Columns(delimiter, old[0], new[0])
+            return _Columns(delimiter, old[0], new[0], len(headings))
     return None
 
 
