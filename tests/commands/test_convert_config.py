@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from models import assert_same_logits, edit_json, llama, saved, trained
+from models import assert_same_logits, edit_json, llama, saved, trained, with_tokenizer
 from runs import edit_save
 from sharded import SHARDED, assert_bit_for_bit, converted, copy_of, truth
 from torch import nn
@@ -62,6 +62,12 @@ def test_a_config_that_ties_a_head_of_its_own_is_refused(tmp_path):
     assert not output.exists()
     ckptscope.convert(source, output, config=config, exclude="lm_head.*")
     assert ckptscope.check(output).ok
+
+
+def test_a_tokenizer_with_more_tokens_than_rows_is_a_warning(tmp_path):
+    config = with_tokenizer(saved(llama(), tmp_path / "config"), tokens=97)
+    conversion = ckptscope.convert(saved(llama(), tmp_path / "a"), tmp_path / "out", config=config)
+    assert conversion.warning_codes == ["stale-config"]
 
 
 def test_a_head_that_equals_the_embedding_may_be_tied(tmp_path):

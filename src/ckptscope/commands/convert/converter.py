@@ -200,6 +200,7 @@ class Converter:
         source = self._first
         config = given_config.config_for_output(self._components, self._adapter)
         given_config.refuse_misfit(source, config, weights, needs_all, self._messages)
+        given_config.warn_of_rowless_tokens(source, weights, self._messages)
         if not self._request.dry_run:
             given_config.refuse_broken_ties(source, config, weights, self._store, self._session)
 

@@ -11,6 +11,7 @@ from ckptscope.layouts.names import PIPELINE_INDEX
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.targets import locate
 from ckptscope.model.conventions.pytorch import TIE_SETTING
+from ckptscope.model.names import is_surely_token_embedding
 from ckptscope.model.settings.config import with_changes
 from ckptscope.model.weights import Weight
 from ckptscope.sources.location import Location, PathKind
@@ -21,6 +22,7 @@ from ckptscope.values.store import Store
 
 _CONFIG = "config.json"
 _REMEDY = "give the config that it was trained with; --strip-prefix and --map change names"
+_REMEDY_FOR_GGUF = "give the config of the model that it was made from, and --names transformers"
 
 
 def given_config(
@@ -88,7 +90,8 @@ def refuse_misfit(
         raise UsageError(f"{path} names no class of transformers or diffusers", _REMEDY)
 
     def refusal(cause: str) -> UsageError:
-        return UsageError(f"{source.manifest.path} would not load with {path}: {cause}", _REMEDY)
+        remedy = _REMEDY_FOR_GGUF if source.model.convention.is_converted else _REMEDY
+        return UsageError(f"{source.manifest.path} would not load with {path}: {cause}", remedy)
 
     def warn_of_doubt(reason: str) -> None:
         messages.warn(WarningCode.STALE_CONFIG, f"whether the output loads is not known: {reason}")
@@ -114,6 +117,23 @@ def refuse_misfit(
             messages.warn(WarningCode.STALE_CONFIG, result.message)
         elif isinstance(result, Failed):
             raise refusal(result.message)
+
+
+def warn_of_rowless_tokens(
+    source: Checkpoint, weights: Sequence[Weight], messages: Messages
+) -> None:
+    """Warn if the given tokenizer has ids beyond the embedding, as some published ones do."""
+    tables = [item for item in weights if is_surely_token_embedding(item.name) and item.shape]
+    if not tables:
+        return
+    rows = max(table.shape[0] for table in tables)
+    last_id = max(source.model.tokenizer.tokens, default=0)
+    if last_id >= rows:
+        messages.warn(
+            WarningCode.STALE_CONFIG,
+            f"the tokenizer of {source.companions.folder} has ids up to {last_id:,}, and the "
+            f"embedding has only {rows:,} rows",
+        )
 
 
 def refuse_broken_ties(
