@@ -430,7 +430,9 @@ def test_a_name_leaves_doubt_where_the_statistics_show_nothing(state_file, out):
 
 def test_a_norm_with_two_namesakes_is_kept(state_file, out):
     layers = {"conv1": nn.Conv2d(3, 4, 1), "fc1": nn.Linear(3, 4), "bn1": nn.BatchNorm2d(4)}
-    assert "not certain" in fold(state_file(nn.ModuleDict(layers)), out).warnings[0]
+    warning = fold(state_file(nn.ModuleDict(layers)), out).warnings[0]
+    assert "not certain" in warning
+    assert "--fold-pair" in warning
 
 
 def test_a_layer_that_fits_is_not_doubted_for_one_that_fits_better(state_file, out):

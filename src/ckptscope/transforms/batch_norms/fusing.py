@@ -70,8 +70,10 @@ def layers_by_name(
         else:
             layers[norm] = outcome
     for reason, modules in kept.items():
-        names = some_of(collapsed_names(modules))
-        messages.warn(WarningCode.NORM_KEPT, f"{_were(len(modules))} kept, since {reason}: {names}")
+        message = f"{_were(len(modules))} kept, since {reason}: {some_of(collapsed_names(modules))}"
+        if reason == _UNCERTAIN_LAYER.reason:
+            message += "; --fold-pair LAYER=NORM names it"
+        messages.warn(WarningCode.NORM_KEPT, message)
     return layers
 
 
