@@ -66,23 +66,9 @@ class FolderDraft(Draft):
                 value = Templates(self._templates | {DEFAULT_TEMPLATE: as_text(key, value)})
             self._set_templates(value)
             return
-        if self._only_file and (stated := self._places_stating(key)):
-            for own in stated:
-                self._put(own, self._fitted(key, own, value))
-            return
-        if place := self._named_place(key):
-            self._refuse_stray(key, place)
+        for place in self._places_to_set(key):
             self._put(place, self._fitted(key, place, value))
-            return
-
-        stating = places_stating(key, self._files)
-        is_known = key in IDS_IN_CONFIG or (not stating and self._default(key) is not None)
-        places = [*stating, *places_needed(key, bool(stating), is_known, self._files)]
-        if not places:
-            raise self._no_such_setting(key)
-        for place in dict.fromkeys(places):
-            self._put(place, self._fitted(key, place, value))
-        if key in IDS_IN_CONFIG:
+        if key in IDS_IN_CONFIG and not self._only_file:
             self._name_token(key.removesuffix("_id"), parsed(value))
 
     def unset(self, key: str) -> None:
@@ -157,6 +143,18 @@ class FolderDraft(Draft):
         if place := self._named_place(key):
             return [place] if self._files.get(place) is not ABSENT else []
         return places_stating(key, self._files)
+
+    def _places_to_set(self, key: str) -> list[Place]:
+        stating = self._places_stating(key)
+        if place := self._named_place(key):
+            if not stating:
+                self._refuse_stray(key, place)
+            return stating or [place]
+        is_known = key in IDS_IN_CONFIG or (not stating and self._default(key) is not None)
+        places = [*stating, *places_needed(key, bool(stating), is_known, self._files)]
+        if not places:
+            raise self._no_such_setting(key)
+        return list(dict.fromkeys(places))
 
     def _fitted(self, key: str, place: Place, value: Any) -> Any:
         """Return a value in the type that a place has, or else usually has."""

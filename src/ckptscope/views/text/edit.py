@@ -60,8 +60,9 @@ def _described(screen: Screen, change: Change) -> str:
     if not change.key:
         return f"renamed to {change.new}" if change.new else "removed"
     old, new = (screen.shown(change.key, own) for own in (change.old, change.new))
-    shared = len(os.path.commonprefix([_as_json(old), _as_json(new)]))
-    start = max(0, shared - _CONTEXT)
+    pairs = enumerate(zip(_as_json(old), _as_json(new), strict=False))
+    parting = next((at for at, (before, after) in pairs if before != after), 0)
+    start = max(0, parting - _CONTEXT)
     return f"{change.key}: {_value_text(old, start)} → {_value_text(new, start)}"
 
 
