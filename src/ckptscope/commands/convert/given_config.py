@@ -22,7 +22,10 @@ from ckptscope.values.store import Store
 
 _CONFIG = "config.json"
 _REMEDY = "give the config that it was trained with; --strip-prefix and --map change names"
-_REMEDY_FOR_GGUF = "give the config of the model that it was made from, and --names transformers"
+_REMEDY_FOR_GGUF = (
+    "give the original model's config, and --names transformers; a map's `pad` puts back rows that "
+    "the converter cut"
+)
 
 
 def given_config(
