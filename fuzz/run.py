@@ -6,6 +6,7 @@ Any input must give a result or a CkptscopeError. Crashing inputs are left in fu
 import io
 import json
 import pkgutil
+import re
 import shutil
 import subprocess
 import sys
@@ -65,6 +66,7 @@ path.with_name("twins").write_bytes(builders.zip_bytes({"a/data.pkl": alike["arc
 
 with atheris.instrument_imports(include=["ckptscope"], enable_loader_override=False):
     import ckptscope
+    from ckptscope.formats.orbax import ocdbt
     from ckptscope.sources.local import LocalPath
     from ckptscope.userfiles.checksum_lists import read_reference
     from ckptscope.userfiles.name_maps import read_renames
@@ -100,8 +102,33 @@ def apply_steps(path):
     ckptscope.diff(model, path.with_name("out.npz"), name_map=path, session=session)
 
 
+def read_database(path):
+    source = LocalPath(str(path)).open()
+    with suppress(ckptscope.CkptscopeError):
+        ocdbt.newest_root(source)
+    ocdbt.read_node(source, b"")
+
+
+def seed_database(corpus):
+    """A manifest and some nodes, without the compression that would hide them from the fuzzer."""
+    import tensorstore
+
+    config = {"compression": None, "max_inline_value_bytes": 8, "max_decoded_node_bytes": 200}
+    store = tensorstore.KvStore.open({"driver": "ocdbt", "base": "memory://", "config": config})
+    store = store.result()
+    for number in range(20):
+        store[f"layers.{number}/0"] = bytes(number)
+    data = b"".join(store.base[key] for key in store.base.list().result())
+    for number, start in enumerate(re.finditer(rb"\x0c\xdb", data)):
+        size = int.from_bytes(data[start.start() + 4 :][:8], "little")
+        (corpus / str(number)).write_bytes(data[start.start() :][:size])
+
+
 def seed(parser, corpus):
     corpus.mkdir(parents=True)
+    if parser == "ocdbt":
+        seed_database(corpus)
+        return
     if parser in PORTS:
         shutil.copy(ROOT.joinpath("fixtures/ports", *PORTS[parser]), corpus / "seed")
         return
@@ -122,7 +149,8 @@ def main(parser, seconds="600"):
     work = ROOT / "fuzz/work"
     if not (work / parser).exists():
         seed(parser, work / parser)
-    read = {"text": read_text_files, "steps": apply_steps}.get(parser, read_checkpoint)
+    readers = {"text": read_text_files, "steps": apply_steps, "ocdbt": read_database}
+    read = readers.get(parser, read_checkpoint)
     with tempfile.TemporaryDirectory() as folder:
         path = target = Path(folder, "input")
         if parser in PORTS:
@@ -130,8 +158,8 @@ def main(parser, seconds="600"):
             shutil.copytree(ROOT / "fixtures/ports" / fixture, path)
             path /= name
             target = target if parser == "zarr" else path
-        if parser == "tensorflow":  # else no changed block would get past its CRC
-            import_module("ckptscope.formats.tensorflow.table").google_crc32c = ANY_CRC
+        for module in ("tensorflow.table", "orbax.ocdbt"):  # else no change gets past a CRC
+            import_module(f"ckptscope.formats.{module}").google_crc32c = ANY_CRC
 
         def try_input(data):
             path.write_bytes(data)

@@ -37,8 +37,9 @@ def rewritten(tmp_path, **spec):
 SMALL_NODES = {"max_inline_value_bytes": 1, "max_decoded_node_bytes": 200}
 
 
-def test_a_tree_of_several_levels(tmp_path):
-    folder = rewritten(tmp_path, config=SMALL_NODES)
+@pytest.mark.parametrize("compression", [None, {"id": "zstd", "level": 3}])
+def test_a_tree_of_several_levels(compression, tmp_path):
+    folder = rewritten(tmp_path, config=SMALL_NODES | {"compression": compression})
     assert_equal_arrays(arrays_in(folder), expected("orbax/ocdbt-zarr2"))
 
 
@@ -91,6 +92,7 @@ def test_nnx_keeps_statistics_and_keys_among_its_weights():
 
 def test_without_the_extra_it_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorstore", None)
+    monkeypatch.setitem(sys.modules, "zstandard", None)
     assert len(read(PORTS / "orbax/files-zarr2").tensors) == 8  # which takes no database
     for name in ("files-zarr2", "ocdbt-zarr2"):
         with pytest.raises(ckptscope.UsageError, match="extra `orbax`") as raised:

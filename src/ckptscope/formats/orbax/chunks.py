@@ -1,13 +1,17 @@
-"""Decodes a Zarr array's chunks with tensorstore. A chunk can only be decoded whole."""
+"""Decodes a Zarr array's chunks with tensorstore. A chunk can only be decoded whole.
+
+tensorstore is never given a path, so no key can lead it out of the folder, and any URL works.
+"""
 
 from collections import OrderedDict
 from math import prod
 from threading import Lock
 
-from ckptscope.core.errors import expands_too_far
+from ckptscope.core.errors import expands_too_far, malformed
+from ckptscope.core.formatting import clip
 from ckptscope.core.limits import FREE_EXPANSION_BYTES, MAX_EXPANSION
 from ckptscope.core.tensors import Address
-from ckptscope.formats.orbax.stores import import_tensorstore, unreadable
+from ckptscope.formats.orbax.extra import import_extra
 from ckptscope.formats.orbax.zarr import DESCRIPTIONS, Array, Chunk
 from ckptscope.sources.base import Source
 
@@ -69,7 +73,7 @@ class DecodedChunk(Source):
         if self._padded_size > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * stored_size):
             raise expands_too_far()
 
-        tensorstore = import_tensorstore(self.address.file)
+        tensorstore = import_extra("tensorstore", self.address.file)
         in_memory = tensorstore.KvStore.open("memory://").result()
         in_memory[DESCRIPTIONS[array.version]] = array.description
         if self._stored:
@@ -80,5 +84,7 @@ class DecodedChunk(Source):
             opened = tensorstore.open({"driver": _DRIVERS[array.version]}, kvstore=in_memory)
             elements = opened.result()[box].read().result()
         except ValueError as error:
-            raise unreadable(self, error) from None
+            causes, _, _ = str(error).partition(" [")  # before its source locations
+            cause = clip(causes.rpartition(": ")[2], 120)
+            raise malformed(self, f"tensorstore can't decode it ({cause})") from None
         return memoryview(elements.reshape(-1).view("uint8"))
