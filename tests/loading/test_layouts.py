@@ -12,6 +12,7 @@ import diffusers
 import gguf
 import numpy as np
 import onnx
+import ports
 import pytest
 import safetensors.numpy
 import torch
@@ -155,6 +156,17 @@ def rank_files(folder):
     return of_ranks("dtensor_tp", folder)
 
 
+def orbax(folder):
+    arrays = ports.expected("orbax/transformer")
+    weights = {name.removeprefix("params."): array for name, array in arrays.items()}
+    return Saved(ports.copy_of("orbax/transformer", folder), weights)
+
+
+def named_indexes(folder):
+    saved_model = ports.copy_of("tensorflow/saved_model", folder)
+    return Saved(saved_model, ports.expected("tensorflow/saved_model"), not_parameters=8)
+
+
 # Each is named after its layout's module.
 SAVERS = [
     single_file,
@@ -166,6 +178,8 @@ SAVERS = [
     consolidated,
     hf_writer,
     rank_files,
+    orbax,
+    named_indexes,
     graph_data,
     graph_folders,
     pipelines,
@@ -287,3 +301,12 @@ def test_browse(with_values):
         assert explorer.tree(collapse=False).parameters == with_values.parameters
         assert len(explorer.check(True, explorer.session).checkpoints) == with_values.checkpoints
         assert explorer.compare(explorer.session).verdict == "identical"
+
+
+def test_the_index_of_bin_shards_that_were_not_downloaded_is_passed_over(tmp_path):
+    safetensors.numpy.save_file({"w": np.ones(2)}, tmp_path / "model.safetensors")
+    index = {"weight_map": {"w": "pytorch_model-00001-of-00002.bin"}}
+    (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps(index))
+    assert ckptscope.check(tmp_path).ok
+    (tmp_path / "model.safetensors").unlink()
+    assert not ckptscope.check(tmp_path).ok

@@ -84,10 +84,18 @@ def stale_indexes(folder: Location, names: Collection[str]) -> set[str]:
 
 
 def _is_stale(index: str, shards: set[str], names: Collection[str]) -> bool:
-    """Return whether none of an index's shards is there, and the same weights are saved anew."""
-    if not (loader_name(posixpath.basename(index)) and shards.isdisjoint(names)):
+    """Return whether none of an index's shards is there, and a loader takes other weights.
+
+    Those are saved anew under its name; or they are safetensors, and a download skipped the `.bin`.
+    """
+    folder, name = posixpath.split(index)
+    own = loader_name(name)
+    if not (own and shards.isdisjoint(names)):
         return False
-    return any(index in index_names_for(name) for name in names)
+    beside = (posixpath.basename(path) for path in names if posixpath.dirname(path) == folder)
+    others = (other for other in map(loader_name, beside) if other and other.family == own.family)
+    is_passed_over = own.is_bin and not all(other.is_bin for other in others)
+    return is_passed_over or any(index in index_names_for(path) for path in names)
 
 
 def _shards_by_index(folder: Location, names: Iterable[str]) -> dict[str, set[str]]:

@@ -42,6 +42,11 @@ class LoaderName(NamedTuple):
     rank: tuple[bool, int]
 
     @property
+    def is_bin(self) -> bool:
+        """Whether it is torch's format, which a loader takes only if there are no safetensors."""
+        return self.rank[0]
+
+    @property
     def variant(self) -> str:
         """Its variant, such as `fp16`, which a loader takes only on request; or else empty."""
         _, variant = self.family
