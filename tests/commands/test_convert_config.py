@@ -5,6 +5,7 @@ import torch
 import transformers
 from models import assert_same_logits, edit_json, llama, saved, trained, with_tokenizer
 from runs import edit_save
+from safetensors.torch import save_file
 from sharded import SHARDED, assert_bit_for_bit, converted, copy_of, truth
 from torch import nn
 
@@ -212,3 +213,14 @@ def test_a_config_that_contradicts_metas_own_is_refused(recorded, tmp_path):
     config = config_in(tmp_path / "config", num_attention_heads=3, **sizes)
     with pytest.raises(ckptscope.UsageError, match="was trained with"):
         ckptscope.convert(folder, tmp_path / "out", config=config)
+
+
+def test_quantized_weights_are_not_decoded_by_another_config(tmp_path):
+    source = config_in(tmp_path / "source", quantization_config={"quant_method": "fp8"})
+    codes = torch.ones(4, 4).to(torch.float8_e4m3fn)
+    tensors = {"fc.weight": codes, "fc.weight_scale": torch.ones(1)}
+    save_file(tensors, source / "model.safetensors")
+    with pytest.raises(ckptscope.UsageError, match="as its own config says"):
+        ckptscope.convert(
+            source, tmp_path / "out", dequantize=True, config=config_in(tmp_path / "a")
+        )

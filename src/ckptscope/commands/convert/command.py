@@ -9,7 +9,7 @@ import msgspec
 from ckptscope.commands.convert.conversion import Conversion
 from ckptscope.commands.convert.converter import Converter, Merge
 from ckptscope.commands.convert.destination import Destination
-from ckptscope.commands.convert.given_config import given_config
+from ckptscope.commands.convert.given_config import given_config, refuse_other_decoding
 from ckptscope.commands.convert.merging import base_among
 from ckptscope.commands.convert.pipelines import as_one_model, source_at
 from ckptscope.commands.convert.request import Request
@@ -136,6 +136,9 @@ def convert(
         chosen_pipeline = None
         if given and given.name == PIPELINE_INDEX:
             chosen_pipeline = source_at(given, sources)
+        elif given and dequantize:
+            for checkpoint in (own for item in sources for own in item.checkpoints.values()):
+                refuse_other_decoding(checkpoint, given)
         merge = None
         if adapter:
             base = as_one_model(sources[0], opening) or base_among(sources[0].checkpoints)

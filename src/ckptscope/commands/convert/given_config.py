@@ -7,6 +7,7 @@ from ckptscope.commands.convert.destination import Destination
 from ckptscope.core.errors import NotFoundError, UsageError
 from ckptscope.core.rules import Failed, Undecided
 from ckptscope.core.tensors import Role
+from ckptscope.layouts.companions import Companions
 from ckptscope.layouts.names import PIPELINE_INDEX
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.targets import locate
@@ -49,6 +50,15 @@ def given_config(
     if not location.exists():
         raise NotFoundError(f"{location} does not exist", "give --config a model's folder")
     return location
+
+
+def refuse_other_decoding(source: Checkpoint, given: Location) -> None:
+    """Raise UsageError if quantized weights would be decoded by another config than their own."""
+    own = Companions(source.location)
+    is_described_by_config = source.quantized and not source.model.convention.is_self_describing
+    if is_described_by_config and own.has(_CONFIG) and own.json(_CONFIG) != source.model.config:
+        message = f"{source.manifest.path} is quantized as its own config says, and not as {given}"
+        raise UsageError(message, "convert it with --dequantize first, and then add --config")
 
 
 def config_for_output(
