@@ -18,35 +18,19 @@ class Text(NamedTuple):
 
 def decode_text(data: bytes) -> Text | None:
     """Return the text, with Unix line ends and no byte order mark, or None if no encoding fits."""
-    decoded = _as_utf_8(data) or _as_detected(data)
-    if decoded is None:
-        return None
-    text = decoded.text.replace("\ufeff", "")  # files that were joined keep a mark for each
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-    text = text.rstrip("\0\x1a")  # DOS ends a file with Ctrl-Z
-    return Text(text, decoded.encoding)
-
-
-def _as_utf_8(data: bytes) -> Text | None:
-    """Return valid UTF-8 as that, since a detector may find another reading more like prose."""
-    if b"\0" in data:  # as in UTF-16, whose ASCII is valid UTF-8 too
-        return None
-    try:
-        return Text(data.decode(), "utf_8")
-    except UnicodeDecodeError:
-        return None
-
-
-def _as_detected(data: bytes) -> Text | None:
     from charset_normalizer import from_bytes
 
     matches = from_bytes(
         data, cp_isolation=_ENCODINGS, threshold=_ANY_NOISE, preemptive_behaviour=False
     )
-    best = matches.best()
+    # The detector ranks by likeness to prose, and a short text may look more so in another reading.
+    best = min(matches, key=lambda own: own.encoding != "utf_8" or "\0" in str(own), default=None)
     if best is None:
         return None
-    return Text(str(best), best.encoding)
+    text = str(best).replace("\ufeff", "")  # files that were joined keep a mark for each
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    text = text.rstrip("\0\x1a")  # DOS ends a file with Ctrl-Z
+    return Text(text, best.encoding)
 
 
 def read_text(location: Location) -> Text:
