@@ -1,7 +1,21 @@
 """What is timed. `ckptscope` is this checkout, `release` the last release, and `peers` peers.py."""
 
+import os
+from pathlib import Path
 from typing import NamedTuple
 
+FRAMEWORKS = [
+    os.environ.get("CKPTSCOPE_FRAMEWORKS_PYTHON", "python"),
+    Path(__file__).resolve().with_name("frameworks.py"),
+]
+# By framework, a save of 124 million parameters or so, and its loader.
+PORTS = {
+    "Flax": ("gpt2.msgpack", "`msgpack_restore`"),
+    "Orbax": ("gpt2-orbax", "`restore`"),
+    "Keras": ("dense.keras", "`load_model`"),
+    "TensorFlow": ("gpt2-tensorflow", "`list_variables`"),
+    "TFLite": ("dense.tflite", "`tf.lite.Interpreter`"),
+}
 OUTPUT, GGUF_OUTPUT = "out.safetensors", "out.gguf"
 SHARDS = " ".join(f"shards/model-{n:05}-of-00009.safetensors" for n in range(1, 10))
 CKPT, GGUF, SMOL = "inspect lightning.ckpt", "inspect vocabulary.gguf", "smollm2.safetensors"
@@ -92,6 +106,16 @@ TABLES = {
         ),
         against_a_tenth("collapse {} tensors, PyTorch", "manifest --collapse {}.pt", 100_000),
         against_a_tenth("inspect a folder of {} files", "inspect files-{}", 3000),
+    ],
+    "Listing other frameworks' files": [
+        Case(
+            f"inspect {name}",
+            f"inspect {file}",
+            loader,
+            f"frameworks load_{name.lower()} {file}",
+            5,
+        )
+        for name, (file, loader) in PORTS.items()
     ],
     "Whole jobs": [
         Case(

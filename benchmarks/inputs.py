@@ -3,6 +3,7 @@
 import argparse
 import re
 import shutil
+import subprocess
 import sys
 from functools import partial
 from math import isqrt
@@ -13,6 +14,7 @@ import gguf
 import numpy as np
 import sharded
 import torch
+from cases import FRAMEWORKS, PORTS
 from huggingface_hub import hf_hub_download, snapshot_download
 from safetensors.torch import load_file, save_file
 
@@ -189,6 +191,12 @@ def training_run(path):
         save_file(weights, path / f"step-{step}.safetensors")
 
 
+def saved_by(framework, path):
+    subprocess.run(
+        [*FRAMEWORKS, f"make_{framework.lower()}", path.name], cwd=path.parent, check=True
+    )
+
+
 MAKERS = {
     "lightning.ckpt": lightning_checkpoint,
     "gpt2-tuned.safetensors": tuned_gpt2,
@@ -206,6 +214,7 @@ MAKERS = {
     **dict.fromkeys(("distinct-1000.safetensors", "distinct-10000.safetensors"), distinct_tensors),
     **{f"port-{name}.safetensors": port for name in ("smollm2", "distinct-1000", "distinct-10000")},
     "run": training_run,
+    **{file: partial(saved_by, framework) for framework, (file, _) in PORTS.items()},
     **billion.MAKERS,
     **sharded.MAKERS,
 }

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from cases import GGUF_OUTPUT, OUTPUT, TABLES
+from cases import FRAMEWORKS, GGUF_OUTPUT, OUTPUT, TABLES
 
 HERE = Path(__file__).resolve().parent
 INPUTS = Path(os.environ.get("CKPTSCOPE_BENCHMARK_INPUTS", HERE / "inputs"))
@@ -22,9 +22,8 @@ def timed(command):
     """Seconds, and peak MiB. This process stays small, since a child starts with its size."""
     program, *arguments = command.split()
     ours = [sys.executable, "-m", "ckptscope"]
-    start = {"ckptscope": ours, "release": ours, "peers": [sys.executable, HERE / "peers.py"]}.get(
-        program, [program]
-    )
+    scripts = {"peers": [sys.executable, HERE / "peers.py"], "frameworks": FRAMEWORKS}
+    start = {"ckptscope": ours, "release": ours, **scripts}.get(program, [program])
     environment = os.environ | (
         {"PYTHONPATH": str(INPUTS / RELEASE / "src")} if program == "release" else {}
     )
