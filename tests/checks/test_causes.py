@@ -144,7 +144,7 @@ def test_a_config_without_weights(folder, has_optimizer):
 
 def test_a_config_beside_weights_for_another_runtime(folder):
     (folder / "model.safetensors").unlink()
-    write(folder / "flax_model.msgpack", b"\x80")
+    write(folder / "rust_model.ot", b"\x80")
     assert not ckptscope.check(folder).checkpoints
 
 

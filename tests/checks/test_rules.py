@@ -25,6 +25,7 @@ def test_a_failure_gets_the_rules_identity_and_the_path():
         "message": "m.pt: bad",
         "hint": CODES["all-zero"].remedy,
         "tensors": ["w"],
+        "fix": None,
     }
     assert found.brief == "bad"
 

@@ -1,6 +1,9 @@
 import pytest
 import torch
 from builders import FIXTURES, torch_file
+from ports import PORTS
+
+import ckptscope
 
 
 @pytest.fixture
@@ -41,3 +44,8 @@ def test_children_sum_to_their_parent(run, flags):
 
     document = run("tree", FIXTURES / "model.onnx", "--json", *flags).json
     assert total(document["tree"]) == document["totals"]["parameters"]
+
+
+def test_slashes_part_the_levels_of_keras():
+    tree = ckptscope.tree(PORTS / "keras/convnet.keras", node="net/fc").to_json()["tree"]
+    assert [variable["name"] for variable in tree["children"]] == ["kernel", "bias"]

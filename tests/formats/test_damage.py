@@ -55,16 +55,9 @@ def test_an_lfs_pointer(tmp_path, run, extension):
         (bytes(5000), "unknown-format", "zeros"),
         (b"\0\5\x16\7" + bytes(20), "unknown-format", "AppleDouble"),
         (b"tjgg\1\0\0\0", "unknown-format", "before GGUF"),
-        (b"\x89HDF\r\n\x1a\n", "unknown-format", "HDF5"),
-        (b"\x1c\0\0\0TFL3", "unknown-format", "TensorFlow Lite"),
         (gzip.compress(b"anything"), "unknown-format", "gzip"),
         (bytes(128) + b"data" * 40, "unknown-format", "unfinished write"),
         (zip_bytes({"m/saved_model.pb": b"x"}), "unknown-format", "TensorFlow SavedModel"),
-        (
-            b"\1\2" * 30 + bytes.fromhex("57fb808b247547db"),
-            "unknown-format",
-            "TensorFlow checkpoint",
-        ),
         (
             zip_bytes({"a.safetensors": b"x", "b.pt": b"x"}),
             "unknown-format",
@@ -340,8 +333,6 @@ def test_gguf_shards_that_were_joined_and_pieces_that_were_not(tmp_path):
     ("name", "words"),
     [
         ("saved_model.pb", "TensorFlow SavedModel"),
-        ("model.ckpt.data-00000-of-00001", "TensorFlow checkpoint"),
-        ("100/default/manifest.ocdbt", "Orbax"),
         ("inference.pdiparams", "Paddle"),
         ("a.mlpackage/Data/com.apple.CoreML/model.mlmodel", "Core ML"),
     ],

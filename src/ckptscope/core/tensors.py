@@ -1,5 +1,6 @@
 """Defines `Tensor`, a view of a storage. Ties, slices and transposes all follow from that."""
 
+import re
 from collections.abc import Collection, Iterable
 from enum import StrEnum
 from math import prod
@@ -13,6 +14,8 @@ from ckptscope.core.steps import Step
 
 if TYPE_CHECKING:
     from ckptscope.core.recipes import Recipe
+
+_SCOPED = re.compile(r"[\w-]+(/[\w.-]+)*/\w+")  # as `bert/layer_._0/kernel`
 
 
 class Address(NamedTuple):
@@ -255,9 +258,10 @@ class Tensor(NamedTuple):
 
     @property
     def path(self) -> list[str]:
-        """The label's levels. `/` separates them too, in a graph or a name with no dot."""
-        if self.graph is None and "." in self.name:
-            return self.name.split(".", MAX_DEPTH)
+        """The label's levels. In a graph, `/` separates them as `.` does; in Keras, it alone."""
+        if self.graph is None:
+            has_scopes = "/" in self.name and _SCOPED.fullmatch(self.name)
+            return self.name.split("/" if has_scopes else ".", MAX_DEPTH)
         return self.label.replace("/", ".").lstrip(".").split(".", MAX_DEPTH)
 
     @property

@@ -173,6 +173,8 @@ def _folder_of_save(file: Location, place: Location, trainers: Collection[Locati
     """Return the folder of a checkpoint's save, given its file and the path that it goes by."""
     if file.parent.name.startswith("mp_rank_"):  # Megatron's, with its optimizer's state too
         return file.parent.parent
+    if file.parent.name == "variables":  # a SavedModel's
+        return file.parent.parent
     is_own_folder = place == file.parent
     if is_own_folder and (_PART_OF_SAVE.fullmatch(place.name) or _is_trainers(place, trainers)):
         return place.parent

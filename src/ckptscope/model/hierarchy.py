@@ -151,10 +151,19 @@ def build_tree(
     if not node:
         return Node(manifest, [], entries, collapse)
     for spelling in (node, node.replace("/", ".")):
-        root = spelling.strip(".").split(".")
-        below = [(path, tensor) for path, tensor in entries if path[: len(root)] == root]
-        if below:
+        if root := _level_named(spelling.strip("."), entries):
+            below = [(path, tensor) for path, tensor in entries if path[: len(root)] == root]
             return Node(manifest, root, below, collapse)
-    depths = range(1, len(root) + 3)
+    depths = range(1, spelling.count(".") + 4)
     known = (".".join(path[:depth]) for path, _ in entries for depth in depths)
     raise UsageError(f"{manifest.path} has no node {node!r}", did_you_mean(node, known, "nodes"))
+
+
+def _level_named(name: str, entries: Sequence[Entry]) -> list[str] | None:
+    """Return the path whose levels make a dotted name. A level of Keras's may have a dot itself."""
+    for path, _ in entries:
+        if f"{'.'.join(path)}.".startswith(f"{name}."):
+            for depth in range(1, len(path) + 1):
+                if ".".join(path[:depth]) == name:
+                    return path[:depth]
+    return None
