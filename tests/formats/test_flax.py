@@ -90,3 +90,19 @@ def test_the_shards_of_transformers(tmp_path):
     (tmp_path / "flax_model.msgpack.index.json").write_text(json.dumps({"weight_map": shards}))
     assert list(arrays_in(tmp_path)) == ["h.1.kernel", "h.2.kernel"]
     assert fault_codes(tmp_path) == set()
+
+
+LAYER = {"kernel": ONES}
+
+
+@pytest.mark.parametrize(
+    ("tree", "names"),
+    [
+        ({"model": LAYER, "lm_head": LAYER}, ["model.kernel", "lm_head.kernel"]),
+        ({"model": LAYER, "final_logits_bias": ONES}, ["model.kernel", "final_logits_bias"]),
+        ({"model": LAYER, "optimizer": LAYER, "ema": LAYER}, ["kernel"]),
+        ({"params": LAYER, "cache": LAYER}, ["kernel"]),
+    ],
+)
+def test_a_module_that_is_called_model_is_not_the_whole(tree, names, tmp_path):
+    assert list(arrays_in(flax_file(tmp_path / "a", tree))) == names
