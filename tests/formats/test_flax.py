@@ -106,3 +106,13 @@ LAYER = {"kernel": ONES}
 )
 def test_a_module_that_is_called_model_is_not_the_whole(tree, names, tmp_path):
     assert list(arrays_in(flax_file(tmp_path / "a", tree))) == names
+
+
+def test_adams_state_and_a_random_key_are_no_parameters(tmp_path):
+    zeros = {"kernel": array(np.zeros((8, 8), "f4"))}
+    adam = {"count": array(np.array(0, "i4")), "mu": zeros, "nu": zeros}
+    latent = {"mu": ONES, "nu": ONES}
+    tree = {"0": latent, "1": {"0": adam}, "dropout_rng": array(np.ones(2, "u4"))}
+    path = flax_file(tmp_path / "a", tree)
+    assert read(path).totals.parameters == 4
+    assert fault_codes(path) == set()

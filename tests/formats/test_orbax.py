@@ -98,3 +98,9 @@ def test_without_the_extra_it_says_how_to_install_it(monkeypatch):
         with pytest.raises(ckptscope.UsageError, match="extra `orbax`") as raised:
             arrays_in(PORTS / "orbax" / name)
         assert "pip install tensorstore" in raised.value.hint
+
+
+def test_a_managers_item_may_be_the_optimizers_state(tmp_path):
+    folder = shutil.copytree(PORTS / "orbax/transformer", tmp_path / "opt_state")
+    assert {tensor.role for tensor in read(folder).tensors} == {"optimizer"}
+    assert fault_codes(folder) == set()

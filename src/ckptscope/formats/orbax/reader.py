@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from math import prod
+from pathlib import PurePath
 from typing import Any
 
 from ckptscope.core.dtypes import DType
@@ -9,9 +10,9 @@ from ckptscope.core.errors import DamageError, damage, malformed, over_limit
 from ckptscope.core.findings import Finding, finding
 from ckptscope.core.formatting import clip, some_of
 from ckptscope.core.limits import MAX_DEPTH, MAX_TENSORS
-from ckptscope.core.tensors import Address, Storage, Tensor, Tiled
+from ckptscope.core.tensors import Address, Role, Storage, Tensor, Tiled
 from ckptscope.formats.contents import Contents
-from ckptscope.formats.jax_trees import Path, add_leaves
+from ckptscope.formats.jax_trees import OPTIMIZER_KEYS, Path, add_leaves
 from ckptscope.formats.jsontext import bounded, json_object
 from ckptscope.formats.orbax.chunks import DecodedChunk, RecentChunks
 from ckptscope.formats.orbax.stores import MANIFEST, Database, Files, KeyValueStore
@@ -36,6 +37,8 @@ def read_checkpoint(source: Source, contents: Contents) -> None:
             if array := reader.read_leaf(path, _table(leaf.get("value_metadata"))):
                 arrays[path] = array
     finally:
+        if PurePath(source.address.file).parent.name in OPTIMIZER_KEYS:  # an item of a manager's
+            arrays = {path: own._replace(role=Role.OPTIMIZER) for path, own in arrays.items()}
         add_leaves(arrays, contents)
         reader.report()
 
@@ -86,7 +89,10 @@ class _Reader:
             stand_in = unread_data(f"elements of type {clip(array.type_name)}", shape=array.shape)
             self._contents.add_unread(name, stand_in)
             return None
-        return self._assembled(name, array, array.dtype)
+        tensor = self._assembled(name, array, array.dtype)
+        if value.get("value_type") == "scalar":  # a Python number, such as a learning rate
+            return tensor._replace(role=Role.BUFFER)
+        return tensor
 
     def report(self) -> None:
         """Report each file that is lost or cut, with the tensors that suffer."""
