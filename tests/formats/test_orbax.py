@@ -104,3 +104,19 @@ def test_a_managers_item_may_be_the_optimizers_state(tmp_path):
     folder = shutil.copytree(PORTS / "orbax/transformer", tmp_path / "opt_state")
     assert {tensor.role for tensor in read(folder).tensors} == {"optimizer"}
     assert fault_codes(folder) == set()
+
+
+def test_strings_are_metadata_in_a_file_of_their_own(tmp_path):
+    folder = copy_of("orbax/transformer", tmp_path)
+    leaf = {"key_metadata": [{"key": "run"}], "value_metadata": {"value_type": "string"}}
+    edit_metadata(folder, lambda own: own["tree_metadata"].update({"('run',)": leaf}))
+    assert fault_codes(folder) == {"missing-file"}
+    (folder / "_strings.json").write_text('{"run": "first"}')
+    assert read(folder).metadata == {"run": "first"}
+
+
+def test_a_save_that_was_never_committed_fails_and_is_passed_over(tmp_path):
+    for step in ("1", "2.orbax-checkpoint-tmp"):
+        shutil.copytree(PORTS / "orbax/transformer", tmp_path / step / "default")
+    assert fault_codes(tmp_path) == {"truncated"}
+    assert_equal_arrays(arrays_in(tmp_path), arrays_in(tmp_path / "1"))

@@ -10,6 +10,7 @@ from ckptscope.core.errors import AccessError
 from ckptscope.core.formatting import natural_order
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.declaration import ConventionName
+from ckptscope.formats.orbax.format import UNFINISHED
 from ckptscope.formats.registry import claimed_by_name, declared
 from ckptscope.formats.unread import is_unread
 from ckptscope.layouts.files import REMOTE_READS, read_headers
@@ -56,7 +57,8 @@ def checkpoints_in(folder: Location, on_unreadable: OnUnreadable) -> list[Locati
 def main_checkpoints(folder: Location, on_unreadable: OnUnreadable) -> list[Location]:
     """Return one file of a folder's main checkpoint, or of each of several with equal claims."""
     suspects = _suspects_in(folder, on_unreadable)
-    models = [item for item in suspects if not is_trainer_state(item.location)]
+    finished = [item for item in suspects if UNFINISHED not in item.path]
+    models = [item for item in finished if not is_trainer_state(item.location)]
     found = (
         _nearest([item for item in models if not _is_second_choice(item)])
         or _nearest([item for item in models if _is_second_choice(item)])

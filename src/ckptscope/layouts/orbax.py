@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ckptscope.core.errors import NotFoundError
 from ckptscope.formats.contents import Contents
-from ckptscope.formats.orbax.format import FORMAT, METADATA
+from ckptscope.formats.orbax.format import FORMAT, METADATA, UNFINISHED
 from ckptscope.formats.registry import claimed_by_name
 from ckptscope.layouts.layout import Layout, Reading
 from ckptscope.sources.location import Location
@@ -47,6 +47,10 @@ class Orbax(Layout):
         except NotFoundError:
             contents = _without_metadata(folder)
         contents.label = str(folder)
+        if UNFINISHED in contents.label:
+            message = f"{folder} is a save that Orbax never finished, and won't restore"
+            hint = f"take an earlier step; to read it anyway, rename it without {UNFINISHED}"
+            contents.report("truncated", message, hint)
         return contents
 
 

@@ -7,6 +7,7 @@ from ckptscope.formats.declaration import ConventionName, Format
 from ckptscope.formats.probe import Probe
 
 METADATA = "_METADATA"
+UNFINISHED = ".orbax-checkpoint-tmp"  # in the name of a save's folder, until all is written
 
 
 def _recognises(probe: Probe) -> bool:

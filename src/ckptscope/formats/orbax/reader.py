@@ -20,7 +20,9 @@ from ckptscope.formats.orbax.zarr import DESCRIPTIONS, Array, Chunk, read_array
 from ckptscope.formats.unread import unread_data
 from ckptscope.sources.base import Source
 
-_NO_ARRAYS = ("None", "Dict", "List", "Tuple", "NamedTuple", "string")  # kinds of leaf
+_NO_ARRAYS = ("None", "Dict", "List", "Tuple", "NamedTuple")  # kinds of leaf
+_STRINGS = "_strings.json"
+_SIDE_FILES = ("_sharding", "array_metadatas/process_0")  # JSON, which a save may lack
 _AGGREGATE = "checkpoint"  # a MessagePack file, in which older releases kept small leaves
 _COPY_ALL = "copy the whole folder, once the save is done"
 
@@ -41,6 +43,20 @@ def read_checkpoint(source: Source, contents: Contents) -> None:
             arrays = {path: own._replace(role=Role.OPTIMIZER) for path, own in arrays.items()}
         add_leaves(arrays, contents)
         reader.report()
+    _read_side_files(reader.has_strings, contents)
+
+
+def _read_side_files(has_strings: bool, contents: Contents) -> None:
+    """Take the tree's strings as metadata, and raise for a file on which restoring would fail."""
+    files = Files(contents)
+    for name in _SIDE_FILES:
+        if file := files.get(name):
+            json_object(file.read_all(), file)
+    if has_strings:
+        file = files.get(_STRINGS)
+        if file is None:
+            raise damage("missing-file", f"{contents.label} has no {_STRINGS} beside it", _COPY_ALL)
+        contents.metadata |= bounded(json_object(file.read_all(), file), file)
 
 
 def _table(value: object) -> dict[str, Any]:
@@ -58,9 +74,10 @@ def _path_of(leaf: Any, source: Source) -> Path:
 
 
 class _Reader:
-    """The reader of one checkpoint's arrays."""
+    """The reader of one checkpoint's arrays. `has_strings` says whether it met such a leaf."""
 
     def __init__(self, source: Source, metadata: dict[str, Any], contents: Contents) -> None:
+        self.has_strings = False
         self._source = source
         self._contents = contents
         self._version = 3 if metadata.get("use_zarr3") else 2
@@ -74,6 +91,9 @@ class _Reader:
         """Return a leaf's array; None if it has none, or that can't be listed."""
         name = ".".join(path)
         if value.get("value_type") in _NO_ARRAYS:
+            return None
+        if value.get("value_type") == "string":
+            self.has_strings |= not value.get("skip_deserialize")
             return None
         if value.get("skip_deserialize"):
             self._contents.add_unread(name, unread_data(f"a value in the file `{_AGGREGATE}`"))
