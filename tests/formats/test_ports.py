@@ -84,7 +84,8 @@ def test_losing_or_cutting_any_file_that_is_read_fails(name, tmp_path):
         file.write_bytes(whole[: len(whole) // 2])
         assert not ckptscope.check(folder).ok, file
         file.unlink()
-        assert not ckptscope.check(folder, quick=True).ok, file
+        is_optional = file.name in ("_sharding", "process_0")  # Orbax restores without them
+        assert ckptscope.check(folder, quick=True).ok == is_optional, file
         file.write_bytes(whole)
 
 

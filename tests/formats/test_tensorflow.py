@@ -13,6 +13,7 @@ import ckptscope
     [
         ("v1", {"embed/table", "wide", "dense/kernel"}),
         ("run/ckpt-2", {"model/w", "model/half", *(f"model/blocks/{n}" for n in range(40))}),
+        ("keras", {"net/inner/fc/kernel", "net/inner/fc/bias"}),  # keyed through the optimizer
     ],
 )
 def test_slots_and_counters_are_not_the_model(name, weights):
