@@ -5,6 +5,7 @@ import shutil
 import zipfile
 
 import h5py
+import ml_dtypes
 import numpy as np
 import pytest
 from builders import write
@@ -51,6 +52,14 @@ def test_before_layers_had_names_their_classes_stand_in(weights_file):
     with h5py.File(weights_file, "r+") as file:
         file.visititems(lambda name, item: item.attrs.clear())
     assert {"dense_1/kernel", "batch_normalization/moving_mean"} <= arrays_in(weights_file).keys()
+
+
+@pytest.mark.parametrize("name", ["convnet", "zoo"])
+def test_or_else_the_config_has_their_names(name, tmp_path):
+    with h5py.File(unzipped(f"{name}.keras", tmp_path) / "model.weights.h5", "r+") as file:
+        file.visititems(lambda name, item: item.attrs.clear())
+    wanted = {key.removeprefix("net/") for key in expected(f"keras/{name}")}
+    assert {key for key in wanted if key.count("/") == 1} <= arrays_in(tmp_path).keys()
 
 
 @pytest.mark.parametrize("mode", ["int8", "int4", "int4-per-channel"])
@@ -184,3 +193,11 @@ def test_the_shards_of_transformers(tmp_path):
     (tmp_path / "tf_model.h5.index.json").write_text(json.dumps({"weight_map": weight_map}))
     assert list(arrays_in(tmp_path)) == ["bert/layer_._0/kernel", "bert/pooler/bias"]
     assert fault_codes(tmp_path) == set()
+
+
+def test_older_formats_save_bfloat16_without_its_name(weights_file):
+    with h5py.File(weights_file, "r+") as file:
+        del file[KERNEL]
+        file[KERNEL] = np.full((8, 8), 1.5, ml_dtypes.bfloat16).view("V2")
+    kernel = arrays_in(weights_file)["net/fc/kernel"]
+    assert (kernel.dtype.name, kernel.min(), kernel.max()) == ("bfloat16", 1.5, 1.5)

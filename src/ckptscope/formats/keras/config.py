@@ -1,6 +1,7 @@
 """Reads a Keras model's config: each layer's settings, and the layers that hold code."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -34,6 +35,25 @@ class ModelConfig:
         (layer,) = namesakes
         return _settings_of(layer), _snake_case(layer["class_name"])
 
+    def names_by_path(self) -> dict[tuple[str, ...], str]:
+        """Return the names in a functional or sequential model, by where each layer is saved.
+
+        That is under its class, numbered from the second on: `layers/dense`, `layers/dense_1`.
+        """
+        names = {}
+        pending: list[tuple[tuple[str, ...], Any]] = [((), self._document)]
+        while pending:
+            path, model = pending.pop()
+            uses: Counter[str] = Counter()
+            for layer in _layers_of(model):
+                key = kind = _snake_case(layer["class_name"])
+                if uses[kind]:
+                    key = f"{kind}_{uses[kind]}"
+                uses[kind] += 1
+                names[*path, "layers", key] = str(_settings_of(layer).get("name", ""))
+                pending.append(((*path, "layers", key), layer))
+        return names
+
     def describe(self, contents: Contents) -> None:
         """Give the model's class, and report the layers that run code."""
         if self._objects[:1] == [self._document]:
@@ -57,11 +77,23 @@ def _objects_in(document: Any) -> Iterator[dict[str, Any]]:
     while pending:
         value = pending.pop()
         if isinstance(value, dict):
-            if isinstance(value.get("class_name"), str):
+            if _is_object(value):
                 yield value
             pending += reversed(value.values())
         elif isinstance(value, list):
             pending += reversed(value)
+
+
+def _layers_of(model: Any) -> list[dict[str, Any]]:
+    """Return a model's layers. Only Keras's own classes are sure to save them in this order."""
+    if not (isinstance(model, dict) and model.get("class_name") in ("Functional", "Sequential")):
+        return []
+    layers = _settings_of(model).get("layers")
+    return [own for own in layers if _is_object(own)] if isinstance(layers, list) else []
+
+
+def _is_object(value: object) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("class_name"), str)
 
 
 def _settings_of(item: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -136,7 +136,8 @@ def _stated_size(source: Source) -> int:
 
 
 def _dtype_of(code: str, type_name: object) -> DType | None:
-    """Return the dtype for NumPy's code, such as `<f4`. Keras saves bfloat16 as named raw bytes."""
-    if code == "|V2" and type_name == "bfloat16":
+    """Return the dtype for NumPy's code, such as `<f4`."""
+    # Of Keras's dtypes only bfloat16 is saved as two raw bytes. Older formats don't name it.
+    if code == "|V2" and type_name in ("bfloat16", None):
         return DTYPES["bfloat16"]
     return numpy_dtype(code[1:])

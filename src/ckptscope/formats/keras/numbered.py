@@ -48,6 +48,9 @@ class Layers:
 
     def add_to(self, contents: Contents, config: ModelConfig) -> None:
         """List the variables under the paths that Keras gives them, such as `dense/kernel`."""
+        for path, name in config.names_by_path().items():
+            if layer := self._layers.get(path):
+                layer.name = layer.name or name
         numbered = []
         for path in sorted(self._layers, key=lambda path: natural_order("/".join(path))):
             layer = self._layers[path]
