@@ -207,3 +207,11 @@ def test_rows_in_no_regular_order_differ(tmp_path):
     shuffled = weight[[0, 2, 1, *range(3, len(weight))]]
     a, b = saved({"w": weight}, tmp_path / "a.st"), saved({"w": shuffled}, tmp_path / "b.st")
     assert ckptscope.diff(a, b, by_content=True).verdict == "different"
+
+
+def test_the_random_keys_of_dropout_are_no_difference(tmp_path):
+    port = PORTS / "orbax/nnx"
+    arrays = {name: array for name, array in arrays_in(port).items() if "rngs" not in name}
+    assert ckptscope.diff(saved(arrays, tmp_path / "a.safetensors"), port).verdict == "identical"
+    with ckptscope.open(port, all=True) as checkpoint:
+        assert any("rngs" in tensor.name for tensor in checkpoint.manifest.tensors)

@@ -201,3 +201,9 @@ def test_older_formats_save_bfloat16_without_its_name(weights_file):
         file[KERNEL] = np.full((8, 8), 1.5, ml_dtypes.bfloat16).view("V2")
     kernel = arrays_in(weights_file)["net/fc/kernel"]
     assert (kernel.dtype.name, kernel.min(), kernel.max()) == ("bfloat16", 1.5, 1.5)
+
+
+def test_the_metrics_of_keras_2_are_no_difference(weights_file):
+    with h5py.File(weights_file, "r+") as file:
+        file["metrics/mean/vars/0"] = np.float32(3)
+    assert ckptscope.diff(weights_file, KERAS / "convnet.h5").verdict == "identical"

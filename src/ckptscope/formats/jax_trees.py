@@ -12,7 +12,6 @@ BOX = "value"  # the last key of each variable of Flax NNX
 OPTIMIZER_KEYS = frozenset({"opt_state", "opt_states", "optimizer_state", "param_states"})
 _ADAM_KEYS = ("count", "mu", "nu")  # by which optax's state is known under any other key
 _RANDOM_KEY = re.compile(r"(\w*_)?(p?rng|key)s?")
-_STATE_KEYS = frozenset({"batch_stats", "rngs"})
 _STATISTICS = ("mean", "var")
 
 
@@ -25,14 +24,14 @@ def add_leaves(leaves: Mapping[Path, Tensor], contents: Contents) -> None:
 
 
 def _role_of(path: Path, tensor: Tensor, nodes: Collection[Path]) -> Role:
-    if tensor.role is Role.OPTIMIZER or _is_optimizers(path, nodes):
+    # Like an optimizer's state, a random key only serves training, and no port has a partner.
+    is_random_key = tensor.dtype == "uint32" and any(map(_RANDOM_KEY.fullmatch, path))
+    if tensor.role is Role.OPTIMIZER or is_random_key or _is_optimizers(path, nodes):
         return Role.OPTIMIZER
     is_counter = tensor.shape == () and not tensor.dtype.holds_reals
     if is_counter and path[:1] == ("step",):
         return Role.OPTIMIZER
-    is_random_key = tensor.dtype == "uint32" and any(map(_RANDOM_KEY.fullmatch, path))
-    is_state = not _STATE_KEYS.isdisjoint(path) or _is_statistic(path, nodes)
-    if is_counter or is_random_key or is_state:
+    if is_counter or "batch_stats" in path or _is_statistic(path, nodes):
         return Role.BUFFER
     return tensor.role
 

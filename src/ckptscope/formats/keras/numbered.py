@@ -15,8 +15,8 @@ from ckptscope.formats.keras.variables import named_variables
 
 VARIABLES = "vars"
 _LISTS_OF_LAYERS = ("layers", "_layer_checkpoint_dependencies")  # the second is Keras 2's
-_OPTIMIZER = re.compile(r"\w*optimizer\w*")
-_METRIC = re.compile(r"_?(compile_|compiled_)?metrics|\w*_(tracker|metric)")
+_TRAINERS = re.compile(r"\w*optimizer\w*|_?(compile_|compiled_)?metrics")  # what `compile` adds
+_METRIC = re.compile(r"\w*_(tracker|metric)")  # an attribute of a model's own
 _KNOWN_NAMES = {"optimizer/0": "optimizer/iteration"}
 
 Path = tuple[str, ...]
@@ -98,7 +98,7 @@ class Layers:
 
 def _role_by_path(path: Path) -> Role | None:
     """Return the role of an optimizer's or a metric's variables, and None for a layer's."""
-    if any(map(_OPTIMIZER.fullmatch, path)):
+    if any(map(_TRAINERS.fullmatch, path)):
         return Role.OPTIMIZER
     if any(map(_METRIC.fullmatch, path)):
         return Role.BUFFER

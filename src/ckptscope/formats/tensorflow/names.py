@@ -20,10 +20,9 @@ _SLOT_SUFFIX = re.compile(
 )
 # A variable's key is the shortest path to it, which may lead through Keras 3's optimizer.
 _TRAINED = re.compile(r".*/_trainable_variables/\d+")
-_STATE = re.compile(
-    r".*(moving_mean|moving_variance|seed_generator_state|/\.ATTRIBUTES/table-(keys|values))"
-    r"|(.*/)?keras_api/metrics/.*"
-)
+_STATE = re.compile(r".*(moving_mean|moving_variance|/\.ATTRIBUTES/table-(keys|values))")
+# Like an optimizer's state, these only serve training, and no other format has a partner.
+_TRAINERS = re.compile(r".*seed_generator_state|(.*/)?keras_api/metrics/.*")
 _RUNNING_SUMS = ("mean", "variance", "total")  # of a `Normalization` or a metric, beside `count`
 
 
@@ -42,7 +41,7 @@ def with_names(tensors: Mapping[str, Tensor], own_names: Mapping[str, str]) -> l
         own_name = own_names.get(key, "")
         is_counter = tensor.shape == () and not tensor.dtype.holds_reals
         role = Role.WEIGHT
-        if _is_optimizers(name, tensors):
+        if _is_optimizers(name, tensors) or any(map(_TRAINERS.fullmatch, (name, own_name))):
             role = Role.OPTIMIZER
         elif is_counter or name in state or own_name in state:
             role = Role.BUFFER
