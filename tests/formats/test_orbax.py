@@ -120,3 +120,9 @@ def test_a_save_that_was_never_committed_fails_and_is_passed_over(tmp_path):
         shutil.copytree(PORTS / "orbax/transformer", tmp_path / step / "default")
     assert fault_codes(tmp_path) == {"truncated"}
     assert_equal_arrays(arrays_in(tmp_path), arrays_in(tmp_path / "1"))
+
+
+def test_a_store_may_refuse_the_files_that_a_save_need_not_have(server):
+    shutil.copytree(PORTS / "orbax/transformer", server.root / "save")
+    server.status_if_absent = 403
+    assert fault_codes(f"{server.url}/save/_METADATA") == set()

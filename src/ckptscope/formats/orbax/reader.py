@@ -1,12 +1,13 @@
 """Lists the arrays of an Orbax checkpoint, from the tree in its `_METADATA`."""
 
 from collections import defaultdict
+from contextlib import suppress
 from math import prod
 from pathlib import PurePath
 from typing import Any
 
 from ckptscope.core.dtypes import DType
-from ckptscope.core.errors import DamageError, damage, malformed, over_limit
+from ckptscope.core.errors import DamageError, ForbiddenError, damage, malformed, over_limit
 from ckptscope.core.findings import Finding, finding
 from ckptscope.core.formatting import clip, some_of
 from ckptscope.core.limits import MAX_DEPTH, MAX_TENSORS
@@ -50,8 +51,9 @@ def _read_side_files(has_strings: bool, contents: Contents) -> None:
     """Take the tree's strings as metadata, and raise for a file on which restoring would fail."""
     files = Files(contents)
     for name in _SIDE_FILES:
-        if file := files.get(name):
-            json_object(file.read_all(), file)
+        with suppress(ForbiddenError):  # as an object store answers for an absent file
+            if file := files.get(name):
+                json_object(file.read_all(), file)
     if has_strings:
         file = files.get(_STRINGS)
         if file is None:
