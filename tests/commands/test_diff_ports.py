@@ -215,3 +215,10 @@ def test_the_random_keys_of_dropout_are_no_difference(tmp_path):
     assert ckptscope.diff(saved(arrays, tmp_path / "a.safetensors"), port).verdict == "identical"
     with ckptscope.open(port, all=True) as checkpoint:
         assert any("rngs" in tensor.name for tensor in checkpoint.manifest.tensors)
+
+
+def test_keras_3s_private_attribute_is_a_kernel(tmp_path):
+    weight = np.arange(4, dtype="f4").reshape(2, 2)
+    a = saved({"fc.weight": weight, "head.weight": -weight}, tmp_path / "a.safetensors")
+    b = saved({"fc/_kernel": weight.T, "head/kernel": -weight.T}, tmp_path / "b.safetensors")
+    assert ckptscope.diff(a, b).verdict == "equivalent"

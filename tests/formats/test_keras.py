@@ -207,3 +207,11 @@ def test_the_metrics_of_keras_2_are_no_difference(weights_file):
     with h5py.File(weights_file, "r+") as file:
         file["metrics/mean/vars/0"] = np.float32(3)
     assert ckptscope.diff(weights_file, KERAS / "convnet.h5").verdict == "identical"
+
+
+def test_a_layer_that_is_one_variable_has_its_name_once(tmp_path):
+    with h5py.File(tmp_path / "tf_model.h5", "w") as file:
+        file.attrs["layer_names"] = [b"final_logits_bias"]
+        file["final_logits_bias/final_logits_bias:0"] = np.ones(2)
+        file["final_logits_bias"].attrs["weight_names"] = [b"final_logits_bias:0"]
+    assert list(arrays_in(tmp_path)) == ["final_logits_bias"]

@@ -66,7 +66,7 @@ def _add_layer(layer: Group, datasets: dict[str, Tensor | None], contents: Conte
         if path not in datasets:
             lost.append(name)
             continue
-        is_scoped = "/" in name or scope == _OWN_WEIGHTS
+        is_scoped = "/" in name or scope in (_OWN_WEIGHTS, without_output_index(name))
         _add(name if is_scoped else f"{scope}/{name}", datasets.pop(path), contents, role)
     return lost
 

@@ -26,6 +26,8 @@ class ChannelsLast(Convention):
         """Return what a weight would be called in PyTorch, and how it may be laid out there."""
         name = _BOX.sub("", _COLLECTION.sub(r"\1", name))
         layer, dot, word = name.replace("/", ".").rpartition(".")
+        if word in ("_kernel", "_embeddings"):  # Keras 3's attributes, in a checkpoint's keys
+            word = word.removeprefix("_")
         orders = [AxisOrder.as_it_is(shape)]
         if word in ("kernel", "depthwise_kernel") and len(shape) > 1:
             orders = _kernel_orders(shape)
