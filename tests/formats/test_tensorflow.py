@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from invariants import read
+from invariants import message, read
 from ports import PORTS, arrays_in, copy_of, expected, fault_codes
 
 import ckptscope
@@ -33,6 +33,10 @@ def test_a_flipped_bit_fails_wherever_it_is_read(name, tmp_path):
             )
             assert fault_codes(folder) == {"checksum-mismatch"}, (file, position)
         file.write_bytes(whole)
+
+
+def test_a_saved_models_graph_is_said_to_be_unchecked():
+    assert "graph" in message(read(PORTS / "tensorflow/saved_model"), "not-checked")
 
 
 def test_convert_refuses_a_tensor_with_a_wrong_crc(tmp_path):

@@ -26,6 +26,7 @@ _DTYPES = {
     24: "float8_e5m2", 25: "float8_e4m3fn", 26: "float8_e4m3fnuz", 28: "float8_e5m2fnuz",
 }  # fmt: skip
 _NO_NUMBERS = {7: "text", 21: "an object's state"}  # by their codes
+_IN_SAVED_MODEL = ("variables", f"variables{INDEX}")
 _OBJECT_GRAPH = b"_CHECKPOINTABLE_OBJECT_GRAPH"
 
 
@@ -71,6 +72,8 @@ class _Reader:
             else:
                 contents.add(tensor)
         self._files.report()
+        if PurePath(self._index.address.file).parts[-2:] == _IN_SAVED_MODEL:
+            contents.report("not-checked", f"{contents.label}: the SavedModel's graph")
 
     def _tensor(self, name: str, entry: Entry) -> Tensor:
         storage = self._storage(name, entry)
