@@ -16,7 +16,7 @@ from ckptscope.core.errors import (
 )
 from ckptscope.core.findings import CODES
 from ckptscope.core.formatting import natural_order, some_of
-from ckptscope.formats.tensorflow.format import INDEX as TENSORFLOW_INDEX
+from ckptscope.formats.tensorflow import INDEX as TENSORFLOW_INDEX
 from ckptscope.layouts.layout import Composite
 from ckptscope.layouts.names import PIPELINE_INDEX, loader_name
 from ckptscope.layouts.registry import find_composite, place_of

@@ -4,10 +4,9 @@ import re
 
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.declaration import ConventionName, Format
+from ckptscope.formats.keras import HDF5_MAGIC, WEIGHTS, without_output_index
 from ckptscope.formats.probe import Probe
 
-HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
-WEIGHTS = "model.weights.h5"  # in a `.keras`, zipped or not
 _ARCHIVE_MEMBERS = {"metadata.json", "config.json", WEIGHTS}
 _VERSION_KEY = b'{"keras_version"'  # starts the metadata, which Keras stores first
 _SHARD_MAP = rb'\s*\{.*"weight_map":\s*\{\s*"(/[^"]*)?/vars"'
@@ -25,11 +24,6 @@ def _read(probe: Probe, contents: Contents) -> None:
     from ckptscope.formats.keras.reader import read_model
 
     read_model(probe, contents)
-
-
-def without_output_index(name: str) -> str:
-    """Return a variable's name without the `:0` that TensorFlow adds to it."""
-    return name.removesuffix(":0")
 
 
 def _name_in_shard(indexed: str) -> str:

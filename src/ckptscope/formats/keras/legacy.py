@@ -6,7 +6,7 @@ from itertools import count, takewhile
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.core.tensors import Role, Tensor
 from ckptscope.formats.contents import Contents
-from ckptscope.formats.keras.format import without_output_index
+from ckptscope.formats.keras import without_output_index
 from ckptscope.formats.keras.hdf5 import Group
 from ckptscope.formats.keras.listing import add_dataset
 from ckptscope.formats.keras.variables import BUFFERS

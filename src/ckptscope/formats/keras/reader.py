@@ -11,9 +11,8 @@ from ckptscope.core.findings import Finding
 from ckptscope.core.formatting import clip, natural_order, plural, some_of
 from ckptscope.formats.contents import Contents, checksums_of
 from ckptscope.formats.jsontext import bounded, json_object
-from ckptscope.formats.keras import legacy
+from ckptscope.formats.keras import HDF5_MAGIC, WEIGHTS, legacy
 from ckptscope.formats.keras.config import ModelConfig
-from ckptscope.formats.keras.format import HDF5_MAGIC, WEIGHTS
 from ckptscope.formats.keras.hdf5 import Group, Hdf5File
 from ckptscope.formats.keras.numbered import VARIABLES, Layers
 from ckptscope.formats.lookalikes import stand_in

@@ -1,1 +1,3 @@
 """Reads TensorFlow's checkpoints, which are also a SavedModel's variables."""
+
+INDEX = ".index"

@@ -3,8 +3,8 @@
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.declaration import ConventionName, Format
 from ckptscope.formats.probe import Probe
+from ckptscope.formats.tensorflow import INDEX
 
-INDEX = ".index"
 TABLE_MAGIC = bytes.fromhex("57fb808b247547db")
 _HEADER_START = b"\0\0"  # the first entry has the empty key
 

@@ -11,9 +11,8 @@ from ckptscope.core.shapes import Shape, form_grid
 from ckptscope.core.tensors import Storage, Tensor, Tiled
 from ckptscope.formats.contents import Checksum, Contents
 from ckptscope.formats.data_files import DataFiles
-from ckptscope.formats.tensorflow import entries
+from ckptscope.formats.tensorflow import INDEX, entries
 from ckptscope.formats.tensorflow.entries import WHOLE_AXIS, Entry
-from ckptscope.formats.tensorflow.format import INDEX
 from ckptscope.formats.tensorflow.names import with_names
 from ckptscope.formats.tensorflow.table import Table
 from ckptscope.formats.unread import is_unread, unknown_array
