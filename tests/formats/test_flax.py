@@ -8,6 +8,9 @@ import pytest
 from builders import write
 from invariants import codes, read
 from ports import PORTS, arrays_in, fault_codes
+from safetensors.numpy import save_file
+
+import ckptscope
 
 
 def array(values, type_name=None):
@@ -92,6 +95,14 @@ def test_the_shards_of_transformers(tmp_path):
     assert fault_codes(tmp_path) == set()
 
 
+def test_an_index_whose_shards_were_not_downloaded(tmp_path):
+    shards = {"kernel": "flax_model-00001-of-00001.msgpack"}
+    (tmp_path / "flax_model.msgpack.index.json").write_text(json.dumps({"weight_map": shards}))
+    assert not ckptscope.check(tmp_path).ok
+    save_file({"w": np.arange(4.0)}, tmp_path / "model.safetensors")
+    assert ckptscope.check(tmp_path).ok
+
+
 LAYER = {"kernel": ONES}
 
 
@@ -102,6 +113,10 @@ LAYER = {"kernel": ONES}
         ({"model": LAYER, "final_logits_bias": ONES}, ["model.kernel", "final_logits_bias"]),
         ({"model": LAYER, "optimizer": LAYER, "ema": LAYER}, ["kernel"]),
         ({"params": LAYER, "cache": LAYER}, ["kernel"]),
+        (
+            {"params": LAYER, "batch_stats": {"mean": ONES}, "ema_params": LAYER},
+            ["params.kernel", "batch_stats.mean"],
+        ),
     ],
 )
 def test_a_module_that_is_called_model_is_not_the_whole(tree, names, tmp_path):

@@ -106,6 +106,12 @@ def test_a_managers_item_may_be_the_optimizers_state(tmp_path):
     assert fault_codes(folder) == set()
 
 
+def test_a_step_stands_for_its_weights_and_not_for_that_state(tmp_path):
+    for item in ("params", "opt_state"):
+        shutil.copytree(PORTS / "orbax/transformer", tmp_path / item)
+    assert ckptscope.diff(tmp_path, PORTS / "orbax/transformer").verdict == "identical"
+
+
 def test_strings_are_metadata_in_a_file_of_their_own(tmp_path):
     folder = copy_of("orbax/transformer", tmp_path)
     leaf = {"key_metadata": [{"key": "run"}], "value_metadata": {"value_type": "string"}}

@@ -26,6 +26,7 @@ from ckptscope.layouts.layout import Layout, Reading
 from ckptscope.layouts.names import (
     INDEX_NAME,
     NUMBERED,
+    PORTED_INDEXES,
     index_names_for,
     is_named_as_index,
     loader_name,
@@ -86,14 +87,19 @@ def stale_indexes(folder: Location, names: Collection[str]) -> set[str]:
 def _is_stale(index: str, shards: set[str], names: Collection[str]) -> bool:
     """Return whether none of an index's shards is there, and a loader takes other weights.
 
-    Those are saved anew under its name; or they are safetensors, and a download skipped the `.bin`.
+    Those are saved anew under its name; or a download skipped the `.bin`, or another framework's.
     """
-    folder, name = posixpath.split(index)
-    own = loader_name(name)
-    if not (own and shards.isdisjoint(names)):
+    if not shards.isdisjoint(names):
         return False
+    folder, name = posixpath.split(index)
     beside = (posixpath.basename(path) for path in names if posixpath.dirname(path) == folder)
-    others = (other for other in map(loader_name, beside) if other and other.family == own.family)
+    loaded = list(filter(None, map(loader_name, beside)))
+    if name in PORTED_INDEXES:
+        return bool(loaded)
+    own = loader_name(name)
+    if own is None:
+        return False
+    others = (other for other in loaded if other.family == own.family)
     is_passed_over = own.is_bin and not all(other.is_bin for other in others)
     return is_passed_over or any(index in index_names_for(path) for path in names)
 

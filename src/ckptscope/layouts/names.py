@@ -12,7 +12,7 @@ NUMBERED = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5,6})(?P<
 INDEX_NAME = re.compile(r".*\.(safetensors|bin|pt|pth|h5|msgpack)\.index(\.\w+)?\.json")
 TRAINER_STATE = re.compile(
     r"(optimizer|scheduler|scaler|rng_state|random_states|training_args|sampler|trainer_state)"
-    r"([-_.].*)?|.*_optim_states\.pt|.*\.pdopt"
+    r"([-_.].*)?|.*_optim_states\.pt|.*\.pdopt|opt_state"
     r"|(common|distrib_optim|train_state)\.pt"  # Megatron's
     r"|(optim|extra_state)_(world_size_\d+_)?rank_?[\d*]+\.pt|data\.pt"  # verl's
 )
@@ -23,6 +23,7 @@ _LOADED = re.compile(
     r"(\.[\w-]+?)??(-\d{5}-of-\d{5,6})?\.(safetensors|bin)(\.index(\.\w+)?\.json)?"
 )
 DIFFUSERS_WEIGHTS = "diffusion_pytorch_model"
+PORTED_INDEXES = ("flax_model.msgpack.index.json", "tf_model.h5.index.json")
 PIPELINE_INDEX = "model_index.json"
 
 # The order in which a loader looks for each form of one set of weights.

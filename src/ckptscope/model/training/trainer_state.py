@@ -14,6 +14,8 @@ _CONTAINERS = {
     r"|averaged?(_?(model|param|state|weight)\w*)?|averaging\w*|current_model_state",
 }
 _FLAT_COPIES = ("model_ema.", "ema_model.")  # Stable Diffusion keeps these in its state dict
+_FLAX_COLLECTIONS = ("params", "batch_stats")  # a train state's model is both, so it has no entry
+_FLAX_AVERAGES = ("ema_params.", "params_ema.", "ema_batch_stats.")
 _AVERAGED_COUNTER = "n_averaged"
 _SLOTS = (".exp_avg", ".exp_avg_sq", ".momentum_buffer", ".square_avg")
 _COUNTERS = ("step", "global_step", "iteration", "epoch", "loss")
@@ -114,6 +116,8 @@ def without_trainer_state(
         if start.startswith(prefix) and start != prefix
     ]
     apart = (*optimizers, *_averaged_models(entry))
+    if not prefix and all(collection in entries for collection in _FLAX_COLLECTIONS):
+        apart += _FLAX_AVERAGES
     own = [tensor for tensor in entry if not tensor.name.startswith(apart)]
     own = [tensor for tensor in own if tensor.role is not Role.OPTIMIZER]
     if optimizers and not prefix:
