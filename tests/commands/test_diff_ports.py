@@ -126,6 +126,7 @@ def test_a_square_kernel_that_was_not_transposed_differs(port, tmp_path):
     arrays["fc.weight"] = arrays["fc.weight"].T
     found = ckptscope.diff(saved(arrays, tmp_path / "a.safetensors"), PORTS / port)
     assert [pair.a for pair in found.pairs if pair.status != "same"] == ["fc.weight"]
+    assert any(cause.endswith("check how they were ported") for cause in found.causes)
 
 
 def test_a_changed_projection_stays_paired_with_the_others(tmp_path):

@@ -8,6 +8,7 @@ from ckptscope.compare.causes.cause import Cause, CauseCode
 from ckptscope.compare.causes.differences import Differences
 from ckptscope.compare.content.axis_orders import ways_to_reshape
 from ckptscope.compare.content.fingerprinter import Fingerprinter
+from ckptscope.compare.matches import PairedBy
 from ckptscope.compare.pairs import ComparedPair, Status
 from ckptscope.core.dtypes import DType
 from ckptscope.core.formatting import plural, some_of
@@ -24,16 +25,20 @@ def other_axis_orders(differences: Differences) -> Iterator[Cause]:
     """Find pairs that hold the same values, along other axes."""
     if differences.measurer is None:
         return
-    suspects = [(pair.a, pair.b) for pair in differences.pairs if _may_be_reordered(pair)]
-    confirmed = Fingerprinter(differences.measurer).confirm(suspects)
-    names_by_steps: dict[str, list[str]] = defaultdict(list)
-    for (weight, _), steps in zip(suspects, confirmed, strict=True):
+    suspects = list(filter(_may_be_reordered, differences.pairs))
+    confirmed = Fingerprinter(differences.measurer).confirm([(pair.a, pair.b) for pair in suspects])
+    pairs_by_steps: dict[str, list[ComparedPair]] = defaultdict(list)
+    for pair, steps in zip(suspects, confirmed, strict=True):
         if steps:
-            names_by_steps[" | ".join(map(str, steps))].append(weight.name)
-    for spelled, names in names_by_steps.items():
+            pairs_by_steps[" | ".join(map(str, steps))].append(pair)
+    for spelled, pairs in pairs_by_steps.items():
+        advice = "--by-content allows for that"
+        if any(PairedBy.CONVENTION in pair.match.reasons for pair in pairs):
+            advice = "that is beyond the frameworks' own orders, so check how they were ported"
+        names = collapsed_names([pair.a.name for pair in pairs])
         message = (
-            f"B has A's values after `{spelled}` in {plural(len(names), 'tensor')} "
-            f"({some_of(collapsed_names(names), 2)}); --by-content allows for that"
+            f"B has A's values after `{spelled}` in {plural(len(pairs), 'tensor')} "
+            f"({some_of(names, 2)}); {advice}"
         )
         yield Cause(CauseCode.AXIS_ORDER, message)
 
