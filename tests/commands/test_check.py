@@ -158,7 +158,6 @@ def test_check_gives_a_verdict_for_each_file(run):
     verdicts = [line.split()[0] for line in outcome.out.splitlines() if line[:4].isupper()]
     assert outcome.code == 1
     assert verdicts == ["FAIL", "FAIL", "PASS"]
-    assert "not checked" in outcome.out
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,7 @@ def test_a_run_of_findings_gives_each_remedy_once():
 
 
 def test_a_flood_of_findings_is_counted():
-    lines = printed(print_findings, [finding("truncated", "cut")] * 13)
+    lines = printed(print_findings, [finding("truncated", f"cut {n}") for n in range(13)])
     assert "error: 3 more like these; --json lists them all" in lines
 
 

@@ -1,15 +1,18 @@
 """Rules on recorded checksums: a blob's name, and a zip's CRCs, which torch never verifies."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+from operator import attrgetter
 
 from ckptscope.checks.subject import Subject, shared
 from ckptscope.core.errors import DamageError
 from ckptscope.core.formatting import plural, some_of
-from ckptscope.core.rules import Failed, Passed, Result, Skipped, rule
+from ckptscope.core.rules import Caveat, Failed, Passed, Result, Skipped, rule
 from ckptscope.core.tensors import Address, Encoding, Storage, Tensor, storages_of
 from ckptscope.formats.contents import Checksum
 from ckptscope.loading.checkpoint import Checkpoint
+from ckptscope.model.collapsing import are_worth_condensing, condensed_names
 from ckptscope.scan.crc import CrcLog, corrupt_members
 from ckptscope.sources.location import Location
 from ckptscope.sources.session import Session
@@ -59,7 +62,7 @@ def has_checksums(subject: Subject) -> Iterator[Result]:
         yield Passed()
     else:
         reason = "it records no checksums, so a flipped bit would go unseen"
-        yield Skipped(reason, remedy="`ckptscope verify` compares it with published hashes")
+        yield Caveat(reason, remedy="`ckptscope verify` compares it with published hashes")
 
 
 def _records_crcs(subject: Subject) -> bool:
@@ -105,12 +108,28 @@ def _mismatches(
     if not corrupt:
         return
     names_by_member = _names_by_member(checkpoint.contents.tensors)
-    for address in corrupt:
-        names = names_by_member[address] or names_by_member[_inner_archive(address)]
-        place = f"member {address.member}"
-        if names:
-            place = f"tensor {some_of(names)} ({place})"
-        yield Failed(f"checksum mismatch in {place}", names, file=address.file)
+    names_at = {
+        address: names_by_member[address] or names_by_member[_inner_archive(address)]
+        for address in corrupt
+    }
+    for file, addresses in groupby(corrupt, attrgetter("file")):
+        in_file = {address: names_at[address] for address in addresses}
+        summary = _summary(in_file)
+        for address, names in in_file.items():
+            place = f"member {address.member}"
+            if names:
+                place = f"tensor {some_of(names)} ({place})"
+            yield Failed(f"checksum mismatch in {place}", names, file=file, summary=summary)
+
+
+def _summary(names_at: Mapping[Address, list[str]]) -> str:
+    """Return one sentence for the corrupt members of a file, if there are many."""
+    names = []
+    for address, own in names_at.items():
+        names += own or [str(address.member)]
+    if len(names_at) == 1 or not are_worth_condensing(names):
+        return ""
+    return f"checksum mismatch in {len(names_at):,} members: {condensed_names(names)}"
 
 
 def _names_by_member(tensors: Sequence[Tensor]) -> defaultdict[Address, list[str]]:

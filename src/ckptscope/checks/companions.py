@@ -8,7 +8,7 @@ from ckptscope.checks.loading.files import config_damage
 from ckptscope.checks.loading.loaders import WEIGHTS_SETTING, Loader
 from ckptscope.checks.subject import Subject
 from ckptscope.core.errors import DamageError
-from ckptscope.core.rules import Passed, Result, Skipped, rule
+from ckptscope.core.rules import Caveat, Passed, Result, Skipped, rule
 from ckptscope.layouts.model_files import ADAPTER_CONFIG
 from ckptscope.layouts.names import TRAINER_STATE, loader_name
 
@@ -20,6 +20,9 @@ _JSON_FILES = (
     ADAPTER_CONFIG,
 )
 _OTHER_FILES = ("merges.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
+
+_NO_CONFIG = "no config.json lies beside it"
+_NOT_LOADED = "no loader would take this file for the config's model"
 
 
 @rule("companion-files")
@@ -72,7 +75,10 @@ def _is_whole_model(subject: Subject) -> bool:
 @rule("config-present", when=_is_whole_model)
 def config_present(subject: Subject) -> Iterator[Result]:
     """A config and a tokenizer are held only against a complete file that a loader takes."""
-    if reason := _why_not_described(subject):
+    reason = _why_not_described(subject)
+    if reason in (_NO_CONFIG, _NOT_LOADED) and not subject.loader:  # as its verdict says
+        yield Caveat(f"its config and tokenizer, since {reason}")
+    elif reason:
         yield Skipped(f"its config and tokenizer, since {reason}")
     else:
         yield Passed()
@@ -88,7 +94,7 @@ def _why_not_described(subject: Subject) -> str | None:
     if "config.json" in checkpoint.companions.forbidden:
         return "the server refuses access to config.json, if it has one"
     if not subject.model.config:
-        return "no config.json lies beside it"
+        return _NO_CONFIG
     if not is_loaded_from_folder(subject):
-        return "no loader would take this file for the config's model"
+        return _NOT_LOADED
     return None

@@ -8,7 +8,7 @@ from ckptscope.checks.loading.loaders import LIBRARIES, Loader
 from ckptscope.checks.loading.model_classes import is_held_against_class
 from ckptscope.checks.subject import Subject
 from ckptscope.core.formatting import plural, some_of
-from ckptscope.core.rules import Failed, Passed, Result, Skipped, rule
+from ckptscope.core.rules import Caveat, Failed, Passed, Result, rule
 from ckptscope.layouts.names import NUMBERED, index_names_for, loader_name
 
 
@@ -23,7 +23,7 @@ def pickle_safety(subject: Subject) -> Iterator[Result]:
     """A pickle's imports are held against known dangers, which can't prove it safe."""
     imports = subject.contents.details["imports"]
     yield Passed(f"the pickle's {plural(len(imports), 'import')}, against known dangers")
-    yield Skipped("whether its pickle is safe to load; a list of known dangers can't prove that")
+    yield Caveat("whether its pickle is safe to load; a list of known dangers can't prove that")
 
 
 @rule(

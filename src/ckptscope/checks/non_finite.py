@@ -13,6 +13,7 @@ from ckptscope.core.rules import Failed, Passed, Result, rule, run_rules
 from ckptscope.core.tensors import Role, Tensor
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.runs import optimizer_state_names
+from ckptscope.model.collapsing import are_worth_condensing, condensed_names
 from ckptscope.model.model import Model
 from ckptscope.model.quantization.records import Quantized
 from ckptscope.model.roles import is_buffer
@@ -120,9 +121,7 @@ def finite_values(subject: Subject) -> Iterator[Result]:
 
     if faulty:
         better_names = optimizer_state_names(subject.checkpoint, subject.session)
-        for tensor in faulty:
-            name = better_names.get(tensor.name, tensor.name)
-            yield _failure(name, tensor, values.counts[tensor.name])
+        yield from _failures(faulty, values, better_names)
     yield Passed("NaN, Inf", within=values.extent)
     if by_design:
         yield Passed(f"non-finite values that are there by design: {some_of(by_design)}")
@@ -134,12 +133,37 @@ def non_finite_findings(checkpoint: Checkpoint, session: Session) -> list[Findin
     return run_rules([finite_values], subject, subject.path).findings
 
 
-def _failure(name: str, tensor: Tensor, counts: Finiteness) -> Failed:
-    values = plural(tensor.elements, "value")
-    message = f"{name} has {counts.nan:,} NaN and {counts.inf:,} Inf among {values}"
-    if tensor.dtype == "float16" and not counts.nan:  # divergence soon brings NaN too
-        return Failed(message, [tensor.name], remedy=_FLOAT16_LIMIT)
-    return Failed(message, [tensor.name])
+def _failures(
+    faulty: Sequence[Tensor], values: ValueScan, better_names: Mapping[str, str]
+) -> Iterator[Failed]:
+    """Yield a failure for each tensor. Several have one summary, and so one remedy."""
+    names = [better_names.get(tensor.name, tensor.name) for tensor in faulty]
+    counts = [values.counts[tensor.name] for tensor in faulty]
+    summary = ""
+    if are_worth_condensing(names):
+        clearest_first = sorted(names, key=set(better_names.values()).__contains__, reverse=True)
+        summary = _summary(clearest_first, counts, len(values.read))
+    # Divergence soon brings NaN too.
+    may_be_cast = all(tensor.dtype == "float16" for tensor in faulty)
+    remedy = ""
+    if may_be_cast and not any(own.nan for own in counts):
+        remedy = _FLOAT16_LIMIT
+    for tensor, name, own in zip(faulty, names, counts, strict=True):
+        extent = plural(tensor.elements, "value")
+        message = f"{name} has {own.nan:,} NaN and {own.inf:,} Inf among {extent}"
+        yield Failed(message, [tensor.name], remedy=remedy, summary=summary)
+
+
+def _summary(names: Sequence[str], counts: Sequence[Finiteness], tensors_read: int) -> str:
+    if len(names) == tensors_read:
+        return f"{_counts_text(counts)} in all {tensors_read:,} tensors"
+    extent = f"{len(names):,} of {tensors_read:,} tensors"
+    return f"{_counts_text(counts)} in {extent}: {condensed_names(names, 2)}"
+
+
+def _counts_text(counts: Sequence[Finiteness]) -> str:
+    totals = {"NaN": sum(own.nan for own in counts), "Inf": sum(own.inf for own in counts)}
+    return " and ".join(f"{total:,} {kind}" for kind, total in totals.items() if total)
 
 
 def _is_by_design(tensor: Tensor, counts: Finiteness, model: Model) -> bool:

@@ -36,7 +36,7 @@ def command(
         Option(
             "--verbose",
             "-v",
-            help="Give the evidence for each of several checkpoints.",
+            help="Give each file, each finding, and what is never checked.",
             rich_help_panel=Heading.OUTPUT,
         ),
     ] = False,

@@ -336,6 +336,9 @@ class Finding(NamedTuple):
         stops_loading: Whether `check` found that a loader raises on it, or leaves tensors random.
         setting: The name of the setting that it is about, if it is about one.
         fix: The arguments of a `ckptscope` command that mends it, where the remedy is certain.
+        path: The file's, if it was put before the sentence.
+        summary: A short sentence for a reader, in place of it and of all with the same summary.
+        is_caveat: Whether it says what is never checked in such a file, and so is no news.
     """
 
     code: str
@@ -348,6 +351,9 @@ class Finding(NamedTuple):
     stops_loading: bool = False
     setting: str = ""
     fix: tuple[str, ...] | None = None
+    path: str = ""
+    summary: str = ""
+    is_caveat: bool = False
 
     @property
     def brief(self) -> str:
@@ -358,6 +364,14 @@ class Finding(NamedTuple):
     def is_damage(self) -> bool:
         """Whether tensors are lost or unreadable, as against unsafe to load or ill in value."""
         return CODES[self.code].is_damage
+
+    def summarized(self) -> "Finding":
+        """Return it with its summary for a message, if it has one."""
+        if not self.summary:
+            return self
+        without_path = self.without_path and self.summary
+        message = f"{self.path}: {self.summary}"
+        return self._replace(message=message, without_path=without_path, tensors=())
 
     def in_component(self, component: str) -> "Finding":
         """Return it with its tensors named as in the larger model that this is a component of."""
@@ -392,7 +406,7 @@ def finding(
     rule_id = _READING_RULE_BY_CODE.get(code, code)
     found = Finding(code, kind.severity, message, hint or kind.remedy, tuple(tensors), rule_id)
     if path:
-        return found._replace(message=f"{path}: {message}", without_path=message)
+        return found._replace(message=f"{path}: {message}", without_path=message, path=path)
     return found
 
 
@@ -420,3 +434,8 @@ def worst_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     order = list(Severity)
     distinct = dict.fromkeys(findings)
     return tuple(sorted(distinct, key=lambda item: order.index(item.severity)))
+
+
+def collapsed(findings: Iterable[Finding]) -> list[Finding]:
+    """Return the findings as a reader wants them: one for all that have the same summary."""
+    return list(dict.fromkeys(item.summarized() for item in findings))

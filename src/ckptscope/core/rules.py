@@ -69,6 +69,7 @@ class Failed:
             does if the rule bears on loading and the code is no note.
         setting: The name of the setting that it is about, by which `--allow` takes it.
         fix: The arguments of a `ckptscope` command that mends it, where that is certain.
+        summary: One sentence for it and its likes, where many tensors have a failure each.
     """
 
     def __init__(
@@ -82,8 +83,10 @@ class Failed:
         stops_loading: bool | None = None,
         setting: str = "",
         fix: tuple[str, ...] | None = None,
+        summary: str = "",
     ) -> None:
         self.message = message
+        self.summary = summary
         self.fix = fix
         self.tensors = tuple(tensors)
         self.remedy = remedy
@@ -110,6 +113,10 @@ class Skipped:
         self.tensors = tuple(tensors)
         self.remedy = remedy
         self.setting = setting
+
+
+class Caveat(Skipped):
+    """What a rule can examine in no file of this kind. Only `--verbose` and JSON say it."""
 
 
 class Undecided(Skipped):
@@ -164,7 +171,8 @@ class Rule(Generic[Subject]):
             return result
         if isinstance(result, Skipped):
             found = finding(NOT_CHECKED, result.reason, result.remedy, result.tensors, path=path)
-            return found._replace(rule=self.id, setting=result.setting)
+            is_caveat = isinstance(result, Caveat)
+            return found._replace(rule=self.id, setting=result.setting, is_caveat=is_caveat)
         code = result.code or self.code
         remedy = result.remedy
         if code == self.code:
@@ -177,7 +185,11 @@ class Rule(Generic[Subject]):
         if stops_loading is None:
             stops_loading = self.loading and found.severity is not Severity.NOTE
         return found._replace(
-            rule=self.id, stops_loading=stops_loading, setting=result.setting, fix=result.fix
+            rule=self.id,
+            stops_loading=stops_loading,
+            setting=result.setting,
+            fix=result.fix,
+            summary=result.summary,
         )
 
 

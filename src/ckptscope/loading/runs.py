@@ -81,7 +81,7 @@ def saves_in(targets: Targets, session: Session, failures: list[CkptscopeError])
             if kind is PathKind.FILE:
                 saves = [_save_of_file(location, failures)]
             else:
-                saves = _saves_under(location, failures)
+                saves = saves_under(location, failures)
         except CkptscopeError as error:
             failures.append(error)
             continue
@@ -123,13 +123,14 @@ def _save_of_file(file: Location, failures: list[CkptscopeError]) -> Save:
         return Save(file, ranks, [], is_folder=False, is_by_ranks=True)
     may_be_trainers = loader_name(file.name) is not None and file.listable
     if may_be_trainers and file.parent.child(TRAINER_RECORD).exists():
-        for save in _saves_under(file.parent, failures):
+        for save in saves_under(file.parent, failures):
             if save.weights and save.weights.location == file:
                 return save
     return Save(file, Candidate(file), [], is_folder=False)
 
 
-def _saves_under(root: Location, failures: list[CkptscopeError]) -> list[Save]:
+def saves_under(root: Location, failures: list[CkptscopeError]) -> list[Save]:
+    """Return the saves in a folder and below it, and add what can't be read to `failures`."""
     names, _ = root.walk()
     trainers = {root.child(name).parent for name in names if _IN_TRAINERS_FOLDER.search(name)}
     files = checkpoints_in(root, failures.append)

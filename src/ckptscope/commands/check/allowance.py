@@ -24,10 +24,13 @@ class Allowance:
         """Return a finding; as a note that says so, if it is allowed."""
         if not self.covers(finding) or finding.severity is Severity.NOTE:
             return finding
-        without_path = finding.without_path and f"{finding.without_path} (allowed)"
-        message = f"{finding.message} (allowed)"
         return finding._replace(
-            severity=Severity.NOTE, message=message, without_path=without_path, hint="", fix=None
+            severity=Severity.NOTE,
+            message=_marked(finding.message),
+            without_path=_marked(finding.without_path),
+            summary=_marked(finding.summary),
+            hint="",
+            fix=None,
         )
 
     def mention_unused(self, session: Session) -> None:
@@ -39,3 +42,7 @@ class Allowance:
 
 def _names(name: str, finding: Finding) -> bool:
     return name in (finding.code, finding.rule) or is_named(finding.setting, [name])
+
+
+def _marked(sentence: str) -> str:
+    return sentence and f"{sentence} (allowed)"

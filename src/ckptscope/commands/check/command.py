@@ -17,6 +17,7 @@ from ckptscope.commands.check.gate import Gate
 from ckptscope.commands.check.lost_weights import lost_weights
 from ckptscope.commands.check.pipelines import examine_whole, judge_pipeline
 from ckptscope.commands.check.results import Check, Checked, CheckedPipeline
+from ckptscope.commands.check.saves import folder_saves
 from ckptscope.core.arguments import checked_arguments
 from ckptscope.core.errors import CkptscopeError, UsageError
 from ckptscope.core.findings import NOT_CHECKED, Finding, Verdict, verdict_of, worst_first
@@ -101,9 +102,11 @@ def check(
         evidence.examine_pipeline(own, asked, session, comparisons.get(own.file))
         for own in pipelines
     ]
-    verdicts = list(map(evidence.verdict, evidence.manifests))
+    verdicts = {path: evidence.verdict(path) for path in evidence.manifests}
+    by_file = {file: verdicts[path] for file, path in evidence.found_by.items()}
+    saves = list(folder_saves(folders, by_file))
     evidence.allowance.mention_unused(session)
-    return Check(verdicts, evidence.failures, wholes)
+    return Check(list(verdicts.values()), evidence.failures, wholes, saves)
 
 
 def _refuse_unused_flags(base: Target | None, gate: Gate | None, evidence: "_Evidence") -> None:
@@ -124,6 +127,7 @@ class _Evidence:
     manifests: dict[str, Manifest] = field(default_factory=dict)
     examinations: dict[str, Examination] = field(default_factory=dict)
     paths: dict[Location, str] = field(default_factory=dict)  # by each checkpoint's own file
+    found_by: dict[Location, str] = field(default_factory=dict)  # by the file that was opened
     failures: list[CkptscopeError] = field(default_factory=list)
     sound_files: list[Location] = field(default_factory=list)
     may_have_adapter: bool = False
@@ -139,6 +143,8 @@ class _Evidence:
         self.examinations[subject.path] = examination
         if subject.model.adapter or not manifest.tensors:
             self.may_have_adapter = True
+        if subject.checkpoint.location:
+            self.found_by[subject.checkpoint.location] = subject.path
         file = subject.checkpoint.companions.checkpoint
         if file:
             self.paths[file] = subject.path

@@ -1,13 +1,14 @@
 """The results of `check`: a verdict on each checkpoint, and on each pipeline as a whole."""
 
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ckptscope.checks.loading.answer import Answer
 from ckptscope.checks.loading.loaders import Loader
 from ckptscope.core.documents import Json, checkpoint_json, document
 from ckptscope.core.errors import CkptscopeError
-from ckptscope.core.findings import NOT_CHECKED, Finding, Severity, Verdict
+from ckptscope.core.findings import NOT_CHECKED, Finding, Severity, Verdict, collapsed
 from ckptscope.core.manifest import Manifest
 from ckptscope.core.showing import viewable
 
@@ -65,6 +66,54 @@ class Checked(_Answered):
 
 
 @dataclass(frozen=True)
+class CheckedSave:
+    """The verdicts on a model and on the files that its trainer wrote with it, as one.
+
+    Attributes:
+        path: Their folder; or the checkpoint's own path, where it stands alone.
+        main: The verdict on the model.
+        others: The verdict on each other file, by its name.
+    """
+
+    path: str
+    main: Checked
+    others: Mapping[str, Checked]
+
+    @classmethod
+    def of_one(cls, checked: Checked) -> "CheckedSave":
+        """Return a checkpoint that stands alone."""
+        return cls(checked.manifest.path, checked, {})
+
+    @property
+    def parts(self) -> list[Checked]:
+        """The verdict on each of its files."""
+        return [self.main, *self.others.values()]
+
+    @property
+    def verdict(self) -> Verdict:
+        """The worst on any of its files."""
+        return max((part.verdict for part in self.parts), key=list(Verdict).index)
+
+    @property
+    def findings(self) -> list[Finding]:
+        """The model's findings, and the others' faults and skips, each after its file's name."""
+        findings = list(self.main.manifest.findings)
+        said = {item.brief for item in findings if item.code == NOT_CHECKED}
+        for name, part in self.others.items():
+            skips = [item for item in part.manifest.findings if item.code == NOT_CHECKED]
+            news = [*part.faults, *(item for item in skips if item.brief not in said)]
+            findings += [_after(name, item) for item in collapsed(news)]
+        return findings
+
+
+def _after(name: str, finding: Finding) -> Finding:
+    """Return a finding whose brief form starts with its file's name."""
+    if not finding.without_path:  # then it has the whole path
+        return finding
+    return finding._replace(without_path=f"{name}: {finding.without_path}", summary="")
+
+
+@dataclass(frozen=True)
 class CheckedPipeline(_Answered):
     """The verdict on a diffusers pipeline as a whole.
 
@@ -105,6 +154,17 @@ class Check:
     checkpoints: list[Checked]
     failures: list[CkptscopeError]
     pipelines: list[CheckedPipeline] = field(default_factory=list)
+    _folder_saves: list[CheckedSave] = field(default_factory=list)
+
+    @property
+    def saves(self) -> list[CheckedSave]:
+        """The checkpoints, with the files that a trainer wrote at one step as one."""
+        save_of = {part.manifest.path: save for save in self._folder_saves for part in save.parts}
+        saves = {}
+        for checked in self.checkpoints:
+            save = save_of.get(checked.manifest.path) or CheckedSave.of_one(checked)
+            saves[save.path] = save
+        return list(saves.values())
 
     @property
     def ok(self) -> bool:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from ckptscope.core.dtypes import DTYPES
+from ckptscope.core.findings import finding
 from ckptscope.core.formatting import clip, plural, some_of
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.pytorch.opcodes import Pickle
@@ -123,22 +124,24 @@ class Imports:
     def _report_refused_by_torch(self, contents: Contents, foreign: list[str]) -> None:
         if not foreign:
             return
-        subject = contents.label
+        subject = "it"
         if self._model_classes:
             subject += f" is a whole pickled model of class {some_of(self._model_classes)}, and"
-        contents.report(
-            "foreign-class",
-            f"{subject} needs {plural(len(foreign), 'import')} that "
-            f"torch.load(weights_only=True) refuses: {some_of(foreign, 200)}",
-        )
+        refused = f"{plural(len(foreign), 'import')} that torch.load(weights_only=True) refuses"
+        _report_imports(contents, f"{subject} needs {refused}", foreign)
 
 
 def _report_besides_numpy(contents: Contents, foreign: list[str]) -> None:
     """Report the imports of a pickle that isn't PyTorch's, to which torch's rules don't apply."""
     names = [name for name in foreign if not _ARRAYS.fullmatch(name)]
     if names:
-        needs = f"needs {plural(len(names), 'import')} besides NumPy's: {some_of(names, 200)}"
-        contents.report("foreign-class", f"{contents.label} {needs}")
+        _report_imports(contents, f"it needs {plural(len(names), 'import')} besides NumPy's", names)
+
+
+def _report_imports(contents: Contents, lead: str, names: list[str]) -> None:
+    """Report imports: each one for JSON, from which they may be allowed, and a few for a reader."""
+    found = finding("foreign-class", f"{lead}: {some_of(names, 200)}", path=contents.label)
+    contents.findings.append(found._replace(summary=f"{lead}: {some_of(names, 2)}"))
 
 
 def _dangerous_lookups(pickle: Pickle) -> Iterator[str]:

@@ -1,11 +1,14 @@
 """Prints `check`'s verdicts, with the findings and the evidence for each."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 
 from ckptscope.checks.loading.answer import Answer
-from ckptscope.commands.check.results import Check, Checked, CheckedPipeline
-from ckptscope.core.findings import NOT_CHECKED, Verdict
-from ckptscope.views.text.findings import print_findings
+from ckptscope.commands.check.results import Check, CheckedPipeline, CheckedSave
+from ckptscope.core.findings import NOT_CHECKED, Finding, Verdict, collapsed
+from ckptscope.core.formatting import some_of
+from ckptscope.views.text.findings import print_findings, without_notes
 from ckptscope.views.text.screen import Facts, Screen, Span, Styled, bold, dim, text_of, width_of
 
 VERDICT_COLOURS = {
@@ -16,55 +19,82 @@ VERDICT_COLOURS = {
 }
 _INDENT = "  "
 _RULES_THAT_SKIP_VALUES = ("values-read", "readable-values")
+_MOST_FILES = 6
 
 
 def print_check(screen: Screen, check: Check, verbose: bool = False) -> None:
-    """Print the verdicts. Of several checkpoints each gets only its faults, unless `verbose`."""
+    """Print the verdicts: one with its evidence, or several with their faults and a tally.
+
+    With `verbose`, each file has its own verdict, with every finding and caveat.
+    """
     for pipeline in check.pipelines:
         _print_pipeline(screen, pipeline)
-    is_one_target = len(check.checkpoints) + len(check.failures) <= 1
-    if is_one_target:
-        _print_in_full(screen, check.checkpoints)
-    elif verbose:
-        _print_in_full(screen, check.checkpoints)
-        _print_tally(screen, check)
+    saves = check.saves
+    if verbose:
+        saves = list(map(CheckedSave.of_one, check.checkpoints))
+    is_one_target = len(saves) + len(check.failures) <= 1
+    if is_one_target or verbose:
+        for position, save in enumerate(saves):
+            if position:
+                screen.line()
+            _print_in_full(screen, save, verbose)
     else:
-        for checked in check.worst_first:
-            _print_briefly(screen, checked)
-        _print_tally(screen, check)
-        if partly := sum(bool(checked.not_checked) for checked in check.checkpoints):
-            remark = f"In {partly:,} of them something was not checked; --verbose says what."
-            screen.text(dim(remark))
+        _print_briefly(screen, saves)
+    if not is_one_target:
+        _print_tally(screen, saves, len(check.failures))
 
 
-def _print_in_full(screen: Screen, checkpoints: Iterable[Checked]) -> None:
-    for position, checked in enumerate(checkpoints):
-        if position:
-            screen.line()
-        findings = checked.manifest.findings
-        _print_heading(screen, checked.verdict, checked.manifest.path, _coverage(checked))
-        examined = [item for item in findings if item.code != NOT_CHECKED]
-        print_findings(screen, examined, _INDENT, brief=True)
-        not_checked = [item.brief for item in findings if item.code == NOT_CHECKED]
-        facts = _labelled("checked", checked.checked or ["nothing"])
-        facts += _labelled("not checked", not_checked)
-        screen.facts(facts, _INDENT)
+def _print_in_full(screen: Screen, save: CheckedSave, verbose: bool) -> None:
+    _print_heading(screen, save.verdict, save.path, _coverage(save))
+    findings = save.findings
+    if not verbose:
+        findings = _news(save)
+    examined = [item for item in findings if item.code != NOT_CHECKED]
+    print_findings(screen, examined, _INDENT, brief=True, each=verbose)
+    checked = list(save.main.checked or ["nothing"])
+    if save.others:
+        checked.append(f"its other files: {some_of(save.others, _MOST_FILES)}")
+    facts = _labelled("checked", checked)
+    facts += _labelled("not checked", _skipped(findings))
+    screen.facts(facts, _INDENT)
 
 
-def _print_briefly(screen: Screen, checked: Checked) -> None:
-    """Print one of several checkpoints, with its faults and any question that was left open."""
-    answer = _answer_text(checked.answer)
-    if checked.loader is None:
-        answer = f"not held against a loader: {checked.answer.why_not_known}"
-    _print_heading(screen, checked.verdict, checked.manifest.path, answer)
-    print_findings(screen, checked.faults, _INDENT, brief=True)
-    if checked.verdict is Verdict.UNVERIFIED:
-        skipped = [item.brief for item in checked.manifest.findings if item.code == NOT_CHECKED]
-        screen.facts(_labelled("not checked", skipped), _INDENT)
+def _print_briefly(screen: Screen, saves: Sequence[CheckedSave]) -> None:
+    """Print each verdict with its faults. What holds for many is said once."""
+    skipped = {save.path: _skipped(_news(save)) for save in saves}
+    counts = Counter(reason for reasons in skipped.values() for reason in reasons)
+    in_all = [reason for reason, count in counts.items() if count == len(saves) > 1]
+
+    def what_to_say(save: CheckedSave) -> tuple[Verdict, str, list[Finding], list[str]]:
+        own = [reason for reason in skipped[save.path] if reason not in in_all]
+        if save.verdict is Verdict.FAIL:  # its errors say more
+            own = []
+        return save.verdict, _coverage(save), without_notes(_news(save)), own
+
+    order = list(reversed(Verdict))
+    worst_first = sorted(saves, key=lambda save: order.index(save.verdict))
+    for (verdict, coverage, faults, reasons), alike in groupby(worst_first, what_to_say):
+        _print_headings(screen, verdict, [save.path for save in alike], coverage)
+        print_findings(screen, faults, _INDENT, brief=True)
+        screen.facts(_labelled("not checked", reasons), _INDENT)
+    if in_all:
+        screen.line()
+        screen.line(dim("not checked in any of them:"))
+    for reason in in_all:
+        screen.paragraph(_INDENT, reason, 4)
+
+
+def _news(save: CheckedSave) -> list[Finding]:
+    """Return a save's findings, collapsed, and without what holds for every such file."""
+    return [item for item in collapsed(save.findings) if not item.is_caveat]
+
+
+def _skipped(findings: Iterable[Finding]) -> list[str]:
+    return list(dict.fromkeys(item.brief for item in findings if item.code == NOT_CHECKED))
 
 
 def _print_pipeline(screen: Screen, pipeline: CheckedPipeline) -> None:
-    answer = _answer_text(pipeline.answer, "the pipeline")
+    answer = answer_text(pipeline.answer, "the pipeline")
     if pipeline.loads is not None:
         answer = f"the pipeline {answer}"
     _print_heading(screen, pipeline.verdict, pipeline.path, answer)
@@ -76,27 +106,41 @@ def _print_pipeline(screen: Screen, pipeline: CheckedPipeline) -> None:
 
 
 def _print_heading(screen: Screen, verdict: Verdict, path: str, answer: str) -> None:
-    """Print a verdict, a path and the answer, which moves to a line of its own if it must."""
-    heading = (Styled(verdict.upper(), VERDICT_COLOURS[verdict]), "  ", bold(path))
-    whole: list[Span] = [*heading, dim(" · "), answer]
-    if screen.width is None or width_of("".join(map(text_of, whole))) <= screen.width:
-        screen.line(*whole)
-    else:
-        screen.line(*heading)
-        screen.paragraph(" " * len(f"{verdict}  "), answer)
+    _print_headings(screen, verdict, [path], answer)
 
 
-def _coverage(checked: Checked) -> str:
-    """Return what a checkpoint's verdict covers."""
-    answer = _answer_text(checked.answer)
-    if checked.loader or checked.verdict is not Verdict.PASS:
+def _print_headings(screen: Screen, verdict: Verdict, paths: Sequence[str], answer: str) -> None:
+    """Print a verdict for each path, with their answer: beside each if it fits, or else below."""
+    label = Styled(verdict.upper(), VERDICT_COLOURS[verdict])
+    ending: list[Span] = [dim(" · "), answer]
+    longest = [label, "  ", max(paths, key=width_of), *ending]
+    fits = screen.width is None or width_of("".join(map(text_of, longest))) <= screen.width
+    if not (fits and answer):
+        ending = []
+    for path in paths:
+        screen.line(label, "  ", bold(path), *ending)
+    if answer and not fits:
+        each = "each: " if len(paths) > 1 else ""
+        screen.paragraph(" " * len(f"{verdict}  "), each + answer)
+
+
+def _coverage(save: CheckedSave) -> str:
+    """Return what a verdict covers; nothing where its errors say all."""
+    main = save.main
+    answer = answer_text(main.answer)
+    if save.verdict is Verdict.FAIL and main.loads:
+        return f"{answer}, but:"
+    if save.verdict is Verdict.FAIL and not main.loader:
+        return ""
+    if main.loader or save.verdict is not Verdict.PASS:
         return answer
-    if any(item.rule in _RULES_THAT_SKIP_VALUES for item in checked.manifest.findings):
+    if any(item.rule in _RULES_THAT_SKIP_VALUES for item in save.findings):
         return f"its headers are sound; {answer}"
     return f"the file is intact; {answer}"
 
 
-def _answer_text(answer: Answer, subject: str = "it") -> str:
+def answer_text(answer: Answer, subject: str = "it") -> str:
+    """Return whether a model loads, in what and as what; or why that is not known."""
     loader = answer.release or answer.loader
     if loader is None:
         return f"{answer.why_not_known}, so whether {subject} loads is not known"
@@ -119,13 +163,14 @@ def _labelled(label: str, lines: Sequence[str]) -> Facts:
     return facts
 
 
-def _print_tally(screen: Screen, check: Check) -> None:
+def _print_tally(screen: Screen, saves: Iterable[CheckedSave], unreadable: int) -> None:
+    tally = Counter(save.verdict for save in saves)
     counts = {
-        "passed": check.tally[Verdict.PASS],
-        "with warnings": check.tally[Verdict.WARN],
-        "unverified": check.tally[Verdict.UNVERIFIED],
-        "failed": check.tally[Verdict.FAIL],
-        "could not be read": len(check.failures),
+        "passed": tally[Verdict.PASS],
+        "with warnings": tally[Verdict.WARN],
+        "unverified": tally[Verdict.UNVERIFIED],
+        "failed": tally[Verdict.FAIL],
+        "could not be read": unreadable,
     }
     screen.line()
     screen.text(bold(", ".join(f"{count:,} {words}" for words, count in counts.items() if count)))

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 
-from ckptscope.core.findings import Finding, Severity
+from ckptscope.core.findings import Finding, Severity, collapsed
 from ckptscope.views.text.screen import Screen, Styled, dim
 
 _COLOURS = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow", Severity.NOTE: "cyan"}
@@ -22,13 +22,18 @@ def print_message(
 
 
 def print_findings(
-    screen: Screen, findings: Iterable[Finding], indent: str = "", brief: bool = False
+    screen: Screen,
+    findings: Iterable[Finding],
+    indent: str = "",
+    brief: bool = False,
+    each: bool = False,
 ) -> None:
     """Print findings. A remedy is given once for a run of them, and a flood of one kind is counted.
 
-    With `brief`, they leave out their checkpoint's path, which a heading has given.
+    With `brief`, they leave out their checkpoint's path, which a heading has given. With `each`,
+    they are printed one by one, and not as their summaries.
     """
-    listed = list(findings)
+    listed = list(findings) if each else collapsed(findings)
     totals = Counter(finding.code for finding in listed)
     seen = Counter[str]()
     for finding, following in zip_longest(listed, listed[1:]):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 
 from ckptscope.commands.history.run import History, Stage
-from ckptscope.core.findings import Verdict
+from ckptscope.core.findings import Verdict, collapsed
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.model.collapsing import collapsed_names
 from ckptscope.model.heat import HeatScale
@@ -39,7 +39,7 @@ def print_history(screen: Screen, history: History) -> None:
     screen.line()
     firsts = {save.path: save for save in (history.first_bad, history.first_diverged) if save}
     for save in firsts.values():
-        print_findings(screen, save.faults[:_MOST_FAULTS])
+        print_findings(screen, collapsed(save.faults)[:_MOST_FAULTS])
     screen.facts(list(_remarks(history)))
     if history.last_good:
         screen.paragraph(Styled("last good: ", "bold green"), history.last_good, 2)

@@ -1,13 +1,12 @@
 """Words the labelled lines of `inspect`: the model or adapter, its dtypes, training and memory."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from ckptscope.commands.inspect import Overview
 from ckptscope.core.formatting import count_text, plural, shape_text, size_text, some_of
 from ckptscope.core.manifest import Totals
-from ckptscope.model.collapsing import collapsed_names
+from ckptscope.model.collapsing import condensed_names
 from ckptscope.model.description import Description
 from ckptscope.model.nemo_voice import Voice
 from ckptscope.model.quantization.records import SchemeUse
@@ -19,7 +18,7 @@ if TYPE_CHECKING:
     from ckptscope.model.adapters.adapter import AdapterSummary
     from ckptscope.model.memory.estimate import MemoryEstimate
 
-_LONGEST_BRACES = 48  # of names that are joined as `attn.{q_proj,v_proj}`
+_MOST_MODULES = 8
 _MOST_TRIGGERS = 12
 
 
@@ -139,11 +138,11 @@ def _adapter_facts(screen: Screen, adapter: "AdapterSummary") -> Iterator[Fact]:
         yield "Base", screen.shown("base_model_name_or_path", adapter.base)
     yield from _trigger_facts(screen, adapter)
     if adapter.targets:
-        yield "Targets", _modules_text(adapter.targets)
+        yield "Targets", condensed_names(adapter.targets, _MOST_MODULES)
     for module, ids in adapter.trained_tokens.items():
         yield "Tokens", f"{len(ids):,} trained in {module}: {some_of(list(map(str, ids)), 6)}"
     if adapter.saved_whole:
-        yield "Saved whole", _modules_text(adapter.saved_whole)
+        yield "Saved whole", condensed_names(adapter.saved_whole, _MOST_MODULES)
     if adapter.training:
         yield "Training", dotted(f"{name} {value}" for name, value in adapter.training.items())
     if adapter.not_applied:
@@ -175,26 +174,6 @@ def _adapter_phrases(adapter: "AdapterSummary") -> Iterator[str]:
         yield "scale unknown: no config, no alpha"
     if adapter.rank_stabilized:
         yield "rank-stabilized"
-
-
-def _modules_text(names: Sequence[str]) -> str:
-    return some_of(_siblings_joined(collapsed_names(names)), 8)
-
-
-def _siblings_joined(names: Iterable[str]) -> list[str]:
-    """Return the names with those of one parent as `attn.{q_proj,v_proj}`, where that is short."""
-    leaves_by_parent = defaultdict(list)
-    for name in names:
-        parent, dot, leaf = name.rpartition(".")
-        leaves_by_parent[parent + dot].append(leaf)
-    joined = []
-    for parent, leaves in leaves_by_parent.items():
-        listed = ",".join(leaves)
-        if len(leaves) > 1 and len(listed) < _LONGEST_BRACES and "{" not in listed:
-            joined.append(parent + "{" + listed + "}")
-        else:
-            joined += [parent + leaf for leaf in leaves]
-    return joined
 
 
 def _memory_facts(memory: "MemoryEstimate") -> Iterator[Fact]:
