@@ -25,7 +25,7 @@ def command(
       ckptscope browse model.gguf
       ckptscope browse finetuned/ --against base/
     """
-    session = new_session(jobs)
+    session = new_session(jobs, has_heading=True)
     options = selection.keywords(session, trust_config)
     if as_json:
         tree = ckptscope.tree(target, collapse=True, **options)

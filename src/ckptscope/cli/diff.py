@@ -80,7 +80,7 @@ def command(
     """
     from ckptscope.views.text.diff import print_comparison
 
-    session = new_session(jobs, cluster)
+    session = new_session(jobs, cluster, has_heading=not as_json)
     options = selection.keywords(session, trust_config)
     comparison = ckptscope.diff(
         a,

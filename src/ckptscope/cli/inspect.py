@@ -75,7 +75,7 @@ def command(
     """
     if checkpoint and target != shared.CURRENT_FOLDER:
         raise both_given("a target", "--checkpoint")
-    session = new_session()
+    session = new_session(has_heading=not as_json)
     options = selection.keywords(session, trust_config)
     inspection = ckptscope.inspect(
         checkpoint or target,

@@ -50,7 +50,7 @@ def run(arguments: list[str]) -> None:
 def _inspect(target: str) -> None:
     from ckptscope.views.text.inspect import print_inspection
 
-    session = new_session()
+    session = new_session(has_heading=True)
     inspection = ckptscope.inspect(target, session=session)
     show = partial(print_inspection, inspection=inspection, show_voice=False)
     finish(inspection, session, as_json=False, show=show)

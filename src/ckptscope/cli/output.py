@@ -32,14 +32,21 @@ class Result(Protocol):
         """Return what `--json` prints."""
 
 
-def new_session(jobs: int | None = None, cluster: str | None = None) -> Session:
-    """Return a session that makes its remarks on stderr, and shows progress in a terminal."""
+def new_session(
+    jobs: int | None = None, cluster: str | None = None, *, has_heading: bool = False
+) -> Session:
+    """Return a session that makes its remarks on stderr, and shows progress in a terminal.
+
+    With `has_heading`, the output starts with the file's name, so that no remark need give it.
+    """
     progress = no_progress
     if sys.stderr.isatty():
         from ckptscope.views.text.progress import progress_bar
 
         progress = progress_bar
-    return Session(jobs, progress, _remark, cluster)
+    session = Session(jobs, progress, _remark, cluster)
+    session.mentions_choice = not has_heading
+    return session
 
 
 def finish(

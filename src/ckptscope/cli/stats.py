@@ -30,7 +30,7 @@ def command(
     """
     from ckptscope.views.text.stats import print_statistics
 
-    session = new_session(jobs, cluster)
+    session = new_session(jobs, cluster, has_heading=not as_json)
     options = selection.keywords(session)
     statistics = ckptscope.stats(
         target, collapse=collapse, histogram=histogram, dequantize=dequantize, **options

@@ -37,7 +37,7 @@ def command(
     """
     from ckptscope.views.text.tree import TreeStyle, print_tree
 
-    session = new_session()
+    session = new_session(has_heading=not as_json)
     options = selection.keywords(session, trust_config)
     tree = ckptscope.tree(target, depth=depth, node=node, collapse=collapse, **options)
     style = TreeStyle(shape, full_name, number)

@@ -246,7 +246,8 @@ def _mention_choice(candidate: Candidate, session: Session) -> None:
     """Tell the user what was taken of a folder."""
     composite = candidate.composite
     if composite is None:
-        session.notify(f"using {place_of(candidate.location)}")
+        if session.mentions_choice:
+            session.notify(f"using {place_of(candidate.location)}")
         return
     labels = []
     for name, file in composite.components.items():
