@@ -28,7 +28,7 @@ ALLOW = Option(
     None,
     "--allow",
     metavar="NAME",
-    help="Accept a finding's code, a rule's id or a setting's name. Repeatable.",
+    help="Accept a finding's code, a rule's id or a setting's name; in diff, `quantization` too.",
 )
 COLLAPSE = Option(False, "--collapse", help="Fold repeated layers into one row.")
 DEQUANTIZE = Option(

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from math import inf
+from typing import NamedTuple
 
 from ckptscope.compare.matches import Match
 from ckptscope.compare.measuring import Measurer
@@ -25,6 +26,13 @@ class Status(StrEnum):
     NOT_CHECKED = "not-checked"  # a quantized weight that can't be decoded
 
 
+class ExpectedError(NamedTuple):
+    """The relative L2 that quantizing gives a weight: the usual one, and the most."""
+
+    rel_l2: float
+    most: float
+
+
 @dataclass(frozen=True, slots=True)
 class ComparedPair:
     """A match, and what comparing its weights found.
@@ -34,12 +42,16 @@ class ComparedPair:
         status: How they compare.
         is_cast: Whether they are the same but for their dtypes.
         distance: How far apart they are; None if their values were not compared.
+        expected: The error of their quantization, if they have one whose error is known.
+        is_allowed: Whether the user accepts how they differ.
     """
 
     match: Match
     status: Status
     is_cast: bool = False
     distance: Distance | None = None
+    expected: ExpectedError | None = None
+    is_allowed: bool = False
 
     @property
     def a(self) -> Weight:
@@ -73,6 +85,13 @@ class ComparedPair:
         return self.distance.rel_l2
 
     @property
+    def is_as_expected(self) -> bool | None:
+        """Whether quantizing explains how far apart they are; None without an expected error."""
+        if self.expected is None:
+            return None
+        return self.sort_error <= self.expected.most
+
+    @property
     def has_underflowed(self) -> bool:
         """Whether one side is the other cast to a type in which its values vanish."""
         if self.distance is None:
@@ -80,9 +99,9 @@ class ComparedPair:
         return _is_rounded(self.distance) and _has_vanished(self.distance)
 
     def is_within(self, tolerance: float) -> bool:
-        """Return whether they are the same, or their relative L2 is at most `tolerance`."""
+        """Return whether they are the same, allowed, or no further apart than `tolerance`."""
         if self.status is Status.CHANGED:
-            return tolerance > 0 and self.sort_error <= tolerance
+            return self.is_allowed or (tolerance > 0 and self.sort_error <= tolerance)
         return self.is_same
 
     def is_unchanged(self, tolerance: float) -> bool:

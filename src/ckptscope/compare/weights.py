@@ -13,6 +13,7 @@ from ckptscope.compare.matchers.sequence import pair_weights
 from ckptscope.compare.measuring import Measurer
 from ckptscope.compare.pairing import Pairing, Side
 from ckptscope.compare.pairs import ComparedPair, compare_pairs
+from ckptscope.compare.quantization import with_expected_errors
 from ckptscope.compare.verdicts import Unpaired, classify_unpaired, spellings
 from ckptscope.core.errors import UsageError
 from ckptscope.loading.checkpoint import Checkpoint
@@ -73,6 +74,8 @@ def compare_weights(
         raise UsageError("there are no tensors to compare", hint)
 
     pairs = compare_pairs(pairing.matches, measurer)
+    if measurer:
+        pairs = with_expected_errors(pairs, measurer)
     merge = None
     if request.adapter:
         pairs, merge = review_merge(pairs, pairing.a.unpaired, request.adapter)

@@ -22,7 +22,7 @@ _LEARNED = (
     r"|(weight|bias)_mask"  # pruning's
     r"|_baked_embedding_[TD]|\w+_embedding_len"
 )
-
+_COUNTERS = r"(\w*_)?(steps?|count(er)?|tracked|averaged|updates|iter(ation)?s?|epoch)"
 
 _ADAPTER_MARKS = ("lora", "base_model.", "hada_", "lokr_", "ia3_", "oft_", "prompt_embeddings")
 _NAMES_SAMPLED = 64
@@ -82,3 +82,8 @@ def may_be_adapter(tensors: Sequence[Tensor]) -> bool:
     stride = len(tensors) // _NAMES_SAMPLED | 1  # odd, so it meets both of each pair of tensors
     names = (tensor.name for tensor in tensors[::stride])
     return any(mark in name for name in names for mark in _ADAPTER_MARKS)
+
+
+def is_counter(tensor: Tensor) -> bool:
+    """Return whether a tensor counts steps or batches, so that how far it moves means nothing."""
+    return tensor.elements == 1 and _is_named(_COUNTERS, tensor.name.rpartition(".")[2])

@@ -34,6 +34,8 @@ from ckptscope.sources.session import Session, Target
 from ckptscope.transforms.adapters import FittedAdapter, open_adapter
 from ckptscope.userfiles.name_maps import NameMap, read_renames
 
+ALLOW_QUANTIZATION = "quantization"
+
 
 @checked_arguments
 @recording_inputs()
@@ -75,7 +77,8 @@ def diff(
         write_map: A file to write the pairs to, as a name map. It implies `by_content`.
         force: Let `write_map` replace a file.
         expect_same_settings: Make settings that differ, or that B has lost, spoil `ok`.
-        allow: The names of settings that may differ all the same.
+        allow: The names of settings that may differ all the same; or `quantization`, to count as
+            equal each tensor whose error is as expected of its scheme.
         **options: The selection of tensors, and the session.
 
     Returns:
@@ -108,6 +111,9 @@ def diff(
         request = Request(renames, fitted, by_content, include, exclude)
         found = _compare_weights(first, second, request, reads_values, session)
 
+    if ALLOW_QUANTIZATION in globs_of(allow):
+        pairs = [replace(pair, is_allowed=bool(pair.is_as_expected)) for pair in found.pairs]
+        found = replace(found, pairs=pairs)
     goal = _Goal(tolerance, strict, globs_of(expect_same), expect_same_settings)
     comparison = _comparison(first, second, found, settings, unread, goal, reads_values)
     if write_map is not None:

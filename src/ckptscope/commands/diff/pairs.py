@@ -4,13 +4,16 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from math import hypot
 from operator import attrgetter
 
 from ckptscope.compare.pairs import ComparedPair, Status
 from ckptscope.core.documents import Json
-from ckptscope.core.dtypes import DType, Kind
+from ckptscope.core.dtypes import DType
 from ckptscope.core.shapes import Shape
 from ckptscope.model.collapsing import collapse_names
+from ckptscope.model.quantization.coarseness import scheme_of
+from ckptscope.model.roles import is_counter
 from ckptscope.model.weights import Weight
 from ckptscope.scan.distance import Distance
 
@@ -25,7 +28,10 @@ class Pair:
         name: The weight's name in A's model, which may be a recovered or a float one.
         label_b: The name under which B's tensor is listed.
         status: How they compare.
-        is_tolerated: Whether they differ by no more than the tolerance.
+        is_tolerated: Whether they differ by no more than the tolerance, or as `allow` accepts.
+        is_counter: Whether they count steps or batches.
+        expected_rel_l2: The error that their quantization usually gives, if that is known.
+        is_as_expected: Whether theirs is within what it may give; None if that is not known.
         transforms: All that stands between the stored tensors, in words.
         distance: How far apart they are; None if their values were not compared.
         sort_error: The relative L2, which is least for equal ones and infinite if unmeasurable.
@@ -40,6 +46,9 @@ class Pair:
     label_b: str
     status: Status
     is_tolerated: bool
+    is_counter: bool
+    expected_rel_l2: float | None
+    is_as_expected: bool | None
     transforms: list[str]
     distance: Distance | None
     sort_error: float
@@ -61,6 +70,9 @@ class Pair:
             label_b=b.stored.label,
             status=pair.status,
             is_tolerated=not pair.is_same and pair.is_within(tolerance),
+            is_counter=is_counter(b.stored),
+            expected_rel_l2=pair.expected.rel_l2 if pair.expected else None,
+            is_as_expected=pair.is_as_expected,
             transforms=pair.transforms,
             distance=pair.distance,
             sort_error=pair.sort_error,
@@ -68,8 +80,8 @@ class Pair:
             dtype_b=b.stored.dtype,
             shape_a=a.shape,
             shape_b=b.shape,
-            scheme_a=_scheme_of(a),
-            scheme_b=_scheme_of(b),
+            scheme_a=scheme_of(a),
+            scheme_b=scheme_of(b),
         )
 
     @property
@@ -107,6 +119,8 @@ class Pair:
             "status": self.status,
             "transforms": self.transforms,
             "rel_l2": self.rel_l2,
+            "expected_rel_l2": self.expected_rel_l2,
+            "as_expected": self.is_as_expected,
             "cosine": self.cosine,
             "max_abs": self.max_abs,
             "differing": differing,
@@ -155,12 +169,23 @@ class UnpairedRow:
 
 @dataclass(frozen=True)
 class QuantizationCost:
-    """The error of one scheme: of all its tensors as one, and of the worst."""
+    """The error of one scheme.
+
+    Attributes:
+        dtype: The scheme, or the change of scheme.
+        tensors: How many it changed.
+        rel_l2: The error of all of them as one.
+        worst: The largest error of one.
+        expected: The error that they should have as one; None if that is not known.
+        unexpected: The names in B of those whose error is more than the scheme explains.
+    """
 
     dtype: str
     tensors: int
     rel_l2: float | None
     worst: float | None
+    expected: float | None
+    unexpected: list[str]
 
 
 def unpaired_tensors(weights: Iterable[Weight]) -> list[UnpairedTensor]:
@@ -194,20 +219,36 @@ def unpaired_rows(tensors: Sequence[UnpairedTensor]) -> list[UnpairedRow]:
 
 def quantization_costs(pairs: Sequence[Pair]) -> list[QuantizationCost]:
     """Return the error of each scheme, or of each change of scheme, the worst first."""
-    by_scheme: dict[str, list[Distance]] = defaultdict(list)
+    by_scheme: dict[str, list[Pair]] = defaultdict(list)
     for pair in pairs:
         schemes = dict.fromkeys(scheme for scheme in (pair.scheme_a, pair.scheme_b) if scheme)
         if schemes and pair.distance and pair.distance.differing:
-            by_scheme[" to ".join(schemes)].append(pair.distance)
-    costs = []
-    for scheme, distances in by_scheme.items():
-        errors = [distance.rel_l2 for distance in distances if distance.rel_l2 is not None]
-        overall = reduce(Distance.merged, distances).rel_l2
-        costs.append(QuantizationCost(scheme, len(distances), overall, max(errors, default=None)))
+            by_scheme[" to ".join(schemes)].append(pair)
+    costs = [_cost(scheme, own) for scheme, own in by_scheme.items()]
     return sorted(costs, key=lambda cost: -(cost.worst or 0))
 
 
-def _scheme_of(weight: Weight) -> str | None:
-    if weight.scheme is None and weight.stored.dtype.kind in (Kind.BLOCK, Kind.AFFINE):
-        return weight.stored.dtype
-    return weight.scheme
+def _cost(scheme: str, pairs: Sequence[Pair]) -> QuantizationCost:
+    distances = [pair.distance for pair in pairs if pair.distance]
+    errors = [pair.rel_l2 for pair in pairs if pair.rel_l2 is not None]
+    return QuantizationCost(
+        dtype=scheme,
+        tensors=len(pairs),
+        rel_l2=reduce(Distance.merged, distances).rel_l2,
+        worst=max(errors, default=None),
+        expected=_expected_overall(pairs),
+        unexpected=[pair.b for pair in pairs if pair.is_as_expected is False],
+    )
+
+
+def _expected_overall(pairs: Sequence[Pair]) -> float | None:
+    """Return the expected error of some pairs as one, in which a long tensor counts for more."""
+    lengths, errors = [], []
+    for pair in pairs:
+        if pair.distance is None or pair.expected_rel_l2 is None:
+            return None
+        lengths.append(pair.distance.lengths.a)
+        errors.append(pair.distance.lengths.a * pair.expected_rel_l2)
+    if not any(lengths):
+        return None
+    return hypot(*errors) / hypot(*lengths)

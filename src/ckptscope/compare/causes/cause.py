@@ -25,6 +25,7 @@ class CauseCode(StrEnum):
     NON_FINITE = "non-finite"
     FEW_ELEMENTS = "few-elements"
     MOVED = "moved"
+    QUANTIZATION_ERROR = "quantization-error"
 
     # An exporter, a converter or a merge is behind these.
     FUSED_NORMS = "fused-norms"

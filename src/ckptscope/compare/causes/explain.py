@@ -1,6 +1,6 @@
 """Runs each search for a cause of what differs between two models, and gathers the causes."""
 
-from ckptscope.compare.causes import converters, moves, structure, values
+from ckptscope.compare.causes import converters, moves, quantization, structure, values
 from ckptscope.compare.causes.cause import Cause
 from ckptscope.compare.causes.differences import Differences
 
@@ -19,6 +19,7 @@ _SEEKERS = (
     values.non_finite_values,
     values.few_changed_elements,
     moves.moved_weights,
+    quantization.unexpected_errors,
     converters.missing_permutation,
     converters.unverified_fusions,
     converters.folded_constants,

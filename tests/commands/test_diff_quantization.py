@@ -1,0 +1,126 @@
+"""Whether `diff` finds a quantization's error as expected, held against the real quantizers."""
+
+import ctypes
+
+import gguf
+import numpy as np
+import onnx
+import pytest
+import torch
+from bitsandbytes.functional import quantize_4bit
+from builders import FIXTURES, export, gguf_file, safetensors_file
+from onnxruntime.quantization import quantize_dynamic
+
+import ckptscope
+from ckptscope.model.quantization.coarseness import GGML_ERRORS
+
+Type = gguf.GGMLQuantizationType
+
+
+def normal(seed=0, shape=(32, 512)):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32) / 50
+
+
+def with_outliers(seed=0):
+    values = normal(seed)
+    values[:, ::32] *= 30
+    return values
+
+
+def as_gguf(path, arrays, kind=None):
+    if kind:
+        arrays = {name: (gguf.quantize(array, kind), kind) for name, array in arrays.items()}
+    return gguf_file(path, arrays)
+
+
+def judged(a, b):
+    return {pair.b: pair.is_as_expected for pair in ckptscope.diff(a, b).pairs}
+
+
+@pytest.mark.parametrize("name", GGML_ERRORS)
+def test_the_table_has_the_errors_of_ggmls_own_quantizers(name, llama_cpp):
+    ggml = ctypes.CDLL(next((llama_cpp / "lib").glob("libggml-base.*")))
+    values, kind = normal(), Type[name]
+    block, size = gguf.GGML_QUANT_SIZES[kind]
+    codes = np.zeros((32, 512 // block * size), np.uint8)
+    importance = None
+    if ggml.ggml_quantize_requires_imatrix(int(kind)) & 1:
+        importance = np.ones(512, np.float32).ctypes
+    extent = map(ctypes.c_int64, (0, *values.shape))
+    ggml.ggml_quantize_chunk(int(kind), values.ctypes, codes.ctypes, *extent, importance)
+    error = np.linalg.norm(gguf.dequantize(codes, kind) - values) / np.linalg.norm(values)
+    assert error == pytest.approx(GGML_ERRORS[name], rel=0.04)
+
+
+@pytest.mark.parametrize("kind", [Type.Q8_0, Type.Q5_1, Type.Q4_0, Type.MXFP4])
+def test_only_the_tensors_that_rounding_does_not_explain_are_named(kind, tmp_path):
+    sound = {"plain": normal(), "outliers": with_outliers()}
+    noise = 3 * GGML_ERRORS[kind.name] * normal(9)
+    damaged = {"noisy": normal(1) + noise, "other": normal(8), "zeroed": 0 * normal(3)}
+    originals = dict(zip(damaged, map(normal, (1, 2, 3)), strict=True))
+    a = as_gguf(tmp_path / "a.gguf", sound | originals)
+    b = as_gguf(tmp_path / "b.gguf", sound | damaged, kind)
+    assert judged(a, b) == dict.fromkeys(sound, True) | dict.fromkeys(damaged, False)
+    assert judged(b, a) == judged(a, b)
+    found = ckptscope.diff(a, b, allow=["quantization"])
+    assert (found.ok, found.cause_codes) == (False, ["quantization-error"])
+    assert sorted(found.to_json()["by_quantization"][0]["unexpected"]) == sorted(damaged)
+
+
+def test_a_scale_of_nan_is_not_as_expected(tmp_path):
+    codes = gguf.quantize(normal(), Type.Q8_0)
+    codes[0, :2] = np.array([np.nan], np.float16).view(np.uint8)
+    b = gguf_file(tmp_path / "b.gguf", {"w": (codes, Type.Q8_0)})
+    assert judged(as_gguf(tmp_path / "a.gguf", {"w": normal()}), b) == {"w": False}
+
+
+def test_two_schemes_add_their_errors_and_one_scheme_explains_nothing(tmp_path):
+    a = as_gguf(tmp_path / "a.gguf", {"w": normal()}, Type.Q4_0)
+    assert judged(a, as_gguf(tmp_path / "b.gguf", {"w": normal()}, Type.Q4_1)) == {"w": True}
+    tuned = as_gguf(tmp_path / "c.gguf", {"w": normal() + normal(1) / 100}, Type.Q4_0)
+    assert judged(a, tuned) == {"w": None}
+    assert not ckptscope.diff(a, tuned, allow=["quantization"]).ok
+
+
+def test_a_scheme_with_no_known_error_is_not_judged(tmp_path, run):
+    a = as_gguf(tmp_path / "a.gguf", {"w": normal()})
+    b = as_gguf(tmp_path / "b.gguf", {"w": normal()}, Type.TQ2_0)
+    outcome = run("diff", a, b, "--allow", "quantization")
+    assert outcome.code == 1
+    assert "not known" in outcome.out
+
+
+@pytest.mark.parametrize("kind", ["nf4", "fp4"])
+def test_bitsandbytes(kind, tmp_path):
+    weight = torch.from_numpy(with_outliers())
+    codes, state = quantize_4bit(weight, quant_type=kind, compress_statistics=True)
+    parts = {f"fc.weight.{name}": part for name, part in state.as_dict(packed=True).items()}
+    b = safetensors_file(tmp_path / "b.safetensors", {"fc.weight": codes, **parts})
+    for factor, is_as_expected in ((1, True), (3, False)):
+        a = safetensors_file(tmp_path / "a.safetensors", {"fc.weight": weight * factor})
+        assert judged(a, b) == {"fc.weight": is_as_expected}
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+@pytest.mark.parametrize("reduce_range", [False, True])
+def test_onnx_runtimes_integers_with_an_outlier(per_channel, reduce_range, tmp_path):
+    layer = torch.nn.Linear(512, 32, bias=False)
+    layer.weight.data = torch.from_numpy(normal())
+    layer.weight.data[:, 7] = 1.5
+    export(layer, torch.ones(1, 2, 512), tmp_path / "a.onnx", dynamo=False)
+    a, b = tmp_path / "a.onnx", tmp_path / "b.onnx"
+    quantize_dynamic(onnx.load(a), b, per_channel=per_channel, reduce_range=reduce_range)
+    (pair,) = ckptscope.diff(a, b).pairs
+    assert pair.rel_l2 > 0.04  # several times that of normal values
+    assert pair.is_as_expected
+
+
+def test_the_expected_error_is_said_and_can_be_allowed(run):
+    sides = FIXTURES / "llm", FIXTURES / "llm.gguf"
+    outcome = run("diff", *sides)
+    assert outcome.code == 1
+    assert "the error is as expected of the scheme in all" in outcome.out
+    allowed = run("diff", *sides, "--allow", "quantization")
+    assert allowed.code == 0
+    assert "equivalent: " in allowed.out
+    assert "quantized as expected" in allowed.out
