@@ -406,13 +406,13 @@ def test_a_cast_that_loses_a_tensor(diff, value, words):
 
 @pytest.mark.parametrize(
     ("errors", "shades"),
-    [((0.0169, 0.018, 0.0192), 1), ((0.001, 0.0010001, 0.001), 1), ((0.01, 0.01, 0.5), 2)],
+    [((0.0169, 0.018, 0.0192), 0), ((0.001, 0.0010001, 0.001), 0), ((0.01, 0.011, 0.5), 2)],
 )
-def test_noise_is_one_shade_in_the_heat_grid(tmp_path, run, errors, shades):
+def test_noise_gets_no_shades_of_its_own_in_the_heat_grid(tmp_path, run, errors, shades):
     a = {f"layers.{n}.w": torch.ones(4, dtype=torch.float64) for n in range(3)}
     b = {name: value * (1 + error) for (name, value), error in zip(a.items(), errors, strict=True)}
     text = run("diff", torch_file(tmp_path / "a.pt", a), torch_file(tmp_path / "b.pt", b)).out
-    (row,) = [line for line in text.splitlines() if line.startswith("w ")]
+    row = "".join(line for line in text.splitlines() if line.startswith("w "))
     assert len(set(row) & set("░▒▓█")) == shades
 
 

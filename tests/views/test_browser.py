@@ -186,3 +186,30 @@ def test_no_terminal(run):
     outcome = run("browse", FIXTURES / "llm")
     assert outcome.code == 2
     assert "needs a terminal" in outcome.err
+
+
+def test_rows_have_shapes():
+    async def script(app, press, pilot):
+        await press()
+        assert re.search(r"up_proj\.weight +\d+ × \d+ ", screen_text(app))
+
+    browse(FIXTURES / "tuning/base", script)
+
+
+def test_a_branch_has_the_error_of_its_parameters_and_not_of_a_counter(tmp_path):
+    def saved(name, weight, bias, count):
+        state = {"weight": torch.full((4,), weight), "bias": torch.full((4,), bias)}
+        state |= {
+            "running_mean": torch.full((4,), count / 2),
+            "num_batches_tracked": torch.tensor(count),
+        }
+        state = {f"bn.{key}": value for key, value in state.items()}
+        return torch_file(tmp_path / name, state | {"head.weight": torch.ones(2)})
+
+    async def script(app, press, pilot):
+        await press()
+        text = screen_text(app)
+        assert re.search(r"bn . 0\.2 ", text)  # √(0.6² + 0.8²) over √(3² + 4²)
+        assert re.search(r"num_batches_tracked differs", text)
+
+    browse(saved("b.pt", 3.6, 4.8, 50), script, against=saved("a.pt", 3.0, 4.0, 1))

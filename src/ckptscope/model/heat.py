@@ -1,7 +1,7 @@
 """Arranges the distances between weights by layer and role, for `diff`'s and `history`'s maps."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from math import exp, inf, log
 
@@ -57,6 +57,17 @@ class HeatGrid:
     def scale(self) -> HeatScale:
         """The scale that spans its errors."""
         return HeatScale.over(self.errors)
+
+    @property
+    def varies_by_layer(self) -> bool:
+        """Whether it shows more than each role's error does."""
+        return not all(are_alike(row.values()) for row in self.cells.values())
+
+
+def are_alike(errors: Collection[float]) -> bool:
+    """Return whether errors are so close that a heat map of them would have one shade."""
+    low, high = min(errors), max(errors)
+    return low == high or (low > 0 and high < _LEAST_STEP * low)
 
 
 def heat_grids(errors: Iterable[tuple[str, float]]) -> list[HeatGrid]:

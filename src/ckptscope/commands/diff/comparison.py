@@ -8,6 +8,7 @@ from ckptscope.commands.diff.pairs import (
     Pair,
     PairRow,
     QuantizationCost,
+    TensorError,
     UnpairedRow,
     UnpairedTensor,
     pair_rows,
@@ -118,27 +119,44 @@ class Comparison:
 
     @property
     def heat_grids(self) -> list[HeatGrid]:
-        """The errors in each stack of layers."""
-        return heat_grids((pair.name, pair.sort_error) for pair in self.pairs if pair.distance)
+        """The errors in each stack of layers, but for counters'."""
+        measured = (pair for pair in self.pairs if pair.distance and not pair.is_counter)
+        return heat_grids((pair.name, pair.sort_error) for pair in measured)
 
     @property
-    def errors_in_b(self) -> dict[str, float]:
-        """The worst relative error of each of B's tensors, by its label; infinite if unpaired."""
-        errors = {pair.label_b: pair.sort_error for pair in reversed(self.pairs)}
-        return errors | {tensor.label: inf for tensor in self._only_in_b}
+    def errors_in_b(self) -> dict[str, TensorError]:
+        """The worst error of each of B's tensors, by its label."""
+        errors = {pair.label_b: TensorError.of(pair) for pair in reversed(self.pairs)}
+        return errors | {tensor.label: TensorError(inf) for tensor in self._only_in_b}
 
     @property
     def unpaired_rows(self) -> dict[str, list[UnpairedRow]]:
-        """The tensors that have no partner, with their layers collapsed, under three titles."""
+        """The tensors that have no partner, with their layers collapsed, under two titles."""
         return {
             "Only in A": unpaired_rows(self._only_in_a),
             "Only in B": unpaired_rows(self._only_in_b),
-            "Ignored": unpaired_rows(self._ignored),
         }
 
+    @property
+    def ignored_labels(self) -> list[str]:
+        """The names under which the ignored tensors are shown."""
+        return [tensor.shown_as for tensor in self._ignored]
+
+    @property
+    def changed_counters(self) -> list[str]:
+        """The names of the counters of steps or batches that differ."""
+        changed = (pair for pair in self.pairs if pair.status is Status.CHANGED)
+        return [pair.name for pair in changed if pair.is_counter]
+
     def rows(self, status: Status) -> list[PairRow]:
-        """Return the pairs of one status with their layers collapsed, the worst first."""
-        return pair_rows([pair for pair in self.pairs if pair.status is status])
+        """Return the pairs of one status with their layers collapsed, the worst first.
+
+        Counters that changed are left out.
+        """
+        pairs = [pair for pair in self.pairs if pair.status is status]
+        if status is Status.CHANGED:
+            pairs = [pair for pair in pairs if not pair.is_counter]
+        return pair_rows(pairs)
 
     def to_json(self) -> Json:
         """Return what `--json` prints."""

@@ -4,14 +4,16 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from math import hypot
+from math import hypot, inf
 from operator import attrgetter
+from typing import NamedTuple
 
 from ckptscope.compare.pairs import ComparedPair, Status
 from ckptscope.core.documents import Json
 from ckptscope.core.dtypes import DType
 from ckptscope.core.shapes import Shape
 from ckptscope.model.collapsing import collapse_names
+from ckptscope.model.heat import EQUAL
 from ckptscope.model.quantization.coarseness import scheme_of
 from ckptscope.model.roles import is_counter
 from ckptscope.model.weights import Weight
@@ -130,6 +132,40 @@ class Pair:
             "shape_a": list(self.shape_a),
             "shape_b": list(self.shape_b),
         }
+
+
+class TensorError(NamedTuple):
+    """How far a tensor is from its partner, in a form from which that of many can be had.
+
+    Attributes:
+        rel_l2: `EQUAL`; or infinite if it is unpaired, reshaped, not finite or was all zeros.
+        length: Its partner's L2 norm, where their values differ.
+        apart: The L2 norm of their difference; infinite if that can't be measured.
+        is_counter: Whether it counts steps or batches.
+    """
+
+    rel_l2: float
+    length: float = 0.0
+    apart: float = inf
+    is_counter: bool = False
+
+    @classmethod
+    def of(cls, pair: Pair) -> "TensorError":
+        """Return the error of a pair."""
+        distance = pair.distance
+        if pair.status is Status.SAME:
+            return cls(EQUAL)
+        if distance is None or distance.incomparable:
+            return cls(inf)
+        return cls(pair.sort_error, distance.lengths.a, distance.lengths.apart, pair.is_counter)
+
+
+def overall_error(changed: Sequence[TensorError]) -> float:
+    """Return the relative L2 of some tensors that changed, taken as one."""
+    length = hypot(*(error.length for error in changed))
+    if not length:
+        return inf
+    return hypot(*(error.apart for error in changed)) / length
 
 
 @dataclass(frozen=True)

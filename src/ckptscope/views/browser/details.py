@@ -14,8 +14,8 @@ from ckptscope.core.documents import location_json
 from ckptscope.core.errors import CkptscopeError
 from ckptscope.core.formatting import plural, shape_text, size_text, some_of
 from ckptscope.core.tensors import Tensor, stored_bytes
-from ckptscope.model.heat import EQUAL
 from ckptscope.scan.statistics import HISTOGRAM_BINS
+from ckptscope.views.browser.changes import Change
 from ckptscope.views.browser.names import Item, NameTree
 from ckptscope.views.browser.pictures import RED, HeatMap, histogram
 from ckptscope.views.text import cells
@@ -38,12 +38,11 @@ class Details(Container):
         self, item: Item, tree: NameTree, profile: Profile | CkptscopeError | None = None
     ) -> None:
         """Show a row of the tree, with its values' profile or the error that reading them gave."""
-        facts: Facts = []
+        facts: Facts = list(_verdict_facts(item, tree))  # first, since a narrow pane is short
         if item.tensor:
             facts += _tensor_facts(item.tensor, tree.explorer)
         else:
             facts += _branch_facts(item)
-        facts += _verdict_facts(item, tree)
         if isinstance(profile, CkptscopeError):
             facts.append(("Values", profile.message))
         self.query_one("#facts", Static).update(_facts_text(item.full_name, facts))
@@ -100,16 +99,26 @@ def _branch_facts(item: Item) -> Iterator[Fact]:
 def _verdict_facts(item: Item, tree: NameTree) -> Iterator[Fact]:
     """Yield what the comparison and the check have found of these tensors so far."""
     if tree.errors:
-        yield "Against", _error_text(tree.worst_error(item))
+        yield from _change_facts(tree.change_of(item))
     for finding in tree.findings_of(item)[:_MOST_FINDINGS]:
         yield finding.severity.title(), Styled(finding.brief, RED)
 
 
+def _change_facts(change: Change | None) -> Iterator[Fact]:
+    if change is None:
+        yield "Against", "equal"
+    elif change.is_of_counters:
+        yield "Against", "only a count of steps or batches differs"
+    elif change.counted == 1:
+        yield "Against", _error_text(change.rel_l2)
+    else:
+        yield "Against", f"{_error_text(change.rel_l2)}, over {change.counted:,} that changed"
+        yield "Worst", f"{change.worst}: {_error_text(change.worst_rel_l2)}"
+
+
 def _error_text(error: float) -> str:
-    if error == EQUAL:
-        return "equal"
     if error == inf:
-        return "unpaired, reshaped or not finite"
+        return "unpaired, reshaped, not finite or was 0"
     return f"rel. L2 {error:.3g}"
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from math import inf
-from typing import ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from rich.style import Style
 from rich.text import Text
@@ -11,17 +11,23 @@ from textual.widgets import Tree
 from textual.widgets.tree import TreeNode
 
 from ckptscope.commands.browse import Explorer
-from ckptscope.core.findings import Finding
-from ckptscope.core.formatting import count_text, natural_order
+from ckptscope.core.findings import Finding, collapsed
+from ckptscope.core.formatting import count_text, natural_order, shape_text
 from ckptscope.core.tensors import Tensor, elements_in
-from ckptscope.model.heat import EQUAL, HeatScale
+from ckptscope.model.heat import HeatScale
 from ckptscope.model.hierarchy import Node
+from ckptscope.views.browser.changes import Change, change_of
 from ckptscope.views.browser.pictures import BLUE, RED
 from ckptscope.views.text import cells
 from ckptscope.views.text.screen import text_of
 
+if TYPE_CHECKING:
+    from ckptscope.commands.diff.pairs import TensorError
+
 _MOST_CHILDREN = 500
 _BAR_WIDTH = 8
+_SHORT_BAR_WIDTH = 3
+_ROOM_FOR_BARS = 76  # columns
 _FIRST_SCREEN_ROWS = 12
 _MARKER_WIDTH = 2  # of the triangle before a branch's name, with its space
 _SHADES = (("░", BLUE), ("▒", "#4fd6be"), ("▓", "#ffc777"), ("█", RED))
@@ -37,6 +43,7 @@ class Item(NamedTuple):
         size: Their parameters.
         node: Its place among the names. A match of a search has none.
         repeat: How many collapsed layers it stands for.
+        shape: That of its tensor, or of one role's tensors in all its layers, as text.
     """
 
     name: str
@@ -44,6 +51,7 @@ class Item(NamedTuple):
     size: int
     node: Node | None = None
     repeat: int = 1
+    shape: str = ""
 
     @property
     def tensor(self) -> Tensor | None:
@@ -85,7 +93,7 @@ class NameTree(Tree[Item]):
         self.is_collapsed = True
         self.search = ""
         self.findings: Mapping[str, list[Finding]] = {}
-        self.errors: Mapping[str, float] = {}
+        self.errors: Mapping[str, TensorError] = {}
         self._scale = HeatScale.over(())
         self._total = self._size_of(explorer.tensors) or 1
 
@@ -107,17 +115,15 @@ class NameTree(Tree[Item]):
         self.findings = findings
         self._relabel(self.root)
 
-    def mark_errors(self, errors: Mapping[str, float]) -> None:
+    def mark_errors(self, errors: "Mapping[str, TensorError]") -> None:
         """Mark the rows of the tensors that differ from the other model's."""
         self.errors = errors
-        self._scale = HeatScale.over(errors.values())
+        self._scale = HeatScale.over(own.rel_l2 for own in errors.values() if not own.is_counter)
         self._relabel(self.root)
 
-    def worst_error(self, item: Item) -> float:
-        """Return the greatest error of a row's tensors, or `EQUAL`."""
-        if not self.errors:
-            return EQUAL
-        return max(self.errors.get(tensor.label, EQUAL) for tensor in item.tensors)
+    def change_of(self, item: Item) -> Change | None:
+        """Return how a row's tensors differ from the other model's, if they do."""
+        return change_of(item.tensors, self.errors, self.explorer.manifest)
 
     def findings_of(self, item: Item) -> list[Finding]:
         """Return the findings about a row's tensors, each once."""
@@ -126,7 +132,9 @@ class NameTree(Tree[Item]):
         found: list[Finding] = []
         for tensor in item.tensors:
             found += self.findings.get(tensor.label, ())
-        return list(dict.fromkeys(found))
+        if item.tensor:
+            return found
+        return collapsed(found)
 
     def action_open(self) -> None:
         """Open the row under the cursor, or step into it if it is open."""
@@ -153,13 +161,15 @@ class NameTree(Tree[Item]):
         self._fill(event.node)
 
     def render_label(self, node: TreeNode[Item], base_style: Style, style: Style) -> Text:
-        """Return a row: its name, and at the right edge its size and share."""
+        """Return a row: its name, and at the right edge its shape, size and share."""
         if node.data is None:
             return Text(str(node.label), "dim")
         share = node.data.size / self._total
+        bar_width = _BAR_WIDTH if self.size.width >= _ROOM_FOR_BARS else _SHORT_BAR_WIDTH
         figures = Text.assemble(
+            (f" {node.data.shape}", "dim"),
             f" {count_text(node.data.size):>6} ",
-            (cells.bar(share, _BAR_WIDTH), BLUE),
+            (cells.bar(share, bar_width), BLUE),
             f"{cells.percent(share):>5}",
         )
         indent = _depth_of(node) * self.guide_depth
@@ -197,11 +207,16 @@ class NameTree(Tree[Item]):
                     repeat *= node.repeat
                 path = list(node.path)
             name = ".".join(path[len(parent.path) :])
-            items.append(Item(name, tensors, self._size_of(tensors), node, repeat))
+            items.append(
+                Item(name, tensors, self._size_of(tensors), node, repeat, _shape_of(tensors, path))
+            )
         return items
 
     def _leaves(self, tensors: Iterable[Tensor]) -> list[Item]:
-        return [Item(tensor.label, [tensor], self._size_of([tensor])) for tensor in tensors]
+        return [
+            Item(tensor.label, [tensor], self._size_of([tensor]), shape=shape_text(tensor.shape))
+            for tensor in tensors
+        ]
 
     def _size_of(self, tensors: Iterable[Tensor]) -> int:
         manifest = self.explorer.manifest
@@ -249,16 +264,29 @@ class NameTree(Tree[Item]):
             label.style = "bold"
         if item.repeat > 1:
             label.append(f" {cells.times(item.repeat)}", "not bold dim")
-        error = self.worst_error(item)
-        if error == inf:
-            label.append(" !").stylize(_UNMEASURABLE_COLOUR)
-        elif error != EQUAL:
-            shade, colour = _SHADES[self._scale.level(error)]
-            label.append(f" {shade} {error:.2g}").stylize(colour)
+        if change := self.change_of(item):
+            self._mark_change(label, change)
         findings = self.findings_of(item)
         if findings:
             label.append(f" ✗ {findings[0].code}", f"bold {RED}")
         return label
+
+    def _mark_change(self, label: Text, change: Change) -> None:
+        if change.is_of_counters:
+            label.append(" differs", "not bold dim")
+        elif change.rel_l2 == inf:
+            label.append(" !").stylize(_UNMEASURABLE_COLOUR)
+        else:
+            shade, colour = _SHADES[self._scale.level(change.rel_l2)]
+            label.append(f" {shade} {change.rel_l2:.2g}").stylize(colour)
+
+
+def _shape_of(tensors: Sequence[Tensor], path: Sequence[str]) -> str:
+    """Return the shape that the tensors at a path share; nothing for a branch with more below."""
+    first = tensors[0]
+    if len(first.path) != len(path) or any(tensor.shape != first.shape for tensor in tensors):
+        return ""
+    return shape_text(first.shape)
 
 
 def _largest_branch(parent: TreeNode[Item]) -> TreeNode[Item] | None:

@@ -122,7 +122,9 @@ def _errors(comparison: Comparison | None, shown: Censor) -> Json:
     if comparison is None:
         return {}
     errors = comparison.errors_in_b
-    return {shown(name): _rounded(error) for name, error in errors.items() if error != EQUAL}
+    return {
+        shown(name): _rounded(own.rel_l2) for name, own in errors.items() if own.rel_l2 != EQUAL
+    }
 
 
 def _rounded(value: float | None) -> float | None:

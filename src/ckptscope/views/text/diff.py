@@ -14,7 +14,7 @@ from ckptscope.core.documents import plain
 from ckptscope.core.formatting import clip, plural, shape_text, some_of
 from ckptscope.core.manifest import Manifest
 from ckptscope.core.shapes import Shape
-from ckptscope.model.collapsing import collapsed_names
+from ckptscope.model.collapsing import collapsed_names, condensed_names
 from ckptscope.views.text.cells import figure, times
 from ckptscope.views.text.heat import print_grid
 from ckptscope.views.text.screen import Screen, Span, Styled, bold, dim
@@ -37,16 +37,26 @@ def print_comparison(screen: Screen, comparison: Comparison) -> None:
     for title, rows in comparison.unpaired_rows.items():
         _print_unpaired(screen, title, rows)
     _print_reshaped(screen, comparison.rows(Status.SHAPE))
-    _print_changed(screen, comparison.rows(Status.CHANGED))
     _print_costs(screen, comparison.by_quantization)
-    for grid in comparison.heat_grids[:_MOST_GRIDS]:
+    _print_changed(screen, comparison.rows(Status.CHANGED))
+    telling_grids = [grid for grid in comparison.heat_grids if grid.varies_by_layer]
+    for grid in telling_grids[:_MOST_GRIDS]:
         screen.line()
         rows_shown = dict(islice(grid.cells.items(), _MOST_ROWS))
         print_grid(screen, f"{grid.stack}{{layer}}", grid.layers, rows_shown, grid.scale)
-    if transforms := comparison.transforms:
-        applied = " · ".join(f"{name} ({count:,})" for name, count in transforms.items())
+    if footnotes := list(_footnotes(comparison)):
         screen.line()
-        screen.paragraph(dim("Applied: "), dim(applied))
+    for label, text in footnotes:
+        screen.paragraph(dim(f"{label}: "), dim(text), 2)
+
+
+def _footnotes(comparison: Comparison) -> Iterator[tuple[str, str]]:
+    if counters := comparison.changed_counters:
+        yield "Counters that differ", condensed_names(counters)
+    if ignored := comparison.ignored_labels:
+        yield "Ignored, since they need no partner", condensed_names(ignored, 2)
+    if transforms := comparison.transforms:
+        yield "Applied", " · ".join(f"{name} ({count:,})" for name, count in transforms.items())
 
 
 def tally_words(comparison: Comparison) -> Iterator[str]:
@@ -55,7 +65,7 @@ def tally_words(comparison: Comparison) -> Iterator[str]:
     same = "equal" if comparison.values_compared else "match in name and shape"
     counts = {
         "changed": tally.changed,
-        f"within {comparison.tolerance:g}": tally.tolerated,
+        _tolerated_text(comparison): tally.tolerated,
         "reshaped": tally.reshaped,
         "not checked": tally.not_checked,
         "only in A": len(comparison.only_in_a),
@@ -69,6 +79,16 @@ def tally_words(comparison: Comparison) -> Iterator[str]:
         yield "values were not compared"
     if comparison.settings:
         yield plural(len(comparison.settings), "setting differs", "settings differ")
+
+
+def _tolerated_text(comparison: Comparison) -> str:
+    tolerance = comparison.tolerance
+    within = f"within {tolerance:g}"
+    if all(pair.sort_error <= tolerance for pair in comparison.pairs if pair.is_tolerated):
+        return within
+    if tolerance:
+        return f"{within} or quantized as expected"
+    return "quantized as expected"
 
 
 def _print_side(screen: Screen, letter: str, side: Manifest) -> None:
@@ -88,10 +108,27 @@ def _print_answer(screen: Screen, comparison: Comparison) -> None:
         screen.paragraph("  ", tally)
     else:
         screen.paragraph(verdict, tally, 2)
+    if judgement := _quantization_text(comparison):
+        screen.paragraph("  - ", judgement)
     for cause in comparison.causes:
         screen.paragraph("  - ", cause)
     for expectation in comparison.expectations:
         _print_expectation(screen, expectation)
+
+
+def _quantization_text(comparison: Comparison) -> str:
+    """Return how many quantized tensors have the expected error, unless they were allowed it."""
+    expected = [pair for pair in comparison.pairs if pair.is_as_expected]
+    if all(pair.is_tolerated for pair in expected):
+        return ""
+    quantized = sum(cost.tensors for cost in comparison.by_quantization)
+    share = f"{len(expected):,} of {quantized:,}"
+    if len(expected) == quantized:
+        share = f"all {quantized:,}"
+    text = f"the error is as expected of the scheme in {share} quantized tensors"
+    if quantized == 1:
+        text = "the error of the quantized tensor is as expected of its scheme"
+    return f"{text}; `--allow quantization` accepts that"
 
 
 def _verdict_style(comparison: Comparison) -> str:
@@ -189,6 +226,8 @@ def _changed_cells(row: PairRow) -> Row:
     error: Span = figure(worst.rel_l2)
     if worst.is_broken:
         error = Styled("NaN/Inf", "bold red")
+    elif worst.rel_l2 is None and worst.max_abs:
+        error = "A is 0"
     cosine = "-" if worst.cosine is None else f"{worst.cosine:.6f}"
     recast = (pair for pair in row.pairs if pair.dtype_b != pair.dtype_a)
     dtypes = "/".join(dict.fromkeys(pair.scheme_b or pair.dtype_b for pair in recast))
@@ -198,12 +237,29 @@ def _changed_cells(row: PairRow) -> Row:
 def _print_costs(screen: Screen, costs: list[QuantizationCost]) -> None:
     if not costs:
         return
-    columns = [Column("Quantization"), number("Tensors"), number("Rel. L2"), number("Worst")]
-    rows = [
-        (cost.dtype, f"{cost.tensors:,}", figure(cost.rel_l2), figure(cost.worst)) for cost in costs
+    columns = [
+        Column("Quantization"),
+        number("Tensors"),
+        number("Rel. L2"),
+        number("Worst"),
+        number("Expected"),
+        number("Too far"),
     ]
     screen.line()
-    print_table(screen, columns, rows)
+    print_table(screen, columns, list(map(_cost_cells, costs)))
+
+
+def _cost_cells(cost: QuantizationCost) -> Row:
+    expected = f"{cost.expected:.2g}" if cost.expected else "not known"
+    too_far = Styled(f"{len(cost.unexpected):,}", "bold red") if cost.unexpected else ""
+    return (
+        cost.dtype,
+        f"{cost.tensors:,}",
+        figure(cost.rel_l2),
+        figure(cost.worst),
+        expected,
+        too_far,
+    )
 
 
 def _print_rows(screen: Screen, columns: list[Column], rows: list[Row]) -> None:

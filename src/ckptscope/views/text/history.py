@@ -9,7 +9,7 @@ from ckptscope.commands.history.run import History, Stage
 from ckptscope.core.findings import Verdict, collapsed
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.model.collapsing import collapsed_names
-from ckptscope.model.heat import HeatScale
+from ckptscope.model.heat import HeatScale, are_alike
 from ckptscope.views.text import cells
 from ckptscope.views.text.check import VERDICT_COLOURS
 from ckptscope.views.text.findings import print_findings
@@ -34,6 +34,7 @@ _LAST_COLUMNS = [
 
 def print_history(screen: Screen, history: History) -> None:
     """Print a run's saves, what went wrong first, and the last good save."""
+    _print_headline(screen, history)
     _print_saves(screen, history.checkpoints, history.abridged)
     _print_drift(screen, history)
     screen.line()
@@ -45,6 +46,20 @@ def print_history(screen: Screen, history: History) -> None:
         screen.paragraph(Styled("last good: ", "bold green"), history.last_good, 2)
     else:
         screen.paragraph(Styled("last good: ", "bold red"), "none", 2)
+
+
+def _print_headline(screen: Screen, history: History) -> None:
+    """Print the worst verdict, how many saves have it, and the first of them with its fault."""
+    saves = history.checkpoints
+    worst = max((save.verdict for save in saves), key=list(Verdict).index, default=Verdict.PASS)
+    affected = [save for save in saves if save.verdict is worst]
+    text = plural(len(saves), "save")
+    if worst is not Verdict.PASS:
+        first = affected[0]
+        where = first.path if first.step is None else f"step {_figure(first.step)}"
+        text = f"{len(affected):,} of {text}, first at {where}{_fault_text(first)}"
+    screen.paragraph(Styled(f"{worst.upper()}  ", VERDICT_COLOURS[worst]), text)
+    screen.line()
 
 
 def _print_saves(screen: Screen, saves: list[Stage], shown: list[int]) -> None:
@@ -86,12 +101,13 @@ def _print_saves(screen: Screen, saves: list[Stage], shown: list[int]) -> None:
 
 def _print_drift(screen: Screen, history: History) -> None:
     rows = {name: errors for name, errors in history.heat.items() if errors}
-    if not rows:
+    errors = [error for row in rows.values() for error in row.values()]
+    if not errors or are_alike(errors):
         return
     measured = set(chain.from_iterable(rows.values()))
     positions = [position for position in history.abridged if position in measured]
     labels = [_tick(history.checkpoints[position], position) for position in positions]
-    scale = HeatScale.over(chain.from_iterable(errors.values() for errors in rows.values()))
+    scale = HeatScale.over(errors)
     screen.line()
     print_grid(screen, "Drift by step", positions, rows, scale, labels)
 
@@ -118,11 +134,16 @@ def _figure(value: float | None) -> str:
 
 
 def _verdict(save: Stage) -> Styled:
-    text = str(save.verdict)
-    if save.faults:
-        code = save.faults[0].code
-        text += ": " + _CODE_IN_WORDS.get(code, code.replace("-", " "))
-    return Styled(text, VERDICT_COLOURS[save.verdict].removeprefix("bold "))
+    colour = VERDICT_COLOURS[save.verdict].removeprefix("bold ")
+    return Styled(f"{save.verdict}{_fault_text(save)}", colour)
+
+
+def _fault_text(save: Stage) -> str:
+    """Return a colon and the kind of a save's first fault, or nothing if it has none."""
+    if not save.faults:
+        return ""
+    code = save.faults[0].code
+    return ": " + _CODE_IN_WORDS.get(code, code.replace("-", " "))
 
 
 def _without_shared_folder(paths: Sequence[str]) -> list[str]:
