@@ -10,6 +10,8 @@ from ckptscope.core.errors import EmptyFolderError
 from ckptscope.core.manifest import Manifest, RecountKind
 from ckptscope.core.showing import viewable
 from ckptscope.core.tensors import Tensor
+from ckptscope.layouts.layout import Composite
+from ckptscope.layouts.registry import find_composite
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.opening import open_candidate, open_state_dict
 from ckptscope.loading.options import Loading, Options, loading, session_of
@@ -53,6 +55,7 @@ class Overview(NamedTuple):
         adapter: What kind of adapter it is, if it is one.
         memory: What it takes to run, if that was asked.
         name: The model's own name, in a store whose paths are hashes.
+        component: Its name in its pipeline, if it is the file that is loaded for one.
     """
 
     manifest: Manifest
@@ -67,6 +70,7 @@ class Overview(NamedTuple):
     adapter: "AdapterSummary | None"
     memory: "MemoryEstimate | None" = None
     name: str | None = None
+    component: str = ""
 
     @property
     def largest_groups(self) -> list[Group]:
@@ -114,10 +118,19 @@ class Inspection(NamedTuple):
         """Whether no checkpoint has a finding that is an error."""
         return all(overview.manifest.ok for overview in self.checkpoints)
 
+    @property
+    def pipeline_parameters(self) -> int | None:
+        """The parameters of all components, where the checkpoints are those of a pipeline."""
+        components = [own for own in self.checkpoints if own.component]
+        if not components:
+            return None
+        return sum(own.manifest.totals.parameters for own in components)
+
     def to_json(self) -> Json:
         """Return what `--json` prints."""
         return document(
             checkpoints=[overview.to_json() for overview in self.checkpoints],
+            pipeline_parameters=self.pipeline_parameters,
             total_bytes=self.total_bytes,
         )
 
@@ -164,6 +177,7 @@ def inspect(
     opening["settings_suffice"] = wants_estimate
 
     overviews = []
+    opened: list[Location | None] = []
     unmatched = []
     locations: list[Location] = []
     sizes: dict[str, int] = {}
@@ -172,6 +186,7 @@ def inspect(
         if estimate:
             overview = overview._replace(memory=estimate(checkpoint))
         overviews.append(overview)
+        opened.append(checkpoint.location)
         unmatched.append(checkpoint.unmatched_globs)
         locations += checkpoint.files.locations
         sizes |= _sizes_by_blob(checkpoint)
@@ -180,7 +195,7 @@ def inspect(
     names = real_names(locations)
     overviews = [item._replace(name=names.get(item.manifest.path)) for item in overviews]
     if not isinstance(target, Mapping) and not options.get("state_key"):
-        overviews = _with_pipeline(overviews, target, session)
+        overviews = _with_pipeline(overviews, opened, target, session)
     return Inspection(overviews, sum(sizes.values()))
 
 
@@ -241,7 +256,9 @@ def _sizes_by_blob(checkpoint: Checkpoint) -> dict[str, int]:
     return {hashes.get(path) or path: size for path, size in checkpoint.manifest.files}
 
 
-def _with_pipeline(overviews: list[Overview], target: Target, session: Session) -> list[Overview]:
+def _with_pipeline(
+    overviews: list[Overview], files: list[Location | None], target: Target, session: Session
+) -> list[Overview]:
     """Add the list of components to each summary, where the target is a pipeline's folder."""
     folder, kind = locate(target, session)
     if kind is not PathKind.FOLDER:
@@ -251,21 +268,25 @@ def _with_pipeline(overviews: list[Overview], target: Target, session: Session) 
     pipeline = pipeline_at(folder)
     if pipeline is None:
         return overviews
+    taken: dict[Location | None, str] = {}
+    if composite := find_composite(folder, list(filter(None, files))):
+        taken = {file: name for name, file in composite.components.items()}
     marked = []
-    for overview in overviews:
+    for overview, file in zip(overviews, files, strict=True):
         description = overview.model._replace(
-            kind=ModelKind.PIPELINE, components=pipeline.present, absent_components=pipeline.absent
+            kind=ModelKind.PIPELINE,
+            components=pipeline.present,
+            absent_components=pipeline.absent,
+            pipeline_class=pipeline.class_name or None,
         )
-        marked.append(overview._replace(model=description))
+        marked.append(overview._replace(model=description, component=taken.get(file, "")))
     return marked
 
 
 def _describe(checkpoint: Checkpoint) -> Description:
     composite = checkpoint.composite
     if composite:
-        kind = ModelKind.PIPELINE if composite.is_pipeline else ModelKind.MODEL
-        absent = list(composite.absent)
-        return Description(kind, components=list(composite.components), absent_components=absent)
+        return _describe_composite(composite)
     if checkpoint.model.adapter:
         return Description(ModelKind.ADAPTER)
     if checkpoint.model.config_fault:  # a finding says so
@@ -278,6 +299,21 @@ def _describe(checkpoint: Checkpoint) -> Description:
     if by_class != as_stated and model.contradicts_class:  # then the defaults are not its sizes
         return as_stated
     return by_class
+
+
+def _describe_composite(composite: Composite) -> Description:
+    from ckptscope.layouts.pipelines import pipeline_at
+
+    description = Description(
+        ModelKind.MODEL,
+        components=list(composite.components),
+        absent_components=list(composite.absent),
+    )
+    if not composite.is_pipeline:
+        return description
+    pipeline = pipeline_at(composite.folder)
+    class_name = pipeline and pipeline.class_name
+    return description._replace(kind=ModelKind.PIPELINE, pipeline_class=class_name or None)
 
 
 def _family_of(checkpoint: Checkpoint) -> str | None:

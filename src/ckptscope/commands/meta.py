@@ -1,5 +1,6 @@
 """Gives all that a checkpoint holds beside its tensors, for the command `meta`."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Unpack
 
@@ -39,7 +40,7 @@ class Metadata(NamedTuple):
     @property
     def entries(self) -> list[tuple[str, Any]]:
         """Each leaf under its dotted key: hyper-parameters first, and a trainer's loops as one."""
-        metadata = dict(self.manifest.metadata)
+        metadata = _with_short_callback_keys(self.manifest.metadata)
         loops = metadata.get("loops")
         if loops and isinstance(loops, dict):
             count = len(list(flattened(loops)))
@@ -96,7 +97,10 @@ def meta(target: Target = ".", key: str | None = None, **options: Unpack[Options
         if key is None or manifest.unreadable:
             return Metadata(manifest, config=config)
 
-        value = _look_up(_metadata_for(key, checkpoint), key)
+        metadata = _metadata_for(key, checkpoint)
+        value = _look_up(metadata, key)
+        if value is _ABSENT:
+            value = _look_up(_with_short_callback_keys(metadata), key)
         if value is _ABSENT and config:
             value = _look_up({**config, "config": config}, key)
         if value is not _ABSENT:
@@ -117,6 +121,25 @@ def flattened(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     prefix = f"{path}." if path else ""
     for key, item in value.items():
         yield from flattened(item, f"{prefix}{key}")
+
+
+def _with_short_callback_keys(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """Return metadata with Lightning's callbacks under their classes, without their arguments.
+
+    A second one of a class is `ModelCheckpoint#2`.
+    """
+    callbacks = metadata.get("callbacks")
+    if not isinstance(callbacks, dict):
+        return dict(metadata)
+    seen = Counter[str]()
+    renamed = {}
+    for key, state in callbacks.items():
+        name = str(key).partition("{")[0] or str(key)
+        seen[name] += 1
+        if seen[name] > 1:
+            name += f"#{seen[name]}"
+        renamed[name] = state
+    return {**metadata, "callbacks": renamed}
 
 
 def _is_short_list_of_tables(value: Any) -> bool:

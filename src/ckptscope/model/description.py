@@ -52,6 +52,9 @@ class Description(NamedTuple):
     components: list[str] | None = None
     absent_components: list[str] | None = None
     family: str | None = None  # of a diffusion model, or of a LoRA for one
+    encoder_layers: int | None = None  # only where there is a decoder too
+    decoder_layers: int | None = None
+    pipeline_class: str | None = None
 
 
 def describe(settings: Settings, manifest: Manifest) -> Description:
@@ -61,8 +64,11 @@ def describe(settings: Settings, manifest: Manifest) -> Description:
         return Description(ModelKind.PIPELINE, components=components, absent_components=absent)
 
     text = settings.text
+    encoder_layers, decoder_layers = _encoder_and_decoder_layers(text)
     description = Description(
         layers=_layer_count(text),
+        encoder_layers=encoder_layers,
+        decoder_layers=decoder_layers,
         hidden_size=text.number("hidden_size"),
         heads=text.number("num_attention_heads"),
         kv_heads=text.kv_heads,
@@ -98,6 +104,22 @@ def _layer_count(settings: Settings) -> int | None:
     in_encoder = settings.number("encoder_layers") or 0
     in_decoder = settings.number("decoder_layers") or 0
     return in_encoder + in_decoder or layers
+
+
+def _encoder_and_decoder_layers(settings: Settings) -> tuple[int, int] | tuple[None, None]:
+    """Return the layers of the encoder and of the decoder, if the model has both."""
+    parts = settings.parts
+    if "encoder" in parts and "decoder" in parts:
+        in_encoder = parts["encoder"].number("encoder_layers", "num_hidden_layers")
+        in_decoder = parts["decoder"].number("decoder_layers", "num_hidden_layers")
+    elif settings.get("is_encoder_decoder") is False:  # as when BART's decoder is saved alone
+        return None, None
+    else:
+        in_encoder = settings.number("encoder_layers", "num_encoder_layers", "num_hidden_layers")
+        in_decoder = settings.number("decoder_layers", "num_decoder_layers")
+    if in_encoder and in_decoder:
+        return in_encoder, in_decoder
+    return None, None
 
 
 def _diffusion_components(tensors: Sequence[Tensor]) -> list[str]:

@@ -155,11 +155,19 @@ def _shapes_text(group: Group) -> str:
 
 def _print_several(screen: Screen, inspection: Inspection, show_voice: bool) -> None:
     overviews = inspection.checkpoints
+    model = overviews[0].model
+    size = size_text(inspection.total_bytes)
+    parameters = inspection.pipeline_parameters
+    if parameters is not None:
+        count = f"{parameters:,} parameters"
+        if model.absent_components or any(own.manifest.totals.partial for own in overviews):
+            count = f"at least {count}"
+        screen.text(bold(cells.dotted([model.pipeline_class or "A pipeline", count, size])))
+        screen.line()
     rows = [_checkpoint_row(overview, show_voice) for overview in overviews]
     print_table(screen, _CHECKPOINT_COLUMNS, rows, cut=True)
-    count = plural(len(overviews), "checkpoint")
-    screen.text(bold(f"Total: {count} · {size_text(inspection.total_bytes)}"))
-    screen.facts(list(component_facts(overviews[0].model)))
+    screen.text(bold(f"Total: {plural(len(overviews), 'checkpoint')} · {size}"))
+    screen.facts(list(component_facts(model._replace(pipeline_class=None))))
     screen.text(dim("Name one of them to see more."))
     for overview in overviews:
         print_findings(screen, without_notes(overview.manifest.findings))

@@ -46,18 +46,22 @@ def overview_facts(screen: Screen, overview: Overview) -> Facts:
 
 
 def component_facts(model: Description) -> Iterator[Fact]:
-    """Yield the line that lists a pipeline's components, if the model is one."""
+    """Yield a pipeline's class and its components, if the model is one."""
     if model.components is None:
         return
     text = ", ".join(model.components)
     if model.absent_components:
         text += f"; no {' and no '.join(model.absent_components)}"
+    if model.pipeline_class:
+        yield "Pipeline", model.pipeline_class
     yield "Components", text
 
 
 def _size_facts(model: Description) -> Iterator[Fact]:
     phrases = []
-    if model.layers:
+    if model.encoder_layers:
+        phrases.append(f"{model.encoder_layers:,} + {model.decoder_layers:,} layers")
+    elif model.layers:
         phrases.append(plural(model.layers, "layer"))
     if model.hidden_size:
         phrases.append(f"width {model.hidden_size:,}")

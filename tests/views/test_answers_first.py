@@ -1,0 +1,94 @@
+"""What `diff`, `inspect`, `meta` and `history` print first, and what they leave out."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from builders import FIXTURES, safetensors_file, torch_file
+from pipelines import stable_diffusion
+
+import ckptscope
+
+
+def stack(scale_of=lambda layer: 1.0, count=1):
+    state = {f"h.{n}.fc.weight": torch.full((4, 4), scale_of(n)) for n in range(4)}
+    return state | {"bn.num_batches_tracked": torch.tensor(count)}
+
+
+@pytest.fixture
+def diff_text(tmp_path, run):
+    def diff_text(changed):
+        a = safetensors_file(tmp_path / "a.safetensors", stack())
+        return run("diff", a, safetensors_file(tmp_path / "b.safetensors", changed)).out
+
+    return diff_text
+
+
+def test_a_counter_is_a_footnote_and_still_a_change(diff_text):
+    text = diff_text(stack(lambda layer: 1.25, count=50))
+    assert "different: 5 changed" in text
+    assert text.count("num_batches_tracked") == 1
+    assert text.endswith("Counters that differ: bn.num_batches_tracked\n")
+
+
+def test_a_heat_map_is_shown_only_if_layers_differ(diff_text):
+    assert "{layer}" not in diff_text(stack(lambda layer: 1.25 + layer / 100))
+    assert "{layer}" in diff_text(stack(lambda layer: 1 + layer / 4))
+
+
+def test_ignored_tensors_are_one_line(diff_text):
+    masks = {f"h.{n}.{part}.causal_mask": torch.ones(2, 2) for n in range(4) for part in "ab"}
+    lines = [line for line in diff_text(stack() | masks).splitlines() if "mask" in line]
+    assert lines == ["Ignored, since they need no partner: h.{0..3}.{a,b}.causal_mask"]
+
+
+@pytest.mark.parametrize(
+    ("config", "text"),
+    [
+        (transformers.WhisperConfig(encoder_layers=3, decoder_layers=2), "3 + 2 layers"),
+        (transformers.BartConfig(encoder_layers=2, decoder_layers=1), "2 + 1 layers"),
+        (transformers.T5Config(num_layers=4, num_decoder_layers=2), "4 + 2 layers"),
+        (transformers.BertConfig(num_hidden_layers=2), "  2 layers"),
+    ],
+)
+def test_an_encoder_and_a_decoder_are_counted_apart(config, text, tmp_path, run):
+    config.save_pretrained(tmp_path)
+    assert text in run("inspect", tmp_path / "config.json").out
+
+
+def test_a_pipeline_has_its_class_and_counts_each_component_once(tmp_path, run):
+    pipeline = stable_diffusion()
+    pipeline.save_pretrained(tmp_path)
+    pipeline.unet.save_pretrained(tmp_path / "unet", variant="fp16")
+    models = (pipeline.unet, pipeline.vae, pipeline.text_encoder)
+    parameters = sum(model.num_parameters() for model in models)
+    headline = run("inspect", tmp_path).out.splitlines()[0]
+    assert headline.startswith(f"StableDiffusionPipeline · {parameters:,} parameters · ")
+    found = json.loads(run("inspect", tmp_path, "--json").out)
+    assert found["pipeline_parameters"] == parameters
+    assert found["checkpoints"][0]["model"]["pipeline_class"] == "StableDiffusionPipeline"
+    shutil.rmtree(tmp_path / "vae")
+    assert " · at least " in run("inspect", tmp_path).out.splitlines()[0]
+
+
+def test_lightnings_callbacks_go_by_their_classes(tmp_path, run):
+    keys = [f"ModelCheckpoint{{'monitor': '{name}', 'mode': 'min'}}" for name in ("loss", "wer")]
+    callbacks = {keys[0]: {"monitor": "loss"}, keys[1]: {"monitor": "wer"}}
+    path = torch_file(tmp_path / "a.ckpt", {"state_dict": stack(), "callbacks": callbacks})
+    assert "'mode'" not in run("meta", path).out
+    assert ckptscope.meta(path, "callbacks.ModelCheckpoint#2.monitor").value == "wer"
+    assert ckptscope.meta(path, f"callbacks.{keys[1]}.monitor").value == "wer"
+
+
+def test_history_starts_with_its_verdict(tmp_path, run):
+    for step, scale in ((1, 1.0), (2, 1.01), (3, torch.nan)):
+        torch_file(
+            tmp_path / f"step-{step}.pt",
+            {"state_dict": stack(lambda layer, scale=scale: scale), "global_step": step},
+        )
+    assert run("history", tmp_path).out.startswith(
+        "FAIL  1 of 3 saves, first at step 3: NaN or Inf"
+    )
+    assert run("history", FIXTURES / "run/step-20.pt").out.startswith("PASS  1 save")
