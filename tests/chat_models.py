@@ -154,6 +154,15 @@ def write_gguf(path, keys, tensors=None, architecture="llama"):
     return path
 
 
+def in_llama_cpps_order(name, tensor):
+    """Interleave the two halves of each head of Q and K, as the converter does."""
+    if "q_proj" not in name and "k_proj" not in name:
+        return tensor
+    head_size = LLAMA["hidden_size"] // LLAMA["num_attention_heads"]
+    halves = tensor.reshape(-1, 2, head_size // 2, *tensor.shape[1:])
+    return halves.swapaxes(1, 2).reshape(tensor.shape)
+
+
 def converted(folder, changes=(), without=(), is_bpe=True):
     """Write a GGUF beside a chat folder, with some keys changed and some tensors left out."""
     keys = {}
@@ -175,7 +184,7 @@ def converted(folder, changes=(), without=(), is_bpe=True):
     }
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, LLAMA["num_hidden_layers"])
     tensors = {
-        names.get_name(name, try_suffixes=(".weight", ".bias")): tensor
+        names.get_name(name, try_suffixes=(".weight", ".bias")): in_llama_cpps_order(name, tensor)
         for name, tensor in load_file(folder / "model.safetensors").items()
     }
     kept = {name: tensor for name, tensor in tensors.items() if name not in without}
