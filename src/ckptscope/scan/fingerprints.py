@@ -11,6 +11,7 @@ from ckptscope.values.lazy import Values
 from ckptscope.values.numbers import Array, rounded, to_numbers
 
 _DIAGONAL_STEPS = 4
+_GOLDEN_RATIO = 0.6180339887  # its multiples spread evenly, whatever the shape
 _MIXER = np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio, which spreads bits well
 
 
@@ -23,6 +24,11 @@ class Digest64:
     def merged(self, other: "Digest64") -> "Digest64":
         """Return the digest of both pieces together."""
         return Digest64((self.total + other.total) % (1 << 64))
+
+
+def spread_positions(length: int, count: int) -> list[int]:
+    """Return up to `count` positions below `length`, in step with no period of the data."""
+    return sorted({int(n * _GOLDEN_RATIO % 1 * length) for n in range(1, count + 1)})
 
 
 def values_at(values: Values, positions: Iterable[int]) -> Array:
@@ -57,7 +63,12 @@ def unordered_digest(values: Values, piece: range, dtype: DType | None) -> Diges
     digest = Digest64()
     for bits in values.chunks(piece):
         words = as_cast(to_numbers(bits, values.dtype), dtype).view(np.uint64)
-        for _ in range(2):
-            words = (words ^ (words >> np.uint64(32))) * _MIXER
-        digest = digest.merged(Digest64(int(words.sum())))
+        digest = digest.merged(Digest64(int(mixed(words).sum())))
     return digest
+
+
+def mixed(words: Array) -> Array:
+    """Return a hash of each 64-bit word."""
+    for _ in range(2):
+        words = (words ^ (words >> np.uint64(32))) * _MIXER
+    return words

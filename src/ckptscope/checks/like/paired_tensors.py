@@ -38,7 +38,7 @@ def differences_by_name(base: Checkpoint, release: Checkpoint) -> Iterator[Resul
         yield Failed(message, code=EXPECTED)
         lost = [weight for weight in lost if weight.name not in left_out]
 
-    if (lost or gained or reshaped) and (doubt := _why_pairs_are_doubtful(base, release)):
+    if (lost or gained or reshaped) and (doubt := why_pairs_are_doubtful(base, release)):
         yield Skipped(f"its tensors {HEADING}, since some don't match, and {doubt}")
         return
     if lost:
@@ -72,7 +72,7 @@ def _left_out_by_converter(
     return [weight.name for weight in lost if _NOT_CONVERTED.search(weight.name)]
 
 
-def _why_pairs_are_doubtful(base: Checkpoint, release: Checkpoint) -> str | None:
+def why_pairs_are_doubtful(base: Checkpoint, release: Checkpoint) -> str | None:
     """Return the reason, if tensors may fail to match though nothing was lost."""
     conventions = {side.model.convention for side in (base, release)}
     if any(side.model.quantization.unknown for side in (base, release)):

@@ -1,4 +1,4 @@
-"""Rules that a release has its base's tensors, whatever their values."""
+"""Rules that a release has its base's tensors, however they were trained."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ from ckptscope.checks.loading.misfits import names_text
 from ckptscope.checks.loading.model_classes import is_held_against_class, stored_shapes
 from ckptscope.checks.subject import Subject
 from ckptscope.compare.settings.difference import CODE
+from ckptscope.core.errors import DamageError, UndecodableError, UsageError
 from ckptscope.core.formatting import some_of
 from ckptscope.core.rules import Failed, Passed, Result, Skipped, rule
 from ckptscope.core.tensors import Role
@@ -98,6 +99,47 @@ def _class_of(subject: Subject) -> Architecture:
 
 def _is_whole_release(subject: Subject) -> bool:
     return has_base(subject) and not subject.model.adapter
+
+
+def _has_values_to_compare(subject: Subject) -> bool:
+    if subject.quick or subject.like is None or not _is_whole_release(subject):
+        return False
+    return subject.like.format.has_values and subject.checkpoint.format.has_values
+
+
+@rule(
+    "like-row-order",
+    code=CODE,
+    remedy="export it in the base's order; `--allow like-row-order` accepts an order that is meant",
+    when=_has_values_to_compare,
+)
+def like_row_order(subject: Subject) -> Iterator[Result]:
+    """A release's weights must not be the base's with their rows or columns in another order."""
+    # These import NumPy, which --quick need not wait for.
+    from ckptscope.checks.like.paired_tensors import why_pairs_are_doubtful
+    from ckptscope.checks.like.reordered import reordered_weights
+    from ckptscope.compare.row_orders import describe
+
+    base, release = subject.like, subject.checkpoint
+    assert base
+    question = f"the order of its rows {HEADING}"
+    if base.files.is_remote or release.files.is_remote:
+        yield Skipped(f"{question}, since that would fetch values; `ckptscope diff` does")
+        return
+    try:
+        found = reordered_weights(base, release, subject.session)
+    except (DamageError, UndecodableError, UsageError) as error:
+        yield Skipped(f"{question}, since {error.message}")
+        return
+    if not found:
+        yield Passed("the order of rows", heading=HEADING)
+    elif doubt := why_pairs_are_doubtful(base, release):
+        yield Skipped(f"{question}, since some are in another, and {doubt}")
+    else:
+        message = f"against the base, {describe(found)}"
+        if all(reordering.is_exact for reordering in found):
+            message += "; nothing was trained there"
+        yield Failed(message, [reordering.pair.b.stored.name for reordering in found])
 
 
 @rule("weight-types", code=EXPECTED, when=_is_whole_release)

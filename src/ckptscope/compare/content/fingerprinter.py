@@ -28,6 +28,7 @@ from ckptscope.scan.fingerprints import (
     Digest64,
     as_cast,
     diagonal_ends,
+    spread_positions,
     unordered_digest,
     values_at,
 )
@@ -36,7 +37,6 @@ from ckptscope.values.decode import open_values
 from ckptscope.values.numbers import Array, to_numbers
 
 _PROBES = 12
-_GOLDEN_RATIO = 0.6180339887  # its multiples spread evenly, whatever the shape
 _MOST_CONFIRMED = 3  # axis orders of one pair that may pass the probes and still differ
 _MOST_REORDERED = 24  # axis orders, after each of which every axis is looked at
 _LONGEST_REORDERED = 1 << 20  # of an axis
@@ -132,7 +132,7 @@ class Fingerprinter:
         if len(ways) < 2 and not self.is_loose:
             yield from ways
             return
-        positions = [int(n * _GOLDEN_RATIO % 1 * b.elements) for n in range(1, _PROBES + 1)]
+        positions = spread_positions(b.elements, _PROBES)
         wanted = self._probe(b, positions)
         dtypes = casts_between(derive.value_dtype(a), derive.value_dtype(b))
         reordered: Iterable[Steps] = ()
