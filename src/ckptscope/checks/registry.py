@@ -35,6 +35,7 @@ MODULES = (
     "adapter",
     "siblings",
     "stated",
+    "position_ids",
     "tokenizer",
     "tokenizer_config",
     "vocabulary",

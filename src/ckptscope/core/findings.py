@@ -195,6 +195,10 @@ CODES = {
         "Weight matrices, or a long run of the file, are all zeros",
         "unless the model is untrained there, download it again",
     ),
+    "broken-position-ids": _warning(
+        "Stored position ids no longer count up by one, as after a merge or a cast",
+        "reset them, and leave them out of merges and casts",
+    ),
     "index-mismatch": _warning(
         "An index and its shards disagree", "take the index and the shards from one revision"
     ),
