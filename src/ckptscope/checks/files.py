@@ -15,7 +15,10 @@ from ckptscope.layouts.names import NUMBERED, index_names_for, loader_name
 @rule("headers")
 def headers(subject: Subject) -> Iterator[Result]:
     """Every tensor's header is read, under the reading rules."""
-    yield Passed(f"the headers of {plural(len(subject.contents.tensors), 'tensor')}")
+    read = f"the headers of {plural(len(subject.contents.tensors), 'tensor')}"
+    if packing := subject.contents.details.get("packing"):
+        read += f", in a {packing}"
+    yield Passed(read)
 
 
 @rule("pickle-safety", when=lambda subject: "imports" in subject.contents.details)

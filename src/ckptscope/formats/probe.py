@@ -41,6 +41,11 @@ class Probe:
         return self.head.startswith(_ZIP_MAGIC)
 
     @property
+    def is_gzipped(self) -> bool:
+        """Whether it starts as a gzip stream does."""
+        return self.head.startswith(_GZIP_MAGIC)
+
+    @property
     def first_zip_member(self) -> str:
         """The name of a zip archive's first member, which takes no further read."""
         length = int.from_bytes(self.head[_ZIP_NAME_LENGTH], "little")
@@ -77,7 +82,7 @@ class Probe:
         from ckptscope.sources.decoded import gunzip
         from ckptscope.sources.tar import read_tar
 
-        if self.head.startswith(_GZIP_MAGIC):
+        if self.is_gzipped:
             return read_tar(gunzip(self.source))
         return read_tar(self.source)
 

@@ -1,8 +1,10 @@
 """Declares the PyTorch format, and recognises the zips, tars and pickles that are its own."""
 
 import re
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from ckptscope.core.manifest import Manifest
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.declaration import Format
 from ckptscope.formats.probe import Probe
@@ -69,11 +71,17 @@ def _read(probe: Probe, contents: Contents) -> None:
     read(probe, contents)
 
 
+def _describe(manifest: Manifest) -> Iterator[tuple[str, str]]:
+    if packing := manifest.details.get("packing"):
+        yield "Archive", f"a {packing}"
+
+
 FORMAT = Format(
     "pytorch",
     (".pt", ".pth", ".ckpt", ".pt2", ".ptl", ".jit", ".nemo", ".torchscript"),
     _recognises,
     _read,
+    describe=_describe,
     has_shard_index=True,
     holds_trainer_state=True,
 )

@@ -27,6 +27,7 @@ def read(probe: Probe, contents: Contents) -> None:
     unpickling = Unpickling(contents, legacy.read_nested_storage)
     try:
         if probe.tar:
+            contents.details["packing"] = "gzipped tar" if probe.is_gzipped else "plain tar"
             _read_tar(probe.tar, unpickling)
         else:
             _read_file(probe.source, unpickling, contents.open_sibling)
