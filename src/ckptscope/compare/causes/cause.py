@@ -16,9 +16,11 @@ class CauseCode(StrEnum):
     TIE = "tie"
     EXTRA_LAYERS = "extra-layers"
     RENAMED = "renamed"
+    PACKING = "packing"
 
     # The values show these.
     AXIS_ORDER = "axis-order"
+    ROW_ORDER = "row-order"
     CAST = "cast"
     UNDERFLOW = "underflow"
     OVERFLOW = "overflow"
@@ -26,6 +28,7 @@ class CauseCode(StrEnum):
     FEW_ELEMENTS = "few-elements"
     MOVED = "moved"
     QUANTIZATION_ERROR = "quantization-error"
+    BROKEN_POSITION_IDS = "broken-position-ids"
 
     # An exporter, a converter or a merge is behind these.
     FUSED_NORMS = "fused-norms"

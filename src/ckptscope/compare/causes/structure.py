@@ -69,6 +69,14 @@ def _component_of(weight: Weight, composite: Composite | None) -> str | None:
     return composite.component_of(weight.stored.name)
 
 
+def differing_packing(differences: Differences) -> Iterator[Cause]:
+    """Say so, where one side is a gzipped tar and the other a plain one."""
+    sides = (differences.pairing.a, differences.pairing.b)
+    a, b = (side.checkpoint.manifest.details.get("packing") for side in sides)
+    if a and b and a != b:
+        yield Cause(CauseCode.PACKING, f"A is a {a}, and B a {b}")
+
+
 def undecodable_weights(differences: Differences) -> Iterator[Cause]:
     """Name the quantized weights whose values could not be compared."""
     for direction in differences.pairing.directions():

@@ -1,4 +1,4 @@
-"""Finds the causes that values show: other axis orders, casts, NaNs, a few changed elements."""
+"""Finds the causes that values show: other orders, casts, NaNs, a few changed elements."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -10,11 +10,14 @@ from ckptscope.compare.content.axis_orders import ways_to_reshape
 from ckptscope.compare.content.fingerprinter import Fingerprinter
 from ckptscope.compare.matches import PairedBy
 from ckptscope.compare.pairs import ComparedPair, Status
+from ckptscope.compare.row_orders import describe, find_reorderings
 from ckptscope.core.dtypes import DType
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.model.collapsing import collapsed_names
+from ckptscope.model.position_ids import are_position_ids, broken_ids
 from ckptscope.model.roles import is_buffer, is_recomputed
 from ckptscope.scan.distance import Distance
+from ckptscope.values.scalars import read_scalars
 
 _LEAST_SHUFFLED_ERROR = 0.1  # the relative L2 between values and themselves in another order
 _LENGTH_SLACK = 0.05
@@ -52,6 +55,22 @@ def _may_be_reordered(pair: ComparedPair) -> bool:
         if not (keeps_length and pair.sort_error > _LEAST_SHUFFLED_ERROR):
             return False
     return any(ways_to_reshape(pair.a.shape, pair.b.shape))
+
+
+def other_row_orders(differences: Differences) -> Iterator[Cause]:
+    """Find pairs that hold the same rows in another order, as two ways to fuse Q, K and V do."""
+    if differences.measurer is None:
+        return
+    found = find_reorderings(differences.pairs, differences.measurer)
+    if exact := [reordering for reordering in found if reordering.is_exact]:
+        has_other_changes = len(exact) < sum(not pair.is_same for pair in differences.pairs)
+        training = "nothing was trained"
+        if has_other_changes or differences.only_in_a or differences.only_in_b:
+            training += " there"
+        yield Cause(CauseCode.ROW_ORDER, f"in B, {describe(exact)}; {training}")
+    if near := [reordering for reordering in found if not reordering.is_exact]:
+        message = f"in B, {describe(near)}, by a sample; they were trained or quantized too"
+        yield Cause(CauseCode.ROW_ORDER, message)
 
 
 def casts(differences: Differences) -> Iterator[Cause]:
@@ -142,3 +161,16 @@ def few_changed_elements(differences: Differences) -> Iterator[Cause]:
         names = some_of([pair.a.stored.name for pair, _ in changed])
         message = f"only {plural(count, 'element differs', 'elements differ')}, in {names}"
         yield Cause(CauseCode.FEW_ELEMENTS, message)
+
+
+def broken_position_ids(differences: Differences) -> Iterator[Cause]:
+    """Name the position ids that differ, and that no longer count up by one."""
+    if differences.measurer is None:
+        return
+    differing = [pair for pair in differences.pairs if pair.distance and pair.distance.differing]
+    for pair in differing:
+        for letter, tensor in (("A", pair.a.tensor), ("B", pair.b.tensor)):
+            ids = are_position_ids(tensor) and read_scalars(tensor, differences.measurer.store)
+            if ids and (broken := broken_ids(tensor, ids)):
+                message = f"in {letter}, {broken.description}; {broken.remedy}"
+                yield Cause(CauseCode.BROKEN_POSITION_IDS, message)
