@@ -78,10 +78,14 @@ def _identify(source: Source, contents: Contents) -> tuple[Format, Probe]:
     probe = Probe(source)
     found = _recognised(probe)
     if found is None and probe.is_zip:
-        from ckptscope.formats.wrapped import unwrap
+        from ckptscope.formats.wrapped import report_wrapping, unwrap
 
-        probe = unwrap(probe, contents) or probe
+        archive = probe
+        probe = unwrap(archive, contents) or archive
         found = _recognised(probe)
+        if found:
+            is_renamed = claimed_by_name(source.address.file) is not None
+            report_wrapping(archive, contents, found.name, is_renamed)
     if found is None:
         from ckptscope.formats.lookalikes import explain
 

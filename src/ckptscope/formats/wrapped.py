@@ -5,7 +5,8 @@ import re
 from functools import partial
 
 from ckptscope.core.errors import NotFoundError
-from ckptscope.core.formatting import plural
+from ckptscope.core.findings import finding
+from ckptscope.core.formatting import clip, plural
 from ckptscope.formats.contents import Contents, checksums_of
 from ckptscope.formats.probe import Probe
 from ckptscope.sources.base import Source
@@ -14,6 +15,7 @@ from ckptscope.sources.zip import open_header
 CHECKPOINT_NAME = re.compile(r".*\.(safetensors|gguf|onnx|pt|pth|ckpt|bin|nemo|pt2)", re.I)
 # A member that tells the archive's maker, and the member in which that maker keeps the model.
 _MAIN_MEMBERS = {"_stable_baselines3_version": "policy.pth"}
+_OTHER_MAKERS_MARKS = ("MAR-INF/MANIFEST.json",)  # TorchServe, which opens its archives itself
 
 
 def unwrap(probe: Probe, contents: Contents) -> Probe | None:
@@ -46,6 +48,23 @@ def unwrap(probe: Probe, contents: Contents) -> Probe | None:
         message = f"{probe.source}: the {plural(others, 'other member')} beside {member}"
         contents.report("not-checked", message, "unpack it, and check the folder")
     return Probe(inner)
+
+
+def report_wrapping(archive: Probe, contents: Contents, format_name: str, is_renamed: bool) -> None:
+    """Report an archive that would be taken for the checkpoint inside it.
+
+    torch's own files are zips, so a zip around one is easily mistaken under any name. Any other is
+    reported only if it `is_renamed`, and so has a checkpoint's extension.
+    """
+    names = archive.zip_names
+    is_for_its_maker = any(mark in names for mark in (*_MAIN_MEMBERS, *_OTHER_MAKERS_MARKS))
+    if is_for_its_maker or not (is_renamed or format_name == "pytorch"):
+        return
+    loader = "torch.load" if format_name == "pytorch" else f"a loader of {format_name}"
+    member = clip(contents.details["member"])
+    message = f"it is a zip archive around {member}, and {loader} refuses it"
+    hint = f"unzip it, and load {member}; renaming the zip doesn't unpack it"
+    contents.findings.append(finding("loader-refuses", message, hint, path=str(archive.source)))
 
 
 def _checkpoints_among(names: list[str]) -> list[str]:

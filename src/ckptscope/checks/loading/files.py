@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from ckptscope.checks import fixes
+from ckptscope.checks.loading.answer import with_refusals
 from ckptscope.checks.loading.choice import (
     TORCH_FORMATS,
     entry_name,
@@ -73,8 +74,7 @@ def loader_format(subject: Subject) -> Iterator[Result]:
         message = f"it is a save by several ranks, which {loader} doesn't put together"
         yield Failed(message, remedy="`ckptscope convert` it into a folder, with --config")
     elif member := contents.details.get("member"):
-        message = f"it is an archive around {clip(member)}, which {loader} doesn't unpack"
-        yield Failed(message, remedy="unpack it")
+        yield _unpacking_fault(subject, member)
     elif loader is Loader.LLAMA_CPP:
         if not is_gguf:
             message = f"its format is {contents.format}, and llama.cpp reads only GGUF"
@@ -88,6 +88,15 @@ def loader_format(subject: Subject) -> Iterator[Result]:
         message = f"it is {pickling}, which torch.load(weights_only=True) refuses"
         yield Failed(message, remedy="`ckptscope convert` writes safetensors")
     yield Passed()
+
+
+def _unpacking_fault(subject: Subject, member: str) -> Result:
+    """Return the fault that a checkpoint lies in an archive: the reader's own, if it gave one."""
+    for reported in with_refusals(subject.checkpoint.manifest):
+        if reported.code == "loader-refuses":
+            return reported
+    message = f"it is an archive around {clip(member)}, which {subject.loader} doesn't unpack"
+    return Failed(message, remedy="unpack it")
 
 
 def _refused_pickling(subject: Subject) -> str | None:
