@@ -1,16 +1,17 @@
-"""Rules on an ONNX graph: whether ONNX Runtime would load it, and whether it keeps the standard."""
+"""Rules on an ONNX graph: whether it would load, keeps the standard, and takes other sizes."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ckptscope.checks.quick import values_read
 from ckptscope.checks.subject import Subject, shared
-from ckptscope.core.formatting import some_of
+from ckptscope.core.formatting import clip, some_of
 from ckptscope.core.rules import Failed, Passed, Result, Skipped, rule
 from ckptscope.formats.onnx.format import FORMAT as ONNX
 
 if TYPE_CHECKING:
     from ckptscope.formats.onnx.checker import GraphReport
+    from ckptscope.formats.onnx.frozen_axes import FrozenAxis
 
 _MOST_OPERATORS_NAMED = 8
 
@@ -69,3 +70,46 @@ def graph_standard(subject: Subject) -> Iterator[Result]:
     for departure in _graph_report(subject).departures:
         yield Failed(departure)
     yield Passed()
+
+
+def _may_freeze_an_axis(subject: Subject) -> bool:
+    details = subject.contents.details
+    sizes = [size for port in details["inputs"] for size in port.get("shape") or ()]
+    is_dynamic = not all(isinstance(size, int) and size >= 0 for size in sizes)
+    return is_dynamic and "Reshape" in details["operators"] and not _graph_report(subject).refusal
+
+
+@rule("dynamic-axes", code="frozen-axis", needs=graph_opset, when=_may_freeze_an_axis)
+def dynamic_axes(subject: Subject) -> Iterator[Result]:
+    """No Reshape may freeze an axis that an input declares dynamic."""
+    from ckptscope.formats.onnx.frozen_axes import frozen_axes
+    from ckptscope.sources.worker import WorkerError
+
+    assert subject.contents.main  # as `_has_graph` has it
+    try:
+        frozen = frozen_axes(subject.checkpoint.store.open(subject.contents.main))
+    except WorkerError as error:
+        yield Skipped(f"whether its dynamic axes can vary, since onnx's shape inference {error}")
+        return
+    for axis in frozen:
+        yield Failed(_describe_frozen(axis))
+    yield Passed()  # without words, since only running it would prove that every size runs
+
+
+def _describe_frozen(frozen: "FrozenAxis") -> str:
+    axis = f"axis {frozen.position}"
+    if frozen.label:
+        axis += f" ({clip(frozen.label, 60)})"
+    node = f"the Reshape that makes `{clip(frozen.output, 100)}`"
+    if frozen.node:
+        node = f"Reshape node `{clip(frozen.node, 100)}`"
+    target = " × ".join("?" if size is None else str(size) for size in frozen.target)
+    kind, effect = "constant", "a size that runs raises once it is doubled"
+    if None in frozen.target:  # ONNX Runtime's optimizer may put -1 for the computed size
+        kind, effect = "partly constant", "another size raises, or gets a wrong shape"
+    elif frozen.only_size:
+        effect = f"only a size of {frozen.only_size:,} runs"
+    return (
+        f"{axis} of the input `{clip(frozen.input, 100)}` is declared dynamic, but {node} has a "
+        f"{kind} target of {clip(target)}, so {effect}"
+    )

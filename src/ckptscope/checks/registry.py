@@ -50,6 +50,7 @@ MODULES = (
     "checksums",
     "ggml",
     "graph",
+    "graph_data",
     "older_loaders",
 )
 # These import NumPy, and all their rules read values. So --quick leaves them out, and the rule in

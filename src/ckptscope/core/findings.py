@@ -206,6 +206,15 @@ CODES = {
         "The graph has [a fault that ONNX Runtime refuses](formats.md#onnx-graphs)",
         "export the model again, or undo the edit that broke it",
     ),
+    "frozen-axis": _warning(
+        "An ONNX input's axis is declared dynamic, and a Reshape's constant target freezes it",
+        "export it again without making a Python number of that size, as `int(x.shape[0])` or "
+        "`len(x)` does; or declare the axis as fixed",
+    ),
+    "unused-data": _warning(
+        "No graph in the folder refers to a part of an ONNX data file",
+        "load the model, delete the data file, and then save; keep it if a graph elsewhere uses it",
+    ),
     "duplicate-key": _warning(
         "A GGUF key occurs twice with one value",
         "llama.cpp refuses such a file; convert the model again",

@@ -62,6 +62,7 @@ class Contents:
         promised: Tensors that an index lists, and that no shard has.
         files: Each file behind it.
         tensors: All that it holds, under their whole paths.
+        prepacked: The copies of weights that ONNX Runtime has added to a graph's data files.
         pieces: By name, where each tensor that one rank saved of a larger one lies in that.
         replicas: In a save by several ranks, the values that more than one file holds.
         may_lack_last_rank: Whether a lost last rank would leave no trace in the other files.
@@ -91,6 +92,7 @@ class Contents:
         self.promised: list[str] = []
         self.files: list[File] = []
         self.tensors: list[Tensor] = []
+        self.prepacked: list[Storage] = []
         self.pieces: dict[str, Piece] = {}
         self.replicas: list[Replica] = []
         self.may_lack_last_rank = False

@@ -1,7 +1,7 @@
 """Finds out whether ONNX Runtime would refuse a graph, by onnx's definitions of the operators.
 
 A refusal is only a fault that ONNX Runtime is known to refuse. Whatever else breaks the standard is
-a departure. This is the one module that imports onnx.
+a departure. Only this module imports onnx into our own process.
 """
 
 from collections.abc import Iterable, Sequence

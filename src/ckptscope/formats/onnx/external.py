@@ -1,5 +1,7 @@
 """Locates the weights that an ONNX model keeps in files beside it."""
 
+import re
+from collections.abc import Iterator
 from math import prod
 
 from ckptscope.core.dtypes import DType
@@ -9,6 +11,7 @@ from ckptscope.formats.contents import Contents
 from ckptscope.formats.data_files import DataFiles
 
 _LONGEST_NUMBER = 19  # digits
+_PREPACKED_RANGE = re.compile(r"\|([0-9]{1,19});([0-9]{1,19});")
 
 
 class ExternalData(DataFiles):
@@ -27,7 +30,17 @@ class ExternalData(DataFiles):
             self._contents.flag("malformed", "an impossible external range", name)
             return Storage(Address(location), 0, size, missing=size)
         size = size or length  # a dtype that we don't know gives no size
-        return self.storage(name, location, offset, size, padded_size=length)
+        storage = self.storage(name, location, offset, size, padded_size=length)
+        for key, value in keys.items():
+            if key.startswith("prepacked_"):
+                self._contents.prepacked += _prepacked(storage.address, value)
+        return storage
+
+
+def _prepacked(address: Address, listed: str) -> Iterator[Storage]:
+    """Yield the ranges that ONNX Runtime lists as `KEY|OFFSET;LENGTH;CHECKSUM|...`."""
+    for offset, length in _PREPACKED_RANGE.findall(listed):
+        yield Storage(address, int(offset), int(length))
 
 
 def _number(text: str) -> int | None:
