@@ -68,8 +68,9 @@ class Reordering:
 def find_reorderings(pairs: Sequence[ComparedPair], measurer: Measurer) -> list[Reordering]:
     """Return the reorderings among some pairs whose values have been compared."""
     changed = [pair for pair in pairs if pair.status is Status.CHANGED and pair.distance]
+    unexplained = [pair for pair in changed if not pair.is_as_expected]
     found = []
-    for pair in changed:
+    for pair in unexplained:
         if (axis := _reordered_axis(pair, measurer)) is not None:
             found.append(Reordering(pair, axis, is_exact=True))
         elif _has_near_rows_elsewhere(pair, measurer):
