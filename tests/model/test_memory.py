@@ -7,7 +7,7 @@ import caches
 import pytest
 import torch
 import transformers
-from builders import FIXTURES, gguf_file, safetensors_file, weights, write
+from builders import FIXTURES, gguf_file, safetensors_file, torch_file, weights, write
 from models import LLAMA, edit_json, gpt2, llama, saved, tiny
 
 import ckptscope
@@ -61,6 +61,16 @@ def test_the_weights_are_given_where_the_cache_is_not(tmp_path, run):
     assert estimate["cache_bytes"] is None
     assert estimate["weights_bytes"] == 4 * model.num_parameters()
     assert "KiB for the weights alone" in run("inspect", tmp_path, "--context", 8).out
+
+
+def test_an_optimizers_state_is_not_among_the_weights(tmp_path):
+    model = torch.nn.Linear(4, 4)
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(4)).sum().backward()
+    optimizer.step()
+    save = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+    estimate = memory(torch_file(tmp_path / "save.pt", save), context=8, all=True)
+    assert estimate["weights_bytes"] == 4 * 20
 
 
 def test_a_quantized_config_gives_no_size_for_its_weights(tmp_path):

@@ -7,7 +7,7 @@ from typing import Literal
 
 from ckptscope.core.documents import Json
 from ckptscope.core.dtypes import DTYPES, DType, main_float_dtype
-from ckptscope.core.manifest import Manifest
+from ckptscope.core.manifest import Manifest, RecountKind
 from ckptscope.formats.registry import CONFIG
 from ckptscope.model.conventions.pytorch import QUANTIZATION_KEYS
 from ckptscope.model.memory.class_layers import class_layers
@@ -23,6 +23,7 @@ _CELLS_PADDED_TO = 256
 _MICRO_BATCH = 512  # llama.cpp's default, which a sliding window's cache must hold too
 _LONGEST_CONTEXT = 1 << 31
 _CONVERTED_WITHOUT_WINDOW = ("llama", "mistral", "mixtral", "phi3")
+_TRAINER_STATE = (RecountKind.OPTIMIZER, RecountKind.EMA)  # which no runtime loads
 
 
 @dataclass(frozen=True)
@@ -139,9 +140,14 @@ def _weights_bytes(manifest: Manifest, settings: Settings) -> int | None:
     is_quantized = any(settings.get(key) or settings.text.get(key) for key in QUANTIZATION_KEYS)
     if is_quantized and manifest.format == CONFIG.name:  # its tensors are listed as floats
         return None
-    if manifest.tensors and manifest.ok:
-        return manifest.totals.bytes
-    return None
+    if not (manifest.tensors and manifest.ok):
+        return None
+    trainer_state = {
+        name for name, recount in manifest.recounts.items() if recount.kind in _TRAINER_STATE
+    }
+    stored = (tensor for tensor in manifest.tensors if not tensor.alias_of)
+    unloaded = sum(tensor.bytes for tensor in stored if tensor.name in trainer_state)
+    return manifest.totals.bytes - unloaded
 
 
 def _usual_runtime(settings: Settings) -> RuntimeName:

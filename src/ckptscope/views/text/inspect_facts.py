@@ -33,6 +33,8 @@ def overview_facts(screen: Screen, overview: Overview) -> Facts:
         facts += component_facts(overview.model)
         facts += _size_facts(overview.model)
         facts += _expert_facts(overview.model)
+    if overview.memory:
+        facts += _memory_facts(overview.memory)
     if len(overview.bytes_by_dtype) > 1:
         facts.append(("Dtypes", _shares_text(overview.bytes_by_dtype)))
     facts += _quantization_facts(overview.quantization)
@@ -40,8 +42,6 @@ def overview_facts(screen: Screen, overview: Overview) -> Facts:
     if overview.training:
         facts += _training_facts(overview.training)
     facts += overview.format_facts
-    if overview.memory:
-        facts += _memory_facts(overview.memory)
     return facts
 
 
@@ -181,24 +181,19 @@ def _adapter_phrases(adapter: "AdapterSummary") -> Iterator[str]:
 
 
 def _memory_facts(memory: "MemoryEstimate") -> Iterator[Fact]:
-    workload: list[str] = [memory.runtime]
-    if memory.context:
-        workload.append(plural(memory.context, "token"))
-    if memory.batch > 1:
-        workload.append(f"batch {memory.batch:,}")
-    yield "Memory", dotted(workload)
-
     weights = memory.weights_bytes
     cache = memory.cache_bytes
     if cache is None and weights is None:
-        yield "", f"no figure, since {memory.unknown}"
+        yield "Memory", f"no figure, since {memory.unknown}"
     elif cache is None:
-        yield "", bold(f"{size_text(weights or 0)} for the weights alone")
+        yield "Memory", bold(f"{size_text(weights or 0)} for the weights alone")
         yield "", f"no figure for a cache, since {memory.unknown}"
     elif weights is None:
+        yield "Memory", _workload_text(memory)
         yield "", f"{memory.cache_dtype} cache {size_text(cache)}; the weights' size is unknown"
     else:
         parts = f"weights {size_text(weights)} + {memory.cache_dtype} cache {size_text(cache)}"
+        yield "Memory", _workload_text(memory)
         yield "", bold(f"{size_text(weights + cache)} = {parts}")
 
     if memory.fits is not None and memory.memory_bytes is not None:
@@ -207,6 +202,15 @@ def _memory_facts(memory: "MemoryEstimate") -> Iterator[Fact]:
         yield "", Styled(f"that passes the trained length of {memory.trained_context:,}", "yellow")
     if cache is not None:
         yield "", dim("activations and the runtime's own buffers are left out")
+
+
+def _workload_text(memory: "MemoryEstimate") -> str:
+    phrases: list[str] = [memory.runtime]
+    if memory.context:
+        phrases.append(plural(memory.context, "token"))
+    if memory.batch > 1:
+        phrases.append(f"batch {memory.batch:,}")
+    return dotted(phrases)
 
 
 def _whether_it_fits(fits: bool, available: int, max_context: int | None) -> Styled:
