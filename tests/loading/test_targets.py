@@ -70,7 +70,7 @@ def test_the_main_checkpoint_of_a_folder(tmp_path, run):
     torch_file(tmp_path / "pytorch_model.bin", weights())
     assert chosen() == "pytorch_model.bin"
     safetensors_file(tmp_path / "t3.safetensors", weights())
-    assert "t3.safetensors" in run("tree", tmp_path).err
+    assert "t3.safetensors" in run("tree", tmp_path).out
 
     gguf_file(tmp_path / "ve.gguf", weights())
     refusal = run("tree", tmp_path)

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import wraps
+from functools import cache, wraps
 from typing import Any, NoReturn, ParamSpec, Protocol
 
 from ckptscope.core.errors import CkptscopeError, both_given, from_os_error
@@ -44,7 +44,8 @@ def new_session(
         from ckptscope.views.text.progress import progress_bar
 
         progress = progress_bar
-    session = Session(jobs, progress, _remark, cluster)
+    remark_once = cache(_remark)  # a command may open its target several times
+    session = Session(jobs, progress, remark_once, cluster)
     session.mentions_choice = not has_heading
     return session
 

@@ -107,7 +107,12 @@ def are_worth_condensing(names: Sequence[str]) -> bool:
 
 def condensed_names(names: Iterable[str], most: int = 3) -> str:
     """Return a few of some names, for a message: `layers.{0..3}.{q,k}.weight and 2 more`."""
-    return some_of(_siblings_joined(collapsed_names(list(names))), most)
+    return some_of(joined_names(names), most)
+
+
+def joined_names(names: Iterable[str]) -> list[str]:
+    """Return some names with layers and siblings folded, such as `layers.{0..3}.{q,k}.weight`."""
+    return _siblings_joined(collapsed_names(list(names)))
 
 
 def _siblings_joined(labels: Sequence[str]) -> list[str]:

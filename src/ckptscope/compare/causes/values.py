@@ -13,7 +13,7 @@ from ckptscope.compare.pairs import ComparedPair, Status
 from ckptscope.compare.row_orders import describe, find_reorderings
 from ckptscope.core.dtypes import DType
 from ckptscope.core.formatting import plural, some_of
-from ckptscope.model.collapsing import collapsed_names
+from ckptscope.model.collapsing import collapsed_names, condensed_names
 from ckptscope.model.position_ids import are_position_ids, broken_ids
 from ckptscope.model.roles import is_buffer, is_recomputed
 from ckptscope.scan.distance import Distance
@@ -148,7 +148,7 @@ def non_finite_values(differences: Differences) -> Iterator[Cause]:
     for holder, by_name in sorted(counts.items()):
         nans = sum(nan for nan, _ in by_name.values())
         infs = sum(inf for _, inf in by_name.values())
-        message = f"{holder} {nans:,} NaN and {infs:,} Inf, in {some_of(by_name)}"
+        message = f"{holder} {nans:,} NaN and {infs:,} Inf, in {condensed_names(by_name)}"
         yield Cause(CauseCode.NON_FINITE, message)
 
 

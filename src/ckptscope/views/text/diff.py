@@ -1,7 +1,7 @@
 """Prints the result of `diff`: the verdict, its causes, then the evidence."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
 from ckptscope.commands.diff.comparison import Comparison
@@ -14,7 +14,7 @@ from ckptscope.core.documents import plain
 from ckptscope.core.formatting import clip, plural, shape_text, some_of
 from ckptscope.core.manifest import Manifest
 from ckptscope.core.shapes import Shape
-from ckptscope.model.collapsing import collapsed_names, condensed_names
+from ckptscope.model.collapsing import collapsed_names, condensed_names, joined_names
 from ckptscope.views.text.cells import figure, times
 from ckptscope.views.text.heat import print_grid
 from ckptscope.views.text.screen import Screen, Span, Styled, bold, dim
@@ -54,9 +54,17 @@ def _footnotes(comparison: Comparison) -> Iterator[tuple[str, str]]:
     if counters := comparison.changed_counters:
         yield "Counters that differ", condensed_names(counters)
     if ignored := comparison.ignored_labels:
-        yield "Ignored, since they need no partner", condensed_names(ignored, 2)
+        yield "Ignored, since they need no partner", _examples(ignored)
     if transforms := comparison.transforms:
         yield "Applied", " · ".join(f"{name} ({count:,})" for name, count in transforms.items())
+
+
+def _examples(names: Sequence[str]) -> str:
+    """Return the first of some names, with no count of the rest: the headline has that."""
+    first, *others = joined_names(names)
+    if len(others) > 1:
+        return f"{first}, {others[0]} and others"
+    return ", ".join([first, *others])
 
 
 def tally_words(comparison: Comparison) -> Iterator[str]:
