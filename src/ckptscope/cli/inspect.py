@@ -16,15 +16,7 @@ from ckptscope.views.text.screen import Screen
 def command(
     *,
     target: str = shared.OPTIONAL_TARGET,
-    context: Annotated[
-        int | None,
-        Option(
-            min=1,
-            metavar="N",
-            help="Estimate the memory for this many tokens.",
-            rich_help_panel=Heading.MEMORY,
-        ),
-    ] = None,
+    context: int | None = shared.CONTEXT,
     batch: Annotated[
         int, Option(min=1, metavar="N", help="Sequences at once.", rich_help_panel=Heading.MEMORY)
     ] = 1,

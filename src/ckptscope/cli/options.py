@@ -30,6 +30,13 @@ ALLOW = Option(
     metavar="NAME",
     help="Accept a finding's code, a rule's id or a setting's name; in diff, `quantization` too.",
 )
+CONTEXT = Option(
+    None,
+    min=1,
+    metavar="N",
+    help="Estimate the memory for this many tokens.",
+    rich_help_panel=Heading.MEMORY,
+)
 COLLAPSE = Option(False, "--collapse", help="Fold repeated layers into one row.")
 DEQUANTIZE = Option(
     False, "--dequantize", help="Decode quantized weights, under their float names."

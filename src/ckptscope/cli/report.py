@@ -26,6 +26,7 @@ def command(
     ],
     against: str | None = shared.AGAINST,
     quick: bool = shared.QUICK,
+    context: int | None = shared.CONTEXT,
     force: bool = shared.FORCE,
     selection: shared.Selection,
     trust_config: bool = shared.TRUST_CONFIG,
@@ -43,5 +44,7 @@ def command(
 
     session = new_session(jobs)
     options = selection.keywords(session, trust_config)
-    report = ckptscope.report(target, output, against=against, quick=quick, force=force, **options)
+    report = ckptscope.report(
+        target, output, against=against, quick=quick, context=context, force=force, **options
+    )
     finish(report, session, as_json, lambda screen: print_report(screen, report))

@@ -3,30 +3,43 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
+from ckptscope.checks.loading.answer import Answer
 from ckptscope.commands.check.command import check
 from ckptscope.commands.check.results import Check
 from ckptscope.commands.diff.command import diff
 from ckptscope.commands.diff.comparison import Comparison
 from ckptscope.commands.inspect import Overview, overview_of
+from ckptscope.commands.memory import estimator
 from ckptscope.commands.meta import Metadata
 from ckptscope.commands.stats import Statistics, stats
+from ckptscope.commands.tokens import chat_prompt
 from ckptscope.core.documents import Json, document
+from ckptscope.core.errors import CkptscopeError
 from ckptscope.core.findings import Verdict
 from ckptscope.core.showing import viewable
+from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.opening import open_model
 from ckptscope.loading.options import Options, loading, session_of
 from ckptscope.loading.stores import real_names
 from ckptscope.model.names import layer_of
 from ckptscope.sources.session import Target
 
+_USERS_TURN = "Hello!"
+
 
 @dataclass(frozen=True)
 class Spread:
-    """The standard deviation of the tensors that have one role in a stack, by layer number."""
+    """The standard deviation of the tensors that have one role in a stack.
+
+    Attributes:
+        stack: What comes before a layer's number in their names.
+        role: What comes after it.
+        by_layer: By each layer's number, the widest deviation and the tensor that has it.
+    """
 
     stack: str
     role: str
-    by_layer: dict[int, float]
+    by_layer: dict[int, tuple[float, str]]
 
 
 @viewable
@@ -40,6 +53,8 @@ class Report:
         metadata: What `meta` says.
         statistics: What `stats` says; None where no values were read.
         comparison: What `diff` says, if another model was named.
+        float_names: The name that each quantized weight is measured under, by that of its codes.
+        chat_prompt: What the chat template makes of a user's turn, if there is one that works.
         output: The page's path, once it is written.
     """
 
@@ -48,6 +63,8 @@ class Report:
     metadata: Metadata
     statistics: Statistics | None
     comparison: Comparison | None
+    float_names: dict[str, str]
+    chat_prompt: str | None
     output: str | None = None
 
     @property
@@ -59,6 +76,14 @@ class Report:
     def verdict(self) -> Verdict:
         """The worst verdict on any of the model's checkpoints."""
         return self.check.worst_first[0].verdict
+
+    @property
+    def answer(self) -> Answer | None:
+        """Whether the model loads; None for one that `check` takes only in parts."""
+        path = self.overview.manifest.path
+        answers = {checked.manifest.path: checked.answer for checked in self.check.checkpoints}
+        answers |= {pipeline.path: pipeline.answer for pipeline in self.check.pipelines}
+        return answers.get(path)
 
     @property
     def spreads(self) -> list[Spread]:
@@ -75,23 +100,31 @@ class Report:
         return fields
 
 
-def gather(target: Target, against: Target | None, quick: bool, options: Options) -> Report:
+def gather(
+    target: Target, against: Target | None, quick: bool, context: int | None, options: Options
+) -> Report:
     """Run the commands whose results make a model's page.
 
     Args:
         target: The model. Its quantized weights are measured as floats.
         against: The model to compare it with, which is the comparison's A.
         quick: Read no values.
+        context: The tokens to estimate memory for, in place of the trained length.
         options: As for `open`.
 
     Raises:
         CkptscopeError: As those commands do; or some of the model could not be checked.
     """
     session = session_of(options)
+    estimate = estimator(context, batch=1, runtime=None, cache_dtype=None, memory=None)
     with open_model(target, loading(options, seek_companions=True)) as checkpoint:
         manifest = checkpoint.manifest
         name = real_names(checkpoint.files.locations).get(manifest.path)
         overview = overview_of(checkpoint)._replace(name=name)
+        if not (checkpoint.model.config_fault or manifest.unreadable):  # `check` will say why
+            overview = overview._replace(memory=estimate(checkpoint))
+        float_names = _float_names(checkpoint)
+        prompt = _prompt_of(checkpoint)
         metadata = Metadata(manifest, config=checkpoint.model.config_if_readable)
         has_values = checkpoint.format.has_values and not manifest.unreadable
         resolved = target
@@ -110,11 +143,26 @@ def gather(target: Target, against: Target | None, quick: bool, options: Options
     comparison = None
     if against:
         comparison = diff(against, resolved, structure=quick, **options)
-    return Report(overview, checked, metadata, statistics, comparison)
+    return Report(overview, checked, metadata, statistics, comparison, float_names, prompt)
+
+
+def _float_names(checkpoint: Checkpoint) -> dict[str, str]:
+    prefix = checkpoint.prefix
+    return {
+        weight.packed.name.removeprefix(prefix): weight.name.removeprefix(prefix)
+        for weight in checkpoint.quantized
+    }
+
+
+def _prompt_of(checkpoint: Checkpoint) -> str | None:
+    try:
+        return chat_prompt(checkpoint.manifest.path, checkpoint.model.tokenizer, _USERS_TURN)
+    except CkptscopeError:  # it has no template, or `check` says what is wrong with it
+        return None
 
 
 def _spreads_in(statistics: Statistics) -> list[Spread]:
-    by_role: dict[tuple[bool, str, str], dict[int, float]] = defaultdict(dict)
+    by_role: dict[tuple[bool, str, str], dict[int, tuple[float, str]]] = defaultdict(dict)
     for tensor in statistics.manifest.tensors:
         measured = statistics.tensors[tensor.name].stats
         layer = layer_of(tensor.label)
@@ -123,7 +171,8 @@ def _spreads_in(statistics: Statistics) -> list[Spread]:
         is_vector = len(tensor.shape) < 2
         by_layer = by_role[is_vector, layer.stack, layer.role]
         # Of a layer's experts, the widest spread stands for all.
-        by_layer[layer.number] = max(measured.std, by_layer.get(layer.number, 0))
+        own = measured.std, tensor.name
+        by_layer[layer.number] = max(own, by_layer.get(layer.number, own))
 
     spreads = []
     for (_, stack, role), by_layer in sorted(by_role.items()):

@@ -95,7 +95,7 @@ def tokens(
             hint = "name a GGUF, or a folder with a tokenizer, such as a pipeline's tokenizer/"
             raise UsageError(f"{path} has no tokenizer that ckptscope reads", hint)
         if chat:
-            text = _prompt(path, tokenizer, text)
+            text = chat_prompt(path, tokenizer, text)
         try:
             (ids,) = tokenizer.encoder.encode([text])
             by_class = _ids_by_class(tokenizer, text)
@@ -140,7 +140,12 @@ def _open_tokenizer(target: Target, session: Session) -> Iterator[tuple[str, Tok
         yield checkpoint.manifest.path, checkpoint.model.tokenizer
 
 
-def _prompt(path: str, tokenizer: Tokenizer, text: str) -> str:
+def chat_prompt(path: str, tokenizer: Tokenizer, text: str) -> str:
+    """Return a text in a user's turn of the chat template, with the generation prompt.
+
+    Raises:
+        UsageError: The model at `path` has no template, or one that can't be filled in here.
+    """
     template = tokenizer.chat_template
     if template is None:
         raise UsageError(f"{path} has no chat template", "leave out --chat")

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from ckptscope.core.findings import Finding
 from ckptscope.core.formatting import plural
 from ckptscope.core.manifest import Manifest
 from ckptscope.formats.declaration import ConventionName
@@ -29,6 +30,7 @@ class Line:
 
     spans: Spans
     is_item: bool
+    finding: Finding | None = None  # that it states
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,7 @@ class Document(RecordingScreen):
         self.blocks: list[Block] = []
         self._folders = folders
         self._verbatim: Verbatim | None = None
+        self._finding: Finding | None = None
 
     def shown(self, key: str, value: Any) -> Any:
         """Return a setting's value without its secrets and folders."""
@@ -104,7 +107,12 @@ class Document(RecordingScreen):
             first, *rest = censored
             text = text_of(first)
             unindented = restyled(first, text.lstrip().removeprefix("- "))
-            self.blocks.append(Line([unindented, *rest], is_item=text.startswith("  ")))
+            self.blocks.append(Line([unindented, *rest], text.startswith("  "), self._finding))
+        self._finding = None
+
+    def start_finding(self, finding: Finding) -> None:
+        """Record the next line as a finding's."""
+        self._finding = finding
 
     def facts(self, facts: Facts, indent: str = "") -> None:
         """Record labels and their values."""

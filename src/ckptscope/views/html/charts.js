@@ -1,9 +1,10 @@
-// Draws small charts: a histogram for each large group, and each role's spread by layer.
-{
+// Draws small charts: a histogram for each group, and each role's spread by layer.
+// The table calls `histogramLink` for a button that leads to a group's histogram.
+const histogramLink = (() => {
   const WIDTH = 240;
   const HEIGHT = 64;
-  const LABEL_HEIGHT = 14; // under the axis
-  const TICK_WIDTH = 38; // to the left of a spread
+  const MARGIN = 3; // so that a dot at an edge is whole
+  const PAGE_SIZE = 24;
 
   function svg(tag, attributes, ...children) {
     const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
@@ -12,69 +13,72 @@
     return made;
   }
 
-  function svgText(x, y, anchor, text) {
-    return svg("text", { x, y, "text-anchor": anchor }, text);
-  }
-
-  function axis(left, firstLabel, lastLabel) {
-    const baseline = HEIGHT + LABEL_HEIGHT - 2;
-    return [
-      svg("line", { x1: left, x2: WIDTH, y1: HEIGHT, y2: HEIGHT }),
-      svgText(left, baseline, "start", firstLabel),
-      svgText(WIDTH, baseline, "end", lastLabel),
-    ];
-  }
-
-  function chart(caption, title, shapes) {
-    const viewBox = `0 0 ${WIDTH} ${HEIGHT + LABEL_HEIGHT}`;
-    const picture = svg("svg", { viewBox, role: "img", "aria-label": title }, ...shapes);
-    return element("figure", {}, element("figcaption", { title }, caption), picture);
+  // The labels lie outside the picture, where no length of theirs is clipped.
+  function chart({ caption, members, description, shapes, labels }) {
+    const onclick = () => showInTable(members, caption);
+    const link = element("button", { className: "link", onclick }, ...breakable(caption));
+    const viewBox = `0 0 ${WIDTH} ${HEIGHT}`;
+    const picture = svg("svg", { viewBox, role: "img", "aria-label": description }, ...shapes);
+    const axis = element("div", { className: "axis faint" });
+    axis.append(...labels.map((label) => element("span", {}, label)));
+    return element("figure", {}, element("figcaption", {}, link), picture, axis);
   }
 
   // Square roots keep the tails visible beside the peak.
   function barHeight(count, peak) {
     if (count === 0) return 0;
-    return Math.max(1, (HEIGHT - 4) * Math.sqrt(count / peak));
+    return Math.max(1, (HEIGHT - MARGIN) * Math.sqrt(count / peak));
   }
 
-  function histogram([label, low, high, counts]) {
+  function histogram([caption, first, low, high, counts]) {
     const peak = Math.max(...counts);
     const step = WIDTH / counts.length;
-    const bars = counts.map((count, index) => {
+    const shapes = counts.map((count, index) => {
       const height = barHeight(count, peak);
       const box = { x: index * step, y: HEIGHT - height, width: step - 1, height };
-      return svg("rect", box, svg("title", {}, count.toLocaleString("en")));
+      return svg("rect", box, svg("title", {}, countText(count)));
     });
-    const withoutLayers = label.replace(/^.*\}\./, "…");
-    return chart(withoutLayers, label, [...axis(0, figure(low), figure(high)), ...bars]);
+    const labels = [figure(low), figure(high)];
+    const description = `A histogram from ${labels.join(" to ")}`;
+    return chart({ caption, members: tensors[first].group.members, description, shapes, labels });
   }
 
-  function spread([stack, role, points]) {
-    const firstLayer = points[0][0];
-    const lastLayer = points.at(-1)[0];
-    const widest = Math.max(...points.map(([, std]) => std));
+  function spread([caption, points]) {
+    const [firstLayer, lastLayer] = [points[0][0], points.at(-1)[0]];
+    const widest = points.reduce((most, [, std]) => Math.max(most, std), 0);
     const places = [];
     const dots = [];
     for (const [layer, std] of points) {
-      const across = ((WIDTH - TICK_WIDTH - 4) * (layer - firstLayer)) / (lastLayer - firstLayer);
-      const cx = TICK_WIDTH + 2 + across;
-      const cy = HEIGHT - ((HEIGHT - 8) * std) / widest;
+      const cx = MARGIN + ((WIDTH - 2 * MARGIN) * (layer - firstLayer)) / (lastLayer - firstLayer);
+      const cy = HEIGHT - MARGIN - ((HEIGHT - 2 * MARGIN) * std) / widest;
       const tooltip = svg("title", {}, `layer ${layer}: ${figure(std)}`);
       places.push(`${cx},${cy}`);
       dots.push(svg("circle", { cx, cy, r: 1.8 }, tooltip));
     }
-    const name = `${stack}*.${role}`;
-    const isOnlyStack = data.spreads.every(([other]) => other === stack);
-    return chart(isOnlyStack ? role : name, name, [
-      ...axis(TICK_WIDTH, `layer ${firstLayer}`, String(lastLayer)),
-      svg("polyline", { points: places.join(" ") }),
-      ...dots,
-      svgText(TICK_WIDTH - 4, 11, "end", figure(widest)),
-      svgText(TICK_WIDTH - 4, HEIGHT, "end", "0"),
-    ]);
+    return chart({
+      caption,
+      members: points.map(([, , number]) => tensors[number]),
+      description: `The standard deviation by layer, which is at most ${figure(widest)}`,
+      shapes: [svg("polyline", { points: places.join(" ") }), ...dots],
+      labels: [`layer ${firstLayer}`, `std ≤ ${figure(widest)}`, `layer ${lastLayer}`],
+    });
   }
 
-  byId("histograms")?.append(...data.histograms.map(histogram));
-  byId("spreads")?.append(...data.spreads.map(spread));
-  if (data.spreads.length === 0) byId("layers")?.remove();
-}
+  function pagerOf(id, items, draw) {
+    const place = (charts) => byId(id).append(...charts);
+    return new Pager({ items, draw, place, button: byId(`more-${id}`), pageSize: PAGE_SIZE });
+  }
+
+  if (data.spreads.length > 0) pagerOf("spreads", data.spreads, spread);
+  const histograms = data.histograms.length > 0 && pagerOf("histograms", data.histograms, histogram);
+  const positions = new Map(data.histograms.map(([, first], at) => [tensors[first].group, at]));
+
+  return (group) => {
+    if (!positions.has(group)) return "";
+    const onclick = () => {
+      histograms.showUpTo(positions.get(group) + 1);
+      reveal(histograms.drawn[positions.get(group)]);
+    };
+    return element("button", { className: "link", onclick }, "chart");
+  };
+})();

@@ -12,6 +12,7 @@ import ckptscope
 from ckptscope.commands.inspect import Overview
 from ckptscope.commands.report import Report, gather
 from ckptscope.core.arguments import checked_arguments
+from ckptscope.core.findings import Finding
 from ckptscope.core.formatting import clip, count_text
 from ckptscope.core.manifest import Manifest
 from ckptscope.loading.options import Options
@@ -19,15 +20,27 @@ from ckptscope.sources.inputs import record_input, recording_inputs
 from ckptscope.sources.output import claim, write_whole
 from ckptscope.sources.session import Target
 from ckptscope.views.document import Block, Document, has_graph
-from ckptscope.views.html.data import page_data
+from ckptscope.views.html.data import PageData
 from ckptscope.views.html.rendering import render, source_of
 from ckptscope.views.privacy.folders import FolderCensor
 from ckptscope.views.privacy.metadata import censor_entries
 from ckptscope.views.results import print_result
-from ckptscope.views.text.cells import files_size_text
-from ckptscope.views.text.inspect import print_facts
+from ckptscope.views.text.cells import dotted, files_size_text
+from ckptscope.views.text.check import answer_text
+from ckptscope.views.text.inspect_facts import overview_facts
 from ckptscope.views.text.meta import value_text
+from ckptscope.views.text.tokens import print_prompt
 
+# Each may use those before it as it starts.
+_SCRIPTS = (
+    "elements.js",
+    "tensors.js",
+    "findings.js",
+    "charts.js",
+    "columns.js",
+    "table.js",
+    "treemap.js",
+)
 _MOST_ENTRIES_READ = 2000
 _MOST_ROWS = 500
 _LONGEST_VALUE = 4000
@@ -41,6 +54,7 @@ def report(
     *,
     against: Target | None = None,
     quick: bool = False,
+    context: int | None = None,
     force: bool = False,
     **options: Unpack[Options],
 ) -> Report:
@@ -53,6 +67,7 @@ def report(
         output: The path of the page.
         against: Another model, from which the page shows how this one differs.
         quick: Read the headers only.
+        context: The tokens to estimate memory for. By default it is the trained length.
         force: Replace an existing page. A file that was read is never replaced.
         **options: The keywords that all commands take, such as `state_key` and `include`.
 
@@ -66,7 +81,7 @@ def report(
     for model in filter(None, (target, against)):
         record_input(model)
     claim([path], force)
-    found = gather(target, against, quick, options)
+    found = gather(target, against, quick, context, options)
     write_whole(path, _page(found).encode(), force)
     return replace(found, output=str(path))
 
@@ -74,30 +89,67 @@ def report(
 def _page(found: Report) -> str:
     overview = found.overview
     censor = Document(_folder_censor(found)).censor
-    summary = Document(None)
-    print_facts(summary, overview)
     comparison = None
     if found.comparison:
         comparison = _blocks_of(found.comparison)
-    data = json.dumps(page_data(found, censor), separators=(",", ":"))
-    styles = source_of("report.css", "blocks.css")
-    script = source_of("common.js", "treemap.js", "table.js", "charts.js")
+    page_data = PageData(found, censor)
+    data = page_data.to_json()
+    packed = json.dumps(data, separators=(",", ":"))
+    styles = source_of("report.css", "blocks.css", "phone.css")
+    script = source_of(*_SCRIPTS)
     return render(
         "report.html",
         censor,
         title=overview.name or overview.manifest.path,
         report=found,
+        answer=found.answer and answer_text(found.answer),
+        fault=_first_fault(found),
         figures=list(_main_figures(overview)),
-        summary=summary.blocks,
+        summary=_summary(found),
+        prompt=_prompt(found),
         check=_blocks_of(found.check),
+        number_of=page_data.number_of,
         comparison=comparison,
         tables=_metadata_tables(found),
-        data=data.replace("<", "\\u003c"),  # so that no text of a checkpoint can end its element
+        data=data,
+        packed=packed.replace("<", "\\u003c"),  # so that no text can end its element
         styles=styles,
         script=script,
         policy=_content_security_policy(styles, script),
         version=ckptscope.__version__,
     )
+
+
+def _first_fault(found: Report) -> Finding | None:
+    """Return the gravest error or warning, if there is one."""
+    faults = found.check.worst_first[0].faults
+    return faults[0].summarized() if faults else None
+
+
+def _summary(found: Report) -> list[Block]:
+    document = Document(None)
+    facts = overview_facts(document, found.overview)
+    if architecture := _architecture(found):
+        facts.insert(0, ("Architecture", architecture))
+    document.facts(facts)
+    return document.blocks
+
+
+def _architecture(found: Report) -> str:
+    """Return the names that the loader and the format have for the model."""
+    if found.overview.model.pipeline_class:  # which has a line of its own
+        return ""
+    loaded_as = found.answer and found.answer.model_class
+    stated = found.overview.manifest.details.get("architecture")
+    return dotted(dict.fromkeys(filter(None, [loaded_as, stated])))
+
+
+def _prompt(found: Report) -> list[Block]:
+    document = Document(None)
+    if found.chat_prompt:
+        with document.verbatim():
+            print_prompt(document, clip(found.chat_prompt, _LONGEST_VALUE))
+    return document.blocks
 
 
 def _folder_censor(found: Report) -> FolderCensor:

@@ -1,95 +1,74 @@
 // Draws the table of tensors. A row is a group of repeated layers, and opens to show its members.
-// The treemap calls `searchFor` with a group's label.
-const searchFor = (() => {
-  const FIRST_PAGE = 100;
-  const LATER_PAGE = 500;
+// The treemap, the findings and the charts call `showInTable` with some tensors and their title.
+const showInTable = (() => {
+  const PAGE_SIZE = 100;
   const search = byId("search");
-  const more = byId("more");
+  const showAll = byId("show-all");
   const head = document.querySelector("#tensors thead tr");
   const body = document.querySelector("#tensors tbody");
   const collator = new Intl.Collator("en", { numeric: true });
-  const allParameters = sum(groups.flatMap((group) => group.members), "parameters") || 1;
+  const allParameters = sum(tensors, "parameters") || 1;
 
-  // The value that all of a row's members have, or else how many different ones they have.
-  function shared(row, key) {
-    const values = new Set(row.members.map((member) => member[key]));
-    if (values.size > 1) return `${values.size} ${key}s`;
-    return row.members[0][key];
-  }
-
-  // The least or the greatest of the values that are known.
-  function extreme(pick, values) {
-    const known = values.filter((value) => value != null);
-    if (known.length === 0) return null;
-    return known.reduce((a, b) => pick(a, b));
-  }
-
-  function statistic(row, pick, index) {
-    return extreme(pick, row.members.map(({ name }) => stats.get(name)?.[index]));
-  }
-
-  function errorOf({ name }) {
-    if (!errors.has(name)) return null;
-    return errors.get(name) ?? Infinity;
-  }
-
-  const worstError = (row) => extreme(Math.max, row.members.map(errorOf));
-  const errorText = (error) => (error === Infinity ? "differs" : figure(error));
-  const countText = (count) => (count > 1 ? `×${count}` : "");
-
-  // A column of numbers has a `format`.
-  const columns = [
-    { title: "Tensor", value: (row) => row.label },
-    { title: "Count", value: (row) => row.members.length, format: countText },
-    { title: "Shape", value: (row) => shared(row, "shape") },
-    { title: "Dtype", value: (row) => shared(row, "dtype") },
-    { title: "Params", value: (row) => sum(row.members, "parameters"), format: sizeText.parameters },
-    { title: "Size", value: (row) => sum(row.members, "bytes"), format: sizeText.bytes },
-  ];
-  if (stats.size > 0) {
-    columns.push(
-      { title: "Min", value: (row) => statistic(row, Math.min, 0), format: figure },
-      { title: "Max", value: (row) => statistic(row, Math.max, 1), format: figure },
-      { title: "Widest std", value: (row) => statistic(row, Math.max, 2), format: figure },
-    );
-  }
-  if (errors.size > 0) columns.push({ title: "Rel. L2", value: worstError, format: errorText });
-
-  const opened = new Set();
   let sortColumn = columns.find((column) => column.title === "Params");
   let isDescending = true;
-  let linesShown = FIRST_PAGE;
+  let chosen = null; // the tensors that another part of the page asked for, and their title
 
-  function cell(tag, column, content) {
-    return element(tag, { className: column.format ? "number" : "" }, content);
+  function cellOf(column, row) {
+    const value = column.value(row);
+    const cell = element("td", {}, (column.format ?? String)(value));
+    cell.dataset.title = column.title;
+    cell.classList.toggle("number", Boolean(column.format));
+    cell.classList.toggle("red", Boolean(column.isFault && value));
+    return cell;
   }
 
-  function line({ row, className }) {
-    const cells = columns.map((column) => {
-      const format = column.format ?? String;
-      return cell("td", column, format(column.value(row)));
+  function nameCellOf(row) {
+    const name = breakable(labelOf(row));
+    if (row.length === 1) {
+      const { storedName } = row[0];
+      const stored = storedName ? [element("small", {}, "stored as ", ...breakable(storedName))] : [];
+      return element("td", {}, ...name, ...stored);
+    }
+    const button = element("button", { onclick: () => toggle(button, row) }, ...name);
+    button.setAttribute("aria-expanded", false);
+    return element("td", {}, button);
+  }
+
+  function shareCellOf(row) {
+    const percent = (100 * sum(row, "parameters")) / allParameters;
+    const bar = element("div", { className: "share", title: `${percent.toFixed(1)}%` });
+    bar.setAttribute("role", "img");
+    bar.style.setProperty("--share", `${percent}%`);
+    return element("td", {}, bar, histogramLink(row[0].group));
+  }
+
+  function lineOf(row, className = "") {
+    const name = nameCellOf(row);
+    name.append(...findingLinks(row));
+    const figures = columns.slice(1).map((column) => cellOf(column, row));
+    return element("tr", { className }, name, ...figures, shareCellOf(row));
+  }
+
+  // Opens or closes a group's row. Its members are the lines of class `member` that follow it.
+  function toggle(button, row) {
+    const line = button.closest("tr");
+    const wasOpen = button.getAttribute("aria-expanded") === "true";
+    button.setAttribute("aria-expanded", !wasOpen);
+    while (line.nextElementSibling?.classList.contains("member")) line.nextElementSibling.remove();
+    if (wasOpen) return;
+
+    const more = element("button", { className: "link" });
+    const lastCell = element("td", { colSpan: columns.length + 1 }, more);
+    const lastLine = element("tr", { className: "member more" }, lastCell);
+    line.after(lastLine);
+    const pager = new Pager({
+      items: sorted(row.map((tensor) => [tensor])),
+      draw: (member) => lineOf(member, "member"),
+      place: (lines) => lastLine.before(...lines),
+      button: more,
+      pageSize: PAGE_SIZE,
     });
-    const nameCell = cells[0];
-    if (row.members.length > 1) {
-      const button = element("button", { onclick: () => toggle(row.label) }, row.label);
-      button.setAttribute("aria-expanded", opened.has(row.label));
-      nameCell.replaceChildren(button);
-    }
-    const marked = row.members.find(({ name }) => marks.has(name));
-    if (marked) {
-      nameCell.append(element("b", { className: "mark" }, `  ✗ ${marks.get(marked.name)}`));
-    }
-    const bar = element("div", { className: "share" });
-    bar.style.setProperty("--share", `${(100 * sum(row.members, "parameters")) / allParameters}%`);
-    return element("tr", { className }, ...cells, element("td", {}, bar));
-  }
-
-  function toggle(label) {
-    if (opened.has(label)) opened.delete(label);
-    else opened.add(label);
-    draw();
-    const buttons = [...body.querySelectorAll("button")];
-    buttons.find((button) => button.textContent === label)?.focus();
+    if (pager.button.hidden) lastLine.remove();
   }
 
   // An unknown number is less than any other.
@@ -106,27 +85,24 @@ const searchFor = (() => {
     return keyed.map(({ row }) => row);
   }
 
-  function rowOf(tensor) {
-    return { label: tensor.name, members: [tensor] };
+  // Only a word with a brace is sought in a group's label, or `29` would find all of `{0..29}`.
+  function hasWord(tensor, word) {
+    const names = [tensor.name, tensor.storedName ?? ""];
+    if (/[{}]/.test(word)) names.push(tensor.group.label);
+    return names.some((name) => name.toLowerCase().includes(word));
   }
 
   function matchingRows() {
     const words = search.value.toLowerCase().split(/\s+/).filter(Boolean);
-    const matches = (name) => words.every((word) => name.toLowerCase().includes(word));
-    const rows = [];
-    for (const group of groups) {
-      let members = group.members;
-      if (!matches(group.label)) members = members.filter(({ name }) => matches(name));
-      if (members.length === 1) rows.push(rowOf(members[0]));
-      else if (members.length > 1) rows.push({ label: group.label, members });
-    }
-    return rows;
+    let isWanted = (tensor) => words.every((word) => hasWord(tensor, word));
+    if (chosen) isWanted = (tensor) => chosen.tensors.has(tensor);
+    return groups.map((group) => group.members.filter(isWanted)).filter((row) => row.length > 0);
   }
 
   function tallyText(count) {
     if (count === 0) return "No tensor matches.";
-    if (count === 1) return "1 tensor";
-    return `${count.toLocaleString("en")} tensors`;
+    if (chosen) return `${tensorsText(count)}: ${chosen.title}`;
+    return tensorsText(count);
   }
 
   function orderOf(column) {
@@ -135,19 +111,18 @@ const searchFor = (() => {
   }
 
   function draw() {
-    const lines = [];
-    let tensorCount = 0;
-    for (const row of sorted(matchingRows())) {
-      tensorCount += row.members.length;
-      lines.push({ row, className: "" });
-      if (!opened.has(row.label)) continue;
-      for (const member of sorted(row.members.map(rowOf))) {
-        lines.push({ row: member, className: "member" });
-      }
-    }
-    body.replaceChildren(...lines.slice(0, linesShown).map(line));
-    more.hidden = lines.length <= linesShown;
-    byId("tally").textContent = tallyText(tensorCount);
+    const rows = sorted(matchingRows());
+    body.replaceChildren();
+    new Pager({
+      items: rows,
+      draw: lineOf,
+      place: (lines) => body.append(...lines),
+      button: byId("more"),
+      pageSize: PAGE_SIZE,
+    });
+    if (chosen && rows.length === 1) body.querySelector("[aria-expanded]")?.click();
+    byId("tally").textContent = tallyText(sum(rows, "length"));
+    showAll.hidden = !chosen;
     columns.forEach((column, index) => {
       head.children[index].setAttribute("aria-sort", orderOf(column));
     });
@@ -161,30 +136,34 @@ const searchFor = (() => {
     draw();
   }
 
+  function searchAll() {
+    chosen = null;
+    draw();
+  }
+
   for (const column of columns) {
     const button = element("button", { onclick: () => sortBy(column) }, column.title);
-    head.append(cell("th", column, button));
+    head.append(element("th", { className: column.format ? "number" : "", scope: "col" }, button));
   }
-  head.append(element("th", {}, "Share"));
-  search.oninput = () => {
-    linesShown = FIRST_PAGE;
-    draw();
-  };
-  more.onclick = () => {
-    linesShown += LATER_PAGE;
-    draw();
+  head.append(element("th", { scope: "col" }, "Share"));
+  search.oninput = searchAll;
+  showAll.onclick = () => {
+    searchAll();
+    reveal(byId("tensors"), "start");
   };
   addEventListener("keydown", (event) => {
-    if (event.key !== "/" || event.target === search) return;
+    const hasModifier = event.ctrlKey || event.metaKey;
+    if (event.key !== "/" || hasModifier || event.target === search) return;
     event.preventDefault();
     search.focus();
+    search.select();
   });
   draw();
 
-  return (label) => {
-    search.value = label;
-    opened.add(label);
+  return (some, title) => {
+    chosen = { tensors: new Set(some), title };
+    search.value = "";
     draw();
-    search.focus();
+    reveal(byId("tensors"), "start");
   };
 })();

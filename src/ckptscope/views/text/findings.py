@@ -46,6 +46,7 @@ def print_findings(
             message = finding.brief if brief else finding.message
             if finding.setting and screen.shown(finding.setting, _ANY_VALUE) != _ANY_VALUE:
                 message = f"{finding.setting} differs from the base's"  # its value is a secret
+            screen.start_finding(finding)
             print_message(screen, finding.severity, f"{message} [{code}]", hint, indent)
             if finding.fix and not (following and following.fix == finding.fix):
                 _print_fix(screen, finding.fix, indent)

@@ -52,7 +52,7 @@ def print_inspection(screen: Screen, inspection: Inspection, show_voice: bool) -
     manifest = overview.manifest
     if not manifest.unreadable:
         _print_headline(screen, overview)
-        print_facts(screen, overview)
+        _print_facts(screen, overview)
         if overview.groups:
             screen.line()
             _print_largest_groups(screen, overview.largest_groups, manifest)
@@ -64,7 +64,7 @@ def print_inspection(screen: Screen, inspection: Inspection, show_voice: bool) -
     print_findings(screen, manifest.findings)
 
 
-def print_facts(screen: Screen, overview: Overview) -> None:
+def _print_facts(screen: Screen, overview: Overview) -> None:
     """Print the labelled lines of a checkpoint's summary."""
     facts = overview_facts(screen, overview)
     if facts:

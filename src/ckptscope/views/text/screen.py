@@ -13,6 +13,8 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any, NamedTuple, TextIO
 
+from ckptscope.core.findings import Finding
+
 # A stand-in for each symbol that the views draw, for a stream that is not in UTF-8.
 _TO_ASCII = str.maketrans("×·…−│├└─█▉▊▋▌▍▎▏▁▂▃▄▅▆▇░▒▓→", "x-~-||`-#####   _.:-=+*.+*>")
 _FIRST_COMBINING_MARK = "\u0300"  # every character before it is one cell wide
@@ -134,6 +136,9 @@ class Screen:
     def shown_entries(self, entries: Sequence[tuple[str, Any]]) -> Sequence[tuple[str, Any]]:
         """Return keys and their values as they may be shown here."""
         return entries
+
+    def start_finding(self, finding: Finding) -> None:
+        """Say that the next line is a finding's, for a page that links it to its tensors."""
 
     def verbatim(self) -> AbstractContextManager[None]:
         """Return a context for lines whose spaces matter, which in a terminal they always do."""

@@ -21,7 +21,7 @@ def print_tokens(screen: Screen, tokens: Tokens) -> None:
     screen.text(bold(" · ".join(counts)))
     if tokens.is_chat:
         screen.line()
-        _print_prompt(screen, tokens.text)
+        print_prompt(screen, tokens.text)
 
     for row in _rows(tokens, screen.width or _WIDTH_IN_PIPE):
         screen.line()
@@ -35,7 +35,7 @@ def print_tokens(screen: Screen, tokens: Tokens) -> None:
         )
 
 
-def _print_prompt(screen: Screen, prompt: str) -> None:
+def print_prompt(screen: Screen, prompt: str) -> None:
     """Print a prompt with each line's end spelled out, since those are tokens too."""
     *whole_lines, last_line = prompt.split("\n")
     for line in whole_lines:
