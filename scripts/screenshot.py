@@ -21,7 +21,7 @@ DOCS = Path(__file__).resolve().parents[1] / "docs"
 
 async def browser_as_svg(target):
     with ckptscope.open(target) as checkpoint:
-        app = Browser(Explorer(checkpoint, None, {}))
+        app = Browser(Explorer(checkpoint, target, None, {}))
         async with app.run_test(size=(116, 26)) as pilot:
             for keys in ("", "jjjjjjl", "G", "k"):  # open the attention, and choose the embedding
                 await pilot.press(*keys)

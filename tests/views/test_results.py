@@ -29,7 +29,7 @@ def test_a_result_prints_as_its_command_does(run, command):
 
 def test_a_notebook_gets_a_table_of_escaped_names():
     page = ckptscope.stats({HOSTILE: np.ones(3)})._repr_html_()
-    assert "<table>" in page
+    assert "</table>" in page
     assert "&lt;img" in page
 
 
