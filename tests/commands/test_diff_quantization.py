@@ -110,9 +110,11 @@ def test_onnx_runtimes_integers_with_an_outlier(per_channel, reduce_range, tmp_p
     export(layer, torch.ones(1, 2, 512), tmp_path / "a.onnx", dynamo=False)
     a, b = tmp_path / "a.onnx", tmp_path / "b.onnx"
     quantize_dynamic(onnx.load(a), b, per_channel=per_channel, reduce_range=reduce_range)
-    (pair,) = ckptscope.diff(a, b).pairs
+    found = ckptscope.diff(a, b)
+    (pair,) = found.pairs
     assert pair.rel_l2 > 0.04  # several times that of normal values
     assert pair.is_as_expected
+    assert set(found.errors_in_b) <= {tensor.label for tensor in ckptscope.read_manifest(b).tensors}
 
 
 def test_the_expected_error_is_said_and_can_be_allowed(run):
@@ -124,3 +126,68 @@ def test_the_expected_error_is_said_and_can_be_allowed(run):
     assert allowed.code == 0
     assert "equivalent: " in allowed.out
     assert "quantized as expected" in allowed.out
+
+
+def four_bit_codes(values):
+    """Round to symmetric int4 in groups of 64, and return the unsigned codes and the scales."""
+    groups = torch.from_numpy(values).unflatten(1, (-1, 64))
+    scales = groups.abs().amax(-1, keepdim=True) / 7.5
+    codes = (groups / scales).round().clamp(-8, 7).flatten(1) + 8
+    return codes.long(), scales.squeeze(-1)
+
+
+def words_of(codes):
+    shifted = codes.unflatten(1, (-1, 8)) << torch.arange(0, 32, 4)
+    return shifted.sum(-1).int()
+
+
+def as_compressed_tensors(codes, scales):
+    shape = torch.tensor(codes.shape)
+    return {"weight_packed": words_of(codes), "weight_scale": scales, "weight_shape": shape}
+
+
+def as_gptq(codes, scales):
+    zeros = words_of(torch.full(scales.T.shape, 7))
+    return {"qweight": words_of(codes).T, "qzeros": zeros, "scales": scales.T}
+
+
+def with_lost_rows(values):
+    codes, scales = four_bit_codes(values)
+    codes[::20] = 8
+    return codes, scales
+
+
+DAMAGES = {
+    "none": four_bit_codes,
+    "lost rows": with_lost_rows,
+    "wrong scales": lambda values: four_bit_codes(values * 1.25),
+    "spread errors": lambda values: four_bit_codes(values + normal(1, values.shape) / 5),
+}
+
+
+@pytest.mark.parametrize(
+    ("layout", "damage", "is_as_expected"),
+    [
+        (as_gptq, "none", True),
+        (as_gptq, "lost rows", False),
+        (as_gptq, "wrong scales", False),
+        (as_gptq, "spread errors", True),
+        (as_compressed_tensors, "none", True),
+        (as_compressed_tensors, "lost rows", False),
+        (as_compressed_tensors, "wrong scales", False),
+        (as_compressed_tensors, "spread errors", None),
+    ],
+)
+def test_only_gptq_may_have_more_error_than_rounding(layout, damage, is_as_expected, tmp_path):
+    original = normal(shape=(128, 512))
+    a = safetensors_file(tmp_path / "a.safetensors", {"fc.weight": torch.from_numpy(original)})
+    parts = layout(*DAMAGES[damage](original))
+    b = safetensors_file(
+        tmp_path / "b.safetensors",
+        {f"fc.{name}": part.contiguous() for name, part in parts.items()},
+    )
+    found = ckptscope.diff(a, b, allow=["quantization"])
+    assert [pair.is_as_expected for pair in found.pairs] == [is_as_expected]
+    assert found.ok is bool(is_as_expected)
+    assert ("quantization-error" in found.cause_codes) is not found.ok
+    assert set(found.errors_in_b) <= {tensor.label for tensor in ckptscope.read_manifest(b).tensors}

@@ -27,10 +27,15 @@ class Status(StrEnum):
 
 
 class ExpectedError(NamedTuple):
-    """The relative L2 that quantizing gives a weight: the usual one, and the most."""
+    """The relative L2 that quantizing gives a weight, and whether that explains its own.
+
+    Attributes:
+        rel_l2: The usual one.
+        explains: None where it depends on the quantizer, which the files don't name.
+    """
 
     rel_l2: float
-    most: float
+    explains: bool | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,10 +91,10 @@ class ComparedPair:
 
     @property
     def is_as_expected(self) -> bool | None:
-        """Whether quantizing explains how far apart they are; None without an expected error."""
+        """Whether quantizing explains how far apart they are; None if that is not known."""
         if self.expected is None:
             return None
-        return self.sort_error <= self.expected.most
+        return self.expected.explains
 
     @property
     def has_underflowed(self) -> bool:

@@ -253,7 +253,7 @@ def _comparison(
         for glob in goal.expect_same
     ]
     causes = found.causes + unread
-    listed = [Pair.of(pair, tolerance) for pair in pairs]
+    listed = [Pair.of(pair, tolerance, b.prefix) for pair in pairs]
     return Comparison(
         a=a.manifest,
         b=b.manifest,

@@ -62,14 +62,17 @@ class Pair:
     scheme_b: str | None
 
     @classmethod
-    def of(cls, pair: ComparedPair, tolerance: float) -> "Pair":
-        """Return the plain data of a compared pair."""
+    def of(cls, pair: ComparedPair, tolerance: float, prefix_b: str) -> "Pair":
+        """Return the plain data of a compared pair. B's tensors are listed without `prefix_b`."""
         a, b = pair.a, pair.b
+        label_b = b.stored.label
+        if b.quantized:  # which is listed as its codes
+            label_b = b.quantized.packed.label.removeprefix(prefix_b)
         return cls(
             a=a.stored.name,
             b=b.stored.name,
             name=a.name,
-            label_b=b.stored.label,
+            label_b=label_b,
             status=pair.status,
             is_tolerated=not pair.is_same and pair.is_within(tolerance),
             is_counter=is_counter(b.stored),

@@ -6,9 +6,6 @@ from typing import NamedTuple
 from ckptscope.core.dtypes import Kind
 from ckptscope.model.weights import Weight
 
-_SLACK = 1.5  # an importance matrix costs up to 1.4 times the error of plain rounding
-_SLACK_OF_INTEGERS = 3  # GPTQ spreads its errors over a row, and some runtimes use only 7 bits
-
 # The relative L2 that each scheme's own quantizer gives normally distributed values.
 GGML_ERRORS = {
     "Q8_0": 0.0054, "Q6_K": 0.0178, "Q5_K": 0.0363, "Q5_1": 0.038, "Q5_0": 0.0428,
@@ -34,12 +31,12 @@ class Coarseness(NamedTuple):
     Attributes:
         error: The relative L2 that rounding gives it, if its values are normally distributed.
         group: How many values share a scale; None if that has no bearing on the error.
-        slack: The most by which a sound quantizer multiplies that error.
+        is_evenly_spaced: Whether its levels are integers times a scale, as GPTQ's are.
     """
 
     error: float
     group: int | None
-    slack: float = _SLACK
+    is_evenly_spaced: bool = False
 
 
 def scheme_of(weight: Weight) -> str | None:
@@ -74,7 +71,7 @@ def coarseness_of(weight: Weight) -> Coarseness | None:
 def _of_integers(bits: int, group: int) -> Coarseness:
     """Return the coarseness of evenly spaced levels that reach a group's peak on both sides."""
     step = 2 * normal_crest(group) / (2**bits - 1)
-    return Coarseness(step / sqrt(12), group, _SLACK_OF_INTEGERS)
+    return Coarseness(step / sqrt(12), group, is_evenly_spaced=True)
 
 
 def normal_crest(count: int) -> float:
