@@ -92,3 +92,13 @@ def test_history_starts_with_its_verdict(tmp_path, run):
         "FAIL  1 of 3 saves, first at step 3: NaN or Inf"
     )
     assert run("history", FIXTURES / "run/step-20.pt").out.startswith("PASS  1 save")
+
+
+def test_a_learned_scalar_is_no_counter(diff):
+    a, b = ({"ssm.log_step": torch.tensor(x), "step": torch.tensor(x)} for x in (-3.0, 5.0))
+    assert diff(a, b).changed_counters == ["step"]
+
+
+def test_a_pipelines_text_encoder_is_not_said_to_lack_a_tokenizer(tmp_path, run):
+    stable_diffusion().save_pretrained(tmp_path)
+    assert "its tokenizer" not in run("check", tmp_path).out

@@ -126,3 +126,21 @@ def test_a_file_that_the_output_names_is_not_announced(command, run):
     assert "model.safetensors" in outcome.out.splitlines()[0]
     assert outcome.err == ""
     assert "using" in run("meta", FIXTURES / "tuning/base").err
+
+
+def test_a_save_shows_an_import_that_no_trainer_needs(trained, tmp_path, run):
+    save = shutil.copytree(sorted(trained.glob("checkpoint-*"))[0], tmp_path / "checkpoint-1")
+    assert "foreign-class" not in run("check", save).out
+    torch_file(save / "scheduler.pt", {"of": pytest.ExitCode.OK})
+    assert "note: scheduler.pt: it needs 1 import" in run("check", save).out
+
+
+def test_verbose_gives_every_tensor(tmp_path, run):
+    path = safetensors_file(tmp_path / "m.safetensors", with_nan(layers(), "weight"))
+    assert run("check", path, "--verbose").out.count("has 16 NaN") == 36
+
+
+def test_tensors_that_were_not_read_are_not_said_to_have_nan(tmp_path, run):
+    path = safetensors_file(tmp_path / "m.safetensors", with_nan(layers(), "weight"))
+    path.write_bytes(path.read_bytes()[: -6 * 64])
+    assert "NaN in 30 of 36 tensors" in run("check", path).out

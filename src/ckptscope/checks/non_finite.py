@@ -142,7 +142,7 @@ def _failures(
     summary = ""
     if are_worth_condensing(names):
         clearest_first = sorted(names, key=set(better_names.values()).__contains__, reverse=True)
-        summary = _summary(clearest_first, counts, len(values.read))
+        summary = _summary(clearest_first, counts, values)
     # Divergence soon brings NaN too.
     may_be_cast = all(tensor.dtype == "float16" for tensor in faulty)
     remedy = ""
@@ -154,10 +154,11 @@ def _failures(
         yield Failed(message, [tensor.name], remedy=remedy, summary=summary)
 
 
-def _summary(names: Sequence[str], counts: Sequence[Finiteness], tensors_read: int) -> str:
-    if len(names) == tensors_read:
-        return f"{_counts_text(counts)} in all {tensors_read:,} tensors"
-    extent = f"{len(names):,} of {tensors_read:,} tensors"
+def _summary(names: Sequence[str], counts: Sequence[Finiteness], values: ValueScan) -> str:
+    floats = len(values.results)
+    if len(names) == floats:
+        return f"{_counts_text(counts)} in all {floats:,} tensors"
+    extent = f"{len(names):,} of {floats:,} tensors"
     return f"{_counts_text(counts)} in {extent}: {condensed_names(names, 2)}"
 
 

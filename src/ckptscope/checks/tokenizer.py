@@ -12,8 +12,9 @@ from ckptscope.checks.loading.loaders import Loader
 from ckptscope.checks.subject import Subject, shared
 from ckptscope.core.errors import DamageError
 from ckptscope.core.formatting import plural, some_of
-from ckptscope.core.rules import Failed, Passed, Result, Skipped, rule
+from ckptscope.core.rules import Caveat, Failed, Passed, Result, Skipped, rule
 from ckptscope.formats.gguf.fields import array_length
+from ckptscope.layouts.names import PIPELINE_INDEX
 from ckptscope.model.model import Model
 from ckptscope.model.settings.config import from_config
 from ckptscope.model.settings.record import Settings
@@ -169,8 +170,17 @@ def token_ids(subject: Subject) -> Iterator[Result]:
     if tokenizer.has_vocabulary:
         tokens = plural(len(tokenizer.tokens), "token")
         yield Passed(f"the tokenizer's {tokens} against the embedding")
+    elif _is_in_pipeline(subject):
+        yield Caveat("its tokenizer, which is another component of its pipeline")
     else:
         yield Skipped("its tokenizer, since no vocabulary that we read lies beside it")
+
+
+def _is_in_pipeline(subject: Subject) -> bool:
+    file = subject.checkpoint.location
+    if file is None or not file.parent.listable:
+        return False
+    return file.parent.parent.child(PIPELINE_INDEX).exists()
 
 
 def _describe_tokens_without_rows(beyond: dict[int, str], model: Model) -> str:

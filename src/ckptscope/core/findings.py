@@ -24,6 +24,10 @@ class Verdict(StrEnum):
     UNVERIFIED = "unverified"  # a flag's question has no answer, or the layout is not known
     FAIL = "fail"
 
+    def gravity(self) -> int:
+        """Return a key by which to sort verdicts, which is greatest for the worst."""
+        return list(Verdict).index(self)
+
 
 class Code(NamedTuple):
     """A kind of finding, which several rules and readers may report.

@@ -22,7 +22,9 @@ _LEARNED = (
     r"|(weight|bias)_mask"  # pruning's
     r"|_baked_embedding_[TD]|\w+_embedding_len"
 )
-_COUNTERS = r"(\w*_)?(steps?|count(er)?|tracked|averaged|updates|iter(ation)?s?|epoch)"
+_COUNTED = r"(steps?|count(er)?|tracked|averaged|updates|iter(ation)?s?|epoch)"
+_INTEGER_COUNTERS = rf"(\w*_)?{_COUNTED}"
+_FLOAT_COUNTERS = rf"(global_|num_|n_)?{_COUNTED}"  # `log_step` and `time_step` are learned
 
 _ADAPTER_MARKS = ("lora", "base_model.", "hada_", "lokr_", "ia3_", "oft_", "prompt_embeddings")
 _NAMES_SAMPLED = 64
@@ -86,4 +88,5 @@ def may_be_adapter(tensors: Sequence[Tensor]) -> bool:
 
 def is_counter(tensor: Tensor) -> bool:
     """Return whether a tensor counts steps or batches, so that how far it moves means nothing."""
-    return tensor.elements == 1 and _is_named(_COUNTERS, tensor.name.rpartition(".")[2])
+    names = _FLOAT_COUNTERS if tensor.dtype.holds_reals else _INTEGER_COUNTERS
+    return tensor.elements == 1 and _is_named(names, tensor.name.rpartition(".")[2])

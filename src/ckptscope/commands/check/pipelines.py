@@ -64,7 +64,7 @@ def judge_pipeline(
     verdicts = {Verdict.PASS, *(part.verdict for part in parts)}
     if answer.loads is None and is_asked:
         verdicts.add(Verdict.UNVERIFIED)
-    worst = max(verdicts, key=list(Verdict).index)
+    worst = max(verdicts, key=Verdict.gravity)
     paths = [part.manifest.path for part in parts]
     not_checked = [item.brief for item in report.findings if item.code == NOT_CHECKED]
     return CheckedPipeline(path, worst, answer, paths, report.checked, not_checked)

@@ -12,6 +12,11 @@ from ckptscope.core.findings import NOT_CHECKED, Finding, Severity, Verdict, col
 from ckptscope.core.manifest import Manifest
 from ckptscope.core.showing import viewable
 
+_TRAINERS_PACKAGES = {
+    "__builtin__", "_codecs", "accelerate", "builtins", "collections", "datetime", "deepspeed",
+    "numpy", "torch", "transformers", "trl",
+}  # fmt: skip
+
 
 class _Answered:
     """A result that says whether its subject loads."""
@@ -92,18 +97,27 @@ class CheckedSave:
     @property
     def verdict(self) -> Verdict:
         """The worst on any of its files."""
-        return max((part.verdict for part in self.parts), key=list(Verdict).index)
+        return max((part.verdict for part in self.parts), key=Verdict.gravity)
 
     @property
     def findings(self) -> list[Finding]:
-        """The model's findings, and the others' faults and skips, each after its file's name."""
+        """The model's findings, and what is news in the others', each after its file's name."""
         findings = list(self.main.manifest.findings)
         said = {item.brief for item in findings if item.code == NOT_CHECKED}
         for name, part in self.others.items():
             skips = [item for item in part.manifest.findings if item.code == NOT_CHECKED]
-            news = [*part.faults, *(item for item in skips if item.brief not in said)]
+            news = [*part.faults, *_unusual_imports(part.manifest)]
+            news += [item for item in skips if item.brief not in said]
             findings += [_after(name, item) for item in collapsed(news)]
         return findings
+
+
+def _unusual_imports(manifest: Manifest) -> list[Finding]:
+    """Return the note on a pickle's imports, unless they are those that every trainer's has."""
+    packages = {name.partition(".")[0] for name in manifest.details.get("imports", ())}
+    if packages <= _TRAINERS_PACKAGES:
+        return []
+    return [item for item in manifest.findings if item.code == "foreign-class"]
 
 
 def _after(name: str, finding: Finding) -> Finding:
@@ -176,16 +190,20 @@ class Check:
     @property
     def worst_first(self) -> list[Checked]:
         """The checkpoints, from those that failed to those that passed."""
-        order = list(reversed(Verdict))
-        return sorted(self.checkpoints, key=lambda checked: order.index(checked.verdict))
+        return sorted(self.checkpoints, key=lambda checked: -checked.verdict.gravity())
 
     @property
     def tally(self) -> Counter[Verdict]:
         """How many checkpoints got each verdict."""
         return Counter(checked.verdict for checked in self.checkpoints)
 
-    def findings_by_tensor(self, manifest: Manifest) -> dict[str, list[Finding]]:
-        """Return the errors and warnings on each tensor of a manifest, by its label there."""
+    def findings_by_tensor(
+        self, manifest: Manifest, float_names: Mapping[str, str] | None = None
+    ) -> dict[str, list[Finding]]:
+        """Return the errors and warnings on each tensor of a manifest, by its label there.
+
+        `float_names` has the name that a quantized weight's findings use, by that of its codes.
+        """
         components = {path: name for name, path in manifest.details.get("components", {}).items()}
         faults = []
         for checked in self.checkpoints:
@@ -196,6 +214,9 @@ class Check:
                 faults += [fault.in_component(components[path]) for fault in checked.faults]
 
         labels = {tensor.name: tensor.label for tensor in manifest.tensors}
+        for codes, name in (float_names or {}).items():
+            if codes in labels:
+                labels[name] = labels[codes]
         by_label = defaultdict(list)
         for fault in faults:
             for path in fault.tensors:

@@ -71,8 +71,7 @@ def _print_briefly(screen: Screen, saves: Sequence[CheckedSave]) -> None:
             own = []
         return save.verdict, _coverage(save), without_notes(_news(save)), own
 
-    order = list(reversed(Verdict))
-    worst_first = sorted(saves, key=lambda save: order.index(save.verdict))
+    worst_first = sorted(saves, key=lambda save: -save.verdict.gravity())
     for (verdict, coverage, faults, reasons), alike in groupby(worst_first, what_to_say):
         _print_headings(screen, verdict, [save.path for save in alike], coverage)
         print_findings(screen, faults, _INDENT, brief=True)
@@ -97,6 +96,8 @@ def _print_pipeline(screen: Screen, pipeline: CheckedPipeline) -> None:
     answer = answer_text(pipeline.answer, "the pipeline")
     if pipeline.loads is not None:
         answer = f"the pipeline {answer}"
+    if pipeline.loads and pipeline.verdict is Verdict.FAIL:
+        answer += ", but a part of it fails"
     _print_heading(screen, pipeline.verdict, pipeline.path, answer)
     if pipeline.loads:
         facts = _labelled("checked", pipeline.checked)

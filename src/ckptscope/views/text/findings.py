@@ -31,7 +31,7 @@ def print_findings(
     """Print findings. A remedy is given once for a run of them, and a flood of one kind is counted.
 
     With `brief`, they leave out their checkpoint's path, which a heading has given. With `each`,
-    they are printed one by one, and not as their summaries.
+    all are printed one by one, and not as their summaries.
     """
     listed = list(findings) if each else collapsed(findings)
     totals = Counter(finding.code for finding in listed)
@@ -42,7 +42,7 @@ def print_findings(
         hint = finding.hint
         if following and following.hint == hint:
             hint = ""
-        if seen[code] <= _MOST_OF_A_CODE:
+        if each or seen[code] <= _MOST_OF_A_CODE:
             message = finding.brief if brief else finding.message
             if finding.setting and screen.shown(finding.setting, _ANY_VALUE) != _ANY_VALUE:
                 message = f"{finding.setting} differs from the base's"  # its value is a secret

@@ -51,7 +51,7 @@ def print_history(screen: Screen, history: History) -> None:
 def _print_headline(screen: Screen, history: History) -> None:
     """Print the worst verdict, how many saves have it, and the first of them with its fault."""
     saves = history.checkpoints
-    worst = max((save.verdict for save in saves), key=list(Verdict).index, default=Verdict.PASS)
+    worst = max((save.verdict for save in saves), key=Verdict.gravity, default=Verdict.PASS)
     affected = [save for save in saves if save.verdict is worst]
     text = plural(len(saves), "save")
     if worst is not Verdict.PASS:
