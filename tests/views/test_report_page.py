@@ -87,6 +87,14 @@ class TestTheFirstScreen:
         assert "has 1 NaN" in page.text("#fault")
         assert page.shows("#fault")
 
+    def test_another_files_fault_names_that_file(self, visit, tmp_path):
+        model = shutil.copytree(CHAT, tmp_path / "model")
+        torch_file(model / "optimizer.pt", {"exp_avg": torch.full((4,), torch.nan)})
+        assert "optimizer.pt: exp_avg has 4 NaN" in visit(model).text("#fault")
+
+    def test_a_part_of_a_model_gets_no_figure_for_memory(self, visit):
+        assert "Memory" not in visit(CHAT, include=["*layers.1*"]).texts("dt")
+
     def test_the_prompt_is_shown_as_the_model_reads_it(self, visit, tmp_path):
         model = shutil.copytree(CHAT, tmp_path / "model")
         template = "<s>[INST]  {{ messages[0].content }} [/INST]</s> <a/b>"
@@ -109,6 +117,11 @@ class TestTheTable:
         page.press("/", "s.2 up")
         assert page.texts(NAMES) == ["layers.{2,20..29}.up.weight"]
         assert figures(page, "Count") == ["×11"]
+
+    def test_a_row_that_no_ranges_can_name_says_so(self, visit):
+        page = visit({f"l.{a}.e.{b}.w": torch.ones(2) for a in range(3) for b in range(3)})
+        page.press("/", "2")
+        assert page.texts(NAMES) == ["some of l.{0..2}.e.{0..2}.w"]
 
     def test_a_stored_onnx_name_is_found(self, visit):
         tensors = ckptscope.read_manifest(FIXTURES / "model.onnx").tensors
@@ -143,6 +156,10 @@ class TestTheTable:
         folder = FIXTURES / "quantized" / scheme
         decoded = np.load(folder / "expected.npy")
         assert figures(visit(folder), "Max")[0] == f"{decoded.max():.4g}"
+
+    def test_packed_weights_can_be_chosen_by_their_stored_names(self, visit):
+        page = visit(FIXTURES / "quantized/gptq-4", include=["*.qweight"])
+        assert [bool(text) for text in figures(page, "Max")] == [True]
 
     def test_rows_count_their_nans(self, visit):
         tensors = layers(3, ["up"])

@@ -19,7 +19,7 @@ from ckptscope.core.findings import Verdict
 from ckptscope.core.showing import viewable
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.opening import open_model
-from ckptscope.loading.options import Options, loading, session_of
+from ckptscope.loading.options import Options, globs_of, loading, session_of
 from ckptscope.loading.stores import real_names
 from ckptscope.model.names import layer_of
 from ckptscope.sources.session import Target
@@ -121,7 +121,8 @@ def gather(
         manifest = checkpoint.manifest
         name = real_names(checkpoint.files.locations).get(manifest.path)
         overview = overview_of(checkpoint)._replace(name=name)
-        if not (checkpoint.model.config_fault or manifest.unreadable):  # `check` will say why
+        is_whole = not (options.get("include") or options.get("exclude") or manifest.unreadable)
+        if is_whole and not checkpoint.model.config_fault:
             overview = overview._replace(memory=estimate(checkpoint))
         float_names = _float_names(checkpoint)
         prompt = _prompt_of(checkpoint)
@@ -139,7 +140,7 @@ def gather(
 
     statistics = None
     if has_values and not quick:
-        statistics = stats(resolved, collapse=True, histogram=True, dequantize=True, **options)
+        statistics = _statistics(resolved, float_names, options)
     comparison = None
     if against:
         comparison = diff(against, resolved, structure=quick, **options)
@@ -147,11 +148,23 @@ def gather(
 
 
 def _float_names(checkpoint: Checkpoint) -> dict[str, str]:
-    prefix = checkpoint.prefix
-    return {
-        weight.packed.name.removeprefix(prefix): weight.name.removeprefix(prefix)
-        for weight in checkpoint.quantized
-    }
+    listed = {tensor.name for tensor in checkpoint.manifest.tensors}
+    names = {}
+    for weight in checkpoint.quantized:
+        codes = weight.packed.name.removeprefix(checkpoint.prefix)
+        if codes in listed:
+            names[codes] = weight.name.removeprefix(checkpoint.prefix)
+    return names
+
+
+def _statistics(target: Target, float_names: dict[str, str], options: Options) -> Statistics:
+    """Measure the selected tensors, and quantized weights as floats."""
+    own = options.copy()
+    if float_names and (globs := globs_of(options.get("include"))):
+        # The globs chose the codes by their stored names, and may match nothing once those decode.
+        own["include"] = [*globs, *float_names.values()]
+        own["session"] = session_of(options).without_remarks()
+    return stats(target, collapse=True, histogram=True, dequantize=bool(float_names), **own)
 
 
 def _prompt_of(checkpoint: Checkpoint) -> str | None:

@@ -60,8 +60,13 @@ class Session:
 
     def with_progress(self, progress: Progress) -> "Session":
         """Return a session for work in the background: on the same connections, with no remarks."""
-        other = copy.copy(self)
+        other = self.without_remarks()
         other.progress = progress
+        return other
+
+    def without_remarks(self) -> "Session":
+        """Return a session on the same connections that makes no remark."""
+        other = copy.copy(self)
         other.notify = _ignore
         return other
 

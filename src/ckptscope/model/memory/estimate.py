@@ -100,6 +100,8 @@ def estimate(request: MemoryRequest, settings: Settings, manifest: Manifest) -> 
         unknown=None,
         memory_bytes=request.memory,
     )
+    if manifest.details.get("components"):
+        return _without_cache(result, "it is made of several models")
     try:
         layers = _layers_in(runtime, settings)
     except UnknownCacheError as error:
@@ -147,7 +149,7 @@ def _weights_bytes(manifest: Manifest, settings: Settings) -> int | None:
     }
     stored = (tensor for tensor in manifest.tensors if not tensor.alias_of)
     unloaded = sum(tensor.bytes for tensor in stored if tensor.name in trainer_state)
-    return manifest.totals.bytes - unloaded
+    return manifest.totals.bytes - unloaded or None
 
 
 def _usual_runtime(settings: Settings) -> RuntimeName:

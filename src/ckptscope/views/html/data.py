@@ -127,7 +127,7 @@ class PageData:
 
     def _number_findings(self) -> dict[int, list[int]]:
         """Give each error and warning a number, and return those on each tensor."""
-        by_label = self._report.check.findings_by_tensor(self._manifest)
+        by_label = self._report.check.findings_by_tensor(self._manifest, self._report.float_names)
         by_number = {}
         for number, tensor in enumerate(self._tensors):
             if keys := [_key_of(finding) for finding in by_label.get(tensor.label, ())]:

@@ -121,9 +121,16 @@ def _page(found: Report) -> str:
 
 
 def _first_fault(found: Report) -> Finding | None:
-    """Return the gravest error or warning, if there is one."""
-    faults = found.check.worst_first[0].faults
-    return faults[0].summarized() if faults else None
+    """Return the gravest error or warning. One that is not the model's own names its file."""
+    path = found.overview.manifest.path
+    faulty = [checked for checked in found.check.checkpoints if checked.faults]
+    if not faulty:
+        return None
+    worst = max(faulty, key=lambda own: (own.verdict.gravity(), own.manifest.path == path))
+    fault = worst.faults[0].summarized()
+    if worst.manifest.path == path:
+        return fault
+    return fault._replace(without_path="")
 
 
 def _summary(found: Report) -> list[Block]:

@@ -42,13 +42,15 @@ function labelOf(members) {
   const { group, name, digits } = members[0];
   if (members.length === 1) return name;
   if (members.length === group.members.length) return group.label;
-  const gaps = digits.map((_, gap) => rangesText(members.map((member) => member.digits[gap])));
-  return filledIn(group.pieces, gaps);
+  const gaps = digits.map((_, gap) => new Set(members.map((member) => member.digits[gap])));
+  const label = filledIn(group.pieces, gaps.map((own) => rangesText([...own])));
+  const isNamed = (member) => member.digits.every((own, gap) => gaps[gap].has(own));
+  return group.members.filter(isNamed).length > members.length ? `some of ${label}` : label;
 }
 
 function rangesText(allDigits) {
   const MOST_RUNS = 6;
-  const numbers = [...new Set(allDigits.map(Number))].sort((a, b) => a - b);
+  const numbers = allDigits.map(Number).sort((a, b) => a - b);
   if (numbers.length === 1) return allDigits[0];
   const runs = [];
   for (const number of numbers) {
