@@ -13,6 +13,7 @@ from ckptscope.scan.distance import UNMEASURABLE, Distance, NonFinite, distance
 from ckptscope.scan.equality import are_stored_alike, compare_bytes
 from ckptscope.scan.finiteness import Finiteness
 from ckptscope.scan.passes import Input, Measurement, Unreadable, scan
+from ckptscope.scan.stacks import can_be_stacked
 from ckptscope.sources.session import Session
 from ckptscope.values.store import Store
 
@@ -46,10 +47,11 @@ class Measurer:
         by_pair = dict(zip(pairs, matches, strict=True))
         new = [pair for pair in by_pair if pair not in self._distances]
 
-        self.have_equal_bytes(new)
+        # Small tensors are measured sooner than their bytes are compared.
+        self.have_equal_bytes([pair for pair in new if not all(map(can_be_stacked, pair))])
         unequal = []
         for pair in new:
-            shared = self._equal_bytes[pair]
+            shared = self._equal_bytes.get(pair)
             if shared is None:
                 unequal.append(pair)
             else:

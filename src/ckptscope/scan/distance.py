@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ckptscope.core.dtypes import DType, Kind
+from ckptscope.scan.stacks import Stack, stack_kernel_for
 from ckptscope.scan.underflow import Underflow, can_underflow, underflow
 from ckptscope.values import simd
 from ckptscope.values.lazy import CHUNK_ELEMENTS, Values
@@ -174,6 +175,41 @@ def distance(a: Values, b: Values, piece: range) -> Distance:
                 chunk = chunk._replace(underflow=underflow(y, x))
             total = total.merged(chunk)
     return total
+
+
+@stack_kernel_for(distance)
+def _distances_of_rows(a: Stack, b: Stack) -> list[Distance | None]:
+    x, y = a.numbers(), b.numbers()
+    lengths = _lengths_of_rows(x.astype(np.float64), y.astype(np.float64))
+    is_plain = np.asarray(np.isfinite(lengths).all(axis=1))
+
+    roundings = [frozenset[str]()] * len(x)
+    for side in _possible_roundings(a.dtype, b.dtype):
+        narrow, original, dtype = (x, y, a.dtype) if side == "a" else (y, x, b.dtype)
+        is_rounding = (narrow == to_numbers(rounded(original, dtype), dtype)).all(axis=1)
+        has_underflow = is_rounding & ((narrow == 0) & (original != 0)).any(axis=1)
+        is_plain &= ~has_underflow
+        for row in np.flatnonzero(is_rounding).tolist():
+            roundings[row] |= {side}
+
+    differing = np.count_nonzero(x != y, axis=1)
+    rows = zip(is_plain.tolist(), differing.tolist(), lengths.tolist(), roundings, strict=True)
+    return [
+        Distance(count, Lengths(*figures), roundings=sides) if plain else None
+        for plain, count, figures, sides in rows
+    ]
+
+
+def _lengths_of_rows(x: Array, y: Array) -> Array:
+    """Return the fields of `Lengths` for each row. The squares of float32 all fit in float64."""
+    apart = y - x
+    a, b, length_apart = (np.sqrt(_row_products(own, own)) for own in (x, y, apart))
+    cosines = np.nan_to_num(_row_products(x, y) / (a * b))  # 0 where a side is all zeros
+    return np.stack([a, b, length_apart, cosines, np.abs(apart).max(axis=1)], axis=1)
+
+
+def _row_products(x: Array, y: Array) -> Array:
+    return np.asarray(np.einsum("ij,ij->i", x, y))
 
 
 def side_by_side(sides: Sequence[Values], piece: range) -> Iterator[list[Array]]:

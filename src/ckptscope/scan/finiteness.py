@@ -1,10 +1,12 @@
 """Counts NaN and Inf in a piece of a tensor, and notices one of nothing but zeros."""
 
 from dataclasses import dataclass
+from math import isfinite
 
 import numpy as np
 
 from ckptscope.core.dtypes import DType
+from ckptscope.scan.stacks import Stack, stack_kernel_for
 from ckptscope.values.ggml import Dequantized
 from ckptscope.values.lazy import Values
 from ckptscope.values.numbers import Bits, to_numbers
@@ -36,6 +38,13 @@ def finiteness(values: Values, piece: range) -> Finiteness:
         bits = values.read(start, min(start + values.step, piece.stop))
         total = total.merged(finiteness_of_bits(bits, values.dtype))
     return total
+
+
+@stack_kernel_for(finiteness)
+def _finiteness_of_rows(stack: Stack) -> list[Finiteness | None]:
+    zero, nonzero = Finiteness(), Finiteness(nonzero=True)
+    peaks = np.abs(stack.numbers()).max(axis=1).tolist()
+    return [(nonzero if peak else zero) if isfinite(peak) else None for peak in peaks]
 
 
 def finiteness_of_bits(bits: Bits, dtype: DType) -> Finiteness:

@@ -1,7 +1,7 @@
 """Makes one pass over many tensors' values: a kernel measures each piece, and results merge."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
@@ -9,6 +9,7 @@ from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 from ckptscope.core.errors import DamageError, UndecodableError
 from ckptscope.core.tensors import Tensor, elements_in
 from ckptscope.scan.executor import Reach, execute
+from ckptscope.scan.stacks import can_be_stacked, has_stack_kernel, measure_in_stacks
 from ckptscope.sources.session import Advance, Session
 from ckptscope.sources.threads import Once
 from ckptscope.values.decode import open_unordered, open_values
@@ -61,23 +62,47 @@ def scan(
     """
     results = [measurement.initial for measurement in measurements]
     failures: dict[int, Unreadable] = {}
+    inputs = [each for measurement in measurements for each in measurement.inputs]
+    _announce(inputs)
+    total_bytes = sum(measurement.inputs[0].tensor.bytes for measurement in measurements)
+    tasks = _tasks(measurements, failures)
+    for task, found in execute(label, total_bytes, tasks, session, _reach(inputs)):
+        for position, outcome in task.outcomes(found):
+            if isinstance(outcome, Unreadable):
+                failures.setdefault(position, outcome)
+            elif results[position] is measurements[position].initial:
+                results[position] = outcome
+            else:
+                results[position] = results[position].merged(outcome)
+    return [failures.get(position, result) for position, result in enumerate(results)]
 
-    def tasks() -> Iterator[PieceTask]:
-        for position, measurement in enumerate(measurements):
+
+def _tasks(
+    measurements: Sequence[Measurement[Any]], failures: dict[int, Unreadable]
+) -> "Iterator[PieceTask | _StackTask]":
+    """Yield the pieces of each large measurement, and one task for many small ones.
+
+    One that can't be opened joins the `failures`.
+    """
+    small = _StackTask()
+    for position, measurement in enumerate(measurements):
+        if not _is_small(measurement):
             try:
                 yield from piece_tasks(position, measurement.kernel, measurement.inputs)
             except (UndecodableError, DamageError) as error:
                 failures[position] = error
+            continue
+        if not small.has_room_for(measurement):
+            yield small
+            small = _StackTask()
+        small.add(position, measurement)
+    if small.positions:
+        yield small
 
-    inputs = [each for measurement in measurements for each in measurement.inputs]
-    _announce(inputs)
-    total_bytes = sum(measurement.inputs[0].tensor.bytes for measurement in measurements)
-    for task, outcome in execute(label, total_bytes, tasks(), session, _reach(inputs)):
-        if isinstance(outcome, Unreadable):
-            failures.setdefault(task.position, outcome)
-        else:
-            results[task.position] = results[task.position].merged(outcome)
-    return [failures.get(position, result) for position, result in enumerate(results)]
+
+def _is_small(measurement: Measurement[Any]) -> bool:
+    tensors = [each.tensor for each in measurement.inputs]
+    return has_stack_kernel(measurement.kernel) and all(map(can_be_stacked, tensors))
 
 
 def measure_one(
@@ -146,6 +171,63 @@ class PieceTask(NamedTuple):
             result = error
         advance(self.work)
         return result
+
+    def outcomes(self, result: Any) -> Iterable[tuple[int, Any]]:
+        """Return what `run` gave, with the position of its measurement."""
+        return [(self.position, result)]
+
+
+class _StackTask:
+    """The task of applying one kernel to many small tensors."""
+
+    def __init__(self) -> None:
+        self.positions: list[int] = []
+        self._measurements: list[Measurement[Any]] = []
+        self._elements = 0
+        self.work = 0
+
+    @property
+    def memory(self) -> int:
+        return 2 * _SCRATCH_BYTES * self._elements
+
+    def has_room_for(self, measurement: Measurement[Any]) -> bool:
+        """Return whether another may join: there are few values so far, of the same source."""
+        if not self._measurements:
+            return True
+        is_alike = _origin(measurement) == _origin(self._measurements[0])
+        return is_alike and self._elements < CHUNK_ELEMENTS
+
+    def add(self, position: int, measurement: Measurement[Any]) -> None:
+        tensor = measurement.inputs[0].tensor
+        self.positions.append(position)
+        self._measurements.append(measurement)
+        self._elements += tensor.elements
+        self.work += tensor.bytes
+
+    def run(self, advance: Advance) -> list[Any]:
+        """Return the result of each measurement, or why its values could not be read."""
+        results = _measure_small(self._measurements)
+        advance(self.work)
+        return results
+
+    def outcomes(self, results: list[Any]) -> Iterable[tuple[int, Any]]:
+        return zip(self.positions, results, strict=True)
+
+
+def _origin(measurement: Measurement[Any]) -> tuple[Callable[..., Any], list[Store]]:
+    return measurement.kernel, [each.store for each in measurement.inputs]
+
+
+def _measure_small(measurements: Sequence[Measurement[Any]]) -> list[Any]:
+    kernel, stores = _origin(measurements[0])
+    sides = [[own.inputs[side].tensor for own in measurements] for side in range(len(stores))]
+    try:
+        return measure_in_stacks(kernel, sides, stores)
+    except DamageError as error:
+        if len(measurements) == 1:
+            return [error]
+    # One that is damaged must not take its neighbours with it.
+    return [_measure_small([measurement])[0] for measurement in measurements]
 
 
 def piece_tasks(

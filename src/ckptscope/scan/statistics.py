@@ -9,6 +9,7 @@ import numpy as np
 from ckptscope.core.dtypes import DType, Kind
 from ckptscope.core.errors import UndecodableError
 from ckptscope.scan.moments import Stats
+from ckptscope.scan.stacks import Stack, stack_kernel_for
 from ckptscope.values import simd
 from ckptscope.values.lazy import Values
 from ckptscope.values.numbers import Array, Bits, bits_dtype, to_numbers, to_shuffled_numbers
@@ -42,6 +43,22 @@ def measure(values: Values, piece: range) -> Stats:
             stats = _float32_stats(numbers, bits, values.dtype)
         total = total.merged(stats or _float64_stats(numbers))
     return total
+
+
+@stack_kernel_for(measure)
+def _measure_rows(stack: Stack) -> list[Stats | None]:
+    numbers = stack.numbers()
+    _, count = numbers.shape
+    centred = numbers.astype(np.float64)
+    means = np.einsum("ij->i", centred) / count
+    centred -= means[:, None]
+    stds = np.sqrt(np.einsum("ij,ij->i", centred, centred) / count)
+    zeros = np.count_nonzero(numbers == 0, axis=1)
+    columns = (zeros, numbers.min(axis=1), numbers.max(axis=1), means, stds)
+    return [
+        Stats(count, 0, 0, zeros, low, high, mean, std) if isfinite(std) else None
+        for zeros, low, high, mean, std in zip(*(own.tolist() for own in columns), strict=True)
+    ]
 
 
 def histogram(values: Values, piece: range, low: float, high: float) -> Histogram:
