@@ -1,6 +1,7 @@
 """Finds paired weights that hold the same rows, or the same columns, in another order."""
 
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -27,6 +28,9 @@ _CAST_SLACK = 2**-8  # the most by which bfloat16 changes a length
 _LONGEST_AXIS = 1 << 20
 _ALWAYS_HASHED = 1 << 16  # elements
 _LEAST_ERROR = 0.25  # the relative L2 once a thirtieth of the rows have moved
+# Searches among the tensors of one role, from the largest error down. Unrelated experts are many.
+_MOST_IN_VAIN = 128
+_NUMBER = re.compile(r"\d+")
 
 # Rows that were also trained or quantized are recognised by a sample.
 _SAMPLES = 32
@@ -69,13 +73,26 @@ def find_reorderings(pairs: Sequence[ComparedPair], measurer: Measurer) -> list[
     """Return the reorderings among some pairs whose values have been compared."""
     changed = [pair for pair in pairs if pair.status is Status.CHANGED and pair.distance]
     unexplained = [pair for pair in changed if not pair.is_as_expected]
-    found = []
-    for pair in unexplained:
-        if (axis := _reordered_axis(pair, measurer)) is not None:
-            found.append(Reordering(pair, axis, is_exact=True))
-        elif _has_near_rows_elsewhere(pair, measurer):
-            found.append(Reordering(pair, 0, is_exact=False))
-    return found
+    suspects = [pair for pair in unexplained if _keeps_length(pair) or _may_have_near_rows(pair)]
+    found = {}
+    in_vain = Counter[str]()  # by role
+    for position, pair in sorted(enumerate(suspects), key=lambda entry: -entry[1].sort_error):
+        role = _NUMBER.sub("", pair.a.name)
+        if in_vain[role] >= _MOST_IN_VAIN:
+            continue
+        if reordering := _reordering_of(pair, measurer):
+            found[position] = reordering
+        else:
+            in_vain[role] += 1
+    return [found[position] for position in sorted(found)]
+
+
+def _reordering_of(pair: ComparedPair, measurer: Measurer) -> Reordering | None:
+    if (axis := _reordered_axis(pair, measurer)) is not None:
+        return Reordering(pair, axis, is_exact=True)
+    if _may_have_near_rows(pair) and _has_near_rows_elsewhere(pair, measurer):
+        return Reordering(pair, 0, is_exact=False)
+    return None
 
 
 def describe(reorderings: Iterable[Reordering]) -> str:
@@ -135,14 +152,16 @@ def _keeps_length(pair: ComparedPair) -> bool:
     return lengths.largest_apart > usual_size / 2
 
 
-def _has_near_rows_elsewhere(pair: ComparedPair, measurer: Measurer) -> bool:
-    """Return whether each side's rows are near the other's, in other places, by a sample."""
+def _may_have_near_rows(pair: ComparedPair) -> bool:
     assert pair.distance
     shape, lengths = pair.a.shape, pair.distance.lengths
-    if len(shape) != 2 or min(shape) < _LEAST_WIDTH or not pair.a.dtype.holds_reals:
+    if pair.sort_error < _LEAST_ERROR or len(shape) != 2 or min(shape) < _LEAST_WIDTH:
         return False
-    if pair.sort_error < _LEAST_ERROR or not isclose(lengths.a, lengths.b, rel_tol=_TRAINING_SLACK):
-        return False
+    return pair.a.dtype.holds_reals and isclose(lengths.a, lengths.b, rel_tol=_TRAINING_SLACK)
+
+
+def _has_near_rows_elsewhere(pair: ComparedPair, measurer: Measurer) -> bool:
+    """Return whether each side's rows are near the other's, in other places, by a sample."""
     a, b = pair.a.values, pair.b.values
     return _has_moved_rows_of(b, a, measurer) and _has_moved_rows_of(a, b, measurer)
 
