@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
@@ -17,6 +17,11 @@ from ckptscope.core.limits import MAX_TENSORS
 from ckptscope.core.shapes import Shape
 
 Shapes = Mapping[str, Shape | None]  # None for a shape that isn't known
+# Where a stored tensor goes, the fusion that it takes, and as which of that fusion's sources.
+_Destination = tuple[str, Conversion | None, int]
+
+_EXPERT = re.compile(r"experts\.\d+\.")
+_ANY_EXPERT = "experts.*."  # as a fusion's pattern has it
 
 
 class Arrival(NamedTuple):
@@ -97,8 +102,7 @@ class Architecture:
         arrived: dict[str, Arrival] = {}
         unused = {}
         groups: dict[tuple[Conversion, str], dict[int, list[str]]] = {}
-        for name in loading.in_order(stored):
-            target, fusion, source = self._destination(name, loading)
+        for name, (target, fusion, source) in self._destinations(stored, loading):
             if target not in self.tensors:
                 unused[name] = target
             elif fusion:
@@ -121,8 +125,22 @@ class Architecture:
         ]
         return Conversions(renames, [])
 
-    def _destination(self, name: str, loading: Conversions) -> tuple[str, Conversion | None, int]:
-        """Return where a stored tensor goes, the fusion that it takes, and as which source."""
+    def _destinations(
+        self, names: Iterable[str], loading: Conversions
+    ) -> Iterator[tuple[str, _Destination]]:
+        """Yield each name with where it goes, which is the same for all the experts of a stack."""
+        stacked: dict[str, _Destination] = {}
+        for name in loading.in_order(names):
+            any_expert = _EXPERT.sub(_ANY_EXPERT, name)
+            destination = stacked.get(any_expert)
+            if destination is None:
+                destination = self._destination(name, loading)
+                target, fusion, source = destination
+                if fusion and _ANY_EXPERT in fusion.sources[source] and target in self.tensors:
+                    stacked[any_expert] = destination
+            yield name, destination
+
+    def _destination(self, name: str, loading: Conversions) -> _Destination:
         target, fusion, source = loading.renamed(name), None, 0
         if found := loading.fusion_of(target):
             fusion, (target, source) = found

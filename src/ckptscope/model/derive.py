@@ -1,6 +1,7 @@
 """Makes tensors that are computed from others. Nothing is read until values are asked for."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
 
 from ckptscope.core import recipes
@@ -167,6 +168,7 @@ def _broadcast_block(shape: Shape, other: Shape) -> Shape:
     return tuple(block)
 
 
+@lru_cache(maxsize=256)  # every expert asks the same
 def blocks_in(shape: Shape, block: Shape) -> Shape:
     """Return the number of blocks along each axis, where the last may be partial."""
     return tuple(-(-size // (side or 1)) for size, side in zip(shape, block, strict=True))

@@ -138,7 +138,8 @@ def _active_parameters(manifest: Manifest, experts: int, active: int | None) -> 
     """Return the parameters that one token uses, in a mixture of experts."""
     if active is None or active > experts or manifest.totals.partial:
         return None
-    of_experts = (tensor for tensor in manifest.tensors if re.search(_ROUTED, tensor.name))
+    is_routed = re.compile(_ROUTED).search
+    of_experts = (tensor for tensor in manifest.tensors if is_routed(tensor.name))
     routed = sum(map(manifest.parameters_of, of_experts))
     if not routed:
         return None

@@ -1,6 +1,6 @@
 """The model that a checkpoint holds. Each fact about it is worked out here, for every command."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -163,7 +163,7 @@ class Model:
         """The token embedding, where a name leaves no doubt; the longest, if there are several."""
         from ckptscope.model.names import is_surely_token_embedding
 
-        named = (tensor for tensor in self._matrices if is_surely_token_embedding(tensor.name))
+        named = self._matrices_named(is_surely_token_embedding)
         return max(named, key=lambda tensor: tensor.shape[0], default=None)
 
     @cached_property
@@ -171,7 +171,7 @@ class Model:
         """The matrix that scores each token, where it is stored and its name leaves no doubt."""
         from ckptscope.model.names import is_output_head
 
-        return next((tensor for tensor in self._matrices if is_output_head(tensor.name)), None)
+        return next(self._matrices_named(is_output_head), None)
 
     @cached_property
     def is_head_tied(self) -> bool | None:
@@ -236,11 +236,13 @@ class Model:
         """Return PEFT's config, which is empty if there is none. Raise if it can't be read."""
         return self.companions.json("adapter_config.json")
 
-    @cached_property
-    def _matrices(self) -> list[Tensor]:
-        """The weights that are known to have two axes."""
-        known = (weight.tensor for weight in self.weights if not weight.undecodable)
-        return [tensor for tensor in known if len(tensor.shape) == 2 and tensor.elements]
+    def _matrices_named(self, is_named: Callable[[str], bool]) -> Iterator[Tensor]:
+        """Yield the weights that have such a name, and are known to have two axes."""
+        for weight in self.weights:
+            if is_named(weight.name) and not weight.undecodable:
+                tensor = weight.tensor
+                if len(tensor.shape) == 2 and tensor.elements:
+                    yield tensor
 
     @property
     def _stated_tie(self) -> bool | None:

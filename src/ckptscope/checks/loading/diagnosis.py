@@ -84,7 +84,9 @@ class Diagnosis:
     @cached_property
     def _unused(self) -> list[str]:
         """The unused tensors, without the masks and the like that older releases stored."""
-        recomputed = {tensor.name for tensor in self._model.tensors if is_recomputed(tensor)}
+        unused = set(self._fit.unused)
+        tensors = (weight.tensor for weight in self._model.weights if weight.name in unused)
+        recomputed = {tensor.name for tensor in tensors if is_recomputed(tensor)}
         return [name for name in self._fit.unused if name not in recomputed]
 
     @cached_property

@@ -93,7 +93,7 @@ def plain_tensors(subject: Subject) -> Iterator[Result]:
     if nested := [own.name for own in tensors if own.name.startswith(entries)]:
         message = f"the loader doesn't look inside the entry that holds {names_text(nested)}"
         yield Failed(message, nested, remedy="`ckptscope convert` writes the weights side by side")
-    empty = [own.name for own in tensors if own.elements and not own.storages]
+    empty = [own.name for own in tensors if not (own.storage or own.storages) and own.elements]
     if 0 < len(empty) < len(tensors):  # `weights-present` tells of a file that has no values at all
         message = f"it has no values for {names_text(empty)}, as on the meta device"
         yield Failed(message, empty, remedy="load the weights before saving")
@@ -126,5 +126,6 @@ def _whole_numbers_for_floats(subject: Subject, tensors: list[Tensor]) -> list[s
     model = subject.model
     if model.architecture is None or loaders_statement(model.config) is not None:
         return []
-    matrices = (own for own in tensors if own.name.endswith(".weight") and len(own.shape) > 1)
-    return [own.name for own in matrices if own.dtype.kind in (Kind.INT, Kind.UINT)]
+    kinds = (Kind.INT, Kind.UINT)
+    integers = (own for own in tensors if own.dtype.kind in kinds)
+    return [own.name for own in integers if own.name.endswith(".weight") and len(own.shape) > 1]

@@ -1,6 +1,7 @@
 """The steps that the schemes' decoders share: checking parts, scaling codes, and refusing."""
 
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 
 from ckptscope.core.dtypes import DTYPES
 from ckptscope.core.errors import UndecodableError
@@ -140,6 +141,7 @@ def group_text(size: int | None) -> str | None:
     return f"group size {size}"
 
 
+@lru_cache(maxsize=256)  # every expert asks the same
 def block_text(block: Shape, shape: Shape) -> str | None:
     """Describe which of a weight's values share a scale."""
     partial_sides = [side for side, size in zip(block, shape, strict=True) if side < size]

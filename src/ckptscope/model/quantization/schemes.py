@@ -50,6 +50,7 @@ _RECOGNISERS: list[tuple[str, Recogniser]] = [
     *eight_bit.RECOGNISERS.items(),
 ]
 _SUFFIXES = tuple({suffix for suffix, _ in _RECOGNISERS} | {"zero_point"})
+_LONGEST_SUFFIX = max(map(len, _SUFFIXES))
 # Scales of activations and of the attention cache, and ComfyUI's markers.
 _OTHER_STATE = re.compile(
     r"(.*\.)?([kvq]_(scale|zero_point)|kv_scale|prob_scale|scaled_fp8|comfy_quant)"
@@ -141,7 +142,11 @@ def _find_in_part(context: QuantContext) -> Quantization:
 
 
 def _recognised(candidates: Sequence[Tensor], context: QuantContext) -> Iterator[Quantized]:
+    # Few names end differently, though a model may have 100,000 of them.
+    endings = {tensor.name[-_LONGEST_SUFFIX:] for tensor in candidates}
     for suffix, recognise in _RECOGNISERS:
+        if not any(ending.endswith(suffix) for ending in endings):
+            continue
         for tensor in candidates:
             if not tensor.name.endswith(suffix):
                 continue
