@@ -328,12 +328,12 @@ def elements_in(tensors: Iterable[Tensor]) -> int:
     return sum(map(prod, map(attrgetter("shape"), tensors)))
 
 
-def storages_of(tensors: Collection[Tensor]) -> set[Storage]:
+def storages_of(tensors: Collection[Tensor]) -> Collection[Storage]:
     """Return the storages behind these tensors. One that several share is there once."""
-    storages = set(filter(None, map(attrgetter("storage"), tensors)))
+    storages = dict.fromkeys(filter(None, map(attrgetter("storage"), tensors)))
     for assembled in filter(attrgetter("assembly"), tensors):
-        storages.update(assembled.storages)
-    return storages
+        storages |= dict.fromkeys(assembled.storages)
+    return storages.keys()  # which, unlike a set, is walked in the order of memory
 
 
 def stored_bytes(tensors: Collection[Tensor]) -> int:

@@ -159,8 +159,9 @@ def _collapse_whole_levels(names: list[str]) -> dict[Pieces, _Members]:
         for pieces, alike in _group_by_pieces(names, positions, texts).items():
             members = found.setdefault(pieces, _Members(len(gaps)))
             members.positions += alike
+            alike_names = list(map(names.__getitem__, alike))
             for numbers, gap in zip(members.numbers, gaps, strict=True):
-                digits = {names[position][gap] for position in alike}
+                digits = set(map(itemgetter(gap), alike_names))
                 numbers.update(map(int, digits))
     return found
 

@@ -6,6 +6,10 @@ can say what is wrong with it.
 
 import json
 import re
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, repeat
+from operator import eq
+from typing import Any, TypeVar
 
 from ckptscope.core.dtypes import DType
 from ckptscope.core.errors import DamageError
@@ -15,22 +19,25 @@ from ckptscope.core.tensors import Storage, Tensor
 from ckptscope.formats.safetensors.types import NO_WHOLE_BYTES, layout_of
 from ckptscope.sources.base import Source
 
+_Record = TypeVar("_Record", Storage, Tensor)
+
 _STRING = r'"(?:[^"\\]++|\\.)*+"'
 _METADATA = re.compile(rf'(\{{"__metadata__": ?\{{(?:{_STRING}: ?{_STRING},? ?)*+\}}), ?')
 _ENTRY = re.compile(
     r"""
-    "([ !#-\[\]-~]*+)":[ ]?  # a name in ASCII, with nothing escaped
-    \{ ("dtype":[ ]?"\w++",[ ]?"shape":[ ]?\[[0-9, ]{0,999}+\]) ,[ ]?
+    "([^"]*+)":[ ]?
+    \{ ("dtype"[^\]]{0,1100}+\]) ,[ ]?  # the dtype and the shape
     "data_offsets":[ ]?\[([0-9]++),[ ]?([0-9]++)\] \}
     (?: ,[ ]?(?=") | \}[ ]*+\Z )
     """,
-    re.ASCII | re.VERBOSE,
+    re.VERBOSE,
 )
+_FIELDS = re.compile(r'"dtype": ?"\w+", ?"shape": ?\[[0-9, ]{0,999}\]', re.ASCII)
 
 
 def read_compact(header: bytes, source: Source) -> tuple[bytes, list[Tensor]] | None:
     """Return the header's JSON without its tensors, and the tensors; None for any other header."""
-    if not header.startswith(b'{"') or header.count(b"{") > MAX_TENSORS:
+    if not header.startswith(b'{"'):
         return None
     text = header.decode("latin-1")  # so that positions in the two agree
     without_tensors = b"{}"
@@ -42,41 +49,55 @@ def read_compact(header: bytes, source: Source) -> tuple[bytes, list[Tensor]] | 
     if text.find('"__metadata__"', start) >= 0:
         return None
     tensors = _match_tensors(text, start, source)
-    names = {tensor.name for tensor in tensors}
-    if not tensors or len(names) < len(tensors):
+    if not tensors:
         return None
     return without_tensors, tensors
 
 
 def _match_tensors(text: str, at: int, source: Source) -> list[Tensor]:
-    """Return the tensors if they lie back to back and fill the file, and otherwise none."""
-    layouts: dict[str, tuple[DType, Shape, int]] = {}
-    tensors = []
-    data_start = 8 + len(text)
-    reached = 0
-    reached_text = "0"  # offsets are compared as text, which also rules out leading zeros
-    while entry := _ENTRY.match(text, at):
-        name, fields, begin, end = entry.groups()
-        if fields not in layouts:
-            layout = _sound_layout(fields, source)
-            if layout is None:
-                return []
-            layouts[fields] = layout
-        dtype, shape, size = layouts[fields]
-        if begin != reached_text or end != str(reached + size):
-            return []
-        storage = Storage(source.address, data_start + reached, size)
-        tensors.append(Tensor(name, dtype, shape, storage))
-        at = entry.end()
-        reached += size
-        reached_text = end
-    if at != len(text) or data_start + reached != source.size:
+    """Return the tensors if they lie back to back and fill the file, and otherwise none.
+
+    It works on whole columns, since a loop over the entries would take half as long again.
+    """
+    pieces = _ENTRY.split(text[at:], MAX_TENSORS)
+    between, names, fields, begins, ends = (pieces[column::5] for column in range(5))
+    if any(between) or not names or len(set(names)) < len(names) or not _is_plain("".join(names)):
         return []
-    return tensors
+    layouts = {}
+    for own in set(fields):
+        layout = _sound_layout(own, source)
+        if layout is None:
+            return []
+        layouts[own] = layout
+    dtypes, shapes, sizes = zip(*map(layouts.__getitem__, fields), strict=True)
+
+    # Offsets are compared as text, which also rules out leading zeros.
+    if begins != ["0", *ends[:-1]] or not all(map(eq, ends, map(str, accumulate(sizes)))):
+        return []
+    data_start = 8 + len(text)
+    if data_start + sum(sizes) != source.size:
+        return []
+    del pieces, fields, begins, ends  # so that the tensors can take their memory
+    starts = accumulate(sizes, initial=data_start)
+    storages = _from_columns(Storage, repeat(source.address), starts, sizes)
+    return list(_from_columns(Tensor, names, dtypes, shapes, storages))
+
+
+def _from_columns(record: type[_Record], *columns: Iterable[Any]) -> Iterator[_Record]:
+    """Yield a record for each row of its first fields, in half the time that its own call takes."""
+    defaults = (repeat(record._field_defaults[name]) for name in record._fields[len(columns) :])
+    return map(tuple.__new__, repeat(record), zip(*columns, *defaults, strict=False))
+
+
+def _is_plain(text: str) -> bool:
+    """Return whether text is the same as JSON and once it is decoded."""
+    return text.isascii() and text.isprintable() and "\\" not in text
 
 
 def _sound_layout(fields: str, source: Source) -> tuple[DType, Shape, int] | None:
     """Return the layout of an entry's `dtype` and `shape`; None if anything is amiss."""
+    if not _FIELDS.fullmatch(fields):
+        return None
     try:
         entry = json.loads("{" + fields + "}")
         dtype, shape, size = layout_of(entry["dtype"], entry["shape"], source)

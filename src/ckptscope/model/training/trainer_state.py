@@ -48,7 +48,8 @@ def trainer_state(
 
 def _averaged_models(tensors: Sequence[Tensor]) -> list[str]:
     """Return what the names in each of torch's `AveragedModel`s start with. Each has a counter."""
-    counters = [tensor.name for tensor in tensors if tensor.name.endswith(f".{_AVERAGED_COUNTER}")]
+    ending = f".{_AVERAGED_COUNTER}"
+    counters = [tensor.name for tensor in tensors if tensor.name.endswith(ending)]
     modules = [f"{name.removesuffix(_AVERAGED_COUNTER)}module." for name in counters]
     return [*counters, *modules]
 

@@ -54,7 +54,7 @@ def tensor_name(tensor: Tensor) -> Span:
 
 def shared_name(label: str, tensors: Iterable[Tensor]) -> Span:
     """Return a label that stands for these tensors, marked as the least sure of their names is."""
-    inferred = [tensor for tensor in tensors if tensor.recovered_name]
+    inferred = [tensor for tensor in tensors if tensor.graph and tensor.recovered_name]
     return _marked(label, bool(inferred), any(tensor.name_doubt for tensor in inferred))
 
 
@@ -89,7 +89,7 @@ def listed_tensors(manifest: Manifest, show_plumbing: bool) -> Iterable[Tensor]:
 
 def print_graph_legend(screen: Screen, tensors: Iterable[Tensor], plumbing_hidden: bool) -> None:
     """Explain the marks on these tensors' names, and count the graph constants left out."""
-    in_graph = [tensor for tensor in tensors if tensor.is_in_graph]
+    in_graph = [tensor for tensor in tensors if tensor.graph]
     inferred = [tensor for tensor in in_graph if tensor.recovered_name]
     if any(not tensor.name_doubt for tensor in inferred):
         screen.text(dim(f"{_INFERRED_MARK} name inferred from the graph; shapes are as stored"))
