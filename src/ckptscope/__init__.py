@@ -4,8 +4,23 @@
 pays for NumPy.
 """
 
-import lazy_loader
+from functools import cache
 
 __version__ = "0.2.0"
 
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+
+@cache
+def _attached():
+    import lazy_loader  # which a bare `ckptscope TARGET` has no time for
+
+    return lazy_loader.attach_stub(__name__, __file__)
+
+
+def __getattr__(name):
+    get, _, names = _attached()
+    return names if name == "__all__" else get(name)
+
+
+def __dir__():
+    _, list_names, _ = _attached()
+    return list_names()

@@ -7,13 +7,14 @@ from math import prod
 from typing import Any
 
 from ckptscope.checks.subject import Subject
+from ckptscope.core.dtypes import UNREAD
 from ckptscope.core.formatting import clip, some_of
 from ckptscope.core.manifest import RecountKind
 from ckptscope.core.rules import Failed, Passed, Result, rule
 from ckptscope.core.shapes import Shape
 from ckptscope.core.tensors import Tensor, Wrapped, stored_bytes
 from ckptscope.formats.registry import CONFIG
-from ckptscope.formats.unread import UNREAD, is_unread
+from ckptscope.formats.unread import is_unread
 from ckptscope.layouts.discovery import claims_to_be_weights
 from ckptscope.layouts.names import TRAINER_STATE, loader_name
 

@@ -6,7 +6,6 @@ import sys
 from contextlib import suppress
 from functools import partial
 
-import ckptscope
 from ckptscope.cli.names import COMMANDS
 from ckptscope.cli.output import finish, guarded, new_session
 from ckptscope.cli.streams import prepare_streams
@@ -48,10 +47,11 @@ def run(arguments: list[str]) -> None:
 
 @guarded
 def _inspect(target: str) -> None:
+    from ckptscope.commands.inspect import inspect
     from ckptscope.views.text.inspect import print_inspection
 
     session = new_session(has_heading=True)
-    inspection = ckptscope.inspect(target, session=session)
+    inspection = inspect(target, session=session)
     show = partial(print_inspection, inspection=inspection, show_voice=False)
     finish(inspection, session, as_json=False, show=show)
 

@@ -92,6 +92,7 @@ def _all_dtypes() -> dict[str, DType]:
 
 
 DTYPES = _all_dtypes()
+UNREAD = DType("unread")  # the dtype of data that isn't one number for each element
 FLOAT32 = DTYPES["float32"]
 
 _NUMPY_KINDS = {"f": "float", "i": "int", "u": "uint", "c": "complex"}

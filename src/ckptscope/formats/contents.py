@@ -8,6 +8,7 @@ from functools import partial
 from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ckptscope.core.dtypes import UNREAD
 from ckptscope.core.errors import (
     DamageError,
     NotFoundError,
@@ -21,7 +22,6 @@ from ckptscope.core.limits import MAX_ELEMENTS, MAX_RANK, MAX_TENSORS
 from ckptscope.core.manifest import File
 from ckptscope.core.shapes import Shape
 from ckptscope.core.tensors import Address, Storage, Tensor
-from ckptscope.formats.unread import UNREAD
 from ckptscope.sources.base import Source
 
 if TYPE_CHECKING:

@@ -4,12 +4,10 @@ Listed among the tensors, such data can't be taken for absent: whatever asks for
 `convert` and `diff` do, is refused with the reason.
 """
 
-from ckptscope.core.dtypes import DTYPES, DType
-from ckptscope.core.recipes import Unknowable
+from ckptscope.core.dtypes import DTYPES, UNREAD, DType
 from ckptscope.core.shapes import Shape
 from ckptscope.core.tensors import Derived, Storage, Tensor
 
-UNREAD = DType("unread")  # the dtype of data that isn't one number for each element
 _REMEDY = "leave it out with --exclude, or save it as safetensors with the library that wrote it"
 
 
@@ -26,10 +24,16 @@ def unknown_array(type_name: str, storage: Storage, shape: Shape) -> Tensor:
 
 def is_unread(tensor: Tensor) -> bool:
     """Return whether a stored tensor is a stand-in."""
-    return isinstance(tensor.assembly, Derived) and isinstance(tensor.assembly.recipe, Unknowable)
+    if not isinstance(tensor.assembly, Derived):
+        return False
+    from ckptscope.core.recipes import Unknowable  # which few listings need
+
+    return isinstance(tensor.assembly.recipe, Unknowable)
 
 
 def _stand_in(what: str, storage: Storage | None, shape: Shape, dtype: DType) -> Tensor:
+    from ckptscope.core.recipes import Unknowable
+
     parts = []
     if storage:
         parts.append(Tensor("bytes", DTYPES["uint8"], (storage.size,), storage))

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+from ckptscope.core.dtypes import UNREAD
 from ckptscope.core.manifest import Adjustment, Recount, RecountKind, Totals
 from ckptscope.core.tensors import Role, Tensor, elements_in, stored_bytes
-from ckptscope.formats.unread import UNREAD
 from ckptscope.model.quantization.records import Quantization, Quantized
 from ckptscope.model.roles import looks_like_buffer
 
@@ -20,6 +20,7 @@ _DESCRIPTIONS = {
 _STILL_PACKED = "counted as stored: their bits are not known, so the total may be too low"
 _COUNTED_ROLES = (Role.WEIGHT, Role.CONSTANT)
 _SUPPOSED_BUFFER = Recount(RecountKind.BUFFER, 0, inferred=True)
+_SCALE = Recount(RecountKind.QUANTIZATION, 0, inferred=True)
 KNOWN_BUFFER = Recount(RecountKind.BUFFER, 0, inferred=False)
 
 
@@ -32,7 +33,7 @@ def recount(tensors: Sequence[Tensor], quantization: Quantization) -> dict[str, 
     recounts = {}
     for tensor in tensors:
         if tensor.name in quantization.state:
-            recounts[tensor.name] = Recount(RecountKind.QUANTIZATION, 0, inferred=True)
+            recounts[tensor.name] = _SCALE
             continue
         found = _recount_alone(tensor)
         if found is None and tensor.name in packed:

@@ -6,8 +6,7 @@ import stat
 import threading
 import weakref
 from collections import OrderedDict
-from pathlib import PurePath
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ckptscope.core.errors import AccessError, DamageError, changed_midway, damage, from_os_error
 from ckptscope.core.formatting import size_text
@@ -15,6 +14,9 @@ from ckptscope.core.tensors import Address
 from ckptscope.sources.base import Source
 from ckptscope.sources.inputs import record_input
 from ckptscope.sources.location import Location, PathKind, is_ignored_folder
+
+if TYPE_CHECKING:
+    from pathlib import PurePath
 
 # Where the Hugging Face cache and git-annex keep the files that a folder's links stand for.
 _CONTENT_STORE = re.compile(r"/blobs/([0-9a-f]{2}/)?[^/]+$|/\.git/annex/objects/")
@@ -149,7 +151,8 @@ class LocalPath(Location):
     @property
     def name(self) -> str:
         """The last part of the path."""
-        return PurePath(str(self)).name
+        name = os.path.basename(os.path.normpath(str(self)))
+        return "" if name == os.curdir else name
 
     @property
     def parent(self) -> "LocalPath":
@@ -243,7 +246,9 @@ def _joined(folder: str, relative: str) -> str:
     return os.path.join(folder, relative)
 
 
-def _real_path(path: str) -> PurePath:
+def _real_path(path: str) -> "PurePath":
+    from pathlib import PurePath  # a twentieth of the time of a listing, which seldom needs it
+
     return PurePath(os.path.realpath(path))
 
 

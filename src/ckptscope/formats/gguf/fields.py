@@ -2,6 +2,7 @@
 
 from array import array
 from struct import Struct, calcsize
+from struct import error as StructError
 from typing import Any
 
 from ckptscope.core.errors import malformed, over_limit
@@ -118,10 +119,14 @@ class Fields:
             cursor.require(cursor.position + width)
             at = cursor.fill(cursor.position, width)
             buffer = cursor.buffer
-            last = len(buffer) - width
-            while count and at <= last:
-                at += width + unpack(buffer, at)[0]
-                count -= 1
+            for hopped in range(count):
+                try:
+                    at += width + unpack(buffer, at)[0]
+                except (StructError, OverflowError):  # the next length lies beyond the buffer
+                    count -= hopped
+                    break
+            else:
+                count = 0
             cursor.skip(cursor.start + at - cursor.position)
 
     def _least_bytes(self, type_id: int) -> int:

@@ -5,7 +5,6 @@ Whatever comes from a file stays text: nothing in it is interpreted.
 
 import io
 import os
-import shutil
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
@@ -86,6 +85,8 @@ class Screen:
         self.stream = stream
         self.width: int | None = None
         if stream.isatty():
+            import shutil  # which brings three compressors with it
+
             self.width = shutil.get_terminal_size().columns
         self._has_colour = _wants_colour(stream)
         self._has_unicode = "utf" in (stream.encoding or "utf").lower()
