@@ -6,9 +6,12 @@ tuples and not dataclasses, which are slow to import and to define.
 """
 
 from enum import StrEnum
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from ckptscope.core.shapes import Rearrangement, Shape
+
+if TYPE_CHECKING:
+    from ckptscope.core.tensors import Tensor
 
 _RecipeType = TypeVar("_RecipeType", bound=type)
 
@@ -129,6 +132,40 @@ class TakenColumns(NamedTuple):
 
 
 @_compared_by_type
+class UnpackedDown(NamedTuple):
+    """Codes from a matrix of words. Those of a word lie down a column, lowest bits first."""
+
+    bits: int  # which divide a byte
+
+
+@_compared_by_type
+class ScaledRows(NamedTuple):
+    """(codes − zero point) × scale, for a matrix of codes in which each row is of one group.
+
+    The second and third parts have a row for each group. A fourth has each row's group index.
+    """
+
+    bits: int
+    group_size: int | None  # which without indexes must be known
+
+
+class Shortcut:
+    """Its part, whose values `unordered` has too, in an order that is quicker to read.
+
+    All shortcuts are equal, since none changes a value.
+    """
+
+    def __init__(self, unordered: "Tensor") -> None:
+        self.unordered = unordered
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Shortcut)
+
+    def __hash__(self) -> int:
+        return 0
+
+
+@_compared_by_type
 class MatrixProduct(NamedTuple):
     """The matrix product of its two parts."""
 
@@ -150,5 +187,6 @@ class Unknowable(NamedTuple):
 
 Recipe = (
     Constant | Rearranged | Concatenated | Padded | Chained | Reinterpreted | Cast | Unpacked
-    | Blockwise | Mean | Elementwise | TakenColumns | MatrixProduct | Norms | Unknowable
+    | Blockwise | Mean | Elementwise | TakenColumns | UnpackedDown | ScaledRows | Shortcut
+    | MatrixProduct | Norms | Unknowable
 )  # fmt: skip

@@ -12,6 +12,7 @@ from ckptscope.core.steps import Step, StepKind
 from ckptscope.core.tensors import Derived, Tensor
 
 UINT8 = DTYPES["uint8"]
+_MOST_HELD_SCALES = 1 << 23
 
 
 def constant(*numbers: float, dtype: DType = FLOAT32) -> Tensor:
@@ -128,6 +129,22 @@ def unpacked(
     if table is None:
         return _derived(recipe, UINT8, (*rows, columns), data)
     return _derived(recipe, FLOAT32, (*rows, columns), data, table)
+
+
+def unpacked_down(words: Tensor, bits: int) -> Tensor:
+    """Return the codes in a matrix of words, each as a byte, with those of a word in a column."""
+    rows, columns = words.shape
+    per_word = 8 * words.dtype.block_bytes // bits
+    return _derived(recipes.UnpackedDown(bits), UINT8, (rows * per_word, columns), words)
+
+
+def with_stored_order(weight: Tensor, recipe: recipes.ScaledRows, *parts: Tensor) -> Tensor:
+    """Return a weight whose sums and counts come from a recipe that needs no transposing."""
+    codes, _, scales, *_ = parts
+    if weight.dtype != FLOAT32 or scales.elements > _MOST_HELD_SCALES:
+        return weight
+    unordered = _derived(recipe, FLOAT32, codes.shape, *parts)
+    return _derived(recipes.Shortcut(unordered), FLOAT32, weight.shape, weight)
 
 
 def combined(

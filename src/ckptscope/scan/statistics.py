@@ -8,11 +8,13 @@ import numpy as np
 
 from ckptscope.core.dtypes import DType, Kind
 from ckptscope.core.errors import UndecodableError
+from ckptscope.scan.code_sums import code_sums
 from ckptscope.scan.moments import Stats
 from ckptscope.scan.stacks import Stack, stack_kernel_for
 from ckptscope.values import simd
 from ckptscope.values.lazy import Values
 from ckptscope.values.numbers import Array, Bits, bits_dtype, to_numbers, to_shuffled_numbers
+from ckptscope.values.scaled_rows import ScaledRows
 
 HISTOGRAM_BINS = 24
 # Without their sign bits, the zeros of these are all bits clear, which is quicker to count.
@@ -35,6 +37,8 @@ class Histogram:
 
 def measure(values: Values, piece: range) -> Stats:
     """Return the statistics of one piece of a tensor."""
+    if isinstance(values, ScaledRows) and (found := _stats_from_codes(values, piece)):
+        return found
     total = Stats()
     for bits in values.chunks(piece):
         numbers = _reals(bits, values.dtype)
@@ -102,20 +106,38 @@ def _binned(numbers: Array, weights: Array | None, low: float, high: float) -> H
     return Histogram(tuple(map(int, counts)))
 
 
-def _float32_stats(numbers: Array, bits: Bits, dtype: DType) -> Stats | None:
-    """Measure float32 numbers quickly. Return None if one is not finite, or digits would cancel."""
-    count = len(numbers)
-    total, squares = simd.sums(numbers)
+def _stats_from_codes(values: ScaledRows, piece: range) -> Stats | None:
+    """Measure a quantized weight without decoding it; None where that would not be as exact."""
+    sums = code_sums(values, piece)
+    if sums is None:
+        return None
+    moments = _moments(len(piece), sums.total, sums.squares)
+    if moments is None or not (isfinite(sums.low) and isfinite(sums.high)):
+        return None
+    return Stats(len(piece), 0, 0, sums.zeros, sums.low, sums.high, *moments)
+
+
+def _moments(count: int, total: float, squares: float) -> tuple[float, float] | None:
+    """Return the mean and the deviation; None if a sum is not finite, or digits would cancel."""
     mean = total / count
     variance = squares / count - mean * mean
     if not (isfinite(squares) and variance > _LEAST_RELATIVE_VARIANCE * mean * mean):
+        return None
+    return mean, sqrt(variance)
+
+
+def _float32_stats(numbers: Array, bits: Bits, dtype: DType) -> Stats | None:
+    """Measure float32 numbers quickly. Return None if one is not finite, or digits would cancel."""
+    count = len(numbers)
+    moments = _moments(count, *simd.sums(numbers))
+    if moments is None:
         return None
     if dtype in _SIGN_FIRST:
         nonzero = np.count_nonzero(bits.view(f"u{bits.itemsize}") * 2)  # doubling drops the sign
     else:
         nonzero = np.count_nonzero(numbers != 0)
     low, high = simd.extremes(numbers)
-    return Stats(count, 0, 0, count - int(nonzero), low, high, mean, sqrt(variance))
+    return Stats(count, 0, 0, count - int(nonzero), low, high, *moments)
 
 
 def _reals(bits: Bits, dtype: DType) -> Array:

@@ -1,6 +1,5 @@
 """Carries out recipes: a derived tensor's lazy values, from those of its parts."""
 
-from abc import abstractmethod
 from collections.abc import Sequence
 from functools import partial
 from math import prod
@@ -14,6 +13,8 @@ from ckptscope.core.shapes import Shape
 from ckptscope.sources.threads import Once
 from ckptscope.values.boxes import Box, boxes_within, whole, with_side
 from ckptscope.values.lazy import (
+    COSTLY_STEP,
+    ByRows,
     Cached,
     InMemory,
     Joined,
@@ -24,9 +25,9 @@ from ckptscope.values.lazy import (
 )
 from ckptscope.values.numbers import Array, Bits, bits_dtype, rounded, to_numbers
 from ckptscope.values.packed import UnpackedCodes
+from ckptscope.values.scaled_rows import GroupTables, ScaledRows, UnpackedDown
 
 _STEP = 1 << 18  # as float32, a chunk and its operands stay in a core's cache
-_COSTLY_STEP = 8 * _STEP  # a step this long is that of remote or reordered values
 
 
 def apply_recipe(
@@ -68,6 +69,12 @@ def apply_recipe(
             return _elementwise(getattr(np, function), parts[0], dtype)
         case recipes.TakenColumns():
             return _TakenColumns(parts[0], parts[1], recipe)
+        case recipes.UnpackedDown(bits):
+            return UnpackedDown(parts[0], shape, bits)
+        case recipes.ScaledRows():
+            return _scaled_rows(recipe, *parts)
+        case recipes.Shortcut():
+            return parts[0]
         case recipes.MatrixProduct():
             return _MatrixProduct(parts[0], parts[1], dtype)
         case recipes.Norms(axis):
@@ -144,7 +151,7 @@ def _step_over(base: Values) -> int:
 
     Local data is worked on in the cache; remote or reordered data in the pieces that suit it.
     """
-    if base.step >= _COSTLY_STEP and not isinstance(base, UnpackedCodes):
+    if base.step >= COSTLY_STEP and not isinstance(base, UnpackedCodes):
         return base.step
     return _STEP
 
@@ -228,21 +235,7 @@ class _Mean(Values):
             out[...] = common
 
 
-class _ByRows(Values):
-    """A matrix that is computed a whole row at a time."""
-
-    def read(self, start: int, stop: int) -> Bits:
-        width = self.shape[1] or 1
-        first_row, skipped = divmod(start, width)
-        last_row = (stop + width - 1) // width
-        bits = self._compute_rows(range(first_row, last_row)).ravel()
-        return bits[skipped : skipped + stop - start]
-
-    @abstractmethod
-    def _compute_rows(self, rows: range) -> Bits: ...
-
-
-class _TakenColumns(_ByRows):
+class _TakenColumns(ByRows):
     """For each group index, that column of a matrix."""
 
     def __init__(self, matrix: Values, indexes: Values, recipe: recipes.TakenColumns) -> None:
@@ -276,7 +269,29 @@ def _read_group_indexes(indexes: Values, groups: int, recipe: recipes.TakenColum
     return numbers
 
 
-class _MatrixProduct(_ByRows):
+def _scaled_rows(
+    recipe: recipes.ScaledRows,
+    codes: Values,
+    zero_points: Values,
+    scales: Values,
+    indexes: Values | None = None,
+) -> Values:
+    bits, group_size = recipe
+
+    def read_groups() -> Array:
+        if indexes:
+            return _read_group_indexes(indexes, scales.shape[0], recipes.TakenColumns(group_size))
+        return np.arange(codes.shape[0]) // (group_size or 1)
+
+    def read_tables() -> GroupTables:
+        return GroupTables(
+            read_groups(), _read_whole(zero_points, np.uint8), _read_whole(scales, np.float32)
+        )
+
+    return ScaledRows(codes, bits, Once(read_tables))
+
+
+class _MatrixProduct(ByRows):
     """The product of two matrices, of which the right one is held in memory."""
 
     def __init__(self, left: Values, right: Values, dtype: DType) -> None:

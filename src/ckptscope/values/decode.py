@@ -10,7 +10,7 @@ from ckptscope.core.dtypes import DTYPES, FLOAT32, DType, Kind
 from ckptscope.core.errors import DamageError, UndecodableError, expands_too_far, malformed
 from ckptscope.core.findings import Severity
 from ckptscope.core.limits import FREE_EXPANSION_BYTES, MAX_EXPANSION
-from ckptscope.core.recipes import Rearranged
+from ckptscope.core.recipes import Rearranged, Shortcut
 from ckptscope.core.shapes import Window, row_major, span
 from ckptscope.core.tensors import (
     Affine,
@@ -78,6 +78,8 @@ def open_values(tensor: Tensor, store: Store) -> Values:
 def open_unordered(tensor: Tensor, store: Store) -> Values:
     """Open a tensor's values in the order that is quickest to read, for sums and counts."""
     match tensor.assembly:
+        case Derived(Shortcut(unordered=unordered)):
+            return open_values(unordered, store)
         case Derived(Rearranged(rearrangement), (original,)):
             if rearrangement.is_reordering_of(original.value_shape):
                 return open_unordered(original, store)

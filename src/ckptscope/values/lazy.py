@@ -30,6 +30,7 @@ from ckptscope.values.boxes import (
 from ckptscope.values.numbers import Bits, bits_dtype
 
 CHUNK_ELEMENTS = 1 << 17  # as float64, these still fit in a core's cache
+COSTLY_STEP = 1 << 21  # a step this long is that of remote or reordered values
 _PIECE_ELEMENTS = 1 << 21
 _REORDERED_BYTES = 16 << 20  # more than this is put in order on disk
 _MOST_CACHED_ELEMENTS = 1 << 22
@@ -292,6 +293,21 @@ class Mapped(Values):
             out[filled : filled + len(bits)] = self._change(bits, start + filled)
             filled += len(bits)
         return out
+
+
+class ByRows(Values):
+    """A matrix that is computed a whole row at a time."""
+
+    def read(self, start: int, stop: int) -> Bits:
+        """Compute the rows that hold a range."""
+        width = self.shape[1] or 1
+        first_row, skipped = divmod(start, width)
+        last_row = (stop + width - 1) // width
+        bits = self._compute_rows(range(first_row, last_row)).ravel()
+        return bits[skipped : skipped + stop - start]
+
+    @abstractmethod
+    def _compute_rows(self, rows: range) -> Bits: ...
 
 
 Tile = tuple[Box, Callable[[], Values]]  # where it lies, and a function that opens it

@@ -5,6 +5,7 @@ from functools import partial
 
 from ckptscope.core.dtypes import Kind
 from ckptscope.core.formatting import clip
+from ckptscope.core.recipes import ScaledRows
 from ckptscope.core.shapes import Rearrangement, Window
 from ckptscope.core.tensors import Tensor
 from ckptscope.model import derive
@@ -120,9 +121,27 @@ def _decode(
 
     group_size = input_group_size(stem, inputs, scales, context)
     groups = ceil_div(inputs, group_size)
-    scale = derive.transposed(expect_shape(scales, (groups, outputs)))
-    zero_point = _codes_by_output(expect_shape(zeros, (groups, words)))
-    return scaled(_codes_by_output(packed), scale, (1, group_size), zero_point)
+    scales = expect_shape(scales, (groups, outputs))
+    zeros = expect_shape(zeros, (groups, words))
+    codes, zero_point = _codes_by_output(packed), _codes_by_output(zeros)
+    weight = scaled(codes, derive.transposed(scales), (1, group_size), zero_point)
+    parts_by_input = _codes_by_nibble(packed), _codes_by_nibble(zeros), _scales_by_nibble(scales)
+    return derive.with_stored_order(weight, ScaledRows(_BITS, group_size), *parts_by_input)
+
+
+def _codes_by_nibble(packed: Tensor) -> Tensor:
+    """Unpack in the quickest order: each row has all its low nibbles, and then its high ones."""
+    rows, words = packed.shape
+    nibbles = derive.unpacked_down(derive.reinterpreted(packed, derive.UINT8), _BITS)
+    return derive.reshaped(nibbles, rows, _CODES_PER_WORD * words)
+
+
+def _scales_by_nibble(scales: Tensor) -> Tensor:
+    """Put scales in that order. A word's low nibbles are of the outputs 0, 4, 1, 5."""
+    groups, outputs = scales.shape
+    shape = (groups, 2, outputs // _CODES_PER_WORD, 2, 2)
+    window = Window(shape, strides=(outputs, 2, _CODES_PER_WORD, 1, 4))
+    return derive.rearranged(scales, Rearrangement((groups, outputs), (window,)))
 
 
 def _codes_by_output(packed: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ckptscope.core.dtypes import DTYPES, Kind
 from ckptscope.core.errors import UndecodableError
-from ckptscope.core.recipes import Operation
+from ckptscope.core.recipes import Operation, ScaledRows
 from ckptscope.core.tensors import Tensor
 from ckptscope.model import derive
 from ckptscope.model.quantization.context import QuantContext, Recogniser
@@ -157,16 +157,22 @@ def _decode(
     else:
         group_size = input_group_size(stem, inputs, scales, context)
         groups = ceil_div(inputs, group_size)
-    scale = derive.transposed(expect_shape(scales, (groups, outputs)))
+    scales = expect_shape(scales, (groups, outputs))
     zeros = expect_shape(zeros, (groups, ceil_div(outputs * bits, _word_bits(zeros) or 1)))
     if indexes is None and groups > 1:
         _expect_inputs_in_order(context)
 
-    zero_point = derive.transposed(_zero_points(zeros, bits, outputs, context))
+    zero_points = _zero_points(zeros, bits, outputs, context)
+    scale, zero_point = derive.transposed(scales), derive.transposed(zero_points)
     codes = derive.unpacked(derive.transposed(packed), bits, inputs)
     if indexes:
-        return scaled_by_index(codes, scale, indexes, group_size, zero_point)
-    return scaled(codes, scale, (1, group_size or inputs), zero_point)
+        weight = scaled_by_index(codes, scale, indexes, group_size, zero_point)
+    else:
+        weight = scaled(codes, scale, (1, group_size or inputs), zero_point)
+    if 8 % bits or packed.dtype.bits != 32:  # codes of three bits lie across words
+        return weight
+    parts_by_input = present(derive.unpacked_down(packed, bits), zero_points, scales, indexes)
+    return derive.with_stored_order(weight, ScaledRows(bits, group_size), *parts_by_input)
 
 
 def _expect_inputs_in_order(context: QuantContext) -> None:
