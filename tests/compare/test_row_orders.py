@@ -127,3 +127,18 @@ def test_the_gate_fetches_no_values_of_a_remote_base(tmp_path, server):
     saved(llama(), tmp_path / "served/base")
     (result,) = ckptscope.check(release, like=f"{server.url}/base/model.safetensors").checkpoints
     assert ("like-row-order", "not-checked") in rules(result.manifest)
+
+
+def test_a_reordered_expert_is_found_among_many_unrelated_ones(diff, bytes_read):
+    def experts(count, seed):
+        return {f"experts.{n}.w": noise(96, 32, seed=seed + n) for n in range(count)}
+
+    def reads_for(count):
+        a, b = experts(count, seed=0), experts(count, seed=1000)
+        b["experts.7.w"] = a["experts.7.w"][ORDERS["two rows swapped"]]
+        bytes_read.clear()
+        (cause,) = row_causes(diff(a, b))
+        assert "experts.7.w holds the same rows" in cause
+        return len(bytes_read)
+
+    assert reads_for(400) < 1.5 * reads_for(200)  # since the search ends, and the rest is read once

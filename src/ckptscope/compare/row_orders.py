@@ -78,7 +78,8 @@ def find_reorderings(pairs: Sequence[ComparedPair], measurer: Measurer) -> list[
     in_vain = Counter[str]()  # by role
     for position, pair in sorted(enumerate(suspects), key=lambda entry: -entry[1].sort_error):
         role = _NUMBER.sub("", pair.a.name)
-        if in_vain[role] >= _MOST_IN_VAIN:
+        is_telling = pair.a.dtype == pair.b.dtype and _keeps_length(pair)  # which is seldom chance
+        if in_vain[role] >= _MOST_IN_VAIN and not is_telling:
             continue
         if reordering := _reordering_of(pair, measurer):
             found[position] = reordering
