@@ -12,6 +12,8 @@ from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 import ckptscope
 from ckptscope.core.errors import (
     AccessError,
@@ -28,6 +30,8 @@ _WORKERLESS_SECONDS = 20  # long enough for a worker to be restarted
 _POLL_SECONDS = 1
 _MOST_BATCH_BYTES = 256 << 20
 _BATCHES_PER_THREAD = 4
+_HEAP_BLOCK_BYTES = 96 << 10  # glibc takes one of 128 KiB or more from outside the heap
+_SCRATCH_BLOCKS = 256
 
 
 class Cluster:
@@ -48,7 +52,8 @@ class Cluster:
         try:
             with warnings.catch_warnings(action="ignore"):  # of versions, which the workers check
                 client = Client(self._scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)
-        except (OSError, ValueError, RuntimeError, TypeError) as error:
+        # Dask asserts where its time ran out before the first try.
+        except (OSError, ValueError, RuntimeError, TypeError, AssertionError) as error:
             message = f"can't reach a Dask scheduler at {self._name}: {clip(str(error), 120)}"
             hint = "start one with `dask scheduler`, and give the address that it prints"
             raise UnreachableError(message, hint) from None
@@ -121,13 +126,26 @@ def run_batch(version: str, pickled: bytes) -> list[Any] | CkptscopeError:
         )
     try:
         tasks: list[Task] = pickle.loads(pickled)
-        results = [run_without_progress(task) for task in tasks]
+        with _scratch_memory():
+            results = [run_without_progress(task) for task in tasks]
     except AccessError as error:
         return _out_of_reach(worker, error)
     for result in results:
         if isinstance(result, AccessError):
             return _out_of_reach(worker, result)
     return results
+
+
+@contextmanager
+def _scratch_memory() -> Iterator[None]:
+    """Keep a stretch of free memory in this thread's heap, which each chunk's arrays then reuse.
+
+    Dask has glibc give freed memory back at once, and faulting it in again triples a scan's time.
+    But a heap shrinks only from its end, so what lies below a block that is in use stays.
+    """
+    blocks = [np.empty(_HEAP_BLOCK_BYTES, np.uint8) for _ in range(_SCRATCH_BLOCKS)]
+    del blocks[:-1]
+    yield
 
 
 def _out_of_reach(worker: str, error: AccessError) -> AccessError:
