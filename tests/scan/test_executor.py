@@ -41,7 +41,8 @@ def test_a_scan_gives_the_same_through_pickle(specimens, request, kind):
     expected = results()
     travelled = request.getfixturevalue("pickling_executor")
     assert results() == expected
-    assert {"PieceTask", "DigestTask"} <= set(travelled)
+    assert "DigestTask" in travelled
+    assert {"PieceTask", "_StackTask"} & set(travelled)
 
 
 def test_a_conversion_is_made_of_such_tasks(pickling_executor, out):

@@ -31,13 +31,14 @@ class Local(Memory):
 
 
 class Remote(RangedSource):
-    def __init__(self):
-        super().__init__("remote", len(DATA))
+    def __init__(self, data=DATA):
+        super().__init__("remote", len(data))
+        self.data = data
         self.lengths = []
 
     def _fetch(self, offset, length):
         self.lengths.append(length)
-        return DATA[offset : offset + length]
+        return self.data[offset : offset + length]
 
 
 @pytest.mark.parametrize(("offset", "length"), [(-1, 1), (0, -1), (MB, 1)])
@@ -136,3 +137,12 @@ def test_expected_ranges_share_a_request_only_with_their_neighbours():
     for offset, length in ranges:
         source.read_at(offset, length)
     assert source.lengths == [2000, 500]
+
+
+def test_a_read_across_two_runs_fetches_each_once():
+    source = Remote(DATA * 2)
+    for offset in range(0, 2 * MB, KB):
+        source.expect(offset, KB)
+    assert source.read_at(MB - KB, 2 * KB) == DATA[-KB:] + DATA[:KB]
+    source.read_at(MB + 100 * KB, KB)
+    assert source.lengths == [MB, MB]

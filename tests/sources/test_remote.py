@@ -24,7 +24,7 @@ from invariants import SPECIMENS, assert_holds, codes, read
 from servers import COMMIT, Server
 
 import ckptscope
-from ckptscope.sources.remote import retries
+from ckptscope.sources.remote import http, retries
 from ckptscope.sources.remote.hub_names import HubName, parse_hub_name
 
 MB = 1 << 20
@@ -434,3 +434,18 @@ def test_ctrl_c_does_not_wait_for_a_stalled_server(server, big):
             assert process.wait(60) == 130
         finally:
             released.set()
+
+
+@pytest.mark.parametrize(("command", "at_once"), [(ckptscope.stats, 6), (ckptscope.hash, 3)])
+def test_a_scan_has_more_requests_under_way_than_jobs(command, at_once, server, monkeypatch):
+    state = {f"layers.{n}.w": torch.ones(1024, 1024) for n in range(6)}
+    safetensors_file(server.root / "a.safetensors", state)
+    together, fetch = threading.Barrier(at_once, timeout=20), http._HttpFile._fetch
+
+    def fetch_together(file, offset, length):
+        if length > MB:
+            together.wait()
+        return fetch(file, offset, length)
+
+    monkeypatch.setattr(http._HttpFile, "_fetch", fetch_together)
+    assert command(f"{server.url}/a.safetensors", session=ckptscope.Session(jobs=2)).ok

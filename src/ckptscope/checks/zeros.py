@@ -17,6 +17,7 @@ from ckptscope.model.names import is_embedding, is_output_head
 from ckptscope.model.roles import is_buffer
 from ckptscope.sources.base import Source
 from ckptscope.sources.decoded import Decoded
+from ckptscope.sources.threads import REQUESTS_AT_ONCE, in_parallel
 
 # Matrices that training starts at zero, or that are no weights.
 _ZERO_BY_DESIGN = re.compile(
@@ -92,11 +93,21 @@ def no_holes(subject: Subject) -> Iterator[Result]:
         storage = tensor.storage
         if storage and storage.encoding is Encoding.RAW and storage.address.embedded is None:
             by_address[storage.address].append(tensor)
-    for address, tensors in by_address.items():
-        source = subject.checkpoint.store.open(address)
-        if not isinstance(source, Decoded):  # a hole in compressed data would not inflate
-            yield from _holes(source, tensors, subject.model.convention)
+    store, convention = subject.checkpoint.store, subject.model.convention
+
+    def holes_at(address: Address) -> list[Failed]:
+        source = store.open(address)
+        if isinstance(source, Decoded):  # a hole in compressed data would not inflate
+            return []
+        return list(_holes(source, by_address[address], convention))
+
+    for _, holes in in_parallel(holes_at, by_address, _probes_at_once(store.is_remote)):
+        yield from holes
     yield Passed()
+
+
+def _probes_at_once(is_remote: bool) -> int:
+    return REQUESTS_AT_ONCE if is_remote else 1
 
 
 def _holes(source: Source, tensors: Sequence[Tensor], convention: Convention) -> Iterator[Failed]:
@@ -208,14 +219,18 @@ def _zero_runs(source: Source, end: int) -> Iterator[range]:
     stride = min(max(end // _MOST_PROBES, _SHORTEST_RUN // 2), _WIDEST_STRIDE)
     if source.remote:
         stride = _REMOTE_STRIDE
-    position = stride
-    while position + _PROBE_BYTES <= end:
-        if source.read_at(position, _PROBE_BYTES).count(0) == _PROBE_BYTES:
+
+    def is_zero(position: int) -> bool:
+        return source.read_at(position, _PROBE_BYTES).count(0) == _PROBE_BYTES
+
+    positions = range(stride, end - _PROBE_BYTES + 1, stride)
+    reached = 0
+    for position, has_zeros in in_parallel(is_zero, positions, _probes_at_once(source.remote)):
+        if has_zeros and position >= reached:
             run = range(_start_of_zeros(source, position), _end_of_zeros(source, position))
             if len(run) >= _SHORTEST_RUN:
                 yield run
-            position = run.stop
-        position += stride
+            reached = run.stop
 
 
 def _start_of_zeros(source: Source, end: int) -> int:

@@ -69,7 +69,12 @@ class Checkpoint:
         self.component = options.get("component", "")
         self._options = options
         self.format = declared(contents.format)
-        self.store = Store(contents.openers, files.reopeners(), not files.is_remote)
+        self.store = Store(
+            contents.openers,
+            files.reopeners(),
+            can_be_inherited=not files.is_remote,
+            is_remote=files.is_remote,
+        )
         self.model = self._build_model()
         selected = select(self.model, options, self._find_faults)
         self.manifest, self.unselected, self.unmatched_globs = selected

@@ -12,7 +12,7 @@ from ckptscope.core.errors import DamageError
 from ckptscope.core.tensors import Address
 from ckptscope.formats.contents import Checksum
 from ckptscope.scan.executor import execute, reach_of
-from ckptscope.sources.base import Slice, Source
+from ckptscope.sources.base import REMOTE_CHUNK_BYTES, Slice, Source
 from ckptscope.sources.session import Advance, Session
 from ckptscope.values.store import Store
 
@@ -94,7 +94,11 @@ class CrcTask:
     work: int  # the member's size
     known: Pieces
     algorithm: _Algorithm
-    memory: int = 0  # it holds one chunk at a time
+
+    @property
+    def memory(self) -> int:
+        """It holds one chunk at a time, which counts only if that is a long, remote one."""
+        return min(self.work, REMOTE_CHUNK_BYTES) if self.store.is_remote else 0
 
     def run(self, advance: Advance) -> bool:
         """Return whether the member has its CRC."""
@@ -134,7 +138,9 @@ def corrupt_members(
         for own in recorded
     )
     total_bytes = sum(checksum.size for checksum in recorded)
-    results = execute("checking CRCs", total_bytes, tasks, session, reach_of(store))
+    results = execute(
+        "checking CRCs", total_bytes, tasks, session, reach_of(store), store.is_remote
+    )
     return [task.address for task, is_sound in results if not is_sound]
 
 

@@ -33,7 +33,11 @@ class EqualityTask:
     tensors: tuple[Tensor, Tensor]
     start: int
     work: int
-    memory: int = 0  # it holds two chunks at a time
+
+    @property
+    def memory(self) -> int:
+        """It holds two chunks at a time, which of a remote file are the whole piece."""
+        return self.work if self.store.is_remote else 0
 
     def run(self, advance: Advance) -> Finiteness | None:
         """Return the NaN and Inf that both tensors have in this piece, or None if they differ."""
@@ -93,7 +97,9 @@ def compare_bytes(
                 yield EqualityTask(position, store, (a, b), start, min(size, a.bytes - start))
 
     total_bytes = sum(a.bytes for a, _ in candidates.values())
-    for task, piece in execute("comparing bytes", total_bytes, tasks(), session, reach_of(store)):
+    reach = reach_of(store)
+    pieces = execute("comparing bytes", total_bytes, tasks(), session, reach, store.is_remote)
+    for task, piece in pieces:
         if piece is None:
             equal_so_far.pop(task.position, None)
         elif task.position in equal_so_far:

@@ -39,6 +39,7 @@ def execute(
     tasks: Iterable[SomeTask],
     session: Session,
     reach: Reach = Reach.CLUSTER,
+    is_remote: bool = False,
 ) -> Iterator[tuple[SomeTask, Any]]:
     """Run tasks under a progress bar, and yield each with its result, in order.
 
@@ -48,6 +49,7 @@ def execute(
         tasks: What to run. Tasks are drawn only as they are needed, except for forked workers.
         session: Gives the number of jobs, the progress bar and any cluster.
         reach: How far from this process the tasks may run.
+        is_remote: Whether they read from another machine.
     """
     with session.progress(label, total_bytes) as show_progress:
         if session.cluster is not None and reach >= Reach.CLUSTER and total_bytes:
@@ -55,7 +57,7 @@ def execute(
         elif reach is Reach.FORK and session.jobs > 1 and can_fork():
             results = _on_forks(tasks, total_bytes, session.jobs)
         else:
-            yield from _on_threads(tasks, session.jobs, show_progress)
+            yield from _on_threads(tasks, session.jobs, show_progress, is_remote)
             return
         for task, result in results:
             show_progress(task.work)
@@ -63,7 +65,7 @@ def execute(
 
 
 def _on_threads(
-    tasks: Iterable[SomeTask], jobs: int, show_progress: Advance
+    tasks: Iterable[SomeTask], jobs: int, show_progress: Advance, is_remote: bool
 ) -> Iterator[tuple[SomeTask, Any]]:
     abandoned = Event()
     lock = Lock()
@@ -74,7 +76,10 @@ def _on_threads(
         with lock:
             show_progress(count)
 
-    return in_parallel(lambda task: task.run(advance), tasks, jobs, attrgetter("memory"), abandoned)
+    def run(task: SomeTask) -> Any:
+        return task.run(advance)
+
+    return in_parallel(run, tasks, jobs, attrgetter("memory"), abandoned, is_remote)
 
 
 def _on_forks(

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 from ckptscope.core.errors import DamageError, UndecodableError
@@ -18,6 +19,7 @@ from ckptscope.values.store import Store
 
 _WORTH_FORKING = 200_000_000  # elements, which take ten times as long as starting the workers
 _SCRATCH_BYTES = 16  # for each element of the chunk that is being worked on
+_MOST_REMOTE_IN_STACK = 8  # each may cost a round trip, which the next waits for
 
 Unreadable = UndecodableError | DamageError
 
@@ -66,7 +68,8 @@ def scan(
     _announce(inputs)
     total_bytes = sum(measurement.inputs[0].tensor.bytes for measurement in measurements)
     tasks = _tasks(measurements, failures)
-    for task, found in execute(label, total_bytes, tasks, session, _reach(inputs)):
+    is_remote = any(each.store.is_remote for each in inputs)
+    for task, found in execute(label, total_bytes, tasks, session, _reach(inputs), is_remote):
         for position, outcome in task.outcomes(found):
             if isinstance(outcome, Unreadable):
                 failures.setdefault(position, outcome)
@@ -80,24 +83,29 @@ def scan(
 def _tasks(
     measurements: Sequence[Measurement[Any]], failures: dict[int, Unreadable]
 ) -> "Iterator[PieceTask | _StackTask]":
-    """Yield the pieces of each large measurement, and one task for many small ones.
+    """Yield the pieces of each large measurement, and one task for neighbouring small ones.
 
     One that can't be opened joins the `failures`.
     """
-    small = _StackTask()
-    for position, measurement in enumerate(measurements):
-        if not _is_small(measurement):
+    for are_small, neighbours in groupby(enumerate(measurements), lambda own: _is_small(own[1])):
+        if are_small:
+            yield from _stack_tasks(neighbours)
+            continue
+        for position, measurement in neighbours:
             try:
                 yield from piece_tasks(position, measurement.kernel, measurement.inputs)
             except (UndecodableError, DamageError) as error:
                 failures[position] = error
-            continue
-        if not small.has_room_for(measurement):
-            yield small
-            small = _StackTask()
-        small.add(position, measurement)
-    if small.positions:
-        yield small
+
+
+def _stack_tasks(small: Iterable[tuple[int, Measurement[Any]]]) -> "Iterator[_StackTask]":
+    task = _StackTask()
+    for position, measurement in small:
+        if not task.has_room_for(measurement):
+            yield task
+            task = _StackTask()
+        task.add(position, measurement)
+    yield task
 
 
 def _is_small(measurement: Measurement[Any]) -> bool:
@@ -194,8 +202,10 @@ class _StackTask:
         """Return whether another may join: there are few values so far, of the same source."""
         if not self._measurements:
             return True
-        is_alike = _origin(measurement) == _origin(self._measurements[0])
-        return is_alike and self._elements < CHUNK_ELEMENTS
+        kernel, stores = _origin(self._measurements[0])
+        if len(self.positions) >= _MOST_REMOTE_IN_STACK and stores[0].is_remote:
+            return False
+        return self._elements < CHUNK_ELEMENTS and _origin(measurement) == (kernel, stores)
 
     def add(self, position: int, measurement: Measurement[Any]) -> None:
         tensor = measurement.inputs[0].tensor

@@ -10,6 +10,8 @@ from typing import Generic, TypeVar
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
+REQUESTS_AT_ONCE = 16  # so that a link stays busy while some of them wait
+_LEAST_REMOTE_BYTES = 128 << 20
 _BYTES_IN_FLIGHT_PER_JOB = 24 << 20
 _TASKS_IN_FLIGHT_PER_JOB = 8
 _SCRATCH_BYTES = 4 << 20
@@ -21,6 +23,7 @@ def in_parallel(
     jobs: int,
     memory: Callable[[Task], int] = lambda task: 0,
     stop: Event | None = None,
+    is_remote: bool = False,
 ) -> Iterator[tuple[Task, Result]]:
     """Call `work` on each task, and yield each task with its result, in order.
 
@@ -30,6 +33,7 @@ def in_parallel(
         jobs: The number of threads.
         memory: Gives the bytes that a task holds until its result has been taken.
         stop: Is set when no more results are wanted, so that long tasks can end early on Ctrl-C.
+        is_remote: Whether tasks mostly wait for a server, so that each job gets several threads.
     """
     keep_scratch_memory()
     if jobs == 1:
@@ -40,9 +44,13 @@ def in_parallel(
 
     pending: deque[tuple[Task, Future[Result]]] = deque()
     most_bytes = jobs * _BYTES_IN_FLIGHT_PER_JOB
-    most_tasks = jobs * _TASKS_IN_FLIGHT_PER_JOB
+    threads = jobs
+    if is_remote:
+        most_bytes = max(most_bytes, _LEAST_REMOTE_BYTES)
+        threads = max(jobs, REQUESTS_AT_ONCE)
+    most_tasks = threads * _TASKS_IN_FLIGHT_PER_JOB
     held_bytes = 0
-    pool = ThreadPoolExecutor(jobs)
+    pool = ThreadPoolExecutor(threads)
     try:
         for task in tasks:
             held_bytes += memory(task)

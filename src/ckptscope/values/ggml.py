@@ -5,7 +5,8 @@ the same values bit for bit. That package decodes the rest.
 """
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 
 import numpy as np
 
@@ -32,6 +33,8 @@ _OTHER_SCALES = ("IQ1_M", "MXFP4", "NVFP4")
 _SWAPPABLE = ("Q4_0", "Q4_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "MXFP4", "NVFP4")
 _LOW_NIBBLES = np.uint64(0x0F0F0F0F0F0F0F0F)
 _EACH_BYTE = 0x0101010101010101
+# A remote scan has many threads. If all decode at once, they mostly pass the GIL around.
+_remote_turn = threading.Lock()
 _first_use = threading.Lock()
 _used_types: set[str] = set()
 
@@ -55,21 +58,32 @@ class Dequantized(Values):
 
     def read(self, start: int, stop: int) -> Bits:
         """Read the blocks that hold a range, and dequantize them a chunk at a time."""
-        blocks = self._read_blocks(start, stop)
         count = stop - start
-        skipped = start % self._block_type.block_elements  # of the first block's values
         if 0 < count <= CHUNK_ELEMENTS:
-            return self._dequantize(blocks)[skipped : skipped + count]
+            skipped = start % self._block_type.block_elements
+            return self._dequantize(self._read_blocks(start, stop))[skipped : skipped + count]
         out = np.empty(count, np.float32)
         filled = 0
-        blocks_per_chunk = CHUNK_ELEMENTS // self._block_type.block_elements
-        for first in range(0, len(blocks), blocks_per_chunk):
-            numbers = self._dequantize(blocks[first : first + blocks_per_chunk])
-            wanted = numbers[skipped : skipped + count - filled]
-            out[filled : filled + len(wanted)] = wanted
-            filled += len(wanted)
-            skipped = 0
+        for numbers in self._chunks_of_one_read(start, stop):
+            out[filled : filled + len(numbers)] = numbers
+            filled += len(numbers)
         return out
+
+    def chunks(self, piece: range) -> Iterator[Bits]:
+        """Yield a range in chunks. Of a long read, only one chunk is held as floats."""
+        for start in range(piece.start, piece.stop, self.step):
+            yield from self._chunks_of_one_read(start, min(start + self.step, piece.stop))
+
+    def _chunks_of_one_read(self, start: int, stop: int) -> Iterator[Array]:
+        blocks = self._read_blocks(start, stop)
+        block_elements = self._block_type.block_elements
+        blocks_per_chunk = CHUNK_ELEMENTS // block_elements
+        position = start - start % block_elements
+        for first in range(0, len(blocks), blocks_per_chunk):
+            with _remote_turn if self.remote else nullcontext():
+                numbers = self._dequantize(blocks[first : first + blocks_per_chunk])
+            yield numbers[max(0, start - position) : stop - position]
+            position += len(numbers)
 
     def scales(self, piece: range) -> Array:
         """Return numbers that are finite wherever the values are, and zero where they all are."""

@@ -19,6 +19,7 @@ class Store:
     It can be pickled: another process then reopens the files that it needs.
     `reopeners` has, for each file, a picklable function that reads its headers again.
     `can_be_inherited` says that a forked process can use it as it is.
+    `is_remote` says that a read may cost a round trip.
     """
 
     def __init__(
@@ -26,7 +27,9 @@ class Store:
         openers: Openers,
         reopeners: Mapping[str, Callable[[], Openers]] | None = None,
         can_be_inherited: bool = False,
+        is_remote: bool = False,
     ) -> None:
+        self.is_remote = is_remote
         self.can_be_inherited = can_be_inherited
         self._openers = openers
         self._reopeners = reopeners or {}
@@ -40,6 +43,7 @@ class Store:
             {**self._openers, **other._openers},
             {**self._reopeners, **other._reopeners},
             self.can_be_inherited and other.can_be_inherited,
+            self.is_remote or other.is_remote,
         )
 
     @cached_property

@@ -78,7 +78,9 @@ class Writer:
         non_finite = set()  # by position
         total = sum(planned.weight.values.bytes for planned in tensors)
         tasks = self._tasks(tensors)
-        for task, encoded in execute("converting", total, tasks, self._session, Reach.HERE):
+        is_remote = self._store.is_remote
+        pieces = execute("converting", total, tasks, self._session, Reach.HERE, is_remote)
+        for task, encoded in pieces:
             if isinstance(encoded, CkptscopeError):
                 raise encoded
             file_for(task.position).writelines(part.data for part in encoded.data)

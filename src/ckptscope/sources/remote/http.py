@@ -1,5 +1,6 @@
 """Reads files from a web server, by HTTP Range requests."""
 
+import io
 import posixpath
 import re
 import weakref
@@ -194,15 +195,13 @@ class Http:
 
     def _read_body(self, response: httpx2.Response, most: int) -> bytes:
         """Read a body, and stop soon after `most` bytes, however many the server sends."""
-        parts = []
-        size = 0
+        body = io.BytesIO()  # joining a list of parts would hold them twice
         for part in response.iter_raw():
-            parts.append(part)
-            size += len(part)
+            body.write(part)
             self._traffic.add(fetched=len(part))
-            if size > most:
+            if body.tell() > most:
                 break
-        return b"".join(parts)
+        return body.getvalue()
 
 
 def _origin(url: httpx2.URL) -> tuple[str, str, int | None]:

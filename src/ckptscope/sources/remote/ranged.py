@@ -3,16 +3,20 @@
 import threading
 from abc import abstractmethod
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from operator import attrgetter
 
 from ckptscope.core.tensors import Address
 from ckptscope.sources.base import Source
+from ckptscope.sources.threads import in_parallel
 
 _SHORTEST_FETCH = 16 << 10
 _LONGEST_READ_AHEAD = 1 << 20
 _LONGEST_PREFETCH = 64 << 20
 _CACHED_RANGES = 32
+_CHUNKS_AT_ONCE = 3
 _SHORT_SKIP = 1024  # a read this soon after the last fetch still counts as sequential
 _STRETCH_BYTES = 1 << 20  # expected ranges are merged only if they start in the same stretch
 _LONGEST_MERGED = _STRETCH_BYTES // 2  # a longer range is worth a request of its own
@@ -76,6 +80,13 @@ class RangedSource(Source):
                 ranges = self._expected.setdefault(offset // _STRETCH_BYTES, set())
                 ranges.add(range(offset, end))
 
+    def chunks(self) -> Iterator[bytes]:
+        """Yield all the bytes, with the next few chunks already on their way."""
+        read = partial(self.read_some, most=self.chunk_bytes)
+        offsets = range(0, self.size, self.chunk_bytes)
+        for _, chunk in in_parallel(read, offsets, _CHUNKS_AT_ONCE, lambda _: self.chunk_bytes):
+            yield chunk
+
     def close(self) -> None:
         """Let go of what has been fetched."""
         self._cache.clear()
@@ -85,6 +96,8 @@ class RangedSource(Source):
         if len(cached) < length <= _LONGEST_MERGED and self._expected:
             self._fetch_with_neighbours(offset)
             cached = self._cached_from(offset)
+            if 0 < len(cached) < length:  # the rest may be in the next run
+                return bytes(cached) + self._read(offset + len(cached), length - len(cached))
         if len(cached) >= length:
             return bytes(cached[:length])
         start = offset + len(cached)
