@@ -9,6 +9,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import torch
+from cases import SCHEMES
 from safetensors.torch import load_file, save_file
 
 PAIR = Path(__file__).resolve().parents[1] / "fixtures/pairs/llama"
@@ -84,6 +85,11 @@ def scheme(path):
             "g_idx": torch.arange(SIDE, dtype=torch.int32) // GROUP,
             **by_column,
         },
+        "GPTQ-act-order": {
+            "qweight": codes(SIDE // 8, SIDE),
+            "g_idx": torch.randperm(SIDE, dtype=torch.int32) // GROUP,
+            **by_column,
+        },
         "AWQ": {"qweight": codes(SIDE, SIDE // 8), **by_column},
         "NF4": {
             "weight": codes(SIDE * SIDE // 2, 1, dtype=torch.uint8),
@@ -110,11 +116,10 @@ def scheme(path):
     in_each_layer(path / "model.safetensors", parts)
     if path.name.endswith("MLX"):
         (path / "config.json").write_text('{"quantization": {"bits": 4, "group_size": 128}}')
-    if path.name.endswith("GPTQ"):  # random zero points don't show its version
+    if "GPTQ" in path.name:  # random zero points don't show its version
         (path / "config.json").write_text('{"quantization_config": {"quant_method": "gptq"}}')
 
 
-SCHEMES = ("FP8", "GPTQ", "AWQ", "NF4", "compressed-tensors", "MXFP4", "MLX")
 MAKERS = {
     **{f"billion-{dtype}.safetensors": plain for dtype in ("bfloat16", "float16", "float8_e4m3fn")},
     "billion-tuned.safetensors": tuned,

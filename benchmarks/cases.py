@@ -20,10 +20,12 @@ OUTPUT, GGUF_OUTPUT = "out.safetensors", "out.gguf"
 SHARDS = " ".join(f"shards/model-{n:05}-of-00009.safetensors" for n in range(1, 10))
 CKPT, GGUF, SMOL = "inspect lightning.ckpt", "inspect vocabulary.gguf", "smollm2.safetensors"
 MANY, BF16 = "manifest --collapse 100000", "billion-bfloat16.safetensors"
+EXPERTS = "experts.safetensors"
 FIVE_SAVES = " ".join(f"run/step-{step}.safetensors" for step in range(6, 11))
-SCHEMES = ("FP8", "GPTQ", "AWQ", "NF4", "compressed-tensors", "MXFP4", "MLX")
+SCHEMES = ("FP8", "GPTQ", "GPTQ-act-order", "AWQ", "NF4", "compressed-tensors", "MXFP4", "MLX")
 LINEAR = 1 / 12  # ten times the input may take twelve times as long
 NO_SLOWER = 1 / 1.1  # a tenth is within the noise
+NEARLY_AS_FAST = 1 / 1.5
 
 
 class Case(NamedTuple):
@@ -34,8 +36,8 @@ class Case(NamedTuple):
     goal: float | None  # the peer's time over ours
 
 
-def against_release(work, arguments):
-    return Case(work, arguments, "0.2.0", f"release {arguments}", NO_SLOWER)
+def against_release(work, arguments, goal=NO_SLOWER):
+    return Case(work, arguments, "0.2.0", f"release {arguments}", goal)
 
 
 def against_a_tenth(work, arguments, count):
@@ -84,15 +86,15 @@ TABLES = {
             GGUF,
             "`gguf-inspect`",
             "gguf-inspect vocabulary.gguf",
-            1 / 2,
+            1.2,
         ),
-        Case("inspect SmolLM2", f"inspect {SMOL}", "`modelinfo`", f"modelinfo {SMOL}", 1 / 1.5),
+        Case("inspect SmolLM2", f"inspect {SMOL}", "`modelinfo`", f"modelinfo {SMOL}", 1.2),
         Case(
             "collapse 100,000 tensors, safetensors",
             f"{MANY}.safetensors",
             "`modelinfo`",
             "modelinfo 100000.safetensors",
-            1,
+            1.2,
         ),
         Case(
             "collapse 100,000 tensors, PyTorch",
@@ -258,6 +260,22 @@ TABLES = {
             1.5,
         ),
     ],
+    "Mixtures of experts": [
+        against_release("stats of 100,800 small tensors", f"stats {EXPERTS}", 2.5),
+        against_release("check them", f"check {EXPERTS}", 2.5),
+        against_release("diff with a fine-tune", f"diff {EXPERTS} experts-tuned.safetensors", 4),
+        against_release("diff with others", f"diff {EXPERTS} experts-unrelated.safetensors", 4),
+        *(
+            Case(
+                f"check `--quick` 160 shards, {name}",
+                f"check --quick frontier-{name}",
+                "our `inspect`",
+                f"ckptscope inspect frontier-{name}",
+                1 / 2,
+            )
+            for name in ("bfloat16", "FP8")
+        ),
+    ],
     "A billion values": [
         Case("stats, bfloat16", f"stats {BF16}", "only reading it", f"peers read {BF16}", None),
         against_release("stats, bfloat16", f"stats {BF16}"),
@@ -280,9 +298,19 @@ TABLES = {
                 f"stats billion-{name} --dequantize",
                 "ours, on bfloat16",
                 f"ckptscope stats {BF16}",
-                None,
+                NEARLY_AS_FAST if name.startswith(("GPTQ", "AWQ")) else None,
             )
             for name in SCHEMES
+        ),
+        *(
+            Case(
+                f"check, {name}",
+                f"check billion-{name}",
+                "ours, on bfloat16",
+                f"ckptscope check {BF16}",
+                NEARLY_AS_FAST,
+            )
+            for name in ("GPTQ", "AWQ")
         ),
         *(
             Case(

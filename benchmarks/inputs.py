@@ -10,6 +10,7 @@ from math import isqrt
 from pathlib import Path
 
 import billion
+import experts
 import gguf
 import numpy as np
 import sharded
@@ -216,6 +217,7 @@ MAKERS = {
     "run": training_run,
     **{file: partial(saved_by, framework) for framework, (file, _) in PORTS.items()},
     **billion.MAKERS,
+    **experts.MAKERS,
     **sharded.MAKERS,
 }
 

@@ -65,7 +65,6 @@ def refusal():
 
 
 def on_a_cluster():
-    import dask
     from distributed import LocalCluster
 
     def stats(file, flag=""):
@@ -74,7 +73,6 @@ def on_a_cluster():
     # First, since a LocalCluster changes the environment that commands inherit.
     files = {"SmolLM2": "smollm2.safetensors", "a billion bfloat16": BF16}
     here = {name: stats(file) for name, file in files.items()}
-    dask.config.set({"distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None})
     with LocalCluster(
         n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
     ) as cluster:

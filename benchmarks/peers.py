@@ -152,6 +152,25 @@ def halves(path):
         assert process.wait() == 0
 
 
+def read_in_order(*paths):
+    for path in paths:
+        with open(path, "rb", buffering=0) as file:
+            discard(file)
+
+
+def download(url):
+    from urllib.request import Request, urlopen
+
+    with urlopen(Request(url, headers={"Range": f"bytes=0-{1 << 60}"})) as response:
+        discard(response)
+
+
+def discard(stream):
+    buffer = bytearray(1 << 20)
+    while stream.readinto(buffer):
+        pass
+
+
 def read(path):
     """On two threads, a MiB at a time."""
     from concurrent.futures import ThreadPoolExecutor

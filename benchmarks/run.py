@@ -21,7 +21,7 @@ FEWEST_ROUNDS, MOST_ROUNDS, ENOUGH_SECONDS = 3, 31, 12
 def timed(command):
     """Seconds, and peak MiB. This process stays small, since a child starts with its size."""
     program, *arguments = command.split()
-    ours = [sys.executable, "-m", "ckptscope"]
+    ours = [Path(sys.executable).with_name("ckptscope")]  # a script, as the peers' commands are
     scripts = {"peers": [sys.executable, HERE / "peers.py"], "frameworks": FRAMEWORKS}
     start = {"ckptscope": ours, "release": ours, **scripts}.get(program, [program])
     environment = os.environ | (
