@@ -10,7 +10,12 @@ from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 from ckptscope.core.errors import DamageError, UndecodableError
 from ckptscope.core.tensors import Tensor, elements_in
 from ckptscope.scan.executor import Reach, execute
-from ckptscope.scan.stacks import can_be_stacked, has_stack_kernel, measure_in_stacks
+from ckptscope.scan.stacks import (
+    are_neighbours,
+    can_be_stacked,
+    has_stack_kernel,
+    measure_in_stacks,
+)
 from ckptscope.sources.session import Advance, Session
 from ckptscope.sources.threads import Once
 from ckptscope.values.decode import open_unordered, open_values
@@ -19,7 +24,6 @@ from ckptscope.values.store import Store
 
 _WORTH_FORKING = 200_000_000  # elements, which take ten times as long as starting the workers
 _SCRATCH_BYTES = 16  # for each element of the chunk that is being worked on
-_MOST_REMOTE_IN_STACK = 8  # each may cost a round trip, which the next waits for
 
 Unreadable = UndecodableError | DamageError
 
@@ -202,10 +206,12 @@ class _StackTask:
         """Return whether another may join: there are few values so far, of the same source."""
         if not self._measurements:
             return True
-        kernel, stores = _origin(self._measurements[0])
-        if len(self.positions) >= _MOST_REMOTE_IN_STACK and stores[0].is_remote:
+        last = self._measurements[-1]
+        if self._elements >= CHUNK_ELEMENTS or _origin(measurement) != _origin(last):
             return False
-        return self._elements < CHUNK_ELEMENTS and _origin(measurement) == (kernel, stores)
+        # Remote tensors that lie apart each cost a round trip, which other tasks need not wait for.
+        sides = zip(last.inputs, measurement.inputs, strict=True)
+        return all(are_neighbours(a.tensor, b.tensor) for a, b in sides if a.store.is_remote)
 
     def add(self, position: int, measurement: Measurement[Any]) -> None:
         tensor = measurement.inputs[0].tensor

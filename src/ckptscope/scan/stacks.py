@@ -71,6 +71,11 @@ def can_be_stacked(tensor: Tensor) -> bool:
     return (tensor.offset + elements) * tensor.dtype.block_bytes <= storage.size
 
 
+def are_neighbours(first: Tensor, second: Tensor) -> bool:
+    """Return whether one read gives two tensors that can be stacked, one after the other."""
+    return len(_runs([first, second])) == 1
+
+
 def measure_in_stacks(
     kernel: Kernel, sides: Sequence[Sequence[Tensor]], stores: Sequence[Store]
 ) -> list[Any]:
