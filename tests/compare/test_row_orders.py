@@ -142,3 +142,13 @@ def test_a_reordered_expert_is_found_among_many_unrelated_ones(diff, bytes_read)
         return len(bytes_read)
 
     assert reads_for(400) < 1.5 * reads_for(200)  # since the search ends, and the rest is read once
+
+
+def test_a_search_that_ends_early_says_so_and_the_gate_never_does(tmp_path):
+    a = {f"experts.{n}.w": noise(96, 32, seed=n) for n in range(140)}
+    b = {f"experts.{n}.w": noise(96, 32, seed=1000 + n).bfloat16() for n in range(140)}
+    b["experts.7.w"] = a["experts.7.w"][ORDERS["two rows swapped"]].bfloat16()
+    base = safetensors_file(tmp_path / "a.safetensors", a)
+    release = safetensors_file(tmp_path / "b.safetensors", b)
+    assert "not sought in 12 tensors" in " ".join(ckptscope.diff(base, release).causes)
+    assert faults(release, like=base) >= FAULT

@@ -28,8 +28,7 @@ _CAST_SLACK = 2**-8  # the most by which bfloat16 changes a length
 _LONGEST_AXIS = 1 << 20
 _ALWAYS_HASHED = 1 << 16  # elements
 _LEAST_ERROR = 0.25  # the relative L2 once a thirtieth of the rows have moved
-# Searches among the tensors of one role, from the largest error down. Unrelated experts are many.
-_MOST_IN_VAIN = 128
+_MOST_IN_VAIN = 128  # searches among the tensors of one role; unrelated experts are far more
 _NUMBER = re.compile(r"\d+")
 
 # Rows that were also trained or quantized are recognised by a sample.
@@ -70,22 +69,38 @@ class Reordering:
 
 
 def find_reorderings(pairs: Sequence[ComparedPair], measurer: Measurer) -> list[Reordering]:
-    """Return the reorderings among some pairs whose values have been compared."""
-    changed = [pair for pair in pairs if pair.status is Status.CHANGED and pair.distance]
-    unexplained = [pair for pair in changed if not pair.is_as_expected]
-    suspects = [pair for pair in unexplained if _keeps_length(pair) or _may_have_near_rows(pair)]
+    """Return all the reorderings among some pairs whose values have been compared."""
+    found = (_reordering_of(pair, measurer) for pair in _suspects(pairs))
+    return list(filter(None, found))
+
+
+def find_likely_reorderings(
+    pairs: Sequence[ComparedPair], measurer: Measurer
+) -> tuple[list[Reordering], list[ComparedPair]]:
+    """Return the reorderings that a short search finds, and the pairs that it left out.
+
+    It tries the largest errors first, and gives up on a role after many have shown nothing.
+    """
     found = {}
+    left_out = []
     in_vain = Counter[str]()  # by role
-    for position, pair in sorted(enumerate(suspects), key=lambda entry: -entry[1].sort_error):
+    largest_first = sorted(enumerate(_suspects(pairs)), key=lambda entry: -entry[1].sort_error)
+    for position, pair in largest_first:
         role = _NUMBER.sub("", pair.a.name)
         is_telling = pair.a.dtype == pair.b.dtype and _keeps_length(pair)  # which is seldom chance
         if in_vain[role] >= _MOST_IN_VAIN and not is_telling:
-            continue
-        if reordering := _reordering_of(pair, measurer):
+            left_out.append(pair)
+        elif reordering := _reordering_of(pair, measurer):
             found[position] = reordering
         else:
             in_vain[role] += 1
-    return [found[position] for position in sorted(found)]
+    return [found[position] for position in sorted(found)], left_out
+
+
+def _suspects(pairs: Sequence[ComparedPair]) -> list[ComparedPair]:
+    changed = [pair for pair in pairs if pair.status is Status.CHANGED and pair.distance]
+    unexplained = [pair for pair in changed if not pair.is_as_expected]
+    return [pair for pair in unexplained if _keeps_length(pair) or _may_have_near_rows(pair)]
 
 
 def _reordering_of(pair: ComparedPair, measurer: Measurer) -> Reordering | None:

@@ -10,7 +10,7 @@ from ckptscope.compare.content.axis_orders import ways_to_reshape
 from ckptscope.compare.content.fingerprinter import Fingerprinter
 from ckptscope.compare.matches import PairedBy
 from ckptscope.compare.pairs import ComparedPair, Status
-from ckptscope.compare.row_orders import describe, find_reorderings
+from ckptscope.compare.row_orders import describe, find_likely_reorderings
 from ckptscope.core.dtypes import DType
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.model.collapsing import collapsed_names, condensed_names
@@ -61,7 +61,7 @@ def other_row_orders(differences: Differences) -> Iterator[Cause]:
     """Find pairs that hold the same rows in another order, as two ways to fuse Q, K and V do."""
     if differences.measurer is None:
         return
-    found = find_reorderings(differences.pairs, differences.measurer)
+    found, left_out = find_likely_reorderings(differences.pairs, differences.measurer)
     if exact := [reordering for reordering in found if reordering.is_exact]:
         has_other_changes = len(exact) < sum(not pair.is_same for pair in differences.pairs)
         training = "nothing was trained"
@@ -71,6 +71,12 @@ def other_row_orders(differences: Differences) -> Iterator[Cause]:
     if near := [reordering for reordering in found if not reordering.is_exact]:
         message = f"in B, {describe(near)}, by a sample; they were trained or quantized too"
         yield Cause(CauseCode.ROW_ORDER, message)
+    if left_out:
+        message = (
+            f"reordered rows were not sought in {plural(len(left_out), 'tensor')}, since many like "
+            "them showed none; --include narrows the search"
+        )
+        yield Cause(CauseCode.NOT_CHECKED, message)
 
 
 def casts(differences: Differences) -> Iterator[Cause]:
