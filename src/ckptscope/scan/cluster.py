@@ -3,6 +3,7 @@
 import asyncio
 import pickle
 import socket
+import threading
 import time
 import warnings
 import weakref
@@ -57,7 +58,9 @@ class Cluster:
             message = f"can't reach a Dask scheduler at {self._name}: {clip(str(error), 120)}"
             hint = "start one with `dask scheduler`, and give the address that it prints"
             raise UnreachableError(message, hint) from None
-        weakref.finalize(self, client.close, _POLL_SECONDS)
+        # The collector may run while Dask holds the lock that closing needs, so a thread closes it.
+        closing = threading.Thread(target=client.close, args=[_POLL_SECONDS], daemon=True)
+        weakref.finalize(self, closing.start).atexit = False  # Dask closes what is left
         return client
 
     def run(self, tasks: Iterable[SomeTask], total_bytes: int) -> Iterator[tuple[SomeTask, Any]]:
