@@ -94,23 +94,25 @@ def no_holes(subject: Subject) -> Iterator[Result]:
         if storage and storage.encoding is Encoding.RAW and storage.address.embedded is None:
             by_address[storage.address].append(tensor)
     store, convention = subject.checkpoint.store, subject.model.convention
+    # Each probe of a remote file is a request, so several go out at once.
+    requests = REQUESTS_AT_ONCE if store.is_remote and subject.session.jobs > 1 else 1
+    files_at_once = max(1, min(requests, len(by_address)))
+    probes_at_once = requests // files_at_once
 
     def holes_at(address: Address) -> list[Failed]:
         source = store.open(address)
         if isinstance(source, Decoded):  # a hole in compressed data would not inflate
             return []
-        return list(_holes(source, by_address[address], convention))
+        return list(_holes(source, by_address[address], convention, probes_at_once))
 
-    for _, holes in in_parallel(holes_at, by_address, _probes_at_once(store.is_remote)):
+    for _, holes in in_parallel(holes_at, by_address, files_at_once):
         yield from holes
     yield Passed()
 
 
-def _probes_at_once(is_remote: bool) -> int:
-    return REQUESTS_AT_ONCE if is_remote else 1
-
-
-def _holes(source: Source, tensors: Sequence[Tensor], convention: Convention) -> Iterator[Failed]:
+def _holes(
+    source: Source, tensors: Sequence[Tensor], convention: Convention, probes_at_once: int
+) -> Iterator[Failed]:
     end = source.size
     if not source.address.member:
         tail = _start_of_zeros(source, source.size)
@@ -120,7 +122,7 @@ def _holes(source: Source, tensors: Sequence[Tensor], convention: Convention) ->
             end = tail
 
     in_order = sorted(tensors, key=_start)
-    for run in _zero_runs(source, end):
+    for run in _zero_runs(source, end, probes_at_once):
         touched = _touched_by(run, in_order)
         if any(_is_cut_by(run, tensor, source, convention) for tensor in touched):
             hole = f"it has {size_text(len(run))} of zeros from byte {run.start:,}"
@@ -211,7 +213,7 @@ def _holds_data(source: Source, part: range, extent: range) -> bool:
     return len(data) - data.count(0) >= _TELLING_BYTES
 
 
-def _zero_runs(source: Source, end: int) -> Iterator[range]:
+def _zero_runs(source: Source, end: int, probes_at_once: int) -> Iterator[range]:
     """Yield the long runs of zeros before `end`, by probes that no such run can fall between.
 
     That is every run of 1 MiB (remotely, 8 MiB), and in smaller files shorter ones too.
@@ -225,7 +227,7 @@ def _zero_runs(source: Source, end: int) -> Iterator[range]:
 
     positions = range(stride, end - _PROBE_BYTES + 1, stride)
     reached = 0
-    for position, has_zeros in in_parallel(is_zero, positions, _probes_at_once(source.remote)):
+    for position, has_zeros in in_parallel(is_zero, positions, probes_at_once):
         if has_zeros and position >= reached:
             run = range(_start_of_zeros(source, position), _end_of_zeros(source, position))
             if len(run) >= _SHORTEST_RUN:
