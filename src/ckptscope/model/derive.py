@@ -12,7 +12,9 @@ from ckptscope.core.steps import Step, StepKind
 from ckptscope.core.tensors import Derived, Tensor
 
 UINT8 = DTYPES["uint8"]
-_MOST_HELD_SCALES = 1 << 23
+# In stored order, all the scales and a group of whole rows are held at once.
+_MOST_HELD_SCALES = 1 << 22
+_WIDEST_ROW = 1 << 15
 
 
 def constant(*numbers: float, dtype: DType = FLOAT32) -> Tensor:
@@ -141,7 +143,8 @@ def unpacked_down(words: Tensor, bits: int) -> Tensor:
 def with_stored_order(weight: Tensor, recipe: recipes.ScaledRows, *parts: Tensor) -> Tensor:
     """Return a weight whose sums and counts come from a recipe that needs no transposing."""
     codes, _, scales, *_ = parts
-    if weight.dtype != FLOAT32 or scales.elements > _MOST_HELD_SCALES:
+    _, outputs = codes.shape
+    if weight.dtype != FLOAT32 or scales.elements > _MOST_HELD_SCALES or outputs > _WIDEST_ROW:
         return weight
     unordered = _derived(recipe, FLOAT32, codes.shape, *parts)
     return _derived(recipes.Shortcut(unordered), FLOAT32, weight.shape, weight)

@@ -12,11 +12,10 @@ from ckptscope.core.dtypes import DType, Kind
 from ckptscope.scan.stacks import Stack, stack_kernel_for
 from ckptscope.scan.underflow import Underflow, can_underflow, underflow
 from ckptscope.values import simd
-from ckptscope.values.lazy import CHUNK_ELEMENTS, Values
+from ckptscope.values.lazy import CHUNK_ELEMENTS, COSTLY_STEP, Values
 from ckptscope.values.numbers import Array, rounded, to_numbers, to_shuffled_numbers
 
 _SAMPLE_ELEMENTS = 4096  # tensors that are no casts show it within this many values
-_COSTLY_STEP = 8 * CHUNK_ELEMENTS  # a longer step is that of remote or reordered values
 
 
 class Lengths(NamedTuple):
@@ -217,7 +216,7 @@ def side_by_side(sides: Sequence[Values], piece: range) -> Iterator[list[Array]]
     have_one_dtype = len({side.dtype for side in sides}) == 1
     widen = to_shuffled_numbers if have_one_dtype else to_numbers
     step = max(side.step for side in sides)
-    if step <= _COSTLY_STEP:
+    if step < COSTLY_STEP:
         step = min(step, 2 * CHUNK_ELEMENTS)
     for start in range(piece.start, piece.stop, step):
         stop = min(start + step, piece.stop)

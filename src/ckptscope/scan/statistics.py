@@ -14,7 +14,7 @@ from ckptscope.scan.stacks import Stack, stack_kernel_for
 from ckptscope.values import simd
 from ckptscope.values.lazy import Values
 from ckptscope.values.numbers import Array, Bits, bits_dtype, to_numbers, to_shuffled_numbers
-from ckptscope.values.scaled_rows import ScaledRows
+from ckptscope.values.scaled_rows import GroupedRows
 
 HISTOGRAM_BINS = 24
 # Without their sign bits, the zeros of these are all bits clear, which is quicker to count.
@@ -37,7 +37,7 @@ class Histogram:
 
 def measure(values: Values, piece: range) -> Stats:
     """Return the statistics of one piece of a tensor."""
-    if isinstance(values, ScaledRows) and (found := _stats_from_codes(values, piece)):
+    if isinstance(values, GroupedRows) and (found := _stats_from_codes(values, piece)):
         return found
     total = Stats()
     for bits in values.chunks(piece):
@@ -50,7 +50,7 @@ def measure(values: Values, piece: range) -> Stats:
 
 
 @stack_kernel_for(measure)
-def _measure_rows(stack: Stack) -> list[Stats | None]:
+def _stats_of_rows(stack: Stack) -> list[Stats | None]:
     numbers = stack.numbers()
     _, count = numbers.shape
     centred = numbers.astype(np.float64)
@@ -106,7 +106,7 @@ def _binned(numbers: Array, weights: Array | None, low: float, high: float) -> H
     return Histogram(tuple(map(int, counts)))
 
 
-def _stats_from_codes(values: ScaledRows, piece: range) -> Stats | None:
+def _stats_from_codes(values: GroupedRows, piece: range) -> Stats | None:
     """Measure a quantized weight without decoding it; None where that would not be as exact."""
     sums = code_sums(values, piece)
     if sums is None:

@@ -25,7 +25,7 @@ from ckptscope.values.lazy import (
 )
 from ckptscope.values.numbers import Array, Bits, bits_dtype, rounded, to_numbers
 from ckptscope.values.packed import UnpackedCodes
-from ckptscope.values.scaled_rows import GroupTables, ScaledRows, UnpackedDown
+from ckptscope.values.scaled_rows import CodesDown, GroupedRows, GroupTables
 
 _STEP = 1 << 18  # as float32, a chunk and its operands stay in a core's cache
 
@@ -70,7 +70,7 @@ def apply_recipe(
         case recipes.TakenColumns():
             return _TakenColumns(parts[0], parts[1], recipe)
         case recipes.UnpackedDown(bits):
-            return UnpackedDown(parts[0], shape, bits)
+            return CodesDown(parts[0], shape, bits)
         case recipes.ScaledRows():
             return _scaled_rows(recipe, *parts)
         case recipes.Shortcut():
@@ -241,14 +241,16 @@ class _TakenColumns(ByRows):
     def __init__(self, matrix: Values, indexes: Values, recipe: recipes.TakenColumns) -> None:
         super().__init__(matrix.dtype, (matrix.shape[0], indexes.size), _STEP)
         self._matrix = cached_if_small(matrix)
-        self._indexes = Once(partial(_read_group_indexes, indexes, matrix.shape[1], recipe))
+        self._indexes = Once(partial(_read_group_indexes, indexes, matrix.shape[1], *recipe))
 
     def _compute_rows(self, rows: range) -> Bits:
         columns = range(self._matrix.shape[1])
         return self._matrix.read_box((rows, columns)).take(self._indexes(), axis=1)
 
 
-def _read_group_indexes(indexes: Values, groups: int, recipe: recipes.TakenColumns) -> Array:
+def _read_group_indexes(
+    indexes: Values, groups: int, group_size: int | None, may_be_unset: bool = False
+) -> Array:
     """Read the group of each of a quantized weight's inputs.
 
     Raises:
@@ -257,12 +259,12 @@ def _read_group_indexes(indexes: Values, groups: int, recipe: recipes.TakenColum
     """
     remedy = "download it again, or quantize it again"
     numbers = _read_whole(indexes, np.intp).ravel()
-    if recipe.may_be_unset and recipe.group_size and np.all(numbers == -1):
-        numbers = np.arange(numbers.size) // recipe.group_size
+    if may_be_unset and group_size and np.all(numbers == -1):
+        numbers = np.arange(numbers.size) // group_size
     if numbers.min(initial=0) < 0 or numbers.max(initial=0) >= groups:
         raise UndecodableError(f"its group indexes lie outside its {groups:,} groups", remedy)
     sizes = np.bincount(numbers, minlength=groups)
-    full_size = recipe.group_size or sizes[0]
+    full_size = group_size or sizes[0]
     are_even = np.all(sizes[:-1] == full_size) and 0 < sizes[-1] <= full_size
     if not are_even:
         raise UndecodableError(f"its group indexes don't fill its {groups:,} groups evenly", remedy)
@@ -280,7 +282,7 @@ def _scaled_rows(
 
     def read_groups() -> Array:
         if indexes:
-            return _read_group_indexes(indexes, scales.shape[0], recipes.TakenColumns(group_size))
+            return _read_group_indexes(indexes, scales.shape[0], group_size)
         return np.arange(codes.shape[0]) // (group_size or 1)
 
     def read_tables() -> GroupTables:
@@ -288,7 +290,7 @@ def _scaled_rows(
             read_groups(), _read_whole(zero_points, np.uint8), _read_whole(scales, np.float32)
         )
 
-    return ScaledRows(codes, bits, Once(read_tables))
+    return GroupedRows(codes, bits, Once(read_tables))
 
 
 class _MatrixProduct(ByRows):

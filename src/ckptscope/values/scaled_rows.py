@@ -14,11 +14,11 @@ from ckptscope.values.lazy import COSTLY_STEP, ByRows, Values
 from ckptscope.values.numbers import Array, Bits
 
 _STEP = 1 << 19
-_PIECE_ELEMENTS = 1 << 22
+_PIECE_ELEMENTS = 1 << 23  # with act-order, a group has few of its rows in a shorter one
 _USUAL_GROUP = 128  # rows
 
 
-class UnpackedDown(ByRows):
+class CodesDown(ByRows):
     """The codes in a matrix of words. Those of a word lie down a column, lowest bits first."""
 
     def __init__(self, words: Values, shape: Shape, bits: int) -> None:
@@ -58,7 +58,7 @@ class GroupTables(NamedTuple):
     scales: Array
 
 
-class ScaledRows(ByRows):
+class GroupedRows(ByRows):
     """(codes − zero point) × scale, for a matrix of codes in which each row is of one group.
 
     Attributes:
@@ -67,7 +67,7 @@ class ScaledRows(ByRows):
 
     def __init__(self, codes: Values, bits: int, tables: Callable[[], GroupTables]) -> None:
         self._is_costly = codes.step >= COSTLY_STEP
-        super().__init__(FLOAT32, codes.shape, _PIECE_ELEMENTS if self._is_costly else _STEP)
+        super().__init__(FLOAT32, codes.shape, COSTLY_STEP if self._is_costly else _STEP)
         self.bits = bits
         self._codes = codes
         self._tables = tables
@@ -79,6 +79,10 @@ class ScaledRows(ByRows):
         length = group * max(1, _PIECE_ELEMENTS // group)
         for start in range(0, self.size, length):
             yield range(start, min(start + length, self.size))
+
+    def groups_in(self, rows: range) -> int:
+        """Return how many groups some rows are of."""
+        return len(np.unique(self._tables().groups[rows.start : rows.stop]))
 
     def by_group(self, rows: range) -> Iterator[tuple[Array, Array, Array]]:
         """Yield the codes that each group has in some rows, with its zero points and its scales."""
