@@ -264,7 +264,13 @@ TABLES = {
         against_release("stats of 100,800 small tensors", f"stats {EXPERTS}", 2.5),
         against_release("check them", f"check {EXPERTS}", 2.5),
         against_release("diff with a fine-tune", f"diff {EXPERTS} experts-tuned.safetensors", 4),
-        against_release("diff with others", f"diff {EXPERTS} experts-unrelated.safetensors", 4),
+        Case(
+            "diff with unrelated ones",
+            f"diff {EXPERTS} experts-unrelated.safetensors",
+            "ours, with a fine-tune",
+            f"ckptscope diff {EXPERTS} experts-tuned.safetensors",
+            NEARLY_AS_FAST,
+        ),
         *(
             Case(
                 f"check `--quick` 160 shards, {name}",

@@ -1,12 +1,14 @@
 import os
 import subprocess
 import sys
+from pathlib import PurePath
 
 import pytest
 import torch
 from builders import sharded, torch_file, weights
 
 import ckptscope
+from ckptscope.sources.local import LocalPath
 
 
 def test_a_file_that_is_rewritten_in_place_gives_no_blend(tmp_path):
@@ -53,3 +55,8 @@ def test_an_unreadable_subfolder_stops_nothing(tmp_path, run, monkeypatch, name,
         outcome = run(command, tmp_path)
         assert "model.pt" in outcome.out
         assert outcome.code == code
+
+
+@pytest.mark.parametrize("path", ["a/b", "a/b/", "a/b/.", "a/b/..", "..", ".", "./", "/", "a//"])
+def test_a_name_is_as_in_pathlib(path):
+    assert LocalPath(path).name == PurePath(path).name

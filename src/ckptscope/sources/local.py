@@ -151,8 +151,7 @@ class LocalPath(Location):
     @property
     def name(self) -> str:
         """The last part of the path."""
-        name = os.path.basename(os.path.normpath(str(self)))
-        return "" if name == os.curdir else name
+        return _last_part(str(self))
 
     @property
     def parent(self) -> "LocalPath":
@@ -236,6 +235,14 @@ class LocalPath(Location):
         return _CONTENT_STORE.search(target.as_posix()) is not None
 
 
+def _last_part(path: str) -> str:
+    """Return what pathlib gives as a path's name. Its import is a twentieth of a listing."""
+    folder, name = os.path.split(path)
+    if name in ("", os.curdir) and folder != path:
+        return _last_part(folder)
+    return name
+
+
 def _folder_of(path: str) -> str:
     return os.path.dirname(path) or os.curdir
 
@@ -247,7 +254,7 @@ def _joined(folder: str, relative: str) -> str:
 
 
 def _real_path(path: str) -> "PurePath":
-    from pathlib import PurePath  # a twentieth of the time of a listing, which seldom needs it
+    from pathlib import PurePath  # which a listing seldom needs
 
     return PurePath(os.path.realpath(path))
 

@@ -93,7 +93,8 @@ def plain_tensors(subject: Subject) -> Iterator[Result]:
     if nested := [own.name for own in tensors if own.name.startswith(entries)]:
         message = f"the loader doesn't look inside the entry that holds {names_text(nested)}"
         yield Failed(message, nested, remedy="`ckptscope convert` writes the weights side by side")
-    empty = [own.name for own in tensors if not (own.storage or own.storages) and own.elements]
+    unstored = (own for own in tensors if own.storage is None)
+    empty = [own.name for own in unstored if own.elements and not own.storages]
     if 0 < len(empty) < len(tensors):  # `weights-present` tells of a file that has no values at all
         message = f"it has no values for {names_text(empty)}, as on the meta device"
         yield Failed(message, empty, remedy="load the weights before saving")

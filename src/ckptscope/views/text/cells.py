@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from math import sqrt
+from operator import attrgetter
 
 from ckptscope.core.formatting import plural, size_text
 from ckptscope.core.manifest import Manifest
@@ -54,7 +55,8 @@ def tensor_name(tensor: Tensor) -> Span:
 
 def shared_name(label: str, tensors: Iterable[Tensor]) -> Span:
     """Return a label that stands for these tensors, marked as the least sure of their names is."""
-    inferred = [tensor for tensor in tensors if tensor.graph and tensor.recovered_name]
+    in_graph = filter(attrgetter("graph"), tensors)  # which spares other tensors a call each
+    inferred = [tensor for tensor in in_graph if tensor.recovered_name]
     return _marked(label, bool(inferred), any(tensor.name_doubt for tensor in inferred))
 
 
