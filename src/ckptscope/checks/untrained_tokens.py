@@ -12,9 +12,8 @@ from ckptscope.core.errors import DamageError, UndecodableError
 from ckptscope.core.formatting import some_of
 from ckptscope.core.rules import Failed, Passed, Result, Skipped, rule
 from ckptscope.core.tensors import Tensor
-from ckptscope.values.arrays import read_index
 from ckptscope.values.decode import open_values
-from ckptscope.values.numbers import Array
+from ckptscope.values.numbers import Array, to_numbers
 
 _MOST_MARKERS = 64
 _SAMPLED_BLOCKS, _BLOCK_ROWS = 32, 16
@@ -67,15 +66,17 @@ class _Rows:
     def __init__(self, subject: Subject, matrix: Tensor, ids: Mapping[str, int]) -> None:
         values = open_values(matrix, subject.checkpoint.store)
 
-        def read(index: int | slice) -> Array:
-            return read_index(values, index, matrix.name).astype(np.float64)
+        count, width = matrix.shape
 
-        count = matrix.shape[0]
+        def read(first: int, rows: int = 1) -> Array:
+            bits = values.read(first * width, min(first + rows, count) * width)
+            return to_numbers(bits, values.dtype).astype(np.float64).reshape(-1, width)
+
         self._name = matrix.name
         # `token-ids` tells of a token that has no row.
-        self._rows = {token: read(number) for token, number in ids.items() if 0 <= number < count}
+        self._rows = {token: read(row)[0] for token, row in ids.items() if 0 <= row < count}
         starts = range(0, count, max(count // _SAMPLED_BLOCKS, _BLOCK_ROWS))
-        sample = np.concatenate([read(slice(start, start + _BLOCK_ROWS)) for start in starts])
+        sample = np.concatenate([read(start, _BLOCK_ROWS) for start in starts])
         self._sample = np.nan_to_num(sample, posinf=0, neginf=0)
 
     def zero(self) -> list[str]:
