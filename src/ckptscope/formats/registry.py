@@ -1,7 +1,9 @@
 """Lists the formats, and reads a file with the one that recognises its content."""
 
+from collections.abc import Iterator
 from functools import cache
 from importlib import import_module
+from itertools import chain
 from os.path import basename
 
 from ckptscope.formats.contents import Contents
@@ -29,16 +31,21 @@ IN_MEMORY = Format("memory")  # a mapping of names to arrays
 _UNKNOWN = Format("")
 
 
+def formats() -> Iterator[Format]:
+    """Yield the formats in the order in which they are tried. Each is imported in its turn."""
+    return map(_format_in, _MODULES)
+
+
 @cache
-def formats() -> tuple[Format, ...]:
-    """Return the formats that files can have, in the order in which they are tried."""
-    return tuple(import_module(f"{__package__}.{module}").FORMAT for module in _MODULES)
+def _format_in(module: str) -> Format:
+    found: Format = import_module(f"{__package__}.{module}").FORMAT
+    return found
 
 
 @cache
 def declared(name: str | None) -> Format:
     """Return the format of this name. For no format, return one with all the defaults."""
-    for known in (CONFIG, IN_MEMORY, *formats()):
+    for known in chain([CONFIG, IN_MEMORY], formats()):
         if known.name == name:
             return known
     return _UNKNOWN
