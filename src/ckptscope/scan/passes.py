@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
@@ -38,8 +37,7 @@ class Mergeable(Protocol):
 Result = TypeVar("Result", bound=Mergeable)
 
 
-@dataclass(frozen=True)
-class Input:
+class Input(NamedTuple):
     """A tensor that a kernel reads, with the store that holds its bytes."""
 
     tensor: Tensor
@@ -47,8 +45,7 @@ class Input:
     in_order: bool = True  # sums and counts need no order, and read a transposed tensor quicker
 
 
-@dataclass(frozen=True)
-class Measurement(Generic[Result]):
+class Measurement(NamedTuple, Generic[Result]):
     """A kernel, with the tensors to apply it to.
 
     `kernel(*values, piece)` is a pure function of the inputs' values, which have one size.

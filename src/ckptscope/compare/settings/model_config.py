@@ -237,7 +237,7 @@ def read_model_config(model: Model, config_changes: Mapping[str, Any] | None = N
         generation=generation,
         others=others,
         unread=unread,
-        has_own_head=model.head is not None and model.is_head_tied is False,
+        has_own_head=model.is_head_tied is False and model.head is not None,
     )
 
 
