@@ -12,8 +12,9 @@ from ckptscope.core.errors import DamageError, UndecodableError
 from ckptscope.core.formatting import some_of
 from ckptscope.core.rules import Failed, Passed, Result, Skipped, rule
 from ckptscope.core.tensors import Tensor
+from ckptscope.scan.slices import read_rows
 from ckptscope.values.decode import open_values
-from ckptscope.values.numbers import Array, to_numbers
+from ckptscope.values.numbers import Array
 
 _MOST_MARKERS = 64
 _SAMPLED_BLOCKS, _BLOCK_ROWS = 32, 16
@@ -65,12 +66,10 @@ class _Rows:
 
     def __init__(self, subject: Subject, matrix: Tensor, ids: Mapping[str, int]) -> None:
         values = open_values(matrix, subject.checkpoint.store)
-
-        count, width = matrix.shape
+        count = matrix.shape[0]
 
         def read(first: int, rows: int = 1) -> Array:
-            bits = values.read(first * width, min(first + rows, count) * width)
-            return to_numbers(bits, values.dtype).astype(np.float64).reshape(-1, width)
+            return read_rows(values, range(first, min(first + rows, count)), np.float64)
 
         self._name = matrix.name
         # `token-ids` tells of a token that has no row.

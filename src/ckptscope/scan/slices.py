@@ -55,12 +55,12 @@ class NearRows:
         return NearRows(self.pairs + other.pairs)
 
 
-def read_rows(values: Values, rows: range) -> Array:
-    """Return some neighbouring rows of a matrix, as float32."""
+def read_rows(values: Values, rows: range, dtype: type = np.float32) -> Array:
+    """Return some neighbouring rows of a matrix, as numbers of a NumPy dtype."""
     _, width = values.shape
     numbers = to_numbers(values.read(rows.start * width, rows.stop * width), values.dtype)
     with np.errstate(all="ignore"):
-        return numbers.astype(np.float32, copy=False).reshape(-1, width)
+        return numbers.astype(dtype, copy=False).reshape(-1, width)
 
 
 def near_rows(values: Values, piece: range, samples: Array) -> NearRows:
