@@ -1,3 +1,5 @@
+import io
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -58,3 +60,27 @@ def test_a_member_too_short_for_its_shape_is_malformed(tmp_path):
     member = members_of((tmp_path / "a.npz").read_bytes())["w.npy"]
     path = write(tmp_path / "b.npz", zip_bytes({"w.npy": member[:-8]}))
     assert "its shape disagrees" in message(read(path), "malformed")
+
+
+def npy_bytes(array):
+    file = io.BytesIO()
+    np.save(file, array)
+    return file.getvalue()
+
+
+def test_folders_and_the_records_that_macos_adds_are_not_arrays(tmp_path):
+    members = {"w.npy": npy_bytes(np.ones(4)), "__MACOSX/": b"", "__MACOSX/._w.npy": bytes(80)}
+    manifest = read(write(tmp_path / "a.npz", zip_bytes(members)))
+    assert [tensor.name for tensor in manifest.tensors] == ["w"]
+    assert manifest.findings == ()
+
+
+@pytest.mark.filterwarnings("ignore:Duplicate name")
+def test_the_last_of_two_members_with_one_name_is_read_as_in_numpy(tmp_path):
+    path = tmp_path / "a.npz"
+    np.savez(path, w=np.ones(2, np.float32))
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("w.npy", npy_bytes(np.arange(6.0)))
+    with ckptscope.open(path) as checkpoint, np.load(path) as expected:
+        np.testing.assert_array_equal(checkpoint["w"], expected["w"], strict=True)
+        assert checkpoint.keys() == ["w"]

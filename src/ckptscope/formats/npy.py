@@ -101,7 +101,9 @@ class _Reader:
         entries, is_whole = probe.zip
         contents.details["container"] = "npz"
         contents.checksums.append(partial(checksums_of, source, entries))
-        for entry in entries:
+        # Of two members with one name, NumPy takes the last.
+        by_name = {entry.name: entry for entry in probe.zip_files}
+        for entry in by_name.values():
             with contents.surviving_damage():
                 member = open_member(source, entry)
                 contents.openers[member.address] = partial(open_member, source, entry)

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from ckptscope.sources.zip import Entry
 
 HEAD_BYTES = 4096
+MACOS_RECORDS = "__MACOSX/"  # the folder that macOS adds to each zip that it makes
 _ZIP_MAGIC = b"PK\x03\x04"
 _ZIP_NAME_LENGTH = slice(26, 28)  # in a member's local header
 _ZIP_NAME_START = 30
@@ -68,11 +69,16 @@ class Probe:
         return survivors, False
 
     @property
-    def zip_names(self) -> list[str]:
-        """The names of a zip archive's files, without the records that macOS adds."""
+    def zip_files(self) -> "list[Entry]":
+        """A zip archive's entries, without folders and the records that macOS adds."""
         entries, _ = self.zip
-        files = (entry.name for entry in entries if not entry.name.endswith("/"))
-        return [name for name in files if not name.startswith("__MACOSX/")]
+        files = (entry for entry in entries if not entry.name.endswith("/"))
+        return [entry for entry in files if not entry.name.startswith(MACOS_RECORDS)]
+
+    @property
+    def zip_names(self) -> list[str]:
+        """The names of `zip_files`."""
+        return [entry.name for entry in self.zip_files]
 
     @cached_property
     def tar(self) -> "Tar | None":

@@ -10,6 +10,7 @@ from ckptscope.core.formatting import clip, size_text
 from ckptscope.core.limits import MAX_TENSORS
 from ckptscope.core.tensors import Role, Storage
 from ckptscope.formats.contents import Checksum, checksums_of
+from ckptscope.formats.probe import MACOS_RECORDS
 from ckptscope.formats.pytorch import ZIP_MARKS
 from ckptscope.formats.pytorch.opcodes import Pickle
 from ckptscope.formats.pytorch.script_code import ScriptCode
@@ -144,7 +145,7 @@ class Archive:
         folders = []
         for path in marked:
             folder, slash, name = path.rpartition("/")
-            if name in ZIP_MARKS and not path.startswith("__MACOSX/"):
+            if name in ZIP_MARKS and not path.startswith(MACOS_RECORDS):
                 folders.append(folder + slash)
         if folders:
             return min(folders, key=len)
