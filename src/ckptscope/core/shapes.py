@@ -12,6 +12,11 @@ def row_major(shape: Shape) -> Shape:
     return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+def column_major(shape: Shape) -> Shape:
+    """Return the strides of an array in Fortran order, whose first axis varies fastest."""
+    return row_major(shape[::-1])[::-1]
+
+
 def is_row_major(shape: Shape, strides: Shape) -> bool:
     """Return whether a view with these strides is contiguous."""
     expected = 1

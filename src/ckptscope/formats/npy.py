@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ckptscope.core.dtypes import DTYPES, DType, is_numpy_text, numpy_dtype
 from ckptscope.core.errors import malformed, over_limit
 from ckptscope.core.formatting import clip
-from ckptscope.core.shapes import Shape, is_row_major, row_major
+from ckptscope.core.shapes import Shape, column_major, is_row_major
 from ckptscope.core.tensors import Tensor
 from ckptscope.formats.contents import Contents, checked_shape, checksums_of, raw_range
 from ckptscope.formats.declaration import Format
@@ -51,7 +51,7 @@ class _Header(NamedTuple):
         """The strides, unless they are row-major."""
         if not self.is_fortran:
             return None
-        strides = row_major(self.shape[::-1])[::-1]
+        strides = column_major(self.shape)
         if is_row_major(self.shape, strides):
             return None
         return strides

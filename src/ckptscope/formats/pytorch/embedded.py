@@ -6,7 +6,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from ckptscope.core.dtypes import DTYPES, is_numpy_text
-from ckptscope.core.shapes import Shape, row_major
+from ckptscope.core.shapes import Shape, column_major, permutation
 from ckptscope.core.tensors import Storage, Tensor
 from ckptscope.formats.contents import Contents, checked_shape
 from ckptscope.formats.pytorch.arrays import (
@@ -141,17 +141,15 @@ def _layout(parts: ArrayParts, within: Source) -> tuple[Shape, Shape | None]:
     if parts.axes is not None:
         return _transposed_layout(shape, checked_shape(parts.axes, within))
     if parts.is_fortran:
-        return shape, row_major(shape[::-1])[::-1]
+        return shape, column_major(shape)
     return shape, None
 
 
 def _transposed_layout(stored_shape: Shape, axes: Shape) -> tuple[Shape, Shape]:
     if sorted(axes) != list(range(len(stored_shape))):
         raise ValueError("an array with impossible axes")
-    stored_strides = row_major(stored_shape)
-    shape = tuple(stored_shape[axis] for axis in axes)
-    strides = tuple(stored_strides[axis] for axis in axes)
-    return shape, strides
+    (window,) = permutation(stored_shape, axes).windows
+    return window.shape, window.strides
 
 
 class _Unwrapped(NamedTuple):
