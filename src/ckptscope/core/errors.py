@@ -5,7 +5,7 @@ from typing import Any
 
 from ckptscope.core.findings import Finding, finding
 from ckptscope.core.formatting import without_secrets
-from ckptscope.core.limits import MAX_TENSORS
+from ckptscope.core.limits import MAX_DEPTH, MAX_TENSORS
 
 
 class CkptscopeError(Exception):
@@ -92,6 +92,11 @@ def over_limit(where: object, what: str) -> DamageError:
 def too_many_tensors(where: object) -> DamageError:
     """Return the error for a file that passes the limit on tensors."""
     return over_limit(where, f"more than {MAX_TENSORS:,} tensors")
+
+
+def nested_too_deep(where: object, what: str) -> DamageError:
+    """Return the error for a file whose `what`, such as `arrays`, exceed the limit on depth."""
+    return over_limit(where, f"{what} nested more than {MAX_DEPTH} deep")
 
 
 def expands_too_far() -> UndecodableError:

@@ -18,3 +18,8 @@ MAX_EXPANSION = 1000
 # References may repeat a pickle's parts, but only so far beyond what the pickle spells out.
 FREE_VISITS = 250_000
 MAX_REACHED = 200_000_000  # for parts without tensors, which are not walked again
+
+
+def most_expanded_bytes(stored_bytes: int) -> int:
+    """Return the largest size that this many stored bytes may expand to."""
+    return max(FREE_EXPANSION_BYTES, MAX_EXPANSION * stored_bytes)

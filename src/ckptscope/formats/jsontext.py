@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from ckptscope.core.errors import malformed, over_limit
+from ckptscope.core.errors import malformed, nested_too_deep, over_limit
 from ckptscope.core.limits import MAX_DEPTH, MAX_TENSORS
 
 _MOST_CONTAINERS = 3 * MAX_TENSORS
@@ -44,7 +44,7 @@ def refuse_deep_nesting(document: dict[str, Any], where: object) -> None:
         level = _containers_in(level)
         if not level:
             return
-    raise over_limit(where, f"its JSON is nested more than {MAX_DEPTH} deep")
+    raise nested_too_deep(where, "JSON")
 
 
 def _containers_in(containers: list[Any]) -> list[Any]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from struct import Struct
 from typing import NamedTuple
 
-from ckptscope.core.errors import DamageError, malformed, over_limit
+from ckptscope.core.errors import DamageError, malformed, nested_too_deep
 from ckptscope.core.limits import MAX_DEPTH
 from ckptscope.formats.jax_trees import Path
 from ckptscope.sources.base import Source
@@ -66,7 +66,7 @@ class Document:
                 is yielded first.
         """
         if len(path) > MAX_DEPTH:
-            raise over_limit(self.source, f"it is nested more than {MAX_DEPTH} deep")
+            raise nested_too_deep(self.source, "entries")
         token = self.next_token()
         if isinstance(token, Map):
             for _ in range(token.length):

@@ -5,7 +5,7 @@ from struct import Struct, calcsize
 from struct import error as StructError
 from typing import Any
 
-from ckptscope.core.errors import malformed, over_limit
+from ckptscope.core.errors import malformed, nested_too_deep, over_limit
 from ckptscope.core.limits import MAX_DEPTH
 from ckptscope.core.manifest import LongArray
 from ckptscope.sources.base import Source
@@ -88,7 +88,7 @@ class Fields:
 
     def _array(self, whole: bool, depth: int) -> list[Any] | LongArray:
         if depth > MAX_DEPTH:
-            raise over_limit(self.cursor.source, f"arrays nested more than {MAX_DEPTH} deep")
+            raise nested_too_deep(self.cursor.source, "arrays")
         type_id, count = self.uint32(), self.count()
         self.cursor.require(self.cursor.position + count * self._least_bytes(type_id))
         if type_id in (STRING, ARRAY) and count > _MOST_ITEMS:

@@ -11,9 +11,16 @@ from math import prod
 from typing import Any, NamedTuple
 
 from ckptscope.core.dtypes import DTYPES, DType, numpy_dtype
-from ckptscope.core.errors import AccessError, DamageError, damage, malformed, over_limit
+from ckptscope.core.errors import (
+    AccessError,
+    DamageError,
+    damage,
+    malformed,
+    nested_too_deep,
+    over_limit,
+)
 from ckptscope.core.formatting import clip
-from ckptscope.core.limits import FREE_EXPANSION_BYTES, MAX_DEPTH, MAX_EXPANSION
+from ckptscope.core.limits import MAX_DEPTH, most_expanded_bytes
 from ckptscope.core.tensors import Storage, Tensor
 from ckptscope.formats.contents import Contents, checked_shape, raw_range
 from ckptscope.formats.keras.compressed import CompressedDataset
@@ -68,7 +75,7 @@ class Hdf5File:
                 if facts["address"] in seen:
                     raise malformed(self.source, "a group lies in two places, or inside itself")
                 if len(path) > MAX_DEPTH:
-                    raise over_limit(self.source, f"it is nested more than {MAX_DEPTH} deep")
+                    raise nested_too_deep(self.source, "groups")
                 seen.add(facts["address"])
                 datasets = {
                     name: self._tensor_of(dataset, "/".join((*path, name)))
@@ -93,7 +100,7 @@ class Hdf5File:
         if not size or (facts["offset"] is not None and facts["stored_size"] == size):
             storage = raw_range(self.source, facts["offset"] or 0, size, big_endian)
             return Tensor("", dtype, shape, storage)
-        if size > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * facts["stored_size"]):
+        if size > most_expanded_bytes(facts["stored_size"]):
             raise over_limit(self.source, "a dataset expands a few stored bytes to gigabytes")
         number = len(self._contents.openers)
         address = self._contents.keep(CompressedDataset(self.source, path, number, size))

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ckptscope.core.dtypes import DTYPES
-from ckptscope.core.errors import DamageError, over_limit, too_many_tensors
+from ckptscope.core.errors import DamageError, nested_too_deep, over_limit, too_many_tensors
 from ckptscope.core.limits import MAX_DEPTH, MAX_TENSORS
 from ckptscope.core.tensors import Attribute, Encoding, Tensor
 from ckptscope.formats.contents import Contents
@@ -133,7 +133,7 @@ class Graph:
         """Add what a GraphProto holds. `site` is empty for the main graph."""
         wire = self._wire
         if depth > MAX_DEPTH:
-            raise over_limit(wire.source, f"graphs nested more than {MAX_DEPTH} deep")
+            raise nested_too_deep(wire.source, "graphs")
         for number, kind, first, last in wire.fields(start, end):
             if kind != DELIMITED:
                 continue

@@ -9,7 +9,7 @@ from threading import Lock
 
 from ckptscope.core.errors import expands_too_far, malformed
 from ckptscope.core.formatting import clip
-from ckptscope.core.limits import FREE_EXPANSION_BYTES, MAX_EXPANSION
+from ckptscope.core.limits import most_expanded_bytes
 from ckptscope.core.tensors import Address
 from ckptscope.formats.orbax.extra import import_extra
 from ckptscope.formats.orbax.zarr import DESCRIPTIONS, Array, Chunk
@@ -70,7 +70,7 @@ class DecodedChunk(Source):
     def _decode(self) -> memoryview:
         array, chunk = self._array, self._chunk
         stored_size = self._stored.size if self._stored else 0
-        if self._padded_size > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * stored_size):
+        if self._padded_size > most_expanded_bytes(stored_size):
             raise expands_too_far()
 
         tensorstore = import_extra("tensorstore", self.address.file)

@@ -7,7 +7,14 @@ from pathlib import PurePath
 from typing import Any
 
 from ckptscope.core.dtypes import DType
-from ckptscope.core.errors import DamageError, ForbiddenError, damage, malformed, over_limit
+from ckptscope.core.errors import (
+    DamageError,
+    ForbiddenError,
+    damage,
+    malformed,
+    nested_too_deep,
+    over_limit,
+)
 from ckptscope.core.findings import Finding, finding
 from ckptscope.core.formatting import clip, some_of
 from ckptscope.core.limits import MAX_DEPTH, MAX_TENSORS
@@ -71,7 +78,7 @@ def _path_of(leaf: Any, source: Source) -> Path:
     except (KeyError, TypeError):
         raise malformed(source, "a leaf of its tree has no keys") from None
     if len(path) > MAX_DEPTH:
-        raise over_limit(source, f"it is nested more than {MAX_DEPTH} deep")
+        raise nested_too_deep(source, "entries")
     return path
 
 

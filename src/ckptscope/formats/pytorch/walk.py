@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from ckptscope.core.errors import over_limit, too_many_tensors
+from ckptscope.core.errors import nested_too_deep, too_many_tensors
 from ckptscope.core.formatting import clip, some_of
 from ckptscope.core.limits import MAX_DEPTH, MAX_TENSORS
 from ckptscope.core.tensors import Role
@@ -164,7 +164,7 @@ class _Walk:
                 self._cycles.append(path)
             return "<cycle>"
         if len(self._ancestors) >= MAX_DEPTH:
-            raise over_limit(self._source, f"entries nested more than {MAX_DEPTH} deep")
+            raise nested_too_deep(self._source, "entries")
         if identity in self._tensor_free:
             return self._budget.repeat(self._tensor_free[identity])
 
