@@ -8,7 +8,7 @@ from ckptscope.core.tensors import Encoding, NodeUse, Tensor
 
 SCHEMA = 1
 LONGEST_LIST = 32
-_ITEMS_SHOWN = 8  # of a longer list
+ITEMS_SHOWN = 8  # of a longer list
 
 Json = dict[str, Any]
 
@@ -98,7 +98,7 @@ def plain(value: Any, whole: bool = False) -> Any:
     if isinstance(value, list):
         if whole or len(value) <= LONGEST_LIST:
             return [plain(item, whole) for item in value]
-        return plain(LongArray(type(value[0]).__name__, len(value), value[:_ITEMS_SHOWN]))
+        return plain(LongArray(type(value[0]).__name__, len(value), value[:ITEMS_SHOWN]))
     if isinstance(value, float) and not isfinite(value):
         return {"inf": "Infinity", "-inf": "-Infinity"}.get(str(value), "NaN")
     return value

@@ -30,7 +30,8 @@ if TYPE_CHECKING:
 
 Opener = Callable[[], Source]
 
-_FIRST_PIECE = r"(?:.*[/\\])?(?P<whole>.*)\.part0*1of(?P<count>\d+)"
+# The path of a piece of a file that was split to fit a host's limit, such as `a.gguf.part1of2`.
+PIECE_PATH = r"(?:.*[/\\])?(?P<whole>.*)\.part(?P<number>\d+)of(?P<count>\d+)"
 
 
 class Checksum(NamedTuple):
@@ -196,7 +197,8 @@ class Contents:
         if lost:
             message += f"; {len(lost):,} of {plural(len(self.tensors), 'tensor')} incomplete"
         hint = ""
-        if piece := re.fullmatch(_FIRST_PIECE, source.address.file):
+        piece = re.fullmatch(PIECE_PATH, source.address.file)
+        if piece and int(piece["number"]) == 1:
             message += f"; it is only the first of {piece['count']} pieces"
             hint = joining_hint(piece["whole"])
         self.report("truncated", message, hint, lost)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ckptscope.core.errors import AccessError, DamageError, damage
 from ckptscope.core.formatting import clip, plural, size_text, some_of
-from ckptscope.formats.contents import joining_hint
+from ckptscope.formats.contents import PIECE_PATH, joining_hint
 from ckptscope.formats.declaration import LookAlike
 from ckptscope.formats.probe import HEAD_BYTES, Probe
 from ckptscope.formats.wrapped import CHECKPOINT_NAME
@@ -18,7 +18,6 @@ _FAILED_DOWNLOAD = "the download failed or never finished; check the URL and you
 _UNWRITTEN_HEADER = 16  # bytes of zeros, which no format starts with
 _REFUSAL = re.compile(r"error|denied|not found|invalid|unauthorized|restricted", re.I)
 _REFUSAL_REACH = 400  # characters, within which a server's answer says so
-_PIECE = re.compile(r"(?:.*[/\\])?(?P<whole>.*)\.part(?P<number>\d+)of(?P<count>\d+)")
 _HTML_TAG = re.compile(r"<(!doctype html|html|head|body|title)\b", re.I)
 _DOCUMENTS = {"<": "an XML document", "{": "a JSON document"}  # by their first character
 _UNPACK = "unpack it, then name the checkpoint inside"
@@ -42,6 +41,7 @@ _CORE_ML = UnreadFormat(
     "list its weights with `coremltools.optimize.coreml.get_weights_metadata`, and save them as "
     f".npz; or {_FROM_SOURCE}",
 )
+_ORT = UnreadFormat("an ONNX Runtime .ort model", "use the .onnx file that it was made from")
 _EXECUTORCH = UnreadFormat(
     "an ExecuTorch program",
     "its backends repack the weights, so save the exported program with `torch.export.save`, "
@@ -52,6 +52,7 @@ _SIGNATURES: tuple[LookAlike, ...] = (
     (rb"\x0c\xdb[\x3a\x20]\x2a|\x0c\xdb\x20\xde", "part of an Orbax checkpoint", "name its folder"),
     (rb"....(ET|FT)\d\d", *_EXECUTORCH),
     (rb"(<\?xml[^>]*>)?\s*<net\s", *_OPENVINO),
+    (rb"....ORTM", *_ORT),
     (rb"ftrt|ptrt", "a TensorRT engine", ""),
     (rb"PAR1", "a Parquet table", ""),
     (rb"[\x81-\x8f][\xa1-\xbf]\w{4}", "a MessagePack file with none of Flax's arrays", ""),
@@ -88,7 +89,7 @@ _KNOWN_PATHS = {
     r".*\.mlmodel|.*\.(mlpackage|mlmodelc)/.*|(.*/)?coremldata\.bin": _CORE_ML,
     r"(.*/)?openvino[^/]*\.(xml|bin)": _OPENVINO,
     r".*\.pt[ed]": _EXECUTORCH,
-    r".*\.ort": UnreadFormat("an ONNX Runtime .ort model", "use the .onnx that it was made from"),
+    r".*\.ort": _ORT,
     r".*\.joblib": UnreadFormat("a compressed joblib file"),
     r".*\.pb": UnreadFormat("a TensorFlow graph or another protobuf message"),
 }
@@ -125,7 +126,7 @@ def explain(
         return _explain_archive(source, kind, probe.zip_names)
     if probe.tar:
         return _explain_archive(source, "tar", probe.tar.members)
-    if piece := _PIECE.fullmatch(source.address.file):
+    if piece := re.fullmatch(PIECE_PATH, source.address.file):
         what = f"piece {piece['number']} of {piece['count']} of a file"
         return _unknown(source, what, joining_hint(piece["whole"]))
     if _is_data_of_openvino(source, open_sibling):

@@ -1,1 +1,3 @@
 """GGUF, the format of llama.cpp."""
+
+MAGIC = b"GGUF"

@@ -5,6 +5,7 @@ from struct import Struct, calcsize
 from struct import error as StructError
 from typing import Any
 
+from ckptscope.core.documents import ITEMS_SHOWN, LONGEST_LIST
 from ckptscope.core.errors import malformed, nested_too_deep, over_limit
 from ckptscope.core.limits import MAX_DEPTH
 from ckptscope.core.manifest import LongArray
@@ -19,8 +20,6 @@ TYPES = {
     STRING: ("string", ""), ARRAY: ("array", ""),
     10: ("uint64", "Q"), 11: ("int64", "q"), 12: ("float64", "d"),
 }  # fmt: skip
-_LONGEST_KEPT = 32  # items; of a longer array, only the first few are kept
-_FIRST_ITEMS = 8
 _MOST_ITEMS = 10_000_000  # of those that must be walked one by one
 
 
@@ -93,11 +92,11 @@ class Fields:
         self.cursor.require(self.cursor.position + count * self._least_bytes(type_id))
         if type_id in (STRING, ARRAY) and count > _MOST_ITEMS:
             raise over_limit(self.cursor.source, f"an array of {count:,} strings or arrays")
-        if whole or count <= _LONGEST_KEPT:
+        if whole or count <= LONGEST_LIST:
             return self._items(type_id, count, whole, depth)
 
-        first_items = self._items(type_id, _FIRST_ITEMS, whole, depth)
-        self.skip_items(type_id, count - _FIRST_ITEMS, depth)
+        first_items = self._items(type_id, ITEMS_SHOWN, whole, depth)
+        self.skip_items(type_id, count - ITEMS_SHOWN, depth)
         type_name, _ = TYPES[type_id]
         return LongArray(type_name, count, first_items)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from ckptscope.core.manifest import Manifest
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.declaration import ConventionName, Format
+from ckptscope.formats.gguf import MAGIC
 from ckptscope.formats.probe import Probe
 
 
@@ -33,7 +34,7 @@ def _describe(manifest: Manifest) -> Iterator[tuple[str, str]]:
 FORMAT = Format(
     "gguf",
     extensions=(".gguf",),
-    recognises=lambda probe: probe.head.startswith(b"GGUF"),
+    recognises=lambda probe: probe.head.startswith(MAGIC),
     read=_read,
     describe=_describe,
     look_alikes=(

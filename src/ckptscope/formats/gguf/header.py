@@ -4,12 +4,13 @@ import struct
 from typing import Any
 
 from ckptscope.formats.gguf.fields import ARRAY, STRING, TYPES, Fields
-from ckptscope.formats.gguf.reader import COUNTS_START, read_version
-from ckptscope.formats.gguf.types import DEFAULT_ALIGNMENT
+from ckptscope.formats.gguf.reader import COUNTS_START, aligned, read_version
+from ckptscope.formats.gguf.types import ALIGNMENT, DEFAULT_ALIGNMENT
 from ckptscope.sources.base import Memory, Source
 
+__all__ = ["ALIGNMENT", "Header"]
+
 _ID_BY_TYPE = {name: type_id for type_id, (name, _) in TYPES.items()}
-ALIGNMENT = "general.alignment"
 
 
 class Header:
@@ -48,7 +49,7 @@ class Header:
             fields.uint32(), fields.uint64()  # its type, and its offset from the data's start
         self._table = bytes_since(start)
         self._alignment = self.get(ALIGNMENT) or DEFAULT_ALIGNMENT
-        self.data_start = fields.cursor.position + -fields.cursor.position % self._alignment
+        self.data_start = aligned(fields.cursor.position, self._alignment)
 
     def keys(self) -> list[str]:
         """Return its keys, in the file's order."""

@@ -13,11 +13,11 @@ from ckptscope.core.manifest import LongArray
 from ckptscope.core.shapes import Shape
 from ckptscope.core.tensors import Tensor
 from ckptscope.formats.contents import Contents, checked_shape, raw_range
+from ckptscope.formats.gguf import MAGIC
 from ckptscope.formats.gguf.fields import Fields, array_length
-from ckptscope.formats.gguf.types import DEFAULT_ALIGNMENT, DTYPE_BY_ID, RECIPES
+from ckptscope.formats.gguf.types import ALIGNMENT, DEFAULT_ALIGNMENT, DTYPE_BY_ID, RECIPES
 from ckptscope.sources.base import Source
 
-_MAGIC = b"GGUF"
 COUNTS_START = 8  # after the magic and the version
 
 
@@ -52,12 +52,12 @@ def read(source: Source, contents: Contents) -> None:
     finally:
         contents.details |= _details(contents.metadata)
 
-    alignment = contents.metadata.get("general.alignment", DEFAULT_ALIGNMENT)
+    alignment = contents.metadata.get(ALIGNMENT, DEFAULT_ALIGNMENT)
     if type(alignment) is not int or alignment <= 0:
-        raise malformed(source, "general.alignment is not a positive integer")
+        raise malformed(source, f"{ALIGNMENT} is not a positive integer")
     end = fields.cursor.position
     if rows:
-        end = _add_tensors(rows, _aligned(end, alignment), source, contents, big_endian)
+        end = _add_tensors(rows, aligned(end, alignment), source, contents, big_endian)
         _check_layout(rows, alignment, contents)
     if type(parts := contents.metadata.get("split.count")) is int:
         contents.parts = parts
@@ -66,7 +66,7 @@ def read(source: Source, contents: Contents) -> None:
 
 def read_version(source: Source) -> tuple[int, bool]:
     """Return the version, and whether the file is big-endian, which only the version shows."""
-    data = source.read_at(len(_MAGIC), 4)
+    data = source.read_at(len(MAGIC), 4)
     big_endian = data.startswith(b"\0\0")
     version = int.from_bytes(data, "little")
     if big_endian:
@@ -76,7 +76,8 @@ def read_version(source: Source) -> tuple[int, bool]:
     return version, big_endian
 
 
-def _aligned(position: int, alignment: int) -> int:
+def aligned(position: int, alignment: int) -> int:
+    """Return a position, rounded up to a multiple of the alignment."""
     padding = -position % alignment
     return position + padding
 
@@ -162,12 +163,12 @@ def _check_layout(rows: list[_Row], alignment: int, contents: Contents) -> None:
 
 def _check_end(source: Source, end: int, alignment: int, contents: Contents) -> None:
     """Report a file that stops before `end`, or that goes on beyond the padding after it."""
-    padded_end = _aligned(end, alignment)
+    padded_end = aligned(end, alignment)
     if source.size < end:
         contents.report_cut(source, end)
     elif source.size <= padded_end:
         return
-    elif source.read_some(padded_end, len(_MAGIC)) == _MAGIC:
+    elif source.read_some(padded_end, len(MAGIC)) == MAGIC:
         message = f"{source} is several GGUF files that were joined end to end"
         hint = "keep shards apart under their own names, or use `llama-gguf-split --merge`"
         contents.report("malformed", message, hint)

@@ -2,6 +2,7 @@
 
 from ckptscope.core.dtypes import DTYPES, DType, Kind
 
+ALIGNMENT = "general.alignment"  # the key that states it
 DEFAULT_ALIGNMENT = 32
 
 _PLAIN = {

@@ -12,10 +12,10 @@ from google.protobuf.message import DecodeError
 
 from ckptscope.core.formatting import clip, some_of
 from ckptscope.formats.onnx.resolution import Operators, Resolution
-from ckptscope.formats.onnx.schema import FIRST_IR_WITH_OPSETS
+from ckptscope.formats.onnx.schema import FIRST_IR_WITH_OPSETS, STANDARD_DOMAINS
 from ckptscope.formats.onnx.skeleton import IN_ANOTHER_FILE, skeleton
 from ckptscope.formats.onnx.values import Value
-from ckptscope.formats.onnx.wiring import STANDARD_DOMAINS, RefusalError, node_label, quoted
+from ckptscope.formats.onnx.wiring import RefusalError, node_label, quoted
 from ckptscope.sources.base import Source
 
 # ONNX Runtime had these under the standard's domain before the standard did.

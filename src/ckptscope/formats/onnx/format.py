@@ -60,13 +60,5 @@ def _describe(manifest: Manifest) -> Iterator[tuple[str, str]]:
 
 
 FORMAT = Format(
-    "onnx",
-    (".onnx",),
-    _recognises,
-    _read,
-    describe=_describe,
-    look_alikes=(
-        (rb"....ORTM", "an ONNX Runtime .ort model", "use the .onnx file that it was made from"),
-    ),
-    convention=ConventionName.ONNX,
+    "onnx", (".onnx",), _recognises, _read, describe=_describe, convention=ConventionName.ONNX
 )

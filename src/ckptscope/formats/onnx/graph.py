@@ -11,6 +11,7 @@ from ckptscope.core.limits import MAX_DEPTH, MAX_TENSORS
 from ckptscope.core.tensors import Attribute, Encoding, Tensor
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.onnx.schema import (
+    STANDARD_DOMAINS,
     AttributeProto,
     FunctionProto,
     GraphProto,
@@ -202,7 +203,7 @@ class Graph:
                 elif key == _CLASSES_KEY:
                     node.classes = _quoted_items(value)
         # Another domain's operator may hold anything, and the domain comes after the attributes.
-        if node.domain not in ("", "ai.onnx"):
+        if node.domain not in STANDARD_DOMAINS:
             for first, last in skipped_attributes:
                 self._read_attribute(first, last, node, site, depth)
         if node.op or node.outputs:

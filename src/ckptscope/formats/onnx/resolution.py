@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from ckptscope.formats.onnx import control_flow, wiring
+from ckptscope.formats.onnx.schema import STANDARD_DOMAINS
 from ckptscope.formats.onnx.values import Value, declared_value, declared_values
 from ckptscope.formats.onnx.wiring import RefusalError, node_label, quoted
 
@@ -199,6 +200,6 @@ def _check_default(name: str, stored: Value, declared: Value) -> None:
 
 
 def _full_name(domain: str, operator: str) -> str:
-    if domain in wiring.STANDARD_DOMAINS:
+    if domain in STANDARD_DOMAINS:
         return str(operator)
     return f"{domain!s}.{operator!s}"

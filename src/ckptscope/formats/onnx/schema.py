@@ -4,6 +4,7 @@ These are plain classes, since an enum's members take several times as long to l
 """
 
 FIRST_IR_WITH_OPSETS = 3
+STANDARD_DOMAINS = ("", "ai.onnx")
 
 
 class ModelProto:

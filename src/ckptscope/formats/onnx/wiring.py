@@ -10,8 +10,6 @@ from ckptscope.core.formatting import clip
 if TYPE_CHECKING:
     from onnx import GraphProto, NodeProto
 
-STANDARD_DOMAINS = ("", "ai.onnx")
-
 
 class RefusalError(Exception):
     """A reason for which ONNX Runtime is known to refuse a graph."""

@@ -23,7 +23,7 @@ from ckptscope.formats.contents import Contents
 from ckptscope.formats.jax_trees import OPTIMIZER_KEYS, Path, add_leaves
 from ckptscope.formats.jsontext import bounded, json_object
 from ckptscope.formats.orbax.chunks import DecodedChunk, RecentChunks
-from ckptscope.formats.orbax.stores import MANIFEST, Database, Files, KeyValueStore
+from ckptscope.formats.orbax.stores import COPY_ALL, MANIFEST, Database, Files, KeyValueStore
 from ckptscope.formats.orbax.zarr import DESCRIPTIONS, Array, Chunk, read_array
 from ckptscope.formats.unread import unread_data
 from ckptscope.sources.base import Source
@@ -32,7 +32,6 @@ _NO_ARRAYS = ("None", "Dict", "List", "Tuple", "NamedTuple")  # kinds of leaf
 _STRINGS = "_strings.json"
 _SIDE_FILES = ("_sharding", "array_metadatas/process_0")  # JSON, which a save may lack
 _AGGREGATE = "checkpoint"  # a MessagePack file, in which older releases kept small leaves
-_COPY_ALL = "copy the whole folder, once the save is done"
 
 
 def read_checkpoint(source: Source, contents: Contents) -> None:
@@ -64,7 +63,7 @@ def _read_side_files(has_strings: bool, contents: Contents) -> None:
     if has_strings:
         file = files.get(_STRINGS)
         if file is None:
-            raise damage("missing-file", f"{contents.label} has no {_STRINGS} beside it", _COPY_ALL)
+            raise damage("missing-file", f"{contents.label} has no {_STRINGS} beside it", COPY_ALL)
         contents.metadata |= bounded(json_object(file.read_all(), file), file)
 
 
@@ -138,7 +137,7 @@ class _Reader:
             self._contents.details["container"] += " in OCDBT"
             return Database(manifest, self._contents)
         if uses_database:  # it is written last, so an unfinished save lacks it too
-            raise damage("missing-file", f"{self._source} has no {MANIFEST} beside it", _COPY_ALL)
+            raise damage("missing-file", f"{self._source} has no {MANIFEST} beside it", COPY_ALL)
         return files
 
     def _assembled(self, name: str, array: Array, dtype: DType) -> Tensor:
@@ -173,7 +172,7 @@ class _Reader:
         if stored is None:
             label = self._contents.label
             if self._stores_every_chunk or not array.has_fill_value:
-                raise damage("missing-shard", f"{label} lacks chunks of its arrays", _COPY_ALL)
+                raise damage("missing-shard", f"{label} lacks chunks of its arrays", COPY_ALL)
             message = f"{label}: whether absent chunks were lost, or held only the fill value"
             self._damaged[finding("not-checked", message)].add(name)
         return stored

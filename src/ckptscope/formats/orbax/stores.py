@@ -10,6 +10,7 @@ from ckptscope.formats.orbax.ocdbt import Range, newest_root, read_node
 from ckptscope.sources.base import Memory, Slice, Source
 
 MANIFEST = "manifest.ocdbt"
+COPY_ALL = "copy the whole folder, once the save is done"
 _MOST_KEYS = 2 * MAX_TENSORS
 
 
@@ -73,7 +74,7 @@ class Database:
         file = Files(self._contents).get(path)
         if file is None:
             message = f"{self._contents.label} keeps data in {clip(path)}, which is missing"
-            raise damage("missing-shard", message, "copy the whole folder, once the save is done")
+            raise damage("missing-shard", message, COPY_ALL)
         if value.offset + value.size > file.size:
             raise damage("truncated", f"{file} is truncated, after {file.size:,} bytes")
         return Slice(file, value.offset, value.size)

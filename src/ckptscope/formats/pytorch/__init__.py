@@ -10,5 +10,7 @@ imports    judges what the pickle would have imported
 
 # A zip archive is PyTorch's if it has a member with one of these names.
 ZIP_MARKS = ("data.pkl", "archive_format", "serialized_state_dict.pt")
+# In a NeMo tar, a member that holds weights. The group is its folder.
+NEMO_WEIGHTS = r"(?:(.*)/)?model_weights(?:\.ckpt|/\.metadata)"
 # The value of the first pickle in a legacy stream.
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C

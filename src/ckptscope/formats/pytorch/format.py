@@ -8,13 +8,13 @@ from ckptscope.core.manifest import Manifest
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.declaration import Format
 from ckptscope.formats.probe import Probe
-from ckptscope.formats.pytorch import LEGACY_MAGIC, ZIP_MARKS
+from ckptscope.formats.pytorch import LEGACY_MAGIC, NEMO_WEIGHTS, ZIP_MARKS
 from ckptscope.sources.base import Memory
 
 if TYPE_CHECKING:
     from ckptscope.sources.tar import Tar
 
-_TAR_MARK = re.compile(r"sys_info|(.*/)?model_weights(\.ckpt|/\.metadata)")
+_TAR_MARK = re.compile(f"sys_info|{NEMO_WEIGHTS}")
 
 
 def _recognises(probe: Probe) -> bool:

@@ -8,9 +8,10 @@ import yaml
 from ckptscope.core.errors import malformed, over_limit
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.jsontext import bounded, json_value
+from ckptscope.formats.pytorch import NEMO_WEIGHTS
 from ckptscope.sources.base import Source
 
-_WEIGHTS = re.compile(r"(?:(.*)/)?model_weights(\.ckpt|/\.metadata)")
+_WEIGHTS = re.compile(NEMO_WEIGHTS)
 _LARGEST_CONFIG = 1 << 20  # YAML is slow to parse
 
 
