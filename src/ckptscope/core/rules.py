@@ -270,7 +270,7 @@ def run_rules(rules: Iterable[Rule[Subject]], subject: Subject, path: str) -> Re
             elif isinstance(result, Passed) and result.what and not has_failed:
                 passes.append(result)
 
-    every = [result for own in results.values() for result in own]
+    all_results = [result for own in results.values() for result in own]
     skips = [
         (item, skip) for item in results for skip in results[item] if isinstance(skip, Skipped)
     ]
@@ -278,8 +278,8 @@ def run_rules(rules: Iterable[Rule[Subject]], subject: Subject, path: str) -> Re
     return Report(
         _lines(passes),
         findings,
-        release=next((result.loader for result in every if isinstance(result, JudgedBy)), ""),
-        proof=next((result for result in every if isinstance(result, Loads)), None),
+        release=next((result.loader for result in all_results if isinstance(result, JudgedBy)), ""),
+        proof=next((result for result in all_results if isinstance(result, Loads)), None),
         doubts=tuple(_doubt(skip) for item, skip in skips if item.loading),
         unanswered=tuple(item.finding(skip, path) for item, skip in asked_skips),
     )

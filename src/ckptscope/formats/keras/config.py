@@ -55,11 +55,12 @@ class ModelConfig:
         return names
 
     def describe(self, contents: Contents) -> None:
-        """Give the model's class, and report the layers that run code."""
+        """Record the model's class and quantization modes, and report the layers that run code."""
         if self._objects[:1] == [self._document]:
             contents.details["architecture"] = clip(self._document["class_name"], 80)
         policies = (own for own in self._objects if own["class_name"].endswith("DTypePolicy"))
-        if modes := {str(mode) for own in policies if (mode := _settings_of(own).get("mode"))}:
+        stated = (_settings_of(policy).get("mode") for policy in policies)
+        if modes := {str(mode) for mode in stated if mode}:
             contents.details["quantization_modes"] = sorted(modes)
 
         for class_name, code in _CODE_BY_CLASS.items():

@@ -6,7 +6,7 @@ h5py parses the file in a worker, since some damage sends its native code into a
 import os
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from math import prod
 from typing import Any, NamedTuple
 
@@ -116,11 +116,10 @@ class Hdf5File:
 def _borrowed_worker(source: Source) -> Iterator[Worker]:
     """Give a worker for one file. After a walk to the end, the next file may use it."""
     idle = _idle_workers[os.getpid()]
-    try:
+    worker = None
+    with suppress(IndexError):  # another thread may take the last one at any time
         worker = idle.pop()
-    except IndexError:
-        worker = Worker(_TASKS, "Walking", _MOST_BYTES)
-    if not worker.is_running:
+    if worker is None or not worker.is_running:
         worker = Worker(_TASKS, "Walking", _MOST_BYTES)
     try:
         yield worker

@@ -41,10 +41,13 @@ class Layers:
         for group in groups:
             # On Windows, Keras 2 joined the levels with backslashes.
             path = tuple(level for key in group.path for level in key.split("\\"))
-            if path[-1:] == (VARIABLES,) or group.datasets:
-                layer = self._layers[path[:-1] if path[-1:] == (VARIABLES,) else path]
-                layer.name = layer.name or str(group.attributes.get("name", ""))
-                layer.variables |= group.datasets
+            if path[-1:] == (VARIABLES,):
+                path = path[:-1]
+            elif not group.datasets:
+                continue
+            layer = self._layers[path]
+            layer.name = layer.name or str(group.attributes.get("name", ""))
+            layer.variables |= group.datasets
 
     def add_to(self, contents: Contents, config: ModelConfig) -> None:
         """List the variables under the paths that Keras gives them, such as `dense/kernel`."""
@@ -57,20 +60,25 @@ class Layers:
             role = _role_by_path(path)
             scope = list(path if role else self._scope_of(path))
             named = None if role else self._named(path, config)
-            for tensor in named or ():
-                contents.add(tensor._replace(name="/".join([*scope, tensor.name])))
-            if named is None:
-                for key in sorted(layer.variables, key=natural_order):
-                    name = "/".join([*scope, key])
-                    add_dataset(_KNOWN_NAMES.get(name, name), layer.variables[key], role, contents)
-                if any(layer.variables.values()) and not role:
-                    numbered.append("/".join(scope))
+            if named is not None:
+                for tensor in named:
+                    contents.add(tensor._replace(name="/".join([*scope, tensor.name])))
+                continue
+            for key in sorted(layer.variables, key=natural_order):
+                name = "/".join([*scope, key])
+                add_dataset(_KNOWN_NAMES.get(name, name), layer.variables[key], role, contents)
+            if any(layer.variables.values()) and not role:
+                numbered.append("/".join(scope))
         if numbered:
             layers = f"{plural(len(numbered), 'layer')} ({some_of(numbered)})"
-            message = f"{contents.label}: which variables of {layers} are trained, or what they are"
-            contents.report("not-checked", f"{message} called; only the layer's code knows")
+            message = (
+                f"{contents.label}: which variables of {layers} are trained, or what they are "
+                "called; only the layer's code knows"
+            )
+            contents.report("not-checked", message)
 
     def _named(self, path: Path, config: ModelConfig) -> list[Tensor] | None:
+        """Return a layer's variables with their names, or None if those can't be inferred."""
         layer = self._layers[path]
         in_order = [layer.variables.get(str(number)) for number in range(len(layer.variables))]
         variables = [variable for variable in in_order if variable]
@@ -86,7 +94,7 @@ class Layers:
         """Yield the name of each layer around a path's, and its own."""
         root = self._layers.get(())
         is_functional = ("layers", "input_layer") in self._layers
-        if root and root.name and not is_functional:  # whose layers were built by themselves
+        if root and root.name and not is_functional:  # a functional model's name is not a scope
             yield root.name
         for depth, key in enumerate(path, 1):
             layer = self._layers.get(path[:depth])

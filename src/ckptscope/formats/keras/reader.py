@@ -169,8 +169,9 @@ def _layers_by_shard(source: Source) -> dict[str, list[str]]:
 
 def _read_shard(shard: Source, expected: list[str], layers: Layers, contents: Contents) -> None:
     if shard.read_some(0, len(HDF5_MAGIC)) != HDF5_MAGIC:
-        found = stand_in(shard)
-        raise found.error(shard) if found else malformed(shard, "it is no HDF5 file")
+        if found := stand_in(shard):
+            raise found.error(shard)
+        raise malformed(shard, "it is not an HDF5 file")
     contents.keep(shard)
     walk = _Walk(shard, contents)
     is_whole = walk.take()

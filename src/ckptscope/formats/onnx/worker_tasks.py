@@ -98,7 +98,7 @@ class _Graph:
         return self._inferred[key]
 
     def excess(self, reshape: onnx.NodeProto, sizes: Sizes) -> Fraction | None:
-        """Return the elements that a Reshape is given, over those of its target. It needs 1."""
+        """Return the ratio of a Reshape's input elements to its target's. Only 1 is valid."""
         shapes = self.shapes(sizes)
         given, target = shapes.get(reshape.input[0]), shapes.get(reshape.output[0])
         if given is None or target is None or 0 in target:
@@ -192,7 +192,7 @@ def _only_size(graph: _Graph, reshape: onnx.NodeProto, axis: Axis, sizes: Sizes)
 
 
 def _folded_into_another(graph: _Graph) -> Iterator[_Culprit]:
-    """Find a batch that a target such as 1 × -1 folds into another axis, to a later node's cost.
+    """Find a batch that a target such as 1 × -1 folds into another axis, breaking a later node.
 
     The proof is that a larger batch gives a conflict, which ends once the target has that batch.
     """
@@ -206,9 +206,9 @@ def _folded_into_another(graph: _Graph) -> Iterator[_Culprit]:
             first, target = folds[0]
             traced = target[0]
             larger = sizes | {axis: 2 * traced}
-            mended = {node.output[0]: [2 * traced, *own[1:]] for node, own in folds}
+            corrected = {node.output[0]: [2 * traced, *own[1:]] for node, own in folds}
             is_sound_as_traced = not graph.has_conflict(sizes | {axis: traced}, {})
-            is_cause = graph.has_conflict(larger, {}) and not graph.has_conflict(larger, mended)
+            is_cause = graph.has_conflict(larger, {}) and not graph.has_conflict(larger, corrected)
             if is_sound_as_traced and is_cause:
                 yield _Culprit(axis, first, list(target), None)
 

@@ -176,7 +176,7 @@ class Archive:
 def read_saved(archive: Archive, prefix: str = "") -> None:
     """List an archive that has a `data.pkl`. What `torch.save` wrote is named under `prefix`."""
     members = archive.members
-    if "constants.pkl" in members or any(name[:5] == "code/" for name in members):
+    if "constants.pkl" in members or any(name.startswith("code/") for name in members):
         _read_script(archive)
     else:
         archive.contents.details.setdefault("container", "zip")

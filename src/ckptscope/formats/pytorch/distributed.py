@@ -202,7 +202,9 @@ class _DataFiles:
             self.contents.checksums.append(partial(_checksums, archive))
         source = self._sources[file]
         address = source.address if source else Address(file)
-        return Storage(address, offset, size, missing, False, Encoding.TORCH_ARCHIVE, length)
+        return Storage(
+            address, offset, size, missing, encoding=Encoding.TORCH_ARCHIVE, encoded_size=length
+        )
 
     def report_damage(self) -> None:
         """Report each file that is shorter than the index says."""

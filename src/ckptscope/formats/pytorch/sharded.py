@@ -12,7 +12,7 @@ from ckptscope.formats.contents import checked_shape
 from ckptscope.formats.pytorch.records import attributes_of, state_fields
 from ckptscope.formats.pytorch.storages import checked_count, dimensions_of
 
-_MOST_STRIDES = 1024  # of a strided shard, which has one for each rank of another mesh axis
+_MOST_BLOCKS = 1024  # of a strided shard, which has one for each rank of another mesh axis
 
 # Makes the tensor that a value of the pickle stands for.
 Rebuild = Callable[[Any], Tensor]
@@ -25,12 +25,12 @@ class _Placement(NamedTuple):
     Attributes:
         kind: Its class in torch, such as `Shard`.
         axis: The tensor's axis that it splits, if it does.
-        strides: The number of blocks, each of which it splits by itself.
+        blocks: The number of blocks, each of which it splits separately: torch's `split_factor`.
     """
 
     kind: str
     axis: int | None
-    strides: int
+    blocks: int
 
 
 def dtensor_piece(whole: Tensor, state: Any, rebuild: Rebuild) -> tuple[Tensor, Piece]:
@@ -57,8 +57,7 @@ def dtensor_piece(whole: Tensor, state: Any, rebuild: Rebuild) -> tuple[Tensor, 
     runs = [[range(size)] for size in whole.shape]
     for placement, count, position in zip(placements, mesh_shape, coordinate, strict=True):
         if placement.axis is not None:
-            blocks = placement.strides
-            runs[placement.axis] = _shard(runs[placement.axis], blocks, count, position)
+            runs[placement.axis] = _shard(runs[placement.axis], placement.blocks, count, position)
     if tuple(map(_length, runs)) != local.shape and local.elements:
         return local, piece._replace(doubt="its local shape is not what its placements give")
     return local, piece._replace(tiles=tuple(_tiles(local, runs)))
@@ -85,10 +84,10 @@ def _placement(record: Any, axes: int) -> _Placement:
     if kind not in ("Shard", "_StridedShard"):
         return _Placement(kind, None, 1)
     fields = attributes_of(record)
-    strides = checked_count(fields.get("split_factor", 1))
-    if not 0 < strides <= _MOST_STRIDES:
+    blocks = checked_count(fields.get("split_factor", 1))
+    if not 0 < blocks <= _MOST_BLOCKS:
         raise ValueError("an impossible strided shard")
-    return _Placement(kind, range(axes)[fields["dim"]], strides)
+    return _Placement(kind, range(axes)[fields["dim"]], blocks)
 
 
 def _why_not_placed(placements: Sequence[_Placement], spec: dict[str, Any]) -> str | None:
@@ -96,7 +95,7 @@ def _why_not_placed(placements: Sequence[_Placement], spec: dict[str, Any]) -> s
     for placement in placements:
         if placement.axis is None and placement.kind != "Replicate":
             return f"its placement is {placement.kind}"
-    if all(placement.strides == 1 for placement in placements):
+    if all(placement.blocks == 1 for placement in placements):
         for entry in spec.get("shard_order") or ():
             _, mesh_axes = entry.args
             if list(mesh_axes) != sorted(mesh_axes):
@@ -106,7 +105,7 @@ def _why_not_placed(placements: Sequence[_Placement], spec: dict[str, Any]) -> s
 
 def _shard(runs: Runs, blocks: int, count: int, position: int) -> Runs:
     """Return what one of `count` ranks gets, where each of several blocks is shared out."""
-    if not 0 <= position < count or len(runs) * blocks > _MOST_STRIDES:
+    if not 0 <= position < count or len(runs) * blocks > _MOST_BLOCKS:
         raise ValueError("an impossible place in its mesh")
     own = []
     for block in range(blocks):
@@ -134,7 +133,7 @@ def _tiles(local: Tensor, runs: Sequence[Runs]) -> Iterator[Tile]:
     """Yield a local tensor's boxes: one for each combination of its axes' runs."""
     if not local.elements:
         return
-    if prod(map(len, runs)) > _MOST_STRIDES:
+    if prod(map(len, runs)) > _MOST_BLOCKS:
         raise ValueError("an impossible strided shard")
     for choice in product(*(range(len(own)) for own in runs)):
         box = local
