@@ -63,45 +63,47 @@ def _note(meaning: str, remedy: str = "") -> Code:
 
 
 _AGAIN = "download or save the file again"
-_ONE_MODEL = "take the weights and the files beside them from one model"
+_ONE_MODEL = "take the weights, config and tokenizer from the same model"
 
 CODES = {
     "lfs-pointer": _damage(
-        "A Git LFS, Xet or git-annex stand-in", "run `git lfs pull` in that repository"
+        "The file is a Git LFS, Xet or git-annex pointer, not the data",
+        "run `git lfs pull` in that repository",
     ),
     "html-page": _damage(
         "A web page was saved in place of the file",
-        "the download failed; fetch the file's raw URL, signed in",
+        "the download failed; sign in if needed, and download from the file's raw URL",
     ),
     "unknown-format": _damage(
-        "No format that is read; the message says what it is",
+        "The file is not in a supported format; the message says what it is",
         "ckptscope reads PyTorch, safetensors, ONNX, GGUF, Flax, Orbax, Keras, TensorFlow, "
         "TFLite, NumPy and Paddle",
     ),
     "malformed": _damage("The headers contradict themselves or the data", _AGAIN),
     "truncated": _damage(
-        "The file ends early; what survives is listed",
+        "The file ends early; the tensors that could be found are still listed",
         f"the download or save stopped early; {_AGAIN}",
     ),
     "missing-shard": _damage(
-        "A shard, a chunk or a rank's file is absent, or lacks a tensor that its index lists",
+        "A shard, a chunk or a rank's file is missing, or lacks a tensor that the index lists",
         "put every shard in the same folder",
     ),
     "mixed-ranks": _damage(
-        "The ranks' files of one save are from different steps or runs",
-        "take every rank's file from one save",
+        "The files of a multi-rank checkpoint come from different steps or runs",
+        "take every rank's file from the same checkpoint",
     ),
     UNKNOWN_LAYOUT: _damage(
-        "A save by several ranks that [can't be put together](sharded.md#what-is-refused). By "
-        "itself, it gives the verdict `unverified`",
+        "A multi-rank checkpoint [can't be reassembled](sharded.md#what-is-refused). If this is "
+        "the only error, the verdict is `unverified`",
         "gather the weights with the library that saved them",
     ),
     "missing-external-data": _damage(
-        "An ONNX model's data file is absent; the hint names a similar file, if there is one",
-        "put that file beside the model",
+        "An ONNX model's external data file is missing; the hint names any similar file",
+        "put that file in the same folder as the model",
     ),
     "missing-file": _damage(
-        "An index, a component, an `--expect`ed file, a link's target or a `.metadata` is absent",
+        "A required file is missing, such as an index, a config, a pipeline component, a link's "
+        "target or a file named by `--expect`",
         "download it, or check its name",
     ),
     "unsafe-path": _damage(
@@ -109,122 +111,129 @@ CODES = {
         "it was not opened; keep a model's files inside its folder",
     ),
     "limit-exceeded": _damage(
-        "A [limit](formats.md#limits) was passed",
-        "no real checkpoint needs this; distrust the file",
+        "The file exceeds a [safety limit](formats.md#limits)",
+        "real checkpoints stay within this limit, so don't trust the file",
     ),
     "checksum-mismatch": _damage(
-        "A recorded CRC is wrong, or a blob lacks the hash in its name", _AGAIN
+        "The data doesn't match its recorded CRC, or the hash in the file's name", _AGAIN
     ),
     "unsafe-pickle": _error(
-        "Loading it can run commands or code, or open files or sockets; a Keras `Lambda` can too",
-        "don't load it; `ckptscope convert` gets the weights out",
+        "Loading the file can run commands or code, or open files or sockets. This covers pickles "
+        "and Keras `Lambda` layers",
+        "don't load it; `ckptscope convert` extracts the weights without running it",
     ),
     "non-finite": _error(
-        "NaN, or Inf that is not there by design",
+        "A tensor contains NaN, or Inf where none is expected",
         "go back to a checkpoint from before the values diverged",
     ),
     "config-mismatch": _error(
         "The config, or a GGUF's metadata, contradicts the tensors", _ONE_MODEL
     ),
     "missing-weights": _error(
-        "The loader would refuse the model, or leave tensors random",
+        "The loader would refuse the model, or leave some weights randomly initialized",
         f"save the model again, or {_ONE_MODEL}",
     ),
     "invalid-config": _error(
-        "The loader can't parse the config, or refuses a value, or needs an absent key",
-        "correct it, or take the one that was saved with the weights",
+        "The loader can't parse the config, rejects one of its values, or needs a missing key",
+        "correct the config, or use the one that was saved with the weights",
     ),
     "quantization-mismatch": _error(
         "The config and the weights disagree on what is quantized, or how",
         "take the config that the quantizer wrote with these weights",
     ),
     "tokenizer-mismatch": _error(
-        "A token id has no row, a GGUF's token list has another length, or merges are lost",
+        "A token id has no row in the embedding, a GGUF's token list has the wrong length, or BPE "
+        "merges are missing",
         f"resize the embedding, or {_ONE_MODEL}",
     ),
     "missing-scale": _error(
-        "A quantized weight lacks what decoding needs, or scales lack their weight",
+        "A quantized weight lacks the scales or other tensors needed to decode it, or there are "
+        "scales without a weight",
         "get the whole quantized model, or quantize it again",
     ),
     "no-tensors": _error(
-        "A file that should hold weights holds none that can be read",
+        "The file should contain weights, but has none that can be read",
         "save it again; a sharded model must be gathered first",
     ),
     "adapter-mismatch": _error(
-        "An adapter doesn't fit its config, or the `--base`",
+        "An adapter doesn't match its config, or the model given as `--base`",
         "use the base and the config that it was trained with",
     ),
     "template-error": _error(
         "The chat template doesn't parse",
-        "mend it, or take the one that the model was trained with",
+        "fix the template, or use the one that the model was trained with",
     ),
     "differs-from-base": _error(
-        "Under `--like`: a setting, a file, a tensor or the tokenization was lost or changed",
-        "restore it from the base; `--allow` accepts a change that is meant",
+        "With `--like`: a setting, a file, a tensor or the tokenization was lost or changed",
+        "restore it from the base; `--allow` accepts an intended change",
     ),
-    "trailing-bytes": _warning("Bytes follow the last tensor", f"if a loader refuses it, {_AGAIN}"),
+    "trailing-bytes": _warning(
+        "There are extra bytes after the last tensor", f"if a loader refuses it, {_AGAIN}"
+    ),
     "unknown-dtype": _warning(
-        "A type that is not known, or data that may be weights and was not read",
+        "A tensor has an unknown dtype, or data that may be weights was not read",
         "a fork or a newer release may have written it",
     ),
     "empty-tensors": _warning(
-        "Weights of shape [0], as an ungathered ZeRO-3 save leaves",
+        "Weights have the shape [0], as when a ZeRO-3 model is saved without gathering it",
         "gather the parameters before saving",
     ),
     "one-rank": _warning(
-        "One file of a save by several ranks was named; a note where its tensors are whole",
-        "name the save's folder",
+        "Only one rank's file of a multi-rank checkpoint was given. This is a note if its tensors "
+        "are complete",
+        "give the checkpoint's folder instead",
     ),
     "no-masters": _warning(
-        "A ZeRO save has its model file, and none of the files with the master weights",
-        "copy the `optim_states` files too, if it is to be resumed or converted exactly",
+        "A ZeRO checkpoint has its model file, but not the files with the master weights",
+        "copy the `optim_states` files too, to resume training or to convert it exactly",
     ),
     "optimizer-lags": _warning(
-        "The files with ZeRO-3's weights have counted fewer steps than its model files",
-        "unless the optimizer was reset, take all of the files from one save",
+        "A ZeRO-3 checkpoint's optimizer files, which hold the weights, record fewer steps than "
+        "its model files",
+        "unless the optimizer was reset, take all of the files from the same checkpoint",
     ),
     "stale-pointer": _warning(
-        "The file that names a run's newest save, such as `latest`, names one that is absent",
-        "copy that save too, or correct the file",
+        "The file that points to a run's newest checkpoint, such as `latest`, names a missing one",
+        "copy that checkpoint too, or correct the file",
     ),
     "flat-parameters": _warning(
-        "FSDP's flat parameters, whose names and shapes only the model's code knows",
+        "The file has FSDP flat parameters, whose original names and shapes are not stored",
         "load it into the model, and save a sharded or a full state dict",
     ),
     "replicas-differ": _warning(
         "Ranks hold different values of a tensor that should be the same on each",
-        "the first rank's values are the ones that are read; find out why the ranks drifted apart",
+        "the first rank's values are used; find out why the ranks drifted apart",
     ),
     "all-zero": _warning(
-        "Weight matrices, or a long run of the file, are all zeros",
-        "unless the model is untrained there, download it again",
+        "Weight matrices, or a long stretch of the file, are all zeros",
+        "unless those weights are meant to be untrained, download the file again",
     ),
     "broken-position-ids": _warning(
         "Stored position ids no longer count up by one, as after a merge or a cast",
         "reset them, and leave them out of merges and casts",
     ),
     "index-mismatch": _warning(
-        "An index and its shards disagree", "take the index and the shards from one revision"
+        "An index and its shards disagree", "take the index and the shards from the same revision"
     ),
     "invalid-graph": _warning(
         "The graph has [a fault that ONNX Runtime refuses](formats.md#onnx-graphs)",
         "export the model again, or undo the edit that broke it",
     ),
     "frozen-axis": _warning(
-        "An ONNX input's axis is declared dynamic, and a Reshape's constant target freezes it",
-        "export it again without making a Python number of that size, as `int(x.shape[0])` or "
+        "An ONNX input's axis is declared dynamic, but a Reshape to a constant shape freezes it",
+        "export it again without turning that size into a Python number, as `int(x.shape[0])` or "
         "`len(x)` does; or declare the axis as fixed",
     ),
     "unused-data": _warning(
-        "No graph in the folder refers to a part of an ONNX data file",
+        "Part of an ONNX data file is not used by any graph in the folder",
         "load the model, delete the data file, and then save; keep it if a graph elsewhere uses it",
     ),
     "duplicate-key": _warning(
-        "A GGUF key occurs twice with one value",
+        "A GGUF key occurs twice with the same value",
         "llama.cpp refuses such a file; convert the model again",
     ),
     "loader-refuses": _warning(
-        "It can be read here, but the format's usual loader won't",
+        "ckptscope can read the file, but the format's usual loader will refuse it",
         "`ckptscope convert` writes a clean copy",
     ),
     "conflicting-weights": _warning(
@@ -234,20 +243,21 @@ CODES = {
         "The tokenizer and the configs name different special tokens", "make them agree"
     ),
     "never-stops": _warning(
-        "The template's end of turn is no stop token, or there is no stop token",
-        "make the end of turn a stop token",
+        "The chat template's end-of-turn token is not a stop token, or there is no stop token",
+        "add the end-of-turn token to the stop tokens",
     ),
     "template-mismatch": _warning(
-        "The template's markers are not whole tokens, are untrained, or double the BOS; or it has "
-        "no generation prompt",
+        "The chat template's markers are not single tokens or are untrained, or it adds a second "
+        "BOS token, or it has no generation prompt",
         "take the template that the model was trained with",
     ),
     "tokenizer-guessed": _warning(
-        "A GGUF doesn't say how to split words, so llama.cpp guesses",
+        "A GGUF doesn't name its pre-tokenizer, so llama.cpp guesses",
         "convert the model again, with a current llama.cpp",
     ),
     "untrained-adapter": _warning(
-        "Every update is zero", "save it after training, from the trained model"
+        "All of an adapter's weight updates are zero",
+        "save it after training, from the trained model",
     ),
     "sudden-change": _warning(
         "In `history`, a tensor [moved far more than usual](training.md#what-is-sudden)",
@@ -258,19 +268,20 @@ CODES = {
         "resume from before the climb, with a lower learning rate",
     ),
     "stalled": _warning(
-        "In `history`, steps went by and no weight moved, or the averaged copy didn't follow",
+        "In `history`, the step count rose but no weight changed, or the EMA weights didn't change",
         "check the learning rate, the loss scaler, and that the optimizer has the model's weights",
     ),
-    "unused-weights": _note("Tensors that the architecture has no use for"),
+    "unused-weights": _note("The checkpoint has tensors that the architecture doesn't use"),
     "misleading-extension": _note(
-        "The name claims another format", "rename it, for loaders that trust the name"
+        "The file's extension is that of another format",
+        "rename it, since some loaders choose the format by the extension",
     ),
     "foreign-class": _note(
-        "Imports that `torch.load(weights_only=True)` refuses",
-        "none was imported; load it only if you trust its source",
+        "The pickle needs imports that `torch.load(weights_only=True)` refuses",
+        "nothing was imported; load the file only if you trust its source",
     ),
     "wrapper-prefix": _note(
-        "`module.`, `_orig_mod.` or the like is in the names",
+        "Tensor names include a wrapper's prefix, such as `module.` or `_orig_mod.`",
         "`ckptscope convert --strip-prefix` removes it",
     ),
     "oversized-storage": _note(
@@ -278,13 +289,17 @@ CODES = {
         "clone slices before saving, or `ckptscope convert` it",
     ),
     "nonstandard-graph": _note(
-        "The graph breaks the standard",
+        "The graph violates the ONNX standard",
         "ONNX Runtime is not known to refuse this; a stricter runtime may",
     ),
-    "settings-differ": _note("A stated setting, such as the dtype, is not what the weights have"),
-    "older-loaders": _note("A release that is still in wide use refuses or misreads this"),
+    "settings-differ": _note(
+        "A setting, such as the dtype, doesn't match the weights or the other files"
+    ),
+    "older-loaders": _note(
+        "An older release of the loader, still in wide use, refuses or misreads this"
+    ),
     "expected-change": _note(
-        "Under `--like`: a harmless change, such as a dtype, or tokens added with their rows"
+        "With `--like`: a harmless change, such as a new dtype, or tokens added with their rows"
     ),
     NOT_CHECKED: _note("Something was not examined; the message says what"),
 }
@@ -299,20 +314,20 @@ class ReadingRule(NamedTuple):
 
 READING_RULES = {
     "file-format": ReadingRule(
-        "A file must be of a format that is read, and be named for it.",
+        "A file must be in a supported format, and have a matching extension.",
         ("lfs-pointer", "html-page", "unknown-format", "misleading-extension"),
     ),
     "file-structure": ReadingRule(
         "A file must be laid out as its format and its usual loader demand.",
         ("malformed", "truncated", "trailing-bytes", "duplicate-key", "loader-refuses"),
     ),
-    "limits": ReadingRule("A file must stay within the limits.", ("limit-exceeded",)),
+    "limits": ReadingRule("A file must stay within the safety limits.", ("limit-exceeded",)),
     "files-present": ReadingRule(
-        "Every file of a checkpoint must be there, inside its folder.",
+        "Every file of a checkpoint must be present, inside its folder.",
         ("missing-file", "missing-shard", "missing-external-data", "unsafe-path"),
     ),
     "one-save": ReadingRule(
-        "The ranks' files must be all of one save, in a layout that is known.",
+        "The ranks' files must all come from the same checkpoint, in a known layout.",
         (
             "mixed-ranks",
             UNKNOWN_LAYOUT,
@@ -328,7 +343,8 @@ READING_RULES = {
         ("unsafe-pickle", "foreign-class"),
     ),
     "readable-data": ReadingRule(
-        "All that a file holds should be in a form that is read.", ("unknown-dtype", NOT_CHECKED)
+        "All of a file's data should be in a form that ckptscope can read.",
+        ("unknown-dtype", NOT_CHECKED),
     ),
     "adapter-applies": ReadingRule(
         "An adapter that `diff` or `convert` applies must fit its base.", ("adapter-mismatch",)
