@@ -85,12 +85,12 @@ def malformed(where: object, why: str) -> DamageError:
 
 
 def over_limit(where: object, what: str) -> DamageError:
-    """Return the error for a file that passes one of `core.limits`."""
-    return damage("limit-exceeded", f"{where} passes a limit: {what}")
+    """Return the error for a file that exceeds one of `core.limits`."""
+    return damage("limit-exceeded", f"{where} exceeds a limit: {what}")
 
 
 def too_many_tensors(where: object) -> DamageError:
-    """Return the error for a file that passes the limit on tensors."""
+    """Return the error for a file that exceeds the limit on tensors."""
     return over_limit(where, f"more than {MAX_TENSORS:,} tensors")
 
 
@@ -100,7 +100,7 @@ def nested_too_deep(where: object, what: str) -> DamageError:
 
 
 def expands_too_far() -> UndecodableError:
-    """Return the error for values that pass the limit on expansion."""
+    """Return the error for values that exceed the limit on expansion."""
     return UndecodableError("it expands a few stored bytes to gigabytes")
 
 
@@ -117,9 +117,9 @@ def from_os_error(error: OSError, path: object, verb: str = "read") -> AccessErr
     """Return the error for a path that the system could not read or write."""
     if verb == "read" and isinstance(error, FileNotFoundError | NotADirectoryError):
         return NotFoundError(f"{path} does not exist", "check the path")
-    hint = "check the path, its permissions"
+    hint = "check the path and its permissions"
     if verb == "write":
-        hint += " and the free space"
+        hint = "check the path, its permissions and the free space"
     return AccessError(f"can't {verb} {path}: {error.strerror or error}", hint)
 
 

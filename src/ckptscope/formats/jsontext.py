@@ -73,7 +73,7 @@ def bounded(document: Any, where: object) -> Any:
         if isinstance(value, str):
             budget -= len(value) // _CHARACTERS_PER_VALUE
         if budget < 0 or depth > MAX_DEPTH:
-            raise over_limit(where, "its entries nest too deeply or multiply")
+            raise over_limit(where, "its entries are too many, or nest too deeply")
         if isinstance(value, dict):
             return {str(plain(key, depth)): plain(item, depth + 1) for key, item in value.items()}
         if isinstance(value, list | tuple):

@@ -80,7 +80,7 @@ _KNOWN_PATHS = {
         "copy its folder `variables` too; constants in a graph aren't read",
     ),
     r".*(ckpt(-\d+)?|variables)\.index": UnreadFormat(
-        "the index of a TensorFlow checkpoint, and lacks its end", _FAILED_DOWNLOAD
+        "a truncated index of a TensorFlow checkpoint", _FAILED_DOWNLOAD
     ),
     r"(.*/)?(_CHECKPOINT_METADATA|\.zarray)": UnreadFormat(
         "part of an Orbax checkpoint or a Zarr store", "name the folder that has a _METADATA file"

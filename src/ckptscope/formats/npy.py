@@ -173,7 +173,7 @@ def _read_header(source: Source) -> _Header:
     """Read a header, which is a Python dictionary's text, without evaluating it."""
     prefix = source.read_at(0, 12)
     if not prefix.startswith(_MAGIC):
-        raise malformed(source, "it is no NumPy array")
+        raise malformed(source, "it is not a NumPy array")
     major_version = prefix[6]
     start = 10 if major_version == 1 else 12  # later versions have a longer length
     length = int.from_bytes(prefix[8:start], "little")

@@ -47,7 +47,7 @@ def read_tree(source: Source, contents: Contents) -> None:
         leaves = _with_chunks_joined(leaves, source)
         _add(leaves, contents)
     if any(path[-1:] == (_CHUNKED,) for path in leaves):
-        raise malformed(source, "the chunks of an array don't make it up")
+        raise malformed(source, "the chunks of an array don't match its shape")
     if extra := source.size - document.cursor.position:
         contents.report_trailing(source, extra, ", but Flax refuses the file")
 
@@ -85,7 +85,9 @@ def _read_array(document: Document, extension: Blob) -> Tensor:
     if dtype is None or dtype.block_elements > 1 or not dtype.block_bytes:
         return unknown_array(type_name, storage, shape)
     if dtype.bytes_for(prod(shape)) != data.size:
-        raise malformed(source, f"the array at byte {data.start:,} doesn't have its shape's size")
+        raise malformed(
+            source, f"the array at byte {data.start:,} has the wrong size for its shape"
+        )
     return Tensor("", dtype, shape, storage)
 
 

@@ -93,7 +93,7 @@ def _read_weights(source: Source, config: ModelConfig, contents: Contents) -> No
         layers.add_to(contents, config)
     else:  # it may be a large data set, so no more of it is walked
         contents.format = None
-        message = f"{source} is an HDF5 file, and no whole model that Keras saved"
+        message = f"{source} is an HDF5 file, but not a complete Keras model"
         raise damage("unknown-format", message, "if it is a shard, put its .weights.json beside it")
     walk.report()
 

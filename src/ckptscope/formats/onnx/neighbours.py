@@ -17,7 +17,7 @@ from ckptscope.formats.onnx.operators import MATMULS, TORCH_PARAMETERS
 from ckptscope.formats.onnx.uses import QUANTIZED_SUFFIX, Uses
 
 SCOPE_ALONE = "only the node's name shows the module, and that can leave out a parent"
-OWN_CLASS = "the module is none of torch's layers, and may name its parameters otherwise"
+OWN_CLASS = "the module is not one of torch's layers, and may name its parameters differently"
 _LOOSE_BIAS = "only a bias shows the module, and that bias may be another layer's"
 _PAIRED_BIASES = ("bias", "in_proj_bias")  # torch's layers name their weights to match these
 _BIAS_INPUT = 2  # of a Gemm or a convolution

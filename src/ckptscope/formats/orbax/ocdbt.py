@@ -51,7 +51,7 @@ def newest_root(manifest: Source) -> Range | None:
     body.take(_UUID_BYTES)
     is_numbered, _most_inline_bytes, _most_node_bytes, _arity, compression = body.numbers(5)
     if is_numbered:
-        raise malformed(manifest, "its versions lie in numbered files, as Orbax never has them")
+        raise malformed(manifest, "it uses numbered manifests, which Orbax never writes")
     if compression == _ZSTD:
         body.take(_LEVEL_BYTES)
     files = body.files(base=b"")
@@ -144,7 +144,7 @@ class _Body:
     def strings(self, shared: list[int], lengths: list[int]) -> list[bytes]:
         """Return a column of strings, each of which goes on from a prefix of the one before."""
         if sum(shared) > MAX_HEADER_BYTES:
-            raise over_limit(self._source, "its keys multiply")
+            raise over_limit(self._source, "its keys are too large once expanded")
         strings = [b""]
         for kept, length in zip(shared, lengths, strict=True):
             strings.append(strings[-1][:kept] + self.take(length))

@@ -81,7 +81,7 @@ class PaddleSave:
         self, name: str, slice_names: Any, shape: Shape, tensors: dict[str, Tensor]
     ) -> list[Tensor]:
         """Remove a tensor's slices from `tensors`, and return them if they make it up."""
-        misfit = malformed(self._source, f"the slices of {clip(name)} don't make it up")
+        misfit = malformed(self._source, f"the slices of {clip(name)} don't match its shape")
         if type(slice_names) is not list:
             raise misfit
         slices = []

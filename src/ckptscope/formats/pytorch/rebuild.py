@@ -81,7 +81,7 @@ class Rebuilder:
     def _required(self, value: Any, name: str) -> Tensor:
         tensor = self._optional(value, name)
         if tensor is None:
-            raise ValueError("a part that is no tensor")
+            raise ValueError("a part that is not a tensor")
         return tensor
 
     def _repeat(self, repeat: Repeat, name: str) -> Tensor:
@@ -204,7 +204,7 @@ class Rebuilder:
         def rebuild(value: Any) -> Tensor:
             part = self._required(value, whole.name)
             if part.assembly:
-                raise ValueError("a piece that is no plain tensor")
+                raise ValueError("a piece that is not a plain tensor")
             return part
 
         local, piece = PIECE_READERS[class_name.rpartition(".")[2]](whole, state, rebuild)

@@ -67,7 +67,7 @@ class Unpickling:
         if data is None:
             return None
         if self._nesting >= _DEEPEST_NESTING:
-            raise over_limit(within, "pickles within pickles within pickles")
+            raise over_limit(within, f"pickles nested more than {_DEEPEST_NESTING} deep")
         self._nested_storages[call] = None  # so that damage is met only once
         self._nesting += 1
         try:

@@ -80,7 +80,7 @@ class _Reader:
             return unknown_array(f"TensorFlow's {entry.type_code}", storage, entry.shape)
         dtype = DTYPES[_DTYPES[entry.type_code]]
         if dtype.bytes_for(prod(entry.shape)) != entry.size:
-            raise malformed(self._index, f"{clip(name)} doesn't have its shape's size")
+            raise malformed(self._index, f"{clip(name)} has the wrong size for its shape")
         if entry.size and not storage.missing:
             storage = self._with_checksum(storage, entry)
         return Tensor(name, dtype, entry.shape, storage)
@@ -88,7 +88,7 @@ class _Reader:
     def _storage(self, name: str, entry: Entry) -> Storage:
         shards = self._header.shards
         if entry.shard >= shards:
-            raise malformed(self._index, f"{clip(name)} lies in a shard that it doesn't have")
+            raise malformed(self._index, f"{clip(name)} has a shard number that is out of range")
         prefix = PurePath(self._index.address.file).name.removesuffix(INDEX)
         file = f"{prefix}.data-{entry.shard:05}-of-{shards:05}"
         storage = self._files.storage(name, file, entry.offset, entry.size)
@@ -106,7 +106,7 @@ class _Reader:
 
     def _joined(self, key: bytes, name: str, entry: Entry) -> Tensor:
         """Return a variable that was saved in slices."""
-        misfit = malformed(self._index, f"the slices of {clip(name)} don't make it up")
+        misfit = malformed(self._index, f"the slices of {clip(name)} don't match its shape")
         tiles: dict[Shape, Tensor] = {}  # by origin
         for piece in entry.slices:
             own = self._entries.get(entries.key_of_slice(key, piece))

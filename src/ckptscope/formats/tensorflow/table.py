@@ -69,7 +69,7 @@ class Table:
             at = value_start + value_size
             self._key_bytes += len(key)
             if self._key_bytes > MAX_HEADER_BYTES:
-                raise over_limit(self._source, "its keys multiply")
+                raise over_limit(self._source, "its keys are too large once expanded")
             yield key, block[value_start:at]
 
     def _block(self, start: int, size: int) -> bytes:
@@ -81,7 +81,7 @@ class Table:
         if google_crc32c.value(self._data[start:crc_start]) != unmasked(recorded):
             raise damage("checksum-mismatch", f"checksum mismatch in {self._source}")
         if self._data[start + size] != _UNCOMPRESSED:
-            raise malformed(self._source, "it is compressed, as no checkpoint's index is")
+            raise malformed(self._source, "it is compressed, which a checkpoint's index never is")
         return self._data[start : start + size]
 
     def _nonsense(self) -> DamageError:

@@ -50,7 +50,7 @@ class FlatBuffer:
         if position + length <= self.source.size:  # else reading says that it is cut
             self._budget -= length
         if self._budget < 0:
-            raise over_limit(self.source, "its tables are too large, or multiply")
+            raise over_limit(self.source, "its tables are too large, or are referred to too often")
         return self.source.read_at(position, length)
 
 
