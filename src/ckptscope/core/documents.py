@@ -71,7 +71,7 @@ def _use_json(use: NodeUse) -> Json:
 def location_json(tensor: Tensor) -> Json | None:
     """Return where a tensor's data lies, or None if nothing holds it.
 
-    The offset is null where the data is no raw range: text, varints, or several parts.
+    The offset is null where the data is not a raw range: text, varints, or several parts.
     """
     storage = tensor.storage or next(iter(tensor.storages), None)
     if storage is None or storage.encoding is Encoding.ABSENT:

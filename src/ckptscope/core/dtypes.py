@@ -123,7 +123,7 @@ def is_numpy_text(code: str) -> bool:
 
 
 def main_float_dtype(tensors: Iterable[tuple[DType, int]]) -> str | None:
-    """Return the float type that a loader should be told of.
+    """Return the main float dtype, as a config should state it.
 
     That is the type of 16 bits or more with the most elements, given each tensor's dtype and
     its number of elements.

@@ -17,11 +17,11 @@ class Severity(StrEnum):
 
 
 class Verdict(StrEnum):
-    """What a checkpoint's findings come to, from the best to the worst."""
+    """The overall result of a checkpoint's findings, from the best to the worst."""
 
     PASS = "pass"
     WARN = "warn"
-    UNVERIFIED = "unverified"  # a flag's question has no answer, or the layout is not known
+    UNVERIFIED = "unverified"  # a requested check could not be done, or the layout is unknown
     FAIL = "fail"
 
     def gravity(self) -> int:
@@ -33,11 +33,11 @@ class Code(NamedTuple):
     """A kind of finding, which several rules and readers may report.
 
     Attributes:
-        severity: That of such a finding, unless it stops the loader, which makes it an error.
-        remedy: The hint, where a finding names no better one.
+        severity: The default. A finding that stops the loader is an error whatever this says.
+        remedy: The default hint.
         meaning: For docs/findings.md, in Markdown.
         is_damage: Whether tensors are lost or unreadable. With any other error every tensor can
-            still be read, and people convert or compare to mend it.
+            still be read, and `convert` and `diff` accept the file.
     """
 
     severity: Severity
@@ -306,7 +306,7 @@ CODES = {
 
 
 class ReadingRule(NamedTuple):
-    """A rule that the readers and layouts apply as they parse, so that it has no one function."""
+    """A rule that the readers and layouts apply as they parse. It has no function of its own."""
 
     explanation: str
     codes: tuple[str, ...]
@@ -365,13 +365,13 @@ class Finding(NamedTuple):
         hint: The remedy, if there is one.
         tensors: The names of the tensors that it is about.
         rule: The id of the rule that it comes from.
-        without_path: The sentence that the checkpoint's path was put before, if it was made so.
+        without_path: The message without the leading path, if one was added.
         stops_loading: Whether `check` found that a loader raises on it, or leaves tensors random.
         setting: The name of the setting that it is about, if it is about one.
-        fix: The arguments of a `ckptscope` command that mends it, where the remedy is certain.
-        path: The file's, if it was put before the sentence.
-        summary: A short sentence for a reader, in place of it and of all with the same summary.
-        is_caveat: Whether it says what is never checked in such a file, and so is no news.
+        fix: The arguments of a `ckptscope` command that fixes it, where the remedy is certain.
+        path: The path that was added before the message, if any.
+        summary: A shorter message for text output. Findings that share one are shown as one.
+        is_caveat: Whether it names something that is never checked in this kind of file.
     """
 
     code: str
@@ -395,7 +395,7 @@ class Finding(NamedTuple):
 
     @property
     def is_damage(self) -> bool:
-        """Whether tensors are lost or unreadable, as against unsafe to load or ill in value."""
+        """Whether tensors are lost or unreadable. Unsafe pickles and bad values are not damage."""
         return CODES[self.code].is_damage
 
     def summarized(self) -> "Finding":
@@ -432,8 +432,8 @@ def finding(
         code: A key of `CODES`.
         message: A sentence that names the file, unless `path` is given.
         hint: A better remedy than the code's own.
-        tensors: The names of those that it is about.
-        path: The checkpoint's, to be put before the message.
+        tensors: The names of the tensors that it is about.
+        path: The checkpoint's path, to put before the message.
     """
     kind = CODES[code]
     rule_id = _READING_RULE_BY_CODE.get(code, code)
@@ -449,9 +449,9 @@ def has(severity: Severity, findings: Iterable[Finding]) -> bool:
 
 
 def verdict_of(findings: Collection[Finding], strict: bool = False) -> Verdict:
-    """Return what the findings come to. `strict` fails on warnings too."""
+    """Return the verdict on these findings. `strict` fails on warnings too."""
     errors = {item.code for item in findings if item.severity is Severity.ERROR}
-    if errors == {UNKNOWN_LAYOUT}:  # which is our limit, and no fault of the files
+    if errors == {UNKNOWN_LAYOUT}:  # a limitation of ckptscope, not a fault in the files
         return Verdict.UNVERIFIED
     if errors:
         return Verdict.FAIL
@@ -470,5 +470,5 @@ def worst_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
 
 
 def collapsed(findings: Iterable[Finding]) -> list[Finding]:
-    """Return the findings as a reader wants them: one for all that have the same summary."""
+    """Return the findings for text output, with those that share a summary merged into one."""
     return list(dict.fromkeys(item.summarized() for item in findings))

@@ -25,7 +25,7 @@ class LongArray(NamedTuple):
 
 
 class RecountKind(StrEnum):
-    """Why some elements are no parameters, or stand for several."""
+    """Why some elements are not parameters, or stand for several."""
 
     TIED = "tied"
     BUFFER = "buffer"
@@ -43,7 +43,7 @@ class Adjustment(NamedTuple):
     description: str
     elements: int  # signed
     tensors: int
-    inferred: bool  # from names and shapes, as against stated by the file
+    inferred: bool  # from names and shapes, rather than stated by the file
 
 
 class Totals(NamedTuple):
@@ -58,7 +58,7 @@ class Totals(NamedTuple):
 
 
 class Recount(NamedTuple):
-    """Why a tensor holds another number of parameters than of elements."""
+    """Why a tensor's parameter count differs from its number of elements."""
 
     kind: RecountKind
     parameters: int
@@ -77,7 +77,7 @@ class Manifest(NamedTuple):
         files: The files that it is made of.
         tensors: The selected tensors, in the order of the files.
         totals: Their elements, bytes and parameters.
-        metadata: All that it holds beside tensors.
+        metadata: Everything in it other than tensors.
         findings: What the headers show to be wrong, or worth knowing.
         details: The format's own facts: opset, context length and so on.
         state_key: The entry that the names are relative to.

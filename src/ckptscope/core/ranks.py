@@ -19,8 +19,8 @@ class Piece(NamedTuple):
 
     Attributes:
         kind: Its class: `DTensor` or `ShardedTensor`.
-        dtype: The whole tensor's.
-        shape: The whole tensor's.
+        dtype: The whole tensor's dtype.
+        shape: The whole tensor's shape.
         tiles: The boxes that this rank holds.
         rank: This rank's number, where the file records it.
         ranks: How many ranks the file knows of.

@@ -51,7 +51,7 @@ class Function(StrEnum):
 
 @_compared_by_type
 class Constant(NamedTuple):
-    """These very numbers. It has no parts."""
+    """Literal numbers. It has no parts."""
 
     numbers: tuple[float, ...]
 
@@ -135,7 +135,7 @@ class TakenColumns(NamedTuple):
 class UnpackedDown(NamedTuple):
     """Codes from a matrix of words. Those of a word lie down a column, lowest bits first."""
 
-    bits: int  # which divide a byte
+    bits: int  # a divisor of 8
 
 
 @_compared_by_type
@@ -146,7 +146,7 @@ class ScaledRows(NamedTuple):
     """
 
     bits: int
-    group_size: int | None  # which without indexes must be known
+    group_size: int | None  # required if there are no indexes
 
 
 class Shortcut:

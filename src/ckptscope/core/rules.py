@@ -1,6 +1,6 @@
 """Declares rules, and runs them to find what passed, what failed and what was not checked.
 
-Listing runs a few rules, so these classes are no dataclasses, whose import is slow.
+Listing runs a few rules, so these classes are not dataclasses, which are slow to import.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -12,7 +12,7 @@ Subject = TypeVar("Subject")
 
 
 class Passed:
-    """What a rule examined. It counts only if the rule finds no fault, so it may be yielded last.
+    """What a rule examined. It is ignored if the rule finds a fault, so it may be yielded last.
 
     Attributes:
         what: Its words in the list of what was checked; none, if it is not worth a line.
@@ -27,7 +27,7 @@ class Passed:
 
 
 class JudgedBy(Passed):
-    """Names the release of the loader that a rule's results are true of, even if it fails.
+    """Names the loader release that a rule's results apply to, whether it passes or fails.
 
     Attributes:
         loader: Its name and version, such as `transformers 5.27`.
@@ -61,15 +61,15 @@ class Failed:
 
     Attributes:
         message: The fault, without the path.
-        tensors: The names of those that have it.
-        remedy: A better one than the rule's own.
+        tensors: The names of the tensors that have it.
+        remedy: Replaces the rule's own remedy.
         file: The file that has it, where that may be only a part of the checkpoint.
-        code: Another than the rule's own, which the rule lists in `other_codes`.
-        stops_loading: Whether the loader raises on it, or leaves tensors random. Left at None, it
-            does if the rule bears on loading and the code is no note.
-        setting: The name of the setting that it is about, by which `--allow` takes it.
-        fix: The arguments of a `ckptscope` command that mends it, where that is certain.
-        summary: One sentence for it and its likes, where many tensors have a failure each.
+        code: Replaces the rule's own code. It must be in the rule's `other_codes`.
+        stops_loading: Whether the loader raises on it, or leaves tensors random. By default it
+            does if the rule has `loading` set and the code is not a note.
+        setting: The name of the setting that it is about, as `--allow` accepts it.
+        fix: The arguments of a `ckptscope` command that fixes it, where that is certain.
+        summary: One sentence that stands for all similar failures, where each tensor has its own.
     """
 
     def __init__(
@@ -97,13 +97,13 @@ class Failed:
 
 
 class Skipped:
-    """Something that a rule is for, and could not examine.
+    """Something that a rule should have examined, and could not.
 
     Attributes:
         reason: What was not checked and why, as in `its graph, since the file doesn't parse`.
-        tensors: The names of those that were passed over.
+        tensors: The names of the tensors that were skipped.
         remedy: What would let it be checked.
-        setting: The name of the setting that was passed over, by which `--allow` takes it.
+        setting: The name of the setting that was skipped, as `--allow` accepts it.
     """
 
     def __init__(
@@ -116,11 +116,11 @@ class Skipped:
 
 
 class Caveat(Skipped):
-    """What a rule can examine in no file of this kind. Only `--verbose` and JSON say it."""
+    """Something that is never examined in this kind of file. Only `--verbose` and JSON show it."""
 
 
 class Undecided(Skipped):
-    """Why a rule can't tell whether a model loads. The verdict's line says it, and no note does.
+    """Why a rule can't tell whether a model loads. It is shown in the verdict, not as a note.
 
     Its `reason` is a whole clause, such as `its config names code of its own`.
     """
@@ -132,7 +132,7 @@ Logic = Callable[[Subject], Iterable[Result]]
 
 
 class Rule(Generic[Subject]):
-    """One thing that must hold, with its identity. `rule` makes one of a function."""
+    """One thing that must hold, with its id. The `rule` decorator makes one from a function."""
 
     def __init__(
         self,
@@ -179,7 +179,7 @@ class Rule(Generic[Subject]):
             remedy = remedy or self.remedy
         file = result.file or path
         found = finding(code, result.message, remedy, result.tensors, path=file)
-        if file != path:  # then no heading can stand for the file's name
+        if file != path:  # the message must then keep the file's name
             found = found._replace(without_path="")
         stops_loading = result.stops_loading
         if stops_loading is None:
@@ -210,13 +210,13 @@ def rule(
 
     Args:
         id: Its name in findings, which people script against.
-        code: That of its failures, from `CODES`. A rule that can only pass or skip needs none.
+        code: The code of its failures, from `CODES`. A rule that can only pass or skip needs none.
         remedy: For its failures, where the code's own doesn't suit.
         when: Says whether it applies to a subject. Where it doesn't, it adds nothing.
-        needs: The rules that must have passed. Otherwise one has said why, and this is not run.
+        needs: The rules that must have passed. If one has not, this rule is not run.
         other_codes: Further codes that its failures may name.
-        loading: Whether it bears on loading. Then a model that fails it will not load, and one for
-            which it skips is not known to.
+        loading: Whether it decides loading. A failure then means that the model will not load,
+            and a skip that this is not known.
         asked: Says whether a flag asked for it, so that a skip leaves the verdict `unverified`.
     """
 
@@ -235,14 +235,14 @@ def rules_in(namespace: Mapping[str, Any]) -> list[Rule[Any]]:
 
 
 class Report(NamedTuple):
-    """What some rules came to.
+    """The combined results of some rules.
 
     Attributes:
         checked: What passed, in words.
         findings: One for each failure, and a `not-checked` note for each skip.
         release: The loader's name and version, if a rule gave them.
         proof: That the tensors are as the loader needs them, if a rule gave one.
-        doubts: Why each rule that bears on loading could not tell.
+        doubts: Why each `loading` rule that skipped could not decide.
         unanswered: What the rules that a flag asked for have skipped.
     """
 
@@ -262,7 +262,7 @@ def run_rules(rules: Iterable[Rule[Subject]], subject: Subject, path: str) -> Re
         _run(item, subject, results)
 
     passes, findings = [], []
-    for item in dict.fromkeys([*rules, *results]):  # the rules that these needed speak too
+    for item in dict.fromkeys([*rules, *results]):  # and the rules that these needed
         has_failed = any(isinstance(result, Failed | Finding) for result in results[item])
         for result in results[item]:
             if not isinstance(result, Passed | Undecided):

@@ -57,7 +57,7 @@ class Step(NamedTuple):
         rearrangement: Where the elements go, for a step that was made for one tensor's shape.
         numbers: The axes or sizes that a name map gives it.
         part: Which of a map line's several tensors it is for, if only for one.
-        epsilon: That with which a batch norm was fused.
+        epsilon: The epsilon that a batch norm was fused with.
     """
 
     kind: StepKind

@@ -73,7 +73,7 @@ class Affine(NamedTuple):
 
     @property
     def parts(self) -> "tuple[Tensor, ...]":
-        """The scale and the zero point, as far as they are tensors."""
+        """Whichever of the scale and the zero point are tensors."""
         return tuple(part for part in (self.scale, self.zero_point) if isinstance(part, Tensor))
 
 
@@ -236,7 +236,7 @@ class Tensor(NamedTuple):
 
     @property
     def is_in_graph(self) -> bool:
-        """Whether it comes from a graph, as against a file of weights alone."""
+        """Whether it comes from a graph, rather than a file of weights alone."""
         return self.graph is not None
 
     @property
@@ -258,7 +258,7 @@ class Tensor(NamedTuple):
 
     @property
     def path(self) -> list[str]:
-        """The label's levels. In a graph, `/` separates them as `.` does; in Keras, it alone."""
+        """The label's levels. A graph's are split at `/` and `.`, and Keras's only at `/`."""
         if self.graph is None:
             has_scopes = "/" in self.name and _SCOPED.fullmatch(self.name)
             return self.name.split("/" if has_scopes else ".", MAX_DEPTH)
@@ -304,7 +304,7 @@ class Tensor(NamedTuple):
         return self._replace(shape=shape, offset=offset, strides=strides)
 
     def unwrapped(self) -> "list[Tensor]":
-        """Return itself; or the parts of a tensor subclass, whose values only its class knows."""
+        """Return the parts of a tensor subclass, which can't be decoded whole; or else itself."""
         if not isinstance(self.assembly, Wrapped) or not self.assembly.parts:
             return [self]
         tensors = []
@@ -333,7 +333,7 @@ def storages_of(tensors: Collection[Tensor]) -> Collection[Storage]:
     storages = dict.fromkeys(filter(None, map(attrgetter("storage"), tensors)))
     for assembled in filter(attrgetter("assembly"), tensors):
         storages |= dict.fromkeys(assembled.storages)
-    return storages.keys()  # which, unlike a set, is walked in the order of memory
+    return storages.keys()  # in insertion order, which is faster to iterate than a set
 
 
 def stored_bytes(tensors: Collection[Tensor]) -> int:

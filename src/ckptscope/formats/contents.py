@@ -41,7 +41,7 @@ class Checksum(NamedTuple):
     size: int
     crc32: int  # 0 where none was recorded
     open: Opener
-    is_castagnoli: bool = False  # CRC-32C, as against zip's
+    is_castagnoli: bool = False  # CRC-32C, rather than zip's CRC-32
 
 
 def _no_sibling(name: str) -> Source:
@@ -53,7 +53,7 @@ class Contents:
 
     Attributes:
         label: Its path, for messages.
-        open_sibling: Opens a file beside it, such as a graph's external data.
+        open_sibling: Opens a file in the same folder, such as a graph's external data.
         format: The name of its format, once that is known.
         main: The file, or the member of it, that has that format.
         parts: The number of files that it says it was split into.
@@ -67,12 +67,12 @@ class Contents:
         pieces: By name, where each tensor that one rank saved of a larger one lies in that.
         replicas: In a save by several ranks, the values that more than one file holds.
         may_lack_last_rank: Whether a lost last rank would leave no trace in the other files.
-        entries: Names that are containers, as against mere prefixes.
+        entries: The paths of its nested containers, such as `state_dict`; not mere name prefixes.
         metadata: What it holds besides tensors.
         metadata_types: The type that each key is stored as, where the format has its own types.
         config: Its config, where the target is one, or is made of several.
         long_arrays: For each metadata array, a function that reads all of it.
-        details: Facts about the file, as against the model.
+        details: Facts about the file, rather than the model.
         findings: What its readers reported.
         partial: Whether tensors are missing from the list.
         openers: For each address of a storage, a function that opens it.
@@ -141,7 +141,7 @@ class Contents:
         self.tensors = tensors
 
     def absorb(self, shard: "Contents") -> None:
-        """Take in all of a shard but its tensors. Of two that state a fact, the first stands."""
+        """Merge in everything from a shard but its tensors. On a conflict, the first shard wins."""
         self.format = self.format or shard.format
         self.main = self.main or shard.main
         self.partial |= shard.partial
@@ -178,7 +178,7 @@ class Contents:
         self._flagged[code, problem].append(name)
 
     def report_cut(self, source: Source, expected: int, exact: bool = True) -> None:
-        """Report a source that is shorter than its headers say, and the tensors that suffer."""
+        """Report a source that is shorter than its headers say, and the incomplete tensors."""
         lost = [
             tensor.name
             for tensor in self.tensors
@@ -235,7 +235,7 @@ def raw_range(source: Source, offset: int, size: int, big_endian: bool = False) 
 
 
 def checked_shape(dimensions: object, where: object) -> Shape:
-    """Return dimensions from a file, once they are proven to be few, whole and not negative."""
+    """Return dimensions from a file as a shape. Raise DamageError if they are invalid or huge."""
     if not isinstance(dimensions, tuple | list):
         raise malformed(where, "a shape is not a list of dimensions")
     for size in dimensions:

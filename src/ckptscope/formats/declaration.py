@@ -39,7 +39,7 @@ class Format(NamedTuple):
             tell. A folder's search looks inside the other files with those extensions.
         is_second_choice: Whether a folder's main checkpoint has this format only if there is no
             other, since people publish it beside the weights that it was ported from.
-        has_values: Whether its tensors have values, as against only names and shapes.
+        has_values: Whether its tensors have values, rather than only names and shapes.
         may_compress: Whether its data may be compressed, so that only reading it shows a cut.
         has_shard_index: Whether a JSON file beside the shards may list them.
         name_for_indexed: Gives a tensor's name, from the one that such an index has for it.
@@ -66,5 +66,5 @@ class Format(NamedTuple):
     convention: ConventionName = ConventionName.PYTORCH
 
     def is_named_by(self, name: str) -> bool:
-        """Return whether a name with one of its extensions can only be that of one of its files."""
+        """Return whether a file's name implies this format, given that its extension matches."""
         return not self.own_names or re.fullmatch(self.own_names, name) is not None

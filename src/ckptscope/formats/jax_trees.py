@@ -24,7 +24,7 @@ def add_leaves(leaves: Mapping[Path, Tensor], contents: Contents) -> None:
 
 
 def _role_of(path: Path, tensor: Tensor, nodes: Collection[Path]) -> Role:
-    # Like an optimizer's state, a random key only serves training, and no port has a partner.
+    # Like an optimizer's state, a random key is only for training, and other formats don't have it.
     is_random_key = tensor.dtype == "uint32" and any(map(_RANDOM_KEY.fullmatch, path))
     if tensor.role is Role.OPTIMIZER or is_random_key or _is_optimizers(path, nodes):
         return Role.OPTIMIZER

@@ -1,4 +1,4 @@
-"""Says what a file is, when it is none of our formats."""
+"""Says what a file is, when it is not in a supported format."""
 
 import re
 from collections.abc import Callable, Collection, Sequence
@@ -115,7 +115,7 @@ def explain(
     Args:
         probe: The file.
         relatives: The look-alikes that the formats declare.
-        open_sibling: Opens a file beside it.
+        open_sibling: Opens a file in the same folder.
     """
     source, head = probe.source, probe.head
     if not head:
@@ -166,7 +166,7 @@ def known_by_path(paths: Collection[str]) -> UnreadFormat | None:
 
 
 def _is_data_of_openvino(source: Source, open_sibling: Callable[[str], Source]) -> bool:
-    """Return whether a `.bin` has a graph of its name beside it. It has no header itself."""
+    """Return whether a `.bin` is OpenVINO's headerless data, going by the `.xml` of its name."""
     file = PurePath(source.address.file)
     if file.suffix != ".bin" or source.address.member or stand_in(source):
         return False
@@ -230,7 +230,7 @@ def _web_page(text: str) -> StandIn | None:
 
 
 def _as_text(head: bytes) -> str:
-    """Return a file's first bytes as text, which is empty if they are no text."""
+    """Return a file's first bytes as text, which is empty if they are not text."""
     decoded = decode_text(head)
     if decoded is None:
         return ""

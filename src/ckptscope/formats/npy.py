@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 
 _MAGIC = b"\x93NUMPY"
 _LONGEST_HEADER = 1 << 16
-_LONGEST_NUMBER = 30  # digits; any more pass the limit on elements too
-# A type that NumPy lacks is written without its name, and only these two can be told. NumPy's own
+_LONGEST_NUMBER = 30  # digits; any more exceed the limit on elements too
+# A type that NumPy lacks is written without its name, and only two can be recognised. NumPy's own
 # anonymous bytes have no byte order (`|V2`); with one, two bytes are the bfloat16 of ml_dtypes or
 # MLX. ml_dtypes calls no other type a one-byte float, but writes a dozen as `<V1`.
 _EXTENSION_TYPES = {"<V2": "bfloat16", ">V2": "bfloat16", "<f1": "float8_e5m2"}

@@ -1,4 +1,4 @@
-"""Reads and writes protobuf's wire format. It reads by position, so weights are passed over."""
+"""Reads and writes protobuf's wire format. It reads by position, so weights are skipped."""
 
 from collections.abc import Iterator
 

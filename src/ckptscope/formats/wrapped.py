@@ -1,4 +1,4 @@
-"""Opens the checkpoint inside a zip archive that is no checkpoint itself."""
+"""Opens the checkpoint inside a zip archive that is not itself a checkpoint."""
 
 import posixpath
 import re
@@ -13,7 +13,7 @@ from ckptscope.sources.base import Source
 from ckptscope.sources.zip import open_header
 
 CHECKPOINT_NAME = re.compile(r".*\.(safetensors|gguf|onnx|pt|pth|ckpt|bin|nemo|pt2)", re.I)
-# A member that tells the archive's maker, and the member in which that maker keeps the model.
+# A member that identifies the tool that made an archive, and the member that holds its model.
 _MAIN_MEMBERS = {"_stable_baselines3_version": "policy.pth"}
 _OTHER_MAKERS_MARKS = ("MAR-INF/MANIFEST.json",)  # TorchServe, which opens its archives itself
 

@@ -1,4 +1,4 @@
-"""Walks a MessagePack document by position, so that the bytes of arrays are passed over."""
+"""Walks a MessagePack document by position, so that the bytes of arrays are skipped."""
 
 from collections.abc import Iterator
 from struct import Struct
@@ -59,7 +59,7 @@ class Document:
         self.cursor = Cursor(source)
 
     def leaves(self, path: Path = ()) -> Iterator[tuple[Path, Scalar | Blob]]:
-        """Yield each value that is no container, with the keys that lead to it.
+        """Yield each value that is not a container, with the keys that lead to it.
 
         Raises:
             DamageError: The bytes make no sense, or the file is cut. A blob that the cut falls in

@@ -140,7 +140,7 @@ class Fields:
 
 
 def array_length(value: object) -> int:
-    """Return how many items a value has, whether or not all were kept; 0 if it is no array."""
+    """Return how many items a value has, whether or not all were kept; 0 for a non-array."""
     if isinstance(value, LongArray):
         return value.length
     if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""Changes the keys of a GGUF header. All else in it is kept as the bytes that it was."""
+"""Changes the keys of a GGUF header. Everything else is kept byte for byte."""
 
 import struct
 from typing import Any
@@ -91,7 +91,7 @@ class Header:
         self._entries[key] = (name, stored[:start] + items + stored[fields.cursor.position :])
 
     def copy(self, key: str, other: "Header") -> bool:
-        """Take a key as another header stores it; return False if the two store values unalike."""
+        """Copy a key's bytes from another header. Return False if their encodings differ."""
         if (self._big_endian, self._version == 1) != (other._big_endian, other._version == 1):
             return False
         self._entries[key] = other._entries[key]

@@ -1,4 +1,4 @@
-"""Reads the values of an HDF5 dataset that is no plain range of its file, as `h5repack` leaves."""
+"""Reads an HDF5 dataset that is chunked or compressed, as `h5repack` leaves one."""
 
 import io
 from functools import cached_property
@@ -13,7 +13,7 @@ _H5PY_ERRORS = (OSError, KeyError, ValueError, TypeError, RuntimeError)
 
 
 class CompressedDataset(Source):
-    """A dataset's elements. A walk of the file must have shown that it leads nowhere else."""
+    """A dataset's elements. The file must have been checked for references to other files."""
 
     def __init__(self, file: Source, path: str, number: int, size: int) -> None:
         super().__init__(file.address._replace(embedded=number), size, file.remote)

@@ -7,7 +7,7 @@ from ckptscope.formats.unread import is_unread
 
 
 def add_dataset(name: str, tensor: Tensor | None, role: Role | None, contents: Contents) -> None:
-    """List a tensor under a name, or say that a dataset of text was passed over."""
+    """List a tensor under a name, or report that a dataset of text was skipped."""
     if tensor is None:
         contents.metadata[name] = "<an array of text>"
         contents.report("not-checked", f"{contents.label}: {clip(name)}, which holds text")

@@ -37,7 +37,7 @@ def read_model(probe: Probe, contents: Contents) -> None:
 def _read_archive(probe: Probe, contents: Contents) -> None:
     source = probe.source
     entries, is_whole = probe.zip
-    by_name = {entry.name: entry for entry in entries}  # of two namesakes, Keras takes the last
+    by_name = {entry.name: entry for entry in entries}  # Keras takes the last of a repeated name
     contents.details["container"] = "zip"
     contents.checksums.append(partial(checksums_of, source, entries))
     with contents.surviving_damage():

@@ -62,8 +62,8 @@ def named_variables(
 
     Args:
         variables: In the order of their numbers.
-        labels: What may end in its class's name, the surest first.
-        settings: Its part of the config, if that is at hand.
+        labels: Strings that may end in its class's name, the most reliable first.
+        settings: Its part of the config, if there is one.
     """
     for label in labels:
         for layer_class in _CLASSES:
@@ -105,7 +105,7 @@ def _quantization_state(layer_class: LayerClass, variables: Sequence[Tensor]) ->
 def _own_names(
     layer_class: LayerClass, variables: Sequence[Tensor], settings: Mapping[str, Any]
 ) -> list[str] | None:
-    """Return the names of a layer's variables. Where two are possible, the number stands."""
+    """Return the names of a layer's variables. One whose name is ambiguous keeps its number."""
     fitting = [
         names
         for names in combinations(layer_class.variables, len(variables))

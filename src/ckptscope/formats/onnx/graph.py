@@ -36,7 +36,7 @@ _LEARNED_ATTRIBUTES = frozenset(
      "class_weights", "target_weights", "base_values", "offset", "scale", "imputed_value_floats"}
 )  # fmt: skip
 _MOST_NODES_AND_TENSORS = 2 * MAX_TENSORS
-_MOST_SETTING_BYTES = 256  # a longer attribute is data, and no setting
+_MOST_SETTING_BYTES = 256  # a longer attribute is data, not a setting
 _MANY_TENSORS = 50_000  # from here on, it pays to count the rest before reading them
 # A Constant's plain attributes, by field: the dtype, the encoding, and whether it is a list.
 _PLAIN_VALUES = {

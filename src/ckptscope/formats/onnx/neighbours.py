@@ -85,7 +85,7 @@ class Neighbours:
             bias = self._bias_of(node)
             if bias and self._may_own(module, bias):
                 return self._weight_beside(bias, module)
-        # A product among a module's children, or among other products, is no Linear layer.
+        # A product among a module's children, or among other products, is not a Linear layer.
         is_layer = module not in self._parents and self._product_counts[module] == 1
         if node.op in MATMULS and not is_layer:
             return None

@@ -1,4 +1,4 @@
-"""Words the lines that `inspect` gives about a graph: its opset, inputs, outputs and operators."""
+"""Builds the lines that `inspect` shows about a graph: its opset, inputs, outputs and operators."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence

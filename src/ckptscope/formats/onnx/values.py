@@ -93,5 +93,5 @@ def declared_value(declaration: "ValueInfoProto") -> Value | None:
 
 
 def declared_values(declarations: Iterable["ValueInfoProto"]) -> dict[str, Value]:
-    """Return the declared values by name. Of two declarations, the later stands."""
+    """Return the declared values by name. Of two declarations, the later wins."""
     return {item.name: value for item in declarations if (value := declared_value(item))}

@@ -1,4 +1,4 @@
-"""Declares Orbax's format. A checkpoint is a folder, for which its `_METADATA` stands."""
+"""Declares Orbax's format. A checkpoint is a folder, represented by its `_METADATA`."""
 
 import re
 

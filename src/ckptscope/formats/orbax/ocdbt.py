@@ -138,7 +138,7 @@ class _Body:
         return self.numbers(1)[0]
 
     def shared_lengths(self, count: int) -> list[int]:
-        """Return how much of each string is that before it. The first has none."""
+        """Return the length of the prefix that each string shares with the one before it."""
         return [0, *self.numbers(count - 1)][:count]
 
     def strings(self, shared: list[int], lengths: list[int]) -> list[bytes]:

@@ -123,7 +123,7 @@ class _Reader:
         return tensor
 
     def report(self) -> None:
-        """Report each file that is lost or cut, with the tensors that suffer."""
+        """Report each file that is lost or cut, with the affected tensors."""
         for fault, names in self._damaged.items():
             in_order = tuple(sorted(names))
             message = f"{fault.message} ({some_of(in_order)})"

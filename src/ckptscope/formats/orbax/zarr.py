@@ -27,13 +27,13 @@ class Array(NamedTuple):
     """What a description says of its array.
 
     Attributes:
-        version: Zarr's.
+        version: The Zarr version.
         description: The JSON text itself.
         type_name: Its elements' type, as Zarr spells it.
-        shape: Its own.
-        chunk_shape: That of each chunk, before the array's edges cut it.
+        shape: The whole array's shape.
+        chunk_shape: Each chunk's shape, before the array's edges cut it.
         key_start: What comes before the indexes in a chunk's key.
-        separator: What comes between those.
+        separator: What comes between those indexes.
         has_fill_value: Whether a chunk that holds only that value may be left out.
     """
 

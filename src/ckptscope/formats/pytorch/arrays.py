@@ -89,7 +89,7 @@ def known_dtype(name: str) -> DType | None:
     if name.partition(".")[0] not in _EXTENSION_MODULES:
         return numpy_dtype(name)
     known = DTYPES.get(name.rpartition(".")[2])
-    # NumPy pads the narrower types to a byte each, which is no layout that we decode.
+    # NumPy pads the narrower types to a byte each, a layout that we don't decode.
     if known is None or known.bits < 8:
         return None
     return known
@@ -149,7 +149,7 @@ def is_pickled_apart(joblib_wrapper: Record) -> bool:
 
 
 def take_joblib_array(wrapper: Record, cursor: Cursor) -> Record:
-    """Return the array that follows a wrapper, as NumPy would have pickled it, and pass it."""
+    """Return the array that follows a wrapper, as NumPy would pickle it, and move past it."""
     fields = attributes_of(wrapper)
     dtype = fields["dtype"]
     if fields.get("numpy_array_alignment_bytes") is not None:

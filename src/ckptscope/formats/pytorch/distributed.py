@@ -25,7 +25,7 @@ from ckptscope.formats.safetensors import reader as safetensors
 from ckptscope.sources.base import Slice, Source
 from ckptscope.sources.zip import LOCAL_MAGIC, read_index
 
-_MOST_FETCHED = 32  # of the entries that are no tensors; there may be thousands
+_MOST_FETCHED = 32  # of the entries that are not tensors; there may be thousands
 _DEEPEST_ENTRY = 4
 
 
@@ -104,9 +104,9 @@ def _nested_entries(planner_data: Any) -> set[str]:
 
 
 def _read_pickled(name: str, files: "_DataFiles", unpickling: Unpickling) -> bool:
-    """List an entry that is no tensor, and return whether it was there to be read.
+    """List an entry that is not a tensor, and return whether it was there to be read.
 
-    From afar, only the first few are fetched.
+    From a remote file, only the first few are fetched.
     """
     contents = unpickling.contents
     source = files.archive(files.place(name, ()))

@@ -67,7 +67,7 @@ class Embedded:
         """Return the tensor of a NumPy array, or of another framework's array that wraps one.
 
         An array that can't be decoded gives a stand-in. One of objects, text or dates gives None,
-        as does a record that is no array.
+        as does a record that is not an array.
         """
         unwrap = _UNWRAPPERS.get(record.name)
         if unwrap is None:

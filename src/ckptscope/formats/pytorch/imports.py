@@ -1,4 +1,4 @@
-"""Judges what a pickle would import and call. A list of dangers proves nothing safe."""
+"""Judges what a pickle would import and call. Absence from these lists doesn't prove safety."""
 
 import re
 from collections.abc import Iterator

@@ -196,7 +196,7 @@ def _add_tar_tensors(source: Source, objects: dict[str, Any], unpickling: Unpick
 
 
 def _take_pickled(cursor: Cursor, unpickling: Unpickling) -> Any:
-    """Return the value of the pickle at the cursor, and pass it."""
+    """Return the value of the pickle at the cursor, and move past it."""
     pickle = unpickling.load_whole(cursor.source, cursor.position)
     cursor.position = pickle.end
     return pickle.root

@@ -126,7 +126,7 @@ def _texts_of_set(value: object) -> set[str | None]:
 
 
 def plain_value(value: Any) -> Any:
-    """Return a value that is no container as metadata. What is huge or binary is only described."""
+    """Return a non-container value as metadata. Huge or binary values are only described."""
     kind = type(value)
     if kind is int and value.bit_length() > _WIDEST_INTEGER:
         return f"<integer of {value.bit_length():,} bits>"

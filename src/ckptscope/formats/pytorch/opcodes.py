@@ -33,7 +33,7 @@ _LONGEST_TEXT = 16 << 10  # longer ones stay in the file
 _LONGEST_BYTES = 64
 _LONGEST_INTEGER = 1024
 _LOOKAHEAD = 264  # an opcode, a length and up to 255 bytes
-_MOST_BYTES = 1 << 30  # of opcodes, as against the blobs between them
+_MOST_BYTES = 1 << 30  # of opcodes, not counting the blobs between them
 _MOST_PENDING = 500_000  # writers hand over a thousand items at a time
 
 
@@ -250,14 +250,14 @@ class Pickle:
         return int.from_bytes(self._cursor.take(length), "little", signed=True)
 
     def _text(self, layout: Struct) -> str | Blob:
-        """Read text that follows its length, or pass it if it is long."""
+        """Read text that follows its length, or skip it if it is long."""
         length = self._number(layout)
         if length > _LONGEST_TEXT:
             return self._blob(length, is_text=True)
         return self._cursor.take(length).decode("utf-8", "surrogatepass")
 
     def _bytes(self, layout: Struct) -> bytes | Blob:
-        """Read bytes that follow their length, or pass them if they are long."""
+        """Read bytes that follow their length, or skip them if they are long."""
         length = self._number(layout)
         if length > _LONGEST_BYTES and layout is not _U8:
             return self._blob(length, is_text=False)
@@ -341,7 +341,7 @@ class Pickle:
         wrapper.state = array.state
 
     def _inner_pickle(self) -> Any:
-        """Return the value of a whole pickle that starts here, and pass it."""
+        """Return the value of a whole pickle that starts here, and move past it."""
         if self._is_inner:
             raise ValueError
         inner = Pickle(self.source, self._cursor.position, is_inner=True)

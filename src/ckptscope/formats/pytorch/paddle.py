@@ -41,7 +41,7 @@ class PaddleSave:
     """One of Paddle's pickles, whose arrays become the tensors that `paddle.load` would give."""
 
     def __init__(self, pickle: Pickle) -> None:
-        """Take Paddle's two tables out of the pickle, since they are no part of what was saved."""
+        """Take Paddle's two tables out of the pickle, since they are not part of what was saved."""
         self._source = pickle.source
         entries = fields_of(pickle.root)
         self._has_name_table = _NAME_TABLE in entries
@@ -80,7 +80,7 @@ class PaddleSave:
     def _take_slices(
         self, name: str, slice_names: Any, shape: Shape, tensors: dict[str, Tensor]
     ) -> list[Tensor]:
-        """Remove a tensor's slices from `tensors`, and return them if they make it up."""
+        """Remove a tensor's slices from `tensors`, and return them. They must fill its shape."""
         misfit = malformed(self._source, f"the slices of {clip(name)} don't match its shape")
         if type(slice_names) is not list:
             raise misfit

@@ -38,7 +38,7 @@ def read(probe: Probe, contents: Contents) -> None:
 def _read_file(
     source: Source, unpickling: Unpickling, open_sibling: Callable[[str], Source], prefix: str = ""
 ) -> None:
-    """Read a file that is no tar, though it may lie in one."""
+    """Read a file that is not a tar, though it may be a member of one."""
     head = source.read_some(0, 128)
     file_name = posixpath.basename(str(source).replace("\\", "/"))
     if head.startswith(LOCAL_MAGIC):

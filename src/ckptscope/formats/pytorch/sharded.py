@@ -91,7 +91,7 @@ def _placement(record: Any, axes: int) -> _Placement:
 
 
 def _why_not_placed(placements: Sequence[_Placement], spec: dict[str, Any]) -> str | None:
-    """Return why a rank's values are no plain boxes of the whole, if they aren't."""
+    """Return why a rank's values are not plain boxes of the whole, if they aren't."""
     for placement in placements:
         if placement.axis is None and placement.kind != "Replicate":
             return f"its placement is {placement.kind}"
@@ -146,7 +146,7 @@ def _tiles(local: Tensor, runs: Sequence[Runs]) -> Iterator[Tile]:
 
 
 def sharded_tensor_piece(whole: Tensor, state: Any, rebuild: Rebuild) -> tuple[Tensor, Piece]:
-    """Return a ShardedTensor's first local shard, and where they all lie. Raise as above."""
+    """Return a ShardedTensor's first local shard, and where all of its local shards lie."""
     local_shards, metadata, process_group, *_ = state
     tiles = []
     for shard in map(attributes_of, local_shards):

@@ -51,8 +51,8 @@ class _Walk:
     """One walk of one pickle.
 
     Each `_visit` method takes a value, its dotted path and the role of the tensors in it. It lists
-    those tensors, and returns the rest of the value as metadata. With no role, the tensors are no
-    part of the checkpoint, and are not listed.
+    those tensors, and returns the rest of the value as metadata. With no role, the tensors are
+    not part of the checkpoint, and are not listed.
     """
 
     def __init__(
@@ -257,7 +257,7 @@ class _Walk:
             return joined
         if name.startswith("collections.") and name.lower().endswith("dict"):
             return {}
-        if objects.makes_code(record):  # a function's bytes are no weights
+        if objects.makes_code(record):  # a function's bytes are not weights
             role = None
         return self._visit_instance(record, clip(name) or "<unnamed>", args, path, role)
 

@@ -14,7 +14,7 @@ def _has_json_header(probe: Probe) -> bool:
     length = int.from_bytes(prefix, "little")
     if length + 8 <= probe.source.size:
         return length >= 2 and text.lstrip().startswith(b"{")
-    # The length passes the end, so this is a file that was cut, or else text that has a brace.
+    # The length exceeds the file's, so this is a truncated file, or else text that has a brace.
     is_plausible_length = length < 1 << 62 and b"\0" in prefix
     return is_plausible_length and re.match(rb'\s*\{\s*("|$)', text) is not None
 

@@ -37,8 +37,8 @@ def layout_of(code: object, dimensions: object, where: object) -> Layout:
     """Return the layout that a header entry's `dtype` and `shape` describe.
 
     Raises:
-        TypeError: The code is no string.
-        DamageError: The dimensions are no shape.
+        TypeError: The code is not a string.
+        DamageError: The dimensions are not a valid shape.
     """
     if not isinstance(code, str):
         raise TypeError

@@ -96,7 +96,7 @@ def parse_entry(data: bytes, index: Source) -> Entry:
 def only_string(data: bytes, crc32c: int) -> bytes | None:
     """Return the string that a scalar holds, after its length and that length's own CRC.
 
-    Return None if the tensor doesn't have its CRC, for which the length counts as four bytes.
+    Return None if the tensor's CRC is wrong. That CRC covers the length as four bytes.
     """
     try:
         length, end_of_length = varint_at(data, 0)

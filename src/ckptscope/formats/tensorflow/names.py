@@ -21,7 +21,7 @@ _SLOT_SUFFIX = re.compile(
 # A variable's key is the shortest path to it, which may lead through Keras 3's optimizer.
 _TRAINED = re.compile(r".*/_trainable_variables/\d+")
 _STATE = re.compile(r".*(moving_mean|moving_variance|/\.ATTRIBUTES/table-(keys|values))")
-# Like an optimizer's state, these only serve training, and no other format has a partner.
+# Like an optimizer's state, these are only for training, and other formats don't have them.
 _TRAINERS = re.compile(r".*seed_generator_state|(.*/)?keras_api/metrics/.*")
 _RUNNING_SUMS = ("mean", "variance", "total")  # of a `Normalization` or a metric, beside `count`
 

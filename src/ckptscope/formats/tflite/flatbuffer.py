@@ -1,4 +1,4 @@
-"""Reads a FlatBuffer by position, so that its weights are passed over."""
+"""Reads a FlatBuffer by position, so that its weights are skipped."""
 
 import struct
 from collections.abc import Iterator

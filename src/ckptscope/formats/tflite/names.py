@@ -58,7 +58,7 @@ _VARIABLE_INPUTS = {
 
 
 def recovered_name(node: Node, position: int) -> Recovered | None:
-    """Return the name of a node's constant input, such as `net/conv/filter`, if one can be told."""
+    """Return the name of a node's constant input, such as `net/conv/filter`, or else None."""
     own_name = node.inputs[position]
     if role := WEIGHT_INPUTS.get((node.op, position)):
         witnesses = [*node.inputs[1:2], own_name, node.output]  # the first is the layer's weight
