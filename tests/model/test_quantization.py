@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -322,3 +323,21 @@ def test_a_scale_with_more_axes_than_its_weight():
         "fc.weight_scale": torch.ones(32, 1),
     }
     assert ckptscope.stats(tensors, dequantize=True).tensors["fc.weight"].stats is None
+
+
+def test_a_weight_that_is_named_like_an_input_owns_its_scale(tmp_path):
+    tensors = {"mlp.input_proj": ones(4, 4).to(FP8), "mlp.input_proj_scale_inv": ones(1)}
+    with ckptscope.open(safetensors_file(tmp_path / "a.safetensors", tensors)) as checkpoint:
+        (weight,) = checkpoint.model.quantization.weights
+    assert [part.name for part in weight.weight_companions] == ["mlp.input_proj_scale_inv"]
+
+
+def test_a_keras_layer_with_act_in_its_path_owns_its_scales(tmp_path):
+    shutil.unpack_archive(FIXTURES / "ports/keras/int4.keras", tmp_path, "zip")
+    with h5py.File(tmp_path / "model.weights.h5", "r+") as file:
+        file["vars"].attrs["name"] = "extractor"
+
+    with ckptscope.open(tmp_path) as checkpoint:
+        weights = checkpoint.model.quantization.weights
+    assert {weight.name.partition("/")[0] for weight in weights} == {"extractor"}
+    assert all(weight.weight_companions == list(weight.companions) for weight in weights)

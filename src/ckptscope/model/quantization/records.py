@@ -13,7 +13,7 @@ from ckptscope.core.tensors import Tensor
 
 ReadScalars = Callable[[Tensor], list[float] | None]
 
-_FOR_ACTIVATIONS = re.compile("input|act")
+_FOR_ACTIVATIONS = re.compile(r"(input|act)[^./]*$")  # in the last level of a name
 
 
 class Quantized(NamedTuple):
@@ -59,11 +59,11 @@ class Quantized(NamedTuple):
 
     @property
     def weight_companions(self) -> list[Tensor]:
-        """The companions that have a part in its values, as against describing its input."""
+        """The companions that have a part in its values, and don't just describe its input."""
         return [
             part
             for part in self.companions
-            if part.graph or not _FOR_ACTIVATIONS.search(part.name.rpartition(".")[2])
+            if part.graph or not _FOR_ACTIVATIONS.search(part.name.removeprefix(self.name))
         ]
 
     def decoded(self) -> Tensor:
