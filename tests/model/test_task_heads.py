@@ -155,3 +155,9 @@ def test_a_head_of_an_unknown_class_is_left_to_the_user(on_llama, tmp_path):
     edit_json(base / "config.json", model_type="unheard_of")
     (warning,) = ckptscope.convert(base, tmp_path / "merged", adapter=lora).warnings
     assert "set its class and labels" in warning
+
+
+def test_a_processor_with_its_own_code_leaves_the_class_known(on_llama):
+    base, lora, model = on_llama
+    edit_json(base / "config.json", auto_map={"AutoProcessor": "someone/model--processing.Own"})
+    assert type(merged(base, lora)) is type(model.get_base_model())

@@ -12,6 +12,7 @@ from ckptscope.model.adapters.ldm_names import Place
 from ckptscope.model.adapters.peft_config import trained_class
 from ckptscope.model.classes import built, class_config
 from ckptscope.model.names import is_output_head
+from ckptscope.model.settings.config import names_library_class
 
 # transformers holds some modules under other names than it saves, and has changed those names.
 # A name may need any of these replacements, in this order.
@@ -136,8 +137,7 @@ class AxisOrder:
         """Gather the evidence. `placed_updates` has each update with its weight's place."""
         self._base = base
         self._says_fan_in_fan_out = adapter.config.get("fan_in_fan_out") is True
-        names_a_class = "model_type" in config or "_class_name" in config
-        self._is_library_model = names_a_class and "auto_map" not in config
+        self._is_library_model = names_library_class(config)
         self._attention_shape = _fused_attention_shape(base)
 
         # A weight that is not square shows its order by its shape.

@@ -16,7 +16,7 @@ from ckptscope.model.adapters.tasks import TASKS, Task
 from ckptscope.model.classes import built, class_config
 from ckptscope.model.model import Model
 from ckptscope.model.names import has_row_for_each_token, layer_of
-from ckptscope.model.settings.config import with_changes
+from ckptscope.model.settings.config import names_library_class, with_changes
 
 # What a classifier's training sets, besides its labels. It finds each text's end by the padding.
 _TRAINING_SETTINGS = ("problem_type", "pad_token_id")
@@ -57,7 +57,9 @@ def find_task_head(
     stated = with_changes(model.config, merged.config_changes)
     config = class_config(stated)
     heads = _saved_outside_layers(merged)
-    if not heads or config is None or config.library != "transformers" or "auto_map" in stated:
+    if not heads or config is None:
+        return None
+    if config.library != "transformers" or not names_library_class(stated):
         return None
 
     shapes = {
