@@ -52,6 +52,12 @@ class NameFamily(NamedTuple):
         """Its pattern, with its indexes filled in."""
         return self.pattern.filled(self.indexes)
 
+    def label_among(self, names: Sequence[str]) -> str:
+        """Return its label; or, if it has only one of the names that were collapsed, that name."""
+        if len(self.members) == 1:
+            return names[self.members[0]]
+        return self.label
+
 
 class _Members:
     """The names that were found to have one pattern."""
@@ -91,13 +97,7 @@ def collapse_names(names: Iterable[str]) -> list[NameFamily]:
 
 def collapsed_names(names: Sequence[str]) -> list[str]:
     """Return a label for each family of names. A name that is alone stays as it is."""
-    labels = []
-    for family in collapse_names(names):
-        if len(family.members) == 1:
-            labels.append(names[family.members[0]])
-        else:
-            labels.append(family.label)
-    return labels
+    return [family.label_among(names) for family in collapse_names(names)]
 
 
 def are_worth_condensing(names: Sequence[str]) -> bool:

@@ -117,9 +117,10 @@ def collapse(manifest: Manifest) -> list[Group]:
         tensors = [tensor for tensor in tensors if tensor.role is not Role.PLUMBING]
 
     groups = []
-    for family in collapse_names(labels_of(tensors)):
+    labels = labels_of(tensors)
+    for family in collapse_names(labels):
         members = [tensors[at] for at in family.members]
-        label = members[0].label if len(members) == 1 else family.label
+        label = family.label_among(labels)
         groups.append(_group(str(family.pattern), label, family.indexes, members, manifest))
     if plumbing:
         groups.append(_group(PLUMBING, PLUMBING, [], plumbing, manifest))

@@ -87,10 +87,8 @@ class Node:
     def _collapsed_children(self, branches: Branches) -> Iterator["Node"]:
         for names in self._identical_siblings(branches):
             for family in collapse_names(names):
-                members = [names[at] for at in family.members]
-                label = family.label if len(members) > 1 else members[0]
-                entries = [entry for name in members for entry in branches[name]]
-                yield self._child(label, entries, repeat=len(members))
+                entries = [entry for at in family.members for entry in branches[names[at]]]
+                yield self._child(family.label_among(names), entries, repeat=len(family.members))
 
     def _identical_siblings(self, branches: Branches) -> Iterator[list[str]]:
         """Yield each set of children whose names are of one family, and whose tensors are alike."""
