@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ckptscope.core.manifest import Manifest
 from ckptscope.core.tensors import Tensor
+from ckptscope.model.roles import sample_mentions
 from ckptscope.model.settings.record import Settings
 
 _ROUTED = r"(?<!shared_)experts\.|_exps\.|moe\.\w+_linear\.weight$"  # the last are Granite's
@@ -89,10 +90,8 @@ def describe(settings: Settings, manifest: Manifest) -> Description:
 
 
 def may_be_for_diffusion(tensors: Sequence[Tensor]) -> bool:
-    """Return whether a few names, taken evenly, show a denoiser. Every `inspect` asks this."""
-    stride = len(tensors) // _NAMES_SAMPLED | 1
-    names = " ".join(tensor.name for tensor in tensors[::stride])
-    return any(word in names for word in _DIFFUSION_WORDS)
+    """Return whether a sample of the names shows a denoiser. Every `inspect` asks this."""
+    return sample_mentions(tensors, _DIFFUSION_WORDS, _NAMES_SAMPLED)
 
 
 def _layer_count(settings: Settings) -> int | None:

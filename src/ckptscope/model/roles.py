@@ -80,10 +80,15 @@ def _is_mask_shaped(shape: Shape) -> bool:
 
 
 def may_be_adapter(tensors: Sequence[Tensor]) -> bool:
-    """Return whether a few names, taken evenly, show an adapter. Every listing asks this."""
-    stride = len(tensors) // _NAMES_SAMPLED | 1  # odd, so it meets both of each pair of tensors
-    names = (tensor.name for tensor in tensors[::stride])
-    return any(mark in name for name in names for mark in _ADAPTER_MARKS)
+    """Return whether a sample of the names shows an adapter. Every listing asks this."""
+    return sample_mentions(tensors, _ADAPTER_MARKS, _NAMES_SAMPLED)
+
+
+def sample_mentions(tensors: Sequence[Tensor], words: Sequence[str], count: int) -> bool:
+    """Return whether any of about `count` evenly spaced names has one of these words."""
+    stride = len(tensors) // count | 1  # odd, so it meets both of each pair of tensors
+    names = " ".join(tensor.name for tensor in tensors[::stride])
+    return any(word in names for word in words)
 
 
 def is_counter(tensor: Tensor) -> bool:
