@@ -82,7 +82,7 @@ class Model:
     @property
     def prefix(self) -> str:
         """What the weights' own names lack of their whole paths."""
-        return f"{self.weights_entry}." if self.weights_entry else ""
+        return selection.prefix_of(self.weights_entry)
 
     @property
     def config(self) -> Mapping[str, Any]:

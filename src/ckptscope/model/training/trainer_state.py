@@ -6,6 +6,7 @@ from operator import attrgetter
 
 from ckptscope.core.manifest import RecountKind
 from ckptscope.core.tensors import Role, Tensor, elements_in
+from ckptscope.model.selection import prefix_of
 
 # For the last key of a container. A module may have such a name too, but is no container.
 _CONTAINERS = {
@@ -58,7 +59,7 @@ def _state_prefixes(
     entries: Collection[str], weights_entry: str | None
 ) -> dict[RecountKind, list[str]]:
     """Return what the names of optimizer state and of averaged copies start with."""
-    inside = f"{weights_entry}." if weights_entry else ""
+    inside = prefix_of(weights_entry)
     prefixes = {
         RecountKind.OPTIMIZER: [],
         RecountKind.EMA: [inside + prefix for prefix in _FLAT_COPIES],
