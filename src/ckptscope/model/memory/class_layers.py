@@ -11,13 +11,14 @@ from ckptscope.architectures.errors import NotKnownError, RefusedError
 from ckptscope.core.formatting import clip
 from ckptscope.model.memory.records import (
     FULL,
-    MOST_LAYERS,
     SLIDING,
     LayerCache,
     Traits,
     UnknownCacheError,
     not_understood,
+    refuse_too_many_layers,
     traits_by_name,
+    unknown_layer_type,
 )
 
 _CHUNKED = "chunked_attention"
@@ -49,8 +50,7 @@ def class_layers(config: Config) -> list[LayerCache]:
         raise not_understood(name)
     try:
         count = _size(config, "num_hidden_layers")
-        if count > MOST_LAYERS:
-            raise UnknownCacheError(f"it states {count:,} layers")
+        refuse_too_many_layers(count)
         return [_layer(config, traits, number) for number in range(count)]
     except (NotKnownError, RefusedError) as error:
         raise UnknownCacheError(str(error)) from None
@@ -73,7 +73,7 @@ def _layer(model: Config, traits: Traits, number: int) -> LayerCache:
     if kind in _WITH_STATE:
         formulas |= {size: traits.get(size) for size in ("channels", "kernel", "recurrent")}
     if not formulas or None in formulas.values():
-        raise UnknownCacheError(f"its layers of the type {clip(kind, 40)} are not understood")
+        raise unknown_layer_type(kind)
     return LayerCache(**{size: _size(config, str(own), number) for size, own in formulas.items()})
 
 

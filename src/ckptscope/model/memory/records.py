@@ -11,7 +11,7 @@ from ckptscope.core.formatting import clip
 
 FULL = "full_attention"
 SLIDING = "sliding_attention"
-MOST_LAYERS = 10_000
+_MOST_LAYERS = 10_000
 
 Traits = Mapping[str, Any]  # a group of `architectures.toml`
 
@@ -42,6 +42,17 @@ class UnknownCacheError(Exception):
 def not_understood(name: str) -> UnknownCacheError:
     """Return the error for an architecture that is not listed."""
     return UnknownCacheError(f"the cache of {clip(name, 60)} is not understood")
+
+
+def unknown_layer_type(name: str) -> UnknownCacheError:
+    """Return the error for a type of layer that has no formula."""
+    return UnknownCacheError(f"its layers of the type {clip(name, 40)} are not understood")
+
+
+def refuse_too_many_layers(count: int) -> None:
+    """Raise UnknownCacheError for more layers than any real model has."""
+    if count > _MOST_LAYERS:
+        raise UnknownCacheError(f"it states {count:,} layers")
 
 
 @cache

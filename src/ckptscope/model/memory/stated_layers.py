@@ -3,16 +3,16 @@
 That is all there is for a GGUF, and for a config whose class is not known.
 """
 
-from ckptscope.core.formatting import clip
 from ckptscope.model.memory.records import (
     FULL,
-    MOST_LAYERS,
     SLIDING,
     LayerCache,
     Traits,
     UnknownCacheError,
     not_understood,
+    refuse_too_many_layers,
     traits_by_name,
+    unknown_layer_type,
 )
 from ckptscope.model.settings.gguf import ARCHITECTURE
 from ckptscope.model.settings.record import Settings
@@ -31,8 +31,7 @@ def stated_layers(settings: Settings) -> list[LayerCache]:
     count = _needed(text, "num_hidden_layers")
     if ARCHITECTURE in text.values:  # only a GGUF counts its prediction layers among the others
         count -= text.number("num_nextn_predict_layers") or 0
-    if count > MOST_LAYERS:
-        raise UnknownCacheError(f"it states {count:,} layers")
+    refuse_too_many_layers(count)
     count -= text.number("num_kv_shared_layers") or 0
     return [_layer(text, _layer_type(text, traits, number), number) for number in range(count)]
 
@@ -132,7 +131,7 @@ def _layer(settings: Settings, layer_type: str, number: int) -> LayerCache:
         return _delta_net(settings)
     if layer_type == "convolution":
         return _convolution(settings)
-    raise UnknownCacheError(f"its layers of the type {clip(layer_type, 40)} are not understood")
+    raise unknown_layer_type(layer_type)
 
 
 def _per_token(settings: Settings, number: int) -> int:
