@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from ckptscope.model.tokenizer.documents import Document, added_token, table
+from ckptscope.model.tokenizer.documents import TOKEN_OPTIONS, Document, added_token, table
 
-_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _LONGEST_ID = 18  # digits
 
 
@@ -73,7 +72,8 @@ class AddedTokens:
             self._add(text, table(token) | {"special": True}, self._vocabulary.get(text, 0))
 
     def _add(self, text: str, token: Document, stated: int) -> None:
-        self._options[text] = {key: token[key] for key in _OPTIONS if type(token.get(key)) is bool}
+        flags = [key for key in TOKEN_OPTIONS if type(token.get(key)) is bool]
+        self._options[text] = {key: token[key] for key in flags}
         if text in self.ids:
             return
         if not self._assigns_ids:

@@ -9,6 +9,8 @@ Merge = tuple[str, str]
 SPACE_MARK = "▁"  # SentencePiece writes this for a space
 FROM_SPACE_MARKS = {"type": "Replace", "pattern": {"String": SPACE_MARK}, "content": " "}
 TO_SPACE_MARKS = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}
+MATCHING_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized")  # how an added token is found
+TOKEN_OPTIONS = (*MATCHING_OPTIONS, "special")
 _LONGEST_PIECE = 1000  # characters; trying every split of a longer one would take too long
 _STEPS_KEY = {
     "normalizer": "normalizers",
@@ -26,7 +28,7 @@ class Frame(NamedTuple):
 
 def added_token(text: str, number: int, **options: bool) -> Document:
     """Return a token that is found in a text before anything else is done to it."""
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+    flags = dict.fromkeys(TOKEN_OPTIONS, False)
     return {"id": number, "content": text, **flags, **options}
 
 

@@ -15,10 +15,9 @@ from ckptscope.model.tokenizer.config import CONFIG, FILE, TokenizerConfig, temp
 from ckptscope.model.tokenizer.documents import Document, Frame, steps_of, table, tables
 from ckptscope.model.tokenizer.encoder import SPLITS_SPECIAL, NotRebuiltError
 from ckptscope.model.tokenizer.sentencepiece import KEPT_WHOLE
-from ckptscope.model.tokenizer.tokenizer import Reading, Tokenizer
+from ckptscope.model.tokenizer.tokenizer import SPECIAL_ROLES, Reading, Tokenizer
 from ckptscope.model.tokenizer.vocabulary_files import SLOW_FILES, only_ids, read_vocabulary
 
-_ROLES = ("bos", "eos", "pad", "unk")
 _OLDER_LIST = "added_tokens.json"
 
 
@@ -54,7 +53,9 @@ class FolderTokenizer(Tokenizer):
         self.tokens = {number: text for text, number in self.ids.items()}
         split = self.added.special if self._splits_special else ()
         self.whole_tokens = {text: self.ids[text] for text in self.added.ids if text not in split}
-        self.special_ids = {f"{role}_token_id": own for role in _ROLES for own in self._id_of(role)}
+        self.special_ids = {
+            f"{role}_token_id": own for role in SPECIAL_ROLES for own in self._id_of(role)
+        }
         self.frame = documents.frame_of(self.file) if self.file else self._frame_of_class()
 
     @property
@@ -66,7 +67,8 @@ class FolderTokenizer(Tokenizer):
     def settings(self) -> Mapping[str, Any]:
         """Its options, and the tokens that have other roles than those of `special_ids`."""
         named = self.named_tokens
-        others = {name: named[name] for name in named if name.removesuffix("_token") not in _ROLES}
+        usual = [f"{role}_token" for role in SPECIAL_ROLES]
+        others = {name: text for name, text in named.items() if name not in usual}
         dropout = table(self.file.get("model")).get("dropout") or None
         flags = {
             "add_bos_token": self._adds("bos", "cls", self.frame.before[:1]),

@@ -8,11 +8,12 @@ from typing import Any
 from ckptscope.core.formatting import clip
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.gguf.fields import array_length
+from ckptscope.model.settings.gguf import ARCHITECTURE
 from ckptscope.model.tokenizer import documents, llama_cpp
 from ckptscope.model.tokenizer.documents import SPACE_MARK, Document, Frame, stage
 from ckptscope.model.tokenizer.encoder import NotRebuiltError
 from ckptscope.model.tokenizer.sentencepiece import KEPT_WHOLE, TokenType
-from ckptscope.model.tokenizer.tokenizer import DEFAULT_TEMPLATE, Reading, Tokenizer
+from ckptscope.model.tokenizer.tokenizer import DEFAULT_TEMPLATE, SPECIAL_ROLES, Reading, Tokenizer
 
 _PREFIX = "tokenizer.ggml."
 TEMPLATE = "tokenizer.chat_template"
@@ -63,7 +64,7 @@ class GgufTokenizer(Tokenizer):
 
         self.tokens = dict(enumerate(self._array("tokens", str)))
         self.has_vocabulary = bool(self.tokens)
-        stated = {role: self._stated_id(role) for role in ("bos", "eos", "pad", "unk")}
+        stated = {role: self._stated_id(role) for role in SPECIAL_ROLES}
         self.special_ids = {f"{role}_token_id": ids[0] for role, ids in stated.items() if ids}
         self.frame = self._frame()
         merges = self._value("merges")
@@ -147,7 +148,7 @@ class GgufTokenizer(Tokenizer):
 
     def _added_tokens(self) -> list[Document]:
         name = str(self._contents.metadata.get("general.name", ""))
-        architecture = str(self._contents.metadata.get("general.architecture", ""))
+        architecture = str(self._contents.metadata.get(ARCHITECTURE, ""))
         stripping = llama_cpp.Stripping(name, architecture, self.pre_tokenizer)
         return [
             documents.added_token(text, number, **stripping.options_for(text))

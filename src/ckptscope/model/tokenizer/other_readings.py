@@ -60,8 +60,8 @@ def _within_gguf(document: Document) -> Document:
         pre_tokenizer = []
     elif isinstance(table(document.get("model")).get("vocab"), list):  # Unigram's
         pre_tokenizer.insert(0, {"type": "WhitespaceSplit"})  # llama.cpp drops spaces at the ends
-    as_they_stand = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    added = [token | as_they_stand for token in tables(document.get("added_tokens"))]
+    matched_literally = dict.fromkeys(documents.MATCHING_OPTIONS, False)
+    added = [token | matched_literally for token in tables(document.get("added_tokens"))]
     steps = stage("normalizer", normalizer) | stage("pre_tokenizer", pre_tokenizer)
     return document | steps | {"added_tokens": added}
 

@@ -10,6 +10,7 @@ from ckptscope.model.tokenizer.documents import Document, Frame
 from ckptscope.model.tokenizer.encoder import Encoder
 from ckptscope.model.tokenizer.templates import Rendered, Renderer
 
+SPECIAL_ROLES = ("bos", "eos", "pad", "unk")  # those that `special_ids` covers
 DEFAULT_TEMPLATE = "default"
 MOST_TEMPLATES = 8  # that are filled in, since each may take a second
 
