@@ -5,10 +5,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from ckptscope.core.errors import DamageError
 from ckptscope.core.formatting import clip, some_of
-from ckptscope.formats.jsontext import json_object
-from ckptscope.model.quantization.statement import table_in
+from ckptscope.model.quantization.statement import json_table, table_in
 from ckptscope.model.settings.config import pattern_matches
 
 _DEFAULTS = {"r": 8, "lora_alpha": 8}  # LoraConfig's
@@ -30,18 +28,7 @@ def config_in_metadata(metadata: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings that llama.cpp or diffusers put in a file's header, in PEFT's words."""
     if "adapter.lora.alpha" in metadata:
         return {"lora_alpha": metadata["adapter.lora.alpha"]}
-    return object_in_metadata(metadata, "lora_adapter_metadata")
-
-
-def object_in_metadata(metadata: Mapping[str, Any], key: str) -> dict[str, Any]:
-    """Return the JSON object that a header has as text under a key; empty if it has none."""
-    text = metadata.get(key)
-    if not isinstance(text, str):
-        return {}
-    try:
-        return json_object(text.encode(errors="replace"), key)
-    except DamageError:
-        return {}
+    return json_table(metadata.get("lora_adapter_metadata"))
 
 
 def why_not_applied(config: Mapping[str, Any]) -> str | None:

@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 from ckptscope.core.formatting import clip
-from ckptscope.model.adapters.peft_config import object_in_metadata
+from ckptscope.model.quantization.statement import json_table
 
 _STATED = "modelspec.trigger_phrase"
 _TAGS = "ss_tag_frequency"  # for each folder of images, how many captions have each tag
@@ -37,10 +37,10 @@ class Triggers(NamedTuple):
 
 def triggers_in(metadata: Mapping[str, Any]) -> Triggers:
     """Return a LoRA's trigger words, and its commonest tags."""
-    folders = object_in_metadata(metadata, _FOLDERS)
+    folders = json_table(metadata.get(_FOLDERS))
     totals: Counter[str] = Counter()
     constant = []
-    for folder, stored in object_in_metadata(metadata, _TAGS).items():
+    for folder, stored in json_table(metadata.get(_TAGS)).items():
         if folders and folder not in folders:
             continue
         counts = _tag_counts(stored)

@@ -1,10 +1,11 @@
 """Finds each statement of how weights are quantized: in a config, a file beside it or a header."""
 
-import json
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from ckptscope.core.errors import DamageError
 from ckptscope.core.formatting import clip
+from ckptscope.formats.jsontext import json_object
 from ckptscope.model.quantization.config_files import FILES_KEY
 
 UNNAMED = "unnamed"
@@ -127,14 +128,13 @@ def table_in(table: Mapping[str, Any], key: str) -> Mapping[str, Any]:
     return {}
 
 
-def json_table(text: object) -> Mapping[str, Any]:
+def json_table(text: object) -> dict[str, Any]:
     """Return the JSON object in some text, or an empty table if it holds none."""
-    if not isinstance(text, str | bytes):
+    if isinstance(text, str):
+        text = text.encode(errors="replace")
+    if not isinstance(text, bytes):
         return {}
     try:
-        found = json.loads(text)
-    except (ValueError, RecursionError):
+        return json_object(text, "the header")
+    except DamageError:
         return {}
-    if isinstance(found, dict):
-        return found
-    return {}
