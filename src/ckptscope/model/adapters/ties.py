@@ -18,6 +18,7 @@ from ckptscope.model import derive
 from ckptscope.model.adapters.adapter import Adapter, AdapterFormat, TokenRows, Update
 from ckptscope.model.adapters.peft_config import trained_class
 from ckptscope.model.classes import built, class_config
+from ckptscope.model.conventions import llama_cpp
 from ckptscope.model.conventions.pytorch import TIE_SETTING
 from ckptscope.model.model import Model
 from ckptscope.model.names import is_output_head, is_surely_token_embedding
@@ -203,7 +204,7 @@ def _head_name(adapter: Adapter, base: Mapping[str, Tensor], known: _KnownHead |
     if known:
         return known.head
     if adapter.format is AdapterFormat.GGUF:
-        return "output.weight"
+        return llama_cpp.HEAD
     return next(filter(is_output_head, _changed_names(adapter)), "lm_head.weight")
 
 

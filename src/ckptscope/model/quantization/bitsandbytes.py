@@ -29,7 +29,7 @@ from ckptscope.model.quantization.records import Quantized, present
 
 # The suffix of each kind's state, and the kind.
 _STATES = {".quant_state.bitsandbytes__nf4": "NF4", ".quant_state.bitsandbytes__fp4": "FP4"}
-_PARTS = (".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map", *_STATES)
+FOUR_BIT_PARTS = (".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map", *_STATES)
 _STATE_FIELDS = {
     "quant_type", "blocksize", "dtype", "shape", "nested_blocksize", "nested_dtype",
     "nested_offset",
@@ -55,7 +55,7 @@ def recognise_four_bits(stem: str, found: Tensor, context: QuantContext) -> Quan
     packed = context.tensors.get(stem)
     if packed is None:
         return None
-    parts = context.find(stem, _PARTS)
+    parts = context.find(stem, FOUR_BIT_PARTS)
     parameters, block = _count_and_block(packed, parts, context)
     return Quantized(
         name=stem,

@@ -21,8 +21,7 @@ _WEIGHT_SCALES = ("weight_scale", "weight_scale_inv")
 _COMPANIONS = (
     *_WEIGHT_SCALES, "weight_scale_2", "weight_global_scale", "weight_zero_point", "weight_shape",
     "weight_g_idx", "scale_weight", "qscale_weight", "qzeros", "g_idx", "SCB", "weight_format",
-    "weight.absmax", "weight.quant_map", "weight.nested_absmax", "weight.nested_quant_map",
-    "weight.quant_state.bitsandbytes__nf4", "weight.quant_state.bitsandbytes__fp4",
+    *(f"weight{part}" for part in bitsandbytes.FOUR_BIT_PARTS),
 )  # fmt: skip
 # Ordinary models have these names too, so they count only beside one of the above.
 _COMMON_COMPANIONS = ("scales", "biases", "global_scale")

@@ -14,6 +14,7 @@ from ckptscope.model.quantization.context import QuantContext, positive
 from ckptscope.model.quantization.decoding import (
     block_text,
     ceil_div,
+    group_text,
     middle_code,
     refusal,
     refusing,
@@ -69,7 +70,7 @@ def _recognise(packed: Tensor, graph: GraphFacts, context: QuantContext) -> Quan
         decoder = refusing(f"ONNX Runtime's {own_layout}")
     elif node.op == "MatMulNBits":
         scheme = node.op
-        grouping = f"group size {attributes.get('block_size')}"
+        grouping = group_text(attributes.get("block_size"))
         decoder = partial(_decode_n_bits, packed, scale, zero_point, indexes, attributes)
     else:
         block = _block(packed.shape, scale, node.op, attributes)
