@@ -48,36 +48,37 @@ class TrainingProgress:
 
 def from_trainer_record(record: Mapping[str, Any]) -> TrainingProgress:
     """Return what transformers' `trainer_state.json` says. The loss is the last one logged."""
-    history = record.get("log_history")
     return TrainingProgress(
         step=_counter(record.get("global_step")),
         epoch=_counter(record.get("epoch")),
-        loss=_last_logged(history, "loss", "eval_loss"),
-        learning_rate=_last_logged(history, "learning_rate"),
+        loss=_last_logged(record, "loss", "eval_loss"),
+        learning_rate=_last_logged(record, "learning_rate"),
     )
 
 
 def logged_losses(record: Mapping[str, Any]) -> list[tuple[float, float]]:
     """Return each step and training loss in `trainer_state.json`."""
-    history = record.get("log_history")
-    if not isinstance(history, list):
-        return []
-    entries = [entry for entry in history if isinstance(entry, dict)]
+    entries = _log_entries(record)
     pairs = [(_counter(entry.get("step")), _number(entry.get("loss"))) for entry in entries]
     return [(step, loss) for step, loss in pairs if step is not None and loss is not None]
 
 
 def maximises_reward(record: Mapping[str, Any]) -> bool:
     """Return whether `trainer_state.json` logs a reward. Then its loss is not meant to fall."""
-    return _last_logged(record.get("log_history"), "reward", "objective/scores") is not None
+    return _last_logged(record, "reward", "objective/scores") is not None
 
 
-def _last_logged(history: object, *keys: str) -> float | None:
+def _last_logged(record: Mapping[str, Any], *keys: str) -> float | None:
     """Return the last number that was logged under the first of these keys that has any."""
+    latest_first = _log_entries(record)[::-1]
+    return _first_known(_number(entry.get(key)) for key in keys for entry in latest_first)
+
+
+def _log_entries(record: Mapping[str, Any]) -> list[dict[str, Any]]:
+    history = record.get("log_history")
     if not isinstance(history, list):
-        return None
-    entries = [entry for entry in reversed(history) if isinstance(entry, dict)]
-    return _first_known(_number(entry.get(key)) for key in keys for entry in entries)
+        return []
+    return [entry for entry in history if isinstance(entry, dict)]
 
 
 def from_checkpoint(
