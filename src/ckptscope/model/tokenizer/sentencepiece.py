@@ -1,6 +1,5 @@
 """Reads the pieces of a SentencePiece model, whose types a GGUF's tokens have too."""
 
-import struct
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ from ckptscope.formats.protobuf import DELIMITED, Wire
 from ckptscope.sources.base import Memory
 
 _PIECES = 1  # the field, in the model
-_TEXT, _SCORE, _TYPE = 1, 2, 3  # the fields, in each piece
+_TEXT, _TYPE = 1, 3  # the fields, in each piece
 
 
 class TokenType(IntEnum):
@@ -31,7 +30,6 @@ class Piece(NamedTuple):
     """One token of a SentencePiece model."""
 
     text: str = ""
-    score: float = 0.0
     type: int = TokenType.NORMAL
 
 
@@ -44,17 +42,15 @@ def pieces_of(model: bytes) -> list[Piece]:
             for number, kind, start, end in wire.fields(0, len(model))
             if number == _PIECES and kind == DELIMITED
         ]
-    except (DamageError, struct.error):
+    except DamageError:
         return []
 
 
 def _piece(wire: Wire, first: int, last: int) -> Piece:
-    text, score, token_type = Piece()
+    text, token_type = Piece()
     for number, kind, start, end in wire.fields(first, last):
         if number == _TEXT:
             text = wire.text(start, end)
-        elif number == _SCORE:
-            (score,) = struct.unpack("<f", wire.data(start, end))
         elif number == _TYPE:
             token_type = max(wire.integers(kind, start, end), default=token_type)
-    return Piece(text, score, token_type)
+    return Piece(text, token_type)
