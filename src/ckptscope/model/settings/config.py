@@ -60,9 +60,9 @@ def from_config(config: Mapping[str, Any], depth: int = 0) -> Settings:
             parts[key] = from_config(value, depth + 1)
         else:
             values[key] = value
-    spelled = _rename_synonyms(values)
+    _rename_synonyms(values)
     _flatten_rope(values)
-    return Settings(values, spelled, parts)
+    return Settings(values, parts)
 
 
 def _is_part(key: str, value: object) -> bool:
@@ -70,15 +70,12 @@ def _is_part(key: str, value: object) -> bool:
     return isinstance(value, dict) and _PART.fullmatch(key) is not None and key not in _NO_PART
 
 
-def _rename_synonyms(values: dict[str, Any]) -> dict[str, str]:
-    """Give each setting Llama's name for it, and return the keys that the renamed ones had."""
-    spelled = {}
+def _rename_synonyms(values: dict[str, Any]) -> None:
+    """Give each setting Llama's name for it."""
     for name, synonyms in SYNONYMS.items():
         stated = [key for key in synonyms if values.get(key) is not None]
         if stated and values.get(name) is None:
-            spelled[name] = stated[0]
             values[name] = values.pop(stated[0])
-    return spelled
 
 
 def _flatten_rope(values: dict[str, Any]) -> None:

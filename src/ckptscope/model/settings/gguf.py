@@ -56,7 +56,6 @@ def from_gguf(metadata: Mapping[str, Any], read_whole: Callable[[str], list[Any]
     """
     architecture = str(metadata.get(ARCHITECTURE, ""))
     values: dict[str, Any] = {ARCHITECTURE: architecture}
-    spelled = {}
     for key, value in metadata.items():
         if key.startswith(_ABOUT_THE_FILE):
             continue
@@ -65,8 +64,7 @@ def from_gguf(metadata: Mapping[str, Any], read_whole: Callable[[str], list[Any]
             value = read_whole(key)
         name = _NAMES.get(bare_key, bare_key)
         values[name] = setting_as_shared(name, value)
-        spelled[name] = key
-    return Settings(values, spelled, {})
+    return Settings(values, {})
 
 
 def is_shared_name(name: str) -> bool:

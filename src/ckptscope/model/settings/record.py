@@ -16,14 +16,12 @@ class Settings(NamedTuple):
     Attributes:
         values: Each setting, with its class's default where the class is known. It may be of any
             type.
-        spelled: The source's own key, for each setting that has another name there.
         parts: The settings of each part of a model that has several, such as `vision_config`.
         config: The same as the class has them, where the tables know it.
         implied: The sizes that the class gives as an alias of a setting, or works out on request.
     """
 
     values: Mapping[str, Any]
-    spelled: Mapping[str, str]
     parts: "Mapping[str, Settings]"
     config: "Config | None" = None
     implied: Mapping[str, Any] = {}
