@@ -14,7 +14,7 @@ from ckptscope.model.adapters.adapter import Adapter, AdapterFormat, Fault, Toke
 from ckptscope.model.adapters.arithmetic import scaled, updated, with_updated_band
 from ckptscope.model.adapters.errors import ShapeError, UnmergeableError
 from ckptscope.model.adapters.ldm_names import Place
-from ckptscope.model.adapters.placing import AxisOrder, BaseNames
+from ckptscope.model.adapters.placing import BaseNames, Conv1dDetector
 from ckptscope.model.adapters.rows import with_rows
 from ckptscope.model.adapters.stacks import Stacks
 from ckptscope.model.adapters.ties import Change, Tie, are_same_change, find_tie, names_by_tensor
@@ -124,7 +124,9 @@ class _Merger:
         self._placed_rows = [
             (trained, base_names.find(f"{trained.module}.weight")) for trained in adapter.token_rows
         ]
-        self._axis_order = AxisOrder(adapter, self._base, model.config, self._placed_updates)
+        self._conv1d_detector = Conv1dDetector(
+            adapter, self._base, model.config, self._placed_updates
+        )
 
         self._replacements: dict[str, Tensor] = {}
         self._token_rows: dict[str, TokenRows] = {}
@@ -147,7 +149,7 @@ class _Merger:
         """Refuse a denoiser with another library's names, unless it is a UNet."""
         if self._components is None or self._components.has_unet:
             return
-        if misfits.name_blocks_differently(self._adapter.targets, self._stored):
+        if misfits.have_different_block_names(self._adapter.targets, self._stored):
             raise UnmergeableError(
                 "one names its blocks as diffusers does, and the other as the original code does"
             )
@@ -278,7 +280,7 @@ class _Merger:
     def _add_update(self, update: Update, place: Place) -> None:
         name = place.name
         weight = self._decodable(name)
-        is_inputs_first = place.is_transposed or self._axis_order.is_inputs_first(update, name)
+        is_inputs_first = place.is_transposed or self._conv1d_detector.is_inputs_first(update, name)
         if is_inputs_first is None:
             raise UnmergeableError(
                 f"its config says fan_in_fan_out, and nothing shows whether {name} is a Conv1D"
@@ -289,7 +291,7 @@ class _Merger:
         else:
             self._record(update, name, updated(weight, update, is_inputs_first))
         if update.bias:
-            self._add_bias(scaled(update.bias, update), _bias_beside(name))
+            self._add_bias(scaled(update.bias, update), _bias_name(name))
 
     def _add_products(self, update: Update, products: Mapping[str, Tensor]) -> None:
         for name, product in products.items():
@@ -370,7 +372,7 @@ class _Merger:
         if not self._adapter.asks_for_tie or embedding not in self._changed_alone:
             return
         saved_whole = self._name_of_whole.values()
-        bias = _bias_beside(head)
+        bias = _bias_name(head)
         if head in saved_whole and bias in self._base and bias not in saved_whole:
             raise UnmergeableError("PEFT trained it without the bias of the base's tied head")
 
@@ -401,7 +403,7 @@ class _Merger:
             self._result.tensors[name] = replace(self._current(name), is_untied=True)
 
 
-def _bias_beside(weight_name: str) -> str:
+def _bias_name(weight_name: str) -> str:
     return weight_name.removesuffix("weight") + "bias"
 
 

@@ -16,7 +16,7 @@ _PREFIXES_TO_TRY = 8
 _NEARLY_ALL = 0.9  # of the targets, since a head lies outside the prefix
 
 
-def name_blocks_differently(targets: Collection[str], base: Collection[str]) -> bool:
+def have_different_block_names(targets: Collection[str], base: Collection[str]) -> bool:
     """Return whether one has diffusers' names for a denoiser's blocks, and one the original's."""
     if not (_has_blocks(targets) and _has_blocks(base)):
         return False

@@ -121,7 +121,7 @@ def _was_trained_on_bare_model(adapter: Adapter) -> bool:
     return _BARE_CLASS.fullmatch(trained_class(adapter.config) or "") is not None
 
 
-class AxisOrder:
+class Conv1dDetector:
     """Tells a Conv1D, stored as inputs × outputs, from a Linear layer, stored the other way round.
 
     PEFT goes by the layer's class, and overrides the `fan_in_fan_out` of its config.

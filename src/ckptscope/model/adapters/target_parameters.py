@@ -24,7 +24,7 @@ _STACK_ORDER = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
 _TRANSPOSED_TYPES = ("aria", "aria_text", "ergo", "gpt_oss", "openai_privacy_filter")
 _RELEASE = re.compile(r"(\d{1,4})\.(\d{1,4})\.(\d{1,4})(.*)")
 _FIRST_TO_SWAP = (0, 19, 0)  # it swapped the halves' sides for transposed experts alone
-_FIRST_AS_TODAY = (0, 19, 1)  # it swaps them for all the others
+_FIRST_WITH_CURRENT_ORDER = (0, 19, 1)  # it swaps them for all the others
 
 
 class Targets(NamedTuple):
@@ -101,7 +101,7 @@ def was_inputs_first(config: Mapping[str, Any], model_type: object) -> bool | No
         return None
     *numbers, suffix = found.groups()
     release = tuple(map(int, numbers))
-    if suffix and release <= _FIRST_AS_TODAY:  # a build from between two releases
+    if suffix and release <= _FIRST_WITH_CURRENT_ORDER:  # a build from between two releases
         return None
     if release < _FIRST_TO_SWAP:
         return True

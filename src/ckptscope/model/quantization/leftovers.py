@@ -128,12 +128,12 @@ def _companions_in(
     module: str, tensors: Mapping[str, Tensor], context: QuantContext
 ) -> list[Tensor]:
     """Return a module's scales and other state, if they show that its weight was quantized."""
-    telling = [tensors[module + end] for end in _COMPANIONS if module + end in tensors]
+    distinctive = [tensors[module + end] for end in _COMPANIONS if module + end in tensors]
     common = [tensors[module + end] for end in _COMMON_COMPANIONS if module + end in tensors]
     is_mlx = context.method == "mlx" or module + "biases" in tensors
     has_mlx_scales = is_mlx and any(len(tensor.shape) > 1 for tensor in common)
-    if telling or has_mlx_scales:
-        return telling + common
+    if distinctive or has_mlx_scales:
+        return distinctive + common
     return []
 
 

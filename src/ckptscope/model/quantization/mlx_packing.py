@@ -61,7 +61,7 @@ def packing_of(stem: str, context: QuantContext) -> Packing:
     if proven := _proven_packing(stem, fitting, context):
         return proven
     if default in fitting:
-        is_in_doubt = len(fitting) > 1 and context.cached(_has_layer_like_the_default)
+        is_in_doubt = len(fitting) > 1 and context.cached(_has_layer_that_mimics_default)
     else:
         is_in_doubt = _input_width(stem, context) is None
     if is_in_doubt:
@@ -114,7 +114,7 @@ def _proven_packing(stem: str, fitting: list[Packing], context: QuantContext) ->
     return None
 
 
-def _has_layer_like_the_default(context: QuantContext) -> bool:
+def _has_layer_that_mimics_default(context: QuantContext) -> bool:
     """Return whether an unlisted layer has the default's shapes, and provably another packing.
 
     Then those shapes no longer show that any other layer has the default.

@@ -42,13 +42,13 @@ SYNONYMS = {
     "n_groups": ("mamba_n_groups",),
 }
 _PART = re.compile(r"\w+_config|encoder|decoder")
-_NO_PART = ("quantization_config", "compression_config", "attn_config", "ffn_config")
+_NOT_PARTS = ("quantization_config", "compression_config", "attn_config", "ffn_config")
 _DEEPEST = 3
 _OWN_MODEL = ("AutoConfig", "AutoModel")  # as against a tokenizer or a processor of its own
 PIPELINE_PART = "pipeline_config"  # a config with this part has a whole config in each other part
 # The keys of a rope table that need no `rope_` before them.
 _ROPE_AS_NAMED = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
-_PATIENCE_SECONDS = 0.2  # a config's pattern may be slow, on purpose or by mistake
+_TIMEOUT_SECONDS = 0.2  # a config's pattern may be slow, on purpose or by mistake
 
 
 def from_config(config: Mapping[str, Any], depth: int = 0) -> Settings:
@@ -67,7 +67,7 @@ def from_config(config: Mapping[str, Any], depth: int = 0) -> Settings:
 
 def _is_part(key: str, value: object) -> bool:
     """Return whether an entry is the config of a part of the model, such as its vision tower."""
-    return isinstance(value, dict) and _PART.fullmatch(key) is not None and key not in _NO_PART
+    return isinstance(value, dict) and _PART.fullmatch(key) is not None and key not in _NOT_PARTS
 
 
 def _rename_synonyms(values: dict[str, Any]) -> None:
@@ -134,7 +134,7 @@ def pattern_matches(pattern: str, text: str) -> bool:
     import regex
 
     try:
-        return _compiled(pattern).match(text, timeout=_PATIENCE_SECONDS) is not None
+        return _compiled(pattern).match(text, timeout=_TIMEOUT_SECONDS) is not None
     except (regex.error, TimeoutError, RecursionError, OverflowError):
         why = f"its pattern {clip(pattern, 60)!r} is not valid, or never ends"
         raise malformed("the config", why) from None

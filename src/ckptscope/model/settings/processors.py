@@ -15,7 +15,7 @@ _FILE_BY_PART = {
 _CLASS_KEY = re.compile(r"(\w+_processor|feature_extractor)_type")
 # Releases have renamed the classes, and kept the model's name before this.
 _KIND_OF_CLASS = re.compile(r"(FeatureExtractor|ImageProcessor)\w*")
-_NO_SETTING = ("processor_class", "mel_filters")  # the second follows from the other settings
+_NOT_SETTINGS = ("processor_class", "mel_filters")  # the second follows from the other settings
 _DEFAULTS_FOR_IMAGES = {"do_rescale": True, "rescale_factor": 1 / 255}
 
 
@@ -38,6 +38,6 @@ def _named(prefix: str, stated: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in stated.items():
         if _CLASS_KEY.fullmatch(key):
             settings["class"] = _KIND_OF_CLASS.sub("", str(value))
-        elif key not in _NO_SETTING:
+        elif key not in _NOT_SETTINGS:
             settings[key] = value
     return {f"{prefix}.{key}": value for key, value in settings.items()}

@@ -163,7 +163,7 @@ def plain_name(stated: object) -> str:
     return _ALIASES.get(name, name)
 
 
-def class_taken(stated: str, model_type: str) -> TokenizerClass | None:
+def auto_tokenizer_class(stated: str, model_type: str) -> TokenizerClass | None:
     """Return the class that AutoTokenizer takes, where that is one of these and leaves no doubt."""
     if model_type in _TYPES_WITHOUT_CLASS:
         return CLASSES.get(stated)

@@ -49,7 +49,7 @@ class TokenizerConfig:
         self.class_name = classes.plain_name(self.stated.get("tokenizer_class"))
         if self.class_name == "LlamaTokenizer" and _is_byte_level(files.json(FILE)):
             self.class_name = classes.GENERIC[0]  # as transformers mends that common mistake
-        self.known_class = classes.class_taken(self.class_name, model_type)
+        self.known_class = classes.auto_tokenizer_class(self.class_name, model_type)
 
     @property
     def options(self) -> Mapping[str, Any]:

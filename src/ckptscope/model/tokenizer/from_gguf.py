@@ -32,7 +32,7 @@ _ID_KEYS = {
     "fim_sep": "fim_sep_token_id",
 }
 _STOP_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
-_LATER_KEYS = ("normalizer.", "metaspace")
+_UNSUPPORTED_KEYS = ("normalizer.", "metaspace")
 _BERT_KEYS = ("normalizer.lowercase", "normalizer.strip_accents")
 _LONGEST_WORD = 1 << 20
 # llama.cpp strips an accent by keeping the first part of a letter, and so keeps a mark that stood
@@ -101,7 +101,7 @@ class GgufTokenizer(Tokenizer):
     def source(self) -> object:
         """Its keys, and the tokens that llama.cpp keeps whole."""
         keys = [key for key in self._contents.metadata if key.startswith(_PREFIX)]
-        return {key: self._whole(key) for key in keys}, self._added_tokens()
+        return {key: self._full_value(key) for key in keys}, self._added_tokens()
 
     def frame_of_prompt(self, ids: Sequence[int]) -> Frame:
         """Return its frame, without a BOS or an EOS that the template has written already."""
@@ -136,7 +136,7 @@ class GgufTokenizer(Tokenizer):
             raise NotRebuiltError("it holds no vocabulary")
         if self.kind not in describers:
             raise NotRebuiltError(f"its kind, {clip(self.kind, 60)!r}, is not one that is rebuilt")
-        self._refuse_later_keys()
+        self._refuse_unsupported_keys()
         return describers[self.kind]() | {
             "added_tokens": self._added_tokens(),
             "post_processor": documents.post_processor(self.frame),
@@ -155,11 +155,11 @@ class GgufTokenizer(Tokenizer):
             for text, number in self.whole_tokens.items()
         ]
 
-    def _refuse_later_keys(self) -> None:
+    def _refuse_unsupported_keys(self) -> None:
         for key in self._contents.metadata:
             name = key.removeprefix(_PREFIX)
             is_followed = self.kind == "bert" and name in _BERT_KEYS
-            if name != key and name.startswith(_LATER_KEYS) and not is_followed:
+            if name != key and name.startswith(_UNSUPPORTED_KEYS) and not is_followed:
                 raise NotRebuiltError(f"what {clip(key, 60)} does is not known")
 
     def _byte_level_bpe(self) -> Document:
@@ -280,10 +280,10 @@ class GgufTokenizer(Tokenizer):
 
     def _array(self, name: str, item_type: type) -> list[Any]:
         """Return a whole array; an empty one if it is absent, or has items of another type."""
-        array = documents.items(self._whole(_PREFIX + name))
+        array = documents.items(self._full_value(_PREFIX + name))
         return array if array and isinstance(array[0], item_type) else []
 
-    def _whole(self, key: str) -> Any:
+    def _full_value(self, key: str) -> Any:
         read = self._contents.long_arrays.get(key)
         return read() if read else self._contents.metadata.get(key)
 
