@@ -165,7 +165,7 @@ def test_wordpiece(llama_cpp, tmp_path):
     ("changes", "cause"),
     [
         ({"pre": "kimi-k2"}, "how its pre-tokenizer, 'kimi-k2', splits words is not known"),
-        ({"model": "rwkv"}, "its kind, 'rwkv', is not one that is rebuilt"),
+        ({"model": "rwkv"}, "its kind, 'rwkv', is not supported"),
         ({"model": "llama"}, "its tokens have no scores"),
         ({"model": "llama", "scores": [-1000.0] * 2000}, "most of its tokens have one score"),
         ({"tokenizer.ggml.normalizer.nfc": True}, "normalizer.nfc does is not known"),

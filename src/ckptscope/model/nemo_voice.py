@@ -293,7 +293,7 @@ def _length_problems(baked: Baked) -> Iterator[str]:
     for length in baked.lengths:
         is_too_long = baked.frames is not None and length > baked.frames
         if length < 1 or is_too_long:
-            yield f"a stored length, {length}, lies outside 1..{baked.frames or 'T'}"
+            yield f"a stored length, {length}, is outside 1..{baked.frames or 'T'}"
             return
 
 

@@ -50,7 +50,7 @@ def updated(weight: Tensor, update: Update, is_inputs_first: bool) -> Tensor:
 def with_updated_band(weight: Tensor, update: Update, place: Place) -> Tensor:
     """Return a weight that holds several layers, with an update added to the rows of one."""
     if len(weight.shape) != 2 or weight.shape[0] % place.bands:
-        raise ShapeError(f"is no part of the base's {place.name}, of {shape_text(weight.shape)}")
+        raise ShapeError(f"is not a part of the base's {place.name}, of {shape_text(weight.shape)}")
     rows = weight.shape[0] // place.bands
     start = place.band * rows
     band = updated(derive.narrowed(weight, 0, start, rows), update, is_inputs_first=False)

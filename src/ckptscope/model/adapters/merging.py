@@ -239,7 +239,8 @@ class _Merger:
         is_tied = self._model.is_head_tied
         if is_tied is None and len(uses) == 1 and self._model.head:
             raise UnmergeableError(
-                "a tied head shares its trained tokens, and no config says whether the base's is"
+                "a tied head would share its trained tokens, and no config says whether the "
+                "base's head is tied"
             )
         return is_tied is not False
 
@@ -363,7 +364,7 @@ class _Merger:
             self._result.tensors[tie.head] = self._result.tensors[tie.embedding]
             self._drop_unstored_copies()
         elif tie.obstacle:
-            raise UnmergeableError(f"it parts the head from the embedding, and {tie.obstacle}")
+            raise UnmergeableError(f"it unties the head from the embedding, and {tie.obstacle}")
         else:
             self._untie()
 

@@ -113,7 +113,7 @@ class Stacks:
             return _Stack(shape, [_whole_part(stored, shape)])
         if not self._arrivals:
             raise UnmergeableError(
-                f"the base has no {clip(name)}, and its class, which may make that of other "
+                f"the base has no {clip(name)}, and its class, which may build that from other "
                 "tensors, is not known"
             )
         return None

@@ -240,7 +240,7 @@ def _obstacle(adapter: Adapter, model: Model, is_head_named: bool) -> str | None
     if adapter.format is AdapterFormat.GGUF:  # llama.cpp uses a head wherever the file has one
         return None
     if model_type := model.config.get("model_type"):
-        return f"ckptscope doesn't know how to untie that of a {clip(str(model_type), 60)} model"
+        return f"ckptscope doesn't know how to do that in a {clip(str(model_type), 60)} model"
     if not is_head_named:
         return "the base has no config.json to give the head's name"
     return None

@@ -24,7 +24,7 @@ def with_token_rows(adapter: Adapter, stored: Mapping[str, Tensor]) -> Adapter:
         reason = "it has trained tokens, and no adapter_config.json to give their ids"
         return adapter._replace(not_applied=reason)
     if option is not None and not _is_well_formed(option):
-        fault = Fault(f"its {OPTION} is no list of token ids, and no table of such lists")
+        fault = Fault(f"its {OPTION} is neither a list of token ids nor a table of such lists")
         return adapter._replace(faults=[*adapter.faults, fault])
 
     found = []

@@ -118,7 +118,7 @@ def _decode(
     if codes.name.endswith(("/kernel", "/embeddings")):
         raise refusal("Keras's int8, whose scale divides, outside its own file")
     if codes.dtype.kind is Kind.FLOAT and settings.get("num_bits", 8) != 8:
-        raise refusal("FP8 that the config gives other than 8 bits")
+        raise refusal("FP8 whose config states a width other than 8 bits")
     if not context.method and _may_list_groups(scale, codes.shape):
         raise UndecodableError("its scales are one list, with several for each row", NEEDS_CONFIG)
     layer_settings.expect_group_indexes(parts, settings)

@@ -44,7 +44,7 @@ def read_modules(files: Companions) -> list[Module]:
     entries = json_value(data, path)
     refuse_misencoded_json(data, path)
     if not (isinstance(entries, list) and entries and all(map(_is_module_entry, entries))):
-        raise malformed(path, "it is no list of modules, each with a name, a type and a path")
+        raise malformed(path, "it is not a list of modules, each with a name, a type and a path")
 
     modules = []
     for entry in entries:

@@ -150,7 +150,7 @@ class FolderTokenizer(Tokenizer):
         if self.config.has_own_code and not self.file:
             return "its config names code of its own"
         if not self.has_vocabulary:
-            return "no vocabulary that we read lies beside it"
+            return "its folder has no vocabulary that ckptscope can read"
         if self.lacks_merges_file:
             return "it has vocab.json, and no merges.txt"
         if not (self.file or self._is_built_by_known_class()):

@@ -118,10 +118,10 @@ class GgufTokenizer(Tokenizer):
             return
         patterns = llama_cpp.splitting_of(self.pre_tokenizer).get("stands_for")
         if self.kind == "bert":
-            reason = "llama.cpp strips accents otherwise than BERT does"
+            reason = "llama.cpp strips accents differently from BERT"
             yield Reading(self.document | {"normalizer": self._bert_normalizer()}, reason)
         elif self.kind == "gpt2" and patterns:
-            reason = f"llama.cpp only comes near the pattern of {self.pre_tokenizer}"
+            reason = f"llama.cpp only approximates the pattern of {self.pre_tokenizer}"
             yield Reading(self.document | _words_as_bytes(patterns), reason)
 
     def _describe(self) -> Document:
@@ -135,7 +135,7 @@ class GgufTokenizer(Tokenizer):
         if not self.has_vocabulary:
             raise NotRebuiltError("it holds no vocabulary")
         if self.kind not in describers:
-            raise NotRebuiltError(f"its kind, {clip(self.kind, 60)!r}, is not one that is rebuilt")
+            raise NotRebuiltError(f"its kind, {clip(self.kind, 60)!r}, is not supported")
         self._refuse_unsupported_keys()
         return describers[self.kind]() | {
             "added_tokens": self._added_tokens(),
