@@ -111,7 +111,7 @@ def condensed_names(names: Iterable[str], most: int = 3) -> str:
 
 
 def joined_names(names: Iterable[str]) -> list[str]:
-    """Return some names with layers and siblings folded, such as `layers.{0..3}.{q,k}.weight`."""
+    """Return names with layers and siblings collapsed, such as `layers.{0..3}.{q,k}.weight`."""
     return _siblings_joined(collapsed_names(list(names)))
 
 
@@ -126,7 +126,7 @@ def _siblings_joined(labels: Sequence[str]) -> list[str]:
 
 
 def _joined_at(depth: int, labels: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
-    """Join the labels, each given as its levels, that are equal but for the level at `depth`."""
+    """Join the labels, each given as its levels, that are equal except for the level at `depth`."""
     siblings = defaultdict(list)
     for levels in labels:
         siblings[len(levels), levels[:depth], levels[depth + 1 :]].append(levels)

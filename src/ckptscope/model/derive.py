@@ -67,7 +67,7 @@ def narrowed(tensor: Tensor, axis: int, start: int, length: int) -> Tensor:
 def concatenated(tensors: Sequence[Tensor], axis: int) -> Tensor:
     """Return tensors joined along an axis.
 
-    Those of different dtypes meet in float32, or in float64 if one has that.
+    Tensors of different dtypes are cast to float32, or to float64 if one of them has that.
     """
     if len({value_dtype(tensor) for tensor in tensors}) > 1:
         common = _working_dtype(*tensors)
@@ -78,7 +78,7 @@ def concatenated(tensors: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def padded(tensor: Tensor, axis: int, length: int) -> Tensor:
-    """Return a tensor with zeros after its end along one axis, which so gets this length."""
+    """Return a tensor with zeros after its end along one axis, up to this length."""
     shape = tensor.value_shape
     if length == shape[axis]:
         return tensor

@@ -99,7 +99,7 @@ def _layer_count(settings: Settings) -> int | None:
     layers = settings.number("num_hidden_layers")
     if layers and "num_hidden_layers" not in settings.implied:
         return layers
-    # Such a class may give the encoder's layers under that name.
+    # An encoder-decoder's class may have `num_hidden_layers` as an alias for the encoder's alone.
     in_encoder = settings.number("encoder_layers") or 0
     in_decoder = settings.number("decoder_layers") or 0
     return in_encoder + in_decoder or layers

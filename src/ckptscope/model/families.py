@@ -23,7 +23,7 @@ class _Layer(NamedTuple):
 
 
 class _Mark(NamedTuple):
-    """Some layers of a family, and the sizes that they may have. No sizes stand for any."""
+    """Some layers of a family, and the sizes that they may have. Without sizes, any fit."""
 
     layer: str
     inputs: Sequence[int] = ()
@@ -37,7 +37,7 @@ class _Mark(NamedTuple):
 
 
 class _Family(NamedTuple):
-    """One entry of the table, which says what the fields mean."""
+    """One entry of `families.toml`. That file describes the fields."""
 
     name: str
     marks: Sequence[_Mark]

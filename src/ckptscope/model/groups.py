@@ -60,7 +60,7 @@ class Group(NamedTuple):
 
     @property
     def combinations(self) -> int:
-        """How many members there would be, were no combination of the indexes missing."""
+        """How many members it would have with every combination of the indexes."""
         return prod(map(_count_in, self.indexes))
 
     @property

@@ -152,7 +152,8 @@ def build_tree(
         if root := _level_named(spelling.strip("."), entries):
             below = [(path, tensor) for path, tensor in entries if path[: len(root)] == root]
             return Node(manifest, root, below, collapse)
-    depths = range(1, spelling.count(".") + 4)
+    levels = node.replace("/", ".").count(".") + 1
+    depths = range(1, levels + 3)  # suggest nodes that are up to two levels deeper
     known = (".".join(path[:depth]) for path, _ in entries for depth in depths)
     raise UsageError(f"{manifest.path} has no node {node!r}", did_you_mean(node, known, "nodes"))
 

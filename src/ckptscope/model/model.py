@@ -81,7 +81,7 @@ class Model:
 
     @property
     def prefix(self) -> str:
-        """What the weights' own names lack of their whole paths."""
+        """The weights' entry and a dot, which turn a weight's name into its whole path."""
         return selection.prefix_of(self.weights_entry)
 
     @property
@@ -190,7 +190,7 @@ class Model:
         return any(tied_heads(language_model))
 
     def tensors_under(self, entry: str | None) -> Sequence[Tensor]:
-        """Return the stored tensors in an entry or at the root, but for a trainer's own among them.
+        """Return the stored tensors in an entry or at the root, without any trainer state.
 
         Raises:
             UsageError: The entry has no tensors.

@@ -135,7 +135,7 @@ def _magpie_names(settings: object) -> list[str]:
 
 
 def _squashed(name: str) -> str:
-    """Return a name in lower case and without underscores, as a class's and a module's agree."""
+    """Return a name in lower case and without underscores, to match classes and modules alike."""
     return name.lower().replace("_", "")
 
 

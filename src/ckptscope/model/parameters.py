@@ -44,7 +44,7 @@ def recount(tensors: Sequence[Tensor], quantization: Quantization) -> dict[str, 
 
 
 def _recount_alone(tensor: Tensor) -> Recount | None:
-    """Return what can be told of a tensor without a look at the others."""
+    """Return a tensor's recount, if that doesn't depend on any other tensor."""
     if tensor.dtype == UNREAD:
         description = "data that was not read"
         return Recount(RecountKind.PACKED, 0, inferred=False, description=description, exact=False)
@@ -106,7 +106,7 @@ def recounts_among(
 
     Args:
         selected: The tensors, with their aliases marked.
-        prefix: What their names lack of their whole paths.
+        prefix: What turns their names into whole paths.
         recounts: What `recount` gave, by whole path.
         trainer_state: What each of a trainer's own tensors is, by whole path.
         ties: The sets of tensors that the model's class makes one, by whole path.

@@ -9,7 +9,7 @@ from ckptscope.core.tensors import Tensor
 
 # In transformers, the ids of this name always count up. Others may be scaled, or lie on a grid.
 _ALWAYS_COUNTING = "embeddings.position_ids"
-_LEAST_RECOGNISED = 16  # ids, for a count to be told from another pattern
+_LEAST_RECOGNISED = 16  # ids, needed to distinguish counting from another pattern
 _MOST_ROUNDING = 0.125  # of a value, in the coarsest float type
 
 

@@ -1,4 +1,4 @@
-"""Tells buffers from parameters, and adapters from models, by their names and shapes."""
+"""Distinguishes buffers from parameters, and adapters from models, by names and shapes."""
 
 import re
 from collections.abc import Sequence
@@ -43,7 +43,7 @@ def looks_like_buffer(tensor: Tensor) -> bool:
     if name.endswith(".weight") and tensor.role is _WEIGHT and not name.startswith("rope_f"):
         return False  # most tensors leave here
     stem, _, leaf = name.rpartition(".")
-    if leaf in ("weight_u", "weight_v"):  # spectral norm's; weight norm's `v` is no vector
+    if leaf in ("weight_u", "weight_v"):  # spectral norm's; weight norm's `v` is not a vector
         return len(tensor.shape) == 1
     if leaf == "embed":  # updated by averaging, not by gradients
         return stem.endswith("codebook")

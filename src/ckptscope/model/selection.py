@@ -15,7 +15,7 @@ _USUAL_ENTRIES = (
 )  # fmt: skip
 
 _BRACES = re.compile(r"\{([^{}]*)\}")
-_PLACEHOLDER = "\ue000"  # of private use, so it is in no glob
+_PLACEHOLDER = "\ue000"  # a private-use character, so it is in no glob
 
 
 def weights_entry(tensors: Sequence[Tensor], entries: Collection[str]) -> str | None:
@@ -23,10 +23,10 @@ def weights_entry(tensors: Sequence[Tensor], entries: Collection[str]) -> str | 
 
     Args:
         tensors: All of the file's, under their whole paths.
-        entries: The paths that are containers, as against mere prefixes of flat names.
+        entries: The paths that are containers, and not just prefixes of flat names.
     """
     candidates = list(_USUAL_ENTRIES)
-    if "decoder" in entries:  # then a generator is an output layer, and no GAN
+    if "decoder" in entries:  # then a generator is an output layer, and not a GAN's
         candidates.remove("generator")
     outer = _first_with_tensors(candidates, tensors, entries)
 
@@ -61,7 +61,7 @@ def _first_with_tensors(
 
 
 def prefix_of(entry: str | None) -> str:
-    """Return what the names in an entry lack of their whole paths."""
+    """Return an entry and a dot, which turn a name within it into a whole path."""
     if not entry:
         return ""
     return entry.removesuffix(".") + "."

@@ -39,7 +39,7 @@ class Weight:
         is_named_by_map: Whether a name map gave it its name.
         baseline: What it was computed from, if it was merged or fused.
         original_dtype: The float type that it had before that, and is written in.
-        before_layout: Itself before its last steps, where `rearranged` added those.
+        before_layout: The weight as it was before the last steps that `rearranged` added.
     """
 
     name: str
@@ -109,7 +109,7 @@ class Weight:
 
     @property
     def layout_steps(self) -> tuple[Step, ...]:
-        """Its last steps, as far as `rearranged` added them."""
+        """The steps at the end that `rearranged` added."""
         return self.steps[len(self.without_layout_steps().steps) :]
 
     @property
@@ -187,7 +187,7 @@ def weights_among(
 
     Args:
         tensors: A selection of a checkpoint's.
-        prefix: What their names lack of their whole paths, by which `quantization` knows them.
+        prefix: What turns their names into whole paths, by which `quantization` knows them.
         quantization: The checkpoint's.
         decoded: The quantized weights to give as floats. Each takes the place of its codes and
             scales. Any other is given as its parts, with the role QUANTIZATION.

@@ -16,7 +16,7 @@ from ckptscope.values.store import Store
 
 
 class AdapterFormat(StrEnum):
-    """The library in whose way an adapter's tensors are named."""
+    """The library whose naming an adapter's tensors follow."""
 
     PEFT = "PEFT"
     DIFFUSERS = "diffusers"

@@ -87,7 +87,7 @@ class Components:
 def _best_fitting_component(
     adapter: Adapter, base: Mapping[str, Tensor], bare: Mapping[str, Place]
 ) -> str | None:
-    """Return the component that a base is, whose own file doesn't say: by shapes, then by names."""
+    """Guess the component of a base whose names don't say: by shapes, and then by names."""
     same_name: Counter[str | None] = Counter()
     same_outputs: Counter[str | None] = Counter()
     for update in adapter.updates:

@@ -93,7 +93,7 @@ def _diffusers_layout(modules: Collection[str]) -> _Layout:
 
 
 def _how_many(template: str, modules: Collection[str], first: int = 0) -> int:
-    """Return how many modules there are with one number after another."""
+    """Return how many consecutively numbered modules there are."""
     absent = (number for number in count(first) if template.format(number) not in modules)
     return next(absent) - first
 

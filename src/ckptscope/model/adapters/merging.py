@@ -131,7 +131,7 @@ class _Merger:
         self._replacements: dict[str, Tensor] = {}
         self._token_rows: dict[str, TokenRows] = {}
         self._updates: dict[str, Update] = {}
-        self._changed_alone: set[str] = set()  # for one use, as against for all that share it
+        self._changed_alone: set[str] = set()  # for one use, and not for all that share it
 
     def run(self) -> Merge:
         """Replace the tensors that are saved whole and the rows, add updates, and settle a tie."""
@@ -300,7 +300,7 @@ class _Merger:
             self._record(update, name, total)
 
     def _record(self, update: Update, name: str, values: Tensor) -> None:
-        """Take the values that an update gives a tensor."""
+        """Record the values that an update gives a tensor."""
         before = self._current(name)
         self._changed_alone.add(name)
         self._updates[name] = update
@@ -340,7 +340,7 @@ class _Merger:
     # Tensors that several modules share
 
     def _refuse_shared_targets(self) -> None:
-        """Refuse to part any tensor but the head, since no config can state that."""
+        """Refuse to untie any tensor except the head, since no config can state that."""
         can_be_untied = {*self._tied, *self._tied.values()}
         for name in sorted(self._changed_alone):
             has_other_uses = not can_be_untied.issuperset(self._shared_names.get(name, ()))
@@ -348,7 +348,7 @@ class _Merger:
                 raise UnmergeableError(f"it changes one use of {name}, which several modules share")
 
     def _settle_tie(self, tie: Tie) -> None:
-        """Untie the head if the adapter parts it from the embedding, and else keep them one."""
+        """Untie the head if the adapter makes it differ from the embedding; else keep the tie."""
         if tie.embedding is None:
             updates_embedding = any(update.is_embedding for update in self._adapter.updates)
             if updates_embedding or self._token_rows or tie.head in self._changed_alone:
@@ -369,7 +369,7 @@ class _Merger:
             self._untie()
 
     def _refuse_dropped_bias(self, head: str, embedding: str) -> None:
-        """Refuse a head with a bias, if PEFT tied it by putting a layer without in its place."""
+        """Refuse a head with a bias, if PEFT tied it by replacing it with a layer that has none."""
         if not self._adapter.asks_for_tie or embedding not in self._changed_alone:
             return
         saved_whole = self._name_of_whole.values()
@@ -381,7 +381,7 @@ class _Merger:
         """Return whether the adapter does the very same to the head as to the embedding.
 
         `ensure_weight_tying` alone is no proof. PEFT follows it only for some names, scales each
-        use by its own alpha, and parts the two when it casts them.
+        use by its own alpha, and unties the two when it casts them.
         """
         may_be_tied = self._adapter.asks_for_tie or self._token_rows
         if not may_be_tied or embedding not in self._result.tensors:

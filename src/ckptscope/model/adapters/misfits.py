@@ -34,7 +34,7 @@ def _mentions(names: Collection[str], words: Sequence[str]) -> bool:
 def absent_components(
     adapter: Adapter, absent: Sequence[Update], in_base: Components | None
 ) -> list[str]:
-    """Return the pipeline's components that the base lacks, where it has another's targets."""
+    """Return the pipeline's components that the base lacks, if it has any of the targets."""
     if in_base is None or len(absent) == len(adapter.updates):
         return []
     components = {component_of(update.module) for update in absent} - in_base.present

@@ -122,7 +122,7 @@ def _was_trained_on_bare_model(adapter: Adapter) -> bool:
 
 
 class Conv1dDetector:
-    """Tells a Conv1D, stored as inputs × outputs, from a Linear layer, stored the other way round.
+    """Distinguishes a Conv1D, stored as inputs × outputs, from a Linear layer.
 
     PEFT goes by the layer's class, and overrides the `fan_in_fan_out` of its config.
     """

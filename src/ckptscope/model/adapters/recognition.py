@@ -47,7 +47,7 @@ def recognise(
 ) -> Adapter | None:
     """Return the adapter that a checkpoint is, or None if it is a model.
 
-    A model that still has its LoRA layers beside their weights is no adapter.
+    A model that still has its LoRA layers beside their weights is not an adapter.
 
     Args:
         tensors: The checkpoint's.

@@ -74,7 +74,7 @@ class Stacks:
             experts = plural(update.experts, "matrix", "matrices")
             needed = f"{experts} of {shape_text(update.sides)}"
             raise ShapeError(f"is for {needed}, and the base has {shape_text(shape)}")
-        if len(orders) > 1:  # it is square, and another stack of its module may not be
+        if len(orders) > 1:  # it is square, but another stack of its module may show the order
             orders = self._orders_by_module[_module_of(update)]
         if len(orders) == 1:
             return True in orders

@@ -33,7 +33,7 @@ class Targets(NamedTuple):
     Attributes:
         pieces: Under a module's name, or under a parameter's whole name.
         parameters: Those of these names that are a parameter's.
-        doubt: Why some of them could not be told.
+        doubt: Why the parameter of some update is not known.
     """
 
     pieces: dict[str, Pieces]
@@ -42,7 +42,7 @@ class Targets(NamedTuple):
 
 
 def name_targets(adapter: Adapter, modules: Mapping[str, Pieces]) -> Targets:
-    """Give each of a LoRA's updates to a parameter the name of that parameter."""
+    """Rename the updates that are for a parameter after that parameter."""
     layers_by_module = defaultdict(list)
     for layer in sorted(modules, key=len, reverse=True):
         layers_by_module[unwrapped(layer)].append(layer)
@@ -90,12 +90,12 @@ def _parameters_of(module: str, adapter: Adapter) -> list[str]:
 
 
 def is_transposed(model_type: object) -> bool:
-    """Return whether PEFT today puts an update's inputs on the first axis of each such expert."""
+    """Return whether current PEFT has an update's inputs first, for this model type's experts."""
     return model_type in _TRANSPOSED_TYPES
 
 
 def was_inputs_first(config: Mapping[str, Any], model_type: object) -> bool | None:
-    """Return the same of the release that saved an adapter; None if that isn't known."""
+    """Return whether the PEFT that saved an adapter had the inputs first; None if not known."""
     found = _RELEASE.fullmatch(str(config.get("peft_version")))
     if found is None:
         return None

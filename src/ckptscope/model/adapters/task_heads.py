@@ -128,7 +128,7 @@ class _Gaps(NamedTuple):
 
 
 def _gaps(architecture: Architecture, shapes: Shapes, merged: Merge) -> _Gaps | None:
-    """Return what a class leaves over and lacks; None unless it takes all of the adapter's."""
+    """Return a class's unused and missing tensors; None if any of the adapter's doesn't fit."""
     try:
         result = fit(architecture, shapes)
         _, unplaced = architecture.arrivals(shapes)
@@ -149,7 +149,7 @@ def _task_head(
 ) -> TaskHead:
     changes = {key: value for key, value in labels.items() if value != stated.get(key)}
     has_unnamed_labels = "id2label" in changes and changes["id2label"] != own_config.get("id2label")
-    if class_name in named_classes(stated):  # then what it leaves over was the base's to keep
+    if class_name in named_classes(stated):  # the base had the unused tensors too, so they stay
         return TaskHead(class_name, changes, has_unnamed_labels, [], gaps.missing)
     changes = {"architectures": [class_name], **changes}
     return TaskHead(class_name, changes, has_unnamed_labels, gaps.unused, gaps.missing)

@@ -32,7 +32,7 @@ _CLASS_WITH_HEAD = re.compile(r"LM|Generation|PreTraining")  # for a model that 
 
 @dataclass(frozen=True)
 class _KnownHead:
-    """The head of a class in which `tie_word_embeddings` ties nothing else, but for its bias.
+    """The head of a class in which `tie_word_embeddings` ties only that and its bias.
 
     Attributes:
         architecture: The model, with that flag set.

@@ -1,4 +1,4 @@
-"""Finds the words that call up a diffusion LoRA, in what its trainer wrote in the header."""
+"""Finds the words that trigger a diffusion LoRA, in what its trainer wrote in the header."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -68,7 +68,7 @@ def _tag_counts(stored: object) -> Counter[str]:
 
 
 def _in_every_caption(counts: Counter[str], folder: object) -> list[str]:
-    """Return the tags that all of one folder's images have, where that tells them from the rest."""
+    """Return the tags that every image of a folder has, if it has several; or its only tag."""
     images = folder.get("img_count") if isinstance(folder, dict) else None
     if type(images) is int and images > 1:
         return [tag for tag, count in counts.items() if count >= images]

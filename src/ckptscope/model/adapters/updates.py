@@ -19,7 +19,7 @@ def with_updates(
 ) -> Adapter:
     """Return a LoRA with an update for each module whose pieces make one, and with its faults.
 
-    `parameters` are those among the modules' names that are a parameter's.
+    `parameters` are the keys of `modules` that name a parameter.
     """
     settings = ModuleSettings(adapter.config)
     updates = []

@@ -11,7 +11,7 @@ class Flax(ChannelsLast):
     """A tree that Flax or Orbax saved."""
 
     def weights_entry(self, tensors: Sequence[Tensor], entries: Collection[str]) -> str | None:
-        """Return the usual entry, or the one around it if more of the model lies beside it.
+        """Return the usual entry, or the one around it if the model has tensors outside it.
 
         Each module is an entry here, so `model` may be only the body, beside `lm_head`.
         """

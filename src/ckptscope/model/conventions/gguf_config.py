@@ -137,7 +137,7 @@ class _Keys:
 
 
 def _llama3_factor(turns: float, factor: float) -> float:
-    """Return by how much a rotation is slowed that turns so often within the original context."""
+    """Return the factor that slows a rotation, given its turns within the original context."""
     share_kept = (turns - _LLAMA3_LOW) / (_LLAMA3_HIGH - _LLAMA3_LOW)
     share_kept = min(max(share_kept, 0.0), 1.0)
     return 1 / ((1 - share_kept) / factor + share_kept)

@@ -57,7 +57,7 @@ class LlamaCpp(Convention):
     def quantization(
         self, contents: Contents, config: Mapping[str, Any], read: ReadScalars
     ) -> Quantization:
-        """Find the weights that have a `.scale`. Block types need nothing found."""
+        """Find the weights that have a `.scale`. A block type holds its own scales."""
         if not any(tensor.name.endswith(".scale") for tensor in contents.tensors):
             return super().quantization(contents, config, read)
         from ckptscope.model.quantization.gguf import find_scaled_weights

@@ -70,7 +70,7 @@ def clean_name(name: str) -> str:
 
 
 def name_in_graph(tensor: Tensor) -> str:
-    """Return a tensor's name without the `#2` that tells a graph's namesakes apart."""
+    """Return a tensor's name without the `#2` that distinguishes equal names in a graph."""
     return re.sub(r"#\d+$", "", tensor.name) if tensor.graph else tensor.name
 
 

@@ -61,7 +61,7 @@ class Convention:
     """How a framework names a model's weights, orders their axes and states its settings.
 
     This class is PyTorch's way, in which a tensor is stored as the model has it and the settings
-    lie in files beside it. Another framework's subclass overrides what it does otherwise.
+    are in files in the same folder. Another framework's subclass overrides what differs.
 
     Attributes:
         settings_source: Where the settings are stated, for messages.

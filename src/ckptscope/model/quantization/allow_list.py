@@ -21,7 +21,7 @@ _COUNTED_AS_THEY_LOOK = ("ComfyUI nvfp4", "ComfyUI int8_tensorwise")
 
 
 def vetted(weight: Quantized, extras: Mapping[str, Tensor], context: QuantContext) -> Quantized:
-    """Return the weight, or one in its place that is named and can't be decoded.
+    """Return the weight; or, if anything about it is unknown, a copy that refuses to decode.
 
     Args:
         weight: As its scheme recognised it.

@@ -24,7 +24,7 @@ def with_quantizer_config(
 
     Raises:
         AccessError: Such a file can't be fetched.
-        DamageError: It is no JSON object.
+        DamageError: It is not a JSON object.
     """
     files = {}
     for name in _files_to_read(tensors):

@@ -34,8 +34,8 @@ _UNMISTAKABLE = ("qzeros", ".SCB", "bitsandbytes__nf4", "bitsandbytes__fp4")
 def without_scales(modules: Modules, context: QuantContext) -> Iterator[Quantized]:
     """Yield the narrow matrices for which the config or the other weights promise a scale.
 
-    A plain cast to FP8 has no scales at all, and ComfyUI takes any layer that it isn't told of
-    for such a one.
+    A plain cast to FP8 has no scales at all. ComfyUI treats any layer that it isn't told of as
+    such a cast.
     """
     found = modules.weights.values()
     scaled_dtypes = {weight.packed.dtype for weight in found if weight.name == weight.packed.name}
@@ -97,7 +97,7 @@ def _floats_with_scale(members: Mapping[str, Tensor]) -> Tensor | None:
 
 
 def lost_weights(modules: Modules, context: QuantContext) -> Iterator[Quantized]:
-    """Yield a weight for each set of scales that has none. A scale stands in for its tensor."""
+    """Yield a placeholder for each weight that is missing, though its scales are there."""
     tensors = {tensor.name: tensor for tensor in modules.outside()}
     is_quantized = context.method or modules.weights
     if not is_quantized and not any(name.endswith(_UNMISTAKABLE) for name in tensors):
@@ -151,7 +151,7 @@ def has_codes(tensors: Iterable[Tensor]) -> bool:
 
 
 def _holds_codes(tensor: Tensor) -> bool:
-    """Return whether a tensor is narrow enough to be a quantized weight, and no mask or index."""
+    """Return whether a tensor is narrow enough to hold codes, and is not a mask or an index."""
     if not may_hold_codes(tensor.dtype):
         return False
     return tensor.dtype.kind is Kind.FLOAT or not looks_like_buffer(tensor)

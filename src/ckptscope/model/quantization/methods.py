@@ -1,4 +1,4 @@
-"""Holds a statement against the allow-list of methods and options in `methods.toml`."""
+"""Checks a statement against the allow-list of methods and options in `methods.toml`."""
 
 import json
 import tomllib

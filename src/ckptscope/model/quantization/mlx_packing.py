@@ -49,7 +49,7 @@ def packing_of(stem: str, context: QuantContext) -> Packing:
     Where none fits its shapes, return the stated one, under which its scales are then at fault.
 
     Raises:
-        UndecodableError: Its shapes fit a packing that nothing else speaks for.
+        UndecodableError: Its shapes fit a packing for which there is no other evidence.
     """
     if own := table_in(context.options, stem.removesuffix(".")):
         return _stated_packing(own)

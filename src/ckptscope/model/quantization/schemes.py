@@ -84,7 +84,7 @@ def find_quantization(
 def _parts_of_model(
     tensors: Sequence[Tensor], config: Mapping[str, Any], metadata: Mapping[str, Any]
 ) -> Iterator[tuple[Statement, Sequence[Tensor]]]:
-    """Yield the tensors of each part of a model, after all that is stated about them."""
+    """Yield each part of a model: all that is stated about it, and its tensors."""
     found = list(statements_in_config(config))
     found += [([], statement) for statement in statements_in_header(metadata)]
 

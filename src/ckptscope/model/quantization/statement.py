@@ -59,7 +59,7 @@ NOTHING_STATED = Statement("", {})
 
 
 def statements_in_config(config: Mapping[str, Any]) -> Iterator[tuple[list[str], Statement]]:
-    """Yield each statement in a config, after the keys of the parts that it lies in."""
+    """Yield each statement in a config, with the path of keys to the part that has it."""
     yield from _statements_in_part(config, [])
     for name, document in table_in(config, FILES_KEY).items():
         if statement := _statement_in_file(name, document):

@@ -44,7 +44,7 @@ SYNONYMS = {
 _PART = re.compile(r"\w+_config|encoder|decoder")
 _NOT_PARTS = ("quantization_config", "compression_config", "attn_config", "ffn_config")
 _DEEPEST = 3
-_OWN_MODEL = ("AutoConfig", "AutoModel")  # as against a tokenizer or a processor of its own
+_OWN_MODEL = ("AutoConfig", "AutoModel")  # other keys are for a tokenizer or a processor
 PIPELINE_PART = "pipeline_config"  # a config with this part has a whole config in each other part
 # The keys of a rope table that need no `rope_` before them.
 _ROPE_AS_NAMED = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
@@ -52,7 +52,7 @@ _TIMEOUT_SECONDS = 0.2  # a config's pattern may be slow, on purpose or by mista
 
 
 def from_config(config: Mapping[str, Any], depth: int = 0) -> Settings:
-    """Return the settings that a config states, which lies `depth` parts deep in its file."""
+    """Return the settings that a config states. `depth` is how deeply it is nested in its file."""
     values = {}
     parts = {}
     for key, value in config.items():

@@ -31,7 +31,7 @@ POOLING_MODES = tuple(_MODE_BY_FLAG.values())
 
 
 class Module(NamedTuple):
-    """One entry of `modules.json`. Its kind is its class's name; another package's has its path."""
+    """One entry of `modules.json`. Its kind is its class's name, in full if of another package."""
 
     kind: str
     folder: str
@@ -93,9 +93,8 @@ def settings_in(files: Companions) -> dict[str, Any]:
     for module in modules:
         if module.kind not in ("Pooling", "Dense"):
             continue
-        config = Companions(files.checkpoint.beside(f"./{module.folder}/config.json")).json(
-            "config.json"
-        )
+        module_files = Companions(files.checkpoint.beside(f"./{module.folder}/config.json"))
+        config = module_files.json("config.json")
         if module.kind == "Dense":
             keys = ("out_features", "activation_function")
             settings |= {f"{module.folder}.{key}": config.get(key) for key in keys}

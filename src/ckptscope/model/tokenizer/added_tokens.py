@@ -20,7 +20,7 @@ class Misnumbered(NamedTuple):
 class AddedTokens:
     """The tokens that are added to a vocabulary, or that are kept whole though it has them.
 
-    The loader heeds no stated id. A token has its id in the vocabulary, or else the next free one.
+    The loader ignores stated ids. A token has its id in the vocabulary, or else the next free one.
 
     Args:
         vocabulary: The id of each token of the model itself.

@@ -28,7 +28,7 @@ _ALIASES = {
     "DistilBertTokenizer": "BertTokenizer",
     "ElectraTokenizer": "BertTokenizer",
 }
-# transformers has no class for these, and so takes any that a tokenizer's config names.
+# transformers has no class for these, and so uses whichever a tokenizer's config names.
 _TYPES_WITHOUT_CLASS = ("", "llama", "vision-encoder-decoder")
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
@@ -46,7 +46,7 @@ class TokenizerClass(NamedTuple):
         defaults: Of its options and its special tokens.
         model_types: Some of those that get this class.
         frame: The roles of the tokens that it always puts before and after a text.
-        is_by_letter: Whether it spells a text out, but for any longer token, which it keeps whole.
+        is_by_letter: Whether it splits a text into letters, keeping only longer tokens whole.
     """
 
     vocabulary_file: str

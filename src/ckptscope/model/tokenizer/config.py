@@ -48,12 +48,12 @@ class TokenizerConfig:
 
         self.class_name = classes.plain_name(self.stated.get("tokenizer_class"))
         if self.class_name == "LlamaTokenizer" and _is_byte_level(files.json(FILE)):
-            self.class_name = classes.GENERIC[0]  # as transformers mends that common mistake
+            self.class_name = classes.GENERIC[0]  # as transformers fixes that common mistake
         self.known_class = classes.auto_tokenizer_class(self.class_name, model_type)
 
     @property
     def options(self) -> Mapping[str, Any]:
-        """What bears on its ids, or on where it cuts and pads them; with the defaults known."""
+        """The options that affect its ids, truncation or padding, with any known defaults."""
         defaults = dict(_COMMON_DEFAULTS)
         if self.known_class or self.class_name in classes.GENERIC:
             defaults["padding_side"] = "right"

@@ -26,7 +26,7 @@ class NotRebuiltError(Exception):
 
 
 class Encoder:
-    """A tokenizer that has been built of its document.
+    """A tokenizer that has been built from its document.
 
     Raises:
         NotRebuiltError: The library refuses the document, or later fails on a text.

@@ -1,6 +1,6 @@
 """What a folder's tokenizer becomes in a program that doesn't take `tokenizer.json` as it stands.
 
-A release that such a program made tokenizes a few texts unlike its base, and nobody can help it.
+A release that such a program made tokenizes a few texts unlike its base, which is not a fault.
 """
 
 import re
@@ -31,7 +31,7 @@ def in_transformers_5(document: Document, class_steps: Document, saved: Document
 
 
 def in_llama_cpp(document: Document, converted: Document, is_from_class: bool) -> Iterator[Reading]:
-    """Yield the nearest to a tokenizer that llama.cpp can come.
+    """Yield llama.cpp's closest approximations of a tokenizer.
 
     Args:
         document: The folder's tokenizer.

@@ -132,7 +132,9 @@ class Renderer:
                 return Rendered(dict.fromkeys(conversations, unparsed), error)
             for conversation in conversations:
                 prompts[conversation] = self._prompt(template, tokens, conversation)
-        except WorkerError as error:  # it ran away, so it gets no further chance to
+        except (
+            WorkerError
+        ) as error:  # it exceeded a bound, so the other conversations are not tried
             stopped = Prompt(failure=f"minijinja {error}")
             return Rendered(dict.fromkeys(conversations, stopped) | prompts)
         return Rendered(prompts)

@@ -75,14 +75,14 @@ class Tokenizer(ABC):
 
     @property
     def encoder(self) -> Encoder:
-        """It, built. Raises NotRebuiltError where it can't be."""
+        """The built tokenizer. Raises NotRebuiltError if it can't be built."""
         # Python 3.11's cached_property would make two threads that build two tokenizers take turns.
         self._encoder = self._encoder or Encoder(self.document)
         return self._encoder
 
     @cached_property
     def document(self) -> Document:
-        """It as a `tokenizer.json` that neither cuts nor pads. Raises as `encoder` does."""
+        """Its `tokenizer.json`, which `encoder` is built from. Raises as `encoder` does."""
         return self._describe()
 
     @property
@@ -93,12 +93,12 @@ class Tokenizer(ABC):
     @property
     @abstractmethod
     def settings(self) -> Mapping[str, Any]:
-        """The options that bear on its ids, besides its tokens and their roles."""
+        """The options that affect its ids, besides its tokens and their roles."""
 
     @property
     @abstractmethod
     def source(self) -> object:
-        """All that it is built of. Two with equal sources are alike, and need not be built."""
+        """All that it is built from. Two with equal sources are alike, and need not be built."""
 
     @abstractmethod
     def frame_of_prompt(self, ids: Sequence[int]) -> Frame:
@@ -106,7 +106,7 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def readings_beside(self, other: "Tokenizer") -> Iterator[Reading]:
-        """Yield what it becomes in the program that made `other`, which is no one's mistake."""
+        """Yield how the program that made `other` reads it. Such differences are not faults."""
 
     @abstractmethod
     def _describe(self) -> Document: ...

@@ -169,7 +169,7 @@ def _stated_owners(optimizer: Optimizer) -> dict[int, str]:
 
 
 def _owners_by_order(optimizer: Optimizer, parameters: Sequence[Tensor]) -> dict[int, str]:
-    """Match each group's shapes against the parameters, of which it lists some in their order.
+    """Match each group's shapes against the parameters. A group lists some of those, in order.
 
     A number's owner is certain where the earliest and the latest match agree on it.
     """

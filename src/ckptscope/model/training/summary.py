@@ -145,7 +145,7 @@ def describe_zero_3(metadata: Mapping[str, Any]) -> str | None:
 
 
 def _elements_of_shapes(table: object) -> int:
-    """Return the elements that a table of shapes adds up to. Whatever is no shape is left out."""
+    """Return the elements that a table of shapes adds up to. Other values are skipped."""
     if not isinstance(table, dict):
         return 0
     return sum(prod(shape) for shape in table.values() if _is_shape(shape))

@@ -8,7 +8,7 @@ from ckptscope.core.manifest import RecountKind
 from ckptscope.core.tensors import Role, Tensor, elements_in
 from ckptscope.model.selection import prefix_of
 
-# For the last key of a container. A module may have such a name too, but is no container.
+# For the last key of a container. A module may have such a name too, but is not a container.
 _CONTAINERS = {
     RecountKind.OPTIMIZER: r"(?i)(\w*_)?(opt|optim|optimizers?)(_\w*)?|optimizer\w*|exp_avg\w*",
     RecountKind.EMA: r"(?i)(\w*_)?ema(_\w*)?|swa(_\w*)?"
@@ -32,13 +32,13 @@ def trainer_state(
 
     Args:
         tensors: All of the file's, under their whole paths.
-        entries: The paths that are containers, as against mere prefixes of flat names.
+        entries: The paths that are containers, and not just prefixes of flat names.
         weights_entry: The entry that holds the weights, where the file holds more.
     """
     prefixes = _state_prefixes(entries, weights_entry)
     prefixes[RecountKind.EMA] += _averaged_models(tensors)
     kinds: dict[str, RecountKind] = {}
-    for kind in (RecountKind.EMA, RecountKind.OPTIMIZER):  # where both fit, the later stands
+    for kind in (RecountKind.EMA, RecountKind.OPTIMIZER):  # where both match, the later wins
         starts = tuple(prefixes[kind][:_MOST_PREFIXES])
         if starts:
             kinds |= {tensor.name: kind for tensor in tensors if tensor.name.startswith(starts)}
@@ -85,7 +85,7 @@ def without_lone_averages(
     Args:
         state: What `trainer_state` gave.
         entry: The tensors of the entry that is listed.
-        prefix: What their names lack of their whole paths.
+        prefix: What turns their names into whole paths.
     """
     if RecountKind.EMA not in state.values():
         return state
@@ -106,9 +106,9 @@ def without_trainer_state(
 
     Args:
         entry: The tensors of the entry that is listed, or of the file's root.
-        prefix: What their names lack of their whole paths.
+        prefix: What turns their names into whole paths.
         state: What `trainer_state` gave.
-        entries: The paths that are containers, as against mere prefixes of flat names.
+        entries: The paths that are containers, and not just prefixes of flat names.
     """
     if not state:
         return entry
