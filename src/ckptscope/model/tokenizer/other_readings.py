@@ -39,7 +39,7 @@ def in_llama_cpp(document: Document, converted: Document, is_from_class: bool) -
         is_from_class: Whether the folder's has the steps of its class, in place of its own.
     """
     nearest = _within_gguf(document)
-    yield Reading(nearest, "llama.cpp can't reproduce the base's tokenizer there")
+    yield Reading(nearest, "llama.cpp has no way to reproduce the base there")
     if is_from_class and _has_lost_digit_splitting(document):
         steps = stage("pre_tokenizer", [_SINGLE_DIGITS, documents.byte_level()])
         reason = "the vocabulary was made with digits split off, which transformers 5 drops"
