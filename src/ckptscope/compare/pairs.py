@@ -103,6 +103,20 @@ class ComparedPair:
             return False
         return _is_rounded(self.distance) and _has_vanished(self.distance)
 
+    @property
+    def is_a_narrower(self) -> bool:
+        """Whether a cast between the two dtypes would have been from B's to A's.
+
+        Between dtypes of one width, such as float16 and bfloat16, only the values show it.
+        """
+        a, b = self.a.dtype, self.b.dtype
+        if a.bits != b.bits or self.distance is None:
+            return a.bits < b.bits
+        if self.distance.overflowed:
+            counts = self.distance.non_finite
+            return counts.nan_a + counts.inf_a > counts.nan_b + counts.inf_b
+        return self.distance.roundings == {"a"}
+
     def is_within(self, tolerance: float) -> bool:
         """Return whether they are the same, allowed, or no further apart than `tolerance`."""
         if self.status is Status.CHANGED:
@@ -111,7 +125,7 @@ class ComparedPair:
 
     def is_unchanged(self, tolerance: float) -> bool:
         """Return `is_within`, but count what B gained below A's precision as a change."""
-        is_widened = self.is_cast and self.a.dtype.bits < self.b.dtype.bits
+        is_widened = self.is_cast and self.is_a_narrower
         if is_widened and self.distance and _is_rounded(self.distance):
             error = self.distance.rel_l2
             return error is not None and error <= tolerance

@@ -16,7 +16,6 @@ from ckptscope.core.formatting import plural, some_of
 from ckptscope.model.collapsing import collapsed_names, condensed_names
 from ckptscope.model.position_ids import are_position_ids, broken_ids
 from ckptscope.model.roles import is_buffer, is_recomputed
-from ckptscope.scan.distance import Distance
 from ckptscope.values.scalars import read_scalars
 
 _LEAST_SHUFFLED_ERROR = 0.1  # the relative L2 between values and themselves in another order
@@ -82,22 +81,23 @@ def other_row_orders(differences: Differences) -> Iterator[Cause]:
 def casts(differences: Differences) -> Iterator[Cause]:
     """Count the pairs that are the same but for a cast, by their dtypes."""
     counts: Counter[tuple[DType, DType]] = Counter()
-    rounded: set[tuple[DType, DType]] = set()
+    roundings: dict[tuple[DType, DType], set[str]] = defaultdict(set)
     for pair in differences.pairs:
         if pair.is_cast and pair.distance:
             dtypes = (pair.a.dtype, pair.b.dtype)
             counts[dtypes] += 1
             if pair.distance.differing:
-                rounded.add(dtypes)
+                roundings[dtypes].add(_describe_rounding(pair))
     for (a, b), count in counts.items():
-        if (a, b) not in rounded:
-            effect = "no value changed"
-        elif a.bits < b.bits:
-            effect = f"A equals B rounded to {a}"
-        else:
-            effect = f"B equals A rounded to {b}"
+        effect = ", or ".join(sorted(roundings[a, b])) or "no value changed"
         message = f"a cast from {a} to {b} in {plural(count, 'tensor')}: {effect}"
         yield Cause(CauseCode.CAST, message)
+
+
+def _describe_rounding(pair: ComparedPair) -> str:
+    if pair.is_a_narrower:
+        return f"A equals B rounded to {pair.a.dtype}"
+    return f"B equals A rounded to {pair.b.dtype}"
 
 
 def lossy_casts(differences: Differences) -> Iterator[Cause]:
@@ -105,7 +105,8 @@ def lossy_casts(differences: Differences) -> Iterator[Cause]:
     too_small: dict[DType, list[str]] = defaultdict(list)
     too_large: dict[DType, list[str]] = defaultdict(list)
     for pair, distance in differences.changed:
-        name, dtype = pair.a.stored.name, _narrower_dtype(pair, distance)
+        name = pair.a.stored.name
+        dtype = pair.a.dtype if pair.is_a_narrower else pair.b.dtype
         if distance.overflowed:
             too_large[dtype].append(name)
         if pair.has_underflowed:
@@ -118,14 +119,6 @@ def lossy_casts(differences: Differences) -> Iterator[Cause]:
     for dtype, names in too_large.items():
         loss = f"too large for {dtype}, so the cast made them Inf or NaN"
         yield Cause(CauseCode.OVERFLOW, _describe_loss(names, loss))
-
-
-def _narrower_dtype(pair: ComparedPair, distance: Distance) -> DType:
-    # Of float16 and bfloat16, only the infinities tell which has the smaller range.
-    has_a_overflowed = distance.non_finite.inf_a > distance.non_finite.inf_b
-    if pair.a.dtype.bits < pair.b.dtype.bits or has_a_overflowed:
-        return pair.a.dtype
-    return pair.b.dtype
 
 
 def _describe_loss(names: Sequence[str], loss: str) -> str:
