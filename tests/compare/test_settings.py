@@ -9,6 +9,7 @@ from builders import FIXTURES, gguf_file, write
 from models import LLAMA, edit_json, gpt2, llama, remove_settings, saved, tiny, with_tokenizer
 
 import ckptscope
+from ckptscope.model.tokenizer.from_gguf import GgufTokenizer
 
 TENSORS = {"token_embd.weight": torch.ones(96, 32)}
 
@@ -40,6 +41,17 @@ def test_a_gguf_with_other_settings_than_its_source(tmp_path):
         "chat_template": ("{{ a }}<end>", "{{ a }}"),
         "tokenizer": ("present", None),
     }
+
+
+def test_a_ggufs_unreadable_tokenizer_is_not_taken_for_an_absent_one(tmp_path, monkeypatch):
+    def fail(self, key):
+        raise ckptscope.AccessError("the connection was lost")
+
+    monkeypatch.setattr(GgufTokenizer, "_whole", fail)
+    a, b = (gguf_file(tmp_path / name, TENSORS) for name in ("a.gguf", "b.gguf"))
+    assert "not compared: the connection was lost" in " ".join(ckptscope.diff(a, b).causes)
+    with pytest.raises(ckptscope.AccessError):
+        ckptscope.diff(a, b, expect_same_settings=True)
 
 
 def test_two_ggufs_token_lists(tmp_path):

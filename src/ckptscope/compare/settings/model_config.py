@@ -218,7 +218,8 @@ def read_model_config(model: Model, config_changes: Mapping[str, Any] | None = N
     settings = model.convention.settings(model.contents, config, with_tokens=True)
     files = [prefix + TOKENIZER for prefix, own in by_prefix.items() if own.has_vocabulary]
     if model.convention.is_converted:
-        return ModelConfig(_with_rope_tensor(settings, model), None, [CONFIG, *files], by_prefix)
+        settings = _with_rope_tensor(settings, model)
+        return ModelConfig(settings, files=[CONFIG, *files], tokenizers=by_prefix, unread=unread)
 
     companions = attempt(CONFIG, model.companions.of_whole_model) or model.companions
     generation = attempt(GENERATION_CONFIG, lambda: model.generation_config) or {}
