@@ -73,9 +73,9 @@ def to_shuffled_numbers(bits: Bits, dtype: DType) -> Array:
 
     Two bfloat16s share a word, and taking all the first ones and then the second is far quicker.
     """
-    if dtype != "bfloat16" or len(bits) % 2 or not bits.flags.c_contiguous:
+    if dtype != "bfloat16" or len(bits) % 2:
         return to_numbers(bits, dtype)
-    words = bits.view(np.uint32)
+    words = np.ascontiguousarray(bits).view(np.uint32)
     out = np.empty((2, len(bits) // 2), np.uint32)
     np.left_shift(words, 16, out=out[0])
     np.bitwise_and(words, 0xFFFF0000, out=out[1])

@@ -50,12 +50,18 @@ def _read_places(layout: str, shape: Shape, indexes: list[Values], entries: Valu
             places = _coordinate_places(layout, shape, tables[0], entries.shape).ravel()
         else:
             places = _compressed_places(layout, shape, tables, entries.shape).ravel()
-        is_inside = (places >= 0) & (places < prod(shape))
-        if len(places) != entries.size or not is_inside.all():
+        _require_within(places, prod(shape))
+        if len(places) != entries.size:
             raise ValueError
     except (ValueError, IndexError, TypeError):
         raise UndecodableError("its sparse indexes don't fit its shape") from None
     return places
+
+
+def _require_within(indexes: Array, lengths: int | Shape) -> None:
+    """Raise ValueError unless each index lies within the length of its axis."""
+    if ((indexes < 0) | (indexes >= lengths)).any():
+        raise ValueError
 
 
 def _coordinate_places(layout: str, shape: Shape, table: Array, entries_shape: Shape) -> Array:
@@ -63,6 +69,7 @@ def _coordinate_places(layout: str, shape: Shape, table: Array, entries_shape: S
     if layout == "rows" and table.ndim == 1:  # they are flat already
         return table
     coordinates = table.T if layout == "coo" else table
+    _require_within(coordinates, shape[: coordinates.shape[1]])
     strides = np.array(row_major(shape)[: coordinates.shape[1]], np.int64)
     entry_size = prod(entries_shape[1:])  # an entry may itself be a dense tensor
     return np.asarray(np.add.outer(coordinates @ strides, np.arange(entry_size)))
@@ -91,6 +98,8 @@ def _compressed_places(
         row, column = line, plain.ravel()
     else:
         row, column = plain.ravel(), line
+    _require_within(row, rows // max(1, block_rows))
+    _require_within(column, columns // max(1, block_columns))
 
     corners = (batch * rows + row * block_rows) * columns + column * block_columns
     within_block = np.add.outer(np.arange(block_rows) * columns, np.arange(block_columns))
