@@ -12,7 +12,7 @@ from ckptscope.core.dtypes import DType, Kind
 from ckptscope.scan.stacks import Stack, stack_kernel_for
 from ckptscope.scan.underflow import Underflow, can_underflow, underflow
 from ckptscope.values import simd
-from ckptscope.values.lazy import CHUNK_ELEMENTS, COSTLY_STEP, Values
+from ckptscope.values.lazy import CHUNK_ELEMENTS, COSTLY_STEP, Values, split_range
 from ckptscope.values.numbers import Array, rounded, to_numbers, to_shuffled_numbers
 
 _SAMPLE_ELEMENTS = 4096  # tensors that are no casts show it within this many values
@@ -218,9 +218,8 @@ def side_by_side(sides: Sequence[Values], piece: range) -> Iterator[list[Array]]
     step = max(side.step for side in sides)
     if step < COSTLY_STEP:
         step = min(step, 2 * CHUNK_ELEMENTS)
-    for start in range(piece.start, piece.stop, step):
-        stop = min(start + step, piece.stop)
-        reads = [side.read(start, stop) for side in sides]
+    for part in split_range(piece, step):
+        reads = [side.read(part.start, part.stop) for side in sides]
         for first in range(0, len(reads[0]), CHUNK_ELEMENTS):
             yield [
                 widen(bits[first : first + CHUNK_ELEMENTS], side.dtype)

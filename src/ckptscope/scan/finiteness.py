@@ -8,7 +8,7 @@ import numpy as np
 from ckptscope.core.dtypes import DType
 from ckptscope.scan.stacks import Stack, stack_kernel_for
 from ckptscope.values.ggml import Dequantized
-from ckptscope.values.lazy import Values
+from ckptscope.values.lazy import Values, split_range
 from ckptscope.values.numbers import Bits, to_numbers
 
 _INFINITY_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0x7F800000}
@@ -34,8 +34,8 @@ def finiteness(values: Values, piece: range) -> Finiteness:
         if np.isfinite(scales).all():
             return Finiteness(nonzero=bool(scales.any()))
     total = Finiteness()
-    for start in range(piece.start, piece.stop, values.step):
-        bits = values.read(start, min(start + values.step, piece.stop))
+    for part in split_range(piece, values.step):
+        bits = values.read(part.start, part.stop)
         total = total.merged(finiteness_of_bits(bits, values.dtype))
     return total
 

@@ -5,7 +5,7 @@ from math import sqrt
 
 import numpy as np
 
-from ckptscope.values.lazy import Values
+from ckptscope.values.lazy import Values, split_range
 from ckptscope.values.numbers import Array, to_numbers
 
 
@@ -55,10 +55,10 @@ def peaks(values: Values, piece: range, *, run: int, columns: int) -> Peaks:
         columns: The length of a row. With 1, the only column is the whole tensor.
     """
     total = Peaks()
-    for start in range(piece.start, piece.stop, values.step):
-        stop = min(start + values.step, piece.stop)
-        magnitudes = np.abs(to_numbers(values.read(start, stop), values.dtype), dtype=np.float64)
-        total = total.merged(_peaks_of(magnitudes, start, run, columns))
+    for part in split_range(piece, values.step):
+        bits = values.read(part.start, part.stop)
+        magnitudes = np.abs(to_numbers(bits, values.dtype), dtype=np.float64)
+        total = total.merged(_peaks_of(magnitudes, part.start, run, columns))
     return total
 
 

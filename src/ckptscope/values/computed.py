@@ -22,6 +22,7 @@ from ckptscope.values.lazy import (
     TiledValues,
     Values,
     cached_if_small,
+    split_range,
 )
 from ckptscope.values.numbers import Array, Bits, bits_dtype, rounded, to_numbers
 from ckptscope.values.packed import UnpackedCodes
@@ -213,9 +214,8 @@ class _Mean(Values):
     def read(self, start: int, stop: int) -> Bits:
         out = self._empty(stop - start)
         with np.errstate(all="ignore"):
-            for first in range(start, stop, self.step):
-                last = min(first + self.step, stop)
-                self._fill(out[first - start : last - start], first, last)
+            for part in split_range(range(start, stop), self.step):
+                self._fill(out[part.start - start : part.stop - start], part.start, part.stop)
         return out
 
     def _fill(self, out: Array, start: int, stop: int) -> None:
@@ -321,10 +321,10 @@ class _Norms(Values):
         other_axes = tuple(axis for axis in range(len(base.shape)) if axis != self._axis)
         sums = np.zeros(self.size)
         with np.errstate(all="ignore"):
-            for first in range(0, base.size, base.step):
-                bits = base.read(first, min(first + base.step, base.size))
+            for piece in split_range(range(base.size), base.step):
+                bits = base.read(piece.start, piece.stop)
                 squares = np.square(_as_reals(bits, base.dtype, np.float64))
-                for box, part in boxes_within(squares, base.shape, first):
+                for box, part in boxes_within(squares, base.shape, piece.start):
                     side = box[self._axis]
                     sums[side.start : side.stop] += part.sum(other_axes)
             return np.sqrt(sums[start:stop]).astype(bits_dtype(self.dtype))

@@ -14,7 +14,7 @@ from ckptscope.core.dtypes import FLOAT32, DType
 from ckptscope.core.errors import UndecodableError
 from ckptscope.core.shapes import Shape
 from ckptscope.sources.base import Source
-from ckptscope.values.lazy import CHUNK_ELEMENTS, Values
+from ckptscope.values.lazy import CHUNK_ELEMENTS, Values, split_range
 from ckptscope.values.numbers import Array, Bits
 
 # Where each block keeps its float16 scales. All else in a block is a small integer.
@@ -71,8 +71,8 @@ class Dequantized(Values):
 
     def chunks(self, piece: range) -> Iterator[Bits]:
         """Yield a range in chunks. Of a long read, only one chunk is held as floats."""
-        for start in range(piece.start, piece.stop, self.step):
-            yield from self._chunks_of_one_read(start, min(start + self.step, piece.stop))
+        for part in split_range(piece, self.step):
+            yield from self._chunks_of_one_read(part.start, part.stop)
 
     def _chunks_of_one_read(self, start: int, stop: int) -> Iterator[Array]:
         blocks = self._read_blocks(start, stop)

@@ -39,6 +39,12 @@ _SCAN_ELEMENTS = 1 << 14  # a read this long is taken for part of a pass over th
 _NEARBY_BYTES = 64 << 10
 
 
+def split_range(elements: range, length: int) -> Iterator[range]:
+    """Yield consecutive parts of a range, each of this length. The last may be shorter."""
+    for start in range(elements.start, elements.stop, length):
+        yield range(start, min(start + length, elements.stop))
+
+
 class Values(ABC):
     """A tensor's elements in row-major order.
 
@@ -62,16 +68,14 @@ class Values(ABC):
 
     def chunks(self, piece: range) -> Iterator[Bits]:
         """Yield a range of elements in chunks that fit in a core's cache."""
-        for start in range(piece.start, piece.stop, self.step):
-            bits = self.read(start, min(start + self.step, piece.stop))
+        for part in split_range(piece, self.step):
+            bits = self.read(part.start, part.stop)
             for first in range(0, len(bits), CHUNK_ELEMENTS):
                 yield bits[first : first + CHUNK_ELEMENTS]
 
     def pieces(self) -> Iterator[range]:
         """Yield ranges that cover the tensor, and are each worth a task on a thread."""
-        length = max(self.step, _PIECE_ELEMENTS)
-        for start in range(0, self.size, length):
-            yield range(start, min(start + length, self.size))
+        return split_range(range(self.size), max(self.step, _PIECE_ELEMENTS))
 
     def bytes_held(self, elements: int) -> int:
         """Return the memory that this many elements take once they are read."""

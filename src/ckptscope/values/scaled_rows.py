@@ -10,7 +10,7 @@ import numpy as np
 
 from ckptscope.core.dtypes import DTYPES, FLOAT32
 from ckptscope.core.shapes import Shape
-from ckptscope.values.lazy import COSTLY_STEP, ByRows, Values
+from ckptscope.values.lazy import COSTLY_STEP, ByRows, Values, split_range
 from ckptscope.values.numbers import Array, Bits
 
 _STEP = 1 << 19
@@ -77,8 +77,7 @@ class GroupedRows(ByRows):
         _, width = self.shape
         group = _USUAL_GROUP * width or 1
         length = group * max(1, _PIECE_ELEMENTS // group)
-        for start in range(0, self.size, length):
-            yield range(start, min(start + length, self.size))
+        return split_range(range(self.size), length)
 
     def groups_in(self, rows: range) -> int:
         """Return how many groups some rows are of."""
