@@ -13,6 +13,7 @@ from ckptscope.model.heat import EQUAL
 from ckptscope.model.weights import Weight
 from ckptscope.scan.distance import Distance
 
+CAST_SLACK = 2**-8  # the most by which a cast to bfloat16 changes an L2 norm, as a share of it
 _MOST_ROUNDING = 0.125  # of a tensor's length; only underflow loses more, even in float8_e5m2
 _EXP_SLACK = 1e-6  # the relative error by which two libraries' exponentials may differ
 

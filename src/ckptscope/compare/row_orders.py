@@ -11,7 +11,7 @@ import numpy as np
 
 from ckptscope.compare.content.fingerprinter import casts_between
 from ckptscope.compare.measuring import Measurer
-from ckptscope.compare.pairs import ComparedPair, Status
+from ckptscope.compare.pairs import CAST_SLACK, ComparedPair, Status
 from ckptscope.core.dtypes import DType
 from ckptscope.core.formatting import some_of
 from ckptscope.core.tensors import Tensor
@@ -24,7 +24,6 @@ from ckptscope.values.decode import open_values
 
 _LABEL = "seeking reordered rows"
 _SUMMING_SLACK = 1e-6  # the relative gap between two sums of the same squares, in other orders
-_CAST_SLACK = 2**-8  # the most by which bfloat16 changes a length
 _LONGEST_AXIS = 1 << 20
 _ALWAYS_HASHED = 1 << 16  # elements
 _LEAST_ERROR = 0.25  # the relative L2 once a thirtieth of the rows have moved
@@ -156,7 +155,7 @@ def _keeps_length(pair: ComparedPair) -> bool:
     assert pair.distance
     lengths = pair.distance.lengths
     is_same_type = pair.a.dtype == pair.b.dtype
-    slack = _SUMMING_SLACK if is_same_type else _CAST_SLACK
+    slack = _SUMMING_SLACK if is_same_type else CAST_SLACK
     if not (lengths.a > 0 and isclose(lengths.a, lengths.b, rel_tol=slack)):
         return False
     if pair.a.values.elements <= _ALWAYS_HASHED:

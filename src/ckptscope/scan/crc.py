@@ -38,11 +38,7 @@ def _extend_crc32c(data: bytes, crc: int) -> int:
 def _algorithm_of(checksum: Checksum) -> _Algorithm:
     if checksum.is_castagnoli:
         return _Algorithm(0x82F63B78, _extend_crc32c)
-    return _Algorithm(0xEDB88320, _extend_crc32)
-
-
-def _extend_crc32(data: bytes, crc: int) -> int:
-    return zlib.crc32(data, crc)
+    return _Algorithm(0xEDB88320, zlib.crc32)
 
 
 Pieces = dict[int, tuple[int, int]]  # by offset, the length and the CRC of bytes that were read

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ckptscope.core.dtypes import DType, Kind
+from ckptscope.scan.finiteness import count_nan_and_inf
 from ckptscope.scan.stacks import Stack, stack_kernel_for
 from ckptscope.scan.underflow import Underflow, can_underflow, underflow
 from ckptscope.values import simd
@@ -274,17 +275,12 @@ def _distance_with_non_finite(
     other_x, other_y = x[~finite], y[~finite]
     unequal = (other_x != other_y) & ~(np.isnan(other_x) & np.isnan(other_y))
     incomparable = int(unequal.sum())
-    counts = NonFinite(*_count_nan_and_inf(other_x), *_count_nan_and_inf(other_y))
+    counts = NonFinite(*count_nan_and_inf(other_x), *count_nan_and_inf(other_y))
     overflowed = 0
     if roundings and incomparable:  # a value that overflowed was lost, not rounded
         overflowed = incomparable
         roundings = frozenset()
     return Distance(differing + incomparable, lengths, counts, incomparable, overflowed, roundings)
-
-
-def _count_nan_and_inf(numbers: Array) -> tuple[int, int]:
-    nan = int(np.isnan(numbers).sum())
-    return nan, int((~np.isfinite(numbers)).sum()) - nan
 
 
 def _is_rounding(narrow: Array, original: Array, dtype: DType) -> bool:

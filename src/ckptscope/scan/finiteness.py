@@ -9,7 +9,7 @@ from ckptscope.core.dtypes import DType
 from ckptscope.scan.stacks import Stack, stack_kernel_for
 from ckptscope.values.ggml import Dequantized
 from ckptscope.values.lazy import Values, split_range
-from ckptscope.values.numbers import Bits, to_numbers
+from ckptscope.values.numbers import Array, Bits, to_numbers
 
 _INFINITY_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0x7F800000}
 
@@ -59,8 +59,13 @@ def finiteness_of_bits(bits: Bits, dtype: DType) -> Finiteness:
         if largest < _INFINITY_BITS[dtype]:
             return Finiteness(nonzero=largest > 0)
     numbers = to_numbers(bits, dtype)
-    nan = int(np.count_nonzero(np.isnan(numbers)))
-    inf = int(np.count_nonzero(~np.isfinite(numbers))) - nan
+    nan, inf = count_nan_and_inf(numbers)
     if dtype == "float8_e8m0fnu":  # it has no zero, so clear bits count as zero
         return Finiteness(nan, inf, bool(bits.any()))
     return Finiteness(nan, inf, bool(numbers.any()))
+
+
+def count_nan_and_inf(numbers: Array) -> tuple[int, int]:
+    """Return how many numbers are NaN, and how many are Inf."""
+    nan = int(np.count_nonzero(np.isnan(numbers)))
+    return nan, int(np.count_nonzero(~np.isfinite(numbers))) - nan

@@ -36,7 +36,7 @@ def restore_transformers(
     restored, left_out = [], []
     for weight in weights:
         if is_recomputed(weight.stored):
-            left_out.append(LeftOut(weight.name, "transformers computes it from the config"))
+            left_out.append(LeftOut.as_recomputed(weight.name))
             continue
         parts = restore(weight.tensor, metadata, has_gates)
         if parts is None:

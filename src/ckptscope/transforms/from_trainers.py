@@ -94,7 +94,7 @@ def in_transformers_layout(
     left_out = []
     for weight in weights:
         if weight.name in _RECOMPUTED:
-            left_out.append(LeftOut(weight.name, "transformers computes it from the config"))
+            left_out.append(LeftOut.as_recomputed(weight.name))
         else:
             translated += translator.translate(weight)
     return translated, left_out

@@ -24,6 +24,11 @@ class LeftOut:
     reason: str
     is_weight: bool = False
 
+    @classmethod
+    def as_recomputed(cls, name: str) -> "LeftOut":
+        """Return the record of a buffer that transformers doesn't load."""
+        return cls(name, "transformers computes it from the config")
+
 
 def qualified(name: str, component: str) -> str:
     """Return a name with its component's before it, if it has one."""

@@ -7,12 +7,11 @@ from collections.abc import Iterator
 from ckptscope.compare.causes.cause import Cause, CauseCode
 from ckptscope.compare.causes.differences import GROSS_ERROR, Differences
 from ckptscope.compare.matches import Match
-from ckptscope.compare.pairs import ComparedPair, compare_pairs
+from ckptscope.compare.pairs import CAST_SLACK, ComparedPair, compare_pairs
 from ckptscope.core.shapes import Shape
 
 _MOST_RETRIED = 64
 _EXACT = 1e-10  # the relative gap between two sums of the same squares
-_ROUNDED = 2**-8  # the most by which bfloat16 changes a length
 
 Move = tuple[str, str]  # a place in B, and the one in A whose values it holds
 
@@ -73,7 +72,7 @@ def _suspects(differences: Differences) -> list[tuple[ComparedPair, ComparedPair
             continue
         gap, origin = min(gaps)
         may_be_cast = pair.a.dtype != pair.b.dtype and pair.sort_error > GROSS_ERROR
-        if gap <= length * (_ROUNDED if may_be_cast else _EXACT):
+        if gap <= length * (CAST_SLACK if may_be_cast else _EXACT):
             suspects.append((pair, changed[origin][0]))
     return suspects
 

@@ -17,7 +17,12 @@ Steps = tuple[Step, ...]
 
 def extent_of(shape: Shape) -> Shape:
     """Return what no permutation and no squeeze changes: the sorted lengths other than 1."""
-    return tuple(sorted(size for size in shape if size != 1))
+    return tuple(sorted(squeezed(shape)))
+
+
+def squeezed(shape: Shape) -> Shape:
+    """Return a shape without its axes of length 1."""
+    return tuple(size for size in shape if size != 1)
 
 
 def ways_to_reshape(source: Shape, target: Shape) -> Iterator[Steps]:

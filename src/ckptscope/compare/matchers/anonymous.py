@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
-from ckptscope.compare.content.axis_orders import extent_of
+from ckptscope.compare.content.axis_orders import extent_of, squeezed
 from ckptscope.compare.matches import Match, PairedBy
 from ckptscope.compare.measuring import Measurer
 from ckptscope.compare.pairing import Direction, Pairing, Side
@@ -77,11 +77,7 @@ def _views(weight: Weight, shape: Shape) -> Iterator[Weight]:
     """Yield each way in which an exporter may have stored a tensor of this shape as the weight."""
     if weight.shape == shape:
         yield weight
-    elif _squeezed(weight.shape) == _squeezed(shape):
+    elif squeezed(weight.shape) == squeezed(shape):
         yield weight.rearranged(reshape_step(StepKind.RESHAPE, shape))
     if len(shape) == 2 and weight.shape[::-1] == shape:
         yield weight.rearranged(transpose_step(weight.shape))
-
-
-def _squeezed(shape: Shape) -> list[int]:
-    return [size for size in shape if size != 1]
