@@ -43,16 +43,19 @@ class Expectation:
 def classify_unpaired(pairing: Pairing) -> Unpaired:
     """Sort the unpaired weights into those that count as a difference, and those that don't.
 
-    Only what a model recomputes is ignored, and the scales of a quantized model's activations. So
-    are a graph's own constants, such as masks, unless one could be an unpaired weight; and the
-    tensors of a config that its class expects a save to lack.
+    These don't count:
+
+    - buffers that the model recomputes;
+    - the scales of a quantized model's activations;
+    - a graph's own constants, such as masks, unless one could be the other side's unpaired weight;
+    - where a side is a config, the tensors that its class expects a save to lack.
     """
     forwards, backwards = pairing.directions()
     ignored = [*_ignorable(forwards), *_ignorable(backwards)]
-    is_ignored = set(ignored).__contains__
+    to_ignore = set(ignored)
     return Unpaired(
-        [weight for weight in pairing.a.unpaired.values() if not is_ignored(weight)],
-        [weight for weight in pairing.b.unpaired.values() if not is_ignored(weight)],
+        [weight for weight in pairing.a.unpaired.values() if weight not in to_ignore],
+        [weight for weight in pairing.b.unpaired.values() if weight not in to_ignore],
         ignored,
     )
 

@@ -82,8 +82,9 @@ def compare_weights(
         causes = merge.causes + causes
 
     unpaired = classify_unpaired(pairing)
-    counted = Pairing(_with_only(pairing.a, unpaired.a), _with_only(pairing.b, unpaired.b))
-    counted.matches = pairing.matches
+    counted = Pairing(
+        _with_only(pairing.a, unpaired.a), _with_only(pairing.b, unpaired.b), pairing.matches
+    )
     causes += explain(Differences(counted, pairs, measurer, request.by_content))
     return WeightsComparison(pairs, unpaired, ambiguous, causes, merge, unmatched_globs)
 

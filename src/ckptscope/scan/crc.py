@@ -129,9 +129,14 @@ def corrupt_members(
     store = store | Store({checksum.address: checksum.open for checksum in recorded})
     tasks = (
         CrcTask(
-            store, own.address, own.crc32, own.size, log.pieces[own.address], _algorithm_of(own)
+            store,
+            checksum.address,
+            checksum.crc32,
+            work=checksum.size,
+            known=log.pieces[checksum.address],
+            algorithm=_algorithm_of(checksum),
         )
-        for own in recorded
+        for checksum in recorded
     )
     total_bytes = sum(checksum.size for checksum in recorded)
     results = execute(

@@ -42,9 +42,9 @@ def finiteness(values: Values, piece: range) -> Finiteness:
 
 @stack_kernel_for(finiteness)
 def _finiteness_of_rows(stack: Stack) -> list[Finiteness | None]:
-    zero, nonzero = Finiteness(), Finiteness(nonzero=True)
+    by_nonzero = {False: Finiteness(), True: Finiteness(nonzero=True)}
     peaks = np.abs(stack.numbers()).max(axis=1).tolist()
-    return [(nonzero if peak else zero) if isfinite(peak) else None for peak in peaks]
+    return [by_nonzero[peak > 0] if isfinite(peak) else None for peak in peaks]
 
 
 def finiteness_of_bits(bits: Bits, dtype: DType) -> Finiteness:

@@ -66,7 +66,9 @@ def read_rows(values: Values, rows: range, dtype: type = np.float32) -> Array:
 def near_rows(values: Values, piece: range, samples: Array) -> NearRows:
     """Find the rows that start in one piece of a matrix, and are near one of the samples."""
     _, width = values.shape
-    starting = range(-(-piece.start // width), -(-piece.stop // width))
+    first_row = (piece.start + width - 1) // width
+    last_row = (piece.stop + width - 1) // width
+    starting = range(first_row, last_row)
     if not starting:
         return NearRows()
     rows = read_rows(values, starting)

@@ -59,9 +59,10 @@ def _stats_of_rows(stack: Stack) -> list[Stats | None]:
     stds = np.sqrt(np.einsum("ij,ij->i", centred, centred) / count)
     zeros = np.count_nonzero(numbers == 0, axis=1)
     columns = (zeros, numbers.min(axis=1), numbers.max(axis=1), means, stds)
+    rows = zip(*(column.tolist() for column in columns), strict=True)
     return [
         Stats(count, 0, 0, zeros, low, high, mean, std) if isfinite(std) else None
-        for zeros, low, high, mean, std in zip(*(own.tolist() for own in columns), strict=True)
+        for zeros, low, high, mean, std in rows
     ]
 
 

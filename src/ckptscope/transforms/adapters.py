@@ -139,7 +139,8 @@ def _adapter_in(checkpoint: Checkpoint) -> Adapter:
 def _fitted(adapter: Adapter, checkpoint: Checkpoint, base: Checkpoint) -> FittedAdapter:
     path = checkpoint.manifest.path
     found = merge(adapter, base.model)
-    for problem, names in (*adapter.faults, *found.faults, *_rowless(adapter, found, checkpoint)):
+    if faults := [*adapter.faults, *found.faults, *_missing_rows(adapter, found, checkpoint)]:
+        problem, names = faults[0]
         message = f"{path} doesn't fit {base.manifest.path}: {problem}"
         raise damage("adapter-mismatch", message, tensors=names)
     if not found.tensors:
@@ -159,8 +160,8 @@ def _fitted(adapter: Adapter, checkpoint: Checkpoint, base: Checkpoint) -> Fitte
     return _with_task_head(fitted, adapter, found, base)
 
 
-def _rowless(adapter: Adapter, found: Merge, checkpoint: Checkpoint) -> Iterator[Fault]:
-    """Yield the fault that trained tokens lengthen the vocabulary by less than its tokenizer."""
+def _missing_rows(adapter: Adapter, found: Merge, checkpoint: Checkpoint) -> Iterator[Fault]:
+    """Yield a fault if the adapter's trained tokens leave some of its tokenizer's without a row."""
     rows = found.config_changes.get("vocab_size")
     if not (rows and adapter.token_rows):
         return

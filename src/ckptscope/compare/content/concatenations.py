@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
 from math import prod
 
 from ckptscope.compare.content.axis_orders import Steps
@@ -77,7 +76,8 @@ def propose_concatenations(
             for axis, size in enumerate(whole.shape)
             for groups in (divisors(size)[:-1] if fingerprinter.is_loose else [1])
         )
-        yield from islice(filter(None, covers), 1)
+        if first := next(filter(None, covers), None):
+            yield first
 
 
 def propose_for_bias(

@@ -83,7 +83,7 @@ class Fingerprinter:
         if ends is None:
             return None
         if self.is_loose:
-            first_and_last = ends[:: len(ends) // 2]
+            first_and_last = ends[[0, len(ends) // 2]]  # the second half runs back from the last
             return prod(window.shape), as_cast(first_and_last, dtype).tobytes()
         return extent_of(window.shape), as_cast(ends, dtype).tobytes()
 

@@ -21,8 +21,9 @@ _SMALLEST_HEAD = 4  # rows; interleaving a head of two changes nothing
 
 def pair_adapters(pairing: Pairing, measurer: Measurer | None) -> None:
     """Pair the updates that two adapters have for one module."""
-    # If one is a GGUF, that is the other side.
-    direction = pairing.directions()[pairing.a.model.convention.is_converted]
+    forwards, backwards = pairing.directions()
+    # If one side is a GGUF, make it `other`.
+    direction = backwards if pairing.a.model.convention.is_converted else forwards
     own, other = direction.own.model.adapter, direction.other.model.adapter
     if own is None or other is None or own.format is other.format:
         return

@@ -101,7 +101,9 @@ class _FusionFinder:
         }
         # An exporter stores equal biases once, so one may serve several nodes.
         vectors = (weight for weight in self._other.values() if len(weight.shape) == 1)
-        self._vectors_by_node = {node: vector for vector in vectors for node in _nodes_of(vector)}
+        self._vectors_by_node = {
+            node: vector for vector in vectors for node in _named_nodes(vector)
+        }
 
         self._accepted: Counter[str] = Counter()  # by their epsilon, in words
         self._rejected: dict[Objection, list[str]] = defaultdict(list)  # their modules
@@ -224,11 +226,11 @@ class _FusionFinder:
     def _their_bias(self, weight: Weight) -> Weight | None:
         if named := self._other.get(weight.name.removesuffix("weight") + "bias"):
             return named
-        for node in _nodes_of(weight):
+        for node in _named_nodes(weight):
             if node in self._vectors_by_node:
                 return self._vectors_by_node[node]
         return None
 
 
-def _nodes_of(weight: Weight) -> list[str]:
+def _named_nodes(weight: Weight) -> list[str]:
     return [use.node for use in weight.stored.uses if use.node]

@@ -41,8 +41,10 @@ def _follows_tokenizer(
         return False
     old, new = _ids(difference.a), _ids(difference.b)
     own = _ids(base.tokenizer.special_ids.get(name))
-    stops_by = "generation_config." if GENERATION_CONFIG in release.files else ""
-    if difference.name == f"{stops_by}eos_token_id":
+    stop_setting = "eos_token_id"  # the one at which generation stops
+    if GENERATION_CONFIG in release.files:
+        stop_setting = "generation_config.eos_token_id"
+    if difference.name == stop_setting:
         return new == old | own
     return new == own and (name != "eos_token_id" or bool(new))
 

@@ -94,7 +94,7 @@ def _with_example(difference: SettingDifference, example: Example) -> SettingDif
 
 
 def _excerpts(first: Prompt, second: Prompt) -> tuple[str, str]:
-    """Return each prompt around the place at which they part."""
+    """Return each prompt around the first character that differs."""
     letters = zip_longest(first.text or "", second.text or "")
     parting = next((at for at, (old, new) in enumerate(letters) if old != new), 0)
     start, end = max(0, parting - _SHOWN_BEFORE), parting + _SHOWN_AFTER
@@ -102,7 +102,9 @@ def _excerpts(first: Prompt, second: Prompt) -> tuple[str, str]:
     def excerpt(text: str | None) -> str:
         if text is None:
             return "a refusal"
-        return repr("…" * bool(start) + text[start:end] + "…" * (end < len(text)))
+        before = "…" if start else ""
+        after = "…" if end < len(text) else ""
+        return repr(before + text[start:end] + after)
 
     return excerpt(first.text), excerpt(second.text)
 

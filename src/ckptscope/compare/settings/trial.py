@@ -103,6 +103,7 @@ class Trial:
 
     @cached_property
     def _other_readings(self) -> list[tuple[_Built, _Built]]:
+        # The first pair is the two tokenizers as they stand.
         _, *others = product(_readings(self._a, self._b), _readings(self._b, self._a))
         return others
 

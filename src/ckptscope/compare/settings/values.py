@@ -50,7 +50,8 @@ def compare_values(first: ModelConfig, second: ModelConfig) -> ValuesComparison:
 
     one_sided, maybe_defaults, doubtful = [], [], []
     for name in dict.fromkeys(stated):
-        if name in shared or a.get(name, b.get(name)) is None:
+        is_shared = name in a and name in b
+        if is_shared or a.get(name, b.get(name)) is None:
             continue
         outcome = sides.judge(name, is_lost=name in a)
         if outcome is Lone.DIFFERS:

@@ -31,12 +31,10 @@ def compare_vocabularies(a: Tokenizer, b: Tokenizer) -> VocabularyChange:
     old, new = _without_padding(a), _without_padding(b)
     changed = {number for number in old if old[number] != new.get(number)}
     if isinstance(b, GgufTokenizer) and not isinstance(a, GgufTokenizer):
-        changed = {
-            number for number in changed if new.get(number) not in _spellings(old[number], b)
-        }
+        changed = {number for number in changed if new.get(number) != _respelled(old[number], b)}
     elif isinstance(a, GgufTokenizer) and not isinstance(b, GgufTokenizer):
         changed = {
-            number for number in changed if old[number] not in _spellings(new.get(number, ""), a)
+            number for number in changed if old[number] != _respelled(new.get(number, ""), a)
         }
     added = {number: new[number] for number in sorted(new.keys() - old.keys())}
     return VocabularyChange(added, frozenset(changed))
@@ -50,8 +48,10 @@ def _without_padding(tokenizer: Tokenizer) -> Mapping[int, str]:
     }
 
 
-def _spellings(token: str, converted: GgufTokenizer) -> tuple[str, ...]:
-    """Return what the converter may make of a token."""
+def _respelled(token: str, converted: GgufTokenizer) -> str:
+    """Return the other spelling that the converter may give a token."""
     if converted.kind != "bert":
-        return (token.replace(SPACE_MARK, " "),)
-    return (token.removeprefix("##") if token.startswith("##") else SPACE_MARK + token,)
+        return token.replace(SPACE_MARK, " ")
+    if token.startswith("##"):
+        return token.removeprefix("##")
+    return SPACE_MARK + token
