@@ -28,8 +28,8 @@ class MergeReview:
     Attributes:
         path: The adapter's.
         applied: The multiple of its update that best explains B − A.
-        answer: The chief thing to say.
-        causes: What else there is.
+        answer: The main conclusion, in words.
+        causes: Further findings.
     """
 
     path: str

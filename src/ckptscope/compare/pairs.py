@@ -125,7 +125,11 @@ class ComparedPair:
         return self.is_same
 
     def is_unchanged(self, tolerance: float) -> bool:
-        """Return `is_within`, but count what B gained below A's precision as a change."""
+        """Return whether B is within `tolerance` of A, or is A rounded.
+
+        Unlike `is_within`, this doesn't accept that A is B rounded: B may then have been trained by
+        less than A's precision.
+        """
         is_widened = self.is_cast and self.is_a_narrower
         if is_widened and self.distance and _is_rounded(self.distance):
             error = self.distance.rel_l2

@@ -58,7 +58,7 @@ def with_expected_errors(pairs: Sequence[ComparedPair], measurer: Measurer) -> l
 
 
 def _coarseness_of_sides(pair: ComparedPair) -> Sides:
-    """Return that of each quantized side of a changed pair; nothing if one is not known."""
+    """Return the coarseness of each quantized side of a changed pair; [] if one is not known."""
     if pair.status is not Status.CHANGED or pair.distance is None:
         return []
     if scheme_of(pair.a) == scheme_of(pair.b):  # one quantizer would have given the same codes
@@ -92,7 +92,7 @@ def _expected_error(pair: ComparedPair, sides: Sides) -> ExpectedError:
 
 
 def _keeps_original(pair: ComparedPair, usual_error: float) -> bool:
-    """Return whether the quantized side is the whole original plus an error that is unlike it.
+    """Return whether the quantized side is the whole original plus an uncorrelated error.
 
     Rows that were lost, or scales that are wrong, make it a multiple of the original other than 1.
     """

@@ -27,7 +27,7 @@ _SUMMING_SLACK = 1e-6  # the relative gap between two sums of the same squares, 
 _LONGEST_AXIS = 1 << 20
 _ALWAYS_HASHED = 1 << 16  # elements
 _LEAST_ERROR = 0.25  # the relative L2 once a thirtieth of the rows have moved
-_MOST_IN_VAIN = 128  # searches among the tensors of one role; unrelated experts are far more
+_MOST_FAILURES = 128  # searches that find nothing, after which a role is skipped
 _NUMBER = re.compile(r"\d+")
 
 # Rows that were also trained or quantized are recognised by a sample.
@@ -82,17 +82,19 @@ def find_likely_reorderings(
     """
     found = {}
     left_out = []
-    in_vain = Counter[str]()  # by role
+    failures = Counter[str]()  # by role
     largest_first = sorted(enumerate(_suspects(pairs)), key=lambda entry: -entry[1].sort_error)
     for position, pair in largest_first:
         role = _NUMBER.sub("", pair.a.name)
-        is_telling = pair.a.dtype == pair.b.dtype and _keeps_length(pair)  # which is seldom chance
-        if in_vain[role] >= _MOST_IN_VAIN and not is_telling:
+        is_promising = pair.a.dtype == pair.b.dtype and _keeps_length(
+            pair
+        )  # which is seldom chance
+        if failures[role] >= _MOST_FAILURES and not is_promising:
             left_out.append(pair)
         elif reordering := _reordering_of(pair, measurer):
             found[position] = reordering
         else:
-            in_vain[role] += 1
+            failures[role] += 1
     return [found[position] for position in sorted(found)], left_out
 
 
@@ -151,7 +153,7 @@ def _exact_trials(pair: ComparedPair) -> Iterator[tuple[int, DType | None]]:
 
 
 def _keeps_length(pair: ComparedPair) -> bool:
-    """Return whether the sides have one length, in a way that training would not explain."""
+    """Return whether the sides have the same L2 norm, in a way that training would not explain."""
     assert pair.distance
     lengths = pair.distance.lengths
     is_same_type = pair.a.dtype == pair.b.dtype

@@ -109,20 +109,20 @@ def _with_only(side: Side, weights: Sequence[Weight]) -> Side:
 
 
 def _select(pairing: Pairing, include: Sequence[str], exclude: Sequence[str]) -> list[str]:
-    """Drop the matches and unpaired weights that the globs leave out. Return the idle globs."""
+    """Drop the matches and unpaired weights that the globs leave out. Return the unused globs."""
     if not (include or exclude):
         return []
     sides = (pairing.a, pairing.b)
     weights = [weight for match in pairing.matches for weight in (match.a, match.b)]
     weights += [weight for side in sides for weight in side.unpaired.values()]
-    idle_globs = unmatched([*include, *exclude], spellings(*weights))
+    unused_globs = unmatched([*include, *exclude], spellings(*weights))
 
     is_wanted = _selector(include, exclude)
     pairing.matches = [match for match in pairing.matches if is_wanted([match.a, match.b])]
     for side in sides:
         unpaired = side.unpaired.items()
         side.unpaired = {name: weight for name, weight in unpaired if is_wanted([weight])}
-    return idle_globs
+    return unused_globs
 
 
 def _selector(include: Sequence[str], exclude: Sequence[str]) -> Callable[[list[Weight]], bool]:

@@ -25,7 +25,7 @@ class Sums(NamedTuple):
 
 
 def code_sums(values: GroupedRows, piece: range) -> Sums | None:
-    """Return the sums of a piece's values; None where decoding them serves better."""
+    """Return the sums of a piece's values; None where they should be decoded instead."""
     _, width = values.shape
     if values.bits > _MOST_BITS or piece.start % width or piece.stop % width:
         return None
@@ -49,7 +49,7 @@ def _steps_from_zero(values: GroupedRows, rows: range) -> Iterator[tuple[Array, 
 
 
 def _sums_of_block(steps: Array, scales: Array) -> Sums:
-    ends = np.stack([steps.min(0), steps.max(0)]) * scales  # either is the less, by a scale's sign
+    ends = np.stack([steps.min(0), steps.max(0)]) * scales  # a negative scale swaps the two
     wide = scales.astype(np.float64)
     totals = steps.sum(0, np.int16)
     squares = (steps * steps).view(np.uint8).sum(0, np.uint16)

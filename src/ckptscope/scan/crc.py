@@ -21,7 +21,7 @@ class _Algorithm(NamedTuple):
     """A kind of CRC.
 
     Attributes:
-        polynomial: With the highest bit for the lowest power.
+        polynomial: In reflected form, where the highest bit is the lowest power.
         extend: Gives the CRC of some more bytes, from that of those before them.
     """
 
@@ -156,7 +156,7 @@ def _announce_unread(checksums: Sequence[Checksum], log: CrcLog) -> None:
 
 
 def _shifted(crc: int, length: int, polynomial: int) -> int:
-    """Return a CRC's share in that of its bytes followed by `length` more."""
+    """Return what some bytes' CRC contributes to the CRC of them and `length` more bytes."""
     if not crc:
         return 0
     return _product(crc, _power(8 * length, polynomial), polynomial)

@@ -26,8 +26,8 @@ class DigestTask:
 
     location: Location
     as_git_blob: bool = False  # git's SHA-1 in place of SHA-256
-    size: int | None = None  # that the file must have, where another process has seen it
-    version: str | None = None  # and its time of change or its ETag there
+    size: int | None = None  # the size that the file must have, if it is known
+    version: str | None = None  # the modification time or the ETag that it must have
     memory: int = 0  # it holds one chunk at a time
 
     @property

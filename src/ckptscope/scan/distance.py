@@ -16,13 +16,14 @@ from ckptscope.values import simd
 from ckptscope.values.lazy import CHUNK_ELEMENTS, COSTLY_STEP, Values, split_range
 from ckptscope.values.numbers import Array, rounded, to_numbers, to_shuffled_numbers
 
-_SAMPLE_ELEMENTS = 4096  # tensors that are no casts show it within this many values
+_SAMPLE_ELEMENTS = 4096  # a tensor that is not a cast mostly shows that within this many values
 
 
 class Lengths(NamedTuple):
     """The L2 norms of two sides and of their difference, where both values are finite.
 
-    They are kept as norms because their squares could overflow or vanish.
+    They are kept as norms because their squares could overflow or vanish. `apart` is the norm of
+    the difference, and `largest_apart` the largest difference at any one place.
     """
 
     a: float = 0.0
@@ -129,7 +130,7 @@ class Distance(NamedTuple):
 
     @property
     def rel_l2(self) -> float | None:
-        """The length of the difference over that of side a, or None where it is not defined."""
+        """The L2 norm of the difference over that of side a, or None where it is not defined."""
         if not self.differing:
             return 0.0
         if not 0 < self.lengths.a < inf:

@@ -18,7 +18,7 @@ from ckptscope.values.numbers import bits_dtype
 from ckptscope.values.store import Store, stored
 
 _PIECE_BYTES = 8 << 20
-_AT_HAND = Address("bytes that were just compared")
+_IN_MEMORY = Address("bytes that were just compared")
 _USUAL_FLOATS = ("bfloat16", "float16", "float32")
 _SAMPLE_BYTES = 4096  # tensors that differ mostly do so at once
 _WORTH_SAMPLING_BYTES = 16 * _SAMPLE_BYTES
@@ -112,7 +112,7 @@ def _in_whole_blocks(size: int, dtype: DType) -> int:
 
 
 def _finiteness_of(data: bytes, tensor: Tensor) -> Finiteness:
-    """Count NaN and Inf in some of a tensor's bytes, which are at hand and need no second read."""
+    """Count NaN and Inf in some of a tensor's bytes that have already been read."""
     dtype = tensor.dtype
     if not dtype.holds_reals:
         return Finiteness()
@@ -120,8 +120,8 @@ def _finiteness_of(data: bytes, tensor: Tensor) -> Finiteness:
     if dtype in _USUAL_FLOATS and not big_endian:  # opening them would cost more than counting
         return finiteness_of_bits(np.frombuffer(data, bits_dtype(dtype)), dtype)
     count = len(data) // dtype.block_bytes * dtype.block_elements
-    storage = Storage(_AT_HAND, 0, len(data), big_endian=big_endian)
-    store = Store({_AT_HAND: partial(Memory, _AT_HAND, data)})
+    storage = Storage(_IN_MEMORY, 0, len(data), big_endian=big_endian)
+    store = Store({_IN_MEMORY: partial(Memory, _IN_MEMORY, data)})
     try:
         values = open_values(Tensor(tensor.name, dtype, (count,), storage), store)
     except UndecodableError:

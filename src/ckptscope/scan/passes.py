@@ -200,11 +200,13 @@ class _StackTask:
         return 2 * _SCRATCH_BYTES * self._elements
 
     def has_room_for(self, measurement: Measurement[Any]) -> bool:
-        """Return whether another may join: there are few values so far, of the same source."""
+        """Return whether a measurement may join: the task is small, with its kernel and stores."""
         if not self._measurements:
             return True
         last = self._measurements[-1]
-        if self._elements >= CHUNK_ELEMENTS or _origin(measurement) != _origin(last):
+        if self._elements >= CHUNK_ELEMENTS or _kernel_and_stores(
+            measurement
+        ) != _kernel_and_stores(last):
             return False
         # Remote tensors that lie apart each cost a round trip, which other tasks need not wait for.
         sides = zip(last.inputs, measurement.inputs, strict=True)
@@ -227,12 +229,12 @@ class _StackTask:
         return zip(self.positions, results, strict=True)
 
 
-def _origin(measurement: Measurement[Any]) -> tuple[Callable[..., Any], list[Store]]:
+def _kernel_and_stores(measurement: Measurement[Any]) -> tuple[Callable[..., Any], list[Store]]:
     return measurement.kernel, [each.store for each in measurement.inputs]
 
 
 def _measure_small(measurements: Sequence[Measurement[Any]]) -> list[Any]:
-    kernel, stores = _origin(measurements[0])
+    kernel, stores = _kernel_and_stores(measurements[0])
     sides = [[own.inputs[side].tensor for own in measurements] for side in range(len(stores))]
     try:
         return measure_in_stacks(kernel, sides, stores)

@@ -17,7 +17,7 @@ from ckptscope.values.numbers import Array, Bits, bits_dtype, to_numbers, to_shu
 from ckptscope.values.scaled_rows import GroupedRows
 
 HISTOGRAM_BINS = 24
-# Without their sign bits, the zeros of these are all bits clear, which is quicker to count.
+# In these a zero has no bit set but the sign, so zeros can be counted quickly as integers.
 _SIGN_FIRST = ("bfloat16", "float16", "float8_e4m3fn", "float8_e5m2")
 _WORTH_COUNTING_PATTERNS = 1 << 18  # values, which far outnumber the patterns of 16 bits
 _LEAST_RELATIVE_VARIANCE = 1e-4  # over the squared mean; below it, one pass cancels digits

@@ -68,7 +68,7 @@ def underflow(before: Array, after: Array) -> Underflow:
 
 
 def _range_of(dtype: DType) -> float:
-    """Return the bits of the standard float type that reaches as far as this one."""
+    """Return the width in bits of the IEEE float type that has this exponent range."""
     if dtype == "bfloat16":
         return 32  # it has float32's exponents
     return dtype.bits

@@ -101,9 +101,9 @@ def open_adapter(
 
     Raises:
         DamageError: It is damaged, or doesn't fit the base.
-        UsageError: It is no adapter, or one that can't be applied to the base as that was opened.
+        UsageError: It is not an adapter, or can't be applied to the base as that was opened.
     """
-    if base.prefix != base.model.prefix:  # the updates would then meet none of the listed weights
+    if base.prefix != base.model.prefix:  # no update would then match a weight's name
         raise UsageError(
             f"--adapter goes by the model's own names, and {base.manifest.path} is taken by others",
             "drop --all and --state-key",

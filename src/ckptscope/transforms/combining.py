@@ -82,9 +82,9 @@ def average(sources: Sequence[Contribution], shares: Sequence[float]) -> Average
 
     result = Average([], [], [])
     for name, weight in tables[0].items():
-        fellows = [table[name] for table in tables]
+        versions = [table[name] for table in tables]
         if _is_float(weight):
-            result.weights.append(_mean(fellows, shares))
+            result.weights.append(_mean(versions, shares))
             continue
         if weight.dtype.kind is Kind.COMPLEX:
             message = f"{first.label}: {name} is complex, and can't be averaged"
@@ -92,7 +92,7 @@ def average(sources: Sequence[Contribution], shares: Sequence[float]) -> Average
         result.weights.append(weight)
         result.whole.append(name)
         if weight.values.elements > 1:  # a counter is expected to differ
-            result.differences.extend(_difference(name, weight, other) for other in fellows[1:])
+            result.differences.extend(_difference(name, weight, other) for other in versions[1:])
     return result
 
 
@@ -103,24 +103,26 @@ def graft(sources: Sequence[Contribution]) -> list[Weight]:
         UsageError: Two of them give one name, or one is quantized.
     """
     _refuse_codes(sources)
-    givers: dict[str, str] = {}
+    source_of: dict[str, str] = {}
     for source in sources:
         names = source.by_name
-        if taken := [name for name in names if name in givers]:
+        if taken := [name for name in names if name in source_of]:
             raise UsageError(
-                f"both {givers[taken[0]]} and {source.label} give {_some(taken)}",
+                f"both {source_of[taken[0]]} and {source.label} give {_some(taken)}",
                 "choose each one's tensors with SOURCE::GLOB, or add --average",
             )
-        givers |= dict.fromkeys(names, source.label)
+        source_of |= dict.fromkeys(names, source.label)
     return [weight for source in sources for weight in source.weights]
 
 
-def _mean(fellows: Sequence[Weight], shares: Sequence[float]) -> Weight:
-    # A source of no weight is not read, so that its NaNs stay out.
-    terms = [(weight.values, share) for weight, share in zip(fellows, shares, strict=True) if share]
+def _mean(versions: Sequence[Weight], shares: Sequence[float]) -> Weight:
+    # A source whose share is zero is not read, so that its NaNs stay out.
+    terms = [
+        (weight.values, share) for weight, share in zip(versions, shares, strict=True) if share
+    ]
     values = derive.mean(*zip(*terms, strict=True))
-    mean = fellows[0].recomputed(values, Step(StepKind.AVERAGE, f"over {len(fellows)} sources"))
-    if len({weight.dtype for weight in fellows}) > 1:  # then it stays in the type of the sum
+    mean = versions[0].recomputed(values, Step(StepKind.AVERAGE, f"over {len(versions)} sources"))
+    if len({weight.dtype for weight in versions}) > 1:  # then it stays in the type of the sum
         return replace(mean, original_dtype=None)
     return mean
 
@@ -153,11 +155,11 @@ def _refuse_other_tensors(first: Contribution, other: Contribution) -> None:
             message = f"{source.label} lacks {_some(sorted(lacking))}, which another source has"
             raise UsageError(message, remedy)
     for name, weight in ours.items():
-        fellow = theirs[name]
-        if weight.shape != fellow.shape or _is_float(weight) != _is_float(fellow):
+        counterpart = theirs[name]
+        if weight.shape != counterpart.shape or _is_float(weight) != _is_float(counterpart):
             message = (
                 f"{name} is {shape_text(weight.shape)} of {weight.dtype} in {first.label}, and "
-                f"{shape_text(fellow.shape)} of {fellow.dtype} in {other.label}"
+                f"{shape_text(counterpart.shape)} of {counterpart.dtype} in {other.label}"
             )
             raise UsageError(message, remedy)
 

@@ -21,7 +21,7 @@ def restore_transformers(
     """Return a GGUF's weights as transformers has them, and those that it has no use for.
 
     Raises:
-        UsageError: The checkpoint is no GGUF model, or only a part of it could be restored.
+        UsageError: The checkpoint is not a GGUF model, or only a part of it could be restored.
     """
     path, metadata = checkpoint.manifest.path, checkpoint.manifest.metadata
     if not checkpoint.model.convention.is_converted or checkpoint.model.adapter:

@@ -57,7 +57,7 @@ _EMBEDDINGS = ("tok_embeddings.weight", "embedding.word_embeddings.weight")
 _PADDED = ("embedding.word_embeddings", "output_layer")
 _PADDING_FOR_EACH_RANK = 128  # rows, by Megatron's default
 _RECOMPUTED = ("rope.freqs",)
-# With any of these arguments, Megatron's weights mean something else than transformers' do.
+# With any of these arguments, Megatron's weights have another meaning than in transformers.
 _OTHER_MEANINGS = ("rotary_interleaved", "apply_layernorm_1p", "layernorm_zero_centered_gamma")
 # What a run records, and no shape shows, with transformers' name for it.
 _SETTINGS_OF_A_RUN = {
@@ -148,7 +148,7 @@ class _Translator:
             yield own.renamed(f"{name.format(part)}.{leaf}", "transformers' name")
 
     def _in_rotary_halves(self, weight: Weight, heads: int) -> Weight:
-        """Meta's code turns neighbouring rows together, and transformers the halves of a head."""
+        """Reorder rows for RoPE: Meta's code pairs neighbours, and transformers a head's halves."""
         step = interleaving(weight.shape, heads)
         if step is None:
             raise self._misfit(weight)
@@ -156,7 +156,7 @@ class _Translator:
         return weight.with_values(values, Step(StepKind.PERMUTE_QK))
 
     def _ungrouped(self, weight: Weight) -> dict[str, Weight]:
-        """Megatron has the queries of each KV head, then its key and its value."""
+        """Split Megatron's fused QKV, which has each KV head's queries, key and value in turn."""
         queries, keys = self._heads
         rows, *rest = weight.shape
         if queries % keys or rows % (queries + 2 * keys):
@@ -186,7 +186,7 @@ class _Translator:
         }
 
     def _without_padding(self, weight: Weight) -> Weight:
-        """Megatron pads the vocabulary, so that the ranks share it evenly."""
+        """Drop the rows that Megatron adds so that the ranks share the vocabulary evenly."""
         rows = self._size("vocab_size")
         if not 0 < weight.shape[0] - rows < _PADDING_FOR_EACH_RANK * self._ranks:
             return weight

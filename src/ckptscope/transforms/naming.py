@@ -18,7 +18,7 @@ from ckptscope.userfiles.renames import Link, Renames
 
 @dataclass(frozen=True)
 class LeftOut:
-    """A tensor of the source that the output lacks. `is_weight` marks an unasked loss."""
+    """A tensor that the output lacks. `is_weight` marks a loss that the user didn't ask for."""
 
     name: str
     reason: str
@@ -38,7 +38,7 @@ def qualified(name: str, component: str) -> str:
 class Namer:
     """Names weights by what a graph reveals, by the maps, and without the prefixes to strip.
 
-    `recover` comes before the transforms that go by a model's own names, and `finish` after them.
+    `recover` comes before the transforms that rely on a model's own names, and `finish` after them.
 
     Attributes:
         left_out: The tensors that can't or needn't be written.

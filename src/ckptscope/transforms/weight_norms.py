@@ -21,7 +21,7 @@ _SPELLINGS = (
         r"\1\2",
     ),
 )
-_ROUNDINGS = 4  # that another program's factor may have been through
+_ROUNDINGS = 4  # how often another program may have rounded the factor that it fused in
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def is_part_of_weight_norm(name: str) -> bool:
 
 
 def find_weight_norms(weights: Mapping[str, Weight]) -> Iterator[WeightNorm]:
-    """Yield the weight norms among some weights, but for any whose fused name is taken."""
+    """Yield the weight norms among some weights, except any whose fused name is taken."""
     for name, direction in weights.items():
         if not (name.endswith(_ENDINGS_OF_DIRECTIONS) and direction.dtype.holds_reals):
             continue

@@ -136,7 +136,7 @@ def _open_window(storage: Storage, dtype: DType, window: Window, store: Store) -
         raise UndecodableError("its strings are stored as raw bytes")
     packed = True
     if storage.encoding is Encoding.VARINTS:
-        packed = dtype.bits != 6  # those come one to an integer; smaller types come a byte to one
+        packed = dtype.bits != 6  # a varint holds one 6-bit value, or a byte of smaller ones
         decoded_bytes = storage.size if packed else size
         decoder = VarintDecoder(source, min(8, bits_dtype(dtype).itemsize))
         source = Decoded(source.address, decoded_bytes, decoder)
@@ -205,7 +205,7 @@ def _dequantized(integers: Values, affine: Affine, store: Store) -> Values:
 
 
 def _with_conj_and_neg(values: Values, tensor: Tensor) -> Values:
-    """Apply the conjugation and the negation that torch only notes."""
+    """Apply the conjugation and the negation that torch records as flags."""
     dtype = values.dtype
     if dtype == "complex32":
         dtype = DTYPES["complex64"]

@@ -70,7 +70,7 @@ class Dequantized(Values):
         return out
 
     def chunks(self, piece: range) -> Iterator[Bits]:
-        """Yield a range in chunks. Of a long read, only one chunk is held as floats."""
+        """Yield a range in chunks. A long read is dequantized one chunk at a time."""
         for part in split_range(piece, self.step):
             yield from self._chunks_of_one_read(part.start, part.stop)
 
@@ -86,7 +86,10 @@ class Dequantized(Values):
             position += len(numbers)
 
     def scales(self, piece: range) -> Array:
-        """Return numbers that are finite wherever the values are, and zero where they all are."""
+        """Return the scales of the blocks that hold a range, without decoding the blocks.
+
+        If every scale is finite, so is every value. If every scale is zero, so is every value.
+        """
         blocks = self._read_blocks(piece.start, piece.stop)
         if self._block_type == "MXFP4":
             overflows = blocks[:, 0] > 250  # the largest exponents overflow float32

@@ -34,8 +34,8 @@ COSTLY_STEP = 1 << 21  # a step this long is that of remote or reordered values
 _PIECE_ELEMENTS = 1 << 21
 _REORDERED_BYTES = 16 << 20  # more than this is put in order on disk
 _MOST_CACHED_ELEMENTS = 1 << 22
-_FEW_ELEMENTS = 64  # are worth a read each
-_SCAN_ELEMENTS = 1 << 14  # a read this long is taken for part of a pass over the whole
+_FEW_ELEMENTS = 64  # this few scattered elements are read one by one
+_SCAN_ELEMENTS = 1 << 14  # a read this long is assumed to be part of a full pass
 _NEARBY_BYTES = 64 << 10
 
 
@@ -64,7 +64,7 @@ class Values(ABC):
 
     @abstractmethod
     def read(self, start: int, stop: int) -> Bits:
-        """Read a range of elements. The array is the caller's own if it is writeable."""
+        """Read a range of elements. If the array is writeable, the caller may change it."""
 
     def chunks(self, piece: range) -> Iterator[Bits]:
         """Yield a range of elements in chunks that fit in a core's cache."""
@@ -169,7 +169,7 @@ class StridedView(Values):
         return out
 
     def read_box(self, box: Box) -> Bits:
-        """Read a box. Many whole rows are taken for part of a pass, and use the reordered copy."""
+        """Read a box. Many whole rows suggest a full pass, so they come from the reordered copy."""
         if self._in_order:
             shape = extent(box)
             if prod(shape) >= _SCAN_ELEMENTS and shape[1:] == self.shape[1:]:

@@ -47,7 +47,7 @@ class RawValues(Values):
 class VarintDecoder(Decoder):
     """A decoder of protobuf integers into ones of `width` bytes.
 
-    onnx's own needs them all in memory.
+    onnx's decoder needs them all in memory at once.
     """
 
     def __init__(self, source: Source, width: int) -> None:

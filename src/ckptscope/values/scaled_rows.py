@@ -14,7 +14,7 @@ from ckptscope.values.lazy import COSTLY_STEP, ByRows, Values, split_range
 from ckptscope.values.numbers import Array, Bits
 
 _STEP = 1 << 19
-_PIECE_ELEMENTS = 1 << 23  # with act-order, a group has few of its rows in a shorter one
+_PIECE_ELEMENTS = 1 << 23  # with act-order, a shorter piece holds few rows of each group
 _USUAL_GROUP = 128  # rows
 
 
@@ -59,7 +59,7 @@ class GroupTables(NamedTuple):
 
 
 class GroupedRows(ByRows):
-    """(codes − zero point) × scale, for a matrix of codes in which each row is of one group.
+    """(codes − zero point) × scale, for a matrix of codes in which each row belongs to one group.
 
     Attributes:
         bits: The width of a code.
@@ -73,14 +73,14 @@ class GroupedRows(ByRows):
         self._tables = tables
 
     def pieces(self) -> Iterator[range]:
-        """Yield ranges of whole rows, and as a rule of whole groups."""
+        """Yield ranges of whole rows, which are usually whole groups too."""
         _, width = self.shape
         group = _USUAL_GROUP * width or 1
         length = group * max(1, _PIECE_ELEMENTS // group)
         return split_range(range(self.size), length)
 
     def groups_in(self, rows: range) -> int:
-        """Return how many groups some rows are of."""
+        """Return how many groups some rows belong to."""
         return len(np.unique(self._tables().groups[rows.start : rows.stop]))
 
     def by_group(self, rows: range) -> Iterator[tuple[Array, Array, Array]]:

@@ -48,7 +48,7 @@ class Store:
 
     @cached_property
     def can_travel(self) -> bool:
-        """Whether another process could open all of it. Arrays in memory it could not."""
+        """Whether another process could open every address, which arrays in memory rule out."""
         return all(address.file in self._reopeners for address in self._openers)
 
     def open(self, address: Address) -> Source:
@@ -60,7 +60,7 @@ class Store:
 
     def expect(self, tensors: Iterable[Tensor]) -> None:
         """Say which tensors will be read, so that a remote file can fetch neighbours together."""
-        local_files: set[str] = set()  # which need not be told
+        local_files: set[str] = set()  # these have no use for the hint
         for tensor in with_parts(tensors):
             storage = tensor.storage
             if not storage or storage.encoding is not Encoding.RAW:

@@ -36,7 +36,7 @@ def missing_permutation(differences: Differences) -> Iterator[Cause]:
 
 
 def unverified_fusions(differences: Differences) -> Iterator[Cause]:
-    """Find batch norms that a graph lacks, and whose fusion the values didn't bear out."""
+    """Find batch norms that a graph lacks, and whose fusion the values didn't confirm."""
     sides = (differences.pairing.a, differences.pairing.b)
     convolutions = sum(len(pair.a.shape) > 2 for pair, _ in differences.changed)
     if not convolutions or not any(side.model.convention.is_exported for side in sides):

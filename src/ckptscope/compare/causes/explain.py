@@ -4,7 +4,7 @@ from ckptscope.compare.causes import converters, moves, quantization, structure,
 from ckptscope.compare.causes.cause import Cause
 from ckptscope.compare.causes.differences import Differences
 
-_SEEKERS = (
+_SEARCHES = (
     structure.adapter_against_model,
     structure.differing_components,
     structure.differing_packing,
@@ -32,4 +32,4 @@ _SEEKERS = (
 
 def explain(differences: Differences) -> list[Cause]:
     """Return every cause that the evidence shows."""
-    return [cause for seek in _SEEKERS for cause in seek(differences)]
+    return [cause for search in _SEARCHES for cause in search(differences)]

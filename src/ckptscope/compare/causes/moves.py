@@ -52,7 +52,7 @@ def _moves(differences: Differences) -> list[Move]:
 
 
 def _suspects(differences: Differences) -> list[tuple[ComparedPair, ComparedPair]]:
-    """Return each changed pair whose B is as long as another's A, with that other pair."""
+    """Return each changed pair whose B has the L2 norm of another's A, with that other pair."""
     changed = differences.changed
     lengths_in_a: dict[Shape, list[tuple[float, int]]] = defaultdict(list)
     for position, (pair, distance) in enumerate(changed):

@@ -70,7 +70,7 @@ def _component_of(weight: Weight, composite: Composite | None) -> str | None:
 
 
 def differing_packing(differences: Differences) -> Iterator[Cause]:
-    """Say so, where one side is a gzipped tar and the other a plain one."""
+    """Report that one side is a gzipped tar and the other a plain one."""
     sides = (differences.pairing.a, differences.pairing.b)
     a, b = (side.checkpoint.manifest.details.get("packing") for side in sides)
     if a and b and a != b:
@@ -151,7 +151,7 @@ def differing_ties(differences: Differences) -> Iterator[Cause]:
 
 
 def _ties_of(direction: Direction) -> dict[str, list[str]]:
-    """Return this side's weights that are shared otherwise than their partners, by how."""
+    """Return this side's weights that are tied differently from their partners, by description."""
     own, other = direction.own.letter, direction.other.letter
     matches = direction.matches
     direct = [match for match in matches if PairedBy.TIE not in match.reasons]

@@ -152,7 +152,7 @@ def non_finite_values(differences: Differences) -> Iterator[Cause]:
 
 
 def few_changed_elements(differences: Differences) -> Iterator[Cause]:
-    """Say so, where only a handful of elements differ, as after a flipped bit."""
+    """Report that only a handful of elements differ, as after a flipped bit."""
     changed = differences.changed
     count = sum(distance.differing for _, distance in changed)
     elements = sum(pair.a.stored.elements for pair, _ in changed)

@@ -13,7 +13,7 @@ from ckptscope.model.weights import Weight
 
 @dataclass(eq=False)
 class CandidateGroup:
-    """Weights of both sides that nothing has told apart so far."""
+    """Weights of both sides that nothing has distinguished so far."""
 
     a: list[Weight] = field(default_factory=list)
     b: list[Weight] = field(default_factory=list)

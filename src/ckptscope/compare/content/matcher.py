@@ -69,7 +69,7 @@ class _Doubted(NamedTuple):
 
 
 def _take_apart_doubtful(pairing: Pairing, measurer: Measurer) -> list[_Doubted]:
-    """Make the weights of each doubtful match unpaired again; a port's, as they are stored."""
+    """Unpair the weights of each doubtful match. A port's go back to their stored layout."""
     doubtful = [
         pair.match for pair in compare_pairs(pairing.matches, measurer) if _is_doubtful(pair)
     ]
@@ -94,7 +94,7 @@ def _take_apart_doubtful(pairing: Pairing, measurer: Measurer) -> list[_Doubted]
 
 
 def _is_doubtful(pair: ComparedPair) -> bool:
-    """Return whether only their names speak for two weights that differ."""
+    """Return whether two weights differ, and were paired only because of their names."""
     if pair.status not in (Status.CHANGED, Status.SHAPE):
         return False
     match = pair.match
@@ -208,7 +208,7 @@ class _ContentMatcher:
         return self._take(list(product(group.a, group.b)), self._strict)
 
     def _take_as_ambiguous(self, group: CandidateGroup) -> Ambiguity | None:
-        """Return a group as an ambiguity, and if its sides are as many, count them as paired."""
+        """Return a group as an ambiguity, and count it as paired if its sides have one size."""
         in_a, in_b = _in_natural_order(group.a), _in_natural_order(group.b)
         candidates = list(zip(in_a, in_b, strict=False))
         links = []

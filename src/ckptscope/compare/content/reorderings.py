@@ -36,7 +36,7 @@ def ways_to_reorder(line: Array, wanted: Array, shape: Shape, axis: int) -> Iter
 
 
 def divisors(number: int) -> list[int]:
-    """Return all of a number's, in order."""
+    """Return a number's divisors, in ascending order."""
     small = [own for own in range(1, isqrt(number) + 1) if number % own == 0]
     return sorted({*small, *(number // own for own in small)})
 

@@ -76,7 +76,7 @@ def _weight_of(matrix: Tensor, side: Side) -> Weight | None:
 
 
 def _drop_alpha(side: Side, update: Update) -> None:
-    """Leave out a stored alpha, as kohya has. The other formats state theirs."""
+    """Leave out the alpha that kohya stores as a tensor. Other formats have it as a setting."""
     module = update.down.name.partition(".lora")[0]
     side.unpaired.pop(f"{module}.alpha", None)
 

@@ -178,12 +178,12 @@ class _FusionFinder:
             reason = f"with epsilon {fusion.epsilon:g}, where the model has {recorded:g}"
             return Objection(reason, is_proof=True)
         output_axis = self._evidence.output_axis(norm, layer.name, copy=layer.weight.b)
-        # Whoever fuses along the second axis knows of a transposed layer; the first is the habit.
+        # Fusing along axis 1 is deliberate, but axis 0 is the default, and may be a mistake.
         if output_axis is None and fusion.axis == 0:
             return Objection("the layer may be a transposed convolution")
         if output_axis not in (None, fusion.axis):
             return Objection("along the layer's inputs, and not its outputs", is_proof=True)
-        if layer.is_fused_by_exporter:  # it had the whole graph to go by
+        if layer.is_fused_by_exporter:  # the exporter could see the whole graph
             return None
         return self._evidence.objection(norm, layer.name, fusion.axis)
 

@@ -59,7 +59,7 @@ def _meaningful_names(side: Side) -> list[str]:
 def best_prefixes(a: Collection[str], b: Collection[str], paired: int) -> tuple[str, str] | None:
     """Return what to remove from each side's unpaired names so that the most of them match."""
     votes = _votes(a, b)
-    # Of two that pair as many, the shorter.
+    # The most votes come first, and then the shortest prefixes.
     ranked = sorted(votes, key=lambda prefixes: (-votes[prefixes], len("".join(prefixes))))
     for from_a, from_b in ranked:
         if not without_wrappers(from_a + from_b):

@@ -12,9 +12,9 @@ _LEVELS_COMPARED = 4  # at the end of a name, which a prefix leaves as they are
 
 @contextmanager
 def weight_norms_fused(pairing: Pairing) -> Iterator[None]:
-    """Stand each weight norm that the other side lacks as its weight, while the block pairs names.
+    """Replace each weight norm that the other side lacks with its fused weight, within the block.
 
-    One that has found no partner by then goes back to its two parts.
+    One that is still unpaired afterwards goes back to its two parts.
     """
     found = [(way.own, norm) for way in pairing.directions() for norm in _lacked_by_other(way)]
     for side, norm in found:

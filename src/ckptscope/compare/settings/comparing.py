@@ -1,4 +1,4 @@
-"""Finds every way in which two models differ, but for their weights."""
+"""Finds every way in which two models differ, apart from their weights."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -77,7 +77,7 @@ def _lost_files(a: ModelConfig, b: ModelConfig) -> Iterator[SettingDifference]:
         lost = [name for name in lost if name.endswith(TOKENIZER)]
         if not b.is_gguf and CONFIG not in (*b.files, *b.unread):
             lost.append(CONFIG)
-    if PROCESSOR in lost or not (b.tokenizer and b.tokenizer.templates):  # which says it all
+    if PROCESSOR in lost or not (b.tokenizer and b.tokenizer.templates):  # that loss covers it
         lost = [name for name in lost if name != PROCESSORS_TEMPLATE]
     has_only_templates = a.tokenizer is not None and not a.tokenizer.has_vocabulary
     if has_only_templates and b.tokenizer is None and TOKENIZER not in b.unread:

@@ -19,7 +19,7 @@ _FOR_EACH_TOKEN = ("tokenizer.ggml.scores", "tokenizer.ggml.token_type")
 
 
 def make_comparable(first: ModelConfig, second: ModelConfig, a: Values, b: Values) -> None:
-    """Remove from both sides' settings what a GGUF has otherwise, and means the same by."""
+    """Edit both sides' settings, so that what a GGUF only stores differently compares equal."""
     if first.is_gguf and second.is_gguf:
         _cut_to_shared_tokens(a, b)
     elif second.is_gguf:

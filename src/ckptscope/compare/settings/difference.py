@@ -41,12 +41,12 @@ class SettingDifference:
         name: The setting's, or the lost file's.
         a: Its value in the first model.
         b: In the second.
-        lines: For a text or a list, where the two part.
+        lines: For a text or a list, the places where the two differ.
         topic: What it is about.
         example: The shortest input that shows it.
-        why_expected: Why a release may differ so from its base, as a clause.
+        why_expected: Why a release may differ from its base in this way, as a clause.
         why_unproved: Why it isn't known to change what the model is fed, as a clause.
-        is_allowed: Whether `--allow` took it.
+        is_allowed: Whether `--allow` accepts it.
     """
 
     name: str

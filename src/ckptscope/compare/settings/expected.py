@@ -1,4 +1,4 @@
-"""Tells the changes of settings that come with making a release from those that are mistakes."""
+"""Distinguishes the changes of settings that a release is expected to have from mistakes."""
 
 from ckptscope.compare.settings.difference import SettingDifference
 from ckptscope.compare.settings.model_config import IDS_IN_CONFIG, ModelConfig
@@ -10,7 +10,7 @@ from ckptscope.model.generation import GENERATION_CONFIG
 def why_expected(
     difference: SettingDifference, base: ModelConfig, release: ModelConfig, change: VocabularyChange
 ) -> str:
-    """Return why a release may differ so from its base; nothing, if it may not."""
+    """Return why a release may differ from its base in this way, or "" if it may not."""
     name = difference.name.rpartition(".")[2]
     if name in QUANTIZATION_KEYS:
         return "it follows the weights"

@@ -76,7 +76,7 @@ class ModelConfig:
     Attributes:
         settings: Those of its config, with its class's defaults; or those of its metadata.
         stated: Only those that its config states. None where that is all of them.
-        files: What it has of those that a release must keep, each by the name that it usually has.
+        files: The files that it has and a release must keep, each under its usual name.
         tokenizers: Its own under "", or a pipeline's under `NAME.`. Only those that it has.
         generation: Its generation config.
         others: The settings of its processor, and of sentence-transformers.
@@ -122,7 +122,7 @@ class ModelConfig:
             GENERATION_CONFIG: self._generation_values(model),
             **self.others,
         }
-        return {file: self._that_matter(own, across_formats) for file, own in by_file.items()}
+        return {file: self._significant(own, across_formats) for file, own in by_file.items()}
 
     def stated_names(self, across_formats: bool) -> list[str]:
         """Return the names of the `flattened` settings that its files state, in their order."""
@@ -131,7 +131,7 @@ class ModelConfig:
             del by_file[GENERATION_CONFIG]
         return [name for values in by_file.values() for name in values]
 
-    def _that_matter(self, values: Values, across_formats: bool) -> Values:
+    def _significant(self, values: Values, across_formats: bool) -> Values:
         values = {name: _as_one_id(name, value) for name, value in values.items()}
         if across_formats:
             return {name: value for name, value in values.items() if self._converts(name, value)}
@@ -224,7 +224,7 @@ def read_model_config(model: Model, config_changes: Mapping[str, Any] | None = N
     companions = attempt(CONFIG, model.companions.of_whole_model) or model.companions
     generation = attempt(GENERATION_CONFIG, lambda: model.generation_config) or {}
     others = {}
-    if config:  # beside a bare file on a server, each look would cost a request
+    if config:  # without one, these lookups would only cost requests to a server
         for file, read in _OTHER_READERS.items():
             if values := attempt(file, partial(read, companions)):
                 others[file] = values

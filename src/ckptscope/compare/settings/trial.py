@@ -36,7 +36,7 @@ class _Built(NamedTuple):
 
 
 class Trial:
-    """Two tokenizers, held against each other.
+    """Compares two tokenizers by the ids that they give.
 
     Args:
         a: The reference.
@@ -46,7 +46,7 @@ class Trial:
 
     def __init__(self, a: Tokenizer, b: Tokenizer, change: VocabularyChange) -> None:
         self._a, self._b = a, b
-        self._told_of = change.changed | change.added.keys()
+        self._changed_ids = change.changed | change.added.keys()
         self._reason = ""  # why the texts that are excused differ
 
     def differences(self) -> Iterator[SettingDifference]:
@@ -76,7 +76,7 @@ class Trial:
         for token in islice(_whole_in_either(a, b), _MOST_TOKENS_PROBED):
             yield from (f"a{token}b", f"a {token} b")
         # A rule for a rare word shows only in that word.
-        rare = islice(_made_otherwise(a, b), _MOST_TOKENS_PROBED)
+        rare = islice(_with_other_rules(a, b), _MOST_TOKENS_PROBED)
         yield from a.encoder.decode([[number] for number in rare])
 
     def _differing(self, texts: Sequence[str]) -> list[str]:
@@ -84,11 +84,11 @@ class Trial:
         return [
             text
             for text, old, new in zip(texts, ids_a, ids_b, strict=True)
-            if old != new and self._told_of.isdisjoint(old + new)
+            if old != new and self._changed_ids.isdisjoint(old + new)
         ]
 
     def _unexcused(self, texts: list[str]) -> list[str]:
-        """Return the texts on which no reading of the one agrees with any of the other."""
+        """Return the texts that still differ under every other reading of the two tokenizers."""
         if not texts:
             return []
         for first, second in self._other_readings:
@@ -124,7 +124,7 @@ class Trial:
             return
         (ids,) = a.encoder.encode([_DECODED_TEXT])
         (old,), (new,) = a.encoder.decode([ids]), b.encoder.decode([ids])
-        if old.strip() != new.strip() and self._told_of.isdisjoint(ids):
+        if old.strip() != new.strip() and self._changed_ids.isdisjoint(ids):
             example = Example(str(ids), repr(clip(old, 60)), repr(clip(new, 60)))
             yield SettingDifference("decoding", old, new, [example.line], Topic.TOKENS, example)
 
@@ -146,13 +146,13 @@ def _states_other_frame(a: Tokenizer, b: Tokenizer) -> bool:
 def _whole_in_either(a: Tokenizer, b: Tokenizer) -> Iterator[str]:
     """Yield the tokens that both have and either keeps whole; first those that only one does."""
     only_one = a.whole_tokens.keys() ^ b.whole_tokens.keys()
-    if type(a) is not type(b):  # llama.cpp keeps a few whole by their text, which no GGUF can help
+    if type(a) is not type(b):  # llama.cpp keeps a few tokens whole, whatever a GGUF says
         only_one -= set(llama_cpp.tokens_known_by_text(only_one).whole)
     both = (token for token in a.whole_tokens if token in b.whole_tokens)
     return (token for token in chain(sorted(only_one), both) if token in a.ids)
 
 
-def _made_otherwise(a: Tokenizer, b: Tokenizer) -> Iterator[int]:
+def _with_other_rules(a: Tokenizer, b: Tokenizer) -> Iterator[int]:
     """Yield the id of each of A's tokens whose merge or score B lacks, or has in another place."""
     old, new = _rules(a.document), _rules(b.document)
     if old == new:

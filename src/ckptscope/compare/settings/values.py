@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ckptscope.compare.settings import conversion
 from ckptscope.compare.settings.difference import SettingDifference
 from ckptscope.compare.settings.model_config import ModelConfig, Values
-from ckptscope.compare.settings.one_sided import Lone, Sides
+from ckptscope.compare.settings.one_sided import OneSided, Sides
 from ckptscope.model.generation import GENERATION_CONFIG
 from ckptscope.model.settings import embedders
 from ckptscope.model.tokenizer import classes
@@ -34,7 +34,7 @@ def compare_values(first: ModelConfig, second: ModelConfig) -> ValuesComparison:
     sides = Sides(first, second, first.flattened(across_formats), second.flattened(across_formats))
     is_unread = any(GENERATION_CONFIG in side.unread for side in (first, second))
     if is_unread or GENERATION_CONFIG not in second.files:
-        # Then the configs have those settings, or the file's loss is told once.
+        # Then the configs have those settings, or the file's loss is reported once.
         del sides.by_file_a[GENERATION_CONFIG], sides.by_file_b[GENERATION_CONFIG]
     a, b = _joined(sides.by_file_a), _joined(sides.by_file_b)
     conversion.make_comparable(first, second, a, b)
@@ -54,13 +54,13 @@ def compare_values(first: ModelConfig, second: ModelConfig) -> ValuesComparison:
         if is_shared or a.get(name, b.get(name)) is None:
             continue
         outcome = sides.judge(name, is_lost=name in a)
-        if outcome is Lone.DIFFERS:
+        if outcome is OneSided.DIFFERS:
             differing.append(name)
-        elif outcome is Lone.DOUBTFUL:
+        elif outcome is OneSided.DOUBTFUL:
             doubtful.append(SettingDifference(name, None, b[name], why_unproved=_NO_DEFAULT))
-        elif outcome is Lone.NOT_KNOWN or name in _WORTH_MENTION:
+        elif outcome is OneSided.NOT_KNOWN or name in _WORTH_MENTION:
             one_sided.append(name)
-        if outcome is Lone.NOT_KNOWN:
+        if outcome is OneSided.NOT_KNOWN:
             maybe_defaults.append(name)
 
     differences = [SettingDifference(name, a.get(name), b.get(name)) for name in differing]
@@ -94,11 +94,11 @@ def _is_same(name: str, a: object, b: object) -> bool:
     if name.endswith("eos_token_id") and isinstance(a, list) and isinstance(b, list):
         return set(map(repr, a)) == set(map(repr, b))
     if name.endswith((".size", ".crop_size")):
-        return _is_size_in_short(a, b) or _is_size_in_short(b, a)
+        return _is_shorthand_size(a, b) or _is_shorthand_size(b, a)
     return _are_same_numbers(a, b)
 
 
-def _is_size_in_short(short: object, full: object) -> bool:
+def _is_shorthand_size(short: object, full: object) -> bool:
     """Return whether an image's size is the one number that older files have for it."""
     if not (isinstance(short, int) and isinstance(full, dict)):
         return False

@@ -19,18 +19,18 @@ _LEAST_NEGATIVE_SHARE = 0.1
 _ENOUGH_CHANNELS = 16
 
 # Of the means with the variances' logarithms. Published ResNets reach 0.42 with no activation.
-_TELLING_CORRELATION = 0.45
+_LEAST_CORRELATION = 0.45
 # Hardswish's least output. ReLU, GELU, SiLU and Mish stay above it too. A mean below it leaves only
-# ELU, SELU and leaky ReLUs, so it takes a stronger correlation to speak for an activation.
+# ELU, SELU and leaky ReLUs, so it takes a stronger correlation to suggest an activation.
 _FLOOR = -0.375
-_TELLING_CORRELATION_BELOW_FLOOR = 0.6
+_LEAST_CORRELATION_BELOW_FLOOR = 0.6
 _STANDARD_ERRORS = 1.8  # that a correlation must exceed, which matters where the channels are few
 
 
 def show_activation(means: Array, variances: Array) -> bool:
-    """Return whether a norm's running statistics speak for an activation before it.
+    """Return whether a norm's running statistics suggest an activation before it.
 
-    False is no proof of the opposite: a nearly linear or symmetric activation leaves no trace.
+    False does not prove the opposite: a nearly linear or symmetric activation leaves no trace.
     """
     if means.size == 0:
         return False
@@ -52,6 +52,6 @@ def _do_both_rise_together(means: Array, variances: Array) -> bool:
     by_chance = _STANDARD_ERRORS / sqrt(means.size)
     if by_chance >= 1:
         return False
-    telling = _TELLING_CORRELATION_BELOW_FLOOR if means.min() < _FLOOR else _TELLING_CORRELATION
+    least = _LEAST_CORRELATION_BELOW_FLOOR if means.min() < _FLOOR else _LEAST_CORRELATION
     correlation = np.corrcoef(means, np.log(variances))[0, 1]
-    return bool(correlation > max(telling, by_chance))
+    return bool(correlation > max(least, by_chance))

@@ -40,8 +40,8 @@ class Objection:
     Attributes:
         reason: In words.
         is_proof: Whether it is recorded. Otherwise it is a sign, and leaves the fusion in doubt.
-        is_of_order: Whether it says that the norm follows another layer, which its fellows in
-            other blocks then do too.
+        is_of_order: Whether it says that the norm follows another layer. The same is then
+            assumed of the matching norms in other blocks.
     """
 
     reason: str
@@ -134,7 +134,7 @@ class NormEvidence:
         if between is not None and self._is_in_sequential(layer):
             is_direct = all(_IDLE_IN_EVALUATION.fullmatch(name) for name in between)
             return None if is_direct else _MODULE_BETWEEN
-        if self._fits_another_layer(norm, layer, axis):  # first, as it speaks for other blocks too
+        if self._fits_another_layer(norm, layer, axis):  # first, since it covers other blocks too
             return _FITS_ANOTHER
         if self._shows_activation(norm):
             return _SHOWS_ACTIVATION
@@ -150,7 +150,7 @@ class NormEvidence:
 
     @cached_property
     def _do_most_show_activation(self) -> bool:
-        """Whether the model's habit is to normalize after activations, some of which don't show."""
+        """Whether most norms seem to follow an activation, so that the others may do so too."""
         norms = find_batch_norms(self.weights)
         return sum(map(self._shows_activation, norms)) > len(norms) / 2
 

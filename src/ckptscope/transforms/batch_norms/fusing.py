@@ -1,4 +1,4 @@
-"""Fuses batch norms into the layers before them, where nothing in the checkpoint speaks against."""
+"""Fuses batch norms into the layers before them, unless the checkpoint gives a reason not to."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping

@@ -13,7 +13,7 @@ from ckptscope.model.weights import Baseline, Weight
 _NORM_WORD = re.compile(r"batch_?norm(?:alization)?|normalization|norm|bn", re.I)
 _LAYER_WORDS = ("conv", "convolution", "Conv", "c", "linear", "fc")
 _LONGEST_INDEX = 9  # digits
-_ROUNDINGS = 4  # that another program's factor may have been through
+_ROUNDINGS = 4  # how often another program may have rounded the factor that it fused in
 
 Weights = Mapping[str, Weight]
 

@@ -49,7 +49,7 @@ def paired_layers(pairs: Renames, evidence: NormEvidence) -> dict[BatchNorm, str
 
 
 def refuse_idle_pairs(pairs: Renames, fused_layers: Iterable[str]) -> None:
-    """Raise UsageError for a pair by which no layer was fused."""
+    """Raise UsageError for a pair that fused no layer."""
     used = {match.rule.text for layer in fused_layers if (match := pairs.find(layer))}
     for rule in pairs.rules:
         if rule.text not in used:

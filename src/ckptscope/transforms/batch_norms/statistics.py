@@ -34,7 +34,7 @@ class _Slices:
 
 
 class RunningStatistics:
-    """Holds norms' running statistics against layers' weights. Each tensor is read once."""
+    """Compares norms' running statistics with layers' weights. Each tensor is read once."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
