@@ -104,10 +104,9 @@ def open_adapter(
         UsageError: It is not an adapter, or can't be applied to the base as that was opened.
     """
     if base.prefix != base.model.prefix:  # no update would then match a weight's name
-        raise UsageError(
-            f"--adapter goes by the model's own names, and {base.manifest.path} is taken by others",
-            "drop --all and --state-key",
-        )
+        path = base.manifest.path
+        message = f"--adapter needs the model's own names, but {path} is read under other names"
+        raise UsageError(message, "drop --all and --state-key")
     with open_undamaged(target, {"session": session, "seek_companions": True}) as checkpoint:
         adapter = _adapter_in(checkpoint)
         if strength is not None:
@@ -131,8 +130,8 @@ def _adapter_in(checkpoint: Checkpoint) -> Adapter:
     checkpoint.model.adapter_config()  # raises if it is there, and can't be read
     if adapter := checkpoint.model.adapter:
         return adapter
-    cause = "it has no LoRA's tensors" if checkpoint.manifest.tensors else "it is empty"
-    message = f"{checkpoint.manifest.path} is no adapter: {cause}"
+    cause = "it has no LoRA tensors" if checkpoint.manifest.tensors else "it is empty"
+    message = f"{checkpoint.manifest.path} is not an adapter: {cause}"
     raise UsageError(message, "name the adapter's file or folder")
 
 

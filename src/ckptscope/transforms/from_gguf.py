@@ -25,7 +25,7 @@ def restore_transformers(
     """
     path, metadata = checkpoint.manifest.path, checkpoint.manifest.metadata
     if not checkpoint.model.convention.is_converted or checkpoint.model.adapter:
-        message = f"--names transformers is for a GGUF model, and {path} is none"
+        message = f"--names transformers is for a GGUF model, and {path} is not one"
         raise UsageError(message, "rename it with --map")
     architecture = clip(str(metadata.get(ARCHITECTURE)), 60)
     if not has_rules(architecture):

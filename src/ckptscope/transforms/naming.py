@@ -106,7 +106,7 @@ class Namer:
     def _reason_to_leave_out(self, tensor: Tensor, is_mapped: bool) -> str | None:
         rules = self._rules
         if rules.initializers_only and tensor.graph and tensor.graph.site != "initializer":
-            return "it is no top-level initializer"
+            return "it is not a top-level initializer"
         if tensor.dtype.kind is Kind.STRING:
             return "the output's format can't hold strings"
         if is_mapped:

@@ -210,7 +210,7 @@ def _layer(weight: Weight) -> LayerKey | None:
 
 
 def likely_renames(differences: Differences) -> Iterator[Cause]:
-    """Suggest pairing by content, where much is unpaired."""
+    """Suggest pairing by content, where many tensors are unpaired."""
     a, b = differences.pairing.a.model, differences.pairing.b.model
     if differences.is_by_content or bool(a.adapter) != bool(b.adapter):
         return
@@ -223,5 +223,5 @@ def likely_renames(differences: Differences) -> Iterator[Cause]:
         )
         yield Cause(CauseCode.RENAMED, message)
     elif min(shapes_a.total(), shapes_b.total()) > len(differences.pairs) / 4:
-        message = "much is unpaired; --by-content pairs tensors by their values"
+        message = "many tensors are unpaired; --by-content pairs tensors by their values"
         yield Cause(CauseCode.RENAMED, message)

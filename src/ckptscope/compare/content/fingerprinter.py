@@ -93,7 +93,7 @@ class Fingerprinter:
         unread = [tensor for tensor in tensors if (tensor, dtype) not in self._digests]
         inputs = [Input(tensor, self._measurer.store, in_order=False) for tensor in unread]
         measurements = [Measurement(kernel, (one,), Digest64()) for one in inputs]
-        results = scan("telling tensors apart", measurements, self._measurer.session)
+        results = scan("hashing values", measurements, self._measurer.session)
         for tensor, digest in zip(unread, results, strict=True):
             self._digests[tensor, dtype] = digest
         return [self._digests[tensor, dtype] for tensor in tensors]
