@@ -1,10 +1,12 @@
 import asyncio
 import re
+import shutil
 import threading
 
 import pytest
 import torch
 from builders import FIXTURES, safetensors_file, torch_file, weights
+from models import edit_tensors
 
 import ckptscope
 from ckptscope.commands.browse import Explorer
@@ -213,3 +215,14 @@ def test_a_branch_has_the_error_of_its_parameters_and_not_of_a_counter(tmp_path)
         assert re.search(r"num_batches_tracked differs", text)
 
     browse(saved("b.pt", 3.6, 4.8, 50), script, against=saved("a.pt", 3.0, 4.0, 1))
+
+
+def test_a_quantized_weights_finding_marks_the_row_of_its_codes(tmp_path):
+    folder = shutil.copytree(FIXTURES / "quantized/gptq-4", tmp_path / "gptq")
+    edit_tensors(folder / "model.safetensors", lambda tensors: tensors["fc.scales"].fill_(3e38))
+
+    async def script(app, press, pilot):
+        await press()
+        assert re.search(r"qweight ✗ non-finite", screen_text(app))
+
+    browse(folder, script)

@@ -198,6 +198,17 @@ class Checkpoint:
         return [weight for weight in weights if weight.packed.name in paths or weight.name in paths]
 
     @cached_property
+    def float_names(self) -> dict[str, str]:
+        """The name of each selected quantized weight as floats, by the name of its codes."""
+        listed = {tensor.name for tensor in self.manifest.tensors}
+        names = {}
+        for weight in self.quantized:
+            codes = weight.packed.name.removeprefix(self.prefix)
+            if codes in listed:
+                names[codes] = weight.name.removeprefix(self.prefix)
+        return names
+
+    @cached_property
     def always_decoded(self) -> Mapping[str, Quantized]:
         """The weights that are never given without their scale, by their names in the manifest."""
         weights = always_decoded(self.model.quantization)

@@ -199,7 +199,8 @@ class Browser(App[None]):
             self._show_error(check)
             return
         self.check = check
-        self.names.mark_findings(check.findings_by_tensor(self.explorer.manifest))
+        float_names = self.explorer.checkpoint.float_names
+        self.names.mark_findings(check.findings_by_tensor(self.explorer.manifest, float_names))
         self._show_status()
         self._describe()
 
