@@ -130,3 +130,8 @@ def test_a_step_that_a_csv_cuts_at_its_comma_is_refused(tmp_path):
     name_map.write_text('old,new\nw,"v | reshape -1,4"\n')
     ckptscope.convert(source, output, name_map=name_map)
     assert torch.load(output)["v"].shape == (2, 4)
+
+
+def test_copies_of_more_tensors_than_there_are_new_names(mapped):
+    with pytest.raises(ckptscope.UsageError, match=r"`copy` doesn't fit .* fewer new names"):
+        mapped({"a": CUBE, "b": CUBE + 1}, {"{a,b}": "c | copy | squeeze"})

@@ -98,6 +98,7 @@ def apply_step(step: Step, tensors: Sequence[Tensor], name_count: int = 1) -> li
             parts = (_split(tensor, step.numbers, names_each) for tensor in tensors)
             return list(chain.from_iterable(parts))
         case StepKind.COPY:
+            _require(names_each > 0, "the line has fewer new names than tensors")
             copies = ([tensor] * names_each for tensor in tensors)
             return list(chain.from_iterable(copies))
         case StepKind.SLICE:
