@@ -115,3 +115,9 @@ def test_a_session_counts_its_traffic(server):
     session = Session()
     session.locate(f"{server.url}/file").open()
     assert session.traffic == (1, server.sent)
+
+
+@pytest.mark.parametrize("seconds", ["-1", "0", "nan", "inf", "1e300", "soon"])
+def test_a_time_out_that_no_socket_takes_does_no_harm(server, waits, monkeypatch, seconds):
+    monkeypatch.setenv("CKPTSCOPE_TIMEOUT", seconds)
+    assert Session().locate(f"{server.url}/file").read() == DATA

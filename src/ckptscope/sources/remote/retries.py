@@ -19,6 +19,7 @@ _TRIES = 5
 _FIRST_WAIT_SECONDS = 0.2
 _LONGEST_WAIT_SECONDS = 120
 _DEFAULT_TIMEOUT_SECONDS = 15.0
+_LONGEST_TIMEOUT_SECONDS = 86_400.0  # a socket refuses an infinite one
 _NO_REQUESTS_LEFT = re.compile(r"r=0;\s*t=(?P<seconds>\d{1,9})")  # in a RateLimit header
 
 
@@ -38,9 +39,11 @@ def raise_if_transient(response: httpx2.Response) -> None:
 
 
 def timeout_seconds() -> float:
-    """Return how long to wait for a server, which CKPTSCOPE_TIMEOUT may set."""
+    """Return how long to wait for a server, which a positive CKPTSCOPE_TIMEOUT may set."""
     with suppress(KeyError, ValueError):
-        return float(os.environ["CKPTSCOPE_TIMEOUT"])
+        seconds = float(os.environ["CKPTSCOPE_TIMEOUT"])
+        if seconds > 0:
+            return min(seconds, _LONGEST_TIMEOUT_SECONDS)
     return _DEFAULT_TIMEOUT_SECONDS
 
 
