@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 from builders import FIXTURES, LFS_POINTER, sharded, weights, write
@@ -198,3 +199,16 @@ def test_a_config_may_nest_up_to_the_limit(run, model):
     nested = json.loads('{"a":' * 98 + "1" + "}" * 98)
     edit_json(model / "config.json", extra=nested)
     assert run("meta", model, "--json").json["config"]["extra"] == nested
+
+
+def test_a_keras_file_that_is_numbered_by_its_epoch_opens_at_a_url(server):
+    server.root.mkdir()
+    shutil.copy(FIXTURES / "ports/keras/convnet.weights.h5", server.root / "run_00010.weights.h5")
+    assert ckptscope.read_manifest(f"{server.url}/run_00010.weights.h5").ok
+
+
+def test_tensorflows_data_without_its_index_is_reported_at_a_url(server):
+    server.root.mkdir()
+    data = shutil.copy(FIXTURES / "ports/tensorflow/run/ckpt-1.data-00000-of-00001", server.root)
+    with pytest.raises(ckptscope.DamageError, match=r"ckpt-1\.index is missing"):
+        ckptscope.read_manifest(f"{server.url}/{Path(data).name}")

@@ -5,8 +5,10 @@ The index is a format's main file, and its reader opens the others.
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
+from ckptscope.core.errors import NotFoundError
 from ckptscope.formats.contents import Contents
 from ckptscope.layouts.files import format_named
 from ckptscope.layouts.layout import Layout, Reading
@@ -61,8 +63,10 @@ class NamedIndexes(Layout):
             return None
         index = reading.file.parent.child(name)
         if index.exists():
-            reading.place = index
-            return reading.files.read(index)
+            with suppress(NotFoundError):  # a URL is taken to exist until it is read
+                contents = reading.files.read(index)
+                reading.place = index
+                return contents
         if not needs_index:
             return None
         contents = Contents(str(reading.file))
