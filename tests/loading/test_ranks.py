@@ -407,3 +407,12 @@ def test_every_command_takes_a_pattern_of_ranks(tmp_path, run):
         assert run(command, tmp_path / "step1/rank*.pt").code == 0
     rows = ckptscope.history(tmp_path / "step*/rank*.pt").checkpoints
     assert [(row.step, row.verdict) for row in rows] == [(1, "pass"), (2, "pass")]
+
+
+@pytest.mark.parametrize("step", [torch.nan, torch.inf])
+def test_a_rank_of_zero_whose_step_is_not_finite_fails(step, tmp_path):
+    optimizer = {"state": {0: {"step": torch.tensor(step)}}}
+    record = {"zero_stage": 3, "partition_count": 1, "optimizer_state_dict": optimizer}
+    file = tmp_path / "zero_pp_rank_0_mp_rank_00_optim_states.pt"
+    torch.save({"optimizer_state_dict": record}, file)
+    assert fault_codes(tmp_path) == {"malformed"}

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import cached_property
+from math import isfinite
 from typing import Any
 
 from ckptscope.core.errors import DamageError, malformed
@@ -176,7 +177,11 @@ class OptimizerStates:
         """How many steps the optimizer has counted for its first group."""
         if counter := self.slots.get(0, {}).get("step"):
             values = read_scalars(counter, Store(self.contents.openers))
-            return values[0] if values else None
+            if not values:
+                return None
+            if not isfinite(values[0]):
+                raise self._malformed(f"its optimizer's step is {values[0]}")
+            return values[0]
         state = _table(_table(self._optimizer.get("state")).get("0"))
         counted = state.get("step", self._record.get("base_optimizer_state_step"))
         return counted if type(counted) is int else None
