@@ -113,3 +113,9 @@ def test_a_name_cannot_end_its_code_block(tmp_path):
 def test_csv_disarms_a_formula_after_spaces(tmp_path, run):
     path = safetensors_file(tmp_path / "a.safetensors", {" =1+1": torch.ones(1)})
     assert ",' =1+1," in run("manifest", path, "--csv").out
+
+
+def test_a_column_that_is_empty_until_late_in_a_long_table_is_kept():
+    rows = [(f"w{index}", "") for index in range(3000)] + [("last", "7")]
+    lines = printed(print_table, [Column("Name"), number("NaN")], rows)
+    assert (lines[0].split(), lines[-1].split()) == (["Name", "NaN"], ["last", "7"])

@@ -52,7 +52,7 @@ def number(title: str, optional: int = 0) -> Column:
 def print_table(
     screen: Screen, columns: Sequence[Column], rows: Iterable[Row], cut: bool = False
 ) -> None:
-    """Print a table whose first column holds names. An empty column is left out.
+    """Print a table whose first column holds names. A column known to be empty is left out.
 
     Where the names are too wide for a terminal, each layer becomes a heading over its tensors. A
     name that still doesn't fit gets a line of its own, or with `cut` is shortened.
@@ -66,12 +66,13 @@ def print_table(
     first_rows = list(islice(later_rows, _MEASURED_ROWS))
     if not first_rows:
         return
-    widths = _measure(columns, first_rows)
+    keep_empty = len(first_rows) == _MEASURED_ROWS  # a later row may have a NaN or a remark
+    widths = _measure(columns, first_rows, keep_empty)
     if screen.width and widths[0] > _room_for_names(widths, screen.width):
         if columns[0].has_layers and _are_headings_few(first_rows):
             first_rows = list(_under_headings(first_rows))
             later_rows = _under_headings(later_rows)
-            widths = _measure(columns, first_rows)
+            widths = _measure(columns, first_rows, keep_empty)
         widths = _narrowed(widths, columns, screen.width)
 
     names = [text_of(row[0]) for row in first_rows[:_MOST_NAMES_COMPARED]]
@@ -103,6 +104,8 @@ def _aligned(row: Row, columns: Sequence[Column], widths: Widths) -> list[Span]:
     gap = ""  # it is added only before another cell, so that no line ends in padding
     for position, width in widths.items():
         cell = row[position]
+        if not (width or cell):
+            continue
         padding = " " * (width - width_of(text_of(cell)))
         if columns[position].right:
             spans += (gap + padding, cell)
@@ -140,13 +143,13 @@ def _under_headings(rows: Iterable[Row]) -> Iterator[Row]:
         yield [restyled(name, f"  {rest}"), *cells]
 
 
-def _measure(columns: Sequence[Column], rows: Sequence[Row]) -> Widths:
-    """Return the width of the names, and of each other column that has anything in it."""
+def _measure(columns: Sequence[Column], rows: Sequence[Row], keep_empty: bool = False) -> Widths:
+    """Return the width of the names, and of each other column that is shown."""
     full_rows = [row for row in rows if len(row) > 1]
     widths = {}
     for position, cells in enumerate(zip(*full_rows, strict=True)):
         widest = max(map(width_of, map(text_of, cells)))
-        if widest or position == 0:
+        if widest or keep_empty or position == 0:
             widths[position] = max(widest, len(columns[position].title))
     return widths
 
