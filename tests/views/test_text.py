@@ -10,6 +10,7 @@ from builders import safetensors_file, torch_file
 import ckptscope
 from ckptscope.core.findings import finding
 from ckptscope.model.heat import EQUAL, HeatScale
+from ckptscope.views.results import as_text
 from ckptscope.views.text.cells import percent
 from ckptscope.views.text.findings import print_findings
 from ckptscope.views.text.heat import print_grid
@@ -119,3 +120,11 @@ def test_a_column_that_is_empty_until_late_in_a_long_table_is_kept():
     rows = [(f"w{index}", "") for index in range(3000)] + [("last", "7")]
     lines = printed(print_table, [Column("Name"), number("NaN")], rows)
     assert (lines[0].split(), lines[-1].split()) == (["Name", "NaN"], ["last", "7"])
+
+
+def test_history_shortens_a_name_to_its_layer_and_whole_words(tmp_path):
+    name = "model.language_model.layers.12.cross_attention.output_projection.weight"
+    for step in range(3):
+        state = {"model": {name: torch.full((2, 2), 1 + step / 100)}, "step": step}
+        torch_file(tmp_path / f"step-{step}.pt", state)
+    assert " …12.…attention.output_projection.weight " in as_text(ckptscope.history(tmp_path), 66)

@@ -15,6 +15,7 @@ from ckptscope.views.text.check import VERDICT_COLOURS
 from ckptscope.views.text.findings import print_findings
 from ckptscope.views.text.heat import print_grid
 from ckptscope.views.text.screen import Fact, Screen, Span, Styled, dim
+from ckptscope.views.text.shortening import layer_and_end
 from ckptscope.views.text.table import Column, Row, number, print_table, table_width
 
 _CODE_IN_WORDS = {"non-finite": "NaN or Inf"}
@@ -94,7 +95,7 @@ def _print_saves(screen: Screen, saves: list[Stage], shown: list[int]) -> None:
         skipped = position - previous - 1
         if skipped:
             rows.append([dim(f"… {skipped:,} more")])
-        rows.append(row(position, _end_of(saves[position].worst or "", room)))
+        rows.append(row(position, layer_and_end(saves[position].worst or "", room)))
         previous = position
     print_table(screen, columns, rows, cut=True)
 
@@ -116,13 +117,6 @@ def _tick(save: Stage, position: int) -> str:
     if save.step is None:
         return f"#{position + 1}"
     return cells.figure(save.step).replace(",", "")
-
-
-def _end_of(name: str, room: int) -> str:
-    """Return as much of a tensor's name as fits. Its end has its layer and its role."""
-    if len(name) <= room:
-        return name
-    return "…" + name[-(room - 1) :]
 
 
 def _figure(value: float | None) -> str:

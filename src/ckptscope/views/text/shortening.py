@@ -4,11 +4,13 @@ import re
 from collections.abc import Callable, Iterable
 
 from ckptscope.layouts.names import loader_name
+from ckptscope.model.names import layer_of
 
 # Each part keeps the separator that follows it.
 _PART_OF_A_PATH = re.compile(r"[^/\\]*[/\\]|[^/\\]+")
 _PART_OF_A_NAME = re.compile(r"(?:\{[^}]*\}|[^.])*\.|.+")
 _CACHE_FOLDER = re.compile(r"(snapshots|\.cache|huggingface|hub|[0-9a-f]{32,})?[/\\]")
+_BETWEEN_WORDS = re.compile(r"[./_]")
 _GAP = "…"
 
 
@@ -42,6 +44,21 @@ def shortened(text: str, fits: Callable[[str], bool], others: Iterable[str] = ()
             separator = parts[position][-1]
             kept[position] += separator
     return _cut_in_the_middle(_joined(kept), fits)
+
+
+def layer_and_end(name: str, room: int) -> str:
+    """Shorten a tensor's name to its layer's number and as many of its last words as fit."""
+    if len(name) <= room:
+        return name
+    layer = layer_of(name)
+    for separator in _BETWEEN_WORDS.finditer(name):
+        end = name[separator.end() :]
+        short = _GAP + end
+        if layer and len(end) <= len(layer.role):
+            short = f"{_GAP}{layer.number}.{short}"
+        if len(short) <= room:
+            return short
+    return _GAP + name[-(room - 1) :]
 
 
 def _importance(
