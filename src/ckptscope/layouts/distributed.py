@@ -3,13 +3,14 @@
 The PyTorch reader reads the metadata, which names the other files.
 """
 
+import posixpath
 import re
 from collections.abc import Sequence
 
 from ckptscope.core.errors import NotFoundError
 from ckptscope.formats.contents import Contents
 from ckptscope.layouts.files import format_named, names_beside
-from ckptscope.layouts.layout import Layout, Reading
+from ckptscope.layouts.layout import Layout, Reading, all_but_first
 from ckptscope.sources.location import Location
 
 _NAME = re.compile(r"(__\d+)?\.metadata|.*\.distcp")
@@ -26,16 +27,8 @@ class Distributed(Layout):
 
     def secondary_files(self, folder: Location, names: Sequence[str]) -> set[str]:
         """Return all but the first of each folder's files of this layout."""
-        secondary = set()
-        folders_seen = set()
-        for path in names:
-            parent, _, name = path.rpartition("/")
-            if not self.claims_name(name):
-                continue
-            if parent in folders_seen:
-                secondary.add(path)
-            folders_seen.add(parent)
-        return secondary
+        own = [path for path in names if self.claims_name(posixpath.basename(path))]
+        return all_but_first(own, posixpath.dirname)
 
     def place_of(self, file: Location) -> Location | None:
         """Return the folder, if it is one of accelerate's. Any other goes by its metadata."""

@@ -1,6 +1,6 @@
 """What a layout is: one way in which files make up a checkpoint."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -125,3 +125,17 @@ class Layout:
             main: Its checkpoints that have the best claim to be the main one.
         """
         return None
+
+
+def all_but_first(paths: Iterable[str], group_of: Callable[[str], Hashable | None]) -> set[str]:
+    """Return the paths that are not the first of their group. A group of None is ignored."""
+    later = set()
+    groups_seen = set()
+    for path in paths:
+        group = group_of(path)
+        if group is None:
+            continue
+        if group in groups_seen:
+            later.add(path)
+        groups_seen.add(group)
+    return later

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from ckptscope.formats.contents import Contents
-from ckptscope.layouts.layout import Layout, Reading
+from ckptscope.layouts.layout import Layout, Reading, all_but_first
 from ckptscope.layouts.names import NUMBERED, shard_series
 from ckptscope.layouts.shards import merge_shards
 from ckptscope.sources.location import Location
@@ -14,16 +14,7 @@ class NumberedShards(Layout):
 
     def secondary_files(self, folder: Location, names: Sequence[str]) -> set[str]:
         """Return all but the first shard of each series."""
-        secondary = set()
-        series_seen = set()
-        for name in names:
-            series = shard_series(name)
-            if series is None:
-                continue
-            if series in series_seen:
-                secondary.add(name)
-            series_seen.add(series)
-        return secondary
+        return all_but_first(names, shard_series)
 
     def read(self, reading: Reading) -> Contents | None:
         """Read the whole series that a numbered shard belongs to; None for any other file."""

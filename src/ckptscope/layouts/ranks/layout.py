@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from ckptscope.core.findings import Severity, finding
 from ckptscope.core.formatting import clip
 from ckptscope.formats.contents import Contents
-from ckptscope.layouts.layout import Layout, Reading
+from ckptscope.layouts.layout import Layout, Reading, all_but_first
 from ckptscope.layouts.pointers import pointers_in
 from ckptscope.layouts.ranks.files import drop_note_on_own_classes
 from ckptscope.sources.location import Location
@@ -33,15 +33,7 @@ class RankLayout(Layout, ABC):
 
     def secondary_files(self, folder: Location, names: Sequence[str]) -> set[str]:
         """Return all but the first file of each save."""
-        secondary = set()
-        places_seen = set()
-        for name in names:
-            place = self.save_of(folder.child(name))
-            if place in places_seen:
-                secondary.add(name)
-            elif place:
-                places_seen.add(place)
-        return secondary
+        return all_but_first(names, lambda name: self.save_of(folder.child(name)))
 
     def read(self, reading: Reading) -> Contents | None:
         """Read the whole save, or the one file that was named; None for another layout's file."""
