@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from ckptscope.core.errors import NotFoundError
 from ckptscope.formats.contents import Contents
-from ckptscope.layouts.files import format_named, names_beside
+from ckptscope.layouts.files import format_named, names_beside, without_index
 from ckptscope.layouts.layout import Layout, Reading, all_but_first
 from ckptscope.sources.location import Location
 
@@ -68,12 +68,9 @@ def _as_saved_by_ranks(contents: Contents, metadata: Location, reading: Reading)
 
 
 def _without_metadata(part: Location) -> Contents:
-    contents = Contents(str(part))
-    contents.format = format_named(".pt")
-    contents.partial = True
     message = f"{part} is part of a distributed checkpoint whose .metadata file is missing"
-    contents.report("missing-file", message, "copy it too; `cp *` leaves hidden files behind")
-    return contents
+    hint = "copy it too; `cp *` leaves hidden files behind"
+    return without_index(part, format_named(".pt"), message, hint)
 
 
 LAYOUT = Distributed()

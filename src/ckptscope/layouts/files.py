@@ -142,6 +142,15 @@ def format_named(file_name: str) -> str | None:
     return claimed.name
 
 
+def without_index(location: Location, format_name: str | None, message: str, hint: str) -> Contents:
+    """Return the empty contents of a checkpoint that lacks the file which lists its tensors."""
+    contents = Contents(str(location))
+    contents.format = format_name
+    contents.partial = True
+    contents.report("missing-file", message, hint)
+    return contents
+
+
 def _renaming_hint(missing: Location) -> str:
     """Return a hint about a file with nearly the missing one's name, if there is such a file."""
     import difflib

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ckptscope.core.errors import NotFoundError
 from ckptscope.formats.contents import Contents
-from ckptscope.layouts.files import format_named
+from ckptscope.layouts.files import format_named, without_index
 from ckptscope.layouts.layout import Layout, Reading
 from ckptscope.sources.location import Location
 
@@ -69,12 +69,9 @@ class NamedIndexes(Layout):
                 return contents
         if not needs_index:
             return None
-        contents = Contents(str(reading.file))
-        contents.format = format_named(name)
-        contents.partial = True
         message = f"{reading.file} is the data of a TensorFlow checkpoint whose {name} is missing"
-        contents.report("missing-file", message, "copy it too; it holds the names and shapes")
-        return contents
+        hint = "copy it too; it holds the names and shapes"
+        return without_index(reading.file, format_named(name), message, hint)
 
 
 def _index_of(path: str) -> tuple[str, bool]:

@@ -7,6 +7,7 @@ from ckptscope.core.errors import NotFoundError
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.orbax.format import FORMAT, METADATA, UNFINISHED
 from ckptscope.formats.registry import claimed_by_name
+from ckptscope.layouts.files import without_index
 from ckptscope.layouts.layout import Layout, Reading
 from ckptscope.sources.location import Location
 
@@ -55,13 +56,9 @@ class Orbax(Layout):
 
 
 def _without_metadata(folder: Location) -> Contents:
-    contents = Contents(str(folder))
-    contents.format = FORMAT.name
-    contents.partial = True
     message = f"{folder} is an Orbax checkpoint with no {METADATA}, which holds its tree"
     hint = "copy the whole folder; or, if an early Orbax wrote it, restore it and save it again"
-    contents.report("missing-file", message, hint)
-    return contents
+    return without_index(folder, FORMAT.name, message, hint)
 
 
 LAYOUT = Orbax()
