@@ -54,7 +54,7 @@ class Zero(RankLayout):
         """Read the save. A whole model's file that is kept without the others is read by itself."""
         file = reading.file
         is_alone = file.name == _WHOLE_MODEL and sum(map(_is_own, names_beside(file))) <= 1
-        if is_alone and ModelStates(reading.contents).count("mp_world_size") in (1, None):
+        if is_alone and not ModelStates(reading.contents).is_model_parallel:
             if reading.was_discovered:
                 _report_no_masters(reading.contents)
             else:
@@ -70,8 +70,8 @@ class Zero(RankLayout):
         save = "a DeepSpeed save"
         if _MODEL_OF_RANK.fullmatch(name):
             save = "a DeepSpeed ZeRO-3 save"
-        elif name == _WHOLE_MODEL and model.count("mp_world_size") in (1, None):
-            if not contents.metadata.get("param_shapes"):  # it was trained without ZeRO
+        elif name == _WHOLE_MODEL and not model.is_model_parallel:
+            if not model.uses_zero:
                 return
             save, pieces = "a DeepSpeed ZeRO save, whose other files have the master weights", []
         elif _WHOLE_LAYER.fullmatch(name):
@@ -116,7 +116,7 @@ class Zero(RankLayout):
 
 
 def _report_no_masters(contents: Contents) -> None:
-    if contents.metadata.get("param_shapes"):  # else it was trained without ZeRO
+    if ModelStates(contents).uses_zero:
         message = f"{contents.label} has weights in their training dtype, and no optim_states files"
         contents.report("no-masters", f"{message} lie beside it")
 
@@ -150,7 +150,7 @@ def _refuse_unlike_ranks(
     """Raise DamageError unless the files are of one step of one run, with data parallelism only."""
     for model in models.values():
         metadata = model.contents.metadata
-        if model.count("mp_world_size") not in (1, None):
+        if model.is_model_parallel:
             raise _other_parallelism("tensor or pipeline", merged)
         if any("autoep" in key and metadata[key] for key in metadata):
             raise _other_parallelism("expert", merged)

@@ -74,7 +74,7 @@ def _by_parameter(groups: Groups, ranks: Sequence[OptimizerStates]) -> dict[str,
     group = offset = 0
     for shapes in groups:
         for name, shape in shapes.items():
-            share = -(-prod(shape) // len(ranks))
+            share = _padded_share(prod(shape), len(ranks))
             while share and offset == sizes[group] and group + 1 < len(sizes):
                 group, offset = group + 1, 0
             if offset + share > sizes[group]:
@@ -88,6 +88,11 @@ def _by_parameter(groups: Groups, ranks: Sequence[OptimizerStates]) -> dict[str,
 
 def equal_spans(elements: int, ranks: int, start: int) -> list[Span]:
     """Return the spans of a parameter of which each rank has an equal share, less the padding."""
-    share = -(-elements // ranks)
+    share = _padded_share(elements, ranks)
     lengths = (min(share, elements - rank * share) for rank in range(ranks))
     return [Span(rank, start, length) for rank, length in enumerate(lengths) if length > 0]
+
+
+def _padded_share(elements: int, ranks: int) -> int:
+    """Return how many elements of a parameter each rank stores in stage 3, rounded up."""
+    return (elements + ranks - 1) // ranks

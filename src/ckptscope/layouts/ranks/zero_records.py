@@ -88,6 +88,16 @@ class ModelStates:
         names = self.contents.metadata.get("buffer_names")
         return names if isinstance(names, list) else []
 
+    @property
+    def uses_zero(self) -> bool:
+        """Whether it was trained with ZeRO, which records its parameters' shapes."""
+        return bool(self.contents.metadata.get("param_shapes"))
+
+    @property
+    def is_model_parallel(self) -> bool:
+        """Whether it was trained with tensor or pipeline parallelism."""
+        return self.count("mp_world_size") not in (1, None)
+
     def count(self, key: str) -> int | None:
         """Return a number that it records, such as `dp_world_size`."""
         value = self.contents.metadata.get(key)
