@@ -239,7 +239,7 @@ class Checkpoint:
         entry = self.manifest.state_key
         if entry != self.model.weights_entry or self._options.get("all"):
             return
-        taken = {self.prefix + tensor.name for tensor in self.model.tensors_under(entry)}
+        taken = self._paths_in_entry()
         outside = [
             tensor.name
             for tensor in self.contents.tensors
@@ -253,13 +253,16 @@ class Checkpoint:
         """Tell the user of a trainer's tensors that lie among the weights, and aren't listed."""
         if self._options.get("all") or not self.model.trainer_state:
             return
-        taken = {
-            self.prefix + own.name for own in self.model.tensors_under(self.manifest.state_key)
-        }
+        taken = self._paths_in_entry()
         state = self.model.trainer_state
         if apart := [name for name in state if name.startswith(self.prefix) and name not in taken]:
             what = f"{plural(len(apart), 'tensor')} of an optimizer or an averaged copy"
             session.notify(f"leaving out {what} ({some_of(apart, 1)}); --all adds them")
+
+    def _paths_in_entry(self) -> set[str]:
+        """Return the whole paths of the weights under the manifest's state key."""
+        tensors = self.model.tensors_under(self.manifest.state_key)
+        return {self.prefix + tensor.name for tensor in tensors}
 
     def _may_be_weight(self, tensor: Tensor) -> bool:
         if tensor.name in self.model.trainer_state:

@@ -4,10 +4,18 @@ from collections.abc import Mapping, Sequence
 from math import ceil, inf
 
 from ckptscope.model.heat import EQUAL, HeatScale
-from ckptscope.views.text.screen import RecordingScreen, Screen, Span, Styled, bold, dim, width_of
+from ckptscope.views.text.screen import (
+    PIPE_WIDTH,
+    RecordingScreen,
+    Screen,
+    Span,
+    Styled,
+    bold,
+    dim,
+    width_of,
+)
 
 _SHADES = (Styled("░", "blue"), Styled("▒", "cyan"), Styled("▓", "yellow"), Styled("█", "red"))
-_PIPE_WIDTH = 1000
 _LEAST_TICK_SPACING = 5  # in columns, where there is no room to label each
 
 
@@ -46,11 +54,11 @@ def _print_shades(
 ) -> None:
     """Print the grid, in several bands if it has more columns than the terminal has."""
     longest_name = max(map(width_of, (title, *rows)))
-    name_width = min(longest_name, _PIPE_WIDTH)
+    name_width = min(longest_name, PIPE_WIDTH)
     if screen.width:
         name_width = min(longest_name, screen.width // 2)
     margin = name_width + 2
-    room = max(8, (screen.width or _PIPE_WIDTH) - margin)
+    room = max(8, (screen.width or PIPE_WIDTH) - margin)
 
     tick_width = max(map(len, labels)) + 1
     cell_width = _cell_width(tick_width, len(labels), room)

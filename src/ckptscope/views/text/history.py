@@ -14,14 +14,13 @@ from ckptscope.views.text import cells
 from ckptscope.views.text.check import VERDICT_COLOURS
 from ckptscope.views.text.findings import print_findings
 from ckptscope.views.text.heat import print_grid
-from ckptscope.views.text.screen import Fact, Screen, Span, Styled, dim
+from ckptscope.views.text.screen import PIPE_WIDTH, Fact, Screen, Span, Styled, dim
 from ckptscope.views.text.shortening import layer_and_end
 from ckptscope.views.text.table import Column, Row, number, print_table, table_width
 
 _CODE_IN_WORDS = {"non-finite": "NaN or Inf"}
 _MOST_FAULTS = 3
 _MOST_REASONS = 5
-_PIPE_WIDTH = 1000
 _WIDTH_FOR_EPOCHS = 100  # on a narrower terminal, steps alone will do
 _NAME_COLUMN = Column("Checkpoint", has_layers=False)
 _FIRST_COLUMNS = [number("Step"), number("Epoch", optional=3), number("Loss")]
@@ -65,7 +64,7 @@ def _print_headline(screen: Screen, history: History) -> None:
 
 def _print_saves(screen: Screen, saves: list[Stage], shown: list[int]) -> None:
     """Print a table of the saves at these positions. Steps replace names if they are distinct."""
-    width = screen.width or _PIPE_WIDTH
+    width = screen.width or PIPE_WIDTH
     steps = {save.step for save in saves if save.step is not None}
     needs_names = len(steps) < len(saves)
     with_epochs = needs_names or width >= _WIDTH_FOR_EPOCHS

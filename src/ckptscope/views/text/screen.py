@@ -18,6 +18,7 @@ from ckptscope.core.findings import Finding
 _TO_ASCII = str.maketrans("×·…−│├└─█▉▊▋▌▍▎▏▁▂▃▄▅▆▇░▒▓→", "x-~-||`-#####   _.:-=+*.+*>")
 _FIRST_COMBINING_MARK = "\u0300"  # every character before it is one cell wide
 LEAST_NAME_WIDTH = 12
+PIPE_WIDTH = 1000  # for a view that needs some width where there is no terminal
 
 
 class Styled(NamedTuple):
