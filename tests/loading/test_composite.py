@@ -93,7 +93,7 @@ def test_a_forbidden_config_that_no_listing_shows_can_be_refused(pipe, forbid, f
     (pipe / file).unlink()
     forbid(pipe / file)
     with ckptscope.open(pipe) as checkpoint, pytest.raises(ckptscope.AccessError, match="config"):
-        checkpoint.companions.refuse_forbidden()
+        checkpoint.companions.refuse_forbidden(file.partition("/")[2])
 
 
 def test_a_forbidden_config_that_is_listed_is_unreadable(pipe, forbid):

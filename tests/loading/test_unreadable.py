@@ -87,10 +87,8 @@ def test_a_caller_can_refuse_a_forbidden_file(server, model, status):
     withhold(server, "generation_config.json", status)
     with ckptscope.open(url) as checkpoint:
         companions = checkpoint.companions
-        with pytest.raises(ckptscope.AccessError, match=r"generation_config\.json"):
-            companions.refuse_forbidden("config.json", "generation_config.json")
-        with pytest.raises(ckptscope.AccessError, match=f"HTTP {status}"):
-            companions.refuse_forbidden()
+        with pytest.raises(ckptscope.AccessError, match=f"generation_config.*HTTP {status}"):
+            companions.refuse_forbidden("generation_config.json")
         companions.refuse_forbidden("config.json")
 
 

@@ -94,17 +94,12 @@ class Companions:
             self._documents[name] = self._parse(name)
         return self._documents[name]
 
-    def refuse_forbidden(self, *names: str) -> None:
-        """Raise ForbiddenError if a server refused one of these files, which so may exist.
-
-        With no names, this covers every file that has been asked for.
-        """
-        for name in names:
-            self.data(name)
-        for name, error in self.forbidden.items():
-            if name in names or not names:
-                message = f"{error.message}, so whether there is such a file is not known"
-                raise ForbiddenError(message, _DOWNLOAD_IT)
+    def refuse_forbidden(self, name: str) -> None:
+        """Raise ForbiddenError if a server denied access to this file, which may still exist."""
+        self.data(name)
+        if error := self.forbidden.get(name):
+            message = f"{error.message}, so whether there is such a file is not known"
+            raise ForbiddenError(message, _DOWNLOAD_IT)
 
     def path(self, name: str) -> str:
         """Return a file's path, for messages."""
