@@ -34,11 +34,11 @@ class Companions:
 
     Attributes:
         checkpoint: The checkpoint's own file. With None, there are no companions.
-        folder: The folder that it lies in.
+        folder: The folder that holds it.
         file_name: The name of the checkpoint's own file.
-        forbidden: The error for each unlisted file that was refused, by a server that also refuses
-            the files that it doesn't have. These read as absent. What would go wrong if one exists
-            calls `refuse_forbidden`.
+        forbidden: The error for each unlisted file that a server denied, where the server also
+            denies files that it doesn't have. These read as absent. Code that must be sure of
+            that calls `refuse_forbidden`.
     """
 
     def __init__(self, checkpoint: Location | None) -> None:
@@ -77,7 +77,7 @@ class Companions:
         return frozenset(names_beside(self.checkpoint))
 
     def has(self, name: str) -> bool:
-        """Return whether a file is there, sound or not. Raise AccessError if that can't be told."""
+        """Return whether a file exists, even damaged. Raise AccessError if that is not known."""
         try:
             return self.data(name) is not None
         except DamageError:
@@ -88,7 +88,7 @@ class Companions:
 
         Raises:
             AccessError: It can't be fetched.
-            DamageError: It is no JSON object in plain UTF-8, or is nested too deeply.
+            DamageError: It is not a JSON object in plain UTF-8, or is nested too deeply.
         """
         if name not in self._documents:
             self._documents[name] = self._parse(name)
@@ -117,7 +117,7 @@ class Companions:
         return self.of_whole_model().json("config.json")
 
     def of_whole_model(self) -> "Companions":
-        """Return the files in the model's own folder, which lies above an export's `onnx/`."""
+        """Return the files in the model's own folder, which is above an export's `onnx/`."""
         if self.folder and self.folder.name == "onnx" and not self.json("config.json"):
             return self._companions_above
         return self
@@ -129,7 +129,7 @@ class Companions:
         return above
 
     @cached_property
-    def _admits_absence(self) -> bool:
+    def _server_reports_absence(self) -> bool:
         """Whether the server says so when it lacks a file. Then a refusal means that it has it."""
         assert self.folder
         try:
@@ -165,7 +165,7 @@ class Companions:
         except NotFoundError:
             return None
         except ForbiddenError as error:
-            if location.name in names_beside(location) or self._admits_absence:
+            if location.name in names_beside(location) or self._server_reports_absence:
                 raise
             self.forbidden.setdefault(name, error)
             return None
@@ -193,7 +193,7 @@ def encoding_findings(data: bytes, where: object) -> list[Finding]:
     """Return a finding for valid JSON that is not in plain UTF-8, as Windows' tools may save it.
 
     transformers, tokenizers, peft and diffusers all refuse such a file. The one exception is
-    worse: transformers passes over a `generation_config.json` in silence.
+    worse: transformers silently ignores such a `generation_config.json`.
     """
     encoding = json.detect_encoding(data)
     if encoding == "utf-8":

@@ -21,7 +21,7 @@ class Config(Layout):
     """A config of transformers, diffusers or mmpretrain."""
 
     def read(self, reading: Reading) -> Contents | None:
-        """List the tensors of the model that a config describes; None if the file is no config."""
+        """List the tensors of the model that a config describes; None for any other file."""
         file = reading.file
         extension = extension_of(file.name)
         if extension not in _EXTENSIONS or is_named_as_index(file.name):

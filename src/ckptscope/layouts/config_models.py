@@ -89,10 +89,10 @@ def list_mmpretrain_model(path: str, contents: Contents) -> None:
 
 
 @contextlib.contextmanager
-def _building(label: str, library: str, needer: str) -> Iterator[None]:
+def _building(label: str, library: str, what_needs_it: str) -> Iterator[None]:
     """Keep a library's chatter off stdout, and its failures from being tracebacks.
 
-    `needer` starts the message for a package that is not installed.
+    `what_needs_it` starts the message for a package that is not installed.
     """
     try:
         with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"):
@@ -100,7 +100,7 @@ def _building(label: str, library: str, needer: str) -> Iterator[None]:
     except CkptscopeError:
         raise
     except ModuleNotFoundError as error:
-        raise missing_package(f"{needer} needs {error.name}", _PACKAGES[library]) from None
+        raise missing_package(f"{what_needs_it} needs {error.name}", _PACKAGES[library]) from None
     except Exception as error:
         words = f"{type(error).__name__}: {error}".split()
         reason = clip(" ".join(words), 300)

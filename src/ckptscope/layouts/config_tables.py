@@ -53,7 +53,7 @@ def tensors_from_tables(stated: dict[str, Any], label: str) -> list[Tensor]:
 
 
 def _in_order_of_modules(architecture: Architecture) -> list[tuple[str, tuple[Expected, str]]]:
-    """Return the tensors of a new file, each in the place of the model's that it is made of."""
+    """Return the saved tensors, in the order of the model's tensors that they come from."""
     places = {name: place for place, name in enumerate(architecture.tensors)}
     saved = architecture.as_saved()
     origins = {name: origin for name, (_, origin) in saved.items()}

@@ -34,7 +34,7 @@ _OTHER_EXTENSIONS = frozenset(
      ".tgz", ".xz", ".zst", ".onnx_data", ".data", ".distcp", ".incomplete", ".partial"}
 )  # fmt: skip
 
-# Is told of each subfolder that can't be read, and so is passed over.
+# Called for each subfolder that is skipped because it can't be read.
 OnUnreadable = Callable[[AccessError], None]
 
 
@@ -46,7 +46,7 @@ class _Suspect(NamedTuple):
     is_named_as_checkpoint: bool
 
 
-@not_recording_inputs()  # it looks inside files that prove to be none
+@not_recording_inputs()  # it looks inside files that turn out not to be inputs
 def checkpoints_in(folder: Location, on_unreadable: OnUnreadable) -> list[Location]:
     """Return one file of each checkpoint under a folder, in natural order."""
     suspects = _suspects_in(folder, on_unreadable)
@@ -55,7 +55,7 @@ def checkpoints_in(folder: Location, on_unreadable: OnUnreadable) -> list[Locati
 
 @not_recording_inputs()
 def main_checkpoints(folder: Location, on_unreadable: OnUnreadable) -> list[Location]:
-    """Return one file of a folder's main checkpoint, or of each of several with equal claims."""
+    """Return one file of a folder's main checkpoint, or of each of several that rank equally."""
     suspects = _suspects_in(folder, on_unreadable)
     finished = [item for item in suspects if UNFINISHED not in item.path]
     models = [item for item in finished if not is_trainer_state(item.location)]
@@ -96,7 +96,7 @@ def _suspects_in(folder: Location, on_unreadable: OnUnreadable) -> list[_Suspect
     listed, errors = folder.walk()
     for error in errors:
         on_unreadable(error)
-    paths = _without_machinery(sorted(listed, key=natural_order))
+    paths = _without_internal_files(sorted(listed, key=natural_order))
     for layout in layouts(paths):
         secondary = layout.secondary_files(folder, paths)
         if secondary:
@@ -111,7 +111,7 @@ def _suspects_in(folder: Location, on_unreadable: OnUnreadable) -> list[_Suspect
     return suspects
 
 
-def _without_machinery(paths: list[str]) -> list[str]:
+def _without_internal_files(paths: list[str]) -> list[str]:
     """Leave out the files of hub caches, virtual environments, unpacked archives and macOS."""
     environments = [
         path.removesuffix("pyvenv.cfg") for path in paths if path.endswith("/pyvenv.cfg")
@@ -168,7 +168,7 @@ def _is_worth_a_look(name: str, is_remote: bool) -> bool:
 
 
 def _confirm(suspects: list[_Suspect], with_unread: bool = False) -> list[_Suspect]:
-    """Return the real checkpoints. `with_unread` takes in those whose data we can't read."""
+    """Return the real checkpoints. `with_unread` includes those whose data we can't read."""
     jobs = 1
     if any(item.location.remote for item in suspects):
         jobs = REMOTE_READS

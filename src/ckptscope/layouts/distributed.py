@@ -19,7 +19,7 @@ _PART_OF_SAVE = r"(pytorch_model_fsdp|optimizer)_\d+"
 
 
 class Distributed(Layout):
-    """All such files in one folder."""
+    """The metadata and the ranks' data files in one folder."""
 
     def claims_name(self, name: str) -> bool:
         """Return whether a file is named as the metadata, or as a rank's data."""

@@ -30,14 +30,14 @@ class OpenFiles:
 
     @property
     def is_remote(self) -> bool:
-        """Whether any of them lies on another machine."""
+        """Whether any of them is on another machine."""
         return any(location.remote for location in self.locations)
 
     def read(self, location: Location) -> Contents:
         """Read a file's headers.
 
         Raises:
-            AccessError: The file can't be had. Damage ends up in the findings instead.
+            AccessError: The file can't be opened. Damage ends up in the findings instead.
         """
         opened: dict[str, Source] = {}
 
@@ -80,7 +80,7 @@ class OpenFiles:
 
 
 class _State(NamedTuple):
-    """What tells a file from another one at the same path."""
+    """What distinguishes a file from another one at the same path."""
 
     size: int
     version: str | None

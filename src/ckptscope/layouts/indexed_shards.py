@@ -85,9 +85,10 @@ def stale_indexes(folder: Location, names: Collection[str]) -> set[str]:
 
 
 def _is_stale(index: str, shards: set[str], names: Collection[str]) -> bool:
-    """Return whether none of an index's shards is there, and a loader takes other weights.
+    """Return whether none of an index's shards exists, and a loader takes other weights.
 
-    Those are saved anew under its name; or a download skipped the `.bin`, or another framework's.
+    That happens when the model is saved again under the same name, or when a download skips the
+    `.bin` shards or another framework's.
     """
     if not shards.isdisjoint(names):
         return False
@@ -100,8 +101,8 @@ def _is_stale(index: str, shards: set[str], names: Collection[str]) -> bool:
     if own is None:
         return False
     others = (other for other in loaded if other.family == own.family)
-    is_passed_over = own.is_bin and not all(other.is_bin for other in others)
-    return is_passed_over or any(index in index_names_for(path) for path in names)
+    is_outranked = own.is_bin and not all(other.is_bin for other in others)
+    return is_outranked or any(index in index_names_for(path) for path in names)
 
 
 def _shards_by_index(folder: Location, names: Iterable[str]) -> dict[str, set[str]]:
@@ -119,7 +120,8 @@ def _shards_by_index(folder: Location, names: Iterable[str]) -> dict[str, set[st
 
 def _read_index(location: Location) -> _Index:
     data = location.read()
-    if len(data) > 8 * MAX_TENSORS and data.count(b'":') > MAX_TENSORS + MOST_SHARDS:
+    has_room_for_too_many = len(data) > 8 * MAX_TENSORS  # counting the keys takes time
+    if has_room_for_too_many and data.count(b'":') > MAX_TENSORS + MOST_SHARDS:
         raise too_many_tensors(location)
     try:
         document = json_object(data, location)
@@ -137,7 +139,7 @@ def _read_index(location: Location) -> _Index:
     return _Index(weight_map, bounded(metadata, location), len(data), findings)
 
 
-@not_recording_inputs()  # an index that lists other files is no input
+@not_recording_inputs()  # an index that lists other files is not an input
 def _index_that_lists(shard: Location) -> Location | None:
     for name in sorted(_possible_indexes(shard)):
         location = shard.parent.child(name)
@@ -151,7 +153,7 @@ def _index_that_lists(shard: Location) -> Location | None:
 
 
 def _possible_indexes(shard: Location) -> list[str]:
-    """Return the names of the indexes that may lie beside a file."""
+    """Return the names of the indexes that may be in a file's folder."""
     claimed = claimed_by_name(shard.name)
     if claimed and not claimed.has_shard_index:
         return []

@@ -68,9 +68,9 @@ class Composite(NamedTuple):
     faults: Sequence[Finding] = ()
 
     def component_of(self, path: str) -> str | None:
-        """Return the component that a dotted path names, or lies in."""
+        """Return the component that a dotted path names, or is inside."""
         enclosing = [name for name in self.components if f"{path}.".startswith(f"{name}.")]
-        return max(enclosing, key=len, default=None)  # `model.fp16` may lie beside `model`
+        return max(enclosing, key=len, default=None)  # `model.fp16` and `model` may both exist
 
     def component_in(self, file: Location) -> str | None:
         """Return the component whose weights a file holds, in whichever variant."""
@@ -88,7 +88,7 @@ class Layout:
     """
 
     def claims_name(self, name: str) -> bool:
-        """Return whether a file's name says that it is this layout's, though no format's."""
+        """Return whether a file's name says that it is this layout's, where no format claims it."""
         return False
 
     def place_of(self, file: Location) -> Location | None:
@@ -101,7 +101,7 @@ class Layout:
     def secondary_files(self, folder: Location, names: Sequence[str]) -> set[str]:
         """Return those of a folder's files that another one stands for.
 
-        A folder's search passes over these, and so finds each checkpoint once.
+        A folder's search skips these, and so finds each checkpoint once.
 
         Args:
             folder: The folder that is searched.
@@ -112,8 +112,8 @@ class Layout:
     def read(self, reading: Reading) -> Contents | None:
         """Read the whole checkpoint that a file belongs to; return None if it isn't this layout's.
 
-        Damage goes into the contents' findings. Every file that is opened meets this method, so
-        decline by the name where that is possible: over HTTP each look costs a request.
+        Damage goes into the contents' findings. This is called for every file that is opened, so
+        decline by its name where possible: over HTTP each read costs a request.
         """
         return None
 
@@ -122,7 +122,7 @@ class Layout:
 
         Args:
             folder: The target.
-            main: Its checkpoints that have the best claim to be the main one.
+            main: The candidates for its main checkpoint.
         """
         return None
 

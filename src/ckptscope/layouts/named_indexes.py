@@ -21,7 +21,7 @@ class _Member(NamedTuple):
     Attributes:
         path: A pattern for its path.
         index_path: The index's path, as a replacement for that pattern.
-        needs_index: Whether no other kind of file has such a name, so that the index is lost.
+        needs_index: Whether such a name always has an index, so that an absent one is an error.
     """
 
     path: str

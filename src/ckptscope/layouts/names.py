@@ -1,4 +1,4 @@
-"""Tells what a file's name says: whether it is a shard, an index, or one that a loader takes."""
+"""Recognises shards, indexes and the files that loaders take, by their names."""
 
 import posixpath
 import re
@@ -32,7 +32,7 @@ _ORDER_BY_FILE = {(DIFFUSERS_WEIGHTS, "safetensors"): ("index", "whole", "shard"
 
 
 class LoaderName(NamedTuple):
-    """Where a file stands among those that a loader looks for.
+    """A file's rank among those that a loader looks for.
 
     Attributes:
         family: Whether it is an adapter's, and its variant. A loader takes one file of a family.
@@ -58,7 +58,7 @@ _UNLISTED = LoaderName((True, ""), (True, len(_USUAL_ORDER)))
 
 
 def loader_name(name: str) -> LoaderName | None:
-    """Return where a name stands with loaders, or None if none would pick it from its folder."""
+    """Return how loaders rank a file's name, or None if no loader looks for it."""
     found = _LOADED.fullmatch(name)
     if found is None:
         return None
@@ -79,7 +79,7 @@ def loading_order(file: Location) -> LoaderName:
 
 
 def shard_series(name: str) -> tuple[str, str, str] | None:
-    """Return what a numbered shard's name shares with its fellows', or None for another name."""
+    """Return what a numbered shard's name shares with its series, or None for another name."""
     numbered = NUMBERED.fullmatch(name)
     if numbered is None:
         return None
@@ -97,7 +97,7 @@ def without_shard_number(name: str) -> str:
 def index_names_for(name: str) -> list[str]:
     """Return the names of an index that is saved with a shard, or in a whole file's place.
 
-    A variant's has two: today's `model.safetensors.index.fp16.json`, and then an older one.
+    A variant has two names: today's `model.safetensors.index.fp16.json`, and then an older one.
     """
     whole = without_shard_number(name)
     known = loader_name(whole)

@@ -15,18 +15,18 @@ _OWN_FILES = (METADATA, "manifest.ocdbt", "_sharding")  # the first that is ther
 
 
 class Orbax(Layout):
-    """The folder that holds any of those files, with its arrays or its database."""
+    """A folder with one of Orbax's top-level files, and its arrays or its database."""
 
     def claims_name(self, name: str) -> bool:
         """Return whether Orbax has such a file at the top of a checkpoint."""
         return name in _OWN_FILES
 
     def place_of(self, file: Location) -> Location | None:
-        """Return the folder."""
+        """Return the checkpoint's folder."""
         return file.parent if self.claims_name(file.name) else None
 
     def secondary_files(self, folder: Location, names: Sequence[str]) -> set[str]:
-        """Return all that lies under such a folder, but for one file, and other checkpoints."""
+        """Return a checkpoint folder's files, except its main one and any other checkpoints."""
         own = [path for path in names if self.claims_name(posixpath.basename(path))]
         own.sort(key=lambda path: _OWN_FILES.index(posixpath.basename(path)))
         chosen: dict[str, str] = {}  # by what the paths in its folder start with

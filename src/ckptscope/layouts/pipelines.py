@@ -19,7 +19,7 @@ _WITHOUT_WEIGHTS = ("Tokenizer", "Scheduler", "Processor", "FeatureExtractor", "
 
 
 class Pipeline(NamedTuple):
-    """What a pipeline's index lists, held against the files that its folder has.
+    """What a pipeline's index lists, compared with the files that its folder has.
 
     Attributes:
         file: The index.
@@ -41,7 +41,7 @@ class Pipeline(NamedTuple):
 
     @property
     def class_name(self) -> str:
-        """Its own class; or nothing, if its index names none, or code of its own."""
+        """The pipeline's class. It is empty if the index names none, or names custom code."""
         name = self.settings.get("_class_name")
         return name if isinstance(name, str) else ""
 
@@ -70,7 +70,7 @@ class DiffusersPipeline(Layout):
 
         components = {}
         for name in pipeline.present:
-            found = main_checkpoints(folder.child(name), _give_up)
+            found = main_checkpoints(folder.child(name), _raise)
             if found:
                 components[name] = min(found, key=loading_order)
         if not components:  # as where only a single-file copy of the pipeline was downloaded
@@ -89,7 +89,7 @@ class DiffusersPipeline(Layout):
 
 
 def pipeline_at(folder: Location) -> Pipeline | None:
-    """Return the pipeline that a folder is, or None if it is none."""
+    """Return a folder's pipeline, or None if it has no `model_index.json`."""
     index = folder.child(PIPELINE_INDEX)
     if not (folder.listable and index.exists()):
         return None
@@ -109,7 +109,7 @@ def pipelines_in(folder: Location) -> Iterator[Pipeline]:
 
 
 def _read_pipeline(index: Location, files: Sequence[str]) -> Pipeline:
-    """Read an index. `files` are the paths of all that lies in its folder."""
+    """Read an index. `files` are the paths of all the files under its folder."""
     try:
         entries = Companions(index).json(PIPELINE_INDEX)
     except DamageError as error:
@@ -158,7 +158,7 @@ def _record_as_input(file: Location) -> None:
         record_input(file.path)
 
 
-def _give_up(error: AccessError) -> NoReturn:
+def _raise(error: AccessError) -> NoReturn:
     raise error
 
 

@@ -19,12 +19,12 @@ class Pointer(NamedTuple):
     name: str
 
     def leads_to(self, path: str) -> bool:
-        """Return whether a path from its folder lies in the save that it names."""
+        """Return whether a path from its folder is inside the save that it names."""
         return re.match(f"{_PREFIXES[self.file.name]}{re.escape(self.name)}/", path) is not None
 
 
 def pointers_in(folder: Location) -> Iterator[Pointer]:
-    """Yield those of a folder that can be read."""
+    """Yield a folder's readable pointer files."""
     for file in map(folder.child, _PREFIXES):
         try:
             data = file.read()

@@ -28,7 +28,7 @@ _MODULES = (
     "graph_folders",
 )
 # Few targets have these layouts, so each is imported only for a path that has this pattern.
-_SIGNS = {
+_PATH_PATTERNS = {
     "orbax": r"(_METADATA|\.ocdbt|_sharding)$",
     "named_indexes": r"(\.data-\d+-of-\d+|\.meta|saved_model\.pb|\.weights\.h5)$",
     "ranks.zero": r"_states\.pt",
@@ -46,7 +46,11 @@ def layouts(paths: Iterable[object] | None = None) -> Iterator[Layout]:
     """
     lines = "\n".join(map(str, paths or ()))
     for module in _MODULES:
-        if paths is None or module not in _SIGNS or re.search(_SIGNS[module], lines, re.M):
+        if (
+            paths is None
+            or module not in _PATH_PATTERNS
+            or re.search(_PATH_PATTERNS[module], lines, re.M)
+        ):
             yield _layout_in(module)
 
 
@@ -62,7 +66,7 @@ def read_checkpoint(reading: Reading) -> Contents:
     """Read the headers of the whole checkpoint that a file belongs to.
 
     Raises:
-        AccessError: A file can't be had. Damage ends up in the findings instead.
+        AccessError: A file can't be opened. Damage ends up in the findings instead.
     """
     for layout in layouts([reading.file]):
         contents = layout.read(reading)

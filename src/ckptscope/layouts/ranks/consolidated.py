@@ -25,7 +25,7 @@ _SIZES = {"params.json": ("dim", "n_heads"), "config.json": ("hidden_size", "num
 
 
 class Consolidated(RankLayout):
-    """All such files in one folder."""
+    """The `consolidated.NN` files in one folder."""
 
     def save_of(self, file: Location) -> Location | None:
         """Return the pattern of their names."""
@@ -36,18 +36,18 @@ class Consolidated(RankLayout):
 
     def read(self, reading: Reading) -> Contents | None:
         """Read the ranks. A small model has only one, and is a single file like any other."""
-        if self.save_of(reading.file) is None or _count(reading) == 1:
+        if self.save_of(reading.file) is None or _least_rank_count(reading) == 1:
             return None
         return super().read(reading)
 
     def report_part(self, reading: Reading) -> None:
         """Say that any of the file's tensors may be a piece."""
-        save = f"a tensor-parallel save by {plural(_count(reading), 'rank')}"
+        save = f"a tensor-parallel save by {plural(_least_rank_count(reading), 'rank')}"
         names = [tensor.name for tensor in reading.contents.tensors]
         report_one_rank(reading.contents, save, reading.file.parent, names)
 
     def gather(self, reading: Reading, merged: Contents) -> None:
-        """Join the ranks, and hold the result against the config or else against itself."""
+        """Join the ranks, and check the shapes for a missing rank, using any config."""
         files = _files(reading.file, reading.file.parent.files(recursive=False))
         count = max(files) + 1
         record_ranks(merged, "tensor parallel", count)
@@ -79,7 +79,7 @@ def _files(file: Location, names: Iterable[str]) -> dict[int, Location]:
     return files_by_rank(file.parent, own, _NAME)
 
 
-def _count(reading: Reading) -> int:
+def _least_rank_count(reading: Reading) -> int:
     """Return how many ranks there are at least, by the names beside a file or by its shapes."""
     count = max(_files(reading.file, names_beside(reading.file))) + 1
     if count > 1:

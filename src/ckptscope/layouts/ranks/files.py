@@ -117,7 +117,7 @@ def refuse_mixed(ranks: Sequence[tuple[Contents, Mapping[str, object]]]) -> None
 
 
 def mixed_ranks(one: Contents, other: Contents, difference: str) -> DamageError:
-    """Return the error for two files that can't be of one save."""
+    """Return the error for two files that can't be from the same save."""
     files = f"{one.label} and {other.label}"
     return damage("mixed-ranks", f"{files} are from different steps or runs: {difference}")
 

@@ -45,17 +45,17 @@ def add_tiled(
     distinct = [by_box[box] for box in sorted(by_box)]
 
     is_short = sum(tile.tensor.elements for tile in distinct) < prod(shape)
-    if is_short or not _fill(distinct, dtype, shape):
-        merged.add(lost(name, dtype, shape, merged))
-        if not is_short:
-            merged.flag("mixed-ranks", "pieces that don't fit together", name)
-        elif not any(item.is_damage for item in merged.findings):  # which would explain it
-            merged.flag("missing-shard", "parts that no rank's file holds", name)
-    else:
+    if not is_short and _cover_exactly(distinct, dtype, shape):
         merged.add(_of_tiles(name, dtype, shape, distinct))
+        return
+    merged.add(lost(name, dtype, shape, merged))
+    if not is_short:
+        merged.flag("mixed-ranks", "pieces that don't fit together", name)
+    elif not any(item.is_damage for item in merged.findings):  # which would explain it
+        merged.flag("missing-shard", "parts that no rank's file holds", name)
 
 
-def _fill(tiles: Sequence[Tile], dtype: DType, shape: Shape) -> bool:
+def _cover_exactly(tiles: Sequence[Tile], dtype: DType, shape: Shape) -> bool:
     """Return whether distinct tiles have the tensor's dtype, and cover each element once."""
     if not prod(shape):
         return not tiles
@@ -85,5 +85,5 @@ def add_replicated(
 
 
 def file_of(tensor: Tensor) -> str:
-    """Return the file that one rank's tensor lies in."""
+    """Return the file that holds one rank's tensor."""
     return tensor.storages[0].address.file

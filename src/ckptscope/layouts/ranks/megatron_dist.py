@@ -1,7 +1,7 @@
 """Gives Megatron's `torch_dist` checkpoint the tensors that its model has.
 
 It is a distributed checkpoint in which each weight of the layers is stacked into one tensor. The
-step and the training script's arguments lie beside it, in `common.pt`.
+step and the training script's arguments are in the same folder, in `common.pt`.
 """
 
 import re

@@ -1,6 +1,6 @@
 """The layout of DTensors or ShardedTensors that each rank saved to a file of its own.
 
-FSDP's sharded state dicts are such, as verl saves them: `model_world_size_8_rank_0.pt`. The
+verl saves FSDP's sharded state dicts this way: `model_world_size_8_rank_0.pt`. The
 tensors themselves say how they are sharded, so a file's name only leads to the other ranks'.
 """
 
@@ -48,7 +48,7 @@ class RankFiles(RankLayout):
     """The files whose names differ only in a rank's number, if they hold such tensors."""
 
     def save_of(self, file: Location) -> Location | None:
-        """Return a file's path with `*` for its rank, whatever it holds."""
+        """Return a file's path with `*` for its rank, judging only by its name."""
         name = _parsed(file.name)
         if name is None:
             return None
@@ -74,7 +74,7 @@ class RankFiles(RankLayout):
         return secondary
 
     def read(self, reading: Reading) -> Contents | None:
-        """Read a file that holds pieces, and its fellows; return None for any other file."""
+        """Read a file that holds pieces, and the other ranks'; None for any other file."""
         pieces = reading.contents.pieces.values()
         if all(piece.is_whole and piece.ranks == 1 for piece in pieces):
             return None

@@ -1,7 +1,7 @@
 """Joins the ranks of a tensor-parallel save, which records nothing of how it is split.
 
 A module's name gives the axis that it would be split along. A few of its values on each rank show
-whether it is split or replicated, and its shape must bear that out. What is left in doubt is
+whether it is split or replicated, and its shape must agree. What is left in doubt is
 refused. `check` and `convert` compare the replicas in full.
 """
 
@@ -85,7 +85,7 @@ def join_ranks(ranks: Sequence[Mapping[str, Tensor]], merged: Contents) -> None:
             joining.add_replicated(name, pieces[name], merged, is_recorded=bool(is_known))
         else:
             _add_joined(name, pieces[name], split.axis, split, merged)
-    _refuse_unlike_ends(merged)
+    _refuse_mismatched_vocabularies(merged)
 
 
 class _SplitFinder:
@@ -133,10 +133,10 @@ class _SplitFinder:
             return count
         sampled = dict.fromkeys((name, names[len(names) // 2], names[-1]))
         samples = [list(map(self._sample, self._pieces[member])) for member in sampled]
-        telling = [own for own in samples if all(map(_is_telling, own))]
-        if telling:
+        distinctive = [own for own in samples if all(map(_is_distinctive, own))]
+        if distinctive:
             # Pieces are never alike by chance, whereas a replica may be damaged.
-            return max(self._run_length(name, own) for own in telling)
+            return max(self._run_length(name, own) for own in distinctive)
         if _module(name) in _ALWAYS_SPLIT:
             return 1
         is_constant = all(sample == own[0] for own in samples for sample in own)
@@ -210,7 +210,7 @@ class _SplitFinder:
         return unknown_layout(self._merged, doubt, _MERGE_IT)
 
 
-def _is_telling(sample: Sequence[float]) -> bool:
+def _is_distinctive(sample: Sequence[float]) -> bool:
     return len(set(sample)) > 2 and all(map(isfinite, sample))
 
 
@@ -249,7 +249,7 @@ def _add_joined(name: str, pieces: Pieces, axis: int, split: _Split, merged: Con
     joining.add_tiled(name, pieces[0].dtype, tuple(shape), tiles, merged)
 
 
-def _refuse_unlike_ends(merged: Contents) -> None:
+def _refuse_mismatched_vocabularies(merged: Contents) -> None:
     """Raise DamageError if the embedding and the head were joined to different vocabularies."""
     embeddings = list(filter(is_embedding, merged.tensors))
     heads = _matrices(merged.tensors, _HEADS)
@@ -267,7 +267,7 @@ def ranks_needed(tensors: Iterable[Tensor], ranks: int, widths: Mapping[int, int
     Args:
         tensors: The model's, as far as they were joined.
         ranks: How many ranks they were joined from.
-        widths: The attention's width by the model's, where a config says. Else the two are equal.
+        widths: The attention's width by hidden size, from a config. Else the two are equal.
     """
     for output in _matrices(tensors, _ATTENTION_OUTPUTS):
         hidden, found = output.shape

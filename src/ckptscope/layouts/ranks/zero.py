@@ -31,7 +31,7 @@ _WHOLE_MODEL = "mp_rank_00_model_states.pt"  # of stages 1 and 2
 _WHOLE_LAYER = re.compile(r"layer_\d+-model_states\.pt")  # of a pipeline
 _MODEL_OF_RANK = re.compile(r"zero_pp_rank_(?P<rank>\d{1,6})_mp_rank_00_model_states\.pt")
 _OPTIMIZER = re.compile(r"(bf16_)?zero_pp_rank_(?P<rank>\d{1,6})_mp_rank_00_optim_states\.pt")
-# The files that other kinds of parallelism add, in the order in which they tell most.
+# The files that other kinds of parallelism add, the most specific first.
 _OTHER_PARALLELISM = {
     "pipeline": re.compile(r"layer_\d+-(model_\d+-)?model_states\.pt"),
     "expert": re.compile(r"((layer_\d+_)?expert|expp_rank)_\d+_mp_rank_\d+_\w+_states\.pt"),
@@ -45,7 +45,7 @@ class Zero(RankLayout):
     """DeepSpeed's files in one folder, such as `global_step100`."""
 
     def save_of(self, file: Location) -> Location | None:
-        """Return that folder."""
+        """Return the folder, for one of DeepSpeed's files."""
         if not _is_own(file.name):
             return None
         return file.parent
@@ -63,7 +63,7 @@ class Zero(RankLayout):
         return super().read(reading)
 
     def report_part(self, reading: Reading) -> None:
-        """Say what the file is of. Only in stages 1 and 2 does one hold whole weights."""
+        """Report the file's save. Only in stages 1 and 2 does one file hold whole weights."""
         contents, name = reading.contents, reading.file.name
         model = ModelStates(contents)
         pieces = [tensor.name for tensor in contents.tensors]
@@ -97,7 +97,7 @@ class Zero(RankLayout):
         models = {rank: ModelStates(contents) for rank, contents in read.items()}
         read = read_ranks(optimizer_files, reading, merged)
         optimizers = {rank: OptimizerStates(contents) for rank, contents in read.items()}
-        _refuse_unlike_ranks(models, optimizers, merged)
+        _refuse_mismatched_ranks(models, optimizers, merged)
 
         stage, count = _stage_and_count(names, models, optimizers)
         record_ranks(merged, f"DeepSpeed ZeRO-{stage}", count)
@@ -144,7 +144,7 @@ def _refuse_leftovers(names: Collection[str], merged: Contents) -> None:
         raise damage("mixed-ranks", message, "remove what the other run left")
 
 
-def _refuse_unlike_ranks(
+def _refuse_mismatched_ranks(
     models: Mapping[int, ModelStates], optimizers: Mapping[int, OptimizerStates], merged: Contents
 ) -> None:
     """Raise DamageError unless the files are of one step of one run, with data parallelism only."""

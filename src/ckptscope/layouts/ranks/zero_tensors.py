@@ -65,7 +65,7 @@ def add_lost_weights(model: ModelStates, merged: Contents) -> None:
 
 
 def _cut(flats: Sequence[Tensor], partition: Partition) -> Tensor:
-    """Return the parameter that lies in these flat tensors, one from each rank."""
+    """Return the parameter that is spread over these flat tensors, one from each rank."""
     parts = (flats[rank].narrowed(0, start, length) for rank, start, length in partition.spans)
     return joining.chained("", flats[0].dtype, partition.shape, parts)
 
@@ -85,7 +85,7 @@ def _replicas_in_module(
 ) -> Iterator[Replica]:
     """Yield each rank's span of a parameter that the model file holds too, in its training dtype.
 
-    That shows a rank from another run, of which nothing else in its file does.
+    Comparing the two reveals a rank from another run, which nothing else in its file does.
     """
     trained = model.module.get(name)
     if trained is None or trained.shape != master.shape or trained.strides or trained.assembly:
@@ -120,7 +120,7 @@ def _cast(tensor: Tensor, dtype: DType) -> Tensor:
 def add_optimizer_state(
     optimizers: Sequence[OptimizerStates], partitions: Mapping[str, Partition], merged: Contents
 ) -> None:
-    """Add the state as `optimizer.state.NAME.exp_avg`, and what can't be cut up by its rank."""
+    """Add the state as `optimizer.state.NAME.exp_avg`, and the rest as `optimizer.rank_N`."""
     flats_by_slot = {group: _flat_slots(optimizers, group) for group in optimizers[0].slots}
     for name, partition in partitions.items():
         prefix = f"optimizer.state.{name}."
@@ -148,14 +148,14 @@ def _flat_slots(optimizers: Sequence[OptimizerStates], group: int) -> dict[str, 
         fitting = [
             flat
             for flat, own in zip(flats, optimizers, strict=True)
-            if flat and flat.dtype == first.dtype and _lies_like_masters(flat, own, group)
+            if flat and flat.dtype == first.dtype and _is_laid_out_like_masters(flat, own, group)
         ]
         if slot != "step" and len(fitting) == len(optimizers):
             found[slot] = fitting
     return found
 
 
-def _lies_like_masters(flat: Tensor, rank: OptimizerStates, group: int) -> bool:
+def _is_laid_out_like_masters(flat: Tensor, rank: OptimizerStates, group: int) -> bool:
     if len(flat.shape) != 1 or flat.assembly or not flat.dtype.holds_reals:
         return False
     if group >= len(rank.masters):
