@@ -42,7 +42,7 @@ class Checkpoint:
         location: The file or folder that it was opened by; None for arrays in memory.
         contents: What the readers found, whatever is selected.
         model: The model that it holds, whatever is selected.
-        format: What its format says of itself.
+        format: Its format's declaration.
         companions: The files beside it.
         files: Its own files.
         store: The bytes of its tensors.
@@ -184,7 +184,7 @@ class Checkpoint:
 
     @property
     def prefix(self) -> str:
-        """What the names in the manifest lack of their whole paths."""
+        """The state key and its dot, which the names in the manifest leave out."""
         return prefix_of(self.manifest.state_key)
 
     @cached_property
@@ -235,7 +235,7 @@ class Checkpoint:
                 raise DamageError(item)
 
     def passed_over(self) -> Iterator[str]:
-        """Yield a warning if the usual entry was taken, and other weights lie outside it."""
+        """Yield a warning if the usual entry was taken, and other weights are outside it."""
         entry = self.manifest.state_key
         if entry != self.model.weights_entry or self._options.get("all"):
             return
@@ -250,7 +250,7 @@ class Checkpoint:
             yield f"only {what} of {self.manifest.path} was taken; --all adds {some_of(outside)}"
 
     def mention_set_apart(self, session: Session) -> None:
-        """Tell the user of a trainer's tensors that lie among the weights, and aren't listed."""
+        """Tell the user of a trainer's tensors that are among the weights, and aren't listed."""
         if self._options.get("all") or not self.model.trainer_state:
             return
         taken = self._paths_in_entry()

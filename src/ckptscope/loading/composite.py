@@ -53,7 +53,7 @@ class CompositeCheckpoint(Checkpoint):
             item.model.config_fault for item in checkpoints.values() if item.model.config_fault
         ]
         contents = _join_contents(composite, self._components)
-        if composite.is_pipeline or not _lie_in_one_folder(checkpoints):
+        if composite.is_pipeline or not _share_a_folder(checkpoints):
             companions = Companions(None)
             contents.config = self._join_configs(composite, contents, companions)
         else:
@@ -61,7 +61,7 @@ class CompositeCheckpoint(Checkpoint):
         super().__init__(composite.folder, contents, companions, files, options)
 
     def passed_over(self) -> Iterator[str]:
-        """Yield what was passed over in each component."""
+        """Yield each component's warning about weights that were skipped."""
         for component in self._components:
             yield from component.checkpoint.passed_over()
 
@@ -84,7 +84,7 @@ class CompositeCheckpoint(Checkpoint):
     def _join_configs(
         self, composite: Composite, contents: Contents, companions: Companions
     ) -> dict[str, Any]:
-        """Return the components' configs as the parts of one, and note those that can't be had."""
+        """Return the components' configs as the parts of one, and note the unreadable ones."""
         config = {PIPELINE_PART: dict(composite.settings)}
         for component in self._components:
             checkpoint = component.checkpoint
@@ -175,7 +175,7 @@ class _MixedConvention(Convention):
 
 
 class _Component:
-    """One checkpoint of several, which gives what is known of it the names of the whole."""
+    """One checkpoint of several. It puts its own name before its tensors' names."""
 
     def __init__(self, name: str, checkpoint: Checkpoint) -> None:
         self.name = name
@@ -183,7 +183,7 @@ class _Component:
         self._entry = checkpoint.prefix
 
     def lists(self, path: str) -> bool:
-        """Return whether a tensor lies in the entry of the file that the component stands for."""
+        """Return whether a tensor is under the component's state key."""
         return path.startswith(self._entry)
 
     def rename(self, path: str) -> str:
@@ -276,6 +276,6 @@ def _join_contents(composite: Composite, components: Sequence[_Component]) -> Co
     return whole
 
 
-def _lie_in_one_folder(checkpoints: Mapping[str, Checkpoint]) -> bool:
-    """Return whether the same config and tokenizer lie beside all of them."""
+def _share_a_folder(checkpoints: Mapping[str, Checkpoint]) -> bool:
+    """Return whether all are in one folder, and so have the same config and tokenizer."""
     return len({checkpoint.companions.folder for checkpoint in checkpoints.values()}) == 1

@@ -153,7 +153,7 @@ def _has_comparable_total(headers: Headers) -> bool:
         return False
     if "shards" not in contents.details or contents.findings:
         return False
-    # Writers differ over how those count.
+    # Writers count scales and packed weights differently.
     return all(item.kind is RecountKind.BUFFER for item in headers.model.recounts.values())
 
 
@@ -164,7 +164,7 @@ def total_parameters(headers: Headers) -> Iterator[Result]:
     tensors = headers.contents.tensors
     elements = elements_in(tensors)
 
-    # Buffers with unusual names, and a tied head's copy, are more than we can tell apart.
+    # Buffers with unusual names, and a tied head's copy, can't be distinguished from parameters.
     doubtful = elements_in(tensor for tensor in tensors if _may_be_buffer(tensor, headers))
     heads = [tensor.elements for tensor in tensors if has_row_for_each_token(tensor.name)]
     if any(0 <= elements - head - stated <= doubtful for head in (0, *heads)):

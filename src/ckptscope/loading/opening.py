@@ -83,7 +83,7 @@ def open_candidate(candidate: Candidate, options: Loading) -> Checkpoint:
     """Open one checkpoint, whatever its layout. Damage ends up in its manifest's findings.
 
     Raises:
-        AccessError: One of its files can't be had.
+        AccessError: One of its files can't be opened.
     """
     if candidate.composite:
         return _open_composite(candidate.composite, candidate.components, options)
@@ -104,7 +104,7 @@ def open_candidate(candidate: Candidate, options: Loading) -> Checkpoint:
 
 
 def _companions_of(reading: Reading, options: Loading) -> Companions:
-    """Return the files that describe a checkpoint. A save's folder mostly has them beside it."""
+    """Return the files that describe a checkpoint. For a save, they may be one folder up."""
     file, place = reading.file, reading.place
     if config := options.get("config_file"):
         return Companions(config)

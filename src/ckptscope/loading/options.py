@@ -32,7 +32,7 @@ class Loading(Options, total=False):
 
     Attributes:
         dequantize: List each quantized weight as floats, without its scales.
-        seek_companions: Look for them over HTTP too, where each look costs a request.
+        seek_companions: Look for the config and the like over HTTP too, at a request each.
         weights_entry: Take this entry for the model's weights, while all tensors stay listed.
         settings_suffice: Open a config whose model can't be built, with no tensors.
         config_file: The config to take, with the files beside that, in place of its own.

@@ -164,9 +164,8 @@ def saves_under(root: Location, failures: list[CkptscopeError]) -> list[Save]:
 
     # verl keeps a step's data loader above its models' folders.
     enclosing = {save.place.parent for save in saves if save.is_by_ranks} - trainers
-    _refuse_several_series(
-        [save.place for save in saves if save.is_by_ranks and save.place.parent != root], depth=2
-    )
+    nested = [save.place for save in saves if save.is_by_ranks and save.place.parent != root]
+    _refuse_several_series(nested, depth=2)
     return saves + [save for save in without_weights if save.place not in enclosing]
 
 
@@ -177,13 +176,15 @@ def _folder_of_save(file: Location, place: Location, trainers: Collection[Locati
     if file.parent.name == "variables":  # a SavedModel's
         return file.parent.parent
     is_own_folder = place == file.parent
-    if is_own_folder and (_PART_OF_SAVE.fullmatch(place.name) or _is_trainers(place, trainers)):
+    if is_own_folder and (
+        _PART_OF_SAVE.fullmatch(place.name) or _is_in_trainers_save(place, trainers)
+    ):
         return place.parent
     return file.parent
 
 
-def _is_trainers(folder: Location, trainers: Collection[Location]) -> bool:
-    """Return whether a folder lies in one of Trainer's saves, and not beside them in its run."""
+def _is_in_trainers_save(folder: Location, trainers: Collection[Location]) -> bool:
+    """Return whether a folder is inside one of Trainer's saves, and not a sibling of them."""
     has_saves = any(other.parent == folder.parent for other in trainers)
     return folder.parent in trainers and not has_saves
 
@@ -280,8 +281,8 @@ def _saves_in_folder(
 
     is_by_ranks = _is_by_ranks(first, models[first])
     if len(models) == 1 and (states or is_by_ranks):
-        lies_alone = models[first] in (folder, first) and not (states or is_trainers)
-        return [Save(folder, weights, states, not lies_alone, is_by_ranks)]
+        is_standalone = models[first] in (folder, first) and not (states or is_trainers)
+        return [Save(folder, weights, states, is_folder=not is_standalone, is_by_ranks=is_by_ranks)]
     return _as_series(models, states)
 
 

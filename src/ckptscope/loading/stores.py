@@ -17,7 +17,7 @@ _MOST_MANIFESTS = 10_000
 
 
 def real_names(files: Sequence[Location]) -> dict[str, str]:
-    """Return, by path, the name of each of these files that lies in such a store."""
+    """Return, by path, the name of each of these files that is in such a store."""
     return _ollama_names(files) | _hub_cache_names(files)
 
 
@@ -44,7 +44,7 @@ def _ollama_names(files: Sequence[Location]) -> dict[str, str]:
 
 
 def _models_by_blob(blobs_folder: Location) -> dict[str, list[str]]:
-    """Return the models that use each blob. A model's manifest lies at `host/owner/name/tag`."""
+    """Return the models that use each blob. A model's manifest is at `host/owner/name/tag`."""
     store = os.path.dirname(os.path.abspath(blobs_folder))
     manifests = LocalPath(os.path.join(store, "manifests"))
     try:

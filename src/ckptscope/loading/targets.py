@@ -36,7 +36,7 @@ class Scope(Enum):
     """Which of a folder's checkpoints a command wants."""
 
     MODEL = auto()  # the one model that it is: its components together, or else its main checkpoint
-    MAIN = auto()  # its main checkpoint, or each of several with equal claims
+    MAIN = auto()  # its main checkpoint, or each of several that rank equally
     ALL = auto()  # every checkpoint under it
 
 
@@ -65,7 +65,7 @@ class Candidate(NamedTuple):
         }
 
     def narrowed(self, state_key: str | None) -> "Candidate":
-        """Return the component that a state key names or lies in; or else the whole."""
+        """Return the component that a state key names or is inside; or else the whole."""
         if self.composite and state_key and (name := self.composite.component_of(state_key)):
             return self.components[name]
         return self
@@ -84,7 +84,7 @@ def resolve(
         options: A `state_key` that names a component gives that one alone. The session is told
             which checkpoint of a folder was taken.
         scope: Which of a folder's checkpoints are wanted. MODEL gives exactly one.
-        on_unreadable: Is told of each subfolder that is passed over, in place of the session.
+        on_unreadable: Called for each subfolder that is skipped. By default the session is told.
 
     Raises:
         NotFoundError: There is no such target; or, as EmptyFolderError, it holds no checkpoint.
@@ -224,16 +224,16 @@ def _candidates_of_composite(
     ]
 
 
-def _only_model(equals: Sequence[Location]) -> Location:
-    """Return the one of a folder's main checkpoints that is no variant, such as `fp16`."""
-    plain = [file for file in equals if not _variant_of(file)]
-    families = {(file.parent, file.name.partition(".")[0]) for file in equals}
+def _only_model(files: Sequence[Location]) -> Location:
+    """Return the one of a folder's main checkpoints that is not a variant, such as `fp16`."""
+    plain = [file for file in files if not _variant_of(file)]
+    families = {(file.parent, file.name.partition(".")[0]) for file in files}
     is_beside_variants = len(plain) == 1 and len(families) == 1
     if is_beside_variants:
         return plain[0]
-    if len(equals) == 1:
-        return equals[0]
-    names = some_of([str(place_of(file)) for file in equals], _MOST_NAMED)
+    if len(files) == 1:
+        return files[0]
+    names = some_of([str(place_of(file)) for file in files], _MOST_NAMED)
     raise UsageError(f"the folder holds several checkpoints: {names}", "name one of them")
 
 
@@ -243,7 +243,7 @@ def _variant_of(file: Location) -> str:
 
 
 def _mention_choice(candidate: Candidate, session: Session) -> None:
-    """Tell the user what was taken of a folder."""
+    """Tell the user which of a folder's checkpoints or components were chosen."""
     composite = candidate.composite
     if composite is None:
         if session.mentions_choice:

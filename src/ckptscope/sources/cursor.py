@@ -19,8 +19,8 @@ class Cursor:
     """A position in a source, with a buffer that doubles while reading stays sequential.
 
     A header therefore takes few reads and at most twice its bytes, and a jump over weights takes
-    one small read. With `header_only`, what is skipped is no weights, and reading counts as
-    sequential throughout.
+    one small read. With `header_only`, only parts of a header are skipped, so all reading counts
+    as sequential.
 
     Attributes:
         position: Where the next `take` begins.

@@ -39,7 +39,7 @@ def recording_inputs() -> Iterator[None]:
 
 @contextmanager
 def not_recording_inputs() -> Iterator[None]:
-    """Pause the record, for a look at a file that may turn out to be no input."""
+    """Pause the record, to read a file that may turn out not to be an input."""
     token = _INPUTS.set(None)
     try:
         yield

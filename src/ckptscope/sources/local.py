@@ -214,7 +214,7 @@ class LocalPath(Location):
 
     @property
     def named_hash(self) -> str | None:
-        """The SHA-256 that a store of blobs has named this file, or its link's target, after."""
+        """The SHA-256 in the name of this file or its link's target, in a store of blobs."""
         target = os.path.abspath(self.path)
         if os.path.islink(self.path):
             target = os.readlink(self.path)
@@ -236,7 +236,7 @@ class LocalPath(Location):
 
 
 def _last_part(path: str) -> str:
-    """Return what pathlib gives as a path's name. Its import is a twentieth of a listing."""
+    """Return a path's name as pathlib would, without the cost of importing pathlib."""
     folder, name = os.path.split(path)
     if name in ("", os.curdir) and folder != path:
         return _last_part(folder)

@@ -45,7 +45,7 @@ class Location(ABC):
 
     Attributes:
         remote: Whether it is on another machine.
-        listable: Whether it is cheap to learn what lies beside it.
+        listable: Whether it is cheap to list its folder.
     """
 
     remote = False
@@ -103,14 +103,14 @@ class Location(ABC):
 
     @property
     def named_hash(self) -> str | None:
-        """The SHA-256 that a store of blobs has named this file, or its link's target, after."""
+        """The SHA-256 in the name of this file or its link's target, in a store of blobs."""
         return None
 
     def beside(self, relative: str) -> "Location":
         """Return the file that this one names. Every path taken from a file's contents comes here.
 
         Raises:
-            DamageError: It lies outside this file's folder.
+            DamageError: It is outside this file's folder.
         """
         safe = confined(relative)
         if safe is not None:

@@ -62,7 +62,7 @@ class Overlay(Location):
         """Return whether it is a file or a folder."""
         if self._real not in self._new_by_location:
             return self._real.kind()
-        self.open()
+        self.open()  # raises if the file is removed
         return PathKind.FILE
 
     def open(self) -> Source:

@@ -55,7 +55,7 @@ class Session:
         self.jobs = jobs or _usable_cores()
         self.progress = progress
         self.notify = notify
-        self.mentions_choice = True  # of a folder's file; false where the output names that file
+        self.mentions_choice = True  # whether to say which file of a folder was chosen
         self._network: Network | None = None  # made for the first URL
 
     def with_progress(self, progress: Progress) -> "Session":

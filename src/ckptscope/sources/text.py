@@ -23,8 +23,9 @@ def decode_text(data: bytes) -> Text | None:
     matches = from_bytes(
         data, cp_isolation=_ENCODINGS, threshold=_ANY_NOISE, preemptive_behaviour=False
     )
-    # The detector ranks by likeness to prose, and a short text may look more so in another reading.
-    best = min(matches, key=lambda own: own.encoding != "utf_8" or "\0" in str(own), default=None)
+    # Prefer UTF-8: the detector ranks by likeness to prose, which misleads it on a short text.
+    utf_8 = (own for own in matches if own.encoding == "utf_8" and "\0" not in str(own))
+    best = next(utf_8, matches.best())
     if best is None:
         return None
     text = str(best).replace("\ufeff", "")  # files that were joined keep a mark for each

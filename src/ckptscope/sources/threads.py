@@ -75,8 +75,8 @@ def in_parallel(
 def keep_scratch_memory() -> None:
     """Make glibc keep the memory that chunks are worked on in, by freeing one larger block.
 
-    It holds on to twice the largest block that was ever freed, and gives up the rest. Without one
-    larger than a chunk, each chunk's scratch is faulted in anew, which takes a sixth of a diff.
+    glibc keeps free memory up to twice the largest block that was ever freed. If that is too
+    little, each chunk's scratch memory causes page faults, which take a sixth of a diff's time.
     """
     bytes(_SCRATCH_BYTES)
 

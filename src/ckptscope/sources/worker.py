@@ -30,7 +30,7 @@ class WorkerError(Exception):
 
 
 class StartError(WorkerError):
-    """The worker never became ready, which is no fault of what it was to be given."""
+    """The worker never became ready, so its input is not to blame."""
 
 
 class TaskError(WorkerError):
@@ -72,7 +72,7 @@ class Worker:
         Raises:
             WorkerError: The task failed, took too long, or took too much memory.
         """
-        if not self._has_started:  # a busy machine's slow start is no fault of the task's
+        if not self._has_started:  # a slow start must not count against the task's time
             try:
                 self._exchange(b"", _MOST_SECONDS_TO_START)
             except WorkerError:

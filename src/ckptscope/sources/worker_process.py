@@ -45,7 +45,7 @@ def main() -> None:
         task, *arguments = json.loads(line)
         try:
             answer = {"result": getattr(tasks, task)(*arguments)}
-        except BaseException as error:  # a panic in Rust is no Exception
+        except BaseException as error:  # a panic in Rust is not an Exception
             answer = {"error": _in_words(error)}
         print(json.dumps(answer), flush=True)
 

@@ -31,7 +31,7 @@ class Formula:
 
     @property
     def has_inverse(self) -> bool:
-        """Whether it only scales and shifts, so that a result tells the number that gave it."""
+        """Whether it only scales and shifts, so that each result comes from one number."""
         if self.text.count("i") > 1 or "//" in self.text or "%" in self.text:
             return False
         try:
@@ -59,7 +59,7 @@ class Formula:
 
 
 def parse_formula(text: str) -> Formula | None:
-    """Return the formula that the text between two braces is, or None if it is none."""
+    """Parse the text between two braces. Return None if it is not a formula."""
     if not _CHARACTERS.fullmatch(text) or "i" not in text:
         return None
     try:

@@ -52,7 +52,7 @@ def generalise(links: Sequence[Link], others: Iterable[str]) -> list[Link]:
     index = _LinkIndex(links, others)
     uncovered = {link for link in links if link.old != link.new or link.steps}
     links_by_rule: dict[Link, set[Link]] = {}
-    # In `layers.0.experts.0` it can't be told which number goes where, so such links come last.
+    # In `layers.0.experts.0` it is unclear which number goes where, so such links come last.
     for link in sorted(links, key=_repeated_number_count):
         if link in uncovered:
             rule, covered = _best_rule(link, index, uncovered)
@@ -155,7 +155,7 @@ def _candidate_rules(link: Link) -> list[Link]:
 
 
 def _replacements_for(run: _SharedRun) -> list[str]:
-    """Return the ways to write a run, as `0.attn`, `{i}.attn`, `{i}.*` and `*` are of the first."""
+    """Return the ways to write a run: for `0.attn`, itself, `{i}.attn`, `{i}.*` and `*`."""
     numbered = _NUMBER.sub("{i}", run.text)
     texts = [run.text, numbered]
     if not run.text.isdecimal():

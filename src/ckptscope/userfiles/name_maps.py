@@ -56,7 +56,7 @@ def read_renames(name_map: NameMap | None, session: Session) -> Renames:
 
 
 class EntryLines:
-    """Finds the line of an entry in JSON or TOML text, which their parsers don't tell."""
+    """Finds the line of an entry in JSON or TOML text, which their parsers don't report."""
 
     def __init__(self, text: str) -> None:
         self._keys_by_value: dict[str, list[tuple[str, int]]] = defaultdict(list)

@@ -45,7 +45,7 @@ class UnknownVariable:
     Attributes:
         text: The word, with its braces.
         meant: The names that the rule would match, were that a wildcard.
-        error: The one that says so.
+        error: What to raise for such a name.
     """
 
     text: str

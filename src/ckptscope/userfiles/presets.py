@@ -151,7 +151,7 @@ def _parse_preset(text: str, kind: type[_SomePreset], where: object) -> _SomePre
     """Return the preset that a file's text holds.
 
     Raises:
-        UsageError: The text is no TOML, is of another version, or has a wrong setting.
+        UsageError: The text is not TOML, is of another version, or has a wrong setting.
     """
     settings = parse_toml(text, where)
     version = settings.pop("version", VERSION)

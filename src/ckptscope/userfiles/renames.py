@@ -39,7 +39,7 @@ class MapRule:
     new_text: str  # the new side, without its steps
     old: tuple[str, ...]
     new: tuple[str, ...]
-    old_formulas: tuple[Formulas, ...]  # for each name, which has `{i}` in their place
+    old_formulas: tuple[Formulas, ...]  # each name's arithmetic; the name has `{i}` in its place
     new_formulas: tuple[Formulas, ...]
     steps: tuple[Step, ...]
     where: str  # the file and line, for messages

@@ -32,7 +32,7 @@ class Network:
 
         try:
             parts = urlsplit(url)
-            parts.port  # noqa: B018 - raises if it is no number
+            parts.port  # noqa: B018 - raises if it is not a number
         except ValueError:
             raise UsageError("that URL is not valid", "check its host and port") from None
         hub_name = parse_hub_name(url)

@@ -122,7 +122,7 @@ class RangedSource(Source):
         return max(doubled, _SHORTEST_FETCH)
 
     def _fetch_with_neighbours(self, offset: int) -> None:
-        """Fetch the run of expected ranges that holds an offset, or wait for the thread that is."""
+        """Fetch the run of expected ranges that holds an offset, or wait for another's fetch."""
         with self._expected_lock:
             awaited = [done for run, done in self._under_way.items() if offset in run]
             run = self._claim_run(offset)
