@@ -15,9 +15,9 @@ class Change(NamedTuple):
     """How far a row's tensors have moved.
 
     Attributes:
-        rel_l2: That of those which are counted, as one.
-        counted: How many those are: its parameters that changed; or if none did, its buffers.
-        worst: The label of the one of them with the largest error.
+        rel_l2: The relative L2 error of the counted tensors, taken together.
+        counted: How many are counted: the parameters that changed; or if none did, the buffers.
+        worst: The label of the counted tensor with the largest error.
         worst_rel_l2: That error.
         is_of_counters: Whether nothing but counters changed, whose error means nothing.
     """

@@ -35,7 +35,7 @@ def browse(
     from ckptscope.views.browser.app import Browser
 
     if against:
-        locate(against, session_of(options))  # a mistyped path is an error now, and no remark later
+        locate(against, session_of(options))  # so that a mistyped path fails at once
     with open_readable(target, loading(options, seek_companions=True)) as checkpoint:
         Browser(Explorer(checkpoint, target, against, options)).run()
 

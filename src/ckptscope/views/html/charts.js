@@ -13,7 +13,7 @@ const histogramLink = (() => {
     return made;
   }
 
-  // The labels lie outside the picture, where no length of theirs is clipped.
+  // The labels are outside the picture, so that long ones are not clipped.
   function chart({ caption, members, description, shapes, labels }) {
     const onclick = () => showInTable(members, caption);
     const link = element("button", { className: "link", onclick }, ...breakable(caption));

@@ -1,5 +1,7 @@
 // Declares the table's columns. A row is a list of tensors, and a column of numbers has a `format`.
 const columns = (() => {
+  const [MIN, MAX, STD, NAN_COUNT, INF_COUNT] = [0, 1, 2, 3, 4]; // positions in a tensor's `stats`
+
   // The value that all of a row's tensors have, or else how many different ones they have.
   function shared(row, key) {
     const values = new Set(row.map((tensor) => tensor[key]));
@@ -34,14 +36,14 @@ const columns = (() => {
   ];
   if (tensors.some((tensor) => tensor.stats)) {
     declared.push(
-      statistic("Min", 0, Math.min, figure),
-      statistic("Max", 1, Math.max, figure),
-      statistic("Widest std", 2, Math.max, figure),
-      { ...statistic("NaN", 3, add, faultText), isFault: true },
+      statistic("Min", MIN, Math.min, figure),
+      statistic("Max", MAX, Math.max, figure),
+      statistic("Widest std", STD, Math.max, figure),
+      { ...statistic("NaN", NAN_COUNT, add, faultText), isFault: true },
     );
   }
-  if (tensors.some((tensor) => tensor.stats?.[4])) {
-    declared.push(statistic("Inf", 4, add, faultText));
+  if (tensors.some((tensor) => tensor.stats?.[INF_COUNT])) {
+    declared.push(statistic("Inf", INF_COUNT, add, faultText));
   }
   if (tensors.some((tensor) => "error" in tensor)) {
     const value = (row) => combined(row, errorOf, Math.max);

@@ -3,6 +3,7 @@
   const MOST_TILES = 120;
   const AREA_PER_TILE = 3000; // square pixels, which leaves a phone fewer tiles
   const LEAST_SIDE = 24; // pixels, so that the smallest tile can still be tapped
+  const LEAST_LABELLED_WIDTH = 44; // pixels
   const HUES = [215, 160, 35, 280, 5, 190, 95, 325];
   const LEVEL = /(?:\{[^}]*\}|[^./])+/g; // of a name, in which braces may hold dots
   const map = byId("treemap");
@@ -103,7 +104,7 @@
     const size = sizeText[measure](node.size);
     const button = element("button", { title: `${node.name}: ${size}`, onclick: () => choose(node) });
     button.style.setProperty("--hue", HUES[index % HUES.length]);
-    if (box.width > 44 && box.height > 22) {
+    if (box.width > LEAST_LABELLED_WIDTH && box.height > 22) {
       const name = element("b", {}, ...breakable(node.name));
       button.append(element("span", {}, name, " ", element("small", {}, size)));
     }
@@ -119,7 +120,7 @@
     const room = { left: 3, top: headingHeight, width: width - 8, height: height - headingHeight - 5 };
     return layOut(childrenOf(parent), room, 0).map(({ node, box }) => {
       const inner = element("i");
-      if (box.width > 44 && box.height > 18) inner.append(node.name);
+      if (box.width > LEAST_LABELLED_WIDTH && box.height > 18) inner.append(node.name);
       inner.append(...innerTiles(node, box, 22, levels - 1));
       return placed(inner, box);
     });

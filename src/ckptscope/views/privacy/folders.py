@@ -207,7 +207,7 @@ def _is_file_with_spaces(key: str, value: str) -> bool:
 def _is_deep_path(key: str, value: str) -> bool:
     """Return whether a value has more levels than a name on the hub, as `runs/acme/7` has.
 
-    A metric may have as many, and so may a key, which itself stands under none.
+    A metric's name may have as many. So may a key, for which `key` is empty.
     """
     if not key or _KEY_OF_A_METRIC.search(key) or not _THREE_LEVELS.fullmatch(value):
         return False
@@ -224,7 +224,7 @@ def _is_name(key: str, value: str) -> bool:
 def _is_file(path: str) -> bool:
     if _WEB_ADDRESS.fullmatch(path):
         return False
-    if _HUB_NAME.fullmatch(path):  # as `ggml-org/llama.cpp` is no file
+    if _HUB_NAME.fullmatch(path):  # `ggml-org/llama.cpp` is not a file
         return _USUAL_FILE.fullmatch(path) is not None
     return _FILE_NAME.fullmatch(path) is not None
 
@@ -256,7 +256,7 @@ def _last_part(path: str) -> str:
 
 
 def _hidden_prefix(path: str) -> str:
-    """Return the start of a file's path, up to its last folder, or with it if that tells much."""
+    """Return the folders to hide: all but the last, or all if that is a home or a snapshot's."""
     hidden = os.path.dirname(path)
     last_folder = Path(os.path.abspath(hidden))
     if last_folder != Path.home() and last_folder.parent.name != "snapshots":

@@ -1,4 +1,4 @@
-"""Words what the tables of several views have: headings, names, numbers, bars and legends."""
+"""Formats what several views' tables share: headings, names, numbers, bars and legends."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from math import sqrt

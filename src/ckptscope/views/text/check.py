@@ -48,7 +48,7 @@ def _print_in_full(screen: Screen, save: CheckedSave, verbose: bool) -> None:
     _print_heading(screen, save.verdict, save.path, _coverage(save))
     findings = save.findings
     if not verbose:
-        findings = _news(save)
+        findings = _main_findings(save)
     examined = [item for item in findings if item.code != NOT_CHECKED]
     print_findings(screen, examined, _INDENT, brief=True, each=verbose)
     checked = list(save.main.checked or ["nothing"])
@@ -60,8 +60,8 @@ def _print_in_full(screen: Screen, save: CheckedSave, verbose: bool) -> None:
 
 
 def _print_briefly(screen: Screen, saves: Sequence[CheckedSave]) -> None:
-    """Print each verdict with its faults. What holds for many is said once."""
-    skipped = {save.path: _skipped(_news(save)) for save in saves}
+    """Print each verdict with its faults. What many have in common is said once."""
+    skipped = {save.path: _skipped(_main_findings(save)) for save in saves}
     counts = Counter(reason for reasons in skipped.values() for reason in reasons)
     in_all = [reason for reason, count in counts.items() if count == len(saves) > 1]
 
@@ -69,7 +69,7 @@ def _print_briefly(screen: Screen, saves: Sequence[CheckedSave]) -> None:
         own = [reason for reason in skipped[save.path] if reason not in in_all]
         if save.verdict is Verdict.FAIL:  # its errors say more
             own = []
-        return save.verdict, _coverage(save), without_notes(_news(save)), own
+        return save.verdict, _coverage(save), without_notes(_main_findings(save)), own
 
     worst_first = sorted(saves, key=lambda save: -save.verdict.gravity())
     for (verdict, coverage, faults, reasons), alike in groupby(worst_first, what_to_say):
@@ -83,8 +83,8 @@ def _print_briefly(screen: Screen, saves: Sequence[CheckedSave]) -> None:
         screen.paragraph(_INDENT, reason, 4)
 
 
-def _news(save: CheckedSave) -> list[Finding]:
-    """Return a save's findings, collapsed, and without what holds for every such file."""
+def _main_findings(save: CheckedSave) -> list[Finding]:
+    """Return a save's findings, collapsed, without the caveats that any such file has."""
     return [item for item in collapsed(save.findings) if not item.is_caveat]
 
 

@@ -39,8 +39,8 @@ def print_comparison(screen: Screen, comparison: Comparison) -> None:
     _print_reshaped(screen, comparison.rows(Status.SHAPE))
     _print_costs(screen, comparison.by_quantization)
     _print_changed(screen, comparison.rows(Status.CHANGED))
-    telling_grids = [grid for grid in comparison.heat_grids if grid.varies_by_layer]
-    for grid in telling_grids[:_MOST_GRIDS]:
+    varied_grids = [grid for grid in comparison.heat_grids if grid.varies_by_layer]
+    for grid in varied_grids[:_MOST_GRIDS]:
         screen.line()
         rows_shown = dict(islice(grid.cells.items(), _MOST_ROWS))
         print_grid(screen, f"{grid.stack}{{layer}}", grid.layers, rows_shown, grid.scale)

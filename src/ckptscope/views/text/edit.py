@@ -13,7 +13,7 @@ from ckptscope.views.text.findings import print_findings
 from ckptscope.views.text.screen import Screen, bold, dim
 
 _LONGEST_VALUE = 48
-_CONTEXT = 8  # characters that are shown before the place where two long values part
+_CONTEXT = 8  # characters that are shown before the place where two long values differ
 _MOST_CHANGES = 12  # in one file
 
 
@@ -49,7 +49,7 @@ def _files_text(files: list[str]) -> str:
 
 
 def _name_in(target: str, file: str) -> str:
-    """Return a file's path from a folder, since a pipeline has many a `config.json`."""
+    """Return a file's path from a folder, since a pipeline has several `config.json` files."""
     path = PurePath(file)
     if path.is_relative_to(target) and path != PurePath(target):
         return path.relative_to(target).as_posix()
@@ -61,8 +61,8 @@ def _described(screen: Screen, change: Change) -> str:
         return f"renamed to {change.new}" if change.new else "removed"
     old, new = (screen.shown(change.key, own) for own in (change.old, change.new))
     pairs = enumerate(zip(_as_json(old), _as_json(new), strict=False))
-    parting = next((at for at, (before, after) in pairs if before != after), 0)
-    start = max(0, parting - _CONTEXT)
+    first_difference = next((at for at, (before, after) in pairs if before != after), 0)
+    start = max(0, first_difference - _CONTEXT)
     return f"{change.key}: {_value_text(old, start)} → {_value_text(new, start)}"
 
 

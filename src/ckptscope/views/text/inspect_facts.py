@@ -1,4 +1,4 @@
-"""Words the labelled lines of `inspect`: the model or adapter, its dtypes, training and memory."""
+"""Formats the labelled lines of `inspect`: the model or adapter, dtypes, training and memory."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING

@@ -67,14 +67,14 @@ def _importance(
     """Return a sort key that puts first the parts that can best be left out."""
     part = parts[position]
     is_meaningful = not _CACHE_FOLDER.fullmatch(part)
-    tells_apart = any(_differ_only_at(position, parts, other) for other in others)
+    distinguishes = any(_differ_only_at(position, parts, other) for other in others)
     is_rare = any(part not in other for other in others)
     is_in_all = bool(others) and not is_rare
     # A path says most at its end, and a name says least in its middle.
     place = position
     if not is_path and not is_in_all:
         place = abs(2 * position - len(parts))
-    return is_meaningful, tells_apart, is_rare, place
+    return is_meaningful, distinguishes, is_rare, place
 
 
 def _differ_only_at(position: int, parts: list[str], other: list[str]) -> bool:
