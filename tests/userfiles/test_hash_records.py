@@ -41,7 +41,7 @@ def test_broken_json_names_its_line(folder):
     ("change", "cause"),
     [
         ({"record_version": 2}, "another version than 1"),
-        ({"record_version": "1"}, "`record_version` is no number"),
+        ({"record_version": "1"}, "`record_version` is not a number"),
         ({"failures": [{"message": "unreadable"}]}, "is incomplete"),
         ({"files": None}, "no list of `files`"),
         ({"files": []}, "lists no files"),
@@ -58,7 +58,7 @@ def test_a_wrong_field_is_named(folder, record, change, cause):
     [
         ({"sha256": "abc"}, "a.bin has no `sha256`"),
         ({"sha256": None}, "a.bin has no `sha256`"),
-        ({"bytes": "7"}, "`bytes` of a.bin is no integer"),
+        ({"bytes": "7"}, "`bytes` of a.bin is not an integer"),
         ({"path": "../a.bin"}, "outside the folder"),
     ],
 )

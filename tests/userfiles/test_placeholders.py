@@ -72,8 +72,8 @@ def test_a_preset_names_the_line(tmp_path, model, out):
         (OLD, "b.{i}.{i}.*", "more wildcards"),
         ("net.{layers.1.*,bias}", "b.* | concat 0", "more wildcards"),
         (OLD, "b.*", "would take the number"),
-        (OLD, "*.{i}", "'weight', which is no number"),
-        ("*.layers.{i}.weight", "b.{i}", "'net', which is no number"),
+        (OLD, "*.{i}", "'weight', which is not a number"),
+        ("*.layers.{i}.weight", "b.{i}", "'net', which is not a number"),
     ],
 )
 def test_a_rule_that_cannot_be_filled_names_its_entry(model, out, old, new, words):

@@ -36,7 +36,7 @@ def test_a_reshape_that_cannot_hold_the_elements_is_refused(tmp_path, out, sizes
     [
         ("version = 2", "version is not 1"),
         ("version = true", "version is not 1"),
-        ("dtpye = 'bf16'\nsauce = 'a'", "dtpye is no setting"),
+        ("dtpye = 'bf16'\nsauce = 'a'", "dtpye is not a setting"),
         ("dtypes.int64 = 'int4'", "can't become int4"),
         ("dtypes.int64 = 'float32'", "can't become float32"),
         ("dtypes.float32 = 'int32'", "can't become int32"),

@@ -78,5 +78,5 @@ def test_tensors_in_lists_are_compared():
 
 
 def test_a_module_is_no_target():
-    with pytest.raises(ckptscope.UsageError, match="Linear is no target"):
+    with pytest.raises(ckptscope.UsageError, match="Linear is not a target"):
         ckptscope.inspect(torch.nn.Linear(2, 2))

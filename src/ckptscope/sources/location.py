@@ -117,7 +117,7 @@ class Location(ABC):
             sibling = self.parent.child(safe)
             if self._may_refer_to(sibling):
                 return sibling
-        message = f"{self} refers to {clip(relative)!r}, which lies outside its folder"
+        message = f"{self} refers to {clip(relative)!r}, which is outside its folder"
         raise damage("unsafe-path", message)
 
     def _may_refer_to(self, sibling: "Location") -> bool:

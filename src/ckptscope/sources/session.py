@@ -81,7 +81,7 @@ class Session:
             return target
         if not isinstance(target, str | os.PathLike):
             hint = "give a path or a URL; `inspect`, `stats` and `diff` also take a dict of tensors"
-            raise UsageError(f"an object of type {type(target).__name__} is no target", hint)
+            raise UsageError(f"an object of type {type(target).__name__} is not a target", hint)
         path = os.fspath(target)
         if is_url(path):
             return self._connect().locate(path)

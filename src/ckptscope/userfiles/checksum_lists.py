@@ -85,7 +85,7 @@ def _with_normal_path(file: Expected, encoding: str, where: Location) -> Expecte
     """Return the entry with `/` in its path, and the path as written among its spellings."""
     path = confined(file.path)
     if path is None:
-        message = f"{where} lists {clip(file.path)!r}, which lies outside the folder"
+        message = f"{where} lists {clip(file.path)!r}, which is outside the folder"
         raise UsageError(message, "list paths relative to the folder, without `..`")
     [verbatim] = file.spellings
     # sha256sum copies a name's bytes into the list, whatever encoding they are in.
@@ -139,7 +139,7 @@ def _parse_record(text: str, where: Location) -> Reference:
 
     version = record.get("record_version", RECORD_VERSION)
     if not isinstance(version, int | float):
-        raise _not_a_record(where, "its `record_version` is no number")
+        raise _not_a_record(where, "its `record_version` is not a number")
     if version != RECORD_VERSION:
         message = f"{where} is a record of another version than {RECORD_VERSION}"
         raise UsageError(message, "upgrade ckptscope")
@@ -160,7 +160,7 @@ def _recorded_file(row: Any, where: Location) -> Expected:
         case {"path": str(path), "sha256": str(digest)} if re.fullmatch(_HEX, digest):
             size = row.get("bytes")
             if not isinstance(size, int | None):
-                raise _not_a_record(where, f"the `bytes` of {clip(path)} is no integer")
+                raise _not_a_record(where, f"the `bytes` of {clip(path)} is not an integer")
             return Expected(path, digest.lower(), size, spellings=(path,))
         case {"path": str(path)}:
             raise _not_a_record(where, f"{clip(path)} has no `sha256` of 64 hex digits")

@@ -47,7 +47,7 @@ def parse_step(text: str, where: str) -> Step:
     word, _, rest = " ".join(_PART.sub("", text).split()).partition(" ")
     if word.lower() not in _SYNTAX:
         hint = did_you_mean(word, _SYNTAX, "steps")
-        raise UsageError(f"{where}: {clip(word, 40)!r} is no step", hint)
+        raise UsageError(f"{where}: {clip(word, 40)!r} is not a step", hint)
 
     kind = StepKind(word.lower())
     syntax = _SYNTAX[kind]

@@ -192,8 +192,8 @@ def require_wildcards_in_order(old: str, new: str, captured: Sequence[str], wher
             )
         if new_wildcard == "{i}" and "{i}" in given and not text.isdecimal():
             raise UsageError(
-                f"{where}: `{{i}}` in {clip(new)} would take {clip(text, 60)!r}, which is no "
-                "number",
+                f"{where}: `{{i}}` in {clip(new)} would take {clip(text, 60)!r}, which is not "
+                "a number",
                 "wildcards are filled in order, so give both names the same ones in one order",
             )
 

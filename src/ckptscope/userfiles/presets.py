@@ -162,7 +162,7 @@ def _parse_preset(text: str, kind: type[_SomePreset], where: object) -> _SomePre
     for key in settings:
         if key not in kind.__struct_fields__:
             hint = did_you_mean(key, kind.__struct_fields__, "settings")
-            raise UsageError(f"{where}: {key} is no setting", hint)
+            raise UsageError(f"{where}: {key} is not a setting", hint)
 
     try:
         return msgspec.convert(settings, kind)

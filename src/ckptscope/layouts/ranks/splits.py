@@ -201,7 +201,7 @@ class _SplitFinder:
             kept = [size for axis, size in enumerate(piece.shape) if axis != split.axis]
             kinds.add((piece.dtype, len(piece.shape), *kept))
             if split.axis is not None and (piece.assembly or split.axis >= len(piece.shape)):
-                raise self._doubt(name, "its pieces are no plain tensors with that axis")
+                raise self._doubt(name, "its pieces are not plain tensors with that axis")
         if len(kinds) > 1:
             raise self._doubt(name, "its shape or its dtype differs between the ranks")
 

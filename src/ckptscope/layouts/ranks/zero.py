@@ -118,7 +118,7 @@ class Zero(RankLayout):
 def _report_no_masters(contents: Contents) -> None:
     if ModelStates(contents).uses_zero:
         message = f"{contents.label} has weights in their training dtype, and no optim_states files"
-        contents.report("no-masters", f"{message} lie beside it")
+        contents.report("no-masters", f"{message} are in its folder")
 
 
 def _is_own(name: str) -> bool:

@@ -80,7 +80,7 @@ class ModelStates:
         try:
             return {str(alias): str(source) for alias, source in dict(shared).items()}
         except (TypeError, ValueError):
-            raise malformed(self.contents.label, "its shared_params are no pairs") from None
+            raise malformed(self.contents.label, "its shared_params are not pairs") from None
 
     @property
     def buffers(self) -> list[Any]:
@@ -119,7 +119,7 @@ class ModelStates:
     def _shapes(self, table: object) -> dict[str, Shape]:
         label = self.contents.label
         if not isinstance(table, dict):
-            raise malformed(label, "its parameters' shapes are no table")
+            raise malformed(label, "its parameters' shapes are not a table")
         return {name: checked_shape(shape, label) for name, shape in table.items()}
 
 
@@ -145,7 +145,7 @@ class OptimizerStates:
             elif slot := _SLOT.fullmatch(tensor.name):
                 self.slots[int(slot[1])][slot[2]] = tensor
         if any(len(flat.shape) != 1 or flat.assembly for flat in self.masters):
-            raise self._malformed("its master weights are no flat tensors")
+            raise self._malformed("its master weights are not flat tensors")
 
     @property
     def stage(self) -> int:

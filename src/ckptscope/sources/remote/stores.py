@@ -38,7 +38,9 @@ def locate_in_store(url: str, traffic: Traffic) -> Location:
     if parts.scheme == "file":
         return LocalPath(url2pathname(parts.path))
     if parts.scheme not in fsspec.available_protocols() and parts.scheme not in fsspec.registry:
-        raise UsageError(f"{parts.scheme}:// is no scheme that fsspec knows", "check its spelling")
+        raise UsageError(
+            f"{parts.scheme}:// is not a scheme that fsspec knows", "check its spelling"
+        )
     shown = without_secrets(url).rstrip("/")
     with _as_our_errors(shown):
         try:
