@@ -307,6 +307,15 @@ class TestWhatIsExpected:
         adapter = chat_folder(tmp_path / "lora", trained(chat_model()), tokenizer)
         assert differences(adapter, base) == {"like-tensors"}
 
+    @pytest.mark.parametrize("token", ["<image_soft_token>", "<mask>"])
+    def test_an_adapter_inherits_a_token_that_needs_no_row(self, tmp_path, token):
+        tokenizer = chat_tokenizer()
+        tokenizer.add_tokens([token])
+        base = chat_folder(tmp_path / "base", chat_model(), tokenizer)
+        assert not faults(base)
+        adapter = chat_folder(tmp_path / "lora", trained(chat_model()), tokenizer)
+        assert not differences(adapter, base)
+
     def test_another_dtype_in_shards(self, base, release):
         (release / "model.safetensors").unlink()
         model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16)

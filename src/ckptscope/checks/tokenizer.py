@@ -138,34 +138,46 @@ def _ids_text(ids: list[int]) -> str:
     return some_of([str(number) for number in ids])
 
 
-@shared
-def _tokens_without_rows(subject: Subject) -> dict[int, str]:
-    model = subject.model
-    rows = _embedding_rows(model)
+def tokens_without_rows(
+    tokens: Mapping[int, str], model: Model, adapter_rows: int = 0
+) -> dict[int, str]:
+    """Return the tokens that need a row in a model's embedding and have none.
+
+    Args:
+        tokens: Each token's text, by its id.
+        model: The model that is given those ids.
+        adapter_rows: The rows of an embedding that an adapter has in place of the model's.
+    """
+    rows = max(_embedding_rows(model), adapter_rows)
     placeholder_ids = set()
     for key in model.stated_settings.values:
         if _PLACEHOLDER_SETTING.match(key):
             placeholder_ids.update(model.stated_settings.ids(key))
     return {
         number: token
-        for number, token in model.tokenizer.tokens.items()
+        for number, token in tokens.items()
         if number >= rows and number not in placeholder_ids and not _PLACEHOLDER.fullmatch(token)
     }
 
 
-def _lacks_only_unused_mask(subject: Subject) -> bool:
+def is_only_unused_mask(without_rows: Mapping[int, str], model: Model) -> bool:
     """Return whether the one token without a row is a mask, which only pretraining used."""
-    tokens = list(_tokens_without_rows(subject).values())
-    predicts_masks = "MaskedLM" in str(subject.model.stated_settings.values.get("architectures"))
+    tokens = list(without_rows.values())
+    predicts_masks = "MaskedLM" in str(model.stated_settings.values.get("architectures"))
     return len(tokens) == 1 and tokens[0] in _MASK_TOKENS and not predicts_masks
+
+
+@shared
+def _own_tokens_without_rows(subject: Subject) -> dict[int, str]:
+    return tokens_without_rows(subject.model.tokenizer.tokens, subject.model)
 
 
 @rule("token-ids", code="tokenizer-mismatch", needs=token_embedding)
 def token_ids(subject: Subject) -> Iterator[Result]:
     """Every token of the tokenizer must have a row in the embedding."""
     tokenizer = subject.model.tokenizer
-    beyond = _tokens_without_rows(subject)
-    if beyond and not _lacks_only_unused_mask(subject):
+    beyond = _own_tokens_without_rows(subject)
+    if beyond and not is_only_unused_mask(beyond, subject.model):
         yield Failed(_describe_tokens_without_rows(beyond, subject.model))
     if tokenizer.has_vocabulary:
         tokens = plural(len(tokenizer.tokens), "token")
@@ -199,7 +211,7 @@ def _describe_tokens_without_rows(beyond: dict[int, str], model: Model) -> str:
 @rule("mask-token", code="settings-differ", needs=token_embedding)
 def mask_token(subject: Subject) -> Iterator[Result]:
     """A mask token should have a row, even in a model that predicts no masks."""
-    if _lacks_only_unused_mask(subject):
+    if is_only_unused_mask(_own_tokens_without_rows(subject), subject.model):
         yield Failed("the mask token has no row, which matters only if a text holds it")
     yield Passed()
 

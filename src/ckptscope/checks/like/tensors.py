@@ -10,6 +10,7 @@ from ckptscope.checks.like.wording import EXPECTED, HEADING, lost_tensors
 from ckptscope.checks.loading.misfits import names_text
 from ckptscope.checks.loading.model_classes import is_held_against_class, stored_shapes
 from ckptscope.checks.subject import Subject
+from ckptscope.checks.tokenizer import is_only_unused_mask, tokens_without_rows
 from ckptscope.compare.settings.difference import CODE
 from ckptscope.core.errors import DamageError, UndecodableError, UsageError
 from ckptscope.core.formatting import some_of
@@ -47,9 +48,11 @@ def _added_without_rows(base: Subject, adapter: Subject) -> Iterator[Failed]:
         return
     _, _, module = embedding.name.removesuffix(".weight").rpartition(".")  # such as `embed_tokens`
     saved = [own for own in adapter.model.tensors if module in own.name.split(".")]
-    rows = max(matrix.shape[0] for matrix in (embedding, *saved) if matrix.shape)
-    if beyond := [repr(text) for number, text in tokenizer.tokens.items() if number >= rows]:
-        message = f"its tokenizer has {some_of(beyond)}, for which neither it nor the base has rows"
+    adapter_rows = max((matrix.shape[0] for matrix in saved if matrix.shape), default=0)
+    beyond = tokens_without_rows(tokenizer.tokens, base.model, adapter_rows)
+    if beyond and not is_only_unused_mask(beyond, base.model):
+        tokens = some_of([repr(text) for text in beyond.values()])
+        message = f"its tokenizer has {tokens}, for which neither it nor the base has rows"
         yield Failed(message, remedy="save the resized embedding with it, as modules_to_save does")
 
 
