@@ -3,8 +3,11 @@
 import re
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from math import prod
+from operator import call
+from typing import TypeVar
 
 from ckptscope.checks.non_finite import scan_values
 from ckptscope.checks.subject import Subject, shared
@@ -17,7 +20,10 @@ from ckptscope.model.names import is_embedding, is_output_head
 from ckptscope.model.roles import is_buffer
 from ckptscope.sources.base import Source
 from ckptscope.sources.decoded import Decoded
-from ckptscope.sources.threads import REQUESTS_AT_ONCE, in_parallel
+from ckptscope.sources.threads import in_parallel
+
+Task = TypeVar("Task")
+Found = TypeVar("Found")
 
 # Matrices that training starts at zero, or that are no weights.
 _ZERO_BY_DESIGN = re.compile(
@@ -94,39 +100,68 @@ def no_holes(subject: Subject) -> Iterator[Result]:
         if storage and storage.encoding is Encoding.RAW and storage.address.embedded is None:
             by_address[storage.address].append(tensor)
     store, convention = subject.checkpoint.store, subject.model.convention
-    # Each probe of a remote file is a request, so several go out at once.
-    requests = REQUESTS_AT_ONCE if store.is_remote and subject.session.jobs > 1 else 1
-    files_at_once = max(1, min(requests, len(by_address)))
-    probes_at_once = requests // files_at_once
+    # Only remote reads gain from threads, since each one is a request.
+    jobs = subject.session.jobs if store.is_remote else 1
 
-    def holes_at(address: Address) -> list[Failed]:
+    def on_threads(work: Callable[[Task], Found], tasks: Iterable[Task]) -> list[Found]:
+        return [found for _, found in in_parallel(work, tasks, jobs, is_remote=store.is_remote)]
+
+    def start_search(address: Address) -> _HoleSearch | None:
         source = store.open(address)
         if isinstance(source, Decoded):  # a hole in compressed data would not inflate
-            return []
-        return list(_holes(source, by_address[address], convention, probes_at_once))
+            return None
+        return _HoleSearch(source, by_address[address], convention)
 
-    for _, holes in in_parallel(holes_at, by_address, files_at_once):
+    searches = [search for search in on_threads(start_search, by_address) if search]
+    on_threads(call, (probe for search in searches for probe in search.probes()))
+    for holes in on_threads(_HoleSearch.holes, searches):
         yield from holes
     yield Passed()
 
 
-def _holes(
-    source: Source, tensors: Sequence[Tensor], convention: Convention, probes_at_once: int
-) -> Iterator[Failed]:
-    end = source.size
-    if not source.address.member:
+class _HoleSearch:
+    """Looks for holes in one file or member: at its end at once, and within it by probes."""
+
+    def __init__(self, source: Source, tensors: Sequence[Tensor], convention: Convention) -> None:
+        self._source = source
+        self._tensors = tensors
+        self._convention = convention
+        self._end = source.size  # of what is left to probe
+        self._at_end: list[Failed] = []
+        self._zero_positions: list[int] = []
+        if source.address.member:
+            return
         tail = _start_of_zeros(source, source.size)
         if names := [tensor.name for tensor in tensors if _loses_to_tail(tensor, tail, convention)]:
             hole = f"it ends in {size_text(source.size - tail)} of zeros, from byte {tail:,}"
-            yield _hole(source, hole, names)
-            end = tail
+            self._at_end.append(_hole(source, hole, names))
+            self._end = tail
 
-    in_order = sorted(tensors, key=_start)
-    for run in _zero_runs(source, end, probes_at_once):
-        touched = _touched_by(run, in_order)
-        if any(_is_cut_by(run, tensor, source, convention) for tensor in touched):
-            hole = f"it has {size_text(len(run))} of zeros from byte {run.start:,}"
-            yield _hole(source, hole, [tensor.name for tensor in touched])
+    def probes(self) -> Iterator[Callable[[], None]]:
+        """Yield reads that are so close together that no long run of zeros fits between two.
+
+        They find every run of 1 MiB (remotely, 8 MiB), and in smaller files shorter ones too.
+        """
+        stride = min(max(self._end // _MOST_PROBES, _SHORTEST_RUN // 2), _WIDEST_STRIDE)
+        if self._source.remote:
+            stride = _REMOTE_STRIDE
+        for position in range(stride, self._end - _PROBE_BYTES + 1, stride):
+            yield partial(self._probe, position)
+
+    def _probe(self, position: int) -> None:
+        if self._source.read_at(position, _PROBE_BYTES).count(0) == _PROBE_BYTES:
+            self._zero_positions.append(position)
+
+    def holes(self) -> list[Failed]:
+        """Return the holes, once all of the probes have run."""
+        source, holes = self._source, list(self._at_end)
+        in_order = sorted(self._tensors, key=_start)
+        for run in _zero_runs(source, sorted(self._zero_positions)):
+            touched = _touched_by(run, in_order)
+            if any(_is_cut_by(run, tensor, source, self._convention) for tensor in touched):
+                hole = f"it has {size_text(len(run))} of zeros from byte {run.start:,}"
+                holes.append(_hole(source, hole, [tensor.name for tensor in touched]))
+        return holes
 
 
 def _hole(source: Source, hole: str, names: list[str]) -> Failed:
@@ -213,22 +248,11 @@ def _holds_data(source: Source, part: range, extent: range) -> bool:
     return len(data) - data.count(0) >= _TELLING_BYTES
 
 
-def _zero_runs(source: Source, end: int, probes_at_once: int) -> Iterator[range]:
-    """Yield the long runs of zeros before `end`, by probes that no such run can fall between.
-
-    That is every run of 1 MiB (remotely, 8 MiB), and in smaller files shorter ones too.
-    """
-    stride = min(max(end // _MOST_PROBES, _SHORTEST_RUN // 2), _WIDEST_STRIDE)
-    if source.remote:
-        stride = _REMOTE_STRIDE
-
-    def is_zero(position: int) -> bool:
-        return source.read_at(position, _PROBE_BYTES).count(0) == _PROBE_BYTES
-
-    positions = range(stride, end - _PROBE_BYTES + 1, stride)
+def _zero_runs(source: Source, zero_positions: Iterable[int]) -> Iterator[range]:
+    """Yield the long runs of zeros around some ascending positions, each run once."""
     reached = 0
-    for position, has_zeros in in_parallel(is_zero, positions, probes_at_once):
-        if has_zeros and position >= reached:
+    for position in zero_positions:
+        if position >= reached:
             run = range(_start_of_zeros(source, position), _end_of_zeros(source, position))
             if len(run) >= _SHORTEST_RUN:
                 yield run
