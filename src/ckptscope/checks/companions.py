@@ -5,7 +5,7 @@ from functools import partial
 
 from ckptscope.checks.loading.choice import readable_config
 from ckptscope.checks.loading.files import config_damage
-from ckptscope.checks.loading.loaders import WEIGHTS_SETTING, Loader
+from ckptscope.checks.loading.loaders import CONFIG, WEIGHTS_SETTING, Loader
 from ckptscope.checks.subject import Subject
 from ckptscope.core.errors import DamageError
 from ckptscope.core.rules import Caveat, Passed, Result, Skipped, rule
@@ -20,9 +20,6 @@ _JSON_FILES = (
     ADAPTER_CONFIG,
 )
 _OTHER_FILES = ("merges.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
-
-_NO_CONFIG = "no config.json lies beside it"
-_NOT_LOADED = "no loader would take this file for the config's model"
 
 
 @rule("companion-files")
@@ -75,26 +72,20 @@ def _is_whole_model(subject: Subject) -> bool:
 @rule("config-present", when=_is_whole_model)
 def config_present(subject: Subject) -> Iterator[Result]:
     """A config and a tokenizer are held only against a complete file that a loader takes."""
-    reason = _why_not_described(subject)
-    if reason in (_NO_CONFIG, _NOT_LOADED) and not subject.loader:  # as its verdict says
-        yield Caveat(f"its config and tokenizer, since {reason}")
-    elif reason:
-        yield Skipped(f"its config and tokenizer, since {reason}")
-    else:
-        yield Passed()
-
-
-def _why_not_described(subject: Subject) -> str | None:
     checkpoint, contents = subject.checkpoint, subject.contents
     has_empty_tensors = any(item.code == "empty-tensors" for item in checkpoint.manifest.findings)
+    skipped = "its config and tokenizer, since"
+    # Without a loader, the verdict already says that no config describes the file.
+    without_config = Skipped if subject.loader else Caveat
     if contents.partial or contents.promised or has_empty_tensors:
-        return "some tensors are missing"
-    if subject.model.convention.is_self_describing:
-        return None
-    if "config.json" in checkpoint.companions.forbidden:
-        return "the server refuses access to config.json, if it has one"
-    if not subject.model.config:
-        return _NO_CONFIG
-    if not is_loaded_from_folder(subject):
-        return _NOT_LOADED
-    return None
+        yield Skipped(f"{skipped} some tensors are missing")
+    elif subject.model.convention.is_self_describing:
+        yield Passed()
+    elif CONFIG in checkpoint.companions.forbidden:
+        yield Skipped(f"{skipped} the server refuses access to {CONFIG}, if it has one")
+    elif not subject.model.config:
+        yield without_config(f"{skipped} no {CONFIG} lies beside it")
+    elif not is_loaded_from_folder(subject):
+        yield without_config(f"{skipped} no loader would take this file for the config's model")
+    else:
+        yield Passed()
