@@ -125,14 +125,13 @@ def adapter_trained(subject: Subject) -> Iterator[Result]:
 
 def _idle_modules(adapter: Adapter, subject: Subject) -> list[str] | None:
     """Return the modules whose update is zero, or None if some half can't be read."""
-    from ckptscope.scan.finiteness import Finiteness, finiteness
-    from ckptscope.scan.passes import Input, Measurement, scan
+    # These import NumPy, which --quick does without.
+    from ckptscope.checks.non_finite import scan_finiteness
+    from ckptscope.scan.finiteness import Finiteness
 
     all_zero = Finiteness()
     halves = [half for update in adapter.updates for half in (update.down, update.up)]
-    inputs = [Input(half, subject.checkpoint.store) for half in halves]
-    measurements = [Measurement(finiteness, (item,), all_zero) for item in inputs]
-    results = scan("checking updates", measurements, subject.session)
+    results = scan_finiteness("checking updates", halves, subject.checkpoint.store, subject.session)
     if not all(isinstance(result, Finiteness) for result in results):
         return None
 

@@ -1,7 +1,7 @@
 """The rule on NaN and Inf, and the one scan of the values that it shares with those on zeros."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ckptscope.checks.checksums import crc_log
@@ -19,8 +19,9 @@ from ckptscope.model.quantization.records import Quantized
 from ckptscope.model.roles import is_buffer
 from ckptscope.model.selection import with_aliases
 from ckptscope.scan.finiteness import Finiteness, finiteness
-from ckptscope.scan.passes import Input, Measurement, scan
+from ckptscope.scan.passes import Input, Measurement, Unreadable, scan
 from ckptscope.sources.session import Session
+from ckptscope.values.store import Store
 
 # Masks, and quantization observers that have seen nothing yet.
 _MASK = re.compile(
@@ -69,15 +70,21 @@ class ValueScan:
         return counts is not None and counts.nan + counts.inf > 0
 
 
+def scan_finiteness(
+    label: str, tensors: Iterable[Tensor], store: Store, session: Session, in_order: bool = True
+) -> list[Finiteness | Unreadable]:
+    """Return each tensor's counts of NaN and Inf, or the error that kept it from being read."""
+    inputs = (Input(tensor, store, in_order) for tensor in tensors)
+    return scan(label, [Measurement(finiteness, (item,), Finiteness()) for item in inputs], session)
+
+
 @shared
 def scan_values(subject: Subject) -> ValueScan:
     """Read every floating tensor once. The CRCs of the bytes are noted on the way."""
     tensors = with_aliases(subject.contents.tensors)
     floats = list(_floating_tensors(tensors, subject.model.quantization.weights))
     store = crc_log(subject).watching(subject.checkpoint.store)
-    inputs = [Input(tensor, store, in_order=False) for tensor in floats]
-    measurements = [Measurement(finiteness, (item,), Finiteness()) for item in inputs]
-    found = scan("checking values", measurements, subject.session)
+    found = scan_finiteness("checking values", floats, store, subject.session, in_order=False)
 
     results = {tensor.name: result for tensor, result in zip(floats, found, strict=True)}
     counts = {name: result for name, result in results.items() if isinstance(result, Finiteness)}

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import compress
 
-from ckptscope.checks.non_finite import scan_values
+from ckptscope.checks.non_finite import scan_finiteness, scan_values
 from ckptscope.checks.quantization import weights_text
 from ckptscope.checks.subject import Subject, shared
 from ckptscope.core import recipes
@@ -16,8 +16,7 @@ from ckptscope.core.tensors import Derived, Tensor
 from ckptscope.model import derive
 from ckptscope.model.quantization.records import Quantized
 from ckptscope.model.weights import Weight
-from ckptscope.scan.finiteness import Finiteness, finiteness
-from ckptscope.scan.passes import Input, Measurement, scan
+from ckptscope.scan.finiteness import Finiteness
 from ckptscope.sources.session import Session
 from ckptscope.values.store import Store, with_parts
 
@@ -128,9 +127,8 @@ def group_indexes(subject: Subject) -> Iterator[Result]:
     Otherwise its inputs get the scales of other groups.
     """
     rows = _scales_by_index(subject)
-    inputs = [Input(row, subject.checkpoint.store) for row in rows.values()]
-    measurements = [Measurement(finiteness, (item,), Finiteness()) for item in inputs]
-    results = scan("checking group indexes", measurements, subject.session)
+    store, session = subject.checkpoint.store, subject.session
+    results = scan_finiteness("checking group indexes", rows.values(), store, session)
 
     sound = 0
     unread = []
@@ -185,7 +183,5 @@ def _before_spreading(scale: Tensor) -> Tensor:
 def _are_non_finite(tensors: Sequence[Tensor], store: Store, session: Session) -> list[bool]:
     if not tensors:
         return []
-    inputs = [Input(tensor, store) for tensor in tensors]
-    measurements = [Measurement(finiteness, (item,), Finiteness()) for item in inputs]
-    results = scan("checking scales", measurements, session)
+    results = scan_finiteness("checking scales", tensors, store, session)
     return [isinstance(counts, Finiteness) and counts.nan + counts.inf > 0 for counts in results]

@@ -3,15 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from ckptscope.checks.non_finite import scan_values
+from ckptscope.checks.non_finite import scan_finiteness, scan_values
 from ckptscope.checks.subject import Subject
 from ckptscope.core.errors import DamageError, UndecodableError
 from ckptscope.core.findings import Finding
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.core.rules import Passed, Result, Skipped, rule
 from ckptscope.core.tensors import Tensor
-from ckptscope.scan.finiteness import Finiteness, finiteness
-from ckptscope.scan.passes import Input, Measurement, scan
 
 
 @rule("readable-values")
@@ -27,9 +25,9 @@ def readable_values(subject: Subject) -> Iterator[Result]:
 
 def _read_through(tensors: Sequence[Tensor], subject: Subject) -> dict[str, object]:
     """Return, by name, each tensor's counts, or the error that reading it raised."""
-    inputs = [Input(tensor, subject.checkpoint.store) for tensor in tensors]
-    measurements = [Measurement(finiteness, (own,), Finiteness()) for own in inputs]
-    results = scan("reading integers", measurements, subject.session)
+    results = scan_finiteness(
+        "reading integers", tensors, subject.checkpoint.store, subject.session
+    )
     return {tensor.name: result for tensor, result in zip(tensors, results, strict=True)}
 
 
