@@ -3,7 +3,13 @@
 from collections.abc import Collection, Iterator
 
 from ckptscope.checks import fixes
-from ckptscope.checks.loading.peft.rules import has_renamed_base, is_for_peft, judgement_of
+from ckptscope.checks.loading.peft.rules import (
+    PEFT_ROOT,
+    adapter_of,
+    has_renamed_base,
+    is_for_peft,
+    judgement_of,
+)
 from ckptscope.checks.quick import values_read
 from ckptscope.checks.subject import Subject
 from ckptscope.core.formatting import plural, some_of
@@ -13,13 +19,6 @@ from ckptscope.model.adapters.adapter import Adapter
 from ckptscope.model.collapsing import collapsed_names
 from ckptscope.model.model import Model
 from ckptscope.model.names import layer_of
-
-_PEFT_ROOT = "base_model."
-
-
-def _adapter_of(subject: Subject) -> Adapter:
-    assert subject.model.adapter  # as each rule's condition has it
-    return subject.model.adapter
 
 
 def _is_adapter(subject: Subject) -> bool:
@@ -35,13 +34,13 @@ def _has_updates(subject: Subject) -> bool:
 
 
 def _has_peft_updates(subject: Subject) -> bool:
-    return _has_updates(subject) and "peft_type" in _adapter_of(subject).config
+    return _has_updates(subject) and "peft_type" in adapter_of(subject).config
 
 
 @rule("adapter-method", when=_is_adapter)
 def adapter_method(subject: Subject) -> Iterator[Result]:
     """An adapter's updates are examined only if ckptscope can apply them."""
-    if reason := _adapter_of(subject).not_applied:
+    if reason := adapter_of(subject).not_applied:
         yield Skipped(f"its updates, since {reason}")
     else:
         yield Passed()
@@ -50,7 +49,7 @@ def adapter_method(subject: Subject) -> Iterator[Result]:
 @rule("adapter-targets", code="no-tensors", needs=adapter_method)
 def adapter_targets(subject: Subject) -> Iterator[Result]:
     """An adapter must update something."""
-    if not _adapter_of(subject).targets:
+    if not adapter_of(subject).targets:
         yield Failed("it holds no updates: the adapter is empty")
     yield Passed()
 
@@ -58,7 +57,7 @@ def adapter_targets(subject: Subject) -> Iterator[Result]:
 @rule("adapter-halves", code="adapter-mismatch", needs=adapter_method, loading=True)
 def adapter_halves(subject: Subject) -> Iterator[Result]:
     """Each update must have both its halves, in shapes that fit each other and the config."""
-    adapter = _adapter_of(subject)
+    adapter = adapter_of(subject)
     for fault in adapter.faults:
         yield Failed(fault.message, fault.tensors)
     halves = f"the halves of {plural(len(adapter.targets), 'update')}"
@@ -76,7 +75,7 @@ def adapter_halves(subject: Subject) -> Iterator[Result]:
 )
 def peft_root(subject: Subject) -> Iterator[Result]:
     """A peft adapter's names must have `base_model.model.`, or PeftModel passes over them."""
-    if _PEFT_ROOT not in _adapter_of(subject).updates[0].down.name:
+    if PEFT_ROOT not in adapter_of(subject).updates[0].down.name:
         yield Failed("its names lack `base_model.model.`, so PeftModel would load none of them")
     yield Passed()
 
@@ -84,8 +83,8 @@ def peft_root(subject: Subject) -> Iterator[Result]:
 @rule("peft-prefix", code="adapter-mismatch", needs=peft_root, loading=True)
 def peft_prefix(subject: Subject) -> Iterator[Result]:
     """Nothing may come before `base_model.model.` in a peft adapter's names."""
-    first_name = _adapter_of(subject).updates[0].down.name
-    if prefix := first_name.partition(_PEFT_ROOT)[0]:
+    first_name = adapter_of(subject).updates[0].down.name
+    if prefix := first_name.partition(PEFT_ROOT)[0]:
         message = f"its names start with `{prefix}`, so PEFT would load none of them"
         fix = None
         if all(tensor.name.startswith(prefix) for tensor in subject.contents.tensors):
@@ -97,7 +96,7 @@ def peft_prefix(subject: Subject) -> Iterator[Result]:
 @rule("adapter-scale", needs=adapter_method)
 def adapter_scale(subject: Subject) -> Iterator[Result]:
     """An adapter's scale is known only from its config or a stored alpha."""
-    if _adapter_of(subject).has_scale:
+    if adapter_of(subject).has_scale:
         yield Passed()
     else:
         yield Skipped("its scale, which is unknown with no config and no stored alpha")
@@ -106,7 +105,7 @@ def adapter_scale(subject: Subject) -> Iterator[Result]:
 @rule("adapter-trained", code="untrained-adapter", needs=values_read, when=_has_updates)
 def adapter_trained(subject: Subject) -> Iterator[Result]:
     """Some update must be other than zero."""
-    adapter = _adapter_of(subject)
+    adapter = adapter_of(subject)
     idle = _idle_modules(adapter, subject)
     if idle is None:
         yield Skipped("whether its updates are zero, since some of them can't be read")
@@ -153,7 +152,7 @@ def _idle_modules(adapter: Adapter, subject: Subject) -> list[str] | None:
 )
 def adapter_fits_base(subject: Subject) -> Iterator[Result]:
     """An adapter's targets must be in the `--base`, in their shapes, and be all that it names."""
-    adapter, base = _adapter_of(subject), subject.base
+    adapter, base = adapter_of(subject), subject.base
     if base is None:
         yield Skipped("whether it fits its base; --base names one")
         return

@@ -175,12 +175,13 @@ def _has_known_stops(subject: Subject) -> bool:
     return is_for_transformers and not model.adapter and surely_generates(model.config)
 
 
-@rule(
-    "has-stop-token",
-    code="never-stops",
-    needs=tokenizer_files,
-    when=lambda subject: _has_known_stops(subject) and _names_end_token(subject),
-)
+def _needs_stop_token(subject: Subject) -> bool:
+    if not _has_known_stops(subject):
+        return False
+    return bool(subject.model.tokenizer.chat_template or _named_end_tokens(subject))
+
+
+@rule("has-stop-token", code="never-stops", needs=tokenizer_files, when=_needs_stop_token)
 def has_stop_token(subject: Subject) -> Iterator[Result]:
     """A model that names an end token, or has a chat template, should have a stop token."""
     stops = stops_of(subject.model)
@@ -199,6 +200,7 @@ def _named_end_tokens(subject: Subject) -> list[int]:
     """Return the end tokens that its config and its tokenizer name."""
     stated, tokenizer = subject.model.stated_settings, subject.model.tokenizer
     ids = stated.ids("eos_token_id") or stated.text.ids("eos_token_id")
+    # The tokenizer of a model with several parts may be that of an encoder.
     if "eos_token_id" in tokenizer.special_ids and not stated.parts:
         ids.append(tokenizer.special_ids["eos_token_id"])
     return list(dict.fromkeys(ids))
@@ -217,19 +219,6 @@ def _stopping_at(ids: list[int], stops: Stops, subject: Subject) -> fixes.Fix:
         if key not in subject.contents.metadata:
             return fixes.edit_settings(subject.checkpoint, *fixes.setting(key, ids[0]))
     return None
-
-
-def _names_end_token(subject: Subject) -> bool:
-    model = subject.model
-    stated = model.stated_settings
-    if (
-        model.tokenizer.chat_template
-        or stated.ids("eos_token_id")
-        or stated.text.ids("eos_token_id")
-    ):
-        return True
-    # The tokenizer of a model with several parts may be that of an encoder.
-    return not stated.parts and "eos_token_id" in model.tokenizer.special_ids
 
 
 @rule("turn-end-stops", code="never-stops", needs=(template_renders, has_stop_token))

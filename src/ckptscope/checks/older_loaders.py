@@ -5,8 +5,7 @@ from typing import Any
 
 from ckptscope.checks import fixes
 from ckptscope.checks.companions import config_present
-from ckptscope.checks.loading.loaders import Loader
-from ckptscope.checks.subject import Subject
+from ckptscope.checks.subject import Subject, is_for_transformers
 from ckptscope.checks.tokenizer import tokenizer_files
 from ckptscope.checks.vocabulary import folder_tokenizer
 from ckptscope.core.rules import Failed, Passed, Result, rule
@@ -17,16 +16,12 @@ _CODE = "older-loaders"
 _USUAL_ROPE_BASE = 10_000
 
 
-def _is_for_transformers(subject: Subject) -> bool:
-    return subject.loader is Loader.TRANSFORMERS
-
-
 @rule(
     "older-rope-keys",
     code=_CODE,
     remedy="state it as rope_theta and rope_scaling too",
     needs=config_present,
-    when=_is_for_transformers,
+    when=is_for_transformers,
 )
 def older_rope_keys(subject: Subject) -> Iterator[Result]:
     """RoPE's settings should also stand under the keys that transformers 4 reads."""
@@ -55,7 +50,7 @@ def _only_in_new_key(config: Mapping[str, Any]) -> Iterator[str]:
     code=_CODE,
     remedy='save it again with metadata={"format": "pt"}',
     needs=config_present,
-    when=lambda subject: _is_for_transformers(subject) and subject.contents.format == "safetensors",
+    when=lambda subject: is_for_transformers(subject) and subject.contents.format == "safetensors",
 )
 def older_safetensors_metadata(subject: Subject) -> Iterator[Result]:
     """A safetensors file should say in its metadata which framework it is for."""
@@ -69,7 +64,7 @@ def older_safetensors_metadata(subject: Subject) -> Iterator[Result]:
     "older-tokenizer-files",
     code=_CODE,
     needs=tokenizer_files,
-    when=lambda subject: _is_for_transformers(subject) and folder_tokenizer(subject),
+    when=lambda subject: is_for_transformers(subject) and folder_tokenizer(subject),
 )
 def older_tokenizer_files(subject: Subject) -> Iterator[Result]:
     """A tokenizer and its template should be saved in forms that older releases read."""

@@ -71,6 +71,11 @@ class Subject:
         return self.checkpoint.companions.file_name
 
 
+def is_for_transformers(subject: Subject) -> bool:
+    """Return whether transformers is the loader that a checkpoint is checked for."""
+    return subject.loader is Loader.TRANSFORMERS
+
+
 def shared(work: Callable[[Subject], Fact]) -> Callable[[Subject], Fact]:
     """Make a function run once for each subject, however many rules call it."""
 

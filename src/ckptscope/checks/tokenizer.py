@@ -8,13 +8,13 @@ from typing import Any
 from ckptscope.architectures.configs import config_of
 from ckptscope.architectures.errors import NotKnownError, RefusedError
 from ckptscope.checks.companions import config_present, is_loaded_from_folder
+from ckptscope.checks.loading.configs import is_component
 from ckptscope.checks.loading.loaders import Loader
 from ckptscope.checks.subject import Subject, shared
 from ckptscope.core.errors import DamageError
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.core.rules import Caveat, Failed, Passed, Result, Skipped, rule
 from ckptscope.formats.gguf.fields import array_length
-from ckptscope.layouts.names import PIPELINE_INDEX
 from ckptscope.model.model import Model
 from ckptscope.model.settings.config import from_config
 from ckptscope.model.settings.record import Settings
@@ -182,17 +182,10 @@ def token_ids(subject: Subject) -> Iterator[Result]:
     if tokenizer.has_vocabulary:
         tokens = plural(len(tokenizer.tokens), "token")
         yield Passed(f"the tokenizer's {tokens} against the embedding")
-    elif _is_in_pipeline(subject):
+    elif is_component(subject):
         yield Caveat("its tokenizer, which is another component of its pipeline")
     else:
         yield Skipped("its tokenizer, since no vocabulary that we read lies beside it")
-
-
-def _is_in_pipeline(subject: Subject) -> bool:
-    file = subject.checkpoint.location
-    if file is None or not file.parent.listable:
-        return False
-    return file.parent.parent.child(PIPELINE_INDEX).exists()
 
 
 def _describe_tokens_without_rows(beyond: dict[int, str], model: Model) -> str:

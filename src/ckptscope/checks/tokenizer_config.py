@@ -44,7 +44,7 @@ _DEMANDS: dict[str, tuple[str, Callable[[object], bool]]] = {
 }
 
 
-def _is_for_transformers(subject: Subject) -> bool:
+def _uses_auto_tokenizer(subject: Subject) -> bool:
     return subject.loader in (Loader.TRANSFORMERS, Loader.PEFT)
 
 
@@ -53,7 +53,7 @@ def _is_for_transformers(subject: Subject) -> bool:
     code="invalid-config",
     other_codes=("missing-file",),
     needs=tokenizer_files,
-    when=_is_for_transformers,
+    when=_uses_auto_tokenizer,
 )
 def tokenizer_config(subject: Subject) -> Iterator[Result]:
     """A tokenizer's config must have values that AutoTokenizer takes, and any code beside it."""
@@ -89,7 +89,7 @@ def _absent_code(files: Companions) -> Iterator[Failed | Finding]:
     code="template-error",
     remedy="save it as UTF-8",
     needs=tokenizer_files,
-    when=_is_for_transformers,
+    when=_uses_auto_tokenizer,
 )
 def template_encoding(subject: Subject) -> Iterator[Result]:
     """A chat template's file must be in UTF-8."""

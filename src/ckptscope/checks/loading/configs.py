@@ -53,13 +53,14 @@ def class_named(subject: Subject) -> Iterator[Result]:
     kind = subject.checkpoint.companions.json(file_name).get(key)
     if isinstance(kind, str) and kind:
         yield Passed()
-    elif _is_component(subject):  # whose class the pipeline's index names
+    elif is_component(subject):  # whose class the pipeline's index names
         yield Undecided(f"its {file_name} has no {key}")
     else:
         yield Failed(f"{file_name} has no {key}, by which {loader} picks the class to build")
 
 
-def _is_component(subject: Subject) -> bool:
+def is_component(subject: Subject) -> bool:
+    """Return whether a checkpoint's folder is one of a pipeline's."""
     folder = subject.checkpoint.companions.folder
     return bool(folder and folder.listable and folder.parent.child(PIPELINE_INDEX).exists())
 
@@ -67,7 +68,7 @@ def _is_component(subject: Subject) -> bool:
 def class_in_index(subject: Subject) -> str | None:
     """Return the class that a pipeline's index names for a checkpoint, if it is a component."""
     folder = subject.checkpoint.companions.folder
-    if folder is None or not _is_component(subject):
+    if folder is None or not is_component(subject):
         return None
     try:
         index = Companions(folder.parent.child(PIPELINE_INDEX)).json(PIPELINE_INDEX)

@@ -36,9 +36,13 @@ def is_sentence_transformer(subject: Subject) -> bool:
     if not any(lies_beside(checkpoint, name) for name in (MODULES_FILE, ENCODER_CONFIG)):
         return False
     # A cross-encoder or a sparse encoder has these files too, and uses a head.
-    kind = readable_config(checkpoint, MODEL_CONFIG).get("model_type")
     task = readable_config(checkpoint, ENCODER_CONFIG).get("transformer_task")
-    return kind in (None, "SentenceTransformer") and task in (None, "feature-extraction")
+    return _has_encoder_type(subject) and task in (None, "feature-extraction")
+
+
+def _has_encoder_type(subject: Subject) -> bool:
+    kind = readable_config(subject.checkpoint, MODEL_CONFIG).get("model_type")
+    return kind in (None, "SentenceTransformer")
 
 
 def _has_modules(subject: Subject) -> bool:
@@ -67,8 +71,7 @@ def _is_module_folder(subject: Subject) -> bool:
 )
 def module_list(subject: Subject) -> Iterator[Result]:
     """A model that sentence-transformers saved must have its `modules.json`."""
-    kind = readable_config(subject.checkpoint, MODEL_CONFIG).get("model_type")
-    if kind in (None, "SentenceTransformer") and not _has_modules(subject):
+    if _has_encoder_type(subject) and not _has_modules(subject):
         yield Failed(
             f"sentence-transformers saved it, and its {MODULES_FILE} is lost, "
             "so that library would pool by mean and leave out any other module"

@@ -6,11 +6,11 @@ from ckptscope.architectures.configs import TEXT_PARTS, Config
 from ckptscope.architectures.lookup import Stated
 from ckptscope.architectures.overrides import STEERING_KEYS
 from ckptscope.checks.loading.generation import surely_generates
-from ckptscope.checks.loading.loaders import CONFIG, Loader
+from ckptscope.checks.loading.loaders import CONFIG
 from ckptscope.checks.loading.misfits import names_text
 from ckptscope.checks.loading.model_classes import config_accepted, opinion_of
 from ckptscope.checks.loading.quantization.placing import KEY, loaders_statement
-from ckptscope.checks.subject import Subject
+from ckptscope.checks.subject import Subject, is_for_transformers
 from ckptscope.core.dtypes import Kind
 from ckptscope.core.formatting import clip, some_of
 from ckptscope.core.rules import Failed, Passed, Result, Undecided, rule
@@ -19,15 +19,11 @@ from ckptscope.core.tensors import Tensor
 _BUILDABLE = ("float16", "bfloat16", "float32", "float64", "half", "float", "double")
 
 
-def _is_for_transformers(subject: Subject) -> bool:
-    return subject.loader is Loader.TRANSFORMERS
-
-
 @rule(
     "model-dtype",
     code="invalid-config",
     remedy="state a dtype such as bfloat16 there, or pass one to from_pretrained",
-    when=_is_for_transformers,
+    when=is_for_transformers,
     needs=config_accepted,
     loading=True,
 )
@@ -52,7 +48,7 @@ def model_dtype(subject: Subject) -> Iterator[Result]:
     "usual-keys",
     code="invalid-config",
     remedy="remove that key",
-    when=_is_for_transformers,
+    when=is_for_transformers,
     needs=config_accepted,
     loading=True,
 )

@@ -21,6 +21,7 @@ from ckptscope.model.names import layer_of
 from ckptscope.model.quantization.statement import table_in
 from ckptscope.model.settings.config import with_changes
 
+PEFT_ROOT = "base_model."  # the level that peft puts before every name
 _BROKEN_BASE = "its base will not load as saved; check that by itself"
 
 
@@ -31,18 +32,19 @@ def is_for_peft(subject: Subject) -> bool:
 
 
 def _is_lora(subject: Subject) -> bool:
-    return is_for_peft(subject) and _adapter_of(subject).config["peft_type"] == "LORA"
+    return is_for_peft(subject) and adapter_of(subject).config["peft_type"] == "LORA"
 
 
-def _adapter_of(subject: Subject) -> Adapter:
-    assert subject.model.adapter  # as each rule's condition has it
+def adapter_of(subject: Subject) -> Adapter:
+    """Return the adapter that a checkpoint is. The rule's condition must ensure that it is one."""
+    assert subject.model.adapter
     return subject.model.adapter
 
 
 @rule("lora-config", code="invalid-config", when=_is_lora, needs=ready_to_load, loading=True)
 def lora_config(subject: Subject) -> Iterator[Result]:
     """A LoRA's config must have no value that peft refuses."""
-    if refusal := refusal_of(_adapter_of(subject).config):
+    if refusal := refusal_of(adapter_of(subject).config):
         yield Failed(f"peft refuses {CONFIG_FILES[Loader.PEFT]} for {refusal}")
         yield JudgedBy(RELEASE)
     yield Passed()
@@ -88,12 +90,10 @@ class Judgement(NamedTuple):
 @shared
 def judgement_of(subject: Subject) -> Judgement:
     """Return what peft makes of an adapter on its `--base`."""
-    adapter = _adapter_of(subject)
+    adapter = adapter_of(subject)
     if adapter.not_applied:
         return Judgement(doubt=adapter.not_applied)
-    lacks_root = any(
-        not update.down.name.startswith("base_model.") for update in adapter.updates[:1]
-    )
+    lacks_root = adapter.updates and not adapter.updates[0].down.name.startswith(PEFT_ROOT)
     if adapter.faults or lacks_root or refusal_of(adapter.config):
         return Judgement([Skipped("whether it fits its base, until its own faults are mended")])
     try:
@@ -105,7 +105,7 @@ def judgement_of(subject: Subject) -> Judgement:
 
 
 def _judgement(subject: Subject) -> Judgement:
-    adapter, base = _adapter_of(subject), _base_of(subject)
+    adapter, base = adapter_of(subject), _base_of(subject)
     if subject.base_answer is None:
         raise NotKnownError("its base is not a single model of transformers or diffusers")
     if subject.base_answer.loads is False:
