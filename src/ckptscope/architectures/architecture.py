@@ -11,7 +11,7 @@ from ckptscope.architectures.configs import Config
 from ckptscope.architectures.conversions import Conversion, ConversionError, Conversions
 from ckptscope.architectures.errors import NotKnownError
 from ckptscope.architectures.overrides import OLD_ATTENTION
-from ckptscope.architectures.skeleton import Expected, Skeleton
+from ckptscope.architectures.skeleton import TOO_LARGE, Expected, Skeleton
 from ckptscope.architectures.ties import patterns_of, ties_of
 from ckptscope.core.limits import MAX_TENSORS
 from ckptscope.core.shapes import Shape
@@ -200,7 +200,7 @@ class Architecture:
             for name, shape in self._split(fusion, target, sources):
                 saved[saving.renamed(name)] = (self.tensors[origin]._replace(shape=shape), origin)
             if len(saved) > MAX_TENSORS:
-                raise NotKnownError("its config describes a model beyond any real one's size")
+                raise NotKnownError(TOO_LARGE)
         return saved
 
     def _split(

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from fractions import Fraction
 from itertools import islice
 from typing import Any, NamedTuple
@@ -125,11 +125,16 @@ def _lengths_of_lists(names: list[str]) -> dict[str, int]:
 
 
 def _with(stated: Stated, path: Path, value: Any) -> dict[str, Any]:
-    changed = table = copy.deepcopy(dict(stated))
-    for part in path[:-1]:
-        table = table[part]
-    table[path[-1]] = value
+    changed = copy.deepcopy(dict(stated))
+    _table_holding(changed, path)[path[-1]] = value
     return changed
+
+
+def _table_holding(stated: Any, path: Path) -> Any:
+    """Return the config, or the nested part of it, that has the last key of a path."""
+    for part in path[:-1]:
+        stated = stated[part]
+    return stated
 
 
 def _mends(architecture: Architecture, stated: Stated, stored: Shapes, bad: Fit) -> bool:
@@ -158,9 +163,7 @@ def _in_layers(names: list[str]) -> bool:
 
 
 def _culprit(stated: Stated, path: Path, value: Any, fitting: Any) -> Culprit:
-    table: Mapping[str, Any] = stated
-    for part in path[:-1]:
-        table = table[part]
+    table = _table_holding(stated, path)
     if path[-1] == _LABELS and _LABELS not in table and "id2label" in table:
         return Culprit(".".join([*path[:-1], "len(id2label)"]), value, True, fitting)
     return Culprit(".".join(path), table.get(path[-1], value), path[-1] in table, fitting)

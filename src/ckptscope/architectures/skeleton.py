@@ -24,6 +24,7 @@ from ckptscope.architectures.operations import flattened
 from ckptscope.architectures.rows import Row, walk
 from ckptscope.core.shapes import Shape
 
+TOO_LARGE = "its config describes a model beyond any real one's size"
 _MOST_TENSORS = 100_000  # experts are stacked, so even the largest models have a few thousand
 _DEEPEST = 40  # levels of a name
 
@@ -97,7 +98,7 @@ class Skeleton:
         numbers: Iterator[int],
     ) -> None:
         if len(self.tensors) > _MOST_TENSORS or path.count(".") > _DEEPEST:
-            raise NotKnownError("its config describes a model beyond any real one's size")
+            raise NotKnownError(TOO_LARGE)
         for row, variables in walk(rows, config.scope, counters):
             self._add_row(path, row, config, variables, numbers)
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 
 from ckptscope.checks import fixes
+from ckptscope.checks.loading.misfits import names_text
 from ckptscope.checks.loading.peft.rules import (
     PEFT_ROOT,
     adapter_of,
@@ -12,11 +13,10 @@ from ckptscope.checks.loading.peft.rules import (
 )
 from ckptscope.checks.quick import values_read
 from ckptscope.checks.subject import Subject
-from ckptscope.core.formatting import plural, some_of
+from ckptscope.core.formatting import plural
 from ckptscope.core.rules import Failed, Passed, Result, Skipped, Undecided, rule
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.adapters.adapter import Adapter
-from ckptscope.model.collapsing import collapsed_names
 from ckptscope.model.model import Model
 from ckptscope.model.names import layer_of
 
@@ -116,7 +116,7 @@ def adapter_trained(subject: Subject) -> Iterator[Result]:
             effect = "only its other tensors can have an effect"
         yield Failed(f"every update is zero, as before training; {effect}")
     elif idle:
-        exceptions = f"{len(idle):,} are: {some_of(collapsed_names(idle))}"
+        exceptions = f"{len(idle):,} are: {names_text(idle)}"
         yield Passed(f"that its updates are not zero, though {exceptions}")
     else:
         yield Passed("that its updates are not zero")
@@ -181,7 +181,7 @@ def _fit_by_names(adapter: Adapter, base: Checkpoint) -> Iterator[Result]:
 
     if lacking := _uncovered_modules(adapter, base.model, merged.tensors):
         modules = f"{plural(len(lacking), 'module')} of the base that its config names"
-        yield Failed(f"it lacks {modules}: {some_of(collapsed_names(lacking))}")
+        yield Failed(f"it lacks {modules}: {names_text(lacking)}")
     targets = plural(len(adapter.updates), "target")
     yield Passed(f"{targets}, against the shapes in {base.manifest.path}")
 

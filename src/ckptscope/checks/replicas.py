@@ -4,12 +4,12 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from ckptscope.checks.loading.misfits import names_text
 from ckptscope.checks.ranks import is_whole_save
 from ckptscope.checks.subject import Subject
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.core.ranks import Replica
 from ckptscope.core.rules import Failed, Passed, Result, Skipped, rule
-from ckptscope.model.collapsing import collapsed_names
 from ckptscope.model.training.optimizers import optimizers_in
 from ckptscope.scan.distance import Distance, distance
 from ckptscope.scan.passes import Input, Measurement, scan
@@ -89,7 +89,7 @@ def _by_file(replicas: Sequence[Replica]) -> dict[str, list[Replica]]:
 
 
 def _names(replicas: Sequence[Replica]) -> str:
-    return some_of(collapsed_names(list(dict.fromkeys(replica.name for replica in replicas))))
+    return names_text(dict.fromkeys(replica.name for replica in replicas))
 
 
 @rule("counters-agree", code="mixed-ranks", when=is_whole_save)

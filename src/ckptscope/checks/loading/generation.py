@@ -16,8 +16,8 @@ from ckptscope.checks.subject import Subject
 from ckptscope.core.errors import DamageError
 from ckptscope.core.formatting import clip
 from ckptscope.core.rules import Failed, Passed, Result, Undecided, rule
+from ckptscope.model.generation import GENERATION_CONFIG
 
-_GENERATION_CONFIG = "generation_config.json"
 _GENERATING_CLASS = re.compile(
     r".*(CausalLM|ConditionalGeneration|LMHeadModel|EncoderDecoderModel|MarianMTModel)"
 )
@@ -125,8 +125,8 @@ def generation_settings(subject: Subject) -> Iterator[Result]:
 
 def _stated_settings(subject: Subject) -> tuple[str, Settings]:
     """Return the file that transformers takes the settings from, and what that holds."""
-    if subject.checkpoint.companions.has(_GENERATION_CONFIG):
-        return _GENERATION_CONFIG, subject.model.generation_config
+    if subject.checkpoint.companions.has(GENERATION_CONFIG):
+        return GENERATION_CONFIG, subject.model.generation_config
     return CONFIG, subject.model.config
 
 

@@ -5,6 +5,7 @@ import re
 from ckptscope.formats.contents import Contents
 from ckptscope.model.settings.gguf import ARCHITECTURE
 
+CONVERT_AGAIN = "convert the model again, with a current llama.cpp"
 ONLY_A_VOCABULARY = "it is a vocabulary, and no model"
 # llama.cpp reads each of these beside a model, and by other code.
 _COMPANIONS_BY_TYPE = {

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ckptscope.checks.loading.configs import ready_to_load
-from ckptscope.checks.loading.gguf_kinds import describes_tokenizer, why_not_a_model
+from ckptscope.checks.loading.gguf_kinds import CONVERT_AGAIN, describes_tokenizer, why_not_a_model
 from ckptscope.checks.loading.loaders import Loader
 from ckptscope.checks.subject import Subject, shared
 from ckptscope.core.rules import Failed, Result, Undecided, rule
@@ -18,7 +18,7 @@ _WITHOUT_TOKENIZER = (
     "llama-cpp-model",
     code="invalid-config",
     other_codes=("missing-weights", "config-mismatch", "unused-weights", "loader-refuses"),
-    remedy="convert the model again, with a current llama.cpp",
+    remedy=CONVERT_AGAIN,
     needs=ready_to_load,
     when=lambda subject: subject.loader is Loader.LLAMA_CPP,
     loading=True,

@@ -7,6 +7,7 @@ from ckptscope.architectures.llama_cpp.judging import Judge
 from ckptscope.architectures.llama_cpp.later_builds import signs_of_a_later_build
 from ckptscope.architectures.llama_cpp.tables import Entry, common_table, entry_for
 from ckptscope.architectures.llama_cpp.vocabulary import TOKENS
+from ckptscope.checks.loading.gguf_kinds import CONVERT_AGAIN
 from ckptscope.core.formatting import clip, plural, some_of
 from ckptscope.core.manifest import LongArray
 from ckptscope.core.rules import Failed, JudgedBy, Loads, Result, Undecided
@@ -20,7 +21,6 @@ _CODES = {
     Kind.VOCABULARY_SIZE: "config-mismatch",
     Kind.UNUSED: "unused-weights",
 }
-_CONVERT_AGAIN = "convert the model again, with a current llama.cpp"
 _SPLIT_TYPES = {"split.no": "uint16", "split.tensors.count": "int32"}
 
 
@@ -108,7 +108,7 @@ def _as_result(fault: Fault, header: Header) -> Result:
     return Failed(
         fault.message,
         fault.tensors,
-        remedy=fault.remedy or _CONVERT_AGAIN,
+        remedy=fault.remedy or CONVERT_AGAIN,
         code=_CODES[fault.kind],
         stops_loading=True,
     )

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from enum import StrEnum
 from typing import Any
 
+from ckptscope.layouts.model_files import ADAPTER_CONFIG
 from ckptscope.layouts.names import DIFFUSERS_WEIGHTS, loader_name, without_shard_number
 
 CONFIG = "config.json"
@@ -21,11 +22,7 @@ class Loader(StrEnum):
 
 LIBRARIES = (Loader.TRANSFORMERS, Loader.DIFFUSERS)  # which build a model's class of its config
 
-CONFIG_FILES = {
-    Loader.TRANSFORMERS: CONFIG,
-    Loader.DIFFUSERS: CONFIG,
-    Loader.PEFT: "adapter_config.json",
-}
+CONFIG_FILES = {Loader.TRANSFORMERS: CONFIG, Loader.DIFFUSERS: CONFIG, Loader.PEFT: ADAPTER_CONFIG}
 
 # The names that each loader looks for, in its order. A variant, such as `.fp16`, goes in the gap.
 _WEIGHTS_NAMES = {

@@ -31,9 +31,9 @@ def _modules_around(name: str) -> list[str]:
     return [name[: at + 1] for at, character in enumerate(name) if character == "."]
 
 
-def names_text(names: Iterable[str]) -> str:
+def names_text(names: Iterable[str], most: int = 3) -> str:
     """Return a few of some names, with those that differ only in a layer's number as one."""
-    return some_of(collapsed_names(list(names)))
+    return some_of(collapsed_names(list(names)), most)
 
 
 def is_of_pooler(name: str) -> bool:

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from ckptscope.checks.fixes import Fix
 from ckptscope.checks.loading.loaders import CONFIG
+from ckptscope.checks.loading.misfits import names_text
 from ckptscope.checks.loading.quantization.methods import method_of, quantizer_for
 from ckptscope.checks.loading.quantization.placing import (
     KEY,
@@ -16,10 +17,9 @@ from ckptscope.checks.loading.quantization.placing import (
     unstored_copies,
 )
 from ckptscope.checks.loading.quantization.quantizer import Options, Quantizer, Treatment
-from ckptscope.core.formatting import clip, plural, some_of
+from ckptscope.core.formatting import clip, plural
 from ckptscope.core.rules import Failed, Passed, Result, Undecided
 from ckptscope.core.tensors import Tensor
-from ckptscope.model.collapsing import collapsed_names
 from ckptscope.model.model import Model
 from ckptscope.model.quantization import methods
 from ckptscope.model.quantization.leftovers import has_codes
@@ -176,7 +176,7 @@ class Agreement:
         spared = (Treatment.EXEMPTED, Treatment.LEFT)
         undecided += [own.tensor for own, done in self._copies.items() if done not in spared]
         if undecided:
-            names = some_of(collapsed_names(list(dict.fromkeys(undecided))), 2)
+            names = names_text(dict.fromkeys(undecided), 2)
             return f"ckptscope can't tell what the {quantizer.method} quantizer makes of {names}"
         layers = list(dict.fromkeys(own.layer for own in self._as_wanted))
         return quantizer.doubt(layers, {name: own.shape for name, own in self._stored.items()})
@@ -188,4 +188,4 @@ def _unknown_option(options: Options) -> str | None:
 
 def _weights_text(names: Sequence[str]) -> str:
     verb = "is" if len(names) == 1 else "are"
-    return f"{plural(len(names), 'weight')} ({some_of(collapsed_names(names), 2)}) that {verb}"
+    return f"{plural(len(names), 'weight')} ({names_text(names, 2)}) that {verb}"
