@@ -186,7 +186,7 @@ def _config_of(entry: Entry, stated: Mapping[str, Any], library: Library) -> Con
     given = _Given(library, {"config": {}}, fields, others)
     functions = _FUNCTIONS | _parts_of(section, stated)
     scope = Scope(given.look_up, section.get("definitions"), functions)
-    for _ in walk(section.get("checks", []), scope):
+    for _ in walk(section.get("checks", []), scope):  # it raises where a check fails
         pass
 
     dropped = {*section.get("dropped", ()), *section.get("aliases", ())}
@@ -342,7 +342,7 @@ def _refuse_bad_layer_kinds(config: Config) -> None:
     for name, allowed in tables.common("transformers")["layer_kinds"].items():
         kinds, count = config.get(name), config.get("num_hidden_layers")
         if kinds is None or not config.has("num_hidden_layers"):
-            return
+            return  # as transformers does, without looking at the next list
         if not isinstance(kinds, list | tuple):
             raise RefusedError(f"its {name} is no list")
         for kind in kinds:

@@ -51,7 +51,7 @@ class Conversion:
         self._scopes = scopes
         self._patterns = sorted(enumerate(self.sources), key=lambda pair: -len(pair[1]))
         self._regex = re.compile("|".join(f"(?P<s{n}>{_as_regex(p)})" for n, p in self._patterns))
-        self._has_led = False
+        self._has_seen_first = False
 
     def match(self, name: str) -> Match | None:
         """Return what becomes of a name, or None if this doesn't apply to it."""
@@ -67,8 +67,8 @@ class Conversion:
         source = int(str(found.lastgroup)[1:])
         target = self.targets[0]
         if self.kind == "rename together":  # the others are renamed only once the first was seen
-            self._has_led |= source == 0
-            if not self._has_led:
+            self._has_seen_first |= source == 0
+            if not self._has_seen_first:
                 return None
             target = self.targets[source]
         first_group = self._regex.groupindex[f"s{source}"]

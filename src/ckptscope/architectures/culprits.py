@@ -49,7 +49,7 @@ def culprits(architecture: Architecture, stated: Stated, stored: Shapes, bad: Fi
     for path, value, other in islice(
         trials, _MOST_TENSORS_TRIED // (len(architecture.tensors) + 1)
     ):
-        if path not in found and _mends(architecture, _with(stated, path, other), stored, bad):
+        if path not in found and _fits_with(architecture, _with(stated, path, other), stored, bad):
             found[path] = _culprit(stated, path, value, other)
     # A setting that is absent may only follow from one that is there.
     return [own for own in found.values() if own.is_stated] or list(found.values())
@@ -137,7 +137,7 @@ def _table_holding(stated: Any, path: Path) -> Any:
     return stated
 
 
-def _mends(architecture: Architecture, stated: Stated, stored: Shapes, bad: Fit) -> bool:
+def _fits_with(architecture: Architecture, stated: Stated, stored: Shapes, bad: Fit) -> bool:
     """Return whether the tensors fit another config, and no more of them are left over."""
     try:
         other = Architecture(full_config(stated), architecture.class_name)

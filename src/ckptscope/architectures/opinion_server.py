@@ -10,7 +10,7 @@ from ckptscope.architectures.errors import NotKnownError
 from ckptscope.core.formatting import clip
 
 # These tell of a package, a file or a type of model that this machine lacks, and not of the config.
-_OF_THE_MACHINE = (ImportError, KeyError, MemoryError, OSError, RuntimeError)
+_ENVIRONMENT_ERRORS = (ImportError, KeyError, MemoryError, OSError, RuntimeError)
 
 
 def answer(question: dict[str, Any]) -> dict[str, Any]:
@@ -21,7 +21,7 @@ def answer(question: dict[str, Any]) -> dict[str, Any]:
         model = meta_device.build(library, config, model_class.name)
     except NotKnownError as error:
         return {"not known": str(error)}
-    except _OF_THE_MACHINE as error:
+    except _ENVIRONMENT_ERRORS as error:
         return {"not known": f"{library} can't build it here ({_in_words(error)})"}
     except Exception as error:
         return {"refused": f"building the model fails ({_in_words(error)})"}

@@ -33,7 +33,7 @@ _PARAMETER_KEY = re.compile(r"weights?|(weight|bias)_[ih]h\w*|bias|kernel|embedd
 _LARGE_BYTES = 1 << 20
 _LONGEST_DIGEST = 64  # bytes
 _FLOAT_BYTES = 8
-_LEAST_MATRIX = 16  # numbers; a smaller table is more likely a setting, such as a colour space
+_SMALLEST_MATRIX = 16  # numbers; a smaller table is more likely a setting, such as a colour space
 
 
 @dataclass(frozen=True)
@@ -171,8 +171,8 @@ def _are_weights(unread: Sequence[Tensor], file_name: str) -> bool:
         return True
     if any(_is_path_of_weight(tensor.name) for tensor in unread):
         return True
-    no_digests = [tensor for tensor in unread if stored_bytes([tensor]) > _LONGEST_DIGEST]
-    return stored_bytes(no_digests) > _LARGE_BYTES
+    longer_than_digests = [tensor for tensor in unread if stored_bytes([tensor]) > _LONGEST_DIGEST]
+    return stored_bytes(longer_than_digests) > _LARGE_BYTES
 
 
 def _weight_kept_as_lists(metadata: Mapping[str, Any], file_name: str) -> str | None:
@@ -181,7 +181,7 @@ def _weight_kept_as_lists(metadata: Mapping[str, Any], file_name: str) -> str | 
     for array in arrays:
         if _is_path_of_weight(array.path):
             return array.path
-    matrices = [array for array in arrays if array.elements >= _LEAST_MATRIX]
+    matrices = [array for array in arrays if array.elements >= _SMALLEST_MATRIX]
     is_large = _FLOAT_BYTES * sum(array.elements for array in matrices) > _LARGE_BYTES
     if matrices and (is_large or _is_named_as_weights(file_name)):
         return matrices[0].path

@@ -56,8 +56,8 @@ def template_syntax(subject: Subject) -> Iterator[Result]:
 
 def _can_chat(subject: Subject) -> bool:
     tokenizer = subject.model.tokenizer
-    is_of_no_kind = isinstance(tokenizer, GgufTokenizer) and not tokenizer.kind
-    return bool(tokenizer.templates) and not is_of_no_kind
+    lacks_tokenizer_type = isinstance(tokenizer, GgufTokenizer) and not tokenizer.kind
+    return bool(tokenizer.templates) and not lacks_tokenizer_type
 
 
 @rule("template-renders", needs=template_syntax, when=_can_chat)
@@ -253,11 +253,11 @@ def _never_stops(end: str, stops: Stops, subject: Subject) -> Failed:
         message = f"its chat template ends a turn with {clip(end)}, which is no token; {only}"
         return Failed(message, remedy="use the model's own template")
 
-    mend = f"add {number} to eos_token_id in {stops.source}"
+    remedy = f"add {number} to eos_token_id in {stops.source}"
     if stops.source == "llama.cpp":
-        mend = f"set tokenizer.ggml.eos_token_id or eot_token_id to {number}"
+        remedy = f"set tokenizer.ggml.eos_token_id or eot_token_id to {number}"
     return Failed(
         f"its chat template ends a turn with {described(number)}, which is no stop token; {only}",
-        remedy=f"{mend}, unless this is a base model that won't chat",
+        remedy=f"{remedy}, unless this is a base model that won't chat",
         fix=_stopping_at([number], stops, subject),
     )

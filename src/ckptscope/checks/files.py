@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ckptscope.checks import fixes
 from ckptscope.checks.loading.choice import stale_index_beside, taken_in_its_place
 from ckptscope.checks.loading.loaders import LIBRARIES, Loader
-from ckptscope.checks.loading.model_classes import is_held_against_class
+from ckptscope.checks.loading.model_classes import is_checked_against_class
 from ckptscope.checks.subject import Subject
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.core.rules import Caveat, Failed, Passed, Result, rule
@@ -87,5 +87,5 @@ def indexed_tensors(subject: Subject) -> Iterator[Result]:
         count = plural(len(lost), "tensor")
         message = f"its index lists {count} that no shard has: {some_of(lost)}"
         # Loaders go by what the shards hold, so where the class is known, that decides.
-        yield Failed(message, lost, stops_loading=not is_held_against_class(subject))
+        yield Failed(message, lost, stops_loading=not is_checked_against_class(subject))
     yield Passed()

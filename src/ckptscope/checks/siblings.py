@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from ckptscope.checks.companions import config_present
 from ckptscope.checks.loading.llama_cpp import has_refused_tensors
-from ckptscope.checks.loading.model_classes import is_held_against_class
+from ckptscope.checks.loading.model_classes import is_checked_against_class
 from ckptscope.checks.subject import Subject
 from ckptscope.core.formatting import clip, some_of
 from ckptscope.core.rules import Failed, Passed, Result, rule
@@ -25,7 +25,7 @@ Shapes = Mapping[str, Shape]  # a layer's, by the rest of each tensor's name
     code="missing-weights",
     other_codes=("config-mismatch",),
     needs=config_present,
-    when=lambda subject: not (is_held_against_class(subject) or has_refused_tensors(subject)),
+    when=lambda subject: not (is_checked_against_class(subject) or has_refused_tensors(subject)),
 )
 def layers_alike(subject: Subject) -> Iterator[Result]:
     """Where a model's layers are all alike but an inner one, that must not be a damaged copy."""

@@ -72,6 +72,7 @@ def early_renderer(subject: Subject) -> Renderer | None:
 def tokenizer_files(subject: Subject) -> Iterator[Result]:
     """A tokenizer is examined only if its files can be read."""
     try:
+        # Reading each of these raises if a file is damaged.
         _ = early_renderer(subject), subject.model.tokenizer, subject.model.generation_config
     except DamageError as error:
         yield error.finding

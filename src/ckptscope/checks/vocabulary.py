@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from ckptscope.checks.loading.choice import lies_beside
+from ckptscope.checks.loading.choice import folder_has
 from ckptscope.checks.loading.loaders import Loader
 from ckptscope.checks.subject import Subject
 from ckptscope.checks.tokenizer import tokenizer_files
@@ -21,7 +21,8 @@ from ckptscope.model.tokenizer.tokenizer import Tokenizer
 _WITHOUT_VOCABULARY = re.compile(r"tokenizer_config|special_tokens|added_tokens|chat_|merges")
 _VOCABULARY_FILES = [name for name in TOKENIZER_FILES if not _WITHOUT_VOCABULARY.match(name)]
 _NO_TOKENS = {"model": {"type": "BPE", "vocab": {}, "merges": []}, "added_tokens": []}
-_TAKE_ITS_OWN = "copy the tokenizer's files from the model that this one came from"
+_LONGEST_FIRST_HALF = 64  # characters, of a token that a merge makes
+_COPY_TOKENIZER = "copy the tokenizer's files from the model that this one came from"
 
 
 def folder_tokenizer(subject: Subject) -> FolderTokenizer | None:
@@ -33,7 +34,7 @@ def folder_tokenizer(subject: Subject) -> FolderTokenizer | None:
 @rule(
     "vocabulary-present",
     code="missing-file",
-    remedy=_TAKE_ITS_OWN,
+    remedy=_COPY_TOKENIZER,
     needs=tokenizer_files,
     when=folder_tokenizer,
 )
@@ -59,13 +60,13 @@ def _has_lost_vocabulary(subject: Subject, tokenizer: FolderTokenizer) -> bool:
         return False
     if checkpoint.companions.forbidden:  # the server may be withholding it
         return False
-    return not any(lies_beside(checkpoint, name) for name in _VOCABULARY_FILES)
+    return not any(folder_has(checkpoint, name) for name in _VOCABULARY_FILES)
 
 
 @rule(
     "merges-fit",
     code="tokenizer-mismatch",
-    remedy=_TAKE_ITS_OWN,
+    remedy=_COPY_TOKENIZER,
     needs=tokenizer_files,
     when=lambda subject: subject.model.tokenizer.has_vocabulary,
 )
@@ -86,20 +87,19 @@ def merges_fit(subject: Subject) -> Iterator[Result]:
 def _made_by_merging(tokenizer: Tokenizer) -> int:
     """Return how many ordinary tokens are two others joined."""
     ids = tokenizer.ids
-    ordinary = (text for text in ids if text not in tokenizer.whole_tokens)
-    return sum(
-        any(
-            text[:length] in ids and text[length:] in ids for length in range(1, min(len(text), 64))
-        )
-        for text in ordinary
-    )
+
+    def is_two_joined(text: str) -> bool:
+        splits = range(1, min(len(text), _LONGEST_FIRST_HALF))
+        return any(text[:at] in ids and text[at:] in ids for at in splits)
+
+    return sum(is_two_joined(text) for text in ids if text not in tokenizer.whole_tokens)
 
 
 @rule(
     "tokenizer-builds",
     code="invalid-config",
     other_codes=("tokenizer-mismatch",),
-    remedy=_TAKE_ITS_OWN,
+    remedy=_COPY_TOKENIZER,
     needs=vocabulary_present,
     when=lambda subject: _is_worth_building(subject) and not subject.quick,
 )

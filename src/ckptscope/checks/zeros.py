@@ -37,7 +37,7 @@ _ZERO_BY_DESIGN = re.compile(
 # All of these are in bytes.
 _SHORTEST_TAIL = 256
 _SHORTEST_ROW = 64  # the last axes of a convolution are taken together
-_TELLING_BYTES = 24  # so many that are not zero are no chance
+_LEAST_DATA_BYTES = 24  # so many that are not zero are no chance
 _LONGEST_FLAT_RUN = 1 << 20
 _SHORTEST_RUN = 32 << 10
 _PROBE_BYTES = 256
@@ -245,7 +245,7 @@ def _holds_data(source: Source, part: range, extent: range) -> bool:
     if part.start < extent.start or part.stop > extent.stop:
         return False
     data = source.read_at(part.start, len(part))
-    return len(data) - data.count(0) >= _TELLING_BYTES
+    return len(data) - data.count(0) >= _LEAST_DATA_BYTES
 
 
 def _zero_runs(source: Source, zero_positions: Iterable[int]) -> Iterator[range]:

@@ -77,14 +77,12 @@ def why_pairs_are_doubtful(base: Checkpoint, release: Checkpoint) -> str | None:
     conventions = {side.model.convention for side in (base, release)}
     if any(side.model.quantization.unknown for side in (base, release)):
         return "how they are quantized is not known"
-    if len(conventions) > 1 and any(own.is_exported for own in conventions):
+    if len(conventions) == 1:
+        return None
+    if any(own.is_exported for own in conventions):
         return "an exporter may fuse, fold or rename them"
     for side in (base, release):
         architecture = side.contents.metadata.get(ARCHITECTURE)
-        if (
-            len(conventions) > 1
-            and side.model.convention.is_converted
-            and architecture not in RULES
-        ):
+        if side.model.convention.is_converted and architecture not in RULES:
             return "what llama.cpp's converter does to this architecture is not known"
     return None

@@ -8,7 +8,7 @@ from ckptscope.architectures.errors import NotKnownError
 from ckptscope.checks.like.settings import has_base, tokenizer_of
 from ckptscope.checks.like.wording import EXPECTED, HEADING, lost_tensors
 from ckptscope.checks.loading.misfits import names_text
-from ckptscope.checks.loading.model_classes import is_held_against_class, stored_shapes
+from ckptscope.checks.loading.model_classes import is_checked_against_class, stored_shapes
 from ckptscope.checks.subject import Subject
 from ckptscope.checks.tokenizer import is_only_unused_mask, tokens_without_rows
 from ckptscope.compare.settings.difference import CODE
@@ -95,7 +95,7 @@ def _by_class(base: Subject, release: Subject) -> Iterator[Failed]:
 
 def _class_of(subject: Subject) -> Architecture:
     architecture = subject.model.architecture
-    if architecture is None or not is_held_against_class(subject):
+    if architecture is None or not is_checked_against_class(subject):
         raise NotKnownError("its class")
     return architecture
 

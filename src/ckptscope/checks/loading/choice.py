@@ -84,7 +84,7 @@ def names_in_folder(checkpoint: Checkpoint) -> set[str]:
     return {entry_name(checkpoint), *checkpoint.companions.names}
 
 
-def lies_beside(checkpoint: Checkpoint, name: str) -> bool:
+def folder_has(checkpoint: Checkpoint, name: str) -> bool:
     """Return whether a checkpoint's folder has a file. Where it can be listed, none is fetched."""
     folder = checkpoint.companions.folder
     if folder and folder.listable:

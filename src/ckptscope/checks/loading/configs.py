@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ckptscope.architectures.lookup import is_listed
-from ckptscope.checks.loading.choice import lies_beside
+from ckptscope.checks.loading.choice import folder_has
 from ckptscope.checks.loading.files import bare_weights
 from ckptscope.checks.loading.loaders import CONFIG, CONFIG_FILES, Loader, names_sought
 from ckptscope.checks.subject import Subject
@@ -91,7 +91,7 @@ def ready_to_load(subject: Subject) -> Iterator[Result]:
 
 
 def _has_adapter_config(subject: Subject) -> bool:
-    return subject.loader is Loader.TRANSFORMERS and lies_beside(subject.checkpoint, ADAPTER_CONFIG)
+    return subject.loader is Loader.TRANSFORMERS and folder_has(subject.checkpoint, ADAPTER_CONFIG)
 
 
 @rule(
@@ -105,7 +105,7 @@ def _has_adapter_config(subject: Subject) -> bool:
 def no_adapter_beside(subject: Subject) -> Iterator[Result]:
     """A whole model should have no adapter's files beside it, since transformers applies those."""
     checkpoint = subject.checkpoint
-    if not any(lies_beside(checkpoint, name) for name in names_sought(Loader.PEFT, {})):
+    if not any(folder_has(checkpoint, name) for name in names_sought(Loader.PEFT, {})):
         message = (
             f"{ADAPTER_CONFIG} lies beside it without an adapter's weights, "
             "so transformers raises wherever peft is installed"

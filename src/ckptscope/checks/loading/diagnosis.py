@@ -11,7 +11,7 @@ from ckptscope.architectures.opinions import Judge, TableJudge
 from ckptscope.architectures.overrides import HARMLESS_IF_MISSING, IGNORING_POOLERS
 from ckptscope.checks.loading import misfits
 from ckptscope.checks.loading.loaders import CONFIG
-from ckptscope.checks.loading.renames import with_names_mended
+from ckptscope.checks.loading.renames import with_names_fixed
 from ckptscope.core.formatting import clip, some_of
 from ckptscope.core.rules import Failed, Result, Undecided
 from ckptscope.model.model import Model
@@ -33,7 +33,7 @@ class Diagnosis:
         self.class_name = judge.model_class.name
         self._model = model
         self._architecture = judge.architecture if isinstance(judge, TableJudge) else None
-        renamed = with_names_mended(judge, stored, result)
+        renamed = with_names_fixed(judge, stored, result)
         self.renamings, self._stored, self._fit, self._prefixes = renamed
         self._is_for_other_code = result.is_faulty and not judge.model_class.is_certain
         if self._is_for_other_code:

@@ -122,7 +122,7 @@ def has_accepted_config(subject: Subject) -> bool:
     return _has_class(subject) and is_readable and opinion_of(subject).judge is not None
 
 
-def is_held_against_class(subject: Subject) -> bool:
+def is_checked_against_class(subject: Subject) -> bool:
     """Return whether the rules here can judge a model's tensors."""
     return has_accepted_config(subject) and _diagnosis_of(subject) is not None
 

@@ -43,7 +43,7 @@ class Renamed(NamedTuple):
     prefixes: tuple[str, ...] = ()  # for each fault, the prefix that it is about, if any
 
 
-def with_names_mended(judge: Judge, stored: Shapes, bad: Fit) -> Renamed:
+def with_names_fixed(judge: Judge, stored: Shapes, bad: Fit) -> Renamed:
     """Take each renaming that gives the model tensors that it lacked."""
     state = Renamed([], stored, bad)
     for find in (_without_prefix, _without_inner_wrappers, _without_lora, _without_prefix):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ckptscope.checks.loading.choice import lies_beside, readable_config
+from ckptscope.checks.loading.choice import folder_has, readable_config
 from ckptscope.checks.loading.files import bare_weights
 from ckptscope.checks.loading.loaders import CONFIG, Loader
 from ckptscope.checks.subject import Subject
@@ -33,7 +33,7 @@ Config = Mapping[str, Any]
 def is_sentence_transformer(subject: Subject) -> bool:
     """Return whether sentence-transformers loads it as an encoder: the base model, with no head."""
     checkpoint = subject.checkpoint
-    if not any(lies_beside(checkpoint, name) for name in (MODULES_FILE, ENCODER_CONFIG)):
+    if not any(folder_has(checkpoint, name) for name in (MODULES_FILE, ENCODER_CONFIG)):
         return False
     # A cross-encoder or a sparse encoder has these files too, and uses a head.
     task = readable_config(checkpoint, ENCODER_CONFIG).get("transformer_task")
@@ -46,13 +46,13 @@ def _has_encoder_type(subject: Subject) -> bool:
 
 
 def _has_modules(subject: Subject) -> bool:
-    return subject.loader is Loader.TRANSFORMERS and lies_beside(subject.checkpoint, MODULES_FILE)
+    return subject.loader is Loader.TRANSFORMERS and folder_has(subject.checkpoint, MODULES_FILE)
 
 
 def _has_model_config(subject: Subject) -> bool:
     if subject.loader is not Loader.TRANSFORMERS or _is_module_folder(subject):
         return False
-    return any(lies_beside(subject.checkpoint, name) for name in (ENCODER_CONFIG, MODEL_CONFIG))
+    return any(folder_has(subject.checkpoint, name) for name in (ENCODER_CONFIG, MODEL_CONFIG))
 
 
 def _is_module_folder(subject: Subject) -> bool:

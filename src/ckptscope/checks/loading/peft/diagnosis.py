@@ -41,12 +41,7 @@ class Diagnosis:
         ):
             if fault := find():
                 return [fault]
-        return [
-            *self._passed_over(),
-            *self._lacking(),
-            *self._misshapen_whole(),
-            *self._left_over(),
-        ]
+        return [*self._not_loaded(), *self._lacking(), *self._misshapen_whole(), *self._left_over()]
 
     @property
     def harmless_gaps(self) -> list[str]:
@@ -154,7 +149,7 @@ class Diagnosis:
             return None
         return Failed(fault.message, fault.tensors)
 
-    def _passed_over(self) -> Iterator[Failed]:
+    def _not_loaded(self) -> Iterator[Failed]:
         """Yield the faults of updates that have a module in the base, and are not loaded."""
         targets = self._adapted
         left_out = [own for own in self._unused_updates if self._module_of(own) not in targets]

@@ -95,13 +95,10 @@ class PeftModel:
         if not self.config.stated.get("ensure_weight_tying"):
             return False
         has_usual_names = sorted(map(_last_level, self._tied)) == list(_TIED_BY_NAME)
-        has_plain_choice = isinstance(self.config.targets, list) and not self.config.stated.get(
-            "rank_pattern"
-        )
-        if (
-            not (has_usual_names and has_plain_choice)
-            or "lm_head.bias" in self.architecture.tensors
-        ):
+        lists_targets = isinstance(self.config.targets, list)
+        has_rank_pattern = self.config.stated.get("rank_pattern")
+        has_head_bias = "lm_head.bias" in self.architecture.tensors
+        if not (has_usual_names and lists_targets) or has_rank_pattern or has_head_bias:
             raise NotKnownError("what ensure_weight_tying does to this model is not followed")
         return True
 

@@ -124,17 +124,17 @@ class CompressedTensors(Quantizer):
                 options = {**self.options, "config_groups": {**self._groups, name: changed}}
                 yield Variant(key, weights.get(key), changes[key], options)
 
-    def doubt(self, layers: Sequence[Layer], names: Mapping[str, Shape]) -> str:
+    def doubt(self, layers: Sequence[Layer], stored: Mapping[str, Shape]) -> str:
         """Return a doubt if the class may trip over these layers, or the cache lacks its scales."""
         if not {layer.tensor for layer in layers}.isdisjoint(self.architecture.tied):
             return "it quantizes a tied matrix, whose loading is not checked"
-        is_packed = any(name.endswith(".weight_packed") for name in names)
+        is_packed = any(name.endswith(".weight_packed") for name in stored)
         if is_packed and self._initializes_linear_layers:
             return "its class may raise on a packed layer, as it looks there for `weight`"
         if self.has_fused_layers:
             return FUSED_WITH_SCALES
         cache = table_in(self.options, "kv_cache_scheme")
-        if cache and not _has_cache_scales(cache, names):
+        if cache and not _has_cache_scales(cache, stored):
             return "the scales that its kv_cache_scheme needs could not all be found"
         return ""
 
@@ -222,10 +222,10 @@ def _activation_parts(name: str, settings: Options) -> Layout | None:
     return parts
 
 
-def _has_cache_scales(settings: Options, names: Mapping[str, Shape]) -> bool:
+def _has_cache_scales(settings: Options, stored: Mapping[str, Shape]) -> bool:
     """Return whether each attention layer has one scale for its keys, and one for its values."""
     if _activation_parts("k", settings) != {"k_scale": Part((1,))}:
         return False
-    attentions = {name.partition(".k_proj.")[0] for name in names if ".k_proj." in name}
+    attentions = {name.partition(".k_proj.")[0] for name in stored if ".k_proj." in name}
     scales = [f"{own}.{name}" for own in attentions for name in ("k_scale", "v_scale")]
-    return bool(scales) and all(names.get(name) == (1,) for name in scales)
+    return bool(scales) and all(stored.get(name) == (1,) for name in scales)

@@ -86,7 +86,7 @@ class BitsAndBytes(Quantizer):
             stated, other = other, stated
         yield Variant(other, False, True, {**self.options, stated: False, other: True})
 
-    def doubt(self, layers: Sequence[Layer], names: Mapping[str, Shape]) -> str:
+    def doubt(self, layers: Sequence[Layer], stored: Mapping[str, Shape]) -> str:
         """Return a doubt for settings that the loader may refuse."""
         if self.options.get("load_in_4bit") and self.options.get("load_in_8bit"):
             return "its config asks for both 4 and 8 bits"
@@ -173,7 +173,7 @@ class FineGrainedFp8(Quantizer):
             layout["activation_scale"] = Part(())
         return layout
 
-    def doubt(self, layers: Sequence[Layer], names: Mapping[str, Shape]) -> str:
+    def doubt(self, layers: Sequence[Layer], stored: Mapping[str, Shape]) -> str:
         """Return a doubt unless it loads both with and without a GPU."""
         if self.option("activation_scheme") not in ("dynamic", "static"):
             return "its activation_scheme is neither dynamic nor static"
@@ -250,7 +250,7 @@ class _PackedInWords(Quantizer):
             "scales": Part((groups, outputs), FLOATS),
         }
 
-    def doubt(self, layers: Sequence[Layer], names: Mapping[str, Shape]) -> str:
+    def doubt(self, layers: Sequence[Layer], stored: Mapping[str, Shape]) -> str:
         """Return that the rest depends on another library."""
         return _NEEDS_GPTQMODEL
 
@@ -320,16 +320,20 @@ _QUANTIZERS: dict[str, list[type[Quantizer]]] = {
 
 def method_of(options: Options) -> object:
     """Return the method that a loader takes a `quantization_config` for; None if it names none."""
-    if options.get("load_in_4bit") or options.get("load_in_8bit"):
+    if _asks_for_4_or_8_bits(options):
         return BitsAndBytes.method
     return options.get("quant_method")
+
+
+def _asks_for_4_or_8_bits(options: Options) -> bool:
+    return bool(options.get("load_in_4bit") or options.get("load_in_8bit"))
 
 
 def quantizer_for(options: Options, architecture: Architecture) -> Quantizer | None:
     """Return the quantizer that a loader makes of a `quantization_config`, if it is a known one."""
     method = method_of(options)
-    if method == BitsAndBytes.method and method_of({**options, "quant_method": None}) is None:
-        return None  # it asks for neither width
+    if method == BitsAndBytes.method and not _asks_for_4_or_8_bits(options):
+        return None
     for known in _QUANTIZERS[architecture.config.library]:
         if known.method == method:
             return known(options, architecture)

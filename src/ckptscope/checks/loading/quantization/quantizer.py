@@ -138,12 +138,12 @@ class Quantizer:
         """Whether a few float layers among those that it replaces are sure to break the model."""
         return True
 
-    def doubt(self, layers: Sequence[Layer], names: Mapping[str, Shape]) -> str:
+    def doubt(self, layers: Sequence[Layer], stored: Mapping[str, Shape]) -> str:
         """Return why a model may not load though each layer is as it needs; or else nothing.
 
         Args:
             layers: Those that it replaces.
-            names: The shape of each stored tensor.
+            stored: The shape of each stored tensor, by its name.
         """
         return ""
 

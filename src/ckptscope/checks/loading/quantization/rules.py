@@ -59,7 +59,7 @@ def misdescribed_weights(subject: Subject) -> set[str]:
 def _results(subject: Subject) -> list[Result]:
     options = loaders_statement(subject.model.config)
     if options is None:
-        return [_unannounced(subject)]
+        return [_without_quantization_config(subject)]
     if not isinstance(options, dict) or method_of(options) is None:
         return [_without_method(subject, options)]
     if fault := _other_method(subject.model.quantization.weights, options):
@@ -79,7 +79,7 @@ def _results(subject: Subject) -> list[Result]:
         return [Undecided(error.message)]
 
 
-def _unannounced(subject: Subject) -> Result:
+def _without_quantization_config(subject: Subject) -> Result:
     """Return what becomes of quantized weights under a config that has no word of them."""
     model = subject.model
     statements = [statement for _, statement in statements_in_config(model.config)]
