@@ -54,7 +54,7 @@ def _must_give_weights(subject: Subject) -> bool:
 
 @rule("weights-present", code="no-tensors", when=_must_give_weights)
 def weights_present(subject: Subject) -> Iterator[Result]:
-    """A file whose name or keys claim weights, or that holds much data, must give a tensor."""
+    """A file must have a readable tensor if its name, keys or size suggest that it holds weights."""
     tensors = subject.contents.tensors
     if not all(map(is_unread, tensors)):
         if _has_only_shapes(tensors) and not isinstance(tensors[0].assembly, Wrapped):
@@ -107,7 +107,7 @@ def _signs_of_weights(subject: Subject) -> Iterator[Result]:
     when=lambda subject: not all(map(is_unread, subject.contents.tensors)),
 )
 def all_weights_read(subject: Subject) -> Iterator[Result]:
-    """No data that may be weights should lie unread among the tensors."""
+    """A file should have no unreadable data that may be weights."""
     tensors = subject.contents.tensors
     first = tensors[0].assembly
     if isinstance(first, Wrapped) and _has_only_shapes(tensors):

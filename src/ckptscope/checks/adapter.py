@@ -39,7 +39,7 @@ def _has_peft_updates(subject: Subject) -> bool:
 
 @rule("adapter-method", when=_is_adapter)
 def adapter_method(subject: Subject) -> Iterator[Result]:
-    """An adapter's updates are examined only if ckptscope can apply them."""
+    """An adapter's updates are checked only if ckptscope supports its method."""
     if reason := adapter_of(subject).not_applied:
         yield Skipped(f"its updates, since {reason}")
     else:
@@ -48,7 +48,7 @@ def adapter_method(subject: Subject) -> Iterator[Result]:
 
 @rule("adapter-targets", code="no-tensors", needs=adapter_method)
 def adapter_targets(subject: Subject) -> Iterator[Result]:
-    """An adapter must update something."""
+    """An adapter must update at least one module."""
     if not adapter_of(subject).targets:
         yield Failed("it holds no updates: the adapter is empty")
     yield Passed()
@@ -56,7 +56,7 @@ def adapter_targets(subject: Subject) -> Iterator[Result]:
 
 @rule("adapter-halves", code="adapter-mismatch", needs=adapter_method, loading=True)
 def adapter_halves(subject: Subject) -> Iterator[Result]:
-    """Each update must have both its halves, in shapes that fit each other and the config."""
+    """Each update must have both of its matrices, in shapes that fit each other and the config."""
     adapter = adapter_of(subject)
     for fault in adapter.faults:
         yield Failed(fault.message, fault.tensors)
@@ -74,7 +74,7 @@ def adapter_halves(subject: Subject) -> Iterator[Result]:
     loading=True,
 )
 def peft_root(subject: Subject) -> Iterator[Result]:
-    """A peft adapter's names must have `base_model.model.`, or PeftModel passes over them."""
+    """A peft adapter's tensor names must contain `base_model.model.`, or PeftModel skips them."""
     if PEFT_ROOT not in adapter_of(subject).updates[0].down.name:
         yield Failed("its names lack `base_model.model.`, so PeftModel would load none of them")
     yield Passed()
@@ -82,7 +82,7 @@ def peft_root(subject: Subject) -> Iterator[Result]:
 
 @rule("peft-prefix", code="adapter-mismatch", needs=peft_root, loading=True)
 def peft_prefix(subject: Subject) -> Iterator[Result]:
-    """Nothing may come before `base_model.model.` in a peft adapter's names."""
+    """A peft adapter's tensor names must have no prefix before `base_model.model.`."""
     first_name = adapter_of(subject).updates[0].down.name
     if prefix := first_name.partition(PEFT_ROOT)[0]:
         message = f"its names start with `{prefix}`, so PEFT would load none of them"
@@ -95,7 +95,7 @@ def peft_prefix(subject: Subject) -> Iterator[Result]:
 
 @rule("adapter-scale", needs=adapter_method)
 def adapter_scale(subject: Subject) -> Iterator[Result]:
-    """An adapter's scale is known only from its config or a stored alpha."""
+    """An adapter's scale is checked only if it has a config or a stored alpha."""
     if adapter_of(subject).has_scale:
         yield Passed()
     else:
@@ -104,7 +104,7 @@ def adapter_scale(subject: Subject) -> Iterator[Result]:
 
 @rule("adapter-trained", code="untrained-adapter", needs=values_read, when=_has_updates)
 def adapter_trained(subject: Subject) -> Iterator[Result]:
-    """Some update must be other than zero."""
+    """At least one of an adapter's updates must be nonzero."""
     adapter = adapter_of(subject)
     idle = _idle_modules(adapter, subject)
     if idle is None:
@@ -151,7 +151,7 @@ def _idle_modules(adapter: Adapter, subject: Subject) -> list[str] | None:
     asked=lambda subject: subject.base,
 )
 def adapter_fits_base(subject: Subject) -> Iterator[Result]:
-    """An adapter's targets must be in the `--base`, in their shapes, and be all that it names."""
+    """An adapter must fit the shapes in `--base`, and cover every module that its config targets."""
     adapter, base = adapter_of(subject), subject.base
     if base is None:
         yield Skipped("whether it fits its base; --base names one")

@@ -43,7 +43,7 @@ def markers_of(subject: Subject) -> list[str]:
     when=lambda subject: subject.model.tokenizer.templates,
 )
 def template_syntax(subject: Subject) -> Iterator[Result]:
-    """A chat template must parse. It fails only if both minijinja and Jinja2 refuse it."""
+    """A chat template must parse in at least one of minijinja and Jinja2."""
     tokenizer = subject.model.tokenizer
     renderer = early_renderer(subject)
     for name in islice(tokenizer.templates, MOST_TEMPLATES):
@@ -62,7 +62,7 @@ def _can_chat(subject: Subject) -> bool:
 
 @rule("template-renders", needs=template_syntax, when=_can_chat)
 def template_renders(subject: Subject) -> Iterator[Result]:
-    """A chat template is examined only if minijinja can fill it in with a user's turn."""
+    """A chat template is checked only if minijinja can render it with a user's message."""
     if subject.model.tokenizer.chat_template is None:
         yield Skipped("its chat templates, since none of them is the default")
         return
@@ -85,7 +85,7 @@ def template_renders(subject: Subject) -> Iterator[Result]:
     needs=template_renders,
 )
 def whole_markers(subject: Subject) -> Iterator[Result]:
-    """Each marker that a chat template writes should be one whole token."""
+    """Each marker that a chat template writes, such as an end of turn, should be a single token."""
     tokenizer = subject.model.tokenizer
     doubtful = [marker for marker in markers_of(subject) if marker not in tokenizer.whole_tokens]
     if absent := [marker for marker in doubtful if marker not in tokenizer.ids]:
@@ -124,11 +124,11 @@ def _split_up(tokens: list[str], tokenizer: Tokenizer) -> list[str]:
 @rule(
     "generation-prompt",
     code="template-mismatch",
-    remedy="have it open the assistant's turn where add_generation_prompt is true",
+    remedy="make the template open the assistant's turn when add_generation_prompt is true",
     needs=template_renders,
 )
 def generation_prompt(subject: Subject) -> Iterator[Result]:
-    """A chat template that opens the assistant's turn should do so when an answer is wanted."""
+    """A chat template should open the assistant's turn when `add_generation_prompt` is true."""
     asking, answered = _prompt(subject, templates.ASKING), _prompt(subject, templates.ANSWERED)
     if asking == _prompt(subject, templates.ASKED) and answered.startswith(asking):
         opening, has_answer, _ = answered.removeprefix(asking).partition(ANSWER)
@@ -143,7 +143,7 @@ def generation_prompt(subject: Subject) -> Iterator[Result]:
 @rule(
     "single-bos",
     code="template-mismatch",
-    remedy="leave the BOS to the template or to the tokenizer, and not to both",
+    remedy="let either the template or the tokenizer add the BOS, but not both",
     needs=template_renders,
 )
 def single_bos(subject: Subject) -> Iterator[Result]:

@@ -40,7 +40,7 @@ def _named_blobs(subject: Subject) -> list[Location]:
     when=_named_blobs,
 )
 def blob_hash(subject: Subject) -> Iterator[Result]:
-    """A file that Ollama or the hub's cache named after its SHA-256 must still have that hash."""
+    """A blob in Ollama's or Hugging Face's cache must have the SHA-256 that it is named after."""
     from ckptscope.scan.digests import Digest, DigestTask, digest_all
 
     blobs = _named_blobs(subject)
@@ -57,7 +57,7 @@ def blob_hash(subject: Subject) -> Iterator[Result]:
 
 @rule("has-checksums")
 def has_checksums(subject: Subject) -> Iterator[Result]:
-    """A flipped bit can be seen only in a file that records checksums."""
+    """A flipped bit can be detected only in a file that records checksums."""
     if _checksums(subject) or _named_blobs(subject):
         yield Passed()
     else:
@@ -72,7 +72,7 @@ def _records_crcs(subject: Subject) -> bool:
 
 @rule("zip-crcs", code="checksum-mismatch", when=_records_crcs)
 def zip_crcs(subject: Subject) -> Iterator[Result]:
-    """Each member of a zip archive, and each of TensorFlow's tensors, must have its CRC."""
+    """Each member of a zip archive, and each TensorFlow tensor, must match its recorded CRC."""
     checksums = _checksums(subject)
     recorded = [checksum for checksum in checksums if checksum.crc32]
     unrecorded = [checksum for checksum in checksums if checksum.size and not checksum.crc32]

@@ -24,7 +24,7 @@ _OTHER_FILES = ("merges.txt", "tokenizer.model", "spiece.model", "sentencepiece.
 
 @rule("companion-files")
 def companion_files(subject: Subject) -> Iterator[Result]:
-    """The files that a loader reads beside the weights are read, under the reading rules.
+    """The config and tokenizer files in the weights' folder must pass the reading rules.
 
     Raises:
         AccessError: Such a file can't be fetched, so no verdict can be given.
@@ -71,7 +71,7 @@ def _is_whole_model(subject: Subject) -> bool:
 
 @rule("config-present", when=_is_whole_model)
 def config_present(subject: Subject) -> Iterator[Result]:
-    """A config and a tokenizer are held only against a complete file that a loader takes."""
+    """The config and tokenizer are checked only for a complete file that a loader would pick."""
     checkpoint, contents = subject.checkpoint, subject.contents
     has_empty_tensors = any(item.code == "empty-tensors" for item in checkpoint.manifest.findings)
     skipped = "its config and tokenizer, since"

@@ -14,7 +14,7 @@ from ckptscope.layouts.names import NUMBERED, index_names_for, loader_name
 
 @rule("headers")
 def headers(subject: Subject) -> Iterator[Result]:
-    """Every tensor's header is read, under the reading rules."""
+    """Every tensor's header must pass the reading rules."""
     read = f"the headers of {plural(len(subject.contents.tensors), 'tensor')}"
     if packing := subject.contents.details.get("packing"):
         read += f", in a {packing}"
@@ -23,7 +23,7 @@ def headers(subject: Subject) -> Iterator[Result]:
 
 @rule("pickle-safety", when=lambda subject: "imports" in subject.contents.details)
 def pickle_safety(subject: Subject) -> Iterator[Result]:
-    """A pickle's imports are held against known dangers, which can't prove it safe."""
+    """A pickle's imports are compared with a list of dangerous ones, which can't prove it safe."""
     imports = subject.contents.details["imports"]
     yield Passed(f"the pickle's {plural(len(imports), 'import')}, against known dangers")
     yield Caveat("whether its pickle is safe to load; a list of known dangers can't prove that")
@@ -32,12 +32,12 @@ def pickle_safety(subject: Subject) -> Iterator[Result]:
 @rule(
     "index-present",
     code="missing-file",
-    remedy="fetch it, or `ckptscope convert` the shards",
+    remedy="download the index, or `ckptscope convert` the shards",
     when=lambda subject: loader_name(subject.file_name),
     loading=True,
 )
 def index_present(subject: Subject) -> Iterator[Result]:
-    """Shards that are named for transformers must have an index."""
+    """Shards that are named as transformers names them must have an index file."""
     lacks_index = NUMBERED.fullmatch(subject.file_name) and not subject.contents.has_index
     if lacks_index and not (stale_index_beside(subject.checkpoint) or _is_left_over(subject)):
         index, *_ = index_names_for(subject.file_name)
@@ -58,14 +58,14 @@ def _is_left_over(subject: Subject) -> bool:
     loading=True,
 )
 def index_current(subject: Subject) -> Iterator[Result]:
-    """An index must not be left from another save of the same weights."""
+    """A folder must not have a stale index file from an earlier save of the same weights."""
     index = str(stale_index_beside(subject.checkpoint))
     stale = f"{index} is left from another save, and lists none of the files that are here"
     removal = fixes.edit_settings(subject.checkpoint, "--remove", index)
     if NUMBERED.fullmatch(subject.file_name):
         yield Failed(
             f"{stale}, so a loader won't find these shards",
-            remedy="`ckptscope convert` this folder into a new one, which gets a true index",
+            remedy="`ckptscope convert` this folder into a new one, which gets a correct index",
             fix=fixes.convert_folder(subject.checkpoint),
         )
     elif subject.loader is Loader.DIFFUSERS and ".safetensors.index." in index:

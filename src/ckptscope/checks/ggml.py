@@ -23,7 +23,7 @@ _MOST_DIMENSIONS = 4
     loading=True,
 )
 def ggml_limits(subject: Subject) -> Iterator[Result]:
-    """A GGUF must keep to ggml's limits on its version, names, dimensions and layout."""
+    """A GGUF must stay within ggml's limits on version, name length, dimensions and data layout."""
     for result in _against_limits(subject.contents):
         if isinstance(result, Failed) and subject.loader is not Loader.LLAMA_CPP:
             result.stops_loading = False  # another program may have other limits

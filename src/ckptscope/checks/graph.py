@@ -30,7 +30,7 @@ def _graph_report(subject: Subject) -> "GraphReport":
 
 @rule("graph-parses", code="malformed", needs=values_read, when=_has_graph)
 def graph_parses(subject: Subject) -> Iterator[Result]:
-    """A graph must be one that the onnx package can parse."""
+    """The onnx package must be able to parse the graph."""
     if subject.contents.partial or subject.contents.has("trailing-bytes"):
         yield Skipped("its graph, since the file doesn't parse")
     elif error := _graph_report(subject).parse_error:
@@ -41,7 +41,7 @@ def graph_parses(subject: Subject) -> Iterator[Result]:
 
 @rule("graph-opset", needs=graph_parses)
 def graph_opset(subject: Subject) -> Iterator[Result]:
-    """A graph is examined only at an opset that the installed onnx defines."""
+    """A graph is checked only if the installed onnx package knows its opset."""
     report = _graph_report(subject)
     if report.lacks_opset:
         yield Skipped("its graph, which has no opset")
@@ -66,7 +66,7 @@ def graph_loads(subject: Subject) -> Iterator[Result]:
 
 @rule("graph-standard", code="nonstandard-graph", needs=graph_opset)
 def graph_standard(subject: Subject) -> Iterator[Result]:
-    """A graph should keep to the standard, even where ONNX Runtime is lenient."""
+    """A graph should follow the ONNX standard, even where ONNX Runtime is lenient."""
     for departure in _graph_report(subject).departures:
         yield Failed(departure)
     yield Passed()
@@ -81,7 +81,7 @@ def _may_freeze_an_axis(subject: Subject) -> bool:
 
 @rule("dynamic-axes", code="frozen-axis", needs=graph_opset, when=_may_freeze_an_axis)
 def dynamic_axes(subject: Subject) -> Iterator[Result]:
-    """No Reshape may freeze an axis that an input declares dynamic."""
+    """No Reshape may hard-code the size of an axis that an input declares dynamic."""
     from ckptscope.formats.onnx.frozen_axes import frozen_axes
     from ckptscope.sources.worker import WorkerError
 

@@ -31,7 +31,7 @@ def _has_data_files(subject: Subject) -> bool:
 
 @rule("data-file-used", code="unused-data", when=_has_data_files)
 def data_file_used(subject: Subject) -> Iterator[Result]:
-    """A graph's data file should hold only what that graph, or one beside it, refers to."""
+    """An external data file should hold only data that some graph in its folder refers to."""
     graph, *data_files = subject.contents.files
     spans = _spans_by_file([subject.contents])
     wasteful = [file for file in data_files if _is_wasteful(spans, file.path, file.bytes)]

@@ -34,7 +34,7 @@ _SPACE_BOUND = re.compile(r"space(s\.[^.]+|\.spaces\.[^.]+)?\.(low|high)$")  # o
 _LOG = re.compile(r"^message_hub\.|history$")  # a loss scaler makes gradient norms overflow
 _LONGEST_SEARCHED = 200  # characters at the end of a name
 _FLOAT16_LIMIT = (
-    "a value above 65,504 becomes Inf in float16: if it was cast, keep this tensor wider"
+    "a value above 65,504 becomes Inf in float16: if it was cast, use a wider dtype for it"
 )
 
 
@@ -115,7 +115,7 @@ def _packs_several(weight: Quantized) -> bool:
 
 @rule("finite-values", code="non-finite", when=lambda subject: scan_values(subject).read)
 def finite_values(subject: Subject) -> Iterator[Result]:
-    """No tensor may hold NaN, nor Inf unless it is a mask, a bound, a score or a log."""
+    """No tensor may hold NaN or Inf, except a training log, or Inf in a mask, bound or score."""
     values = scan_values(subject)
     faulty, by_design = [], []
     for tensor in values.read:

@@ -19,12 +19,12 @@ _USUAL_ROPE_BASE = 10_000
 @rule(
     "older-rope-keys",
     code=_CODE,
-    remedy="state it as rope_theta and rope_scaling too",
+    remedy="also set rope_theta and rope_scaling in config.json",
     needs=config_present,
     when=is_for_transformers,
 )
 def older_rope_keys(subject: Subject) -> Iterator[Result]:
-    """RoPE's settings should also stand under the keys that transformers 4 reads."""
+    """RoPE settings should also be stated under the keys that transformers 4 reads."""
     config = subject.model.config
     parts = [part for part in config.values() if isinstance(part, dict)]
     unseen = dict.fromkeys(what for part in (config, *parts) for what in _only_in_new_key(part))

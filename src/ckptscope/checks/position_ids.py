@@ -23,7 +23,7 @@ def _stored_ids(subject: Subject) -> list[Tensor]:
 
 @rule("position-ids", code="broken-position-ids", when=_stored_ids)
 def position_ids(subject: Subject) -> Iterator[Result]:
-    """Stored position ids must count up by one, once a loader has made integers of them."""
+    """Stored position ids must count up by one, after the loader casts them to integers."""
     for tensor in _stored_ids(subject):
         ids = read_scalars(tensor, subject.checkpoint.store)
         if ids is None:

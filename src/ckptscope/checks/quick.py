@@ -8,7 +8,7 @@ from ckptscope.core.rules import Passed, Result, Skipped, rule
 
 @rule("values-read")
 def values_read(subject: Subject) -> Iterator[Result]:
-    """Values, checksums and graphs are examined only without `--quick`."""
+    """Values, checksums and graphs are checked only without `--quick`."""
     if subject.quick:
         yield Skipped("values, checksums and graphs, since --quick reads headers only")
     else:

@@ -15,7 +15,7 @@ def is_whole_save(subject: Subject) -> bool:
 
 @rule("ranks-fit-config", code="config-mismatch", when=is_whole_save)
 def ranks_fit_config(subject: Subject) -> Iterator[Result]:
-    """The tensors that the ranks make up must have the shapes that their config gives."""
+    """Tensors that are assembled from several ranks must have the shapes that the config gives."""
     ranks = plural(subject.contents.details["ranks"], "rank")
     if subject.model.contradicts_class:
         yield Failed(f"the tensors of its {ranks} have other shapes than its config gives")

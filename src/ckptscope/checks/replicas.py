@@ -39,7 +39,7 @@ def _replicas(subject: Subject) -> list[Replica]:
     when=_replicas,
 )
 def replicas_agree(subject: Subject) -> Iterator[Result]:
-    """Values that several ranks hold must be equal. If most aren't, the ranks are of two saves."""
+    """A tensor that several ranks store must be equal in all of them."""
     replicas, store = _replicas(subject), subject.checkpoint.store
     measurements = [
         Measurement(distance, (Input(own.original, store), Input(own.copy, store)), Distance())
@@ -94,7 +94,7 @@ def _names(replicas: Sequence[Replica]) -> str:
 
 @rule("counters-agree", code="mixed-ranks", when=is_whole_save)
 def counters_agree(subject: Subject) -> Iterator[Result]:
-    """Where the ranks' files share out an optimizer's step counters, they must be of one step."""
+    """The optimizer's step counters must show the same step in every rank's file."""
     contents = subject.contents
     for optimizer in optimizers_in(contents.tensors, contents.metadata):
         steps_in: dict[str, list[float]] = defaultdict(list)

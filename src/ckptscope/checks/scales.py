@@ -47,7 +47,7 @@ def nonzero_scales(subject: Subject) -> Iterator[Result]:
 
 @rule("finite-scales", code="non-finite", remedy=_QUANTIZE_AGAIN, when=_has_scales)
 def finite_scales(subject: Subject) -> Iterator[Result]:
-    """A quantized weight must not decode to NaN or Inf, though every stored number is finite.
+    """A quantized weight must not decode to NaN or Inf, even if every stored number is finite.
 
     A divisor may be zero, an exponent too large, or an offset in a JSON state not a number.
     """
@@ -122,7 +122,7 @@ def _has_group_indexes(subject: Subject) -> bool:
 
 @rule("group-indexes", code="missing-scale", remedy=_QUANTIZE_AGAIN, when=_has_group_indexes)
 def group_indexes(subject: Subject) -> Iterator[Result]:
-    """A weight's `g_idx` must name only groups that it has, and fill each but the last.
+    """A weight's `g_idx` must refer only to groups that exist, and fill all of them but the last.
 
     Otherwise its inputs get the scales of other groups.
     """

@@ -28,7 +28,7 @@ Shapes = Mapping[str, Shape]  # a layer's, by the rest of each tensor's name
     when=lambda subject: not (is_checked_against_class(subject) or has_refused_tensors(subject)),
 )
 def layers_alike(subject: Subject) -> Iterator[Result]:
-    """Where a model's layers are all alike but an inner one, that must not be a damaged copy."""
+    """If all layers but an inner one match, that one must have no missing or transposed tensors."""
     for stack, layers in _stacks(subject.model.weights).items():
         yield from _odd_layer(stack, layers)
     yield Passed()

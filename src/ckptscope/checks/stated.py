@@ -45,7 +45,7 @@ def _tied_pairs(model: Model) -> Iterator[tuple[Tensor, Tensor]]:
     when=lambda subject: _stored_twice(subject.model),
 )
 def tied_head(subject: Subject) -> Iterator[Result]:
-    """A head or another tensor that is tied, and stored all the same, must equal its original."""
+    """If a tied tensor such as the output head is stored twice, both copies must be equal."""
     if subject.quick:
         yield Skipped(_TIE_NOT_CHECKED)
         return

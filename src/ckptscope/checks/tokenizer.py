@@ -70,7 +70,7 @@ def early_renderer(subject: Subject) -> Renderer | None:
 
 @rule("tokenizer-files", when=_is_fed_by_own_tokenizer)
 def tokenizer_files(subject: Subject) -> Iterator[Result]:
-    """A tokenizer is examined only if its files can be read."""
+    """A tokenizer is checked only if its files can be read."""
     try:
         # Reading each of these raises if a file is damaged.
         _ = early_renderer(subject), subject.model.tokenizer, subject.model.generation_config
@@ -90,7 +90,7 @@ def _takes_tokens(subject: Subject) -> bool:
 
 @rule("token-embedding", needs=(config_present, tokenizer_files), when=_takes_tokens)
 def token_embedding(subject: Subject) -> Iterator[Result]:
-    """Token ids are examined only if a name leaves no doubt which tensor is the embedding."""
+    """Token ids are checked only if the token embedding can be identified by its name."""
     if subject.model.embedding is None:
         yield Skipped("token ids, since no token embedding was found")
     else:
@@ -263,7 +263,7 @@ def end_token(subject: Subject) -> Iterator[Result]:
     when=_generates,
 )
 def special_tokens(subject: Subject) -> Iterator[Result]:
-    """The tokenizer and the configs should agree on special tokens, even where no harm follows."""
+    """The tokenizer and the configs should agree on the BOS, EOS and padding token ids."""
     end = _conflict_over("eos_token_id", subject.model)
     if end and end.is_harmless:
         yield Failed(end.message)
@@ -281,7 +281,7 @@ def special_tokens(subject: Subject) -> Iterator[Result]:
     when=_is_gguf_for_llama_cpp,
 )
 def token_list(subject: Subject) -> Iterator[Result]:
-    """A GGUF must list a token for each row of its embedding, the special ones among them."""
+    """A GGUF must have one token for each embedding row, and its special ids must be in range."""
     settings = subject.model.stated_settings
     count = array_length(settings.values.get("tokens"))
     rows = _embedding_rows(subject.model)

@@ -14,7 +14,7 @@ from ckptscope.core.tensors import Tensor
 
 @rule("readable-values")
 def readable_values(subject: Subject) -> Iterator[Result]:
-    """A tensor's values are examined only if they are all there, and can be decoded."""
+    """A tensor's values are checked only if they are complete and can be decoded."""
     results = scan_values(subject).results
     yield from _unread(results)
     if subject.checkpoint.format.may_compress:

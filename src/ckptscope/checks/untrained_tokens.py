@@ -32,7 +32,7 @@ _NEAR_THE_MEAN = 0.2  # of a usual row's distance from it; the sample's own erro
     when=lambda subject: subject.model.embedding and not subject.model.adapter,
 )
 def trained_markers(subject: Subject) -> Iterator[Result]:
-    """The tokens that a chat template writes should have rows that were trained."""
+    """The special tokens that a chat template writes should have trained embedding rows."""
     try:
         fault = next(_faults(subject), None)
     except (DamageError, UndecodableError):

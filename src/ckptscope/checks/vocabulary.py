@@ -39,7 +39,7 @@ def folder_tokenizer(subject: Subject) -> FolderTokenizer | None:
     when=folder_tokenizer,
 )
 def vocabulary_present(subject: Subject) -> Iterator[Result]:
-    """A tokenizer's config must have the vocabulary beside it, and a BPE its merges."""
+    """A tokenizer's config must come with a vocabulary file, and a BPE vocabulary with merges."""
     tokenizer = folder_tokenizer(subject)
     assert tokenizer
     if _has_lost_vocabulary(subject, tokenizer):
@@ -71,7 +71,7 @@ def _has_lost_vocabulary(subject: Subject, tokenizer: FolderTokenizer) -> bool:
     when=lambda subject: subject.model.tokenizer.has_vocabulary,
 )
 def merges_fit(subject: Subject) -> Iterator[Result]:
-    """A BPE must have the merges that make its tokens."""
+    """A BPE tokenizer must have the merges that produce its tokens."""
     tokenizer = subject.model.tokenizer
     count = tokenizer.merge_count
     if count is not None and 2 * count < len(tokenizer.tokens):
@@ -104,7 +104,7 @@ def _made_by_merging(tokenizer: Tokenizer) -> int:
     when=lambda subject: _is_worth_building(subject) and not subject.quick,
 )
 def tokenizer_builds(subject: Subject) -> Iterator[Result]:
-    """The tokenizers library must take the tokenizer. `--quick` doesn't try that."""
+    """The tokenizers library must be able to build the tokenizer. `--quick` skips this."""
     tokenizer = folder_tokenizer(subject)
     assert tokenizer
     try:
@@ -175,13 +175,13 @@ def added_token_ids(subject: Subject) -> Iterator[Result]:
 @rule(
     "no-truncation",
     code="settings-differ",
-    remedy="unless that is meant, call no_truncation() and no_padding() on its backend_tokenizer, "
+    remedy="unless you want that, call no_truncation() and no_padding() on its backend_tokenizer, "
     "and save it again",
     needs=tokenizer_files,
     when=folder_tokenizer,
 )
 def no_truncation(subject: Subject) -> Iterator[Result]:
-    """A `tokenizer.json` should not keep the truncation and padding of a training run."""
+    """A `tokenizer.json` should not keep the truncation or padding settings of a training run."""
     tokenizer = folder_tokenizer(subject)
     assert tokenizer
     actions = []
@@ -201,7 +201,7 @@ def no_truncation(subject: Subject) -> Iterator[Result]:
     when=lambda subject: subject.loader is Loader.LLAMA_CPP,
 )
 def pre_tokenizer_named(subject: Subject) -> Iterator[Result]:
-    """A GGUF's BPE should name its pre-tokenizer."""
+    """A GGUF with a BPE tokenizer should name its pre-tokenizer."""
     tokenizer = subject.model.tokenizer
     if isinstance(tokenizer, GgufTokenizer) and tokenizer.lacks_pre_tokenizer:
         yield Failed(

@@ -72,7 +72,7 @@ def _weights(subject: Subject) -> list[Tensor]:
 
 @rule("nonzero-weights", code="all-zero", when=lambda subject: scan_values(subject).read)
 def nonzero_weights(subject: Subject) -> Iterator[Result]:
-    """No weight matrix should be all zeros, unless training starts it so."""
+    """No weight matrix should be all zeros, unless it is usually initialized that way."""
     values, convention = scan_values(subject), subject.model.convention
     names = [
         tensor.name
@@ -89,11 +89,11 @@ def nonzero_weights(subject: Subject) -> Iterator[Result]:
 @rule(
     "no-holes",
     code="all-zero",
-    remedy="a download that reserved the space and didn't fill it leaves this; download it again",
+    remedy="download it again; an interrupted download leaves zeros in the space that it reserved",
     when=_weights,
 )
 def no_holes(subject: Subject) -> Iterator[Result]:
-    """A file should have no run of zeros that cuts through its weights, at its end or within."""
+    """A file should have no long run of zero bytes that overwrites part of its weights."""
     by_address: dict[Address, list[Tensor]] = defaultdict(list)
     for tensor in _weights(subject):
         storage = tensor.storage

@@ -61,7 +61,7 @@ def tokenizer_of(subject: Subject) -> Tokenizer | None:
 
 @rule("like-files", code=CODE, when=has_base, asked=has_base)
 def like_files(subject: Subject) -> Iterator[Result]:
-    """A release must have each of its base's files that a loader reads, in any form."""
+    """A release must have each file of its base that a loader reads, or an equivalent of it."""
     assert subject.like
     base, release, _ = _sides(subject)
     for error in (*base.unread.values(), *release.unread.values()):
@@ -77,7 +77,7 @@ def like_files(subject: Subject) -> Iterator[Result]:
 
 @rule("like-settings", code=CODE, when=has_base, asked=has_base)
 def like_settings(subject: Subject) -> Iterator[Result]:
-    """A release must have its base's settings: of the model, of generation and of its inputs."""
+    """A release must have its base's model, generation and preprocessing settings."""
     yield from _results(subject, Topic.SETTINGS)
     base, release, comparison = _sides(subject)
     if CONFIG in release.files and CONFIG not in (*base.files, *base.unread):
@@ -88,7 +88,7 @@ def like_settings(subject: Subject) -> Iterator[Result]:
 
 @rule("like-tokens", code=CODE, when=has_base, asked=has_base)
 def like_tokens(subject: Subject) -> Iterator[Result]:
-    """A release must have its base's tokens, and give the same ids for each probing text."""
+    """A release must have its base's tokens, and encode some sample texts to the same ids."""
     yield from _results(subject, Topic.TOKENS)
     base, release, _ = _sides(subject)
     have_tokens = _has_tokens(base) and _has_tokens(release)
@@ -115,7 +115,7 @@ def like_prompts(subject: Subject) -> Iterator[Result]:
 
 @rule("expected-settings", code=EXPECTED, when=has_base)
 def expected_settings(subject: Subject) -> Iterator[Result]:
-    """What comes with adding tokens, quantizing or saving again is listed, and is no fault."""
+    """Changes that come from adding tokens, quantizing or saving again are listed, not failed."""
     by_reason: dict[str, SettingDifference] = {}  # several files may state one setting
     for difference in _sides(subject).comparison.differences:
         if difference.why_expected:
@@ -127,7 +127,7 @@ def expected_settings(subject: Subject) -> Iterator[Result]:
 
 @rule("base-described", when=has_base)
 def base_described(subject: Subject) -> Iterator[Result]:
-    """A release is held only against what its base has."""
+    """A release's tokenizer and settings are compared only where the base has them too."""
     base, release, comparison = _sides(subject)
     had = (*base.files, *base.unread)
     for name in release.files:

@@ -22,7 +22,7 @@ from ckptscope.model.roles import is_recomputed
 
 @rule("like-tensors", code=CODE, other_codes=(EXPECTED,), when=has_base, asked=has_base)
 def like_tensors(subject: Subject) -> Iterator[Result]:
-    """A release must have its base's tensors in their shapes, but for rows for added tokens."""
+    """A release must have its base's tensors and shapes, except for the rows of added tokens."""
     assert subject.like
     base = Subject(subject.like, subject.session, quick=True)
     if subject.model.adapter:  # `adapter-fits-base` holds its updates against the base
@@ -113,7 +113,7 @@ def _has_values_to_compare(subject: Subject) -> bool:
 @rule(
     "like-row-order",
     code=CODE,
-    remedy="export it in the base's order; `--allow like-row-order` accepts an order that is meant",
+    remedy="export it in the base's order; `--allow like-row-order` accepts a deliberate reordering",
     when=_has_values_to_compare,
 )
 def like_row_order(subject: Subject) -> Iterator[Result]:
@@ -147,7 +147,7 @@ def like_row_order(subject: Subject) -> Iterator[Result]:
 
 @rule("weight-types", code=EXPECTED, when=_is_whole_release)
 def weight_types(subject: Subject) -> Iterator[Result]:
-    """A release may have another dtype or quantization than its base, which is then listed."""
+    """A dtype or quantization that differs from the base's is listed, not failed."""
     assert subject.like
     old, new = _main_type(subject.like), _main_type(subject.checkpoint)
     if old and new and old != new:

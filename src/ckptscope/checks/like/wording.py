@@ -9,7 +9,7 @@ from ckptscope.core.documents import plain
 from ckptscope.core.formatting import clip, plural, some_of
 from ckptscope.core.rules import Failed
 
-REMEDY = "make it again from the whole base; `--allow like-tensors` accepts a change that is meant"
+REMEDY = "make it again from the whole base; `--allow like-tensors` accepts a deliberate change"
 EXPECTED = "expected-change"
 HEADING = "against its base"
 _LONGEST_VALUE = 60

@@ -21,7 +21,7 @@ _CLASS_KEYS = {Loader.TRANSFORMERS: "model_type", Loader.PEFT: "peft_type"}
 
 @rule("own-code", code="missing-file", needs=bare_weights, loading=True)
 def own_code(subject: Subject) -> Iterator[Result]:
-    """The Python files that a config's `auto_map` names must lie beside it."""
+    """The Python files that a config's `auto_map` names must be in the same folder."""
     companions = subject.checkpoint.companions
     if subject.loader is not Loader.TRANSFORMERS or not companions.json(CONFIG).get("auto_map"):
         yield Passed()
@@ -82,7 +82,7 @@ def class_in_index(subject: Subject) -> str | None:
 
 @rule("ready-to-load", needs=class_named, loading=True)
 def ready_to_load(subject: Subject) -> Iterator[Result]:
-    """Tensors are held against a loader's class only if all of them are listed."""
+    """Tensors are checked against the model's class only if all headers and the config were read."""
     if subject.contents.partial:
         yield Undecided("some of its tensors could not be listed")
     elif subject.model.config_fault:
@@ -103,7 +103,7 @@ def _has_adapter_config(subject: Subject) -> bool:
     loading=True,
 )
 def no_adapter_beside(subject: Subject) -> Iterator[Result]:
-    """A whole model should have no adapter's files beside it, since transformers applies those."""
+    """A full model's folder should have no adapter files, since transformers would apply them."""
     checkpoint = subject.checkpoint
     if not any(folder_has(checkpoint, name) for name in names_sought(Loader.PEFT, {})):
         message = (

@@ -18,7 +18,9 @@ from ckptscope.model.model import Model
 from ckptscope.model.roles import is_recomputed
 
 _FSDP_REMEDY = "save a full state dict"
-_SETTING_REMEDY = f"correct {CONFIG}, if the model was trained so; or else save the weights again"
+_SETTING_REMEDY = (
+    f"correct {CONFIG}, if the model was trained that way; or else save the weights again"
+)
 
 
 class Diagnosis:

@@ -120,7 +120,7 @@ def _refused_pickling(subject: Subject) -> str | None:
     loading=True,
 )
 def loader_config(subject: Subject) -> Iterator[Result]:
-    """A checkpoint that `--for` asks about must be a model with that loader's config beside it."""
+    """With `--for`, a checkpoint must be a model, and have that loader's config in its folder."""
     loader = subject.loader
     if loader is subject.choice.loader or loader not in CONFIG_FILES:
         yield Passed()
@@ -225,12 +225,12 @@ def index_usable(subject: Subject) -> Iterator[Result]:
 @rule(
     "bare-weights",
     code="missing-weights",
-    remedy="`ckptscope convert` writes the weights by themselves",
+    remedy="`ckptscope convert` writes the weights at the top level",
     needs=index_usable,
     loading=True,
 )
 def bare_weights(subject: Subject) -> Iterator[Result]:
-    """The weights must be the file's own entries, and not nested in one such as `state_dict`."""
+    """The weights must be at the top level of the file, not under a key such as `state_dict`."""
     if entry := subject.model.weights_entry:
         yield Failed(f"its weights lie under `{clip(entry)}`, where {subject.loader} doesn't look")
     yield Passed()

@@ -24,7 +24,7 @@ _WITHOUT_TOKENIZER = (
     loading=True,
 )
 def llama_cpp_model(subject: Subject) -> Iterator[Result]:
-    """A GGUF must have the keys, the tokenizer and just the tensors that llama.cpp needs."""
+    """A GGUF must have the keys, tokenizer and tensors that llama.cpp needs, and no other tensor."""
     yield from _results(subject)
 
 

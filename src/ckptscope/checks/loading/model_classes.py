@@ -53,7 +53,7 @@ def _fits(opinion: Opinion) -> bool:
 
 @rule("config-accepted", code="invalid-config", when=_has_class, needs=ready_to_load, loading=True)
 def config_accepted(subject: Subject) -> Iterator[Result]:
-    """The loader must be able to build a model of the config."""
+    """The loader must be able to build a model from the config."""
     opinion = opinion_of(subject)
     if opinion.judge is None and opinion.refusal:
         yield Failed(f"{CONFIG} is refused: {opinion.refusal}")
@@ -73,7 +73,7 @@ def _diagnosis_of(subject: Subject) -> Diagnosis | None:
 
 @rule("own-names", code="missing-weights", needs=config_accepted, loading=True)
 def own_names(subject: Subject) -> Iterator[Result]:
-    """The tensors must not have a prefix, or lie in a wrapper, that hides them from the loader."""
+    """Tensor names must have no prefix or wrapper that keeps the loader from finding them."""
     if diagnosis := _diagnosis_of(subject):
         for fault in diagnosis.renamings:
             fault.fix = _without_prefixes(diagnosis.only_prefixes, subject)
@@ -100,7 +100,7 @@ def _without_prefixes(prefixes: Sequence[str], subject: Subject) -> fixes.Fix:
     loading=True,
 )
 def tensors_fit(subject: Subject) -> Iterator[Result]:
-    """The weights must have each tensor of the config's class, in its shape."""
+    """The weights must include every tensor that the config's class needs, in the right shape."""
     opinion = opinion_of(subject)
     if diagnosis := _diagnosis_of(subject):
         yield from diagnosis.results()

@@ -64,7 +64,7 @@ def _is_module_folder(subject: Subject) -> bool:
 @rule(
     "module-list",
     code="missing-file",
-    remedy="copy it from the model, with the folders that it lists",
+    remedy="copy modules.json from the original model, with the folders that it lists",
     when=_has_model_config,
     needs=bare_weights,
     loading=True,
@@ -88,7 +88,7 @@ def module_list(subject: Subject) -> Iterator[Result]:
     loading=True,
 )
 def listed_modules(subject: Subject) -> Iterator[Result]:
-    """Each module in `modules.json` must have its files, and fit the one before it."""
+    """Each module in `modules.json` must have its files, and accept the previous module's output."""
     try:
         modules = read_modules(subject.checkpoint.companions)
         subject.checkpoint.companions.json(ENCODER_CONFIG)  # which raises if it is damaged

@@ -22,13 +22,13 @@ _BUILDABLE = ("float16", "bfloat16", "float32", "float64", "half", "float", "dou
 @rule(
     "model-dtype",
     code="invalid-config",
-    remedy="state a dtype such as bfloat16 there, or pass one to from_pretrained",
+    remedy="set a dtype such as bfloat16 in config.json, or pass one to from_pretrained",
     when=is_for_transformers,
     needs=config_accepted,
     loading=True,
 )
 def model_dtype(subject: Subject) -> Iterator[Result]:
-    """A model must be built in a float of 16 bits or more: the stated one, or its weights'."""
+    """The config's dtype, or else the weights' dtype, must be a float of at least 16 bits."""
     config, tensors = subject.model.config, subject.model.tensors
     stated = config.get("dtype") or config.get("torch_dtype")
     fault = ""
@@ -53,7 +53,7 @@ def model_dtype(subject: Subject) -> Iterator[Result]:
     loading=True,
 )
 def usual_keys(subject: Subject) -> Iterator[Result]:
-    """A config must have no key that leads its loader astray, such as a stray `text_config`."""
+    """A config must have no key that misleads its loader, such as a stray `text_config`."""
     stated, architecture = subject.model.config, subject.model.architecture
     if keys := [key for key in STEERING_KEYS if key in stated]:
         yield Undecided(f"what transformers does with its {some_of(keys)} is not followed")
@@ -83,12 +83,14 @@ def _stray_part(stated: Stated, config: Config) -> str | None:
     loading=True,
 )
 def plain_tensors(subject: Subject) -> Iterator[Result]:
-    """The tensors that a model uses must be the file's own entries, dense, and hold floats."""
+    """The tensors that a model uses must be dense floats, stored at the top level of the file."""
     tensors = _used_tensors(subject)
     entries = tuple(f"{entry}." for entry in subject.contents.entries)
     if nested := [own.name for own in tensors if own.name.startswith(entries)]:
         message = f"the loader doesn't look inside the entry that holds {names_text(nested)}"
-        yield Failed(message, nested, remedy="`ckptscope convert` writes the weights side by side")
+        yield Failed(
+            message, nested, remedy="`ckptscope convert` writes the weights at the top level"
+        )
     unstored = (own for own in tensors if own.storage is None)
     empty = [own.name for own in unstored if own.elements and not own.storages]
     if 0 < len(empty) < len(tensors):  # `weights-present` tells of a file that has no values at all

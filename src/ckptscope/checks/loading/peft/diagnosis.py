@@ -73,9 +73,7 @@ class Diagnosis:
             release = self._architecture.release
             message += f": {release} renames those layers, and peft doesn't follow"
             example = clip(renamed(old[0]).removesuffix(".weight"))
-            remedy = (
-                f"use an older transformers; or rename its tensors and targets, as to {example}"
-            )
+            remedy = f"use an older transformers; or rename its tensors and targets, such as to {example}"
             return Failed(message, remedy=remedy)
         return Failed(message)
 

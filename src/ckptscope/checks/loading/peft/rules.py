@@ -58,7 +58,7 @@ def _base_of(subject: Subject) -> Subject:
 
 @rule("base-loads", when=lambda subject: subject.base_answer and is_for_peft(subject), loading=True)
 def base_loads(subject: Subject) -> Iterator[Result]:
-    """An adapter is known to load only on a base that is, and whose layers peft takes."""
+    """An adapter is known to load only if its base loads, and has layers that peft supports."""
     answer = subject.base_answer
     assert answer
     quantized = _base_of(subject).model.quantization.weights

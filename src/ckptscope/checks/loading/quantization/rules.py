@@ -43,7 +43,7 @@ def _mentions_quantization(subject: Subject) -> bool:
     loading=True,
 )
 def quantization_agrees(subject: Subject) -> Iterator[Result]:
-    """The config's quantizer must replace just the layers that are quantized, and as they are."""
+    """A `quantization_config` must match which layers are quantized, and how they are stored."""
     yield from _results(subject)
 
 
@@ -136,7 +136,7 @@ def _mlx_weights(subject: Subject) -> list[Quantized]:
 
 @rule("mlx-packing", code="quantization-mismatch", when=_mlx_weights)
 def mlx_packing(subject: Subject) -> Iterator[Result]:
-    """An MLX model's config must announce its quantization, with the packing that it has."""
+    """A quantized MLX model's config must state the bits and group size that its weights have."""
     config, weights = subject.model.config, _mlx_weights(subject)
     if not any(statements_in_config(config)):
         message = f"{_quantized_text(weights)}, and {CONFIG} has no `{MLX_KEY}`: mlx-lm refuses it"
@@ -154,8 +154,6 @@ def mlx_packing(subject: Subject) -> Iterator[Result]:
             f"its weights have {bits} bits and {grouping}, and {CONFIG} says "
             f"{default[0]} bits and {default[1]}"
         )
-        remedy = (
-            f"correct `{MLX_KEY}` there; only a loader that goes by the shapes runs it as it is"
-        )
+        remedy = f"correct `{MLX_KEY}` there; until then, only a loader that infers them runs it"
         yield Failed(message, [weight.name for weight in unlisted], remedy=remedy)
     yield Passed()
