@@ -181,7 +181,7 @@ class TestMarkers:
         tokenizer.chat_template = with_turns("<|a|>{{ m.role }}", "<|b|>")
         model.model.embed_tokens.weight.data += 0.01  # a trained embedding's mean is not zero
         model.resize_token_embeddings(len(tokenizer))
-        assert "their rows are all but equal" in message(
+        assert "their rows are almost equal" in message(
             checked(chat_folder(tmp_path, model, tokenizer)), "template-mismatch"
         )
 

@@ -278,12 +278,12 @@ def _fields_and_others(
 
 def _label_count(labels: object, others: Mapping[str, Any]) -> Any:
     if not isinstance(labels, dict | None):
-        raise RefusedError("its id2label is no object")
+        raise RefusedError("its id2label is not an object")
     if not all(str(number).strip().lstrip("-").isdecimal() for number in labels or ()):
         raise RefusedError("the keys of its id2label are not all numbers")
     count = others.get("num_labels", 2 if labels is None else len(labels))
     if type(count) is not int:
-        raise RefusedError(f"it has {settings_text({'num_labels': count})}, which is no number")
+        raise RefusedError(f"it has {settings_text({'num_labels': count})}, which is not a number")
     return count
 
 
@@ -305,7 +305,7 @@ def _validate(config: Config, validators: list[str]) -> None:
     if isinstance(dtype, dict):
         raise NotKnownError("it states a dtype for each of its parts")
     if dtype is not None and dtype not in tables.common("transformers")["dtypes"]:
-        raise RefusedError(f"it has {settings_text({'dtype': dtype})}, which is no type of torch's")
+        raise RefusedError(f"it has {settings_text({'dtype': dtype})}, which is not a torch dtype")
     if values.get("problem_type") == "single_label_classification" and values["num_labels"] == 1:
         raise RefusedError("it has one label, and single_label_classification needs two or more")
     if values.get("attn_implementation") not in (None, "eager"):
@@ -314,7 +314,7 @@ def _validate(config: Config, validators: list[str]) -> None:
     if "rope" in validators:
         labels = config.entry["config"].get("rope_labels") or config.get("layer_types")
         if not isinstance(labels, Collection | None):
-            raise RefusedError("its layer_types is no list")
+            raise RefusedError("its layer_types is not a list")
         may_differ = values.get(_PER_LAYER) is not None or _PER_LAYER in config.unknown
         head_size = None if may_differ else config.get("head_dim")
         rope.refuse_bad_rope(config.get("rope_parameters"), labels, head_size)
@@ -330,7 +330,7 @@ def _refuse_bad_layer_changes(config: Config) -> None:
         return
     count = config.get("num_hidden_layers")
     if not (isinstance(changes, dict) and has_type(list(changes.values()), "list[dict]")):
-        raise RefusedError(f"its {_PER_LAYER} is no object with an object for each layer")
+        raise RefusedError(f"its {_PER_LAYER} is not an object with one for each layer")
     for layer in changes:
         if not (str(layer).isdecimal() and type(count) is int and int(layer) < count):
             raise RefusedError(
@@ -344,11 +344,11 @@ def _refuse_bad_layer_kinds(config: Config) -> None:
         if kinds is None or not config.has("num_hidden_layers"):
             return  # as transformers does, without looking at the next list
         if not isinstance(kinds, list | tuple):
-            raise RefusedError(f"its {name} is no list")
+            raise RefusedError(f"its {name} is not a list")
         for kind in kinds:
             if kind not in allowed:
                 raise RefusedError(
-                    f"its {name} has {clip(str(kind), 40)}, which is no kind of layer"
+                    f"its {name} has {clip(str(kind), 40)}, which is not a layer type"
                 )
         if count is not None and count != len(kinds):
             stated = settings_text({"num_hidden_layers": count})
@@ -367,7 +367,7 @@ def _parts_of(section: Entry, whole: Mapping[str, Any]) -> dict[str, Callable[..
         if stated is None:
             stated = spec.get("default", {})
         elif not isinstance(stated, dict):
-            raise RefusedError(f"its {name} is no object")
+            raise RefusedError(f"its {name} is not an object")
         model_type = spec.get("type")
         if not spec.get("is_fixed"):
             model_type = stated.get("model_type", model_type)

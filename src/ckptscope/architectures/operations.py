@@ -40,7 +40,7 @@ def _bounded(value: Any) -> Any:
 
 def _remainder(a: Any, b: Any) -> Any:
     if isinstance(a, str):  # `%` would take it for a format
-        raise TypeError("a text has no remainder")
+        raise TypeError("a string has no remainder")
     return a % b
 
 

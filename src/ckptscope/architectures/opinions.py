@@ -92,6 +92,6 @@ def _opinion(release: str, build: Callable[[], Judge], stored: Shapes) -> Opinio
     except NotKnownError as error:
         return Opinion(release, judge, doubt=str(error))
     if result.unknown and not result.is_faulty:
-        doubt = f"the shape of {clip(result.unknown[0])} could not be held against the model's"
+        doubt = f"the shape of {clip(result.unknown[0])} could not be compared with the model's"
         return Opinion(release, judge, result, doubt=doubt)
     return Opinion(release, judge, result)

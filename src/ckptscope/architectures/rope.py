@@ -85,10 +85,10 @@ def refuse_bad_rope(rope: Any, labels: Collection[str] | None, head_size: Any) -
     if not rope:
         return
     if not isinstance(rope, dict):
-        raise RefusedError("its RoPE settings are no object")
+        raise RefusedError("its RoPE settings are not an object")
     for table in tables_in(rope, labels).values():
         if not isinstance(table, dict):
-            raise RefusedError("the RoPE settings of a kind of layer are no object")
+            raise RefusedError("the RoPE settings of a kind of layer are not an object")
         kind = clip(_type_of(table), 40)
         if absent := [key for key in _needed_keys(table) if key not in table]:
             raise RefusedError(f"its RoPE of the type {kind} lacks {' and '.join(absent)}")
@@ -99,21 +99,21 @@ def refuse_bad_rope(rope: Any, labels: Collection[str] | None, head_size: Any) -
 
 
 def _refuse_other_values(table: Table) -> None:
-    """Raise if the frequencies would be computed from something that is no number."""
+    """Raise if the frequencies would be computed from something that is not a number."""
     if table.get("rope_theta", 1) is None:
         raise NotKnownError("its RoPE has no base, which only some classes do without")
     for key in ("rope_theta", *_needed_keys(table)):
         value = table.get(key, 1)
         if key in ("short_factor", "long_factor"):
             if not has_type(value, "list[int | float]"):
-                raise RefusedError(f"the {key} of its RoPE is no list of numbers")
+                raise RefusedError(f"the {key} of its RoPE is not a list of numbers")
         elif value == 0:
             raise NotKnownError(f"the {key} of its RoPE is 0")
         elif not (isinstance(value, int | float) or _may_be_unset(key, table)):
-            raise RefusedError(f"the {key} of its RoPE is no number")
+            raise RefusedError(f"the {key} of its RoPE is not a number")
     for key in _OPTIONAL_NUMBERS:
         if not has_type(table.get(key), "int | float | None"):
-            raise NotKnownError(f"the {key} of its RoPE is no number")
+            raise NotKnownError(f"the {key} of its RoPE is not a number")
 
 
 def _may_be_unset(key: str, table: Table) -> bool:

@@ -18,7 +18,7 @@ _WORDS = {
     "float": "a number with a decimal point",
     "int": "a whole number",
     "list": "a list",
-    "str": "a text",
+    "str": "a string",
 }
 
 

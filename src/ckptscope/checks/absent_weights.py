@@ -112,7 +112,7 @@ def all_weights_read(subject: Subject) -> Iterator[Result]:
     first = tensors[0].assembly
     if isinstance(first, Wrapped) and _has_only_shapes(tensors):
         holder = clip(first.class_name)
-        yield Failed(f"no tensor was read, since only {holder} knows where its values lie")
+        yield Failed(f"no tensor was read, since only {holder} knows where its values are")
     elif suspects := _unread_weights(subject):
         yield Failed(f"{some_of(suspects)} may hold weights, and could not be read", suspects)
     yield Passed()

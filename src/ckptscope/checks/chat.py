@@ -73,7 +73,7 @@ def template_renders(subject: Subject) -> Iterator[Result]:
     elif not prompt.has(QUESTION):
         yield Skipped("its chat template, since it leaves out the user's text")
     elif not subject.model.tokenizer.has_vocabulary:
-        yield Skipped("its chat template's tokens, since no vocabulary that we read lies beside it")
+        yield Skipped("its chat template's tokens, since its folder has no readable vocabulary")
     else:
         yield Passed()
 
@@ -135,7 +135,7 @@ def generation_prompt(subject: Subject) -> Iterator[Result]:
         if has_answer and _NAMES_ASSISTANT.search(opening):
             yield Failed(
                 f"its chat template has no generation prompt: it leaves out {clip(opening, 60)!r}, "
-                "so the model may go on as the user"
+                "so the model may continue the user's turn"
             )
     yield Passed("generation prompt", heading=HEADING)
 
@@ -250,14 +250,14 @@ def _never_stops(end: str, stops: Stops, subject: Subject) -> Failed:
     only = f"{stops.source} has only {stop_tokens or plural(len(stops.texts), 'stop string')}"
     number = tokenizer.ids.get(end)
     if number is None:
-        message = f"its chat template ends a turn with {clip(end)}, which is no token; {only}"
+        message = f"its chat template ends a turn with {clip(end)}, which is not a token; {only}"
         return Failed(message, remedy="use the model's own template")
 
     remedy = f"add {number} to eos_token_id in {stops.source}"
     if stops.source == "llama.cpp":
         remedy = f"set tokenizer.ggml.eos_token_id or eot_token_id to {number}"
     return Failed(
-        f"its chat template ends a turn with {described(number)}, which is no stop token; {only}",
+        f"its chat template ends a turn with {described(number)}, which is not a stop token; {only}",
         remedy=f"{remedy}, unless this is a base model that won't chat",
         fix=_stopping_at([number], stops, subject),
     )

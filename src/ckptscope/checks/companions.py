@@ -84,7 +84,7 @@ def config_present(subject: Subject) -> Iterator[Result]:
     elif CONFIG in checkpoint.companions.forbidden:
         yield Skipped(f"{skipped} the server refuses access to {CONFIG}, if it has one")
     elif not subject.model.config:
-        yield without_config(f"{skipped} no {CONFIG} lies beside it")
+        yield without_config(f"{skipped} its folder has no {CONFIG}")
     elif not is_loaded_from_folder(subject):
         yield without_config(f"{skipped} no loader would take this file for the config's model")
     else:

@@ -89,7 +89,7 @@ def older_tokenizer_files(subject: Subject) -> Iterator[Result]:
     if subject.checkpoint.companions.has(TEMPLATE_FILE) and not config.get("chat_template"):
         yield Failed(
             f"its chat template is only in {TEMPLATE_FILE}, which transformers before 4.47 and "
-            "older converters pass over",
+            "older converters ignore",
             remedy=f"put it in {CONFIG} too, as chat_template",
         )
     yield Passed()

@@ -57,7 +57,7 @@ def replicas_agree(subject: Subject) -> Iterator[Result]:
         yield Skipped(f"whether the ranks agree on {_names(unread)}, which can't be read")
     if differing:
         yield _failure(differing, replicas)
-    yield Passed(f"that {plural(len(replicas) - len(unread), 'replica')} are equal")
+    yield Passed(f"that {plural(len(replicas) - len(unread), 'replica is', 'replicas are')} equal")
 
 
 def _failure(differing: Sequence[Replica], replicas: Sequence[Replica]) -> Failed:
@@ -109,6 +109,6 @@ def counters_agree(subject: Subject) -> Iterator[Result]:
             if len(steps) >= _FEWEST_COUNTERS and len(set(steps)) == 1
         }
         if len(file_by_step) > 1:
-            files = [f"{file} is of step {step:,.0f}" for step, file in file_by_step.items()]
+            files = [f"{file} is at step {step:,.0f}" for step, file in file_by_step.items()]
             yield Failed(f"its ranks are from different steps: {some_of(files)}")
     yield Passed()

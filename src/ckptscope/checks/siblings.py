@@ -64,5 +64,5 @@ def _odd_layer(stack: str, layers: Mapping[int, Shapes]) -> Iterator[Failed]:
     elif lost and not turned:
         yield Failed(f"{clip(path)} lacks what every other layer has: {some_of(lost)}", lost)
     elif not lost and all(shape in (usual[part], usual[part][::-1]) for part, shape in odd.items()):
-        message = f"{some_of(turned)}: transposed, as against every other layer"
+        message = f"{some_of(turned)}: transposed, unlike in every other layer"
         yield Failed(message, turned, code="config-mismatch")

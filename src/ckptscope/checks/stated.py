@@ -63,7 +63,7 @@ def tied_head(subject: Subject) -> Iterator[Result]:
             "they differ; a loader may discard the first"
         )
         if len(differing) > 1:
-            message += f". So it is with {plural(len(differing) - 1, 'more tied tensor')}"
+            message += f". The same goes for {plural(len(differing) - 1, 'more tied tensor')}"
         names = (tensor.name for pair in differing for tensor in reversed(pair))
         yield Failed(message, list(dict.fromkeys(names)))
     yield Passed("that its tied head equals the embedding")

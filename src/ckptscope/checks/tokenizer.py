@@ -186,7 +186,7 @@ def token_ids(subject: Subject) -> Iterator[Result]:
     elif is_component(subject):
         yield Caveat("its tokenizer, which is another component of its pipeline")
     else:
-        yield Skipped("its tokenizer, since no vocabulary that we read lies beside it")
+        yield Skipped("its tokenizer, since its folder has no readable vocabulary")
 
 
 def _describe_tokens_without_rows(beyond: dict[int, str], model: Model) -> str:

@@ -33,14 +33,14 @@ _SIDE = ('"left" or "right"', lambda value: value in ("left", "right"))
 # What each entry must be, where it is not null: in words, and as a test.
 _DEMANDS: dict[str, tuple[str, Callable[[object], bool]]] = {
     **{
-        f"{role}_token": ("a text, or a table whose __type is AddedToken", _is_token)
+        f"{role}_token": ("a string, or an object whose __type is AddedToken", _is_token)
         for role in _ROLES
     },
     "padding_side": _SIDE,
     "truncation_side": _SIDE,
-    "extra_special_tokens": ("a list or a table", lambda value: isinstance(value, list | dict)),
+    "extra_special_tokens": ("a list or an object", lambda value: isinstance(value, list | dict)),
     "additional_special_tokens": ("a list", lambda value: isinstance(value, list | dict)),
-    "added_tokens_decoder": ("a table of tokens by id", _is_table_of_tokens),
+    "added_tokens_decoder": ("an object of tokens by id", _is_table_of_tokens),
 }
 
 

@@ -53,7 +53,7 @@ def _faults(subject: Subject) -> Iterator[Failed]:
 
     embedding = _Rows(subject, model.embedding, unpadded)
     yield from embedding.fault(embedding.zero(), "zero")
-    yield from embedding.fault(embedding.alike(), "all but equal")
+    yield from embedding.fault(embedding.alike(), "almost equal")
     yield from embedding.fault(embedding.average(), "the mean of the others")
     # In a sound head, the rows of tokens that are never predicted may well be alike.
     if model.head and not model.is_head_tied:

@@ -79,7 +79,7 @@ def merges_fit(subject: Subject) -> Iterator[Result]:
         if 2 * count < needed:
             yield Failed(
                 f"its BPE has {plural(count, 'merge')} for the {plural(needed, 'token')} that "
-                "merges must make, so texts fall apart into letters"
+                "merges must make, so text is split into single letters"
             )
     yield Passed()
 
@@ -167,7 +167,7 @@ def added_token_ids(subject: Subject) -> Iterator[Result]:
             f"gets {first.actual}"
         )
         if others := len({token.text for token in misnumbered}) - 1:
-            message += f". So it is with {plural(others, 'more token')}"
+            message += f". The same goes for {plural(others, 'more token')}"
         yield Failed(message)
     yield Passed()
 

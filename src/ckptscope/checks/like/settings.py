@@ -110,7 +110,7 @@ def like_prompts(subject: Subject) -> Iterator[Result]:
     elif old == new:
         yield Passed("chat template", heading=HEADING)
     else:
-        yield Passed("the prompts of a chat template that is written otherwise", heading=HEADING)
+        yield Passed("the prompts of a chat template that is written differently", heading=HEADING)
 
 
 @rule("expected-settings", code=EXPECTED, when=has_base)

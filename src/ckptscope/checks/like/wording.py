@@ -23,7 +23,7 @@ _LIMITS = {"truncation": "cuts every text at", "padding": "pads every text to"}
 
 def lost_tensors(names: list[str]) -> Failed:
     """Return the fault that a release lacks these tensors of its base."""
-    return Failed(f"the base has {names_text(names)}, and this has not", remedy=REMEDY)
+    return Failed(f"the base has {names_text(names)}, and this does not", remedy=REMEDY)
 
 
 def described(difference: SettingDifference) -> str:

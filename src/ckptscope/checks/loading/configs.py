@@ -107,7 +107,7 @@ def no_adapter_beside(subject: Subject) -> Iterator[Result]:
     checkpoint = subject.checkpoint
     if not any(folder_has(checkpoint, name) for name in names_sought(Loader.PEFT, {})):
         message = (
-            f"{ADAPTER_CONFIG} lies beside it without an adapter's weights, "
+            f"its folder has {ADAPTER_CONFIG} without an adapter's weights, "
             "so transformers raises wherever peft is installed"
         )
         yield Failed(message, code="missing-file", remedy=f"remove {ADAPTER_CONFIG}")
@@ -116,7 +116,7 @@ def no_adapter_beside(subject: Subject) -> Iterator[Result]:
     # Some models are published with an adapter that they switch on as they need it.
     if not checkpoint.companions.json(CONFIG).get("has_lora_adapter"):
         message = (
-            f"{ADAPTER_CONFIG} lies beside it, so transformers applies that adapter to these "
+            f"its folder has {ADAPTER_CONFIG}, so transformers applies that adapter to these "
             "weights: a second time, if it is merged into them"
         )
         remedy = "move the adapter's files to a folder of their own"

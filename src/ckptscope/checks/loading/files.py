@@ -129,7 +129,7 @@ def loader_config(subject: Subject) -> Iterator[Result]:
     companions = subject.checkpoint.companions
     has_config = companions.has(config)
     if TRAINER_STATE.fullmatch(subject.file_name):
-        message = "it is a trainer's state, and no model"
+        message = "it is a trainer's state, not a model"
         yield Failed(message, code="loader-refuses", remedy="name the model's weights")
     elif subject.model.adapter and loader is not Loader.PEFT:
         yield Undecided("it is an adapter, which is checked with --for peft and --base")
@@ -138,7 +138,7 @@ def loader_config(subject: Subject) -> Iterator[Result]:
     elif loader is Loader.DIFFUSERS and not has_config:
         yield Undecided(f"it has no {config}, and what from_single_file takes is not checked")
     elif not has_config:
-        yield Failed(f"no {config} lies beside it, and {loader} needs one")
+        yield Failed(f"its folder has no {config}, and {loader} needs one")
     elif reason := why_for_another_library(subject.checkpoint):
         yield Undecided(reason)
     elif subject.choice.loader and loader is not Loader.PEFT:
@@ -232,5 +232,7 @@ def index_usable(subject: Subject) -> Iterator[Result]:
 def bare_weights(subject: Subject) -> Iterator[Result]:
     """The weights must be at the top level of the file, not under a key such as `state_dict`."""
     if entry := subject.model.weights_entry:
-        yield Failed(f"its weights lie under `{clip(entry)}`, where {subject.loader} doesn't look")
+        yield Failed(
+            f"its weights are nested under `{clip(entry)}`, where {subject.loader} doesn't look"
+        )
     yield Passed()

@@ -6,7 +6,7 @@ from ckptscope.formats.contents import Contents
 from ckptscope.model.settings.gguf import ARCHITECTURE
 
 CONVERT_AGAIN = "convert the model again, with a current llama.cpp"
-ONLY_A_VOCABULARY = "it is a vocabulary, and no model"
+ONLY_A_VOCABULARY = "it is a vocabulary, not a model"
 # llama.cpp reads each of these beside a model, and by other code.
 _COMPANIONS_BY_TYPE = {
     "adapter": "an adapter",
@@ -31,7 +31,7 @@ def why_not_a_model(contents: Contents) -> str | None:
     companion = _COMPANIONS_BY_TYPE.get(str(metadata.get("general.type")))
     companion = companion or _COMPANIONS_BY_ARCHITECTURE.get(str(metadata.get(ARCHITECTURE)))
     if companion:
-        return f"it is {companion}, and no model"
+        return f"it is {companion}, not a model"
     return ONLY_A_VOCABULARY if is_vocabulary(contents) else None
 
 

@@ -10,7 +10,7 @@ from ckptscope.core.rules import Failed, Result, Undecided, rule
 
 _WITHOUT_TOKENIZER = (
     "it describes no tokenizer, so it may be for another program; "
-    "--for llama.cpp holds it to that loader"
+    "--for llama.cpp checks it against that loader"
 )
 
 

@@ -30,7 +30,7 @@ def results_for(contents: Contents) -> Iterator[Result]:
     yield from _file_faults(contents)
     architecture = contents.metadata.get(ARCHITECTURE)
     if not isinstance(architecture, str):
-        yield Failed(f"it has no text under the key {ARCHITECTURE}")
+        yield Failed(f"it has no string under the key {ARCHITECTURE}")
     elif entry := entry_for(architecture):
         yield from _by_the_tables(contents, entry)
     elif architecture in common_table().architectures:

@@ -106,10 +106,10 @@ def _without_inner_wrappers(state: Renamed) -> Iterator[Renaming]:
 
 def _without_lora(state: Renamed) -> Iterator[Renaming]:
     if wrapped := [name for name in state.stored if _LORA_LEVEL.search(name)]:
-        count = plural(len(wrapped), "tensor lies", "tensors lie")
+        count = plural(len(wrapped), "tensor is", "tensors are")
         message = (
             f"it was saved with a LoRA unmerged: {count} inside peft's wrappers, "
-            f"as {clip(wrapped[0])} does, where the loader doesn't look"
+            f"such as {clip(wrapped[0])}, where the loader doesn't look"
         )
         remedy = "call merge_and_unload() on the peft model, and save what it returns"
         kept = (name for name in state.stored if not _LORA_TENSOR.search(name))

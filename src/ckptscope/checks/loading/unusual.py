@@ -56,9 +56,9 @@ def usual_keys(subject: Subject) -> Iterator[Result]:
     """A config must have no key that misleads its loader, such as a stray `text_config`."""
     stated, architecture = subject.model.config, subject.model.architecture
     if keys := [key for key in STEERING_KEYS if key in stated]:
-        yield Undecided(f"what transformers does with its {some_of(keys)} is not followed")
+        yield Undecided(f"what transformers does with its {some_of(keys)} is not checked")
     if not isinstance(stated.get("auto_map", {}), dict):
-        yield Failed(f"the auto_map in {CONFIG} is no object")
+        yield Failed(f"the auto_map in {CONFIG} is not an object")
 
     if architecture and (key := _stray_part(stated, architecture.config)):
         stray = f"{CONFIG} has a {key}, which {architecture.class_name} has no part for"

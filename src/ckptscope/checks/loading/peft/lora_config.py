@@ -107,7 +107,7 @@ class LoraConfig:
                 raise NotKnownError(f"its {key} has a type that peft may refuse")
         for key, value in stated.items():
             if _VARIANT.fullmatch(key) and value not in (None, _EMPTY.get(key)):
-                raise NotKnownError(f"what peft does with its {clip(key, 40)} is not followed")
+                raise NotKnownError(f"what peft does with its {clip(key, 40)} is not checked")
         tokens = stated.get(TOKENS_OPTION)
         has_unlike_tokens = isinstance(tokens, dict) and len(set(map(str, tokens.values()))) > 1
         if has_unlike_tokens and stated.get("ensure_weight_tying"):

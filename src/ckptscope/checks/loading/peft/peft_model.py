@@ -99,7 +99,7 @@ class PeftModel:
         has_rank_pattern = self.config.stated.get("rank_pattern")
         has_head_bias = "lm_head.bias" in self.architecture.tensors
         if not (has_usual_names and lists_targets) or has_rank_pattern or has_head_bias:
-            raise NotKnownError("what ensure_weight_tying does to this model is not followed")
+            raise NotKnownError("what ensure_weight_tying does to this model is not checked")
         return True
 
     @cached_property

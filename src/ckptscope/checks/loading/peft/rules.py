@@ -95,7 +95,7 @@ def judgement_of(subject: Subject) -> Judgement:
         return Judgement(doubt=adapter.not_applied)
     lacks_root = adapter.updates and not adapter.updates[0].down.name.startswith(PEFT_ROOT)
     if adapter.faults or lacks_root or refusal_of(adapter.config):
-        return Judgement([Skipped("whether it fits its base, until its own faults are mended")])
+        return Judgement([Skipped("whether it fits its base, until its own faults are fixed")])
     try:
         return _judgement(subject)
     except (NotKnownError, RefusedError) as error:

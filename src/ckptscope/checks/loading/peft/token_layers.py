@@ -75,7 +75,9 @@ class TokenLayers:
         modules = (name.removesuffix(".weight") for name in weights)
         named = [module for module in modules if layer in endings(module)]
         if not named:
-            raise NotKnownError(f"it trains tokens in {clip(layer)}, which is no layer of its base")
+            raise NotKnownError(
+                f"it trains tokens in {clip(layer)}, which is not a layer of its base"
+            )
         return named
 
     def _tie_to(self, embedding: str, option: dict[str, list[int]]) -> None:

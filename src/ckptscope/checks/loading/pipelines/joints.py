@@ -41,7 +41,7 @@ class Joint(NamedTuple):
         """Return how its two sides differ, in words, or None if they fit.
 
         Raises:
-            NotKnownError: A setting is absent, or is no whole number.
+            NotKnownError: A setting is absent, or is not a whole number.
         """
         *preferred, last = self.takes.split(" or ")
         setting = next((own for own in preferred if _value(own, configs) is not None), last)
@@ -88,7 +88,7 @@ def _product(term: str, configs: Configs) -> int:
 def _size(setting: str, configs: Configs) -> int:
     value = _value(setting, configs)
     if type(value) is not int:
-        raise NotKnownError(f"{setting} is no whole number")
+        raise NotKnownError(f"{setting} is not a whole number")
     return value
 
 

@@ -230,7 +230,7 @@ class Quantizer:
 
 
 def texts_in(value: object) -> list[str]:
-    """Return the texts in a config's list, or none if the value is no list."""
+    """Return the texts in a config's list, or none if the value is not a list."""
     if not isinstance(value, list):
         return []
     return [item for item in value if isinstance(item, str)]
