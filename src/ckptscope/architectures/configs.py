@@ -252,7 +252,7 @@ def _changes_by_layer(config: Config, stated: Mapping[str, Any], scope: Scope) -
 def _fields_and_others(
     stated: Mapping[str, Any], section: Entry, shared: Entry
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the value of each of a class's fields, and the stated keys that are no fields."""
+    """Return the value of each of a class's fields, and the stated keys that are not fields."""
     fields, types = {}, {}
     literals = Scope(lambda name: None)  # a default names no setting
     for table in (shared["defaults"], section.get("defaults", {})):

@@ -223,7 +223,7 @@ def _divided(conversions: list[Conversion]) -> Conversions:
 
 
 def _rows_of(submodels: Sequence[Submodel], base_prefix: str) -> Iterator[tuple[Any, list[str]]]:
-    """Yield each conversion with its scopes. A model takes none that one around it has taken."""
+    """Yield each conversion with its scopes. A submodel skips those of an enclosing model."""
     taken: list[tuple[str, str]] = []
     for model in submodels:
         around = {key for path, key in taken if model.path.startswith(path)}

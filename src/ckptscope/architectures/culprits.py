@@ -27,7 +27,7 @@ class Culprit(NamedTuple):
     Attributes:
         key: Its path in the file, such as `text_config.head_dim`.
         value: The one that it has.
-        is_stated: Whether the file gives that, as against the class.
+        is_stated: Whether that value is the file's, rather than the class's default.
         fitting: The value that the tensors fit.
     """
 

@@ -1,4 +1,4 @@
-"""The two ways in which a question about an architecture ends without a list of tensors."""
+"""The errors raised when the tables don't cover a config, or its loader would refuse it."""
 
 
 class NotKnownError(Exception):

@@ -1,4 +1,4 @@
-"""Holds a file's tensors against a model's, as the loader does."""
+"""Compares a file's tensors with a model's, as the loader does."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -78,7 +78,7 @@ def _absent(architecture: Architecture, arrived: dict[str, Arrival]) -> Iterator
 
 
 def _add_faults(result: Fit, needed: Shapes, found: Shapes) -> None:
-    """Say what is wrong with the stored tensors that together make one of the model's."""
+    """Record what is wrong with the stored tensors that together make one of the model's."""
     known = {name: shape for name, shape in found.items() if shape is not None}
     missing = [name for name in needed if name not in found]
     wrong = [name for name, shape in known.items() if shape != needed.get(name)]
@@ -89,7 +89,7 @@ def _add_faults(result: Fit, needed: Shapes, found: Shapes) -> None:
 
 
 class _Namer:
-    """Names a model's tensors in the manner of one file."""
+    """Names a model's tensors as one particular file names them."""
 
     def __init__(self, architecture: Architecture, arrived: dict[str, Arrival]) -> None:
         self._architecture = architecture

@@ -18,7 +18,7 @@ Variables = Mapping[str, int]  # the counter of each loop that a formula lies in
 
 AFTER_TURN = "_after"  # ends the name of a definition that gives a variable after a loop's turn
 
-UNDECLARED = "stated"  # the name for a file's keys that are no fields of the class
+UNDECLARED = "stated"  # the name for a file's keys that are not fields of the class
 _MOST_STEPS = 2_000_000
 _STRIDE = 8  # turns of a loop that are worked out by recursion
 _PYTHON_ERRORS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)

@@ -1,4 +1,4 @@
-"""The way in: from what a `config.json` states to its class's config, and its model's class."""
+"""Looks up the full config and the model class for what a `config.json` states."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple

@@ -9,7 +9,7 @@ from ckptscope.architectures import meta_device
 from ckptscope.architectures.errors import NotKnownError
 from ckptscope.core.formatting import clip
 
-# These tell of a package, a file or a type of model that this machine lacks, and not of the config.
+# These mean that a package, a file or a model type is missing here, not that the config is wrong.
 _ENVIRONMENT_ERRORS = (ImportError, KeyError, MemoryError, OSError, RuntimeError)
 
 

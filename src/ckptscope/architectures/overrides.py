@@ -22,7 +22,7 @@ FULL_ATTENTION_CHANGES = {
     **dict.fromkeys(("neomme", "step3p5"), "unknown()"),
 }
 
-# Where one of these doesn't hold, the class fails in a step that the tracer passes over.
+# Where one of these doesn't hold, the class fails in a step that the tracer skips.
 _HAS_A_PATCH = "min(as_list(image_size)) >= max(as_list(patch_size))"
 LIMITS = {
     "AutoencoderDC": "len(encoder_qkv_multiscales) >= len(encoder_block_out_channels)"

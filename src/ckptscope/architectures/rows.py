@@ -1,4 +1,4 @@
-"""Follows the rows of an entry that steer: conditions, loops and checks.
+"""Evaluates an entry's control rows: conditions, loops and checks.
 
     ["if", condition, rows]            and further rows for when it doesn't hold
     ["for", counter, count, rows]      or "backwards", which counts down
@@ -21,7 +21,7 @@ Row = Sequence[Any]
 def walk(
     rows: Sequence[Row], scope: Scope, variables: Variables | None = None, condition: str = ""
 ) -> Iterator[tuple[Row, Variables]]:
-    """Yield each other row as often as a config reaches it, with the loops' counters.
+    """Yield each row that is not a control row, as often as a config reaches it, with the loops' counters.
 
     Args:
         rows: Those of a block.

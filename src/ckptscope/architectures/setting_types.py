@@ -1,4 +1,4 @@
-"""Tells whether a setting's value has the type that its class demands, such as `int | None`."""
+"""Checks whether a setting's value has the type that its class demands, such as `int | None`."""
 
 import ast
 from functools import cache
@@ -23,7 +23,7 @@ _WORDS = {
 
 
 def has_type(value: object, type_text: str) -> bool:
-    """Return whether a value is of a type. As in transformers, 5 is no float and true is no int."""
+    """Return whether a value is of a type. As in transformers, 5 is not a float, nor true an int."""
     return type_text == "any" or _matches(value, _parse(type_text))
 
 

@@ -10,7 +10,7 @@
     ["model", class, config, facts]    the block is a whole model, with ties of its own
     ["old attention"]                  diffusers also takes this block's older names
 
-A name is a text, or `["named", formula]`. `rows.py` has the rows that steer.
+A name is a text, or `["named", formula]`. `rows.py` has the control rows.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -35,7 +35,7 @@ class Expected(NamedTuple):
     Attributes:
         shape: None where the tables know that it exists, and not its shape.
         layer: The kind of layer whose parameter it is, such as `Linear`; or else empty.
-        is_buffer: Whether it is stored, and is no parameter.
+        is_buffer: Whether it is stored, and is not a parameter.
     """
 
     shape: Shape | None
@@ -84,7 +84,7 @@ class Skeleton:
         model = config.entry.get("classes", {}).get(class_name)
         if model is None:
             raise NotKnownError(f"the tables don't cover {class_name}")
-        if "part" in model:  # such as the language model of a model that also sees
+        if "part" in model:  # such as the language model of a multimodal model
             self._add_model(path, config.attribute(model["part"]), class_name)
         else:
             self._add_rows(path, config.entry["blocks"][model["block"]], config, {}, count())

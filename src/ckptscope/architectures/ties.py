@@ -1,4 +1,4 @@
-"""Works out which of a model's tensors are one, and which names its loader passes over."""
+"""Works out which of a model's tensors are one, and which names its loader ignores."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -30,7 +30,7 @@ def patterns_of(skeleton: Skeleton, fact: str) -> list[str]:
 
 
 def reporting_models(skeleton: Skeleton) -> Iterator[Submodel]:
-    """Yield the models whose facts reach the loader: each is the child of one that does."""
+    """Yield the models whose facts the loader reads: the outermost, and any child of one of these."""
     paths = set()
     for model in skeleton.submodels:
         parent = "".join(f"{level}." for level in model.path.split(".")[:-2])

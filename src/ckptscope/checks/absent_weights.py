@@ -48,7 +48,7 @@ def _must_give_weights(subject: Subject) -> bool:
     checkpoint = subject.checkpoint
     if subject.model.convention.may_lack_weights or checkpoint.format is CONFIG:
         return False
-    # Damage says itself why tensors are missing.
+    # A finding of damage already says why tensors are missing.
     return not any(item.is_damage for item in checkpoint.manifest.findings)
 
 

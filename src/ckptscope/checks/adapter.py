@@ -26,7 +26,7 @@ def _is_adapter(subject: Subject) -> bool:
 
 
 def _has_updates(subject: Subject) -> bool:
-    """Return whether it has updates that are understood. `adapter_method` tells of any others."""
+    """Return whether it has updates that are understood. `adapter_method` reports any others."""
     adapter = subject.model.adapter
     if adapter is None or adapter.not_applied:
         return False
@@ -189,13 +189,13 @@ def _fit_by_names(adapter: Adapter, base: Checkpoint) -> Iterator[Result]:
 def _uncovered_modules(adapter: Adapter, base: Model, covered: Collection[str]) -> list[str]:
     """Return what its config names and the base has, but it lacks: as for a shallower model."""
     stacks = _stacks_to_cover(adapter, covered)
-    depth = base.settings.text.number("num_hidden_layers") or 0  # any beyond it only predict ahead
+    depth = base.settings.text.number("num_hidden_layers") or 0  # later ones predict more tokens
 
     def is_wanted(module: str) -> bool:
         layer = layer_of(module)
         if layer is None:
             return adapter.names("modules_to_save", module)
-        if "expert" in module:  # transformers stacks them, so that they are no modules to target
+        if "expert" in module:  # transformers stacks them, so that they are not modules to target
             return False
         return layer.stack in stacks and layer.number < depth and adapter.is_target(module)
 

@@ -50,7 +50,7 @@ def template_syntax(subject: Subject) -> Iterator[Result]:
         if error := tokenizer.rendered(name, renderer).syntax_error:
             which = "" if name == DEFAULT_TEMPLATE else f" {clip(name, 40)!r}"
             yield Failed(f"its chat template{which} doesn't parse ({error})")
-        renderer = None  # a template that ran away has taken that one with it
+        renderer = None  # it may have been stopped, if a template took too long
     yield Passed()
 
 

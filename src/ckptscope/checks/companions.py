@@ -33,7 +33,7 @@ def companion_files(subject: Subject) -> Iterator[Result]:
         try:
             read()
         except DamageError as error:
-            if error.finding != config_damage(subject):  # of which `config-parses` tells
+            if error.finding != config_damage(subject):  # which `config-parses` reports
                 yield error.finding
     yield Passed()
 
@@ -66,7 +66,7 @@ def _is_whole_model(subject: Subject) -> bool:
         return False
     if subject.model.adapter or TRAINER_STATE.fullmatch(subject.file_name):
         return False
-    return not subject.model.config_fault  # of which the manifest's findings tell already
+    return not subject.model.config_fault  # which the manifest's findings already report
 
 
 @rule("config-present", when=_is_whole_model)

@@ -1,4 +1,4 @@
-"""Builds the commands that mend findings, as arguments that no shell has to interpret."""
+"""Builds the commands that fix findings, as arguments that no shell has to interpret."""
 
 import json
 import os

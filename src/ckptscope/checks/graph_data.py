@@ -16,7 +16,7 @@ from ckptscope.layouts.names import is_named_as_graph
 from ckptscope.sources.location import Location
 
 _WIDEST_ALIGNMENT = 2 << 20  # a huge page
-# Fewer unused bytes than either of these are worth no warning.
+# Unused data that is below either of these gets no warning.
 _LEAST_BYTES = 1024
 _LEAST_SHARE = 0.01
 
@@ -89,7 +89,7 @@ def _is_wasteful(spans: dict[str, list[Span]], path: str, size: int) -> bool:
 
 
 def _unused_bytes(spans: Iterable[Span], size: int) -> int:
-    """Return the bytes of a file that lie in no span, and are no padding."""
+    """Return the bytes of a file that lie in no span, and are not padding."""
     unused = reached = 0
     for start, end in (*sorted(spans), (size, size)):
         gap = min(start, size) - reached

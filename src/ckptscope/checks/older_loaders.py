@@ -1,4 +1,4 @@
-"""Notes on what today's libraries save, and releases that are still in wide use misread."""
+"""Rules on what current libraries save in a form that older, widely used releases misread."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any

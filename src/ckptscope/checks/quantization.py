@@ -1,4 +1,4 @@
-"""The rule on whether each quantized weight has what decoding needs. The headers tell."""
+"""The rule on whether each quantized weight has what decoding needs, from the headers alone."""
 
 from collections import defaultdict
 from collections.abc import Iterator

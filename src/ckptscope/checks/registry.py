@@ -67,7 +67,7 @@ def check_rules(quick: bool = False) -> list[Rule[Subject]]:
 
 
 def like_rules() -> list[Rule[Subject]]:
-    """Return the rules that hold a release against its base, in order."""
+    """Return the rules that compare a release with its base, in order."""
     return _rules_of(_LIKE_MODULES)
 
 

@@ -69,7 +69,7 @@ def finite_scales(subject: Subject) -> Iterator[Result]:
 def refuse_non_finite(weights: Sequence[Weight], store: Store, session: Session) -> None:
     """Raise DamageError if any of these dequantized weights decodes to NaN or Inf.
 
-    What a later step makes of sound values, as a merge does, is no fault of the scales.
+    What a later step makes of sound values, as a merge does, is not the scales' fault.
     """
     decoded = [_as_decoded(weight) for weight in weights]
     faulty = list(compress(weights, _are_non_finite(decoded, store, session)))
@@ -93,7 +93,7 @@ def _as_decoded(weight: Weight) -> Tensor:
 def _non_finite_part(weight: Quantized, store: Store, session: Session) -> str | None:
     """Return the name of a weight's stored tensor that holds NaN or Inf, if one does."""
     parts = [*weight.scales, *weight.weight_companions]
-    if weight.packed.dtype.bits == weight.bits:  # else its bytes are no numbers
+    if weight.packed.dtype.bits == weight.bits:  # else its bytes are not numbers
         parts.append(weight.packed)
     floats = [part for part in parts if part.dtype.holds_reals]
     faulty = compress(floats, _are_non_finite(floats, store, session))

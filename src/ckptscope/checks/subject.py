@@ -27,7 +27,7 @@ class Subject:
         base: The model that an adapter must fit.
         asked_loader: The loader that `--for` asks about.
         base_answer: Whether the base loads, if it is one model of transformers or diffusers.
-        like: The model that it came from, and that `--like` holds it against.
+        like: The model that it came from, and that `--like` compares it with.
         facts: What each `shared` function has returned for it.
     """
 

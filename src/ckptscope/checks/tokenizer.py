@@ -83,7 +83,7 @@ def tokenizer_files(subject: Subject) -> Iterator[Result]:
 
 def _takes_tokens(subject: Subject) -> bool:
     model = subject.model
-    if _has_own_vocabulary(subject):  # `token-list` holds a GGUF's tokens against its rows
+    if _has_own_vocabulary(subject):  # `token-list` checks a GGUF's tokens against its rows
         return False
     return bool(model.tokenizer.tokens or model.stated_settings.text.number("vocab_size"))
 

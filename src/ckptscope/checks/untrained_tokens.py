@@ -72,7 +72,7 @@ class _Rows:
             return read_rows(values, range(first, min(first + rows, count)), np.float64)
 
         self._name = matrix.name
-        # `token-ids` tells of a token that has no row.
+        # `token-ids` reports a token that has no row.
         self._rows = {token: read(row)[0] for token, row in ids.items() if 0 <= row < count}
         starts = range(0, count, max(count // _SAMPLED_BLOCKS, _BLOCK_ROWS))
         sample = np.concatenate([read(start, _BLOCK_ROWS) for start in starts])

@@ -26,7 +26,7 @@ _COPY_TOKENIZER = "copy the tokenizer's files from the model that this one came 
 
 
 def folder_tokenizer(subject: Subject) -> FolderTokenizer | None:
-    """Return a checkpoint's tokenizer, if that lies in files beside it."""
+    """Return a checkpoint's tokenizer, if that is stored in files in its folder."""
     tokenizer = subject.model.tokenizer
     return tokenizer if isinstance(tokenizer, FolderTokenizer) else None
 

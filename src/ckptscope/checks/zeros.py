@@ -1,4 +1,4 @@
-"""Rules on zeros where weights should be, as a download that reserved its space leaves them."""
+"""Rules on zeros where weights should be, as an interrupted download leaves them."""
 
 import re
 from bisect import bisect_left, bisect_right
@@ -25,7 +25,7 @@ from ckptscope.sources.threads import in_parallel
 Task = TypeVar("Task")
 Found = TypeVar("Found")
 
-# Matrices that training starts at zero, or that are no weights.
+# Matrices that training starts at zero, or that are not weights.
 _ZERO_BY_DESIGN = re.compile(
     r"lora[._]?(b|up|embedding_a)\b|zero_conv|controlnet_\w*block|input_hint_block\.14"
     r"|controlnet_cond_embedding\.conv_out|middle_block_out"
@@ -37,7 +37,7 @@ _ZERO_BY_DESIGN = re.compile(
 # All of these are in bytes.
 _SHORTEST_TAIL = 256
 _SHORTEST_ROW = 64  # the last axes of a convolution are taken together
-_LEAST_DATA_BYTES = 24  # so many that are not zero are no chance
+_LEAST_DATA_BYTES = 24  # fewer nonzero bytes than this may be chance
 _LONGEST_FLAT_RUN = 1 << 20
 _SHORTEST_RUN = 32 << 10
 _PROBE_BYTES = 256
@@ -213,7 +213,7 @@ def _loses_to_tail(tensor: Tensor, tail: int, convention: Convention) -> bool:
 
 
 def _is_cut_by(run: range, tensor: Tensor, source: Source, convention: Convention) -> bool:
-    """Return whether a run of zeros pays no heed to a tensor's layout, as pruning would."""
+    """Return whether a run of zeros ignores a tensor's rows, which pruning would not do."""
     if tensor.role is not Role.WEIGHT or is_buffer(tensor) or tensor.strides:
         return False
     extent = _extent(tensor)

@@ -1,4 +1,4 @@
-"""Holds a header's keys to the types in which llama.cpp reads them."""
+"""Checks that a header's keys have the types in which llama.cpp reads them."""
 
 import json
 import math
@@ -64,7 +64,7 @@ def _judge_array(header: Header, key: str, reading: Key, verdict: Verdict) -> No
 
 
 def keys_text(header: Header, names: Iterable[str]) -> str:
-    """Return the stated ones of some keys, as in `llama.block_count = 32`."""
+    """Return those of some keys that the file has, as in `llama.block_count = 32`."""
     stated = [key for key in map(header.full_key, names) if key in header.values]
     texts = (f"{key} = {clip(json.dumps(header.values[key]), 40)}" for key in stated[:_MOST_SHOWN])
     return ", ".join(texts)

@@ -35,7 +35,7 @@ class TensorRule(NamedTuple):
         shape: With the outermost dimension first.
         when: Whether it is asked for.
         optional: Whether the model runs without it.
-        skipped: Whether it is passed over, so that its shape and type don't matter.
+        skipped: Whether the loader skips it, so that its shape and type don't matter.
         types: Those that it was seen to run in, beyond float32. `blocks` is any quantized one.
     """
 

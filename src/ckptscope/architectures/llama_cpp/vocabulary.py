@@ -1,4 +1,4 @@
-"""Holds a GGUF's tokenizer to what llama.cpp needs of one."""
+"""Checks a GGUF's tokenizer against what llama.cpp needs of one."""
 
 import re
 from collections import Counter

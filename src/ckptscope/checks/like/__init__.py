@@ -1,1 +1,1 @@
-"""The rules of `check --like`, which hold a release against the model that it came from."""
+"""The rules of `check --like`, which compare a release with the model that it came from."""

@@ -17,7 +17,7 @@ _STOP_IN_GENERATION = f"generation_config.{_STOP}"
 
 
 def fix_for(alike: Sequence[SettingDifference], subject: Subject) -> fixes.Fix:
-    """Return the command that mends one change in all its files, unless it may be meant."""
+    """Return the command that undoes one change in all its files, unless it may be deliberate."""
     difference = alike[0]
     base = subject.like and fixes.settings_of(subject.like)
     if not base or subject.checkpoint.composite:

@@ -1,4 +1,4 @@
-"""Holds a release's tensors against its base's where no class says what they must be."""
+"""Compares a release's tensors with its base's, where no class says what they must be."""
 
 import re
 from collections.abc import Iterator, Sequence

@@ -145,7 +145,7 @@ def _results(subject: Subject, topic: Topic) -> Iterator[Result]:
             reason = f"its {difference.name} {HEADING}, from which it differs, since {why}"
             yield Skipped(reason, setting=difference.name)
 
-    # Up to three files state a special id, and one change of it is told once.
+    # Up to three files state a special id, and one change of it is reported once.
     by_change: dict[object, list[SettingDifference]] = {}
     for own in on_topic:
         if not (own.why_unproved or own.why_expected):

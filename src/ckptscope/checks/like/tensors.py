@@ -25,7 +25,7 @@ def like_tensors(subject: Subject) -> Iterator[Result]:
     """A release must have its base's tensors and shapes, except for the rows of added tokens."""
     assert subject.like
     base = Subject(subject.like, subject.session, quick=True)
-    if subject.model.adapter:  # `adapter-fits-base` holds its updates against the base
+    if subject.model.adapter:  # `adapter-fits-base` checks its updates against the base
         yield from _added_without_rows(base, subject)
         yield Passed()
     elif subject.contents.partial:
@@ -59,7 +59,7 @@ def _added_without_rows(base: Subject, adapter: Subject) -> Iterator[Failed]:
 def _by_class(base: Subject, release: Subject) -> Iterator[Failed]:
     """Compare what each file gives its class, so that old and new names for one tensor are alike.
 
-    Other rules hold the release against its class, and the class's settings against the base's.
+    Other rules check the release against its class, and the class's settings against the base's.
 
     Raises:
         NotKnownError: The class of either is not known.

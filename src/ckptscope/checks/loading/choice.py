@@ -1,4 +1,4 @@
-"""Tells which loader a checkpoint's files name, so that it is held against no other."""
+"""Finds the loader that a checkpoint's files name, so that it is checked against no other."""
 
 from collections.abc import Mapping
 from posixpath import basename
@@ -182,7 +182,7 @@ def _was_saved_by_its_loader(config: Mapping[str, Any]) -> bool:
 
 
 def _why_not_its_weights(checkpoint: Checkpoint, loader: Loader) -> str | None:
-    """Return the reason, if the loader's config lies beside a file that is not meant for it."""
+    """Return the reason, if a file is in the loader's folder but is not meant for that loader."""
     if taken := taken_in_its_place(checkpoint, loader):
         return f"{loader} takes {taken} from this folder"
     name = entry_name(checkpoint)

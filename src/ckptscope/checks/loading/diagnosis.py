@@ -1,4 +1,4 @@
-"""Works out why a model's tensors don't fit its class, so that each cause is told once."""
+"""Works out why a model's tensors don't fit its class, so that each cause is reported once."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -27,7 +27,7 @@ class Diagnosis:
     """The faults of one file's tensors, by their causes.
 
     Attributes:
-        class_name: The class that they are held against.
+        class_name: The class that they are checked against.
         renamings: The causes that lie in their names alone. All else is judged without these.
     """
 

@@ -180,7 +180,7 @@ def weights_name(subject: Subject) -> Iterator[Result]:
             f"{CONFIG} names {name} as the weights ({WEIGHTS_SETTING}), which must be safetensors"
         )
         yield Failed(message, code="invalid-config", remedy="remove that key")
-    elif name not in sought and not is_shard_for(loader, name):  # `index-present` tells of those
+    elif name not in sought and not is_shard_for(loader, name):  # `index-present` reports those
         fix = _renaming(subject, name, right_name)
         if "shards" in subject.contents.details and not subject.contents.has_index:
             remedy = "`ckptscope convert` the shards into a new folder"

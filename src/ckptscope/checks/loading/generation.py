@@ -105,7 +105,7 @@ def generation_settings(subject: Subject) -> Iterator[Result]:
     try:
         source, settings = _stated_settings(subject)
     except DamageError:
-        yield Passed()  # `companion-files` tells of it
+        yield Passed()  # `companion-files` reports it
         return
 
     refused_on_load = [f"{source} {fault}" for fault in _refused_on_load(settings)]

@@ -1,4 +1,4 @@
-"""Tells a model that was made for llama.cpp from the other things that a GGUF may hold."""
+"""Distinguishes a model for llama.cpp from the other things that a GGUF may hold."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Rules that hold a config and its tensors against the class that its library builds."""
+"""Rules that check a config and its tensors against the class that its library builds."""
 
 from collections.abc import Iterator, Sequence
 
@@ -64,7 +64,7 @@ def config_accepted(subject: Subject) -> Iterator[Result]:
 
 @shared
 def _diagnosis_of(subject: Subject) -> Diagnosis | None:
-    """Return the faults of a model's tensors, if those could be held against its class."""
+    """Return the faults of a model's tensors, if those could be checked against its class."""
     opinion = opinion_of(subject)
     if not (opinion.judge and opinion.fit) or opinion.doubt or subject.model.quantization.unknown:
         return None

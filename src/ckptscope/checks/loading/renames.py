@@ -35,7 +35,7 @@ class Renaming(NamedTuple):
 
 
 class Renamed(NamedTuple):
-    """The causes that lie in names, and the tensors and their fit once those are mended."""
+    """The causes that lie in names, and the tensors and their fit once those are fixed."""
 
     faults: list[Failed]
     stored: Shapes

@@ -103,7 +103,7 @@ def listed_modules(subject: Subject) -> Iterator[Result]:
 
 def _examine_modules(subject: Subject, modules: list[Module]) -> Iterator[Result]:
     file = subject.checkpoint.companions.checkpoint
-    assert file  # since modules.json lies beside it
+    assert file  # since its folder has modules.json
     width = None  # of a sentence's embedding so far, where that is known
     for module in modules:
         if module.kind == "Normalize" or (module.kind == "Transformer" and not module.folder):
@@ -150,7 +150,7 @@ def _pooled_width(subject: Subject, pooling: Config) -> int | None:
 
 
 def _examine_dense(folder: Location, config: Config, width: object) -> Iterator[Failed]:
-    """Hold a Dense module's weights against its config, and that against what it is given."""
+    """Check a Dense module's weights against its config, and that against its input's width."""
     name = clip(folder.name)
     inputs, outputs = config.get("in_features"), config.get("out_features")
     if not (isinstance(inputs, int) and isinstance(outputs, int)):

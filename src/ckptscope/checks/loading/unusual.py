@@ -93,7 +93,7 @@ def plain_tensors(subject: Subject) -> Iterator[Result]:
         )
     unstored = (own for own in tensors if own.storage is None)
     empty = [own.name for own in unstored if own.elements and not own.storages]
-    if 0 < len(empty) < len(tensors):  # `weights-present` tells of a file that has no values at all
+    if 0 < len(empty) < len(tensors):  # `weights-present` reports a file that has no values at all
         message = f"it has no values for {names_text(empty)}, as on the meta device"
         yield Failed(message, empty, remedy="load the weights before saving")
     if unusual := [own.name for own in tensors if own.assembly]:

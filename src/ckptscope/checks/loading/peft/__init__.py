@@ -1,1 +1,1 @@
-"""Holds a LoRA against its base, as `PeftModel.from_pretrained` would."""
+"""Checks a LoRA against its base, as `PeftModel.from_pretrained` would."""

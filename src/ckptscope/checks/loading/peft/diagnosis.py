@@ -1,4 +1,4 @@
-"""Works out why peft doesn't load an adapter on a base, so that each cause is told once."""
+"""Works out why peft doesn't load an adapter on a base, so that each cause is reported once."""
 
 from collections.abc import Iterator
 
@@ -97,7 +97,7 @@ class Diagnosis:
         return Failed(message, remedy=remedy)
 
     def _other_vocabulary(self) -> Failed | None:
-        """Return the fault that the only shapes that differ are those that count tokens."""
+        """Return a fault if the shapes differ only in the size of the vocabulary."""
         rows = self._architecture.config.text.get("vocab_size")
         misshapen = self._fit.misshapen
         if not misshapen or any(len(own.found) != len(own.needed or ()) for own in misshapen):
@@ -162,7 +162,7 @@ class Diagnosis:
             yield Failed(message, names, remedy="save it with peft's save_pretrained")
 
     def _lacking(self) -> Iterator[Failed]:
-        """Yield the faults of tensors that the adapter should have, or the base if not that."""
+        """Yield the faults of tensors that the adapter lacks, or that neither it nor the base has."""
         stored = {self._module_of(update) for update in self._adapter.updates}
         missing = [name for name in self._fit.missing if name in self._model.updates]
         modules = dict.fromkeys(_adapted_module(name) for name in missing)

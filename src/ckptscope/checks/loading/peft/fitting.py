@@ -24,12 +24,12 @@ class AdapterFit:
         places: The name that peft looks for, for each stored tensor.
         missing: The tensors that peft needs and doesn't find, by its names.
         misshapen: The stored tensors that it refuses.
-        unused: Those that it passes over.
+        unused: Those that it ignores.
         replaced: The base's tensors that the adapter has its own values for.
         labels: The `num_labels` that the base must be loaded with, where its config has another.
 
     Raises:
-        NotKnownError: peft or the class does something that is not followed here.
+        NotKnownError: peft or the class does something that is not modelled here.
     """
 
     def __init__(

@@ -30,7 +30,7 @@ class ParameterLayers:
             stacks the other way round.
 
     Raises:
-        NotKnownError: peft does something that is not followed here.
+        NotKnownError: peft does something that is not modelled here.
     """
 
     def __init__(self, architecture: Architecture, config: LoraConfig) -> None:

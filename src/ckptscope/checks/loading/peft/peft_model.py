@@ -19,7 +19,7 @@ ROOT = "base_model.model."
 _LINEAR = ("Linear", "NonDynamicallyQuantizableLinear", "Conv1D")
 _KINDS = (*_LINEAR, "Embedding", "Conv1d", "Conv2d", "Conv3d")
 _TIED_BY_NAME = ("embed_tokens", "lm_head")
-# Their fused kernels would pass over an update to these layers.
+# Their fused kernels would ignore an update to these layers.
 _MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 _MAMBA_LAYERS = ("out_proj", "conv1d")
 # What peft takes in a name and doesn't write: the adapter's own name, and a magnitude's `.weight`.
@@ -32,7 +32,7 @@ _MAGNITUDE = ".lora_magnitude_vector"
 class PeftModel:
     """A base with a LoRA's layers. Its names are without peft's root.
 
-    Its methods raise NotKnownError where peft does something that is not followed here, and
+    Its methods raise NotKnownError where peft does something that is not modelled here, and
     DamageError for a pattern that isn't valid.
     """
 
@@ -221,7 +221,7 @@ class PeftModel:
 
     @cached_property
     def _renames_updates(self) -> bool:
-        """Whether transformers has conversions for the model's type, as against for its class."""
+        """Whether transformers has conversions for the model's type, rather than for its class."""
         config = self.architecture.config
         return config.get("model_type") in config.entry.get("conversions", {})
 

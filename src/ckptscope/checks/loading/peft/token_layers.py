@@ -26,7 +26,7 @@ class TokenLayers:
         tied: The layers that use the input embedding's rows instead, with its tokens.
 
     Raises:
-        NotKnownError: peft does something that is not followed here.
+        NotKnownError: peft does something that is not modelled here.
     """
 
     def __init__(self, architecture: Architecture, option: Any) -> None:

@@ -1,4 +1,4 @@
-"""Holds the sizes that one part of a pipeline takes against those that its other parts give."""
+"""Compares the sizes that one part of a pipeline takes with those that its other parts give."""
 
 import tomllib
 from collections.abc import Mapping
@@ -93,7 +93,7 @@ def _size(setting: str, configs: Configs) -> int:
 
 
 def _value(setting: str, configs: Configs) -> object:
-    """Return a setting. Of a model that also sees, it is the language model's."""
+    """Return a setting. In a multimodal model, it is the language model's."""
     component, _, key = setting.partition(".")
     config = configs[component]
     if config is None:

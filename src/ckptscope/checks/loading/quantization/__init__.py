@@ -1,1 +1,1 @@
-"""Holds a config's quantization against the weights, as the loader's quantizers would."""
+"""Checks a config's quantization against the weights, as the loader's quantizers would."""

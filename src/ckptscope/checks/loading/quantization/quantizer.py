@@ -185,7 +185,7 @@ class Quantizer:
 
     @cached_property
     def extends_linear(self) -> bool:
-        """Whether some `Linear` layers are of a subclass, which some quantizers pass over."""
+        """Whether some `Linear` layers are of a subclass, which some quantizers skip."""
         classes = {model.class_name for model in self.architecture.skeleton.submodels}
         return not classes.isdisjoint(float_layers()["extending_linear"])
 

@@ -26,7 +26,7 @@ from ckptscope.model.quantization.statement import (
     table_in,
 )
 
-# What tells these apart is in the config, or they hold other codes under some methods.
+# Only the config distinguishes these, or some methods store them with other codes.
 _LOOK_ALIKES = ({"GPTQ", "AWQ"}, {"FP8", "int8", "ModelOpt NVFP4"})
 
 
@@ -80,7 +80,7 @@ def _results(subject: Subject) -> list[Result]:
 
 
 def _without_quantization_config(subject: Subject) -> Result:
-    """Return what becomes of quantized weights under a config that has no word of them."""
+    """Return what becomes of quantized weights under a config that doesn't mention them."""
     model = subject.model
     statements = [statement for _, statement in statements_in_config(model.config)]
     statements += statements_in_header(model.contents.metadata)
