@@ -21,7 +21,7 @@ Row = Sequence[Any]
 def walk(
     rows: Sequence[Row], scope: Scope, variables: Variables | None = None, condition: str = ""
 ) -> Iterator[tuple[Row, Variables]]:
-    """Yield each row that is not a control row, as often as a config reaches it, with the loops' counters.
+    """Yield each non-control row every time that a config reaches it, with the loops' counters.
 
     Args:
         rows: Those of a block.

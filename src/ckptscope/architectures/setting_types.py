@@ -23,7 +23,7 @@ _WORDS = {
 
 
 def has_type(value: object, type_text: str) -> bool:
-    """Return whether a value is of a type. As in transformers, 5 is not a float, nor true an int."""
+    """Return whether a value has a type. As in transformers, 5 is not a float, nor true an int."""
     return type_text == "any" or _matches(value, _parse(type_text))
 
 

@@ -30,7 +30,7 @@ def patterns_of(skeleton: Skeleton, fact: str) -> list[str]:
 
 
 def reporting_models(skeleton: Skeleton) -> Iterator[Submodel]:
-    """Yield the models whose facts the loader reads: the outermost, and any child of one of these."""
+    """Yield the models whose facts the loader reads: the outermost, and any child of these."""
     paths = set()
     for model in skeleton.submodels:
         parent = "".join(f"{level}." for level in model.path.split(".")[:-2])

@@ -54,7 +54,7 @@ def _must_give_weights(subject: Subject) -> bool:
 
 @rule("weights-present", code="no-tensors", when=_must_give_weights)
 def weights_present(subject: Subject) -> Iterator[Result]:
-    """A file must have a readable tensor if its name, keys or size suggest that it holds weights."""
+    """A file must have a readable tensor if its name, keys or size suggest it holds weights."""
     tensors = subject.contents.tensors
     if not all(map(is_unread, tensors)):
         if _has_only_shapes(tensors) and not isinstance(tensors[0].assembly, Wrapped):

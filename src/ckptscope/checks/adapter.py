@@ -151,7 +151,7 @@ def _idle_modules(adapter: Adapter, subject: Subject) -> list[str] | None:
     asked=lambda subject: subject.base,
 )
 def adapter_fits_base(subject: Subject) -> Iterator[Result]:
-    """An adapter must fit the shapes in `--base`, and cover every module that its config targets."""
+    """An adapter must fit the shapes in `--base`, and cover each module that its config targets."""
     adapter, base = adapter_of(subject), subject.base
     if base is None:
         yield Skipped("whether it fits its base; --base names one")

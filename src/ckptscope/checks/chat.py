@@ -257,7 +257,7 @@ def _never_stops(end: str, stops: Stops, subject: Subject) -> Failed:
     if stops.source == "llama.cpp":
         remedy = f"set tokenizer.ggml.eos_token_id or eot_token_id to {number}"
     return Failed(
-        f"its chat template ends a turn with {described(number)}, which is not a stop token; {only}",
+        f"its chat template ends a turn with {described(number)}, which isn't a stop token; {only}",
         remedy=f"{remedy}, unless this is a base model that won't chat",
         fix=_stopping_at([number], stops, subject),
     )

@@ -56,7 +56,7 @@ def _uses_auto_tokenizer(subject: Subject) -> bool:
     when=_uses_auto_tokenizer,
 )
 def tokenizer_config(subject: Subject) -> Iterator[Result]:
-    """A tokenizer's config must have values that AutoTokenizer accepts, and name no missing code."""
+    """A tokenizer's config must have values that AutoTokenizer accepts, and name no absent code."""
     files = subject.checkpoint.companions
     config = files.json(CONFIG)
     if "auto_map" in config:  # its own code may take more

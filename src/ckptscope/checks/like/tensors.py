@@ -113,7 +113,7 @@ def _has_values_to_compare(subject: Subject) -> bool:
 @rule(
     "like-row-order",
     code=CODE,
-    remedy="export it in the base's order; `--allow like-row-order` accepts a deliberate reordering",
+    remedy="export it in the base's order; `--allow like-row-order` accepts a deliberate change",
     when=_has_values_to_compare,
 )
 def like_row_order(subject: Subject) -> Iterator[Result]:

@@ -82,7 +82,7 @@ def class_in_index(subject: Subject) -> str | None:
 
 @rule("ready-to-load", needs=class_named, loading=True)
 def ready_to_load(subject: Subject) -> Iterator[Result]:
-    """Tensors are checked against the model's class only if all headers and the config were read."""
+    """Tensors are checked against their class only if all headers and the config could be read."""
     if subject.contents.partial:
         yield Undecided("some of its tensors could not be listed")
     elif subject.model.config_fault:

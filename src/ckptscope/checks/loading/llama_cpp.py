@@ -24,7 +24,7 @@ _WITHOUT_TOKENIZER = (
     loading=True,
 )
 def llama_cpp_model(subject: Subject) -> Iterator[Result]:
-    """A GGUF must have the keys, tokenizer and tensors that llama.cpp needs, and no other tensor."""
+    """A GGUF must have the keys and tokenizer that llama.cpp needs, and exactly its tensors."""
     yield from _results(subject)
 
 

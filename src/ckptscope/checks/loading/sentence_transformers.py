@@ -88,7 +88,7 @@ def module_list(subject: Subject) -> Iterator[Result]:
     loading=True,
 )
 def listed_modules(subject: Subject) -> Iterator[Result]:
-    """Each module in `modules.json` must have its files, and accept the previous module's output."""
+    """Each module in `modules.json` must have its files, and fit the previous module's output."""
     try:
         modules = read_modules(subject.checkpoint.companions)
         subject.checkpoint.companions.json(ENCODER_CONFIG)  # which raises if it is damaged

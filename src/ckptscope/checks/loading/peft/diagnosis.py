@@ -73,7 +73,9 @@ class Diagnosis:
             release = self._architecture.release
             message += f": {release} renames those layers, and peft doesn't follow"
             example = clip(renamed(old[0]).removesuffix(".weight"))
-            remedy = f"use an older transformers; or rename its tensors and targets, such as to {example}"
+            remedy = (
+                f"use an older transformers; or rename its tensors and targets, as in {example}"
+            )
             return Failed(message, remedy=remedy)
         return Failed(message)
 
@@ -162,7 +164,7 @@ class Diagnosis:
             yield Failed(message, names, remedy="save it with peft's save_pretrained")
 
     def _lacking(self) -> Iterator[Failed]:
-        """Yield the faults of tensors that the adapter lacks, or that neither it nor the base has."""
+        """Yield the faults of tensors that the adapter lacks, or that it and the base both lack."""
         stored = {self._module_of(update) for update in self._adapter.updates}
         missing = [name for name in self._fit.missing if name in self._model.updates]
         modules = dict.fromkeys(_adapted_module(name) for name in missing)

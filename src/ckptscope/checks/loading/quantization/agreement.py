@@ -60,7 +60,7 @@ class Agreement:
         faults = [self._stale_fault(removal)] if self._is_stale else list(self._faults())
         yield from faults
         if faults and self._quantizer.dequantizes_without_gpu:
-            yield Undecided("it may load only where it is dequantized, as it is without a GPU")
+            yield Undecided("it may load only where it is dequantized, as happens without a GPU")
         elif faults:
             return
         elif doubt := self._doubt():
