@@ -97,6 +97,9 @@ def test_a_ggufs_key_gets_its_value_and_its_type(model, tmp_path, assignment, ke
         "rope_theta=1e99",
         "llama.block_count=3",
         "llama.block_count=2.5",
+        "llama.attention.head_count=0",
+        "num_attention_heads=0",
+        "chat_template={{ raise_exception('no') }}",
         "tokenizer.ggml.pre=unheard-of",
         "chat_template={% if %}",
         "general.alignment=64",
@@ -258,6 +261,8 @@ def test_a_key_of_one_file(folder, target, key):
         "hidden_act=unheard-of",
         "eos_token_id=600",
         "chat_template={{",
+        "chat_template={{ bos_token }}{% set x = 1 %}{{- raise_exception('no') -}}",
+        "model_type=unheard-of",
         "rope_teta=1",
         "../other.json:a=1",
     ],
@@ -299,6 +304,36 @@ def test_a_value_that_would_load_and_be_misread_is_refused(folder, assignment):
 def test_a_key_that_would_have_no_effect_is_refused(folder, target, assignment):
     with pytest.raises(ckptscope.UsageError):
         ckptscope.edit(folder / target, set=[assignment], in_place=True)
+
+
+def test_a_model_without_attention_may_have_no_heads(tmp_path):
+    path = tmp_path / "mamba.gguf"
+    writer = gguf.GGUFWriter(path, "mamba")
+    writer.add_head_count(4)
+    writer.add_tensor("blk.0.ssm_in.weight", np.ones((4, 2), np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    assert ckptscope.edit(path, set=["mamba.attention.head_count=0"], in_place=True).changes
+
+
+def test_a_template_that_may_take_other_conversations_gets_a_note(folder):
+    template = (
+        "{% if not messages[0].language %}{{ raise_exception('name a language') }}{% endif %}"
+        "{{ messages[0].content }}"
+    )
+    (note,) = ckptscope.edit(folder, set={"chat_template": template}, in_place=True).findings
+    assert "name a language" in note.message
+    assert not ckptscope.edit(folder, set=["rope_theta=5e5"], in_place=True).findings
+
+
+def test_a_model_type_that_other_code_may_know_is_accepted(folder, tmp_path):
+    write(folder / "own.py", "")
+    own_code = {"config.auto_map": {"AutoConfig": "own.Config"}, "model_type": "own"}
+    assert ckptscope.edit(folder, tmp_path / "copy", set=own_code).changes
+    write(folder.parent / "model_index.json", "{}")  # whose classes diffusers builds
+    assert ckptscope.edit(folder, set=["model_type=own"], in_place=True).changes
 
 
 def test_a_shared_name_in_the_config_alone(folder):

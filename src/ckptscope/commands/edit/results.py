@@ -41,7 +41,8 @@ class Edit:
         files: The files that were written.
         verified_bytes: How many bytes beside the headers and settings were copied, read back,
             and found to be the same. Every tensor that was written lies in them.
-        findings: The errors and warnings that `check --quick` has now, and didn't have before.
+        findings: The new errors and warnings of `check --quick`, and a note where it can no
+            longer tell that the model loads or that its chat template works.
     """
 
     target: str

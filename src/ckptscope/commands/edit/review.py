@@ -1,7 +1,8 @@
 """Checks a target as it would be after an edit, and refuses an edit that would break it."""
 
 from ckptscope.commands.check.command import check
-from ckptscope.commands.check.results import Check
+from ckptscope.commands.check.results import Check, Checked
+from ckptscope.commands.edit import bad_values
 from ckptscope.commands.edit.draft import Draft
 from ckptscope.core.errors import UsageError, malformed
 from ckptscope.core.findings import NOT_CHECKED, Finding, Severity, finding
@@ -9,31 +10,38 @@ from ckptscope.layouts.files import read_headers
 from ckptscope.sources.location import Location
 from ckptscope.sources.overlay import NewFiles, Overlay, Spliced
 
-# Mending one fault may bring another to light, but these lie in the values themselves.
-_OF_A_VALUE = ("invalid-config", "template-error", "tokenizer-mismatch")
+# Fixing one error may reveal another, which is not the edit's fault. These codes always are.
+_CODES_OF_BAD_VALUES = ("invalid-config", "template-error", "tokenizer-mismatch")
 
 
 def review(draft: Draft, new_files: NewFiles) -> list[Finding]:
-    """Return the errors and warnings that `check --quick` would have anew.
+    """Return the findings that `check --quick` would have after the edit, and not before.
 
     Raises:
-        UsageError: The edit brings an error, as by a value that the loader refuses.
+        UsageError: The edit causes an error, as by a value that the loader refuses.
     """
     after = check(Overlay(draft.target, draft.folder, new_files), quick=True)
-    doubts = {own.answer.why_not_known for own in after.checkpoints if own.loads is None}
-    if not (_faults(after) or doubts):
+    bad_values.refuse_raising_templates(draft)
+    bad_values.refuse_zero_heads(draft, after)
+    has_doubts = any(own.loads is None for own in after.checkpoints)
+    if not (_reported(after) or has_doubts):
         return []
     before = check(draft.target, quick=True)
-    earlier = {(item.rule, item.brief) for item in _faults(before)}
-    new = [item for item in _faults(after) if (item.rule, item.brief) not in earlier]
+    earlier = {(item.rule, item.brief) for item in _reported(before)}
+    new = [item for item in _reported(after) if (item.rule, item.brief) not in earlier]
 
-    had_errors = {item.code for item in _faults(before) if item.severity is Severity.ERROR}
+    earlier_errors = {item.code for item in _reported(before) if item.severity is Severity.ERROR}
     for item in new:
-        is_of_edit = not had_errors or (item.code in _OF_A_VALUE and item.code not in had_errors)
-        if item.severity is Severity.ERROR and is_of_edit:
+        is_bad_value = item.code in _CODES_OF_BAD_VALUES and item.code not in earlier_errors
+        if item.severity is Severity.ERROR and (is_bad_value or not earlier_errors):
             message = f"{draft.target} was not edited, since then {item.brief}"
             raise UsageError(message, "give a value that its loader takes")
-    return new + _lost_answers(before, after)
+
+    for checked in _no_longer_known_to_load(before, after):
+        bad_values.refuse_unknown_model_type(draft, new_files, checked.answer.release)
+        message = f"whether it still loads is not known: {checked.answer.why_not_known}"
+        new.append(finding(NOT_CHECKED, message, path=checked.manifest.path))
+    return new
 
 
 def refuse_moved_tensors(draft: Draft, new_files: NewFiles) -> None:
@@ -58,19 +66,16 @@ def _places(file: Location, data_bytes: int) -> list[object]:
     ]
 
 
-def _faults(result: Check) -> list[Finding]:
-    return [item for checked in result.checkpoints for item in checked.faults]
-
-
-def _lost_answers(before: Check, after: Check) -> list[Finding]:
-    """Return a note for each model that was known to load, and no longer is."""
-    loaded = {own.manifest.path for own in before.checkpoints if own.loads}
+def _reported(result: Check) -> list[Finding]:
+    """Return the errors and warnings, and each note that a chat template gave no prompt."""
     return [
-        finding(
-            NOT_CHECKED,
-            f"whether it still loads is not known: {own.answer.why_not_known}",
-            path=own.manifest.path,
-        )
-        for own in after.checkpoints
-        if own.loads is None and own.manifest.path in loaded
+        item
+        for checked in result.checkpoints
+        for item in checked.manifest.findings
+        if item.severity is not Severity.NOTE or item.rule == "template-renders"
     ]
+
+
+def _no_longer_known_to_load(before: Check, after: Check) -> list[Checked]:
+    loaded = {own.manifest.path for own in before.checkpoints if own.loads}
+    return [own for own in after.checkpoints if own.loads is None and own.manifest.path in loaded]
