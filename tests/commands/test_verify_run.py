@@ -10,6 +10,9 @@ import pytest
 from builders import FIXTURES, LFS_POINTER, raw_gguf, write
 
 import ckptscope
+from ckptscope.commands.references import Hashes
+from ckptscope.commands.verify_run import artifacts
+from ckptscope.userfiles.checksum_lists import Expected
 
 MODELS = [
     "MiniCPM-o-4_5-Q4_K_M",
@@ -222,6 +225,17 @@ def test_against_a_hash_record(run):
     assert run(*ARGUMENTS, "--against", "record.json").code == 0
     edit(ENCODER, b"<1>", b"<?>")
     assert "other content" in run(*ARGUMENTS, "--against", "record.json").out
+
+
+def test_against_the_hub_which_has_gits_hash_for_a_small_file(run, monkeypatch):
+    data = (FIXTURES / "llm.gguf").read_bytes()
+    blob_id = hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
+    files = [Expected(f"{name}.gguf", blob_id, len(data), is_git_blob=True) for name in MODELS]
+    hashes = Hashes("hf://org/name", files, revision=None, is_from_hub=True)
+    monkeypatch.setattr(artifacts, "find_hashes", lambda *arguments: hashes)
+    assert run(*ARGUMENTS, "--against", "hf://org/name").code == 0
+    edit(ENCODER, b"<1>", b"<?>")
+    assert "other content" in run(*ARGUMENTS, "--against", "hf://org/name").out
 
 
 def test_a_users_preset_and_an_output_that_is_an_input(run):

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from ckptscope.commands.references import Hashes, describe_mismatch, find_hashes
 from ckptscope.commands.verify_run.ledger import Ledger
 from ckptscope.core.documents import Json
+from ckptscope.core.errors import CkptscopeError
 from ckptscope.core.findings import Finding, Severity
 from ckptscope.core.formatting import some_of
 from ckptscope.formats.contents import Contents
@@ -62,7 +63,7 @@ def check_artifacts(
             if extension_of(path) == ".gguf":
                 artifacts[path] |= _check_gguf(file, ledger)
             if hashes:
-                _check_hash(path, file, digest, hashes, ledger)
+                _check_hash(path, file, digest, hashes, ledger, session)
     return artifacts
 
 
@@ -87,11 +88,16 @@ def _find_files(folder: LocalPath, wanted: Sequence[str], ledger: Ledger) -> lis
     return paths
 
 
-def _check_hash(path: str, file: LocalPath, digest: Digest, hashes: Hashes, ledger: Ledger) -> None:
+def _check_hash(
+    path: str, file: LocalPath, sha256: Digest, hashes: Hashes, ledger: Ledger, session: Session
+) -> None:
     expected = next((entry for entry in hashes.files if entry.path == path), None)
     if expected is None:
         ledger.fail("model", f"{hashes.source} has no hash for {path}")
         return
+    digest: Digest | CkptscopeError = sha256
+    if expected.is_git_blob:  # as the hub has for a small file
+        (digest,) = digest_all([DigestTask(file, as_git_blob=True)], session)
     reason = describe_mismatch(expected, digest, file)
     if reason:
         ledger.fail("model", f"{file} does not match {hashes.source}: {reason}")
