@@ -247,3 +247,11 @@ def test_a_map_with_nothing_to_rename_keeps_recovered_names(tmp_path, out):
     ckptscope.diff(graph, model, write_map=tmp_path / "m.map")
     ckptscope.convert(graph, out, name_map=tmp_path / "m.map")
     assert ckptscope.diff(out, model).verdict == "identical"
+
+
+def test_a_map_is_not_written_to_a_url(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tensors = {"weight": torch.ones(4)}
+    with pytest.raises(ckptscope.UsageError, match="URL"):
+        ckptscope.diff(tensors, tensors, write_map="memory://bucket/map.json")
+    assert not list(tmp_path.iterdir())

@@ -238,6 +238,12 @@ def test_against_the_hub_which_has_gits_hash_for_a_small_file(run, monkeypatch):
     assert "other content" in run(*ARGUMENTS, "--against", "hf://org/name").out
 
 
+@pytest.mark.parametrize("flag", ["--report", "--merged-wav"])
+def test_an_output_that_is_a_url_is_refused(run, flag):
+    assert run(*ARGUMENTS, flag, "memory://bucket/file").code == 2
+    assert not Path("memory:").exists()
+
+
 def test_a_users_preset_and_an_output_that_is_an_input(run):
     shipped = Path(ckptscope.__file__).parent / "userfiles/built_in/verify_run/minicpm-o.toml"
     preset = write(

@@ -10,6 +10,7 @@ from pathlib import Path
 from ckptscope.commands.convert.plan import Planned
 from ckptscope.commands.convert.torch_archive import TORCH_DTYPES
 from ckptscope.commands.convert.writers import CODE_BY_DTYPE, Writer, prove_loadable
+from ckptscope.commands.outputs import local_output
 from ckptscope.core.documents import Json
 from ckptscope.core.dtypes import DTYPES
 from ckptscope.core.errors import UsageError
@@ -192,12 +193,10 @@ class Destination:
 def _named_path(output: Target | None, output_dir: Target | None, rules: ConvertPreset) -> Path:
     if output and output_dir:
         raise UsageError("both -o and --output-dir were given", "give one of them")
-    named = os.fspath(output or output_dir or rules.output_dir)
+    named = output or output_dir or rules.output_dir
     if not named:
         raise UsageError("no output was named", "add -o model.safetensors")
-    if "://" in named:
-        raise UsageError("the output is a URL", "write to a local file, and upload that")
-    return Path(named)
+    return local_output(named)
 
 
 def _means_folder(output: Target) -> bool:

@@ -5,13 +5,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import reduce
 from operator import or_
-from pathlib import Path
 from typing import Unpack
 
 from ckptscope.checks.checksums import refuse_corrupt
 from ckptscope.commands.diff.comparison import Comparison
 from ckptscope.commands.diff.found_map import FoundMap
 from ckptscope.commands.diff.pairs import Pair, unpaired_tensors
+from ckptscope.commands.outputs import local_output
 from ckptscope.compare.causes.cause import Cause, CauseCode
 from ckptscope.compare.measuring import Measurer
 from ckptscope.compare.settings.comparing import SettingsComparison, compare_settings
@@ -89,7 +89,8 @@ def diff(
         UsageError: The arguments ask what these checkpoints can't answer.
     """
     session = session_of(options)
-    by_content = by_content or write_map is not None
+    map_path = None if write_map is None else local_output(write_map)
+    by_content = by_content or map_path is not None
     renames = read_renames(name_map, session)
     with ExitStack() as stack:
         first = stack.enter_context(_open(a, state_key_a, options))
@@ -105,8 +106,8 @@ def diff(
 
         settings, unread = _compare_settings(first, second, fitted, expect_same_settings)
         settings = replace(settings, differences=_to_report(settings, globs_of(allow)))
-        if write_map is not None:
-            claim([Path(write_map)], force)
+        if map_path is not None:
+            claim([map_path], force)
         include, exclude = globs_of(options.get("include")), globs_of(options.get("exclude"))
         request = Request(renames, fitted, by_content, include, exclude)
         found = _compare_weights(first, second, request, reads_values, session)
@@ -116,10 +117,9 @@ def diff(
         found = replace(found, pairs=pairs)
     goal = _Goal(tolerance, strict, globs_of(expect_same), expect_same_settings)
     comparison = _comparison(first, second, found, settings, unread, goal, reads_values)
-    if write_map is not None:
-        path = Path(write_map)
+    if map_path is not None:
         found_map = FoundMap(first, second, found.pairs, found.unpaired, found.ambiguous)
-        write_whole(path, found_map.text(path.suffix.lower()).encode(), force)
+        write_whole(map_path, found_map.text(map_path.suffix.lower()).encode(), force)
         session.notify(f"wrote {write_map}")
     return comparison
 

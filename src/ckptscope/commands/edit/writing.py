@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptscope.commands.edit.draft import Draft
+from ckptscope.commands.outputs import local_output
 from ckptscope.core.errors import AccessError, UsageError
 from ckptscope.core.formatting import some_of
 from ckptscope.layouts.discovery import claims_to_be_weights
@@ -79,11 +80,9 @@ def write_copy(draft: Draft, new_files: NewFiles, output: Target, force: bool) -
 
 def _output_paths(draft: Draft, paths: list[str], output: Target) -> Mapping[str, Path]:
     """Return where each file goes: into a folder, or under the name that the output gives."""
-    named = os.fspath(output)
-    if "://" in named:
-        raise UsageError("the output is a URL", "write to a local file, and upload that")
-    out = Path(named)
-    if draft.is_whole_folder or named.endswith(("/", os.sep)) or out.is_dir() or not out.suffix:
+    out = local_output(output)
+    ends_in_slash = os.fspath(output).endswith(("/", os.sep))
+    if draft.is_whole_folder or ends_in_slash or out.is_dir() or not out.suffix:
         if out.exists() and not out.is_dir():
             message = f"{out} is no folder, and this output would be one"
             raise UsageError(message, "name another output")

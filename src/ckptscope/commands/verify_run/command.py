@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from ckptscope.commands.outputs import local_output
 from ckptscope.commands.verify_run.artifacts import check_artifacts
 from ckptscope.commands.verify_run.audio import check_audio
 from ckptscope.commands.verify_run.chunks import check_text
@@ -111,7 +112,8 @@ def verify_run(
     if expected_placement not in rules.placements:
         hint = f"choose {' or '.join(rules.placements)}"
         raise UsageError(f"the preset has no placement {expected_placement}", hint)
-    if os.path.realpath(merged_wav) == os.path.realpath(report):
+    wav_path, report_path = local_output(merged_wav), local_output(report)
+    if os.path.realpath(wav_path) == os.path.realpath(report_path):
         hint = "give the WAV and the report a file each"
         raise UsageError(f"{report} is named for both outputs", hint)
 
@@ -141,7 +143,7 @@ def verify_run(
     )
     facts |= input_hashes | speech.facts | process
     report_text = json.dumps(facts, indent=2) + "\n"
-    outputs = {Path(merged_wav): speech.wav, Path(report): report_text.encode()}
+    outputs = {wav_path: speech.wav, report_path: report_text.encode()}
     _write_all_or_none(outputs)
     return Run(facts, [], ledger.warnings, written=[str(path) for path in outputs])
 
