@@ -13,6 +13,7 @@ from ckptscope.formats.lookalikes import known_by_path
 from ckptscope.layouts.companions import UNREADABLE, Companions
 from ckptscope.layouts.discovery import claims_to_be_weights
 from ckptscope.layouts.names import TRAINER_STATE, is_named_as_index
+from ckptscope.loading.runs import TRAINER_RECORD
 from ckptscope.sources.location import Location
 
 _MODULE_FILE = re.compile(r"\d+_Dense/.*")  # sentence-transformers' layers after the encoder
@@ -46,7 +47,7 @@ def lost_weights(target: Location, found: Sequence[str]) -> Iterator[tuple[str, 
         found: The paths of the checkpoints that were found, a trainer's state aside.
     """
     paths, _ = target.walk()
-    saves = [path for path in paths if posixpath.basename(path) == "trainer_state.json"]
+    saves = [path for path in paths if posixpath.basename(path) == TRAINER_RECORD]
     for parent in dict.fromkeys(["", *map(posixpath.dirname, saves)]):
         folder = target.child(parent) if parent else target
         prefix = posixpath.join(parent, "")

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ckptscope.checks.loading.answer import Answer
 from ckptscope.checks.loading.loaders import Loader
@@ -167,8 +167,8 @@ class Check:
 
     checkpoints: list[Checked]
     failures: list[CkptscopeError]
-    pipelines: list[CheckedPipeline] = field(default_factory=list)
-    _folder_saves: list[CheckedSave] = field(default_factory=list)
+    pipelines: list[CheckedPipeline]
+    _folder_saves: list[CheckedSave]
 
     @property
     def saves(self) -> list[CheckedSave]:

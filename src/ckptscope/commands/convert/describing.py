@@ -30,12 +30,12 @@ from ckptscope.core.steps import StepKind
 from ckptscope.layouts.model_files import TOKENIZER_FILES
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.conventions.pytorch import TIE_SETTING
+from ckptscope.model.generation import GENERATION_CONFIG
 from ckptscope.model.names import is_output_head, is_surely_token_embedding
 from ckptscope.model.settings.config import with_changes
 from ckptscope.model.weights import Weight
 from ckptscope.transforms.messages import Messages, WarningCode
 
-_GENERATION_CONFIG = "generation_config.json"
 _HEADS_BY_LAYER = "alignment_heads"  # Whisper's, for the times of words
 
 
@@ -58,9 +58,9 @@ class Description:
         files = files_for(self.source, self.fitted.config, changes, messages)
         if self.tokenizer_source is not self.source:
             files = with_tokenizer(files, read_model_files(self.tokenizer_source, messages))
-        generation = self.source.companions.json(_GENERATION_CONFIG)
+        generation = self.source.companions.json(GENERATION_CONFIG)
         if stale := self._stale_settings(generation):
-            files[_GENERATION_CONFIG] = as_json(generation | stale)
+            files[GENERATION_CONFIG] = as_json(generation | stale)
         if stale := stale | self._stale_settings(self.source.model.config):
             names = some_of(list(stale))
             messages.note(f"tokens or layers that are gone were taken out of {names}")

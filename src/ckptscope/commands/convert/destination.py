@@ -13,7 +13,7 @@ from ckptscope.commands.convert.writers import CODE_BY_DTYPE, Writer, prove_load
 from ckptscope.commands.outputs import local_output
 from ckptscope.core.documents import Json
 from ckptscope.core.dtypes import DTYPES
-from ckptscope.core.errors import UsageError
+from ckptscope.core.errors import UsageError, both_given
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.layouts.names import loader_name
 from ckptscope.sources.output import Staging, claim, staged
@@ -192,7 +192,7 @@ class Destination:
 
 def _named_path(output: Target | None, output_dir: Target | None, rules: ConvertPreset) -> Path:
     if output and output_dir:
-        raise UsageError("both -o and --output-dir were given", "give one of them")
+        raise both_given("-o", "--output-dir")
     named = output or output_dir or rules.output_dir
     if not named:
         raise UsageError("no output was named", "add -o model.safetensors")

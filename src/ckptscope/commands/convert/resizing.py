@@ -7,10 +7,12 @@ from copy import deepcopy
 from itertools import islice, product
 from typing import Any, NamedTuple
 
+from ckptscope.architectures.architecture import Shapes
 from ckptscope.architectures.configs import Config
 from ckptscope.architectures.fitting import Fit
 from ckptscope.architectures.lookup import library_of
 from ckptscope.architectures.opinions import opinion_on
+from ckptscope.core.documents import Json
 from ckptscope.core.formatting import shape_text
 from ckptscope.core.recipes import Padded, Rearranged
 from ckptscope.core.shapes import Shape, narrowing
@@ -19,9 +21,6 @@ from ckptscope.model.classes import class_config
 from ckptscope.model.model import Model
 from ckptscope.model.names import layer_of, without_wrappers
 from ckptscope.model.weights import Weight
-
-Json = dict[str, Any]
-Shapes = Mapping[str, Shape | None]
 
 _DEPTH = re.compile(r"(\w+_)?(layers?|depth|blocks)")
 _TOKEN_IDS = re.compile(r"\w*(token_ids?|token_index|suppress_tokens)")
@@ -161,9 +160,10 @@ def _parts(known: Config, stated: Mapping[str, Any], path: tuple[str, ...] = ())
 
 
 def _changed_stacks(before: Iterable[str], weights: Sequence[Weight]) -> Iterator[_Stack]:
-    depths: dict[str, int] = defaultdict(int)
+    old_numbers: dict[str, set[int]] = defaultdict(set)
     for layer in filter(None, map(layer_of, before)):
-        depths[layer.stack] = max(depths[layer.stack], layer.number + 1)
+        old_numbers[layer.stack].add(layer.number)
+    depths = {stack: max(numbers) + 1 for stack, numbers in old_numbers.items()}
 
     origins: dict[str, dict[int, int]] = defaultdict(dict)
     for weight in weights:
@@ -173,11 +173,9 @@ def _changed_stacks(before: Iterable[str], weights: Sequence[Weight]) -> Iterato
         if origins[new.stack].setdefault(new.number, old.number) != old.number:
             raise MisfitError(f"{new.name} is made of several layers")
 
-    old_layers = {(layer.stack, layer.number) for layer in filter(None, map(layer_of, before))}
     for stack, by_number in origins.items():
         # A Sequential numbers its activations too, so a gap in it need be no change.
-        own_numbers = {number: number for name, number in old_layers if name == stack}
-        if by_number == own_numbers:
+        if by_number == {number: number for number in old_numbers[stack]}:
             continue
         numbers = range(len(by_number))
         if gaps := [number for number in numbers if number not in by_number]:

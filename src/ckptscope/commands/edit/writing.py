@@ -52,9 +52,10 @@ def write_in_place(draft: Draft, new_files: NewFiles) -> Written:
             file = folder / path
             if path in draft.renamed and staging.link(file, folder / draft.renamed[path]):
                 continue
-            if new is not None:
-                verified += _write(staging, file, new)
-            if new is not None and file.exists():
+            if new is None:
+                continue
+            verified += _write(staging, file, new)
+            if file.exists():
                 shutil.copymode(file, staging.temporary[file])
     return Written(list(staging.temporary), verified)
 

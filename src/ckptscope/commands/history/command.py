@@ -155,7 +155,7 @@ class _RunReader:
         is_same_step = _is_same_step(save.progress, baseline.progress)
         if self._quick:
             return may_be_copy and is_same_step
-        if len(deltas) != len(save.weights) or any(delta.has_moved for delta in deltas.values()):
+        if len(deltas) != len(save.weights) or have_moved(deltas):
             return False
         return may_be_copy or is_same_step
 

@@ -26,6 +26,7 @@ _NEEDED_ENTRIES = {
 _SCHEDULER = re.compile(r"sched", re.I)
 _OPTIMIZER_FILE = re.compile(r"optim|distrib_optim")
 _OF_ONE_RANK = re.compile(r"rank_?\d")
+_UNKNOWN_FORM = "its optimizer's state is in a form that is not checked"
 
 
 @dataclass(frozen=True)
@@ -81,10 +82,10 @@ def _doubt(save: OpenSave) -> str | None:
     has_slots = any(optimizer.slots for optimizer, _ in save.optimizers)
     files = (name for name in save.files if _OPTIMIZER_FILE.match(name))
     if any(map(_OF_ONE_RANK.search, files)) or (_has_optimizer(save) and not save.optimizers):
-        return "its optimizer's state is in a form that is not checked"
+        return _UNKNOWN_FORM
     if _should_have_state(save) and not has_slots:
         if _has_optimizer_tensors(save):
-            return "its optimizer's state is in a form that is not checked"
+            return _UNKNOWN_FORM
         return "its optimizer's state is empty, as it is after a reset"
     if save.save.is_by_ranks and not save.records_step_or_epoch:
         return "it records no step that is known"
@@ -196,11 +197,9 @@ def _misfit(
 
     scheduler = _scheduler_state(save)
     counts_steps = "lr_lambdas" in scheduler and bool(save.trainer_record)
-    if counts_steps and scheduler.get("last_epoch") not in (
-        save.progress.step,
-        save.optimizer_step,
-    ):
-        return f"its scheduler is from step {clip(str(scheduler.get('last_epoch')), 20)}"
+    scheduler_step = scheduler.get("last_epoch")
+    if counts_steps and scheduler_step not in (save.progress.step, save.optimizer_step):
+        return f"its scheduler is from step {clip(str(scheduler_step), 20)}"
     return None
 
 
@@ -256,13 +255,13 @@ def _is_optimizer_from_another_step(
     One that only lags was reset, or its loss scaler skipped some steps.
     """
     step, counted = save.progress.step, save.optimizer_step
-    if step is None or not counted:
-        return False
     counts_optimizer_steps = bool(save.trainer_record) or save.trainer == "Lightning"
+    if step is None or not counted or not counts_optimizer_steps:
+        return False
     allowed = step
     if _is_from_zero(save):  # whose older releases take a step as they start
         allowed += 1
-    if counts_optimizer_steps and counted > allowed:
+    if counted > allowed:
         return True
     is_repeated = first_seen_at is not None and first_seen_at < step - 1
-    return counts_optimizer_steps and is_repeated and have_moved(deltas) is not False
+    return is_repeated and have_moved(deltas) is not False

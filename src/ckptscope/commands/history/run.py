@@ -1,7 +1,7 @@
 """The result of `history`: a row for each save of a run, and what the rows come to."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from itertools import takewhile
 from math import inf
 
@@ -50,7 +50,7 @@ class Stage:
     findings: tuple[Finding, ...]
     copies: list[str]
     drift_by_layer: dict[str, float]
-    score: Score | None = None
+    score: Score | None
 
     @property
     def verdict(self) -> Verdict:
@@ -133,8 +133,8 @@ class History:
     never_moved: list[str]
     values_read: bool
     failures: list[CkptscopeError]
-    stopped_moving: list[Stop] = field(default_factory=list)
-    strict: bool = False
+    stopped_moving: list[Stop]
+    strict: bool
 
     @property
     def ok(self) -> bool:
