@@ -60,16 +60,18 @@ class HashRecord:
 def hash(
     targets: Targets = ".", *, revision: str | None = None, session: Session | None = None
 ) -> HashRecord:
-    """Compute the SHA-256 of each file, and of each one under a folder.
+    """Compute the SHA-256 of files, and of every file in a folder.
 
     Args:
-        targets: Files, folders or URLs. A folder's own checksum list is left out.
-        revision: A label to keep in the record, such as a commit.
-        session: The threads, messages and connections to use.
+        targets: One or more files, folders or URLs. A folder's own checksum list, such as
+            SHA256SUMS, is left out.
+        revision: A label to store in the record, such as a commit.
+        session: The `Session` whose threads, messages and connections to use.
 
     Returns:
-        The record. Its paths are relative to a lone folder, and otherwise as they were given.
-        What can't be found or read is among its `failures`, and doesn't stop the rest.
+        A record of each file's size and hash, which `verify` can check. If the only target is a
+        folder, paths are relative to it, and otherwise they are as given. A file that can't be read
+        is listed in `failures`, and doesn't stop the others.
     """
     session = session or Session()
     failures: list[CkptscopeError] = []

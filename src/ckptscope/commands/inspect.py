@@ -148,23 +148,29 @@ def inspect(
 ) -> Inspection:
     """Summarise a checkpoint from its headers.
 
-    Any of the keywords from `context` to `memory` asks for an estimate of the memory to run it.
+    If `context`, `batch`, `runtime`, `cache_dtype` or `memory` is given, the summary also estimates
+    the memory that it takes to run the model.
 
     Args:
         target: A file, a folder, a URL or a state dict.
-        context: The number of tokens. By default it is the length that the model was trained on.
-        batch: The number of sequences.
-        runtime: Whose cache to estimate. By default it is the one that loads this format.
-        cache_dtype: The type of that cache.
-        memory: What is available, as a number of bytes or a size such as "24GiB".
-        **options: As for `open`.
+        context: The number of tokens to estimate for. By default it is the length that the model
+            was trained on.
+        batch: The number of sequences that run at once.
+        runtime: The runtime to estimate for. By default it is llama.cpp for a GGUF, and otherwise
+            transformers.
+        cache_dtype: The type of the key-value cache, such as `fp8` or `q8_0`.
+        memory: The memory that the model must fit in, as a number of bytes or as text such as
+            `24GiB`.
+        **options: `state_key`, `all`, `include`, `exclude`, `trust_config` and `session`, as for
+            `open`.
 
     Returns:
-        A summary of the main checkpoint, or of each of several with equal claims. Damage is
-        listed in its findings.
+        A summary of the main checkpoint; or one for each checkpoint, if a folder has no single main
+        one. Damage is listed in the findings of each summary's manifest.
 
     Raises:
         AccessError: The target doesn't exist, or can't be read.
+        UsageError: An argument of the estimate is not valid.
     """
     session = session_of(options)
     estimate = None

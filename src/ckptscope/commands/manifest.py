@@ -105,19 +105,22 @@ def manifest(
     ops: bool = False,
     **options: Unpack[Options],
 ) -> Listing:
-    """List the tensors of every checkpoint under the targets, from their headers.
+    """List the tensors of every checkpoint in some files or folders, from their headers.
 
     Args:
-        targets: Files, folders or URLs.
-        collapse: Also give the tensors of repeated layers as groups.
-        expect: Files that must be there: each a path within a folder, a name, or a glob for either.
-        sort: The order of the tensors: the file's own, by name, or the largest first.
-        ops: Give each tensor of a graph with the nodes that use it.
-        **options: As for `open`.
+        targets: One or more files, folders or URLs. A folder is searched for checkpoints.
+        collapse: Also group the tensors that repeat in each layer.
+        expect: The files that must be present. Each is a path within a folder, a file name, or a
+            glob for either.
+        sort: The order of the tensors, which is as stored (`file`), by `name`, or by `size` with
+            the largest first.
+        ops: Also give the nodes of an ONNX graph that use each tensor.
+        **options: `state_key`, `all`, `include`, `exclude`, `trust_config` and `session`, as for
+            `open`.
 
     Returns:
-        The listing. Damage is among each checkpoint's findings. What can't be found or opened is
-        among its `failures`, and doesn't stop the rest.
+        A manifest of each checkpoint, with any damage in its findings. A target that can't be
+        opened is listed in `failures`, and doesn't stop the others.
     """
     failures: list[CkptscopeError] = []
     listed = []

@@ -72,19 +72,22 @@ class Metadata(NamedTuple):
 
 @checked_arguments
 def meta(target: Target = ".", key: str | None = None, **options: Unpack[Options]) -> Metadata:
-    """Read a checkpoint's metadata, or the whole value under one key.
+    """Read a checkpoint's metadata, or the value of one key.
 
     Args:
-        target: As for `open`. A folder's config counts as its metadata too.
-        key: A dotted path, such as `hyper_parameters.lr`. A long list comes whole only so.
-        **options: As for `open`.
+        target: A file, a folder or a URL that holds one model. A folder's config counts as metadata
+            too.
+        key: A dotted path, such as `hyper_parameters.lr`. A long list is given in full only when it
+            is asked for by its key.
+        **options: `state_key`, `all`, `include`, `exclude`, `trust_config` and `session`, as for
+            `open`.
 
     Returns:
-        The metadata, or the key's value. Damage is listed in its manifest's findings.
+        The metadata, or the key's value. Damage is listed in the manifest's findings.
 
     Raises:
         AccessError: The target doesn't exist, or can't be read.
-        DamageError: The key may lie in a config that can't be read.
+        DamageError: The key was not found, and may be in a config that can't be read.
         UsageError: There is no such key, or the folder holds several models.
     """
     with open_model(target, loading(options)) as checkpoint:

@@ -84,22 +84,27 @@ def show(
     dequantize: bool = False,
     **options: Unpack[Options],
 ) -> Excerpt:
-    """Read one tensor's values, or a part of them. Of a large tensor only the corners are read.
+    """Read one tensor's values, or a slice of them.
+
+    A tensor of more than 1,000 values, or a slice of more than a million, is abridged to the first
+    and last three items of each axis. To get a whole array, use `open`.
 
     Args:
-        target: As for `open`.
-        name: The tensor's stored name, or one that was recovered from a graph.
-        slice: The part to read, written as in NumPy: `0:4,:8`.
-        dequantize: Decode a weight that is stored as several tensors.
-        **options: As for `open`.
+        target: A file, a folder or a URL that holds one model.
+        name: The tensor's stored name, or the name that was recovered for it from an ONNX graph.
+        slice: The part to read, written as in NumPy, such as `0:4,:8`.
+        dequantize: Give a quantized weight as floats, where it is stored as codes and scales.
+        **options: `state_key`, `all`, `include`, `exclude`, `trust_config` and `session`, as for
+            `open`.
 
     Returns:
-        The values. Where damage has lost them, there are none, and a finding says why.
+        The values, with the tensor's dtype and shape. If damage has lost them, `values` is None and
+        a finding says why.
 
     Raises:
         AccessError: The target doesn't exist, or can't be read.
+        UndecodableError: The values can't be decoded.
         UsageError: There is no such tensor, or the slice doesn't fit it.
-        UndecodableError: Its values can't be known.
     """
     with open_model(target, loading(options, dequantize=dequantize)) as checkpoint:
         manifest = checkpoint.manifest

@@ -110,14 +110,16 @@ def stats(
     """Measure each tensor's range, mean and spread, and count its zeros, NaNs and infinities.
 
     Args:
-        target: As for `open`, or a state dict.
-        collapse: Also measure the tensors of repeated layers as groups.
-        histogram: Count each tensor's values in bins, or each group's. This reads them twice.
-        dequantize: Measure each quantized weight as floats, under its float name.
-        **options: As for `open`.
+        target: A file, a folder or a URL that holds one model; or a state dict.
+        collapse: Also measure each group of tensors that repeat in each layer as one.
+        histogram: Add a histogram of each tensor, or with `collapse` of each group. The values are
+            then read twice.
+        dequantize: Measure each quantized weight as floats, under the name that it has unquantized.
+        **options: `state_key`, `all`, `include`, `exclude`, `trust_config` and `session`, as for
+            `open`.
 
     Returns:
-        The figures. A tensor that can't be read has none, and a finding says why.
+        Each tensor's statistics. A tensor that can't be read has none, and a finding says why.
 
     Raises:
         AccessError: The target doesn't exist, or can't be read.

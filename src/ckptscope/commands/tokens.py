@@ -76,17 +76,19 @@ def tokens(
 
     Args:
         target: A model's folder or any file in it, a folder with only a tokenizer, or a GGUF.
-        text: Without one, a sample is taken.
-        chat: Put the text in a user's turn of the chat template, with the generation prompt.
-        no_special: Add no BOS or EOS. Those that a template writes stay.
-        session: The messages and connections to use.
+        text: The text to tokenize. By default it is a short sample.
+        chat: First put the text in the chat template, as a user's turn with the generation prompt.
+        no_special: Don't add BOS or EOS tokens. Those that the chat template writes are kept.
+        session: The `Session` whose threads, messages and connections to use.
 
     Returns:
-        The text, its ids and its tokens.
+        The text that was tokenized, its token ids, and the token for each id.
 
     Raises:
-        AccessError, DamageError: The target or a file of its tokenizer can't be read.
-        UsageError: It has no tokenizer or template, or one that can't be run here.
+        AccessError: The target or a file of its tokenizer can't be read.
+        DamageError: One of those files is damaged.
+        UsageError: The target has no tokenizer that ckptscope can run; or with `chat`, no chat
+            template that it can fill in.
     """
     text = SAMPLE_TEXT if text is None else text
     _refuse_invalid_text(text)

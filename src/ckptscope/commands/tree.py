@@ -51,14 +51,15 @@ def tree(
     """Arrange a checkpoint's tensor names as a hierarchy, with the totals of each node.
 
     Args:
-        target: As for `open`.
+        target: A file, a folder or a URL that holds one model.
         depth: The number of levels to show, counted from `node`. By default all are shown.
         node: The dotted name to start from, such as `model.layers.0`.
         collapse: Show sibling layers that have the same tensors as one.
-        **options: As for `open`.
+        **options: `state_key`, `all`, `include`, `exclude`, `trust_config` and `session`, as for
+            `open`.
 
     Returns:
-        The hierarchy. Damage is listed in its manifest's findings.
+        The hierarchy. Damage is listed in the manifest's findings.
 
     Raises:
         AccessError: The target doesn't exist, or can't be read.

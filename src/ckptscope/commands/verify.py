@@ -90,12 +90,13 @@ def verify(
 
     Args:
         folder: The model's folder.
-        against: A record from `hash`, a checksum list, or `hf://owner/repo`. By default it is the
-            folder's own SHA256SUMS.
-        session: The threads, messages and connections to use.
+        against: The expected hashes, as a record that `hash` wrote, a checksum list, or
+            `hf://owner/repo`. By default they are in the folder's own SHA256SUMS.
+        session: The `Session` whose threads, messages and connections to use.
 
     Returns:
-        The status of each file. One that is not listed is no failure.
+        The status of each file. The result is not `ok` if a file is missing or has other content.
+        An extra file is not a failure.
 
     Raises:
         AccessError: The folder, one of its files or the hashes can't be read.

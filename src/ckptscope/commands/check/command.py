@@ -45,23 +45,29 @@ def check(
     allow: Sequence[str] = (),
     **options: Unpack[Options],
 ) -> Check:
-    """Give a verdict on each checkpoint. The whole of each is examined, whatever is selected.
+    """Check whether each checkpoint is sound, and whether it loads.
 
     Args:
-        targets: Files, folders or URLs.
-        quick: Read only headers, and the small files beside them.
-        strict: Fail on warnings too.
+        targets: One or more files, folders or URLs. A folder is searched for checkpoints.
+        quick: Read only the headers and the small files, such as the config, and not the weights.
+        strict: Count a warning as a failure.
         base: The model that each adapter must fit. Only its headers are read.
-        loader: The loader that each model must load in. Without it, the files name theirs.
-        like: The model that each one came from, and may differ from only in its weights.
-        allow: Codes, rules' ids and settings' names, whose findings become notes.
-        **options: The selection, which narrows only the totals, and the session.
+        loader: The loader in which each model must load. By default it is inferred from the files.
+        like: The model that each target was made from. A target may differ from it only in its
+            weights.
+        allow: Finding codes, rule ids and setting names to accept. Their findings become notes.
+        **options: `state_key`, `all`, `include`, `exclude`, `trust_config` and `session`, as for
+            `open`. Every tensor is checked, whichever are selected: a selection changes only the
+            totals.
 
     Returns:
-        The verdicts, and why any target could not be read.
+        A verdict on each checkpoint, with its findings. `ok` says whether all passed. A target that
+        can't be read is listed in `failures`, and doesn't stop the others.
 
     Raises:
-        UsageError: `base` is given, and no target is an adapter; or `like`, and none is a model.
+        DamageError: `base` or `like` is damaged.
+        UsageError: `base` is given and no target is an adapter, or `like` is given and no target is
+            a model.
     """
     options["all"] = not options.get("state_key")
     session = session_of(options)

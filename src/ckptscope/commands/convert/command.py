@@ -61,49 +61,55 @@ def convert(
     fold_pair: Sequence[str] = (),
     **options: Unpack[Options],
 ) -> Conversion:
-    """Write a checkpoint as safetensors, for torch or for NumPy: all of it, or on an error none.
+    """Convert a checkpoint to safetensors, PyTorch or NumPy files.
 
-    The sources are combined or the `adapter` is merged first; then come `names`, `fold` and the
-    name map.
+    The sources are combined or the `adapter` is merged first. Then `names`, `fold` and `name_map`
+    are applied, in that order. After an error, nothing has been written.
 
     Args:
-        source: A file, a folder or a URL. A preset may name it instead. Several are averaged, or
-            else joined; `SOURCE::GLOB` takes only the tensors that the glob matches.
+        source: A file, a folder or a URL, unless the preset names one. Several sources are joined
+            into one model, or with `average` averaged. `SOURCE::GLOB` takes only the tensors that
+            the glob matches.
         output: A `.safetensors`, `.pt`, `.npz` or `.npy` file; or a folder, which also gets the
             config and the tokenizer.
-        output_dir: A folder, in place of `output`.
-        preset: The name or the file of a conversion preset. Other arguments come before it.
-        layout: Whether to turn an ONNX graph's weights to torch's layout, as by default.
-        dtype: A float type to cast to.
-        strip_prefix: Prefixes to take off the names.
-        name_map: A map's path, or a dict, from the source's names to the output's.
-        max_shard_size: In bytes, or as text such as `5GB`.
-        dry_run: Only plan the conversion.
-        force: Replace an earlier output, though never an input.
-        strict: Make any warning an error.
+        output_dir: A folder to write to, instead of `output`.
+        preset: The name of a built-in preset, or a TOML file. Other arguments override it.
+        layout: How to write an ONNX graph's weights: in PyTorch's layout (`torch`, the default), or
+            as the graph has them (`stored`).
+        dtype: The type to cast floating-point tensors to, such as `bfloat16`.
+        strip_prefix: Prefixes to remove from the tensors' names.
+        name_map: A file or a dict that maps the source's names to the output's.
+        max_shard_size: Split the output into shards of this size: a number of bytes, or text such
+            as `5GB`.
+        dry_run: Plan the conversion, and write nothing.
+        force: Replace an existing output. An input is never replaced.
+        strict: Treat any warning as an error.
         dequantize: Write quantized weights as floats.
-        adapter: An adapter to merge.
-        adapter_scale: The strength to merge it at.
-        fold: The norms to fuse into their weights: `weight-norm` and `batch-norm`.
-        epsilon: That of the batch norms.
-        names: Give a GGUF's tensors back their names and layout in transformers. A folder also
-            gets its config and its tokenizer.
-        config: A model's folder, whose config and tokenizer the output gets. The weights must
-            fit that config. Among several pipelines, it is the one whose other files to take.
-        average: Write the mean of the sources, which is worked out in float32.
-        weights: That of each source in the mean. They are divided by their sum.
-        keep_dtype: Globs for the tensors that `dtype` leaves alone.
-        reverse_map: Apply the name map from its new names to its old ones.
-        fold_pair: Each as `LAYER=NORM`: a batch norm to fuse, after the layer that it follows.
-        **options: The selection of tensors, and the session.
+        adapter: An adapter, such as a LoRA, to merge into the source.
+        adapter_scale: The strength at which to merge the adapter.
+        fold: The kinds of norm to fuse into their weights: `weight-norm`, `batch-norm` or both.
+        epsilon: The epsilon of the batch norms to fuse, where the model records none.
+        names: With `transformers`, give a GGUF's tensors their names and layout in transformers. An
+            output folder also gets a config and a tokenizer, made from the GGUF.
+        config: A model's folder, whose config and tokenizer the output gets. The weights must fit
+            that config. Where the sources are pipelines, it names the one whose other files to
+            take.
+        average: Write the mean of the sources, computed in float32.
+        weights: Each source's weight in the mean, as numbers or as text such as `0.3,0.7`. They are
+            divided by their sum.
+        keep_dtype: Globs for the tensors that `dtype` must not cast.
+        reverse_map: Apply `name_map` backwards, from its new names to its old ones.
+        fold_pair: Batch norms to fuse, each written as `LAYER=NORM`.
+        **options: `state_key`, `all`, `include`, `exclude`, `trust_config` and `session`, as for
+            `open`.
 
     Returns:
-        What was written, and what was done to each tensor.
+        The files that were written, what was done to each tensor, and any warnings.
 
     Raises:
         AccessError: An input can't be read, or the output can't be written.
         DamageError: An input is damaged.
-        UndecodableError: Some values can't be known.
+        UndecodableError: A tensor's values can't be decoded.
         UsageError: The arguments don't fit the source, or would give a wrong result.
     """
     session = session_of(options)

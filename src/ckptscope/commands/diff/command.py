@@ -62,31 +62,38 @@ def diff(
     """Compare two checkpoints, tensor by tensor.
 
     Args:
-        a: A file, a folder, a URL or a state dict.
-        b: The same, to compare with it.
-        structure: Read only the headers. A config on either side implies this.
-        tolerance: The relative L2 up to which a changed tensor counts as equal.
-        strict: Make only an identical pair of checkpoints `ok`.
-        expect_same: Globs. With any, `ok` says only whether their tensors are unchanged.
-        name_map: A map's path, or a dict, from either side's names to the other's.
-        state_key_a: The entry of A that holds its weights.
-        state_key_b: That of B.
-        adapter: An adapter to apply to A first.
-        adapter_scale: The strength to apply it at.
-        by_content: Also pair tensors by their values.
-        write_map: A file to write the pairs to, as a name map. It implies `by_content`.
-        force: Let `write_map` replace a file.
-        expect_same_settings: Make settings that differ, or that B has lost, spoil `ok`.
-        allow: The names of settings that may differ all the same; or `quantization`, to count as
-            equal each tensor whose error is as expected of its scheme.
-        **options: The selection of tensors, and the session.
+        a: The reference checkpoint, as a file, a folder, a URL or a state dict.
+        b: The checkpoint to compare with it, in any of those forms.
+        structure: Compare only names, shapes and dtypes, from the headers. This is implied if
+            either side is a config, which has no values.
+        tolerance: The relative L2 error up to which a changed tensor counts as equal.
+        strict: Make the result `ok` only if the checkpoints are identical, and not if they are
+            merely equivalent.
+        expect_same: Globs for the tensors that must be unchanged. If any are given, other tensors
+            don't affect `ok`.
+        name_map: A file or a dict that maps either side's names to the other's.
+        state_key_a: The entry of `a` that holds its weights. It overrides `state_key`.
+        state_key_b: The entry of `b` that holds its weights. It overrides `state_key`.
+        adapter: An adapter, such as a LoRA, to apply to `a` before comparing.
+        adapter_scale: The strength at which to apply the adapter.
+        by_content: Pair tensors by their values, where their names don't match.
+        write_map: A file to write the pairs to, as a name map from `a` to `b`. It implies
+            `by_content`.
+        force: Let `write_map` replace an existing file.
+        expect_same_settings: Make the result not `ok` if a setting differs, or if `b` has lost one.
+        allow: The names of settings that may differ. The name `quantization` counts a tensor as
+            equal if its error is what its quantization scheme explains.
+        **options: `state_key`, `all`, `include`, `exclude`, `trust_config` and `session`, as for
+            `open`.
 
     Returns:
-        The verdict, its causes, and each pair's figures.
+        The verdict, the causes of any difference, and the error of each pair of tensors.
 
     Raises:
+        AccessError: Either side doesn't exist or can't be read, or the map can't be written.
         DamageError: Either side is damaged.
-        UsageError: The arguments ask what these checkpoints can't answer.
+        UsageError: An argument needs something that these checkpoints lack, such as values or
+            settings.
     """
     session = session_of(options)
     map_path = None if write_map is None else local_output(write_map)

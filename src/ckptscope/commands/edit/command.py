@@ -32,24 +32,26 @@ def edit(
     force: bool = False,
     session: Session | None = None,
 ) -> Edit:
-    """Change a model's metadata or settings: all that is asked, or on an error nothing.
+    """Change a model's metadata or settings, and leave its tensors as they are.
 
-    Keys are unset first, then copied, then set. No tensor is decoded.
+    Keys are unset first, then copied, then set. Give either `output` or `in_place`. After an error,
+    nothing has changed.
 
     Args:
-        target: A GGUF, a safetensors file, a model's folder, or one JSON file in that.
+        target: A GGUF, a safetensors file, a model's folder, or one JSON file in such a folder.
         output: Where to write the edited copy.
-        set: Values by their keys; or texts such as `rope_theta=5e5` and `chat_template=@FILE`.
+        set: The values to set, as a dict by key, or as texts such as `rope_theta=5e5`. The text
+            `chat_template=@FILE` reads the value from a file.
         unset: The keys to remove.
-        from_: Pairs of another model, and a key to copy from it.
-        rename: Pairs of a file in the folder, and its new name.
-        remove: Text files of the folder.
-        in_place: Change the target itself, in place of writing an `output`.
-        force: Replace an earlier output, though never an input.
-        session: The messages and connections to use.
+        from_: The keys to copy from other models, each as `(model, key)`.
+        rename: The folder's files to rename, each as `(old name, new name)`.
+        remove: The folder's text files to remove.
+        in_place: Change the target itself, instead of writing `output`.
+        force: Replace an existing output. An input is never replaced.
+        session: The `Session` whose threads, messages and connections to use.
 
     Returns:
-        What changed, and what was written.
+        The changes, the files that were written, and the new findings of `check`.
 
     Raises:
         AccessError: An input can't be read, or the output can't be written.

@@ -45,17 +45,18 @@ def history(
     state_key: str | None = None,
     session: Session | None = None,
 ) -> History:
-    """Check each save of a run, and compare it with the one before. Two are open at a time.
+    """Check each save of a training run, and compare it with the one before.
 
     Args:
-        targets: A run's folder, or its saves.
-        quick: Read no weights.
-        strict: Take a warning for a failure, in the result's `ok`.
-        state_key: The entry that holds the weights, where a save holds more.
-        session: The threads, progress and connections to use.
+        targets: A run's folder, or a list of its saves.
+        quick: Read only the headers and the trainer's records, and not the weights.
+        strict: Make the result not `ok` if any save has a warning.
+        state_key: The entry that holds the weights, in a save that has several entries.
+        session: The `Session` whose threads, messages and connections to use.
 
     Returns:
-        A row for each save, in the order in which they were made.
+        A row for each save, in the order in which they were made. `last_good` is the path of the
+        last sound save, and `last_resumable` of the last from which training could go on.
 
     Raises:
         NotFoundError: The targets hold no save.

@@ -79,33 +79,35 @@ def verify_run(
 ) -> Run:
     """Check that a speech model's run was complete, and write its joined audio and its report.
 
-    Both are written if every check passes, and neither otherwise.
+    Both files are written only if every check passes.
 
     Args:
-        output_dir: The run's output, with its `round_NNN` folders.
-        run_log: Its log.
-        runtime_bin: The program that ran.
-        model_dir: The model's files.
+        output_dir: The run's output folder, which holds its `round_NNN` folders.
+        run_log: The run's log file.
+        runtime_bin: The program that ran. Its hash goes in the report.
+        model_dir: The folder of the model's files.
         model_revision: The model's revision, for the report.
         input_image: The image that the run was given.
         input_audio: The audio that the run was given.
         merged_wav: Where to write the joined audio.
         report: Where to write the report, as JSON.
-        platform_label: Where it ran, for the report.
-        expected_placement: Which of the preset's sets of markers the log must have.
-        process_profile: A JSON file with the run's `exit_code`, for a log that has no exit status.
-        round_number: The round to verify.
+        platform_label: A label for the machine that it ran on, for the report.
+        expected_placement: Where the log must show that the model ran. It names one of the preset's
+            placements, which for `minicpm-o` are `cpu` and `radeon-hybrid`.
+        process_profile: A JSON file with the run's `exit_code`, which is used instead of the log's
+            exit status.
+        round_number: The round to verify, counted from 0.
         against: Hashes that the model's files must match, as for `verify`.
-        preset: What the model needs: the name of a built-in preset, or a TOML file.
-        session: The threads, messages and connections to use.
+        preset: The rules for this model's runs, as the name of a built-in preset or a TOML file.
+        session: The `Session` whose threads, messages and connections to use.
 
     Returns:
         The report, or every failure. A file of the run that can't be read is a failure.
 
     Raises:
         AccessError: The preset or the hashes can't be read, or an output can't be written.
-        UsageError: The preset has no such placement, or an output would replace another file
-            that is named here.
+        UsageError: The preset has no such placement, or an output would replace an input or the
+            other output.
     """
     session = session or Session()
     rules = read_run_preset(preset)
