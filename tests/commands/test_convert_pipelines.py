@@ -133,7 +133,7 @@ def test_pipelines_that_disagree_need_a_choice(tmp_path, file, change, words):
     edit_json(b / file, **change)
     with pytest.raises(ckptscope.UsageError, match=words):
         ckptscope.convert([a, b], soup, average=True)
-    with pytest.raises(ckptscope.UsageError, match="none of the sources"):
+    with pytest.raises(ckptscope.UsageError, match="not one of the sources"):
         ckptscope.convert([a, a], soup, average=True, config=b)
     ckptscope.convert([a, b], soup, average=True, config=b, strict=True)
     assert torch.equal(pixels(loaded(soup)), pixels(loaded(b)))

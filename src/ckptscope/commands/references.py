@@ -56,8 +56,8 @@ def find_hashes(folder: Location, against: Target | None, session: Session) -> H
         return _ask_hub(source, kind)
     hint = "name a record or a list; the hub's hashes need the network, and HF_HUB_OFFLINE unset"
     if kind is PathKind.FOLDER:
-        raise UsageError(f"{source} is a folder, which holds no hashes to go by", hint)
-    raise UsageError(f"{source} is a model, and holds no hashes to go by", hint)
+        raise UsageError(f"{source} is a folder, not a list of hashes", hint)
+    raise UsageError(f"{source} is a model, not a list of hashes", hint)
 
 
 def describe_mismatch(

@@ -118,7 +118,7 @@ def check(
 def _refuse_unused_flags(base: Target | None, gate: Gate | None, evidence: "_Evidence") -> None:
     if base is not None and not evidence.may_have_adapter:
         message = "--base is for an adapter, and the targets hold none"
-        raise UsageError(message, "--like holds a whole model against the one that it came from")
+        raise UsageError(message, "--like compares a whole model with the one that it came from")
     if gate and not gate.was_used:
         message = "--like is for a model, and the targets hold only what accompanies one"
         raise UsageError(message, "name the model's folder or its weights")

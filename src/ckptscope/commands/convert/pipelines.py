@@ -42,7 +42,7 @@ def source_at(index: Location, sources: Sequence[Source]) -> Source:
         pipeline = pipeline_of(source)
         if pipeline and os.path.abspath(str(pipeline.file)) == os.path.abspath(str(index)):
             return source
-    message = f"--config names the pipeline {index.parent}, which is none of the sources"
+    message = f"--config names the pipeline {index.parent}, which is not one of the sources"
     raise UsageError(message, "name one of them, or the folder of a single model")
 
 
@@ -106,7 +106,7 @@ def why_not_whole(
     if any(convention.is_exported or convention.is_converted for convention in conventions):
         return "a component is an ONNX graph or a GGUF"
     if not all(map(pipeline_of, sources)):
-        return "a source is no pipeline"
+        return "a source is not a pipeline"
     is_graft = len(sources) > 1 and request.shares is None
     has_each = sources[0].checkpoints.keys() == {item.weight.component for item in planned}
     if not has_each or (not is_graft and any(item.unselected for item in checkpoints)):

@@ -132,8 +132,9 @@ def warn_of_gguf_layout(gguf: Checkpoint, weights: Sequence[Weight], messages: M
     if not changed:
         return
     names = some_of(collapsed_names([weight.stored.name for weight in changed]), 2)
+    count = plural(len(changed), "tensor keeps", "tensors keep")
     message = (
-        f"{plural(len(changed), 'tensor')} keep llama.cpp's changes, such as permuted Q and K rows "
+        f"{count} llama.cpp's changes, such as permuted Q and K rows "
         f"({names}); --names transformers undoes them"
     )
     if any(weight.has_step(StepKind.RENAME) for weight in changed):
@@ -161,7 +162,7 @@ def stop_at_warnings(messages: Messages) -> None:
     count = plural(len(messages.warnings), "warning")
     quoted = "; ".join(warning.message for warning in messages.warnings[:_MOST_QUOTED])
     message = f"--strict stops at {count}, so nothing was written: {quoted}"
-    raise UsageError(message, "mend that, or drop --strict")
+    raise UsageError(message, "fix that, or drop --strict")
 
 
 def _warn_of_uncertain_names(doubts: Mapping[str, str], messages: Messages) -> None:

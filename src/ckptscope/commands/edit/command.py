@@ -94,7 +94,7 @@ def edit(
 
 def _change_files(draft: Draft, rename: Sequence[tuple[str, str]], remove: Sequence[str]) -> None:
     if not isinstance(draft, FolderDraft):
-        message = f"--rename and --remove are for a model's folder, and {draft.target} is none"
+        message = f"--rename and --remove are for a model's folder, and {draft.target} is not one"
         raise UsageError(message, "name the folder")
     for path in remove:
         draft.remove(path)

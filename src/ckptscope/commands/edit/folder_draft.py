@@ -86,7 +86,9 @@ class FolderDraft(Draft):
         """Give one of its files another name in the same folder."""
         self._refuse_absent(old)
         if confined(new) != new or new.rpartition("/")[0] != old.rpartition("/")[0]:
-            raise UsageError(f"{clip(new)!r} is no name beside {old}", "a file keeps its folder")
+            raise UsageError(
+                f"{clip(new)!r} is not in the folder of {old}", "a file keeps its folder"
+            )
         if new in self.members or new in self.renamed:
             raise UsageError(f"{self.folder.child(new)} exists already", "choose another name")
         self.renamed[new] = old
@@ -124,7 +126,7 @@ class FolderDraft(Draft):
         if not self._files.has(place.file):
             raise UsageError(f"{self.folder} has no {clip(place.file)}", "check its name")
         if not all(place.keys) or key.endswith("]"):
-            raise UsageError(f"{clip(key)} is no path of keys", "set a list as a whole")
+            raise UsageError(f"{clip(key)} is not a path of keys", "set a list as a whole")
         has_table = self._files.get(Place(place.file, place.keys[:1])) is not ABSENT
         if not (self._only_file or names_file(key) or has_table):
             raise self._no_such_setting(key)

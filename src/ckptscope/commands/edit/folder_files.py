@@ -56,7 +56,7 @@ class FolderFiles:
             if table.get(key) is None or table[key] is ABSENT:
                 table[key] = {}
             if not isinstance(table[key], dict):
-                message = f"{key} in {self._folder.child(place.file)} is no table"
+                message = f"{key} in {self._folder.child(place.file)} is not a JSON object"
                 raise UsageError(message, "set it as a whole")
             table = table[key]
         if value is ABSENT and place.keys:
@@ -77,7 +77,7 @@ class FolderFiles:
 
     def _read(self, file: str) -> Any:
         if confined(file) != file:
-            message = f"{clip(file)!r} is no path inside {self._folder}"
+            message = f"{clip(file)!r} is not a path inside {self._folder}"
             raise UsageError(message, "name a file by its path from the folder")
         location = self._folder.child(file)
         try:

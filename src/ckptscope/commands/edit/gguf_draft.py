@@ -232,7 +232,7 @@ class GgufDraft(Draft):
 
 def _refuse_layout_key(key: str) -> None:
     if key == ALIGNMENT or key.startswith("split."):
-        message = f"{key} says where the tensors lie, so it can't be edited"
+        message = f"{key} says where the tensors are, so it can't be edited"
         raise UsageError(message, "llama-gguf-split splits and merges a model")
 
 

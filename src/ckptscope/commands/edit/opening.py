@@ -35,7 +35,7 @@ def open_draft(target: Target, session: Session) -> Draft:
     by_path = {str(file): file for file in files}
     shards = [by_path[file.path] for file in contents.files if file.path in by_path]
     if any(shard.parent != entry.parent for shard in shards) or "member" in contents.details:
-        raise UsageError(f"{location} lies in an archive, or in several folders", "unpack it")
+        raise UsageError(f"{location} is in an archive, or in several folders", "unpack it")
     if contents.format == "gguf":
         return GgufDraft(shards)
     if contents.format == "safetensors":

@@ -36,7 +36,7 @@ def assignments_of(given: Assignments, session: Session) -> list[tuple[str, Any]
 
     Raises:
         AccessError: The file after an `@` can't be read.
-        UsageError: A text is no `KEY=VALUE`.
+        UsageError: A text is not `KEY=VALUE`.
     """
     if isinstance(given, Mapping):
         return list(given.items())
@@ -48,7 +48,9 @@ def assignments_of(given: Assignments, session: Session) -> list[tuple[str, Any]
 def _assignment(text: str, session: Session) -> tuple[str, Typed]:
     key, equals, value = text.partition("=")
     if not (key and equals):
-        raise UsageError(f"--set {clip(text, 60)} is no KEY=VALUE", "write it as rope_theta=500000")
+        raise UsageError(
+            f"--set {clip(text, 60)} is not KEY=VALUE", "write it as rope_theta=500000"
+        )
     if value.startswith("@@"):
         value = value[1:]
     elif value.startswith("@"):
@@ -68,7 +70,7 @@ def _refuse_mistaken_template(text: Typed) -> None:
         message = "the template that was given is a JSON document"
         raise UsageError(message, "to take a model's template, use --from FOLDER chat_template")
     if "{" not in text and not _BUILT_IN_TEMPLATE.fullmatch(text):
-        message = f"{clip(text, 60)!r} is no template, since it fills nothing in"
+        message = f"{clip(text, 60)!r} is not a template, since it fills nothing in"
         raise UsageError(message, "to read one from a file, write chat_template=@FILE")
 
 
@@ -77,7 +79,7 @@ def as_text(key: str, value: Any) -> str:
     if not isinstance(value, str):
         raise wrong_type(key, "text", value)
     if any("\ud800" <= character <= "\udfff" for character in value):
-        raise UsageError(f"the value of {key} is no valid Unicode", "give it as UTF-8")
+        raise UsageError(f"the value of {key} is not valid Unicode", "give it as UTF-8")
     return str(value)
 
 

@@ -85,7 +85,7 @@ def _output_paths(draft: Draft, paths: list[str], output: Target) -> Mapping[str
     ends_in_slash = os.fspath(output).endswith(("/", os.sep))
     if draft.is_whole_folder or ends_in_slash or out.is_dir() or not out.suffix:
         if out.exists() and not out.is_dir():
-            message = f"{out} is no folder, and this output would be one"
+            message = f"{out} is a file, and the output must be a folder"
             raise UsageError(message, "name another output")
         return {path: out / path for path in paths}
     if len(paths) == 1:
