@@ -506,7 +506,7 @@ def test_a_header_that_would_move_the_tensors_is_not_written(model, monkeypatch)
 
 
 def test_a_copy_that_reads_back_otherwise_is_not_kept(model, monkeypatch):
-    holds = writing._holds
+    holds = writing._has_same_bytes
 
     def flip_a_bit(path, source):
         with path.open("r+b") as file:
@@ -515,7 +515,7 @@ def test_a_copy_that_reads_back_otherwise_is_not_kept(model, monkeypatch):
         return holds(path, source)
 
     before = contents_of(model.parent)
-    monkeypatch.setattr(writing, "_holds", flip_a_bit)
+    monkeypatch.setattr(writing, "_has_same_bytes", flip_a_bit)
     with pytest.raises(ckptscope.AccessError, match="reads back"):
         ckptscope.edit(model, set={"eos_token_id": 1}, in_place=True)
     assert contents_of(model.parent) == before
@@ -535,7 +535,7 @@ def test_a_full_disk_leaves_things_as_they_were(model):
 
 
 def test_a_signal_leaves_things_as_they_were(folder, monkeypatch):
-    holds, calls = writing._holds, []
+    holds, calls = writing._has_same_bytes, []
 
     def interrupt_the_second(path, source):
         calls.append(path)
@@ -544,7 +544,7 @@ def test_a_signal_leaves_things_as_they_were(folder, monkeypatch):
         return holds(path, source)
 
     before = contents_of(folder)
-    monkeypatch.setattr(writing, "_holds", interrupt_the_second)
+    monkeypatch.setattr(writing, "_has_same_bytes", interrupt_the_second)
     with pytest.raises(KeyboardInterrupt):
         ckptscope.edit(folder, set={"eos_token_id": 1}, in_place=True)
     assert contents_of(folder) == before

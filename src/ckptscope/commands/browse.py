@@ -41,7 +41,7 @@ class Profile:
 
 
 class Explorer:
-    """An open model, of which any thread may ask.
+    """An open model, which any thread may query.
 
     Each slow question takes a session of its own, whose progress hook may raise to cancel it.
 

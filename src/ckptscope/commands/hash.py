@@ -1,4 +1,4 @@
-"""Computes the SHA-256 of files and of all that lies in folders, for the command `hash`."""
+"""Computes the SHA-256 of files and of every file in a folder, for the command `hash`."""
 
 import os
 import sys

@@ -55,7 +55,7 @@ class Overview(NamedTuple):
         adapter: What kind of adapter it is, if it is one.
         memory: What it takes to run, if that was asked.
         name: The model's own name, in a store whose paths are hashes.
-        component: Its name in its pipeline, if it is the file that is loaded for one.
+        component: The component of a pipeline whose weights it holds, if any.
     """
 
     manifest: Manifest
@@ -211,7 +211,7 @@ def overview_of(checkpoint: Checkpoint) -> Overview:
     model = checkpoint.model
     bytes_by_dtype: Counter[str] = Counter()
     weight_bytes = 0  # scales are part of what a weight costs; buffers are not
-    for tensor, count in _count_alike(manifest):
+    for tensor, count in _counted_by_shape(manifest):
         size = tensor.bytes * count
         bytes_by_dtype[tensor.dtype] += size
         recount = manifest.recounts.get(tensor.name)
@@ -330,8 +330,8 @@ def _family_of(checkpoint: Checkpoint) -> str | None:
     return family_of(checkpoint.model)
 
 
-def _count_alike(manifest: Manifest) -> list[tuple[Tensor, int]]:
-    """Return the tensors that are no aliases, each with the number that it stands for.
+def _counted_by_shape(manifest: Manifest) -> list[tuple[Tensor, int]]:
+    """Return the tensors that are not aliases, each with how many tensors it stands for.
 
     One stands for all the ordinary ones of its dtype and shape, since sizes are slow to work out.
     """

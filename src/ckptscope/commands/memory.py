@@ -22,7 +22,7 @@ def estimator(
     """Return a function that estimates a checkpoint's memory, given `inspect`'s keywords.
 
     Raises:
-        UsageError: One of them is not valid. So that is known before any file is opened.
+        UsageError: One of them is not valid. This is raised before any file is opened.
     """
     if context == 0 or batch == 0:
         raise UsageError("the context and the batch must be at least 1", "give a larger number")

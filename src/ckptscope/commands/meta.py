@@ -1,4 +1,4 @@
-"""Gives all that a checkpoint holds beside its tensors, for the command `meta`."""
+"""Reads a checkpoint's metadata, for the command `meta`."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -28,7 +28,7 @@ class Metadata(NamedTuple):
     Attributes:
         manifest: The checkpoint's tensors and its own metadata.
         key: The key that was asked for, if one was.
-        value: All that lies under that key.
+        value: The whole value of that key.
         config: The model's config, where the target is a folder and no key was asked for.
     """
 

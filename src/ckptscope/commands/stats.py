@@ -207,7 +207,7 @@ def _with_histograms(
 
 
 def _inputs_of(tensor: Tensor, checkpoint: Checkpoint) -> tuple[Input]:
-    """Return what to read for a tensor: its values, with the scale that they never go without."""
+    """Return what to read for a tensor: its values, scaled if its scheme is always decoded."""
     scaled = checkpoint.always_decoded.get(tensor.name)
     if scaled:
         tensor = scaled.decoded()

@@ -36,7 +36,7 @@ class Tokens:
         tokens: The token that each id stands for, as the vocabulary spells it.
         is_chat: Whether the text is a chat prompt.
         added: How many of the ids the tokenizer put before the text, and how many after it.
-        ids_in_transformers: Those that transformers 5 gives, where they are known to be others.
+        ids_in_transformers: The ids that transformers 5 gives, if they are known to differ.
     """
 
     path: str
@@ -108,7 +108,9 @@ def tokens(
     before, after = tokenizer.frame_of_prompt(ids) if chat else tokenizer.frame
     if no_special:
         before, after = Frame()
-    ids_in_transformers = None if by_class in (None, ids) else [*before, *(by_class or ()), *after]
+    ids_in_transformers = None
+    if by_class is not None and by_class != ids:
+        ids_in_transformers = [*before, *by_class, *after]
     ids = [*before, *ids, *after]
     pieces = [tokenizer.tokens.get(number, "") for number in ids]
     return Tokens(path, text, ids, pieces, chat, (len(before), len(after)), ids_in_transformers)

@@ -111,14 +111,14 @@ def verify(
     expected = _expected_files(hashes, present)
     for key, entry in expected.items():
         if key not in present and root.child(entry.path).exists():
-            present[key] = entry.path  # it lies in a folder that a walk passes over
+            present[key] = entry.path  # it is in a folder that the walk skips
 
-    held = [key for key in expected if key in present]
-    files = list(_compare([(expected[key], root.child(present[key])) for key in held], session))
+    found = [key for key in expected if key in present]
+    files = list(_compare([(expected[key], root.child(present[key])) for key in found], session))
 
     absent = [entry.path for key, entry in expected.items() if key not in present]
     if hashes.is_from_hub:
-        files += _judge_not_downloaded(absent, held, root)
+        files += _judge_not_downloaded(absent, found, root)
     else:
         files += [Verified(path, FileStatus.MISSING) for path in absent]
 
@@ -162,19 +162,19 @@ def _compare(files: Sequence[tuple[Expected, Location]], session: Session) -> It
 
 
 def _judge_not_downloaded(
-    absent: Sequence[str], held: Sequence[str], root: Location
+    absent: Sequence[str], downloaded: Sequence[str], root: Location
 ) -> Iterator[Verified]:
     """Yield the status of each file that a repository on the hub has, and the folder lacks.
 
     Nobody downloads every format of a model, but what was begun must be whole.
     """
-    indexed_shards = shards_listed(root, held)
-    series_begun = set(filter(None, map(shard_series, held)))
+    indexed_shards = shards_listed(root, downloaded)
+    series_begun = set(filter(None, map(shard_series, downloaded)))
     graphs_lacking_data = {found["graph"] for found in map(_GRAPH_DATA.fullmatch, absent) if found}
-    graphs_begun = tuple(graphs_lacking_data.intersection(held))
-    has_weights = any(_is_weights(path) for path in held if path not in graphs_lacking_data)
+    graphs_begun = tuple(graphs_lacking_data.intersection(downloaded))
+    has_weights = any(_is_weights(path) for path in downloaded if path not in graphs_lacking_data)
     # Where no name says which files are the weights, an empty folder lacks them all the same.
-    needs_any_file = not held and not any(map(_is_weights, absent))
+    needs_any_file = not downloaded and not any(map(_is_weights, absent))
 
     for path in absent:
         if path in indexed_shards or shard_series(path) in series_begun:

@@ -1,1 +1,1 @@
-"""`check`: a verdict on each checkpoint, and on the folders that they lie in."""
+"""`check`: a verdict on each checkpoint, and on the folders that hold them."""

@@ -16,7 +16,7 @@ class Allowance:
 
     def covers(self, finding: Finding) -> bool:
         """Return whether a finding is one that the user named."""
-        own = {name for name in self._names if _names(name, finding)}
+        own = {name for name in self._names if _matches(name, finding)}
         self._used |= own
         return bool(own)
 
@@ -40,7 +40,7 @@ class Allowance:
                 session.notify(f"--allow {name} matches no finding")
 
 
-def _names(name: str, finding: Finding) -> bool:
+def _matches(name: str, finding: Finding) -> bool:
     return name in (finding.code, finding.rule) or is_named(finding.setting, [name])
 
 

@@ -17,7 +17,7 @@ _GGUF_COMPANION = re.compile(r"mmproj|^imatrix")
 
 
 def bystanders_in(folder: Location, *loaders: Loader) -> set[str]:
-    """Return the paths that lie beside or below these loaders' models, and are no such model.
+    """Return the files in or below a model's folder that none of these loaders starts from.
 
     An optimizer's state, an ONNX export and a pipeline's text encoder are such files.
     """

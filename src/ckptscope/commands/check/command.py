@@ -163,7 +163,7 @@ class _Evidence:
         self.examinations[path].findings.extend(report.findings)
 
     def add_absent(self, path: str, cause: Finding, loader: Loader) -> None:
-        """Add a finding on something that a loader needs, and that is no checkpoint."""
+        """Add a finding on something that a loader needs, and that is not a checkpoint."""
         earlier = self.examinations[path].findings if path in self.examinations else []
         findings = as_errors([*earlier, cause])
         answer = answer_of(loader, Report([], findings))
@@ -184,7 +184,7 @@ class _Evidence:
     ) -> CheckedPipeline:
         """Add the parts that a pipeline lacks, and return the verdict on the whole.
 
-        What `--like` found of it, which is the `comparison`, is listed under its index.
+        `comparison` is what `--like` found. Its findings are listed under the pipeline's index.
         """
         found = {file: self.verdict(path) for file, path in self.paths.items()}
         whole, report = examine_whole(pipeline, found, session)
@@ -209,13 +209,13 @@ class _Evidence:
         return path
 
     def verdict(self, path: str) -> Checked:
-        """Return what the evidence on one checkpoint comes to."""
+        """Return the verdict on one checkpoint, from the evidence so far."""
         examination = self.examinations[path]
         findings = worst_first(map(self.allowance.applied_to, examination.findings))
         verdict = verdict_of(findings, self.strict)
-        is_open = examination.must_load and examination.answer.loads is None
-        is_open |= not all(map(self.allowance.covers, examination.unanswered))
-        if is_open and verdict is not Verdict.FAIL:
+        has_open_question = examination.must_load and examination.answer.loads is None
+        has_open_question |= not all(map(self.allowance.covers, examination.unanswered))
+        if has_open_question and verdict is not Verdict.FAIL:
             verdict = Verdict.UNVERIFIED
         manifest = self.manifests[path]._replace(findings=findings)
         return Checked(manifest, verdict, examination.checked, examination.answer)

@@ -26,13 +26,13 @@ _VOCABULARIES = (
     ("tokenizer.model",),
     ("vocab.txt",),
 )
-# Those of the components without weights. A model's config is parsed with its weights.
+# The configs of components without weights. A model's config is parsed with its weights.
 _PARSED = (_SCHEDULER_CONFIG, "tokenizer_config.json", "preprocessor_config.json")
 
 
 @dataclass(frozen=True)
 class Component:
-    """One that a diffusers pipeline's index names."""
+    """A component that a diffusers pipeline's index names."""
 
     pipeline: Pipeline
     name: str

@@ -21,17 +21,17 @@ from ckptscope.sources.session import Session, Target
 
 
 class Gate:
-    """A base, which stays open while releases are held against it.
+    """A base, which stays open while releases are compared with it.
 
     Args:
         like: The base.
         folders: The targets that are folders.
-        pipelines: Those in them, each of which is one release.
-        session: For opening them.
+        pipelines: The pipelines in those folders. Each counts as one release.
+        session: The threads, messages and connections to use.
 
     Attributes:
         base: The base, open.
-        was_used: Whether any release has been held against it.
+        was_used: Whether any release has been compared with it.
 
     Raises:
         DamageError: The base is damaged.
@@ -61,7 +61,7 @@ class Gate:
         self.base.close()
 
     def with_base(self, subject: Subject) -> Subject:
-        """Return a subject with the base to hold it against, if it is a release."""
+        """Return a subject with the base to compare it with, if it is a release."""
         if not self._is_release(subject.checkpoint):
             return subject
         self.was_used = True
@@ -83,7 +83,7 @@ class Gate:
         return not TRAINER_STATE.fullmatch(checkpoint.companions.file_name)
 
     def examine_pipeline(self, pipeline: Pipeline) -> Report:
-        """Hold a whole pipeline against the base."""
+        """Compare a whole pipeline with the base."""
         self.was_used = True
         index = str(pipeline.file)
         try:

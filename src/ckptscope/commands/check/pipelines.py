@@ -50,8 +50,8 @@ def judge_pipeline(
 
     Args:
         whole: The pipeline.
-        report: What the rules on the whole came to.
-        faulty: The verdict on each of its parts that has findings, and is no checkpoint.
+        report: The results of the rules on the whole pipeline.
+        faulty: The verdict on each of its parts that has findings, and is not a checkpoint.
         is_asked: Whether `--for` asked if it loads.
     """
     path = str(whole.pipeline.file.parent)
@@ -183,7 +183,7 @@ def _has_unknown_joints(whole: Whole) -> bool:
 
 @rule("joints-known", when=_has_unknown_joints, needs=pipeline_class)
 def joints_known(whole: Whole) -> Iterator[Result]:
-    """A pipeline's models are held against each other only if its class is a known one."""
+    """A pipeline's models are checked against each other only if its class is a known one."""
     yield Skipped("whether its models fit each other, which shows only when it is called")
 
 
@@ -196,10 +196,10 @@ def joints_known(whole: Whole) -> Iterator[Result]:
 )
 def parts_fit(whole: Whole) -> Iterator[Result]:
     """A pipeline's denoiser must take the sizes that its VAE and its text encoders give."""
-    told: set[str] = set()
+    blamed: set[str] = set()
     for joint in joints_of(whole.class_name):
         givers = [name for name in joint.givers if name in whole.configs]
-        if not _can_be_judged(whole, joint) or told.intersection(givers):
+        if not _can_be_judged(whole, joint) or blamed.intersection(givers):
             continue
         try:
             misfit = joint.misfit(whole.configs)
@@ -207,7 +207,7 @@ def parts_fit(whole: Whole) -> Iterator[Result]:
             yield Undecided(f"the size of its {joint.what} isn't known, since {error}")
             continue
         if misfit:
-            told.update(givers)
+            blamed.update(givers)
             yield Failed(
                 f"its {joint.taker} doesn't take the {joint.what} of its {' and '.join(givers)}, "
                 f"so the first call raises: {misfit}"

@@ -101,14 +101,14 @@ class CheckedSave:
 
     @property
     def findings(self) -> list[Finding]:
-        """The model's findings, and what is news in the others', each after its file's name."""
+        """The model's findings, and those of the other files that add to them, by file name."""
         findings = list(self.main.manifest.findings)
         said = {item.brief for item in findings if item.code == NOT_CHECKED}
         for name, part in self.others.items():
             skips = [item for item in part.manifest.findings if item.code == NOT_CHECKED]
-            news = [*part.faults, *_unusual_imports(part.manifest)]
-            news += [item for item in skips if item.brief not in said]
-            findings += [_after(name, item) for item in collapsed(news)]
+            added = [*part.faults, *_unusual_imports(part.manifest)]
+            added += [item for item in skips if item.brief not in said]
+            findings += [_with_file_name(name, item) for item in collapsed(added)]
         return findings
 
 
@@ -120,7 +120,7 @@ def _unusual_imports(manifest: Manifest) -> list[Finding]:
     return [item for item in manifest.findings if item.code == "foreign-class"]
 
 
-def _after(name: str, finding: Finding) -> Finding:
+def _with_file_name(name: str, finding: Finding) -> Finding:
     """Return a finding whose brief form starts with its file's name."""
     if not finding.without_path:  # then it has the whole path
         return finding
@@ -133,7 +133,7 @@ class CheckedPipeline(_Answered):
 
     Attributes:
         path: Its folder.
-        verdict: The worst on any of its parts; or `unverified`, if `--for` asked in vain.
+        verdict: The worst on any of its parts; or `unverified`, if `--for` got no answer.
         answer: Whether it loads, in what and as what.
         parts: The paths of the checkpoints that have the findings on its parts.
         checked: What was examined of the whole and found sound, in words.
@@ -202,7 +202,7 @@ class Check:
     ) -> dict[str, list[Finding]]:
         """Return the errors and warnings on each tensor of a manifest, by its label there.
 
-        `float_names` has the name that a quantized weight's findings use, by that of its codes.
+        `float_names` maps the name of a quantized weight's codes to the name in its findings.
         """
         components = {path: name for name, path in manifest.details.get("components", {}).items()}
         faults = []

@@ -30,5 +30,5 @@ def folder_saves(
 def _saves_in(folder: Location) -> list[Save]:
     try:
         return saves_under(folder, failures=[])
-    except CkptscopeError:  # it is no one run, and each file stands alone
+    except CkptscopeError:  # it is not a single run, and each file stands alone
         return []

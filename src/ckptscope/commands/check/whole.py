@@ -1,4 +1,4 @@
-"""What the rules on a whole pipeline are given."""
+"""Defines `Whole`, the subject of the rules on a whole pipeline."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -42,7 +42,7 @@ class Whole:
 
     @property
     def class_name(self) -> str:
-        """The pipeline's own class; or nothing, if its index names none, or code of its own."""
+        """The pipeline's class. It is empty if the index names none, or names custom code."""
         return self.pipeline.class_name
 
     @cached_property

@@ -186,7 +186,7 @@ def _with_flags(
     strip_prefix: Sequence[str],
     keep_dtype: Sequence[str],
 ) -> ConvertPreset:
-    """Return a preset with the flags that come before its own settings."""
+    """Return a preset with the flags applied, which override its own settings."""
     dtype = dtype or rules.dtype
     return msgspec.structs.replace(
         rules,

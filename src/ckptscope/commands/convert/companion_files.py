@@ -69,7 +69,7 @@ def carry_companions(
     messages: Messages,
     is_config_given: bool,
 ) -> None:
-    """Have the source's other files written beside the weights, with the config made to fit.
+    """Add the source's other files to the output, with the config adjusted to fit.
 
     A config that the user gave is for the output, and so describes it whatever was left out.
 
@@ -99,7 +99,7 @@ def withhold_companions(destination: Destination, described: str, messages: Mess
 
 
 def add_model_files(files: Mapping[str, bytes], destination: Destination) -> None:
-    """Have a model's files written. Raise UsageError if the folder has another model's."""
+    """Add a model's files to the output. Raise UsageError if the folder has another model's."""
     destination.add_companions(files)
     if "config.json" in files and ADAPTER_CONFIG not in files:
         reason = "which a loader would take for part of the converted model"
@@ -142,7 +142,7 @@ def as_json(document: Mapping[str, Any]) -> bytes:
 def files_for(
     source: Checkpoint, config: Mapping[str, Any], changes: ConfigChanges, messages: Messages
 ) -> dict[str, bytes]:
-    """Return the contents of each file that is to lie beside the converted weights."""
+    """Return the contents of each file that goes with the converted weights."""
     files = read_model_files(source, messages)
     if changes.dequantized:
         files = {name: data for name, data in files.items() if name not in QUANTIZER_FILES}

@@ -85,7 +85,7 @@ class Converter:
         self._integer_differences: Sequence[Tensor] = ()  # between the sources of an average
 
     def run(self) -> Conversion:
-        """Convert. All that can refuse does so before any file takes its name."""
+        """Convert. Any refusal comes before a file gets its final name."""
         request, destination, messages = self._request, self._destination, self._messages
         for checkpoint in self._inputs:
             ranks.refuse_pieces(checkpoint)
@@ -99,7 +99,7 @@ class Converter:
         self._warn_of_source_and_names(weights)
 
         if request.has_given_config:
-            self._hold_to_given_config(weights, needs_all=self._is_translated(merged))
+            self._check_against_given_config(weights, needs_all=self._is_translated(merged))
         if self._stays_pipeline(planned):
             self._lay_out_pipeline(planned)
         else:
@@ -195,7 +195,7 @@ class Converter:
         if self._first.model.convention.is_converted and not request.restore_names:
             warnings.warn_of_gguf_layout(self._first, weights, messages)
 
-    def _hold_to_given_config(self, weights: Sequence[Weight], needs_all: bool) -> None:
+    def _check_against_given_config(self, weights: Sequence[Weight], needs_all: bool) -> None:
         """Refuse weights that would not load with the config, or not as they are."""
         source = self._first
         config = given_config.config_for_output(self._components, self._adapter)
@@ -242,7 +242,7 @@ class Converter:
             (name,) = components
             models = [source.checkpoints[name] for source in sources]
             folder = Folder(models, planned, destination, request, messages)
-            folder.furnish(adapter, self._namer.lost_prefixes)
+            folder.add_files(adapter, self._namer.lost_prefixes)
         if adapter:
             merging.check_place_of_merge(adapter, destination, messages)
         metadata = self._metadata(components, planned)

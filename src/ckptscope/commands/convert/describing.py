@@ -54,7 +54,7 @@ class Description:
     tokenizer_source: Checkpoint
 
     def carry(self, destination: Destination, changes: ConfigChanges, messages: Messages) -> None:
-        """Have it written, with its source's other files. Raises as `carry_companions` does."""
+        """Add it and its source's other files to the output. Raises as `carry_companions` does."""
         files = files_for(self.source, self.fitted.config, changes, messages)
         if self.tokenizer_source is not self.source:
             files = with_tokenizer(files, read_model_files(self.tokenizer_source, messages))

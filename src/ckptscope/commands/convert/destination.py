@@ -36,13 +36,13 @@ class Destination:
     Args:
         output: A file, or a folder.
         output_dir: A folder.
-        rules: They may name a folder too, and name the file in it.
+        rules: The preset, which may name a folder, and names the file in it.
 
     Attributes:
         path: The file of weights; where there are shards, the one that they are named after.
         is_folder: Whether the user named a folder.
         storable: The dtypes that its format has.
-        companion_names: The files that are to lie beside the weights.
+        companion_names: The names of the config and tokenizer files that go with the weights.
         has_default_name: Whether it is a folder, in which no preset names the weights.
         components: The folder within it for each component of a pipeline.
     """
@@ -90,7 +90,7 @@ class Destination:
             self.path = self.path.with_name(name)
 
     def add_companions(self, files: Mapping[str, bytes]) -> None:
-        """Have these files written beside the weights, but for those that are there already."""
+        """Add files to write beside the weights. One that is there already, unchanged, stays."""
         self.companion_names.update(files)
         for name, data in files.items():
             path = self.path.parent / name

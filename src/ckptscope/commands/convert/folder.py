@@ -1,4 +1,4 @@
-"""Decides which files lie beside the weights in an output folder, so that it loads."""
+"""Decides which files go with the weights in an output folder, so that it loads."""
 
 from collections.abc import Collection, Sequence
 from math import prod
@@ -29,7 +29,7 @@ class Folder:
         planned: Its tensors in the output.
         destination: The folder.
         request: What was asked for.
-        messages: Is told of the files that are not written.
+        messages: Takes the warnings about files that are not written.
     """
 
     def __init__(
@@ -48,7 +48,7 @@ class Folder:
         self._request = request
         self._messages = messages
 
-    def furnish(self, adapter: FittedAdapter | None, lost_prefixes: Collection[str]) -> None:
+    def add_files(self, adapter: FittedAdapter | None, lost_prefixes: Collection[str]) -> None:
         """Name the weights for their loader, and add the other files that still describe them.
 
         Raises:
@@ -117,10 +117,10 @@ class Folder:
     def _new_dtype(self) -> str | None:
         """Return the dtype for the config to state; None if the source's own still holds."""
         request = self._request
-        are_masters = "weights" in self._first.manifest.details
+        are_master_weights = "weights" in self._first.manifest.details
         is_combined = request.shares or len(self._sources) > 1
         is_cast = request.rules.dtype or request.dequantize or is_combined
-        if is_cast or request.has_given_config or are_masters:
+        if is_cast or request.has_given_config or are_master_weights:
             return _main_dtype(self._planned)
         return None
 

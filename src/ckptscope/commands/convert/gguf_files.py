@@ -31,7 +31,7 @@ def files_of_gguf(
 ) -> dict[str, bytes]:
     """Return the files with which transformers loads a GGUF's restored weights.
 
-    There are none if its config can't be told, or doesn't fit them. `messages` is told why.
+    There are none, and a warning says why, if no config that fits them can be worked out.
     """
     tokenizer = GgufTokenizer(gguf.contents)
     token_ids = _token_ids(tokenizer)

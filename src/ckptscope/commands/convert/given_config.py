@@ -1,4 +1,4 @@
-"""Finds the config that `--config` names, and holds the converted weights against it."""
+"""Finds the config that `--config` names, and checks the converted weights against it."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -36,7 +36,7 @@ def given_config(
 
     Raises:
         NotFoundError: The folder has none.
-        UsageError: The output is no folder, or the target is some other file.
+        UsageError: The output is not a folder, or the target is some other file.
     """
     if not destination.is_folder:
         raise UsageError("--config is for an output that is a folder", "write it as -o out/")
@@ -87,9 +87,9 @@ def refuse_misfit(
     """Raise UsageError if the config's library would not load these weights with it.
 
     Args:
-        source: It was opened with the given config.
-        config: As the output is to have it.
-        weights: Those of the output.
+        source: The source, opened with the given config.
+        config: The config that the output will have.
+        weights: The output's weights.
         needs_all: Whether to refuse weights that the class has no use for, and not only warn.
         messages: Takes the warnings.
     """

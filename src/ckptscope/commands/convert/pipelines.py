@@ -127,7 +127,7 @@ def planned_for(component: str, planned: Sequence[Planned]) -> list[Planned]:
 def carry_pipeline_files(
     pipeline: Pipeline, givers: Mapping[str, Source], destination: Destination
 ) -> None:
-    """Have the index written, with its code and the components that have no weights.
+    """Add the index to the output, with its code and the components that have no weights.
 
     `givers` has the source of each other component, whose class the index is to name.
 

@@ -29,13 +29,13 @@ def read_back(
     store: Store,
     session: Session,
 ) -> Quantization:
-    """Return how the output will be taken to be quantized. Its values come from the source.
+    """Return the quantization that a reader will find in the output, using the source's values.
 
     Args:
         planned: The output's tensors.
         destination: Where they go.
-        source_config: It counts only if it is written beside them.
-        metadata: It counts only if the output's format has a header.
+        source_config: The source's config, which counts only if it is written too.
+        metadata: The header's metadata, which counts only in a safetensors file.
         store: The source's bytes.
         session: Locates the output's folder.
 

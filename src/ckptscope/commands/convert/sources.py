@@ -36,7 +36,7 @@ class Source(NamedTuple):
 
 
 def listed_sources(source: Target | Sequence[Target] | None) -> list[str]:
-    """Return the sources that `convert` was given, be they one or several."""
+    """Return the sources that `convert` was given, as a list."""
     if not source:
         return []
     if isinstance(source, str | os.PathLike):
@@ -92,7 +92,7 @@ def _refuse_unlike(source: Source, first: Source) -> None:
 
 
 def _refuse_unknown_codes(source: Source) -> None:
-    """Refuse a scheme whose codes and scales can't be told from other tensors."""
+    """Refuse a scheme whose codes and scales can't be distinguished from other tensors."""
     for checkpoint in source.checkpoints.values():
         if scheme := checkpoint.model.quantization.unknown:
             message = f"{source.label} is quantized ({scheme}), and can't be combined with another"

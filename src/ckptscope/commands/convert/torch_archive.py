@@ -55,7 +55,7 @@ class TorchArchive:
         return self._open_member.enter_context(self._archive.open(info, "w", force_zip64=True))
 
     def storage(self, number: int) -> IO[bytes]:
-        """Return the member for a storage. Any earlier one that was passed over is empty."""
+        """Return the member for a storage. Any earlier one that was skipped is empty."""
         while self._storages <= number:
             self._member = self.add(f"data/{self._storages}")
             self._storages += 1

@@ -198,14 +198,14 @@ def _compare_settings(
 
 def _to_report(settings: SettingsComparison, allow: Sequence[str]) -> list[SettingDifference]:
     """Return the differences, with those marked that are allowed."""
-    if not settings.compared:  # one side is a bare file, which has lost nothing by being that
+    if not settings.compared:  # one side is a bare file, which never had settings
         return []
     differences = (own for own in settings.differences if not _is_of_quantizing(own))
     return [replace(own, is_allowed=own.is_among(allow)) for own in differences]
 
 
 def _is_of_quantizing(difference: SettingDifference) -> bool:
-    """Return whether only one side is quantized, of which the tensors tell."""
+    """Return whether it says that only one side is quantized, as the tensors show anyway."""
     is_one_sided = None in (difference.a, difference.b)
     return is_one_sided and difference.name.rpartition(".")[2] in QUANTIZATION_KEYS
 
@@ -213,7 +213,7 @@ def _is_of_quantizing(difference: SettingDifference) -> bool:
 def _refuse_forbidden_settings(own: Checkpoint, other: Checkpoint) -> None:
     """Refuse where a server withholds a side's config, or a file that the other side has.
 
-    Such a server answers alike for a file that it lacks, so any other is taken for absent.
+    Such a server also forbids files that it lacks, so any other file counts as absent.
     """
     for name in own.companions.forbidden:
         if name == "config.json" or own.composite or other.companions.data(name):

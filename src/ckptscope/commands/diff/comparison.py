@@ -55,7 +55,7 @@ class Comparison:
         expectations: The outcome of each `expect_same` glob.
         settings: The settings and files that differ, or that B has lost.
         settings_compared: How many settings both sides state.
-        settings_not_compared: Weighty settings that only one side states.
+        settings_not_compared: Important settings that only one side states.
         adapter: How B follows the adapter, if one was given.
         ambiguous: Tensors with equal values that nothing tells apart.
     """
@@ -119,7 +119,7 @@ class Comparison:
 
     @property
     def heat_grids(self) -> list[HeatGrid]:
-        """The errors in each stack of layers, but for counters'."""
+        """The errors in each stack of layers. Counters of steps are left out."""
         measured = (pair for pair in self.pairs if pair.distance and not pair.is_counter)
         return heat_grids((pair.name, pair.sort_error) for pair in measured)
 

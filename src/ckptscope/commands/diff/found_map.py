@@ -18,7 +18,7 @@ from ckptscope.model.collapsing import collapsed_names
 from ckptscope.userfiles.map_writing import can_write, map_text
 from ckptscope.userfiles.renames import Link
 
-# A map can't say these, and `convert` needs a flag for them.
+# A map can't express these steps, so `convert` needs a flag for each.
 _FLAGS = {
     StepKind.FUSE_WEIGHT_NORM: "--fold weight-norm",
     StepKind.DEQUANTIZE: "--dequantize",

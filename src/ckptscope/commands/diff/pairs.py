@@ -26,7 +26,7 @@ class Pair:
 
     Attributes:
         a: The stored name in A.
-        b: That in B.
+        b: The stored name in B.
         name: The weight's name in A's model, which may be a recovered or a float one.
         label_b: The name under which B's tensor is listed.
         status: How they compare.
@@ -34,7 +34,7 @@ class Pair:
         is_counter: Whether they count steps or batches.
         expected_rel_l2: The error that their quantization usually gives, if that is known.
         is_as_expected: Whether theirs is within what it may give; None if that is not known.
-        transforms: All that stands between the stored tensors, in words.
+        transforms: What was done to the stored tensors to compare them, in words.
         distance: How far apart they are; None if their values were not compared.
         sort_error: The relative L2, which is least for equal ones and infinite if unmeasurable.
         dtype_a, dtype_b: As they are stored.
@@ -138,10 +138,11 @@ class Pair:
 
 
 class TensorError(NamedTuple):
-    """How far a tensor is from its partner, in a form from which that of many can be had.
+    """How far a tensor is from its partner, in a form that `overall_error` can combine.
 
     Attributes:
-        rel_l2: `EQUAL`; or infinite if it is unpaired, reshaped, not finite or was all zeros.
+        rel_l2: The relative L2. It is `EQUAL` for equal tensors, and infinite for one that is
+            unpaired, reshaped, not finite or was all zeros.
         length: Its partner's L2 norm, where their values differ.
         apart: The L2 norm of their difference; infinite if that can't be measured.
         is_counter: Whether it counts steps or batches.

@@ -18,9 +18,9 @@ class Draft(ABC):
     Close it once its files have been written.
 
     Attributes:
-        target: What `check` is given to judge it.
-        folder: The folder that its files lie in.
-        members: The paths from there of all its files.
+        target: The file or folder that `check` examines after the edit.
+        folder: The folder that holds its files.
+        members: All its files, by their paths from that folder.
         changes: What was changed so far.
         renamed: The old path of each file that has a new one.
         is_whole_folder: Whether it is that folder, and not only some of the files in it.
@@ -50,7 +50,7 @@ class Draft(ABC):
 
     @abstractmethod
     def unset(self, key: str) -> None:
-        """Remove a key, wherever it is stated. Raise UsageError if that is nowhere."""
+        """Remove a key, wherever it is stated. Raise UsageError if it is absent."""
 
     @abstractmethod
     def new_files(self) -> dict[str, Source | None]:

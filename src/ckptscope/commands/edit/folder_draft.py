@@ -69,7 +69,7 @@ class FolderDraft(Draft):
         for place in self._places_to_set(key):
             self._put(place, self._fitted(key, place, value))
         if key in IDS_IN_CONFIG and not self._only_file:
-            self._name_token(key.removesuffix("_id"), parsed(value))
+            self._update_token_text(key.removesuffix("_id"), parsed(value))
 
     def unset(self, key: str) -> None:
         """Remove a setting from each place that states it."""
@@ -122,7 +122,7 @@ class FolderDraft(Draft):
             raise UsageError(f"{self.folder} has no file {clip(path)}", hint)
 
     def _refuse_stray(self, key: str, place: Place) -> None:
-        """Raise UsageError for a dotted key that is more likely a slip than a new setting."""
+        """Raise UsageError for a dotted key that is more likely a typo than a new setting."""
         if not self._files.has(place.file):
             raise UsageError(f"{self.folder} has no {clip(place.file)}", "check its name")
         if not all(place.keys) or key.endswith("]"):
@@ -172,8 +172,8 @@ class FolderDraft(Draft):
             old, value = (None if own is ABSENT else own for own in (old, value))
             self.record(place.file, ".".join(place.keys) or "chat_template", old, value)
 
-    def _name_token(self, role: str, ids: Any) -> None:
-        """Have the tokenizer name a special token's new id, since it states that as text."""
+    def _update_token_text(self, role: str, ids: Any) -> None:
+        """Update the tokenizer's files, which give a special token as text, to its new id."""
         ids = ids if isinstance(ids, list) else [ids]
         model_type = self._files.get(Place(CONFIG, ("model_type",)))
         tokenizer = FolderTokenizer(self._companions, str(model_type))

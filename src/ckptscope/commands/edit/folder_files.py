@@ -17,14 +17,14 @@ ABSENT: Any = object()
 
 
 class Place(NamedTuple):
-    """Where a value is stated: in a JSON file under some keys, or with none, as a file's text."""
+    """Where a value is stated: under some keys of a JSON file. No keys mean the whole file."""
 
     file: str
     keys: tuple[str, ...] = ()
 
 
 class FolderFiles:
-    """Reads each file once, and keeps what it holds now beside what it held."""
+    """Reads each file once, and keeps both its original and its edited contents."""
 
     def __init__(self, folder: Location) -> None:
         self._folder = folder

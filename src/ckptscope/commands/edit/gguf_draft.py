@@ -53,7 +53,7 @@ _TYPES_IN_THE_SPECIFICATION = {
     "general.tags": "string[]",
     "general.languages": "string[]",
 }
-_TEXT_KEYS = ("general.", TEMPLATE)  # the others that start so are text, whatever they spell
+_TEXT_KEYS = ("general.", TEMPLATE)  # any other key with such a prefix holds text
 
 
 class GgufDraft(Draft):
@@ -124,8 +124,8 @@ class GgufDraft(Draft):
         return {self._path: Spliced(header.to_bytes(), self._source, header.data_start)}
 
     def _refuse_absent_tokens(self) -> None:
-        """Raise UsageError for a further stop token that llama.cpp would pass over."""
-        for key in STOP_KEYS[1:]:  # `check` holds the first against the embedding
+        """Raise UsageError for a further stop token that llama.cpp would ignore."""
+        for key in STOP_KEYS[1:]:  # `check` compares the first with the embedding
             number = self._header.get(key)
             if type(number) is int and any(change.key == key for change in self.changes):
                 tokens = self._header.get(TOKENS)
@@ -157,7 +157,7 @@ class GgufDraft(Draft):
         type_name = self._type_for(key, value)
         new = _as_type(key, type_name, value)
         refuse_senseless_number(key, new)
-        with _holding(key, type_name, value):
+        with _refusing_overflow(key, type_name, value):
             self._header.set(key, type_name, new)
         self._record_if_changed(key, old)
 
@@ -170,7 +170,7 @@ class GgufDraft(Draft):
             raise UsageError(message, "count from 0, as in KEY[2] or KEY[2..5]")
         type_name = self._header.type_of(key).removesuffix("[]")
         item = _as_type(key, type_name, value)
-        with _holding(key, type_name, value):
+        with _refusing_overflow(key, type_name, value):
             self._header.set_items(key, indexes, item)
         for index in indexes:
             if old[index] != item:
@@ -267,7 +267,7 @@ def _as_type(key: str, type_name: str, value: Any) -> Any:
 
 
 @contextmanager
-def _holding(key: str, type_name: str, value: Any) -> Iterator[None]:
+def _refusing_overflow(key: str, type_name: str, value: Any) -> Iterator[None]:
     """Turn the error of a number that its type can't hold into a message."""
     try:
         yield

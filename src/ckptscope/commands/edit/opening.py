@@ -47,6 +47,6 @@ def open_draft(target: Target, session: Session) -> Draft:
 
 
 def _holds_only_ggufs(folder: Location) -> bool:
-    """Return whether a folder's model is a GGUF, of which llama.cpp reads no file beside it."""
+    """Return whether a folder's model is a GGUF. llama.cpp reads none of its other files."""
     main = main_checkpoints(folder, lambda error: None)
     return bool(main) and all(extension_of(file.name) == ".gguf" for file in main)

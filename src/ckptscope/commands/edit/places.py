@@ -58,7 +58,7 @@ def names_file(key: str) -> bool:
 
 
 def places_stating(name: str, files: FolderFiles) -> list[Place]:
-    """Return each place that states a setting, with the one that a loader goes by first."""
+    """Return each place that states a setting, starting with the one that a loader uses."""
     places = [Place(GENERATION_CONFIG, (name,))]
     for part in reversed(_language_parts(files)):
         places += [Place(CONFIG, (*part, *keys)) for keys in _spellings(name)]
@@ -67,13 +67,13 @@ def places_stating(name: str, files: FolderFiles) -> list[Place]:
 
 
 def places_needed(name: str, is_stated: bool, is_known: bool, files: FolderFiles) -> list[Place]:
-    """Return where a setting must be added for a loader to see it. None for an unknown name.
+    """Return where a setting must be added for a loader to see it; nowhere, if it is unknown.
 
     Args:
-        name: Its shared name.
+        name: The setting's name in transformers.
         is_stated: Whether any place states it.
         is_known: Whether the model's class has it.
-        files: The folder's.
+        files: The folder's files.
     """
     has_generation_config = files.has(GENERATION_CONFIG)
     if name in IDS_IN_CONFIG and has_generation_config:  # `generate` then never asks the config

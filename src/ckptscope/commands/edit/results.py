@@ -37,10 +37,10 @@ class Edit:
 
     Attributes:
         target: What was edited.
-        changes: What differs now. It is empty if all was as asked already.
+        changes: What differs now. It is empty if every key already had its value.
         files: The files that were written.
-        verified_bytes: How many bytes beside the headers and settings were copied, read back,
-            and found to be the same. Every tensor that was written lies in them.
+        verified_bytes: How many bytes were copied unchanged, and read back to prove it. They
+            include every tensor that was written.
         findings: The new errors and warnings of `check --quick`, and a note where it can no
             longer tell that the model loads or that its chat template works.
     """

@@ -1,4 +1,4 @@
-"""Reads the values that `--set` gives. Text is typed by the place that it goes to."""
+"""Reads the values that `--set` gives. Each gets the type of the key that it is for."""
 
 import json
 import math
@@ -84,7 +84,7 @@ def as_text(key: str, value: Any) -> str:
 
 
 def parsed(value: Any) -> Any:
-    """Return a value for a place that holds more than text."""
+    """Return a value, parsed as JSON if it was given as `KEY=VALUE`."""
     if isinstance(value, Typed):
         return value.as_json()
     return value

@@ -30,7 +30,7 @@ class Written(NamedTuple):
 
 
 def refuse_in_place(draft: Draft) -> None:
-    """Raise UsageError unless a target is this machine's, and is not itself a store's blob."""
+    """Raise UsageError if a target is remote, or is a blob that is named after its hash."""
     if not isinstance(draft.folder, LocalPath):
         raise UsageError(f"{draft.target} is on another machine", "name an output with -o")
     for path in draft.members:
@@ -137,7 +137,7 @@ def _write(staging: Staging, path: Path, source: Source) -> int:
             file.writelines(source.chunks())
             file.flush()
             # It is read back while it is synced, which leaves the processor idle.
-            is_same = reader.submit(_holds, staging.temporary[path], source)
+            is_same = reader.submit(_has_same_bytes, staging.temporary[path], source)
         if not is_same.result():
             message = f"{path} reads back as other bytes than were written"
             raise AccessError(message, "nothing was changed; check the disk")
@@ -146,7 +146,7 @@ def _write(staging: Staging, path: Path, source: Source) -> int:
     return 0 if isinstance(source, Memory) else source.size
 
 
-def _holds(path: Path, source: Source) -> bool:
+def _has_same_bytes(path: Path, source: Source) -> bool:
     with closing(LocalFile(str(path), str(path))) as written:
         offsets = range(0, source.size, source.chunk_bytes)
         return written.size == source.size and all(

@@ -99,7 +99,7 @@ class _RunReader:
         self._quick = quick
         self._session = session
         self._spikes = SpikeDetector()
-        self._optimizer_steps: dict[tuple[float | None, ...], float | None] = {}  # by a sample
+        self._first_steps: dict[tuple[float | None, ...], float | None] = {}  # by optimizer sample
         self._baseline: OpenSave | None = None  # the last save whose weights could be trusted
 
     def close(self) -> None:
@@ -182,7 +182,7 @@ class _RunReader:
 
     def _stage(self, save: OpenSave, deltas: Deltas, findings: tuple[Finding, ...]) -> Stage:
         step = save.progress.step
-        first_seen_at = self._optimizer_steps.setdefault(save.optimizer_sample, step)
+        first_seen_at = self._first_steps.setdefault(save.optimizer_sample, step)
         resuming = resumability(save, self._baseline, deltas, findings, first_seen_at)
         return Stage(
             path=save.path,

@@ -1,4 +1,4 @@
-"""Tells a loss that climbs from one that is only noisy."""
+"""Distinguishes a loss that climbs from one that is only noisy."""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 _MOST_LEVELS = 30  # a longer log is cut into this many stretches, each with its median
 _RAISED = 1.15  # times the lowest level: from here on a level belongs to the climb
-_LEAST_SHARE = 0.1  # of an early level: next to nothing, a loss may double and mean nothing
+_LEAST_SHARE = 0.1  # of an early level: a loss near zero may double, and mean nothing
 _MANY_LEVELS = 5  # before the climb, and in it
 _STEADY_LEVELS = 4  # that go one way, one after the other, which noise seldom does
 # The last level must be this many times the lowest, and the climb this many times the largest

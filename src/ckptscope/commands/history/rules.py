@@ -66,7 +66,7 @@ def steady_weights(change: Change) -> Iterator[Result]:
 
 
 def blown_up_at_start(name: str, path: str) -> Finding:
-    """Return that rule's finding on a run's first save, which only the second can give away."""
+    """Return the `steady-weights` finding for a first save, which only the second reveals."""
     failure = Failed(f"{name} is far larger than in the next save", [name])
     return steady_weights.finding(failure, path)
 

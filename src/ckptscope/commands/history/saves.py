@@ -50,7 +50,7 @@ class OpenSave:
         path: Its file or folder, as results show it.
         is_folder: Whether it is a folder of files, and not one file that holds everything.
         faults: Why any of its files could not be opened.
-        files: The others, by the names that they go by in its folder.
+        files: The files that were opened, by their names in its folder.
         checkpoint: The one of them that holds the weights.
         companions: The small files in its folder.
         trainer_record: What transformers' Trainer recorded, which is empty for other trainers.
@@ -109,7 +109,7 @@ class OpenSave:
 
     @property
     def trainer(self) -> str | None:
-        """The trainer whose state lies in one file with the weights, such as Lightning."""
+        """The trainer whose state is in one file with the weights, such as Lightning."""
         if self.checkpoint and self.checkpoint.training:
             return self.checkpoint.training.trainer
         return None
@@ -153,7 +153,7 @@ class OpenSave:
             if model.prefix + tensor.name not in model.trainer_state
         )
         if self.checkpoint.training and not model.weights_entry:
-            # The trainer's own scalars, such as the loss, lie among the weights.
+            # The trainer's own scalars, such as the loss, are among the weights.
             parameters = [tensor for tensor in parameters if tensor.shape]
         return {without_wrappers(tensor.name): tensor for tensor in parameters}
 

@@ -1,6 +1,6 @@
 """Rules on the course of a whole run: a loss that climbs, and weights that stand still.
 
-They run once every save has been read, since only the later saves tell a trend from a blip.
+They run once every save has been read, since only later saves show whether a change lasts.
 """
 
 from collections import defaultdict
