@@ -395,7 +395,7 @@ def test_a_path_or_a_config_is_no_template(folder, model, value):
 
 def test_a_templates_name_leads_nowhere_else(folder, model):
     ckptscope.edit(model, set={"tokenizer.chat_template.../../x": TEMPLATE}, in_place=True)
-    with pytest.raises(ckptscope.UsageError, match="no path inside"):
+    with pytest.raises(ckptscope.UsageError, match="not a path inside"):
         ckptscope.edit(folder, from_=[(model, "chat_template")], in_place=True)
 
 
@@ -439,7 +439,7 @@ def test_a_copy_gets_no_misleading_name(model, tmp_path):
     blob = write(tmp_path / f"blobs/sha256-{hashlib.sha256(data).hexdigest()}", data)
     refused = [
         (blob, tmp_path / "fixed", "after a hash"),
-        (model, blob, "no folder"),
+        (model, blob, "must be a folder"),
         (model, tmp_path / "a.safetensors", "another format"),
     ]
     for target, output, cause in refused:
