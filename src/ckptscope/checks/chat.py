@@ -11,7 +11,8 @@ from ckptscope.checks.subject import Subject, shared
 from ckptscope.checks.tokenizer import early_renderer, tokenizer_files
 from ckptscope.core.formatting import clip, plural, some_of
 from ckptscope.core.rules import Failed, Passed, Result, Skipped, rule
-from ckptscope.model.generation import GENERATION_CONFIG, Stops, stops_of
+from ckptscope.layouts.names import GENERATION_CONFIG
+from ckptscope.model.generation import Stops, stops_of
 from ckptscope.model.tokenizer import templates
 from ckptscope.model.tokenizer.encoder import NotRebuiltError
 from ckptscope.model.tokenizer.from_gguf import STOP_KEYS, GgufTokenizer

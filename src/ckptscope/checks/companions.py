@@ -5,12 +5,12 @@ from functools import partial
 
 from ckptscope.checks.loading.choice import readable_config
 from ckptscope.checks.loading.files import config_damage
-from ckptscope.checks.loading.loaders import CONFIG, WEIGHTS_SETTING, Loader
+from ckptscope.checks.loading.loaders import WEIGHTS_SETTING, Loader
 from ckptscope.checks.subject import Subject
 from ckptscope.core.errors import DamageError
 from ckptscope.core.rules import Caveat, Passed, Result, Skipped, rule
 from ckptscope.layouts.model_files import ADAPTER_CONFIG
-from ckptscope.layouts.names import TRAINER_STATE, loader_name
+from ckptscope.layouts.names import CONFIG, TRAINER_STATE, loader_name
 
 _JSON_FILES = (
     "config.json",

@@ -7,6 +7,7 @@ from ckptscope.checks.loading.choice import stale_index_beside, taken_in_its_pla
 from ckptscope.checks.loading.loaders import LIBRARIES, Loader
 from ckptscope.checks.loading.model_classes import is_checked_against_class
 from ckptscope.checks.subject import Subject
+from ckptscope.core.findings import CODES
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.core.rules import Caveat, Failed, Passed, Result, rule
 from ckptscope.layouts.names import NUMBERED, index_names_for, loader_name
@@ -75,12 +76,7 @@ def index_current(subject: Subject) -> Iterator[Result]:
         yield Failed(stale, remedy="remove the index", stops_loading=False, fix=removal)
 
 
-@rule(
-    "indexed-tensors",
-    code="missing-shard",
-    remedy="take the index and the shards from one revision",
-    loading=True,
-)
+@rule("indexed-tensors", code="missing-shard", remedy=CODES["index-mismatch"].remedy, loading=True)
 def indexed_tensors(subject: Subject) -> Iterator[Result]:
     """Every tensor that an index lists must be in a shard."""
     if lost := subject.contents.promised:

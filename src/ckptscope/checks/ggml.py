@@ -9,7 +9,7 @@ from ckptscope.core.formatting import plural, some_of
 from ckptscope.core.rules import Failed, Passed, Result, rule
 from ckptscope.formats.contents import Contents
 from ckptscope.formats.gguf.format import FORMAT as GGUF
-from ckptscope.formats.gguf.types import DEFAULT_ALIGNMENT
+from ckptscope.formats.gguf.types import ALIGNMENT, DEFAULT_ALIGNMENT
 
 _LONGEST_NAME = 63  # bytes
 _MOST_DIMENSIONS = 4
@@ -31,7 +31,7 @@ def ggml_limits(subject: Subject) -> Iterator[Result]:
 
 
 def _against_limits(contents: Contents) -> Iterator[Result]:
-    alignment = contents.metadata.get("general.alignment", DEFAULT_ALIGNMENT)
+    alignment = contents.metadata.get(ALIGNMENT, DEFAULT_ALIGNMENT)
     has_alignment = type(alignment) is int and alignment > 0  # else the reader has failed it
     if contents.details.get("version") == 1:
         yield Failed("ggml will refuse it: it is of GGUF version 1")

@@ -124,7 +124,7 @@ def gather(
         is_whole = not (options.get("include") or options.get("exclude") or manifest.unreadable)
         if is_whole and not checkpoint.model.config_fault:
             overview = overview._replace(memory=estimate(checkpoint))
-        float_names = _float_names(checkpoint)
+        float_names = checkpoint.float_names
         prompt = _prompt_of(checkpoint)
         metadata = Metadata(manifest, config=checkpoint.model.config_if_readable)
         has_values = checkpoint.format.has_values and not manifest.unreadable
@@ -145,16 +145,6 @@ def gather(
     if against:
         comparison = diff(against, resolved, structure=quick, **options)
     return Report(overview, checked, metadata, statistics, comparison, float_names, prompt)
-
-
-def _float_names(checkpoint: Checkpoint) -> dict[str, str]:
-    listed = {tensor.name for tensor in checkpoint.manifest.tensors}
-    names = {}
-    for weight in checkpoint.quantized:
-        codes = weight.packed.name.removeprefix(checkpoint.prefix)
-        if codes in listed:
-            names[codes] = weight.name.removeprefix(checkpoint.prefix)
-    return names
 
 
 def _statistics(target: Target, float_names: dict[str, str], options: Options) -> Statistics:

@@ -142,7 +142,8 @@ def _model_class(document: dict[str, Any]) -> Any:
 
 def _build_diffusers_model(document: dict[str, Any], label: str) -> Any:
     import diffusers
-    import torch
+
+    from ckptscope.architectures import meta_device
 
     diffusers.logging.set_verbosity_error()
     name = str(document["_class_name"])
@@ -150,8 +151,7 @@ def _build_diffusers_model(document: dict[str, Any], label: str) -> Any:
     if not (isinstance(named, type) and issubclass(named, diffusers.ModelMixin)):
         hint = "remote code is never run; upgrade diffusers, or name the weights"
         raise UsageError(f"{label}: diffusers has no model {clip(name)!r}", hint)
-    with torch.device("meta"):
-        return getattr(diffusers, name).from_config(document)
+    return meta_device.build("diffusers", document, name)
 
 
 def _architecture_only(config: dict[str, Any]) -> dict[str, Any]:

@@ -24,6 +24,8 @@ _LOADED = re.compile(
 )
 DIFFUSERS_WEIGHTS = "diffusion_pytorch_model"
 PORTED_INDEXES = ("flax_model.msgpack.index.json", "tf_model.h5.index.json")
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
 PIPELINE_INDEX = "model_index.json"
 
 # The order in which a loader looks for each form of one set of weights.

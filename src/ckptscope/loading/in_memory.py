@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ckptscope.core.dtypes import DTYPES, DType
-from ckptscope.core.errors import over_limit
+from ckptscope.core.errors import nested_too_deep
 from ckptscope.core.limits import MAX_DEPTH
 from ckptscope.core.tensors import Address, Storage, Tensor
 from ckptscope.formats.contents import Contents
@@ -45,7 +45,7 @@ class _MappingReader:
 
     def add_entries(self, mapping: Mapping[Any, Any], prefix: str) -> None:
         if prefix.count(".") > MAX_DEPTH:
-            raise over_limit(_LABEL, f"entries nested more than {MAX_DEPTH} deep")
+            raise nested_too_deep(_LABEL, "entries")
         for key, value in mapping.items():
             self._add_entry(f"{prefix}{key}", value)
 

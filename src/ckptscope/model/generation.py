@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from ckptscope.layouts.names import GENERATION_CONFIG
 from ckptscope.model.model import Model
 from ckptscope.model.tokenizer.from_gguf import GgufTokenizer
 
-GENERATION_CONFIG = "generation_config.json"
 _END = "eos_token_id"
 
 

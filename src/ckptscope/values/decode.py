@@ -9,7 +9,7 @@ import numpy as np
 from ckptscope.core.dtypes import DTYPES, FLOAT32, DType, Kind
 from ckptscope.core.errors import DamageError, UndecodableError, expands_too_far, malformed
 from ckptscope.core.findings import Severity
-from ckptscope.core.limits import FREE_EXPANSION_BYTES, MAX_EXPANSION
+from ckptscope.core.limits import FREE_EXPANSION_BYTES, most_expanded_bytes
 from ckptscope.core.recipes import Rearranged, Shortcut
 from ckptscope.core.shapes import Window, row_major, span
 from ckptscope.core.tensors import (
@@ -54,7 +54,7 @@ def open_values(tensor: Tensor, store: Store) -> Values:
         parts = [open_values(part, store) for part in assembly.parts]
         return apply_recipe(assembly.recipe, parts, tensor.dtype, tensor.shape)
     stored_bytes = sum(storage.size for storage in tensor.storages)
-    most_bytes = max(FREE_EXPANSION_BYTES, MAX_EXPANSION * stored_bytes)
+    most_bytes = most_expanded_bytes(stored_bytes)
     if stored_bytes and tensor.dtype.bytes_for(tensor.elements) > most_bytes:
         raise expands_too_far()
     match assembly:

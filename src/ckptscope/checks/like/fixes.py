@@ -6,7 +6,7 @@ from ckptscope.checks import fixes
 from ckptscope.checks.subject import Subject
 from ckptscope.compare.settings.difference import SettingDifference, Topic
 from ckptscope.compare.settings.model_config import ROPE_DEFAULTS
-from ckptscope.model.generation import GENERATION_CONFIG
+from ckptscope.layouts.names import GENERATION_CONFIG
 from ckptscope.model.settings.defaults import with_defaults
 from ckptscope.model.tokenizer.encoder import NotRebuiltError
 from ckptscope.model.tokenizer.from_gguf import STOP_KEYS, GgufTokenizer

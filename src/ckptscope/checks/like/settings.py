@@ -9,14 +9,10 @@ from ckptscope.checks.like.wording import EXPECTED, HEADING, described
 from ckptscope.checks.subject import Subject, shared
 from ckptscope.compare.settings.comparing import SettingsComparison, compare_settings
 from ckptscope.compare.settings.difference import CODE, SettingDifference, Topic
-from ckptscope.compare.settings.model_config import (
-    CONFIG,
-    TOKENIZER,
-    ModelConfig,
-    read_model_config,
-)
+from ckptscope.compare.settings.model_config import TOKENIZER, ModelConfig, read_model_config
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.core.rules import Failed, Passed, Result, Skipped, rule
+from ckptscope.layouts.names import CONFIG
 from ckptscope.model.tokenizer.tokenizer import Tokenizer
 
 

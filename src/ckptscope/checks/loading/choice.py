@@ -11,7 +11,6 @@ from ckptscope.checks.loading.gguf_kinds import (
     why_for_another_runtime,
 )
 from ckptscope.checks.loading.loaders import (
-    CONFIG,
     CONFIG_FILES,
     LIBRARIES,
     Loader,
@@ -23,7 +22,7 @@ from ckptscope.checks.loading.loaders import (
 from ckptscope.core.errors import AccessError, DamageError
 from ckptscope.formats.declaration import ConventionName
 from ckptscope.layouts.indexed_shards import stale_indexes
-from ckptscope.layouts.names import TRAINER_STATE, index_names_for, loader_name
+from ckptscope.layouts.names import CONFIG, TRAINER_STATE, index_names_for, loader_name
 from ckptscope.loading.checkpoint import Checkpoint
 
 TORCH_FORMATS = ("safetensors", "pytorch")

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from ckptscope.architectures.lookup import is_listed
 from ckptscope.checks.loading.choice import folder_has
 from ckptscope.checks.loading.files import bare_weights
-from ckptscope.checks.loading.loaders import CONFIG, CONFIG_FILES, Loader, names_sought
+from ckptscope.checks.loading.loaders import CONFIG_FILES, Loader, names_sought
 from ckptscope.checks.subject import Subject
 from ckptscope.core.errors import DamageError
 from ckptscope.core.formatting import some_of
 from ckptscope.core.rules import Failed, Passed, Result, Undecided, rule
 from ckptscope.layouts.companions import Companions
 from ckptscope.layouts.model_files import ADAPTER_CONFIG, ModelFiles
-from ckptscope.layouts.names import PIPELINE_INDEX
+from ckptscope.layouts.names import CONFIG, PIPELINE_INDEX
 
 OWN_CODE = "its config names code of its own, which is not run here"
 # The key by which a loader picks the class to build.

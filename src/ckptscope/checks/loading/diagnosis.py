@@ -10,10 +10,10 @@ from ckptscope.architectures.fitting import Fit, fit
 from ckptscope.architectures.opinions import Judge, TableJudge
 from ckptscope.architectures.overrides import HARMLESS_IF_MISSING, IGNORING_POOLERS
 from ckptscope.checks.loading import misfits
-from ckptscope.checks.loading.loaders import CONFIG
 from ckptscope.checks.loading.renames import with_names_fixed
 from ckptscope.core.formatting import clip, some_of
 from ckptscope.core.rules import Failed, Result, Undecided
+from ckptscope.layouts.names import CONFIG
 from ckptscope.model.model import Model
 from ckptscope.model.roles import is_recomputed
 

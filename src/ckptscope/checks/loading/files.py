@@ -14,7 +14,6 @@ from ckptscope.checks.loading.choice import (
     why_for_another_library,
 )
 from ckptscope.checks.loading.loaders import (
-    CONFIG,
     CONFIG_FILES,
     WEIGHTS_SETTING,
     Loader,
@@ -30,7 +29,7 @@ from ckptscope.core.findings import Finding
 from ckptscope.core.formatting import clip
 from ckptscope.core.rules import Failed, Passed, Result, Undecided, rule
 from ckptscope.layouts.discovery import claims_to_be_weights
-from ckptscope.layouts.names import TRAINER_STATE
+from ckptscope.layouts.names import CONFIG, TRAINER_STATE
 
 _EXTENSIONS = {"safetensors": ".safetensors", "pytorch": ".bin"}
 _CONTAINERS_OF_TORCH_SAVE = (None, "zip", "legacy stream")

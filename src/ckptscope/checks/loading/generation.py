@@ -10,13 +10,13 @@ from typing import Any, NamedTuple, TypeGuard
 
 from ckptscope.architectures import tables
 from ckptscope.checks.loading.configs import ready_to_load
-from ckptscope.checks.loading.loaders import CONFIG, Loader
+from ckptscope.checks.loading.loaders import Loader
 from ckptscope.checks.loading.sentence_transformers import is_sentence_transformer
 from ckptscope.checks.subject import Subject
 from ckptscope.core.errors import DamageError
 from ckptscope.core.formatting import clip
 from ckptscope.core.rules import Failed, Passed, Result, Undecided, rule
-from ckptscope.model.generation import GENERATION_CONFIG
+from ckptscope.layouts.names import CONFIG, GENERATION_CONFIG
 
 _GENERATING_CLASS = re.compile(
     r".*(CausalLM|ConditionalGeneration|LMHeadModel|EncoderDecoderModel|MarianMTModel)"

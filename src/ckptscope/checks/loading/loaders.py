@@ -5,9 +5,8 @@ from enum import StrEnum
 from typing import Any
 
 from ckptscope.layouts.model_files import ADAPTER_CONFIG
-from ckptscope.layouts.names import DIFFUSERS_WEIGHTS, loader_name, without_shard_number
+from ckptscope.layouts.names import CONFIG, DIFFUSERS_WEIGHTS, loader_name, without_shard_number
 
-CONFIG = "config.json"
 WEIGHTS_SETTING = "transformers_weights"
 
 

@@ -9,11 +9,12 @@ from ckptscope.checks import fixes
 from ckptscope.checks.loading.choice import entry_name
 from ckptscope.checks.loading.configs import OWN_CODE, class_in_index, ready_to_load
 from ckptscope.checks.loading.diagnosis import Diagnosis
-from ckptscope.checks.loading.loaders import CONFIG, LIBRARIES, proviso_for, variant_of
+from ckptscope.checks.loading.loaders import LIBRARIES, proviso_for, variant_of
 from ckptscope.checks.loading.quantization.placing import in_float_layout
 from ckptscope.checks.loading.sentence_transformers import is_sentence_transformer
 from ckptscope.checks.subject import Subject, shared
 from ckptscope.core.rules import Failed, JudgedBy, Loads, Passed, Result, Skipped, Undecided, rule
+from ckptscope.layouts.names import CONFIG
 from ckptscope.model.settings.config import names_library_class
 
 

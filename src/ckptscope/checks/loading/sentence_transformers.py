@@ -5,7 +5,7 @@ from typing import Any
 
 from ckptscope.checks.loading.choice import folder_has, readable_config
 from ckptscope.checks.loading.files import bare_weights
-from ckptscope.checks.loading.loaders import CONFIG, Loader
+from ckptscope.checks.loading.loaders import Loader
 from ckptscope.checks.subject import Subject
 from ckptscope.core.errors import DamageError, NotFoundError
 from ckptscope.core.formatting import clip, plural, shape_text, some_of
@@ -13,6 +13,7 @@ from ckptscope.core.rules import Failed, Passed, Result, Undecided, rule
 from ckptscope.core.shapes import Shape
 from ckptscope.layouts.companions import Companions
 from ckptscope.layouts.files import read_headers
+from ckptscope.layouts.names import CONFIG
 from ckptscope.model.settings.embedders import (
     ENCODER_CONFIG,
     MODEL_CONFIG,

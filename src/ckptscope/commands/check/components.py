@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ckptscope.checks.loading.files import as_config_fault
-from ckptscope.checks.loading.loaders import CONFIG
 from ckptscope.checks.loading.pipelines.classes import components_taken, is_scheduler, is_tokenizer
 from ckptscope.core.errors import DamageError
 from ckptscope.core.findings import Finding
 from ckptscope.core.rules import Failed, Passed, Result, rule, run_rules
 from ckptscope.layouts.companions import Companions
+from ckptscope.layouts.names import CONFIG
 from ckptscope.layouts.pipelines import Pipeline
 from ckptscope.sources.location import Location
 

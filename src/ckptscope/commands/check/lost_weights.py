@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ckptscope.checks.loading.choice import loader_of_config
-from ckptscope.checks.loading.loaders import CONFIG, CONFIG_FILES, Loader, usual_name
+from ckptscope.checks.loading.loaders import CONFIG_FILES, Loader, usual_name
 from ckptscope.core.findings import Finding
 from ckptscope.core.rules import Failed, Passed, Result, rule, run_rules
 from ckptscope.formats.lookalikes import known_by_path
 from ckptscope.layouts.companions import UNREADABLE, Companions
 from ckptscope.layouts.discovery import claims_to_be_weights
-from ckptscope.layouts.names import TRAINER_STATE, is_named_as_index
+from ckptscope.layouts.names import CONFIG, TRAINER_STATE, is_named_as_index
 from ckptscope.loading.runs import TRAINER_RECORD
 from ckptscope.sources.location import Location
 

@@ -8,7 +8,7 @@ from ckptscope.architectures.fitting import fit
 from ckptscope.architectures.lookup import full_config
 from ckptscope.checks.loading import misfits
 from ckptscope.checks.loading.answer import Answer, answer_of
-from ckptscope.checks.loading.loaders import CONFIG, LIBRARIES, Loader, proviso_for, variant_of
+from ckptscope.checks.loading.loaders import LIBRARIES, Loader, proviso_for, variant_of
 from ckptscope.checks.loading.pipelines import classes
 from ckptscope.checks.loading.pipelines.joints import Joint, joints_of
 from ckptscope.commands.check.components import Component
@@ -29,6 +29,7 @@ from ckptscope.core.rules import (
     rules_in,
     run_rules,
 )
+from ckptscope.layouts.names import CONFIG
 from ckptscope.layouts.pipelines import Pipeline
 from ckptscope.sources.location import Location
 from ckptscope.sources.session import Session

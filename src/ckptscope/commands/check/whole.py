@@ -9,14 +9,14 @@ from ckptscope.architectures.architecture import Shapes
 from ckptscope.architectures.configs import Config
 from ckptscope.architectures.errors import NotKnownError, RefusedError
 from ckptscope.architectures.lookup import full_config
-from ckptscope.checks.loading.loaders import CONFIG, Loader
+from ckptscope.checks.loading.loaders import Loader
 from ckptscope.checks.loading.model_classes import stored_shapes
 from ckptscope.checks.loading.pipelines import classes
 from ckptscope.checks.subject import Subject
 from ckptscope.commands.check.results import Checked
 from ckptscope.core.errors import DamageError
 from ckptscope.layouts.companions import Companions
-from ckptscope.layouts.names import loader_name
+from ckptscope.layouts.names import CONFIG, loader_name
 from ckptscope.layouts.pipelines import Pipeline
 from ckptscope.loading.opening import open_undamaged
 from ckptscope.loading.options import Loading

@@ -20,8 +20,8 @@ from ckptscope.layouts.model_files import (
 from ckptscope.layouts.names import DIFFUSERS_WEIGHTS
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.collapsing import collapsed_names
-from ckptscope.model.conventions.pytorch import QUANTIZATION_KEYS
 from ckptscope.model.names import is_output_head
+from ckptscope.model.quantization.config_files import QUANTIZATION_KEYS
 from ckptscope.model.roles import is_recomputed
 from ckptscope.model.settings.config import with_changes
 from ckptscope.transforms.adapters import FittedAdapter

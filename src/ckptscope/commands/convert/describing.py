@@ -28,9 +28,9 @@ from ckptscope.core.errors import UsageError
 from ckptscope.core.formatting import some_of
 from ckptscope.core.steps import StepKind
 from ckptscope.layouts.model_files import TOKENIZER_FILES
+from ckptscope.layouts.names import GENERATION_CONFIG
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.conventions.pytorch import TIE_SETTING
-from ckptscope.model.generation import GENERATION_CONFIG
 from ckptscope.model.names import is_output_head, is_surely_token_embedding
 from ckptscope.model.settings.config import with_changes
 from ckptscope.model.weights import Weight

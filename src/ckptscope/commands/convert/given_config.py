@@ -8,7 +8,7 @@ from ckptscope.core.errors import NotFoundError, UsageError
 from ckptscope.core.rules import Failed, Undecided
 from ckptscope.core.tensors import Role
 from ckptscope.layouts.companions import Companions
-from ckptscope.layouts.names import PIPELINE_INDEX
+from ckptscope.layouts.names import CONFIG, PIPELINE_INDEX
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.targets import locate
 from ckptscope.model.conventions.pytorch import TIE_SETTING
@@ -21,7 +21,6 @@ from ckptscope.transforms.adapters import FittedAdapter
 from ckptscope.transforms.messages import Messages, WarningCode
 from ckptscope.values.store import Store
 
-_CONFIG = "config.json"
 _REMEDY = "give the config that it was trained with; --strip-prefix and --map change names"
 _REMEDY_FOR_GGUF = (
     "give the original model's config, and --names transformers; a map's `pad` puts back rows that "
@@ -44,9 +43,9 @@ def given_config(
     if kind is PathKind.FOLDER:
         if source_count > 1 and location.child(PIPELINE_INDEX).exists():
             return location.child(PIPELINE_INDEX)
-        location = location.child(_CONFIG)
-    if location.name != _CONFIG:
-        raise UsageError(f"--config names {location}", f"name the folder that has a {_CONFIG}")
+        location = location.child(CONFIG)
+    if location.name != CONFIG:
+        raise UsageError(f"--config names {location}", f"name the folder that has a {CONFIG}")
     if not location.exists():
         raise NotFoundError(f"{location} does not exist", "give --config a model's folder")
     return location
@@ -56,7 +55,7 @@ def refuse_other_decoding(source: Checkpoint, given: Location) -> None:
     """Raise UsageError if quantized weights would be decoded by another config than their own."""
     own = Companions(source.location)
     is_described_by_config = source.quantized and not source.model.convention.is_self_describing
-    if is_described_by_config and own.has(_CONFIG) and own.json(_CONFIG) != source.model.config:
+    if is_described_by_config and own.has(CONFIG) and own.json(CONFIG) != source.model.config:
         message = f"{source.manifest.path} is quantized as its own config says, and not as {given}"
         raise UsageError(message, "convert it with --dequantize first, and then add --config")
 
@@ -73,7 +72,7 @@ def config_for_output(
         message = "--config is for one model, and the source has several components"
         raise UsageError(message, "take one of them with --state-key")
     (source,) = components.values()
-    config = source.model.config or source.companions.json(_CONFIG)  # a GGUF reads no config
+    config = source.model.config or source.companions.json(CONFIG)  # a GGUF reads no config
     return with_changes(config, adapter.config_changes if adapter else {})
 
 
@@ -97,7 +96,7 @@ def refuse_misfit(
     from ckptscope.architectures.opinions import opinion_on
     from ckptscope.checks.loading.diagnosis import Diagnosis
 
-    path = source.companions.path(_CONFIG)
+    path = source.companions.path(CONFIG)
     library = library_of(config)
     if library is None:
         raise UsageError(f"{path} names no class of transformers or diffusers", _REMEDY)
@@ -164,7 +163,7 @@ def refuse_broken_ties(
     measurer = Measurer(store, session)
     for original, copy in _tied_pairs(config, weights):
         if compare_pair(Match(original, copy), measurer).status is Status.CHANGED:
-            path = source.companions.path(_CONFIG)
+            path = source.companions.path(CONFIG)
             raise UsageError(
                 f"{path} ties {copy.name} to {original.name}, and in the output they would differ",
                 f"give a config whose {TIE_SETTING} is false, or leave one out with --exclude",

@@ -26,7 +26,7 @@ from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.opening import open_undamaged
 from ckptscope.loading.options import Options, globs_of, loading, session_of
 from ckptscope.loading.targets import StateDict, mention_unmatched
-from ckptscope.model.conventions.pytorch import QUANTIZATION_KEYS
+from ckptscope.model.quantization.config_files import QUANTIZATION_KEYS
 from ckptscope.scan.crc import CrcLog
 from ckptscope.sources.inputs import recording_inputs
 from ckptscope.sources.output import claim, write_whole

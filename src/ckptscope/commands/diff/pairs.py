@@ -241,9 +241,10 @@ def unpaired_tensors(weights: Iterable[Weight]) -> list[UnpairedTensor]:
 def pair_rows(pairs: Sequence[Pair]) -> list[PairRow]:
     """Return the pairs with their layers collapsed, the worst first."""
     rows = []
-    for family in collapse_names(pair.name for pair in pairs):
+    names = [pair.name for pair in pairs]
+    for family in collapse_names(names):
         members = [pairs[position] for position in family.members]
-        label = family.label if len(members) > 1 else members[0].name
+        label = family.label_among(names)
         rows.append(PairRow(label, members, max(members, key=attrgetter("sort_error"))))
     return sorted(rows, key=lambda row: -row.worst.sort_error)
 

@@ -10,11 +10,10 @@ from ckptscope.architectures import tables
 from ckptscope.architectures.lookup import is_listed
 from ckptscope.commands.check.results import Check
 from ckptscope.commands.edit.draft import Draft
-from ckptscope.compare.settings.model_config import CONFIG
 from ckptscope.core.errors import UsageError
 from ckptscope.core.formatting import clip
 from ckptscope.layouts.companions import Companions
-from ckptscope.layouts.names import PIPELINE_INDEX
+from ckptscope.layouts.names import CONFIG, PIPELINE_INDEX
 from ckptscope.model.settings.gguf import ARCHITECTURE
 from ckptscope.sources.overlay import NewFiles, Overlay
 

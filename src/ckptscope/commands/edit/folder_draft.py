@@ -16,11 +16,12 @@ from ckptscope.commands.edit.places import (
 )
 from ckptscope.commands.edit.templates import with_templates
 from ckptscope.commands.edit.values import TEMPLATE_KEYS, as_text, fitted_to, parsed
-from ckptscope.compare.settings.model_config import CONFIG, IDS_IN_CONFIG
+from ckptscope.compare.settings.model_config import IDS_IN_CONFIG
 from ckptscope.core.errors import UsageError
 from ckptscope.core.formatting import clip, did_you_mean
 from ckptscope.layouts.companions import Companions
 from ckptscope.layouts.discovery import claims_to_be_weights
+from ckptscope.layouts.names import CONFIG
 from ckptscope.model.settings.defaults import with_defaults
 from ckptscope.model.tokenizer import config as tokenizer_config
 from ckptscope.model.tokenizer.added_tokens import content_of

@@ -19,7 +19,8 @@ from ckptscope.commands.edit.values import (
 )
 from ckptscope.core.errors import UsageError
 from ckptscope.core.formatting import clip, plural
-from ckptscope.formats.gguf.header import ALIGNMENT, Header
+from ckptscope.formats.gguf.header import Header
+from ckptscope.formats.gguf.types import ALIGNMENT
 from ckptscope.model.settings.gguf import (
     ARCHITECTURE,
     key_of_setting,

@@ -6,13 +6,12 @@ from typing import Any
 
 from ckptscope.commands.edit.folder_files import ABSENT, FolderFiles, Place
 from ckptscope.compare.settings.model_config import (
-    CONFIG,
     GENERATION_DEFAULTS,
     IDS_IN_CONFIG,
     generation_keys,
 )
 from ckptscope.layouts.model_files import ADAPTER_CONFIG
-from ckptscope.model.generation import GENERATION_CONFIG
+from ckptscope.layouts.names import CONFIG, GENERATION_CONFIG
 from ckptscope.model.settings.config import SYNONYMS
 from ckptscope.model.settings.record import TEXT_PARTS
 from ckptscope.model.tokenizer import config as tokenizer_config

@@ -5,12 +5,11 @@ from typing import Any
 
 from ckptscope.commands.edit.draft import Draft
 from ckptscope.commands.edit.values import as_text
-from ckptscope.compare.settings.model_config import CONFIG
 from ckptscope.core.errors import UsageError
 from ckptscope.formats.jsontext import json_object
 from ckptscope.formats.safetensors.reader import MAX_HEADER
 from ckptscope.layouts.companions import Companions
-from ckptscope.layouts.names import is_named_as_index
+from ckptscope.layouts.names import CONFIG, is_named_as_index
 from ckptscope.model.settings.gguf import is_shared_name
 from ckptscope.sources.base import Source
 from ckptscope.sources.location import Location

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from ckptscope.compare.settings.difference import SettingDifference, Topic
 from ckptscope.compare.settings.expected import why_expected
 from ckptscope.compare.settings.model_config import (
-    CONFIG,
     PROCESSOR,
     PROCESSORS_TEMPLATE,
     TOKENIZER,
@@ -16,6 +15,7 @@ from ckptscope.compare.settings.prompts import compare_templates
 from ckptscope.compare.settings.tokenization import compare_tokenization
 from ckptscope.compare.settings.values import compare_values
 from ckptscope.compare.settings.vocabulary import VocabularyChange, compare_vocabularies
+from ckptscope.layouts.names import CONFIG
 
 
 @dataclass(frozen=True)

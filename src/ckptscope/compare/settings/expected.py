@@ -3,8 +3,8 @@
 from ckptscope.compare.settings.difference import SettingDifference
 from ckptscope.compare.settings.model_config import IDS_IN_CONFIG, ModelConfig
 from ckptscope.compare.settings.vocabulary import VocabularyChange
-from ckptscope.model.conventions.pytorch import QUANTIZATION_KEYS
-from ckptscope.model.generation import GENERATION_CONFIG
+from ckptscope.layouts.names import GENERATION_CONFIG
+from ckptscope.model.quantization.config_files import QUANTIZATION_KEYS
 
 
 def why_expected(

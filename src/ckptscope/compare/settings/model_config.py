@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 from ckptscope.architectures import tables
 from ckptscope.core.errors import CkptscopeError
 from ckptscope.layouts.companions import UNREADABLE, Companions
+from ckptscope.layouts.names import CONFIG, GENERATION_CONFIG
 from ckptscope.model.adapters.adapter import Adapter
-from ckptscope.model.generation import GENERATION_CONFIG
 from ckptscope.model.model import Model
 from ckptscope.model.settings import embedders, processors
 from ckptscope.model.settings.config import from_config, with_changes
@@ -19,7 +19,6 @@ from ckptscope.model.settings.record import Settings
 from ckptscope.model.tokenizer import config as tokenizer_config
 from ckptscope.model.tokenizer.tokenizer import Tokenizer
 
-CONFIG = "config.json"
 TOKENIZER = "tokenizer"  # its vocabulary, in whichever files
 PROCESSOR = "preprocessor_config.json"
 PROCESSORS_TEMPLATE = "processor.chat_template"  # in a file that a processor reads

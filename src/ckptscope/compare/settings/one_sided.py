@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from ckptscope.compare.settings import conversion
 from ckptscope.compare.settings.model_config import (
-    CONFIG,
     GENERATION_DEFAULTS,
     PROCESSOR,
     TOKENIZER,
@@ -14,6 +13,7 @@ from ckptscope.compare.settings.model_config import (
     Values,
     generation_keys,
 )
+from ckptscope.layouts.names import CONFIG
 from ckptscope.model.tokenizer.config import CLASS_OPTIONS
 from ckptscope.model.tokenizer.from_files import FolderTokenizer
 

@@ -8,7 +8,7 @@ from ckptscope.compare.settings import conversion
 from ckptscope.compare.settings.difference import SettingDifference
 from ckptscope.compare.settings.model_config import ModelConfig, Values
 from ckptscope.compare.settings.one_sided import OneSided, Sides
-from ckptscope.model.generation import GENERATION_CONFIG
+from ckptscope.layouts.names import GENERATION_CONFIG
 from ckptscope.model.settings import embedders
 from ckptscope.model.tokenizer import classes
 from ckptscope.model.tokenizer.from_files import FolderTokenizer

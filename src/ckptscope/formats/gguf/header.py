@@ -8,8 +8,6 @@ from ckptscope.formats.gguf.reader import COUNTS_START, aligned, read_version
 from ckptscope.formats.gguf.types import ALIGNMENT, DEFAULT_ALIGNMENT
 from ckptscope.sources.base import Memory, Source
 
-__all__ = ["ALIGNMENT", "Header"]
-
 _ID_BY_TYPE = {name: type_id for type_id, (name, _) in TYPES.items()}
 
 

@@ -11,7 +11,7 @@ from ckptscope.core.tensors import Tensor
 from ckptscope.formats.contents import Contents
 from ckptscope.layouts.companions import Companions
 from ckptscope.model import selection
-from ckptscope.model.quantization.config_files import with_quantizer_config
+from ckptscope.model.quantization.config_files import QUANTIZATION_KEYS, with_quantizer_config
 from ckptscope.model.quantization.records import NO_QUANTIZATION, Quantization, ReadScalars
 from ckptscope.model.settings.config import PIPELINE_PART, from_config, names_library_class
 from ckptscope.model.settings.record import Settings
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from ckptscope.model.weights import Weight
 
 TIE_SETTING = "tie_word_embeddings"
-QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
 
 
 class Counterparts(NamedTuple):

@@ -9,10 +9,10 @@ from ckptscope.core.documents import Json
 from ckptscope.core.dtypes import DTYPES, DType, main_float_dtype
 from ckptscope.core.manifest import Manifest, RecountKind
 from ckptscope.formats.registry import CONFIG
-from ckptscope.model.conventions.pytorch import QUANTIZATION_KEYS
 from ckptscope.model.memory.class_layers import class_layers
 from ckptscope.model.memory.records import LayerCache, UnknownCacheError, not_understood
 from ckptscope.model.memory.stated_layers import stated_layers, stated_traits
+from ckptscope.model.quantization.config_files import QUANTIZATION_KEYS
 from ckptscope.model.settings.gguf import ARCHITECTURE
 from ckptscope.model.settings.record import Settings
 

@@ -8,6 +8,8 @@ from ckptscope.core.dtypes import DType, Kind
 from ckptscope.core.tensors import Tensor
 from ckptscope.layouts.companions import Companions
 
+MLX_KEY = "quantization"
+QUANTIZATION_KEYS = ("quantization_config", "compression_config", MLX_KEY)  # in a model's config
 FILES_KEY = "quantizer_files"
 
 _FILES_OF_ANY_SCHEME = ("quantize_config.json", "quantization_config.json")

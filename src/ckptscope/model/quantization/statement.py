@@ -6,14 +6,12 @@ from typing import Any, NamedTuple
 from ckptscope.core.errors import DamageError
 from ckptscope.core.formatting import clip
 from ckptscope.formats.jsontext import json_object
-from ckptscope.model.quantization.config_files import FILES_KEY
+from ckptscope.model.quantization.config_files import FILES_KEY, MLX_KEY, QUANTIZATION_KEYS
 
 UNNAMED = "unnamed"
 UNKNOWN_SCHEME = "an unknown scheme"
 METHOD_KEYS = ("quant_method", "method")
-MLX_KEY = "quantization"
 
-_KEYS = ("quantization_config", "compression_config", MLX_KEY)
 _SPELLINGS = {"compressed_tensors": "compressed-tensors", "modelopt_fp4": "modelopt"}
 _WORDS_FOR_NOTHING = ("", "none", "null", "false", "{}")
 _DEEPEST_PART = 6
@@ -68,7 +66,7 @@ def statements_in_config(config: Mapping[str, Any]) -> Iterator[tuple[list[str],
 
 def statements_in_header(metadata: Mapping[str, Any]) -> Iterator[Statement]:
     """Yield what a file states in its own metadata, as Nunchaku's do."""
-    for key in (*_KEYS, "quant_method"):
+    for key in (*QUANTIZATION_KEYS, "quant_method"):
         if statement := _statement(metadata.get(key), f"the header's {key}"):
             yield statement
 
@@ -76,13 +74,13 @@ def statements_in_header(metadata: Mapping[str, Any]) -> Iterator[Statement]:
 def _statements_in_part(
     part: Mapping[str, Any], path: list[str]
 ) -> Iterator[tuple[list[str], Statement]]:
-    for key in _KEYS:
+    for key in QUANTIZATION_KEYS:
         if statement := _statement(part.get(key), ".".join([*path, key])):
             yield path, statement
     if len(path) == _DEEPEST_PART:
         return
     for key, value in part.items():
-        if isinstance(value, dict) and key not in (*_KEYS, FILES_KEY):
+        if isinstance(value, dict) and key not in (*QUANTIZATION_KEYS, FILES_KEY):
             yield from _statements_in_part(value, [*path, str(key)])
 
 

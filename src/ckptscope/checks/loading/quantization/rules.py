@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from ckptscope.checks.fixes import edit_settings
 from ckptscope.checks.loading.choice import is_for_mlx
-from ckptscope.checks.loading.loaders import CONFIG, Loader
+from ckptscope.checks.loading.loaders import Loader
 from ckptscope.checks.loading.model_classes import config_accepted, has_accepted_config
 from ckptscope.checks.loading.quantization.agreement import Agreement
 from ckptscope.checks.loading.quantization.methods import method_of, quantizer_for
@@ -14,12 +14,13 @@ from ckptscope.checks.subject import Subject, shared
 from ckptscope.core.errors import DamageError
 from ckptscope.core.formatting import clip, plural, some_of
 from ckptscope.core.rules import Failed, Passed, Result, Undecided, rule
+from ckptscope.layouts.names import CONFIG
 from ckptscope.model.quantization import methods
+from ckptscope.model.quantization.config_files import MLX_KEY
 from ckptscope.model.quantization.context import positive
 from ckptscope.model.quantization.decoding import group_text
 from ckptscope.model.quantization.records import Quantized
 from ckptscope.model.quantization.statement import (
-    MLX_KEY,
     Statement,
     statements_in_config,
     statements_in_header,
