@@ -115,7 +115,7 @@ def test_megatrons_other_rotation_is_refused(tmp_path):
 def test_megatrons_gpt_is_no_llama(tmp_path):
     sizes = {"vocab_size": 24, "hidden_size": 12, "intermediate_size": 12}
     config = config_in(tmp_path / "config", num_attention_heads=3, **sizes)
-    with pytest.raises(ckptscope.UsageError, match="no part of such a model"):
+    with pytest.raises(ckptscope.UsageError, match="not part of such a model"):
         ckptscope.convert(SHARDED / "megatron_dist", tmp_path / "out", config=config)
 
 

@@ -112,7 +112,7 @@ def test_float8(tmp_path):
         ([("w", [1, 1, 1, 1, 8], 0, 0)], 32, "more than 4 dimensions"),
         ([("a", [8], 0, 0), ("b", [8], 0, 64)], 32, "doesn't directly follow"),
         ([("a", [8], 0, 32), ("b", [8], 0, 0)], 32, "doesn't directly follow"),
-        ([("w", [8], 0, 0)], 24, "no power of two"),
+        ([("w", [8], 0, 0)], 24, "not a power of two"),
     ],
 )
 def test_what_ggml_refuses_and_we_can_read(tmp_path, rows, alignment, words):

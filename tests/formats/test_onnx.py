@@ -88,7 +88,7 @@ def test_external_data_that_is_renamed_cut_or_a_pointer(tmp_path):
     assert rows(manifest) == [("w", "float32", (40, 6))]
     text = message(manifest, "missing-external-data")
     assert all(
-        part in text for part in ("model.onnx.data", "960 bytes", "model.onnx_data lies there")
+        part in text for part in ("model.onnx.data", "960 bytes", "model.onnx_data is in that")
     )
     write(sidecar, b"\1" * 50)
     assert codes(read(path)) == {"truncated"}

@@ -36,7 +36,7 @@ def _against_limits(contents: Contents) -> Iterator[Result]:
     if contents.details.get("version") == 1:
         yield Failed("ggml will refuse it: it is of GGUF version 1")
     if has_alignment and alignment.bit_count() != 1:
-        yield Failed(f"ggml will refuse it: its alignment, {alignment}, is no power of two")
+        yield Failed(f"ggml will refuse it: its alignment, {alignment}, is not a power of two")
 
     names = [tensor.name for tensor in contents.tensors]
     if too_long := [name for name in names if len(name.encode()) > _LONGEST_NAME]:

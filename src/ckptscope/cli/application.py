@@ -61,13 +61,13 @@ def _root(
 ) -> None:
     """See what is in a model checkpoint, whether it is sound, and how it differs from another.
 
-    Reads PyTorch, safetensors, ONNX and GGUF, from files, folders, URLs and hf://owner/repo.
-    Nothing in a checkpoint is ever run.
+    Reads PyTorch, safetensors, ONNX, GGUF, Flax, Orbax, Keras, TensorFlow and TFLite, from files,
+    folders, URLs and hf://owner/repo. Nothing in a checkpoint is ever run.
 
     \b
     Examples:
       ckptscope model.ckpt
-      ckptscope check downloads/
+      ckptscope check release/ --like base/
       ckptscope diff base/ finetuned/
       ckptscope history run/
       ckptscope convert last.ckpt -o model.safetensors

@@ -18,7 +18,7 @@ def command(
     """Move through a model's tensors and values in the terminal.
 
     Arrows or hjkl move, and Enter opens a branch or a tensor's values. The footer has the other
-    keys. With --json it prints the folded tree instead.
+    keys. With --json it prints the collapsed tree instead.
 
     \b
     Examples:

@@ -28,7 +28,7 @@ def command(
         str | None, Option(metavar="TARGET", help="The model that an adapter must fit.")
     ] = None,
     like: Annotated[
-        str | None, Option(metavar="BASE", help="The model that it came from, and must be like.")
+        str | None, Option(metavar="BASE", help="Also compare it with the model it came from.")
     ] = None,
     allow: list[str] | None = shared.ALLOW,
     verbose: Annotated[
@@ -36,7 +36,7 @@ def command(
         Option(
             "--verbose",
             "-v",
-            help="Give each file, each finding, and what is never checked.",
+            help="Show every file and finding, and what is never checked.",
             rich_help_panel=Heading.OUTPUT,
         ),
     ] = False,
@@ -46,7 +46,7 @@ def command(
     as_json: bool = shared.JSON,
     as_markdown: bool = shared.MARKDOWN,
 ) -> None:
-    """Give a verdict on each checkpoint, with the evidence.
+    """Check whether each checkpoint is sound, and whether it loads.
 
     Says whether it loads in the loader that its files name. Looks for damage, NaN and Inf,
     zeroed weights, dangerous pickles, and a config, tokenizer, chat template or adapter that

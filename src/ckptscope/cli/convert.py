@@ -20,7 +20,7 @@ def command(
         list[str] | None,
         Argument(
             metavar="SOURCE...",
-            help="Any checkpoint. Several are joined, each through its SOURCE::GLOB, or averaged.",
+            help="Any checkpoint. Several are combined or averaged. SOURCE::GLOB takes a part.",
         ),
     ] = None,
     output: Annotated[
@@ -57,13 +57,13 @@ def command(
         ),
     ] = None,
     dtype: Annotated[
-        str | None, Option(metavar="T", help="Cast floating tensors, to bfloat16 for one.")
+        str | None, Option(metavar="T", help="Cast floats to this dtype, such as bfloat16.")
     ] = None,
     keep_dtype: Annotated[
         list[str] | None, Option(metavar="GLOB", help="Don't cast these tensors. Repeatable.")
     ] = None,
     average: Annotated[
-        bool, Option("--average", help="Write the mean of the sources, worked out in float32.")
+        bool, Option("--average", help="Write the mean of the sources, computed in float32.")
     ] = False,
     weights: Annotated[
         str | None, Option(metavar="X,Y", help="Each source's weight in the mean, as in 0.3,0.7.")
@@ -129,7 +129,7 @@ def command(
         list[str] | None,
         Option(
             metavar="KINDS",
-            help="weight-norm, batch-norm, or both with a comma.",
+            help="Fold weight-norm, batch-norm, or both (with a comma).",
             rich_help_panel=Heading.PORTING,
         ),
     ] = None,
@@ -146,7 +146,7 @@ def command(
         Option(
             min=0,
             metavar="X",
-            help="That of the batch norms to fold, where the model records none.",
+            help="The batch norms' epsilon, if the model doesn't record it.",
             rich_help_panel=Heading.PORTING,
         ),
     ] = None,
@@ -154,7 +154,7 @@ def command(
         Literal["transformers"] | None,
         Option(
             metavar="transformers",
-            help="Give a GGUF its names and layout back, and a folder its config and tokenizer.",
+            help="Restore a GGUF's transformers names and layout, config and tokenizer.",
             rich_help_panel=Heading.PORTING,
         ),
     ] = None,
@@ -162,7 +162,7 @@ def command(
     jobs: int | None = shared.JOBS,
     as_json: bool = shared.JSON,
 ) -> None:
-    """Write any checkpoint as clean safetensors, or for torch or NumPy.
+    """Convert any checkpoint to safetensors, PyTorch or NumPy files.
 
     \b
     Examples:

@@ -39,7 +39,9 @@ def command(
     by_content: Annotated[
         bool,
         Option(
-            "--by-content", help="Pair by values what names can't.", rich_help_panel=Heading.PORTING
+            "--by-content",
+            help="Also pair tensors by their values.",
+            rich_help_panel=Heading.PORTING,
         ),
     ] = False,
     write_map: Annotated[

@@ -57,8 +57,8 @@ def command(
 ) -> None:
     """Change a model's template, stop token or other metadata.
 
-    Each flag that names a change can be repeated. A KEY is the format's own, or a setting's shared
-    name, which changes every place that states it.
+    You can repeat the flags that make a change. A KEY is one of the format's own keys, or a
+    setting's name in transformers, which changes that setting wherever it is stored.
 
     \b
     Examples:

@@ -26,7 +26,7 @@ def command(
     as_json: bool = shared.JSON,
     as_markdown: bool = shared.MARKDOWN,
 ) -> None:
-    """See a training run, and find its last good checkpoint.
+    """Check a training run, and find its last good checkpoint.
 
     \b
     Examples:

@@ -13,7 +13,7 @@ def command(
     *,
     target: str = shared.OPTIONAL_TARGET,
     key: Annotated[
-        str | None, Argument(metavar="[KEY]", help="Print this value, bare and whole.")
+        str | None, Argument(metavar="[KEY]", help="Print only this value, in full.")
     ] = None,
     trust_config: bool = shared.TRUST_CONFIG,
     as_json: bool = shared.JSON,

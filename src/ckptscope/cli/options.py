@@ -37,10 +37,8 @@ CONTEXT = Option(
     help="Estimate the memory for this many tokens.",
     rich_help_panel=Heading.MEMORY,
 )
-COLLAPSE = Option(False, "--collapse", help="Fold repeated layers into one row.")
-DEQUANTIZE = Option(
-    False, "--dequantize", help="Decode quantized weights, under their float names."
-)
+COLLAPSE = Option(False, "--collapse", help="Show repeated layers as one row.")
+DEQUANTIZE = Option(False, "--dequantize", help="Decode quantized weights to floats.")
 QUICK = Option(False, "--quick", help="Read the headers only.")
 
 ADAPTER = Option(
@@ -55,7 +53,7 @@ ADAPTER_SCALE = Option(
     "--adapter-scale",
     min=0,
     metavar="X",
-    help="Multiply its update; where it states no alpha, this is its scale.",
+    help="Multiply the adapter's update by this. Needed if it states no alpha.",
     rich_help_panel=Heading.ADAPTERS,
 )
 NAME_MAP = Option(

@@ -120,7 +120,7 @@ def guarded(command: Callable[P, None]) -> Callable[P, None]:
 
 @contextmanager
 def _writing_stdout() -> Iterator[None]:
-    """Flush stdout at the end. A closed pipe is no error, and a full disk is one."""
+    """Flush stdout at the end. A full disk is an error, and a closed pipe is not."""
     try:
         yield
         sys.stdout.flush()

@@ -29,7 +29,7 @@ def command(
     jobs: int | None = shared.JOBS,
     as_json: bool = shared.JSON,
 ) -> None:
-    """Hold a folder against recorded or published hashes.
+    """Check a folder's files against recorded or published hashes.
 
     \b
     Examples:

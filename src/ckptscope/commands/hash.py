@@ -132,5 +132,5 @@ def _is_standard_output(file: Location) -> bool:
         return False
     try:
         return os.path.samestat(os.stat(file.path), os.fstat(sys.stdout.fileno()))
-    except (OSError, ValueError, AttributeError):  # the output is closed, or is no real file
+    except (OSError, ValueError, AttributeError):  # the output is closed, or is not a real file
         return False

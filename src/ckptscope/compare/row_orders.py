@@ -86,9 +86,8 @@ def find_likely_reorderings(
     largest_first = sorted(enumerate(_suspects(pairs)), key=lambda entry: -entry[1].sort_error)
     for position, pair in largest_first:
         role = _NUMBER.sub("", pair.a.name)
-        is_promising = pair.a.dtype == pair.b.dtype and _keeps_length(
-            pair
-        )  # which is seldom chance
+        # An unchanged L2 norm is seldom chance.
+        is_promising = pair.a.dtype == pair.b.dtype and _keeps_length(pair)
         if failures[role] >= _MOST_FAILURES and not is_promising:
             left_out.append(pair)
         elif reordering := _reordering_of(pair, measurer):

@@ -159,4 +159,4 @@ def _renaming_hint(missing: Location) -> str:
     similar = difflib.get_close_matches(missing.name, others, n=1, cutoff=0.75)
     if not similar:
         return ""
-    return f"{similar[0]} lies there: if it is that file, rename it"
+    return f"{similar[0]} is in that folder: if it is that file, rename it"

@@ -204,9 +204,8 @@ class _StackTask:
         if not self._measurements:
             return True
         last = self._measurements[-1]
-        if self._elements >= CHUNK_ELEMENTS or _kernel_and_stores(
-            measurement
-        ) != _kernel_and_stores(last):
+        is_alike = _kernel_and_stores(measurement) == _kernel_and_stores(last)
+        if self._elements >= CHUNK_ELEMENTS or not is_alike:
             return False
         # Remote tensors that lie apart each cost a round trip, which other tasks need not wait for.
         sides = zip(last.inputs, measurement.inputs, strict=True)

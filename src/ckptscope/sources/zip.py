@@ -201,7 +201,7 @@ def open_member(source: Source, entry: Entry) -> Source:
     if entry.method == _STORED:
         return stored
     if entry.method != _DEFLATED:
-        raise malformed(stored, f"torch can't read its compression method, {entry.method}")
+        raise malformed(stored, f"its compression method, {entry.method}, is not supported")
     return Decoded(stored.address, entry.size - entry.missing, Inflater(stored))
 
 

@@ -131,7 +131,7 @@ class _Translator:
         if (layer := _LAYER.fullmatch(module)) and layer["module"] in _LAYER_MODULES:
             name = f"model.layers.{layer['number']}.{_LAYER_MODULES[layer['module']]}"
         if name is None or not weight.shape:
-            raise self._refusal(f"its {clip(weight.name)} is no part of such a model")
+            raise self._refusal(f"its {clip(weight.name)} is not part of such a model")
 
         parts = {"": weight}
         if module.endswith(".wq"):

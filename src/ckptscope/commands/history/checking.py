@@ -25,7 +25,7 @@ def check_save(save: OpenSave, quick: bool, session: Session) -> list[Finding]:
             findings += _check_file(checkpoint, quick, session)
     if save.progress.step in (0, 1):  # a warm-up's first step has no learning rate
         findings = [item for item in findings if item.code != "untrained-adapter"]
-    # That a later save is absent is no fault of this one.
+    # A missing later save is not this one's fault.
     return [item for item in findings if item.code != "stale-pointer"]
 
 

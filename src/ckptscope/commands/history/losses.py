@@ -87,7 +87,7 @@ def _is_beyond_noise(before: Sequence[float], after: Sequence[float]) -> bool:
     growth = last / _lowest(before)
     *smaller_swings, largest_swing = sorted(_swings(before))
     if min(len(before), len(after)) >= _MANY_LEVELS:
-        usual_swing = smaller_swings[-1]  # one spike that passed is no noise
+        usual_swing = smaller_swings[-1]  # a single spike does not count as noise
         return growth > _CLIMBED_IN_MANY and log(growth) > _SWINGS_IN_MANY * usual_swing
     is_large = growth > _CLIMBED_IN_FEW and log(growth) > _SWINGS_IN_FEW * largest_swing
     return is_large and _is_more_than_hard_batches(before, after)

@@ -35,7 +35,7 @@ class Stage:
         findings: Those of `check`, and those on the course of the run.
         copies: The paths that repeat it, such as `last.ckpt`.
         drift_by_layer: The drift of each layer.
-        score: A monitored figure that is no loss, such as an accuracy.
+        score: A monitored figure that is not a loss, such as an accuracy.
     """
 
     path: str

@@ -176,7 +176,7 @@ class Fingerprinter:
 
 
 def casts_between(a: DType, b: DType) -> list[DType | None]:
-    """Return each dtype that both sides may be rounded to and then be equal. None is no cast."""
+    """Return each dtype that both sides may be rounded to and then be equal. None: no cast."""
     if a.holds_reals != b.holds_reals:
         return []
     if a == b or a.kind is not Kind.FLOAT or b.kind is not Kind.FLOAT:

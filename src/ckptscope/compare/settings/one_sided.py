@@ -76,11 +76,10 @@ class Sides(NamedTuple):
 
     def _in_tokenizer(self, key: str, value: object, is_lost: bool) -> OneSided:
         """Judge an option or a special token. A save writes out its class's defaults for those."""
-        is_first_save = _was_saved_by_transformers_5(
-            self.second
-        ) and not _was_saved_by_transformers_5(self.first)
+        is_saved_by_5 = _was_saved_by_transformers_5(self.second)
+        is_first_save = is_saved_by_5 and not _was_saved_by_transformers_5(self.first)
         if key in CLASS_OPTIONS:  # and leaves out those that it ignores, as the ids then show
-            return _differs_if(not _was_saved_by_transformers_5(self.second))
+            return _differs_if(not is_saved_by_5)
         if is_lost:
             return OneSided.DIFFERS
         if key == "model_max_length":

@@ -380,7 +380,7 @@ class _Merger:
     def _is_kept_tied_by_peft(self, head: str, embedding: str) -> bool:
         """Return whether the adapter does the very same to the head as to the embedding.
 
-        `ensure_weight_tying` alone is no proof. PEFT follows it only for some names, scales each
+        `ensure_weight_tying` alone proves nothing. PEFT follows it only for some names, scales each
         use by its own alpha, and unties the two when it casts them.
         """
         may_be_tied = self._adapter.asks_for_tie or self._token_rows

@@ -70,7 +70,7 @@ class Convention:
         is_exported: Whether the weights lie in a graph, among constants that an exporter made.
         is_self_describing: Whether the file itself holds the settings and the tokenizer.
         may_lack_weights: Whether a sound file may hold no weights, as a graph may.
-        unquantized_dtypes: Types that are no sign of a quantization scheme.
+        unquantized_dtypes: Types that are not a sign of a quantization scheme.
     """
 
     settings_source = "config.json"

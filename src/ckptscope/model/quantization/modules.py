@@ -69,7 +69,7 @@ class Modules:
                 self._owners.setdefault(prefix, weight.packed.name)
 
     def unclaimed(self) -> list[Tensor]:
-        """Return the tensors that are no part of any quantized weight."""
+        """Return the tensors that are not part of any quantized weight."""
         return list(self._unclaimed.values())
 
     def outside(self) -> list[Tensor]:

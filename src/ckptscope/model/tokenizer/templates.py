@@ -132,9 +132,8 @@ class Renderer:
                 return Rendered(dict.fromkeys(conversations, unparsed), error)
             for conversation in conversations:
                 prompts[conversation] = self._prompt(template, tokens, conversation)
-        except (
-            WorkerError
-        ) as error:  # it exceeded a bound, so the other conversations are not tried
+        except WorkerError as error:
+            # It exceeded a bound, so the other conversations are not tried.
             stopped = Prompt(failure=f"minijinja {error}")
             return Rendered(dict.fromkeys(conversations, stopped) | prompts)
         return Rendered(prompts)

@@ -199,7 +199,8 @@ def _memory_facts(memory: "MemoryEstimate") -> Iterator[Fact]:
     if memory.fits is not None and memory.memory_bytes is not None:
         yield "", _whether_it_fits(memory.fits, memory.memory_bytes, memory.max_context)
     if memory.trained_context and (memory.context or 0) > memory.trained_context:
-        yield "", Styled(f"that passes the trained length of {memory.trained_context:,}", "yellow")
+        remark = f"its trained context length is only {memory.trained_context:,}"
+        yield "", Styled(remark, "yellow")
     if cache is not None:
         yield "", dim("activations and the runtime's own buffers are left out")
 
@@ -216,7 +217,7 @@ def _workload_text(memory: "MemoryEstimate") -> str:
 def _whether_it_fits(fits: bool, available: int, max_context: int | None) -> Styled:
     ending = f"in {size_text(available)}"
     if max_context:
-        ending += f"; the longest context that does is {max_context:,}"
+        ending += f"; the longest context that fits is {max_context:,}"
     if fits:
         return Styled(f"fits {ending}", "green")
     return Styled(f"does not fit {ending}", "red")
