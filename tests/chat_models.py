@@ -173,7 +173,7 @@ def converted(folder, changes=(), without=(), is_bpe=True):
         "llama.block_count": LLAMA["num_hidden_layers"],
         "llama.context_length": LLAMA["max_position_embeddings"],
         "llama.embedding_length": LLAMA["hidden_size"],
-        "llama.feed_forward_length": LLAMA["intermediate_size"],
+        "llama.feed_forward_length": config.intermediate_size,
         "llama.attention.head_count": LLAMA["num_attention_heads"],
         "llama.attention.head_count_kv": LLAMA["num_key_value_heads"],
         "llama.attention.layer_norm_rms_epsilon": config.rms_norm_eps,
