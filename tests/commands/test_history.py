@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 import torch
-from builders import torch_file, weights, write
+from builders import FIXTURES, torch_file, weights, write
 from models import edit_tensors
 from runs import edit_save, lightning_run, trainer_run
 from torch import nn
@@ -125,6 +125,12 @@ def test_nan(a_run, run):
     assert row["resumable"] is False
     assert row["drift"] is None
     assert row["worst"].endswith(a_run.matrix)
+
+
+def test_a_file_that_was_lost_after_the_divergence_is_named(run):
+    outcome = run("history", FIXTURES / "sharded/diverged")
+    assert outcome.out.count("[non-finite]") == 1
+    assert "__1_0.distcp" in outcome.out
 
 
 def test_a_cut_file_keeps_its_place(a_run):

@@ -19,6 +19,7 @@ from ckptscope.views.text.shortening import layer_and_end
 from ckptscope.views.text.table import Column, Row, number, print_table, table_width
 
 _CODE_IN_WORDS = {"non-finite": "NaN or Inf"}
+_MOST_DAMAGED = 3
 _MOST_FAULTS = 3
 _MOST_REASONS = 5
 _WIDTH_FOR_EPOCHS = 100  # on a narrower terminal, steps alone will do
@@ -38,14 +39,22 @@ def print_history(screen: Screen, history: History) -> None:
     _print_saves(screen, history.checkpoints, history.abridged)
     _print_drift(screen, history)
     screen.line()
-    firsts = {save.path: save for save in (history.first_bad, history.first_diverged) if save}
-    for save in firsts.values():
+    for save in _saves_to_explain(history):
         print_findings(screen, collapsed(save.faults)[:_MOST_FAULTS])
     screen.facts(list(_remarks(history)))
     if history.last_good:
         screen.paragraph(Styled("last good: ", "bold green"), history.last_good, 2)
     else:
         screen.paragraph(Styled("last good: ", "bold red"), "none", 2)
+
+
+def _saves_to_explain(history: History) -> list[Stage]:
+    """Return the saves whose faults are news. Divergence is inherited, and damage is not."""
+    saves = history.checkpoints
+    damaged = [save for save in saves if any(fault.is_damage for fault in save.faults)]
+    chosen = (history.first_bad, history.first_diverged, *damaged[:_MOST_DAMAGED])
+    paths = {save.path for save in chosen if save}
+    return [save for save in saves if save.path in paths]
 
 
 def _print_headline(screen: Screen, history: History) -> None:
