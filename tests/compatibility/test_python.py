@@ -359,7 +359,7 @@ def test_a_session_is_told_of_progress_and_remarks(by_keyword):
 
     settings = {"jobs": 1, "progress": progress, "notify": remarks.append, "cluster": None}
     session = ckptscope.Session(**settings) if by_keyword else ckptscope.Session(*settings.values())
-    ckptscope.stats("llm", session=session)
+    ckptscope.stats("llm", exclude=["absent"], session=session)
     assert steps != []
     assert remarks != []
 

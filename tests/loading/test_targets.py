@@ -81,6 +81,13 @@ def test_the_main_checkpoint_of_a_folder(tmp_path, run):
     assert len(run("inspect", tmp_path).out.splitlines()) == 5
 
 
+def test_the_chosen_checkpoint_is_mentioned_only_if_there_was_a_choice(tmp_path, run):
+    chosen = safetensors_file(tmp_path / "model.safetensors", weights())
+    assert run("meta", tmp_path).err == ""
+    torch_file(tmp_path / "pytorch_model.bin", weights())
+    assert run("meta", tmp_path).err == f"using {chosen}\n"
+
+
 def test_targets_that_are_not_there(tmp_path, run):
     assert run("inspect", tmp_path).code == 2
     assert "hf://owner/repo" in run("inspect", "owner/repo").err

@@ -121,11 +121,12 @@ def test_a_list_of_classes_is_cut_short(trained, run):
 
 
 @pytest.mark.parametrize("command", ["inspect", "stats", "tree"])
-def test_a_file_that_the_output_names_is_not_announced(command, run):
-    outcome = run(command, FIXTURES / "tuning/base")
+def test_a_file_that_the_output_names_is_not_announced(command, run, tmp_path):
+    folder = shutil.copytree(FIXTURES / "tuning/base", tmp_path / "base")
+    shutil.copy(FIXTURES / "model.onnx", folder)
+    outcome = run(command, folder)
     assert "model.safetensors" in outcome.out.splitlines()[0]
     assert outcome.err == ""
-    assert "using" in run("meta", FIXTURES / "tuning/base").err
 
 
 def test_a_save_shows_an_import_that_no_trainer_needs(trained, tmp_path, run):

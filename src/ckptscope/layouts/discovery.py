@@ -68,6 +68,12 @@ def main_checkpoints(folder: Location, on_unreadable: OnUnreadable) -> list[Loca
     return [item.location for item in _latest(folder, _preferring_safetensors(found))]
 
 
+def has_several_checkpoints(folder: Location) -> bool:
+    """Return whether a folder seems to hold more than one checkpoint, by its files' names."""
+    suspects = _suspects_in(folder, lambda error: None)
+    return sum(suspect.is_named_as_checkpoint for suspect in suspects) > 1
+
+
 def _nearest(suspects: list[_Suspect]) -> list[_Suspect]:
     """Return the real checkpoints at a folder's top, or else those in its subfolders."""
     top_level = [item for item in suspects if "/" not in item.path]

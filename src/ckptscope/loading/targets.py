@@ -101,7 +101,7 @@ def resolve(
 
     candidates = _candidates_in(location, options, scope, on_unreadable or notify)
     if scope is not Scope.ALL and len(candidates) == 1:
-        _mention_choice(candidates[0], session)
+        _mention_choice(location, candidates[0], session)
     return candidates
 
 
@@ -242,11 +242,13 @@ def _variant_of(file: Location) -> str:
     return name.variant if name else ""
 
 
-def _mention_choice(candidate: Candidate, session: Session) -> None:
+def _mention_choice(folder: Location, candidate: Candidate, session: Session) -> None:
     """Tell the user which of a folder's checkpoints or components were chosen."""
+    from ckptscope.layouts.discovery import has_several_checkpoints
+
     composite = candidate.composite
     if composite is None:
-        if session.mentions_choice:
+        if session.mentions_choice and has_several_checkpoints(folder):
             session.notify(f"using {place_of(candidate.location)}")
         return
     labels = []
