@@ -47,7 +47,7 @@ def test_a_ggufs_unreadable_tokenizer_is_not_taken_for_an_absent_one(tmp_path, m
     def fail(self, key):
         raise ckptscope.AccessError("the connection was lost")
 
-    monkeypatch.setattr(GgufTokenizer, "_whole", fail)
+    monkeypatch.setattr(GgufTokenizer, "_full_value", fail)
     a, b = (gguf_file(tmp_path / name, TENSORS) for name in ("a.gguf", "b.gguf"))
     assert "not compared: the connection was lost" in " ".join(ckptscope.diff(a, b).causes)
     with pytest.raises(ckptscope.AccessError):
