@@ -190,6 +190,20 @@ def test_a_folder_of_graphs_merges_and_cleaned_names_are_told_apart(tmp_path, ou
     }
 
 
+def test_a_dry_run_collapses_the_layers_that_it_leaves_out(run):
+    outcome = run(
+        "convert", FIXTURES / "model.safetensors", "--exclude", "*.norm.bias", "--dry-run"
+    )
+    assert "left out backbone.layers.{0..3}.norm.bias: not selected\n" in outcome.out
+
+
+def test_a_tensor_that_a_map_only_reshapes_is_not_counted_as_renamed(tmp_path):
+    name_map = write(tmp_path / "pad.map", "head.bias -> head.bias | pad 0 9")
+    conversion = ckptscope.convert(FIXTURES / "model.safetensors", name_map=name_map, dry_run=True)
+    assert conversion.summary["rearranged"] == 1
+    assert conversion.summary["renamed"] == 0
+
+
 def test_a_dry_run_lists_the_evidence_and_writes_nothing(out, run):
     outcome = run("convert", FIXTURES / "model.onnx", "-o", out, "--dry-run")
     assert "its bias is head.bias" in outcome.out

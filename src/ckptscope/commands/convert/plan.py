@@ -58,6 +58,8 @@ def plan(weight: Weight, rules: ConvertPreset, storable: Container[str], store: 
     source = weight.stored.name
     if weight.component:
         source = f"{weight.component}: {source}"
+    if weight.name == source:  # a map may give a tensor its own name, to reshape it
+        steps = [step for step in steps if step.kind is not StepKind.RENAME]
     return Planned(weight, WrittenTensor(weight.name, source, dtype, shape, changes_of(steps)))
 
 

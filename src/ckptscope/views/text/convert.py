@@ -1,10 +1,12 @@
 """Prints what `convert` wrote, or on a dry run its plan for each tensor."""
 
+from collections import defaultdict
 from pathlib import PurePath
 
 from ckptscope.commands.convert.conversion import CHANGES, Conversion
 from ckptscope.core.findings import Severity
 from ckptscope.core.formatting import plural, shape_text, size_text, some_of
+from ckptscope.model.collapsing import collapsed_names
 from ckptscope.views.text.findings import print_message
 from ckptscope.views.text.screen import Screen, bold, dim
 
@@ -78,6 +80,10 @@ def _print_plan(screen: Screen, conversion: Conversion) -> None:
             if change == "renamed":
                 detail = f"from {tensor.source}: {detail}"
             screen.paragraph(dim(f"  {change} "), dim(detail), 4)
+    names_by_reason = defaultdict(list)
     for item in conversion.left_out:
-        screen.text(dim(f"left out {item.name}: {item.reason}"))
+        names_by_reason[item.reason].append(item.name)
+    for reason, names in names_by_reason.items():
+        for label in collapsed_names(names):
+            screen.text(dim(f"left out {label}: {reason}"))
     screen.line()
