@@ -7,6 +7,7 @@ import builders
 import pytest
 from builders import torch_file
 from hypothesis import HealthCheck, settings
+from json_schema import validate_output
 from servers import Server
 
 import ckptscope
@@ -39,13 +40,17 @@ class Outcome(NamedTuple):
 
 @pytest.fixture
 def run(capsys):
-    """Runs the command line in this process."""
+    """Runs the command line in this process. Any JSON that it prints must fit the schema."""
 
     def run(*arguments):
+        arguments = list(map(str, arguments))
         capsys.readouterr()
         with pytest.raises(SystemExit) as ending:
-            run_command(list(map(str, arguments)))
-        return Outcome(ending.value.code, *capsys.readouterr())
+            run_command(arguments)
+        outcome = Outcome(ending.value.code, *capsys.readouterr())
+        if "--json" in arguments and outcome.out:
+            validate_output(arguments, outcome.json)
+        return outcome
 
     return run
 
