@@ -17,13 +17,20 @@ INTRODUCTION = """\
 
 <!-- Written by scripts/make_findings.py. Edit the rules, and run that. -->
 
-A finding has a `code`, which is the kind of fault, and in JSON a `rule`, which is the check that
-found it. An error gives exit 1. A warning does so only under `check --strict`. Damage is an error
-that makes `convert` and `diff` refuse the file. With any other, they can be used to mend the model.
-Under `check`, a finding that stops the model's loader is an error, whatever its code.
+Each finding has a code, which is the kind of problem. In JSON it also has a `rule`, which is the
+check that found it. [`--allow`](releasing.md#accept-a-change) takes either.
 
-A rule passes, fails, or says what it skipped and why. A skip is a `not-checked` note under that
-rule's id. A rule with no code has no failure of its own.
+| Severity | Effect |
+|---|---|
+| error | The exit code is 1. `convert` and `diff` still accept the file, so that you can fix it |
+| error (damage) | The exit code is 1, and `convert` and `diff` refuse the file |
+| warning | The exit code is 1 only with `--strict` |
+| note | None |
+
+In `check`, a finding that stops the model from loading is always an error, whatever its code.
+
+A rule that could not run gives a `not-checked` note, with the reason. The rules that have no code
+in the tables below can't fail, and only give such notes.
 """
 
 
@@ -51,6 +58,8 @@ def table(title, columns, rows):
 
 
 def sentence(text):
+    if text.startswith("ckptscope"):
+        return text
     return text[:1].upper() + text[1:]
 
 
