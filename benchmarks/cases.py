@@ -61,17 +61,10 @@ LISTINGS = {
 BY_CONTENT = "diff {0}.safetensors port-{0}.safetensors --write-map out.map --force"
 
 TABLES = {
-    "Listing": [
-        *(against_release(work, arguments) for work, arguments in LISTINGS.items()),
+    # The table of docs/performance.md. The others are in README.md, in this folder.
+    "Against other tools": [
         Case(
             "inspect a 1.6 GB `.ckpt`", CKPT, "`torch.load`", "peers torch_load lightning.ckpt", 15
-        ),
-        Case(
-            "inspect a 1.6 GB `.ckpt`",
-            CKPT,
-            "with `mmap=True`",
-            "peers torch_mmap lightning.ckpt",
-            8,
         ),
         Case(
             "inspect Kokoro, 326 MB ONNX",
@@ -80,7 +73,6 @@ TABLES = {
             "peers onnx_load kokoro.onnx",
             5,
         ),
-        Case("inspect GGUF, 49,152 tokens", GGUF, "`gguf-dump`", "gguf-dump vocabulary.gguf", 12),
         Case(
             "inspect GGUF, 49,152 tokens",
             GGUF,
@@ -89,6 +81,73 @@ TABLES = {
             1.2,
         ),
         Case("inspect SmolLM2", f"inspect {SMOL}", "`modelinfo`", f"modelinfo {SMOL}", 1.2),
+        Case(
+            "check `--quick` SmolLM2's folder",
+            "check --quick smollm2",
+            "transformers' load",
+            "peers load_model smollm2",
+            20,
+        ),
+        Case(
+            "stats of GPT-2",
+            "stats gpt2.safetensors",
+            "torch loop",
+            "peers stats_loop gpt2.safetensors",
+            5,
+        ),
+        Case(
+            "diff two GPT-2 files",
+            "diff gpt2.safetensors gpt2-tuned.safetensors",
+            "torch loop",
+            "peers diff_loop gpt2.safetensors gpt2-tuned.safetensors",
+            4,
+        ),
+        Case(
+            "diff SmolLM2 and its NF4",
+            "diff smollm2 smollm2-nf4",
+            "bitsandbytes in a loop",
+            f"peers nf4_loop {SMOL} smollm2-nf4/model.safetensors",
+            2,
+        ),
+        Case(
+            "convert the `.ckpt`",
+            f"convert lightning.ckpt -o {OUTPUT}",
+            "`torch.load`, `save_file`",
+            f"peers load_and_save lightning.ckpt {OUTPUT}",
+            3,
+        ),
+        Case(
+            "merge a LoRA into SmolLM2",
+            f"convert smollm2 --adapter smollm2-lora -o {OUTPUT}",
+            "peft",
+            "peers merge smollm2 smollm2-lora",
+            3,
+        ),
+        Case(
+            "consolidate ZeRO-3, 535 million parameters",
+            f"convert zero-3 -o {OUTPUT}",
+            "`zero_to_fp32.py`",
+            "python zero-3/zero_to_fp32.py zero-3 out-fp32 --safe_serialization",
+            2,
+        ),
+        Case(
+            "hash 1.6 GB, one file",
+            "hash lightning.ckpt",
+            "`openssl dgst`",
+            "openssl dgst -sha256 lightning.ckpt",
+            1 / 1.2,
+        ),
+    ],
+    "Listing": [
+        *(against_release(work, arguments) for work, arguments in LISTINGS.items()),
+        Case(
+            "inspect a 1.6 GB `.ckpt`",
+            CKPT,
+            "with `mmap=True`",
+            "peers torch_mmap lightning.ckpt",
+            8,
+        ),
+        Case("inspect GGUF, 49,152 tokens", GGUF, "`gguf-dump`", "gguf-dump vocabulary.gguf", 12),
         Case(
             "collapse 100,000 tensors, safetensors",
             f"{MANY}.safetensors",
@@ -121,25 +180,11 @@ TABLES = {
     ],
     "Whole jobs": [
         Case(
-            "stats of GPT-2",
-            "stats gpt2.safetensors",
-            "torch loop",
-            "peers stats_loop gpt2.safetensors",
-            5,
-        ),
-        Case(
             "check GPT-2",
             "check gpt2.safetensors",
             "our `stats`",
             "ckptscope stats gpt2.safetensors",
             1,
-        ),
-        Case(
-            "check `--quick` SmolLM2's folder",
-            "check --quick smollm2",
-            "transformers' load",
-            "peers load_model smollm2",
-            20,
         ),
         Case(
             "check `--quick --like` a fine-tune of SmolLM2",
@@ -149,32 +194,11 @@ TABLES = {
             3,
         ),
         Case(
-            "diff two GPT-2 files",
-            "diff gpt2.safetensors gpt2-tuned.safetensors",
-            "torch loop",
-            "peers diff_loop gpt2.safetensors gpt2-tuned.safetensors",
-            4,
-        ),
-        Case(
-            "diff SmolLM2 and its NF4",
-            "diff smollm2 smollm2-nf4",
-            "bitsandbytes in a loop",
-            f"peers nf4_loop {SMOL} smollm2-nf4/model.safetensors",
-            2,
-        ),
-        Case(
             "diff SmolLM2 and its FP8",
             f"diff {SMOL} smollm2-fp8.safetensors",
             "torch loop",
             f"peers fp8_loop {SMOL} smollm2-fp8.safetensors",
             2,
-        ),
-        Case(
-            "merge a LoRA into SmolLM2",
-            f"convert smollm2 --adapter smollm2-lora -o {OUTPUT}",
-            "peft",
-            "peers merge smollm2 smollm2-lora",
-            3,
         ),
         Case(
             "average five saves of GPT-2",
@@ -199,13 +223,6 @@ TABLES = {
             1,
         ),
         Case(
-            "consolidate ZeRO-3, 535 million parameters",
-            f"convert zero-3 -o {OUTPUT}",
-            "`zero_to_fp32.py`",
-            "python zero-3/zero_to_fp32.py zero-3 out-fp32 --safe_serialization",
-            2,
-        ),
-        Case(
             "edit a 2 GB GGUF",
             f"edit 2GB.gguf --set general.name=Edited -o {GGUF_OUTPUT}",
             "a synced copy",
@@ -226,13 +243,6 @@ TABLES = {
             "ckptscope stats smollm2",
             1 / 4,
         ),
-        Case(
-            "convert the `.ckpt`",
-            f"convert lightning.ckpt -o {OUTPUT}",
-            "`torch.load`, `save_file`",
-            f"peers load_and_save lightning.ckpt {OUTPUT}",
-            3,
-        ),
         against_a_tenth(
             "replace {} shards",
             "convert shards-{0}.safetensors -o shards-{0} --max-shard-size 16 --force",
@@ -244,13 +254,6 @@ TABLES = {
             "ours, on 256 MiB",
             f"ckptscope convert turned-256.pt -o {OUTPUT}",
             1 / 4.8,
-        ),
-        Case(
-            "hash 1.6 GB, one file",
-            "hash lightning.ckpt",
-            "`openssl dgst`",
-            "openssl dgst -sha256 lightning.ckpt",
-            1 / 1.2,
         ),
         Case(
             "hash 1.6 GB, nine shards",

@@ -1,6 +1,6 @@
 """Times whole processes, ours and each peer's in turn: `python benchmarks/run.py [WORD...]`.
 
-Prints the tables of docs/performance.md. Words choose the rows that contain them. Needs POSIX.
+Words choose the rows that contain them. README.md, in this folder, has the method. Needs POSIX.
 """
 
 import os
