@@ -37,5 +37,5 @@ def test_ci_installs_that_build():
 
 
 def test_the_docs_list_every_architecture():
-    page = (ROOT / "docs/checking.md").read_text()
+    page = (ROOT / "docs/loading.md").read_text()
     assert [name for name in covered_architectures() if f"`{name}`" not in page] == []
