@@ -6,7 +6,7 @@ pays for NumPy.
 
 from functools import cache
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 @cache
