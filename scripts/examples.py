@@ -89,12 +89,10 @@ def needs_of(page):
 
 
 def is_available(need, with_hub):
-    """A need is the Hugging Face `hub`, `torch`, or a program."""
+    """A need is the Hugging Face `hub`, a Python package or a program."""
     if need == "hub":
         return with_hub
-    if need == "torch":
-        return find_spec("torch") is not None
-    return shutil.which(need) is not None
+    return bool(find_spec(need) or shutil.which(need))
 
 
 def unmet_needs(page, with_hub):
