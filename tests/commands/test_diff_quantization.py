@@ -1,6 +1,7 @@
 """Whether `diff` finds a quantization's error as expected, held against the real quantizers."""
 
 import ctypes
+import json
 
 import gguf
 import numpy as np
@@ -191,3 +192,45 @@ def test_only_gptq_may_have_more_error_than_rounding(layout, damage, is_as_expec
     assert found.ok is bool(is_as_expected)
     assert ("quantization-error" in found.cause_codes) is not found.ok
     assert set(found.errors_in_b) <= {tensor.label for tensor in ckptscope.read_manifest(b).tensors}
+
+
+class TestAQuantizedMerge:
+    """The update is far smaller than the rounding, so each tensor's error alone proves nothing."""
+
+    @pytest.fixture
+    def diff_of_merge(self, tmp_path):
+        def diff(strengths, size=0.05):
+            random = np.random.default_rng(1)
+            base = {f"{name}.weight": normal(seed, (256, 512)) for seed, name in enumerate("qvo")}
+            halves, merged = {}, dict(base)
+            for name, strength in zip("qv", strengths, strict=True):
+                down = random.standard_normal((4, 512), np.float32) / 100 * size
+                up = random.standard_normal((256, 4), np.float32)
+                halves[f"base_model.model.{name}.lora_A.weight"] = torch.from_numpy(down)
+                halves[f"base_model.model.{name}.lora_B.weight"] = torch.from_numpy(up)
+                merged[f"{name}.weight"] = base[f"{name}.weight"] + strength * (up @ down)
+            lora = safetensors_file(tmp_path / "lora/adapter_model.safetensors", halves).parent
+            config = {"peft_type": "LORA", "r": 4, "lora_alpha": 4, "target_modules": ["q", "v"]}
+            (lora / "adapter_config.json").write_text(json.dumps(config))
+            tensors = {name: torch.from_numpy(array) for name, array in base.items()}
+            a = safetensors_file(tmp_path / "a.safetensors", tensors)
+            b = as_gguf(tmp_path / "b.gguf", merged, Type.Q4_0)
+            return ckptscope.diff(a, b, adapter=lora, allow=["quantization"])
+
+        return diff
+
+    def test_a_sound_one_is_equivalent(self, diff_of_merge):
+        comparison = diff_of_merge([1, 1])
+        assert comparison.verdict == "equivalent"
+        assert comparison.adapter.answer == "B is A + the adapter, quantized to Q4_0"
+        assert "merge" not in comparison.cause_codes
+
+    @pytest.mark.parametrize("strengths", [(0, 0), (1, 0), (0.5, 0.5), (2, 2)])
+    def test_another_strength_is_different(self, diff_of_merge, strengths):
+        assert diff_of_merge(strengths).verdict == "different"
+
+    @pytest.mark.parametrize("strength", [0, 1])
+    def test_an_update_that_rounding_hides_is_not_said_to_be_there(self, diff_of_merge, strength):
+        comparison = diff_of_merge([strength, strength], size=1e-4)
+        assert comparison.verdict == "different"
+        assert "too small" in comparison.adapter.answer

@@ -3,6 +3,7 @@
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
+from math import inf, sqrt
 
 from ckptscope.compare.causes.cause import Cause, CauseCode
 from ckptscope.compare.pairs import ComparedPair, Status
@@ -16,6 +17,10 @@ _NEGLIGIBLE_MULTIPLE = 0.05
 _WHOLE_MULTIPLE_SLACK = 0.02  # within which a fit is said to be −1 or 2
 _LEAST_OTHER_STRENGTH = 0.01  # from 1
 _MOST_UNEXPLAINED = 0.25
+# Through the noise of a quantization, the multiple is only an estimate.
+_LARGEST_STANDARD_ERROR = 0.1  # so that a multiple of 0 is ten of them from 1
+_STANDARD_ERRORS_ALLOWED = 4
+_QUANTIZER_BIAS = 0.05  # by which a quantizer may shrink every value
 _STILL_TIED = (
     "B's head is still tied to its embedding, so an update that was trained for one changed both"
 )
@@ -44,21 +49,23 @@ def review_merge(
     """Review the pairs of A, with the adapter applied, and B.
 
     Returns:
-        The pairs, among which an update that rounding swallowed now counts as a change; and the
-        review.
+        The pairs, among which an update that rounding swallowed, or that a quantized B doesn't
+        show, now counts as a change; and the review.
     """
     update = _Update(pairs)
     reviewed = list(pairs)
     if update.is_lost:
         reviewed = [_as_changed(pair, update.fits) for pair in pairs]
-    changed = [pair for pair in reviewed if not pair.is_same]
+    if not update.is_confirmed:
+        reviewed = [_as_unexplained(pair, update.fits) for pair in reviewed]
+    changed = [pair for pair in reviewed if not (pair.is_same or pair.is_as_expected)]
 
     obstacle = _obstacle(changed, only_in_a, adapter)
     on_update = obstacle or update.describe(adapter.has_scale)
     on_the_rest = _other_changes(changed)
     if _is_still_tied(reviewed, adapter):
         statements = [_STILL_TIED]
-    elif obstacle or update.total.outside or update.is_lost or not on_the_rest:
+    elif obstacle or not update.is_confirmed or not on_the_rest:
         statements = [on_update, *on_the_rest]
     else:
         statements = [*on_the_rest, f"apart from that, {on_update}"]
@@ -78,15 +85,32 @@ class _Update:
 
     def __init__(self, pairs: Sequence[ComparedPair]) -> None:
         self.fits: dict[str, DeltaFit] = {}
+        self._elements: dict[str, int] = {}
         dtypes = []
+        is_only_quantized = True
         for pair in pairs:
             if _is_merged(pair) and (fit := _fit_of(pair)):
                 self.fits[pair.a.name] = fit
+                self._elements[pair.a.name] = pair.a.values.elements
                 dtypes.append(pair.b.scheme or pair.b.dtype)
+                is_only_quantized &= not fit.outside or bool(pair.is_as_expected)
         self.total = reduce(DeltaFit.merged, self.fits.values(), DeltaFit())
         self._dtypes = some_of(dict.fromkeys(dtypes))
         self._kept = share_kept(self.fits.values())
         self.is_lost = not self.total.outside and self._kept < LEAST_KEPT
+        self._is_quantized = bool(self.total.outside) and is_only_quantized
+        self._total_elements = sum(self._elements.values())
+        is_noisy = _standard_error(self.total, self._total_elements) > _LARGEST_STANDARD_ERROR
+        self._is_hidden = self._is_quantized and is_noisy
+
+    @property
+    def is_confirmed(self) -> bool:
+        """Whether B's values show the whole update, once, in every target."""
+        if not self._is_quantized:
+            return not (self.total.outside or self.is_lost)
+        each = (_may_be_once(fit, self._elements[name]) for name, fit in self.fits.items())
+        overall = _may_be_once(self.total, self._total_elements)
+        return not self._is_hidden and overall and all(each)
 
     def describe(self, has_scale: bool) -> str:
         """Return what became of the update, in words."""
@@ -95,6 +119,10 @@ class _Update:
         if self.is_lost:
             kept = f"{self._dtypes} kept {self._kept:.0%} of it"
             return f"most of the update was lost to rounding: {kept}"
+        if self._is_hidden:
+            return f"the update is too small to show through the rounding of {self._dtypes}"
+        if self._is_quantized and self.is_confirmed:
+            return f"B is A + the adapter, quantized to {self._dtypes}"
         if self.total.outside:
             return self._describe_fault(has_scale)
         if self.total.multiple:
@@ -132,6 +160,22 @@ class _Update:
         return all(gap < abs(multiple) / 2 for gap in gaps)
 
 
+def _standard_error(fit: DeltaFit, elements: int) -> float:
+    """Return how far noise in the values is likely to move the multiple that fits them."""
+    if fit.multiple is None:
+        return inf
+    noise_squared = max(0.0, fit.move_squared - fit.multiple * fit.change_times_move)
+    return sqrt(noise_squared / elements / fit.change_squared)
+
+
+def _may_be_once(fit: DeltaFit, elements: int) -> bool:
+    """Return whether noise explains how far the multiple is from 1."""
+    if fit.multiple is None:  # the update is zero there
+        return True
+    slack = _QUANTIZER_BIAS + _STANDARD_ERRORS_ALLOWED * _standard_error(fit, elements)
+    return abs(fit.multiple - 1) <= slack
+
+
 def _is_merged(pair: ComparedPair) -> bool:
     return pair.a.has_step(StepKind.APPLY_ADAPTER)
 
@@ -147,6 +191,13 @@ def _is_unmoved(fit: DeltaFit) -> bool:
 def _as_changed(pair: ComparedPair, targets: Container[str]) -> ComparedPair:
     if pair.a.name in targets:
         return replace(pair, status=Status.CHANGED)
+    return pair
+
+
+def _as_unexplained(pair: ComparedPair, targets: Container[str]) -> ComparedPair:
+    """Return a target's pair without the claim that quantizing explains how it differs."""
+    if pair.a.name in targets and pair.is_as_expected:
+        return replace(pair, expected=None)
     return pair
 
 
