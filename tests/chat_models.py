@@ -83,6 +83,10 @@ def edit_tokenizer(folder, change):
     return folder
 
 
+def join_merges(document):
+    document["model"]["merges"] = [" ".join(pair) for pair in document["model"]["merges"]]
+
+
 def add_bos(folder, token):
     core = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     special = [(token, core.token_to_id(token))]

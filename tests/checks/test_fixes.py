@@ -20,6 +20,8 @@ from chat_models import (
     chat_model,
     converted,
     copy_of,
+    edit_tokenizer,
+    join_merges,
     remove_key,
 )
 from llama_tokenizer import ask_llama_cpp
@@ -262,3 +264,17 @@ def test_a_command_with_a_control_character_is_not_printed(release, run):
     (release / "model.safetensors").rename(release / "a\x1b[2J.safetensors")
     assert "fix: ckptscope" not in run("check", release).out
     assert Path(fixes_for(release)[0][3]).name == "a\x1b[2J.safetensors"
+
+
+def test_the_rope_base_is_repeated_for_older_loaders(mend, release):
+    mended = mend("older-rope-keys", release)
+    assert json.loads((mended / "config.json").read_text())["rope_theta"] == 5e5
+    assert load(mended).config.rope_parameters == ROPE
+
+
+def test_the_template_is_repeated_for_older_loaders(mend, release):
+    edit_tokenizer(release, join_merges)
+    edit_json(release / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
+    mended = mend("older-tokenizer-files", release)
+    (mended / "chat_template.jinja").unlink()
+    assert transformers.AutoTokenizer.from_pretrained(mended).chat_template == TEMPLATE

@@ -1,6 +1,6 @@
 """Rules on what current libraries save in a form that older, widely used releases misread."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from ckptscope.checks import fixes
@@ -14,6 +14,7 @@ from ckptscope.model.tokenizer.config import CONFIG, FILE, TEMPLATE_FILE
 
 _CODE = "older-loaders"
 _USUAL_ROPE_BASE = 10_000
+_SCALING = "RoPE's scaling"
 
 
 @rule(
@@ -31,18 +32,32 @@ def older_rope_keys(subject: Subject) -> Iterator[Result]:
     if unseen:
         yield Failed(
             f"config.json states {' and '.join(unseen)} only under rope_parameters; transformers 4 "
-            "and older converters don't look there, and silently take their default"
+            "and older converters don't look there, and silently take their default",
+            fix=_rope_base_fix(subject, unseen),
         )
     yield Passed()
 
 
+def _rope_base_fix(subject: Subject, unseen: Collection[str]) -> fixes.Fix:
+    """Return the edit that repeats the RoPE base under its older key, if nothing else is unseen."""
+    config = subject.model.config
+    if len(unseen) > 1 or _SCALING in unseen or not any(_only_in_new_key(config)):
+        return None
+    base = _rope_parameters(config)["rope_theta"]
+    return fixes.edit_settings(subject.checkpoint, *fixes.setting("config.rope_theta", base))
+
+
+def _rope_parameters(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    return from_config({"rope_parameters": config.get("rope_parameters")}).values
+
+
 def _only_in_new_key(config: Mapping[str, Any]) -> Iterator[str]:
-    rope = from_config({"rope_parameters": config.get("rope_parameters")}).values
+    rope = _rope_parameters(config)
     base, kind = rope.get("rope_theta"), rope.get("rope_type")
     if isinstance(base, int | float) and base != _USUAL_ROPE_BASE and "rope_theta" not in config:
         yield f"the RoPE base {base:,}".removesuffix(".0")
     if kind not in (None, "default") and not config.get("rope_scaling"):
-        yield "RoPE's scaling"
+        yield _SCALING
 
 
 @rule(
@@ -91,5 +106,15 @@ def older_tokenizer_files(subject: Subject) -> Iterator[Result]:
             f"its chat template is only in {TEMPLATE_FILE}, which transformers before 4.47 and "
             "older converters ignore",
             remedy=f"put it in {CONFIG} too, as chat_template",
+            fix=_template_fix(subject),
         )
     yield Passed()
+
+
+def _template_fix(subject: Subject) -> fixes.Fix:
+    """Return the edit that repeats the template in the tokenizer's config, if there is just one."""
+    companions = subject.checkpoint.companions
+    if len(subject.model.tokenizer.templates) > 1 or not companions.has(CONFIG):
+        return None
+    assignment = f"tokenizer_config.chat_template=@{companions.path(TEMPLATE_FILE)}"
+    return fixes.edit_settings(subject.checkpoint, "--set", assignment)
