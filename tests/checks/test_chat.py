@@ -45,7 +45,7 @@ def test_a_sound_model(folder):
         [result] = ckptscope.check(target).checkpoints
         assert not result.faults
         assert (
-            "its chat template: markers, generation prompt, BOS, end of turn, trained rows"
+            "its chat template: markers, generation prompt, BOS, end of turn, trained markers"
             in result.checked
         )
 

@@ -320,7 +320,7 @@ class TestWhatIsExpected:
         (release / "model.safetensors").unlink()
         model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16)
         saved(model, release, max_shard_size="40KB")
-        assert "mostly bfloat16, and the base's float32" in self.listed(release, base)
+        assert "are bfloat16, and the base's are float32" in self.listed(release, base)
 
     def test_a_quantization(self, tmp_path):
         base = chat_folder(tmp_path / "base", chat_model(hidden_size=64, intermediate_size=64))

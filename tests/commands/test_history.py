@@ -133,6 +133,11 @@ def test_a_file_that_was_lost_after_the_divergence_is_named(run):
     assert "__1_0.distcp" in outcome.out
 
 
+def test_quick_does_not_call_a_save_good(run):
+    outcome = run("history", FIXTURES / "sharded/diverged", "--quick")
+    assert outcome.out.splitlines()[-1].startswith("last intact: ")
+
+
 def test_a_cut_file_keeps_its_place(a_run):
     write(path := a_run.weights_file(2), path.read_bytes()[:-900])
     assert verdicts(a_run.read()) == "pass pass fail pass pass pass"

@@ -60,7 +60,7 @@ def adapter_halves(subject: Subject) -> Iterator[Result]:
     adapter = adapter_of(subject)
     for fault in adapter.faults:
         yield Failed(fault.message, fault.tensors)
-    halves = f"the halves of {plural(len(adapter.targets), 'update')}"
+    halves = f"the A and B matrices of {plural(len(adapter.targets), 'update')}"
     if adapter.config:
         halves += ", against its config"
     yield Passed(halves)

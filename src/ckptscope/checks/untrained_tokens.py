@@ -38,7 +38,7 @@ def trained_markers(subject: Subject) -> Iterator[Result]:
     except (DamageError, UndecodableError):
         yield Skipped("whether its template's tokens were trained, since their rows can't be read")
         return
-    yield fault or Passed("trained rows", heading=HEADING)
+    yield fault or Passed("trained markers", heading=HEADING)
 
 
 def _faults(subject: Subject) -> Iterator[Failed]:

@@ -135,7 +135,7 @@ def like_row_order(subject: Subject) -> Iterator[Result]:
         yield Skipped(f"{question}, since {error.message}")
         return
     if not found:
-        yield Passed("the order of rows", heading=HEADING)
+        yield Passed("row order of weights", heading=HEADING)
     elif doubt := why_pairs_are_doubtful(base, release):
         yield Skipped(f"{question}, since some are in another, and {doubt}")
     else:
@@ -151,7 +151,7 @@ def weight_types(subject: Subject) -> Iterator[Result]:
     assert subject.like
     old, new = _main_type(subject.like), _main_type(subject.checkpoint)
     if old and new and old != new:
-        yield Failed(f"its weights are mostly {new}, and the base's {old}")
+        yield Failed(f"most of its parameters are {new}, and the base's are {old}")
     yield Passed()
 
 

@@ -134,7 +134,7 @@ def _faults_of_halves(lone: Sequence[str], unfit: Sequence[str]) -> Iterator[Fau
         subject = plural(len(lone), "tensor lacks", "tensors lack")
         yield Fault(f"{subject} the other half of the update: {some_of(lone)}", lone)
     if unfit:
-        subject = f"the halves of {plural(len(unfit) // 2, 'update')}"
+        subject = f"the A and B matrices of {plural(len(unfit) // 2, 'update')}"
         yield Fault(f"{subject} are empty or differ in rank: {some_of(unfit, 2)}", unfit)
 
 

@@ -20,7 +20,7 @@ def in_transformers_5(document: Document, class_steps: Document, saved: Document
 
     Where those aren't known, it takes from a save only how white space is treated.
     """
-    reason = "transformers 5 reads both with the steps of their class, and has saved those"
+    reason = "transformers 5 rewrote tokenizer.json, and itself tokenizes both alike"
     if class_steps:
         return Reading(document | class_steps, reason)
     own, theirs = steps_of(document, "normalizer"), steps_of(saved, "normalizer")

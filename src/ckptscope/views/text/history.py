@@ -42,10 +42,11 @@ def print_history(screen: Screen, history: History) -> None:
     for save in _saves_to_explain(history):
         print_findings(screen, collapsed(save.faults)[:_MOST_FAULTS])
     screen.facts(list(_remarks(history)))
+    label = "last good: " if history.values_read else "last intact: "  # which may still hold NaN
     if history.last_good:
-        screen.paragraph(Styled("last good: ", "bold green"), history.last_good, 2)
+        screen.paragraph(Styled(label, "bold green"), history.last_good, 2)
     else:
-        screen.paragraph(Styled("last good: ", "bold red"), "none", 2)
+        screen.paragraph(Styled(label, "bold red"), "none", 2)
 
 
 def _saves_to_explain(history: History) -> list[Stage]:

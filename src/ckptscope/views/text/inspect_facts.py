@@ -198,8 +198,11 @@ def _memory_facts(memory: "MemoryEstimate") -> Iterator[Fact]:
 
     if memory.fits is not None and memory.memory_bytes is not None:
         yield "", _whether_it_fits(memory.fits, memory.memory_bytes, memory.max_context)
-    if memory.trained_context and (memory.context or 0) > memory.trained_context:
-        remark = f"its trained context length is only {memory.trained_context:,}"
+    elif memory.memory_bytes is not None:
+        yield "", f"so whether it fits in {size_text(memory.memory_bytes)} is not known"
+    longest_named = max(memory.context or 0, memory.max_context or 0)
+    if memory.trained_context and longest_named > memory.trained_context:
+        remark = f"its trained context length is {memory.trained_context:,}"
         yield "", Styled(remark, "yellow")
     if cache is not None:
         yield "", dim("activations and the runtime's own buffers are left out")

@@ -30,9 +30,7 @@ def print_tokens(screen: Screen, tokens: Tokens) -> None:
     if tokens.ids_in_transformers is not None:
         screen.line()
         others = " ".join(map(str, tokens.ids_in_transformers))
-        screen.text(
-            f"transformers 5 sets aside how tokenizer.json splits a text, and gives: {others}"
-        )
+        screen.text(f"transformers 5 ignores tokenizer.json's splitting rules, and gives: {others}")
 
 
 def print_prompt(screen: Screen, prompt: str) -> None:
