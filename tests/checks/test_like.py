@@ -372,7 +372,7 @@ class TestAFileThatTransformers5Rewrites:
 
     def test_is_listed(self, base, release):
         assert not differences(release, base)
-        assert "transformers 5 reads both" in message(
+        assert "transformers 5 rewrote" in message(
             gate(release, base).manifest, "expected-change"
         )
 
