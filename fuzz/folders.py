@@ -7,6 +7,7 @@ give a result or a CkptscopeError.
 
 import copy
 import json
+import os
 import pkgutil
 import random
 import re
@@ -223,6 +224,7 @@ def mutated(data, most, seed, focus, keys):
 
 
 def main(subject, seconds="600"):
+    os.environ["CKPTSCOPE_SECOND_OPINION"] = "0"  # each would start transformers, for seconds
     seeds, calls = SUBJECTS[subject]
     corpus = ROOT / "fuzz/work" / subject
     corpus.mkdir(parents=True, exist_ok=True)
