@@ -372,9 +372,7 @@ class TestAFileThatTransformers5Rewrites:
 
     def test_is_listed(self, base, release):
         assert not differences(release, base)
-        assert "transformers 5 rewrote" in message(
-            gate(release, base).manifest, "expected-change"
-        )
+        assert "transformers 5 rewrote" in message(gate(release, base).manifest, "expected-change")
 
     def test_excuses_no_other_change(self, base, release):
         with_step(normalizer={"type": "Lowercase"})(release)
