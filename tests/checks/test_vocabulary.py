@@ -1,5 +1,7 @@
 """A tokenizer that is incomplete or at odds with itself, and what older loaders misread."""
 
+import json
+
 import pytest
 import transformers
 from builders import safetensors_file
@@ -12,8 +14,10 @@ from chat_models import (
     chat_tokenizer,
     converted,
     edit_tokenizer,
+    vocabulary_keys,
 )
 from invariants import faults, message
+from llama_tokenizer import ask_llama_cpp
 from models import edit_json, gpt2, saved
 from safetensors.torch import load_file
 
@@ -145,6 +149,44 @@ def test_a_gguf_without_a_pre_tokenizer(folder):
     assert faults(converted(folder, {"pre": None})) == {
         ("pre-tokenizer-named", "tokenizer-guessed")
     }
+
+
+class TestKindOfTokenizer:
+    MISFIT = ("tokens-fit-kind", "tokenizer-mismatch")
+
+    def with_sentencepiece_marks(self, folder, pre_tokenizer):
+        keys = vocabulary_keys(json.loads((folder / "tokenizer.json").read_text("utf-8")))
+        respelled = {
+            key: [text.replace("Ġ", "▁") for text in keys[key]] for key in ("tokens", "merges")
+        }
+        return converted(folder, {**respelled, "pre": pre_tokenizer})
+
+    @pytest.mark.parametrize("kind", ["llama", "gemma4", "bert", "t5", "rwkv"])
+    def test_byte_level_tokens_in_another_kind(self, folder, kind):
+        path = converted(folder, {"model": kind})
+        assert self.MISFIT in faults(path)
+        assert f"as 'Ġ', but tokenizer.ggml.model is {kind}" in message(
+            checked(path), "tokenizer-mismatch"
+        )
+
+    def test_sentencepiece_tokens_in_a_byte_level_bpe(self, folder):
+        assert self.MISFIT in faults(self.with_sentencepiece_marks(folder, "gpt-2"))
+
+    def test_llama_cpp_loses_the_spaces_of_such_a_bpe(self, llama_cpp, folder):
+        path = self.with_sentencepiece_marks(folder, "gpt-2")
+        (answer,) = ask_llama_cpp([path], ["a b", "ab"])
+        with ckptscope.open(path) as checkpoint:
+            tokens = checkpoint.model.tokenizer.tokens
+        spaced, joined = ("".join(tokens[number] for number in ids) for ids in answer["ids"])
+        assert spaced == joined
+
+    def test_a_pre_tokenizer_with_a_mark_of_its_own(self, folder):
+        assert self.MISFIT not in faults(self.with_sentencepiece_marks(folder, "sarvam-moe"))
+
+    def test_edit_refuses_another_kind(self, folder):
+        path = converted(folder)
+        with pytest.raises(ckptscope.UsageError, match="its tokens write a space as 'Ġ'"):
+            ckptscope.edit(path, set={"tokenizer.ggml.model": "llama"}, in_place=True)
 
 
 class TestOlderLoaders:

@@ -1,6 +1,7 @@
 """Rules on whether a tokenizer is complete, and says the same in all its files."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 
 from ckptscope.checks.loading.choice import folder_has
@@ -10,7 +11,7 @@ from ckptscope.checks.tokenizer import tokenizer_files
 from ckptscope.core.formatting import clip, plural, some_of
 from ckptscope.core.rules import Failed, Passed, Result, Skipped, rule
 from ckptscope.layouts.model_files import TOKENIZER_FILES
-from ckptscope.model.tokenizer import classes
+from ckptscope.model.tokenizer import classes, llama_cpp
 from ckptscope.model.tokenizer.config import CONFIG, FILE
 from ckptscope.model.tokenizer.documents import merge_of, table
 from ckptscope.model.tokenizer.encoder import Encoder, NotRebuiltError
@@ -22,6 +23,7 @@ _WITHOUT_VOCABULARY = re.compile(r"tokenizer_config|special_tokens|added_tokens|
 _VOCABULARY_FILES = [name for name in TOKENIZER_FILES if not _WITHOUT_VOCABULARY.match(name)]
 _NO_TOKENS = {"model": {"type": "BPE", "vocab": {}, "merges": []}, "added_tokens": []}
 _LONGEST_FIRST_HALF = 64  # characters, of a token that a merge makes
+_CLEAR_LEAD = 10  # times as many words with one space mark as with another
 _COPY_TOKENIZER = "copy the tokenizer's files from the model that this one came from"
 
 
@@ -208,4 +210,26 @@ def pre_tokenizer_named(subject: Subject) -> Iterator[Result]:
             "it lacks the key tokenizer.ggml.pre, so llama.cpp guesses how to split words, and "
             "warns of worse output"
         )
+    yield Passed()
+
+
+@rule(
+    "tokens-fit-kind",
+    code="tokenizer-mismatch",
+    remedy="convert the model again, with a converter that knows its tokenizer",
+    needs=tokenizer_files,
+    when=lambda subject: subject.loader is Loader.LLAMA_CPP,
+)
+def tokens_fit_kind(subject: Subject) -> Iterator[Result]:
+    """A GGUF's tokens must write a space as its kind of tokenizer does."""
+    tokenizer = subject.model.tokenizer
+    if isinstance(tokenizer, GgufTokenizer) and (expected := tokenizer.space_mark):
+        words = Counter(text[0] for text in tokenizer.ids if text[1:2].isalpha())
+        found = max(llama_cpp.space_marks().values(), key=lambda mark: words[mark])
+        if words[found] > _CLEAR_LEAD * max(words[expected], 1):
+            yield Failed(
+                f"its tokens write a space as {found!r}, but tokenizer.ggml.model is "
+                f"{tokenizer.kind}, which looks for {expected!r}, so llama.cpp misreads a prompt "
+                "or stops at it"
+            )
     yield Passed()

@@ -142,8 +142,8 @@ CODES = {
         "take the config that the quantizer wrote with these weights",
     ),
     "tokenizer-mismatch": _error(
-        "A token id has no row in the embedding, a GGUF's token list has the wrong length, or BPE "
-        "merges are missing",
+        "A token id has no row in the embedding, a GGUF's token list has the wrong length or is "
+        "for another kind of tokenizer, or BPE merges are missing",
         f"resize the embedding, or {_ONE_MODEL}",
     ),
     "missing-scale": _error(

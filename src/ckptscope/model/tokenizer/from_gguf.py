@@ -87,6 +87,13 @@ class GgufTokenizer(Tokenizer):
         return self.kind == "gpt2" and not self.pre_tokenizer
 
     @property
+    def space_mark(self) -> str | None:
+        """What llama.cpp writes before a word, for the space; None if that isn't known."""
+        if self.kind == "gpt2" and not llama_cpp.splitting_of(self.pre_tokenizer):
+            return None  # a few pre-tokenizers have another mark than their kind
+        return llama_cpp.space_marks().get(self.kind)
+
+    @property
     def named_tokens(self) -> Mapping[str, str]:
         """The two tokens that llama.cpp lets a template name."""
         ids = {f"{role}_token": self._id_of(role) for role in ("bos", "eos")}

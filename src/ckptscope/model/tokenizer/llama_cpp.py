@@ -51,6 +51,12 @@ def defaults_of(kind: str, pre_tokenizer: str) -> dict[str, Any]:
     return defaults
 
 
+def space_marks() -> dict[str, str]:
+    """Return what each kind of tokenizer writes before a word, for the space."""
+    marks: dict[str, str] = _facts()["space_marks"]
+    return marks
+
+
 def splitting_of(pre_tokenizer: str) -> dict[str, Any]:
     """Return how a pre-tokenizer splits words, which is empty if that isn't known."""
     return splittings().get(pre_tokenizer or _NO_PRE_TOKENIZER, {})
