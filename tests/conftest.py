@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,6 +27,8 @@ settings.load_profile("seeded")
 os.environ["CKPTSCOPE_TRACEBACK"] = "1"
 os.environ["CKPTSCOPE_SECOND_OPINION"] = "0"  # as in a plain install; its own tests turn it on
 os.environ.pop("FORCE_COLOR", None)
+# A shell's background job starts with Ctrl-C ignored, and some tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 class Outcome(NamedTuple):

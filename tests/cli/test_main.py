@@ -45,10 +45,7 @@ def test_a_closed_pipe_and_ctrl_c_end_quietly(tmp_path, ending, code):
         tmp_path / "a.safetensors", {f"w.{n}": torch.ones(1) for n in range(10_000)}
     )
     with subprocess.Popen(
-        [*COMMAND, "manifest", path],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        [*COMMAND, "manifest", path], stdout=subprocess.PIPE, stderr=subprocess.PIPE
     ) as process:
         process.stdout.readline()
         if ending == "interrupt":
