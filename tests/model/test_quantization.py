@@ -341,3 +341,25 @@ def test_a_keras_layer_with_act_in_its_path_owns_its_scales(tmp_path):
         weights = checkpoint.model.quantization.weights
     assert {weight.name.partition("/")[0] for weight in weights} == {"extractor"}
     assert all(weight.weight_companions == list(weight.companions) for weight in weights)
+
+
+def stored(case):
+    return load_file(FOLDER / case / "model.safetensors")
+
+
+@pytest.mark.parametrize("other", ["fp8-blocks", "compressed-int4", "bitsandbytes-nf4"])
+@pytest.mark.parametrize("case", ["gptq-4", "awq", "mxfp4-gpt-oss"])
+def test_a_weight_in_two_schemes_is_one_weight_that_is_not_decoded(case, other, tmp_path):
+    path = copied(case, tmp_path / "copy", lambda tensors: tensors.update(stored(other)))
+    measured = ckptscope.stats(path, dequantize=True).tensors
+    assert measured["fc.weight"].stats is None
+
+
+def test_stacked_experts_that_are_also_stored_as_floats_are_not_decoded():
+    tensors = {
+        "experts.down_proj_blocks": ones(2, 4, 1, 16, dtype=U8),
+        "experts.down_proj_scales": ones(2, 4, 1, dtype=U8),
+    }
+    assert ckptscope.stats(tensors, dequantize=True).tensors["experts.down_proj"].stats
+    tensors["experts.down_proj"] = ones(2, 32, 4)
+    assert ckptscope.stats(tensors, dequantize=True).tensors["experts.down_proj"].stats is None

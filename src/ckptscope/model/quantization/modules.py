@@ -56,13 +56,19 @@ class Modules:
         self.weights: dict[str, Quantized] = {}  # by the name of the packed tensor
         self._unclaimed = {tensor.name: tensor for tensor in tensors}
         self._owners: dict[str, str] = {}  # a prefix, and its weight's packed tensor
+        self._packed_names: dict[str, str] = {}  # a weight's name, and its packed tensor
 
     def add(self, weights: Iterable[Quantized]) -> None:
-        """Claim these weights' tensors. Of two with one packed tensor, the earlier is kept."""
+        """Claim these weights' tensors.
+
+        Of two with one name or one packed tensor, the earlier is kept. The later one's tensors are
+        then among its extras, which keep it from being decoded.
+        """
         for weight in weights:
-            if weight.packed.name in self.weights:
+            if weight.packed.name in self.weights or weight.name in self._packed_names:
                 continue
             self.weights[weight.packed.name] = weight
+            self._packed_names[weight.name] = weight.packed.name
             for part in (weight.packed, *weight.companions):
                 self._unclaimed.pop(part.name, None)
             for prefix in _prefixes_of(weight.name):
@@ -85,7 +91,9 @@ class Modules:
         extras: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for name, tensor in self._unclaimed.items():
             prefix = _prefix_among(self._owners, name)
-            if prefix is not None:
+            if name in self._packed_names:  # it has the name of a weight that is packed elsewhere
+                extras[self._packed_names[name]][name.removeprefix(module_of(name))] = tensor
+            elif prefix is not None:
                 extras[self._owners[prefix]][name.removeprefix(prefix)] = tensor
         return extras
 
