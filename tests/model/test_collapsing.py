@@ -1,8 +1,12 @@
+import re
+from itertools import product
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from ckptscope.model.collapsing import collapse_names
+from ckptscope.model.name_lists import collapsed_names
 
 
 def labels(names):
@@ -32,3 +36,22 @@ def test_folding_loses_no_name(names):
     folds = collapse_names(names)
     assert sorted(at for found in folds for at in found.members) == list(range(len(names)))
     assert all(found.label == names[found.members[0]] for found in folds if len(found.members) == 1)
+
+
+def spelled_by(label):
+    """Return every name that a label such as `h.{0..2,4}.w` stands for."""
+    choices = []
+    for at, part in enumerate(re.split("[{}]", label)):
+        if at % 2 == 0:
+            choices.append([part])
+            continue
+        runs = [[int(end) for end in run.split("..")] for run in part.split(",")]
+        choices.append([str(number) for run in runs for number in range(run[0], run[-1] + 1)])
+    return ["".join(parts) for parts in product(*choices)]
+
+
+@given(st.sets(st.tuples(*[st.integers(0, 4)] * 3)))
+def test_a_list_of_names_spells_those_names_and_no_others(places):
+    names = [f"stage{stage}.{layer}.experts.{expert}.w" for stage, layer, expert in places]
+    spelled = [name for label in collapsed_names(names) for name in spelled_by(label)]
+    assert sorted(spelled) == sorted(names)

@@ -9,7 +9,7 @@ from runs import trainer_run
 from safetensors.torch import load_file, save_file
 
 import ckptscope
-from ckptscope.model.collapsing import condensed_names
+from ckptscope.model.name_lists import condensed_names
 
 
 def layers(count=12):
@@ -52,6 +52,9 @@ def test_wrong_crcs_in_many_layers_are_one_error(tmp_path, run):
         (["q.w", "q.b", "k.w", "k.b"], "{q,k}.{w,b}"),
         (["q.w", "q.b", "k.w"], "q.{w,b}, k.w"),
         (["a.0.q", "a.1.q", "a.1.k"], "a.{0..1}.q, a.1.k"),
+        (["h.0.e.1", "h.2.e.3"], "h.0.e.1, h.2.e.3"),
+        (["h.0.e.0", "h.0.e.1", "h.1.e.0", "h.2.e.0", "h.2.e.1"], "h.{0,2}.e.{0..1}, h.1.e.0"),
+        (["h.0.e\0.1", "h.2.e\0.3"], "h.0.e\0.1, h.2.e\0.3"),
         (["left", "right"], "left, right"),
     ],
 )

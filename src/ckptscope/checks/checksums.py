@@ -12,7 +12,7 @@ from ckptscope.core.rules import Caveat, Failed, Passed, Result, Skipped, rule
 from ckptscope.core.tensors import Address, Encoding, Storage, Tensor, storages_of
 from ckptscope.formats.contents import Checksum
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.model.collapsing import are_worth_condensing, condensed_names
+from ckptscope.model.name_lists import are_worth_condensing, condensed_names
 from ckptscope.scan.crc import CrcLog, corrupt_members
 from ckptscope.sources.location import Location
 from ckptscope.sources.session import Session

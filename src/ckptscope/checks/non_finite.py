@@ -13,8 +13,8 @@ from ckptscope.core.rules import Failed, Passed, Result, rule, run_rules
 from ckptscope.core.tensors import Role, Tensor
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.loading.runs import optimizer_state_names
-from ckptscope.model.collapsing import are_worth_condensing, condensed_names
 from ckptscope.model.model import Model
+from ckptscope.model.name_lists import are_worth_condensing, condensed_names
 from ckptscope.model.quantization.records import Quantized
 from ckptscope.model.roles import is_buffer
 from ckptscope.model.selection import with_aliases

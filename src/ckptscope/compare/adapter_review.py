@@ -9,7 +9,7 @@ from ckptscope.compare.causes.cause import Cause, CauseCode
 from ckptscope.compare.pairs import ComparedPair, Status
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.core.steps import StepKind
-from ckptscope.model.collapsing import collapsed_names
+from ckptscope.model.name_lists import collapsed_names
 from ckptscope.scan.distance import DeltaFit
 from ckptscope.transforms.adapters import LEAST_KEPT, FittedAdapter, share_kept
 

@@ -16,7 +16,7 @@ from ckptscope.core.dtypes import DType
 from ckptscope.core.formatting import some_of
 from ckptscope.core.tensors import Tensor
 from ckptscope.model import derive
-from ckptscope.model.collapsing import collapsed_names
+from ckptscope.model.name_lists import collapsed_names
 from ckptscope.scan.fingerprints import spread_positions
 from ckptscope.scan.passes import Measurement, Unreadable, scan
 from ckptscope.scan.slices import NearRows, near_rows, no_slices, read_rows, slice_digests

@@ -4,10 +4,10 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
+from math import prod
 from operator import itemgetter
 from typing import NamedTuple
 
-from ckptscope.core.formatting import some_of
 from ckptscope.core.limits import MAX_DEPTH
 
 _WHOLE_LEVEL_NUMBER = re.compile(r"(?<![^./])([0-9]{1,18})(?![^./])")
@@ -17,10 +17,6 @@ _DIGITS_TO_ZEROS = bytes.maketrans(b"123456789", b"000000000")
 _GAP = "\0"  # stands for a number that is a whole level
 _LEAST_SIBLINGS = 4  # fewer are roles, such as fc1 and fc2, not repeats
 _MOST_RUNS = 6
-_DOT_BETWEEN_LEVELS = re.compile(r"(?<!\.)\.(?!\.)")  # and not in a range, such as {0..3}
-_SHORT_WORDS = re.compile(r"[\w,]{1,47}")
-_MOST_JOINED = 1000
-_MOST_ONE_BY_ONE = 10
 
 Ranges = list[tuple[int, int]]  # the first and the last of each run of numbers
 Pieces = tuple[str, ...]  # the text around a pattern's gaps
@@ -93,53 +89,6 @@ def collapse_names(names: Iterable[str]) -> list[NameFamily]:
         for pieces, found in by_pattern.items()
     ]
     return sorted(families, key=lambda family: family.members[0])
-
-
-def collapsed_names(names: Sequence[str]) -> list[str]:
-    """Return a label for each family of names. A name that is alone stays as it is."""
-    return [family.label_among(names) for family in collapse_names(names)]
-
-
-def are_worth_condensing(names: Sequence[str]) -> bool:
-    """Return whether names repeat over layers, or are too many for a line each."""
-    return len(names) > _MOST_ONE_BY_ONE or len(collapse_names(names)) < len(names)
-
-
-def condensed_names(names: Iterable[str], most: int = 3) -> str:
-    """Return a few of some names, for a message: `layers.{0..3}.{q,k}.weight and 2 more`."""
-    return some_of(joined_names(names), most)
-
-
-def joined_names(names: Iterable[str]) -> list[str]:
-    """Return names with layers and siblings collapsed, such as `layers.{0..3}.{q,k}.weight`."""
-    return _siblings_joined(collapsed_names(list(names)))
-
-
-def _siblings_joined(labels: Sequence[str]) -> list[str]:
-    """Return the labels with those that differ in one short level as `attn.{q,v}.weight`."""
-    if len(labels) > _MOST_JOINED:
-        return list(labels)
-    split = [tuple(_DOT_BETWEEN_LEVELS.split(label)) for label in labels]
-    for depth in reversed(range(max(map(len, split), default=0))):
-        split = _joined_at(depth, split)
-    return [".".join(levels) for levels in split]
-
-
-def _joined_at(depth: int, labels: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
-    """Join the labels, each given as its levels, that are equal except for the level at `depth`."""
-    siblings = defaultdict(list)
-    for levels in labels:
-        siblings[len(levels), levels[:depth], levels[depth + 1 :]].append(levels)
-    joined = []
-    for (length, before, after), family in siblings.items():
-        words = ""
-        if length > max(depth, 1) and len(family) > 1:
-            words = ",".join(levels[depth] for levels in family)
-        if _SHORT_WORDS.fullmatch(words):
-            joined.append((*before, "{" + words + "}", *after))
-        else:
-            joined += family
-    return joined
 
 
 def _collapse_whole_levels(names: list[str]) -> dict[Pieces, _Members]:
@@ -265,6 +214,11 @@ def as_ranges(numbers: Iterable[int]) -> Ranges:
         else:
             ranges.append((number, number))
     return ranges
+
+
+def combinations_of(indexes: Sequence[Ranges]) -> int:
+    """Return how many names a label with these indexes stands for."""
+    return prod(sum(last - first + 1 for first, last in ranges) for ranges in indexes)
 
 
 def ranges_text(ranges: Ranges) -> str:

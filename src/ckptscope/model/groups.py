@@ -3,7 +3,6 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from math import prod
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ from ckptscope.core.documents import Json
 from ckptscope.core.manifest import Manifest
 from ckptscope.core.shapes import Shape
 from ckptscope.core.tensors import Role, Tensor, elements_in, labels_of
-from ckptscope.model.collapsing import Ranges, as_ranges, collapse_names
+from ckptscope.model.collapsing import Ranges, as_ranges, collapse_names, combinations_of
 
 PLUMBING = "(graph plumbing)"
 
@@ -61,7 +60,7 @@ class Group(NamedTuple):
     @property
     def combinations(self) -> int:
         """How many members it would have with every combination of the indexes."""
-        return prod(map(_count_in, self.indexes))
+        return combinations_of(self.indexes)
 
     @property
     def inferred(self) -> bool:
@@ -95,10 +94,6 @@ class Group(NamedTuple):
 def _ranges_by_gap(rows: list[tuple[str, ...]]) -> list[Ranges]:
     """Return the numbers in each gap, given a row of digits for each name."""
     return [as_ranges(set(map(int, column))) for column in zip(*rows, strict=True)]
-
-
-def _count_in(ranges: Ranges) -> int:
-    return sum(last - first + 1 for first, last in ranges)
 
 
 def _indexes_json(indexes: list[Ranges]) -> list[list[list[int]]]:

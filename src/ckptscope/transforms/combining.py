@@ -12,7 +12,7 @@ from ckptscope.core.recipes import Operation
 from ckptscope.core.steps import Step, StepKind
 from ckptscope.core.tensors import Role, Tensor
 from ckptscope.model import derive
-from ckptscope.model.collapsing import collapsed_names
+from ckptscope.model.name_lists import collapsed_names
 from ckptscope.model.weights import Weight
 from ckptscope.transforms.naming import qualified
 

@@ -12,7 +12,7 @@ from ckptscope.core.formatting import clip, plural, some_of
 from ckptscope.core.manifest import LongArray
 from ckptscope.core.rules import Failed, JudgedBy, Loads, Result, Undecided
 from ckptscope.formats.contents import Contents
-from ckptscope.model.collapsing import collapsed_names
+from ckptscope.model.name_lists import collapsed_names
 
 _CODES = {
     Kind.KEY: "invalid-config",

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from ckptscope.architectures.culprits import Culprit
 from ckptscope.architectures.fitting import Misshapen
 from ckptscope.core.formatting import clip, plural, shape_text, some_of
-from ckptscope.model.collapsing import collapsed_names
+from ckptscope.model.name_lists import collapsed_names
 
 _MOST_CULPRITS = 2
 

@@ -19,7 +19,7 @@ from ckptscope.layouts.model_files import (
 )
 from ckptscope.layouts.names import DIFFUSERS_WEIGHTS
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.model.collapsing import collapsed_names
+from ckptscope.model.name_lists import collapsed_names
 from ckptscope.model.names import is_output_head
 from ckptscope.model.quantization.config_files import QUANTIZATION_KEYS
 from ckptscope.model.roles import is_recomputed

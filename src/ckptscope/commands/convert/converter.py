@@ -22,7 +22,7 @@ from ckptscope.core.formatting import plural, some_of
 from ckptscope.core.steps import StepKind
 from ckptscope.core.tensors import Tensor
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.model.collapsing import collapsed_names
+from ckptscope.model.name_lists import collapsed_names
 from ckptscope.model.weights import Weight
 from ckptscope.scan.crc import CrcLog
 from ckptscope.sources.session import Session

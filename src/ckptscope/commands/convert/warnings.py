@@ -12,8 +12,8 @@ from ckptscope.core.steps import StepKind
 from ckptscope.core.tensors import Tensor, Wrapped
 from ckptscope.formats.onnx.neighbours import SCOPE_ALONE
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.model.collapsing import collapsed_names
 from ckptscope.model.conventions.gguf_converter import is_changed
+from ckptscope.model.name_lists import collapsed_names
 from ckptscope.model.quantization.records import how_to_decode
 from ckptscope.model.weights import Weight
 from ckptscope.scan.finiteness import Finiteness, finiteness

@@ -14,7 +14,7 @@ from ckptscope.core.dtypes import Kind
 from ckptscope.core.formatting import some_of
 from ckptscope.core.steps import Step, StepKind
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.model.collapsing import collapsed_names
+from ckptscope.model.name_lists import collapsed_names
 from ckptscope.userfiles.map_writing import can_write, map_text
 from ckptscope.userfiles.renames import Link
 

@@ -10,7 +10,7 @@ from ckptscope.core.errors import CkptscopeError
 from ckptscope.core.findings import Finding, Severity, Verdict, verdict_of
 from ckptscope.core.formatting import natural_order, some_of
 from ckptscope.core.showing import viewable
-from ckptscope.model.collapsing import collapsed_names
+from ckptscope.model.name_lists import collapsed_names
 from ckptscope.model.training.progress import Score
 
 _INHERITED = ("non-finite", "sudden-change", "loss-rising")

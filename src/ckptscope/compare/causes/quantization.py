@@ -7,7 +7,7 @@ from ckptscope.compare.causes.cause import Cause, CauseCode
 from ckptscope.compare.causes.differences import Differences
 from ckptscope.compare.pairs import ComparedPair
 from ckptscope.core.formatting import plural
-from ckptscope.model.collapsing import condensed_names
+from ckptscope.model.name_lists import condensed_names
 from ckptscope.model.quantization.coarseness import scheme_of
 from ckptscope.model.roles import is_counter
 

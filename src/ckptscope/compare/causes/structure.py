@@ -10,7 +10,7 @@ from ckptscope.compare.pairing import Direction
 from ckptscope.compare.pairs import Status
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.layouts.layout import Composite
-from ckptscope.model.collapsing import collapsed_names
+from ckptscope.model.name_lists import collapsed_names
 from ckptscope.model.names import has_row_for_each_token, layer_of
 from ckptscope.model.weights import Weight
 

@@ -13,7 +13,7 @@ from ckptscope.compare.pairs import ComparedPair, Status
 from ckptscope.compare.row_orders import describe, find_likely_reorderings
 from ckptscope.core.dtypes import DType
 from ckptscope.core.formatting import plural, some_of
-from ckptscope.model.collapsing import collapsed_names, condensed_names
+from ckptscope.model.name_lists import collapsed_names, condensed_names
 from ckptscope.model.position_ids import are_position_ids, broken_ids
 from ckptscope.model.roles import is_buffer, is_recomputed
 from ckptscope.values.scalars import read_scalars

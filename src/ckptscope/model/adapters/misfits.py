@@ -7,7 +7,7 @@ from ckptscope.core.formatting import plural, shape_text, some_of
 from ckptscope.core.shapes import Shape
 from ckptscope.model.adapters.adapter import Adapter, Fault, TokenRows, Update
 from ckptscope.model.adapters.components import Components, flat_name
-from ckptscope.model.collapsing import collapsed_names
+from ckptscope.model.name_lists import collapsed_names
 
 # The words in a denoiser's names, in the original code and in diffusers.
 _ORIGINAL_BLOCKS = ("input_blocks", "double_blocks")

@@ -8,7 +8,7 @@ import numpy as np
 from ckptscope.core.errors import UsageError
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.model import derive
-from ckptscope.model.collapsing import collapsed_names
+from ckptscope.model.name_lists import collapsed_names
 from ckptscope.model.weights import Weight
 from ckptscope.transforms.batch_norms.epsilons import OTHER_USUAL_EPSILON, USUAL_EPSILON
 from ckptscope.transforms.batch_norms.evidence import NormEvidence, Objection, is_named_transposed

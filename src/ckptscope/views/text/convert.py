@@ -6,7 +6,7 @@ from pathlib import PurePath
 from ckptscope.commands.convert.conversion import CHANGES, Conversion
 from ckptscope.core.findings import Severity
 from ckptscope.core.formatting import plural, shape_text, size_text, some_of
-from ckptscope.model.collapsing import collapsed_names
+from ckptscope.model.name_lists import collapsed_names
 from ckptscope.views.text.findings import print_message
 from ckptscope.views.text.screen import Screen, bold, dim
 

@@ -14,7 +14,7 @@ from ckptscope.core.documents import plain
 from ckptscope.core.formatting import clip, plural, shape_text, some_of
 from ckptscope.core.manifest import Manifest
 from ckptscope.core.shapes import Shape
-from ckptscope.model.collapsing import collapsed_names, condensed_names, joined_names
+from ckptscope.model.name_lists import collapsed_names, condensed_names, joined_names
 from ckptscope.views.text.cells import figure, times
 from ckptscope.views.text.heat import print_grid
 from ckptscope.views.text.screen import Screen, Span, Styled, bold, dim

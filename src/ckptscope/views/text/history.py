@@ -8,8 +8,8 @@ from itertools import chain, islice
 from ckptscope.commands.history.run import History, Stage
 from ckptscope.core.findings import Verdict, collapsed
 from ckptscope.core.formatting import plural, some_of
-from ckptscope.model.collapsing import collapsed_names
 from ckptscope.model.heat import HeatScale, are_alike
+from ckptscope.model.name_lists import collapsed_names
 from ckptscope.views.text import cells
 from ckptscope.views.text.check import VERDICT_COLOURS
 from ckptscope.views.text.findings import print_findings

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 from ckptscope.commands.inspect import Overview
 from ckptscope.core.formatting import count_text, plural, shape_text, size_text, some_of
 from ckptscope.core.manifest import Totals
-from ckptscope.model.collapsing import condensed_names
 from ckptscope.model.description import Description
+from ckptscope.model.name_lists import condensed_names
 from ckptscope.model.nemo_voice import Voice
 from ckptscope.model.quantization.records import SchemeUse
 from ckptscope.model.training.summary import Training

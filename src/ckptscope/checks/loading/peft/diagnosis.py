@@ -13,7 +13,7 @@ from ckptscope.core.rules import Failed
 from ckptscope.model.adapters import misfits
 from ckptscope.model.adapters.adapter import Adapter, Update
 from ckptscope.model.adapters.target_parameters import unwrapped
-from ckptscope.model.collapsing import collapsed_names
+from ckptscope.model.name_lists import collapsed_names
 from ckptscope.model.names import layer_of
 
 

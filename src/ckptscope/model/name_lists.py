@@ -1,0 +1,112 @@
+"""Lists some of a model's names briefly, with labels that stand for those names and no others."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import product
+
+from ckptscope.core.formatting import some_of
+from ckptscope.model.collapsing import (
+    NameFamily,
+    Pattern,
+    as_ranges,
+    collapse_names,
+    combinations_of,
+)
+
+_GAP = r"([0-9]{1,18})"
+_DOT_BETWEEN_LEVELS = re.compile(r"(?<!\.)\.(?!\.)")  # and not in a range, such as {0..3}
+_SHORT_WORDS = re.compile(r"[\w,]{1,47}")
+_MOST_JOINED = 1000
+_MOST_ONE_BY_ONE = 10
+
+Numbers = tuple[int, ...]
+Block = tuple[Numbers, ...]  # the numbers in each gap, which stand for all their combinations
+
+
+def collapsed_names(names: Sequence[str]) -> list[str]:
+    """Return labels that stand for exactly these names. A name that is alone stays as it is."""
+    return [family.label_among(names) for family in exact_families(names)]
+
+
+def are_worth_condensing(names: Sequence[str]) -> bool:
+    """Return whether names repeat over layers, or are too many for a line each."""
+    return len(names) > _MOST_ONE_BY_ONE or len(collapse_names(names)) < len(names)
+
+
+def condensed_names(names: Iterable[str], most: int = 3) -> str:
+    """Return a few of some names, for a message: `layers.{0..3}.{q,k}.weight and 2 more`."""
+    return some_of(joined_names(names), most)
+
+
+def joined_names(names: Iterable[str]) -> list[str]:
+    """Return names with layers and siblings collapsed, such as `layers.{0..3}.{q,k}.weight`."""
+    return _siblings_joined(collapsed_names(list(names)))
+
+
+def exact_families(names: Sequence[str]) -> list[NameFamily]:
+    """Return families that have every name that their labels spell, in the names' order.
+
+    `h.0.expert.1` and `h.2.expert.3` stay apart, since `h.{0,2}.expert.{1,3}` spells four names.
+    """
+    families = []
+    for family in collapse_names(names):
+        distinct = {names[at] for at in family.members}
+        if len(distinct) == combinations_of(family.indexes):
+            families.append(family)
+        else:
+            families += _exact_parts(family, names)
+    return sorted(families, key=lambda family: family.members[0])
+
+
+def _exact_parts(family: NameFamily, names: Sequence[str]) -> Iterator[NameFamily]:
+    """Split a family into parts that each have every combination of their indexes."""
+    expression = re.compile(_GAP.join(map(re.escape, family.pattern.pieces)))
+    positions: dict[Numbers, list[int]] = defaultdict(list)
+    for at in family.members:
+        if found := expression.fullmatch(names[at]):
+            positions[tuple(map(int, found.groups()))].append(at)
+        else:  # it has a NUL, which the pattern spells out
+            yield NameFamily(Pattern((names[at],)), [at], [])
+
+    blocks: list[Block] = [tuple((number,) for number in row) for row in sorted(positions)]
+    for gap in reversed(range(len(family.indexes))):
+        blocks = _merged_at(gap, blocks)
+    for block in blocks:
+        members = [at for numbers in product(*block) for at in positions[numbers]]
+        yield NameFamily(family.pattern, sorted(members), list(map(as_ranges, block)))
+
+
+def _merged_at(gap: int, blocks: list[Block]) -> list[Block]:
+    """Merge the blocks that are equal except in one gap."""
+    merged: dict[tuple[Block, Block], list[int]] = defaultdict(list)
+    for block in blocks:
+        merged[block[:gap], block[gap + 1 :]] += block[gap]
+    return [(*before, tuple(numbers), *after) for (before, after), numbers in merged.items()]
+
+
+def _siblings_joined(labels: Sequence[str]) -> list[str]:
+    """Return the labels with those that differ in one short level as `attn.{q,v}.weight`."""
+    if len(labels) > _MOST_JOINED:
+        return list(labels)
+    split = [tuple(_DOT_BETWEEN_LEVELS.split(label)) for label in labels]
+    for depth in reversed(range(max(map(len, split), default=0))):
+        split = _joined_at(depth, split)
+    return [".".join(levels) for levels in split]
+
+
+def _joined_at(depth: int, labels: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
+    """Join the labels, each given as its levels, that are equal except for the level at `depth`."""
+    siblings = defaultdict(list)
+    for levels in labels:
+        siblings[len(levels), levels[:depth], levels[depth + 1 :]].append(levels)
+    joined = []
+    for (length, before, after), family in siblings.items():
+        words = ""
+        if length > max(depth, 1) and len(family) > 1:
+            words = ",".join(levels[depth] for levels in family)
+        if _SHORT_WORDS.fullmatch(words):
+            joined.append((*before, "{" + words + "}", *after))
+        else:
+            joined += family
+    return joined
