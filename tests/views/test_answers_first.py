@@ -102,3 +102,32 @@ def test_a_learned_scalar_is_no_counter(diff):
 def test_a_pipelines_text_encoder_is_not_said_to_lack_a_tokenizer(tmp_path, run):
     stable_diffusion().save_pretrained(tmp_path)
     assert "its tokenizer" not in run("check", tmp_path).out
+
+
+def experts(layers=(4, 4, 4)):
+    return {
+        f"h.{layer}.experts.{expert}.w": torch.full((2, 2), 1.0 + layer + expert / 8)
+        for layer, count in enumerate(layers)
+        for expert in range(count)
+    }
+
+
+def rows_of_diff(tmp_path, run, a, b):
+    paths = [safetensors_file(tmp_path / f"{n}.safetensors", own) for n, own in enumerate((a, b))]
+    lines = run("diff", *paths).out.splitlines()
+    return sorted(line.split()[0] for line in lines if ".experts." in line and line[0] == "h")
+
+
+@pytest.mark.parametrize("fault", ["changed", "lost"])
+def test_a_row_of_a_diff_covers_no_tensor_that_is_equal(tmp_path, run, fault):
+    names = ["h.0.experts.1.w", "h.2.experts.3.w"]
+    other = {name: value for name, value in experts().items() if name not in names}
+    if fault == "changed":
+        other |= {name: torch.rand(2, 2) for name in names}
+    assert rows_of_diff(tmp_path, run, experts(), other) == names
+
+
+def test_a_role_that_changed_everywhere_is_one_row_however_deep_its_stages(tmp_path, run):
+    state = experts(layers=(2, 4, 3))
+    tuned = {name: value + torch.rand(2, 2) for name, value in state.items()}
+    assert rows_of_diff(tmp_path, run, state, tuned) == ["h.{0..2}.experts.{0..3}.w"]

@@ -153,10 +153,10 @@ class Comparison:
 
         Counters that changed are left out.
         """
-        pairs = [pair for pair in self.pairs if pair.status is status]
+        pairs = self.pairs
         if status is Status.CHANGED:
             pairs = [pair for pair in pairs if not pair.is_counter]
-        return pair_rows(pairs)
+        return pair_rows(pairs, lambda pair: pair.status is status)
 
     def to_json(self) -> Json:
         """Return what `--json` prints."""

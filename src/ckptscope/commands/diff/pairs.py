@@ -1,7 +1,7 @@
 """A comparison's tensors as plain data: one by one, collapsed over layers, and by quantization."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from math import hypot, inf
@@ -12,8 +12,9 @@ from ckptscope.compare.pairs import ComparedPair, Status
 from ckptscope.core.documents import Json
 from ckptscope.core.dtypes import DType
 from ckptscope.core.shapes import Shape
-from ckptscope.model.collapsing import collapse_names
+from ckptscope.model.collapsing import NameFamily, collapse_names
 from ckptscope.model.heat import EQUAL
+from ckptscope.model.name_lists import exact_families
 from ckptscope.model.quantization.coarseness import scheme_of
 from ckptscope.model.roles import is_counter
 from ckptscope.model.weights import Weight
@@ -238,23 +239,40 @@ def unpaired_tensors(weights: Iterable[Weight]) -> list[UnpairedTensor]:
     return list(tensors.values())
 
 
-def pair_rows(pairs: Sequence[Pair]) -> list[PairRow]:
-    """Return the pairs with their layers collapsed, the worst first."""
+def pair_rows(pairs: Sequence[Pair], is_wanted: Callable[[Pair], bool]) -> list[PairRow]:
+    """Return the wanted pairs with their layers collapsed, the worst first.
+
+    No row's label covers a pair that is not wanted.
+    """
+    if not any(map(is_wanted, pairs)):
+        return []
     rows = []
-    names = [pair.name for pair in pairs]
-    for family in collapse_names(names):
-        members = [pairs[position] for position in family.members]
-        label = family.label_among(names)
-        rows.append(PairRow(label, members, max(members, key=attrgetter("sort_error"))))
+    for role in _rows_of(pairs, collapse_names):
+        wanted = list(filter(is_wanted, role.pairs))
+        if len(wanted) == len(role.pairs):
+            rows.append(role)
+        else:
+            rows += _rows_of(wanted, exact_families)
     return sorted(rows, key=lambda row: -row.worst.sort_error)
+
+
+def _rows_of(
+    pairs: Sequence[Pair], families_of: Callable[[list[str]], list[NameFamily]]
+) -> Iterator[PairRow]:
+    names = [pair.name for pair in pairs]
+    for family in families_of(names):
+        members = [pairs[position] for position in family.members]
+        worst = max(members, key=attrgetter("sort_error"))
+        yield PairRow(family.label_among(names), members, worst)
 
 
 def unpaired_rows(tensors: Sequence[UnpairedTensor]) -> list[UnpairedRow]:
     """Return the tensors with their layers collapsed."""
     rows = []
-    for family in collapse_names(tensor.shown_as for tensor in tensors):
+    names = [tensor.shown_as for tensor in tensors]
+    for family in exact_families(names):
         shapes = dict.fromkeys(tensors[position].shape for position in family.members)
-        rows.append(UnpairedRow(family.label, len(family.members), list(shapes)))
+        rows.append(UnpairedRow(family.label_among(names), len(family.members), list(shapes)))
     return rows
 
 
