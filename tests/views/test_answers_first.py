@@ -131,3 +131,8 @@ def test_a_role_that_changed_everywhere_is_one_row_however_deep_its_stages(tmp_p
     state = experts(layers=(2, 4, 3))
     tuned = {name: value + torch.rand(2, 2) for name, value in state.items()}
     assert rows_of_diff(tmp_path, run, state, tuned) == ["h.{0..2}.experts.{0..3}.w"]
+
+
+def test_a_diff_counts_the_tensors_that_have_nan(diff_text):
+    text = diff_text(stack(lambda layer: torch.nan if layer else 1.0))
+    assert "B has 48 NaN and 0 Inf, in 3 tensors: h.{1..3}.fc.weight" in text

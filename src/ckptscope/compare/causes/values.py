@@ -147,7 +147,10 @@ def non_finite_values(differences: Differences) -> Iterator[Cause]:
     for holder, by_name in sorted(counts.items()):
         nans = sum(nan for nan, _ in by_name.values())
         infs = sum(inf for _, inf in by_name.values())
-        message = f"{holder} {nans:,} NaN and {infs:,} Inf, in {condensed_names(by_name)}"
+        where = condensed_names(by_name, 2)
+        if len(by_name) > 1:
+            where = f"{len(by_name):,} tensors: {where}"
+        message = f"{holder} {nans:,} NaN and {infs:,} Inf, in {where}"
         yield Cause(CauseCode.NON_FINITE, message)
 
 
