@@ -148,3 +148,20 @@ def test_tensors_that_were_not_read_are_not_said_to_have_nan(tmp_path, run):
     path = safetensors_file(tmp_path / "m.safetensors", with_nan(layers(), "weight"))
     path.write_bytes(path.read_bytes()[: -6 * 64])
     assert "NaN in 30 of 36 tensors" in run("check", path).out
+
+
+def test_saves_with_the_same_fault_say_it_once(tmp_path, run):
+    for step, part in ((1, "norm"), (2, "weight"), (3, "weight"), (4, "weight")):
+        safetensors_file(tmp_path / f"step-{step}.safetensors", with_nan(layers(), part))
+    lines = run("check", tmp_path).out.replace(f"{tmp_path}/", "").splitlines()
+    assert [line.split(" NaN")[0] for line in lines if "hint" not in line] == [
+        "FAIL  step-1.safetensors",
+        "  error: 192",
+        "FAIL  step-2.safetensors",
+        "FAIL  step-3.safetensors",
+        "FAIL  step-4.safetensors",
+        "      in each:",
+        "  error: 576",
+        "",
+        "4 failed",
+    ]

@@ -21,6 +21,8 @@ _INDENT = "  "
 _RULES_THAT_SKIP_VALUES = ("values-read", "readable-values")
 _MOST_FILES = 6
 
+_Wording = tuple[object, ...]
+
 
 def print_check(screen: Screen, check: Check, verbose: bool = False) -> None:
     """Print the verdicts: one with its evidence, or several with their faults and a tally.
@@ -65,15 +67,23 @@ def _print_briefly(screen: Screen, saves: Sequence[CheckedSave]) -> None:
     counts = Counter(reason for reasons in skipped.values() for reason in reasons)
     in_all = [reason for reason, count in counts.items() if count == len(saves) > 1]
 
-    def what_to_say(save: CheckedSave) -> tuple[Verdict, str, list[Finding], list[str]]:
+    def what_to_say(save: CheckedSave) -> tuple[Verdict, str, list[_Wording], list[str]]:
         own = [reason for reason in skipped[save.path] if reason not in in_all]
         if save.verdict is Verdict.FAIL:  # its errors say more
             own = []
-        return save.verdict, _coverage(save), without_notes(_main_findings(save)), own
+        faults = without_notes(_main_findings(save))
+        return save.verdict, _coverage(save), list(map(_wording, faults)), own
 
     worst_first = sorted(saves, key=lambda save: -save.verdict.gravity())
-    for (verdict, coverage, faults, reasons), alike in groupby(worst_first, what_to_say):
-        _print_headings(screen, verdict, [save.path for save in alike], coverage)
+    for (verdict, coverage, _, reasons), group in groupby(worst_first, what_to_say):
+        alike = list(group)
+        paths = [save.path for save in alike]
+        faults = without_notes(_main_findings(alike[0]))
+        if faults and len(alike) > 1:
+            _print_headings(screen, verdict, paths, "")
+            _print_below_headings(screen, verdict, f"each: {coverage}" if coverage else "in each:")
+        else:
+            _print_headings(screen, verdict, paths, coverage)
         print_findings(screen, faults, _INDENT, brief=True)
         screen.facts(_labelled("not checked", reasons), _INDENT)
     if in_all:
@@ -81,6 +91,11 @@ def _print_briefly(screen: Screen, saves: Sequence[CheckedSave]) -> None:
         screen.line(dim("not checked in any of them:"))
     for reason in in_all:
         screen.paragraph(_INDENT, reason, 4)
+
+
+def _wording(finding: Finding) -> _Wording:
+    """Return what is printed of a finding under its checkpoint's heading."""
+    return finding.severity, finding.brief, finding.code, finding.hint, finding.fix
 
 
 def _main_findings(save: CheckedSave) -> list[Finding]:
@@ -122,7 +137,11 @@ def _print_headings(screen: Screen, verdict: Verdict, paths: Sequence[str], answ
         screen.line(label, "  ", bold(path), *ending)
     if answer and not fits:
         each = "each: " if len(paths) > 1 else ""
-        screen.paragraph(" " * len(f"{verdict}  "), each + answer)
+        _print_below_headings(screen, verdict, each + answer)
+
+
+def _print_below_headings(screen: Screen, verdict: Verdict, text: str) -> None:
+    screen.paragraph(" " * len(f"{verdict}  "), text)
 
 
 def _coverage(save: CheckedSave) -> str:
