@@ -24,3 +24,22 @@ def test_a_name_keeps_what_tells_it_from_its_neighbours():
 
 def test_one_long_word_keeps_both_ends():
     assert short("a" + "x" * 50 + "z", 12) == "axxxxx…xxxxz"
+
+
+def test_names_that_differ_in_several_parts_stay_distinct():
+    blocks = ("resblocks.{0..5}", "noise_res.{0..1}")
+    names = [
+        f"decoder.decoder.generator.{block}.convs{number}.{{0..2}}.weight"
+        for block in blocks
+        for number in (1, 2)
+    ]
+    assert [short(name, 35, names) for name in names] == [
+        "…resblocks.{0..5}.convs1.…weight",
+        "…resblocks.{0..5}.convs2.…weight",
+        "…noise_res.{0..1}.convs1.…weight",
+        "…noise_res.{0..1}.convs2.…weight",
+    ]
+
+
+def test_a_folder_stays_whole_when_the_files_usual_name_has_to_go():
+    assert short("sdxl/unet/diffusion_pytorch_model.safetensors", 39) == "sdxl/unet/…"

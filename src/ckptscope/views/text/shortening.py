@@ -9,7 +9,7 @@ from ckptscope.model.names import layer_of
 # Each part keeps the separator that follows it.
 _PART_OF_A_PATH = re.compile(r"[^/\\]*[/\\]|[^/\\]+")
 _PART_OF_A_NAME = re.compile(r"(?:\{[^}]*\}|[^.])*\.|.+")
-_CACHE_FOLDER = re.compile(r"(snapshots|\.cache|huggingface|hub|[0-9a-f]{32,})?[/\\]")
+_CACHE_FOLDER = re.compile(r"(snapshots|\.cache|huggingface|hub|[0-9a-f]{32,})[/\\]")
 _BETWEEN_WORDS = re.compile(r"[./_]")
 _GAP = "…"
 
@@ -28,15 +28,15 @@ def shortened(text: str, fits: Callable[[str], bool], others: Iterable[str] = ()
     other_parts = [pattern.findall(other) for other in others if other != text]
     last = len(parts) - 1
 
-    order = sorted(range(last), key=lambda at: _importance(parts, at, other_parts, is_path))
+    order = sorted(range(last), key=lambda at: _importance(parts, at, other_parts))
     if is_path and order and loader_name(parts[last]):
         # Every model's file has this name, so its folder says more, if only one of them fits.
         best_folder = parts[order[-1]]
         if not fits(f"{_GAP}/{best_folder}{_GAP}/{parts[last]}"):
-            order[-1] = last
+            order = [last, *order[:-1]]
 
     kept = list(parts)
-    for position in order:
+    for position in _distinguishing_last(order, parts, other_parts):
         if fits(_joined(kept)):
             break
         kept[position] = _GAP
@@ -62,26 +62,36 @@ def layer_and_end(name: str, room: int) -> str:
 
 
 def _importance(
-    parts: list[str], position: int, others: list[list[str]], is_path: bool
-) -> tuple[bool, bool, bool, int]:
+    parts: list[str], position: int, others: list[list[str]]
+) -> tuple[bool, bool, float]:
     """Return a sort key that puts first the parts that can best be left out."""
     part = parts[position]
     is_meaningful = not _CACHE_FOLDER.fullmatch(part)
-    distinguishes = any(_differ_only_at(position, parts, other) for other in others)
     is_rare = any(part not in other for other in others)
-    is_in_all = bool(others) and not is_rare
-    # A path says most at its end, and a name says least in its middle.
-    place = position
-    if not is_path and not is_in_all:
-        place = abs(2 * position - len(parts))
-    return is_meaningful, distinguishes, is_rare, place
+    place: float = position  # names and paths say most at their ends
+    if part.startswith("{"):  # a range says less than the word before it
+        place -= 1.5
+    return is_meaningful, is_rare, place
 
 
-def _differ_only_at(position: int, parts: list[str], other: list[str]) -> bool:
-    if len(other) != len(parts):
-        return False
-    after = position + 1
-    return other[:position] == parts[:position] and other[after:] == parts[after:]
+def _distinguishing_last(order: list[int], parts: list[str], others: list[list[str]]) -> list[int]:
+    """Move to the end of `order` the parts without which the rest would fit another name too."""
+    rivals = [other for other in others if not _has_in_order(other, parts)]
+    remaining = dict(enumerate(parts))
+    spare, needed = [], []
+    for position in order:
+        rest = [part for at, part in remaining.items() if at != position]
+        if any(_has_in_order(rival, rest) for rival in rivals):
+            needed.append(position)
+        else:
+            spare.append(position)
+            del remaining[position]
+    return spare + needed
+
+
+def _has_in_order(whole: list[str], parts: list[str]) -> bool:
+    unread = iter(whole)
+    return all(part in unread for part in parts)
 
 
 def _joined(parts: list[str]) -> str:
