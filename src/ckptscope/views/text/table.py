@@ -3,6 +3,7 @@
 rich's own tables measure every row first, and take seconds for 10,000.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
@@ -55,7 +56,8 @@ def print_table(
     """Print a table whose first column holds names. A column known to be empty is left out.
 
     Where the names are too wide for a terminal, each layer becomes a heading over its tensors. A
-    name that still doesn't fit gets a line of its own, or with `cut` is shortened.
+    name that still doesn't fit gets a line of its own, or with `cut` is shortened if it stays
+    distinct.
     """
     if isinstance(screen, RecordingScreen):
         titles = [column.title for column in columns]
@@ -75,7 +77,10 @@ def print_table(
             widths = _measure(columns, first_rows, keep_empty)
         widths = _narrowed(widths, columns, screen.width)
 
-    names = [text_of(row[0]) for row in first_rows[:_MOST_NAMES_COMPARED]]
+    short_names = {}
+    if cut and screen.width:
+        names = [text_of(row[0]) for row in first_rows if len(row) > 1]
+        short_names = _short_names(screen, names, widths[0])
     header = [bold(column.title) for column in columns]
     for row in chain([header], first_rows, later_rows):
         name = row[0]
@@ -83,8 +88,8 @@ def print_table(
             screen.paragraph("", name, 6)
             continue
         if screen.width and width_of(text_of(name)) > widths[0]:
-            if cut:
-                name = restyled(name, screen.fit(text_of(name), widths[0], names))
+            if text_of(name) in short_names:
+                name = restyled(name, short_names[text_of(name)])
             else:
                 screen.line(name)
                 name = ""
@@ -96,6 +101,14 @@ def table_width(columns: Sequence[Column], rows: Sequence[Row]) -> int:
     """Return how wide a table is when nothing in it is cut."""
     widths = _measure(columns, rows)
     return sum(widths.values()) + len(_GAP) * (len(widths) - 1)
+
+
+def _short_names(screen: Screen, names: Sequence[str], room: int) -> dict[str, str]:
+    """Return each name as it fits in `room`, but for those that could then not be told apart."""
+    compared = names[:_MOST_NAMES_COMPARED]
+    short_names = {name: screen.fit(name, room, compared) for name in names}
+    uses = Counter(short_names.values())
+    return {name: short for name, short in short_names.items() if uses[short] == 1}
 
 
 def _aligned(row: Row, columns: Sequence[Column], widths: Widths) -> list[Span]:

@@ -1,0 +1,27 @@
+"""How tables and lines of facts give way when the terminal is narrow."""
+
+import io
+
+from ckptscope.views.text.screen import Screen
+from ckptscope.views.text.table import Column, number, print_table
+
+
+def terminal(width):
+    screen = Screen(io.StringIO())
+    screen.width = width
+    return screen
+
+
+def table_of(names, width):
+    screen = terminal(width)
+    columns = [Column("Tensor"), number("Params")]
+    print_table(screen, columns, [(name, "1.0M") for name in names], cut=True)
+    return screen.stream.getvalue().splitlines()[1:]
+
+
+def test_names_that_would_be_shortened_to_one_are_shown_whole():
+    blocks = ("residual_blocks", "noise_residuals")
+    names = [f"{block}.{conv}.weight_quantized" for block in blocks for conv in ("first", "last")]
+    lines = table_of([*names, "post_convolution.weight_quantized"], 32)
+    assert lines[:8:2] == names
+    assert lines[8:] == ["…weight_quantized           1.0M"]
