@@ -25,3 +25,10 @@ def test_names_that_would_be_shortened_to_one_are_shown_whole():
     lines = table_of([*names, "post_convolution.weight_quantized"], 32)
     assert lines[:8:2] == names
     assert lines[8:] == ["…weight_quantized           1.0M"]
+
+
+def test_a_numbered_module_is_no_heading_over_its_own_weight():
+    layers = [f"model.encoder.layers.{{0..3}}.{role}.weight" for role in "abcdef"]
+    lines = table_of([*layers, "encoder.conv2.weight"], 32)
+    assert lines[0] == "model.encoder.layers.{0..3}."
+    assert lines[-1].split() == ["encoder.conv2.weight", "1.0M"]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 _NUMBER = r"\d{1,9}"
 _LAYER = re.compile(rf"(|.*?\.)({_NUMBER})\.(.+)", re.S)
-_FIRST_INDEX = re.compile(r"(.*?[\d}]\.)([^.].*)", re.S)
+_FIRST_INDEX = re.compile(r"(.*?(?:\}|\b\d+|\d(?=\.\w+\.))\.)([^.].*)", re.S)
 _EXPERT = re.compile(rf"(?<=experts\.){_NUMBER}")
 
 # Each level, and what adds it.
@@ -68,7 +68,7 @@ def layer_of(name: str) -> Layer | None:
 def split_after_first_index(label: str) -> tuple[str, str] | None:
     """Split a label into a heading and the rest; None if it has no index.
 
-    Here `block2.` and a collapsed `{0..3}.` count as indexes too.
+    A collapsed `{0..3}.` counts as an index. So does `block2.`, but not `conv2.` in `conv2.weight`.
     """
     found = _FIRST_INDEX.fullmatch(label)
     if found is None:
