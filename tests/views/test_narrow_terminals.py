@@ -32,3 +32,14 @@ def test_a_numbered_module_is_no_heading_over_its_own_weight():
     lines = table_of([*layers, "encoder.conv2.weight"], 32)
     assert lines[0] == "model.encoder.layers.{0..3}."
     assert lines[-1].split() == ["encoder.conv2.weight", "1.0M"]
+
+
+def test_a_line_of_facts_breaks_between_facts():
+    screen = terminal(32)
+    screen.facts([("Model", "30 layers · vocabulary 49,152 · a fact that is too long for a line")])
+    assert screen.stream.getvalue().splitlines() == [
+        "Model  30 layers ·",
+        "       vocabulary 49,152 · a",
+        "       fact that is too long for",
+        "       a line",
+    ]

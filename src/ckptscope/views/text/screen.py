@@ -5,9 +5,10 @@ Whatever comes from a file stays text: nothing in it is interpreted.
 
 import io
 import os
+import re
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any, NamedTuple, TextIO
@@ -17,6 +18,7 @@ from ckptscope.core.findings import Finding
 # A stand-in for each symbol that the views draw, for a stream that is not in UTF-8.
 _TO_ASCII = str.maketrans("×·…−│├└─█▉▊▋▌▍▎▏▁▂▃▄▅▆▇░▒▓→", "x-~-||`-#####   _.:-=+*.+*>")
 _FIRST_COMBINING_MARK = "\u0300"  # every character before it is one cell wide
+_AFTER_A_PHRASE = re.compile("(?<= ·) ")
 LEAST_NAME_WIDTH = 12
 PIPE_WIDTH = 1000  # for a view that needs some width where there is no terminal
 
@@ -103,7 +105,7 @@ class Screen:
         self.stream.write(text + "\n")
 
     def paragraph(self, lead: Span, body: Span, indent: int | None = None) -> None:
-        """Print `body` after `lead`, wrapped at spaces.
+        """Print `body` after `lead`, wrapped at spaces, and by preference after a ` · `.
 
         Later lines start under the body's first word, or else at `indent`.
         """
@@ -111,7 +113,7 @@ class Screen:
         if indent is None:
             indent = column
         words: list[str] = []
-        for word in text_of(body).split(" "):
+        for word in self._unbroken_parts(text_of(body), max(column, indent)):
             if words and self.width and column + width_of(word) > self.width:
                 self.line(lead, restyled(body, " ".join(words)))
                 lead = " " * indent
@@ -120,6 +122,14 @@ class Screen:
             words.append(word)
             column += width_of(word) + 1
         self.line(lead, restyled(body, " ".join(words)))
+
+    def _unbroken_parts(self, text: str, indent: int) -> Iterator[str]:
+        """Yield each phrase with the dot that follows it, or its words if it can't fit a line."""
+        for phrase in _AFTER_A_PHRASE.split(text):
+            if self.width and indent + width_of(phrase) > self.width:
+                yield from phrase.split(" ")
+            else:
+                yield phrase
 
     def text(self, body: Span) -> None:
         """Print a sentence, wrapped at spaces."""
