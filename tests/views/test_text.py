@@ -1,6 +1,7 @@
 """Tables, heat maps and findings, as a terminal, a pipe and Markdown lay them out."""
 
 import io
+from functools import partial
 from math import inf
 
 import pytest
@@ -128,3 +129,39 @@ def test_history_shortens_a_name_to_its_layer_and_whole_words(tmp_path):
         state = {"model": {name: torch.full((2, 2), 1 + step / 100)}, "step": step}
         torch_file(tmp_path / f"step-{step}.pt", state)
     assert " …12.…attention.output_projection.weight " in as_text(ckptscope.history(tmp_path), 66)
+
+
+def cut_rows(names, width):
+    columns = [Column("Tensor"), number("Params")]
+    rows = [(name, "1.0M") for name in names]
+    return printed(partial(print_table, cut=True), columns, rows, width=width)[1:]
+
+
+def test_names_that_would_be_shortened_to_one_are_shown_whole():
+    blocks = ("residual_blocks", "noise_residuals")
+    names = [f"{block}.{conv}.weight_quantized" for block in blocks for conv in ("first", "last")]
+    lines = cut_rows([*names, "post_convolution.weight_quantized"], 32)
+    assert lines[:8:2] == names
+    assert lines[8:] == ["…weight_quantized           1.0M"]
+
+
+def test_a_numbered_module_is_no_heading_over_its_own_weight():
+    layers = [f"model.encoder.layers.{{0..3}}.{role}.weight" for role in "abcdef"]
+    lines = cut_rows([*layers, "encoder.conv2.weight"], 32)
+    assert lines[0] == "model.encoder.layers.{0..3}."
+    assert lines[-1].split() == ["encoder.conv2.weight", "1.0M"]
+
+
+def test_a_line_of_facts_breaks_between_facts():
+    facts = [("Model", "30 layers · vocabulary 49,152 · a fact that is too long for a line")]
+    assert printed(Screen.facts, facts, width=32) == [
+        "Model  30 layers ·",
+        "       vocabulary 49,152 · a",
+        "       fact that is too long for",
+        "       a line",
+    ]
+
+
+def test_a_shortened_name_stays_indented_under_its_heading():
+    names = [f"layers.0.gated_self_attention.{role}.weight" for role in ("up", "down", "gate")]
+    assert cut_rows(names, 32)[:2] == ["layers.0.", "  …up.weight                1.0M"]

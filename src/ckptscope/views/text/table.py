@@ -105,8 +105,12 @@ def table_width(columns: Sequence[Column], rows: Sequence[Row]) -> int:
 
 def _short_names(screen: Screen, names: Sequence[str], room: int) -> dict[str, str]:
     """Return each name as it fits in `room`, but for those that could then not be told apart."""
-    compared = names[:_MOST_NAMES_COMPARED]
-    short_names = {name: screen.fit(name, room, compared) for name in names}
+    compared = [name.lstrip() for name in names[:_MOST_NAMES_COMPARED]]
+    short_names = {}
+    for name in names:
+        text = name.lstrip()
+        indent = name.removesuffix(text)
+        short_names[name] = indent + screen.fit(text, room - len(indent), compared)
     uses = Counter(short_names.values())
     return {name: short for name, short in short_names.items() if uses[short] == 1}
 
