@@ -136,3 +136,11 @@ def test_a_role_that_changed_everywhere_is_one_row_however_deep_its_stages(tmp_p
 def test_a_diff_counts_the_tensors_that_have_nan(diff_text):
     text = diff_text(stack(lambda layer: torch.nan if layer else 1.0))
     assert "B has 48 NaN and 0 Inf, in 3 tensors: h.{1..3}.fc.weight" in text
+
+
+def test_layers_that_drift_alike_share_a_row(tmp_path, run):
+    for step in (1, 2, 3):
+        state = stack(lambda layer, step=step: 1 + step * (0.1 if layer == 3 else 0.01))
+        torch_file(tmp_path / f"step-{step}.pt", {"state_dict": state, "global_step": step})
+    lines = run("history", tmp_path).out.splitlines()
+    assert [line.split()[0] for line in lines if line.startswith("h.")] == ["h.{0..2}", "h.3"]

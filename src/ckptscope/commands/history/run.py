@@ -8,9 +8,8 @@ from math import inf
 from ckptscope.core.documents import Json, document, plain
 from ckptscope.core.errors import CkptscopeError
 from ckptscope.core.findings import Finding, Severity, Verdict, verdict_of
-from ckptscope.core.formatting import natural_order, some_of
+from ckptscope.core.formatting import natural_order
 from ckptscope.core.showing import viewable
-from ckptscope.model.name_lists import collapsed_names
 from ckptscope.model.training.progress import Score
 
 _INHERITED = ("non-finite", "sudden-change", "loss-rising")
@@ -191,8 +190,8 @@ class History:
         return sorted(turns, key=lambda position: self.checkpoints[position] not in firsts)
 
     @property
-    def heat(self) -> dict[str, dict[int, float]]:
-        """The drift, by layer and then by position. Neighbours in a deep model share a row."""
+    def heat(self) -> dict[tuple[str, ...], dict[int, float]]:
+        """The drift, by layers and then by position. Neighbours in a deep model share a row."""
         names = {name for stage in self.checkpoints for name in stage.drift_by_layer}
         layers = sorted(names, key=natural_order)
         layers_in_row = len(layers) // (_MOST_LAYERS + 1) + 1
@@ -200,8 +199,7 @@ class History:
         rows = {}
         for start in range(0, len(layers), layers_in_row):
             group = layers[start : start + layers_in_row]
-            label = some_of(collapsed_names(group), 1)
-            rows[label] = self._largest_drifts(group, positions)
+            rows[tuple(group)] = self._largest_drifts(group, positions)
         return rows
 
     def _largest_drifts(self, layers: Sequence[str], positions: Sequence[int]) -> dict[int, float]:

@@ -40,7 +40,7 @@ def print_grid(
     labels = labels or [str(column) for column in columns]
     shades = {}
     for name, errors in rows.items():
-        shades[name] = [_shade(errors.get(column), scale) for column in columns]
+        shades[name] = [shade(errors.get(column), scale) for column in columns]
     legend = _legend(scale, any(inf in errors.values() for errors in rows.values()))
     if isinstance(screen, RecordingScreen):
         screen.add_grid(title, labels, shades, legend)
@@ -89,13 +89,14 @@ def _widened(shades: Sequence[Span], cell_width: int) -> list[Span]:
     if cell_width == 1:
         return list(shades)
     spans: list[Span] = []
-    for shade in shades:
-        spans += [shade] * (cell_width - 1)
+    for symbol in shades:
+        spans += [symbol] * (cell_width - 1)
         spans.append(" ")
     return spans
 
 
-def _shade(error: float | None, scale: HeatScale) -> Span:
+def shade(error: float | None, scale: HeatScale) -> Span:
+    """Return the symbol that stands for an error in a heat map, or a space for none."""
     if error is None:
         return " "
     if error == EQUAL:
@@ -106,7 +107,7 @@ def _shade(error: float | None, scale: HeatScale) -> Span:
 
 
 def _legend(scale: HeatScale, has_unmeasurable: bool) -> str:
-    shades = "".join(shade.text for shade in _SHADES[: scale.level(scale.high) + 1])
+    shades = "".join(symbol.text for symbol in _SHADES[: scale.level(scale.high) + 1])
     low = f"{scale.low:.3g}"
     high = f"{scale.high:.3g}"
     legend = f"· equal   {shades} rel. L2 "

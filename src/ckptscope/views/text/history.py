@@ -2,18 +2,19 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, groupby, islice
 
 from ckptscope.commands.history.run import History, Stage
 from ckptscope.core.findings import Verdict, collapsed
 from ckptscope.core.formatting import plural, some_of
+from ckptscope.model.collapsing import Pattern, collapse_names
 from ckptscope.model.heat import HeatScale, are_alike
 from ckptscope.model.name_lists import collapsed_names
 from ckptscope.views.text import cells
 from ckptscope.views.text.check import VERDICT_COLOURS
 from ckptscope.views.text.findings import print_findings
-from ckptscope.views.text.heat import print_grid
+from ckptscope.views.text.heat import print_grid, shade
 from ckptscope.views.text.screen import PIPE_WIDTH, Fact, Screen, Span, Styled, dim
 from ckptscope.views.text.shortening import layer_and_end
 from ckptscope.views.text.table import Column, Row, number, print_table, table_width
@@ -31,6 +32,8 @@ _LAST_COLUMNS = [
     Column("Largest change", optional=1),
     Column("Verdict"),
 ]
+
+Drifts = dict[int, float]  # by the position of each save
 
 
 def print_history(screen: Screen, history: History) -> None:
@@ -110,7 +113,7 @@ def _print_saves(screen: Screen, saves: list[Stage], shown: list[int]) -> None:
 
 
 def _print_drift(screen: Screen, history: History) -> None:
-    rows = {name: errors for name, errors in history.heat.items() if errors}
+    rows = {layers: errors for layers, errors in history.heat.items() if errors}
     errors = [error for row in rows.values() for error in row.values()]
     if not errors or are_alike(errors):
         return
@@ -119,7 +122,22 @@ def _print_drift(screen: Screen, history: History) -> None:
     labels = [_tick(history.checkpoints[position], position) for position in positions]
     scale = HeatScale.over(errors)
     screen.line()
-    print_grid(screen, "Drift by step", positions, rows, scale, labels)
+    print_grid(screen, "Drift by step", positions, _merged_rows(rows, scale), scale, labels)
+
+
+def _merged_rows(rows: Mapping[tuple[str, ...], Drifts], scale: HeatScale) -> dict[str, Drifts]:
+    """Return the rows under their labels. A stack's neighbouring rows that look alike are one."""
+
+    def looks(layers: tuple[str, ...]) -> tuple[set[Pattern], dict[int, Span]]:
+        stacks = {family.pattern for family in collapse_names(layers)}
+        return stacks, {position: shade(drift, scale) for position, drift in rows[layers].items()}
+
+    merged = {}
+    for _, group in groupby(rows, looks):
+        alike = list(group)
+        label = some_of(collapsed_names(list(chain.from_iterable(alike))), 1)
+        merged[label] = rows[alike[0]]
+    return merged
 
 
 def _tick(save: Stage, position: int) -> str:
