@@ -217,6 +217,26 @@ def test_a_branch_has_the_error_of_its_parameters_and_not_of_a_counter(tmp_path)
     browse(saved("b.pt", 3.6, 4.8, 50), script, against=saved("a.pt", 3.0, 4.0, 1))
 
 
+@pytest.mark.parametrize(
+    ("before", "text"),
+    [
+        ({"w": torch.zeros(4)}, "was all zeros"),
+        ({"w": torch.ones(2, 3)}, "was 2 × 3"),
+        ({"w": torch.full((4,), torch.nan)}, "NaN or Inf"),
+        ({}, "has no partner"),
+    ],
+)
+def test_a_change_that_has_no_figure_has_a_reason(tmp_path, before, text):
+    same = {"b": torch.ones(1)}
+    a = torch_file(tmp_path / "a.pt", same | before)
+
+    async def script(app, press, pilot):
+        await press()
+        assert f"Against {text}" in screen_text(app)
+
+    browse(torch_file(tmp_path / "b.pt", same | {"w": torch.ones(4)}), script, against=a)
+
+
 def test_a_quantized_weights_finding_marks_the_row_of_its_codes(tmp_path):
     folder = shutil.copytree(FIXTURES / "quantized/gptq-4", tmp_path / "gptq")
     edit_tensors(folder / "model.safetensors", lambda tensors: tensors["fc.scales"].fill_(3e38))

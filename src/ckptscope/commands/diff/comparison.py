@@ -127,7 +127,8 @@ class Comparison:
     def errors_in_b(self) -> dict[str, TensorError]:
         """The worst error of each of B's tensors, by its label."""
         errors = {pair.label_b: TensorError.of(pair) for pair in reversed(self.pairs)}
-        return errors | {tensor.label: TensorError(inf) for tensor in self._only_in_b}
+        unpaired = TensorError(inf, why_unmeasured="has no partner")
+        return errors | {tensor.label: unpaired for tensor in self._only_in_b}
 
     @property
     def unpaired_rows(self) -> dict[str, list[UnpairedRow]]:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ckptscope.compare.pairs import ComparedPair, Status
 from ckptscope.core.documents import Json
 from ckptscope.core.dtypes import DType
+from ckptscope.core.formatting import shape_text
 from ckptscope.core.shapes import Shape
 from ckptscope.model.collapsing import NameFamily, collapse_names
 from ckptscope.model.heat import EQUAL
@@ -142,17 +143,18 @@ class TensorError(NamedTuple):
     """How far a tensor is from its partner, in a form that `overall_error` can combine.
 
     Attributes:
-        rel_l2: The relative L2. It is `EQUAL` for equal tensors, and infinite for one that is
-            unpaired, reshaped, not finite or was all zeros.
+        rel_l2: The relative L2. It is `EQUAL` for equal tensors, and infinite where there is none.
         length: Its partner's L2 norm, where their values differ.
         apart: The L2 norm of their difference; infinite if that can't be measured.
         is_counter: Whether it counts steps or batches.
+        why_unmeasured: What is said in place of an infinite `rel_l2`.
     """
 
     rel_l2: float
     length: float = 0.0
     apart: float = inf
     is_counter: bool = False
+    why_unmeasured: str = "not measurable"
 
     @classmethod
     def of(cls, pair: Pair) -> "TensorError":
@@ -160,9 +162,18 @@ class TensorError(NamedTuple):
         distance = pair.distance
         if pair.status is Status.SAME:
             return cls(EQUAL)
-        if distance is None or distance.incomparable:
+        if pair.status is Status.SHAPE:
+            return cls(inf, why_unmeasured=f"was {shape_text(pair.shape_a)}")
+        if distance is None:
+            return cls(inf, why_unmeasured="not compared")
+        if pair.is_broken:
+            return cls(inf, why_unmeasured="NaN or Inf")
+        if distance.incomparable:
             return cls(inf)
-        return cls(pair.sort_error, distance.lengths.a, distance.lengths.apart, pair.is_counter)
+        error = cls(pair.sort_error, distance.lengths.a, distance.lengths.apart, pair.is_counter)
+        if not error.length:
+            return error._replace(why_unmeasured="was all zeros")
+        return error
 
 
 def overall_error(changed: Sequence[TensorError]) -> float:

@@ -18,14 +18,14 @@ class Change(NamedTuple):
         rel_l2: The relative L2 error of the counted tensors, taken together.
         counted: How many are counted: the parameters that changed; or if none did, the buffers.
         worst: The label of the counted tensor with the largest error.
-        worst_rel_l2: That error.
+        worst_error: That error.
         is_of_counters: Whether nothing but counters changed, whose error means nothing.
     """
 
     rel_l2: float
     counted: int
     worst: str
-    worst_rel_l2: float
+    worst_error: "TensorError"
     is_of_counters: bool
 
 
@@ -46,4 +46,4 @@ def change_of(
     counted = {tensor.label: errors[tensor.label] for tensor in parameters or measured or changed}
     worst = max(counted, key=lambda label: counted[label].rel_l2)
     overall = overall_error(list(counted.values()))
-    return Change(overall, len(counted), worst, counted[worst].rel_l2, not measured)
+    return Change(overall, len(counted), worst, counted[worst], not measured)

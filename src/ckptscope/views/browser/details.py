@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from math import inf
 from pathlib import PurePath
+from typing import TYPE_CHECKING
 
 from rich.text import Text
 from textual.app import ComposeResult
@@ -20,6 +21,9 @@ from ckptscope.views.browser.names import Item, NameTree
 from ckptscope.views.browser.pictures import RED, HeatMap, histogram
 from ckptscope.views.text import cells
 from ckptscope.views.text.screen import Fact, Facts, Styled, style_of, text_of
+
+if TYPE_CHECKING:
+    from ckptscope.commands.diff.pairs import TensorError
 
 _HISTOGRAM_HEIGHT = 3
 _MOST_FINDINGS = 2
@@ -110,16 +114,19 @@ def _change_facts(change: Change | None) -> Iterator[Fact]:
     elif change.is_of_counters:
         yield "Against", "only a count of steps or batches differs"
     elif change.counted == 1:
-        yield "Against", _error_text(change.rel_l2)
+        yield "Against", _error_text(change.worst_error)
     else:
-        yield "Against", f"{_error_text(change.rel_l2)}, over {change.counted:,} that changed"
-        yield "Worst", f"{change.worst}: {_error_text(change.worst_rel_l2)}"
+        overall = f"{change.counted:,} changed"
+        if change.rel_l2 < inf:
+            overall += f", by rel. L2 {change.rel_l2:.3g} together"
+        yield "Against", overall
+        yield "Worst", f"{change.worst}: {_error_text(change.worst_error)}"
 
 
-def _error_text(error: float) -> str:
-    if error == inf:
-        return "unpaired, reshaped, not finite or was 0"
-    return f"rel. L2 {error:.3g}"
+def _error_text(error: "TensorError") -> str:
+    if error.rel_l2 == inf:
+        return error.why_unmeasured
+    return f"rel. L2 {error.rel_l2:.3g}"
 
 
 def _distribution(profile: Profile, room: int) -> Text:
