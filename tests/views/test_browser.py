@@ -237,6 +237,19 @@ def test_a_change_that_has_no_figure_has_a_reason(tmp_path, before, text):
     browse(torch_file(tmp_path / "b.pt", same | {"w": torch.ones(4)}), script, against=a)
 
 
+def test_a_long_branch_starts_with_its_faults_and_then_counts_up(tmp_path):
+    state = {f"experts.{number}.w": torch.ones(2) for number in range(600)}
+    state["experts.599.w"][0] = torch.nan
+
+    async def script(app, press, pilot):
+        await press()
+        await press("right")
+        listed = re.findall(r"experts\.(\d+)\.w", screen_text(app))
+        assert listed[:4] == ["599", "0", "1", "2"]
+
+    browse(safetensors_file(tmp_path / "m.safetensors", state), script)
+
+
 def test_a_quantized_weights_finding_marks_the_row_of_its_codes(tmp_path):
     folder = shutil.copytree(FIXTURES / "quantized/gptq-4", tmp_path / "gptq")
     edit_tensors(folder / "model.safetensors", lambda tensors: tensors["fc.scales"].fill_(3e38))

@@ -228,11 +228,11 @@ class NameTree(Tree[Item]):
         if not items:
             parent.add_leaf("  no tensor matches")
             return
-        # The order of names also settles ties in size, but is slow for very many.
-        if not self.by_size or len(items) <= _MOST_CHILDREN:
-            items.sort(key=lambda item: natural_order(item.name))
+        items.sort(key=lambda item: natural_order(item.name))  # which settles ties in size too
         if self.by_size:
             items.sort(key=lambda item: -item.size)
+        if len(items) > _MOST_CHILDREN:  # so that a branch's mark leads to the tensors that have it
+            items.sort(key=lambda item: not self.findings_of(item))
         for item in items[:_MOST_CHILDREN]:
             parent.add(self._label(item), item, allow_expand=item.tensor is None)
         if len(items) > _MOST_CHILDREN:
