@@ -86,6 +86,7 @@ class TestTheFirstScreen:
         page = visit(FIXTURES / "broken/nan.safetensors", PHONE)
         assert "has 1 NaN" in page.text("#fault")
         assert page.shows("#fault")
+        assert page.text("header p") == page.text("#fault")
 
     def test_another_files_fault_names_that_file(self, visit, tmp_path):
         model = shutil.copytree(CHAT, tmp_path / "model")
