@@ -7,6 +7,7 @@ import torch
 import transformers
 from builders import safetensors_file
 from safetensors.torch import load_file
+from torch import nn
 
 LLAMA = {
     "vocab_size": 96,
@@ -115,3 +116,23 @@ def assert_same_logits(ours, theirs, tolerance=1e-5):
     with torch.no_grad():
         logits = [model.eval()(tokens, use_cache=False).logits for model in (ours, theirs)]
     torch.testing.assert_close(*logits, atol=tolerance, rtol=0)
+
+
+class Predictor(nn.Module):
+    """Is entered by a method other than `forward`, so the legacy exporter leaves it out."""
+
+    def __init__(self):
+        super().__init__()
+        self.shared, self.proj = nn.LSTM(8, 8, batch_first=True), nn.Linear(8, 8)
+
+    def predict(self, x):
+        return self.proj(self.shared(x)[0])
+
+
+class Speaker(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.predictor = Predictor()
+
+    def forward(self, x):
+        return self.predictor.predict(x)

@@ -3,22 +3,12 @@
 import pytest
 import torch
 from builders import export, write
+from models import Predictor, Speaker
 from safetensors.torch import load_file
 from torch import nn
 
 import ckptscope
 from ckptscope.core.errors import UsageError
-
-
-class Predictor(nn.Module):
-    """Is entered by a method other than `forward`, so the legacy exporter leaves it out."""
-
-    def __init__(self):
-        super().__init__()
-        self.shared, self.proj = nn.LSTM(8, 8, batch_first=True), nn.Linear(8, 8)
-
-    def predict(self, x):
-        return self.proj(self.shared(x)[0])
 
 
 class Linear(nn.Module):
@@ -37,15 +27,6 @@ class Affine(nn.Module):
 
     def forward(self, x):
         return x @ self.matrix.T + self.bias
-
-
-class Speaker(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.predictor = Predictor()
-
-    def forward(self, x):
-        return self.predictor.predict(x)
 
 
 class Misleading(nn.Module):

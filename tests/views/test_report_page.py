@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 from browsers import DESKTOP, PHONE, Page
-from builders import FIXTURES, safetensors_file, torch_file, weights
-from models import edit_json
+from builders import FIXTURES, export, safetensors_file, torch_file, weights
+from models import Speaker, edit_json
 from selenium.webdriver import Keys
 from selenium.webdriver.support.wait import WebDriverWait
 
@@ -131,6 +131,16 @@ class TestTheTable:
         page.press("/", renamed.name)
         assert page.texts(NAMES) == [f"{renamed.recovered_name}\nstored as {renamed.name}"]
 
+    def test_a_name_that_the_graph_does_not_prove_says_so(self, visit, tmp_path):
+        page = visit(export(Speaker(), torch.ones(1, 3, 8), tmp_path / "speaker.onnx", False))
+        uncertain = [text.split()[0] for text in page.texts(NAMES) if "uncertain name" in text]
+        assert sorted(uncertain) == ["shared.bias_l0", "shared.weight_hh_l0", "shared.weight_ih_l0"]
+
+    def test_a_search_brings_its_matches_into_view(self, visit):
+        page = visit(CHAT, PHONE)
+        page.press("/", "1.mlp.up")
+        assert page.shows(ROW)
+
     def test_members_are_in_the_order_of_their_layers(self, visit):
         page = visit(layers(12, ["up"]))
         page.tab_to(f"{ROW} button")
@@ -182,6 +192,11 @@ class TestTheTable:
 
 
 class TestLinks:
+    def test_every_section_can_be_reached_from_the_top(self, visit):
+        page = visit(CHAT)
+        sections = [f"#{section.get_attribute('id')}" for section in page.all("section[id]")]
+        assert [link.get_dom_attribute("href") for link in page.all("nav a")] == sections
+
     def test_a_finding_leads_to_its_rows_and_back(self, visit):
         page = visit(FIXTURES / "broken/nan.safetensors")
         page.tab_to("#check [data-finding] button")

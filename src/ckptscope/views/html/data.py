@@ -52,6 +52,7 @@ class PageData:
             "spreads": list(self._spreads()),
             "byTensor": {
                 "storedName": self._stored_names(),
+                "hasUncertainName": self._uncertain_names(),
                 "stats": self._stats(),
                 "error": self._errors(),
                 "findings": self._findings_by_tensor,
@@ -100,6 +101,14 @@ class PageData:
             number: self._shown(tensor.name)
             for number, tensor in enumerate(self._tensors)
             if tensor.recovered_name
+        }
+
+    def _uncertain_names(self) -> dict[int, bool]:
+        """Return True for each tensor whose recovered name the graph doesn't prove."""
+        return {
+            number: True
+            for number, tensor in enumerate(self._tensors)
+            if tensor.recovered_name and tensor.name_doubt
         }
 
     def _stats(self) -> dict[int, list[float | None]]:

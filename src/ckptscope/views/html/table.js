@@ -44,6 +44,9 @@ const showInTable = (() => {
 
   function lineOf(row, className = "") {
     const name = nameCellOf(row);
+    if (row.some((tensor) => tensor.hasUncertainName)) {
+      name.append(element("small", {}, "uncertain name, which the graph doesn't prove"));
+    }
     name.append(...findingLinks(row));
     const figures = columns.slice(1).map((column) => cellOf(column, row));
     return element("tr", { className }, name, ...figures, shareCellOf(row));
@@ -155,7 +158,8 @@ const showInTable = (() => {
     const hasModifier = event.ctrlKey || event.metaKey;
     if (event.key !== "/" || hasModifier || event.target === search) return;
     event.preventDefault();
-    search.focus();
+    search.focus({ preventScroll: true });
+    byId("tensors").scrollIntoView(); // or the matches could lie below the screen
     search.select();
   });
   draw();
