@@ -247,6 +247,36 @@ def test_a_relative_target_keeps_only_its_last_folder(tmp_path, monkeypatch, sta
     assert "<h1>model/model.safetensors</h1>" in page
 
 
+@pytest.mark.parametrize(
+    ("target", "title"),
+    [
+        ("acme/voice", "voice/onnx/model.onnx"),
+        ("acme/voice/onnx/model.onnx", "onnx/model.onnx"),
+        (".", "onnx/model.onnx"),
+    ],
+)
+def test_a_folder_keeps_its_name_only_if_it_is_the_target(tmp_path, target, title):
+    (tmp_path / "acme/voice/onnx").mkdir(parents=True)
+    shutil.copy(FIXTURES / "model.onnx", tmp_path / "acme/voice/onnx")
+    page = page_of(tmp_path / target, tmp_path)
+    assert f"<h1>{title}</h1>" in page
+    assert "acme" not in page
+
+
+def test_a_home_that_is_the_target_keeps_no_name(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "alice"))
+    shutil.copytree(FIXTURES / "tuning/base", tmp_path / "alice/model")
+    assert "alice" not in page_of(tmp_path / "alice", tmp_path)
+
+
+def test_a_run_keeps_its_name_beside_its_saves(tmp_path):
+    run = shutil.copytree(FIXTURES / "tuning/base", tmp_path / "acme/run")
+    shutil.copytree(FIXTURES / "tuning/base", run / "checkpoint-2")
+    page = page_of(run, tmp_path)
+    assert "<h1>run/model.safetensors</h1>" in page
+    assert "acme" not in page
+
+
 def test_a_path_in_a_key_or_a_tensors_name(tmp_path):
     best = {f"/gpfs/acme/run7/epoch={n}.ckpt": torch.tensor(torch.inf) for n in range(5)}
     callback = {"best_k_models": best, "sizes": {"/lustre/acme/data/train.txt": 3}}

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -82,13 +83,13 @@ def report(
         record_input(model)
     claim([path], force)
     found = gather(target, against, quick, context, options)
-    write_whole(path, _page(found).encode(), force)
+    write_whole(path, _page(found, target).encode(), force)
     return replace(found, output=str(path))
 
 
-def _page(found: Report) -> str:
+def _page(found: Report, target: Target) -> str:
     overview = found.overview
-    censor = Document(_folder_censor(found)).censor
+    censor = Document(_folder_censor(found, target)).censor
     comparison = None
     if found.comparison:
         comparison = _blocks_of(found.comparison)
@@ -159,7 +160,7 @@ def _prompt(found: Report) -> list[Block]:
     return document.blocks
 
 
-def _folder_censor(found: Report) -> FolderCensor:
+def _folder_censor(found: Report, target: Target) -> FolderCensor:
     """Return the filter that leaves each file that was read only its last folder."""
     manifests: list[Manifest] = [found.overview.manifest]
     manifests += [checked.manifest for checked in found.check.checkpoints]
@@ -168,6 +169,8 @@ def _folder_censor(found: Report) -> FolderCensor:
     paths = [manifest.path for manifest in manifests]
     for manifest in manifests:
         paths += [file.path for file in manifest.files]
+    if os.path.isdir(target):  # whose name says more than that of a subfolder such as `onnx`
+        paths.append(os.path.join(Path(target), ""))
     return FolderCensor(has_graph(manifests), shortened=paths)
 
 

@@ -126,7 +126,7 @@ class FolderCensor:
         self._folders = _ANY_ROOTED_FOLDERS
         if has_graph:
             self._folders = _rooted_folders(_USUAL_ROOTS)
-        prefixes = {_hidden_prefix(path) for path in shortened if not is_url(path)} - {""}
+        prefixes = _hidden_prefixes([path for path in shortened if not is_url(path)])
         longest_first = sorted(prefixes, key=len, reverse=True)
         any_prefix = "|".join(map(re.escape, longest_first)) or "(?!)"
         self._prefixes = re.compile(rf"(?<![\w./\\…-])(?:{any_prefix})")
@@ -253,6 +253,14 @@ def _last_part(path: str) -> str:
     if _WHOLE_HOME.fullmatch(path):
         return _GAP
     return _GAP + re.split(_SEPARATOR, path.rstrip("\\/"))[-1]
+
+
+def _hidden_prefixes(paths: Collection[str]) -> set[str]:
+    """Return the folders to hide before these files. What one keeps, those below it keep too."""
+    hidden = {path: _hidden_prefix(path) for path in paths}
+    folders = {path: os.path.join(os.path.dirname(path), "") for path in paths}
+    kept = {folder for path, folder in folders.items() if folder != hidden[path]}
+    return set(hidden.values()) - kept - {""}
 
 
 def _hidden_prefix(path: str) -> str:
