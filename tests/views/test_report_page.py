@@ -8,7 +8,7 @@ import pytest
 import torch
 from browsers import DESKTOP, PHONE, Page
 from builders import FIXTURES, export, safetensors_file, torch_file, weights
-from models import Speaker, edit_json
+from models import Speaker, edit_json, edit_tensors
 from selenium.webdriver import Keys
 from selenium.webdriver.support.wait import WebDriverWait
 
@@ -206,6 +206,16 @@ class TestLinks:
         page.tab_to(f"{ROW} .mark")
         page.press(Keys.ENTER)
         assert eventually(page, lambda: page.shows("#check [data-finding]"))
+
+    def test_a_finding_that_earlier_saves_share_leads_to_its_rows(self, visit, tmp_path):
+        for folder in ("run", "run/checkpoint-1"):
+            save = shutil.copytree(CHAT, tmp_path / folder)
+            edit_tensors(
+                save / "model.safetensors", lambda own: own["model.norm.weight"].fill_(torch.nan)
+            )
+        page = visit(tmp_path / "run")
+        assert len(page.all("#check .item .red")) == 1
+        assert page.texts("#check [data-finding] button") == ["Show 1 tensor"]
 
     def test_a_row_leads_to_its_histogram_and_back(self, visit):
         page = visit(lettered(40))

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Unpack
 
 import ckptscope
+from ckptscope.commands.check.results import Check
 from ckptscope.commands.inspect import Overview
 from ckptscope.commands.report import Report, gather
 from ckptscope.core.arguments import checked_arguments
@@ -108,7 +109,7 @@ def _page(found: Report, target: Target) -> str:
         figures=list(_main_figures(overview)),
         summary=_summary(found),
         prompt=_prompt(found),
-        check=_blocks_of(found.check),
+        check=_blocks_of(_own_verdict_first(found)),
         number_of=page_data.number_of,
         comparison=comparison,
         tables=_metadata_tables(found),
@@ -132,6 +133,16 @@ def _first_fault(found: Report) -> Finding | None:
     if worst.manifest.path == path:
         return fault
     return fault._replace(without_path="")
+
+
+def _own_verdict_first(found: Report) -> Check:
+    """Return the check with the page's model first.
+
+    Saves with the same faults are listed under the first one's, and only this model's have links.
+    """
+    path = found.overview.manifest.path
+    in_order = sorted(found.check.checkpoints, key=lambda checked: checked.manifest.path != path)
+    return replace(found.check, checkpoints=in_order)
 
 
 def _summary(found: Report) -> list[Block]:
