@@ -338,7 +338,7 @@ def test_a_swap_is_of_layers_only_if_all_of_them_moved(diff, dtype, roles, what)
         f"layers.{n}.{r}.weight": a[f"layers.{1 - n}.{r}.weight"] for n in (0, 1) for r in roles
     }
     causes = diff(a, {name: value.to(dtype) for name, value in b.items()}).causes
-    assert causes[-1] == f"layers.0{what} and layers.1{what} are swapped in B"
+    assert causes[0] == f"layers.0{what} and layers.1{what} are swapped in B"
 
 
 def test_a_gguf_that_lost_an_untied_head(tmp_path):

@@ -144,3 +144,9 @@ def test_layers_that_drift_alike_share_a_row(tmp_path, run):
         torch_file(tmp_path / f"step-{step}.pt", {"state_dict": state, "global_step": step})
     lines = run("history", tmp_path).out.splitlines()
     assert [line.split()[0] for line in lines if line.startswith("h.")] == ["h.{0..2}", "h.3"]
+
+
+def test_a_fault_comes_before_a_harmless_cast(diff):
+    a = {"cast": torch.ones(4), "spoiled": torch.ones(4)}
+    b = {"cast": torch.ones(4).half(), "spoiled": torch.full((4,), torch.nan)}
+    assert diff(a, b).cause_codes == ["non-finite", "cast"]

@@ -16,7 +16,6 @@ _SEARCHES = (
     structure.likely_renames,
     values.other_axis_orders,
     values.other_row_orders,
-    values.casts,
     values.lossy_casts,
     values.non_finite_values,
     values.few_changed_elements,
@@ -27,6 +26,7 @@ _SEARCHES = (
     converters.unverified_fusions,
     converters.folded_constants,
     converters.unknown_architecture,
+    values.casts,  # which lose nothing but rounding, and so must not come before a fault
 )
 
 
