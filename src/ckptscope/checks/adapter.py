@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterator
 
 from ckptscope.checks import fixes
-from ckptscope.checks.loading.misfits import names_text
 from ckptscope.checks.loading.peft.rules import (
     PEFT_ROOT,
     adapter_of,
@@ -18,6 +17,7 @@ from ckptscope.core.rules import Failed, Passed, Result, Skipped, Undecided, rul
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.adapters.adapter import Adapter
 from ckptscope.model.model import Model
+from ckptscope.model.name_lists import names_text
 from ckptscope.model.names import layer_of
 
 

@@ -4,12 +4,12 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from ckptscope.checks.loading.misfits import names_text
 from ckptscope.checks.ranks import is_whole_save
 from ckptscope.checks.subject import Subject
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.core.ranks import Replica
 from ckptscope.core.rules import Failed, Passed, Result, Skipped, rule
+from ckptscope.model.name_lists import names_text
 from ckptscope.model.training.optimizers import optimizers_in
 from ckptscope.scan.distance import Distance, distance
 from ckptscope.scan.passes import Input, Measurement, scan

@@ -9,7 +9,7 @@ from ckptscope.compare.causes.cause import Cause, CauseCode
 from ckptscope.compare.pairs import ComparedPair, Status
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.core.steps import StepKind
-from ckptscope.model.name_lists import collapsed_names
+from ckptscope.model.name_lists import names_text
 from ckptscope.scan.distance import DeltaFit
 from ckptscope.transforms.adapters import LEAST_KEPT, FittedAdapter, share_kept
 
@@ -139,7 +139,7 @@ class _Update:
         wrong = {name: fit for name, fit in self.fits.items() if fit.outside}
         count = f"{len(wrong):,} of {plural(len(self.fits), 'target')}"
         if all(_is_unmoved(fit) for fit in wrong.values()):
-            return f"the merge skipped {count}: {some_of(collapsed_names(list(wrong)))}"
+            return f"the merge skipped {count}: {names_text(wrong)}"
 
         message = f"{count} are further from A + the adapter than rounding allows"
         if multiple is None:
@@ -247,4 +247,4 @@ def _is_still_tied(pairs: Sequence[ComparedPair], adapter: FittedAdapter) -> boo
 
 
 def _listing(what: str, names: Sequence[str]) -> str:
-    return f"{plural(len(names), 'tensor')} that {what}: {some_of(collapsed_names(names))}"
+    return f"{plural(len(names), 'tensor')} that {what}: {names_text(names)}"

@@ -13,10 +13,9 @@ from ckptscope.compare.content.fingerprinter import casts_between
 from ckptscope.compare.measuring import Measurer
 from ckptscope.compare.pairs import CAST_SLACK, ComparedPair, Status
 from ckptscope.core.dtypes import DType
-from ckptscope.core.formatting import some_of
 from ckptscope.core.tensors import Tensor
 from ckptscope.model import derive
-from ckptscope.model.name_lists import collapsed_names
+from ckptscope.model.name_lists import names_text
 from ckptscope.scan.fingerprints import spread_positions
 from ckptscope.scan.passes import Measurement, Unreadable, scan
 from ckptscope.scan.slices import NearRows, near_rows, no_slices, read_rows, slice_digests
@@ -118,7 +117,7 @@ def describe(reorderings: Iterable[Reordering]) -> str:
         names_by_kind[reordering.what].append(reordering.pair.b.name)
     clauses = []
     for what, names in names_by_kind.items():
-        subject = some_of(collapsed_names(names))
+        subject = names_text(names)
         if len(names) > 1:
             subject = f"each of {subject}"
         clauses.append(f"{subject} holds {what} in another order")

@@ -1,11 +1,11 @@
 """Lists some of a model's names briefly, with labels that stand for those names and no others."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
 
-from ckptscope.core.formatting import some_of
+from ckptscope.core.formatting import clip
 from ckptscope.model.collapsing import (
     NameFamily,
     Pattern,
@@ -20,6 +20,7 @@ _SHORT_WORDS = re.compile(r"[\w,]{1,47}")
 _MOST_JOINED = 1000
 _MOST_ONE_BY_ONE = 10
 
+Levels = tuple[str, ...]  # of a label
 Numbers = tuple[int, ...]
 Block = tuple[Numbers, ...]  # the numbers in each gap, which stand for all their combinations
 
@@ -29,6 +30,11 @@ def collapsed_names(names: Sequence[str]) -> list[str]:
     return [family.label_among(names) for family in exact_families(names)]
 
 
+def names_text(names: Iterable[str], most: int = 3) -> str:
+    """Return a few of some names, with those that differ only in a layer's number as one."""
+    return _first_labels(_counted_labels(list(names)), most)
+
+
 def are_worth_condensing(names: Sequence[str]) -> bool:
     """Return whether names repeat over layers, or are too many for a line each."""
     return len(names) > _MOST_ONE_BY_ONE or len(collapse_names(names)) < len(names)
@@ -36,12 +42,28 @@ def are_worth_condensing(names: Sequence[str]) -> bool:
 
 def condensed_names(names: Iterable[str], most: int = 3) -> str:
     """Return a few of some names, for a message: `layers.{0..3}.{q,k}.weight and 2 more`."""
-    return some_of(joined_names(names), most)
+    return _first_labels(joined_names(names), most)
 
 
-def joined_names(names: Iterable[str]) -> list[str]:
-    """Return names with layers and siblings collapsed, such as `layers.{0..3}.{q,k}.weight`."""
-    return _siblings_joined(collapsed_names(list(names)))
+def joined_names(names: Iterable[str]) -> Counter[str]:
+    """Return labels such as `layers.{0..3}.{q,k}.weight`, and how many names each stands for."""
+    return _siblings_joined(_counted_labels(list(names)))
+
+
+def _counted_labels(names: Sequence[str]) -> Counter[str]:
+    counts = Counter[str]()
+    for family in exact_families(names):
+        counts[family.label_among(names)] += len(family.members)
+    return counts
+
+
+def _first_labels(counts: Counter[str], most: int) -> str:
+    """Return the first few labels, and how many names the others stand for."""
+    shown = list(counts)[:most]
+    text = ", ".join(map(clip, shown))
+    if left_out := counts.total() - sum(counts[label] for label in shown):
+        text += f" and {left_out:,} more"
+    return text
 
 
 def exact_families(names: Sequence[str]) -> list[NameFamily]:
@@ -85,28 +107,29 @@ def _merged_at(gap: int, blocks: list[Block]) -> list[Block]:
     return [(*before, tuple(numbers), *after) for (before, after), numbers in merged.items()]
 
 
-def _siblings_joined(labels: Sequence[str]) -> list[str]:
+def _siblings_joined(counts: Counter[str]) -> Counter[str]:
     """Return the labels with those that differ in one short level as `attn.{q,v}.weight`."""
-    if len(labels) > _MOST_JOINED:
-        return list(labels)
-    split = [tuple(_DOT_BETWEEN_LEVELS.split(label)) for label in labels]
+    if len(counts) > _MOST_JOINED:
+        return counts
+    split = {tuple(_DOT_BETWEEN_LEVELS.split(label)): count for label, count in counts.items()}
     for depth in reversed(range(max(map(len, split), default=0))):
         split = _joined_at(depth, split)
-    return [".".join(levels) for levels in split]
+    return Counter({".".join(levels): count for levels, count in split.items()})
 
 
-def _joined_at(depth: int, labels: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
-    """Join the labels, each given as its levels, that are equal except for the level at `depth`."""
+def _joined_at(depth: int, counts: dict[Levels, int]) -> dict[Levels, int]:
+    """Join the labels that are equal except for the level at `depth`, and add up their counts."""
     siblings = defaultdict(list)
-    for levels in labels:
+    for levels in counts:
         siblings[len(levels), levels[:depth], levels[depth + 1 :]].append(levels)
-    joined = []
+    joined = Counter[Levels]()
     for (length, before, after), family in siblings.items():
         words = ""
         if length > max(depth, 1) and len(family) > 1:
             words = ",".join(levels[depth] for levels in family)
-        if _SHORT_WORDS.fullmatch(words):
-            joined.append((*before, "{" + words + "}", *after))
-        else:
-            joined += family
+        for levels in family:
+            if _SHORT_WORDS.fullmatch(words):
+                joined[*before, "{" + words + "}", *after] += counts[levels]
+            else:
+                joined[levels] += counts[levels]
     return joined

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from ckptscope.core.dtypes import DTYPES, Kind
 from ckptscope.core.errors import UsageError
-from ckptscope.core.formatting import plural, shape_text, some_of
+from ckptscope.core.formatting import plural, shape_text
 from ckptscope.core.recipes import Operation
 from ckptscope.core.steps import Step, StepKind
 from ckptscope.core.tensors import Role, Tensor
 from ckptscope.model import derive
-from ckptscope.model.name_lists import collapsed_names
+from ckptscope.model.name_lists import names_text
 from ckptscope.model.weights import Weight
 from ckptscope.transforms.naming import qualified
 
@@ -165,4 +165,4 @@ def _refuse_other_tensors(first: Contribution, other: Contribution) -> None:
 
 
 def _some(names: Sequence[str]) -> str:
-    return some_of(collapsed_names(names), 2)
+    return names_text(names, 2)

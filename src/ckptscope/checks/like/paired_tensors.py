@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator, Sequence
 
 from ckptscope.checks.like.wording import EXPECTED, HEADING, REMEDY, lost_tensors
-from ckptscope.checks.loading.misfits import names_text
 from ckptscope.compare.pairs import ComparedPair, Status
 from ckptscope.compare.weights import Request, compare_weights
 from ckptscope.core.errors import UsageError
@@ -12,6 +11,7 @@ from ckptscope.core.formatting import shape_text
 from ckptscope.core.rules import Failed, Result, Skipped
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.conventions.gguf_converter import RULES
+from ckptscope.model.name_lists import names_text
 from ckptscope.model.names import is_token_embedding, may_be_output_head
 from ckptscope.model.settings.gguf import ARCHITECTURE
 from ckptscope.model.weights import Weight

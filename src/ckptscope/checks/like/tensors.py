@@ -7,7 +7,6 @@ from ckptscope.architectures.architecture import Architecture
 from ckptscope.architectures.errors import NotKnownError
 from ckptscope.checks.like.settings import has_base, tokenizer_of
 from ckptscope.checks.like.wording import EXPECTED, HEADING, lost_tensors
-from ckptscope.checks.loading.misfits import names_text
 from ckptscope.checks.loading.model_classes import is_checked_against_class, stored_shapes
 from ckptscope.checks.subject import Subject
 from ckptscope.checks.tokenizer import is_only_unused_mask, tokens_without_rows
@@ -17,6 +16,7 @@ from ckptscope.core.formatting import some_of
 from ckptscope.core.rules import Failed, Passed, Result, Skipped, rule
 from ckptscope.core.tensors import Role
 from ckptscope.loading.checkpoint import Checkpoint
+from ckptscope.model.name_lists import names_text
 from ckptscope.model.roles import is_recomputed
 
 

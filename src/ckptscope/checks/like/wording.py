@@ -2,12 +2,12 @@
 
 import json
 
-from ckptscope.checks.loading.misfits import names_text
 from ckptscope.compare.settings.difference import Example, SettingDifference, Topic
 from ckptscope.compare.settings.model_config import PROCESSORS_TEMPLATE, TOKENIZER
 from ckptscope.core.documents import plain
 from ckptscope.core.formatting import clip, plural, some_of
 from ckptscope.core.rules import Failed
+from ckptscope.model.name_lists import names_text
 
 REMEDY = "make it again from the whole base; `--allow like-tensors` accepts a deliberate change"
 EXPECTED = "expected-change"

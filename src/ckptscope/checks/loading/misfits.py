@@ -31,11 +31,6 @@ def _modules_around(name: str) -> list[str]:
     return [name[: at + 1] for at, character in enumerate(name) if character == "."]
 
 
-def names_text(names: Iterable[str], most: int = 3) -> str:
-    """Return a few of some names, with those that differ only in a layer's number as one."""
-    return some_of(collapsed_names(list(names)), most)
-
-
 def is_of_pooler(name: str) -> bool:
     """Return whether a tensor is one of a pooler's, which many sound models are saved without."""
     return "pooler" in name.split(".")

@@ -6,7 +6,6 @@ from ckptscope.architectures.configs import TEXT_PARTS, Config
 from ckptscope.architectures.lookup import Stated
 from ckptscope.architectures.overrides import STEERING_KEYS
 from ckptscope.checks.loading.generation import surely_generates
-from ckptscope.checks.loading.misfits import names_text
 from ckptscope.checks.loading.model_classes import config_accepted, opinion_of
 from ckptscope.checks.loading.quantization.placing import KEY, loaders_statement
 from ckptscope.checks.subject import Subject, is_for_transformers
@@ -15,6 +14,7 @@ from ckptscope.core.formatting import clip, some_of
 from ckptscope.core.rules import Failed, Passed, Result, Undecided, rule
 from ckptscope.core.tensors import Tensor
 from ckptscope.layouts.names import CONFIG
+from ckptscope.model.name_lists import names_text
 
 _BUILDABLE = ("float16", "bfloat16", "float32", "float64", "half", "float", "double")
 

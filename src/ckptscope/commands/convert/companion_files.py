@@ -19,7 +19,7 @@ from ckptscope.layouts.model_files import (
 )
 from ckptscope.layouts.names import DIFFUSERS_WEIGHTS
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.model.name_lists import collapsed_names
+from ckptscope.model.name_lists import names_text
 from ckptscope.model.names import is_output_head
 from ckptscope.model.quantization.config_files import QUANTIZATION_KEYS
 from ckptscope.model.roles import is_recomputed
@@ -109,7 +109,7 @@ def add_model_files(files: Mapping[str, bytes], destination: Destination) -> Non
 def _no_longer_in_output(source: Checkpoint, changes: ConfigChanges) -> str | None:
     """Return what the source's config describes and the output lacks, in words."""
     if left_out := weights_left_out(source):
-        names = some_of(collapsed_names(left_out), 2)
+        names = names_text(left_out, 2)
         return f"{plural(len(left_out), 'tensor')} ({names}) that the selection leaves out"
     # A prefix that every name has is a wrapper's. One that only some have is a module's.
     if len(changes.lost_prefixes) > 1 and source.model.config:

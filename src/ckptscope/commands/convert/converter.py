@@ -18,11 +18,11 @@ from ckptscope.commands.convert.request import Request
 from ckptscope.commands.convert.sources import Source
 from ckptscope.commands.convert.writers import Writer
 from ckptscope.core.errors import UsageError
-from ckptscope.core.formatting import plural, some_of
+from ckptscope.core.formatting import plural
 from ckptscope.core.steps import StepKind
 from ckptscope.core.tensors import Tensor
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.model.name_lists import collapsed_names
+from ckptscope.model.name_lists import names_text
 from ckptscope.model.weights import Weight
 from ckptscope.scan.crc import CrcLog
 from ckptscope.sources.session import Session
@@ -133,7 +133,7 @@ class Converter:
             self._messages.note(f"the average is {' + '.join(terms)}")
         if whole:
             count = plural(len(whole), "tensor of integers is", "tensors of integers are")
-            names = some_of(collapsed_names(whole), 2)
+            names = names_text(whole, 2)
             self._messages.note(f"{count} taken whole from {sources[0].label}: {names}")
         return weights
 

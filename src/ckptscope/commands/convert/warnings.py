@@ -13,7 +13,7 @@ from ckptscope.core.tensors import Tensor, Wrapped
 from ckptscope.formats.onnx.neighbours import SCOPE_ALONE
 from ckptscope.loading.checkpoint import Checkpoint
 from ckptscope.model.conventions.gguf_converter import is_changed
-from ckptscope.model.name_lists import collapsed_names
+from ckptscope.model.name_lists import names_text
 from ckptscope.model.quantization.records import how_to_decode
 from ckptscope.model.weights import Weight
 from ckptscope.scan.finiteness import Finiteness, finiteness
@@ -93,7 +93,7 @@ def warn_of_other_integers(
         if result.nonzero:
             differing.append(tensor.name)
     if differing:
-        names = some_of(collapsed_names(list(dict.fromkeys(differing))), 2)
+        names = names_text(dict.fromkeys(differing), 2)
         message = f"the sources have different integers in {names}; the output has the first's"
         messages.warn(WarningCode.NOT_AVERAGED, message)
 
@@ -102,7 +102,7 @@ def warn_of_non_finite_means(weights: Sequence[Weight], messages: Messages) -> N
     """Warn of those among some weights with NaN or Inf that are averages."""
     if names := [weight.name for weight in weights if weight.has_step(StepKind.AVERAGE)]:
         message = (
-            f"the average has NaN or Inf in {some_of(collapsed_names(names), 2)}; "
+            f"the average has NaN or Inf in {names_text(names, 2)}; "
             "`ckptscope check` tells which source has them"
         )
         messages.warn(WarningCode.NON_FINITE, message)
@@ -131,7 +131,7 @@ def warn_of_gguf_layout(gguf: Checkpoint, weights: Sequence[Weight], messages: M
     changed = [weight for weight in weights if is_changed(weight.stored.name, metadata)]
     if not changed:
         return
-    names = some_of(collapsed_names([weight.stored.name for weight in changed]), 2)
+    names = names_text([weight.stored.name for weight in changed], 2)
     count = plural(len(changed), "tensor keeps", "tensors keep")
     message = (
         f"{count} llama.cpp's changes, such as permuted Q and K rows "
@@ -172,7 +172,7 @@ def _warn_of_uncertain_names(doubts: Mapping[str, str], messages: Messages) -> N
         names_by_doubt[doubt].append(name)
     for doubt, names in names_by_doubt.items():
         count = plural(len(names), "name is", "names are")
-        families = some_of(collapsed_names(_by_module(names)), _MOST_UNCERTAIN_FAMILIES)
+        families = names_text(_by_module(names), _MOST_UNCERTAIN_FAMILIES)
         message = (
             f"{count} uncertain ({families}): {doubt}; "
             "`ckptscope diff --write-map` against the original finds a map of true names"

@@ -11,10 +11,9 @@ from ckptscope.compare.matches import Match, PairedBy
 from ckptscope.compare.pairs import ComparedPair, Status
 from ckptscope.compare.verdicts import Unpaired
 from ckptscope.core.dtypes import Kind
-from ckptscope.core.formatting import some_of
 from ckptscope.core.steps import Step, StepKind
 from ckptscope.loading.checkpoint import Checkpoint
-from ckptscope.model.name_lists import collapsed_names
+from ckptscope.model.name_lists import names_text
 from ckptscope.userfiles.map_writing import can_write, map_text
 from ckptscope.userfiles.renames import Link
 
@@ -84,7 +83,7 @@ class FoundMap:
         }
         for title, names in lists.items():
             if names:
-                yield f"{title}: {some_of(collapsed_names(names), 8)}"
+                yield f"{title}: {names_text(names, 8)}"
 
     def _convert_flags(self) -> list[str]:
         steps = [step for pair in self.pairs for step in pair.a.steps]

@@ -10,7 +10,7 @@ from ckptscope.compare.pairing import Direction
 from ckptscope.compare.pairs import Status
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.layouts.layout import Composite
-from ckptscope.model.name_lists import collapsed_names
+from ckptscope.model.name_lists import names_text
 from ckptscope.model.names import has_row_for_each_token, layer_of
 from ckptscope.model.weights import Weight
 
@@ -178,7 +178,7 @@ def extra_layers(differences: Differences) -> Iterator[Cause]:
             continue
         if layers := _extra_layers_of(direction):
             count = plural(len(layers), "more layer")
-            message = f"{direction.own.letter} has {count}: {some_of(collapsed_names(layers))}"
+            message = f"{direction.own.letter} has {count}: {names_text(layers)}"
             yield Cause(CauseCode.EXTRA_LAYERS, message)
 
 

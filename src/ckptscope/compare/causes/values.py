@@ -13,7 +13,7 @@ from ckptscope.compare.pairs import ComparedPair, Status
 from ckptscope.compare.row_orders import describe, find_likely_reorderings
 from ckptscope.core.dtypes import DType
 from ckptscope.core.formatting import plural, some_of
-from ckptscope.model.name_lists import collapsed_names, condensed_names
+from ckptscope.model.name_lists import condensed_names, names_text
 from ckptscope.model.position_ids import are_position_ids, broken_ids
 from ckptscope.model.roles import is_buffer, is_recomputed
 from ckptscope.values.scalars import read_scalars
@@ -37,10 +37,10 @@ def other_axis_orders(differences: Differences) -> Iterator[Cause]:
         advice = "--by-content allows for that"
         if any(PairedBy.CONVENTION in pair.match.reasons for pair in pairs):
             advice = "that is beyond the frameworks' own orders, so check how they were ported"
-        names = collapsed_names([pair.a.name for pair in pairs])
+        names = [pair.a.name for pair in pairs]
         message = (
             f"B has A's values after `{spelled}` in {plural(len(pairs), 'tensor')} "
-            f"({some_of(names, 2)}); {advice}"
+            f"({names_text(names, 2)}); {advice}"
         )
         yield Cause(CauseCode.AXIS_ORDER, message)
 

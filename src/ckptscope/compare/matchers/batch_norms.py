@@ -10,9 +10,9 @@ from ckptscope.compare.matches import Match, PairedBy
 from ckptscope.compare.measuring import Measurer
 from ckptscope.compare.pairing import Direction, Pairing
 from ckptscope.compare.pairs import compare_pair, compare_pairs
-from ckptscope.core.formatting import plural, some_of
+from ckptscope.core.formatting import plural
 from ckptscope.model import derive
-from ckptscope.model.name_lists import collapsed_names
+from ckptscope.model.name_lists import names_text
 from ckptscope.model.weights import Weight
 from ckptscope.transforms.batch_norms.epsilons import OTHER_USUAL_EPSILON, USUAL_EPSILON
 from ckptscope.transforms.batch_norms.evidence import NormEvidence, Objection
@@ -127,7 +127,7 @@ class _FusionFinder:
         """Yield what `run` found, with the faults first."""
         own, other = self._direction.own.letter, self._direction.other.letter
         for objection, modules in self._rejected.items():
-            norms = f"{plural(len(modules), 'batch norm')} ({some_of(collapsed_names(modules), 2)})"
+            norms = f"{plural(len(modules), 'batch norm')} ({names_text(modules, 2)})"
             if objection.is_proof:
                 code, how = CauseCode.WRONG_FUSION, "folded wrongly"
             else:

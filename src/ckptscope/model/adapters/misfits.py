@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 
-from ckptscope.core.formatting import plural, shape_text, some_of
+from ckptscope.core.formatting import plural, shape_text
 from ckptscope.core.shapes import Shape
 from ckptscope.model.adapters.adapter import Adapter, Fault, TokenRows, Update
 from ckptscope.model.adapters.components import Components, flat_name
-from ckptscope.model.name_lists import collapsed_names
+from ckptscope.model.name_lists import names_text
 
 # The words in a denoiser's names, in the original code and in diffusers.
 _ORIGINAL_BLOCKS = ("input_blocks", "double_blocks")
@@ -51,13 +51,12 @@ def absence_fault(adapter: Adapter, absent: Sequence[Update], base: Collection[s
     """Return the fault for updates whose modules the base lacks."""
     modules = [update.module for update in absent]
     tensors = [update.down.name for update in absent]
-    families = collapsed_names(modules)
     if set(adapter.targets) - set(modules):
         share = f"{len(modules):,} of {plural(len(adapter.updates), 'target')}"
-        return Fault(f"the base lacks {share}: {some_of(families)}", tensors)
+        return Fault(f"the base lacks {share}: {names_text(modules)}", tensors)
     cause = _prefix_change(modules, base)
     if cause is None:
-        cause = f"it is for another architecture, with {some_of(families, 2)}"
+        cause = f"it is for another architecture, with {names_text(modules, 2)}"
     return Fault(f"no target exists in the base; {cause}", tensors)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from ckptscope.core.errors import UsageError
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.model import derive
-from ckptscope.model.name_lists import collapsed_names
+from ckptscope.model.name_lists import names_text
 from ckptscope.model.weights import Weight
 from ckptscope.transforms.batch_norms.epsilons import OTHER_USUAL_EPSILON, USUAL_EPSILON
 from ckptscope.transforms.batch_norms.evidence import NormEvidence, Objection, is_named_transposed
@@ -70,7 +70,7 @@ def layers_by_name(
         else:
             layers[norm] = outcome
     for reason, modules in kept.items():
-        message = f"{_were(len(modules))} kept, since {reason}: {some_of(collapsed_names(modules))}"
+        message = f"{_were(len(modules))} kept, since {reason}: {names_text(modules)}"
         if reason == _UNCERTAIN_LAYER.reason:
             message += "; --fold-pair LAYER=NORM names it"
         messages.warn(WarningCode.NORM_KEPT, message)

@@ -14,7 +14,7 @@ from ckptscope.core.documents import plain
 from ckptscope.core.formatting import clip, plural, shape_text, some_of
 from ckptscope.core.manifest import Manifest
 from ckptscope.core.shapes import Shape
-from ckptscope.model.name_lists import collapsed_names, condensed_names, joined_names
+from ckptscope.model.name_lists import condensed_names, joined_names, names_text
 from ckptscope.views.text.cells import figure, times
 from ckptscope.views.text.heat import print_grid
 from ckptscope.views.text.screen import Screen, Span, Styled, bold, dim
@@ -198,7 +198,7 @@ def _print_ambiguous(screen: Screen, groups: list[Ambiguity]) -> None:
         screen.line()
         screen.text(bold("Ambiguous: equal values, and nothing says which is which"))
     for group in groups[:_MOST_ROWS]:
-        in_a, in_b = some_of(collapsed_names(group.a)), some_of(collapsed_names(group.b))
+        in_a, in_b = names_text(group.a), names_text(group.b)
         screen.facts([("A", in_a), ("B", in_b)], "  ")
 
 

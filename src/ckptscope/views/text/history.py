@@ -10,7 +10,7 @@ from ckptscope.core.findings import Verdict, collapsed
 from ckptscope.core.formatting import plural, some_of
 from ckptscope.model.collapsing import Pattern, collapse_names
 from ckptscope.model.heat import HeatScale, are_alike
-from ckptscope.model.name_lists import collapsed_names
+from ckptscope.model.name_lists import names_text
 from ckptscope.views.text import cells
 from ckptscope.views.text.check import VERDICT_COLOURS
 from ckptscope.views.text.findings import print_findings
@@ -135,7 +135,7 @@ def _merged_rows(rows: Mapping[tuple[str, ...], Drifts], scale: HeatScale) -> di
     merged = {}
     for _, group in groupby(rows, looks):
         alike = list(group)
-        label = some_of(collapsed_names(list(chain.from_iterable(alike))), 1)
+        label = names_text(chain.from_iterable(alike), 1)
         merged[label] = rows[alike[0]]
     return merged
 
@@ -190,10 +190,10 @@ def _remarks(history: History) -> Iterator[Fact]:
             yield "copy", f"{names[copy]} repeats {names[save.path]}"
     if history.never_moved:
         count = plural(len(history.never_moved), "tensor")
-        yield "never moved", f"{count}: {some_of(collapsed_names(history.never_moved))}"
+        yield "never moved", f"{count}: {names_text(history.never_moved)}"
     for stop in history.stopped_moving[:_MOST_REASONS]:
         when = names[stop.path] if stop.step is None else f"step {_figure(stop.step)}"
-        yield "stopped moving", f"after {when}: {some_of(collapsed_names(stop.tensors))}"
+        yield "stopped moving", f"after {when}: {names_text(stop.tensors)}"
 
     names_by_reason = defaultdict(list)
     for save in saves:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ckptscope.architectures.fitting import Misshapen
 from ckptscope.architectures.overrides import HARMLESS_IF_MISSING
-from ckptscope.checks.loading.misfits import is_of_pooler, labels_of, listed, names_text
+from ckptscope.checks.loading.misfits import is_of_pooler, labels_of, listed
 from ckptscope.checks.loading.peft.fitting import AdapterFit
 from ckptscope.checks.loading.peft.lora_config import RELEASE
 from ckptscope.checks.loading.peft.peft_model import ROOT
@@ -13,7 +13,7 @@ from ckptscope.core.rules import Failed
 from ckptscope.model.adapters import misfits
 from ckptscope.model.adapters.adapter import Adapter, Update
 from ckptscope.model.adapters.target_parameters import unwrapped
-from ckptscope.model.name_lists import collapsed_names
+from ckptscope.model.name_lists import collapsed_names, names_text
 from ckptscope.model.names import layer_of
 
 

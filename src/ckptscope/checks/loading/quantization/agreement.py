@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
 from ckptscope.checks.fixes import Fix
-from ckptscope.checks.loading.misfits import names_text
 from ckptscope.checks.loading.quantization.methods import method_of, quantizer_for
 from ckptscope.checks.loading.quantization.placing import (
     KEY,
@@ -21,6 +20,7 @@ from ckptscope.core.rules import Failed, Passed, Result, Undecided
 from ckptscope.core.tensors import Tensor
 from ckptscope.layouts.names import CONFIG
 from ckptscope.model.model import Model
+from ckptscope.model.name_lists import names_text
 from ckptscope.model.quantization import methods
 from ckptscope.model.quantization.leftovers import has_codes
 from ckptscope.model.quantization.modules import module_of
