@@ -127,6 +127,17 @@ def test_a_row_of_a_diff_covers_no_tensor_that_is_equal(tmp_path, run, fault):
     assert rows_of_diff(tmp_path, run, experts(), other) == names
 
 
+def test_a_role_with_scattered_losses_is_one_row_that_crowds_out_no_other(tmp_path, run):
+    state = experts(layers=[30] * 30) | {"norm.weight": torch.ones(2)}
+    lost = {"norm.weight", *(f"h.{number}.experts.{number}.w" for number in range(30))}
+    a = safetensors_file(tmp_path / "a.safetensors", state)
+    b = safetensors_file(tmp_path / "b.safetensors", {n: state[n] for n in state.keys() - lost})
+    assert [line.split() for line in run("diff", a, b).out.splitlines()[-2:]] == [
+        ["some", "of", "h.{0..29}.experts.{0..29}.w", "×30", "2", "×", "2"],
+        ["norm.weight", "2"],
+    ]
+
+
 def test_a_role_that_changed_everywhere_is_one_row_however_deep_its_stages(tmp_path, run):
     state = experts(layers=(2, 4, 3))
     tuned = {name: value + torch.rand(2, 2) for name, value in state.items()}

@@ -56,6 +56,7 @@ def test_wrong_crcs_in_many_layers_are_one_error(tmp_path, run):
         (["h.0.e.0", "h.0.e.1", "h.1.e.0", "h.2.e.0", "h.2.e.1"], "h.{0,2}.e.{0..1}, h.1.e.0"),
         (["h.0.e\0.1", "h.2.e\0.3"], "h.0.e\0.1, h.2.e\0.3"),
         (["a", "b", "c", "h.0.q", "h.1.q", "h.0.k", "h.1.k"], "a, b, c and 4 more"),
+        (["h.0.e.0", "h.1.e.1", "h.2.e.2", "norm"], "h.0.e.0, norm, h.1.e.1 and 1 more"),
         (["left", "right"], "left, right"),
     ],
 )

@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
+from operator import itemgetter
 
 from ckptscope.core.formatting import clip
 from ckptscope.model.collapsing import (
@@ -19,7 +20,9 @@ _DOT_BETWEEN_LEVELS = re.compile(r"(?<!\.)\.(?!\.)")  # and not in a range, such
 _SHORT_WORDS = re.compile(r"[\w,]{1,47}")
 _MOST_JOINED = 1000
 _MOST_ONE_BY_ONE = 10
+_MOST_ROWS_OF_A_ROLE = 3
 
+Row = tuple[str, list[int]]  # a label, and the positions of the names that it stands for
 Levels = tuple[str, ...]  # of a label
 Numbers = tuple[int, ...]
 Block = tuple[Numbers, ...]  # the numbers in each gap, which stand for all their combinations
@@ -27,7 +30,7 @@ Block = tuple[Numbers, ...]  # the numbers in each gap, which stand for all thei
 
 def collapsed_names(names: Sequence[str]) -> list[str]:
     """Return labels that stand for exactly these names. A name that is alone stays as it is."""
-    return [family.label_among(names) for family in exact_families(names)]
+    return [family.label_among(names) for family in _exact_families(names)]
 
 
 def names_text(names: Iterable[str], most: int = 3) -> str:
@@ -52,7 +55,7 @@ def joined_names(names: Iterable[str]) -> Counter[str]:
 
 def _counted_labels(names: Sequence[str]) -> Counter[str]:
     counts = Counter[str]()
-    for family in exact_families(names):
+    for family in _exact_families(names):
         counts[family.label_among(names)] += len(family.members)
     return counts
 
@@ -66,37 +69,49 @@ def _first_labels(counts: Counter[str], most: int) -> str:
     return text
 
 
-def exact_families(names: Sequence[str]) -> list[NameFamily]:
-    """Return families that have every name that their labels spell, in the names' order.
+def _exact_families(names: Sequence[str]) -> list[NameFamily]:
+    """Return families that have every name that their labels spell.
 
     `h.0.expert.1` and `h.2.expert.3` stay apart, since `h.{0,2}.expert.{1,3}` spells four names.
+    Each role has its first part before any has its second, so that one can't crowd out the rest.
     """
-    families = []
+    parts_by_role = [_exact_parts(family, names) for family in collapse_names(names)]
+    in_turns = [turn for parts in parts_by_role for turn in enumerate(parts)]
+    return [part for _, part in sorted(in_turns, key=itemgetter(0))]
+
+
+def rows_of_names(names: Sequence[str]) -> Iterator[Row]:
+    """Yield a table's rows: a role's exact parts if they are few, or else one for `some of` it."""
     for family in collapse_names(names):
-        distinct = {names[at] for at in family.members}
-        if len(distinct) == combinations_of(family.indexes):
-            families.append(family)
+        parts = _exact_parts(family, names)
+        if len(parts) > _MOST_ROWS_OF_A_ROLE:
+            yield f"some of {family.label_among(names)}", family.members
         else:
-            families += _exact_parts(family, names)
-    return sorted(families, key=lambda family: family.members[0])
+            yield from ((part.label_among(names), part.members) for part in parts)
 
 
-def _exact_parts(family: NameFamily, names: Sequence[str]) -> Iterator[NameFamily]:
+def _exact_parts(family: NameFamily, names: Sequence[str]) -> list[NameFamily]:
     """Split a family into parts that each have every combination of their indexes."""
+    distinct = {names[at] for at in family.members}
+    if len(distinct) == combinations_of(family.indexes):
+        return [family]
+
+    parts = []
     expression = re.compile(_GAP.join(map(re.escape, family.pattern.pieces)))
     positions: dict[Numbers, list[int]] = defaultdict(list)
     for at in family.members:
         if found := expression.fullmatch(names[at]):
             positions[tuple(map(int, found.groups()))].append(at)
         else:  # it has a NUL, which the pattern spells out
-            yield NameFamily(Pattern((names[at],)), [at], [])
+            parts.append(NameFamily(Pattern((names[at],)), [at], []))
 
     blocks: list[Block] = [tuple((number,) for number in row) for row in sorted(positions)]
     for gap in reversed(range(len(family.indexes))):
         blocks = _merged_at(gap, blocks)
     for block in blocks:
         members = [at for numbers in product(*block) for at in positions[numbers]]
-        yield NameFamily(family.pattern, sorted(members), list(map(as_ranges, block)))
+        parts.append(NameFamily(family.pattern, sorted(members), list(map(as_ranges, block))))
+    return parts
 
 
 def _merged_at(gap: int, blocks: list[Block]) -> list[Block]:

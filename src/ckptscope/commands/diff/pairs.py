@@ -1,7 +1,7 @@
 """A comparison's tensors as plain data: one by one, collapsed over layers, and by quantization."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from math import hypot, inf
@@ -13,9 +13,9 @@ from ckptscope.core.documents import Json
 from ckptscope.core.dtypes import DType
 from ckptscope.core.formatting import shape_text
 from ckptscope.core.shapes import Shape
-from ckptscope.model.collapsing import NameFamily, collapse_names
+from ckptscope.model.collapsing import collapse_names
 from ckptscope.model.heat import EQUAL
-from ckptscope.model.name_lists import exact_families
+from ckptscope.model.name_lists import rows_of_names
 from ckptscope.model.quantization.coarseness import scheme_of
 from ckptscope.model.roles import is_counter
 from ckptscope.model.weights import Weight
@@ -209,6 +209,11 @@ class PairRow:
     pairs: list[Pair]
     worst: Pair
 
+    @classmethod
+    def of(cls, label: str, pairs: list[Pair]) -> "PairRow":
+        """Return the row of these pairs."""
+        return cls(label, pairs, max(pairs, key=attrgetter("sort_error")))
+
 
 @dataclass(frozen=True)
 class UnpairedRow:
@@ -253,37 +258,28 @@ def unpaired_tensors(weights: Iterable[Weight]) -> list[UnpairedTensor]:
 def pair_rows(pairs: Sequence[Pair], is_wanted: Callable[[Pair], bool]) -> list[PairRow]:
     """Return the wanted pairs with their layers collapsed, the worst first.
 
-    No row's label covers a pair that is not wanted.
+    A label that also covers a pair that is not wanted starts with `some of`.
     """
     if not any(map(is_wanted, pairs)):
         return []
     rows = []
-    for role in _rows_of(pairs, collapse_names):
-        wanted = list(filter(is_wanted, role.pairs))
-        if len(wanted) == len(role.pairs):
-            rows.append(role)
-        else:
-            rows += _rows_of(wanted, exact_families)
-    return sorted(rows, key=lambda row: -row.worst.sort_error)
-
-
-def _rows_of(
-    pairs: Sequence[Pair], families_of: Callable[[list[str]], list[NameFamily]]
-) -> Iterator[PairRow]:
     names = [pair.name for pair in pairs]
-    for family in families_of(names):
-        members = [pairs[position] for position in family.members]
-        worst = max(members, key=attrgetter("sort_error"))
-        yield PairRow(family.label_among(names), members, worst)
+    for role in collapse_names(names):
+        wanted = [pairs[at] for at in role.members if is_wanted(pairs[at])]
+        if len(wanted) == len(role.members):
+            rows.append(PairRow.of(role.label_among(names), wanted))
+            continue
+        for label, positions in rows_of_names([pair.name for pair in wanted]):
+            rows.append(PairRow.of(label, [wanted[at] for at in positions]))
+    return sorted(rows, key=lambda row: -row.worst.sort_error)
 
 
 def unpaired_rows(tensors: Sequence[UnpairedTensor]) -> list[UnpairedRow]:
     """Return the tensors with their layers collapsed."""
     rows = []
-    names = [tensor.shown_as for tensor in tensors]
-    for family in exact_families(names):
-        shapes = dict.fromkeys(tensors[position].shape for position in family.members)
-        rows.append(UnpairedRow(family.label_among(names), len(family.members), list(shapes)))
+    for label, positions in rows_of_names([tensor.shown_as for tensor in tensors]):
+        shapes = dict.fromkeys(tensors[at].shape for at in positions)
+        rows.append(UnpairedRow(label, len(positions), list(shapes)))
     return rows
 
 
