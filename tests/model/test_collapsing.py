@@ -10,7 +10,7 @@ from ckptscope.model.name_lists import collapsed_names
 
 
 def labels(names):
-    return [found.label for found in collapse_names(names)]
+    return [found.label_among(names) for found in collapse_names(names)]
 
 
 @pytest.mark.parametrize(
@@ -24,6 +24,8 @@ def labels(names):
             [f"b{b}.tdnnd{{1..4}}.bn{k}" for b in (1, 2) for k in (1, 2)],
         ),
         ([f"conv2d_{n}" for n in range(4)], ["conv2d_{0..3}"]),
+        ([f"layer_{n:02}.w" for n in (10, 1, 2, 3, 5)], ["layer_{01..03,05,10}.w"]),
+        ([f"h.{a}.e.{b:03}" for a in (9, 10) for b in (7, 8)], ["h.{9..10}.e.{007..008}"]),
         (["/a/0/w", "/a/1/w"], ["/a/{0..1}/w"]),
     ],
 )
@@ -35,7 +37,6 @@ def test_folding(names, expected):
 def test_folding_loses_no_name(names):
     folds = collapse_names(names)
     assert sorted(at for found in folds for at in found.members) == list(range(len(names)))
-    assert all(found.label == names[found.members[0]] for found in folds if len(found.members) == 1)
 
 
 def spelled_by(label):

@@ -119,6 +119,11 @@ class TestTheTable:
         assert page.texts(NAMES) == ["layers.{2,20..29}.up.weight"]
         assert figures(page, "Count") == ["×11"]
 
+    def test_a_filtered_row_keeps_the_zeros_of_its_numbers(self, visit):
+        page = visit({f"heads.{number:03}.w": torch.ones(2) for number in range(30)})
+        page.press("/", "01")
+        assert page.texts(NAMES) == ["heads.{001,010..019}.w"]
+
     def test_a_row_that_no_ranges_can_name_says_so(self, visit):
         page = visit({f"l.{a}.e.{b}.w": torch.ones(2) for a in range(3) for b in range(3)})
         page.press("/", "2")

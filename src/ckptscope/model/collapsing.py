@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
+from itertools import pairwise, repeat
 from math import prod
 from operator import itemgetter
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from ckptscope.core.limits import MAX_DEPTH
 
 _WHOLE_LEVEL_NUMBER = re.compile(r"(?<![^./])([0-9]{1,18})(?![^./])")
 _NUMBER = re.compile(r"([0-9]{1,18})")
+_PADDED_NUMBER = re.compile(r"(?<![0-9])0[0-9]")
 _LEVEL = re.compile(r"[./]*[^./]+[./]*|[./]+")  # with its separators
 _DIGITS_TO_ZEROS = bytes.maketrans(b"123456789", b"000000000")
 _GAP = "\0"  # stands for a number that is a whole level
@@ -30,10 +31,22 @@ class Pattern(NamedTuple):
     def __str__(self) -> str:
         return "{i}".join(self.pieces)
 
-    def filled(self, indexes: Sequence[Ranges]) -> str:
-        """Return the text with these ranges in its gaps."""
-        numbers = [*map(ranges_text, indexes), ""]
+    def filled(self, indexes: Sequence[Ranges], widths: Iterable[int]) -> str:
+        """Return the text with these ranges in its gaps, padded with zeros to these widths."""
+        numbers = [*map(ranges_text, indexes, widths), ""]
         return "".join(piece + number for piece, number in zip(self.pieces, numbers, strict=True))
+
+    @property
+    def expression(self) -> re.Pattern[str]:
+        """What matches its names, with a group for the digits in each gap."""
+        return re.compile(_NUMBER.pattern.join(map(re.escape, self.pieces)))
+
+    def widths_in(self, name: str) -> Iterable[int]:
+        """Return the width to which a name pads the number in each gap, as `layer_07` does to 2."""
+        found = _PADDED_NUMBER.search(name) and self.expression.fullmatch(name)
+        if not found:
+            return repeat(1)
+        return [len(digits) if digits.startswith("0") else 1 for digits in found.groups()]
 
 
 class NameFamily(NamedTuple):
@@ -43,16 +56,12 @@ class NameFamily(NamedTuple):
     members: list[int]  # positions among the names
     indexes: list[Ranges]  # for each gap
 
-    @property
-    def label(self) -> str:
-        """Its pattern, with its indexes filled in."""
-        return self.pattern.filled(self.indexes)
-
     def label_among(self, names: Sequence[str]) -> str:
-        """Return its label; or, if it has only one of the names that were collapsed, that name."""
+        """Return its pattern with its indexes filled in; or, if it has only one name, that name."""
         if len(self.members) == 1:
             return names[self.members[0]]
-        return self.label
+        lowest = min(map(names.__getitem__, self.members))
+        return self.pattern.filled(self.indexes, self.pattern.widths_in(lowest))
 
 
 class _Members:
@@ -221,9 +230,9 @@ def combinations_of(indexes: Sequence[Ranges]) -> int:
     return prod(sum(last - first + 1 for first, last in ranges) for ranges in indexes)
 
 
-def ranges_text(ranges: Ranges) -> str:
-    """Return ranges as `{0..3,7}`, or a single number as it is."""
-    runs = [_run_text(first, last) for first, last in ranges]
+def ranges_text(ranges: Ranges, width: int = 1) -> str:
+    """Return ranges as `{0..3,7}`, or a single number as it is. Zeros pad each to `width`."""
+    runs = [_run_text(first, last, width) for first, last in ranges]
     if len(runs) == 1 and ranges[0][0] == ranges[0][1]:
         return runs[0]
     if len(runs) > _MOST_RUNS:
@@ -231,7 +240,7 @@ def ranges_text(ranges: Ranges) -> str:
     return "{" + ",".join(runs) + "}"
 
 
-def _run_text(first: int, last: int) -> str:
+def _run_text(first: int, last: int, width: int) -> str:
     if first == last:
-        return str(first)
-    return f"{first}..{last}"
+        return f"{first:0{width}}"
+    return f"{first:0{width}}..{last:0{width}}"

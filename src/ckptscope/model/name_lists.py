@@ -15,7 +15,6 @@ from ckptscope.model.collapsing import (
     combinations_of,
 )
 
-_GAP = r"([0-9]{1,18})"
 _DOT_BETWEEN_LEVELS = re.compile(r"(?<!\.)\.(?!\.)")  # and not in a range, such as {0..3}
 _SHORT_WORDS = re.compile(r"[\w,]{1,47}")
 _MOST_JOINED = 1000
@@ -97,7 +96,7 @@ def _exact_parts(family: NameFamily, names: Sequence[str]) -> list[NameFamily]:
         return [family]
 
     parts = []
-    expression = re.compile(_GAP.join(map(re.escape, family.pattern.pieces)))
+    expression = family.pattern.expression
     positions: dict[Numbers, list[int]] = defaultdict(list)
     for at in family.members:
         if found := expression.fullmatch(names[at]):

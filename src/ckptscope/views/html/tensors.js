@@ -57,7 +57,11 @@ function rangesText(allDigits) {
     if (runs.at(-1)?.last === number - 1) runs.at(-1).last = number;
     else runs.push({ first: number, last: number });
   }
-  const texts = runs.map(({ first, last }) => (first === last ? first : `${first}..${last}`));
+  const width = allDigits.find((digits) => digits.startsWith("0"))?.length ?? 1;
+  const padded = (number) => String(number).padStart(width, "0");
+  const texts = runs.map(({ first, last }) =>
+    first === last ? padded(first) : `${padded(first)}..${padded(last)}`,
+  );
   if (texts.length > MOST_RUNS) texts.splice(MOST_RUNS - 2, texts.length - MOST_RUNS + 1, "…");
   return `{${texts.join(",")}}`;
 }
