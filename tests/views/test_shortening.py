@@ -43,3 +43,9 @@ def test_names_that_differ_in_several_parts_stay_distinct():
 
 def test_a_folder_stays_whole_when_the_files_usual_name_has_to_go():
     assert short("sdxl/unet/diffusion_pytorch_model.safetensors", 39) == "sdxl/unet/…"
+
+
+def test_a_word_that_differs_is_kept_before_an_index_that_does():
+    end = "transformer_blocks.0.ff.net.0.proj.weight"
+    names = [f"down_blocks.0.attentions.0.{end}", f"up_blocks.1.attentions.{{0..1}}.{end}"]
+    assert [short(name, 37, names).split(".")[0] for name in names] == ["down_blocks", "up_blocks"]

@@ -11,6 +11,7 @@ _PART_OF_A_PATH = re.compile(r"[^/\\]*[/\\]|[^/\\]+")
 _PART_OF_A_NAME = re.compile(r"(?:\{[^}]*\}|[^.])*\.|.+")
 _CACHE_FOLDER = re.compile(r"(snapshots|\.cache|huggingface|hub|[0-9a-f]{32,})[/\\]")
 _BETWEEN_WORDS = re.compile(r"[./_]")
+_INDEX = re.compile(r"(?:[0-9]+|\{[^}]*\})[./]")
 _GAP = "…"
 
 
@@ -77,16 +78,26 @@ def _importance(
 def _distinguishing_last(order: list[int], parts: list[str], others: list[list[str]]) -> list[int]:
     """Move to the end of `order` the parts without which the rest would fit another name too."""
     rivals = [other for other in others if not _has_in_order(other, parts)]
+    # An index does tell two names apart, but a word that differs says more.
+    in_other_words = [rival for rival in rivals if not _has_in_order(rival, _words_of(parts))]
     remaining = dict(enumerate(parts))
     spare, needed = [], []
     for position in order:
         rest = [part for at, part in remaining.items() if at != position]
-        if any(_has_in_order(rival, rest) for rival in rivals):
+        if _any_has(rivals, rest) or _any_has(in_other_words, _words_of(rest)):
             needed.append(position)
         else:
             spare.append(position)
             del remaining[position]
     return spare + needed
+
+
+def _words_of(parts: list[str]) -> list[str]:
+    return [part for part in parts if not _INDEX.fullmatch(part)]
+
+
+def _any_has(names: list[list[str]], parts: list[str]) -> bool:
+    return any(_has_in_order(name, parts) for name in names)
 
 
 def _has_in_order(whole: list[str], parts: list[str]) -> bool:
