@@ -222,7 +222,7 @@ def test_a_branch_has_the_error_of_its_parameters_and_not_of_a_counter(tmp_path)
     [
         ({"w": torch.zeros(4)}, "was all zeros"),
         ({"w": torch.ones(2, 3)}, "was 2 × 3"),
-        ({"w": torch.full((4,), torch.nan)}, "NaN or Inf"),
+        ({"w": torch.full((4,), torch.nan)}, "had NaN or Inf"),
         ({}, "has no partner"),
     ],
 )
@@ -248,6 +248,38 @@ def test_a_long_branch_starts_with_its_faults_and_then_counts_up(tmp_path):
         assert listed[:4] == ["599", "0", "1", "2"]
 
     browse(safetensors_file(tmp_path / "m.safetensors", state), script)
+
+
+def test_a_long_branch_names_its_one_change_and_lists_it_first(tmp_path):
+    state = {f"experts.{number}.w": torch.ones(2) for number in range(600)}
+    a = safetensors_file(tmp_path / "a.safetensors", state)
+    state["experts.599.w"] *= torch.nan
+
+    async def script(app, press, pilot):
+        await press()
+        assert "Against experts.599.w: has NaN or Inf" in screen_text(app)
+
+    browse(safetensors_file(tmp_path / "b.safetensors", state), script, against=a)
+    state["experts.599.w"] = torch.full((2,), 2.0)
+
+    async def script(app, press, pilot):
+        await press()
+        await press("right")
+        assert re.findall(r"experts\.(\d+)\.w", screen_text(app))[:2] == ["599", "0"]
+
+    browse(safetensors_file(tmp_path / "c.safetensors", state), script, against=a)
+
+
+def test_a_row_that_is_cut_keeps_its_layer_and_its_expert(tmp_path):
+    name = "model.language_model.layers.{}.block_sparse_moe.experts.7.up_proj.weight"
+    state = {name.format(layer): torch.ones(2) for layer in (3, 11)}
+
+    async def script(app, press, pilot):
+        await press()
+        await press("right")
+        assert re.findall(r"…(\d+)\.…\S*7\.up_proj", screen_text(app)) == ["3", "11"]
+
+    browse(safetensors_file(tmp_path / "m.safetensors", state), script, size=(60, 24))
 
 
 def test_a_quantized_weights_finding_marks_the_row_of_its_codes(tmp_path):

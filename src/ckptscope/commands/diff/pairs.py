@@ -167,7 +167,8 @@ class TensorError(NamedTuple):
         if distance is None:
             return cls(inf, why_unmeasured="not compared")
         if pair.is_broken:
-            return cls(inf, why_unmeasured="NaN or Inf")
+            is_in_b = distance.non_finite.nan_b or distance.non_finite.inf_b
+            return cls(inf, why_unmeasured="has NaN or Inf" if is_in_b else "had NaN or Inf")
         if distance.incomparable:
             return cls(inf)
         error = cls(pair.sort_error, distance.lengths.a, distance.lengths.apart, pair.is_counter)

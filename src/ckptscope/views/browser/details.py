@@ -43,6 +43,7 @@ class Details(Container):
     ) -> None:
         """Show a row of the tree, with its values' profile or the error that reading them gave."""
         facts: Facts = list(_verdict_facts(item, tree))  # first, since a narrow pane is short
+        self.set_class(item.tensor is None, "branch")
         if item.tensor:
             facts += _tensor_facts(item.tensor, tree.explorer)
         else:
@@ -103,18 +104,21 @@ def _branch_facts(item: Item) -> Iterator[Fact]:
 def _verdict_facts(item: Item, tree: NameTree) -> Iterator[Fact]:
     """Yield what the comparison and the check have found of these tensors so far."""
     if tree.errors:
-        yield from _change_facts(tree.change_of(item))
+        yield from _change_facts(tree.change_of(item), is_branch=item.tensor is None)
     for finding in tree.findings_of(item)[:_MOST_FINDINGS]:
         yield finding.severity.title(), Styled(finding.brief, RED)
 
 
-def _change_facts(change: Change | None) -> Iterator[Fact]:
+def _change_facts(change: Change | None, is_branch: bool) -> Iterator[Fact]:
     if change is None:
-        yield "Against", "equal"
+        # The other model may have more under the same name.
+        yield "Against", "those that it holds are equal" if is_branch else "equal"
     elif change.is_of_counters:
         yield "Against", "only a count of steps or batches differs"
-    elif change.counted == 1:
+    elif not is_branch:
         yield "Against", _error_text(change.worst_error)
+    elif change.counted == 1:
+        yield "Against", f"{change.worst}: {_error_text(change.worst_error)}"
     else:
         overall = f"{change.counted:,} changed"
         if change.rel_l2 < inf:

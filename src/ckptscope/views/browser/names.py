@@ -19,7 +19,8 @@ from ckptscope.model.hierarchy import Node
 from ckptscope.views.browser.changes import Change, change_of
 from ckptscope.views.browser.pictures import BLUE, RED
 from ckptscope.views.text import cells
-from ckptscope.views.text.screen import text_of
+from ckptscope.views.text.screen import LEAST_NAME_WIDTH, text_of
+from ckptscope.views.text.shortening import layer_and_end
 
 if TYPE_CHECKING:
     from ckptscope.commands.diff.pairs import TensorError
@@ -176,10 +177,8 @@ class NameTree(Tree[Item]):
         room = max(8, self.size.width - 2 - indent - figures.cell_len)
 
         label = Text.assemble(_marker(node), node.label)
-        excess = label.cell_len - room
-        if excess > 0:  # the end of a name says most
-            ending = label[_MARKER_WIDTH + excess + 1 :]
-            label = Text.assemble(label[:_MARKER_WIDTH], "…", ending)
+        if label.cell_len > room:
+            label = _without_start(label, node.data, label.cell_len - room)
         label.truncate(room, pad=True)
         label.stylize(style)
         return label.append(figures)
@@ -231,8 +230,8 @@ class NameTree(Tree[Item]):
         items.sort(key=lambda item: natural_order(item.name))  # which settles ties in size too
         if self.by_size:
             items.sort(key=lambda item: -item.size)
-        if len(items) > _MOST_CHILDREN:  # so that a branch's mark leads to the tensors that have it
-            items.sort(key=lambda item: not self.findings_of(item))
+        if len(items) > _MOST_CHILDREN:  # so that a branch's marks lead to the tensors with them
+            items.sort(key=lambda item: (not self.findings_of(item), not self.change_of(item)))
         for item in items[:_MOST_CHILDREN]:
             parent.add(self._label(item), item, allow_expand=item.tensor is None)
         if len(items) > _MOST_CHILDREN:
@@ -279,6 +278,16 @@ class NameTree(Tree[Item]):
         else:
             shade, colour = _SHADES[self._scale.level(change.rel_l2)]
             label.append(f" {shade} {change.rel_l2:.2g}").stylize(colour)
+
+
+def _without_start(label: Text, item: Item, excess: int) -> Text:
+    """Cut the name in a row's label at its start, since its end says most. Its indexes stay."""
+    marker = label[:_MARKER_WIDTH]
+    name = text_of(item.name)
+    if item.tensor is None or len(name) - excess < LEAST_NAME_WIDTH:
+        return Text.assemble(marker, "…", label[_MARKER_WIDTH + excess + 1 :])
+    marks = label[_MARKER_WIDTH + len(name) :]
+    return Text.assemble(marker, layer_and_end(name, len(name) - excess), marks)
 
 
 def _shape_of(tensors: Sequence[Tensor], path: Sequence[str]) -> str:

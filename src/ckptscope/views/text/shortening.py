@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Callable, Iterable
+from itertools import islice
 
 from ckptscope.layouts.names import loader_name
-from ckptscope.model.names import layer_of
 
 # Each part keeps the separator that follows it.
 _PART_OF_A_PATH = re.compile(r"[^/\\]*[/\\]|[^/\\]+")
@@ -12,6 +12,8 @@ _PART_OF_A_NAME = re.compile(r"(?:\{[^}]*\}|[^.])*\.|.+")
 _CACHE_FOLDER = re.compile(r"(snapshots|\.cache|huggingface|hub|[0-9a-f]{32,})[/\\]")
 _BETWEEN_WORDS = re.compile(r"[./_]")
 _INDEX = re.compile(r"(?:[0-9]+|\{[^}]*\})[./]")
+_LEVEL_NUMBER = re.compile(r"(?<![^.])[0-9]+\.")
+_MOST_INDEXES = 2
 _GAP = "…"
 
 
@@ -48,15 +50,14 @@ def shortened(text: str, fits: Callable[[str], bool], others: Iterable[str] = ()
 
 
 def layer_and_end(name: str, room: int) -> str:
-    """Shorten a tensor's name to its layer's number and as many of its last words as fit."""
+    """Shorten a tensor's name to its layer, its expert, and as many of its last words as fit."""
     if len(name) <= room:
         return name
-    layer = layer_of(name)
+    indexes = list(islice(_LEVEL_NUMBER.finditer(name), _MOST_INDEXES))
     for separator in _BETWEEN_WORDS.finditer(name):
-        end = name[separator.end() :]
-        short = _GAP + end
-        if layer and len(end) <= len(layer.role):
-            short = f"{_GAP}{layer.number}.{short}"
+        start = separator.end()
+        passed = [_GAP + index[0] for index in indexes if index.start() < start]
+        short = "".join([*passed, _GAP, name[start:]])
         if len(short) <= room:
             return short
     return _GAP + name[-(room - 1) :]
