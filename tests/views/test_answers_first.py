@@ -161,3 +161,13 @@ def test_a_fault_comes_before_a_harmless_cast(diff):
     a = {"cast": torch.ones(4), "spoiled": torch.ones(4)}
     b = {"cast": torch.ones(4).half(), "spoiled": torch.full((4,), torch.nan)}
     assert diff(a, b).cause_codes == ["non-finite", "cast"]
+
+
+def test_a_deep_models_map_blames_only_the_layers_that_went_bad(tmp_path, run):
+    for step in (1, 2):
+        state = {f"h.{n}.fc.weight": torch.full((4, 4), 1 + step / 100) for n in range(40)}
+        if step == 2:
+            state["h.5.fc.weight"] *= torch.nan
+        torch_file(tmp_path / f"step-{step}.pt", {"state_dict": state, "global_step": step})
+    rows = [line.split() for line in run("history", tmp_path).out.splitlines() if line[:2] == "h."]
+    assert rows == [["h.{0..4}", "░░"], ["h.5", "!!"], ["h.{6..39}", "░░"]]

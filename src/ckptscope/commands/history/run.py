@@ -1,6 +1,6 @@
 """The result of `history`: a row for each save of a run, and what the rows come to."""
 
-from collections.abc import Sequence
+from collections import defaultdict
 from dataclasses import asdict, dataclass
 from itertools import takewhile
 from math import inf
@@ -14,7 +14,6 @@ from ckptscope.model.training.progress import Score
 
 _INHERITED = ("non-finite", "sudden-change", "loss-rising")
 _MOST_ROWS = 20
-_MOST_LAYERS = 24
 
 
 @dataclass(frozen=True)
@@ -190,25 +189,13 @@ class History:
         return sorted(turns, key=lambda position: self.checkpoints[position] not in firsts)
 
     @property
-    def heat(self) -> dict[tuple[str, ...], dict[int, float]]:
-        """The drift, by layers and then by position. Neighbours in a deep model share a row."""
-        names = {name for stage in self.checkpoints for name in stage.drift_by_layer}
-        layers = sorted(names, key=natural_order)
-        layers_in_row = len(layers) // (_MOST_LAYERS + 1) + 1
-        positions = self.abridged
-        rows = {}
-        for start in range(0, len(layers), layers_in_row):
-            group = layers[start : start + layers_in_row]
-            rows[tuple(group)] = self._largest_drifts(group, positions)
-        return rows
-
-    def _largest_drifts(self, layers: Sequence[str], positions: Sequence[int]) -> dict[int, float]:
-        largest = {}
-        for position in positions:
-            by_layer = self.checkpoints[position].drift_by_layer
-            if drifts := [by_layer[layer] for layer in layers if layer in by_layer]:
-                largest[position] = max(drifts)
-        return largest
+    def heat(self) -> dict[str, dict[int, float]]:
+        """The drift, by layer and then by position."""
+        rows: dict[str, dict[int, float]] = defaultdict(dict)
+        for position in self.abridged:
+            for layer, drift in self.checkpoints[position].drift_by_layer.items():
+                rows[layer][position] = drift
+        return {layer: rows[layer] for layer in sorted(rows, key=natural_order)}
 
     def to_json(self) -> Json:
         """Return it as `--json` prints it."""

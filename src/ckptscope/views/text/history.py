@@ -2,19 +2,16 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain, groupby, islice
+from collections.abc import Iterator, Sequence
+from itertools import islice
 
 from ckptscope.commands.history.run import History, Stage
 from ckptscope.core.findings import Verdict, collapsed
 from ckptscope.core.formatting import plural, some_of
-from ckptscope.model.collapsing import Pattern, collapse_names
-from ckptscope.model.heat import HeatScale, are_alike
 from ckptscope.model.name_lists import names_text
-from ckptscope.views.text import cells
 from ckptscope.views.text.check import VERDICT_COLOURS
+from ckptscope.views.text.drift import print_drift
 from ckptscope.views.text.findings import print_findings
-from ckptscope.views.text.heat import print_grid, shade
 from ckptscope.views.text.screen import PIPE_WIDTH, Fact, Screen, Span, Styled, dim
 from ckptscope.views.text.shortening import layer_and_end
 from ckptscope.views.text.table import Column, Row, number, print_table, table_width
@@ -33,14 +30,12 @@ _LAST_COLUMNS = [
     Column("Verdict"),
 ]
 
-Drifts = dict[int, float]  # by the position of each save
-
 
 def print_history(screen: Screen, history: History) -> None:
     """Print a run's saves, what went wrong first, and the last good save."""
     _print_headline(screen, history)
     _print_saves(screen, history.checkpoints, history.abridged)
-    _print_drift(screen, history)
+    print_drift(screen, history)
     screen.line()
     for save in _saves_to_explain(history):
         print_findings(screen, collapsed(save.faults)[:_MOST_FAULTS])
@@ -110,40 +105,6 @@ def _print_saves(screen: Screen, saves: list[Stage], shown: list[int]) -> None:
         rows.append(row(position, layer_and_end(saves[position].worst or "", room)))
         previous = position
     print_table(screen, columns, rows, cut=True)
-
-
-def _print_drift(screen: Screen, history: History) -> None:
-    rows = {layers: errors for layers, errors in history.heat.items() if errors}
-    errors = [error for row in rows.values() for error in row.values()]
-    if not errors or are_alike(errors):
-        return
-    measured = set(chain.from_iterable(rows.values()))
-    positions = [position for position in history.abridged if position in measured]
-    labels = [_tick(history.checkpoints[position], position) for position in positions]
-    scale = HeatScale.over(errors)
-    screen.line()
-    print_grid(screen, "Drift by step", positions, _merged_rows(rows, scale), scale, labels)
-
-
-def _merged_rows(rows: Mapping[tuple[str, ...], Drifts], scale: HeatScale) -> dict[str, Drifts]:
-    """Return the rows under their labels. A stack's neighbouring rows that look alike are one."""
-
-    def looks(layers: tuple[str, ...]) -> tuple[set[Pattern], dict[int, Span]]:
-        stacks = {family.pattern for family in collapse_names(layers)}
-        return stacks, {position: shade(drift, scale) for position, drift in rows[layers].items()}
-
-    merged = {}
-    for _, group in groupby(rows, looks):
-        alike = list(group)
-        label = names_text(chain.from_iterable(alike), 1)
-        merged[label] = rows[alike[0]]
-    return merged
-
-
-def _tick(save: Stage, position: int) -> str:
-    if save.step is None:
-        return f"#{position + 1}"
-    return cells.figure(save.step).replace(",", "")
 
 
 def _figure(value: float | None) -> str:
