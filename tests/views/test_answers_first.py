@@ -171,3 +171,14 @@ def test_a_deep_models_map_blames_only_the_layers_that_went_bad(tmp_path, run):
         torch_file(tmp_path / f"step-{step}.pt", {"state_dict": state, "global_step": step})
     rows = [line.split() for line in run("history", tmp_path).out.splitlines() if line[:2] == "h."]
     assert rows == [["h.{0..4}", "░░"], ["h.5", "!!"], ["h.{6..39}", "░░"]]
+
+
+def test_a_heat_map_has_no_row_or_legend_that_says_nothing(tmp_path, run):
+    norms = {f"h.{n}.norm.weight": torch.ones(4) for n in range(4)}
+    a = safetensors_file(tmp_path / "a.safetensors", stack() | norms)
+    spoiled = stack(lambda layer: torch.nan if layer == 2 else 1.0)
+    b = safetensors_file(tmp_path / "b.safetensors", spoiled | norms)
+    assert run("diff", a, b).out.splitlines()[-2:] == [
+        "fc.weight  ·· ·· !! ··",
+        "· equal   ! not measurable",
+    ]

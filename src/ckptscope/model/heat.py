@@ -54,6 +54,11 @@ class HeatGrid:
         return [error for row in self.cells.values() for error in row.values()]
 
     @property
+    def changed_roles(self) -> ErrorsByRole:
+        """Its rows, without those that are equal in every layer."""
+        return {role: row for role, row in self.cells.items() if max(row.values()) > EQUAL}
+
+    @property
     def scale(self) -> HeatScale:
         """The scale that spans its errors."""
         return HeatScale.over(self.errors)

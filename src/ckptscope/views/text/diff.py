@@ -42,7 +42,7 @@ def print_comparison(screen: Screen, comparison: Comparison) -> None:
     varied_grids = [grid for grid in comparison.heat_grids if grid.varies_by_layer]
     for grid in varied_grids[:_MOST_GRIDS]:
         screen.line()
-        rows_shown = dict(islice(grid.cells.items(), _MOST_ROWS))
+        rows_shown = dict(islice(grid.changed_roles.items(), _MOST_ROWS))
         print_grid(screen, f"{grid.stack}{{layer}}", grid.layers, rows_shown, grid.scale)
     if footnotes := list(_footnotes(comparison)):
         screen.line()

@@ -41,7 +41,7 @@ def print_grid(
     shades = {}
     for name, errors in rows.items():
         shades[name] = [shade(errors.get(column), scale) for column in columns]
-    legend = _legend(scale, any(inf in errors.values() for errors in rows.values()))
+    legend = _legend(scale, [error for errors in rows.values() for error in errors.values()])
     if isinstance(screen, RecordingScreen):
         screen.add_grid(title, labels, shades, legend)
     else:
@@ -106,17 +106,25 @@ def shade(error: float | None, scale: HeatScale) -> Span:
     return _SHADES[scale.level(error)]
 
 
-def _legend(scale: HeatScale, has_unmeasurable: bool) -> str:
+def _legend(scale: HeatScale, errors: Sequence[float]) -> str:
+    """Return what the symbols mean, leaving out the kinds that these errors don't get."""
+    entries = ["· equal"]
+    if any(EQUAL < error < inf for error in errors):
+        entries.append(_scale_text(scale))
+    if inf in errors:
+        entries.append("! not measurable")
+    return "   ".join(entries)
+
+
+def _scale_text(scale: HeatScale) -> str:
     shades = "".join(symbol.text for symbol in _SHADES[: scale.level(scale.high) + 1])
     low = f"{scale.low:.3g}"
     high = f"{scale.high:.3g}"
-    legend = f"· equal   {shades} rel. L2 "
+    legend = f"{shades} rel. L2 "
     if low == high:
         legend += high
     else:
         legend += f"from {low} to {high}"
     if len(shades) > 1:
         legend += f", each shade {scale.step:.2g}× the last"
-    if has_unmeasurable:
-        legend += "   ! not measurable"
     return legend
