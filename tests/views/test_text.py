@@ -165,3 +165,9 @@ def test_a_line_of_facts_breaks_between_facts():
 def test_a_shortened_name_stays_indented_under_its_heading():
     names = [f"layers.0.gated_self_attention.{role}.weight" for role in ("up", "down", "gate")]
     assert cut_rows(names, 32)[:2] == ["layers.0.", "  …up.weight                1.0M"]
+
+
+def test_a_legend_that_is_too_wide_breaks_between_its_entries():
+    rows = {"fc": {0: 0.01, 1: 0.3, 2: inf}}
+    lines = printed(print_grid, "layer", [0, 1, 2], rows, HeatScale(0.01, 0.3), width=70)
+    assert (lines[-3], lines[-1]) == ("· equal", "! not measurable")

@@ -41,11 +41,16 @@ def print_grid(
     shades = {}
     for name, errors in rows.items():
         shades[name] = [shade(errors.get(column), scale) for column in columns]
-    legend = _legend(scale, [error for errors in rows.values() for error in errors.values()])
+    entries = _legend(scale, [error for errors in rows.values() for error in errors.values()])
+    legend = "   ".join(entries)
     if isinstance(screen, RecordingScreen):
         screen.add_grid(title, labels, shades, legend)
+        return
+    _print_shades(screen, title, labels, shades)
+    if screen.width and width_of(legend) > screen.width:
+        for entry in entries:
+            screen.text(dim(entry))
     else:
-        _print_shades(screen, title, labels, shades)
         screen.text(dim(legend))
 
 
@@ -106,14 +111,14 @@ def shade(error: float | None, scale: HeatScale) -> Span:
     return _SHADES[scale.level(error)]
 
 
-def _legend(scale: HeatScale, errors: Sequence[float]) -> str:
+def _legend(scale: HeatScale, errors: Sequence[float]) -> list[str]:
     """Return what the symbols mean, leaving out the kinds that these errors don't get."""
     entries = ["· equal"]
     if any(EQUAL < error < inf for error in errors):
         entries.append(_scale_text(scale))
     if inf in errors:
         entries.append("! not measurable")
-    return "   ".join(entries)
+    return entries
 
 
 def _scale_text(scale: HeatScale) -> str:
