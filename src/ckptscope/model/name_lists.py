@@ -52,6 +52,16 @@ def joined_names(names: Iterable[str]) -> Counter[str]:
     return _siblings_joined(_counted_labels(list(names)))
 
 
+def rows_of_names(names: Sequence[str]) -> Iterator[Row]:
+    """Yield a table's rows: a role's exact parts if they are few, or else one for `some of` it."""
+    for family in collapse_names(names):
+        parts = _exact_parts(family, names)
+        if len(parts) > _MOST_ROWS_OF_A_ROLE:
+            yield f"some of {family.label_among(names)}", family.members
+        else:
+            yield from ((part.label_among(names), part.members) for part in parts)
+
+
 def _counted_labels(names: Sequence[str]) -> Counter[str]:
     counts = Counter[str]()
     for family in _exact_families(names):
@@ -77,16 +87,6 @@ def _exact_families(names: Sequence[str]) -> list[NameFamily]:
     parts_by_role = [_exact_parts(family, names) for family in collapse_names(names)]
     in_turns = [turn for parts in parts_by_role for turn in enumerate(parts)]
     return [part for _, part in sorted(in_turns, key=itemgetter(0))]
-
-
-def rows_of_names(names: Sequence[str]) -> Iterator[Row]:
-    """Yield a table's rows: a role's exact parts if they are few, or else one for `some of` it."""
-    for family in collapse_names(names):
-        parts = _exact_parts(family, names)
-        if len(parts) > _MOST_ROWS_OF_A_ROLE:
-            yield f"some of {family.label_among(names)}", family.members
-        else:
-            yield from ((part.label_among(names), part.members) for part in parts)
 
 
 def _exact_parts(family: NameFamily, names: Sequence[str]) -> list[NameFamily]:
