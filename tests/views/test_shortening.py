@@ -49,3 +49,7 @@ def test_a_word_that_differs_is_kept_before_an_index_that_does():
     end = "transformer_blocks.0.ff.net.0.proj.weight"
     names = [f"down_blocks.0.attentions.0.{end}", f"up_blocks.1.attentions.{{0..1}}.{end}"]
     assert [short(name, 37, names).split(".")[0] for name in names] == ["down_blocks", "up_blocks"]
+
+
+def test_a_name_of_very_many_levels_keeps_both_ends():
+    assert short("first." + "x." * 2000 + "last", 14) == "first.x…x.last"

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable
 from itertools import islice
 
+from ckptscope.core.limits import MAX_DEPTH
 from ckptscope.layouts.names import loader_name
 
 # Each part keeps the separator that follows it.
@@ -28,6 +29,8 @@ def shortened(text: str, fits: Callable[[str], bool], others: Iterable[str] = ()
     is_path = "/" in text or "\\" in text
     pattern = _PART_OF_A_PATH if is_path else _PART_OF_A_NAME
     parts = pattern.findall(text.replace("/models--", "/"))
+    if len(parts) > MAX_DEPTH:  # too many to weigh one by one
+        return _cut_in_the_middle(text, fits)
     other_parts = [pattern.findall(other) for other in others if other != text]
     last = len(parts) - 1
 
