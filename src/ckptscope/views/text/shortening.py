@@ -1,6 +1,7 @@
 """Shortens names and paths by leaving out the parts that say least."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from itertools import islice
 
@@ -116,9 +117,13 @@ def _joined(parts: list[str]) -> str:
 
 def _cut_in_the_middle(text: str, fits: Callable[[str], bool]) -> str:
     """Return a text that fits, keeping both ends of what may be one long word."""
-    while not fits(text) and len(text) > 2:
-        letters = text.replace(_GAP, "")
-        head = (len(text) - 1) // 2
-        tail = (len(text) - 2) // 2
-        text = letters[:head] + _GAP + letters[len(letters) - tail :]
-    return text
+    if fits(text):
+        return text
+    letters = text.replace(_GAP, "")
+
+    def with_ends(count: int) -> str:
+        tail = count // 2
+        return letters[: count - tail] + _GAP + letters[len(letters) - tail :]
+
+    too_many = bisect_left(range(len(letters)), True, key=lambda count: not fits(with_ends(count)))
+    return with_ends(max(1, too_many - 1))
