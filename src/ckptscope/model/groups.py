@@ -1,6 +1,5 @@
 """Groups a checkpoint's tensors so that each weight of its repeated layers is one row."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from operator import attrgetter
@@ -10,7 +9,7 @@ from ckptscope.core.documents import Json
 from ckptscope.core.manifest import Manifest
 from ckptscope.core.shapes import Shape
 from ckptscope.core.tensors import Role, Tensor, elements_in, labels_of
-from ckptscope.model.collapsing import Ranges, as_ranges, collapse_names, combinations_of
+from ckptscope.model.collapsing import Pattern, Ranges, as_ranges, collapse_names, combinations_of
 
 PLUMBING = "(graph plumbing)"
 
@@ -35,11 +34,10 @@ class Group(NamedTuple):
     @property
     def numbers(self) -> list[tuple[str, ...]] | None:
         """Each member's digits in each gap. None for names that only look like a pattern."""
-        pieces = map(re.escape, self.pattern.split("{i}"))
-        pattern = re.compile(r"(\d+)".join(pieces))
+        expression = Pattern(tuple(self.pattern.split("{i}"))).expression
         numbers = []
         for label in labels_of(self.members):
-            found = pattern.fullmatch(label)
+            found = expression.fullmatch(label)
             if found is None:
                 return None
             numbers.append(found.groups())
