@@ -63,7 +63,8 @@ def _print_in_full(screen: Screen, save: CheckedSave, verbose: bool) -> None:
 
 def _print_briefly(screen: Screen, saves: Sequence[CheckedSave]) -> None:
     """Print each verdict with its faults. What many have in common is said once."""
-    skipped = {save.path: _skipped(_main_findings(save)) for save in saves}
+    findings = {save.path: _main_findings(save) for save in saves}
+    skipped = {path: _skipped(own) for path, own in findings.items()}
     counts = Counter(reason for reasons in skipped.values() for reason in reasons)
     in_all = [reason for reason, count in counts.items() if count == len(saves) > 1]
 
@@ -71,15 +72,14 @@ def _print_briefly(screen: Screen, saves: Sequence[CheckedSave]) -> None:
         own = [reason for reason in skipped[save.path] if reason not in in_all]
         if save.verdict is Verdict.FAIL:  # its errors say more
             own = []
-        faults = without_notes(_main_findings(save))
+        faults = without_notes(findings[save.path])
         return save.verdict, _coverage(save), list(map(_wording, faults)), own
 
     worst_first = sorted(saves, key=lambda save: -save.verdict.gravity())
-    for (verdict, coverage, _, reasons), group in groupby(worst_first, what_to_say):
-        alike = list(group)
+    for (verdict, coverage, _, reasons), alike in groupby(worst_first, what_to_say):
         paths = [save.path for save in alike]
-        faults = without_notes(_main_findings(alike[0]))
-        if faults and len(alike) > 1:
+        faults = without_notes(findings[paths[0]])
+        if faults and len(paths) > 1:
             _print_headings(screen, verdict, paths, "")
             _print_below_headings(screen, verdict, f"each: {coverage}" if coverage else "in each:")
         else:
