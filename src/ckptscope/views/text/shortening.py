@@ -84,7 +84,8 @@ def _distinguishing_last(order: list[int], parts: list[str], others: list[list[s
     """Move to the end of `order` the parts without which the rest would fit another name too."""
     rivals = [other for other in others if not _has_in_order(other, parts)]
     # An index does tell two names apart, but a word that differs says more.
-    in_other_words = [rival for rival in rivals if not _has_in_order(rival, _words_of(parts))]
+    words = _words_of(parts)
+    in_other_words = [rival for rival in rivals if not _has_in_order(rival, words)]
     remaining = dict(enumerate(parts))
     spare, needed = [], []
     for position in order:
