@@ -37,6 +37,10 @@ def test_folding(names, expected):
 def test_folding_loses_no_name(names):
     folds = collapse_names(names)
     assert sorted(at for found in folds for at in found.members) == list(range(len(names)))
+    for pattern, members, indexes in folds:
+        if len(members) == 1:
+            name = names[members[0]]
+            assert pattern.filled(indexes, pattern.widths_in(name)) == name
 
 
 def spelled_by(label):
