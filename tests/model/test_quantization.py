@@ -21,6 +21,10 @@ ROUNDED = ("nvfp4", "mlx-nvfp4", *(case for case in DECODABLE if case.startswith
 I32, U8, FP8 = torch.int32, torch.uint8, torch.float8_e4m3fn
 
 
+def stored(case):
+    return load_file(FOLDER / case / "model.safetensors")
+
+
 def copied(case, folder, edit=lambda tensors: None):
     shutil.copytree(FOLDER / case, folder)
     tensors = load_file(folder / "model.safetensors")
@@ -34,7 +38,7 @@ def findings(target, **options):
 
 
 def scale_name(case):
-    names = load_file(FOLDER / case / "model.safetensors")
+    names = stored(case)
     endings = ("scales", "weight_scale", "scale_inv", ".absmax", "SCB", "scale_weight")
     return next(name for name in names if name.endswith(endings))
 
@@ -123,7 +127,7 @@ def test_an_exponent_that_is_nan(tmp_path):
 @pytest.mark.parametrize("case", DECODABLE)
 def test_a_cast_alone_touches_no_quantized_weight(case, out):
     conversion = ckptscope.convert(FOLDER / case, out, dtype="bf16")
-    before, after = load_file(FOLDER / case / "model.safetensors"), load_file(out)
+    before, after = stored(case), load_file(out)
     for name, value in before.items():
         assert_same_bits(after[name], value)
     assert "--dequantize" in conversion.warnings[0]
@@ -341,10 +345,6 @@ def test_a_keras_layer_with_act_in_its_path_owns_its_scales(tmp_path):
         weights = checkpoint.model.quantization.weights
     assert {weight.name.partition("/")[0] for weight in weights} == {"extractor"}
     assert all(weight.weight_companions == list(weight.companions) for weight in weights)
-
-
-def stored(case):
-    return load_file(FOLDER / case / "model.safetensors")
 
 
 @pytest.mark.parametrize("other", ["fp8-blocks", "compressed-int4", "bitsandbytes-nf4"])

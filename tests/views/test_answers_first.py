@@ -19,8 +19,8 @@ def stack(scale_of=lambda layer: 1.0, count=1):
 
 @pytest.fixture
 def diff_text(tmp_path, run):
-    def diff_text(changed):
-        a = safetensors_file(tmp_path / "a.safetensors", stack())
+    def diff_text(changed, original=None):
+        a = safetensors_file(tmp_path / "a.safetensors", original or stack())
         return run("diff", a, safetensors_file(tmp_path / "b.safetensors", changed)).out
 
     return diff_text
@@ -112,36 +112,34 @@ def experts(layers=(4, 4, 4)):
     }
 
 
-def rows_of_diff(tmp_path, run, a, b):
-    paths = [safetensors_file(tmp_path / f"{n}.safetensors", own) for n, own in enumerate((a, b))]
-    lines = run("diff", *paths).out.splitlines()
+def rows_of_experts(text):
+    lines = text.splitlines()
     return sorted(line.split()[0] for line in lines if ".experts." in line and line[0] == "h")
 
 
 @pytest.mark.parametrize("fault", ["changed", "lost"])
-def test_a_row_of_a_diff_covers_no_tensor_that_is_equal(tmp_path, run, fault):
+def test_a_row_of_a_diff_covers_no_tensor_that_is_equal(diff_text, fault):
     names = ["h.0.experts.1.w", "h.2.experts.3.w"]
     other = {name: value for name, value in experts().items() if name not in names}
     if fault == "changed":
         other |= {name: torch.rand(2, 2) for name in names}
-    assert rows_of_diff(tmp_path, run, experts(), other) == names
+    assert rows_of_experts(diff_text(other, experts())) == names
 
 
-def test_a_role_with_scattered_losses_is_one_row_that_crowds_out_no_other(tmp_path, run):
+def test_a_role_with_scattered_losses_is_one_row_that_crowds_out_no_other(diff_text):
     state = experts(layers=[30] * 30) | {"norm.weight": torch.ones(2)}
     lost = {"norm.weight", *(f"h.{number}.experts.{number}.w" for number in range(30))}
-    a = safetensors_file(tmp_path / "a.safetensors", state)
-    b = safetensors_file(tmp_path / "b.safetensors", {n: state[n] for n in state.keys() - lost})
-    assert [line.split() for line in run("diff", a, b).out.splitlines()[-2:]] == [
+    text = diff_text({name: state[name] for name in state.keys() - lost}, state)
+    assert [line.split() for line in text.splitlines()[-2:]] == [
         ["some", "of", "h.{0..29}.experts.{0..29}.w", "×30", "2", "×", "2"],
         ["norm.weight", "2"],
     ]
 
 
-def test_a_role_that_changed_everywhere_is_one_row_however_deep_its_stages(tmp_path, run):
+def test_a_role_that_changed_everywhere_is_one_row_however_deep_its_stages(diff_text):
     state = experts(layers=(2, 4, 3))
     tuned = {name: value + torch.rand(2, 2) for name, value in state.items()}
-    assert rows_of_diff(tmp_path, run, state, tuned) == ["h.{0..2}.experts.{0..3}.w"]
+    assert rows_of_experts(diff_text(tuned, state)) == ["h.{0..2}.experts.{0..3}.w"]
 
 
 def test_a_diff_counts_the_tensors_that_have_nan(diff_text):
@@ -173,12 +171,10 @@ def test_a_deep_models_map_blames_only_the_layers_that_went_bad(tmp_path, run):
     assert rows == [["h.{0..4}", "░░"], ["h.5", "!!"], ["h.{6..39}", "░░"]]
 
 
-def test_a_heat_map_has_no_row_or_legend_that_says_nothing(tmp_path, run):
+def test_a_heat_map_has_no_row_or_legend_that_says_nothing(diff_text):
     norms = {f"h.{n}.norm.weight": torch.ones(4) for n in range(4)}
-    a = safetensors_file(tmp_path / "a.safetensors", stack() | norms)
     spoiled = stack(lambda layer: torch.nan if layer == 2 else 1.0)
-    b = safetensors_file(tmp_path / "b.safetensors", spoiled | norms)
-    assert run("diff", a, b).out.splitlines()[-2:] == [
+    assert diff_text(spoiled | norms, stack() | norms).splitlines()[-2:] == [
         "fc.weight  ·· ·· !! ··",
         "· equal   ! not measurable",
     ]
